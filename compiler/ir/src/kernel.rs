@@ -1,0 +1,226 @@
+//! The arena that holds one kernel.
+
+use crate::{Buffer, BufferData, Elem, Index, Layout, Op, Ring, RingData, Scalar, Type, View};
+use cranelift_entity::{PrimaryMap, entity_impl};
+use serde::{Deserialize, Serialize};
+
+/// An SSA value.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Value(u32);
+entity_impl!(Value, "v");
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Inst(u32);
+entity_impl!(Inst, "inst");
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Region(u32);
+entity_impl!(Region, "region");
+
+/// A tensor parameter, numbered in the order of the source.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Tensor(u32);
+entity_impl!(Tensor, "tensor");
+
+/// A run-time scalar: a dynamic dimension or a scalar parameter.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Arg(u32);
+entity_impl!(Arg, "arg");
+
+/// The size of a tensor's axis, from 0 to `MAX_DIM`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Dim {
+    Static(u32),
+    Dynamic(Arg),
+}
+
+/// A dense row-major tensor at an address that is a multiple of 16. A mutable one overlaps no other.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TensorData {
+    pub name: String,
+    pub elem: Elem,
+    pub dims: Vec<Dim>,
+    pub mutable: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ArgData {
+    pub name: String,
+    /// `I32` or `F32`.
+    pub elem: Elem,
+    /// Whether this is the size of an axis, and so lies in `0..=MAX_DIM`.
+    pub is_dim: bool,
+}
+
+/// The line of the kernel's source file that an instruction came from, counted from 1; 0 if there is none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Line(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Def {
+    Result(Inst, usize),
+    Param(Region, usize),
+}
+
+#[derive(Clone, Debug)]
+struct ValueData {
+    ty: Type,
+    def: Def,
+    layout: Option<Layout>,
+}
+
+#[derive(Clone, Debug)]
+pub struct InstData {
+    pub op: Op,
+    pub results: Vec<Value>,
+    pub line: Line,
+}
+
+/// A straight list of instructions, which sees the values defined before it in the regions around it.
+#[derive(Clone, Debug, Default)]
+pub struct RegionData {
+    pub params: Vec<Value>,
+    pub insts: Vec<Inst>,
+    pub yields: Vec<Value>,
+}
+
+/// One kernel. Only what can be reached from `body` counts: passes leave what they drop in the arena.
+#[derive(Clone, Debug)]
+pub struct Kernel {
+    pub name: String,
+    pub tensors: PrimaryMap<Tensor, TensorData>,
+    pub args: PrimaryMap<Arg, ArgData>,
+    pub body: Region,
+    pub insts: PrimaryMap<Inst, InstData>,
+    pub regions: PrimaryMap<Region, RegionData>,
+    values: PrimaryMap<Value, ValueData>,
+    pub buffers: PrimaryMap<Buffer, BufferData>,
+    pub rings: PrimaryMap<Ring, RingData>,
+    /// Blocks per cluster.
+    pub cluster: u32,
+}
+
+impl Kernel {
+    pub fn new(name: &str) -> Kernel {
+        let mut regions = PrimaryMap::new();
+        Kernel {
+            name: name.to_owned(),
+            tensors: PrimaryMap::new(),
+            args: PrimaryMap::new(),
+            body: regions.push(RegionData::default()),
+            insts: PrimaryMap::new(),
+            regions,
+            values: PrimaryMap::new(),
+            buffers: PrimaryMap::new(),
+            rings: PrimaryMap::new(),
+            cluster: 1,
+        }
+    }
+
+    pub fn ty(&self, value: Value) -> &Type {
+        &self.values[value].ty
+    }
+
+    pub fn def(&self, value: Value) -> Def {
+        self.values[value].def
+    }
+
+    /// Which thread holds which element. Every tile of a scheduled kernel has a layout; a scalar has none, and is
+    /// held by all threads.
+    pub fn layout(&self, value: Value) -> Option<&Layout> {
+        self.values[value].layout.as_ref()
+    }
+
+    pub fn set_layout(&mut self, value: Value, layout: Layout) {
+        self.values[value].layout = Some(layout);
+    }
+
+    /// The operation that gives `value`, unless it is a region's parameter.
+    pub fn op_of(&self, value: Value) -> Option<&Op> {
+        match self.def(value) {
+            Def::Result(inst, _) => Some(&self.insts[inst].op),
+            Def::Param(..) => None,
+        }
+    }
+
+    /// The value of every element, if `value` is a constant or a broadcast of one.
+    pub fn constant(&self, value: Value) -> Option<Scalar> {
+        match self.op_of(value)? {
+            Op::Const(scalar) => Some(*scalar),
+            Op::Broadcast { value, .. } => self.constant(*value),
+            _ => None,
+        }
+    }
+
+    /// The type of the tile that a view reads or writes.
+    pub fn view_type(&self, view: &View) -> Type {
+        let shape = view.index.iter().flat_map(|index| match index {
+            Index::At(_) => vec![],
+            Index::Span { len, .. } => vec![*len],
+            Index::Gather(positions) => self.ty(*positions).shape.clone(),
+        });
+        Type { elem: self.tensors[view.tensor].elem, shape: shape.collect() }
+    }
+
+    pub fn is_scheduled(&self) -> bool {
+        self.regions[self.body].insts.iter().any(|&inst| matches!(self.insts[inst].op, Op::Roles(_)))
+    }
+
+    /// Makes an empty region that no instruction owns yet.
+    pub fn new_region(&mut self, params: &[Type]) -> Region {
+        let region = self.regions.push(RegionData::default());
+        self.regions[region].params = self.new_values(params, |i| Def::Param(region, i));
+        region
+    }
+
+    /// Makes an instruction that no region holds yet.
+    pub fn new_inst(&mut self, op: Op, results: &[Type], line: Line) -> Inst {
+        let inst = self.insts.push(InstData { op, results: Vec::new(), line });
+        self.insts[inst].results = self.new_values(results, |i| Def::Result(inst, i));
+        inst
+    }
+
+    fn new_values(&mut self, types: &[Type], def: impl Fn(usize) -> Def) -> Vec<Value> {
+        let data = types.iter().enumerate().map(|(i, ty)| ValueData { ty: ty.clone(), def: def(i), layout: None });
+        data.map(|data| self.values.push(data)).collect()
+    }
+
+    /// Makes `results` the results of `inst`, whatever defined them before. Their uses stay as they are.
+    pub fn set_results(&mut self, inst: Inst, results: Vec<Value>) {
+        for (i, &value) in results.iter().enumerate() {
+            self.values[value].def = Def::Result(inst, i);
+        }
+        self.insts[inst].results = results;
+    }
+
+    /// As [`Kernel::set_results`], for a region's parameters.
+    pub fn set_params(&mut self, region: Region, params: Vec<Value>) {
+        for (i, &value) in params.iter().enumerate() {
+            self.values[value].def = Def::Param(region, i);
+        }
+        self.regions[region].params = params;
+    }
+
+    /// The instructions of a region and of all inside it, each before those that it holds.
+    pub fn walk(&self, region: Region) -> Vec<Inst> {
+        let mut found = Vec::new();
+        for &inst in &self.regions[region].insts {
+            found.push(inst);
+            for inner in self.insts[inst].op.regions() {
+                found.extend(self.walk(inner));
+            }
+        }
+        found
+    }
+
+    /// The operations of [`Kernel::walk`].
+    pub fn ops(&self, region: Region) -> impl Iterator<Item = &Op> {
+        self.walk(region).into_iter().map(|inst| &self.insts[inst].op)
+    }
+
+    /// A region and all inside it, outermost first.
+    pub fn nested_regions(&self, region: Region) -> Vec<Region> {
+        [region].into_iter().chain(self.ops(region).flat_map(Op::regions)).collect()
+    }
+}

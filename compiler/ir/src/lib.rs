@@ -1,0 +1,28 @@
+//! The tile IR: one arena of SSA values with nested regions, used at two levels.
+//!
+//! The *tile level* has sequential meaning and knows nothing of hardware. The *scheduled level* adds thread
+//! layouts, shared buffers, roles and rings. [`Op`] documents the meaning of every instruction at both.
+
+mod builder;
+mod facts;
+mod kernel;
+mod layout;
+mod op;
+mod scalar;
+mod shared;
+mod types;
+
+pub use builder::Builder;
+pub use facts::{Fact, Facts};
+pub use kernel::{Arg, ArgData, Def, Dim, Inst, InstData, Kernel, Line, Region, RegionData, Tensor, TensorData, Value};
+pub use layout::{Digit, Layout, Owner};
+pub use op::{BinaryOp, CompareOp, Engine, Index, Op, Operand, ReduceOp, Role, Slot, UnaryOp, View};
+pub use scalar::Scalar;
+pub use shared::{Buffer, BufferData, Ring, RingData};
+pub use types::{Elem, Type};
+
+/// The largest size of one tensor axis. Indices along an axis are `i32`; offsets into a tensor are 64-bit.
+pub const MAX_DIM: u32 = 1 << 30;
+
+/// The most elements that one tile may have, on any target.
+pub const MAX_TILE_ELEMENTS: u64 = 1 << 20;

@@ -1,0 +1,386 @@
+//! The instructions, and what each means.
+
+use crate::{Arg, Buffer, Elem, Region, Ring, Scalar, Tensor, Value};
+use serde::{Deserialize, Serialize};
+
+/// `Neg` and `Abs` take `i32` or `f32`, the others `f32`. `Exp2`, `Log2`, `Sqrt` and `Rsqrt` may be off by a few
+/// units in the last place, and may treat subnormal numbers as zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum UnaryOp {
+    Neg,
+    Abs,
+    Floor,
+    /// To nearest, ties to even.
+    Round,
+    Exp2,
+    Log2,
+    Sqrt,
+    Rsqrt,
+}
+
+/// Integer arithmetic wraps, and no operation traps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BinaryOp {
+    Add,
+    Sub,
+    Mul,
+    /// Integers round down, and `a / 0` is 0. Floats may be off by two units in the last place.
+    Div,
+    /// `a - a / b * b`, so it has the sign of `b`.
+    Rem,
+    /// `Div` where `a >= 0` and `b > 0` are known to hold. Only passes make it.
+    UDiv,
+    /// `Rem` under the same condition.
+    URem,
+    /// Of a NaN and a number, `Min` and `Max` give the number.
+    Min,
+    Max,
+    And,
+    Or,
+    Xor,
+    /// Shifts use the low five bits of `b`. `Shr` keeps the sign.
+    Shl,
+    Shr,
+}
+
+impl BinaryOp {
+    pub fn accepts(self, elem: Elem) -> bool {
+        use BinaryOp::{Add, And, Div, Max, Min, Mul, Or, Sub, Xor};
+        match elem {
+            Elem::I32 => true,
+            Elem::F32 => matches!(self, Add | Sub | Mul | Div | Min | Max),
+            Elem::Bool => matches!(self, And | Or | Xor),
+            _ => false,
+        }
+    }
+}
+
+/// On `i32` or `f32`. With a NaN, only `Ne` holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum CompareOp {
+    Eq,
+    Ne,
+    Lt,
+    Le,
+}
+
+/// On `i32` or `f32`. The order of a sum is unspecified, but fixed for one compiled kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ReduceOp {
+    Sum,
+    Min,
+    Max,
+}
+
+impl ReduceOp {
+    pub fn binary(self) -> BinaryOp {
+        match self {
+            ReduceOp::Sum => BinaryOp::Add,
+            ReduceOp::Min => BinaryOp::Min,
+            ReduceOp::Max => BinaryOp::Max,
+        }
+    }
+
+    /// The value that changes no result.
+    pub fn identity(self, elem: Elem) -> Scalar {
+        match (self, elem) {
+            (ReduceOp::Sum, _) => Scalar::zero(elem),
+            (ReduceOp::Min, Elem::I32) => i32::MAX.into(),
+            (ReduceOp::Max, Elem::I32) => i32::MIN.into(),
+            (ReduceOp::Min | ReduceOp::Max, _) => f32::NAN.into(),
+        }
+    }
+}
+
+/// How a view picks from one axis of a tensor. All values are `i32`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Index {
+    /// One position; adds no axis to the tile.
+    At(Value),
+    /// `len` positions from `start`; adds one axis. Positions at or past `end` count as out of bounds.
+    Span { start: Value, len: u32, end: Option<Value> },
+    /// The positions in a tile; adds that tile's axes.
+    Gather(Value),
+}
+
+/// A tile's worth of a tensor: one index per axis. An element with any index out of bounds, negative ones
+/// included, reads as zero and is not written.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct View {
+    pub tensor: Tensor,
+    pub index: Vec<Index>,
+}
+
+/// One slot of a shared buffer. `slot` is the result of an `Acquire` or a `Wait`, and `None` outside rings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Slot {
+    pub buffer: Buffer,
+    pub slot: Option<Value>,
+}
+
+/// An operand of `Mma`, seen as `[rows, K]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Operand {
+    Registers(Value),
+    /// If `transposed`, the buffer holds `[K, rows]`.
+    Shared {
+        slot: Slot,
+        transposed: bool,
+    },
+}
+
+/// What moves a tile from a tensor into a shared buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Engine {
+    /// A bulk tensor copy. With `multicast`, every block of the cluster has the same view; each fetches an equal
+    /// share of its rows, in rank order, and delivers them to the same slot in all.
+    Bulk { multicast: bool },
+    /// Asynchronous 16-byte copies by the role's threads.
+    Async,
+    /// Ordinary loads and stores by the role's threads, for rows of any alignment.
+    Threads,
+}
+
+/// A group of warps that runs its own region, beside the other roles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Role {
+    pub first_warp: u32,
+    pub warps: u32,
+    /// The registers per thread that the role trades its share for, if it does.
+    pub registers: Option<u32>,
+    pub body: Region,
+}
+
+/// An instruction. Elementwise operands have the result's shape; broadcasts are explicit.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    /// A scalar constant.
+    Const(Scalar),
+    /// A run-time scalar argument or dimension.
+    Arg(Arg),
+    /// `0, 1, 2, ...` along the result's only axis.
+    Iota,
+    Unary(UnaryOp, Value),
+    Binary(BinaryOp, Value, Value),
+    /// `a * b + c` on `f32`, rounded once where the target can. Back ends fuse nothing else.
+    Fma(Value, Value, Value),
+    Compare(CompareOp, Value, Value),
+    /// Condition, value if true, value if false.
+    Select(Value, Value, Value),
+    /// To the result's element type; see [`Scalar::cast`].
+    Cast(Value),
+    /// The same bits as another element type of the same size.
+    Bitcast(Value),
+    /// Axis `i` of `value` becomes axis `axes[i]` of the result, and is repeated if it is 1 long. The value is
+    /// repeated along all other axes. `axes` is increasing.
+    Broadcast {
+        value: Value,
+        axes: Vec<usize>,
+    },
+    /// Axis `i` of `value` becomes axis `axes[i]` of the result. `axes` is a permutation.
+    Transpose {
+        value: Value,
+        axes: Vec<usize>,
+    },
+    /// The same elements in row-major order.
+    Reshape(Value),
+    /// Removes `axis`.
+    Reduce {
+        op: ReduceOp,
+        value: Value,
+        axis: usize,
+    },
+    /// The inclusive running sum along `axis`, on `i32` or `f32`.
+    Scan {
+        value: Value,
+        axis: usize,
+    },
+    /// `acc[M, N] + a[M, K] @ b[K, N]`. `a` and `b` have one float type; `acc` and the sums are `f32`.
+    Dot {
+        a: Value,
+        b: Value,
+        acc: Value,
+    },
+    Load(View),
+    /// Where two elements have the same position, either may win.
+    Store(View, Value),
+    /// Adds `i32` or `f32` elements one by one, atomically; the result is what was there (0 out of bounds).
+    AtomicAdd(View, Value),
+    /// Runs `body(i, carried...)` for `i` in `0..count`. The body yields the next carried values, which start as
+    /// `init` and end as the results.
+    For {
+        count: Value,
+        init: Vec<Value>,
+        body: Region,
+    },
+    /// On a scalar condition. The results are what the chosen region yields.
+    If {
+        condition: Value,
+        then: Region,
+        otherwise: Region,
+    },
+    /// Runs `body(i, j, ...)` once for each point of `0..counts[0]` × `0..counts[1]` × ..., in any order and at any
+    /// time: no iteration may read or write what another writes, except atomically. There are at most `MAX_DIM`
+    /// iterations, and none if a count is below 1. A tile-level kernel ends in its only `Tiles`, and what precedes
+    /// that writes nothing and reads no tensor that the kernel writes.
+    Tiles {
+        counts: Vec<Value>,
+        body: Region,
+    },
+
+    // The scheduled level. Every block of the grid runs the kernel's body.
+    /// This block's number. A cluster is `Kernel::cluster` blocks with consecutive numbers.
+    BlockId,
+    /// The number of blocks, a multiple of the cluster size.
+    BlockCount,
+    /// Runs the roles side by side. A scheduled kernel's body is this one instruction.
+    Roles(Vec<Role>),
+    /// The same tile in the result's layout.
+    Convert(Value),
+    /// Orders the role's earlier accesses to memory before its later ones, across its threads.
+    Barrier,
+    /// Blocks until the ring's next slot is free (in every block of the cluster, if the ring is `clustered`), and
+    /// gives its number.
+    Acquire(Ring),
+    /// Starts to fill an acquired slot.
+    Copy {
+        from: View,
+        to: Slot,
+        engine: Engine,
+    },
+    /// Hands over the acquired slot: it becomes full once all copies into it have landed.
+    Commit(Ring),
+    /// Blocks until the ring's next slot is full, and gives its number.
+    Wait(Ring),
+    /// Frees the oldest slot that the role holds. Every `Mma` that reads it must have completed.
+    Release(Ring),
+    /// Writes a tile to a buffer outside rings. `Barrier`s order this against the readers.
+    Stash {
+        value: Value,
+        to: Buffer,
+    },
+    /// Starts `acc[M, N] + a[M, K] @ b[N, K]ᵀ`. Until it completes it may read its operands at any time, and its
+    /// result may only be the `acc` of another `Mma`, a yield, or an operand of `MmaWait`.
+    Mma {
+        a: Operand,
+        b: Operand,
+        acc: Value,
+    },
+    /// Blocks until at most `pending` of the role's `Mma`s are incomplete; they complete in order. The results are
+    /// `values` again, free for any use.
+    MmaWait {
+        pending: u32,
+        values: Vec<Value>,
+    },
+    /// A `Store` in pieces that pass through `staging` and leave by bulk copies.
+    BulkStore {
+        to: View,
+        value: Value,
+        staging: Buffer,
+    },
+}
+
+impl View {
+    fn operands_mut(&mut self) -> Vec<&mut Value> {
+        let each = self.index.iter_mut().flat_map(|index| match index {
+            Index::At(value) | Index::Gather(value) => [Some(value), None],
+            Index::Span { start, end, .. } => [Some(start), end.as_mut()],
+        });
+        each.flatten().collect()
+    }
+
+    /// The values that the indices use.
+    pub fn operands(&self) -> Vec<Value> {
+        self.clone().operands_mut().into_iter().map(|value| *value).collect()
+    }
+}
+
+impl Operand {
+    fn value_mut(&mut self) -> Option<&mut Value> {
+        match self {
+            Operand::Registers(value) => Some(value),
+            Operand::Shared { slot, .. } => slot.slot.as_mut(),
+        }
+    }
+}
+
+impl Op {
+    /// Every value that the instruction itself uses; not those that its regions use.
+    pub fn operands_mut(&mut self) -> Vec<&mut Value> {
+        match self {
+            Op::Const(_) | Op::Arg(_) | Op::Iota | Op::BlockId | Op::BlockCount | Op::Roles(_) | Op::Barrier => vec![],
+            Op::Acquire(_) | Op::Commit(_) | Op::Wait(_) | Op::Release(_) => vec![],
+            Op::Unary(_, value) | Op::Cast(value) | Op::Bitcast(value) | Op::Reshape(value) => vec![value],
+            Op::Broadcast { value, .. } | Op::Transpose { value, .. } | Op::Convert(value) => vec![value],
+            Op::Reduce { value, .. } | Op::Scan { value, .. } | Op::Stash { value, .. } => vec![value],
+            Op::If { condition, .. } => vec![condition],
+            Op::Binary(_, a, b) | Op::Compare(_, a, b) => vec![a, b],
+            Op::Fma(a, b, c) | Op::Select(a, b, c) | Op::Dot { a, b, acc: c } => vec![a, b, c],
+            Op::Load(view) => view.operands_mut(),
+            Op::Store(view, value) | Op::AtomicAdd(view, value) | Op::BulkStore { to: view, value, .. } => {
+                view.operands_mut().into_iter().chain([value]).collect()
+            }
+            Op::Copy { from, to, .. } => from.operands_mut().into_iter().chain(&mut to.slot).collect(),
+            Op::Mma { a, b, acc } => [a.value_mut(), b.value_mut(), Some(acc)].into_iter().flatten().collect(),
+            Op::For { count, init, .. } => [count].into_iter().chain(init).collect(),
+            Op::Tiles { counts: values, .. } | Op::MmaWait { values, .. } => values.iter_mut().collect(),
+        }
+    }
+
+    pub fn operands(&self) -> Vec<Value> {
+        self.clone().operands_mut().into_iter().map(|value| *value).collect()
+    }
+
+    pub fn regions_mut(&mut self) -> Vec<&mut Region> {
+        match self {
+            Op::For { body, .. } | Op::Tiles { body, .. } => vec![body],
+            Op::If { then, otherwise, .. } => vec![then, otherwise],
+            Op::Roles(roles) => roles.iter_mut().map(|role| &mut role.body).collect(),
+            _ => vec![],
+        }
+    }
+
+    pub fn regions(&self) -> Vec<Region> {
+        match self {
+            Op::For { body, .. } | Op::Tiles { body, .. } => vec![*body],
+            Op::If { then, otherwise, .. } => vec![*then, *otherwise],
+            Op::Roles(roles) => roles.iter().map(|role| role.body).collect(),
+            _ => vec![],
+        }
+    }
+
+    /// The part of a tensor that the instruction reads or writes.
+    pub fn view(&self) -> Option<&View> {
+        match self {
+            Op::Load(view) | Op::Store(view, _) | Op::AtomicAdd(view, _) => Some(view),
+            Op::Copy { from: view, .. } | Op::BulkStore { to: view, .. } => Some(view),
+            _ => None,
+        }
+    }
+
+    pub fn view_mut(&mut self) -> Option<&mut View> {
+        match self {
+            Op::Load(view) | Op::Store(view, _) | Op::AtomicAdd(view, _) => Some(view),
+            Op::Copy { from: view, .. } | Op::BulkStore { to: view, .. } => Some(view),
+            _ => None,
+        }
+    }
+
+    /// Whether each element of the result depends on the same element of the operands alone.
+    pub fn is_elementwise(&self) -> bool {
+        use Op::{Binary, Bitcast, Cast, Compare, Fma, Select, Unary};
+        matches!(self, Unary(..) | Binary(..) | Fma(..) | Compare(..) | Select(..) | Cast(_) | Bitcast(_))
+    }
+
+    pub fn writes_tensor(&self) -> bool {
+        matches!(self, Op::Store(..) | Op::AtomicAdd(..) | Op::BulkStore { .. })
+    }
+
+    /// Whether the instruction matters even if its results are unused. Its regions are not considered.
+    pub fn has_effect(&self) -> bool {
+        self.writes_tensor()
+            || matches!(self, Op::Acquire(_) | Op::Copy { .. } | Op::Commit(_) | Op::Wait(_) | Op::Release(_))
+            || matches!(self, Op::Barrier | Op::Stash { .. } | Op::Mma { .. } | Op::MmaWait { .. })
+    }
+}

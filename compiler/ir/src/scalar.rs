@@ -1,0 +1,144 @@
+//! One element's value, and the meaning of the elementwise operations. Constant folding and the interpreter
+//! both evaluate through here.
+
+use crate::{BinaryOp, CompareOp, Elem, UnaryOp};
+use half::{bf16, f16};
+use std::fmt;
+
+/// An element, held as its bits so that it can be compared and hashed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Scalar {
+    pub elem: Elem,
+    pub bits: u32,
+}
+
+impl From<bool> for Scalar {
+    fn from(value: bool) -> Scalar {
+        Scalar { elem: Elem::Bool, bits: value.into() }
+    }
+}
+
+impl From<i32> for Scalar {
+    fn from(value: i32) -> Scalar {
+        Scalar { elem: Elem::I32, bits: value.cast_unsigned() }
+    }
+}
+
+impl From<f32> for Scalar {
+    fn from(value: f32) -> Scalar {
+        Scalar { elem: Elem::F32, bits: value.to_bits() }
+    }
+}
+
+impl Scalar {
+    pub fn zero(elem: Elem) -> Scalar {
+        Scalar { elem, bits: 0 }
+    }
+
+    /// Floats round towards zero and saturate, with NaN as 0.
+    pub fn to_i32(self) -> i32 {
+        if self.elem.is_float() { self.to_f32() as i32 } else { self.bits.cast_signed() }
+    }
+
+    pub fn to_f32(self) -> f32 {
+        match self.elem {
+            Elem::F32 => f32::from_bits(self.bits),
+            Elem::F16 => f16::from_bits(self.bits as u16).to_f32(),
+            Elem::Bf16 => bf16::from_bits(self.bits as u16).to_f32(),
+            Elem::Bool | Elem::U8 | Elem::I32 => self.bits.cast_signed() as f32,
+        }
+    }
+
+    pub fn to_bool(self) -> bool {
+        if self.elem.is_float() { self.to_f32() != 0.0 } else { self.bits != 0 }
+    }
+
+    /// Converts through `f32` or `i32`: floats round to nearest even, and `u8` keeps the low byte.
+    pub fn cast(self, elem: Elem) -> Scalar {
+        let bits = match elem {
+            Elem::Bool => self.to_bool().into(),
+            Elem::U8 => self.to_i32().cast_unsigned() & 0xff,
+            Elem::I32 => self.to_i32().cast_unsigned(),
+            Elem::F16 => f16::from_f32(self.to_f32()).to_bits().into(),
+            Elem::Bf16 => bf16::from_f32(self.to_f32()).to_bits().into(),
+            Elem::F32 => self.to_f32().to_bits(),
+        };
+        Scalar { elem, bits }
+    }
+
+    pub fn unary(self, op: UnaryOp) -> Scalar {
+        let (int, float) = (self.elem == Elem::I32, self.to_f32());
+        match op {
+            UnaryOp::Neg if int => self.to_i32().wrapping_neg().into(),
+            UnaryOp::Abs if int => self.to_i32().wrapping_abs().into(),
+            UnaryOp::Neg => (-float).into(),
+            UnaryOp::Abs => float.abs().into(),
+            UnaryOp::Floor => float.floor().into(),
+            UnaryOp::Round => float.round_ties_even().into(),
+            UnaryOp::Exp2 => float.exp2().into(),
+            UnaryOp::Log2 => float.log2().into(),
+            UnaryOp::Sqrt => float.sqrt().into(),
+            UnaryOp::Rsqrt => float.sqrt().recip().into(),
+        }
+    }
+
+    /// The operands' type must be one that `op` [accepts](BinaryOp::accepts).
+    pub fn binary(self, op: BinaryOp, other: Scalar) -> Scalar {
+        if self.elem == Elem::F32 {
+            let (a, b) = (self.to_f32(), other.to_f32());
+            return Scalar::from(match op {
+                BinaryOp::Add => a + b,
+                BinaryOp::Sub => a - b,
+                BinaryOp::Mul => a * b,
+                BinaryOp::Div => a / b,
+                BinaryOp::Min => a.min(b),
+                BinaryOp::Max => a.max(b),
+                _ => unreachable!("{op:?} is not defined on f32"),
+            });
+        }
+        let (a, b) = (self.to_i32(), other.to_i32());
+        let quotient = || match b {
+            0 => 0,
+            _ => a.wrapping_div(b) - i32::from(a.wrapping_rem(b) != 0 && (a < 0) != (b < 0)),
+        };
+        let result = match op {
+            BinaryOp::Add => a.wrapping_add(b),
+            BinaryOp::Sub => a.wrapping_sub(b),
+            BinaryOp::Mul => a.wrapping_mul(b),
+            BinaryOp::Div | BinaryOp::UDiv => quotient(),
+            BinaryOp::Rem | BinaryOp::URem => a.wrapping_sub(quotient().wrapping_mul(b)),
+            BinaryOp::Min => a.min(b),
+            BinaryOp::Max => a.max(b),
+            BinaryOp::And => a & b,
+            BinaryOp::Or => a | b,
+            BinaryOp::Xor => a ^ b,
+            BinaryOp::Shl => a.wrapping_shl(other.bits),
+            BinaryOp::Shr => a.wrapping_shr(other.bits),
+        };
+        Scalar { elem: self.elem, bits: result.cast_unsigned() }
+    }
+
+    pub fn compare(self, op: CompareOp, other: Scalar) -> Scalar {
+        let order = match self.elem {
+            Elem::F32 => self.to_f32().partial_cmp(&other.to_f32()),
+            _ => Some(self.to_i32().cmp(&other.to_i32())),
+        };
+        Scalar::from(match (op, order) {
+            (_, None) => op == CompareOp::Ne,
+            (CompareOp::Eq, Some(order)) => order.is_eq(),
+            (CompareOp::Ne, Some(order)) => order.is_ne(),
+            (CompareOp::Lt, Some(order)) => order.is_lt(),
+            (CompareOp::Le, Some(order)) => order.is_le(),
+        })
+    }
+}
+
+impl fmt::Display for Scalar {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.elem {
+            Elem::Bool => write!(f, "{}", self.to_bool()),
+            Elem::U8 | Elem::I32 => write!(f, "{}", self.to_i32()),
+            Elem::F16 | Elem::Bf16 | Elem::F32 => write!(f, "{:?}", self.to_f32()),
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Shared memory at the scheduled level: buffers, and the rings that pass their slots between roles.
+
+use crate::Elem;
+use cranelift_entity::entity_impl;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Buffer(u32);
+entity_impl!(Buffer, "buffer");
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Ring(u32);
+entity_impl!(Ring, "ring");
+
+/// A bounded queue of slots from one role to another. Each role moves through the slots in order, and its
+/// cursor carries on across loops and output tiles.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RingData {
+    pub slots: u32,
+    /// Whether the blocks of a cluster fill each other's slots, and so move through the ring together.
+    pub clustered: bool,
+}
+
+/// Slots of `[rows, columns]` elements. The columns are cut into panels of `swizzle` bytes, stored one after
+/// another; inside a panel the 16-byte units of a row are permuted by the row's number, so that a column's
+/// units fall in different banks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BufferData {
+    pub elem: Elem,
+    pub rows: u32,
+    pub columns: u32,
+    /// 32, 64 or 128.
+    pub swizzle: u32,
+    pub slots: u32,
+    pub ring: Option<Ring>,
+    /// Where slot 0 starts in the block's shared memory.
+    pub offset: u32,
+    /// The bytes from one slot to the next.
+    pub stride: u32,
+}
+
+impl BufferData {
+    pub fn slot_bytes(&self) -> u32 {
+        self.rows * self.columns * self.elem.bytes()
+    }
+
+    pub fn panel_columns(&self) -> u32 {
+        self.swizzle / self.elem.bytes()
+    }
+
+    pub fn panel_bytes(&self) -> u32 {
+        self.rows * self.swizzle
+    }
+
+    /// The swizzle repeats every eight rows, and a slot must start where it does.
+    pub fn alignment(&self) -> u32 {
+        8 * self.swizzle
+    }
+
+    /// The bits of an offset that the swizzle shifts down by three and XORs into it.
+    pub fn swizzle_mask(&self) -> u32 {
+        (self.swizzle / 16 - 1) << 7
+    }
+
+    /// An element's place in its slot before the swizzle.
+    pub fn plain_offset(&self, row: u32, column: u32) -> u32 {
+        let byte = column * self.elem.bytes();
+        byte / self.swizzle * self.panel_bytes() + row * self.swizzle + byte % self.swizzle
+    }
+
+    /// An element's place in its slot.
+    pub fn byte_offset(&self, row: u32, column: u32) -> u32 {
+        let plain = self.plain_offset(row, column);
+        plain ^ ((plain & self.swizzle_mask()) >> 3)
+    }
+}

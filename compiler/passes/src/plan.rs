@@ -1,0 +1,132 @@
+//! The launch plan: all that a device needs to run a binary, as plain data.
+
+use serde::{Deserialize, Serialize};
+use tilewright_ir::{Arg, ArgData, BinaryOp, Elem, Kernel, Op, Scalar, Tensor, TensorData, Value};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Plan {
+    pub version: u32,
+    pub kernel: String,
+    /// Indexed by [`Tensor`].
+    pub tensors: Vec<TensorData>,
+    /// Indexed by [`Arg`].
+    pub args: Vec<ArgData>,
+    /// Run in order.
+    pub launches: Vec<Launch>,
+}
+
+impl Plan {
+    pub const VERSION: u32 = 1;
+
+    pub fn new(kernel: &Kernel, launches: Vec<Launch>) -> Plan {
+        Plan {
+            version: Plan::VERSION,
+            kernel: kernel.name.clone(),
+            tensors: kernel.tensors.values().cloned().collect(),
+            args: kernel.args.values().cloned().collect(),
+            launches,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Launch {
+    /// `count` names the function that counts the tiles, and `entry` the one that runs a range of them with
+    /// `scratch_bytes` of its thread's own memory.
+    Cpu {
+        count: String,
+        entry: String,
+        scratch_bytes: u64,
+    },
+    Gpu(GpuLaunch),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GpuLaunch {
+    pub entry: String,
+    pub params: Vec<Param>,
+    pub grid: Grid,
+    pub threads: u32,
+    pub shared_bytes: u32,
+    /// Whether the kernel itself waits for the one before it, and so may be started while that still runs.
+    pub dependent: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Param {
+    Pointer(Tensor),
+    /// Four bytes.
+    Arg(Arg),
+    Map(TensorMap),
+}
+
+/// A descriptor for bulk copies of boxes of a whole tensor. It is passed by value.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TensorMap {
+    pub tensor: Tensor,
+    /// One size for each of the tensor's axes, outermost first.
+    pub box_shape: Vec<u32>,
+    /// 32, 64 or 128 bytes.
+    pub swizzle: u32,
+}
+
+/// Any number of clusters gives the right result, because each takes tiles until there are none left.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grid {
+    /// Blocks in a cluster.
+    pub cluster: u32,
+    /// How many clusters have work, unless that depends on device memory.
+    pub busy: Option<Count>,
+    /// How many blocks fit on a multiprocessor.
+    pub resident: u32,
+    /// Whether to start no more blocks than fit at once.
+    pub persistent: bool,
+}
+
+impl Grid {
+    /// The blocks to start on a device that has `processors` multiprocessors. With 0 there is nothing to do.
+    pub fn blocks(&self, args: &[Scalar], processors: u32) -> u32 {
+        let fit = (processors * self.resident / self.cluster).max(1);
+        let busy = self.busy.as_ref().map_or(fit, |count| count.evaluate(args).max(0).cast_unsigned());
+        self.cluster * if self.persistent { busy.min(fit) } else { busy }
+    }
+}
+
+/// An integer that the host can work out from a launch's arguments.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Count {
+    Const(i32),
+    Arg(Arg),
+    Binary(BinaryOp, Box<Count>, Box<Count>),
+}
+
+impl Count {
+    /// The expression for `value`, if it is a short one of arguments and constants alone.
+    pub fn of(kernel: &Kernel, value: Value) -> Option<Count> {
+        Count::within(kernel, value, &mut 64)
+    }
+
+    fn within(kernel: &Kernel, value: Value, terms: &mut u32) -> Option<Count> {
+        *terms = terms.checked_sub(1).filter(|_| kernel.ty(value).elem == Elem::I32)?;
+        match *kernel.op_of(value)? {
+            Op::Const(scalar) => Some(Count::Const(scalar.to_i32())),
+            Op::Arg(arg) => Some(Count::Arg(arg)),
+            Op::Binary(op, a, b) => {
+                let (a, b) = (Count::within(kernel, a, terms)?, Count::within(kernel, b, terms)?);
+                Some(Count::Binary(op, a.into(), b.into()))
+            }
+            _ => None,
+        }
+    }
+
+    pub fn evaluate(&self, args: &[Scalar]) -> i32 {
+        match self {
+            Count::Const(value) => *value,
+            Count::Arg(arg) => args[arg.as_u32() as usize].to_i32(),
+            Count::Binary(op, a, b) => Scalar::from(a.evaluate(args)).binary(*op, b.evaluate(args).into()).to_i32(),
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! Why a kernel cannot be compiled with a schedule for a target.
+
+use tilewright_ir::Line;
+
+/// The fault of the kernel or the schedule, never of the compiler.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{reason}")]
+pub struct Refusal {
+    pub reason: String,
+    /// The source line that it is about, if it is about one.
+    pub line: Option<Line>,
+}
+
+impl Refusal {
+    pub fn new(reason: impl Into<String>) -> Refusal {
+        Refusal { reason: reason.into(), line: None }
+    }
+
+    pub fn at(line: Line, reason: impl Into<String>) -> Refusal {
+        Refusal { reason: reason.into(), line: (line.0 > 0).then_some(line) }
+    }
+}

@@ -1,0 +1,1 @@
+//! The tile language and the kernel library.

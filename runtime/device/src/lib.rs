@@ -1,0 +1,1 @@
+//! Memory, launches and graphs on each kind of device.

@@ -1,0 +1,1 @@
+//! Checkpoints, the decoder and text generation.

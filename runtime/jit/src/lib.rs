@@ -1,0 +1,1 @@
+//! The binary cache, tuning tables and the choice of a schedule.

@@ -1,0 +1,1 @@
+//! Operations: which kernels run, on which scratch memory.

@@ -1,0 +1,1 @@
+//! The conformance suite and its float64 references.
