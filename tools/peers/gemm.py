@@ -1,0 +1,31 @@
+"""The GEMM peers: cuBLAS in bf16, and DeepGEMM in block FP8."""
+
+from functools import partial
+
+import torch
+from method import Case, Timer, check, copies, randn
+from packages import load_deep_gemm
+from quantize import block_dequantize, block_quantize, group_quantize
+
+
+def gemm_bf16(m: int, n: int, k: int) -> Case:
+    a, out = randn(m, k), randn(m, n)
+    weights = [randn(n, k, scale=k**-0.5) for _ in range(copies(2 * n * k))]
+    check("cublas", a @ weights[0].T, a.float() @ weights[0].float().T, 1e-2)
+    timer = Timer([partial(torch.mm, a, w.T, out=out) for w in weights])
+    return Case("cublas", timer, 2 * m * n * k, 2 * (m * k + n * k + m * n))
+
+
+def gemm_fp8(m: int, n: int, k: int) -> Case:
+    deep_gemm = load_deep_gemm()
+    a, a_scale = group_quantize(randn(m, k))
+    weights = [block_quantize(randn(n, k, scale=k**-0.5)) for _ in range(copies(n * k))]
+    ref = (a.float() * a_scale.repeat_interleave(128, 1)) @ block_dequantize(*weights[0]).T
+    a_scale, out = a_scale.T.contiguous().T, randn(m, n)
+    calls = [
+        partial(deep_gemm.fp8_gemm_nt, (a, a_scale), w, out, compiled_dims="nk", disable_ue8m0_cast=True)
+        for w in weights
+    ]
+    calls[0]()
+    check("deepgemm", out, ref, 1e-2)
+    return Case("deepgemm", Timer(calls), 2 * m * n * k, m * k + n * k + 2 * m * n)

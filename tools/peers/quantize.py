@@ -1,0 +1,36 @@
+"""Block FP8: weights with a scale for each 128x128 block, activations with one for each token and 128 channels."""
+
+import torch
+import triton
+import triton.language as tl
+from method import FP8, jit
+
+
+def block_quantize(w: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """[N, K] -> FP8 values and one float32 scale per 128x128 block."""
+    n, k = w.shape
+    blocks = torch.nn.functional.pad(w.float(), (0, 0, 0, -n % 128)).view(-1, 128, k // 128, 128)
+    scale = blocks.abs().amax((1, 3), keepdim=True) / 448
+    return (blocks / scale).to(FP8).view(-1, k)[:n].contiguous(), scale[:, 0, :, 0].contiguous()
+
+
+def block_dequantize(q: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    return q.float() * scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[: q.shape[0]]
+
+
+@jit
+def group_quantize_kernel(x: tl.tensor, q: tl.tensor, scale: tl.tensor, groups: tl.tensor, ROWS: tl.constexpr) -> None:
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    at = row[:, None] * 128 + tl.arange(0, 128)[None, :]
+    value = tl.load(x + at, mask=row[:, None] < groups).to(tl.float32)
+    step = tl.maximum(tl.max(tl.abs(value), 1), 1e-10) / 448
+    tl.store(q + at, (value / step[:, None]).to(q.dtype.element_ty), mask=row[:, None] < groups)
+    tl.store(scale + row, step, mask=row < groups)
+
+
+def group_quantize(x: torch.Tensor, group: int = 128) -> tuple[torch.Tensor, torch.Tensor]:
+    """Per-token, per-128 activation quantisation; stands in for SGLang's CUDA kernel."""
+    q = torch.empty_like(x, dtype=FP8)
+    scale = torch.empty(x.shape[0], x.shape[1] // group, device="cuda")
+    group_quantize_kernel[(triton.cdiv(scale.numel(), 16),)](x, q, scale, scale.numel(), 16)
+    return q, scale
