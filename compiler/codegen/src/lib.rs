@@ -1,1 +1,132 @@
-//! Machine code through MLIR and LLVM.
+//! From a tile-level kernel to a binary and its launch plan, through MLIR and LLVM.
+//!
+//! Any number of threads may compile at once, and the same inputs give the same bytes.
+
+#![allow(unsafe_code)]
+
+mod cpu;
+pub mod elementwise;
+mod llvm;
+pub mod mlir;
+mod ptxas;
+
+pub use cpu::{CpuArguments, CpuKernel, MAX_SCRATCH_BYTES};
+pub use llvm::llvm_version;
+pub use ptxas::{Assembled, Assembler, Link, PTXAS_VARIABLE, Resources};
+
+use llvm::{Llvm, Output};
+use mlir::Builder;
+use serde::{Deserialize, Serialize};
+use tilewright_ir::Kernel;
+use tilewright_passes::{Launch, Machine, Plan, Refusal, Schedule, Target};
+
+/// Changes whenever the sources of the language, the IR, the passes or this crate do. With [`llvm_version`] and the
+/// [`Assembler`] it names the toolchain in a cache key.
+pub const COMPILER: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("TILEWRIGHT_SOURCES"));
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// The fault of the kernel or the schedule.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("the assembler failed: {0}")]
+    Assembler(String),
+    #[error("cannot load the compiled kernel: {0}")]
+    Load(String),
+    #[error("internal compiler error: {0}")]
+    Internal(String),
+}
+
+/// A form that a kernel takes on its way to a binary.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// The tile-level IR, as the front end gave it.
+    Tile,
+    /// The IR that the back end starts from. For the CPU that is still at the tile level.
+    Scheduled,
+    Mlir,
+    /// After optimisation.
+    Llvm,
+    Asm,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BinaryKind {
+    /// A relocatable ELF file, for [`CpuKernel::load`].
+    Object,
+    Cubin,
+    /// Text that no assembler has seen, with no terminating zero.
+    Ptx,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Compiled {
+    pub binary: Vec<u8>,
+    pub kind: BinaryKind,
+    pub plan: Plan,
+    /// Known for a cubin.
+    pub resources: Option<Resources>,
+}
+
+/// The target of one of [`Target::NAMES`], in any letter case. `cpu` is this machine's processor.
+pub fn target_named(name: &str) -> Option<Target> {
+    if name.eq_ignore_ascii_case("cpu") { Some(Target::cpu(cpu::HOST.clone())) } else { Target::gpu_named(name) }
+}
+
+pub fn compile(kernel: Kernel, target: &Target, schedule: &Schedule, assembler: &Assembler) -> Result<Compiled, Error> {
+    let Lowered { kernel, llvm, module, launch } = lower(kernel, target, schedule)?;
+    let plan = Plan::new(&kernel, vec![launch]);
+    if target.gpu().is_none() {
+        let binary = llvm.compile(module, Output::Object)?;
+        return Ok(Compiled { binary, kind: BinaryKind::Object, plan, resources: None });
+    }
+    let ptx = llvm.compile(module, Output::Assembly)?;
+    Ok(match assembler.assemble(&String::from_utf8_lossy(&ptx), target.arch)? {
+        Some((binary, resources)) => Compiled { binary, kind: BinaryKind::Cubin, plan, resources: Some(resources) },
+        None => Compiled { binary: ptx, kind: BinaryKind::Ptx, plan, resources: None },
+    })
+}
+
+/// The text of one stage.
+pub fn emit(kernel: Kernel, target: &Target, schedule: &Schedule, stage: Stage) -> Result<String, Error> {
+    if stage == Stage::Tile {
+        return Ok(format!("{kernel:?}"));
+    }
+    let Lowered { kernel, llvm, module, .. } = lower(kernel, target, schedule)?;
+    let output = match stage {
+        Stage::Tile | Stage::Scheduled => return Ok(format!("{kernel:?}")),
+        Stage::Mlir => return Ok(module.text()),
+        Stage::Llvm => Output::Ir,
+        Stage::Asm => Output::Assembly,
+    };
+    Ok(String::from_utf8_lossy(&llvm.compile(module, output)?).into_owned())
+}
+
+/// A kernel as its back end took it, and the MLIR that came of it.
+struct Lowered {
+    kernel: Kernel,
+    llvm: Llvm,
+    module: Builder,
+    launch: Launch,
+}
+
+fn lower(kernel: Kernel, target: &Target, schedule: &Schedule) -> Result<Lowered, Error> {
+    match &target.machine {
+        Machine::Cpu(cpu) => {
+            let llvm = Llvm::new("x86_64-unknown-linux-gnu", &cpu.model, &cpu.features, cpu::PIPELINE)?;
+            let module = llvm.builder();
+            let launch = cpu::emit(&module, &kernel, cpu, schedule)?;
+            Ok(Lowered { kernel, llvm, module, launch })
+        }
+        Machine::Gpu(_) => {
+            let llvm = Llvm::new("nvptx64-nvidia-cuda", target.arch, "+ptx80", "default<O2>")?;
+            let module = llvm.builder();
+            let launch = Err(Refusal::new(format!("there is no back end for {}", target.name)))?;
+            Ok(Lowered { kernel, llvm, module, launch })
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

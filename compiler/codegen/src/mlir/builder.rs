@@ -1,0 +1,249 @@
+//! The module under construction, the place where operations go, and the stock passes that lower it.
+
+use super::{Type, Value};
+use melior::Context;
+use melior::dialect::{DialectHandle, DialectRegistry};
+use melior::ir::operation::{OperationBuilder, OperationLike, OperationMutLike};
+use melior::ir::{self, Attribute, Block, BlockLike, BlockRef, Identifier, Location, Module, Region, RegionLike};
+use melior::pass::{Pass, PassManager};
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+
+/// Names with values in MLIR's syntax, such as `("alignment", "16 : i64")`. A flag's value is `unit`.
+pub type Attributes<'a> = &'a [(&'a str, &'a str)];
+
+// `'static` stands for the life of the builder, which keeps the context alive and lets none of these out.
+pub(super) type RawValue = ir::Value<'static, 'static>;
+pub(super) type RawType = ir::Type<'static>;
+type RawBlock = BlockRef<'static, 'static>;
+
+thread_local! {
+    /// Loading the dialects takes milliseconds, so each thread does it once.
+    static CONTEXT: Rc<Context> = Rc::new(new_context());
+}
+
+fn new_context() -> Context {
+    use mlir_sys::{mlirGetDialectHandle__math__, mlirGetDialectHandle__nvvm__};
+    // SAFETY: these return handles to static data.
+    let unwrapped = unsafe { [mlirGetDialectHandle__math__(), mlirGetDialectHandle__nvvm__()] };
+    // SAFETY: the handles are valid for ever.
+    let unwrapped = unwrapped.map(|handle| unsafe { DialectHandle::from_raw(handle) });
+    let context = Context::new_with_registry(&DialectRegistry::new(), false);
+    melior::utility::register_all_llvm_translations(&context);
+    for dialect in [DialectHandle::llvm(), DialectHandle::arith(), DialectHandle::scf()].iter().chain(&unwrapped) {
+        dialect.load_dialect(&context);
+    }
+    context
+}
+
+pub struct Builder {
+    module: Module<'static>,
+    location: Location<'static>,
+    /// The block that operations are appended to.
+    block: Cell<RawBlock>,
+    /// The first block of the function that is being built.
+    entry: Cell<RawBlock>,
+    values: RefCell<Vec<RawValue>>,
+    types: RefCell<HashMap<Type, RawType>>,
+    attributes: RefCell<HashMap<String, Attribute<'static>>>,
+    /// The constants of the function that is being built, by type and bits.
+    pub(super) constants: RefCell<HashMap<(Type, u64), Value>>,
+    context: &'static Context,
+    /// Last, so that it is dropped after all that points into it.
+    _owner: Rc<Context>,
+}
+
+impl Builder {
+    /// Starts an empty module.
+    pub fn new(attributes: Attributes) -> Builder {
+        let owner = CONTEXT.with(Rc::clone);
+        // SAFETY: the builder holds `owner` for as long as it holds anything made from this reference.
+        let context: &'static Context = unsafe { &*Rc::as_ptr(&owner) };
+        let location = Location::unknown(context);
+        let module = Module::new(location);
+        // SAFETY: the block lives as long as the module.
+        let body = unsafe { BlockRef::from_raw(module.body().to_raw()) };
+        let mut builder = Builder {
+            module,
+            location,
+            block: body.into(),
+            entry: body.into(),
+            values: RefCell::default(),
+            types: RefCell::default(),
+            attributes: RefCell::default(),
+            constants: RefCell::default(),
+            context,
+            _owner: owner,
+        };
+        for (name, text) in attributes {
+            let attribute = builder.attribute(text);
+            builder.module.as_operation_mut().set_attribute(name, attribute);
+        }
+        builder
+    }
+
+    /// Appends any operation that has no regions.
+    pub fn op(&self, name: &str, operands: &[Value], results: &[Type], attributes: Attributes) -> Vec<Value> {
+        self.op_with_regions(name, operands, results, attributes, Vec::new())
+    }
+
+    /// As [`Builder::op`], for an operation with one result.
+    pub fn value(&self, name: &str, operands: &[Value], result: Type, attributes: Attributes) -> Value {
+        self.op(name, operands, &[result], attributes)[0]
+    }
+
+    pub(super) fn op_with_regions(
+        &self,
+        name: &str,
+        operands: &[Value],
+        results: &[Type],
+        attributes: Attributes,
+        regions: Vec<Region<'static>>,
+    ) -> Vec<Value> {
+        let types: Vec<_> = results.iter().map(|&ty| self.raw_type(ty)).collect();
+        let made = self.raw_op(name, &self.raw_values(operands), &types, attributes, regions);
+        made.into_iter().zip(results).map(|(value, &ty)| self.adopt(value, ty)).collect()
+    }
+
+    /// As [`Builder::op`], for an operation that packs several results into one LLVM struct.
+    pub fn op_packed(&self, name: &str, operands: &[Value], results: &[Type], attributes: Attributes) -> Vec<Value> {
+        if results.len() < 2 {
+            return self.op(name, operands, results, attributes);
+        }
+        let fields: Vec<_> = results.iter().map(|&ty| self.raw_type(ty)).collect();
+        let packed = melior::dialect::llvm::r#type::r#struct(self.context, &fields, false);
+        let packed = self.raw_op(name, &self.raw_values(operands), &[packed], attributes, Vec::new());
+        let field = |(i, &ty)| {
+            let position = [("position", &*format!("array<i64: {i}>"))];
+            self.adopt(self.raw_op("llvm.extractvalue", &packed, &fields[i..=i], &position, Vec::new())[0], ty)
+        };
+        results.iter().enumerate().map(field).collect()
+    }
+
+    /// As [`Builder::value`], but at the start of the function, where it is seen from everywhere.
+    pub(super) fn hoisted(&self, name: &str, operands: &[Value], result: Type, attributes: Attributes) -> Value {
+        let operation = self.create(name, &self.raw_values(operands), &[self.raw_type(result)], attributes, Vec::new());
+        let entry = self.entry.get();
+        let operation = match self.raw_values(operands).first().map(|&value| value.try_into()) {
+            Some(Ok::<ir::operation::OperationResult, _>(operand)) => {
+                // SAFETY: the operand is a constant, which the entry block holds.
+                let owner = unsafe { ir::OperationRef::from_raw(operand.owner().to_raw()) };
+                entry.insert_operation_after(owner, operation)
+            }
+            _ => entry.insert_operation(0, operation),
+        };
+        self.adopt(operation.results().next().expect("it was given a result").into(), result)
+    }
+
+    fn create(
+        &self,
+        name: &str,
+        operands: &[RawValue],
+        results: &[RawType],
+        attributes: Attributes,
+        regions: Vec<Region<'static>>,
+    ) -> ir::Operation<'static> {
+        let mut state = OperationBuilder::new(name, self.location).add_operands(operands).add_results(results);
+        for (name, text) in attributes {
+            state = state.add_attributes(&[(Identifier::new(self.context, name), self.attribute(text))]);
+        }
+        regions.into_iter().fold(state, |state, region| state.add_regions([region])).build().expect("no inference")
+    }
+
+    fn raw_op(
+        &self,
+        name: &str,
+        operands: &[RawValue],
+        results: &[RawType],
+        attributes: Attributes,
+        regions: Vec<Region<'static>>,
+    ) -> Vec<RawValue> {
+        let operation = self.block.get().append_operation(self.create(name, operands, results, attributes, regions));
+        operation.results().map(RawValue::from).collect()
+    }
+
+    /// Makes a region of one block and runs `fill`, which gets its arguments, with operations going there.
+    pub(super) fn region<R>(&self, arguments: &[Type], fill: impl FnOnce(&[Value]) -> R) -> (Region<'static>, R) {
+        let region = Region::new();
+        let types: Vec<_> = arguments.iter().map(|&ty| (self.raw_type(ty), self.location)).collect();
+        let block: RawBlock = region.append_block(Block::new(&types));
+        let argument = |(i, &ty)| self.adopt(block.argument(i).expect("it was given this argument").into(), ty);
+        let arguments: Vec<_> = arguments.iter().enumerate().map(argument).collect();
+        let outer = self.block.replace(block);
+        let result = fill(&arguments);
+        self.block.set(outer);
+        (region, result)
+    }
+
+    /// Makes the current block the one that holds constants and stack slots.
+    pub(super) fn start_function(&self) {
+        self.entry.set(self.block.get());
+        self.constants.borrow_mut().clear();
+    }
+
+    /// Runs `fill` with operations going to the module itself.
+    pub(super) fn at_top_level<R>(&self, fill: impl FnOnce() -> R) -> R {
+        // SAFETY: the block lives as long as the module.
+        let outer = self.block.replace(unsafe { BlockRef::from_raw(self.module.body().to_raw()) });
+        let result = fill();
+        self.block.set(outer);
+        result
+    }
+
+    fn adopt(&self, value: RawValue, ty: Type) -> Value {
+        let mut values = self.values.borrow_mut();
+        values.push(value);
+        Value { number: values.len() as u32 - 1, ty }
+    }
+
+    fn raw_values(&self, values: &[Value]) -> Vec<RawValue> {
+        let known = self.values.borrow();
+        values.iter().map(|value| known[value.number as usize]).collect()
+    }
+
+    fn raw_type(&self, ty: Type) -> RawType {
+        let parse = || RawType::parse(self.context, &ty.to_string()).expect("every type has a spelling");
+        *self.types.borrow_mut().entry(ty).or_insert_with(parse)
+    }
+
+    fn attribute(&self, text: &str) -> Attribute<'static> {
+        let mut known = self.attributes.borrow_mut();
+        known.get(text).copied().unwrap_or_else(|| {
+            let attribute = Attribute::parse(self.context, text).unwrap_or_else(|| panic!("bad attribute `{text}`"));
+            known.insert(text.to_owned(), attribute);
+            attribute
+        })
+    }
+
+    /// The module in MLIR's syntax.
+    pub fn text(&self) -> String {
+        self.module.as_operation().to_string()
+    }
+
+    /// Verifies the module, lowers it to the `llvm` and `nvvm` dialects, and hands it to `translate`.
+    pub fn lower<R>(mut self, translate: impl FnOnce(&Module) -> Option<R>) -> Result<R, String> {
+        let messages = Rc::new(RefCell::new(Vec::new()));
+        let sink = Rc::clone(&messages);
+        let handler = self.context.attach_diagnostic_handler(move |diagnostic| {
+            sink.borrow_mut().push(diagnostic.to_string());
+            true
+        });
+        let passes = PassManager::new(self.context);
+        passes.enable_verifier(false);
+        for create in [
+            mlir_sys::mlirCreateConversionSCFToControlFlowPass,
+            mlir_sys::mlirCreateConversionConvertNVVMToLLVMPass,
+            mlir_sys::mlirCreateConversionConvertMathToLLVMPass,
+            mlir_sys::mlirCreateConversionArithToLLVMConversionPass,
+            mlir_sys::mlirCreateConversionConvertControlFlowToLLVMPass,
+        ] {
+            // SAFETY: each of these makes a pass that the manager then owns.
+            passes.add_pass(unsafe { Pass::from_raw_fn(create) });
+        }
+        let lowered = self.module.as_operation().verify() && passes.run(&mut self.module).is_ok();
+        let result = lowered.then(|| translate(&self.module)).flatten();
+        self.context.detach_diagnostic_handler(handler);
+        result.ok_or_else(|| messages.borrow().join("\n"))
+    }
+}

@@ -1,0 +1,132 @@
+//! From PTX to a cubin, and the audit of the assembler's log.
+//!
+//! The assembler spills, serialises `wgmma` and ignores `setmaxnreg` with no more than a note. Each ruins a kernel's
+//! speed, so here each refuses the schedule.
+
+use crate::Error;
+use serde::{Deserialize, Serialize};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::{env, fmt, fs};
+use tilewright_passes::Refusal;
+
+/// The environment variable that names the `ptxas` to use.
+pub const PTXAS_VARIABLE: &str = "TILEWRIGHT_PTXAS";
+
+/// A cubin with the assembler's verbose log.
+pub struct Assembled {
+    pub cubin: Vec<u8>,
+    pub log: String,
+}
+
+/// Assembles PTX for the named architecture, or gives the error log.
+pub type Link = dyn Fn(&str, &str) -> Result<Assembled, String> + Send + Sync;
+
+/// What turns PTX into a cubin. Other targets need none, and ignore it.
+#[derive(Clone, Default)]
+pub enum Assembler {
+    /// The binary is the PTX itself, and is not audited.
+    #[default]
+    None,
+    Ptxas {
+        path: PathBuf,
+        /// As `13.0.88`.
+        version: String,
+    },
+    /// The linker in the NVIDIA driver.
+    Driver { version: String, link: Arc<Link> },
+}
+
+/// What the assembler says that one thread of a kernel uses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Resources {
+    pub registers: u32,
+    pub spill_bytes: u32,
+    pub stack_bytes: u32,
+}
+
+/// Names the assembler and its version, for people and for cache keys.
+impl fmt::Display for Assembler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Assembler::None => f.write_str("none"),
+            Assembler::Ptxas { version, .. } => write!(f, "ptxas {version}"),
+            Assembler::Driver { version, .. } => write!(f, "driver {version}"),
+        }
+    }
+}
+
+impl Assembler {
+    /// The `ptxas` that [`PTXAS_VARIABLE`] names, which must work; else the first that works on `PATH`, under
+    /// `CUDA_HOME` or under `/usr/local/cuda`; else `None`.
+    pub fn find_ptxas() -> Result<Option<Assembler>, Error> {
+        if let Some(path) = env::var_os(PTXAS_VARIABLE).filter(|path| !path.is_empty()) {
+            let blame = |error| Error::Assembler(format!("{error} (set by {PTXAS_VARIABLE})"));
+            return Assembler::ptxas_at(Path::new(&path)).map(Some).map_err(blame);
+        }
+        let path = env::var_os("PATH").unwrap_or_default();
+        let toolkits = env::var_os("CUDA_HOME").map(PathBuf::from).into_iter().chain(["/usr/local/cuda".into()]);
+        let folders = env::split_paths(&path).chain(toolkits.map(|toolkit| toolkit.join("bin")));
+        let mut files = folders.map(|folder| folder.join("ptxas")).filter(|file| file.is_file());
+        Ok(files.find_map(|file| Assembler::ptxas_at(&file).ok()))
+    }
+
+    fn ptxas_at(path: &Path) -> Result<Assembler, String> {
+        let banner = run(Command::new(path).arg("--version"))?;
+        let version = banner.split_once(", V").and_then(|(_, rest)| rest.split_whitespace().next());
+        let version = version.ok_or_else(|| format!("`{}` does not answer as ptxas does", path.display()))?;
+        Ok(Assembler::Ptxas { path: path.to_owned(), version: version.to_owned() })
+    }
+
+    /// The audited cubin, unless there is no assembler.
+    pub(crate) fn assemble(&self, ptx: &str, arch: &str) -> Result<Option<(Vec<u8>, Resources)>, Error> {
+        let assembled = match self {
+            Assembler::None => return Ok(None),
+            Assembler::Ptxas { path, .. } => run_ptxas(path, ptx, arch),
+            Assembler::Driver { link, .. } => link(ptx, arch),
+        };
+        let Assembled { cubin, log } = assembled.map_err(Error::Assembler)?;
+        Ok(Some((cubin, audit(&log)?)))
+    }
+}
+
+/// Gives all that the command prints.
+fn run(command: &mut Command) -> Result<String, String> {
+    let program = command.get_program().display().to_string();
+    let output = command.output().map_err(|error| format!("cannot run `{program}`: {error}"))?;
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    if output.status.success() { Ok(text) } else { Err(format!("`{program}` failed ({}): {text}", output.status)) }
+}
+
+fn run_ptxas(ptxas: &Path, ptx: &str, arch: &str) -> Result<Assembled, String> {
+    let no_file = |error| format!("cannot use a temporary file in {}: {error}", env::temp_dir().display());
+    let folder = tempfile::tempdir().map_err(no_file)?;
+    let (source, cubin) = (folder.path().join("kernel.ptx"), folder.path().join("kernel.cubin"));
+    fs::write(&source, ptx).map_err(no_file)?;
+    let log = run(Command::new(ptxas).args(["-v", "--gpu-name", arch, "-o"]).args([&cubin, &source]))?;
+    Ok(Assembled { cubin: fs::read(&cubin).map_err(no_file)?, log })
+}
+
+fn audit(log: &str) -> Result<Resources, Error> {
+    if let Some((_, note)) = log.lines().find_map(|line| line.split_once("(C75")) {
+        return Err(Refusal::new(format!("the assembler gave up speed: (C75{}", note.trim_end())).into());
+    }
+    // Every figure is the word before its unit.
+    let figure = |unit: &str| {
+        let before = |(at, _)| log[..at].split_whitespace().next_back()?.parse::<u32>().ok();
+        log.match_indices(unit).filter_map(before).max()
+    };
+    let silent = || Error::Assembler(format!("its log does not say how many registers the kernel uses: {log}"));
+    let resources = Resources {
+        registers: figure(" registers").ok_or_else(silent)?,
+        spill_bytes: figure(" bytes spill stores").unwrap_or(0),
+        stack_bytes: figure(" bytes stack frame").unwrap_or(0),
+    };
+    if resources.spill_bytes > 0 {
+        let Resources { registers, spill_bytes, .. } = resources;
+        let reason = format!("each thread spills {spill_bytes} bytes beyond its {registers} registers");
+        return Err(Refusal::new(reason + "; use smaller tiles or more warps").into());
+    }
+    Ok(resources)
+}

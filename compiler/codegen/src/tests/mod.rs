@@ -1,0 +1,3 @@
+//! This crate's tests, in one binary because each links all of LLVM.
+
+mod builder;
