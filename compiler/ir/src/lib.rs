@@ -5,21 +5,28 @@
 
 mod builder;
 mod facts;
+mod fault;
+mod interpret;
 mod kernel;
 mod layout;
 mod op;
+mod print;
 mod scalar;
 mod shared;
 mod types;
+mod verify;
 
 pub use builder::Builder;
 pub use facts::{Fact, Facts};
+pub use fault::Fault;
+pub use interpret::{Bytes, Trial, interpret};
 pub use kernel::{Arg, ArgData, Def, Dim, Inst, InstData, Kernel, Line, Region, RegionData, Tensor, TensorData, Value};
 pub use layout::{Digit, Layout, Owner};
 pub use op::{BinaryOp, CompareOp, Engine, Index, Op, Operand, ReduceOp, Role, Slot, UnaryOp, View};
 pub use scalar::Scalar;
 pub use shared::{Buffer, BufferData, Ring, RingData};
 pub use types::{Elem, Type};
+pub use verify::verify;
 
 /// The largest size of one tensor axis. Indices along an axis are `i32`; offsets into a tensor are 64-bit.
 pub const MAX_DIM: u32 = 1 << 30;

@@ -1,0 +1,291 @@
+//! One cluster of a scheduled kernel. Each step picks at random among all that could happen next: a role carries
+//! out an instruction that involves others, a copy lands, or an `Mma` reads its operands.
+//!
+//! To a role, an `Mma` is incomplete until an `MmaWait` says otherwise, however early it really ran. So the faults
+//! of one role's own order are found with every seed.
+
+use super::Random;
+use super::dot::{Rows, dot};
+use super::memory::{Memory, Window};
+use super::rings::Shared;
+use super::thread::{Data, Promise, Thread};
+use crate::fault::{Checked, require};
+use crate::print::Printer;
+use crate::{Buffer, Engine, Fault, Inst, Kernel, Op, Operand, Ring, Slot, Type, View};
+use rand::seq::IndexedRandom;
+use std::collections::{HashMap, VecDeque};
+use std::rc::Rc;
+
+/// Where an `Mma` will find an operand.
+enum Source {
+    Registers(Data, Type),
+    Shared { buffer: Buffer, turn: u64, transposed: bool },
+}
+
+/// An `Mma` that its role has not yet seen complete.
+struct Product {
+    operands: [Source; 2],
+    acc: Data,
+    result: Rc<Promise>,
+}
+
+impl Product {
+    fn reads(&self) -> impl Iterator<Item = (Buffer, u64)> {
+        self.operands.iter().filter_map(|source| match *source {
+            Source::Registers(..) => None,
+            Source::Shared { buffer, turn, .. } => Some((buffer, turn)),
+        })
+    }
+}
+
+/// One role of one block.
+struct Actor<'k> {
+    thread: Thread<'k>,
+    /// Its block's place in the cluster.
+    rank: usize,
+    /// The instruction that it has stopped at; `None` at the end.
+    next: Option<Inst>,
+    incomplete: VecDeque<Product>,
+    /// How many of `incomplete` have been computed.
+    computed: usize,
+    completed: u64,
+    /// The buffers outside rings that its next `Barrier` orders.
+    touched: Vec<Buffer>,
+}
+
+/// Elements on their way into one block's slot, from element `first` on.
+struct Transfer {
+    inst: Inst,
+    from: Window,
+    rank: usize,
+    ring: Ring,
+    to: (Buffer, u64),
+    first: usize,
+}
+
+#[derive(Clone, Copy)]
+enum Event {
+    Step(usize),
+    Land(usize),
+    Multiply(usize),
+}
+
+pub(super) struct Cluster<'k> {
+    kernel: &'k Kernel,
+    first_block: u32,
+    block_count: u32,
+    actors: Vec<Actor<'k>>,
+    blocks: Vec<Shared<'k>>,
+    transfers: Vec<Transfer>,
+    /// For each buffer and turn, the view that some blocks have multicast, and how many have.
+    multicasts: HashMap<(Buffer, u64), (Window, u32)>,
+}
+
+impl<'k> Cluster<'k> {
+    pub fn new(kernel: &'k Kernel, number: u32, block_count: u32) -> Cluster<'k> {
+        let first_block = number * kernel.cluster;
+        let roles = kernel.insts[kernel.regions[kernel.body].insts[0]].op.regions();
+        let actor = |rank: u32, role| Actor {
+            thread: Thread::new(kernel, role, first_block + rank),
+            rank: rank as usize,
+            next: None,
+            incomplete: VecDeque::new(),
+            computed: 0,
+            completed: 0,
+            touched: Vec::new(),
+        };
+        let actors = (0..kernel.cluster).flat_map(|rank| roles.iter().map(move |&role| actor(rank, role))).collect();
+        let blocks = (0..kernel.cluster).map(|_| Shared::new(kernel)).collect();
+        Cluster { kernel, first_block, block_count, actors, blocks, transfers: Vec::new(), multicasts: HashMap::new() }
+    }
+
+    pub fn run(mut self, memory: &mut Memory, random: &mut Random) -> Result<(), Fault> {
+        for actor in &mut self.actors {
+            actor.next = actor.thread.run(memory)?;
+        }
+        while let Some(&event) = self.events().choose(random) {
+            match event {
+                Event::Step(id) => {
+                    let Some(inst) = self.actors[id].next else { continue };
+                    self.execute(id, inst, memory).map_err(|reason| Fault::at(self.kernel, inst, &reason))?;
+                    self.actors[id].next = self.actors[id].thread.run(memory)?;
+                }
+                Event::Land(transfer) => self.land(transfer, memory)?,
+                Event::Multiply(id) => self.multiply(id),
+            }
+        }
+        self.check_finished().map_err(|reason| Fault::new(self.kernel, &reason))
+    }
+
+    fn events(&self) -> Vec<Event> {
+        let mut events: Vec<_> = (0..self.transfers.len()).map(Event::Land).collect();
+        for (id, actor) in self.actors.iter().enumerate() {
+            events.extend(actor.next.filter(|&inst| self.is_ready(actor, inst)).map(|_| Event::Step(id)));
+            events.extend((actor.computed < actor.incomplete.len()).then_some(Event::Multiply(id)));
+        }
+        events
+    }
+
+    fn is_ready(&self, actor: &Actor, inst: Inst) -> bool {
+        let own = &self.blocks[actor.rank];
+        match self.kernel.insts[inst].op {
+            Op::Acquire(ring) => {
+                let blocks = if self.kernel.rings[ring].clustered { &self.blocks } else { std::slice::from_ref(own) };
+                blocks.iter().all(|block| block.is_free(ring, own.rings[ring].acquired))
+            }
+            Op::Wait(ring) => own.next_is_full(ring),
+            Op::MmaWait { pending, .. } => actor.incomplete.len() - actor.computed <= pending as usize,
+            _ => true,
+        }
+    }
+
+    fn check_finished(&self) -> Checked {
+        let stuck = self.actors.iter().filter_map(|actor| {
+            let (block, inst) = (self.first_block as usize + actor.rank, actor.next?);
+            Some(format!("block {block} at `{}`", Printer::new(self.kernel).heading(inst)))
+        });
+        let stuck: Vec<_> = stuck.collect();
+        require!(stuck.is_empty(), "deadlock: {}", stuck.join(", "));
+        self.blocks.iter().try_for_each(Shared::check_drained)?;
+        require!(self.actors.iter().all(|actor| actor.incomplete.is_empty()), "a role ends with an incomplete mma");
+        Ok(())
+    }
+
+    fn execute(&mut self, id: usize, inst: Inst, memory: &Memory) -> Checked {
+        let kernel = self.kernel;
+        let results = &kernel.insts[inst].results;
+        let actor = &mut self.actors[id];
+        let shared = &mut self.blocks[actor.rank];
+        match kernel.insts[inst].op {
+            Op::BlockCount => actor.thread.set(results[0], self.block_count.into()),
+            Op::Acquire(ring) => actor.thread.set(results[0], shared.acquire(ring).into()),
+            Op::Copy { ref from, to, engine } => self.copy(id, inst, from, to, engine, memory)?,
+            Op::Commit(ring) => shared.commit(ring)?,
+            Op::Wait(ring) => actor.thread.set(results[0], shared.wait(ring).into()),
+            Op::Release(ring) => {
+                let turn = shared.release(ring)?;
+                let freed = |(buffer, held): (Buffer, u64)| kernel.buffers[buffer].ring == Some(ring) && held == turn;
+                require!(!actor.reads().any(freed), "the slot is released while an incomplete mma reads it");
+            }
+            Op::Barrier => actor.touched.drain(..).for_each(|buffer| shared.unordered[buffer] = Default::default()),
+            Op::Stash { value, to } => {
+                require!(actor.reads().all(|(buffer, _)| buffer != to), "an incomplete mma reads {to}");
+                require!(!shared.unordered[to].read, "there is no barrier between the last reader of {to} and this");
+                shared.contents(to, 0).copy_from_slice(actor.thread.get(value).bits());
+                shared.unordered[to].written = true;
+                actor.touched.push(to);
+            }
+            Op::Mma { a, b, acc } => {
+                let operands = [actor.source(kernel, shared, a)?, actor.source(kernel, shared, b)?];
+                let number = actor.completed + actor.incomplete.len() as u64;
+                let result = Rc::new(Promise { number, ..Promise::default() });
+                actor.incomplete.push_back(Product {
+                    operands,
+                    acc: actor.thread.get(acc).clone(),
+                    result: result.clone(),
+                });
+                actor.thread.set(results[0], Data::Promised(result));
+            }
+            Op::MmaWait { pending, ref values } => {
+                actor.complete(kernel, shared, pending as usize);
+                for (&value, &result) in values.iter().zip(results) {
+                    let data = match actor.thread.get(value) {
+                        Data::Promised(promise) if promise.number < actor.completed => promise.bits.get(),
+                        _ => None,
+                    };
+                    actor.thread.set(result, data.unwrap_or(actor.thread.get(value)).clone());
+                }
+            }
+            _ => return Err("a role cannot run this".into()),
+        }
+        Ok(())
+    }
+
+    fn copy(&mut self, id: usize, inst: Inst, from: &View, to: Slot, engine: Engine, memory: &Memory) -> Checked {
+        let Actor { ref thread, rank, .. } = self.actors[id];
+        let (ring, slot) = self.kernel.buffers[to.buffer].ring.zip(to.slot).ok_or("it copies to no ring")?;
+        let turn = self.blocks[rank].filling(ring, thread.int(slot))?;
+        let (from, to) = (thread.window(from, memory), (to.buffer, turn));
+        if engine != (Engine::Bulk { multicast: true }) {
+            self.blocks[rank].owe(ring, turn, 1);
+            self.transfers.push(Transfer { inst, from, rank, ring, to, first: 0 });
+            return Ok(());
+        }
+        let (agreed, count) = self.multicasts.entry(to).or_insert_with(|| (from.clone(), 0));
+        require!(*agreed == from, "the blocks of the cluster multicast different views");
+        *count += 1;
+        if *count == self.kernel.cluster {
+            self.multicasts.remove(&to);
+        }
+        self.blocks[rank].owe(ring, turn, self.kernel.cluster.into());
+        let share = from.places.len() / self.blocks.len();
+        let first = rank * share;
+        let from = Window { tensor: from.tensor, places: from.places[first..][..share].to_vec() };
+        let deliveries =
+            (0..self.blocks.len()).map(|rank| Transfer { inst, from: from.clone(), rank, ring, to, first });
+        self.transfers.extend(deliveries);
+        Ok(())
+    }
+
+    fn land(&mut self, transfer: usize, memory: &mut Memory) -> Result<(), Fault> {
+        let Transfer { inst, from, rank, ring, to: (buffer, turn), first } = self.transfers.swap_remove(transfer);
+        let bits = memory.load(&from, self.first_block + rank as u32);
+        let bits = bits.map_err(|reason| Fault::at(self.kernel, inst, &reason))?;
+        self.blocks[rank].contents(buffer, turn)[first..][..bits.len()].copy_from_slice(&bits);
+        self.blocks[rank].owe(ring, turn, -1);
+        Ok(())
+    }
+
+    /// Computes an actor's oldest `Mma` that has not been.
+    fn multiply(&mut self, id: usize) {
+        let actor = &mut self.actors[id];
+        let product = &actor.incomplete[actor.computed];
+        let [a, b] = product.operands.each_ref().map(|source| match *source {
+            Source::Registers(ref data, ref ty) => Rows::new(data.bits(), ty.elem, &ty.shape, false),
+            Source::Shared { buffer, turn, transposed } => {
+                let data = &self.kernel.buffers[buffer];
+                let bits = self.blocks[actor.rank].contents(buffer, turn);
+                Rows::new(bits, data.elem, &[data.rows, data.columns], transposed)
+            }
+        });
+        product.result.bits.get_or_init(|| dot(&a, &b, product.acc.bits()).into());
+        actor.computed += 1;
+    }
+}
+
+impl Actor<'_> {
+    /// The buffers and turns that its incomplete `Mma`s read.
+    fn reads(&self) -> impl Iterator<Item = (Buffer, u64)> {
+        self.incomplete.iter().flat_map(Product::reads)
+    }
+
+    fn source(&self, kernel: &Kernel, shared: &Shared, operand: Operand) -> Checked<Source> {
+        match operand {
+            Operand::Registers(value) => {
+                Ok(Source::Registers(self.thread.get(value).clone(), kernel.ty(value).clone()))
+            }
+            Operand::Shared { slot: Slot { buffer, slot }, transposed } => {
+                require!(
+                    !shared.unordered[buffer].written,
+                    "there is no barrier between the stash to {buffer} and this"
+                );
+                let in_ring = kernel.buffers[buffer].ring.zip(slot);
+                let turn = in_ring.map_or(Ok(0), |(ring, slot)| shared.draining(ring, self.thread.int(slot)))?;
+                Ok(Source::Shared { buffer, turn, transposed })
+            }
+        }
+    }
+
+    /// Sees all but the last `pending` `Mma`s complete. Those of the role's other warps may still be running, so a
+    /// buffer that they read is not free before the next `Barrier`.
+    fn complete(&mut self, kernel: &Kernel, shared: &mut Shared, pending: usize) {
+        for product in self.incomplete.drain(..self.incomplete.len().saturating_sub(pending)) {
+            for (buffer, _) in product.reads().filter(|&(buffer, _)| kernel.buffers[buffer].ring.is_none()) {
+                shared.unordered[buffer].read = true;
+                self.touched.push(buffer);
+            }
+            self.computed -= 1;
+            self.completed += 1;
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! The caller's tensors and arguments, and who has touched each element.
+
+use crate::fault::{Checked, require};
+use crate::{Dim, Elem, Kernel, MAX_DIM, Scalar, Tensor};
+use cranelift_entity::EntityRef;
+
+/// A tensor's elements, little-endian and at any alignment. Bytes past the last element are left alone.
+#[derive(Debug)]
+pub enum Bytes<'a> {
+    Read(&'a [u8]),
+    /// What a mutable tensor needs.
+    Write(&'a mut [u8]),
+}
+
+/// The place of an element that is out of bounds.
+pub(super) const OUTSIDE: usize = usize::MAX;
+
+/// A view whose indices are known: the place of each of its elements in the tensor.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Window {
+    pub tensor: Tensor,
+    pub places: Vec<usize>,
+}
+
+/// The ways to touch an element, as bits. Many tiles may read one, or add to it, but not both.
+const READ: u64 = 1;
+const ADD: u64 = 2;
+const WRITE: u64 = READ | ADD;
+/// Stands for more than one tile.
+const MANY: u64 = u32::MAX as u64;
+
+struct Storage<'a> {
+    bytes: Bytes<'a>,
+    elem: Elem,
+    dims: Vec<u32>,
+    /// For each element, the tile that touched it times four, plus the ways that it did. Empty if not tracked.
+    touched: Vec<u64>,
+}
+
+pub(super) struct Memory<'a> {
+    kernel: &'a Kernel,
+    tensors: Vec<Storage<'a>>,
+    pub args: &'a [Scalar],
+}
+
+impl<'a> Memory<'a> {
+    pub fn new(kernel: &'a Kernel, given: &'a mut [Bytes], args: &'a [Scalar], races: bool) -> Checked<Memory<'a>> {
+        require!(given.len() == kernel.tensors.len(), "it takes {} tensors, not {}", kernel.tensors.len(), given.len());
+        require!(args.len() == kernel.args.len(), "it takes {} arguments, not {}", kernel.args.len(), args.len());
+        for (arg, value) in kernel.args.values().zip(args) {
+            require!(arg.elem == value.elem, "`{}` must be {}, not {}", arg.name, arg.elem, value.elem);
+            require!(!arg.is_dim || value.bits <= MAX_DIM, "`{}` must be in 0..={MAX_DIM}, not {value}", arg.name);
+        }
+        let mut tensors = Vec::new();
+        for (tensor, bytes) in kernel.tensors.values().zip(given) {
+            let size = |dim: &Dim| match *dim {
+                Dim::Static(size) => size,
+                Dim::Dynamic(arg) => args[arg.index()].bits,
+            };
+            let dims: Vec<u32> = tensor.dims.iter().map(size).collect();
+            let elements = dims.iter().fold(1usize, |product, &size| product.saturating_mul(size as usize));
+            let (length, bytes) = match bytes {
+                Bytes::Read(_) if tensor.mutable => return Err(format!("`{}` must be writable", tensor.name)),
+                Bytes::Read(bytes) => (bytes.len(), Bytes::Read(bytes)),
+                Bytes::Write(bytes) => (bytes.len(), Bytes::Write(bytes)),
+            };
+            let needed = elements.saturating_mul(tensor.elem.bytes() as usize);
+            require!(needed <= length, "`{}` is {dims:?} {}, but has {length} bytes", tensor.name, tensor.elem);
+            let touched = vec![0; if races && tensor.mutable { elements } else { 0 }];
+            tensors.push(Storage { bytes, elem: tensor.elem, dims, touched });
+        }
+        Ok(Memory { kernel, tensors, args })
+    }
+
+    pub fn dims(&self, tensor: Tensor) -> &[u32] {
+        &self.tensors[tensor.index()].dims
+    }
+
+    /// `who` is the number of the tile, or at the scheduled level of the block.
+    pub fn load(&mut self, window: &Window, who: u32) -> Checked<Vec<u32>> {
+        self.touch(window, who, READ)?;
+        let storage = &self.tensors[window.tensor.index()];
+        Ok(window.places.iter().map(|&place| storage.get(place)).collect())
+    }
+
+    pub fn store(&mut self, window: &Window, values: &[u32], who: u32) -> Checked {
+        self.touch(window, who, WRITE)?;
+        let storage = &mut self.tensors[window.tensor.index()];
+        window.places.iter().zip(values).for_each(|(&place, &value)| storage.set(place, value));
+        Ok(())
+    }
+
+    pub fn add(&mut self, window: &Window, values: &[u32], who: u32) -> Checked<Vec<u32>> {
+        self.touch(window, who, ADD)?;
+        let storage = &mut self.tensors[window.tensor.index()];
+        let add = |(&place, &bits): (&usize, &u32)| {
+            let old = Scalar { elem: storage.elem, bits: storage.get(place) };
+            storage.set(place, old.binary(crate::BinaryOp::Add, Scalar { bits, ..old }).bits);
+            old.bits
+        };
+        Ok(window.places.iter().zip(values).map(add).collect())
+    }
+
+    fn touch(&mut self, window: &Window, who: u32, way: u64) -> Checked {
+        let storage = &mut self.tensors[window.tensor.index()];
+        if storage.touched.is_empty() {
+            return Ok(());
+        }
+        let who = u64::from(who);
+        for &place in &window.places {
+            let Some(record) = storage.touched.get_mut(place) else { continue };
+            let (other, ways) = (*record >> 2, *record & WRITE);
+            if ways == 0 || other == who {
+                *record = who << 2 | ways | way;
+            } else if ways == way && way != WRITE {
+                *record = MANY << 2 | way;
+            } else {
+                let unit = if self.kernel.is_scheduled() { "block" } else { "tile" };
+                let other = if other == MANY { "others".to_owned() } else { format!("{unit} {other}") };
+                let element = format!("{}{:?}", self.kernel.tensors[window.tensor].name, storage.coordinates(place));
+                return Err(format!("a race: {unit} {who} and {other} touch `{element}`, and one of them writes it"));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Storage<'_> {
+    #[inline]
+    fn get(&self, place: usize) -> u32 {
+        let bytes: &[u8] = match &self.bytes {
+            Bytes::Read(bytes) => bytes,
+            Bytes::Write(bytes) => bytes,
+        };
+        match self.elem {
+            _ if place == OUTSIDE => 0,
+            Elem::Bool | Elem::U8 => bytes[place].into(),
+            Elem::F16 | Elem::Bf16 => u16::from_le_bytes(bytes.as_chunks().0[place]).into(),
+            Elem::I32 | Elem::F32 => u32::from_le_bytes(bytes.as_chunks().0[place]),
+        }
+    }
+
+    fn set(&mut self, place: usize, value: u32) {
+        let size = self.elem.bytes() as usize;
+        if let (Bytes::Write(bytes), true) = (&mut self.bytes, place != OUTSIDE) {
+            bytes[place * size..][..size].copy_from_slice(&value.to_le_bytes()[..size]);
+        }
+    }
+
+    fn coordinates(&self, mut place: usize) -> Vec<usize> {
+        let mut coordinates = vec![0; self.dims.len()];
+        for (coordinate, &size) in coordinates.iter_mut().zip(&self.dims).rev() {
+            (place, *coordinate) = (place / size as usize, place % size as usize);
+        }
+        coordinates
+    }
+}

@@ -1,0 +1,119 @@
+//! One block's shared memory: the state of its rings, and what its buffers hold.
+
+use crate::fault::{Checked, require};
+use crate::{Buffer, Kernel, Ring, Scalar};
+use cranelift_entity::SecondaryMap;
+use std::collections::HashMap;
+use std::ops::Range;
+
+/// A ring's slots are taken in *turns*: turn `t` uses slot `t % slots`. Each field counts the turns that got so far.
+#[derive(Clone, Default)]
+pub(super) struct Cursors {
+    pub acquired: u64,
+    pub committed: u64,
+    pub waited: u64,
+    pub released: u64,
+}
+
+/// What a buffer outside rings has been through since its role's last `Barrier`.
+#[derive(Clone, Default)]
+pub(super) struct Unordered {
+    pub written: bool,
+    pub read: bool,
+}
+
+pub(super) struct Shared<'k> {
+    kernel: &'k Kernel,
+    pub rings: SecondaryMap<Ring, Cursors>,
+    /// The copies that a turn expects, less those that have landed. A peer's share may land before it is expected.
+    owed: HashMap<(Ring, u64), i64>,
+    /// By buffer and turn, which is 0 outside rings.
+    contents: HashMap<(Buffer, u64), Vec<u32>>,
+    pub unordered: SecondaryMap<Buffer, Unordered>,
+}
+
+impl<'k> Shared<'k> {
+    pub fn new(kernel: &'k Kernel) -> Shared<'k> {
+        let (owed, contents) = (HashMap::new(), HashMap::new());
+        Shared { kernel, rings: SecondaryMap::new(), owed, contents, unordered: SecondaryMap::new() }
+    }
+
+    /// A turn finds its slot full of NaN, so that what it did not write cannot pass for data.
+    pub fn contents(&mut self, buffer: Buffer, turn: u64) -> &mut Vec<u32> {
+        let data = &self.kernel.buffers[buffer];
+        let poison = || vec![Scalar::from(f32::NAN).cast(data.elem).bits; (data.rows * data.columns) as usize];
+        self.contents.entry((buffer, turn)).or_insert_with(poison)
+    }
+
+    fn slots(&self, ring: Ring) -> u64 {
+        self.kernel.rings[ring].slots.into()
+    }
+
+    pub fn is_free(&self, ring: Ring, turn: u64) -> bool {
+        turn < self.rings[ring].released + self.slots(ring)
+    }
+
+    pub fn next_is_full(&self, ring: Ring) -> bool {
+        let Cursors { waited, committed, .. } = self.rings[ring];
+        waited < committed && self.owed.get(&(ring, waited)).is_none_or(|&owed| owed == 0)
+    }
+
+    pub fn owe(&mut self, ring: Ring, turn: u64, copies: i64) {
+        *self.owed.entry((ring, turn)).or_default() += copies;
+    }
+
+    /// Gives the slot's number.
+    pub fn acquire(&mut self, ring: Ring) -> u32 {
+        self.rings[ring].acquired += 1;
+        ((self.rings[ring].acquired - 1) % self.slots(ring)) as u32
+    }
+
+    pub fn commit(&mut self, ring: Ring) -> Checked {
+        let cursors = &mut self.rings[ring];
+        require!(cursors.committed < cursors.acquired, "no slot is held to commit");
+        cursors.committed += 1;
+        Ok(())
+    }
+
+    /// Gives the slot's number.
+    pub fn wait(&mut self, ring: Ring) -> u32 {
+        self.rings[ring].waited += 1;
+        ((self.rings[ring].waited - 1) % self.slots(ring)) as u32
+    }
+
+    /// Gives the turn that has ended.
+    pub fn release(&mut self, ring: Ring) -> Checked<u64> {
+        let Cursors { released: turn, waited, .. } = self.rings[ring];
+        require!(turn < waited, "no slot is held to release");
+        self.rings[ring].released += 1;
+        self.owed.remove(&(ring, turn));
+        self.contents.retain(|&(buffer, held), _| (self.kernel.buffers[buffer].ring, held) != (Some(ring), turn));
+        Ok(turn)
+    }
+
+    /// The turn in which the producer holds `slot`.
+    pub fn filling(&self, ring: Ring, slot: i32) -> Checked<u64> {
+        self.turn_of(ring, slot, self.rings[ring].committed..self.rings[ring].acquired)
+    }
+
+    /// The turn in which the consumer holds `slot`.
+    pub fn draining(&self, ring: Ring, slot: i32) -> Checked<u64> {
+        self.turn_of(ring, slot, self.rings[ring].released..self.rings[ring].waited)
+    }
+
+    fn turn_of(&self, ring: Ring, slot: i32, mut held: Range<u64>) -> Checked<u64> {
+        let turn = held.find(|turn| Ok(turn % self.slots(ring)) == u64::try_from(slot));
+        turn.ok_or_else(|| format!("slot {slot} of {ring} is not held"))
+    }
+
+    /// A block that ends with a ring in use would leave copies or signals on their way to memory that is gone.
+    pub fn check_drained(&self) -> Checked {
+        for (ring, cursors) in self.rings.iter() {
+            let Cursors { acquired, committed, waited, released } = *cursors;
+            require!(acquired == committed && waited == released, "a slot of {ring} is still held at the end");
+            require!(committed == waited, "a slot of {ring} is filled but unread at the end");
+        }
+        require!(self.owed.is_empty(), "a peer's multicast lands in a slot that is never taken");
+        Ok(())
+    }
+}

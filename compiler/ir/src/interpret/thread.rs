@@ -1,0 +1,214 @@
+//! One sequential stream of instructions: a tile-level kernel, or one role of one block. Its stack is explicit, so
+//! that it can stop at any instruction that involves others and go on later.
+
+use super::compute::{binary, compute};
+use super::memory::{Memory, OUTSIDE, Window};
+use crate::fault::Checked;
+use crate::{Fault, Index, Inst, Kernel, Op, Region, Scalar, Value, View};
+use cranelift_entity::{EntityRef, SecondaryMap};
+use std::cell::OnceCell;
+use std::rc::Rc;
+
+/// The result of an `Mma`.
+#[derive(Default)]
+pub(super) struct Promise {
+    /// Its place among the role's `Mma`s.
+    pub number: u64,
+    /// Set when the product is computed, which may be before the kernel can know.
+    pub bits: OnceCell<Data>,
+}
+
+/// What an SSA value holds.
+#[derive(Clone)]
+pub(super) enum Data {
+    Scalar(u32),
+    Tile(Rc<Vec<u32>>),
+    Promised(Rc<Promise>),
+}
+
+impl From<u32> for Data {
+    fn from(bits: u32) -> Data {
+        Data::Scalar(bits)
+    }
+}
+
+impl From<Vec<u32>> for Data {
+    fn from(bits: Vec<u32>) -> Data {
+        if let [bits] = bits[..] { Data::Scalar(bits) } else { Data::Tile(Rc::new(bits)) }
+    }
+}
+
+impl Data {
+    pub fn bits(&self) -> &[u32] {
+        match self {
+            Data::Scalar(bits) => std::slice::from_ref(bits),
+            Data::Tile(bits) => bits,
+            Data::Promised(promise) => promise.bits.get().map_or(&[], Data::bits),
+        }
+    }
+}
+
+struct Frame {
+    region: Region,
+    next: usize,
+    /// The `For` or `If` that the region belongs to.
+    owner: Option<Inst>,
+    trip: i32,
+}
+
+pub(super) struct Thread<'k> {
+    kernel: &'k Kernel,
+    values: SecondaryMap<Value, Data>,
+    frames: Vec<Frame>,
+    /// The number of the tile or block.
+    who: u32,
+    /// Whether any value has been a promise.
+    promised: bool,
+}
+
+impl<'k> Thread<'k> {
+    pub fn new(kernel: &'k Kernel, region: Region, who: u32) -> Thread<'k> {
+        let values = SecondaryMap::with_default(Data::Scalar(0));
+        let mut thread = Thread { kernel, values, frames: Vec::new(), who, promised: false };
+        thread.start(region, who);
+        thread
+    }
+
+    /// Begins another region, with the values so far.
+    pub fn start(&mut self, region: Region, who: u32) {
+        self.frames = vec![Frame { region, next: 0, owner: None, trip: 0 }];
+        self.who = who;
+    }
+
+    pub fn get(&self, value: Value) -> &Data {
+        &self.values[value]
+    }
+
+    pub fn int(&self, value: Value) -> i32 {
+        self.get(value).bits()[0].cast_signed()
+    }
+
+    pub fn set(&mut self, value: Value, data: Data) {
+        self.promised |= matches!(data, Data::Promised(_));
+        self.values[value] = data;
+    }
+
+    /// Assigns all at once: a loop may yield its parameters in another order.
+    fn pass(&mut self, from: &[Value], to: &[Value]) {
+        let data: Vec<Data> = from.iter().map(|&value| self.get(value).clone()).collect();
+        to.iter().zip(data).for_each(|(&value, data)| self.set(value, data));
+    }
+
+    pub fn window(&self, view: &View, memory: &Memory) -> Window {
+        let mut places = vec![0usize];
+        for (index, &size) in view.index.iter().zip(memory.dims(view.tensor)) {
+            let within = |end: i64| move |at: i64| if (0..end).contains(&at) { at as usize } else { OUTSIDE };
+            let positions: Vec<usize> = match *index {
+                Index::At(value) | Index::Gather(value) => {
+                    self.get(value).bits().iter().map(|at| at.cast_signed().into()).map(within(size.into())).collect()
+                }
+                Index::Span { start, len, end } => {
+                    let (start, end) = (i64::from(self.int(start)), end.map_or(i32::MAX, |end| self.int(end)));
+                    (start..start + i64::from(len)).map(within(i64::from(end).min(size.into()))).collect()
+                }
+            };
+            // Saturation keeps an element `OUTSIDE` once one of its indices is.
+            let mut inner = Vec::with_capacity(places.len() * positions.len());
+            for row in places.iter().map(|place| place.saturating_mul(size as usize)) {
+                inner.extend(positions.iter().map(|&at| row.saturating_add(at)));
+            }
+            places = inner;
+        }
+        Window { tensor: view.tensor, places }
+    }
+
+    /// Runs to the end, or to an instruction that the caller must carry out before it calls again.
+    pub fn run(&mut self, memory: &mut Memory) -> Result<Option<Inst>, Fault> {
+        while let Some(frame) = self.frames.last_mut() {
+            let Some(&inst) = self.kernel.regions[frame.region].insts.get(frame.next) else {
+                self.leave();
+                continue;
+            };
+            frame.next += 1;
+            if !self.execute(inst, memory).map_err(|reason| Fault::at(self.kernel, inst, &reason))? {
+                return Ok(Some(inst));
+            }
+        }
+        Ok(None)
+    }
+
+    fn leave(&mut self) {
+        let Some(Frame { region, owner: Some(owner), trip, .. }) = self.frames.pop() else { return };
+        let kernel = self.kernel;
+        self.repeat_or_finish(owner, trip + 1, &kernel.regions[region].yields);
+    }
+
+    /// Hands `carried` to that trip of a loop if there is one, or else to the instruction's results.
+    fn repeat_or_finish(&mut self, inst: Inst, trip: i32, carried: &[Value]) {
+        let kernel = self.kernel;
+        match kernel.insts[inst].op {
+            Op::For { count, body, .. } if trip < self.int(count) => {
+                let params = &kernel.regions[body].params;
+                self.pass(carried, &params[1..]);
+                self.set(params[0], trip.cast_unsigned().into());
+                self.frames.push(Frame { region: body, next: 0, owner: Some(inst), trip });
+            }
+            _ => self.pass(carried, &kernel.insts[inst].results),
+        }
+    }
+
+    /// A product must come through an `MmaWait` that saw it complete: nothing else keeps a back end from moving its
+    /// use before the wait.
+    fn check_promises(&self, op: &Op) -> Checked {
+        let mut used = op.operands();
+        match op {
+            Op::For { .. } | Op::MmaWait { .. } => used.clear(),
+            Op::Mma { .. } => used.truncate(used.len() - 1),
+            _ => {}
+        }
+        if used.into_iter().any(|value| matches!(self.get(value), Data::Promised(_))) {
+            return Err("it uses the result of an incomplete mma, or one that did not come through an mma_wait".into());
+        }
+        Ok(())
+    }
+
+    /// Carries out an instruction, and says whether it could.
+    fn execute(&mut self, inst: Inst, memory: &mut Memory) -> Checked<bool> {
+        let kernel = self.kernel;
+        let (op, results) = (&kernel.insts[inst].op, &kernel.insts[inst].results);
+        if self.promised {
+            self.check_promises(op)?;
+        }
+        let bits = |value| self.get(value).bits();
+        let result: Data = match *op {
+            Op::Const(scalar) => scalar.bits.into(),
+            Op::Arg(arg) => memory.args[arg.index()].bits.into(),
+            Op::BlockId => self.who.into(),
+            Op::Binary(op, a, b) if kernel.ty(a).is_scalar() => {
+                let [a, b] = [a, b].map(|value| Scalar { elem: kernel.ty(value).elem, bits: bits(value)[0] });
+                binary(op, a, b).into()
+            }
+            Op::Bitcast(value) | Op::Reshape(value) | Op::Convert(value) => self.get(value).clone(),
+            Op::Load(ref view) => memory.load(&self.window(view, memory), self.who)?.into(),
+            Op::AtomicAdd(ref view, value) => memory.add(&self.window(view, memory), bits(value), self.who)?.into(),
+            Op::Store(ref view, value) | Op::BulkStore { to: ref view, value, .. } => {
+                return memory.store(&self.window(view, memory), bits(value), self.who).map(|()| true);
+            }
+            Op::For { ref init, .. } => {
+                self.repeat_or_finish(inst, 0, init);
+                return Ok(true);
+            }
+            Op::If { condition, then, otherwise } => {
+                let region = if self.int(condition) != 0 { then } else { otherwise };
+                self.frames.push(Frame { region, next: 0, owner: Some(inst), trip: 0 });
+                return Ok(true);
+            }
+            _ => match results.first().and_then(|&result| compute(kernel, op, kernel.ty(result), bits)) {
+                Some(bits) => bits.into(),
+                None => return Ok(false),
+            },
+        };
+        self.set(results[0], result);
+        Ok(true)
+    }
+}

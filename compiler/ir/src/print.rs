@@ -1,0 +1,226 @@
+//! The IR as text, for people and snapshots. Nothing parses it.
+//!
+//! Values are numbered in the order of the text, so it does not depend on what passes left in the arena. Scalar
+//! constants and arguments stand where they are used. In a view, `%1..+64` is a span, `%1..+64<%2` one with an end,
+//! and `[%3]` a gather. A kernel that does not verify still prints.
+
+use crate::{Dim, Elem, Engine, Index, Inst, Kernel, Op, Operand, Region, Role, Scalar, Slot, Value, View};
+use cranelift_entity::SecondaryMap;
+use std::fmt;
+
+pub(crate) struct Printer<'k> {
+    kernel: &'k Kernel,
+    names: SecondaryMap<Value, Option<String>>,
+}
+
+fn list(items: impl IntoIterator<Item = String>) -> String {
+    items.into_iter().collect::<Vec<_>>().join(", ")
+}
+
+fn lower(name: impl fmt::Debug) -> String {
+    format!("{name:?}").to_lowercase()
+}
+
+fn literal(scalar: Scalar) -> String {
+    match scalar.elem {
+        Elem::Bool | Elem::I32 | Elem::F32 => scalar.to_string(),
+        elem => format!("{elem}({scalar})"),
+    }
+}
+
+impl<'k> Printer<'k> {
+    pub(crate) fn new(kernel: &'k Kernel) -> Printer<'k> {
+        let mut printer = Printer { kernel, names: SecondaryMap::new() };
+        let mut fresh = (0..).map(|number| format!("%{number}"));
+        for inst in kernel.walk(kernel.body) {
+            let data = &kernel.insts[inst];
+            let params = data.op.regions().into_iter().flat_map(|region| &kernel.regions[region].params);
+            for &value in data.results.iter().chain(params) {
+                printer.names[value] = printer.inline(&data.op).or_else(|| fresh.next());
+            }
+        }
+        printer
+    }
+
+    fn inline(&self, op: &Op) -> Option<String> {
+        match op {
+            Op::Const(scalar) => Some(literal(*scalar)),
+            Op::Arg(arg) => self.kernel.args.get(*arg).map(|arg| arg.name.clone()),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn name(&self, value: Value) -> String {
+        self.names[value].clone().unwrap_or_else(|| format!("undefined({value})"))
+    }
+
+    fn names(&self, values: &[Value]) -> String {
+        list(values.iter().map(|&value| self.name(value)))
+    }
+
+    fn ty(&self, value: Value) -> String {
+        let layout = self.kernel.layout(value).map(|layout| format!(" {layout}")).unwrap_or_default();
+        format!("{}{layout}", self.kernel.ty(value))
+    }
+
+    fn view(&self, view: &View) -> String {
+        let index = view.index.iter().map(|index| match *index {
+            Index::At(value) => self.name(value),
+            Index::Span { start, len, end: None } => format!("{}..+{len}", self.name(start)),
+            Index::Span { start, len, end: Some(end) } => format!("{}..+{len}<{}", self.name(start), self.name(end)),
+            Index::Gather(value) => format!("[{}]", self.name(value)),
+        });
+        let tensor = self.kernel.tensors.get(view.tensor).map_or("undefined", |tensor| &tensor.name);
+        format!("{tensor}[{}]", list(index))
+    }
+
+    fn slot(&self, Slot { buffer, slot }: Slot) -> String {
+        slot.map_or_else(|| buffer.to_string(), |slot| format!("{buffer}[{}]", self.name(slot)))
+    }
+
+    fn operand(&self, operand: Operand) -> String {
+        match operand {
+            Operand::Registers(value) => self.name(value),
+            Operand::Shared { slot, transposed } => self.slot(slot) + if transposed { ".T" } else { "" },
+        }
+    }
+
+    /// Each parameter of a loop with its count (the first `indices` of them) or its first value.
+    fn loop_head(&self, body: Region, operands: &[Value], indices: usize) -> String {
+        let pairs = self.kernel.regions[body].params.iter().zip(operands).enumerate();
+        list(pairs.map(|(i, (&param, &operand))| {
+            format!("{} {} {}", self.name(param), if i < indices { '<' } else { '=' }, self.name(operand))
+        }))
+    }
+
+    fn operation(&self, op: &Op) -> String {
+        let operands = op.operands();
+        let plain = |name: &str| format!("{name} {}", self.names(&operands)).trim_end().to_owned();
+        match op {
+            Op::Const(scalar) => literal(*scalar),
+            Op::Arg(arg) => self.inline(op).unwrap_or_else(|| format!("undefined({arg})")),
+            Op::Iota => plain("iota"),
+            Op::Unary(op, _) => plain(&lower(op)),
+            Op::Binary(op, ..) => plain(&lower(op)),
+            Op::Compare(op, ..) => plain(&lower(op)),
+            Op::Fma(..) => plain("fma"),
+            Op::Select(..) => plain("select"),
+            Op::Cast(_) => plain("cast"),
+            Op::Bitcast(_) => plain("bitcast"),
+            Op::Broadcast { axes, .. } if axes.is_empty() => plain("splat"),
+            Op::Broadcast { axes, .. } => format!("{} axes {axes:?}", plain("broadcast")),
+            Op::Transpose { axes, .. } => format!("{} axes {axes:?}", plain("transpose")),
+            Op::Reshape(_) => plain("reshape"),
+            Op::Reduce { op, axis, .. } => format!("reduce.{} axis {axis}", plain(&lower(op))),
+            Op::Scan { axis, .. } => format!("{} axis {axis}", plain("scan")),
+            Op::Dot { .. } => plain("dot"),
+            Op::Load(view) => format!("load {}", self.view(view)),
+            Op::Store(view, value) => format!("store {}, {}", self.view(view), self.name(*value)),
+            Op::AtomicAdd(view, value) => format!("atomic_add {}, {}", self.view(view), self.name(*value)),
+            Op::For { body, .. } => format!("for {}", self.loop_head(*body, &operands, 1)),
+            Op::If { .. } => plain("if"),
+            Op::Tiles { body, counts } => format!("tiles {}", self.loop_head(*body, counts, counts.len())),
+            Op::BlockId => plain("block_id"),
+            Op::BlockCount => plain("block_count"),
+            Op::Roles(_) => plain("roles"),
+            Op::Convert(_) => plain("convert"),
+            Op::Barrier => plain("barrier"),
+            Op::Acquire(ring) => format!("acquire {ring}"),
+            Op::Copy { from, to, engine } => {
+                let engine = match engine {
+                    Engine::Bulk { multicast: true } => "multicast",
+                    Engine::Bulk { multicast: false } => "bulk",
+                    Engine::Async => "async",
+                    Engine::Threads => "threads",
+                };
+                format!("copy.{engine} {} to {}", self.view(from), self.slot(*to))
+            }
+            Op::Commit(ring) => format!("commit {ring}"),
+            Op::Wait(ring) => format!("wait {ring}"),
+            Op::Release(ring) => format!("release {ring}"),
+            Op::Stash { to, .. } => format!("{} to {to}", plain("stash")),
+            Op::Mma { a, b, acc } => format!("mma {}, {}, {}", self.operand(*a), self.operand(*b), self.name(*acc)),
+            Op::MmaWait { pending, .. } => format!("{} pending {pending}", plain("mma_wait")),
+            Op::BulkStore { to, value, staging } => {
+                format!("store.bulk {}, {} through {staging}", self.view(to), self.name(*value))
+            }
+        }
+    }
+
+    /// An instruction without its regions.
+    pub(crate) fn heading(&self, inst: Inst) -> String {
+        let data = &self.kernel.insts[inst];
+        let operation = self.operation(&data.op);
+        if data.results.is_empty() {
+            return operation;
+        }
+        let types = list(data.results.iter().map(|&value| self.ty(value)));
+        format!("{} = {operation} : {types}", self.names(&data.results))
+    }
+
+    fn region(&self, f: &mut fmt::Formatter<'_>, region: Region, depth: usize) -> fmt::Result {
+        let (region, indent) = (&self.kernel.regions[region], "  ".repeat(depth));
+        for &inst in &region.insts {
+            match &self.kernel.insts[inst].op {
+                op if self.inline(op).is_some() => {}
+                Op::Roles(roles) => roles.iter().try_for_each(|role| self.role(f, role, depth))?,
+                op if op.regions().is_empty() => writeln!(f, "{indent}{}", self.heading(inst))?,
+                op => {
+                    writeln!(f, "{indent}{} {{", self.heading(inst))?;
+                    for (i, inner) in op.regions().into_iter().enumerate() {
+                        let data = &self.kernel.regions[inner];
+                        if i > 0 && data.insts.len() + data.yields.len() > 0 {
+                            writeln!(f, "{indent}}} else {{")?;
+                        }
+                        self.region(f, inner, depth + 1)?;
+                    }
+                    writeln!(f, "{indent}}}")?;
+                }
+            }
+        }
+        if region.yields.is_empty() { Ok(()) } else { writeln!(f, "{indent}yield {}", self.names(&region.yields)) }
+    }
+
+    fn role(&self, f: &mut fmt::Formatter<'_>, role: &Role, depth: usize) -> fmt::Result {
+        let indent = "  ".repeat(depth);
+        let registers = role.registers.map(|registers| format!(" registers {registers}")).unwrap_or_default();
+        writeln!(f, "{indent}role warps {}..+{}{registers} {{", role.first_warp, role.warps)?;
+        self.region(f, role.body, depth + 1)?;
+        writeln!(f, "{indent}}}")
+    }
+
+    fn parameters(&self) -> String {
+        let kernel = self.kernel;
+        let dim = |dim: &Dim| match *dim {
+            Dim::Static(size) => size.to_string(),
+            Dim::Dynamic(arg) => self.operation(&Op::Arg(arg)),
+        };
+        let tensors = kernel.tensors.values().map(|tensor| {
+            let mutable = if tensor.mutable { "mut " } else { "" };
+            format!("{}: {mutable}[{}] {}", tensor.name, list(tensor.dims.iter().map(dim)), tensor.elem)
+        });
+        let scalars = kernel.args.values().filter(|arg| !arg.is_dim).map(|arg| format!("{}: {}", arg.name, arg.elem));
+        list(tensors.chain(scalars))
+    }
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let printer = Printer::new(self);
+        let cluster = if self.cluster == 1 { String::new() } else { format!(" cluster {}", self.cluster) };
+        writeln!(f, "kernel {}({}){cluster} {{", self.name, printer.parameters())?;
+        for (ring, data) in self.rings.iter() {
+            writeln!(f, "  {ring}: {} slots{}", data.slots, if data.clustered { ", clustered" } else { "" })?;
+        }
+        for (buffer, data) in self.buffers.iter() {
+            let (shape, swizzle) = ([data.rows, data.columns], data.swizzle);
+            write!(f, "  {buffer}: {shape:?} {}, swizzle {swizzle}, at {}", data.elem, data.offset)?;
+            if data.slots != 1 {
+                write!(f, ", {} slots {} apart", data.slots, data.stride)?;
+            }
+            writeln!(f, "{}", data.ring.map(|ring| format!(", in {ring}")).unwrap_or_default())?;
+        }
+        printer.region(f, self.body, 1)?;
+        writeln!(f, "}}")
+    }
+}

@@ -1,0 +1,144 @@
+//! The verifier: every rule of the IR that can be checked without running the kernel. This file has those of
+//! structure; what passes it cannot make the interpreter or a back end index out of range.
+
+mod layouts;
+mod shared;
+mod types;
+
+use crate::fault::{Checked, require};
+use crate::print::Printer;
+use crate::{Def, Dim, Elem, Fault, Inst, Kernel, MAX_DIM, MAX_TILE_ELEMENTS, Op, Region, Value};
+use cranelift_entity::EntitySet;
+
+/// Checks a kernel of either level, and reports the first rule that it breaks.
+pub fn verify(kernel: &Kernel) -> Result<(), Fault> {
+    let whole = |checked: Checked| checked.map_err(|reason| Fault::new(kernel, &reason));
+    whole(parameters(kernel))?;
+    whole(shared::declarations(kernel))?;
+    whole(outline(kernel))?;
+    let mut walk = Walk { kernel, visible: EntitySet::new(), placed: EntitySet::new(), owned: EntitySet::new() };
+    walk.region(kernel.body, None)?;
+    if kernel.is_scheduled() { shared::ownership(kernel) } else { prologue(kernel) }
+}
+
+fn parameters(kernel: &Kernel) -> Checked {
+    for arg in kernel.args.values() {
+        let allowed = arg.elem == Elem::I32 || (arg.elem == Elem::F32 && !arg.is_dim);
+        require!(allowed, "the argument `{}` cannot be {}", arg.name, arg.elem);
+    }
+    for tensor in kernel.tensors.values() {
+        require!(tensor.elem != Elem::Bool, "the tensor `{}` cannot hold bool", tensor.name);
+        let valid = |dim: &Dim| match *dim {
+            Dim::Static(size) => size <= MAX_DIM,
+            Dim::Dynamic(arg) => kernel.args.get(arg).is_some_and(|arg| arg.is_dim),
+        };
+        require!(tensor.dims.iter().all(valid), "an axis of `{}` is past {MAX_DIM}, or no dimension", tensor.name);
+    }
+    Ok(())
+}
+
+/// The shape of the kernel's own body.
+fn outline(kernel: &Kernel) -> Checked {
+    let body = &kernel.regions[kernel.body];
+    require!(body.params.is_empty() && body.yields.is_empty(), "its body has parameters or yields");
+    if kernel.is_scheduled() {
+        require!(body.insts.len() == 1, "a scheduled kernel's body must be its roles alone");
+        require!(kernel.cluster > 0, "a cluster needs a block");
+    } else {
+        let last = body.insts.last().map(|&inst| &kernel.insts[inst].op);
+        require!(matches!(last, Some(Op::Tiles { .. })), "a tile-level kernel must end in `tiles`");
+        let plain = kernel.buffers.is_empty() && kernel.rings.is_empty() && kernel.cluster == 1;
+        require!(plain, "a tile-level kernel has no buffers, rings or clusters");
+    }
+    Ok(())
+}
+
+/// What precedes `Tiles` is run by every block or thread, at any time, so it must not depend on that.
+fn prologue(kernel: &Kernel) -> Result<(), Fault> {
+    let writes = kernel.ops(kernel.body).filter(|op| op.writes_tensor());
+    let written: Vec<_> = writes.filter_map(Op::view).map(|view| view.tensor).collect();
+    let before = kernel.walk(kernel.body).into_iter();
+    let mut before = before.take_while(|&inst| !matches!(kernel.insts[inst].op, Op::Tiles { .. }));
+    match before.find(|&inst| kernel.insts[inst].op.view().is_some_and(|view| written.contains(&view.tensor))) {
+        Some(inst) => Err(Fault::at(kernel, inst, "a tensor that the kernel writes is touched before `tiles`")),
+        None => Ok(()),
+    }
+}
+
+struct Walk<'k> {
+    kernel: &'k Kernel,
+    visible: EntitySet<Value>,
+    placed: EntitySet<Inst>,
+    owned: EntitySet<Region>,
+}
+
+impl Walk<'_> {
+    /// `warps` are those of the role that the region is in. The caller hides the region's values again.
+    fn region(&mut self, region: Region, warps: Option<u32>) -> Result<(), Fault> {
+        self.kernel.regions[region].insts.iter().try_for_each(|&inst| self.inst(inst, warps))
+    }
+
+    fn inst(&mut self, inst: Inst, warps: Option<u32>) -> Result<(), Fault> {
+        let kernel = self.kernel;
+        let data = &kernel.insts[inst];
+        let here = |checked: Checked| checked.map_err(|reason| Fault::at(kernel, inst, &reason));
+        here(self.place(inst, warps.is_some()))?;
+        here(self.uses(&data.op.operands()))?;
+        for (i, region) in data.op.regions().into_iter().enumerate() {
+            let warps = if let Op::Roles(roles) = &data.op { Some(roles[i].warps) } else { warps };
+            let inner = &kernel.regions[region];
+            if self.owned.contains(region) {
+                return here(Err("its region belongs to another instruction too".into()));
+            }
+            self.owned.insert(region);
+            here(self.define(&inner.params, |i| Def::Param(region, i), warps))?;
+            self.region(region, warps)?;
+            here(self.uses(&inner.yields))?;
+            for &value in inner.params.iter().chain(inner.insts.iter().flat_map(|&inst| &kernel.insts[inst].results)) {
+                self.visible.remove(value);
+            }
+        }
+        here(self.define(&data.results, |i| Def::Result(inst, i), warps))?;
+        here(types::check(kernel, data))?;
+        if warps.is_some() { here(layouts::agree(kernel, data)) } else { Ok(()) }
+    }
+
+    /// Whether the instruction may stand where it does.
+    fn place(&mut self, inst: Inst, in_role: bool) -> Checked {
+        require!(!self.placed.contains(inst), "the instruction is in the kernel twice");
+        self.placed.insert(inst);
+        let ends_body = self.kernel.regions[self.kernel.body].insts.last() == Some(&inst);
+        match self.kernel.insts[inst].op {
+            Op::Tiles { .. } | Op::Roles(_) => require!(ends_body, "only a kernel's last instruction may be this"),
+            Op::BlockId | Op::BlockCount | Op::Convert(_) | Op::Barrier | Op::Stash { .. } | Op::BulkStore { .. } => {
+                require!(in_role, "this belongs to the scheduled level");
+            }
+            Op::Acquire(_) | Op::Copy { .. } | Op::Commit(_) | Op::Wait(_) | Op::Release(_) => {
+                require!(in_role, "rings belong to the scheduled level");
+            }
+            Op::Mma { .. } | Op::MmaWait { .. } => require!(in_role, "the tile level has `dot` instead"),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn uses(&self, values: &[Value]) -> Checked {
+        match values.iter().find(|&&value| !self.visible.contains(value)) {
+            Some(&value) => Err(format!("{} is used where it is not defined", Printer::new(self.kernel).name(value))),
+            None => Ok(()),
+        }
+    }
+
+    fn define(&mut self, values: &[Value], def: impl Fn(usize) -> Def, warps: Option<u32>) -> Checked {
+        for (i, &value) in values.iter().enumerate() {
+            let ty = self.kernel.ty(value);
+            require!(self.kernel.def(value) == def(i), "{value} is on record as defined elsewhere");
+            require!((1..=MAX_TILE_ELEMENTS).contains(&ty.elements()), "a tile of {ty} is empty or too large");
+            if let Some(warps) = warps {
+                layouts::fits(ty, self.kernel.layout(value), warps)?;
+            }
+            self.visible.insert(value);
+        }
+        Ok(())
+    }
+}

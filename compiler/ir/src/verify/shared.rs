@@ -1,0 +1,137 @@
+//! Roles, buffers and rings, and the instructions that use them. The order of those is the interpreter's to check.
+
+use super::types::{self, expect};
+use crate::fault::{Checked, require};
+use crate::{Buffer, BufferData, Elem, Engine, Fault, Index, Kernel, MAX_TILE_ELEMENTS, Op, Operand, Ring, Role, Slot};
+use crate::{Type, Value, View};
+use std::collections::HashMap;
+
+/// More than any target's shared memory has room for.
+const MAX_SLOTS: u32 = 1024;
+
+pub(super) fn declarations(kernel: &Kernel) -> Checked {
+    for (ring, data) in kernel.rings.iter() {
+        require!((1..=MAX_SLOTS).contains(&data.slots), "{ring} has {} slots", data.slots);
+    }
+    let mut slots = Vec::new();
+    for (buffer, data) in kernel.buffers.iter() {
+        let sized = (1..=MAX_TILE_ELEMENTS).contains(&tile(data).elements()) && (1..=MAX_SLOTS).contains(&data.slots);
+        require!(sized, "{buffer} is empty or too large");
+        let panels = [32, 64, 128].contains(&data.swizzle) && data.columns.is_multiple_of(data.panel_columns());
+        require!(panels, "the rows of {buffer} are not whole panels of 32, 64 or 128 bytes");
+        let in_step = data.ring.is_none_or(|ring| kernel.rings.get(ring).is_some_and(|ring| ring.slots == data.slots));
+        require!(in_step, "{buffer} has not as many slots as its ring");
+        for slot in 0..data.slots {
+            let start = u64::from(data.offset) + u64::from(slot) * u64::from(data.stride);
+            require!(start.is_multiple_of(data.alignment().into()), "slot {slot} of {buffer} is misaligned");
+            slots.push((start, start + u64::from(data.slot_bytes()), buffer));
+        }
+    }
+    slots.sort_unstable();
+    for [(_, end, first), (start, _, second)] in slots.array_windows() {
+        require!(end <= start, "{first} and {second} overlap at byte {start}");
+    }
+    Ok(())
+}
+
+pub(super) fn roles(roles: &[Role]) -> Checked {
+    let mut warps: Vec<_> = roles.iter().map(|role| (role.first_warp, role.warps)).collect();
+    warps.sort_unstable();
+    require!(!warps.is_empty() && warps.iter().all(|&(_, count)| count > 0), "a role needs warps, and a kernel a role");
+    let apart = warps.array_windows().all(|[(first, count), (next, _)]| first.saturating_add(*count) <= *next);
+    require!(apart, "two roles share a warp");
+    Ok(())
+}
+
+/// One role fills a ring and one drains it. Nothing orders two roles' use of a buffer outside rings, so it has one.
+pub(super) fn ownership(kernel: &Kernel) -> Result<(), Fault> {
+    let mut owners = HashMap::new();
+    for role in kernel.ops(kernel.body).next().map(Op::regions).unwrap_or_default() {
+        for inst in kernel.walk(role) {
+            let of_buffer = |buffer: Buffer, verb| match kernel.buffers[buffer].ring {
+                Some(ring) => format!("{verb} {ring}"),
+                None => format!("use {buffer}"),
+            };
+            let read = |operand| match operand {
+                Operand::Shared { slot, .. } => Some(of_buffer(slot.buffer, "drain")),
+                Operand::Registers(_) => None,
+            };
+            let jobs = match kernel.insts[inst].op {
+                Op::Acquire(ring) | Op::Commit(ring) => vec![format!("fill {ring}")],
+                Op::Wait(ring) | Op::Release(ring) => vec![format!("drain {ring}")],
+                Op::Copy { to, .. } => vec![of_buffer(to.buffer, "fill")],
+                Op::Stash { to, .. } | Op::BulkStore { staging: to, .. } => vec![of_buffer(to, "fill")],
+                Op::Mma { a, b, .. } => [a, b].into_iter().filter_map(read).collect(),
+                _ => vec![],
+            };
+            if let Some(job) = jobs.into_iter().find(|job| *owners.entry(job.clone()).or_insert(role) != role) {
+                return Err(Fault::at(kernel, inst, &format!("two roles {job}")));
+            }
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn ring(kernel: &Kernel, ring: Ring) -> Checked {
+    require!(kernel.rings.is_valid(ring), "the kernel has no such ring");
+    Ok(())
+}
+
+fn tile(buffer: &BufferData) -> Type {
+    Type::tile(buffer.elem, &[buffer.rows, buffer.columns])
+}
+
+fn slot(kernel: &Kernel, Slot { buffer, slot }: Slot) -> Checked<&BufferData> {
+    let data = kernel.buffers.get(buffer).ok_or("the kernel has no such buffer")?;
+    require!(data.ring.is_some() == slot.is_some(), "{buffer} must have a slot number just if it is in a ring");
+    slot.map_or(Ok(()), |slot| expect(kernel, slot, &Type::scalar(Elem::I32)))?;
+    Ok(data)
+}
+
+/// A bulk copy is bounded by the tensor alone.
+fn is_box(view: &View) -> Checked {
+    let plain = |index: &Index| matches!(index, Index::At(_) | Index::Span { end: None, .. });
+    require!(view.index.iter().all(plain), "a bulk copy cannot gather, nor stop at the end of a span");
+    Ok(())
+}
+
+/// The leading axes of a tile are all rows to a buffer.
+fn fills(ty: &Type, buffer: &BufferData) -> Checked {
+    let fits = ty.elements() == tile(buffer).elements() && ty.shape.last() == Some(&buffer.columns);
+    require!(fits && ty.elem == buffer.elem, "{ty} does not fill a slot of {}", tile(buffer));
+    Ok(())
+}
+
+pub(super) fn copy(kernel: &Kernel, from: &View, to: Slot, engine: Engine) -> Checked {
+    let buffer = slot(kernel, to)?;
+    let ring = buffer.ring.ok_or("only a ring's buffer can be copied to")?;
+    fills(&types::view(kernel, from)?, buffer)?;
+    if let Engine::Bulk { multicast } = engine {
+        is_box(from)?;
+        require!(!multicast || kernel.rings[ring].clustered, "a multicast needs a clustered ring");
+        require!(!multicast || buffer.rows.is_multiple_of(kernel.cluster), "the cluster cannot share the rows evenly");
+    }
+    Ok(())
+}
+
+pub(super) fn stash(kernel: &Kernel, value: Value, buffer: Buffer) -> Checked {
+    fills(kernel.ty(value), slot(kernel, Slot { buffer, slot: None })?)
+}
+
+pub(super) fn bulk_store(kernel: &Kernel, to: &View, value: Value, buffer: Buffer) -> Checked {
+    let (ty, staging) = (types::write(kernel, to, value)?, slot(kernel, Slot { buffer, slot: None })?);
+    require!(ty.elem == staging.elem, "{buffer} holds {}", staging.elem);
+    is_box(to)
+}
+
+/// An operand's type, seen as `[rows, K]`.
+pub(super) fn operand(kernel: &Kernel, operand: Operand) -> Checked<Type> {
+    match operand {
+        Operand::Registers(value) => Ok(kernel.ty(value).clone()),
+        Operand::Shared { slot: from, transposed } => {
+            let mut ty = tile(slot(kernel, from)?);
+            ty.shape.rotate_left(transposed.into());
+            Ok(ty)
+        }
+    }
+}

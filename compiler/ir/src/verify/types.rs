@@ -1,0 +1,183 @@
+//! The types and shapes of one instruction's operands, regions and results.
+
+use super::shared;
+use crate::fault::{Checked, require};
+use crate::{Elem, Index, InstData, Kernel, Op, Region, Type, UnaryOp, Value, View};
+
+const INT: Type = Type { elem: Elem::I32, shape: Vec::new() };
+
+pub(super) fn check(kernel: &Kernel, inst: &InstData) -> Checked {
+    let found = types_of(kernel, &inst.results);
+    let expected = results(kernel, &inst.op, found.first())?;
+    require!(found == expected, "its results should be ({})", names(&expected));
+    Ok(())
+}
+
+fn types_of(kernel: &Kernel, values: &[Value]) -> Vec<Type> {
+    values.iter().map(|&value| kernel.ty(value).clone()).collect()
+}
+
+fn names(types: &[Type]) -> String {
+    types.iter().map(Type::to_string).collect::<Vec<_>>().join(", ")
+}
+
+pub(super) fn expect(kernel: &Kernel, value: Value, ty: &Type) -> Checked {
+    require!(kernel.ty(value) == ty, "an operand is {} where {ty} is needed", kernel.ty(value));
+    Ok(())
+}
+
+fn number(ty: &Type) -> Checked<Type> {
+    require!(matches!(ty.elem, Elem::I32 | Elem::F32), "there is no such arithmetic on {}", ty.elem);
+    Ok(ty.clone())
+}
+
+pub(super) fn matrix(ty: &Type) -> Checked<[u32; 2]> {
+    ty.shape.as_slice().try_into().map_err(|_| format!("an operand is {ty} where a matrix is needed"))
+}
+
+fn signature(kernel: &Kernel, region: Region, params: &[Type], yields: &[Type]) -> Checked {
+    let region = &kernel.regions[region];
+    require!(types_of(kernel, &region.params) == params, "its region should take ({})", names(params));
+    let found = types_of(kernel, &region.yields);
+    require!(found == yields, "its region yields ({}) instead of ({})", names(&found), names(yields));
+    Ok(())
+}
+
+/// The type of the tile that a valid view stands for.
+pub(super) fn view(kernel: &Kernel, view: &View) -> Checked<Type> {
+    let tensor = kernel.tensors.get(view.tensor).ok_or("the kernel has no such tensor")?;
+    require!(view.index.len() == tensor.dims.len(), "`{}` has {} axes", tensor.name, tensor.dims.len());
+    for index in &view.index {
+        match *index {
+            Index::At(value) => expect(kernel, value, &INT)?,
+            Index::Span { start, end, .. } => {
+                end.into_iter().chain([start]).try_for_each(|v| expect(kernel, v, &INT))?
+            }
+            Index::Gather(value) => expect(kernel, value, &kernel.ty(value).with_elem(Elem::I32))?,
+        }
+    }
+    Ok(kernel.view_type(view))
+}
+
+pub(super) fn write(kernel: &Kernel, to: &View, value: Value) -> Checked<Type> {
+    let ty = view(kernel, to)?;
+    require!(kernel.tensors[to.tensor].mutable, "`{}` is not mutable", kernel.tensors[to.tensor].name);
+    expect(kernel, value, &ty)?;
+    Ok(ty)
+}
+
+/// Checks the product of `a[M, K]` and `b[N, K]`, and gives its type.
+pub(super) fn product(kernel: &Kernel, a: &Type, b: &Type, acc: Value) -> Checked<Type> {
+    let ([m, k], [n, depth]) = (matrix(a)?, matrix(b)?);
+    require!(a.elem == b.elem && a.elem.is_float(), "{} and {} are not one float type", a.elem, b.elem);
+    require!(k == depth, "the operands are {k} and {depth} deep");
+    let ty = Type::tile(Elem::F32, &[m, n]);
+    expect(kernel, acc, &ty)?;
+    Ok(ty)
+}
+
+/// The types that the results must have. Some operations leave part of that to the `declared` first result.
+fn results(kernel: &Kernel, op: &Op, declared: Option<&Type>) -> Checked<Vec<Type>> {
+    match *op {
+        Op::Store(ref to, value) => write(kernel, to, value).map(|_| vec![]),
+        Op::For { count, ref init, body } => {
+            let carried = types_of(kernel, init);
+            expect(kernel, count, &INT)?;
+            signature(kernel, body, &[&[INT], carried.as_slice()].concat(), &carried)?;
+            Ok(carried)
+        }
+        Op::If { condition, then, otherwise } => {
+            let yields = types_of(kernel, &kernel.regions[then].yields);
+            expect(kernel, condition, &Type::scalar(Elem::Bool))?;
+            [then, otherwise].into_iter().try_for_each(|region| signature(kernel, region, &[], &yields))?;
+            Ok(yields)
+        }
+        Op::Tiles { ref counts, body } => {
+            counts.iter().try_for_each(|&count| expect(kernel, count, &INT))?;
+            signature(kernel, body, &vec![INT; counts.len()], &[]).map(|()| vec![])
+        }
+        Op::Roles(ref roles) => {
+            roles.iter().try_for_each(|role| signature(kernel, role.body, &[], &[]))?;
+            shared::roles(roles).map(|()| vec![])
+        }
+        Op::Barrier => Ok(vec![]),
+        Op::Acquire(ring) | Op::Wait(ring) => shared::ring(kernel, ring).map(|()| vec![INT]),
+        Op::Commit(ring) | Op::Release(ring) => shared::ring(kernel, ring).map(|()| vec![]),
+        Op::Copy { ref from, to, engine } => shared::copy(kernel, from, to, engine).map(|()| vec![]),
+        Op::Stash { value, to } => shared::stash(kernel, value, to).map(|()| vec![]),
+        Op::BulkStore { ref to, value, staging } => shared::bulk_store(kernel, to, value, staging).map(|()| vec![]),
+        Op::MmaWait { ref values, .. } => Ok(types_of(kernel, values)),
+        _ => Ok(vec![result(kernel, op, declared.ok_or("it should have a result")?)?]),
+    }
+}
+
+fn result(kernel: &Kernel, op: &Op, declared: &Type) -> Checked<Type> {
+    let ty = |value| kernel.ty(value).clone();
+    let both = |a, b| expect(kernel, b, kernel.ty(a)).map(|()| ty(a));
+    Ok(match *op {
+        Op::Const(scalar) => {
+            let bits = if scalar.elem == Elem::Bool { 1 } else { scalar.elem.bytes() * 8 };
+            require!(u64::from(scalar.bits) >> bits == 0, "the constant has more bits than its type");
+            Type::scalar(scalar.elem)
+        }
+        Op::Arg(arg) => Type::scalar(kernel.args.get(arg).ok_or("the kernel has no such argument")?.elem),
+        Op::BlockId | Op::BlockCount => INT,
+        Op::Iota => Type::tile(Elem::I32, &[declared.shape.first().copied().unwrap_or(1)]),
+        Op::Unary(UnaryOp::Neg | UnaryOp::Abs, value) => number(&ty(value))?,
+        Op::Unary(_, value) => expect(kernel, value, &ty(value).with_elem(Elem::F32)).map(|()| ty(value))?,
+        Op::Binary(op, a, b) => {
+            require!(op.accepts(ty(a).elem), "there is no such arithmetic on {}", ty(a).elem);
+            both(a, b)?
+        }
+        Op::Fma(a, b, c) => {
+            expect(kernel, c, &both(a, b)?.with_elem(Elem::F32))?;
+            both(a, c)?
+        }
+        Op::Compare(_, a, b) => number(&both(a, b)?)?.with_elem(Elem::Bool),
+        Op::Select(condition, a, b) => expect(kernel, condition, &ty(a).with_elem(Elem::Bool)).and(both(a, b))?,
+        Op::Cast(value) => ty(value).with_elem(declared.elem),
+        Op::Bitcast(value) => {
+            let (from, to) = (ty(value).elem, declared.elem);
+            require!(
+                from.bytes() == to.bytes() && ![from, to].contains(&Elem::Bool),
+                "{from} has not the bits of {to}"
+            );
+            ty(value).with_elem(to)
+        }
+        Op::Broadcast { value, ref axes } => {
+            let from = ty(value);
+            require!(axes.len() == from.shape.len() && axes.is_sorted_by(|a, b| a < b), "the axes do not suit {from}");
+            let fits =
+                |(&axis, &size): (&usize, &u32)| declared.shape.get(axis).is_some_and(|&to| size == 1 || size == to);
+            require!(axes.iter().zip(&from.shape).all(fits), "{from} does not broadcast to the result");
+            declared.with_elem(from.elem)
+        }
+        Op::Transpose { value, ref axes } => {
+            let from = ty(value);
+            let source = |to: usize| from.shape.get(axes.iter().position(|&axis| axis == to)?).copied();
+            let shape: Option<Vec<u32>> = (0..axes.len().max(from.shape.len())).map(source).collect();
+            Type { elem: from.elem, shape: shape.ok_or_else(|| format!("the axes do not permute those of {from}"))? }
+        }
+        Op::Reshape(value) => {
+            require!(ty(value).elements() == declared.elements(), "{} has another number of elements", ty(value));
+            declared.with_elem(ty(value).elem)
+        }
+        Op::Reduce { value, axis, .. } | Op::Scan { value, axis } => {
+            let mut ty = number(&ty(value))?;
+            require!(axis < ty.shape.len(), "{ty} has no such axis");
+            if matches!(op, Op::Reduce { .. }) {
+                ty.shape.remove(axis);
+            }
+            ty
+        }
+        Op::Dot { a, b, acc } => {
+            let [k, n] = matrix(&ty(b))?;
+            product(kernel, &ty(a), &Type::tile(ty(b).elem, &[n, k]), acc)?
+        }
+        Op::Mma { a, b, acc } => product(kernel, &shared::operand(kernel, a)?, &shared::operand(kernel, b)?, acc)?,
+        Op::Load(ref from) => view(kernel, from)?,
+        Op::AtomicAdd(ref to, value) => number(&write(kernel, to, value)?)?,
+        Op::Convert(value) => ty(value),
+        _ => return Err("it should not have exactly one result".into()),
+    })
+}
