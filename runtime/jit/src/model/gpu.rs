@@ -1,0 +1,73 @@
+//! The rates of a GPU, and the knobs and the time of a kernel that has no ring.
+//!
+//! The figures are those of an H100. Times are in nanoseconds, and rates in bytes a nanosecond.
+
+use super::profile::{Access, Profile};
+use super::traffic::{in_waves, memory_bytes, overlapped};
+use crate::Hardware;
+use tilewright_passes::{Gpu, Schedule};
+
+/// Clocks in a nanosecond, under the load of matrix work.
+pub const CLOCK: f64 = 1.55;
+pub const MEMORY_RATE: f64 = 3100.0;
+pub const L2_RATE: f64 = 8000.0;
+/// What one processor can take in.
+pub const PROCESSOR_RATE: f64 = 95.0;
+/// From asking memory for something to having it.
+pub const LATENCY: f64 = 700.0;
+pub const LAUNCH: f64 = 2000.0;
+/// Elements that a processor works on in a clock, and the warps that it needs to reach that.
+const LANES: f64 = 128.0;
+const BUSY_WARPS: f64 = 8.0;
+/// A reduction within a warp, and what it adds to pass between warps.
+const SHUFFLES: f64 = 80.0;
+const BARRIER: f64 = 60.0;
+/// Memory moves in sectors of this many bytes.
+const SECTOR: f64 = 32.0;
+/// The blocks and the warps that a processor holds.
+const MOST_BLOCKS: f64 = 32.0;
+const MOST_WARPS: f64 = 64.0;
+/// A thread needs this many registers, and this many more for each element of the widest tile that it holds.
+const BASE_REGISTERS: f64 = 24.0;
+const ELEMENT_REGISTERS: f64 = 3.0;
+
+/// The time of so many operations on single elements, spread over so many warps of one processor.
+pub fn work_time(work: f64, warps: u32) -> f64 {
+    work / LANES / CLOCK * (BUSY_WARPS / f64::from(warps)).max(1.0)
+}
+
+/// The values worth trying for each knob, the plainest first.
+pub fn knobs() -> Vec<(&'static str, Vec<u32>)> {
+    vec![("warps", vec![4, 1, 2, 8, 16, 32])]
+}
+
+/// `None` for a schedule whose tiles would not stay in registers.
+pub fn time(hardware: &Hardware, gpu: &Gpu, profile: &Profile, schedule: &Schedule) -> Option<f64> {
+    let warps = f64::from(schedule.warps);
+    let threads = warps * f64::from(gpu.lanes);
+    let held = (profile.widest.max(profile.accumulators) / threads).ceil();
+    let registers = BASE_REGISTERS + ELEMENT_REGISTERS * held;
+    let resident =
+        (f64::from(gpu.processor_registers) / (registers * threads)).min(MOST_WARPS / warps).min(MOST_BLOCKS);
+    if schedule.warps == 0 || registers > f64::from(gpu.thread_registers) || resident < 1.0 {
+        return None;
+    }
+
+    // Threads beyond the elements of a tile repeat the work of others.
+    let repeats = (threads / profile.widest.max(1.0)).max(1.0);
+    let work = (profile.looped_work + profile.straight_work + profile.products()) * repeats;
+    let reductions = profile.reductions * (SHUFFLES + if schedule.warps > 1 { BARRIER } else { 0.0 });
+    let alone = profile.round_trips * LATENCY + reductions + work_time(work, schedule.warps);
+    let sectors = |access: &Access| access.moved() * (SECTOR / access.row_bytes).max(1.0);
+    let moved: f64 = profile.accesses.iter().map(sectors).sum();
+
+    let (processors, tiles) = (f64::from(hardware.processors), profile.tiles());
+    let width = processors * resident.floor();
+    let from_memory = memory_bytes(profile, width, schedule.band, hardware.l2_bytes) / tiles;
+    let waves = in_waves(tiles, width, |wave| {
+        let together = (wave / processors).ceil();
+        let own = [together * work / LANES / CLOCK, together * moved / PROCESSOR_RATE];
+        overlapped(&[alone, own[0], own[1], wave * moved / L2_RATE, wave * from_memory / MEMORY_RATE])
+    });
+    Some(LAUNCH + waves)
+}

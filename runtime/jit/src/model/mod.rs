@@ -1,0 +1,134 @@
+//! The search space and the cost model: a good schedule for any kernel, with no measurement.
+//!
+//! A kernel is specialised for candidate parameters, and a [profile](profile::Profile) of its work is read off the
+//! IR. `staged`, `gpu` and `cpu` turn a profile and a setting of the knobs into a time. The passes then judge the
+//! fastest guesses, in order, so the model needs to know only roughly what they refuse. The same question always gets
+//! the same answer.
+
+mod cpu;
+mod gpu;
+mod profile;
+mod space;
+mod staged;
+mod traffic;
+
+use crate::{Error, Hardware, KernelSpec};
+use profile::Profile;
+use space::Space;
+use std::collections::BTreeMap;
+use tilewright_passes::{Refusal, Schedule};
+
+type Params = BTreeMap<String, u32>;
+
+/// The choices of parameters that are scanned for a default, and for tuning.
+const QUICK_SCAN: usize = 80;
+const FULL_SCAN: usize = 1024;
+/// How many of the best choices are improved on, and how many schedules are given, in case one fails to assemble.
+const SHORTLIST: usize = 3;
+/// The most schedules that are put to the passes for one value of the shared parameters.
+const MOST_TRIALS: usize = 48;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Estimate {
+    pub schedule: Schedule,
+    pub seconds: f64,
+}
+
+/// A few schedules that the passes accept, the best first, each with the `fixed` fields. Among them is the best for
+/// every value of the `shared` parameters that has one. If there is none, the error is why the best guess failed.
+pub fn rank(
+    hardware: &Hardware,
+    kernel: &KernelSpec,
+    fixed: &[(String, u32)],
+    shared: &[String],
+) -> Result<Vec<Estimate>, Error> {
+    let mut space = Space::new(hardware, kernel, fixed);
+    let plain = space.plain(space.natural())?;
+    let group = |params: &Params| shared.iter().filter_map(|name| params.get(name).copied()).collect::<Vec<_>>();
+    let wanted = if group(&plain.params).is_empty() { SHORTLIST } else { 1 };
+
+    space.scan(QUICK_SCAN);
+    let mut starts: Vec<_> = space
+        .seen
+        .keys()
+        .cloned()
+        .collect::<Vec<_>>()
+        .into_iter()
+        .map(|params| (space.visit(&params), params))
+        .collect();
+    starts.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let mut started = BTreeMap::new();
+    for (_, params) in starts {
+        let count = started.entry(group(&params)).or_insert(0);
+        *count += 1;
+        if *count <= wanted {
+            space.descend(&params, shared);
+        }
+    }
+
+    let (mut found, mut refusal) = (Vec::<Estimate>::new(), None);
+    let mut tallies = BTreeMap::new();
+    for guess in space.ranked() {
+        let Estimate { schedule, seconds } = &guess.estimate;
+        let (accepted, tried) = tallies.entry(group(&schedule.params)).or_insert((0, 0));
+        // A fall-back with the same tiles would most likely fail in the same way.
+        if *accepted == wanted || *tried == MOST_TRIALS || found.iter().any(|it| it.schedule.params == schedule.params)
+        {
+            continue;
+        }
+        *tried += 1;
+        match fit(hardware, kernel, schedule, fixed) {
+            Ok(schedule) => {
+                *accepted += 1;
+                found.push(Estimate { schedule, seconds: *seconds });
+            }
+            Err(error) => refusal = refusal.or(Some(error)),
+        }
+    }
+    if found.is_empty() {
+        // The passes have the last word, and they can say why.
+        let schedule = fit(hardware, kernel, &plain, fixed).map_err(|error| refusal.unwrap_or(error))?;
+        found.push(Estimate { seconds: estimate(hardware, kernel, &schedule).unwrap_or(1.0), schedule });
+    }
+    Ok(found)
+}
+
+/// Every schedule that the model thinks possible, the best first. Each must still go through [`fit`].
+pub fn candidates(hardware: &Hardware, kernel: &KernelSpec, fixed: &[(String, u32)]) -> Vec<Estimate> {
+    let mut space = Space::new(hardware, kernel, fixed);
+    space.scan(FULL_SCAN);
+    if let Some(best) = space.ranked().first().map(|guess| guess.estimate.schedule.params.clone()) {
+        space.descend(&best, &[]);
+    }
+    space.ranked().into_iter().map(|guess| guess.estimate.clone()).collect()
+}
+
+/// Puts a schedule to the passes. Unless `stages` is fixed, a ring is first cut down to what fits.
+pub fn fit(
+    hardware: &Hardware,
+    kernel: &KernelSpec,
+    schedule: &Schedule,
+    fixed: &[(String, u32)],
+) -> Result<Schedule, Error> {
+    let refused = |refusal: Refusal| {
+        let reason = format!("`{}` cannot run with {schedule}: {refusal}", kernel.name);
+        Error::Refused(kernel.source.module().explain(refusal.line, &reason).to_string())
+    };
+    let mut fitted = schedule.clone();
+    let prepared = tilewright_passes::prepare(kernel.specialize(&schedule.params)?, &hardware.target, schedule);
+    let prepared = prepared.map_err(refused)?;
+    if let Some(gpu) = hardware.target.gpu() {
+        if schedule.stages > 1 && !fixed.iter().any(|(name, _)| name.eq_ignore_ascii_case("stages")) {
+            fitted.stages =
+                schedule.stages.min(tilewright_passes::most_stages(&prepared, gpu, schedule).map_err(refused)?);
+        }
+        tilewright_passes::schedule(prepared, gpu, &fitted).map_err(refused)?;
+    }
+    Ok(fitted)
+}
+
+/// The seconds that one schedule is expected to take, if the model covers it.
+pub fn estimate(hardware: &Hardware, kernel: &KernelSpec, schedule: &Schedule) -> Option<f64> {
+    let profile = Profile::of(&kernel.specialize(&schedule.params).ok()?, &kernel.hints, &schedule.params);
+    space::seconds(hardware, &profile, schedule)
+}

@@ -1,0 +1,180 @@
+//! The schedules of one kernel: the values of its parameters, and for each choice of those the settings of the knobs.
+
+use super::profile::Profile;
+use super::{Estimate, Params, cpu, gpu, staged};
+use crate::{Error, Hardware, KernelSpec};
+use std::collections::BTreeMap;
+use tilewright_passes::{Machine, Schedule};
+
+/// A schedule must gain this share for each knob that it moves from its plainest value. Token counts that are near
+/// each other then mostly get one schedule, and so share a binary.
+const RELUCTANCE: f64 = 0.004;
+/// The size that is tried first, to see what kind of kernel this is.
+const PROBE: u32 = 64;
+
+/// A schedule that has not been put to the passes. Its ring may be deeper than fits.
+#[derive(Clone)]
+pub struct Guess {
+    pub estimate: Estimate,
+    /// What it is ranked by.
+    pub score: f64,
+}
+
+pub struct Space<'a> {
+    hardware: &'a Hardware,
+    kernel: &'a KernelSpec,
+    fixed: &'a [(String, u32)],
+    /// Each parameter with its values, the most natural first.
+    pub params: Vec<(String, Vec<u32>)>,
+    /// The guesses for each choice of parameters that has been looked at, the best first.
+    pub seen: BTreeMap<Params, Vec<Guess>>,
+}
+
+impl<'a> Space<'a> {
+    pub fn new(hardware: &'a Hardware, kernel: &'a KernelSpec, fixed: &'a [(String, u32)]) -> Space<'a> {
+        let mut space = Space { hardware, kernel, fixed, params: kernel.params(), seen: BTreeMap::new() };
+        if space.params.iter().any(|(_, values)| values.is_empty()) {
+            let probe = space.profile(&space.natural());
+            let has_dot = probe.ok().is_none_or(|profile| !profile.dots.is_empty());
+            for (name, values) in space.params.iter_mut().filter(|(_, values)| values.is_empty()) {
+                *values = tile_sizes(&hardware.target.machine, has_dot, name).to_vec();
+            }
+        }
+        for (name, values) in &mut space.params {
+            *values = pinned(fixed, name, values);
+        }
+        space
+    }
+
+    /// The first value of each parameter.
+    pub fn natural(&self) -> Params {
+        let first = |(name, values): &(String, Vec<u32>)| (name.clone(), values.first().copied().unwrap_or(PROBE));
+        self.params.iter().map(first).collect()
+    }
+
+    /// The schedule with these parameters that asks for nothing but the fixed fields.
+    pub fn plain(&self, params: Params) -> Result<Schedule, Error> {
+        let mut schedule = Schedule { params, ..Schedule::default() };
+        for (name, value) in self.fixed {
+            schedule.set(name, *value).map_err(|refusal| Error::Refused(refusal.reason))?;
+        }
+        Ok(schedule)
+    }
+
+    fn profile(&self, params: &Params) -> Result<Profile, Error> {
+        Ok(Profile::of(&self.kernel.specialize(params)?, &self.kernel.hints, params))
+    }
+
+    /// Looks at one choice of parameters, and gives the score of its best guess.
+    pub fn visit(&mut self, params: &Params) -> f64 {
+        if !self.seen.contains_key(params) {
+            let guesses = self.profile(params).map(|profile| self.guesses(params, &profile));
+            self.seen.insert(params.clone(), guesses.unwrap_or_default());
+        }
+        self.seen[params].first().map_or(f64::INFINITY, |guess| guess.score)
+    }
+
+    /// Looks at every choice of as many parameters as give at most `limit` choices, those with most values first.
+    /// The others keep their first value.
+    pub fn scan(&mut self, limit: usize) {
+        let mut params = self.params.clone();
+        params.sort_by_key(|(_, values)| std::cmp::Reverse(values.len()));
+        let mut choices = vec![self.natural()];
+        for (name, values) in &params {
+            let values = if choices.len() == 1 { &values[..values.len().min(limit)] } else { values };
+            if choices.len() * values.len() <= limit {
+                choices =
+                    choices.iter().flat_map(|choice| values.iter().map(|&value| with(choice, name, value))).collect();
+            }
+        }
+        for choice in &choices {
+            self.visit(choice);
+        }
+    }
+
+    /// Improves on `start` one parameter at a time, leaving those in `held` alone.
+    pub fn descend(&mut self, start: &Params, held: &[String]) {
+        let mut best = (self.visit(start), start.clone());
+        for (name, values) in self.params.clone().into_iter().filter(|(name, _)| !held.contains(name)) {
+            for value in values {
+                let next = with(&best.1, &name, value);
+                let score = self.visit(&next);
+                if score < best.0 {
+                    best = (score, next);
+                }
+            }
+        }
+    }
+
+    /// All guesses so far, the best first.
+    pub fn ranked(&self) -> Vec<&Guess> {
+        let mut all: Vec<_> = self.seen.values().flatten().collect();
+        all.sort_by(|a, b| a.score.total_cmp(&b.score));
+        all
+    }
+
+    fn guesses(&self, params: &Params, profile: &Profile) -> Vec<Guess> {
+        let knobs = match &self.hardware.target.machine {
+            Machine::Cpu(_) => cpu::knobs(profile),
+            Machine::Gpu(gpu) => staged::mma(gpu, profile).map_or_else(gpu::knobs, |mma| staged::knobs(mma, profile)),
+        };
+        let knobs: Vec<_> = knobs.into_iter().map(|(name, values)| (name, pinned(self.fixed, name, &values))).collect();
+        let moved = self.params.iter().filter(|(name, values)| params[name] != values[0]).count();
+        // The parameters are left out until a setting proves possible, since copying them costs more than the estimate.
+        let Ok(mut schedule) = self.plain(params.clone()) else { return Vec::new() };
+        schedule.params.clear();
+        let mut guesses = Vec::new();
+        for mut setting in 0..knobs.iter().map(|(_, values)| values.len()).product() {
+            let mut moved = moved;
+            for (name, values) in &knobs {
+                let pick = setting % values.len();
+                (setting, moved) = (setting / values.len(), moved + usize::from(pick > 0));
+                schedule.set(name, values[pick]).expect("the models name only knobs");
+            }
+            if let Some(seconds) = seconds(self.hardware, profile, &schedule) {
+                let estimate = Estimate { schedule: Schedule { params: params.clone(), ..schedule.clone() }, seconds };
+                guesses.push(Guess { estimate, score: seconds * (1.0 + RELUCTANCE * moved as f64) });
+            }
+        }
+        guesses.sort_by(|a, b| a.score.total_cmp(&b.score));
+        guesses
+    }
+}
+
+/// The estimated time, or `None` for a schedule that is not worth putting to the passes.
+pub fn seconds(hardware: &Hardware, profile: &Profile, schedule: &Schedule) -> Option<f64> {
+    let nanoseconds = match &hardware.target.machine {
+        Machine::Cpu(cpu) => cpu::time(hardware, cpu, profile, schedule),
+        Machine::Gpu(gpu) => match staged::mma(gpu, profile) {
+            Some(mma) => staged::time(hardware, gpu, mma, profile, schedule)?,
+            None => gpu::time(hardware, gpu, profile, schedule)?,
+        },
+    };
+    Some(nanoseconds * 1e-9).filter(|seconds| seconds.is_finite())
+}
+
+/// The values of a tile size that the kernel declares none for.
+fn tile_sizes(machine: &Machine, has_dot: bool, name: &str) -> &'static [u32] {
+    match (machine, has_dot, name) {
+        (Machine::Gpu(_), true, "BM") => &[64, 128, 16, 8, 32, 48, 96, 192, 256],
+        (Machine::Gpu(_), true, "BN") => &[64, 128, 256, 16, 32, 48, 96, 192],
+        (Machine::Gpu(_), true, _) => &[64, 128, 256],
+        (Machine::Cpu(_), true, "BM") => &[64, 1, 4, 16, 32, 128, 256],
+        (Machine::Cpu(_), true, "BN") => &[64, 16, 32, 128],
+        (Machine::Cpu(_), true, _) => &[128, 64, 256, 512, 1024, 2048],
+        (_, false, "BM") => &[1, 4, 16, 64],
+        (_, false, _) => &[256, 16, 64, 1024, 4096],
+    }
+}
+
+/// `values`, or the one that the field is fixed at.
+fn pinned(fixed: &[(String, u32)], name: &str, values: &[u32]) -> Vec<u32> {
+    let pin = fixed.iter().rev().find(|(field, _)| field.eq_ignore_ascii_case(name));
+    pin.map_or_else(|| values.to_vec(), |&(_, value)| vec![value])
+}
+
+fn with(params: &Params, name: &str, value: u32) -> Params {
+    let mut params = params.clone();
+    params.insert(name.to_owned(), value);
+    params
+}
