@@ -1,11 +1,41 @@
-//! Targets, schedules and the passes that apply them.
+//! Targets, schedules and the passes that apply them. [`prepare`] and [`schedule`] list the passes in order.
+//!
+//! No pass knows a kernel or a chip by name, and none does any I/O.
 
+mod allocate;
+mod assign_layouts;
+mod bulk_stores;
+mod context;
+mod copies;
+mod dead_code;
+mod dependence;
+mod edit;
+mod expand_dots;
+mod fuse;
+mod lower_tiles;
+mod order_accesses;
+mod pipeline;
+mod place_waits;
 mod plan;
 mod refusal;
 mod schedule;
+mod simplify;
+mod split_roles;
+mod stage_loads;
 mod target;
 
+pub use pipeline::{Scheduled, most_stages, prepare, schedule};
 pub use plan::{Count, GpuLaunch, Grid, Launch, Param, Plan, TensorMap};
 pub use refusal::Refusal;
 pub use schedule::Schedule;
 pub use target::{Cpu, Gpu, Machine, Mma, Target};
+
+/// The decisions behind a scheduled kernel, which a back end must read the same way as the passes did.
+pub mod decisions {
+    pub use crate::allocate::{BARRIER_BYTES, exchange_pitch, warps_along};
+    pub use crate::assign_layouts::mma_tiling;
+    pub use crate::bulk_stores::{SLOTS_PER_WARP, store_tiling};
+    pub use crate::context::{Context, Tiling};
+    pub use crate::copies::{COPY_BYTES, access_width, copy_layout};
+    pub use crate::split_roles::GROUP_WARPS;
+}

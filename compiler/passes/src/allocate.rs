@@ -1,0 +1,161 @@
+//! Places buffers, barriers and scratch in shared memory, shares out the registers, and refuses what does not fit.
+
+use crate::Refusal;
+use crate::context::Context;
+use crate::copies::copy_layout;
+use crate::split_roles::GROUP_WARPS;
+use tilewright_ir::{Engine, InstData, Kernel, Layout, Op, Owner, Role, Value};
+
+/// A ring has two barriers for each slot: full and empty.
+pub const BARRIER_BYTES: u32 = 8;
+
+/// Where things other than buffers are in a block's shared memory.
+#[derive(Clone, Debug)]
+pub struct SharedMemory {
+    /// Of each ring, the full barriers; the empty ones follow.
+    pub barriers: Vec<u32>,
+    /// Of each role, the space through which its threads exchange values.
+    pub scratch: Vec<u32>,
+    pub bytes: u32,
+}
+
+pub fn allocate_shared(kernel: &mut Kernel, cx: Context, roles: &[Role]) -> SharedMemory {
+    let mut end = 0u32;
+    let mut take = |bytes: u32, alignment: u32| {
+        let start = end.checked_next_multiple_of(alignment).unwrap_or(u32::MAX);
+        end = start.saturating_add(bytes);
+        start
+    };
+    let mut buffers: Vec<_> = kernel.buffers.values_mut().collect();
+    buffers.sort_by_key(|buffer| std::cmp::Reverse(buffer.alignment()));
+    for buffer in buffers {
+        buffer.stride = buffer.slot_bytes().next_multiple_of(buffer.alignment());
+        buffer.offset = take(buffer.stride * buffer.slots, buffer.alignment());
+    }
+    let scratch_of = |role: &Role| {
+        let needs = kernel.walk(role.body).into_iter().map(|inst| scratch_bytes(kernel, cx, role, &kernel.insts[inst]));
+        take(needs.max().unwrap_or(0), 16)
+    };
+    let scratch = roles.iter().map(scratch_of).collect();
+    let barriers = kernel.rings.values().map(|ring| take(2 * ring.slots * BARRIER_BYTES, BARRIER_BYTES)).collect();
+    SharedMemory { barriers, scratch, bytes: end }
+}
+
+/// The shared memory that each block may have.
+pub fn shared_limit(cx: Context) -> u32 {
+    let share = cx.gpu.processor_shared_bytes / cx.schedule.resident - cx.gpu.reserved_shared_bytes;
+    share.min(cx.gpu.shared_bytes)
+}
+
+/// How many warps hold different parts of an axis.
+pub fn warps_along(layout: &Layout, axis: usize) -> u32 {
+    layout.digits(axis).iter().filter(|digit| matches!(digit.owner, Owner::Warp { .. })).map(|d| d.size).product()
+}
+
+/// The elements from one row of a tile to the next when it changes layout through scratch. The gap moves each row
+/// of a wide tile to other banks.
+pub fn exchange_pitch(shape: &[u32], elem_bytes: u32) -> u32 {
+    match *shape {
+        [.., _, columns] if (columns * elem_bytes).is_multiple_of(64) => columns + 16 / elem_bytes,
+        _ => shape.last().copied().unwrap_or(1),
+    }
+}
+
+fn scratch_bytes(kernel: &Kernel, cx: Context, role: &Role, inst: &InstData) -> u32 {
+    let layout = |value: Value| kernel.layout(value).expect("tiles have their layouts");
+    match inst.op {
+        Op::Convert(value) | Op::Reshape(value) | Op::AtomicAdd(_, value) => {
+            let ty = kernel.ty(value);
+            let rows: u32 = ty.shape.iter().rev().skip(1).product();
+            rows * exchange_pitch(&ty.shape, ty.elem.bytes()) * ty.elem.bytes()
+        }
+        Op::Reduce { value, axis, .. } if warps_along(layout(value), axis) > 1 => {
+            let kept = layout(value).without(axis);
+            4 * warps_along(layout(value), axis) * (0..kept.rank()).map(|axis| kept.extent(axis)).product::<u32>()
+        }
+        Op::Scan { value, axis } if warps_along(layout(value), axis) > 1 => {
+            4 * layout(value).registers() / layout(value).run(axis) * role.warps * cx.gpu.lanes
+        }
+        _ => 0,
+    }
+}
+
+/// What a thread needs beside its accumulators, for addresses, counters and the epilogue's temporaries.
+const WORKING_REGISTERS: u32 = 56;
+
+/// The warps of a block, with the producer's idle ones.
+pub fn block_warps(roles: &[Role]) -> u32 {
+    match roles {
+        [only] => only.warps,
+        _ => roles.iter().map(|role| role.warps.next_multiple_of(GROUP_WARPS)).sum(),
+    }
+}
+
+/// Lets the producer hand registers to the computing warps where their accumulators need more than an even share.
+pub fn share_registers(kernel: &Kernel, cx: Context, roles: &mut [Role]) -> Result<(), Refusal> {
+    let groups = block_warps(roles).div_ceil(GROUP_WARPS);
+    let all = cx.gpu.processor_registers / (cx.schedule.resident * GROUP_WARPS * cx.gpu.lanes);
+    let even = (all / groups / 8 * 8).min(cx.gpu.thread_registers);
+    let accumulators = accumulator_registers(kernel, &roles[0]);
+    if let [consumer, producer] = roles
+        && accumulators + WORKING_REGISTERS > even
+    {
+        let kept = producer_registers(kernel, cx, producer);
+        let gained = ((even * groups).saturating_sub(kept) / (groups - 1)).min(cx.gpu.thread_registers) / 8 * 8;
+        if gained > even {
+            (consumer.registers, producer.registers) = (Some(gained), Some(kept));
+        }
+    }
+    let most = roles[0].registers.unwrap_or(even);
+    if accumulators + 16 > most {
+        return Err(Refusal::new(format!(
+            "the tile is too large for the target: its accumulators take {accumulators} of the {most} registers that \
+             each thread of {} warps has, which leaves too few to work with",
+            roles[0].warps
+        )));
+    }
+    roles.iter().try_for_each(|role| check_tiles(kernel, cx, role))
+}
+
+/// The most accumulator registers that one region's matrix instructions use.
+fn accumulator_registers(kernel: &Kernel, role: &Role) -> u32 {
+    let starts_chain = |op: &Op| match *op {
+        Op::Mma { acc, .. } if !matches!(kernel.op_of(acc), Some(Op::Mma { .. } | Op::MmaWait { .. })) => {
+            kernel.layout(acc).map(Layout::registers)
+        }
+        _ => None,
+    };
+    let regions = kernel.nested_regions(role.body).into_iter().map(|region| &kernel.regions[region].insts);
+    regions.map(|insts| insts.iter().filter_map(|&inst| starts_chain(&kernel.insts[inst].op)).sum()).max().unwrap_or(0)
+}
+
+/// Issuing bulk copies takes 40 registers. Copying by threads adds an address and a flag for each of a thread's rows.
+fn producer_registers(kernel: &Kernel, cx: Context, producer: &Role) -> u32 {
+    let rows = kernel.ops(producer.body).map(|op| match *op {
+        Op::Copy { to, engine: Engine::Async | Engine::Threads, .. } => {
+            copy_layout(&kernel.buffers[to.buffer], cx.gpu.lanes, producer.warps).register_shape()[0]
+        }
+        _ => 0,
+    });
+    (40 + 4 * rows.max().unwrap_or(0)).next_multiple_of(8)
+}
+
+/// Refuses a tile that no thread could hold, before any time goes into compiling it.
+fn check_tiles(kernel: &Kernel, cx: Context, role: &Role) -> Result<(), Refusal> {
+    for inst in kernel.walk(role.body).into_iter().map(|inst| &kernel.insts[inst]) {
+        for &value in &inst.results {
+            let each = kernel.layout(value).map_or(1, Layout::registers);
+            if each > cx.gpu.thread_registers + 1 {
+                let reason = format!(
+                    "a tile of {} is too large for the target: each thread of {} warps would hold {each} elements, \
+                     and has {} registers",
+                    kernel.ty(value),
+                    role.warps,
+                    cx.gpu.thread_registers
+                );
+                return Err(Refusal::at(inst.line, reason));
+            }
+        }
+    }
+    Ok(())
+}

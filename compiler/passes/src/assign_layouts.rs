@@ -1,0 +1,239 @@
+//! Gives every tile of a role a layout, in three walks.
+//!
+//! 1. *Anchor*, forwards. A matrix instruction fixes its accumulator's layout, and that flows on through elementwise
+//!    operations, reductions and loops. Whatever else must exist in one layout only gets the default for its shape.
+//!    The remaining tiles are *free*: constants, indices, loads, broadcasts, and arithmetic on those.
+//! 2. *Demand*, backwards. Each use asks for its operands in the layouts that it needs.
+//! 3. *Supply*, forwards. A free tile is computed again in each layout asked for. Only an anchored one is converted.
+
+use crate::context::{Context, Tiling};
+use crate::copies::copy_layout;
+use std::collections::{BTreeSet, HashMap};
+use tilewright_ir::{Builder, Index, Inst, Kernel, Layout, Op, Operand, Region, Role, Value, View};
+
+pub fn assign_layouts(kernel: &mut Kernel, cx: Context, role: &Role) {
+    let mut plan = Layouts { cx, warps: role.warps, anchors: HashMap::new(), demands: HashMap::new() };
+    // The second walk carries what the first learnt at the ends of loops back to their starts.
+    for _ in 0..2 {
+        plan.anchor(kernel, role.body);
+    }
+    plan.demand(kernel, role.body, &[]);
+    plan.supply(kernel, role.body, &[], &mut HashMap::new());
+}
+
+/// The tiling of an `Mma`, with its depth.
+pub fn mma_tiling(kernel: &Kernel, cx: Context, a: &Operand, acc: Value) -> (Tiling, u32) {
+    let (elem, depth) = match *a {
+        Operand::Registers(value) => (kernel.ty(value).elem, kernel.ty(value).shape[1]),
+        Operand::Shared { slot, transposed } => {
+            let buffer = &kernel.buffers[slot.buffer];
+            (buffer.elem, if transposed { buffer.rows } else { buffer.columns })
+        }
+    };
+    let shape = &kernel.ty(acc).shape;
+    (cx.tiling(elem, [shape[0], shape[1]], depth).expect("only a dot that has a tiling becomes an `Mma`"), depth)
+}
+
+#[derive(Clone)]
+struct Anchor {
+    layout: Layout,
+    /// Whether it comes from a matrix instruction. Such a layout wins where two meet.
+    from_mma: bool,
+}
+
+struct Layouts<'a> {
+    cx: Context<'a>,
+    warps: u32,
+    anchors: HashMap<Value, Anchor>,
+    demands: HashMap<Value, BTreeSet<Layout>>,
+}
+
+impl Layouts<'_> {
+    fn strongest(&self, values: impl IntoIterator<Item = Value>) -> Option<Anchor> {
+        values.into_iter().filter_map(|value| self.anchors.get(&value)).min_by_key(|anchor| !anchor.from_mma).cloned()
+    }
+
+    /// The strongest anchor among values of one shape, or the default.
+    fn settled(&self, kernel: &Kernel, values: &[Value]) -> Anchor {
+        let default = || self.cx.default_layout(&kernel.ty(values[0]).shape, self.warps);
+        self.strongest(values.iter().copied()).unwrap_or_else(|| Anchor { layout: default(), from_mma: false })
+    }
+
+    /// The layout in which `value` is written: its own, or that of an index tile which spans it.
+    fn written(&self, kernel: &Kernel, view: &View, value: Value) -> Anchor {
+        let spanning = view.operands().into_iter().filter(|&index| kernel.ty(index).shape == kernel.ty(value).shape);
+        self.settled(kernel, &[value].into_iter().chain(spanning).collect::<Vec<_>>())
+    }
+
+    fn anchor(&mut self, kernel: &Kernel, region: Region) {
+        for &inst in &kernel.regions[region].insts {
+            let data = &kernel.insts[inst];
+            for inner in data.op.regions() {
+                self.anchor(kernel, inner);
+            }
+            for (i, &result) in data.results.iter().enumerate().filter(|(_, value)| !kernel.ty(**value).is_scalar()) {
+                let Some(anchor) = self.anchor_of(kernel, &data.op, i, result) else { continue };
+                if let Op::For { body, .. } = data.op {
+                    self.anchors.insert(kernel.regions[body].params[i + 1], anchor.clone());
+                }
+                self.anchors.insert(result, anchor);
+            }
+        }
+    }
+
+    fn anchor_of(&self, kernel: &Kernel, op: &Op, i: usize, result: Value) -> Option<Anchor> {
+        let yielded = |region: &Region| kernel.regions[*region].yields[i];
+        let with =
+            |anchor: Anchor, change: &dyn Fn(&Layout) -> Layout| Anchor { layout: change(&anchor.layout), ..anchor };
+        Some(match op {
+            Op::Mma { a, acc, .. } => {
+                Anchor { layout: mma_tiling(kernel, self.cx, a, *acc).0.accumulator(), from_mma: true }
+            }
+            Op::MmaWait { values, .. } => self.settled(kernel, &values[i..=i]),
+            Op::Transpose { value, axes } => with(self.strongest([*value])?, &|layout| layout.transposed(axes)),
+            Op::Reduce { value, axis, .. } => with(self.settled(kernel, &[*value]), &|layout| layout.without(*axis)),
+            Op::Scan { value, .. } => self.settled(kernel, &[*value]),
+            Op::Reshape(_) => self.settled(kernel, &[result]),
+            Op::AtomicAdd(view, value) => self.written(kernel, view, *value),
+            Op::For { init, body, .. } => self.settled(kernel, &[yielded(body), init[i]]),
+            Op::If { then, otherwise, .. } => self.settled(kernel, &[yielded(then), yielded(otherwise)]),
+            _ if op.is_elementwise() => self.strongest(op.operands())?,
+            _ => return None,
+        })
+    }
+
+    /// The layouts in which an instruction's result is computed, where it is a free tile.
+    fn free_layouts(&self, kernel: &Kernel, inst: Inst) -> Option<Vec<Layout>> {
+        let &[result] = &kernel.insts[inst].results[..] else { return None };
+        let free = !kernel.ty(result).is_scalar() && !self.anchors.contains_key(&result);
+        free.then(|| self.demands.get(&result).into_iter().flatten().cloned().collect())
+    }
+
+    /// The anchored layout of each of an instruction's results; a scalar's has no axes.
+    fn result_layouts(&self, kernel: &Kernel, inst: Inst) -> Vec<Layout> {
+        kernel.insts[inst].results.iter().map(|&result| self.settled(kernel, &[result]).layout).collect()
+    }
+
+    /// The layout that an operation needs for each of its operands, to give its results in `results`.
+    fn needs(&self, kernel: &Kernel, op: &Op, results: &[Layout]) -> Vec<Layout> {
+        let scalar = || Layout::new(vec![]);
+        let own = |value: &Value| vec![self.settled(kernel, &[*value]).layout];
+        let access = |view: &View, tile: Layout| [index_layouts(kernel, view, &tile), vec![tile]].concat();
+        match op {
+            Op::Broadcast { value, axes } | Op::Transpose { value, axes } => {
+                vec![results[0].project(axes, &kernel.ty(*value).shape)]
+            }
+            Op::Reduce { value, .. } | Op::Reshape(value) | Op::Stash { value, .. } => own(value),
+            Op::Load(view) => index_layouts(kernel, view, &results[0]),
+            Op::Store(view, value) => access(view, self.written(kernel, view, *value).layout),
+            Op::AtomicAdd(view, _) => access(view, results[0].clone()),
+            Op::Copy { from, to, .. } => {
+                let tile = copy_layout(&kernel.buffers[to.buffer], self.cx.gpu.lanes, self.warps);
+                [index_layouts(kernel, from, &tile), vec![scalar()]].concat()
+            }
+            Op::Mma { a, acc, .. } => {
+                let (tiling, depth) = mma_tiling(kernel, self.cx, a, *acc);
+                let mut needs = vec![tiling.register_operand(depth); op.operands().len() - 1];
+                needs.push(tiling.accumulator());
+                needs
+            }
+            Op::For { .. } => [&[scalar()], results].concat(),
+            Op::MmaWait { .. } => results.to_vec(),
+            _ => vec![results.first().cloned().unwrap_or_else(scalar); op.operands().len()],
+        }
+    }
+
+    fn ask(&mut self, kernel: &Kernel, values: &[Value], layouts: &[Layout]) {
+        for (&value, layout) in values.iter().zip(layouts).filter(|(value, _)| !kernel.ty(**value).is_scalar()) {
+            self.demands.entry(value).or_default().insert(layout.clone());
+        }
+    }
+
+    fn demand(&mut self, kernel: &Kernel, region: Region, yields: &[Layout]) {
+        self.ask(kernel, &kernel.regions[region].yields, yields);
+        for &inst in kernel.regions[region].insts.iter().rev() {
+            let op = &kernel.insts[inst].op;
+            let versions = match self.free_layouts(kernel, inst) {
+                Some(layouts) => layouts.into_iter().map(|layout| vec![layout]).collect(),
+                None => vec![self.result_layouts(kernel, inst)],
+            };
+            for results in versions {
+                for inner in op.regions() {
+                    self.demand(kernel, inner, &results);
+                }
+                self.ask(kernel, &op.operands(), &self.needs(kernel, op, &results));
+            }
+        }
+    }
+
+    fn supply(&self, kernel: &mut Kernel, region: Region, yields: &[Layout], made: &mut Versions) {
+        let insts = std::mem::take(&mut kernel.regions[region].insts);
+        for param in kernel.regions[region].params.clone() {
+            self.supply_anchored(kernel, region, param, made);
+        }
+        for inst in insts {
+            let data = kernel.insts[inst].clone();
+            if let Some(layouts) = self.free_layouts(kernel, inst) {
+                for layout in layouts {
+                    let mut op = data.op.clone();
+                    pick(op.operands_mut(), &self.needs(kernel, &data.op, std::slice::from_ref(&layout)), made);
+                    add_version(Builder { kernel, region, line: data.line }, op, data.results[0], layout, made);
+                }
+                continue;
+            }
+            let results = self.result_layouts(kernel, inst);
+            for inner in data.op.regions() {
+                self.supply(kernel, inner, &results, made);
+            }
+            let needs = self.needs(kernel, &data.op, &results);
+            pick(kernel.insts[inst].op.operands_mut(), &needs, made);
+            kernel.regions[region].insts.push(inst);
+            for result in data.results {
+                self.supply_anchored(kernel, region, result, made);
+            }
+        }
+        pick(&mut kernel.regions[region].yields, yields, made);
+    }
+
+    /// Appends the conversions of an anchored value that its uses ask for.
+    fn supply_anchored(&self, kernel: &mut Kernel, region: Region, value: Value, made: &mut Versions) {
+        let Some(Anchor { layout: own, .. }) = self.anchors.get(&value) else { return };
+        kernel.set_layout(value, own.clone());
+        for layout in self.demands.get(&value).into_iter().flatten().filter(|layout| *layout != own) {
+            add_version(Builder::new(kernel, region), Op::Convert(value), value, layout.clone(), made);
+        }
+    }
+}
+
+/// The value that holds a tile in a layout, where that is not the tile's own value.
+type Versions = HashMap<(Value, Layout), Value>;
+
+fn add_version(mut b: Builder, op: Op, of: Value, layout: Layout, made: &mut Versions) {
+    let version = b.value(op, b.ty(of));
+    b.kernel.set_layout(version, layout.clone());
+    made.insert((of, layout), version);
+}
+
+fn pick<'v>(values: impl IntoIterator<Item = &'v mut Value>, layouts: &[Layout], made: &Versions) {
+    for (value, layout) in values.into_iter().zip(layouts) {
+        *value = made.get(&(*value, layout.clone())).copied().unwrap_or(*value);
+    }
+}
+
+/// The layout of each of a view's operands, where its tile has the layout `tile`.
+fn index_layouts(kernel: &Kernel, view: &View, tile: &Layout) -> Vec<Layout> {
+    let scalar = Layout::new(vec![]);
+    let mut axes = 0..;
+    let for_index = |index: &Index| match *index {
+        Index::At(_) => vec![scalar.clone()],
+        Index::Span { end, .. } => {
+            axes.next();
+            vec![scalar.clone(); 1 + usize::from(end.is_some())]
+        }
+        Index::Gather(positions) => {
+            let shape = &kernel.ty(positions).shape;
+            vec![tile.project(&axes.by_ref().take(shape.len()).collect::<Vec<_>>(), shape)]
+        }
+    };
+    view.index.iter().flat_map(for_index).collect()
+}

@@ -1,0 +1,95 @@
+//! What every GPU pass is given: the target and the schedule, checked against each other.
+
+use crate::{Gpu, Mma, Refusal, Schedule};
+use tilewright_ir::{Elem, Layout};
+
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    pub gpu: &'a Gpu,
+    pub schedule: &'a Schedule,
+}
+
+/// How the computing warps share one dot.
+#[derive(Clone, Debug)]
+pub struct Tiling {
+    pub mma: &'static Mma,
+    /// Whether the instruction's rows are the dot's columns.
+    pub swap: bool,
+    /// The accumulator's rows and columns, as the instruction sees them.
+    pub shape: [u32; 2],
+    /// The groups of warps down and across that.
+    pub groups: [u32; 2],
+}
+
+impl<'a> Context<'a> {
+    pub const MAX_STAGES: u32 = 32;
+
+    pub fn new(gpu: &'a Gpu, schedule: &'a Schedule) -> Result<Context<'a>, Refusal> {
+        let limits = [
+            ("warps", schedule.warps, 1..=gpu.max_warps),
+            ("stages", schedule.stages, 1..=Context::MAX_STAGES),
+            ("lag", schedule.lag, 0..=1),
+            ("cluster", schedule.cluster, 1..=gpu.max_cluster),
+            ("band", schedule.band, 1..=1024),
+            ("swap", schedule.swap, 0..=1),
+            ("resident", schedule.resident, 1..=4),
+        ];
+        match limits.into_iter().find(|(_, value, range)| !range.contains(value)) {
+            Some((name, value, range)) => {
+                Err(Refusal::new(format!("`{name}` is {value}, but must be from {} to {}", range.start(), range.end())))
+            }
+            None => Ok(Context { gpu, schedule }),
+        }
+    }
+
+    /// The matrix instruction for `[m, k] @ [k, n]`, or why there is none.
+    pub fn tiling(&self, operand: Elem, [m, n]: [u32; 2], k: u32) -> Result<Tiling, String> {
+        let mma = self.gpu.mma.iter().find(|mma| mma.operand == operand);
+        let mma = mma.ok_or_else(|| format!("there is no matrix instruction for {operand}"))?;
+        let (warps, swap) = (self.schedule.warps, self.schedule.swap == 1);
+        let (shape, names) = if swap { ([n, m], ["columns", "rows"]) } else { ([m, n], ["rows", "columns"]) };
+        let needs = |what: &str, size: u32, step: u32| match size % step {
+            0 => Ok(()),
+            _ => Err(format!("the matrix instruction needs {what} in multiples of {step}, not {size}")),
+        };
+        needs("`warps`", warps, mma.warps)?;
+        needs(names[0], shape[0], mma.rows)?;
+        needs("a depth", k, mma.depth)?;
+        // Splitting the rows is better: the groups then share the wider operand, and each row has one owner.
+        let all = warps / mma.warps;
+        let down = (1..=all).rfind(|&down| all.is_multiple_of(down) && (shape[0] / mma.rows).is_multiple_of(down));
+        let groups = down.map_or([1, all], |down| [down, all / down]);
+        needs(names[1], shape[1], mma.column_step * groups[1])?;
+        Ok(Tiling { mma, swap, shape, groups })
+    }
+
+    /// The layout of a tile that nothing else decides. It depends on the shape alone, so that tiles which meet
+    /// agree without a conversion.
+    pub fn default_layout(&self, shape: &[u32], warps: u32) -> Layout {
+        let each = shape.iter().product::<u32>().div_ceil(warps * self.gpu.lanes);
+        Layout::coalesced(shape, each.next_power_of_two().min(8), self.gpu.lanes, warps)
+    }
+}
+
+impl Tiling {
+    pub fn accumulator(&self) -> Layout {
+        let layout = self.mma.layout(self.shape, self.groups);
+        if self.swap { layout.transposed(&[1, 0]) } else { layout }
+    }
+
+    /// The layout of the `[rows, depth]` operand that may come from registers.
+    pub fn register_operand(&self, depth: u32) -> Layout {
+        self.mma.layout([self.shape[0], depth], [self.groups[0], 1])
+    }
+
+    /// The columns of one group.
+    pub fn group_columns(&self) -> u32 {
+        self.shape[1] / self.groups[1]
+    }
+
+    /// The columns of one instruction: the most that cut a group's evenly.
+    pub fn instruction_columns(&self) -> u32 {
+        let widths = (self.mma.column_step..=self.mma.max_columns).step_by(self.mma.column_step as usize);
+        widths.filter(|&width| self.group_columns().is_multiple_of(width)).max().unwrap_or(self.mma.column_step)
+    }
+}

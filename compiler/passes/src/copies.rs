@@ -1,0 +1,67 @@
+//! What a view allows: how wide its accesses may be, and which engine can copy it.
+
+use crate::Gpu;
+use tilewright_ir::{BufferData, Digit, Dim, Elem, Engine, Facts, Index, Kernel, Layout, View};
+
+/// The unit of asynchronous and bulk copies, and the widest access of a thread.
+pub const COPY_BYTES: u32 = 16;
+
+/// The most axes that a tensor map has.
+const MAX_BULK_RANK: usize = 5;
+
+/// The most neighbours along the tile's last axis, a power of two, that always form one aligned access of at most
+/// `COPY_BYTES` and are in bounds or out of bounds together.
+pub fn access_width(kernel: &Kernel, facts: &Facts, view: &View) -> u32 {
+    let tensor = &kernel.tensors[view.tensor];
+    let (Some(&Index::Span { start, len, end }), Some(&Dim::Static(size))) = (view.index.last(), tensor.dims.last())
+    else {
+        return 1;
+    };
+    let fits = |width: &u32| {
+        let aligned = |value| facts.get(value).is_multiple_of(*width);
+        len.is_multiple_of(*width) && size.is_multiple_of(*width) && aligned(start) && end.is_none_or(aligned)
+    };
+    [16, 8, 4, 2].into_iter().filter(|width| width * tensor.elem.bytes() <= COPY_BYTES).find(fits).unwrap_or(1)
+}
+
+/// The fastest engine that can copy a view of two axes.
+pub fn engine_for(kernel: &Kernel, facts: &Facts, gpu: &Gpu, view: &View) -> Engine {
+    let tensor = &kernel.tensors[view.tensor];
+    let is_box = |index: &Index| matches!(index, Index::At(_) | Index::Span { end: None, .. });
+    if access_width(kernel, facts, view) * tensor.elem.bytes() < COPY_BYTES {
+        Engine::Threads
+    } else if gpu.bulk_box > 0
+        && view.index.iter().all(is_box)
+        && tensor.dims.len() <= MAX_BULK_RANK
+        && !tensor.dims.contains(&Dim::Static(0))
+    {
+        Engine::Bulk { multicast: false }
+    } else {
+        Engine::Async
+    }
+}
+
+/// The widest swizzle whose panels cut `columns` evenly.
+pub fn swizzle_for(elem: Elem, columns: u32) -> Option<u32> {
+    [128, 64, 32].into_iter().find(|&bytes| (columns * elem.bytes()).is_multiple_of(bytes))
+}
+
+/// A buffer of one slot, not yet given its place.
+pub fn buffer(elem: Elem, rows: u32, columns: u32, swizzle: u32) -> BufferData {
+    BufferData { elem, rows, columns, swizzle, slots: 1, ring: None, offset: 0, stride: 0 }
+}
+
+/// How threads share a copy into a buffer. Lanes cover one panel's row, so that a warp reads whole cache lines,
+/// writes all banks once, and needs few rows' addresses.
+pub fn copy_layout(buffer: &BufferData, lanes: u32, warps: u32) -> Layout {
+    let across = buffer.swizzle / COPY_BYTES;
+    let down = lanes / across;
+    Layout::new(vec![
+        vec![Digit::lane(down, across), Digit::warp(warps, 1), Digit::register(buffer.rows.div_ceil(down * warps))],
+        vec![
+            Digit::register(COPY_BYTES / buffer.elem.bytes()),
+            Digit::lane(across, 1),
+            Digit::register(buffer.columns / buffer.panel_columns()),
+        ],
+    ])
+}

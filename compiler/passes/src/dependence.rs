@@ -1,0 +1,69 @@
+//! What depends on a set of values, through data or through control.
+
+use std::collections::HashSet;
+use tilewright_ir::{Inst, Kernel, Op, Region, Value};
+
+pub struct Dependents {
+    values: HashSet<Value>,
+    /// Instructions for which it depends on the sources whether they run, or how often.
+    controlled: HashSet<Inst>,
+}
+
+impl Dependents {
+    pub fn of(kernel: &Kernel, sources: impl IntoIterator<Item = Value>) -> Dependents {
+        let mut found = Dependents { values: sources.into_iter().collect(), controlled: HashSet::new() };
+        loop {
+            let before = found.values.len();
+            found.spread(kernel, kernel.body, false);
+            if found.values.len() == before {
+                return found;
+            }
+        }
+    }
+
+    /// Whether an instruction's operands, or the conditions under which it runs, depend on the sources.
+    pub fn reach(&self, kernel: &Kernel, inst: Inst) -> bool {
+        self.control(inst) || kernel.insts[inst].op.operands().iter().any(|value| self.values.contains(value))
+    }
+
+    pub fn control(&self, inst: Inst) -> bool {
+        self.controlled.contains(&inst)
+    }
+
+    fn spread(&mut self, kernel: &Kernel, region: Region, controlled: bool) {
+        for &inst in &kernel.regions[region].insts {
+            if controlled {
+                self.controlled.insert(inst);
+            }
+            let data = &kernel.insts[inst];
+            match &data.op {
+                Op::For { count, init, body } => {
+                    let steered = self.values.contains(count);
+                    self.spread(kernel, *body, controlled || steered);
+                    let body = &kernel.regions[*body];
+                    for (i, &result) in data.results.iter().enumerate() {
+                        if steered || self.values.contains(&init[i]) || self.values.contains(&body.yields[i]) {
+                            self.values.extend([result, body.params[i + 1]]);
+                        }
+                    }
+                }
+                Op::If { condition, then, otherwise } => {
+                    let steered = self.values.contains(condition);
+                    for branch in [*then, *otherwise] {
+                        self.spread(kernel, branch, controlled || steered);
+                        for (&result, yielded) in data.results.iter().zip(&kernel.regions[branch].yields) {
+                            if steered || self.values.contains(yielded) {
+                                self.values.insert(result);
+                            }
+                        }
+                    }
+                }
+                Op::Tiles { body, .. } => self.spread(kernel, *body, controlled),
+                op if op.operands().iter().any(|value| self.values.contains(value)) => {
+                    self.values.extend(&data.results)
+                }
+                _ => {}
+            }
+        }
+    }
+}

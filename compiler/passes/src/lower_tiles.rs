@@ -1,0 +1,100 @@
+//! Lowers `Tiles` to a loop in which each cluster takes every n-th tile, for any number n of clusters.
+//!
+//! The last axis runs fastest, unless `band` folds the last two. The blocks of a cluster take neighbouring tiles.
+//! Where the axis does not divide among them, a spare block repeats the last tile, to do its share of the copies,
+//! and stores nothing.
+
+use crate::context::Context;
+use crate::edit::{Renames, rebuild_all, tiles, written_tensors};
+use crate::{Count, Refusal};
+use tilewright_ir::BinaryOp::{Add, Max, Min, Mul, Sub, UDiv, URem};
+use tilewright_ir::{Builder, CompareOp, Elem, Kernel, Op, Region, Type, Value};
+
+/// Returns how many clusters have work, if the host can tell.
+pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Result<Option<Count>, Refusal> {
+    let (inst, counts, body) = tiles(kernel).expect("a tile-level kernel has a `Tiles`");
+    let (cluster, axis, band) =
+        (cx.schedule.cluster.cast_signed(), cx.schedule.cluster_axis as usize, cx.schedule.band);
+    let written = written_tensors(kernel);
+    let rereads =
+        |op: &Op| !matches!(op, Op::Store(..)) && op.view().is_some_and(|view| written.contains(&view.tensor));
+    if cluster > 1 && kernel.ops(body).any(rereads) {
+        return Err(Refusal::new("`cluster` must be 1 in a kernel that reads what it writes"));
+    }
+    kernel.cluster = cx.schedule.cluster;
+    let top = kernel.body;
+    kernel.regions[top].insts.retain(|&other| other != inst);
+    let mut b = Builder::new(kernel, top);
+    let int = Type::scalar(Elem::I32);
+
+    let mut sizes: Vec<Value> = counts.iter().map(|&count| b.binary_const(Max, count, 0)).collect();
+    let rounded = b.binary_const(Add, sizes[axis], cluster - 1);
+    sizes[axis] = b.binary_const(UDiv, rounded, cluster);
+    let total = sizes[1..].iter().fold(sizes[0], |product, &size| b.binary(Mul, product, size));
+    let (block, blocks) = (b.value(Op::BlockId, int.clone()), b.value(Op::BlockCount, int.clone()));
+    let (first, stride) = (b.binary_const(UDiv, block, cluster), b.binary_const(UDiv, blocks, cluster));
+    let left = b.binary(Sub, total, first);
+    let left = b.binary(Add, left, stride);
+    let left = b.binary_const(Sub, left, 1);
+    let count = b.binary(UDiv, left, stride);
+
+    let steps = b.nest(&[int], |b, params| {
+        let skipped = b.binary(Mul, params[0], stride);
+        let number = b.binary(Add, first, skipped);
+        let mut indices = coordinates(b, number, &sizes, band);
+        if cluster > 1 {
+            let (base, rank) = (b.binary_const(Mul, indices[axis], cluster), b.binary_const(URem, block, cluster));
+            indices[axis] = b.binary(Add, base, rank);
+            let real = b.compare(CompareOp::Lt, indices[axis], counts[axis]);
+            store_only_if(b.kernel, body, real);
+        }
+        let mut renames = Renames::default();
+        for (i, (index, &count)) in indices.into_iter().zip(&counts).enumerate() {
+            // Besides sending a spare block to the last tile, this states the index's range for later passes.
+            let count = b.binary_const(Max, count, 1);
+            let last = b.binary_const(Sub, count, 1);
+            let index = b.binary_const(Max, index, 0);
+            let index = b.binary(Min, index, last);
+            renames.add(b.kernel.regions[body].params[i], index);
+        }
+        for inst in b.kernel.regions[body].insts.clone() {
+            renames.apply_within(b.kernel, inst);
+            b.append(inst);
+        }
+        vec![]
+    });
+    b.effect(Op::For { count, init: vec![], body: steps });
+    Ok(Count::of(kernel, total))
+}
+
+/// The indices of tile `number`.
+fn coordinates(b: &mut Builder, number: Value, sizes: &[Value], band: u32) -> Vec<Value> {
+    // The loop runs only if every size is positive, but a division may be hoisted out of it.
+    let sizes: Vec<Value> = sizes.iter().map(|&size| b.binary_const(Max, size, 1)).collect();
+    let mut rest = number;
+    let mut indices = Vec::new();
+    for &size in sizes[1..].iter().rev() {
+        indices.push(b.binary(URem, rest, size));
+        rest = b.binary(UDiv, rest, size);
+    }
+    indices.push(rest);
+    indices.reverse();
+    if let ([.., row, column], &[.., rows, columns], 2..) = (&mut indices[..], &sizes[..], band) {
+        let inside = b.binary_const(URem, *row, band.cast_signed());
+        let top = b.binary(Sub, *row, inside);
+        let place = b.binary(Mul, inside, columns);
+        let place = b.binary(Add, place, *column);
+        let height = b.binary(Sub, rows, top);
+        let height = b.binary_const(Min, height, band.cast_signed());
+        let down = b.binary(URem, place, height);
+        (*row, *column) = (b.binary(Add, top, down), b.binary(UDiv, place, height));
+    }
+    indices
+}
+
+fn store_only_if(kernel: &mut Kernel, region: Region, condition: Value) {
+    rebuild_all(kernel, region, |b, inst| match b.kernel.insts[inst].op {
+        Op::Store(..) => b.when(condition, |b| b.append(inst)),
+        _ => b.append(inst),
+    });
+}

@@ -1,0 +1,115 @@
+//! The order of the passes.
+
+use crate::allocate::{SharedMemory, allocate_shared, block_warps, share_registers, shared_limit};
+use crate::assign_layouts::assign_layouts;
+use crate::bulk_stores::use_bulk_stores;
+use crate::context::Context;
+use crate::edit::tiles;
+use crate::expand_dots::expand_dots;
+use crate::fuse::fuse_products;
+use crate::lower_tiles::lower_tiles;
+use crate::order_accesses::order_accesses;
+use crate::place_waits::place_waits;
+use crate::simplify::simplify;
+use crate::split_roles::split_roles;
+use crate::stage_loads::stage_loads;
+use crate::{Gpu, Grid, Refusal, Schedule, Target};
+use tilewright_ir::{Facts, Kernel, MAX_DIM, Op, Ring, Role};
+
+/// A kernel at the scheduled level, with what launching it takes.
+#[derive(Clone, Debug)]
+pub struct Scheduled {
+    pub kernel: Kernel,
+    pub schedule: Schedule,
+    /// The computing role, then the producer if there is one.
+    pub roles: Vec<Role>,
+    pub warps: u32,
+    pub shared: SharedMemory,
+    pub grid: Grid,
+}
+
+/// The passes that every target shares. The result is still at the tile level.
+pub fn prepare(mut kernel: Kernel, _target: &Target, schedule: &Schedule) -> Result<Kernel, Refusal> {
+    simplify(&mut kernel);
+    fuse_products(&mut kernel);
+    if let Some((inst, counts, _)) = tiles(&kernel) {
+        let (facts, line) = (Facts::of(&kernel), kernel.insts[inst].line);
+        let least = counts.iter().fold(1i64, |product, &count| product.saturating_mul(facts.get(count).min.max(0)));
+        if least > MAX_DIM.into() {
+            return Err(Refusal::at(line, format!("`tiles` has {least} iterations; the limit is {MAX_DIM}")));
+        }
+        if schedule.band > 1 && counts.len() < 2 {
+            return Err(Refusal::at(line, "`band` must be 1 where `tiles` has only one axis"));
+        }
+    }
+    Ok(kernel)
+}
+
+/// Takes a prepared kernel to the scheduled level.
+pub fn schedule(kernel: Kernel, gpu: &Gpu, schedule: &Schedule) -> Result<Scheduled, Refusal> {
+    let cx = Context::new(gpu, schedule)?;
+    let (scheduled, _) = arrange(kernel, cx)?;
+    check_shared(&scheduled.shared, cx)?;
+    Ok(scheduled)
+}
+
+/// The most `stages` that fit with the rest of `schedule`; 1 for a kernel that stages nothing.
+pub fn most_stages(kernel: &Kernel, gpu: &Gpu, schedule: &Schedule) -> Result<u32, Refusal> {
+    let with_stages = |stages| {
+        let schedule = Schedule { stages, ..schedule.clone() };
+        arrange(kernel.clone(), Context::new(gpu, &schedule)?)
+    };
+    let cx = Context { gpu, schedule };
+    if let Ok((Scheduled { mut kernel, roles, .. }, inner_rings)) = with_stages(2) {
+        for stages in (2..=Context::MAX_STAGES).rev() {
+            for &ring in &inner_rings {
+                kernel.rings[ring].slots = stages;
+                kernel.buffers.values_mut().filter(|b| b.ring == Some(ring)).for_each(|b| b.slots = stages);
+            }
+            let buffers: u64 = kernel.buffers.values().map(|b| u64::from(b.slot_bytes()) * u64::from(b.slots)).sum();
+            if buffers <= shared_limit(cx).into() && check_shared(&allocate_shared(&mut kernel, cx, &roles), cx).is_ok()
+            {
+                return Ok(stages);
+            }
+        }
+    }
+    let (scheduled, _) = with_stages(1 + schedule.lag.min(1))?;
+    check_shared(&scheduled.shared, cx).map(|()| 1)
+}
+
+/// Also returns the rings whose depth is `stages`.
+fn arrange(mut kernel: Kernel, cx: Context) -> Result<(Scheduled, Vec<Ring>), Refusal> {
+    expand_dots(&mut kernel, cx)?;
+    order_accesses(&mut kernel);
+    let inner_rings = stage_loads(&mut kernel, cx)?;
+    place_waits(&mut kernel, cx)?;
+    let busy = lower_tiles(&mut kernel, cx)?;
+    simplify(&mut kernel);
+    let mut roles = split_roles(&mut kernel, cx)?;
+    for role in &roles {
+        assign_layouts(&mut kernel, cx, role);
+    }
+    use_bulk_stores(&mut kernel, cx, &roles[0]);
+    share_registers(&kernel, cx, &mut roles)?;
+    let shared = allocate_shared(&mut kernel, cx, &roles);
+    let only = kernel.regions[kernel.body].insts[0];
+    kernel.insts[only].op = Op::Roles(roles.clone());
+
+    let warps = block_warps(&roles);
+    // A ring carries on into the next tile, so its block stays. Other blocks are cheap, and balance the load.
+    let persistent = !kernel.rings.is_empty();
+    let resident = if persistent { cx.schedule.resident } else { cx.gpu.max_warps / warps };
+    let grid = Grid { cluster: kernel.cluster, busy, resident, persistent };
+    Ok((Scheduled { kernel, schedule: cx.schedule.clone(), roles, warps, shared, grid }, inner_rings))
+}
+
+fn check_shared(shared: &SharedMemory, cx: Context) -> Result<(), Refusal> {
+    let (bytes, limit) = (shared.bytes, shared_limit(cx));
+    if bytes <= limit {
+        return Ok(());
+    }
+    Err(Refusal::new(format!(
+        "the schedule needs {bytes} bytes of shared memory, and a block may have {limit}: use fewer `stages` or a \
+         smaller tile"
+    )))
+}
