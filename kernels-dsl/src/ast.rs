@@ -1,0 +1,246 @@
+//! The syntax tree. The parser builds it, and the checker fills in what each name means.
+//!
+//! Runs of operators, suffixes and `else if` are lists, so the tree is only as deep as the source is nested.
+
+use crate::builtin::Builtin;
+use crate::diagnostic::Loc;
+use crate::{ConstParam, TuneParam};
+use tilewright_ir::{BinaryOp, CompareOp, Elem, Scalar};
+
+#[derive(Clone)]
+pub struct Ident {
+    pub text: String,
+    pub loc: Loc,
+}
+
+#[derive(Default)]
+pub struct File {
+    /// Each with its default.
+    pub types: Vec<(Ident, Ident)>,
+    pub dynamic_dims: Vec<Ident>,
+    pub consts: Vec<(Ident, ConstParam)>,
+    pub tuning: Vec<(Ident, TuneParam)>,
+    pub functions: Vec<Function>,
+    /// Each with the types of its parameters.
+    pub kernels: Vec<(Function, Vec<ParamType>)>,
+}
+
+/// A `fn` or a `kernel`.
+pub struct Function {
+    pub name: Ident,
+    /// They are its first locals.
+    pub params: Vec<Ident>,
+    pub body: Block,
+    /// Its deepest nesting, apart from what it calls.
+    pub depth: u32,
+    /// How many locals it has. Set by the checker.
+    pub locals: usize,
+}
+
+pub struct ParamType {
+    pub optional: bool,
+    pub mutable: bool,
+    pub ty: TypeExpr,
+}
+
+pub struct TypeExpr {
+    pub loc: Loc,
+    pub shape: Option<Vec<Expr>>,
+    pub elem: Name,
+}
+
+pub struct Block {
+    pub loc: Loc,
+    pub stmts: Vec<Stmt>,
+    /// Its value.
+    pub tail: Option<Box<Expr>>,
+}
+
+pub enum Stmt {
+    Let(Box<Let>),
+    Assign(Box<Assign>),
+    For(Box<For>),
+    Expr(Expr),
+}
+
+pub struct Let {
+    pub mutable: bool,
+    pub pattern: Pattern,
+    pub ty: Option<TypeExpr>,
+    pub value: Expr,
+}
+
+/// One name, or several in parentheses. `_` is a name that nothing can refer to.
+pub struct Pattern {
+    pub loc: Loc,
+    pub names: Vec<Ident>,
+    /// The local of the first name; the others follow. Set by the checker.
+    pub first_local: usize,
+}
+
+pub struct Assign {
+    pub target: Expr,
+    /// The `+` of `+=`.
+    pub operator: Option<Operator>,
+    pub value: Expr,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LoopKind {
+    Tiles,
+    Range,
+    Unroll,
+}
+
+pub struct For {
+    /// The place of `tiles(..)`.
+    pub loc: Loc,
+    pub kind: LoopKind,
+    pub pattern: Pattern,
+    pub axes: Vec<Axis>,
+    pub body: Block,
+    /// The outer variables that the body assigns. Set by the checker.
+    pub assigned: Vec<usize>,
+}
+
+/// `from..to by step`.
+pub struct Axis {
+    pub from: Option<Expr>,
+    pub to: Expr,
+    pub step: Option<Expr>,
+}
+
+pub struct Expr {
+    pub loc: Loc,
+    pub kind: ExprKind,
+}
+
+pub enum ExprKind {
+    Literal(Scalar),
+    Text(String),
+    Name(Name),
+    /// `(a, b)` or `[a, b]`.
+    Tuple(Vec<Expr>),
+    Negate(Box<Expr>),
+    Not(Box<Expr>),
+    /// Operators that apply from left to right.
+    Chain(Box<Expr>, Vec<(Operator, Expr)>),
+    Postfix(Box<Expr>, Vec<Suffix>),
+    Call(Box<CallExpr>),
+    If(Box<If>),
+}
+
+pub struct Name {
+    pub ident: Ident,
+    pub meaning: Meaning,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Meaning {
+    /// Until the checker has run.
+    Unknown,
+    Local(usize),
+    Constant(Scalar),
+    Elem(Elem),
+    TypeParam,
+    DynamicDim,
+    StaticDim,
+    Const,
+    Tuning,
+    Function(usize),
+    Prelude(usize),
+    Builtin(Builtin),
+    Kernel,
+}
+
+#[derive(Clone, Copy)]
+pub struct Operator {
+    pub symbol: &'static str,
+    pub kind: OperatorKind,
+    pub loc: Loc,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OperatorKind {
+    Arithmetic(BinaryOp),
+    /// `&&` and `||`.
+    Logic(BinaryOp),
+    Compare(CompareOp),
+    /// `>` and `>=`, which are `<` and `<=` of the swapped operands.
+    Reversed(CompareOp),
+    Dot,
+}
+
+pub struct Suffix {
+    /// With all that it applies to.
+    pub loc: Loc,
+    pub kind: SuffixKind,
+}
+
+pub enum SuffixKind {
+    Index(Vec<Subscript>),
+    Transpose,
+    Start,
+}
+
+pub enum Subscript {
+    /// `:`
+    All(Loc),
+    /// `None`
+    NewAxis(Loc),
+    Expr(Expr),
+}
+
+pub struct CallExpr {
+    pub callee: Name,
+    pub args: Vec<Expr>,
+    /// How deeply it is nested in its function.
+    pub depth: u32,
+}
+
+pub struct If {
+    /// Conditions and their blocks.
+    pub arms: Vec<(Expr, Block)>,
+    pub otherwise: Option<Block>,
+    /// The outer variables that it assigns. Set by the checker.
+    pub assigned: Vec<usize>,
+}
+
+impl Stmt {
+    pub fn loc(&self) -> Loc {
+        match self {
+            Stmt::Let(node) => node.pattern.loc,
+            Stmt::Assign(node) => node.target.loc.to(node.value.loc),
+            Stmt::For(node) => node.loc,
+            Stmt::Expr(expr) => expr.loc,
+        }
+    }
+}
+
+impl Block {
+    /// Makes the last expression a statement like the others.
+    pub fn discard_tail(&mut self) {
+        self.stmts.extend(self.tail.take().map(|tail| Stmt::Expr(*tail)));
+    }
+
+    pub fn has_tiles(&self) -> bool {
+        self.stmts.iter().any(|stmt| matches!(stmt, Stmt::For(node) if node.kind == LoopKind::Tiles))
+    }
+}
+
+impl Subscript {
+    pub fn loc(&self) -> Loc {
+        match self {
+            Subscript::All(loc) | Subscript::NewAxis(loc) | Subscript::Expr(Expr { loc, .. }) => *loc,
+        }
+    }
+}
+
+impl Expr {
+    /// The `x` and the subscripts of `x[..]`.
+    pub fn as_index(&self) -> Option<(&Expr, &[Subscript])> {
+        let ExprKind::Postfix(base, suffixes) = &self.kind else { return None };
+        let [Suffix { kind: SuffixKind::Index(subscripts), .. }] = &suffixes[..] else { return None };
+        Some((base, subscripts))
+    }
+}

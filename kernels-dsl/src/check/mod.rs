@@ -1,0 +1,37 @@
+//! All that can be checked without sizes or types: names, argument counts, the form of a kernel, and recursion.
+//! It covers every branch, taken or not, and leaves a tree in which each name has its meaning.
+
+mod body;
+mod calls;
+mod globals;
+mod signature;
+
+use crate::Signature;
+use crate::ast::{File, Function};
+use crate::diagnostic::Result;
+use globals::Globals;
+
+pub struct Program {
+    pub functions: Vec<Function>,
+    pub kernels: Vec<Function>,
+    /// One for each kernel.
+    pub signatures: Vec<Signature>,
+    globals: Globals,
+}
+
+/// `prelude` is `None` for the prelude itself.
+pub fn check(mut file: File, prelude: Option<&Program>) -> Result<Program> {
+    let globals = Globals::collect(&file, prelude.map(|prelude| &prelude.globals))?;
+    let functions = file.functions.iter_mut().map(|function| body::check_function(function, &globals));
+    let function_uses = functions.collect::<Result<Vec<_>>>()?;
+    let mut graph = calls::Graph::new(&file.functions, &function_uses)?;
+    let (mut kernels, mut signatures) = (Vec::new(), Vec::new());
+    for (mut kernel, types) in std::mem::take(&mut file.kernels) {
+        let signature = signature::parameters(&kernel, &types, &globals)?;
+        let uses = body::check_kernel(&mut kernel, &globals)?;
+        let used = graph.globals_used(&kernel, &uses)?;
+        signatures.push(signature::complete(signature, &kernel, used, &file, &globals)?);
+        kernels.push(kernel);
+    }
+    Ok(Program { functions: file.functions, kernels, signatures, globals })
+}

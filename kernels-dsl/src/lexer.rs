@@ -1,0 +1,104 @@
+//! Text to tokens. A line end is a token only where it can end a statement: not inside `( )` or `[ ]`.
+
+use crate::Diagnostic;
+use crate::diagnostic::{Loc, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Name,
+    Number,
+    /// With its quotes.
+    Text,
+    /// A keyword, an operator or punctuation.
+    Fixed,
+    LineEnd,
+    FileEnd,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Token<'s> {
+    pub kind: Kind,
+    pub text: &'s str,
+    pub loc: Loc,
+}
+
+const KEYWORDS: [&str; 17] = [
+    "None", "by", "const", "dyn", "else", "false", "fn", "for", "if", "in", "kernel", "let", "mut", "true", "tune",
+    "type", "var",
+];
+
+/// Longest first.
+const SYMBOLS: [&str; 44] = [
+    "<<=", ">>=", "..", "==", "!=", "<=", ">=", "&&", "||", "<<", ">>", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=",
+    "+", "-", "*", "/", "%", "@", "&", "|", "^", "!", "<", ">", "=", "(", ")", "[", "]", "{", "}", ",", ";", ":", "?",
+    ".", "_",
+];
+
+/// The last token is `FileEnd`.
+pub fn lex(source: &str) -> Result<Vec<Token<'_>>> {
+    let mut tokens: Vec<Token> = Vec::new();
+    let mut open = Vec::new();
+    let (mut start, mut line) = (0, 1);
+    while let Some(first) = source[start..].chars().next() {
+        let rest = &source[start..];
+        let loc = |len: usize| Loc { start: start as u32, end: (start + len) as u32, line };
+        let (kind, len) = match first {
+            '\n' => (matches!(open.last(), None | Some(&"{")).then_some(Kind::LineEnd), 1),
+            _ if first.is_whitespace() => (None, first.len_utf8()),
+            _ if rest.starts_with("//") => (None, rest.find('\n').unwrap_or(rest.len())),
+            _ if rest.starts_with("/*") || first == '#' => {
+                return Err(Diagnostic::at(loc(1), "a comment starts with `//`"));
+            }
+            '"' => match rest[1..].find(['"', '\n']).filter(|&end| rest[1 + end..].starts_with('"')) {
+                Some(end) => (Some(Kind::Text), end + 2),
+                None => return Err(Diagnostic::at(loc(1), "this string has no closing `\"` on its line")),
+            },
+            '0'..='9' => (Some(Kind::Number), number_len(rest)),
+            _ if word_len(rest) > usize::from(first == '_') => {
+                let word = &rest[..word_len(rest)];
+                (Some(if KEYWORDS.contains(&word) { Kind::Fixed } else { Kind::Name }), word.len())
+            }
+            _ => match SYMBOLS.into_iter().find(|symbol| symbol.starts_with(first) && rest.starts_with(symbol)) {
+                Some(symbol) => (Some(Kind::Fixed), symbol.len()),
+                None => {
+                    let message = format!("unexpected character `{}`", first.escape_debug());
+                    return Err(Diagnostic::at(loc(first.len_utf8()), message));
+                }
+            },
+        };
+        let text = &rest[..len];
+        match text {
+            "(" | "[" | "{" => open.push(text),
+            ")" | "]" | "}" => drop(open.pop()),
+            _ => {}
+        }
+        let repeated = kind == Some(Kind::LineEnd) && tokens.last().is_none_or(|last| last.kind == Kind::LineEnd);
+        tokens.extend(kind.filter(|_| !repeated).map(|kind| Token { kind, text, loc: loc(len) }));
+        line += u32::from(first == '\n');
+        start += len;
+    }
+    // A caret just after the last word says more than one on an empty last line.
+    let last = tokens.iter().rfind(|token| token.kind != Kind::LineEnd);
+    let loc = last.map_or(Loc { line: 1, ..Loc::default() }, |token| Loc { start: token.loc.end, ..token.loc });
+    tokens.push(Token { kind: Kind::FileEnd, text: "", loc });
+    Ok(tokens)
+}
+
+fn word_len(text: &str) -> usize {
+    text.bytes().take_while(|byte| byte.is_ascii_alphanumeric() || *byte == b'_').count()
+}
+
+/// Takes in any letters that follow, so that `1f` is one bad number. Leaves the dots of `0..n`.
+fn number_len(text: &str) -> usize {
+    let mut len = word_len(text);
+    if text.starts_with("0x") {
+        return len;
+    }
+    if text[len..].starts_with('.') && !text[len..].starts_with("..") {
+        len += 1 + word_len(&text[len + 1..]);
+    }
+    if text[..len].ends_with(['e', 'E']) && text[len..].starts_with(['+', '-']) {
+        len += 1 + word_len(&text[len + 1..]);
+    }
+    len
+}

@@ -1,0 +1,37 @@
+//! The `.tile` files that are part of the binary. Each is parsed when it is first asked for.
+
+use crate::check::{Program, check};
+use crate::{Module, parser};
+use std::sync::{LazyLock, OnceLock};
+
+/// The functions and constants that every file can use.
+pub const PRELUDE: &str = include_str!("../kernels/prelude.tile");
+
+const FILES: [(&str, &str); 5] = [
+    ("attention", include_str!("../kernels/attention.tile")),
+    ("gemm", include_str!("../kernels/gemm.tile")),
+    ("layers", include_str!("../kernels/layers.tile")),
+    ("moe", include_str!("../kernels/moe.tile")),
+    ("route", include_str!("../kernels/route.tile")),
+];
+
+/// What [`module`] takes.
+pub fn names() -> impl Iterator<Item = &'static str> {
+    FILES.into_iter().map(|(name, _)| name)
+}
+
+/// The library file `name.tile`, if there is one.
+pub fn module(name: &str) -> Option<&'static Module> {
+    static MODULES: [OnceLock<Module>; FILES.len()] = [const { OnceLock::new() }; FILES.len()];
+    let index = names().position(|own| own == name)?;
+    let parse = || Module::parse(&format!("{name}.tile"), FILES[index].1);
+    Some(MODULES[index].get_or_init(|| parse().unwrap_or_else(|error| panic!("the library is broken: {error}"))))
+}
+
+pub(crate) fn prelude() -> &'static Program {
+    static PROGRAM: LazyLock<Program> = LazyLock::new(|| {
+        let program = parser::parse(PRELUDE).and_then(|file| check(file, None));
+        program.unwrap_or_else(|error| panic!("the prelude is broken: {error}"))
+    });
+    &PROGRAM
+}

@@ -1,0 +1,183 @@
+//! Operators and conversions. Widening is implicit and narrowing never is; constants are folded as the IR defines.
+
+use super::Lowering;
+use super::shape::{check_shape, common_shape};
+use super::value::{Num, Operand};
+use crate::Diagnostic;
+use crate::ast::{Operator, OperatorKind};
+use crate::diagnostic::{Loc, Result};
+use tilewright_ir::{BinaryOp, Elem, Op, Scalar, Type, UnaryOp};
+
+/// The type that arithmetic on these is done in.
+pub(super) fn widened(elems: &[Elem]) -> Elem {
+    if elems.iter().any(|elem| elem.is_float()) { Elem::F32 } else { Elem::I32 }
+}
+
+/// Whether a number in the source has the same value as an `elem`.
+fn is_exact(num: Num, elem: Elem) -> bool {
+    let Num::Const(scalar) = num else { return false };
+    let same_kind = elem.is_float() || (elem == Elem::U8 && scalar.elem == Elem::I32);
+    same_kind && matches!(scalar.elem, Elem::I32 | Elem::F32) && scalar.cast(elem).cast(scalar.elem) == scalar
+}
+
+/// Whether a number in the source rounds to an `elem`, and does not overflow it.
+fn rounds_to(scalar: Scalar, elem: Elem) -> bool {
+    elem.is_float() && matches!(scalar.elem, Elem::I32 | Elem::F32) && scalar.cast(elem).to_f32().is_finite()
+}
+
+impl Lowering<'_> {
+    pub(super) fn cast(&mut self, num: Num, elem: Elem) -> Num {
+        match num {
+            Num::Const(scalar) => Num::Const(scalar.cast(elem)),
+            Num::Value(value) => Num::Value(self.emit().cast(value, elem)),
+        }
+    }
+
+    /// Casts, and then broadcasts.
+    pub(super) fn convert(&mut self, num: Num, ty: &Type) -> Num {
+        let num = self.cast(num, ty.elem);
+        self.broadcast(num, &ty.shape)
+    }
+
+    /// Makes `from` fit a variable or a view of type `ty`. `cast` is how the source would spell its element type.
+    pub(super) fn coerce(&mut self, from: Operand, ty: &Type, cast: &str, place: Loc) -> Result<Num> {
+        let own = self.ty(from.num);
+        let widens = own.elem == ty.elem || ty.elem == Elem::F32 || (ty.elem == Elem::I32 && !own.elem.is_float());
+        let adapts =
+            is_exact(from.num, ty.elem) || matches!(from.num, Num::Const(scalar) if rounds_to(scalar, ty.elem));
+        let help = if common_shape(&own.shape, &ty.shape).is_none_or(|shape| shape != ty.shape) {
+            if ty.is_scalar() {
+                "a variable keeps its first shape; declare one as `var x: [BM, BN] f32 = 0`, or reduce with `sum(x, 0)`"
+                    .to_owned()
+            } else {
+                "shapes line up at their last axes, and only an axis that is missing or 1 long is repeated".to_owned()
+            }
+        } else if widens || adapts {
+            return Ok(self.convert(from.num, ty));
+        } else {
+            format!("a conversion that can lose something is written out: `{cast}(...)`")
+        };
+        let error = Diagnostic::at(from.loc, format!("expected `{ty}`, found `{own}`"));
+        Err(error.also(place, format!("this is `{ty}`")).help(help))
+    }
+
+    /// The element type that can hold either `a` or `b`. A constant takes the other's type if that leaves it exact.
+    pub(super) fn either_elem(&self, a: Num, b: Num) -> Elem {
+        let (first, second) = (self.elem(a), self.elem(b));
+        if first == second || is_exact(b, first) {
+            first
+        } else if is_exact(a, second) {
+            second
+        } else {
+            widened(&[first, second])
+        }
+    }
+
+    pub(super) fn unary(&mut self, op: UnaryOp, num: Num) -> Num {
+        let elem = match op {
+            UnaryOp::Neg | UnaryOp::Abs => widened(&[self.elem(num)]),
+            _ => Elem::F32,
+        };
+        match self.cast(num, elem) {
+            Num::Const(scalar) => Num::Const(scalar.unary(op)),
+            Num::Value(value) => Num::Value(self.emit().unary(op, value)),
+        }
+    }
+
+    /// On operands of one element type, which `op` accepts. `b` broadcasts to `a`.
+    pub(super) fn apply(&mut self, op: BinaryOp, a: Num, b: Num) -> Num {
+        match (op, a, b) {
+            (_, Num::Const(a), Num::Const(b)) => Num::Const(a.binary(op, b)),
+            (BinaryOp::Add | BinaryOp::Sub, _, _) if b == Num::of(0) => a,
+            _ => {
+                let b = self.broadcast(b, &self.ty(a).shape);
+                let (a, b) = (self.value(a), self.value(b));
+                Num::Value(self.emit().binary(op, a, b))
+            }
+        }
+    }
+
+    /// `(a + b - 1) / b`, on operands as for [`Self::apply`].
+    pub(super) fn cdiv(&mut self, a: Num, b: Num) -> Num {
+        let less = self.apply(BinaryOp::Sub, b, Num::of(1));
+        let padded = self.apply(BinaryOp::Add, a, less);
+        self.apply(BinaryOp::Div, padded, b)
+    }
+
+    /// Brings two operands to one shape and the type `elem`.
+    pub(super) fn align(&mut self, a: Operand, b: Operand, elem: Elem, loc: Loc) -> Result<(Num, Num)> {
+        let ty = Type { elem, shape: self.joint_shape(&[a, b], loc)? };
+        Ok((self.convert(a.num, &ty), self.convert(b.num, &ty)))
+    }
+
+    pub(super) fn binary(&mut self, operator: Operator, a: Operand, b: Operand) -> Result<Num> {
+        let Operator { symbol, kind, loc } = operator;
+        self.at(loc);
+        let elems = [self.elem(a.num), self.elem(b.num)];
+        let refuse = |wants: &str| self.with_types(Diagnostic::at(loc, format!("`{symbol}` takes {wants}")), &[a, b]);
+        match kind {
+            OperatorKind::Dot => self.dot(a, b, loc),
+            OperatorKind::Logic(op) | OperatorKind::Arithmetic(op) => {
+                let logical = elems == [Elem::Bool; 2] && op.accepts(Elem::Bool);
+                let elem = if logical { Elem::Bool } else { widened(&elems) };
+                if kind == OperatorKind::Logic(op) && !logical {
+                    return Err(refuse("`bool`s").help("compare a number first, as in `x != 0`"));
+                }
+                if !op.accepts(elem) {
+                    return Err(refuse("integers"));
+                }
+                let (a, b) = self.align(a, b, elem, loc)?;
+                Ok(self.apply(op, a, b))
+            }
+            OperatorKind::Compare(op) | OperatorKind::Reversed(op) => {
+                let (a, b) = self.align(a, b, widened(&elems), loc)?;
+                Ok(match if kind == OperatorKind::Reversed(op) { (b, a) } else { (a, b) } {
+                    (Num::Const(a), Num::Const(b)) => Num::Const(a.compare(op, b)),
+                    (a, b) => {
+                        let (a, b) = (self.value(a), self.value(b));
+                        Num::Value(self.emit().compare(op, a, b))
+                    }
+                })
+            }
+        }
+    }
+
+    fn dot(&mut self, a: Operand, b: Operand, loc: Loc) -> Result<Num> {
+        let (left, right) = (self.ty(a.num), self.ty(b.num));
+        let refuse = |message: String| self.with_types(Diagnostic::at(loc, message), &[a, b]);
+        let (&[rows, inner], &[other_inner, columns]) = (&left.shape[..], &right.shape[..]) else {
+            return Err(refuse("`@` takes two tiles of 2 axes".to_owned()));
+        };
+        if inner != other_inner {
+            let error = refuse(format!("`@` takes [M, K] and [K, N], but K is {inner} and {other_inner} here"));
+            return Err(if inner == columns { error.help("transpose the right side with `.T`") } else { error });
+        }
+        if left.elem != right.elem || !left.elem.is_float() {
+            let error = refuse("`@` takes one float type on both sides".to_owned());
+            return Err(error.help("cast a side, as in `bf16(x)`; the sums are `f32` whatever the type"));
+        }
+        let shape = [rows, columns];
+        check_shape(&shape, loc)?;
+        let (a, b, acc) = (self.value(a.num), self.value(b.num), self.emit().splat(0.0, &shape));
+        Ok(Num::Value(self.emit().value(Op::Dot { a, b, acc }, Type::tile(Elem::F32, &shape))))
+    }
+
+    pub(super) fn select(&mut self, condition: Operand, a: Operand, b: Operand, loc: Loc) -> Result<Num> {
+        self.require_bool(condition)?;
+        let ty = Type { elem: self.either_elem(a.num, b.num), shape: self.joint_shape(&[condition, a, b], loc)? };
+        if let Num::Const(known) = condition.num {
+            return Ok(self.convert(if known.to_bool() { a.num } else { b.num }, &ty));
+        }
+        let nums = [self.broadcast(condition.num, &ty.shape), self.convert(a.num, &ty), self.convert(b.num, &ty)];
+        let [condition, a, b] = nums.map(|num| self.value(num));
+        Ok(Num::Value(self.emit().select(condition, a, b)))
+    }
+
+    pub(super) fn require_bool(&self, operand: Operand) -> Result<()> {
+        if self.elem(operand.num) == Elem::Bool {
+            return Ok(());
+        }
+        let error = Diagnostic::at(operand.loc, format!("expected `bool`, found `{}`", self.ty(operand.num)));
+        Err(error.help("compare a number first, as in `x != 0`"))
+    }
+}

@@ -1,0 +1,175 @@
+//! Calls: casts, built-in functions and inlining. The checker has seen to the number of arguments.
+
+use super::Lowering;
+use super::arithmetic::widened;
+use super::value::{Num, Operand, Span, Val};
+use crate::ast::{CallExpr, Function, Meaning};
+use crate::builtin::Builtin;
+use crate::diagnostic::{Loc, Result};
+use crate::{Diagnostic, library};
+use tilewright_ir::{BinaryOp, Elem, Op, ReduceOp, Scalar};
+
+/// An argument, and its place.
+type Argument<'a> = (Val<'a>, Loc);
+
+impl<'a> Lowering<'a> {
+    pub(super) fn call(&mut self, call: &'a CallExpr, loc: Loc) -> Result<Val<'a>> {
+        if call.callee.meaning == Meaning::Builtin(Builtin::AtomicAdd) {
+            return self.atomic_add(&call.args[0], &call.args[1]).map(Val::Num);
+        }
+        let mut args = Vec::new();
+        for arg in &call.args {
+            args.push((self.expr(arg)?, arg.loc));
+        }
+        self.at(loc);
+        match call.callee.meaning {
+            Meaning::Function(index) if self.in_prelude => self.inline(&library::prelude().functions[index], args),
+            Meaning::Function(index) => {
+                self.inline(&self.program.functions[index], args).map_err(|error| error.also(loc, "in this call"))
+            }
+            Meaning::Prelude(index) => self.inline_prelude(&library::prelude().functions[index], args, loc),
+            Meaning::Builtin(builtin) => self.builtin(builtin, &args, loc),
+            _ => self.cast_call(call, &args[0]),
+        }
+    }
+
+    fn inline(&mut self, function: &'a Function, args: Vec<Argument<'a>>) -> Result<Val<'a>> {
+        self.spend(function.locals, function.name.loc)?;
+        let mut locals: Vec<_> = args.into_iter().map(|(val, _)| val).collect();
+        locals.resize(function.locals, Val::Nothing);
+        let outer = std::mem::replace(&mut self.locals, locals);
+        let result = self.block(&function.body);
+        self.locals = outer;
+        result
+    }
+
+    /// The user cannot see the prelude, so its errors are reported at the call.
+    fn inline_prelude(&mut self, function: &'a Function, args: Vec<Argument<'a>>, loc: Loc) -> Result<Val<'a>> {
+        args.iter().try_for_each(|arg| self.number(arg).map(drop))?;
+        self.in_prelude = true;
+        let result = self.inline(function, args);
+        self.in_prelude = false;
+        result.map_err(|error| error.moved_to(loc).label(format!("in this call of `{}`", function.name.text)))
+    }
+
+    fn cast_call(&mut self, call: &CallExpr, arg: &Argument) -> Result<Val<'a>> {
+        match self.name(&call.callee)? {
+            Val::Type(elem) => Ok(Val::Num(self.cast(self.number(arg)?.num, elem))),
+            other => Err(self.expected("a function or a type", &other, call.callee.ident.loc)),
+        }
+    }
+
+    fn number(&self, (val, loc): &Argument) -> Result<Operand> {
+        self.operand_of(val, *loc)
+    }
+
+    fn list<T>(&self, (val, loc): &Argument, item: impl Fn(&Val, Loc) -> Result<T>) -> Result<Vec<T>> {
+        let Val::Tuple(items) = val else { return Err(self.expected("a list such as `[2, 4]`", val, *loc)) };
+        items.iter().map(|val| item(val, *loc)).collect()
+    }
+
+    fn builtin(&mut self, builtin: Builtin, args: &[Argument], loc: Loc) -> Result<Val<'a>> {
+        let (first, first_loc) = (&args[0].0, args[0].1);
+        let num = match (builtin, first) {
+            (Builtin::Span, _) => return self.span(args).map(Val::Span),
+            (Builtin::StaticAssert, _) => return self.static_assert(args).map(|()| Val::Nothing),
+            (Builtin::Has, Val::Tensor(param)) => Num::of(self.tensors[*param].is_some()),
+            (Builtin::Has, _) => return Err(self.expected("a tensor", first, first_loc)),
+            (Builtin::Positions, Val::Span(span)) => {
+                let offsets = Num::Value(self.emit().iota(span.len));
+                self.apply(BinaryOp::Add, offsets, span.start)
+            }
+            (Builtin::Positions, _) => return Err(self.expected("a span", first, first_loc)),
+            (Builtin::Iota, _) => {
+                let len = self.length(first, first_loc)?;
+                Num::Value(self.emit().iota(len))
+            }
+            _ => self.numeric(builtin, self.number(&args[0])?, &args[1..], loc)?,
+        };
+        Ok(Val::Num(num))
+    }
+
+    /// The built-in functions whose first argument, `x`, is a number or a tile.
+    fn numeric(&mut self, builtin: Builtin, x: Operand, rest: &[Argument], loc: Loc) -> Result<Num> {
+        let ty = self.ty(x.num);
+        let rank = ty.shape.len();
+        match builtin {
+            Builtin::Unary(op) => Ok(self.unary(op, x.num)),
+            Builtin::Binary(_) | Builtin::Cdiv => {
+                let y = self.number(&rest[0])?;
+                let elem = widened(&[ty.elem, self.elem(y.num)]);
+                let (a, b) = self.align(x, y, elem, loc)?;
+                match builtin {
+                    Builtin::Binary(op) => Ok(self.apply(op, a, b)),
+                    _ if elem == Elem::I32 => Ok(self.cdiv(a, b)),
+                    _ => Err(Diagnostic::at(loc, "`cdiv` takes integers")),
+                }
+            }
+            Builtin::Where => self.select(x, self.number(&rest[0])?, self.number(&rest[1])?, loc),
+            Builtin::Bitcast => self.bitcast(x, &rest[0]),
+            Builtin::Reshape => self.reshape(x, &self.list(&rest[0], |val, loc| self.length(val, loc))?, loc),
+            Builtin::Transpose => self.transpose(x, &self.list(&rest[0], |val, loc| self.axis(val, rank, loc))?, loc),
+            Builtin::Expand => {
+                let (axis, mut shape) = (self.axis(&rest[0].0, rank + 1, rest[0].1)?, ty.shape);
+                shape.insert(axis, 1);
+                Ok(self.spread(x.num, (0..=rank).filter(|&other| other != axis).collect(), &shape))
+            }
+            _ => self.along_axis(builtin, x, &rest[0]),
+        }
+    }
+
+    fn along_axis(&mut self, builtin: Builtin, x: Operand, (axis, loc): &Argument) -> Result<Num> {
+        let ty = self.ty(x.num);
+        let axis = self.axis(axis, ty.shape.len(), *loc).map_err(|error| match builtin {
+            Builtin::Reduce(ReduceOp::Min | ReduceOp::Max) => {
+                error.help("`max(x, axis)` and `min` reduce a tile; `maximum(a, b)` and `minimum` compare two values")
+            }
+            _ => error,
+        })?;
+        if builtin == Builtin::Indices {
+            let positions = Num::Value(self.emit().iota(ty.shape[axis]));
+            return Ok(self.spread(positions, vec![axis], &ty.shape));
+        }
+        let ty = ty.with_elem(widened(&[ty.elem]));
+        let wide = self.cast(x.num, ty.elem);
+        let value = self.value(wide);
+        Ok(Num::Value(match builtin {
+            Builtin::Reduce(op) => self.emit().reduce(op, value, axis),
+            _ => self.emit().value(Op::Scan { value, axis }, ty),
+        }))
+    }
+
+    fn bitcast(&mut self, x: Operand, (to, loc): &Argument) -> Result<Num> {
+        let &Val::Type(elem) = to else { return Err(self.expected("a type", to, *loc)) };
+        let ty = self.ty(x.num);
+        if ty.elem.bytes() != elem.bytes() || [ty.elem, elem].contains(&Elem::Bool) {
+            let message = format!("`{}` and `{elem}` do not have the same number of bits", ty.elem);
+            return Err(self.with_types(Diagnostic::at(*loc, message), &[x]));
+        }
+        Ok(match x.num {
+            _ if ty.elem == elem => x.num,
+            Num::Const(scalar) => Num::Const(Scalar { elem, ..scalar }),
+            Num::Value(value) => Num::Value(self.emit().value(Op::Bitcast(value), ty.with_elem(elem))),
+        })
+    }
+
+    fn span(&mut self, args: &[Argument]) -> Result<Span> {
+        let (start, len) = (self.integer(&args[0].0, args[0].1)?, self.length(&args[1].0, args[1].1)?);
+        Ok(Span { start, len, end: args.get(2).map(|(end, loc)| self.integer(end, *loc)).transpose()? })
+    }
+
+    fn static_assert(&self, args: &[Argument]) -> Result<()> {
+        let ((condition, loc), (message, message_loc)) = (&args[0], &args[1]);
+        let Val::Text(message) = message else { return Err(self.expected("a string", message, *message_loc)) };
+        match condition {
+            Val::Num(num) if *num == Num::of(true) => Ok(()),
+            Val::Num(num) if *num == Num::of(false) => {
+                let tuning = self.signature.tuning.iter().filter_map(|param| self.params.get_key_value(&param.name));
+                let values = tuning.fold(self.bindings.clone(), |values, (name, &value)| values.with(name, value));
+                let error = Diagnostic::at(*loc, *message).label("this is false");
+                Err(if values.constants.is_empty() { error } else { error.help(format!("here {values}")) })
+            }
+            _ => Err(self.expected("a `bool` that is known at compile time", condition, *loc)),
+        }
+    }
+}

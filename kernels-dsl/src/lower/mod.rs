@@ -1,0 +1,151 @@
+//! Runs a checked kernel at compile time, and emits tile-level IR for all that is not known until run time.
+//!
+//! Types and shapes are checked here, since they depend on the bindings. Calls are inlined, `unroll` is expanded, a
+//! branch on a constant is decided, and variables become SSA values. What comes out passes the IR's verifier.
+
+mod arithmetic;
+mod branch;
+mod call;
+mod expr;
+mod shape;
+mod stmt;
+mod value;
+mod view;
+
+use crate::ast::Function;
+use crate::check::Program;
+use crate::diagnostic::{Loc, Result};
+use crate::{Bindings, Diagnostic, Signature, Size, TensorParam};
+use std::collections::BTreeMap;
+use tilewright_ir::{Arg, ArgData, Builder, Dim, Elem, Kernel, Line, Op, Region, Tensor, TensorData};
+use value::{Num, Val};
+
+/// Inlining and unrolling can grow a short source without bound. These stop it within a moment.
+const MAX_INSTRUCTIONS: usize = 1 << 16;
+const MAX_STEPS: usize = 1 << 20;
+
+struct Lowering<'a> {
+    program: &'a Program,
+    signature: &'a Signature,
+    bindings: &'a Bindings,
+    params: &'a BTreeMap<String, u32>,
+    /// For each tensor of the signature, unless it is absent.
+    tensors: Vec<Option<Tensor>>,
+    kernel: Kernel,
+    /// Where instructions go, how many regions are around that, and the line that they get.
+    region: Region,
+    region_depth: u32,
+    line: Line,
+    /// Those of the function that is being inlined.
+    locals: Vec<Val<'a>>,
+    in_prelude: bool,
+    steps: usize,
+}
+
+pub fn lower(program: &Program, index: usize, bindings: &Bindings, params: &BTreeMap<String, u32>) -> Result<Kernel> {
+    let (function, signature) = (&program.kernels[index], &program.signatures[index]);
+    let kernel = Kernel::new(&signature.name);
+    let mut lowering = Lowering {
+        program,
+        signature,
+        bindings: &signature.resolve(bindings)?,
+        params,
+        tensors: Vec::new(),
+        region: kernel.body,
+        region_depth: 0,
+        line: Line(function.name.loc.line),
+        kernel,
+        locals: vec![Val::Nothing; function.locals],
+        in_prelude: false,
+        steps: 0,
+    };
+    lowering.parameters(function)?;
+    lowering.body(function)?;
+    Ok(lowering.kernel)
+}
+
+impl<'a> Lowering<'a> {
+    fn parameters(&mut self, function: &Function) -> Result<()> {
+        let signature = self.signature;
+        let local = |name: &str| function.params.iter().take_while(|param| param.text != name).count();
+        for (index, param) in signature.tensors.iter().enumerate() {
+            let local = local(&param.name);
+            let present = !param.optional || self.bindings.present.contains(&param.name);
+            let tensor = present.then(|| self.declare_tensor(param)).transpose();
+            self.tensors.push(tensor.map_err(|error| error.moved_to(function.params[local].loc))?);
+            self.locals[local] = Val::Tensor(index);
+        }
+        for param in &signature.scalars {
+            let arg = self.kernel.args.push(ArgData { name: param.name.clone(), elem: param.elem, is_dim: false });
+            self.locals[local(&param.name)] = Val::Num(Num::Value(self.emit().arg(arg)));
+        }
+        Ok(())
+    }
+
+    fn declare_tensor(&mut self, param: &TensorParam) -> Result<Tensor> {
+        let dims = param.dims.iter().map(|size| match size {
+            Size::Dynamic(name) => Ok(Dim::Dynamic(self.dynamic_dim(name))),
+            _ => self.signature.static_size(self.bindings, size).map(Dim::Static),
+        });
+        let dims = dims.collect::<Result<_>>()?;
+        let elem = self.signature.elem(self.bindings, &param.elem)?;
+        Ok(self.kernel.tensors.push(TensorData { name: param.name.clone(), elem, dims, mutable: param.mutable }))
+    }
+
+    /// A dimension becomes an argument when it is first needed.
+    fn dynamic_dim(&mut self, name: &str) -> Arg {
+        let args = &mut self.kernel.args;
+        let known = args.iter().find(|(_, arg)| arg.name == name).map(|(arg, _)| arg);
+        known.unwrap_or_else(|| args.push(ArgData { name: name.to_owned(), elem: Elem::I32, is_dim: true }))
+    }
+
+    fn body(&mut self, function: &'a Function) -> Result<()> {
+        if function.body.has_tiles() {
+            return self.block(&function.body).map(drop);
+        }
+        let (loc, counts) = (function.name.loc, vec![self.emit().constant(1)]);
+        let body = self.kernel.new_region(&[tilewright_ir::Type::scalar(Elem::I32)]);
+        self.inside(body, loc, |this| this.block(&function.body))?;
+        self.at(loc).effect(Op::Tiles { counts, body });
+        Ok(())
+    }
+
+    fn emit(&mut self) -> Builder<'_> {
+        Builder { kernel: &mut self.kernel, region: self.region, line: self.line }
+    }
+
+    /// Emits for the source at `loc`, from now on. Code from the prelude keeps the line of its caller.
+    fn at(&mut self, loc: Loc) -> Builder<'_> {
+        if !self.in_prelude {
+            self.line = Line(loc.line);
+        }
+        self.emit()
+    }
+
+    fn inside<T>(&mut self, region: Region, loc: Loc, fill: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        if self.region_depth == crate::MAX_NESTING {
+            let message = format!("more than {} levels of nesting, counting each `else if`", crate::MAX_NESTING);
+            return Err(Diagnostic::at(loc, message));
+        }
+        let outer = std::mem::replace(&mut self.region, region);
+        self.region_depth += 1;
+        let result = fill(self);
+        self.region_depth -= 1;
+        self.region = outer;
+        result
+    }
+
+    /// Accounts for work done at compile time.
+    fn spend(&mut self, steps: usize, loc: Loc) -> Result<()> {
+        self.steps += steps;
+        let limit = if self.kernel.insts.len() > MAX_INSTRUCTIONS {
+            format!("has more than {MAX_INSTRUCTIONS} instructions")
+        } else if self.steps > MAX_STEPS {
+            format!("takes more than {MAX_STEPS} steps to expand")
+        } else {
+            return Ok(());
+        };
+        let error = Diagnostic::at(loc, format!("with calls inlined and loops unrolled, the kernel {limit}"));
+        Err(error.help("a `range` loop is compiled once, however long it runs"))
+    }
+}

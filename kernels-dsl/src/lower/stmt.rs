@@ -1,0 +1,190 @@
+//! Statements and loops. A variable that a loop assigns is carried through it.
+
+use super::Lowering;
+use super::shape::check_shape;
+use super::value::{Num, Operand, Span, Val};
+use crate::Diagnostic;
+use crate::ast::{Assign, Axis, Block, Expr, ExprKind, For, Let, LoopKind, Meaning, Name, Stmt, TypeExpr};
+use crate::diagnostic::{Loc, Result};
+use tilewright_ir::{BinaryOp, Elem, MAX_DIM, Op, Type, Value};
+
+/// One axis of a loop.
+#[derive(Clone, Copy)]
+struct Range {
+    from: Num,
+    to: Num,
+    step: Option<u32>,
+    count: Num,
+}
+
+impl<'a> Lowering<'a> {
+    pub(super) fn block(&mut self, block: &'a Block) -> Result<Val<'a>> {
+        for stmt in &block.stmts {
+            match stmt {
+                Stmt::Let(node) => self.declaration(node),
+                Stmt::Assign(node) => self.assignment(node),
+                Stmt::For(node) => self.for_loop(node),
+                Stmt::Expr(expr) => self.expr(expr).map(drop),
+            }?;
+        }
+        block.tail.as_ref().map_or(Ok(Val::Nothing), |tail| self.expr(tail))
+    }
+
+    fn declaration(&mut self, node: &'a Let) -> Result<()> {
+        let mut val = self.expr(&node.value)?;
+        if let Some(ty) = &node.ty {
+            val = Val::Num(self.annotate(self.operand_of(&val, node.value.loc)?, ty)?);
+        }
+        self.bind(node, &val)
+    }
+
+    fn annotate(&mut self, operand: Operand, written: &'a TypeExpr) -> Result<Num> {
+        let mut shape = Vec::new();
+        for size in written.shape.iter().flatten() {
+            let val = self.expr(size)?;
+            shape.push(self.length(&val, size.loc)?);
+        }
+        check_shape(&shape, written.loc)?;
+        let ty = match self.name(&written.elem)? {
+            Val::Type(elem) => Type { elem, shape },
+            other => return Err(self.expected("a type", &other, written.elem.ident.loc)),
+        };
+        self.at(written.loc);
+        self.coerce(operand, &ty, &written.elem.ident.text, written.loc)
+    }
+
+    fn bind(&mut self, node: &Let, val: &Val<'a>) -> Result<()> {
+        let (names, loc) = (node.pattern.names.len(), node.value.loc);
+        let parts = match val {
+            Val::Nothing => return self.operand_of(val, loc).map(drop),
+            _ if names == 1 => std::slice::from_ref(val),
+            Val::Tuple(parts) if parts.len() == names => parts,
+            _ => {
+                return Err(self.expected(&format!("a tuple of {names}"), val, loc).also(node.pattern.loc, "for these"));
+            }
+        };
+        for (i, part) in parts.iter().enumerate() {
+            if node.mutable && !matches!(part, Val::Num(_)) {
+                return Err(self.expected("a number or a tile for a `var`", part, loc).help("use `let`"));
+            }
+            self.locals[node.pattern.first_local + i] = part.clone();
+        }
+        self.spend(names, loc)
+    }
+
+    pub(super) fn variable(&self, local: usize) -> Num {
+        match self.locals[local] {
+            Val::Num(num) => num,
+            _ => unreachable!("`bind` gives a `var` a number before anything can assign it"),
+        }
+    }
+
+    fn assignment(&mut self, node: &'a Assign) -> Result<()> {
+        let ExprKind::Name(Name { meaning: Meaning::Local(local), .. }) = node.target.kind else {
+            return self.store(node);
+        };
+        let mut operand = self.operand(&node.value)?;
+        let (old, place) = (self.variable(local), node.target.loc);
+        if let Some(operator) = node.operator {
+            operand.num = self.binary(operator, old.at(place), operand)?;
+        }
+        let ty = self.ty(old);
+        self.at(place);
+        self.locals[local] = Val::Num(self.coerce(operand, &ty, ty.elem.name(), place)?);
+        Ok(())
+    }
+
+    fn bound(&mut self, expr: &'a Expr) -> Result<Num> {
+        let val = self.expr(expr)?;
+        self.at(expr.loc);
+        self.integer(&val, expr.loc)
+    }
+
+    fn range(&mut self, axis: &'a Axis) -> Result<Range> {
+        let from = axis.from.as_ref().map_or(Ok(Num::of(0)), |from| self.bound(from))?;
+        let mut range = Range { from, to: self.bound(&axis.to)?, step: None, count: from };
+        range.count = self.apply(BinaryOp::Sub, range.to, from);
+        if let Some(step) = &axis.step {
+            let val = self.expr(step)?;
+            let step = self.length(&val, step.loc)?;
+            (range.step, range.count) = (Some(step), self.cdiv(range.count, Num::of(step.cast_signed())));
+        }
+        Ok(range)
+    }
+
+    /// Gives the loop's names their values for the iteration whose numbers are `counters`.
+    fn enter(&mut self, node: &For, ranges: &[Range], counters: &[Num]) {
+        self.at(node.loc);
+        for (i, (range, &counter)) in ranges.iter().zip(counters).enumerate() {
+            let offset =
+                range.step.map_or(counter, |step| self.apply(BinaryOp::Mul, counter, Num::of(step.cast_signed())));
+            let start = self.apply(BinaryOp::Add, offset, range.from);
+            self.locals[node.pattern.first_local + i] = match range.step {
+                Some(len) => Val::Span(Span { start, len, end: Some(range.to) }),
+                None => Val::Num(start),
+            };
+        }
+    }
+
+    fn for_loop(&mut self, node: &'a For) -> Result<()> {
+        let ranges = node.axes.iter().map(|axis| self.range(axis)).collect::<Result<Vec<_>>>()?;
+        self.spend(node.assigned.len(), node.loc)?;
+        if node.kind == LoopKind::Unroll { self.unroll(node, ranges[0]) } else { self.emit_loop(node, &ranges) }
+    }
+
+    fn unroll(&mut self, node: &'a For, range: Range) -> Result<()> {
+        let Num::Const(count) = range.count else {
+            let error = Diagnostic::at(node.loc, "`unroll` needs bounds that are known at compile time");
+            return Err(error.help("use `range`"));
+        };
+        for counter in 0..count.to_i32() {
+            self.spend(1, node.loc)?;
+            self.enter(node, &[range], &[Num::of(counter)]);
+            self.block(&node.body)?;
+        }
+        Ok(())
+    }
+
+    fn emit_loop(&mut self, node: &'a For, ranges: &[Range]) -> Result<()> {
+        if node.kind == LoopKind::Tiles {
+            check_iterations(ranges, node.loc)?;
+        }
+        let counts: Vec<_> = ranges.iter().map(|range| self.value(range.count)).collect();
+        let init = self.variable_values(&node.assigned);
+        let carried: Vec<_> = init.iter().map(|&value| self.kernel.ty(value).clone()).collect();
+        let body = self.kernel.new_region(&[&vec![Type::scalar(Elem::I32); ranges.len()][..], &carried].concat());
+        self.inside(body, node.loc, |this| {
+            let params = this.kernel.regions[body].params.clone();
+            let (counters, current) = params.split_at(ranges.len());
+            this.enter(node, ranges, &counters.iter().copied().map(Num::Value).collect::<Vec<_>>());
+            this.set_variables(&node.assigned, current.iter().copied().map(Num::Value));
+            this.block(&node.body)?;
+            this.kernel.regions[body].yields = this.variable_values(&node.assigned);
+            Ok(())
+        })?;
+        let op = if node.kind == LoopKind::Tiles {
+            Op::Tiles { counts, body }
+        } else {
+            Op::For { count: counts[0], init, body }
+        };
+        let results = self.at(node.loc).inst(op, &carried);
+        self.set_variables(&node.assigned, results.into_iter().map(Num::Value));
+        Ok(())
+    }
+
+    fn variable_values(&mut self, locals: &[usize]) -> Vec<Value> {
+        locals.iter().map(|&local| self.value(self.variable(local))).collect()
+    }
+
+    pub(super) fn set_variables(&mut self, locals: &[usize], nums: impl IntoIterator<Item = Num>) {
+        locals.iter().zip(nums).for_each(|(&local, num)| self.locals[local] = Val::Num(num));
+    }
+}
+
+fn check_iterations(ranges: &[Range], loc: Loc) -> Result<()> {
+    let counts = ranges.iter().map(|range| if let Num::Const(count) = range.count { count.to_i32().max(0) } else { 1 });
+    if counts.fold(1_i64, |product, count| product.saturating_mul(count.into())) > MAX_DIM.into() {
+        return Err(Diagnostic::at(loc, format!("`tiles` has more than {MAX_DIM} iterations")));
+    }
+    Ok(())
+}

@@ -1,0 +1,136 @@
+//! What an expression gives at compile time, and the demands that the language makes of it.
+
+use super::Lowering;
+use crate::Diagnostic;
+use crate::ast::Expr;
+use crate::diagnostic::{Loc, Result};
+use std::rc::Rc;
+use tilewright_ir::{Elem, MAX_TILE_ELEMENTS, Scalar, Type, Value};
+
+/// A scalar or a tile.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Num {
+    Const(Scalar),
+    Value(Value),
+}
+
+/// A number, and the source that gave it.
+#[derive(Clone, Copy)]
+pub struct Operand {
+    pub num: Num,
+    pub loc: Loc,
+}
+
+/// `len` positions from `start`, of which those from `end` on are out of bounds.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub start: Num,
+    pub len: u32,
+    pub end: Option<Num>,
+}
+
+#[derive(Clone)]
+pub enum Val<'a> {
+    Num(Num),
+    Span(Span),
+    /// By its place in the signature.
+    Tensor(usize),
+    Type(Elem),
+    Text(&'a str),
+    /// It holds no tuple.
+    Tuple(Rc<[Val<'a>]>),
+    /// What a block with no last expression gives.
+    Nothing,
+}
+
+impl Num {
+    pub fn of(value: impl Into<Scalar>) -> Num {
+        Num::Const(value.into())
+    }
+
+    pub fn at(self, loc: Loc) -> Operand {
+        Operand { num: self, loc }
+    }
+}
+
+impl<'a> Lowering<'a> {
+    pub(super) fn ty(&self, num: Num) -> Type {
+        match num {
+            Num::Const(scalar) => Type::scalar(scalar.elem),
+            Num::Value(value) => self.kernel.ty(value).clone(),
+        }
+    }
+
+    pub(super) fn elem(&self, num: Num) -> Elem {
+        match num {
+            Num::Const(scalar) => scalar.elem,
+            Num::Value(value) => self.kernel.ty(value).elem,
+        }
+    }
+
+    /// Emits a constant, where it is needed.
+    pub(super) fn value(&mut self, num: Num) -> Value {
+        match num {
+            Num::Const(scalar) => self.emit().constant(scalar),
+            Num::Value(value) => value,
+        }
+    }
+
+    pub(super) fn describe(&self, val: &Val) -> String {
+        match val {
+            Val::Num(Num::Const(scalar)) => format!("`{scalar}`"),
+            Val::Num(num) if self.ty(*num).is_scalar() => format!("a run-time `{}`", self.ty(*num)),
+            Val::Num(num) => format!("a `{}` tile", self.ty(*num)),
+            Val::Span(_) => "a span".to_owned(),
+            Val::Tensor(index) => format!("the tensor `{}`", self.signature.tensors[*index].name),
+            Val::Type(elem) => format!("the type `{elem}`"),
+            Val::Text(_) => "a string".to_owned(),
+            Val::Tuple(items) => format!("a tuple of {}", items.len()),
+            Val::Nothing => "no value".to_owned(),
+        }
+    }
+
+    pub(super) fn expected(&self, what: &str, found: &Val, loc: Loc) -> Diagnostic {
+        Diagnostic::at(loc, format!("expected {what}, found {}", self.describe(found)))
+    }
+
+    pub(super) fn operand_of(&self, val: &Val, loc: Loc) -> Result<Operand> {
+        let error = || self.expected("a number or a tile", val, loc);
+        match val {
+            Val::Num(num) => Ok(num.at(loc)),
+            Val::Span(_) => Err(error().help("`positions(s)` is a span's tile of positions, and `s.start` the first")),
+            Val::Tensor(_) => Err(error().help("load a tile by indexing it, as in `a[m, k]`")),
+            Val::Nothing => Err(error().help("a block gives its last expression; an `if` needs an `else` to give one")),
+            _ => Err(error()),
+        }
+    }
+
+    pub(super) fn operand(&mut self, expr: &'a Expr) -> Result<Operand> {
+        let val = self.expr(expr)?;
+        self.operand_of(&val, expr.loc)
+    }
+
+    /// An `i32` scalar, known or not.
+    pub(super) fn integer(&mut self, val: &Val, loc: Loc) -> Result<Num> {
+        match *val {
+            Val::Num(num) if self.ty(num).is_scalar() && !self.elem(num).is_float() => Ok(self.cast(num, Elem::I32)),
+            _ => Err(self.expected("an integer", val, loc)),
+        }
+    }
+
+    pub(super) fn known_integer(&self, val: &Val, loc: Loc) -> Result<i32> {
+        match val {
+            Val::Num(Num::Const(scalar)) if scalar.elem == Elem::I32 => Ok(scalar.to_i32()),
+            _ => Err(self.expected("an integer that is known at compile time", val, loc)),
+        }
+    }
+
+    /// The length of one axis of a tile.
+    pub(super) fn length(&self, val: &Val, loc: Loc) -> Result<u32> {
+        let length = self.known_integer(val, loc)?;
+        let fits = u32::try_from(length).ok().filter(|&length| (1..=MAX_TILE_ELEMENTS).contains(&length.into()));
+        fits.ok_or_else(|| {
+            Diagnostic::at(loc, format!("an axis of a tile is 1 to {MAX_TILE_ELEMENTS} long, but this is {length}"))
+        })
+    }
+}

@@ -1,0 +1,3 @@
+//! The language, through its public interface.
+
+mod library;
