@@ -8,6 +8,7 @@ mod cpu;
 pub mod elementwise;
 mod llvm;
 pub mod mlir;
+mod nvptx;
 mod ptxas;
 
 pub use cpu::{CpuArguments, CpuKernel, MAX_SCRATCH_BYTES};
@@ -91,11 +92,11 @@ pub fn compile(kernel: Kernel, target: &Target, schedule: &Schedule, assembler: 
 /// The text of one stage.
 pub fn emit(kernel: Kernel, target: &Target, schedule: &Schedule, stage: Stage) -> Result<String, Error> {
     if stage == Stage::Tile {
-        return Ok(format!("{kernel:?}"));
+        return Ok(kernel.to_string());
     }
     let Lowered { kernel, llvm, module, .. } = lower(kernel, target, schedule)?;
     let output = match stage {
-        Stage::Tile | Stage::Scheduled => return Ok(format!("{kernel:?}")),
+        Stage::Tile | Stage::Scheduled => return Ok(kernel.to_string()),
         Stage::Mlir => return Ok(module.text()),
         Stage::Llvm => Output::Ir,
         Stage::Asm => Output::Assembly,
@@ -112,6 +113,7 @@ struct Lowered {
 }
 
 fn lower(kernel: Kernel, target: &Target, schedule: &Schedule) -> Result<Lowered, Error> {
+    let kernel = tilewright_passes::prepare(kernel, target, schedule)?;
     match &target.machine {
         Machine::Cpu(cpu) => {
             let llvm = Llvm::new("x86_64-unknown-linux-gnu", &cpu.model, &cpu.features, cpu::PIPELINE)?;
@@ -119,11 +121,13 @@ fn lower(kernel: Kernel, target: &Target, schedule: &Schedule) -> Result<Lowered
             let launch = cpu::emit(&module, &kernel, cpu, schedule)?;
             Ok(Lowered { kernel, llvm, module, launch })
         }
-        Machine::Gpu(_) => {
+        Machine::Gpu(gpu) => {
+            let scheduled = tilewright_passes::schedule(kernel, gpu, schedule)?;
+            tilewright_ir::verify(&scheduled.kernel).map_err(|fault| Error::Internal(fault.to_string()))?;
             let llvm = Llvm::new("nvptx64-nvidia-cuda", target.arch, "+ptx80", "default<O2>")?;
             let module = llvm.builder();
-            let launch = Err(Refusal::new(format!("there is no back end for {}", target.name)))?;
-            Ok(Lowered { kernel, llvm, module, launch })
+            let launch = Launch::Gpu(nvptx::emit(&module, &scheduled, gpu));
+            Ok(Lowered { kernel: scheduled.kernel, llvm, module, launch })
         }
     }
 }

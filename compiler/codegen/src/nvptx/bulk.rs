@@ -1,0 +1,139 @@
+//! Bulk tensor copies (TMA), into rings and out of accumulators. The hardware tests the bounds and swizzles.
+
+use super::ptx::operand_list;
+use super::role::RoleEmitter;
+use crate::mlir::{Predicate, Type, Value};
+use tilewright_ir::{self as ir, Buffer, Engine, Index, Kernel, Op, Slot, View};
+use tilewright_passes::decisions::{SLOTS_PER_WARP, store_tiling};
+use tilewright_passes::{Gpu, Param, TensorMap};
+
+/// The rows of a slot that one block fetches, and the rows of each box that it does so in.
+fn share_and_box(kernel: &Kernel, gpu: &Gpu, buffer: Buffer, multicast: bool) -> (u32, u32) {
+    let share = kernel.buffers[buffer].rows / if multicast { kernel.cluster } else { 1 };
+    let heights = (8..=gpu.bulk_box).step_by(8);
+    (share, heights.filter(|&height| share.is_multiple_of(height)).max().unwrap_or(8))
+}
+
+/// The tensor map that an instruction needs, if it needs one.
+pub fn tensor_map(kernel: &Kernel, gpu: &Gpu, op: &Op) -> Option<TensorMap> {
+    let (view, buffer, multicast) = match op {
+        Op::Copy { from, to, engine: Engine::Bulk { multicast } } => (from, to.buffer, *multicast),
+        Op::BulkStore { to, staging, .. } => (to, *staging, false),
+        _ => return None,
+    };
+    let data = &kernel.buffers[buffer];
+    let mut sides = [share_and_box(kernel, gpu, buffer, multicast).1, data.panel_columns()].into_iter();
+    let side = |index: &Index| if let Index::At(_) = index { Some(1) } else { sides.next() };
+    let box_shape = view.index.iter().map(side).collect::<Option<_>>()?;
+    Some(TensorMap { tensor: view.tensor, box_shape, swizzle: data.swizzle })
+}
+
+impl RoleEmitter<'_> {
+    fn map_of(&self, op: &Op) -> Value {
+        self.param(&Param::Map(tensor_map(self.kernel, self.cx.gpu, op).expect("this is a bulk copy")))
+    }
+
+    /// The tensor coordinates of the tile's element `[row, column]`, innermost first.
+    fn corner(&self, view: &View, within: [Value; 2]) -> Vec<Value> {
+        let mut within = within.into_iter().rev();
+        let coordinate = |index: &Index| match *index {
+            Index::Span { start, .. } => self.b.add(self.scalar(start), within.next().expect("a box has two spans")),
+            Index::At(position) | Index::Gather(position) => self.scalar(position),
+        };
+        view.index.iter().rev().map(coordinate).collect()
+    }
+
+    pub fn bulk_load(&self, op: &Op, from: &View, to: Slot, multicast: bool) {
+        let (b, buffer, rank) = (self.b, &self.kernel.buffers[to.buffer], from.index.len());
+        let (share, height) = share_and_box(self.kernel, self.cx.gpu, to.buffer, multicast);
+        let (slot, ring) = (to.slot.map(|slot| self.scalar(slot))).zip(buffer.ring).expect("copies go to rings");
+        let (modifier, blocks) = match multicast {
+            true => (".multicast::cluster", format!(", {}", (1 << self.kernel.cluster) - 1)),
+            false => ("", String::new()),
+        };
+        let text = format!(
+            "cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes{modifier} \
+             [$0], [$1, {}], [$2]{blocks};",
+            operand_list(3, rank)
+        );
+        self.in_issuer(|| {
+            let first_row = if multicast { b.mul_const(self.rank, share.into()) } else { self.int(0) };
+            let start = b.add(self.slot_offset(to.buffer, Some(slot)), b.mul_const(first_row, buffer.swizzle.into()));
+            for column in (0..buffer.columns).step_by(buffer.panel_columns() as usize) {
+                for row in (0..share).step_by(height as usize) {
+                    let target = self.shared_at(b.add_const(start, buffer.plain_offset(row, column).into()));
+                    let corner = self.corner(from, [b.add_const(first_row, row.into()), self.int(column)]);
+                    let fixed = [target, self.map_of(op), self.full_barrier(ring, slot)];
+                    self.ptx.run(&text, &[&fixed, &corner[..]].concat());
+                }
+            }
+        });
+    }
+
+    pub fn bulk_store(&self, op: &Op, to: &View, value: ir::Value, staging: Buffer) {
+        let (b, buffer) = (self.b, &self.kernel.buffers[staging]);
+        let tiling = store_tiling(self.kernel, self.cx, value).expect("only accumulators are stored in bulk");
+        // `[rows, columns]` are the instruction's from here on; `turn` gives them in the tile's order.
+        let turn = |mut pair: [Value; 2]| {
+            pair.rotate_left(tiling.swap.into());
+            pair
+        };
+        let (layout, registers) = (tiling.mma.layout(tiling.shape, tiling.groups), self.as_instruction(value, &tiling));
+        let per_row = layout.register_shape()[1] as usize;
+        let piece_columns = if tiling.swap { buffer.rows } else { buffer.columns };
+        let strips = layout.register_offsets(0).into_iter().step_by(2).zip(registers.chunks(2 * per_row));
+        let columns = (0..tiling.group_columns()).step_by(piece_columns as usize);
+        let pieces: Vec<_> = strips.flat_map(|strip| columns.clone().map(move |column| (strip, column))).collect();
+
+        // `stmatrix` stores four 8×8 matrices, and lanes 8i to 8i + 7 give the addresses of matrix i's rows.
+        let bits = |shift, count: i64| b.and_const(b.shr(self.lane, shift), (1 << count) - 1);
+        let matrix = turn([b.mul_const(bits(3, 1), 8), b.mul_const(bits(4, 1), 8)]);
+        let lane_origin = [b.add(matrix[0], bits(0, 3)), matrix[1]];
+        let warp_origin = [0, 1].map(|axis| self.warp_origin(&layout, axis));
+        let store = format!(
+            "stmatrix.sync.aligned.m8n8.x4{}.shared.b16 [$0], {};",
+            if tiling.swap { ".trans" } else { "" },
+            operand_list(1, 4)
+        );
+        let rank = to.index.len();
+        let send = format!(
+            "cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [$0, {}], [$1];",
+            operand_list(2, rank)
+        );
+
+        // Slots alternate from tile to tile only if a tile's pieces fill them evenly.
+        let even = pieces.len().is_multiple_of(SLOTS_PER_WARP as usize);
+        let alone = self.kernel.ops(self.role.body).filter(|op| matches!(op, Op::BulkStore { .. })).count() == 1;
+        for (i, &((row, strip), column)) in (0..).zip(&pieces) {
+            let own = b.add_const(b.mul_const(self.warp, SLOTS_PER_WARP.into()), (i % SLOTS_PER_WARP).into());
+            let slot = self.shared_at(self.slot_offset(staging, Some(own)));
+            let reading = if i == 0 && !(even && alone) { 0 } else { SLOTS_PER_WARP - 1 };
+            self.ptx.run(&format!("cp.async.bulk.wait_group.read {reading};"), &[]);
+            self.ptx.sync_warp();
+            for step in (0..piece_columns).step_by(16) {
+                let at = ((column + step) / 4) as usize;
+                let pairs = [at, per_row + at, at + 2, per_row + at + 2].map(|first| &strip[first..first + 2]);
+                let offset = if tiling.swap { [step, 0] } else { [0, step] };
+                let address = b.offset(slot, self.swizzled(buffer, lane_origin, offset));
+                self.ptx.run(&store, &[vec![address], self.ptx.words(&pairs.concat(), Type::I32)].concat());
+            }
+            self.ptx.fence_async_proxy();
+            self.ptx.sync_warp();
+            let within = turn([b.add_const(warp_origin[0], row.into()), b.add_const(warp_origin[1], column.into())]);
+            let corner = self.corner(to, within);
+            let signs = corner[1..].iter().fold(corner[0], |signs, &coordinate| b.or(signs, coordinate));
+            b.when(self.ptx.elect(), || {
+                let operands = [&[self.map_of(op), slot], &corner[..]].concat();
+                self.ptx.run_if(Some(b.compare(Predicate::Le, self.int(0), signs)), &send, &operands);
+                self.ptx.run("cp.async.bulk.commit_group;", &[]);
+            });
+        }
+    }
+
+    /// Shared memory must outlive the copies that read it.
+    pub fn finish_bulk_stores(&self) {
+        if self.kernel.ops(self.role.body).any(|op| matches!(op, Op::BulkStore { .. })) {
+            self.ptx.run("cp.async.bulk.wait_group.read 0;", &[]);
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Single PTX instructions. They are inline assembly wherever they need a predicate, which the `nvvm` dialect's
+//! operations and LLVM's loads and stores cannot take: a branch around each would stop ptxas from batching them.
+
+use crate::mlir::{Builder, Lane, Type, Value};
+
+pub const GLOBAL: u8 = 1;
+pub const SHARED: u8 = 3;
+
+/// A condition on a thread; `None` always holds.
+pub type Guard = Option<Value>;
+
+#[derive(Clone, Copy)]
+pub struct Ptx<'a>(pub &'a Builder);
+
+fn constraint(ty: Type) -> &'static str {
+    match ty.lane {
+        Lane::Int(1) => "b",
+        Lane::Int(16) => "h",
+        Lane::F32 => "f",
+        Lane::Int(32) | Lane::Pointer(SHARED) => "r",
+        _ => "l",
+    }
+}
+
+/// `{$first, ...}` for `count` operands.
+pub fn operand_list(first: usize, count: usize) -> String {
+    format!("{{{}}}", (first..first + count).map(|i| format!("${i}")).collect::<Vec<_>>().join(", "))
+}
+
+impl Ptx<'_> {
+    /// An instruction that stays in order with all accesses to memory. Its results are `$0` and up, and its operands
+    /// follow. The first `tied` operands are also where the results start.
+    pub fn asm(self, text: &str, results: &[Type], tied: usize, operands: &[Value]) -> Vec<Value> {
+        let outputs = results.iter().map(|&ty| format!("={}", constraint(ty)));
+        let input = |(i, value): (usize, &Value)| if i < tied { i.to_string() } else { constraint(value.ty).into() };
+        let all: Vec<_> = outputs.chain(operands.iter().enumerate().map(input)).chain(["~{memory}".into()]).collect();
+        self.0.asm(text, &all.join(","), operands, results)
+    }
+
+    pub fn run(self, text: &str, operands: &[Value]) {
+        self.asm(text, &[], 0, operands);
+    }
+
+    pub fn run_if(self, guard: Guard, text: &str, operands: &[Value]) {
+        match guard {
+            Some(guard) => self.run(&format!("@${} {text}", operands.len()), &[operands, &[guard]].concat()),
+            None => self.run(text, operands),
+        }
+    }
+
+    /// Runs `text`, and gives `values` back as its results, so that no use of them can move above it and nothing that
+    /// makes them can move below it.
+    pub fn pin(self, text: &str, values: &[Value]) -> Vec<Value> {
+        self.asm(text, &values.iter().map(|value| value.ty).collect::<Vec<_>>(), values.len(), values)
+    }
+
+    pub fn both(self, a: Guard, b: Guard) -> Guard {
+        a.zip(b).map(|(a, b)| self.0.and(a, b)).or(a).or(b)
+    }
+
+    pub fn special(self, register: &str) -> Value {
+        self.0.value(&format!("nvvm.read.ptx.sreg.{register}"), &[], Type::I32, &[])
+    }
+
+    fn shuffle(self, mode: &str, value: Value, lane: u32) -> Value {
+        let b = self.0;
+        let operands = [b.i32(-1), b.bitcast(value, Type::I32), b.i32(lane.cast_signed()), b.i32(31)];
+        b.bitcast(b.intrinsic(&format!("llvm.nvvm.shfl.sync.{mode}.i32"), &operands, &[Type::I32])[0], value.ty)
+    }
+
+    /// Lane 0's value. This shows ptxas that the whole warp agrees on it, so it can use uniform registers.
+    pub fn uniform(self, value: Value) -> Value {
+        self.shuffle("idx", value, 0)
+    }
+
+    /// The value of the lane whose number differs in the bits of `mask`.
+    pub fn butterfly(self, value: Value, mask: u32) -> Value {
+        self.shuffle("bfly", value, mask)
+    }
+
+    /// True in one lane of the warp, always the same.
+    pub fn elect(self) -> Value {
+        self.asm("elect.sync _|$0, -1;", &[Type::I1], 0, &[])[0]
+    }
+
+    pub fn sync_warp(self) {
+        self.run("bar.warp.sync -1;", &[]);
+    }
+
+    /// Orders this thread's ordinary accesses to shared memory with those of bulk copies and matrix instructions.
+    pub fn fence_async_proxy(self) {
+        self.run("fence.proxy.async.shared::cta;", &[]);
+    }
+
+    /// A hardware approximation on `f32`, such as `ex2.approx.ftz`.
+    pub fn approximate(self, name: &str, operands: &[Value]) -> Value {
+        let (text, constraints) = if operands.len() == 1 { ("$0, $1", "=f,f") } else { ("$0, $1, $2", "=f,f,f") };
+        self.0.pure_asm(&format!("{name}.f32 {text};"), constraints, operands, &[Type::F32])[0]
+    }
+
+    /// Reads `count` neighbours in one access, or gives zeros where the guard fails.
+    pub fn load(self, guard: Guard, element: Type, count: u32, pointer: Value) -> Vec<Value> {
+        let (b, access) = (self.0, Access::of(element, count, pointer));
+        let ty = element.vector(count);
+        let vector = if let Some(guard) = guard {
+            let (words, n) = (vec![access.register; access.words], access.words);
+            let text = format!("@${} ld.{} {}, [${}];", 2 * n + 1, access.suffix, operand_list(0, n), 2 * n);
+            let operands = [vec![b.zero(access.register); n], vec![pointer, guard]].concat();
+            let words = b.pack(&self.asm(&text, &words, n, &operands));
+            b.bitcast(if access.bytes == 1 { b.trunc(words, Type::I8) } else { words }, ty)
+        } else {
+            b.load(ty, pointer, access.bytes)
+        };
+        (0..count).map(|lane| b.extract(vector, lane)).collect()
+    }
+
+    /// Writes neighbours in one access.
+    pub fn store(self, guard: Guard, values: &[Value], pointer: Value) {
+        let (b, access) = (self.0, Access::of(values[0].ty, values.len() as u32, pointer));
+        if guard.is_none() {
+            return b.store(b.pack(values), pointer, access.bytes);
+        }
+        let words = match access.bytes {
+            1 => vec![b.zext(values[0], Type::I16)],
+            _ => self.words(values, access.register),
+        };
+        let text = format!("st.{} [$0], {};", access.suffix, operand_list(1, access.words));
+        self.run_if(guard, &text, &[&[pointer], &words[..]].concat());
+    }
+
+    /// Packs neighbours into registers of type `word`, the first lowest.
+    pub fn words(self, values: &[Value], word: Type) -> Vec<Value> {
+        let each = (word.lane_bits() / values[0].ty.lane_bits()) as usize;
+        values.chunks(each).map(|part| self.0.bitcast(self.0.pack(part), word)).collect()
+    }
+}
+
+/// How PTX spells an access of 1 to 16 bytes.
+struct Access {
+    bytes: u32,
+    register: Type,
+    words: usize,
+    suffix: String,
+}
+
+impl Access {
+    fn of(element: Type, count: u32, pointer: Value) -> Access {
+        let bytes = element.lane_bits() / 8 * count;
+        let space = if pointer.ty == Type::pointer(SHARED) { "shared" } else { "global" };
+        let (register, words, form) = match bytes {
+            1 => (Type::I16, 1, "u8"),
+            2 => (Type::I16, 1, "b16"),
+            4 => (Type::I32, 1, "b32"),
+            8 => (Type::I32, 2, "v2.b32"),
+            _ => (Type::I32, 4, "v4.b32"),
+        };
+        Access { bytes, register, words, suffix: format!("{space}.{form}") }
+    }
+}

@@ -1,0 +1,125 @@
+//! Reductions and running sums, one digit of the axis at a time: registers in the thread, lanes by shuffles, and
+//! warps through scratch. Every thread that holds a result combines the same values in the same order.
+
+use super::role::{Registers, RoleEmitter};
+use super::threads::register_sources;
+use crate::mlir::{Predicate, Value};
+use tilewright_ir::{self as ir, Digit, Owner, ReduceOp};
+use tilewright_passes::decisions::warps_along;
+
+/// Combines neighbours, then pairs of them, and so on, which keeps the chain of dependent instructions short.
+fn tree(values: &[Value], combine: &impl Fn(Value, Value) -> Value) -> Value {
+    match values.split_at(values.len() / 2) {
+        ([], only) => only[0],
+        (low, high) => combine(tree(low, combine), tree(high, combine)),
+    }
+}
+
+/// The bits of the lane number that make up a digit.
+fn lane_bits(digit: Digit) -> impl Iterator<Item = u32> {
+    let stride = if let Owner::Lane { stride } = digit.owner { Some(stride) } else { None };
+    stride.into_iter().flat_map(move |stride| (0..digit.size.ilog2()).map(move |bit| stride << bit))
+}
+
+impl RoleEmitter<'_> {
+    pub fn reduce(&self, op: ReduceOp, value: ir::Value, axis: usize) -> Registers {
+        let (b, ty, layout) = (self.b, self.kernel.ty(value), self.layout(value));
+        let combine = |x, y| self.math.binary(op.binary(), x, y);
+        let (kept, identity) = (layout.without(axis), self.math.constant(op.identity(ty.elem), 1));
+        let kept_axes: Vec<usize> = (0..layout.rank()).filter(|&other| other != axis).collect();
+
+        let mut parts = vec![Registers::new(); kept.registers() as usize];
+        let own = self.registers(value).into_iter().zip(self.inside_axis(&layout, axis, ty.shape[axis]));
+        for ((register, inside), result) in own.zip(register_sources(&layout, &kept_axes, &kept.register_shape())) {
+            parts[result].push(inside.map_or(register, |inside| b.select(inside, register, identity)));
+        }
+        let mut results: Registers = parts.iter().map(|part| tree(part, &combine)).collect();
+
+        for bit in layout.digits(axis).iter().copied().flat_map(lane_bits) {
+            results = results.into_iter().map(|own| combine(own, self.ptx.butterfly(own, bit))).collect();
+        }
+
+        let warps = warps_along(&layout, axis);
+        if warps == 1 {
+            return results;
+        }
+        // Scratch holds [result, warp]. Padding has its place too, so no access needs a test.
+        let mut steps = vec![4 * warps; kept.rank()];
+        for axis in (1..kept.rank()).rev() {
+            steps[axis - 1] = steps[axis] * kept.extent(axis);
+        }
+        let (origin, offsets) = self.strided(&kept, &steps);
+        let digits = layout.digits(axis).iter().filter(|digit| matches!(digit.owner, Owner::Warp { .. }));
+        let own = self.weigh(digits.scan(4, |step, &digit| Some((digit, std::mem::replace(step, *step * digit.size)))));
+        self.publish(&results, b.add(origin, own), &offsets, self.is_first_holder(&layout));
+        let gather =
+            |offset: u32| (0..warps).map(|warp| self.published(identity.ty, origin, offset + 4 * warp)).collect();
+        offsets.into_iter().map(gather).map(|all: Registers| tree(&all, &combine)).collect()
+    }
+
+    /// Padding comes last along an axis, so it reaches no sum that counts.
+    pub fn scan(&self, value: ir::Value, axis: usize) -> Registers {
+        let (b, layout, registers) = (self.b, self.layout(value), self.registers(value));
+        let others: Vec<usize> = (0..layout.rank()).filter(|&other| other != axis).collect();
+        let kept = layout.without(axis);
+        let mut lines = vec![Vec::new(); kept.registers() as usize];
+        for (register, line) in register_sources(&layout, &others, &kept.register_shape()).enumerate() {
+            lines[line].push(register);
+        }
+        // A run is the registers that the digits so far span. `sums` run within it, and `totals` are of all of it.
+        let order = lines.concat();
+        let mut sums: Registers = order.iter().map(|&register| registers[register]).collect();
+        let (mut totals, mut run) = (sums.clone(), 1);
+        let add_to = |sums: &mut [Value], before: Value| sums.iter_mut().for_each(|sum| *sum = b.add(before, *sum));
+        let zero = b.zero(registers[0].ty);
+        for &digit in layout.digits(axis) {
+            let size = digit.size as usize;
+            match digit.owner {
+                Owner::Register => {
+                    let join = |(sums, totals): (&mut [Value], &[Value])| {
+                        sums.chunks_mut(run).zip(totals).skip(1).fold(totals[0], |before, (sums, &total)| {
+                            add_to(sums, before);
+                            b.add(before, total)
+                        })
+                    };
+                    totals = sums.chunks_mut(run * size).zip(totals.chunks(size)).map(join).collect();
+                    run *= size;
+                }
+                Owner::Lane { .. } => {
+                    for (sums, total) in sums.chunks_mut(run).zip(&mut totals) {
+                        let mut before = zero;
+                        for bit in lane_bits(digit) {
+                            let other = self.ptx.butterfly(*total, bit);
+                            let is_upper = b.compare(Predicate::Ne, b.and_const(self.lane, bit.into()), self.int(0));
+                            before = b.add(before, b.select(is_upper, other, zero));
+                            *total = b.add(*total, other);
+                        }
+                        add_to(sums, before);
+                    }
+                }
+                Owner::Warp { stride } => {
+                    let (warp_bytes, own) = (4 * self.cx.gpu.lanes, self.weigh([(digit, 1)]));
+                    let place = b.add(b.mul_const(self.warp, warp_bytes.into()), b.mul_const(self.lane, 4));
+                    let offsets: Vec<u32> =
+                        (0..totals.len() as u32).map(|i| i * self.role.warps * warp_bytes).collect();
+                    self.publish(&totals, place, &offsets, None);
+                    let first = b.sub(place, b.mul_const(own, (stride * warp_bytes).into()));
+                    for ((sums, total), offset) in sums.chunks_mut(run).zip(&mut totals).zip(offsets) {
+                        let mut before = zero;
+                        *total = zero;
+                        for warp in 0..digit.size {
+                            before = b.select(b.compare(Predicate::Eq, own, self.int(warp)), *total, before);
+                            *total = b.add(*total, self.published(zero.ty, first, offset + warp * stride * warp_bytes));
+                        }
+                        add_to(sums, before);
+                    }
+                }
+            }
+        }
+        let mut results = registers;
+        for (register, sum) in order.into_iter().zip(sums) {
+            results[register] = sum;
+        }
+        results
+    }
+}

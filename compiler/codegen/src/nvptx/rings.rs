@@ -1,0 +1,249 @@
+//! Rings as pairs of `mbarrier`s, and the copies that fill them.
+//!
+//! A slot's *full* barrier counts one arrival that announces the bytes of its bulk copies, and one from each
+//! producer thread for each other engine. Its *empty* barrier counts one from each computing warp that shares it.
+
+use super::Block;
+use super::role::RoleEmitter;
+use crate::mlir::{Builder, Predicate, Type, Value};
+use tilewright_ir::{Buffer, Engine, Op, Ring, Slot, View};
+use tilewright_passes::Param;
+use tilewright_passes::decisions::{BARRIER_BYTES, COPY_BYTES, copy_layout};
+
+/// A role's place in a ring, in stack slots that LLVM turns into registers.
+pub struct Cursors {
+    /// The next slot to acquire or wait for, and the parity of the lap that it is on.
+    slot: Value,
+    lap: Value,
+    /// The next slot to commit or release.
+    oldest: Value,
+}
+
+impl Cursors {
+    pub fn new(b: &Builder) -> Cursors {
+        let [slot, lap, oldest] = [(); 3].map(|()| b.alloca(4, 4));
+        [slot, lap, oldest].into_iter().for_each(|cell| b.store(b.i32(0), cell, 4));
+        Cursors { slot, lap, oldest }
+    }
+}
+
+/// What fills each slot of a ring.
+#[derive(Default)]
+struct Filling {
+    bulk_bytes: u32,
+    by_async: bool,
+    by_threads: bool,
+}
+
+impl Block<'_> {
+    fn filling(&self, ring: Ring) -> Filling {
+        let (kernel, mut filling) = (&self.scheduled.kernel, Filling::default());
+        for op in kernel.ops(kernel.body) {
+            match *op {
+                Op::Copy { to, .. } if kernel.buffers[to.buffer].ring != Some(ring) => {}
+                Op::Copy { to, engine: Engine::Bulk { .. }, .. } => {
+                    filling.bulk_bytes += kernel.buffers[to.buffer].slot_bytes();
+                }
+                Op::Copy { engine: Engine::Async, .. } => filling.by_async = true,
+                Op::Copy { engine: Engine::Threads, .. } => filling.by_threads = true,
+                _ => {}
+            }
+        }
+        filling
+    }
+
+    pub fn full_barrier(&self, ring: Ring, slot: Value) -> Value {
+        let first = self.scheduled.shared.barriers[ring.as_u32() as usize];
+        self.shared_at(self.b.add_const(self.b.mul_const(slot, BARRIER_BYTES.into()), first.into()))
+    }
+
+    fn empty_barrier(&self, ring: Ring, slot: Value) -> Value {
+        self.full_barrier(ring, self.b.add_const(slot, self.scheduled.kernel.rings[ring].slots.into()))
+    }
+
+    /// The blocks that share a ring's slots.
+    fn sharers(&self, ring: Ring) -> u32 {
+        let kernel = &self.scheduled.kernel;
+        if kernel.rings[ring].clustered { kernel.cluster } else { 1 }
+    }
+
+    pub fn set_up_rings(&self, thread: Value) {
+        let (b, kernel) = (self.b, &self.scheduled.kernel);
+        let [consumer, producer] = &self.scheduled.roles[..] else { return };
+        b.when(b.compare(Predicate::Eq, thread, self.int(producer.first_warp * self.cx.gpu.lanes)), || {
+            for (_, map) in self.params.iter().filter(|(param, _)| matches!(param, Param::Map(_))) {
+                self.ptx.run("prefetch.tensormap [$0];", &[*map]);
+            }
+        });
+        for (ring, data) in &kernel.rings {
+            let Filling { bulk_bytes, by_async, by_threads } = self.filling(ring);
+            let each_thread = u32::from(by_async) + u32::from(by_threads);
+            let fillers = u32::from(bulk_bytes > 0) + each_thread * producer.warps * self.cx.gpu.lanes;
+            let owns_slot = Some(b.compare(Predicate::Below, thread, self.int(data.slots)));
+            let readers = consumer.warps * self.sharers(ring);
+            for (at, count) in [(self.full_barrier(ring, thread), fillers), (self.empty_barrier(ring, thread), readers)]
+            {
+                self.ptx.run_if(owns_slot, &format!("mbarrier.init.shared::cta.b64 [$0], {count};"), &[at]);
+            }
+        }
+        self.ptx.run("fence.mbarrier_init.release.cluster;", &[]);
+        if kernel.cluster > 1 {
+            self.ptx.run("barrier.cluster.arrive.aligned;", &[]);
+            self.ptx.run("barrier.cluster.wait.aligned;", &[]);
+        } else {
+            self.ptx.run("bar.sync 0;", &[]);
+        }
+    }
+}
+
+impl RoleEmitter<'_> {
+    fn cursors(&self, ring: Ring) -> &Cursors {
+        &self.cursors[ring.as_u32() as usize]
+    }
+
+    /// Moves a cursor on. Gives the slot that it was at, and whether it has wrapped around.
+    fn advance(&self, ring: Ring, cursor: Value) -> (Value, Value) {
+        let b = self.b;
+        let slot = b.load(Type::I32, cursor, 4);
+        let wraps = b.compare(Predicate::Eq, slot, self.int(self.kernel.rings[ring].slots - 1));
+        b.store(b.select(wraps, self.int(0), b.add_const(slot, 1)), cursor, 4);
+        (slot, wraps)
+    }
+
+    /// Gives the next slot and its lap's parity.
+    fn next_slot(&self, ring: Ring) -> (Value, Value) {
+        let (b, cursors) = (self.b, self.cursors(ring));
+        let ((slot, wraps), lap) = (self.advance(ring, cursors.slot), b.load(Type::I32, cursors.lap, 4));
+        b.store(b.xor(lap, b.zext(wraps, Type::I32)), cursors.lap, 4);
+        (slot, lap)
+    }
+
+    fn await_phase(&self, barrier: Value, parity: Value) {
+        let text = "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; \
+                    @!done bra again; }";
+        self.ptx.run(text, &[barrier, parity]);
+    }
+
+    /// Runs `body` in the role's first warp alone.
+    fn in_first_warp(&self, body: impl FnOnce()) {
+        if self.role.warps == 1 {
+            body()
+        } else {
+            self.b.when(self.b.compare(Predicate::Eq, self.warp, self.int(0)), body)
+        }
+    }
+
+    /// Runs `body` in the one thread that issues the role's bulk copies.
+    pub fn in_issuer(&self, body: impl FnOnce()) {
+        self.in_first_warp(|| self.b.when(self.ptx.elect(), body));
+    }
+
+    fn await_empty(&self, ring: Ring) -> Value {
+        let ((slot, lap), filling) = (self.next_slot(ring), self.filling(ring));
+        // On the first lap this asks for the phase before the first, which counts as complete.
+        let wait = || self.await_phase(self.empty_barrier(ring, slot), self.b.xor(lap, self.int(1)));
+        // A warp that fills nothing must not wait: the ring could lap it, and it would take one phase for another.
+        if filling.by_async || filling.by_threads {
+            wait()
+        } else {
+            self.in_first_warp(wait)
+        }
+        slot
+    }
+
+    pub fn acquire(&self, ring: Ring) -> Value {
+        let (slot, bytes) = (self.await_empty(ring), self.filling(ring).bulk_bytes);
+        if bytes > 0 {
+            let announce = format!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {bytes};");
+            self.in_issuer(|| self.ptx.run(&announce, &[self.full_barrier(ring, slot)]));
+        }
+        slot
+    }
+
+    pub fn commit(&self, ring: Ring) {
+        let (filling, full) =
+            (self.filling(ring), self.full_barrier(ring, self.advance(ring, self.cursors(ring).oldest).0));
+        if filling.by_async {
+            self.ptx.run("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", &[full]);
+        }
+        if filling.by_threads {
+            self.ptx.fence_async_proxy();
+            self.ptx.run("mbarrier.arrive.shared::cta.b64 _, [$0];", &[full]);
+        }
+    }
+
+    pub fn wait(&self, ring: Ring) -> Value {
+        let (slot, lap) = self.next_slot(ring);
+        self.await_phase(self.full_barrier(ring, slot), lap);
+        // The producer cannot fence a copy that it never sees complete.
+        if self.filling(ring).by_async {
+            self.ptx.fence_async_proxy();
+        }
+        slot
+    }
+
+    /// Lane `i` tells block `i` of the cluster.
+    pub fn release(&self, ring: Ring) {
+        let empty = self.empty_barrier(ring, self.advance(ring, self.cursors(ring).oldest).0);
+        let tells = Some(self.b.compare(Predicate::Below, self.lane, self.int(self.sharers(ring))));
+        if self.sharers(ring) == 1 {
+            return self.ptx.run_if(tells, "mbarrier.arrive.shared::cta.b64 _, [$0];", &[empty]);
+        }
+        let block = self.b.rem(self.lane, self.int(self.sharers(ring)));
+        let remote = self.ptx.asm("mapa.shared::cluster.u32 $0, $1, $2;", &[Type::I32], 0, &[empty, block])[0];
+        self.ptx.run_if(tells, "mbarrier.arrive.shared::cluster.b64 _, [$0];", &[remote]);
+    }
+
+    /// The producer stays until its copies have landed, and until no other block will arrive on its barriers.
+    pub fn finish_rings(&self) {
+        let b = self.b;
+        for op in self.kernel.ops(self.role.body) {
+            let Op::Acquire(ring) = *op else { continue };
+            if self.filling(ring).by_async {
+                self.ptx.run("cp.async.wait_all;", &[]);
+            }
+            if self.sharers(ring) > 1 {
+                b.for_loop(b.i32(0), self.int(self.kernel.rings[ring].slots), b.i32(1), &[], |_, _| {
+                    self.await_empty(ring);
+                    vec![]
+                });
+            }
+        }
+    }
+
+    /// Where slot `number` of a buffer starts in shared memory.
+    pub fn slot_offset(&self, buffer: Buffer, number: Option<Value>) -> Value {
+        let buffer = &self.kernel.buffers[buffer];
+        let moved = self.b.mul_const(number.unwrap_or_else(|| self.int(0)), buffer.stride.into());
+        self.b.add_const(moved, buffer.offset.into())
+    }
+
+    pub fn copy(&self, op: &Op, from: &View, to: Slot, engine: Engine) {
+        if let Engine::Bulk { multicast } = engine {
+            return self.bulk_load(op, from, to, multicast);
+        }
+        let (b, buffer) = (self.b, &self.kernel.buffers[to.buffer]);
+        let layout = copy_layout(buffer, self.cx.gpu.lanes, self.role.warps);
+        let slot = self.shared_at(self.slot_offset(to.buffer, to.slot.map(|slot| self.scalar(slot))));
+        let address = self.slot_addresses(buffer, slot, &layout);
+        let inside = self.inside_axis(&layout, 0, buffer.rows);
+        let width = self.width(from, &layout);
+        let pieces = self.pieces(from, &layout, width);
+        for unit in pieces.chunks((COPY_BYTES / buffer.elem.bytes() / width) as usize) {
+            let (first, guard) = (&unit[0], inside[unit[0].first]);
+            if engine == Engine::Async {
+                // Reading no bytes fills the unit with zeros.
+                let all = self.int(COPY_BYTES);
+                let bytes = first.in_bounds.map_or(all, |in_bounds| b.select(in_bounds, all, self.int(0)));
+                let operands = [address(first.first), first.pointer, bytes];
+                self.ptx.run_if(guard, "cp.async.cg.shared.global [$0], [$1], 16, $2;", &operands);
+            } else {
+                let element = self.math.ty(buffer.elem);
+                let loaded = unit.iter().flat_map(|piece| {
+                    self.ptx.load(self.ptx.both(guard, piece.in_bounds), element, width, piece.pointer)
+                });
+                self.ptx.store(guard, &loaded.collect::<Vec<_>>(), address(first.first));
+            }
+        }
+    }
+}

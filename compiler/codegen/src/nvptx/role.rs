@@ -1,0 +1,170 @@
+//! The walk over one role's instructions, and those that need no other thread: control flow and arithmetic.
+
+use super::Block;
+use super::rings::Cursors;
+use super::threads::register_sources;
+use crate::mlir::Value;
+use std::cell::RefCell;
+use std::collections::HashMap;
+use tilewright_ir::{self as ir, BinaryOp, Elem, InstData, Kernel, Layout, Op, Region, Role, UnaryOp};
+
+/// One thread's part of a tile.
+pub type Registers = Vec<Value>;
+
+pub struct RoleEmitter<'a> {
+    pub block: &'a Block<'a>,
+    pub kernel: &'a Kernel,
+    pub role: &'a Role,
+    number: usize,
+    /// Counted from the role's first.
+    pub warp: Value,
+    pub cursors: Vec<Cursors>,
+    values: RefCell<HashMap<ir::Value, Registers>>,
+}
+
+impl<'a> std::ops::Deref for RoleEmitter<'a> {
+    type Target = Block<'a>;
+
+    fn deref(&self) -> &Block<'a> {
+        self.block
+    }
+}
+
+impl RoleEmitter<'_> {
+    pub fn run(block: &Block, number: usize) {
+        let (kernel, role) = (&block.scheduled.kernel, &block.scheduled.roles[number]);
+        let warp = block.b.add_const(block.warp, -i64::from(role.first_warp));
+        let cursors = kernel.rings.keys().map(|_| Cursors::new(block.b)).collect();
+        let emitter = RoleEmitter { block, kernel, role, number, warp, cursors, values: RefCell::default() };
+        emitter.region(role.body);
+        emitter.finish_rings();
+        emitter.finish_bulk_stores();
+    }
+
+    pub fn registers(&self, value: ir::Value) -> Registers {
+        self.values.borrow()[&value].clone()
+    }
+
+    pub fn scalar(&self, value: ir::Value) -> Value {
+        self.values.borrow()[&value][0]
+    }
+
+    /// A scalar's layout has no axes: one register, the same in every thread.
+    pub fn layout(&self, value: ir::Value) -> Layout {
+        self.kernel.layout(value).cloned().unwrap_or_else(|| Layout::new(vec![]))
+    }
+
+    /// The start of the role's own scratch memory, moved on by `offset` bytes.
+    pub fn scratch(&self, offset: Value) -> Value {
+        self.shared_at(self.b.add_const(offset, self.scheduled.shared.scratch[self.number].into()))
+    }
+
+    /// A barrier for this role alone: the block's own would wait for warps that never come.
+    pub fn barrier(&self) {
+        match self.role.warps {
+            1 => self.ptx.sync_warp(),
+            warps => self.ptx.run(&format!("bar.sync {}, {};", self.number + 1, warps * self.cx.gpu.lanes), &[]),
+        }
+    }
+
+    fn all_registers(&self, values: &[ir::Value]) -> Registers {
+        values.iter().flat_map(|&value| self.registers(value)).collect()
+    }
+
+    /// Deals `registers` out to `values`.
+    fn bind(&self, values: &[ir::Value], mut registers: &[Value]) {
+        for &value in values {
+            let own;
+            (own, registers) = registers.split_at(self.layout(value).registers() as usize);
+            self.values.borrow_mut().insert(value, own.to_vec());
+        }
+    }
+
+    /// Gives the registers of what the region yields.
+    fn region(&self, region: Region) -> Registers {
+        for &inst in &self.kernel.regions[region].insts {
+            let inst = &self.kernel.insts[inst];
+            let registers = if inst.results.is_empty() && inst.op.regions().is_empty() {
+                self.effect(&inst.op);
+                vec![]
+            } else {
+                self.results(inst)
+            };
+            self.bind(&inst.results, &registers);
+        }
+        self.all_registers(&self.kernel.regions[region].yields)
+    }
+
+    fn effect(&self, op: &Op) {
+        match op {
+            Op::Store(view, value) => self.store(view, *value),
+            Op::BulkStore { to, value, staging } => self.bulk_store(op, to, *value, *staging),
+            Op::Barrier => self.barrier(),
+            Op::Stash { value, to } => self.stash(*value, *to),
+            Op::Copy { from, to, engine } => self.copy(op, from, *to, *engine),
+            Op::Commit(ring) => self.commit(*ring),
+            Op::Release(ring) => self.release(*ring),
+            Op::MmaWait { pending, .. } => drop(self.mma_wait(*pending, &[])),
+            _ => unreachable!("{op:?} cannot be in a role"),
+        }
+    }
+
+    fn results(&self, inst: &InstData) -> Registers {
+        let (b, results) = (self.b, &inst.results);
+        match &inst.op {
+            Op::Const(scalar) => vec![self.math.constant(*scalar, 1)],
+            Op::Arg(arg) => vec![self.arg(*arg)],
+            Op::BlockId => vec![self.ptx.special("ctaid.x")],
+            Op::BlockCount => vec![self.ptx.special("nctaid.x")],
+            Op::Iota => self.coordinates(&self.layout(results[0]), 0),
+            Op::Broadcast { value, axes } | Op::Transpose { value, axes } => {
+                let (source, from) = (self.registers(*value), self.layout(*value));
+                register_sources(&self.layout(results[0]), axes, &from.register_shape()).map(|i| source[i]).collect()
+            }
+            Op::Convert(value) | Op::Reshape(value) => self.exchange(&self.registers(*value), *value, results[0]),
+            Op::Reduce { op, value, axis } => self.reduce(*op, *value, *axis),
+            Op::Scan { value, axis } => self.scan(*value, *axis),
+            Op::Load(view) => self.load(view, results[0]),
+            Op::AtomicAdd(view, value) => self.atomic_add(view, *value),
+            Op::Acquire(ring) => vec![self.acquire(*ring)],
+            Op::Wait(ring) => vec![self.wait(*ring)],
+            Op::Mma { a, b, acc } => self.mma(a, b, *acc),
+            Op::MmaWait { pending, values } => self.mma_wait(*pending, &self.all_registers(values)),
+            Op::For { count, init, body } => {
+                b.for_loop(b.i32(0), self.scalar(*count), b.i32(1), &self.all_registers(init), |index, carried| {
+                    self.bind(&self.kernel.regions[*body].params, &[&[index], carried].concat());
+                    self.region(*body)
+                })
+            }
+            Op::If { condition, then, otherwise } => {
+                let ty = |&result| self.math.ty(self.kernel.ty(result).elem);
+                let types =
+                    results.iter().flat_map(|result| vec![ty(result); self.layout(*result).registers() as usize]);
+                let types: Vec<_> = types.collect();
+                b.if_else(self.scalar(*condition), &types, || self.region(*then), || self.region(*otherwise))
+            }
+            op => self.elementwise(op, self.kernel.ty(results[0]).elem),
+        }
+    }
+
+    fn elementwise(&self, op: &Op, to: Elem) -> Registers {
+        let from = self.kernel.ty(op.operands()[0]).elem;
+        let operands: Vec<Registers> = op.operands().into_iter().map(|value| self.registers(value)).collect();
+        let approximation = match op {
+            Op::Unary(UnaryOp::Exp2, _) => Some("ex2.approx.ftz"),
+            Op::Unary(UnaryOp::Log2, _) => Some("lg2.approx.ftz"),
+            Op::Unary(UnaryOp::Sqrt, _) => Some("sqrt.approx.ftz"),
+            Op::Unary(UnaryOp::Rsqrt, _) => Some("rsqrt.approx.ftz"),
+            Op::Binary(BinaryOp::Div, ..) if to == Elem::F32 => Some("div.full"),
+            _ => None,
+        };
+        // Registers that a broadcast made alike are computed once.
+        let mut done = HashMap::new();
+        let each = |i: usize| {
+            *done.entry(operands.iter().map(|all| all[i]).collect()).or_insert_with_key(|own: &Registers| {
+                approximation.map_or_else(|| self.math.apply(op, own, from, to), |name| self.ptx.approximate(name, own))
+            })
+        };
+        (0..operands[0].len()).map(each).collect()
+    }
+}
