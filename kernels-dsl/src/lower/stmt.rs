@@ -60,7 +60,9 @@ impl<'a> Lowering<'a> {
             _ if names == 1 => std::slice::from_ref(val),
             Val::Tuple(parts) if parts.len() == names => parts,
             _ => {
-                return Err(self.expected(&format!("a tuple of {names}"), val, loc).also(node.pattern.loc, "for these"));
+                return Err(self
+                    .expected(&format!("a tuple of {names}"), val, loc)
+                    .also(node.pattern.loc, "for these"));
             }
         };
         for (i, part) in parts.iter().enumerate() {

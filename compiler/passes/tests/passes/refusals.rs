@@ -1,0 +1,35 @@
+//! A schedule that cannot be honoured is refused with its reason, and never quietly changed.
+
+use crate::{GEMM, scheduled};
+
+const COPY: &str = "
+kernel copy(x: [4096, 4096] f32, out: mut [4096, 4096] f32) {
+    for m in tiles(4096 by BM) { out[m, :] = x[m, :] }
+}";
+
+#[test]
+fn each_impossible_schedule_names_its_cause() {
+    let gathered = GEMM.replace("w[n, k]", "w[positions(n) + 1, k]");
+    let rescaled = GEMM.replace("acc += a[m, k] @ w[n, k].T", "acc = acc * 0.5 + a[m, k] @ w[n, k].T");
+    for (source, schedule, cause) in [
+        (GEMM, "BM=128,BN=256,BK=64,warps=8,stages=5", "bytes of shared memory"),
+        (GEMM, "BM=256,BN=256,BK=64,warps=8", "too large for the target"),
+        (GEMM, "BM=100,BN=128,BK=64", "rows in multiples of 64, not 100"),
+        (GEMM, "BM=128,BN=100,BK=64,swap=1", "columns in multiples of 64, not 100"),
+        (GEMM, "BM=64,BN=64,BK=24", "a depth in multiples of 16"),
+        (GEMM, "BM=64,BN=64,BK=64,warps=6", "`warps` in multiples of 4"),
+        (GEMM, "BM=64,BN=64,BK=64,warps=32", "28 is the most"),
+        (GEMM, "BM=64,BN=64,BK=64,stages=0", "`stages` is 0"),
+        (GEMM, "BM=64,BN=64,BK=64,lag=1", "`stages` of 2 or more"),
+        (GEMM, "BM=64,BN=64,BK=64,cluster=2,cluster_axis=2", "`tiles` has 2 axes"),
+        (&gathered, "BM=64,BN=64,BK=64,cluster=2", "no bulk copy in common"),
+        (&rescaled, "BM=64,BN=64,BK=64,stages=2,lag=1", "only add to their accumulators"),
+        (COPY, "BM=64", "too large for the target"),
+        (COPY, "BM=1,stages=2", "nothing to stage"),
+        (COPY, "BM=1,swap=1", "`swap` needs a dot"),
+        (COPY, "BM=1,band=4", "only one axis"),
+    ] {
+        let reason = scheduled(source, schedule).expect_err(schedule).reason;
+        assert!(reason.contains(cause), "{schedule}: {reason}");
+    }
+}

@@ -1,0 +1,78 @@
+//! What the passes make of typical kernels.
+
+use crate::{GEMM, parse_schedule, prepared, scheduled};
+use insta::assert_snapshot;
+use tilewright_ir::{Engine, Op};
+use tilewright_passes::{Target, most_stages};
+
+const ATTENTION: &str = "
+dyn S
+kernel attend(q: [S, 64] f16, k: [S, 64] f16, v: [S, 64] f16, slots: [S] i32, out: mut [S, 64] f16) {
+    for m in tiles(S by 128) {
+        let rows = q[m, :]
+        var total: [128] f32 = 0
+        var acc: [128, 64] f32 = 0
+        for n in range(S by 64) {
+            let weight = exp2(rows @ k[slots[n], :].T)
+            total += sum(weight, 1)
+            acc += f16(weight) @ v[slots[n], :]
+        }
+        out[m, :] = f16(acc / total[:, None])
+    }
+}";
+
+fn engines(source: &str) -> Vec<Engine> {
+    let kernel = scheduled(source, "BM=64,BN=64,BK=64").unwrap().kernel;
+    kernel
+        .ops(kernel.body)
+        .filter_map(|op| if let Op::Copy { engine, .. } = op { Some(*engine) } else { None })
+        .collect()
+}
+
+#[test]
+fn a_plain_loop_becomes_roles_and_a_multicast_ring() {
+    assert_snapshot!(scheduled(GEMM, "BM=128,BN=256,BK=64,warps=8,stages=4,lag=1,cluster=2").unwrap().kernel);
+}
+
+#[test]
+fn an_accumulator_feeds_the_next_dot_from_registers() {
+    let kernel = scheduled(ATTENTION, "warps=8,stages=3").unwrap().kernel;
+    assert!(!kernel.ops(kernel.body).any(|op| matches!(op, Op::Convert(_) | Op::Stash { .. })));
+    assert_snapshot!(kernel);
+}
+
+#[test]
+fn each_load_gets_the_fastest_engine_that_can_take_it() {
+    let bulk = Engine::Bulk { multicast: false };
+    assert_eq!(engines(GEMM), [bulk, bulk]);
+    assert_eq!(engines(&GEMM.replace("a[m, k]", "a[positions(m) % 7, k]")), [Engine::Async, bulk]);
+    assert_eq!(engines(&GEMM.replace("range(256", "range(200")), [Engine::Async; 2]);
+    assert_eq!(engines(&GEMM.replace("256", "255")), [Engine::Threads; 2]);
+}
+
+#[test]
+fn a_load_of_what_the_kernel_writes_is_not_staged() {
+    assert_eq!(engines(&GEMM.replace("a[m, k]", "out[m, k]")).len(), 1);
+}
+
+#[test]
+fn simplifying_shares_hoists_and_fuses() {
+    let source = "
+    kernel scale(x: [64, 32] f32, factor: [2] f32, out: mut [64, 32] f32) {
+        for m in tiles(64 by 16) {
+            let unused = x[m, :] * 3
+            out[m, :] = x[m, :] * (factor[0] * factor[1]) + x[span(m.start * 1 + 0, 16), :]
+        }
+    }";
+    assert_snapshot!(prepared(source, &parse_schedule("")).unwrap());
+}
+
+#[test]
+fn the_most_stages_fit_and_one_more_does_not() {
+    for tile in ["BM=128,BN=256,BK=64,warps=8", "BM=64,BN=64,BK=128,resident=2", "BM=16,BN=128,BK=64,swap=1,lag=1"] {
+        let (schedule, target) = (parse_schedule(tile), Target::sm_90a());
+        let most = most_stages(&prepared(GEMM, &schedule).unwrap(), target.gpu().unwrap(), &schedule).unwrap();
+        assert!(scheduled(GEMM, &format!("{tile},stages={most}")).is_ok(), "{tile}");
+        assert!(scheduled(GEMM, &format!("{tile},stages={}", most + 1)).is_err(), "{tile}");
+    }
+}
