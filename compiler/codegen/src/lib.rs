@@ -57,7 +57,7 @@ pub enum BinaryKind {
     /// A relocatable ELF file, for [`CpuKernel::load`].
     Object,
     Cubin,
-    /// Text that no assembler has seen, with no terminating zero.
+    /// Text for the driver to assemble, with no terminating zero.
     Ptx,
 }
 
@@ -66,7 +66,7 @@ pub struct Compiled {
     pub binary: Vec<u8>,
     pub kind: BinaryKind,
     pub plan: Plan,
-    /// Known for a cubin.
+    /// Known if an assembler has audited the kernel.
     pub resources: Option<Resources>,
 }
 
@@ -83,10 +83,12 @@ pub fn compile(kernel: Kernel, target: &Target, schedule: &Schedule, assembler: 
         return Ok(Compiled { binary, kind: BinaryKind::Object, plan, resources: None });
     }
     let ptx = llvm.compile(module, Output::Assembly)?;
-    Ok(match assembler.assemble(&String::from_utf8_lossy(&ptx), target.arch)? {
-        Some((binary, resources)) => Compiled { binary, kind: BinaryKind::Cubin, plan, resources: Some(resources) },
-        None => Compiled { binary: ptx, kind: BinaryKind::Ptx, plan, resources: None },
-    })
+    let (binary, resources) = match assembler.assemble(&String::from_utf8_lossy(&ptx), target.arch)? {
+        Some((binary, resources)) => (binary, Some(resources)),
+        None => (ptx, None),
+    };
+    let kind = if binary.starts_with(b"\x7fELF") { BinaryKind::Cubin } else { BinaryKind::Ptx };
+    Ok(Compiled { binary, kind, plan, resources })
 }
 
 /// The text of one stage.

@@ -14,7 +14,7 @@ use tilewright_passes::Refusal;
 /// The environment variable that names the `ptxas` to use.
 pub const PTXAS_VARIABLE: &str = "TILEWRIGHT_PTXAS";
 
-/// A cubin with the assembler's verbose log.
+/// A cubin with the assembler's verbose log. A driver that keeps its cubin to itself gives back the PTX instead.
 pub struct Assembled {
     pub cubin: Vec<u8>,
     pub log: String,

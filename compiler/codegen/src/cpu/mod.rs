@@ -1,19 +1,83 @@
-//! The CPU back end.
+//! The CPU back end: from a tile-level kernel to explicit vector loops.
+//!
+//! A tile is either *stored* in the thread's scratch memory or *fused*: computed, a vector at a time, inside the
+//! loop of whatever uses it. `fusion` decides which, `lifetimes` and `scratch` place the stored ones, and `emitter`
+//! walks the kernel. The code grows with the number of instructions, never with the size of a tile.
 
+mod access;
+mod control;
+mod dot;
+mod emitter;
+mod fusion;
 mod host;
+mod lifetimes;
 mod loader;
+mod loops;
+mod read;
+mod reduce;
+mod scratch;
+mod tiles;
 
-use crate::mlir::Builder;
 pub use host::HOST;
 pub use loader::{CpuArguments, CpuKernel};
-use tilewright_ir::Kernel;
+
+use crate::mlir::{Builder, Type};
+use emitter::{Analysis, Emitter};
+use tilewright_ir::{Kernel, Op};
 use tilewright_passes::{Cpu, Launch, Refusal, Schedule};
 
 /// The most scratch memory that a kernel may need on each thread.
 pub const MAX_SCRATCH_BYTES: u64 = 16 << 20;
 
-pub const PIPELINE: &str = "default<O1>";
+/// The loops arrive vectorised and blocked, so all that is left is to hoist their addresses and tidy up. The stock
+/// pipelines take twice as long, and turn loops into calls of `memset` and `memcpy`.
+pub const PIPELINE: &str = "function(early-cse,simplifycfg,instcombine<no-verify-fixpoint>,\
+    loop-mssa(loop-rotate,licm),early-cse<memssa>,instcombine<no-verify-fixpoint>,adce,simplifycfg)";
 
-pub fn emit(_: &Builder, _: &Kernel, cpu: &Cpu, _: &Schedule) -> Result<Launch, Refusal> {
-    Err(Refusal::new(format!("there is no back end for {:?}", host::hardware(cpu))))
+const ZEROS: &str = "tilewright.zeros";
+
+fn check_knobs(schedule: &Schedule) -> Result<(), Refusal> {
+    if schedule.band == 0 {
+        return Err(Refusal::new("`band` must be at least 1"));
+    }
+    let usual = Schedule { params: schedule.params.clone(), band: schedule.band, ..Schedule::default() };
+    match schedule.fields().into_iter().zip(usual.fields()).find(|(given, usual)| given != usual) {
+        Some(((name, given), (_, usual))) => {
+            Err(Refusal::new(format!("`{name}={given}` is for GPUs; on the CPU `{name}` must be {usual}")))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Fills the module with the two functions that the loader calls.
+pub fn emit(b: &Builder, kernel: &Kernel, cpu: &Cpu, schedule: &Schedule) -> Result<Launch, Refusal> {
+    check_knobs(schedule)?;
+    let Some((&last, preamble)) = kernel.regions[kernel.body].insts.split_last() else {
+        return Err(Refusal::new("the kernel is empty"));
+    };
+    let Op::Tiles { counts, body } = &kernel.insts[last].op else {
+        return Err(Refusal::new("the kernel does not end in a `tiles` loop"));
+    };
+
+    let longest = kernel.ops(kernel.body).filter_map(Op::view).flat_map(|view| kernel.view_type(view).shape).max();
+    b.zeroed_global(ZEROS, 4 * longest.unwrap_or(1));
+    let analysis = Analysis::of(kernel);
+    let params = [(Type::PTR, "llvm.noalias"), (Type::PTR, "llvm.noalias, llvm.align = 64")];
+    let attributes = [("no_unwind", "unit")];
+    let start = |params: &[_]| {
+        let emitter = Emitter::new(b, kernel, cpu, &analysis, params[0], params[1]);
+        emitter.insts(preamble);
+        emitter
+    };
+    // The prefix keeps a kernel's name from being taken for an intrinsic or a library function.
+    let [count, entry] = ["count", "entry"].map(|role| format!("tilewright_{}_{role}", kernel.name));
+    b.function(&count, &params, &attributes, |params| Some(start(params).count_tiles(counts)));
+    let mut scratch_bytes = Ok(0);
+    b.function(&entry, &[&params[..], &[(Type::I64, ""); 2]].concat(), &attributes, |params| {
+        let emitter = start(params);
+        emitter.run_tiles(counts, *body, schedule.band, params[2], params[3]);
+        scratch_bytes = emitter.scratch.borrow().bytes();
+        None
+    });
+    Ok(Launch::Cpu { count, entry, scratch_bytes: scratch_bytes? })
 }

@@ -1,7 +1,7 @@
 //! Pointers and accesses. Offsets and alignments are in bytes.
 
 use super::control::quoted;
-use super::{Builder, Type, Value};
+use super::{Attributes, Builder, Type, Value};
 use melior::ir::Region;
 
 /// The threads that an atomic operation is atomic among.
@@ -23,8 +23,27 @@ impl Builder {
             ("alignment", &align.to_string()),
             ("addr_space", &format!("{address_space} : i32")),
         ];
-        self.at_top_level(|| self.op_with_regions("llvm.mlir.global", &[], &[], &attributes, vec![Region::new()]));
-        let symbol = format!("@{}", quoted(name));
+        self.global(&attributes);
+        self.address_of(name, address_space)
+    }
+
+    /// Defines `bytes` of zeros, which take no room in the binary.
+    pub fn zeroed_global(&self, name: &str, bytes: u32) {
+        self.global(&[
+            ("sym_name", &quoted(name)),
+            ("global_type", &format!("!llvm.array<{bytes} x i8>")),
+            ("linkage", "#llvm.linkage<internal>"),
+            ("alignment", "64"),
+            ("value", "#llvm.zero"),
+        ]);
+    }
+
+    fn global(&self, attributes: Attributes) {
+        self.at_top_level(|| self.op_with_regions("llvm.mlir.global", &[], &[], attributes, vec![Region::new()]));
+    }
+
+    pub fn address_of(&self, global: &str, address_space: u8) -> Value {
+        let symbol = format!("@{}", quoted(global));
         self.hoisted("llvm.mlir.addressof", &[], Type::pointer(address_space), &[("global_name", &symbol)])
     }
 

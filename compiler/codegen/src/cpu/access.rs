@@ -1,0 +1,199 @@
+//! Loads, stores and atomic additions through views.
+//!
+//! Bounds are checked in 32 bits, where a position that wraps is out of bounds too, and addresses are made in 64.
+//! Checks that the facts prove are left out. Tensors need only be aligned to their elements.
+
+use super::emitter::{Emitter, Reg};
+use super::host;
+use super::loops::Point;
+use super::read::Reader;
+use crate::mlir::{Atomic, Predicate, Type};
+use cranelift_entity::EntityRef;
+use tilewright_ir::{Dim, Index, Op, Value, View};
+
+/// Where a point of a view lies in memory: at `row + along`, for the lanes that pass both checks.
+struct Place {
+    /// The part of the address that does not move with the lanes' axis, so that it leaves the innermost loop.
+    row: Reg,
+    row_inside: Option<Reg>,
+    /// Bytes: a scalar if the lanes are neighbours, else a vector.
+    along: Option<Reg>,
+    lanes_inside: Option<Reg>,
+}
+
+impl Reader<'_> {
+    fn place(&mut self, view: &View, point: &Point) -> Place {
+        let (e, b) = (self.e, self.e.b);
+        let tensor = &e.kernel.tensors[view.tensor];
+        let mut place =
+            Place { row: e.tensors[view.tensor.index()], row_inside: None, along: None, lanes_inside: None };
+        let mut axis = 0;
+        for (i, (index, &dim)) in view.index.iter().zip(&tensor.dims).enumerate() {
+            let inner = &tensor.dims[i + 1..];
+            let stride = inner
+                .iter()
+                .fold(b.i64(tensor.elem.bytes().into()), |n, &dim| b.mul(n, b.zext(e.size(dim), Type::I64)));
+            let bytes = |position: Reg| b.mul(b.sext(position, Type::I64), b.splat(stride, position.ty.lanes));
+            let position = match *index {
+                Index::At(value) | Index::Gather(value) => {
+                    let axes = axis..axis + e.kernel.ty(value).shape.len();
+                    axis = axes.end;
+                    let position = self.read(value, &point.project(axes.map(Some), b.i64(0)));
+                    match position.ty.lanes {
+                        1 => place.row = b.offset(place.row, bytes(position)),
+                        _ => place.along = Some(bytes(position)),
+                    }
+                    position
+                }
+                Index::Span { start, .. } => {
+                    let (start, at, lanes) = (e.scalar(start), point.at[axis], point.lanes_along(axis));
+                    axis += 1;
+                    place.row = b.offset(place.row, bytes(start));
+                    match lanes {
+                        1 => place.row = b.offset(place.row, bytes(at)),
+                        _ if inner.iter().all(|&dim| dim == Dim::Static(1)) => place.along = Some(bytes(at)),
+                        _ => place.along = Some(bytes(e.counting_from(at, lanes))),
+                    }
+                    e.counting_from(b.add(start, b.trunc(at, Type::I32)), lanes)
+                }
+            };
+            if !e.facts.in_bounds(index, dim) {
+                let limit = match *index {
+                    Index::Span { end: Some(end), .. } => b.max(b.min(e.scalar(end), e.size(dim)), b.i32(0)),
+                    _ => e.size(dim),
+                };
+                let inside = b.compare(Predicate::Below, position, b.splat(limit, position.ty.lanes));
+                match position.ty.lanes {
+                    1 => place.row_inside = Some(place.row_inside.map_or(inside, |others| b.and(others, inside))),
+                    _ => place.lanes_inside = Some(inside),
+                }
+            }
+        }
+        place
+    }
+
+    pub fn load(&mut self, view: &View, point: &Point) -> Reg {
+        let (e, b) = (self.e, self.e.b);
+        let Place { row, row_inside, along, lanes_inside } = self.place(view, point);
+        let element = e.math.ty(e.kernel.tensors[view.tensor].elem);
+        let (ty, align) = (element.vector(along.map_or(1, |_| point.lanes)), element.lane_bits() / 8);
+        if let Some(offsets) = along.filter(|along| along.ty.lanes > 1) {
+            let mask = lanes_inside.unwrap_or_else(|| b.int(Type::I1.vector(ty.lanes), 1));
+            let mask = row_inside.map_or(mask, |inside| b.and(mask, b.splat(inside, ty.lanes)));
+            return b.masked_load(ty, b.offset(row, offsets), mask);
+        }
+        // A row that is out of bounds is swapped for a row of zeros, which costs the loop along it nothing.
+        let row = row_inside.map_or(row, |inside| b.select(inside, row, e.zeros));
+        let address = along.map_or(row, |along| b.offset(row, along));
+        match lanes_inside {
+            None => b.load(ty, address, align),
+            Some(mask) if e.has_masks() => b.masked_load(ty, address, mask),
+            Some(mask) => {
+                let partial = || {
+                    let slot = b.alloca(ty.lanes * align, align);
+                    b.store(b.zero(ty), slot, align);
+                    e.copy_lanes(element, mask, address, slot);
+                    vec![b.load(ty, slot, align)]
+                };
+                b.if_else(e.all(mask), &[ty], || vec![b.load(ty, address, align)], partial)[0]
+            }
+        }
+    }
+}
+
+impl Emitter<'_> {
+    fn size(&self, dim: Dim) -> Reg {
+        match dim {
+            Dim::Static(size) => self.b.i32(size.cast_signed()),
+            Dim::Dynamic(arg) => self.args[arg.index()],
+        }
+    }
+
+    /// `first, first + 1, ...` across the lanes.
+    pub fn counting_from(&self, first: Reg, lanes: u32) -> Reg {
+        let b = self.b;
+        if lanes == 1 { first } else { b.add(b.splat(first, lanes), b.lane_numbers(first.ty.vector(lanes))) }
+    }
+
+    /// Whether there are masked accesses for every element size. If not, LLVM would write a branch for each lane.
+    fn has_masks(&self) -> bool {
+        host::has(self.cpu, "avx512bw")
+    }
+
+    fn all(&self, mask: Reg) -> Reg {
+        self.b.value("llvm.intr.vector.reduce.and", &[mask], Type::I1, &[])
+    }
+
+    /// Copies the elements that `mask` has set, in a loop.
+    fn copy_lanes(&self, element: Type, mask: Reg, from: Reg, to: Reg) {
+        let (b, bytes) = (self.b, element.lane_bits() / 8);
+        self.runs(mask.ty.lanes, 1, |lane, _| {
+            let offset = b.mul_const(lane, bytes.into());
+            b.when(b.value("llvm.extractelement", &[mask, lane], Type::I1, &[]), || {
+                b.store(b.load(element, b.offset(from, offset), bytes), b.offset(to, offset), bytes);
+            });
+        });
+    }
+
+    pub fn store(&self, view: &View, value: Value) {
+        let b = self.b;
+        self.sweep(&self.kernel.ty(value).shape, self.width, |point| {
+            let mut reader = self.reader();
+            let Place { row, row_inside, along, lanes_inside } = reader.place(view, point);
+            let lanes = point.lanes;
+            // With nothing along the lanes, they all have one address.
+            let along = along.unwrap_or_else(|| b.zero(Type::I64.vector(lanes)));
+            // Scatters are slow even when they write nothing, and an idle vector need not be computed.
+            let any = lanes_inside.map(|mask| b.value("llvm.intr.vector.reduce.or", &[mask], Type::I1, &[]));
+            let wanted = row_inside.into_iter().chain(any).reduce(|row, any| b.and(row, any));
+            b.when(wanted.unwrap_or_else(|| b.bool(true)), || {
+                self.store_lanes(b.splat(reader.read(value, point), lanes), b.offset(row, along), lanes_inside);
+            });
+        });
+    }
+
+    fn store_lanes(&self, value: Reg, address: Reg, mask: Option<Reg>) {
+        let (b, align, scattered) = (self.b, value.ty.lane_bits() / 8, address.ty.lanes > 1);
+        match mask {
+            None if scattered => b.masked_store(value, address, b.int(Type::I1.vector(value.ty.lanes), 1)),
+            None => b.store(value, address, align),
+            Some(mask) if scattered || self.has_masks() => b.masked_store(value, address, mask),
+            Some(mask) => {
+                let whole = self.all(mask);
+                let slot = b.alloca(value.ty.lanes * align, align);
+                b.store(value, b.select(whole, address, slot), align);
+                b.when(b.xor(whole, b.bool(true)), || self.copy_lanes(value.ty.element(), mask, slot, address));
+            }
+        }
+    }
+
+    /// Adds one element, and gives what was there.
+    pub fn atomic_add(&self, view: &View, value: Value, point: &Point) -> Reg {
+        let (b, Place { row, row_inside, .. }) = (self.b, self.reader().place(view, point));
+        let addend = self.read(value, point);
+        let add = || vec![b.atomic_add(row, addend, Atomic::System)];
+        b.if_else(row_inside.unwrap_or_else(|| b.bool(true)), &[addend.ty], add, || vec![b.zero(addend.ty)])[0]
+    }
+
+    /// Asks for the cache line of `value` at a point, if `value` comes straight from a tensor by spans. The point may
+    /// lie past the tile, and past the tensor.
+    pub fn prefetch(&self, value: Value, point: &Point) {
+        let b = self.b;
+        match self.kernel.op_of(value).filter(|_| self.fusion.is_fused(value)) {
+            Some(Op::Cast(value)) => self.prefetch(*value, point),
+            Some(Op::Transpose { value, axes }) => {
+                self.prefetch(*value, &point.project(axes.iter().copied().map(Some), b.i64(0)));
+            }
+            Some(Op::Load(view)) if !view.index.iter().any(|index| matches!(index, Index::Gather(_))) => {
+                let address = self.reader().place(view, &Point::scalar(point.at.clone())).row;
+                b.op(
+                    "llvm.intr.prefetch",
+                    &[address],
+                    &[],
+                    &[("rw", "0 : i32"), ("hint", "3 : i32"), ("cache", "1 : i32")],
+                );
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Runs a kernel as machine code and in the interpreter, on the same inputs.
+
+use crate::llvm::{Llvm, Output};
+use crate::{CpuArguments, CpuKernel, cpu};
+use tilewright_ir::{Bytes, Elem, Kernel, Scalar, Trial, interpret};
+use tilewright_passes::{Cpu, Schedule};
+
+/// Bytes of ones around each tensor: NaNs to whoever reads them. Tensors start 4 bytes past a multiple of 16.
+const GUARD: usize = 260;
+
+/// This processor, and each lesser kind that it can stand in for.
+pub fn processors() -> Vec<Cpu> {
+    let lesser = |model: &str, features: &str, vector_bits| Cpu {
+        model: model.to_owned(),
+        features: features.to_owned(),
+        vector_bits,
+        vector_registers: 16,
+    };
+    let all = [lesser("x86-64-v3", "+avx2,+f16c,+fma,+sse4.1", 256), lesser("x86-64", "", 128)];
+    let runnable = all.into_iter().filter(|other| other.vector_bits <= cpu::HOST.vector_bits);
+    [cpu::HOST.clone()].into_iter().chain(runnable).collect()
+}
+
+/// Compiles a kernel as it is, with no pass before the back end.
+pub fn load(kernel: &Kernel, processor: &Cpu, schedule: &Schedule) -> CpuKernel {
+    let llvm = Llvm::new("x86_64-unknown-linux-gnu", &processor.model, &processor.features, cpu::PIPELINE).unwrap();
+    let module = llvm.builder();
+    let launch = cpu::emit(&module, kernel, processor, schedule).unwrap();
+    let object = llvm.compile(module, Output::Object).unwrap();
+    for library in ["memset", "memcpy", "fmaf", "floorf", "roundeven", "fmaxf", "fminf", "__trunc", "__extend"] {
+        assert!(!object.windows(library.len()).any(|name| name == library.as_bytes()), "it calls {library}");
+    }
+    CpuKernel::load(&object, &launch).unwrap()
+}
+
+/// A kernel with the contents of its tensors, and its scalar arguments.
+pub struct Case {
+    pub kernel: Kernel,
+    pub tensors: Vec<Vec<Scalar>>,
+    pub args: Vec<Scalar>,
+}
+
+impl Case {
+    /// The tensors after `run`, which must leave the bytes around them alone.
+    fn after(&self, run: impl FnOnce(Vec<&mut [u8]>)) -> Vec<Vec<Scalar>> {
+        let encode = |tensor: &Vec<Scalar>| {
+            let bytes = tensor.iter().flat_map(|x| x.bits.to_le_bytes().into_iter().take(x.elem.bytes() as usize));
+            [0xff; GUARD].into_iter().chain(bytes).chain([0xff; GUARD]).collect::<Vec<u8>>()
+        };
+        let mut memory: Vec<_> = self.tensors.iter().map(encode).collect();
+        run(memory.iter_mut().map(|bytes| bytes[GUARD..].split_last_chunk_mut::<GUARD>().unwrap().0).collect());
+        let decode = |(bytes, elem): (&Vec<u8>, Elem)| {
+            let (inside, behind) = bytes[GUARD..].split_last_chunk::<GUARD>().unwrap();
+            assert!(bytes[..GUARD].iter().chain(behind).all(|&byte| byte == 0xff), "a guard band was written");
+            let bits = |bytes: &[u8]| bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u32::from(byte));
+            inside.chunks(elem.bytes() as usize).map(|bytes| Scalar { elem, bits: bits(bytes) }).collect()
+        };
+        memory.iter().zip(self.kernel.tensors.values().map(|tensor| tensor.elem)).map(decode).collect()
+    }
+
+    pub fn interpreted(&self) -> Vec<Vec<Scalar>> {
+        self.after(|tensors| {
+            let mut tensors: Vec<_> = tensors.into_iter().map(Bytes::Write).collect();
+            interpret(&self.kernel, &mut tensors, &self.args, &Trial::default()).unwrap();
+        })
+    }
+
+    /// Runs the later half of the tiles first.
+    pub fn executed(&self, code: &CpuKernel) -> Vec<Vec<Scalar>> {
+        self.after(|tensors| {
+            let arguments = CpuArguments::new(tensors.into_iter().map(<[u8]>::as_mut_ptr), &self.args);
+            // SAFETY: the interpreter accepts the same tensors and arguments.
+            unsafe {
+                let count = code.count(&arguments);
+                code.run(&arguments, count / 2..count);
+                code.run(&arguments, 0..count / 2);
+            }
+        })
+    }
+
+    /// Asserts that every element is the interpreter's, or a NaN as that is, or `close(got, wanted)`.
+    pub fn check(&self, code: &CpuKernel, label: &str, close: impl Fn(f32, f32) -> bool) {
+        let (wanted, got) = (self.interpreted(), self.executed(code));
+        for (tensor, (got, wanted)) in self.kernel.tensors.values().zip(got.iter().zip(&wanted)) {
+            for (i, (got, wanted)) in got.iter().zip(wanted).enumerate() {
+                let (x, y) = (got.to_f32(), wanted.to_f32());
+                let same = got == wanted || got.elem.is_float() && (x.is_nan() && y.is_nan() || close(x, y));
+                assert!(same, "{label}: {}[{i}] is {got}, not {wanted}, in\n{}", tensor.name, self.kernel);
+            }
+        }
+    }
+}
+
+pub fn exactly(_: f32, _: f32) -> bool {
+    false
+}
