@@ -1,1 +1,26 @@
-//! Memory, launches and graphs on each kind of device.
+//! One safe interface to the CPU, NVIDIA GPUs and the IR interpreter.
+//!
+//! A [`Device`] holds [`Buffer`]s and loads [`Program`]s. Binding a program to [`Tensor`]s checks them against its
+//! plan once and gives a [`Launch`], which is cheap to repeat, alone or in a [`Graph`].
+
+#![allow(unsafe_code)]
+
+mod arguments;
+mod buffer;
+mod cpu;
+mod cuda;
+mod device;
+mod error;
+mod file;
+mod graph;
+mod interpreter;
+mod program;
+mod tensor;
+
+pub use buffer::{ALIGNMENT, Buffer};
+pub use device::{Device, Info, Kind};
+pub use error::Error;
+pub use file::MappedFile;
+pub use graph::Graph;
+pub use program::{Launch, Program};
+pub use tensor::{Tensor, tensor_bytes};

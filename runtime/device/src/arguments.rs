@@ -1,0 +1,106 @@
+//! Matches named tensors and scalars with a plan.
+//!
+//! Compiled code checks its indices against the plan's sizes and nothing else, so this is what makes a launch safe.
+
+use crate::error::Result;
+use crate::{Device, Error, Tensor};
+use tilewright_ir::{Dim, Scalar, TensorData};
+use tilewright_passes::Plan;
+
+/// What a kernel runs on, in the order of its plan. Each tensor is on the kernel's device, has the type and sizes
+/// that the plan and `scalars` say, and if it is mutable can be written and overlaps no other.
+pub struct Arguments {
+    pub tensors: Vec<Tensor>,
+    pub scalars: Vec<Scalar>,
+}
+
+impl Arguments {
+    pub fn new(
+        device: &Device,
+        plan: &Plan,
+        tensors: &[(&str, &Tensor)],
+        scalars: &[(&str, Scalar)],
+    ) -> Result<Arguments> {
+        check(device, plan, tensors, scalars).map_err(|why| Error::Input(format!("kernel `{}`: {why}", plan.kernel)))
+    }
+}
+
+type Checked<T> = std::result::Result<T, String>;
+
+fn check(device: &Device, plan: &Plan, tensors: &[(&str, &Tensor)], scalars: &[(&str, Scalar)]) -> Checked<Arguments> {
+    let tensors = by_name("tensor", plan.tensors.iter().map(|data| data.name.as_str()).collect(), tensors)?;
+    let mut scalars = by_name("scalar", plan.args.iter().map(|data| data.name.as_str()).collect(), scalars)?;
+    let mut bound: Vec<Tensor> = Vec::new();
+    for (data, tensor) in plan.tensors.iter().zip(tensors) {
+        let name = &data.name;
+        let tensor = tensor.ok_or_else(|| format!("tensor `{name}` is missing"))?;
+        if !tensor.buffer().device().is(device) {
+            return Err(format!("tensor `{name}` is on another device"));
+        }
+        if data.mutable && tensor.buffer().is_read_only() {
+            return Err(format!("tensor `{name}` is written, but is part of a read-only file"));
+        }
+        check_shape(plan, data, tensor, &mut scalars)?;
+        for (earlier, other) in plan.tensors.iter().zip(&bound) {
+            if (data.mutable || earlier.mutable) && tensor.buffer().overlaps(other.buffer()) {
+                return Err(format!("tensors `{}` and `{name}` overlap, and one of them is written", earlier.name));
+            }
+        }
+        bound.push(tensor.clone());
+    }
+    let scalars = plan.args.iter().zip(scalars).map(|(data, scalar)| match scalar {
+        None => Err(format!("scalar `{}` is missing", data.name)),
+        Some(scalar) if scalar.elem != data.elem => {
+            Err(format!("scalar `{}` must be {}, not {}", data.name, data.elem, scalar.elem))
+        }
+        Some(scalar) if data.is_dim && scalar.bits > tilewright_ir::MAX_DIM => {
+            Err(format!("`{}` cannot be {}, since it is a size", data.name, scalar.to_i32()))
+        }
+        Some(scalar) => Ok(scalar),
+    });
+    Ok(Arguments { tensors: bound, scalars: scalars.collect::<Checked<_>>()? })
+}
+
+/// Puts `given` in the order of `names`.
+fn by_name<T: Copy>(kind: &str, names: Vec<&str>, given: &[(&str, T)]) -> Checked<Vec<Option<T>>> {
+    let mut values = vec![None; names.len()];
+    for &(name, value) in given {
+        let Some(index) = names.iter().position(|&known| known == name) else {
+            return Err(format!("there is no {kind} `{name}`; the {kind}s are [{}]", names.join(", ")));
+        };
+        if values[index].replace(value).is_some() {
+            return Err(format!("{kind} `{name}` is given twice"));
+        }
+    }
+    Ok(values)
+}
+
+/// The first axis that has a dynamic dimension fixes it.
+fn check_shape(plan: &Plan, data: &TensorData, tensor: &Tensor, scalars: &mut [Option<Scalar>]) -> Checked<()> {
+    let mut fits = tensor.elem() == data.elem && tensor.shape().len() == data.dims.len();
+    for (dim, &size) in data.dims.iter().zip(tensor.shape()) {
+        let actual = Scalar::from(size as i32);
+        fits &= match *dim {
+            Dim::Static(expected) => expected as usize == size,
+            Dim::Dynamic(arg) => *scalars[arg.as_u32() as usize].get_or_insert(actual) == actual,
+        };
+    }
+    if fits {
+        return Ok(());
+    }
+    let describe = |dim: &Dim| match *dim {
+        Dim::Static(size) => size.to_string(),
+        Dim::Dynamic(arg) => {
+            let (index, name) = (arg.as_u32() as usize, &plan.args[arg.as_u32() as usize].name);
+            scalars[index].map_or(name.clone(), |size| format!("{name}={}", size.to_i32()))
+        }
+    };
+    let expected = data.dims.iter().map(describe).collect::<Vec<_>>().join(", ");
+    Err(format!(
+        "tensor `{}` must be [{expected}] {}, not {:?} {}",
+        data.name,
+        data.elem,
+        tensor.shape(),
+        tensor.elem()
+    ))
+}

@@ -1,0 +1,175 @@
+//! Device memory: allocations, and ranges of them.
+//!
+//! A buffer's bytes are only touched in its device's queue, so handles can be shared freely between threads.
+
+use crate::device::Backend;
+use crate::error::Result;
+use crate::{Device, Error, MappedFile, Tensor, cuda};
+use memmap2::{MmapMut, MmapRaw};
+use std::ops::Range;
+use std::sync::Arc;
+use std::{fmt, ptr};
+use tilewright_ir::Elem;
+
+/// Kernels may assume that every tensor starts at a multiple of this many bytes.
+pub const ALIGNMENT: usize = 16;
+
+enum Memory {
+    Host(MmapRaw),
+    File(MappedFile),
+    Cuda(cuda::Allocation),
+}
+
+/// A range of bytes on a device. The memory lives as long as any buffer, tensor or launch refers to it.
+#[derive(Clone)]
+pub struct Buffer {
+    device: Device,
+    memory: Arc<Memory>,
+    offset: usize,
+    len: usize,
+}
+
+impl Device {
+    /// Zeroed memory.
+    pub fn alloc(&self, bytes: usize) -> Result<Buffer> {
+        let info = self.info();
+        let full = |why: String| Error::Failed(format!("cannot allocate {bytes} bytes on {}: {why}", info.name));
+        if bytes as u64 > info.memory_bytes {
+            return Err(full(format!("it has {} in all", info.memory_bytes)));
+        }
+        let padded = bytes.max(1).next_multiple_of(ALIGNMENT);
+        let memory = match self.backend() {
+            Backend::Cuda(gpu) => Memory::Cuda(cuda::Allocation::new(gpu, padded).map_err(|e| full(e.to_string()))?),
+            // Fresh pages cost nothing until they are written, which suits a KV cache.
+            _ => Memory::Host(MmapMut::map_anon(padded).map_err(|error| full(error.to_string()))?.into()),
+        };
+        Ok(Buffer { device: self.clone(), memory: Arc::new(memory), offset: 0, len: bytes })
+    }
+
+    /// A buffer that holds a range of a file. Where the device works in the host's memory, it is the file's own
+    /// pages, and is read-only.
+    pub fn map(&self, file: &MappedFile, range: Range<usize>) -> Result<Buffer> {
+        let Some(bytes) = file.bytes().get(range.clone()) else {
+            return Err(Error::Input(format!("bytes {range:?} are not in a file of {}", file.bytes().len())));
+        };
+        // CPU code does not align its vector accesses, so it only needs whole elements to be aligned.
+        if !matches!(self.backend(), Backend::Cuda(_)) && range.start.is_multiple_of(size_of::<f32>()) {
+            let memory = Arc::new(Memory::File(file.clone()));
+            return Ok(Buffer { device: self.clone(), memory, offset: range.start, len: bytes.len() });
+        }
+        let buffer = self.alloc(bytes.len())?;
+        buffer.write(bytes)?;
+        file.release(range);
+        Ok(buffer)
+    }
+}
+
+impl Buffer {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    pub fn slice(&self, offset: usize, len: usize) -> Result<Buffer> {
+        if !offset.is_multiple_of(ALIGNMENT) {
+            return Err(Error::Input(format!("a slice must start at a multiple of {ALIGNMENT} bytes, not {offset}")));
+        }
+        if offset.checked_add(len).is_none_or(|end| end > self.len) {
+            return Err(Error::Input(format!("{len} bytes at {offset} do not fit in a buffer of {}", self.len)));
+        }
+        Ok(Buffer { offset: self.offset + offset, len, ..self.clone() })
+    }
+
+    /// A tensor over the front of the buffer.
+    pub fn tensor(&self, elem: Elem, shape: &[usize]) -> Result<Tensor> {
+        Tensor::over(self, elem, shape)
+    }
+
+    /// Overwrites the front of the buffer, after the launches that have been started.
+    pub fn write(&self, bytes: &[u8]) -> Result<()> {
+        self.slice(0, bytes.len())?.check_writable()?;
+        if let Memory::Cuda(allocation) = &*self.memory {
+            return allocation.write(self.offset, bytes);
+        }
+        let _queue = self.device.queue();
+        // SAFETY: the range is writable and in bounds, nothing else touches it while the queue is held, and no
+        // reference to it is ever handed out, so `bytes` lies elsewhere.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.host(), bytes.len()) };
+        Ok(())
+    }
+
+    /// Sets every byte. `0xFF` makes NaN in each float type and -1 in `i32`.
+    pub fn fill(&self, byte: u8) -> Result<()> {
+        self.check_writable()?;
+        if let Memory::Cuda(allocation) = &*self.memory {
+            return allocation.fill(self.offset, self.len, byte);
+        }
+        let _queue = self.device.queue();
+        // SAFETY: as in `write`.
+        unsafe { ptr::write_bytes(self.host(), byte, self.len) };
+        Ok(())
+    }
+
+    /// The contents, once the launches that have been started are over.
+    pub fn read(&self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.len];
+        self.read_into(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub(crate) fn read_into(&self, bytes: &mut [u8]) -> Result<()> {
+        assert!(bytes.len() <= self.len);
+        if let Memory::Cuda(allocation) = &*self.memory {
+            return allocation.read(self.offset, bytes);
+        }
+        let _queue = self.device.queue();
+        // SAFETY: the range is in bounds, and nothing writes it while the queue is held.
+        unsafe { ptr::copy_nonoverlapping(self.host(), bytes.as_mut_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    pub(crate) fn is_read_only(&self) -> bool {
+        matches!(*self.memory, Memory::File(_))
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        if self.is_read_only() {
+            return Err(Error::Input("the buffer is part of a file, and cannot be written".into()));
+        }
+        Ok(())
+    }
+
+    /// Where it starts, in the device's address space.
+    pub(crate) fn address(&self) -> usize {
+        self.offset
+            + match &*self.memory {
+                Memory::Host(pages) => pages.as_mut_ptr().expose_provenance(),
+                Memory::File(file) => file.bytes().as_ptr().expose_provenance(),
+                Memory::Cuda(allocation) => allocation.address() as usize,
+            }
+    }
+
+    /// The same as a pointer, for a device that works in the host's memory.
+    pub(crate) fn host(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.address())
+    }
+
+    /// Whether the two, of one device, have a byte in common.
+    pub fn overlaps(&self, other: &Buffer) -> bool {
+        let (a, b) = (self.address(), other.address());
+        a.max(b) < (a + self.len).min(b + other.len)
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes on {}", self.len, self.device.info().kind)
+    }
+}

@@ -1,0 +1,73 @@
+//! GPU memory. Copies and fills go through the context's stream, in order with launches.
+
+use super::context::{Context, check};
+use crate::error::Result;
+use cudarc::driver::sys;
+use std::sync::Arc;
+
+pub struct Allocation {
+    context: Arc<Context>,
+    address: sys::CUdeviceptr,
+    len: usize,
+}
+
+impl Allocation {
+    /// `len` zeroed bytes, at least one.
+    pub fn new(context: &Arc<Context>, len: usize) -> Result<Allocation> {
+        let mut address = 0;
+        let stream = context.stream()?;
+        // SAFETY: the context is current, and the pointer is to a live local.
+        check("cuMemAlloc", unsafe { sys::cuMemAlloc_v2(&mut address, len) })?;
+        drop(stream);
+        let allocation = Allocation { context: context.clone(), address, len };
+        allocation.fill(0, len, 0)?;
+        Ok(allocation)
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Calls `copy` with the address of a range, unless that is empty.
+    fn with_range(&self, offset: usize, len: usize, copy: impl FnOnce(u64) -> Result<()>) -> Result<()> {
+        assert!(offset + len <= self.len);
+        if len == 0 { Ok(()) } else { copy(self.address + offset as u64) }
+    }
+
+    pub fn fill(&self, offset: usize, len: usize, byte: u8) -> Result<()> {
+        let stream = self.context.stream()?;
+        // SAFETY: the range is in bounds, and is not freed until the stream has drained.
+        self.with_range(offset, len, |to| {
+            check("cuMemsetD8", unsafe { sys::cuMemsetD8Async(to, byte, len, stream.raw()) })
+        })
+    }
+
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let stream = self.context.stream()?;
+        self.with_range(offset, bytes.len(), |to| {
+            // SAFETY: both ranges are in bounds, and `bytes` is borrowed until the stream has drained.
+            check("cuMemcpyHtoD", unsafe {
+                sys::cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), stream.raw())
+            })
+        })?;
+        stream.synchronize()
+    }
+
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let stream = self.context.stream()?;
+        self.with_range(offset, bytes.len(), |from| {
+            // SAFETY: as in `write`.
+            check("cuMemcpyDtoH", unsafe {
+                sys::cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), from, bytes.len(), stream.raw())
+            })
+        })?;
+        stream.synchronize()
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: the memory is this allocation's, and no work that uses it is left.
+        self.context.retire(|| unsafe { sys::cuMemFree_v2(self.address) });
+    }
+}

@@ -1,0 +1,116 @@
+//! Descriptors for the bulk tensor copy engine.
+
+use super::context::check;
+use crate::error::Result;
+use crate::{ALIGNMENT, Error};
+use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwizzle as Swizzle};
+use tilewright_ir::Elem;
+use tilewright_passes::TensorMap;
+
+const MAX_RANK: usize = 5;
+
+/// The bytes of one kernel parameter: a descriptor, or at its front something smaller. CUDA 13 aligns descriptors so.
+#[derive(Clone, Copy)]
+#[repr(C, align(128))]
+pub struct Parameter([u8; size_of::<sys::CUtensorMap>()]);
+
+impl Parameter {
+    pub fn new(bytes: &[u8]) -> Parameter {
+        let mut parameter = Parameter([0; _]);
+        parameter.0[..bytes.len()].copy_from_slice(bytes);
+        parameter
+    }
+}
+
+/// A tensor as the driver wants it: axes innermost first, with the byte strides of all but that one.
+#[derive(Debug, Default, PartialEq, Eq)]
+struct Geometry {
+    sizes: [u64; MAX_RANK],
+    strides: [u64; MAX_RANK],
+    boxes: [u32; MAX_RANK],
+}
+
+impl Geometry {
+    fn new(elem: Elem, shape: &[usize], box_shape: &[u32]) -> Geometry {
+        let mut geometry = Geometry::default();
+        let mut stride = u64::from(elem.bytes());
+        for (axis, (&size, &side)) in shape.iter().zip(box_shape).rev().enumerate() {
+            (geometry.sizes[axis], geometry.boxes[axis]) = (size as u64, side);
+            if axis > 0 {
+                // An axis of one element never takes its stride, but the driver checks it all the same.
+                geometry.strides[axis - 1] = if size == 1 { stride.next_multiple_of(ALIGNMENT as u64) } else { stride };
+            }
+            stride *= size as u64;
+        }
+        geometry
+    }
+}
+
+/// Describes a tensor with no empty axis. The context must be current.
+pub fn encode(map: &TensorMap, elem: Elem, shape: &[usize], address: u64) -> Result<Parameter> {
+    let refuse = |why: String| {
+        let TensorMap { box_shape, swizzle, .. } = map;
+        Error::Failed(format!("no tensor map for {shape:?} {elem} in boxes of {box_shape:?}, swizzle {swizzle}: {why}"))
+    };
+    if !(1..=MAX_RANK).contains(&shape.len()) || map.box_shape.len() != shape.len() {
+        return Err(refuse(format!("both must have the same 1 to {MAX_RANK} axes")));
+    }
+    let swizzle = match map.swizzle {
+        0 | 16 => Swizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
+        32 => Swizzle::CU_TENSOR_MAP_SWIZZLE_32B,
+        64 => Swizzle::CU_TENSOR_MAP_SWIZZLE_64B,
+        128 => Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+        _ => return Err(refuse("there is no such swizzle".into())),
+    };
+    let data_type = match elem {
+        Elem::Bool | Elem::U8 => DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        Elem::I32 => DataType::CU_TENSOR_MAP_DATA_TYPE_INT32,
+        Elem::F16 => DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+        Elem::Bf16 => DataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+        Elem::F32 => DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+    };
+    let geometry = Geometry::new(elem, shape, &map.box_shape);
+    let mut parameter = Parameter::new(&[]);
+    // SAFETY: `parameter` has a descriptor's size and alignment, and each array has an entry for every axis.
+    let status = unsafe {
+        sys::cuTensorMapEncodeTiled(
+            (&raw mut parameter).cast(),
+            data_type,
+            shape.len() as u32,
+            std::ptr::without_provenance_mut(address as usize),
+            geometry.sizes.as_ptr(),
+            geometry.strides.as_ptr(),
+            geometry.boxes.as_ptr(),
+            [1; MAX_RANK].as_ptr(),
+            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+            swizzle,
+            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            // "None" fills with zeros; the other choice is NaN.
+            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    };
+    check("cuTensorMapEncodeTiled", status).map_err(|error| refuse(error.to_string()))?;
+    Ok(parameter)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn axes_go_innermost_first_with_byte_strides() {
+        assert_eq!(
+            Geometry::new(Elem::Bf16, &[32, 2, 512, 1024], &[1, 1, 128, 64]),
+            Geometry {
+                sizes: [1024, 512, 2, 32, 0],
+                strides: [2048, 1 << 20, 1 << 21, 0, 0],
+                boxes: [64, 128, 1, 1, 0]
+            }
+        );
+    }
+
+    #[test]
+    fn a_single_element_has_strides_that_the_driver_takes() {
+        assert_eq!(Geometry::new(Elem::F16, &[1, 1, 1], &[1, 64, 64]).strides, [16, 16, 0, 0, 0]);
+    }
+}

@@ -1,0 +1,88 @@
+//! Running launches: once, or as a graph that is cheap to replay.
+
+use crate::device::Backend;
+use crate::error::Result;
+use crate::{Device, Error, Launch, cpu, cuda};
+use std::sync::Arc;
+
+/// Launches in a fixed order on fixed tensors. Each run sees what the tensors hold by then.
+pub struct Graph {
+    // Declared first so that it is destroyed before what it refers to.
+    replay: Replay,
+    launches: Vec<Launch>,
+    device: Device,
+}
+
+enum Replay {
+    Cpu(Arc<[cpu::Call]>),
+    Cuda(cuda::Graph),
+    OneByOne,
+}
+
+impl Device {
+    /// Starts launches in order. A GPU may still be running them on return; reading a buffer waits for it.
+    pub fn run(&self, launches: &[Launch]) -> Result<()> {
+        self.check_own(launches)?;
+        match self.backend() {
+            Backend::Cpu(pool) => {
+                let _queue = self.queue();
+                pool.run(cpu_calls(launches))
+            }
+            Backend::Cuda(context) => {
+                let stream = context.stream()?;
+                cuda_calls(launches).try_for_each(|call| call.start(&stream))
+            }
+            Backend::Interpreter(interpreter) => {
+                let _queue = self.queue();
+                let mut kernels = launches.iter().filter_map(|launch| Some((launch.ir()?, &launch.0.arguments)));
+                kernels.try_for_each(|(kernel, arguments)| interpreter.run(kernel, arguments))
+            }
+        }
+    }
+
+    /// Records launches without running them.
+    pub fn graph(&self, launches: Vec<Launch>) -> Result<Graph> {
+        self.check_own(&launches)?;
+        let replay = match self.backend() {
+            Backend::Cpu(_) => Replay::Cpu(cpu_calls(&launches)),
+            Backend::Cuda(context) if cuda_calls(&launches).next().is_some() => {
+                Replay::Cuda(cuda::Graph::capture(context, cuda_calls(&launches))?)
+            }
+            _ => Replay::OneByOne,
+        };
+        Ok(Graph { replay, launches, device: self.clone() })
+    }
+
+    fn check_own(&self, launches: &[Launch]) -> Result<()> {
+        match launches.iter().find(|launch| !launch.device().is(self)) {
+            Some(launch) => Err(Error::Input(format!("kernel `{}` was loaded on another device", launch.name()))),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Graph {
+    /// As [`Device::run`].
+    pub fn run(&self) -> Result<()> {
+        match (&self.replay, self.device.backend()) {
+            (Replay::Cpu(calls), Backend::Cpu(pool)) => {
+                let _queue = self.device.queue();
+                pool.run(calls.clone())
+            }
+            (Replay::Cuda(graph), _) => graph.start(),
+            _ => self.device.run(&self.launches),
+        }
+    }
+
+    pub fn launches(&self) -> &[Launch] {
+        &self.launches
+    }
+}
+
+fn cpu_calls(launches: &[Launch]) -> Arc<[cpu::Call]> {
+    launches.iter().flat_map(|launch| &launch.0.cpu).cloned().collect()
+}
+
+fn cuda_calls(launches: &[Launch]) -> impl Iterator<Item = &cuda::Call> {
+    launches.iter().flat_map(|launch| &launch.0.cuda)
+}

@@ -1,0 +1,120 @@
+//! Kernels that are loaded on a device, and binding them to arguments.
+
+use crate::arguments::Arguments;
+use crate::device::Backend;
+use crate::error::Result;
+use crate::{Device, Error, Tensor, cpu, cuda};
+use std::fmt;
+use std::sync::Arc;
+use tilewright_codegen::CpuKernel;
+use tilewright_ir::{Kernel, Scalar};
+use tilewright_passes::{Plan, Schedule};
+
+/// A loaded kernel. Its code stays loaded as long as any clone or launch of it lives.
+#[derive(Clone)]
+pub struct Program(Arc<Loaded>);
+
+struct Loaded {
+    device: Device,
+    plan: Plan,
+    code: Code,
+}
+
+enum Code {
+    Cpu(Vec<Arc<CpuKernel>>),
+    Cuda(cuda::Module),
+    Ir(Box<Kernel>),
+}
+
+/// A kernel with checked arguments, which it keeps alive. It can be run any number of times.
+#[derive(Clone)]
+pub struct Launch(pub(crate) Arc<Bound>);
+
+pub(crate) struct Bound {
+    program: Program,
+    pub arguments: Arc<Arguments>,
+    /// Only the list for the program's device has entries.
+    pub cpu: Vec<cpu::Call>,
+    pub cuda: Vec<cuda::Call>,
+}
+
+impl Device {
+    /// Loads what the compiler made for this device's target. The binary is trusted to do as its plan says.
+    pub fn load(&self, binary: &[u8], plan: &Plan) -> Result<Program> {
+        let (name, version) = (&plan.kernel, plan.version);
+        if version != Plan::VERSION {
+            return Err(Error::Input(format!("the plan of `{name}` has version {version}, not {}", Plan::VERSION)));
+        }
+        let code = match self.backend() {
+            Backend::Cpu(_) => {
+                let kernels = plan.launches.iter().map(|launch| CpuKernel::load(binary, launch).map(Arc::new));
+                let kernels = kernels.collect::<std::result::Result<_, _>>();
+                Code::Cpu(kernels.map_err(|error| Error::Failed(format!("kernel `{name}`: {error}")))?)
+            }
+            Backend::Cuda(context) => Code::Cuda(cuda::Module::load(context, binary, plan)?),
+            Backend::Interpreter(_) => return Err(Error::Input("the interpreter takes IR, not a binary".into())),
+        };
+        Ok(Program(Arc::new(Loaded { device: self.clone(), plan: plan.clone(), code })))
+    }
+
+    /// Loads a tile-level kernel on an interpreter. The simulator schedules it first.
+    pub fn load_ir(&self, mut kernel: Kernel, schedule: &Schedule) -> Result<Program> {
+        if !self.interprets() {
+            return Err(Error::Input(format!("{} takes a binary, not IR", self.info().kind)));
+        }
+        if let Some(gpu) = self.target().gpu() {
+            let prepared = tilewright_passes::prepare(kernel, self.target(), schedule)?;
+            kernel = tilewright_passes::schedule(prepared, gpu, schedule)?.kernel;
+        }
+        let plan = Plan::new(&kernel, Vec::new());
+        Ok(Program(Arc::new(Loaded { device: self.clone(), plan, code: Code::Ir(Box::new(kernel)) })))
+    }
+}
+
+impl Program {
+    pub fn plan(&self) -> &Plan {
+        &self.0.plan
+    }
+
+    /// Takes each of the plan's tensors and scalars by name. A dynamic dimension comes from the tensors that have it.
+    pub fn bind(&self, tensors: &[(&str, &Tensor)], scalars: &[(&str, Scalar)]) -> Result<Launch> {
+        let Loaded { device, plan, code } = &*self.0;
+        let arguments = Arc::new(Arguments::new(device, plan, tensors, scalars)?);
+        let (mut cpu, mut cuda) = (Vec::new(), Vec::new());
+        match code {
+            Code::Cpu(kernels) => {
+                cpu.extend(kernels.iter().map(|kernel| cpu::Call::new(&plan.kernel, kernel, &arguments)))
+            }
+            Code::Cuda(module) => cuda = module.bind(plan, &arguments, device.info().processors)?,
+            Code::Ir(_) => {}
+        }
+        Ok(Launch(Arc::new(Bound { program: self.clone(), arguments, cpu, cuda })))
+    }
+}
+
+impl Launch {
+    /// The kernel's name.
+    pub fn name(&self) -> &str {
+        &self.0.program.plan().kernel
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.0.program.0.device
+    }
+
+    pub(crate) fn ir(&self) -> Option<&Kernel> {
+        if let Code::Ir(kernel) = &self.0.program.0.code { Some(kernel) } else { None }
+    }
+}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Program").field(&self.plan().kernel).finish()
+    }
+}
+
+impl fmt::Debug for Launch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Launch").field(&self.name()).finish()
+    }
+}
