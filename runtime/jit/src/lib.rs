@@ -1,1 +1,34 @@
-//! The binary cache, tuning tables and the choice of a schedule.
+//! From kernels to loaded programs: choosing schedules, tuning tables and the binary cache.
+//!
+//! An op describes itself as [`Work`]. [`Jit::choose`] gives each of its kernels a schedule, from a table, the cost
+//! [`model`] or the user, and builds them. Choices and binaries are kept in memory and on disk, each under a hash of
+//! all that decides it, so a second run neither specialises nor compiles anything.
+
+mod bucket;
+mod built;
+mod choice;
+mod choose;
+mod context;
+mod error;
+mod hardware;
+mod hints;
+pub mod model;
+mod notes;
+mod source;
+mod store;
+mod tables;
+#[cfg(test)]
+mod tests;
+mod work;
+
+pub use bucket::bucket;
+pub use built::{Built, CacheUse, Counters};
+pub use choice::{Choice, Chosen, Origin, Report};
+pub use context::{Jit, Options};
+pub use error::Error;
+pub use hardware::Hardware;
+pub use hints::{Hints, PaddedGroups};
+pub use source::Source;
+pub use store::write_atomically;
+pub use tables::{Found, Row, Table, TableId, Tables};
+pub use work::{KernelSpec, OpKey, Work};

@@ -1,0 +1,188 @@
+//! Gives each kernel of an op its schedule.
+//!
+//! Whatever the user or a table states is honoured or is an error. Only the model's guesses fall back, to its next.
+
+use crate::error::Result;
+use crate::model::{self, Estimate};
+use crate::notes::lock;
+use crate::store::Key;
+use crate::tables::Entry;
+use crate::{Built, Choice, Chosen, Error, Jit, Origin, Report, Work};
+use rayon::prelude::*;
+use std::collections::{BTreeMap, BTreeSet};
+use tilewright_passes::Schedule;
+
+const KIND: &str = "choices";
+
+/// What is cached of a choice, for each kernel.
+pub(crate) type Decision = Vec<(Schedule, Origin)>;
+
+type Fields = Vec<(String, u32)>;
+
+/// A decision, and the kernels that it was checked by building.
+type Outcome = (Decision, Vec<Built>);
+
+impl Jit {
+    /// Schedules and builds an op's kernels, in order.
+    pub fn choose(&self, work: &Work, choice: &Choice) -> Result<Vec<Chosen>> {
+        let mut entry = None;
+        let (decision, built) = match choice {
+            Choice::Exact(schedules) => {
+                let canonical = work.kernels.iter().zip(schedules).map(|(kernel, schedule)| kernel.canonical(schedule));
+                work.check(schedules)?;
+                self.realize(work, canonical.map(|schedule| Ok((schedule?, Origin::Flag))).collect::<Result<_>>()?)?
+            }
+            Choice::Model => self.recall(work, &[], None)?,
+            Choice::Best | Choice::Flag(_) => {
+                entry = self.tables().find(work, &self.notes)?;
+                self.recall(work, if let Choice::Flag(fields) = choice { fields } else { &[] }, entry)?
+            }
+        };
+        let chosen = work.kernels.iter().zip(decision).zip(built).map(|((kernel, (schedule, origin)), built)| {
+            let (name, cache) = (kernel.name.clone(), built.cache);
+            let table = entry.filter(|_| origin == Origin::Table).map(|entry| entry.file.clone());
+            Chosen { report: Report { name, schedule, schedule_from: origin, cache, quirks: Vec::new() }, built, table }
+        });
+        Ok(chosen.collect())
+    }
+
+    fn realize(&self, work: &Work, decision: Decision) -> Result<Outcome> {
+        let schedules: Vec<_> = decision.iter().map(|(schedule, _)| schedule.clone()).collect();
+        work.check(&schedules)?;
+        let built = self.build_all(&work.kernels.iter().zip(&schedules).collect::<Vec<_>>());
+        Ok((decision, built.into_iter().collect::<Result<_>>()?))
+    }
+
+    /// [`Jit::decide`], which specialises each kernel many times, through the cache.
+    fn recall(&self, work: &Work, flag: &[(String, u32)], entry: Option<&Entry>) -> Result<Outcome> {
+        let hardware = self.hardware();
+        let kernels: Vec<_> = work.kernels.iter().map(|kernel| (kernel.identity(), &kernel.hints)).collect();
+        let device = (self.device().is_some_and(|device| device.interprets()), hardware.processors, hardware.l2_bytes);
+        let question = (device, kernels, &work.shared, flag, entry.map(|entry| &entry.row.schedules));
+        let key = Key::of(&[&self.toolchain, env!("TILEWRIGHT_JIT_SOURCES"), &format!("{question:?}")]);
+
+        let remembered = lock(&self.decisions).get(&key).cloned();
+        let outcome = match remembered.or_else(|| Some(self.store.as_ref()?.read(KIND, key)?.0)) {
+            Some(decision) => self.realize(work, decision)?,
+            None => match (self.decide(work, flag, entry), entry) {
+                // The row was right for the kernels that it was measured with, and an upgrade must not break a run.
+                (Err(error), Some(entry)) if error.is_bad_input() && entry.row.source != work.source_hash() => {
+                    let outcome = self.recall(work, flag, None)?;
+                    let why = "it was measured with other source, and no longer fits; tune again";
+                    self.notes.add(format!("{}: not using the row for {}: {why}", entry.place(), work.key));
+                    return Ok(outcome);
+                }
+                (outcome, _) => outcome.inspect(|(decision, _)| self.save(KIND, key, decision, &[]))?,
+            },
+        };
+        lock(&self.decisions).insert(key, outcome.0.clone());
+        Ok(outcome)
+    }
+
+    fn decide(&self, work: &Work, flag: &[(String, u32)], entry: Option<&Entry>) -> Result<Outcome> {
+        let fixed = distribute(work, flag)?;
+        let Some(entry) = entry else { return self.complete(work, &fixed, vec![None; fixed.len()]) };
+        let blame = |error: Error| if error.is_bad_input() { error.within(entry.place()) } else { error };
+        let stated = entry.schedules(work).map_err(blame)?;
+
+        let mut overridden = stated.clone();
+        for (schedule, fields) in overridden.iter_mut().zip(&fixed).filter_map(|(it, fields)| Some((it.as_mut()?, fields))) {
+            let set = fields.iter().try_for_each(|(name, value)| schedule.set(name, *value));
+            set.map_err(|refusal| Error::Input(refusal.reason))?;
+        }
+        match self.complete(work, &fixed, overridden) {
+            Err(error) if error.is_bad_input() && !flag.is_empty() => {
+                let untouched = stated.into_iter().zip(&fixed).map(|(it, fields)| it.filter(|_| fields.is_empty()));
+                self.complete(work, &fixed, untouched.collect())
+            }
+            outcome => outcome.map_err(blame),
+        }
+    }
+
+    /// Takes from the model each schedule that is not `stated`: the fastest set that agrees on the shared parameters
+    /// and builds.
+    fn complete(&self, work: &Work, fixed: &[Fields], stated: Vec<Option<Schedule>>) -> Result<Outcome> {
+        let settled: Fields = stated.iter().flatten().flat_map(|schedule| schedule.params.clone()).collect();
+        let list = |index: usize| {
+            let (kernel, mut fields) = (&work.kernels[index], fixed[index].clone());
+            if let Some(schedule) = &stated[index] {
+                return Ok(vec![Estimate { schedule: schedule.clone(), seconds: 0.0 }]);
+            }
+            for (name, _) in kernel.params().iter().filter(|(name, _)| work.shared.contains(name)) {
+                fields.extend(settled.iter().find(|(settled, _)| settled == name).cloned());
+            }
+            model::rank(self.hardware(), kernel, &fields, &work.shared)
+        };
+        let lists: Vec<_> = (0..stated.len()).into_par_iter().map(list).collect();
+        let mut lists = lists.into_iter().collect::<Result<Vec<_>>>()?;
+
+        let (mut refusal, mut missed) = (None, BTreeMap::new());
+        while let Some(picks) = fastest(&lists, &work.shared) {
+            let schedules: Vec<_> = lists.iter().zip(&picks).map(|(list, &pick)| list[pick].schedule.clone()).collect();
+            let results = self.build_all(&work.kernels.iter().zip(&schedules).collect::<Vec<_>>());
+            let mut built = Vec::new();
+            for (index, result) in results.into_iter().enumerate() {
+                match result {
+                    // What an earlier round compiled is still a miss.
+                    Ok(kernel) => built.push(missed.entry((index, schedules[index].clone())).or_insert(kernel).clone()),
+                    Err(error @ Error::Refused(_)) if stated[index].is_none() => {
+                        refusal.get_or_insert(error);
+                        lists[index].remove(picks[index]);
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+            if built.len() == schedules.len() {
+                let origins = fixed.iter().zip(&stated).map(|(fields, stated)| match stated {
+                    _ if !fields.is_empty() => Origin::Flag,
+                    Some(_) => Origin::Table,
+                    None => Origin::Model,
+                });
+                return Ok((schedules.into_iter().zip(origins).collect(), built));
+            }
+        }
+        let (op, shared) = (&work.key.op, work.shared.join(", "));
+        Err(refusal.unwrap_or_else(|| Error::Refused(format!("the kernels of `{op}` must have the same {shared}, and do not"))))
+    }
+}
+
+/// The fields of `--schedule` that each kernel takes, spelled as it spells them.
+fn distribute(work: &Work, flag: &[(String, u32)]) -> Result<Vec<Fields>> {
+    let matrix: Vec<_> = work.kernels.iter().map(|kernel| !flag.is_empty() && kernel.is_matrix()).collect();
+    let fields = work.kernels.iter().zip(&matrix).map(|(kernel, &is_matrix)| {
+        let knobs = Schedule::KNOBS.into_iter().filter(|_| is_matrix || !matrix.contains(&true)).map(str::to_owned);
+        kernel.params().into_iter().map(|(name, _)| name).chain(knobs).collect::<Vec<_>>()
+    });
+    let fields: Vec<_> = fields.collect();
+    let known: BTreeSet<_> = fields.iter().flatten().map(String::as_str).collect();
+    if let Some((name, _)) = flag.iter().find(|(name, _)| !known.iter().any(|own| own.eq_ignore_ascii_case(name))) {
+        let (op, known) = (&work.key.op, Vec::from_iter(known).join(", "));
+        return Err(Error::Input(format!("the schedules of `{op}` have no field `{name}`; they have {known}")));
+    }
+    let set = |own: &String| flag.iter().find(|(name, _)| name.eq_ignore_ascii_case(own)).map(|field| (own.clone(), field.1));
+    Ok(fields.iter().map(|names| names.iter().filter_map(set).collect()).collect())
+}
+
+/// An index into each list, for the least time in all among the schedules that agree on the shared parameters.
+fn fastest(lists: &[Vec<Estimate>], shared: &[String]) -> Option<Vec<usize>> {
+    // For each setting of the shared parameters that the kernels so far allow, the best time and its picks.
+    let mut best = BTreeMap::from([(vec![None; shared.len()], (0.0, Vec::new()))]);
+    for list in lists {
+        let mut next: BTreeMap<_, (f64, Vec<usize>)> = BTreeMap::new();
+        for (setting, (seconds, picks)) in &best {
+            let mut seen = BTreeSet::new();
+            for (pick, estimate) in list.iter().enumerate() {
+                let own: Vec<_> = shared.iter().map(|name| estimate.schedule.params.get(name).copied()).collect();
+                let agrees = own.iter().zip(setting).all(|(a, b)| a.is_none() || b.is_none() || a == b);
+                let joined: Vec<_> = own.iter().zip(setting).map(|(a, b)| a.or(*b)).collect();
+                let total = seconds + estimate.seconds;
+                // A list's order outranks its times, since the model has its reasons for it.
+                if agrees && seen.insert(own) && next.get(&joined).is_none_or(|(other, _)| total < *other) {
+                    next.insert(joined, (total, [picks.as_slice(), &[pick]].concat()));
+                }
+            }
+        }
+        best = next;
+    }
+    best.into_values().min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, picks)| picks)
+}

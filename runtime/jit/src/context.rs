@@ -1,0 +1,115 @@
+//! The context: a device or a bare target, with its cache and tables.
+
+use crate::built::Binaries;
+use crate::choose::Decision;
+use crate::error::Result;
+use crate::notes::Notes;
+use crate::store::{Key, Store};
+use crate::{Error, Hardware, Tables};
+use serde::Serialize;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use tilewright_codegen::{Assembler, COMPILER, llvm_version};
+use tilewright_device::Device;
+use tilewright_passes::Target;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Instead of the user's cache folder.
+    pub cache: Option<PathBuf>,
+    /// A folder of tables to look in before the user's own and the built-in ones.
+    pub tables: Option<PathBuf>,
+    /// Whether to use nothing but those two.
+    pub isolated: bool,
+}
+
+pub struct Jit {
+    device: Option<Device>,
+    hardware: Hardware,
+    /// A bad setting of the assembler matters only once something is compiled.
+    pub(crate) assembler: Result<Assembler>,
+    /// The target and the version of every tool between source and binary.
+    pub(crate) toolchain: String,
+    pub(crate) store: Option<Store>,
+    tables: Tables,
+    pub(crate) binaries: Binaries,
+    pub(crate) decisions: Mutex<HashMap<Key, Decision>>,
+    pub(crate) notes: Notes,
+}
+
+impl Jit {
+    pub fn new(device: &Device, options: Options) -> Jit {
+        Jit::with(Some(device.clone()), Hardware::of(device), Ok(device.assembler().clone()), options)
+    }
+
+    /// A context that compiles but cannot run. `toolchain` and `device_name` pick a table; without them it compiles
+    /// what [`Jit::new`] would for this machine's device of that target, or for a typical one.
+    pub fn for_target(target: Target, toolchain: Option<&str>, device_name: Option<&str>, options: Options) -> Jit {
+        let present = if target.gpu().is_some() { Device::cuda().ok() } else { Some(Device::cpu()) };
+        let (mut hardware, assembler) = match present.filter(|device| device.target().name == target.name) {
+            Some(device) => (Hardware { target, ..Hardware::of(&device) }, Ok(device.assembler().clone())),
+            None => {
+                let found = Assembler::find_ptxas().map_err(|error| Error::Input(error.to_string()));
+                let release = match &found {
+                    Ok(Some(Assembler::Ptxas { version, .. })) => version.split('.').take(2).collect(),
+                    _ => vec!["unknown"],
+                };
+                let hardware = Hardware::typical(target, format!("cuda-{}", release.join(".")));
+                (hardware, found.map(Option::unwrap_or_default))
+            }
+        };
+        hardware.toolchain = toolchain.map_or(hardware.toolchain, |name| name.trim().to_ascii_lowercase());
+        hardware.device = device_name.map_or(hardware.device, |name| name.trim().to_owned());
+        Jit::with(None, hardware, assembler, options)
+    }
+
+    fn with(device: Option<Device>, hardware: Hardware, assembler: Result<Assembler>, options: Options) -> Jit {
+        let tables = Tables::new(hardware.table_id(), &options);
+        let folder = options.cache.or_else(|| Some(dirs::cache_dir().filter(|_| !options.isolated)?.join("tilewright")));
+        let assembler_version = assembler.as_ref().map_or_else(Error::to_string, Assembler::to_string);
+        let toolchain = Key::of(&[COMPILER, &llvm_version(), &assembler_version, &format!("{:?}", hardware.target)]);
+        Jit {
+            device,
+            hardware,
+            assembler,
+            toolchain: toolchain.to_string(),
+            store: folder.map(|folder| Store { folder }),
+            tables,
+            binaries: Binaries::default(),
+            decisions: Mutex::default(),
+            notes: Notes::default(),
+        }
+    }
+
+    pub fn device(&self) -> Option<&Device> {
+        self.device.as_ref()
+    }
+
+    pub fn hardware(&self) -> &Hardware {
+        &self.hardware
+    }
+
+    pub fn tables(&self) -> &Tables {
+        &self.tables
+    }
+
+    pub fn cache_dir(&self) -> Option<&Path> {
+        self.store.as_ref().map(|store| store.folder.as_path())
+    }
+
+    /// What the user should be told, such as that a table was passed over. Each note is given once.
+    pub fn take_notes(&self) -> Vec<String> {
+        self.notes.take()
+    }
+
+    /// Saves an entry on disk. Failing to costs only speed.
+    pub(crate) fn save(&self, kind: &str, key: Key, record: &impl Serialize, bytes: &[u8]) {
+        if let Some(store) = &self.store
+            && let Err(error) = store.write(kind, key, record, bytes)
+        {
+            let (folder, why) = (store.folder.display(), error.kind());
+            self.notes.add(format!("cannot write to the cache in {folder} ({why}), so each run compiles again"));
+        }
+    }
+}

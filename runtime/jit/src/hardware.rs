@@ -1,0 +1,38 @@
+//! What schedules are chosen for.
+
+use crate::TableId;
+use tilewright_device::Device;
+use tilewright_passes::Target;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hardware {
+    pub target: Target,
+    /// As `cuda-13.0` or `llvm-22`.
+    pub toolchain: String,
+    /// The device's name.
+    pub device: String,
+    pub processors: u32,
+    pub l2_bytes: u64,
+}
+
+impl Hardware {
+    pub fn of(device: &Device) -> Hardware {
+        let info = device.info();
+        Hardware {
+            target: device.target().clone(),
+            toolchain: info.toolchain.clone(),
+            device: info.name.clone(),
+            processors: info.processors,
+            l2_bytes: info.l2_bytes,
+        }
+    }
+
+    /// The device that stands for a GPU target on a machine that has none.
+    pub(crate) fn typical(target: Target, toolchain: String) -> Hardware {
+        Hardware { target, toolchain, device: "NVIDIA H100 80GB HBM3".into(), processors: 132, l2_bytes: 50 << 20 }
+    }
+
+    pub fn table_id(&self) -> TableId {
+        TableId { arch: self.target.arch.to_owned(), toolchain: self.toolchain.clone(), device: self.device.clone() }
+    }
+}

@@ -1,0 +1,26 @@
+//! Things that the user should hear of, though they stop nothing.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// No lock in this crate guards anything that a panic could leave half done.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Every note so far, and how many of them have been taken.
+#[derive(Default)]
+pub struct Notes(Mutex<(Vec<String>, usize)>);
+
+impl Notes {
+    pub fn add(&self, note: String) {
+        let (notes, _) = &mut *lock(&self.0);
+        if !notes.contains(&note) {
+            notes.push(note);
+        }
+    }
+
+    pub fn take(&self) -> Vec<String> {
+        let (notes, taken) = &mut *lock(&self.0);
+        notes[std::mem::replace(taken, notes.len())..].to_vec()
+    }
+}

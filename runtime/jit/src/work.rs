@@ -1,0 +1,114 @@
+//! What an op asks to have compiled.
+
+use crate::error::Result;
+use crate::store::Key;
+use crate::{Error, Hints, Source};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use tilewright_dsl::Bindings;
+use tilewright_ir::{Kernel, Op};
+use tilewright_passes::{Refusal, Schedule};
+
+/// One kernel with all that is compiled into it but its schedule.
+#[derive(Clone, Debug)]
+pub struct KernelSpec {
+    pub source: Source,
+    pub name: String,
+    pub bindings: Bindings,
+    pub hints: Hints,
+}
+
+/// An op and its static shape, as a table names them.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct OpKey {
+    /// A library op's name, or a file's name, `@` and the start of its hash.
+    pub op: String,
+    pub shape: BTreeMap<String, String>,
+}
+
+/// The kernels of one op, for one bucket of token counts.
+#[derive(Clone, Debug)]
+pub struct Work {
+    pub key: OpKey,
+    /// The bucket.
+    pub tokens: u32,
+    pub kernels: Vec<KernelSpec>,
+    /// The tuning parameters that must be equal in all the kernels that have them.
+    pub shared: Vec<String>,
+}
+
+impl KernelSpec {
+    /// The tuning parameters, each with the candidates that the source declares. A tile size may have none.
+    pub fn params(&self) -> Vec<(String, Vec<u32>)> {
+        let tuning = self.source.module().signature(&self.name).into_iter().flat_map(|signature| &signature.tuning);
+        tuning.map(|param| (param.name.clone(), param.candidates.clone())).collect()
+    }
+
+    pub fn specialize(&self, params: &BTreeMap<String, u32>) -> Result<Kernel> {
+        Ok(self.source.module().specialize(&self.name, &self.bindings, params)?)
+    }
+
+    /// A refusal as the user should read it, with its line of source.
+    pub fn refused(&self, schedule: &Schedule, refusal: &Refusal) -> Error {
+        let reason = format!("kernel `{}` cannot run with the schedule {schedule}: {}", self.name, refusal.reason);
+        Error::Refused(self.source.module().explain(refusal.line, &reason).to_string())
+    }
+
+    /// A schedule that has exactly this kernel's parameters, spelled as the source spells them.
+    pub(crate) fn canonical(&self, schedule: &Schedule) -> Result<Schedule> {
+        let params = self.params().into_iter().map(|(name, _)| (name, 0)).collect();
+        let mut canonical = Schedule { params, ..schedule.clone() };
+        let refused = |refusal| self.refused(schedule, &refusal);
+        if let Some(missing) = canonical.params.keys().find(|name| schedule.get(name).is_none()) {
+            return Err(refused(Refusal::new(format!("it has no value for `{missing}`"))));
+        }
+        schedule.params.iter().try_for_each(|(name, &value)| canonical.set(name, value)).map_err(refused)?;
+        Ok(canonical)
+    }
+
+    /// Whether it has a dot. If the probe is not to its liking, having a tile size of the target's choice will do.
+    pub(crate) fn is_matrix(&self) -> bool {
+        let params = self.params();
+        let probe = params.iter().map(|(name, values)| (name.clone(), values.first().copied().unwrap_or(64)));
+        match self.specialize(&probe.collect()) {
+            Ok(kernel) => kernel.ops(kernel.body).any(|op| matches!(op, Op::Dot { .. })),
+            Err(_) => params.iter().any(|(_, values)| values.is_empty()),
+        }
+    }
+
+    /// All that decides its IR, given the parameters and the compiler.
+    pub(crate) fn identity(&self) -> String {
+        format!("{} {} {:?}", self.source.hash(), self.name, self.bindings)
+    }
+}
+
+impl Work {
+    /// A short hash of its kernels' source files.
+    pub fn source_hash(&self) -> String {
+        let hashes: BTreeSet<_> = self.kernels.iter().map(|kernel| kernel.source.hash()).collect();
+        Key::of(&Vec::from_iter(hashes)).to_string()[..16].to_owned()
+    }
+
+    /// That there is a schedule for each kernel, and that they agree on the shared parameters.
+    pub(crate) fn check(&self, schedules: &[Schedule]) -> Result<()> {
+        let (op, kernels) = (&self.key.op, self.kernels.len());
+        if schedules.len() != kernels {
+            return Err(Error::Input(format!("`{op}` has {kernels} kernels, not {}", schedules.len())));
+        }
+        for name in &self.shared {
+            let values: BTreeSet<_> = schedules.iter().filter_map(|schedule| schedule.params.get(name)).collect();
+            if values.len() > 1 {
+                return Err(Error::Refused(format!("the kernels of `{op}` must share one `{name}`, not {values:?}")));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// As in `gemm format=bf16 k=64 n=32`.
+impl fmt::Display for OpKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.op)?;
+        self.shape.iter().try_for_each(|(name, value)| write!(f, " {name}={value}"))
+    }
+}
