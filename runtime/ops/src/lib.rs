@@ -1,1 +1,22 @@
-//! Operations: which kernels run, on which scratch memory.
+//! Operations: which kernels run, in what order, on which tensors and scratch memory.
+//!
+//! An [`Op`] is a library op or a user's file with all its sizes known. It says what tensors it takes and what it
+//! needs compiled; compiling it gives a [`Ready`], which binds tensors to launches. Every tool and the engine go
+//! through these two, and a library op differs from a user's file only by the data in `library/`.
+
+mod host;
+mod interface;
+mod library;
+mod op;
+mod ready;
+mod recipe;
+mod settings;
+mod values;
+
+pub use host::{HostTensor, HostTensors, TensorSpec, read_safetensors, write_safetensors};
+pub use op::Op;
+pub use ready::Ready;
+pub use settings::Settings;
+pub use tilewright_jit::Error;
+
+type Result<T> = std::result::Result<T, Error>;

@@ -1,0 +1,184 @@
+//! What an op takes, and how settings and tensors become the values of its names.
+
+use crate::recipe::Recipe;
+use crate::values::Values;
+use crate::{Error, Result, Settings, TensorSpec};
+use std::collections::BTreeMap;
+use std::path::Path;
+use tilewright_dsl::{ElemRef, Signature, Size, TensorParam};
+use tilewright_ir::Elem;
+use tilewright_jit::Source;
+
+/// The type parameter that `format` sets, in the library.
+const FORMAT: &str = "T";
+const FORMATS: [Elem; 2] = [Elem::Bf16, Elem::F16];
+
+/// An op before it has sizes.
+pub struct Interface {
+    pub recipe: &'static Recipe,
+    pub source: Source,
+    pub kernels: Vec<Signature>,
+    /// The op as if it were one kernel, under the op's name.
+    pub signature: Signature,
+    /// The dimension that counts tokens: the first dynamic one of its tensors.
+    pub tokens: Option<String>,
+    /// The tensors that a caller must give.
+    required: Vec<String>,
+}
+
+impl Interface {
+    pub fn new(recipe: &'static Recipe, source: Source) -> Result<Interface> {
+        let module = source.module();
+        let (name, kernels) = if recipe.is_library() {
+            let kernels = recipe.kernels.iter().map(|name| Ok(module.signature(name)?.clone()));
+            (recipe.name.into(), kernels.collect::<Result<_>>()?)
+        } else {
+            let path = Path::new(module.file_name());
+            (path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned(), module.kernels().to_vec())
+        };
+        let mut signature = union(name, &kernels);
+        (recipe.interface)(&mut signature);
+
+        let is_read_first = |tensor: &&TensorParam| !tensor.mutable || recipe.updated.contains(&tensor.name.as_str());
+        let required = signature.tensors.iter().filter(is_read_first).filter(|tensor| !tensor.optional);
+        let required = required.map(|tensor| tensor.name.clone()).collect();
+        for tensor in &mut signature.tensors {
+            tensor.mutable |= kernels.iter().filter_map(|kernel| kernel.tensor(&tensor.name)).any(|it| it.mutable);
+        }
+        let mut dims = signature.tensors.iter().flat_map(|tensor| &tensor.dims);
+        let tokens = dims.find_map(|size| if let Size::Dynamic(name) = size { Some(name.clone()) } else { None });
+        Ok(Interface { recipe, source, kernels, signature, tokens, required })
+    }
+
+    /// The key of `--set` for a name of the source.
+    pub fn key_of(&self, name: &str) -> String {
+        match self.recipe.keys.iter().find(|(_, own)| *own == name) {
+            _ if !self.recipe.is_library() => name.to_owned(),
+            _ if name == FORMAT => "format".into(),
+            Some((key, _)) => (*key).to_owned(),
+            None => name.to_lowercase(),
+        }
+    }
+
+    /// All that can be set. An optional tensor is set to `true` or `false`.
+    fn names(&self) -> impl Iterator<Item = &str> {
+        let optional = self.signature.tensors.iter().filter(|tensor| tensor.optional);
+        self.signature.settable().chain(optional.map(|tensor| tensor.name.as_str()))
+    }
+
+    pub fn name_of(&self, key: &str) -> Option<&str> {
+        let keyed = self.names().find(|name| self.key_of(name).eq_ignore_ascii_case(key));
+        let named = || self.names().find(|name| name.eq_ignore_ascii_case(key));
+        keyed.or_else(named).or(self.tokens.as_deref().filter(|_| key.eq_ignore_ascii_case("tokens")))
+    }
+
+    /// The values that the caller gives, which must agree with each other.
+    pub fn given(&self, settings: &Settings, tensors: Option<&[TensorSpec]>) -> Result<Values> {
+        let (op, mut values, mut keys) = (&self.signature.name, Values::default(), BTreeMap::new());
+        for (key, text) in settings.iter() {
+            let Some(name) = self.name_of(key) else {
+                let keys = self.names().map(|name| self.key_of(name)).collect::<Vec<_>>().join(", ");
+                return Err(Error::Input(format!("`{op}` has no setting `{key}`; its settings are [{keys}]")));
+            };
+            if let Some((other, _)) = keys.insert(name, (key, text)).filter(|(_, other)| *other != text) {
+                return Err(Error::Input(format!("`{other}` and `{key}` are one setting, and have different values")));
+            }
+            self.set(&mut values, name, text).map_err(|error| error.within(format!("--set {key}={text}")))?;
+        }
+        if let Some(tensors) = tensors {
+            self.learn(&mut values, tensors)?;
+            for tensor in self.signature.tensors.iter().filter(|tensor| tensor.optional) {
+                let is_given = tensors.iter().any(|given| given.name == tensor.name);
+                if let Some((key, text)) = keys.get(&*tensor.name).filter(|(_, text)| flag(text) != Some(is_given))
+                    && (is_given || !tensor.mutable)
+                {
+                    let is = if is_given { "is" } else { "is not" };
+                    return Err(Error::Input(format!("`{key}` is set to {text}, but that tensor {is} given")));
+                }
+            }
+        }
+        Ok(values)
+    }
+
+    pub fn set(&self, values: &mut Values, name: &str, text: &str) -> Result<()> {
+        let is_type = self.recipe.is_library() && self.signature.types.iter().any(|param| param.name == name);
+        if self.signature.tensor(name).is_some_and(|tensor| tensor.optional) {
+            if flag(text).ok_or_else(|| Error::Input("it should be `true` or `false`".into()))? {
+                values.0.bindings.present.insert(name.to_owned());
+            }
+        } else if is_type && name == FORMAT && !FORMATS.iter().any(|elem| elem.name().eq_ignore_ascii_case(text)) {
+            return Err(Error::Input(format!("the format `{text}` is not supported; the formats are bf16 and f16")));
+        } else if !(is_type && text.eq_ignore_ascii_case("same")) {
+            self.signature.set(&mut values.0, name, text)?;
+        }
+        Ok(())
+    }
+
+    fn learn(&self, values: &mut Values, tensors: &[TensorSpec]) -> Result<()> {
+        let op = &self.signature.name;
+        for given in tensors {
+            let Some(param) = self.signature.tensor(&given.name) else {
+                let names = self.signature.tensors.iter().map(|tensor| &*tensor.name).collect::<Vec<_>>().join(", ");
+                return Err(Error::Input(format!("`{op}` takes no tensor `{}`; its tensors are {names}", given.name)));
+            };
+            if self.recipe.is_library() && param.elem == ElemRef::Param(FORMAT.into()) && !FORMATS.contains(&given.elem) {
+                return Err(Error::Input(format!("tensor `{}` is {given}, but should be bf16 or f16", given.name)));
+            }
+        }
+        let mut required = self.required.iter().filter_map(|name| self.signature.tensor(name));
+        if let Some(missing) = required.find(|param| tensors.iter().all(|given| given.name != param.name)) {
+            return Err(Error::Input(format!("tensor `{}` is missing: `{op}` takes `{missing}`", missing.name)));
+        }
+        // In the order of the signature, so that the first of two tensors that disagree is the one that is believed.
+        let ordered = self.signature.tensors.iter().filter_map(|param| tensors.iter().find(|it| it.name == param.name));
+        infer(&self.signature, values, ordered)
+    }
+
+    /// That a library op's other types are its format, or `f32`.
+    pub fn check_types(&self, types: &BTreeMap<String, Elem>) -> Result<()> {
+        let Some(&format) = types.get(FORMAT).filter(|_| self.recipe.is_library()) else { return Ok(()) };
+        match types.iter().find(|&(_, &elem)| elem != format && elem != Elem::F32) {
+            Some((name, elem)) => Err(Error::Input(format!("`{}` is {elem}, but should be {format} or f32", self.key_of(name)))),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether a type goes without saying in a table's key.
+    pub fn is_implied(&self, name: &str, types: &BTreeMap<String, Elem>) -> bool {
+        self.recipe.is_library() && name != FORMAT && types.get(name) == types.get(FORMAT)
+    }
+}
+
+/// Learns from those of `tensors` that a signature has, and checks them against it.
+pub fn infer<'a>(signature: &Signature, values: &mut Values, tensors: impl Iterator<Item = &'a TensorSpec>) -> Result<()> {
+    let own = tensors.filter(|tensor| signature.tensor(&tensor.name).is_some());
+    let own: Vec<_> = own.map(|tensor| (tensor.name.as_str(), tensor.elem, tensor.shape.as_slice())).collect();
+    Ok(signature.infer(&mut values.0, &own)?)
+}
+
+fn flag(text: &str) -> Option<bool> {
+    text.to_ascii_lowercase().parse().ok()
+}
+
+/// Each name of the kernels, as the first to have it declares it.
+fn union(name: String, kernels: &[Signature]) -> Signature {
+    fn add<T: Clone>(all: &mut Vec<T>, more: &[T], name: fn(&T) -> &String) {
+        let new: Vec<_> = more.iter().filter(|item| all.iter().all(|old| name(old) != name(item))).cloned().collect();
+        all.extend(new);
+    }
+    let mut all = Signature { name, ..Signature::default() };
+    for kernel in kernels {
+        add(&mut all.tensors, &kernel.tensors, |it| &it.name);
+        add(&mut all.scalars, &kernel.scalars, |it| &it.name);
+        add(&mut all.dynamic_dims, &kernel.dynamic_dims, |it| it);
+        add(&mut all.static_dims, &kernel.static_dims, |it| it);
+        add(&mut all.consts, &kernel.consts, |it| &it.name);
+        add(&mut all.types, &kernel.types, |it| &it.name);
+        add(&mut all.tuning, &kernel.tuning, |it| &it.name);
+    }
+    // What one kernel can do without, another may need.
+    for tensor in &mut all.tensors {
+        tensor.optional = kernels.iter().filter_map(|kernel| kernel.tensor(&tensor.name)).all(|it| it.optional);
+    }
+    all
+}

@@ -1,0 +1,100 @@
+//! Attention over a paged KV cache.
+//!
+//! Lengths are read on the device. The `context` setting, a typical length, only guides the choice of a schedule and
+//! the default size of the cache.
+
+use super::BYTES;
+use crate::recipe::{Arrangement, Recipe};
+use crate::values::Values;
+use crate::{Error, Result};
+use tilewright_dsl::{ScalarParam, Signature};
+use tilewright_ir::Elem;
+
+const DECODE_CONTEXT: u64 = 1024;
+
+/// A shorter run of keys costs more to merge than it saves, and so do more runs.
+const SHORTEST_RUN: u64 = 64;
+const MOST_SPLITS: u64 = 32;
+
+const ATTENTION: Recipe = Recipe {
+    file: "attention",
+    keys: &[("head_dim", "D")],
+    defaults: &[("PAGE", "16")],
+    sparse: &["keys", "values"],
+    interface,
+    ..Recipe::FILE
+};
+
+pub const PREFILL: Recipe = Recipe {
+    name: "attention_prefill",
+    kernels: &["attention_prefill"],
+    complete: |values| {
+        values.set_default("SEQS", 1)?;
+        values.set_default("most_queries", values.size("TOKENS"))?;
+        complete(values, queries(values))
+    },
+    arrange: |values, _| {
+        let mut arrangement = arrange(values);
+        arrangement.hints = arrangement.hints.with_loaded("query_counts", queries(values) as f64);
+        arrangement
+    },
+    // The mask hides half of what the queries would see of each other.
+    cost: |values| cost(values, "TOKENS", (queries(values).saturating_sub(1)) as f64 / 2.0),
+    ..ATTENTION
+};
+
+pub const DECODE: Recipe = Recipe {
+    name: "attention_decode",
+    kernels: &["attention_decode", "attention_merge"],
+    complete: |values| complete(values, DECODE_CONTEXT),
+    arrange: |values, processors| {
+        let tiles = (values.size("SEQS") * values.size("KV_HEADS")).max(1);
+        let most = (capacity(values) / SHORTEST_RUN).clamp(1, MOST_SPLITS);
+        let splits = (u64::from(processors) / tiles).clamp(1, most) as i32;
+        values.0.args.entry("SPLITS".into()).or_insert(splits.into());
+        arrange(values)
+    },
+    finish: |values, arranged, _| values.set_default("SPLITS", arranged.size("SPLITS")),
+    cost: |values| cost(values, "SEQS", 0.0),
+    ..ATTENTION
+};
+
+fn interface(signature: &mut Signature) {
+    signature.tensors.retain(|tensor| !["sums", "totals", "tops"].contains(&tensor.name.as_str()));
+    signature.scalars.push(ScalarParam { name: "context".into(), elem: Elem::I32 });
+}
+
+/// Of a typical sequence.
+fn queries(values: &Values) -> u64 {
+    values.size("TOKENS").div_ceil(values.size("SEQS").max(1))
+}
+
+/// The longest sequence that the page table can hold.
+fn capacity(values: &Values) -> u64 {
+    values.size("MAX_PAGES") * values.size("PAGE")
+}
+
+fn complete(values: &mut Values, context: u64) -> Result<()> {
+    for (name, least) in [("PAGE", 1), ("SPLITS", 1), ("context", 0), ("most_queries", 0)] {
+        if let Some(value) = values.get(name).filter(|&value| value < least) {
+            return Err(Error::Input(format!("`{}` must be at least {least}, not {value}", name.to_lowercase())));
+        }
+    }
+    values.set_default("context", if values.has("MAX_PAGES") { context.min(capacity(values)) } else { context })?;
+    values.set_default("MAX_PAGES", values.size("context").div_ceil(values.size("PAGE")))?;
+    values.set_default("SLOTS", values.size("SEQS").saturating_mul(capacity(values)))?;
+    let scale = values.product(&["D"]).max(1.0).sqrt().recip() as f32;
+    values.0.args.entry("scale".into()).or_insert(scale.into());
+    Ok(())
+}
+
+fn arrange(values: &Values) -> Arrangement {
+    Arrangement { skipped: &[], hints: values.hints().with_loaded("lengths", values.product(&["context"])) }
+}
+
+/// `hidden` is how many of its sequence's keys a query does not see, on average.
+fn cost(values: &Values, queries: &str, hidden: f64) -> (f64, f64) {
+    let keys = (values.product(&["context"]) - hidden).max(0.0);
+    let flops = 4.0 * keys * values.product(&[queries, "KV_HEADS", "GROUP", "D"]);
+    (flops, 2.0 * BYTES * values.product(&["SEQS", "context", "KV_HEADS", "D"]))
+}

@@ -1,0 +1,84 @@
+//! The library's ops. Those of one kernel are little more than its name.
+
+mod attention;
+mod moe;
+
+use crate::recipe::{Arrangement, Recipe};
+use crate::values::Values;
+
+pub const RECIPES: &[Recipe] =
+    &[GEMM, moe::MOE, ROUTE, EMBEDDING, RMS_NORM, ROPE, GATHER_ROWS, ARGMAX, attention::PREFILL, attention::DECODE];
+
+/// Of an element of any format.
+const BYTES: f64 = 2.0;
+
+/// For a kernel that reads one row through each element of the tensor `indices`.
+fn gathering(values: &Values, indices: &str, count: &str) -> Arrangement {
+    Arrangement { skipped: &[], hints: values.hints().with_distinct(indices, values.product(&[count])) }
+}
+
+const GEMM: Recipe = Recipe {
+    name: "gemm",
+    file: "gemm",
+    kernels: &["gemm"],
+    cost: |values| (2.0 * values.product(&["M", "N", "K"]), 0.0),
+    ..Recipe::FILE
+};
+
+const ROUTE: Recipe = Recipe {
+    name: "route",
+    file: "route",
+    kernels: &["route"],
+    keys: &[("experts", "E")],
+    defaults: &[("scale", "1")],
+    // To name groups without saying how many to keep is to keep them all, rather than the kernel's one.
+    complete: |values| {
+        let constants = &mut values.0.bindings.constants;
+        if let Some(groups) = constants.get("GROUPS").cloned() {
+            constants.entry("TOP_GROUPS".into()).or_insert(groups);
+        }
+        Ok(())
+    },
+    ..Recipe::FILE
+};
+
+const LAYER: Recipe = Recipe { file: "layers", keys: &[("hidden", "H"), ("head_dim", "D")], ..Recipe::FILE };
+
+const EMBEDDING: Recipe = Recipe {
+    name: "embedding",
+    kernels: &["embedding"],
+    defaults: &[("scale", "1")],
+    sparse: &["table"],
+    arrange: |values, _| gathering(values, "ids", "TOKENS"),
+    cost: |values| (0.0, BYTES * values.product(&["TOKENS", "H"])),
+    ..LAYER
+};
+
+const RMS_NORM: Recipe = Recipe {
+    name: "rms_norm",
+    kernels: &["rms_norm"],
+    defaults: &[("scale", "1"), ("eps", "1e-6")],
+    updated: &["residual"],
+    ..LAYER
+};
+
+const ROPE: Recipe = Recipe {
+    name: "rope",
+    kernels: &["rope"],
+    sparse: &["rotation", "keys", "values"],
+    complete: |values| ["SLOTS", "POSITIONS"].iter().try_for_each(|name| values.set_default(name, values.size("TOKENS"))),
+    cost: |values| (0.0, values.product(&["TOKENS", "D"]) * (4.0 + 2.0 * BYTES * values.product(&["KV_HEADS"]))),
+    ..LAYER
+};
+
+const GATHER_ROWS: Recipe = Recipe {
+    name: "gather_rows",
+    kernels: &["gather_rows"],
+    sparse: &["x"],
+    complete: |values| values.set_default("PICKS", values.size("TOKENS")),
+    arrange: |values, _| gathering(values, "rows", "PICKS"),
+    cost: |values| (0.0, BYTES * values.product(&["PICKS", "H"])),
+    ..LAYER
+};
+
+const ARGMAX: Recipe = Recipe { name: "argmax", kernels: &["argmax_rows"], ..LAYER };

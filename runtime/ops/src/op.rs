@@ -1,0 +1,234 @@
+//! An op with all its sizes known.
+
+use crate::interface::{Interface, infer};
+use crate::library::RECIPES;
+use crate::recipe::Recipe;
+use crate::values::Values;
+use crate::{Error, Ready, Result, Settings, TensorSpec};
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use tilewright_device::Tensor;
+use tilewright_dsl::Signature;
+use tilewright_ir::Elem;
+use tilewright_jit::{Choice, Jit, KernelSpec, OpKey, Source, Work, bucket};
+
+#[derive(Clone)]
+pub struct Op(Arc<Instance>);
+
+struct Instance {
+    interface: Arc<Interface>,
+    /// What the caller said, and then that with every default.
+    given: Values,
+    values: Values,
+    inputs: Vec<TensorSpec>,
+    outputs: Vec<TensorSpec>,
+}
+
+impl Op {
+    /// The library's ops.
+    pub const NAMES: &[&str] = &{
+        let (mut names, mut index) = ([""; RECIPES.len()], 0);
+        while index < names.len() {
+            names[index] = RECIPES[index].name;
+            index += 1;
+        }
+        names
+    };
+
+    /// A library op or a `.tile` file, with its sizes from settings alone.
+    pub fn new(name_or_path: &str, settings: &Settings) -> Result<Op> {
+        Op::with(open(name_or_path)?, settings, None)
+    }
+
+    /// With what it can learn from its tensors: all its inputs, and any of its outputs.
+    pub fn infer(name_or_path: &str, settings: &Settings, tensors: &[TensorSpec]) -> Result<Op> {
+        Op::with(open(name_or_path)?, settings, Some(tensors))
+    }
+
+    /// As [`Op::infer`], from tensors on a device.
+    pub fn of(name_or_path: &str, settings: &Settings, tensors: &[(&str, &Tensor)]) -> Result<Op> {
+        let specs: Vec<_> = tensors.iter().map(|(name, it)| TensorSpec::new(name, it.elem(), it.shape())).collect();
+        Op::infer(name_or_path, settings, &specs)
+    }
+
+    /// A user's source, as [`Op::infer`], or with no tensors as [`Op::new`].
+    pub fn from_source(source: &Source, settings: &Settings, tensors: &[TensorSpec]) -> Result<Op> {
+        Op::with(Interface::new(&Recipe::FILE, source.clone())?, settings, Some(tensors).filter(|it| !it.is_empty()))
+    }
+
+    /// The same op for another number of tokens. A file with no dynamic dimension stays as it is.
+    pub fn with_tokens(&self, tokens: u32) -> Result<Op> {
+        let (interface, mut given) = (&self.0.interface, self.0.given.clone());
+        interface.tokens.iter().try_for_each(|name| given.set(name, tokens.into()))?;
+        Op::complete(interface.clone(), given)
+    }
+
+    fn with(interface: Interface, settings: &Settings, tensors: Option<&[TensorSpec]>) -> Result<Op> {
+        let given = interface.given(settings, tensors)?;
+        Op::complete(Arc::new(interface), given)
+    }
+
+    fn complete(interface: Arc<Interface>, given: Values) -> Result<Op> {
+        let Interface { recipe, signature, kernels, tokens, .. } = &*interface;
+        let mut values = given.clone();
+        for (name, text) in recipe.defaults.iter().filter(|(name, _)| !given.has(name)) {
+            interface.set(&mut values, name, text)?;
+        }
+        let demand = |values: &Values, names: &mut dyn Iterator<Item = &String>| {
+            let missing: Vec<_> = names.filter(|name| !values.has(name)).map(|name| interface.key_of(name)).collect();
+            let Some(first) = missing.first() else { return Ok(()) };
+            let (op, missing) = (&signature.name, missing.join("`, `"));
+            Err(Error::Input(format!("`{op}` needs a value for `{missing}`, as in --set {first}=64")))
+        };
+        if recipe.is_library() {
+            let bare = signature.consts.iter().filter(|param| param.default.is_none()).map(|param| &param.name);
+            demand(&values, &mut tokens.iter().chain(&signature.static_dims).chain(bare))?;
+        }
+        (recipe.complete)(&mut values)?;
+
+        let mut tensors: Vec<(TensorSpec, bool)> = Vec::new();
+        for param in &signature.tensors {
+            if !param.optional || values.0.bindings.present.contains(&param.name) {
+                let (elem, shape) = signature.tensor_type(&values.0, &param.name)?;
+                tensors.push((TensorSpec::new(&param.name, elem, &shape).checked()?, param.mutable));
+            }
+        }
+        // A file's kernels each declare the tensors that they share, perhaps with names of their own for the sizes.
+        if !recipe.is_library() {
+            kernels.iter().try_for_each(|kernel| infer(kernel, &mut values, tensors.iter().map(|(spec, _)| spec)))?;
+            demand(&values, &mut signature.static_dims.iter())?;
+        }
+        values.0.bindings = signature.resolve(&values.0.bindings)?;
+        interface.check_types(&values.0.bindings.types)?;
+        let [inputs, outputs] =
+            [false, true].map(|mutable| tensors.iter().filter(|it| it.1 == mutable).map(|it| it.0.clone()).collect());
+        Ok(Op(Arc::new(Instance { interface, given, values, inputs, outputs })))
+    }
+
+    /// A library op's name, or a file's.
+    pub fn name(&self) -> &str {
+        &self.0.interface.signature.name
+    }
+
+    /// The user's file, unless this is a library op.
+    pub fn source(&self) -> Option<&Source> {
+        Some(&self.0.interface.source).filter(|_| !self.recipe().is_library())
+    }
+
+    /// The first dynamic dimension of its tensors, or 1 if they have none.
+    pub fn tokens(&self) -> u32 {
+        self.0.interface.tokens.as_ref().map_or(1, |name| self.0.values.size(name) as u32)
+    }
+
+    /// What a table calls it: all that is compiled in, and for a file the buckets of its other dynamic dimensions.
+    pub fn key(&self) -> OpKey {
+        let Instance { interface, values, .. } = &*self.0;
+        let bindings = &values.0.bindings;
+        let mut shape: BTreeMap<_, _> = bindings.constants.iter().map(|(name, it)| (name, it.to_string())).collect();
+        let types = bindings.types.iter().filter(|(name, _)| !interface.is_implied(name, &bindings.types));
+        shape.extend(types.map(|(name, elem)| (name, elem.to_string())));
+        shape.extend(bindings.present.iter().map(|name| (name, true.to_string())));
+        let mut op = self.name().to_owned();
+        if let Some(source) = self.source() {
+            op = format!("{op}@{}", &source.hash()[..16]);
+            let others = interface.signature.dynamic_dims.iter().filter(|&name| Some(name) != interface.tokens.as_ref());
+            shape.extend(others.map(|name| (name, bucket(values.size(name) as u32).to_string())));
+        }
+        OpKey { op, shape: shape.into_iter().map(|(name, value)| (interface.key_of(name), value)).collect() }
+    }
+
+    /// The value of a key of `--set`, whether it was set, inferred or left to its default.
+    pub fn setting(&self, key: &str) -> Option<String> {
+        let (name, call) = (self.0.interface.name_of(key)?, &self.0.values.0);
+        let scalar = call.args.get(name).map(|it| if it.elem == Elem::F32 { it.to_f32().to_string() } else { it.to_i32().to_string() });
+        let optional = self.0.interface.signature.tensor(name).filter(|tensor| tensor.optional);
+        scalar
+            .or_else(|| call.bindings.constants.get(name).map(ToString::to_string))
+            .or_else(|| call.bindings.types.get(name).map(ToString::to_string))
+            .or_else(|| optional.map(|_| call.bindings.present.contains(name).to_string()))
+    }
+
+    /// The tensors that it only reads.
+    pub fn inputs(&self) -> &[TensorSpec] {
+        &self.0.inputs
+    }
+
+    /// The tensors that it writes. It may read them too, as `rms_norm` does `residual`.
+    pub fn outputs(&self) -> &[TensorSpec] {
+        &self.0.outputs
+    }
+
+    /// Of its matrix products. They are not known for a file, which has 0.
+    pub fn flops(&self) -> f64 {
+        (self.recipe().cost)(&self.0.values).0
+    }
+
+    /// The least that it must read and write, when tokens choose their experts evenly.
+    pub fn bytes(&self) -> f64 {
+        let whole = self.tensors().filter(|tensor| !self.recipe().sparse.contains(&tensor.name.as_str()));
+        whole.map(|tensor| tensor.bytes() as f64).sum::<f64>() + (self.recipe().cost)(&self.0.values).1
+    }
+
+    /// What it needs compiled. That is the same for all token counts of a bucket.
+    pub fn work(&self, jit: &Jit) -> Work {
+        self.arrange(jit).0
+    }
+
+    pub fn compile(&self, jit: &Jit, choice: &Choice) -> Result<Ready> {
+        let (work, arranged, signatures) = self.arrange(jit);
+        let chosen = jit.choose(&work, choice)?;
+        let param = |name: &String| chosen.iter().find_map(|kernel| kernel.report.schedule.params.get(name).copied());
+        let mut values = self.0.values.clone();
+        values.0.bindings = arranged.0.bindings.clone();
+        (self.recipe().finish)(&mut values, &arranged, &work.shared.iter().filter_map(param).collect::<Vec<_>>())?;
+        Ready::new(self, chosen, &signatures, &values)
+    }
+
+    /// The work, the values that it was decided from, and its kernels' signatures.
+    fn arrange(&self, jit: &Jit) -> (Work, Values, Vec<&Signature>) {
+        let Interface { recipe, source, kernels, signature, .. } = &*self.0.interface;
+        let mut values = self.0.values.bucketed();
+        let arrangement = (recipe.arrange)(&mut values, jit.hardware().processors);
+        let signatures: Vec<_> = kernels.iter().filter(|it| !arrangement.skipped.contains(&it.name.as_str())).collect();
+        let specs = signatures.iter().map(|kernel| KernelSpec {
+            source: source.clone(),
+            name: kernel.name.clone(),
+            // Without what a kernel ignores, so that more ops share its binary. Specialising reports any error.
+            bindings: kernel.resolve(&values.0.bindings).unwrap_or_else(|_| values.0.bindings.clone()),
+            hints: arrangement.hints.clone(),
+        });
+        // A `tune` line reads as one constant of the file, so a file's kernels may count on having the same value.
+        let declared = signature.tuning.iter().filter(|param| !recipe.is_library() && !param.candidates.is_empty());
+        let common = declared.filter(|param| kernels.iter().filter(|kernel| kernel.tuning.contains(param)).count() > 1);
+        let shared = common.map(|param| param.name.as_str()).chain(recipe.shared.iter().copied()).map(str::to_owned);
+        let work = Work { key: self.key(), tokens: bucket(self.tokens()), kernels: specs.collect(), shared: shared.collect() };
+        (work, values, signatures)
+    }
+
+    pub(crate) fn recipe(&self) -> &'static Recipe {
+        self.0.interface.recipe
+    }
+
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = &TensorSpec> {
+        self.inputs().iter().chain(self.outputs())
+    }
+}
+
+impl fmt::Debug for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {} tokens", self.key(), self.tokens())
+    }
+}
+
+fn open(name: &str) -> Result<Interface> {
+    let path = Path::new(name);
+    if let Some(recipe) = RECIPES.iter().find(|recipe| recipe.name.eq_ignore_ascii_case(name.trim())) {
+        Interface::new(recipe, Source::library(recipe.file))
+    } else if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("tile")) || path.is_file() {
+        Interface::new(&Recipe::FILE, Source::read(path)?)
+    } else {
+        Err(Error::Input(format!("there is no op `{name}`; give a .tile file or one of {}", Op::NAMES.join(", "))))
+    }
+}

@@ -1,0 +1,136 @@
+//! A compiled op: its scratch memory, and its launches on given tensors.
+
+use crate::values::Values;
+use crate::{Error, HostTensor, HostTensors, Op, Result, TensorSpec};
+use std::collections::BTreeMap;
+use tilewright_device::{Buffer, Device, Launch, Tensor};
+use tilewright_dsl::Signature;
+use tilewright_ir::Scalar;
+use tilewright_jit::{Chosen, Report};
+
+/// Scratch tensors start on whole cache lines of any device.
+const SCRATCH_ALIGNMENT: usize = 256;
+
+#[derive(Clone, Debug)]
+pub struct Ready {
+    op: Op,
+    kernels: Vec<Chosen>,
+    /// For each kernel, its tensors as it declares them, each with the name of the tensor that it is a view of.
+    views: Vec<Vec<(TensorSpec, String)>>,
+    scalars: BTreeMap<String, Scalar>,
+    scratch: Vec<TensorSpec>,
+}
+
+impl Ready {
+    pub(crate) fn new(op: &Op, kernels: Vec<Chosen>, signatures: &[&Signature], values: &Values) -> Result<Ready> {
+        let (mut views, mut scratch) = (Vec::new(), Vec::<TensorSpec>::new());
+        for (kernel, signature) in kernels.iter().zip(signatures) {
+            let mut own = Vec::new();
+            for name in kernel.built.plan().tensors.iter().map(|tensor| tensor.name.as_str()) {
+                let (elem, shape) = signature.tensor_type(&values.0, name)?;
+                let spec = TensorSpec::new(name, elem, &shape).checked()?;
+                let whole = op.recipe().views.iter().find(|(view, _)| *view == name).map_or(name, |(_, whole)| whole);
+                if op.tensors().chain(&scratch).all(|known| known.name != whole) {
+                    scratch.push(spec.clone());
+                }
+                own.push((spec, whole.to_owned()));
+            }
+            views.push(own);
+        }
+        Ok(Ready { op: op.clone(), kernels, views, scalars: values.0.args.clone(), scratch })
+    }
+
+    pub fn op(&self) -> &Op {
+        &self.op
+    }
+
+    /// In the order that they run.
+    pub fn kernels(&self) -> &[Chosen] {
+        &self.kernels
+    }
+
+    pub fn reports(&self) -> Vec<Report> {
+        self.kernels.iter().map(|kernel| kernel.report.clone()).collect()
+    }
+
+    /// The tensors that its kernels pass to each other.
+    pub fn scratch(&self) -> &[TensorSpec] {
+        &self.scratch
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        self.scratch.iter().map(padded).sum()
+    }
+
+    /// Takes its inputs and outputs by name. Scratch tensors may be among them, and the others are cut from
+    /// `scratch`. No result depends on what scratch memory holds, and other ops may use it between runs.
+    pub fn bind(&self, tensors: &[(&str, &Tensor)], scratch: &Buffer) -> Result<Vec<Launch>> {
+        let tensors = self.gather(tensors, scratch).map_err(|error| error.within(format!("`{}`", self.op.name())))?;
+        let launches = self.kernels.iter().zip(&self.views).map(|(kernel, views)| {
+            let viewed = views.iter().map(|(spec, whole)| tensors[whole.as_str()].reshape(&spec.shape));
+            let viewed = viewed.collect::<std::result::Result<Vec<_>, _>>()?;
+            let named: Vec<_> = views.iter().map(|(spec, _)| spec.name.as_str()).zip(&viewed).collect();
+            let scalars = kernel.built.plan().args.iter().map(|arg| match self.scalars.get(&arg.name) {
+                Some(&scalar) => Ok((arg.name.as_str(), scalar)),
+                None => {
+                    let (op, name) = (self.op.name(), &arg.name);
+                    Err(Error::Input(format!("`{op}` needs a value for `{name}`, as in --set {name}=1")))
+                }
+            });
+            Ok(kernel.built.program()?.bind(&named, &scalars.collect::<Result<Vec<_>>>()?)?)
+        });
+        launches.collect()
+    }
+
+    /// Every tensor that a kernel needs, checked against the op's own sizes.
+    fn gather(&self, given: &[(&str, &Tensor)], scratch: &Buffer) -> Result<BTreeMap<&str, Tensor>> {
+        let bad = |message: String| Err(Error::Input(message));
+        let mut tensors = BTreeMap::new();
+        for &(name, tensor) in given {
+            let Some(spec) = self.op.tensors().chain(&self.scratch).find(|spec| spec.name == name) else {
+                return bad(format!("there is no tensor `{name}`"));
+            };
+            if (tensor.elem(), tensor.shape()) != (spec.elem, &spec.shape) {
+                return bad(format!("tensor `{name}` is {:?} {}, but should be {spec}", tensor.shape(), tensor.elem()));
+            }
+            if tensors.insert(spec.name.as_str(), tensor.clone()).is_some() {
+                return bad(format!("tensor `{name}` is given twice"));
+            }
+        }
+        if let Some(spec) = self.op.tensors().find(|spec| !tensors.contains_key(spec.name.as_str())) {
+            return bad(format!("tensor `{}` is missing; it should be {spec}", spec.name));
+        }
+        let unnamed: Vec<_> = self.scratch.iter().filter(|spec| !tensors.contains_key(spec.name.as_str())).collect();
+        let (needed, mut offset) = (unnamed.iter().copied().map(padded).sum::<usize>(), 0);
+        if needed > scratch.len() {
+            return bad(format!("it needs {needed} bytes of scratch memory, and was given {}", scratch.len()));
+        }
+        // Each launch checks its own tensors, but one kernel's scratch could lie on another's input.
+        let used = scratch.slice(0, needed)?;
+        if let Some((name, _)) = given.iter().find(|(_, tensor)| tensor.buffer().overlaps(&used)) {
+            return bad(format!("tensor `{name}` overlaps the scratch memory"));
+        }
+        for spec in unnamed {
+            tensors.insert(&spec.name, used.slice(offset, spec.bytes())?.tensor(spec.elem, &spec.shape)?);
+            offset += padded(spec);
+        }
+        Ok(tensors)
+    }
+
+    /// Runs it once, and gives its outputs. They start as zeros unless `inputs` has them.
+    pub fn run(&self, device: &Device, inputs: &HostTensors) -> Result<HostTensors> {
+        let uploads = inputs.iter().map(|(name, tensor)| Ok((name.as_str(), tensor.upload(device)?)));
+        let mut tensors = uploads.collect::<Result<BTreeMap<_, _>>>()?;
+        for spec in self.op.outputs().iter().filter(|spec| !inputs.contains_key(&spec.name)) {
+            tensors.insert(&spec.name, device.zeros(spec.elem, &spec.shape)?);
+        }
+        let named: Vec<_> = tensors.iter().map(|(&name, tensor)| (name, tensor)).collect();
+        device.run(&self.bind(&named, &device.alloc(self.scratch_bytes())?)?)?;
+        let download = |spec: &TensorSpec| Ok((spec.name.clone(), HostTensor::download(&tensors[spec.name.as_str()])?));
+        self.op.outputs().iter().map(download).collect()
+    }
+}
+
+fn padded(spec: &TensorSpec) -> usize {
+    spec.bytes().next_multiple_of(SCRATCH_ALIGNMENT)
+}

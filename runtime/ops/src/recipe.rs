@@ -1,0 +1,66 @@
+//! All that tells a library op from a user's file. [`Recipe::FILE`] is the file's.
+
+use crate::Result;
+use crate::values::Values;
+use tilewright_dsl::Signature;
+use tilewright_jit::Hints;
+
+pub struct Recipe {
+    pub name: &'static str,
+    /// In the kernel library.
+    pub file: &'static str,
+    /// In the order that they run; if empty, all of the file's.
+    pub kernels: &'static [&'static str],
+    /// The tuning parameters that its kernels must agree on.
+    pub shared: &'static [&'static str],
+    /// Keys of `--set`, each with its name in the source. Any other name is its own key.
+    pub keys: &'static [(&'static str, &'static str)],
+    /// Values for names that neither a setting nor a tensor gives.
+    pub defaults: &'static [(&'static str, &'static str)],
+    /// Tensors of kernels, each with the tensor of the op that it is a view of. Any other is the op's tensor of the
+    /// same name, or if there is none is scratch.
+    pub views: &'static [(&'static str, &'static str)],
+    /// Outputs that are inputs too, so that zeros cannot stand for them.
+    pub updated: &'static [&'static str],
+    /// Tensors of which only a part is touched.
+    pub sparse: &'static [&'static str],
+    /// Turns the union of the kernels' signatures into what the op itself takes.
+    pub interface: fn(&mut Signature),
+    /// Checks the values, and fills in the defaults that depend on others.
+    pub complete: fn(&mut Values) -> Result<()>,
+    /// From bucketed values and the device's processors: what to compile.
+    pub arrange: fn(&mut Values, u32) -> Arrangement,
+    /// Adds the values that only kernels have, from the arranged ones and the tuning parameters that are shared.
+    pub finish: fn(&mut Values, &Values, &[u32]) -> Result<()>,
+    /// Floating-point operations, and the bytes that are touched of the `sparse` tensors.
+    pub cost: fn(&Values) -> (f64, f64),
+}
+
+pub struct Arrangement {
+    /// Kernels that these sizes do without.
+    pub skipped: &'static [&'static str],
+    pub hints: Hints,
+}
+
+impl Recipe {
+    pub const FILE: Recipe = Recipe {
+        name: "",
+        file: "",
+        kernels: &[],
+        shared: &[],
+        keys: &[],
+        defaults: &[],
+        views: &[],
+        updated: &[],
+        sparse: &[],
+        interface: |_| (),
+        complete: |_| Ok(()),
+        arrange: |values, _| Arrangement { skipped: &[], hints: values.hints() },
+        finish: |_, _, _| Ok(()),
+        cost: |_| (0.0, 0.0),
+    };
+
+    pub fn is_library(&self) -> bool {
+        !self.file.is_empty()
+    }
+}

@@ -1,0 +1,40 @@
+//! The `KEY=VALUE` pairs of `--set`.
+
+use crate::{Error, Result};
+use std::collections::BTreeMap;
+
+/// Keys are matched in any letter case. The op says which there are.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Settings(BTreeMap<String, String>);
+
+impl Settings {
+    pub fn parse(pairs: &[impl AsRef<str>]) -> Result<Settings> {
+        let mut settings = Settings::default();
+        for pair in pairs.iter().map(AsRef::as_ref) {
+            let parts = pair.split_once('=').map(|(key, value)| (key.trim(), value.trim()));
+            let Some((key, value)) = parts.filter(|(key, value)| !key.is_empty() && !value.is_empty()) else {
+                return Err(Error::Input(format!("--set takes KEY=VALUE, not `{pair}`")));
+            };
+            if let Some(earlier) = settings.get(key).filter(|earlier| !earlier.eq_ignore_ascii_case(value)) {
+                return Err(Error::Input(format!("`{key}` is set twice, to {earlier} and to {value}")));
+            }
+            settings = settings.with(key, value);
+        }
+        Ok(settings)
+    }
+
+    /// With this value for `key`, in place of any other.
+    pub fn with(mut self, key: &str, value: impl ToString) -> Settings {
+        self.0.insert(key.to_ascii_lowercase(), value.to_string());
+        self
+    }
+
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.0.get(&key.to_ascii_lowercase()).map(String::as_str)
+    }
+
+    /// With the keys in lower case.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(key, value)| (key.as_str(), value.as_str()))
+    }
+}
