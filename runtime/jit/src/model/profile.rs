@@ -284,6 +284,7 @@ impl Reader<'_> {
             }
             _ => 1.0,
         });
+        let filled = filled.product();
         let reached: f64 = view.index.iter().zip(&tensor.dims).map(|(index, &dim)| self.reach(index, dim)).product();
         let feeds_dot = result.is_some_and(|result| self.operands.contains(&result));
         if !feeds_dot {
@@ -296,7 +297,7 @@ impl Reader<'_> {
                 Some(&Index::Span { len, .. }) => f64::from(len) * elem_bytes,
                 _ => elem_bytes,
             },
-            filled: filled.product(),
+            filled,
             runs,
             axes: direct | looked_up,
             looked_up: looked_up & !direct,
