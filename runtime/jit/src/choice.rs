@@ -25,7 +25,8 @@ impl Choice {
     pub fn parse(text: &str) -> Result<Choice> {
         let mut fields: Vec<(String, u32)> = Vec::new();
         for field in text.split(',').map(str::trim).filter(|field| !field.is_empty()) {
-            let parsed = field.split_once('=').and_then(|(name, value)| Some((name.trim(), value.trim().parse().ok()?)));
+            let parsed =
+                field.split_once('=').and_then(|(name, value)| Some((name.trim(), value.trim().parse().ok()?)));
             let Some((name, value)) = parsed else {
                 return Err(Error::Input(format!("--schedule takes NAME=WHOLE_NUMBER, as in stages=3, not `{field}`")));
             };

@@ -86,7 +86,9 @@ impl Jit {
         let stated = entry.schedules(work).map_err(blame)?;
 
         let mut overridden = stated.clone();
-        for (schedule, fields) in overridden.iter_mut().zip(&fixed).filter_map(|(it, fields)| Some((it.as_mut()?, fields))) {
+        for (schedule, fields) in
+            overridden.iter_mut().zip(&fixed).filter_map(|(it, fields)| Some((it.as_mut()?, fields)))
+        {
             let set = fields.iter().try_for_each(|(name, value)| schedule.set(name, *value));
             set.map_err(|refusal| Error::Input(refusal.reason))?;
         }
@@ -142,7 +144,9 @@ impl Jit {
             }
         }
         let (op, shared) = (&work.key.op, work.shared.join(", "));
-        Err(refusal.unwrap_or_else(|| Error::Refused(format!("the kernels of `{op}` must have the same {shared}, and do not"))))
+        Err(refusal.unwrap_or_else(|| {
+            Error::Refused(format!("the kernels of `{op}` must have the same {shared}, and do not"))
+        }))
     }
 }
 
@@ -159,7 +163,8 @@ fn distribute(work: &Work, flag: &[(String, u32)]) -> Result<Vec<Fields>> {
         let (op, known) = (&work.key.op, Vec::from_iter(known).join(", "));
         return Err(Error::Input(format!("the schedules of `{op}` have no field `{name}`; they have {known}")));
     }
-    let set = |own: &String| flag.iter().find(|(name, _)| name.eq_ignore_ascii_case(own)).map(|field| (own.clone(), field.1));
+    let set =
+        |own: &String| flag.iter().find(|(name, _)| name.eq_ignore_ascii_case(own)).map(|field| (own.clone(), field.1));
     Ok(fields.iter().map(|names| names.iter().filter_map(set).collect()).collect())
 }
 

@@ -66,7 +66,8 @@ impl Jit {
 
     fn with(device: Option<Device>, hardware: Hardware, assembler: Result<Assembler>, options: Options) -> Jit {
         let tables = Tables::new(hardware.table_id(), &options);
-        let folder = options.cache.or_else(|| Some(dirs::cache_dir().filter(|_| !options.isolated)?.join("tilewright")));
+        let folder =
+            options.cache.or_else(|| Some(dirs::cache_dir().filter(|_| !options.isolated)?.join("tilewright")));
         let assembler_version = assembler.as_ref().map_or_else(Error::to_string, Assembler::to_string);
         let toolchain = Key::of(&[COMPILER, &llvm_version(), &assembler_version, &format!("{:?}", hardware.target)]);
         Jit {

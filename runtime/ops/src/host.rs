@@ -32,7 +32,8 @@ impl TensorSpec {
 
     /// Itself, if a device could address it.
     pub(crate) fn checked(self) -> Result<TensorSpec> {
-        tensor_bytes(self.elem, &self.shape).map_err(|error| Error::from(error).within(format!("tensor `{}`", self.name)))?;
+        tensor_bytes(self.elem, &self.shape)
+            .map_err(|error| Error::from(error).within(format!("tensor `{}`", self.name)))?;
         Ok(self)
     }
 }
@@ -58,7 +59,8 @@ impl HostTensor {
     /// Converts as a cast in a kernel does.
     pub fn from_f32(elem: Elem, shape: &[usize], values: &[f32]) -> HostTensor {
         let size = elem.bytes() as usize;
-        let bytes = values.iter().flat_map(|&value| Scalar::from(value).cast(elem).bits.to_le_bytes().into_iter().take(size));
+        let bytes =
+            values.iter().flat_map(|&value| Scalar::from(value).cast(elem).bits.to_le_bytes().into_iter().take(size));
         HostTensor { elem, shape: shape.to_vec(), bytes: bytes.collect() }
     }
 
@@ -76,7 +78,9 @@ impl HostTensor {
 
     fn scalars(&self) -> impl Iterator<Item = Scalar> {
         let bits = |bytes: &[u8]| bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u32::from(byte));
-        self.bytes.chunks_exact(self.elem.bytes() as usize).map(move |bytes| Scalar { elem: self.elem, bits: bits(bytes) })
+        self.bytes
+            .chunks_exact(self.elem.bytes() as usize)
+            .map(move |bytes| Scalar { elem: self.elem, bits: bits(bytes) })
     }
 
     pub fn spec(&self, name: &str) -> TensorSpec {
@@ -111,7 +115,10 @@ pub fn read_safetensors(path: &Path) -> Result<HostTensors> {
     let read = |(name, view): (&str, TensorView)| {
         let Some(elem) = known().find(|&elem| dtype(elem) == view.dtype()) else {
             let (found, known) = (view.dtype().to_string().to_lowercase(), known().map(Elem::name).collect::<Vec<_>>());
-            return Err(Error::Input(format!("{place}: tensor `{name}` is {found}; the types are {}", known.join(", "))));
+            return Err(Error::Input(format!(
+                "{place}: tensor `{name}` is {found}; the types are {}",
+                known.join(", ")
+            )));
         };
         Ok((name.to_owned(), HostTensor { elem, shape: view.shape().to_vec(), bytes: view.data().to_vec() }))
     };
@@ -120,7 +127,8 @@ pub fn read_safetensors(path: &Path) -> Result<HostTensors> {
 
 /// The file is replaced whole or not at all.
 pub fn write_safetensors(path: &Path, tensors: &HostTensors) -> Result<()> {
-    let views = tensors.iter().map(|(name, it)| Ok((name, TensorView::new(dtype(it.elem), it.shape.clone(), &it.bytes)?)));
+    let views =
+        tensors.iter().map(|(name, it)| Ok((name, TensorView::new(dtype(it.elem), it.shape.clone(), &it.bytes)?)));
     let bytes = views.collect::<std::result::Result<Vec<_>, _>>().and_then(|views| safetensors::serialize(views, None));
     let message = |error: &dyn fmt::Display| format!("cannot write {}: {error}", path.display());
     let bytes = bytes.map_err(|error| Error::Input(message(&error)))?;

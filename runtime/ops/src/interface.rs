@@ -121,7 +121,8 @@ impl Interface {
                 let names = self.signature.tensors.iter().map(|tensor| &*tensor.name).collect::<Vec<_>>().join(", ");
                 return Err(Error::Input(format!("`{op}` takes no tensor `{}`; its tensors are {names}", given.name)));
             };
-            if self.recipe.is_library() && param.elem == ElemRef::Param(FORMAT.into()) && !FORMATS.contains(&given.elem) {
+            if self.recipe.is_library() && param.elem == ElemRef::Param(FORMAT.into()) && !FORMATS.contains(&given.elem)
+            {
                 return Err(Error::Input(format!("tensor `{}` is {given}, but should be bf16 or f16", given.name)));
             }
         }
@@ -138,7 +139,9 @@ impl Interface {
     pub fn check_types(&self, types: &BTreeMap<String, Elem>) -> Result<()> {
         let Some(&format) = types.get(FORMAT).filter(|_| self.recipe.is_library()) else { return Ok(()) };
         match types.iter().find(|&(_, &elem)| elem != format && elem != Elem::F32) {
-            Some((name, elem)) => Err(Error::Input(format!("`{}` is {elem}, but should be {format} or f32", self.key_of(name)))),
+            Some((name, elem)) => {
+                Err(Error::Input(format!("`{}` is {elem}, but should be {format} or f32", self.key_of(name))))
+            }
             None => Ok(()),
         }
     }
@@ -150,7 +153,11 @@ impl Interface {
 }
 
 /// Learns from those of `tensors` that a signature has, and checks them against it.
-pub fn infer<'a>(signature: &Signature, values: &mut Values, tensors: impl Iterator<Item = &'a TensorSpec>) -> Result<()> {
+pub fn infer<'a>(
+    signature: &Signature,
+    values: &mut Values,
+    tensors: impl Iterator<Item = &'a TensorSpec>,
+) -> Result<()> {
     let own = tensors.filter(|tensor| signature.tensor(&tensor.name).is_some());
     let own: Vec<_> = own.map(|tensor| (tensor.name.as_str(), tensor.elem, tensor.shape.as_slice())).collect();
     Ok(signature.infer(&mut values.0, &own)?)

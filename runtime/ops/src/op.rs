@@ -133,7 +133,8 @@ impl Op {
         let mut op = self.name().to_owned();
         if let Some(source) = self.source() {
             op = format!("{op}@{}", &source.hash()[..16]);
-            let others = interface.signature.dynamic_dims.iter().filter(|&name| Some(name) != interface.tokens.as_ref());
+            let others =
+                interface.signature.dynamic_dims.iter().filter(|&name| Some(name) != interface.tokens.as_ref());
             shape.extend(others.map(|name| (name, bucket(values.size(name) as u32).to_string())));
         }
         OpKey { op, shape: shape.into_iter().map(|(name, value)| (interface.key_of(name), value)).collect() }
@@ -142,7 +143,10 @@ impl Op {
     /// The value of a key of `--set`, whether it was set, inferred or left to its default.
     pub fn setting(&self, key: &str) -> Option<String> {
         let (name, call) = (self.0.interface.name_of(key)?, &self.0.values.0);
-        let scalar = call.args.get(name).map(|it| if it.elem == Elem::F32 { it.to_f32().to_string() } else { it.to_i32().to_string() });
+        let scalar = call
+            .args
+            .get(name)
+            .map(|it| if it.elem == Elem::F32 { it.to_f32().to_string() } else { it.to_i32().to_string() });
         let optional = self.0.interface.signature.tensor(name).filter(|tensor| tensor.optional);
         scalar
             .or_else(|| call.bindings.constants.get(name).map(ToString::to_string))
@@ -203,7 +207,8 @@ impl Op {
         let declared = signature.tuning.iter().filter(|param| !recipe.is_library() && !param.candidates.is_empty());
         let common = declared.filter(|param| kernels.iter().filter(|kernel| kernel.tuning.contains(param)).count() > 1);
         let shared = common.map(|param| param.name.as_str()).chain(recipe.shared.iter().copied()).map(str::to_owned);
-        let work = Work { key: self.key(), tokens: bucket(self.tokens()), kernels: specs.collect(), shared: shared.collect() };
+        let work =
+            Work { key: self.key(), tokens: bucket(self.tokens()), kernels: specs.collect(), shared: shared.collect() };
         (work, values, signatures)
     }
 

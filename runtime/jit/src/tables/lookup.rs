@@ -81,7 +81,9 @@ impl Tables {
         let nearest = near.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, entry)| entry);
         if nearest.is_none() {
             let Work { key, tokens, .. } = work;
-            notes.add(format!("{key} is uncovered at {tokens} tokens: its table has no row near that, so the cost model chooses"));
+            notes.add(format!(
+                "{key} is uncovered at {tokens} tokens: its table has no row near that, so the cost model chooses"
+            ));
         }
         Ok(nearest)
     }
@@ -108,7 +110,8 @@ impl Tables {
             let stale = !file.id.toolchain.eq_ignore_ascii_case(&self.id.toolchain);
             let this_device = TableId { toolchain: self.id.toolchain.clone(), ..file.id.clone() }.same(&self.id);
             // The user did not ask for a built-in table, so it is news only where it would have been the one.
-            let news = if file.built_in.is_some() { this_device && entries.is_empty() } else { stale || entries.is_empty() };
+            let news =
+                if file.built_in.is_some() { this_device && entries.is_empty() } else { stale || entries.is_empty() };
             if let Some(why) = self.mismatch(&file.id).filter(|_| news) {
                 notes.add(format!("not using {}: {why}", file.name()));
             }
@@ -157,7 +160,8 @@ impl File {
 
     fn misplaced(&self, table: &Table) -> Option<String> {
         let TableId { arch, toolchain, device } = &table.id;
-        (!table.id.same(&self.id)).then(|| format!("its contents are for {device} with {arch}/{toolchain}, and its path says otherwise"))
+        (!table.id.same(&self.id))
+            .then(|| format!("its contents are for {device} with {arch}/{toolchain}, and its path says otherwise"))
     }
 }
 

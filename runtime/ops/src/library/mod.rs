@@ -66,7 +66,9 @@ const ROPE: Recipe = Recipe {
     name: "rope",
     kernels: &["rope"],
     sparse: &["rotation", "keys", "values"],
-    complete: |values| ["SLOTS", "POSITIONS"].iter().try_for_each(|name| values.set_default(name, values.size("TOKENS"))),
+    complete: |values| {
+        ["SLOTS", "POSITIONS"].iter().try_for_each(|name| values.set_default(name, values.size("TOKENS")))
+    },
     cost: |values| (0.0, values.product(&["TOKENS", "D"]) * (4.0 + 2.0 * BYTES * values.product(&["KV_HEADS"]))),
     ..LAYER
 };
