@@ -25,7 +25,8 @@ pub enum BinaryOp {
     Add,
     Sub,
     Mul,
-    /// Integers round down, and `a / 0` is 0. Floats may be off by two units in the last place.
+    /// Integers round down, and `a / 0` is 0. Floats may be off by two units in the last place, and `1 / b` may
+    /// treat subnormal numbers as zero.
     Div,
     /// `a - a / b * b`, so it has the sign of `b`.
     Rem,

@@ -3,7 +3,7 @@
 use super::Block;
 use super::rings::Cursors;
 use super::threads::register_sources;
-use crate::mlir::Value;
+use crate::mlir::{Type, Value};
 use std::cell::RefCell;
 use std::collections::HashMap;
 use tilewright_ir::{self as ir, BinaryOp, Elem, InstData, Kernel, Layout, Op, Region, Role, UnaryOp};
@@ -143,18 +143,39 @@ impl RoleEmitter<'_> {
                 let types: Vec<_> = types.collect();
                 b.if_else(self.scalar(*condition), &types, || self.region(*then), || self.region(*otherwise))
             }
+            Op::Cast(value) if let Some(narrow) = self.narrow_in_pairs(*value, results[0]) => narrow,
             op => self.elementwise(op, self.kernel.ty(results[0]).elem),
         }
     }
 
+    /// One instruction narrows two `f32`s into one register. Left to find the pairs itself, LLVM also keeps single
+    /// conversions, and ptxas serialises matrix instructions whose accumulators those read.
+    fn narrow_in_pairs(&self, value: ir::Value, result: ir::Value) -> Option<Registers> {
+        let (layout, to) = (self.layout(value), self.kernel.ty(result).elem);
+        let narrows = self.kernel.ty(value).elem == Elem::F32 && matches!(to, Elem::F16 | Elem::Bf16);
+        let axis = (0..layout.rank()).rfind(|&axis| narrows && layout.run(axis).is_multiple_of(2))?;
+        let apart = layout.register_shape()[axis + 1..].iter().product::<u32>() as usize;
+        let (text, mut registers) = (format!("cvt.rn.{to}x2.f32 $0, $2, $1;"), self.registers(value));
+        for low in (0..registers.len()).filter(|i| (i / apart).is_multiple_of(2)) {
+            let word = self.b.pure_asm(&text, "=r,f,f", &[registers[low], registers[low + apart]], &[Type::I32])[0];
+            let pair = self.b.bitcast(word, self.math.ty(to).vector(2));
+            (registers[low], registers[low + apart]) = (self.b.extract(pair, 0), self.b.extract(pair, 1));
+        }
+        Some(registers)
+    }
+
     fn elementwise(&self, op: &Op, to: Elem) -> Registers {
         let from = self.kernel.ty(op.operands()[0]).elem;
-        let operands: Vec<Registers> = op.operands().into_iter().map(|value| self.registers(value)).collect();
+        let mut operands: Vec<Registers> = op.operands().into_iter().map(|value| self.registers(value)).collect();
         let approximation = match op {
             Op::Unary(UnaryOp::Exp2, _) => Some("ex2.approx.ftz"),
             Op::Unary(UnaryOp::Log2, _) => Some("lg2.approx.ftz"),
             Op::Unary(UnaryOp::Sqrt, _) => Some("sqrt.approx.ftz"),
             Op::Unary(UnaryOp::Rsqrt, _) => Some("rsqrt.approx.ftz"),
+            Op::Binary(BinaryOp::Div, one, _) if self.kernel.constant(*one) == Some(1f32.into()) => {
+                operands.remove(0);
+                Some("rcp.approx.ftz")
+            }
             Op::Binary(BinaryOp::Div, ..) if to == Elem::F32 => Some("div.full"),
             _ => None,
         };
