@@ -1,0 +1,84 @@
+//! The files of a model, in a folder or on the hub.
+//!
+//! A model that is in the cache needs no network. That is why an optional file is never asked for on its own: it is
+//! a *companion* of a required file, and is downloaded just before it.
+
+use crate::{Error, Hub};
+use serde_json::{Map, Value};
+use std::path::{Path, PathBuf};
+
+pub enum ModelFiles {
+    Folder(PathBuf),
+    Hub(Hub, String),
+}
+
+impl ModelFiles {
+    /// A folder if there is one of that name, and otherwise a hub id. Touches no network.
+    pub fn locate(model: &str, hub: Hub) -> Result<ModelFiles, Error> {
+        let path = Path::new(model);
+        if path.is_dir() {
+            Ok(ModelFiles::Folder(path.into()))
+        } else if path.exists() {
+            Err(Error::Input(format!("{model} is a file; expected the folder that holds config.json")))
+        } else if model.split('/').count() <= 2 && model.split('/').all(is_plain_name) && !model.contains("--") {
+            Ok(ModelFiles::Hub(hub, model.into()))
+        } else {
+            Err(Error::Input(format!("the model `{model}` is neither a folder nor a Hugging Face id (owner/name)")))
+        }
+    }
+
+    /// A file that is on this machine already.
+    pub(crate) fn present(&self, name: &str) -> Option<PathBuf> {
+        match self {
+            ModelFiles::Folder(folder) => Some(folder.join(name)).filter(|path| path.exists()),
+            ModelFiles::Hub(hub, id) => hub.cached(id, name),
+        }
+    }
+
+    /// The first of `names` that the model has.
+    pub(crate) fn require(&self, names: &[&str], companions: &[&str]) -> Result<PathBuf, Error> {
+        if let Some(path) = names.iter().find_map(|name| self.present(name)) {
+            return Ok(path);
+        }
+        let wanted = names.join(" or ");
+        Err(Error::Input(match self {
+            ModelFiles::Folder(folder) => format!("{} has no {wanted}", folder.display()),
+            ModelFiles::Hub(hub, id) if hub.offline => {
+                format!(
+                    "{id} is not a folder, its {wanted} is not in {}, and HF_HUB_OFFLINE is set",
+                    hub.cache.display()
+                )
+            }
+            ModelFiles::Hub(hub, id) => {
+                for name in companions.iter().filter(|name| self.present(name).is_none()) {
+                    hub.download(id, name)?;
+                }
+                for name in names {
+                    if let Some(path) = hub.download(id, name)? {
+                        return Ok(path);
+                    }
+                }
+                format!("{id} is not a folder, and {} has no {wanted} for it", hub.endpoint)
+            }
+        }))
+    }
+}
+
+/// Whether a name can be one segment of a URL or of a path, as it is.
+pub(crate) fn is_plain_name(name: &str) -> bool {
+    !name.is_empty() && !name.starts_with('.') && name.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_.".contains(&c))
+}
+
+/// Without its byte order mark, if an editor gave it one.
+pub(crate) fn read_text(path: &Path) -> Result<String, Error> {
+    let text = std::fs::read_to_string(path).map_err(|error| bad_file(path, error))?;
+    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
+}
+
+pub(crate) fn read_object(path: &Path) -> Result<Map<String, Value>, Error> {
+    serde_json::from_str(&read_text(path)?).map_err(|error| bad_file(path, format!("not a JSON object: {error}")))
+}
+
+pub(crate) fn bad_file(path: &Path, why: impl std::fmt::Display) -> Error {
+    Error::Input(format!("{}: {why}", path.display()))
+}

@@ -1,0 +1,204 @@
+//! Downloads from the Hugging Face hub, into the cache that its Python client uses.
+//!
+//! A file appears in the cache only when it is whole. All files of a model come from one commit. An interrupted
+//! download resumes, and two processes that want one file take turns.
+
+use crate::Error;
+use hf_hub::{Cache, Repo};
+use indicatif::{ProgressBar, ProgressStyle};
+use sha2::{Digest, Sha256};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use ureq::config::RedirectAuthHeaders;
+use ureq::http::Response;
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, Body, RequestBuilder};
+
+/// Where models come from, and where they are kept.
+#[derive(Clone)]
+pub struct Hub {
+    pub endpoint: String,
+    pub cache: PathBuf,
+    pub token: Option<String>,
+    pub offline: bool,
+}
+
+/// What the hub says of one file.
+struct Remote {
+    commit: String,
+    /// The name of its blob: for a large file, the SHA-256 of its bytes.
+    etag: String,
+    size: Option<u64>,
+}
+
+impl Hub {
+    /// Reads the variables that the Python client reads.
+    pub fn from_env() -> Hub {
+        let var = |name| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
+        let user = dirs::home_dir().unwrap_or_default();
+        let path = |name| var(name).map(|path| path.strip_prefix("~/").map_or(path.clone().into(), |p| user.join(p)));
+        let caches = path("XDG_CACHE_HOME").unwrap_or_else(|| user.join(".cache"));
+        let default = path("HF_HOME").unwrap_or_else(|| caches.join("huggingface")).join("hub");
+        Hub {
+            endpoint: var("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()),
+            token: var("HF_TOKEN").or_else(|| Cache::new(default.clone()).token()),
+            cache: path("HF_HUB_CACHE").unwrap_or(default),
+            offline: var("HF_HUB_OFFLINE").is_some_and(|on| ["1", "on", "yes", "true"].contains(&&*on.to_lowercase())),
+        }
+    }
+
+    pub(crate) fn cached(&self, id: &str, name: &str) -> Option<PathBuf> {
+        Cache::new(self.cache.clone()).model(id.into()).get(name)
+    }
+
+    /// Puts a file in the cache. `None` if the hub has no such file.
+    pub(crate) fn download(&self, id: &str, name: &str) -> Result<Option<PathBuf>, Error> {
+        let folder = Repo::model(id.into()).folder_name();
+        let root = self.cache.join(&folder);
+        let pinned = fs::read_to_string(root.join("refs/main")).ok().filter(|commit| is_hash(commit));
+        let Some(remote) = self.describe(id, pinned.as_deref().unwrap_or("main"), name)? else { return Ok(None) };
+
+        let publish = || -> io::Result<PathBuf> {
+            let (locks, snapshot) =
+                (self.cache.join(".locks").join(&folder), root.join("snapshots").join(&remote.commit));
+            for directory in [&locks, &snapshot, &root.join("blobs")] {
+                fs::create_dir_all(directory)?;
+            }
+            let lock = File::create(locks.join(format!("{}.lock", remote.etag)))?;
+            lock.lock()?;
+            let blob = root.join("blobs").join(&remote.etag);
+            if !blob.exists() {
+                self.transfer(&self.url(id, &remote.commit, name), name, &remote, &blob)?;
+            }
+            match std::os::unix::fs::symlink(Path::new("../../blobs").join(&remote.etag), snapshot.join(name)) {
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
+                _ => {}
+            }
+            if pinned.is_none() {
+                Cache::new(self.cache.clone()).model(id.into()).create_ref(&remote.commit)?;
+            }
+            Ok(snapshot.join(name))
+        };
+        publish().map(Some).map_err(|error| {
+            Error::Failed(format!("cannot download {name} of {id} into {}: {error}", self.cache.display()))
+        })
+    }
+
+    fn url(&self, id: &str, revision: &str, name: &str) -> String {
+        format!("{}/{id}/resolve/{revision}/{name}", self.endpoint.trim_end_matches('/'))
+    }
+
+    fn describe(&self, id: &str, revision: &str, name: &str) -> Result<Option<Remote>, Error> {
+        let failed = |why: String| Error::Failed(format!("cannot get {name} of {id} from {}: {why}", self.endpoint));
+        let mut url = self.url(id, revision, name);
+        // The headers are on the hub's own answer, not on that of the store to which it redirects. Only a
+        // renamed model is followed here.
+        for _ in 0..4 {
+            let response = self.send(agent(0).head(&url)).map_err(|error| failed(error.to_string()))?;
+            let header = |name: &str| response.headers().get(name).and_then(|value| value.to_str().ok());
+            let status = response.status();
+            match status.as_u16() {
+                404 => return Ok(None),
+                401 | 403 => {
+                    return Err(Error::Input(format!(
+                        "{id} is not a folder, and {} answers {status} for it: check the name, or set HF_TOKEN \
+                         if the model is private or gated",
+                        self.endpoint
+                    )));
+                }
+                200..=399 => {}
+                _ => return Err(failed(format!("it answers {status}"))),
+            }
+            if let (None, Some(moved)) = (header("x-repo-commit"), header("location").filter(|to| to.starts_with('/')))
+            {
+                url = self.endpoint.splitn(4, '/').take(3).collect::<Vec<_>>().join("/") + moved;
+                continue;
+            }
+            let etag =
+                header("x-linked-etag").or(header("etag")).map(|tag| tag.trim_start_matches("W/").trim_matches('"'));
+            let size = header("x-linked-size").or(header("content-length").filter(|_| status.is_success()));
+            // Both become file names.
+            return match (header("x-repo-commit"), etag) {
+                (Some(commit), Some(etag)) if is_hash(commit) && is_hash(etag) => Ok(Some(Remote {
+                    commit: commit.into(),
+                    etag: etag.into(),
+                    size: size.and_then(|n| n.parse().ok()),
+                })),
+                _ => Err(failed("its answer has no commit or no ETag, so it is not a model hub".into())),
+            };
+        }
+        Err(failed("too many redirects".into()))
+    }
+
+    /// Needs the blob's lock.
+    fn transfer(&self, url: &str, name: &str, remote: &Remote, blob: &Path) -> io::Result<()> {
+        let partial = blob.with_extension("incomplete");
+        let mut file = File::options().create(true).append(true).open(&partial)?;
+        let have = file.metadata()?.len();
+        let mut request = agent(10).get(url);
+        if have > 0 && remote.size.is_some_and(|size| have < size) {
+            request = request.header("Range", format!("bytes={have}-"));
+        }
+        let response = self.send(request).map_err(ureq::Error::into_io)?;
+        match response.status().as_u16() {
+            206 => {}
+            200 => file.set_len(0)?,
+            _ => return Err(io::Error::other(format!("the hub answers {}", response.status()))),
+        }
+
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
+        let bar = ProgressBar::new(remote.size.unwrap_or(0)).with_style(style.map_err(io::Error::other)?);
+        let bar = bar.with_message(name.to_owned()).with_position(file.metadata()?.len());
+        let copied = io::copy(&mut bar.wrap_read(response.into_body().into_reader()), &mut file);
+        bar.finish_and_clear();
+        copied.map_err(|error| io::Error::other(format!("{error}; run the command again to resume")))?;
+        file.sync_all()?;
+
+        let length = file.metadata()?.len();
+        if remote.size.is_some_and(|size| size != length)
+            || (remote.etag.len() == 64 && sha256(&partial)? != remote.etag)
+        {
+            fs::remove_file(&partial)?;
+            return Err(io::Error::other("what arrived does not have the size and checksum that the hub lists"));
+        }
+        fs::rename(partial, blob)
+    }
+
+    fn send(&self, request: RequestBuilder<ureq::typestate::WithoutBody>) -> Result<Response<Body>, ureq::Error> {
+        match &self.token {
+            Some(token) => request.header("Authorization", format!("Bearer {}", token.trim())).call(),
+            None => request.call(),
+        }
+    }
+}
+
+fn agent(redirects: u32) -> Agent {
+    Agent::config_builder()
+        // The system's certificates, so that a company's proxy or mirror works.
+        .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+        .user_agent(concat!("tilewright/", env!("CARGO_PKG_VERSION")))
+        .http_status_as_error(false)
+        .max_redirects(redirects)
+        .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+        .timeout_connect(Some(Duration::from_secs(20)))
+        // A mirror may be silent while it fetches a large file for the first time.
+        .timeout_per_read(Some(Duration::from_secs(300)))
+        .build()
+        .new_agent()
+}
+
+fn is_hash(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+}
+
+fn sha256(path: &Path) -> io::Result<String> {
+    let (mut file, mut hash, mut block) = (File::open(path)?, Sha256::new(), vec![0; 1 << 20]);
+    loop {
+        match file.read(&mut block)? {
+            0 => return Ok(hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect()),
+            length => hash.update(&block[..length]),
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Text to tokens, and tokens to text as they arrive.
+
+use crate::files::{bad_file, read_text};
+use crate::{Error, ModelFiles, template};
+
+pub struct Tokenizer(tokenizers::Tokenizer);
+
+impl Tokenizer {
+    pub fn load(files: &ModelFiles) -> Result<Tokenizer, Error> {
+        let path = files.require(&["tokenizer.json"], &template::FILES)?;
+        let broken = |error| bad_file(&path, format!("not a tokenizer: {error}"));
+        let mut tokenizer: tokenizers::Tokenizer = read_text(&path)?.parse().map_err(broken)?;
+        // Left over from training, these would cut or pad a prompt in silence.
+        tokenizer.with_padding(None).with_truncation(None).map_err(broken)?;
+        Ok(Tokenizer(tokenizer))
+    }
+
+    /// Plain text, with the special tokens that the tokenizer puts around a text.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
+        self.ids(text, true)
+    }
+
+    /// The output of a chat template, which has its special tokens already.
+    pub fn encode_rendered(&self, text: &str) -> Result<Vec<u32>, Error> {
+        self.ids(text, false)
+    }
+
+    fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, Error> {
+        let encoding = self.0.encode_fast(text, add_special_tokens);
+        Ok(encoding.map_err(|error| Error::Input(format!("cannot tokenize the prompt: {error}")))?.get_ids().to_vec())
+    }
+
+    pub fn stream(&self) -> TextStream<'_> {
+        TextStream { tokenizer: &self.0, ids: Vec::new(), shown: String::new(), shown_ids: 0 }
+    }
+}
+
+/// Turns tokens into pieces of text that end on whole characters. Special tokens give no text.
+pub struct TextStream<'a> {
+    tokenizer: &'a tokenizers::Tokenizer,
+    /// The tokens of the last piece, since a token's text can depend on the one before it, and then those held back.
+    ids: Vec<u32>,
+    shown: String,
+    shown_ids: usize,
+}
+
+impl TextStream<'_> {
+    /// The text that this token completes; empty while a character is unfinished.
+    pub fn push(&mut self, id: u32) -> Result<String, Error> {
+        let TextStream { tokenizer, ids, shown, shown_ids } = self;
+        let piece = tokenizers::step_decode_stream(tokenizer, vec![id], true, ids, shown, shown_ids);
+        Ok(piece.map_err(undecodable)?.unwrap_or_default())
+    }
+
+    /// What was held back. A character that was never finished becomes U+FFFD.
+    pub fn finish(self) -> Result<String, Error> {
+        let text = self.tokenizer.decode(&self.ids, true).map_err(undecodable)?;
+        Ok(text.strip_prefix(&self.shown).unwrap_or_default().to_owned())
+    }
+}
+
+fn undecodable(error: tokenizers::Error) -> Error {
+    Error::Failed(format!("cannot turn tokens into text: {error}"))
+}

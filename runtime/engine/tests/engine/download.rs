@@ -1,0 +1,139 @@
+//! Downloads, from a mock hub on loopback.
+
+use crate::assert_refused;
+use crate::tiny::Tiny;
+use sha2::{Digest, Sha256};
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use tempfile::TempDir;
+use tilewright_engine::{Config, Error, Hub, ModelFiles, Weights};
+use tilewright_ir::Elem;
+
+const COMMIT: &str = "0123456789012345678901234567890123456789";
+
+#[derive(Default)]
+struct State {
+    /// `METHOD path`, then the first byte asked for, if not 0.
+    requests: Vec<String>,
+    /// What befalls the next body.
+    fault: Option<fn(&mut Vec<u8>)>,
+}
+
+/// Serves a folder as the model `owner/tiny`, which was once `owner/old`, to those who have the token.
+struct Mock {
+    hub: Hub,
+    state: Arc<Mutex<State>>,
+    cache: TempDir,
+}
+
+impl Mock {
+    fn new() -> Mock {
+        let (listener, cache) = (TcpListener::bind("127.0.0.1:0").unwrap(), TempDir::new().unwrap());
+        let endpoint = format!("http://{}", listener.local_addr().unwrap());
+        let hub = Hub { endpoint, cache: cache.path().into(), token: Some("secret".into()), offline: false };
+        let mock = Mock { hub, state: Arc::default(), cache };
+        let (state, saved) = (mock.state.clone(), Tiny::new(Elem::Bf16, true).save_sharded());
+        let folder = mock.cache.path().join("served");
+        fs::rename(saved.path(), &folder).unwrap();
+        std::thread::spawn(move || listener.incoming().for_each(|stream| answer(stream.unwrap(), &folder, &state)));
+        mock
+    }
+
+    fn take_requests(&self) -> Vec<String> {
+        std::mem::take(&mut self.state.lock().unwrap().requests)
+    }
+
+    fn load(&self) -> Result<Weights, Error> {
+        load("owner/tiny", &self.hub)
+    }
+}
+
+fn load(id: &str, hub: &Hub) -> Result<Weights, Error> {
+    let files = ModelFiles::locate(id, hub.clone())?;
+    Weights::open(&files, &Config::load(&files)?)
+}
+
+/// As the hub does, redirects to a store that knows nothing of commits.
+fn answer(mut stream: TcpStream, folder: &Path, state: &Mutex<State>) {
+    let lines: Vec<_> = BufReader::new(&stream).lines().map(Result::unwrap).take_while(|l| !l.is_empty()).collect();
+    let header = |start: &str| lines.iter().find_map(|line| Some(line.to_lowercase().strip_prefix(start)?.to_owned()));
+    let (request, _version) = lines[0].rsplit_once(' ').unwrap();
+    let (_, path) = request.split_once(' ').unwrap();
+    let name = path.rsplit('/').next().unwrap();
+    let from: usize = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
+    let mut state = state.lock().unwrap();
+    state.requests.push(if from == 0 { request.into() } else { format!("{request} {from}") });
+
+    let mut body = Vec::new();
+    let head = match fs::read(folder.join(name)) {
+        Ok(file) if path.starts_with("/store/") => {
+            body = file[from..].to_vec();
+            format!("{} OK\r\nContent-Length: {}", if from == 0 { 200 } else { 206 }, body.len())
+        }
+        _ if header("authorization: bearer ").as_deref() != Some("secret") => "401 Unauthorized".into(),
+        _ if path.starts_with("/owner/old/") => format!("307 Moved\r\nLocation: {}", path.replace("old", "tiny")),
+        Ok(file) if path.starts_with("/owner/tiny/resolve/") => {
+            let hash: String = Sha256::digest(&file).iter().map(|byte| format!("{byte:02x}")).collect();
+            let linked = format!("X-Linked-Etag: \"{hash}\"\r\nX-Linked-Size: {}", file.len());
+            format!("302 Found\r\nLocation: /store/{name}\r\nX-Repo-Commit: {COMMIT}\r\n{linked}")
+        }
+        _ => "404 Not Found".into(),
+    };
+    let empty = if body.is_empty() { "\r\nContent-Length: 0" } else { "" };
+    if let Some(fault) = state.fault.take_if(|_| name == "part-1.safetensors" && !body.is_empty()) {
+        fault(&mut body);
+    }
+    write!(stream, "HTTP/1.1 {head}{empty}\r\nConnection: close\r\n\r\n").unwrap();
+    stream.write_all(&body).unwrap();
+}
+
+#[test]
+fn a_model_is_downloaded_once_into_pythons_layout() {
+    let mock = Mock::new();
+    std::thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| mock.load().unwrap());
+        }
+    });
+    let requests = mock.take_requests();
+    assert_eq!(requests.iter().filter(|request| request.starts_with("GET /store/")).count(), 4, "{requests:?}");
+    assert!(!requests.iter().any(|request| request.contains("/main/part-")), "the commit was not kept: {requests:?}");
+
+    let root = mock.cache.path().join("models--owner--tiny");
+    assert_eq!(fs::read_to_string(root.join("refs/main")).unwrap(), COMMIT);
+    let shard = root.join("snapshots").join(COMMIT).join("part-0.safetensors");
+    assert!(fs::read_link(&shard).unwrap().starts_with("../../blobs"));
+    assert!(fs::read(shard).unwrap() == fs::read(mock.cache.path().join("served/part-0.safetensors")).unwrap());
+
+    mock.load().unwrap();
+    assert_eq!(mock.take_requests(), [""; 0]);
+    load("owner/old", &mock.hub).unwrap();
+}
+
+#[test]
+fn a_broken_download_is_never_used() {
+    let mock = Mock::new();
+    let broken = |fault: fn(&mut Vec<u8>)| {
+        mock.state.lock().unwrap().fault = Some(fault);
+        let error = mock.load().err().unwrap();
+        assert!(!error.is_bad_input() && error.to_string().contains("part-1.safetensors"), "{error}");
+        error.to_string()
+    };
+    assert!(broken(|body| body[5000] ^= 1).contains("checksum"));
+    assert!(broken(|body| body.truncate(5000)).contains("resume"));
+    mock.take_requests();
+    mock.load().unwrap();
+    assert_eq!(mock.take_requests().last().unwrap(), "GET /store/part-1.safetensors 5000");
+}
+
+#[test]
+fn a_model_that_cannot_be_had_says_why() {
+    let mock = Mock::new();
+    assert_refused(load("owner/tiny", &Hub { offline: true, ..mock.hub.clone() }), &["config.json", "HF_HUB_OFFLINE"]);
+    assert_eq!(mock.take_requests(), [""; 0]);
+    assert_refused(load("owner/tiny", &Hub { token: None, ..mock.hub.clone() }), &["owner/tiny", "401", "HF_TOKEN"]);
+    assert_refused(load("owner/absent", &mock.hub), &["owner/absent", "no config.json"]);
+}
