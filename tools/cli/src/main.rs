@@ -1,3 +1,64 @@
 //! The `tilewright` command.
+//!
+//! Each command is a module with its `Args` and a `run` that gives an [`Outcome`]. Standard output carries the
+//! result alone, as one JSON object under `--json`; all else goes to standard error. The exit status is 0 for done,
+//! 1 for a failed check or a failure at run time, and 2 for bad input.
 
-fn main() {}
+mod compile;
+mod doctor;
+mod flags;
+mod outcome;
+mod run;
+mod tables;
+
+use clap::{Parser, Subcommand};
+use flags::Global;
+use outcome::{Error, Outcome, say};
+use std::ffi::OsString;
+use std::panic;
+use std::process::ExitCode;
+
+/// Compiles tile programs into fast kernels, tunes them, and runs models with them.
+#[derive(Parser)]
+#[command(name = "tilewright", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten, next_help_heading = "Options of every command")]
+    global: Global,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Compile an op for a target, which need not be present
+    Compile(compile::Args),
+    /// Run an op on the tensors of a safetensors file
+    Run(run::Args),
+    /// Work with tuning tables
+    #[command(subcommand)]
+    Tables(tables::Command),
+    /// Explain this machine: devices, toolchains, tables, and what is missing
+    Doctor,
+}
+
+fn dispatch(Cli { command, global }: &Cli) -> Result<Outcome, Error> {
+    match command {
+        Command::Compile(args) => compile::run(args, global),
+        Command::Run(args) => run::run(args, global),
+        Command::Tables(command) => tables::run(command, global),
+        Command::Doctor => doctor::run(global),
+    }
+}
+
+fn main() -> ExitCode {
+    let words: Vec<OsString> = flags::spread_settings(std::env::args_os());
+    let cli = match Cli::try_parse_from(&words) {
+        Ok(cli) => cli,
+        Err(error) => return outcome::usage(&error, words.iter().any(|word| word == "--json")),
+    };
+    // A bug of ours still ends as scripts expect: with a message, a JSON object and a status of 1.
+    panic::set_hook(Box::new(|info| say(format!("internal error: {info}"))));
+    let result = panic::catch_unwind(|| dispatch(&cli));
+    let bug = |_| Err(Error::Failed("a bug in Tilewright stopped the command; please report it".into()));
+    outcome::finish(result.unwrap_or_else(bug), cli.global.json)
+}

@@ -2,7 +2,7 @@
 //!
 //! The figures are those of an H100. Times are in nanoseconds, and rates in bytes a nanosecond.
 
-use super::profile::{Access, Profile};
+use super::profile::{Access, Dot, Profile};
 use super::traffic::{in_waves, memory_bytes, overlapped};
 use crate::Hardware;
 use tilewright_passes::{Gpu, Schedule};
@@ -41,11 +41,16 @@ pub fn knobs() -> Vec<(&'static str, Vec<u32>)> {
     vec![("warps", vec![4, 1, 2, 8, 16, 32])]
 }
 
-/// `None` for a schedule whose tiles would not stay in registers.
+/// `None` for a schedule that needs a ring, or whose tiles would not stay in registers.
 pub fn time(hardware: &Hardware, gpu: &Gpu, profile: &Profile, schedule: &Schedule) -> Option<f64> {
+    if schedule.stages > 1 || schedule.lag > 0 || schedule.swap > 0 || schedule.resident > 1 || schedule.cluster > 1 {
+        return None;
+    }
     let warps = f64::from(schedule.warps);
     let threads = warps * f64::from(gpu.lanes);
-    let held = (profile.widest.max(profile.accumulators) / threads).ceil();
+    // With no matrix instruction, a dot holds all its products at once.
+    let widest = profile.dots.iter().map(Dot::products).fold(profile.widest, f64::max);
+    let held = (widest / threads).ceil();
     let registers = BASE_REGISTERS + ELEMENT_REGISTERS * held;
     let resident =
         (f64::from(gpu.processor_registers) / (registers * threads)).min(MOST_WARPS / warps).min(MOST_BLOCKS);
@@ -54,7 +59,7 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, profile: &Profile, schedule: &Schedu
     }
 
     // Threads beyond the elements of a tile repeat the work of others.
-    let repeats = (threads / profile.widest.max(1.0)).max(1.0);
+    let repeats = (threads / widest.max(1.0)).max(1.0);
     let work = (profile.looped_work + profile.straight_work + profile.products()) * repeats;
     let reductions = profile.reductions * (SHUFFLES + if schedule.warps > 1 { BARRIER } else { 0.0 });
     let alone = profile.round_trips * LATENCY + reductions + work_time(work, schedule.warps);

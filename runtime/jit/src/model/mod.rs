@@ -10,6 +10,8 @@ mod gpu;
 mod profile;
 mod space;
 mod staged;
+#[cfg(test)]
+mod tests;
 mod traffic;
 
 use crate::{Error, Hardware, KernelSpec};
@@ -110,10 +112,7 @@ pub fn fit(
     schedule: &Schedule,
     fixed: &[(String, u32)],
 ) -> Result<Schedule, Error> {
-    let refused = |refusal: Refusal| {
-        let reason = format!("`{}` cannot run with {schedule}: {refusal}", kernel.name);
-        Error::Refused(kernel.source.module().explain(refusal.line, &reason).to_string())
-    };
+    let refused = |refusal: Refusal| kernel.refused(schedule, &refusal);
     let mut fitted = schedule.clone();
     let prepared = tilewright_passes::prepare(kernel.specialize(&schedule.params)?, &hardware.target, schedule);
     let prepared = prepared.map_err(refused)?;
@@ -131,4 +130,11 @@ pub fn fit(
 pub fn estimate(hardware: &Hardware, kernel: &KernelSpec, schedule: &Schedule) -> Option<f64> {
     let profile = Profile::of(&kernel.specialize(&schedule.params).ok()?, &kernel.hints, &schedule.params);
     space::seconds(hardware, &profile, schedule)
+}
+
+/// How many tiles a kernel has with these parameters, and about how many operations each takes on one core.
+pub fn workload(kernel: &KernelSpec, params: &BTreeMap<String, u32>) -> Result<(f64, f64), Error> {
+    let profile = Profile::of(&kernel.specialize(params)?, &kernel.hints, params);
+    let bytes: f64 = profile.accesses.iter().map(|access| access.bytes * access.runs).sum();
+    Ok((profile.tiles(), 1.0 + profile.products() / 4.0 + profile.looped_work + profile.straight_work + bytes))
 }

@@ -47,6 +47,12 @@ pub struct Dot {
     pub computed: bool,
 }
 
+impl Dot {
+    pub fn products(&self) -> f64 {
+        f64::from(self.m) * f64::from(self.n) * f64::from(self.k)
+    }
+}
+
 /// A load or a store.
 #[derive(Clone, Debug)]
 pub struct Access {
@@ -106,7 +112,7 @@ impl Profile {
 
     /// Multiply-adds in a tile.
     pub fn products(&self) -> f64 {
-        self.dots.iter().map(|dot| f64::from(dot.m) * f64::from(dot.n) * f64::from(dot.k) * dot.runs).sum()
+        self.dots.iter().map(|dot| dot.products() * dot.runs).sum()
     }
 
     /// The bytes that all tiles together touch through an access, each counted once.

@@ -34,10 +34,9 @@ impl<'a> Space<'a> {
     pub fn new(hardware: &'a Hardware, kernel: &'a KernelSpec, fixed: &'a [(String, u32)]) -> Space<'a> {
         let mut space = Space { hardware, kernel, fixed, params: kernel.params(), seen: BTreeMap::new() };
         if space.params.iter().any(|(_, values)| values.is_empty()) {
-            let probe = space.profile(&space.natural());
-            let has_dot = probe.ok().is_none_or(|profile| !profile.dots.is_empty());
+            let probe = space.profile(&space.natural()).ok();
             for (name, values) in space.params.iter_mut().filter(|(_, values)| values.is_empty()) {
-                *values = tile_sizes(&hardware.target.machine, has_dot, name).to_vec();
+                *values = tile_sizes(&hardware.target.machine, probe.as_ref(), name).to_vec();
             }
         }
         for (name, values) in &mut space.params {
@@ -114,10 +113,13 @@ impl<'a> Space<'a> {
     }
 
     fn guesses(&self, params: &Params, profile: &Profile) -> Vec<Guess> {
-        let knobs = match &self.hardware.target.machine {
-            Machine::Cpu(_) => cpu::knobs(profile),
-            Machine::Gpu(gpu) => staged::mma(gpu, profile).map_or_else(gpu::knobs, |mma| staged::knobs(mma, profile)),
-        };
+        let Some(gpu) = self.hardware.target.gpu() else { return self.settings(params, profile, cpu::knobs(profile)) };
+        let staged = staged::mma(gpu, profile).map(|mma| self.settings(params, profile, staged::knobs(mma, profile)));
+        staged.filter(|guesses| !guesses.is_empty()).unwrap_or_else(|| self.settings(params, profile, gpu::knobs()))
+    }
+
+    /// A guess for each possible setting of the knobs, the best first.
+    fn settings(&self, params: &Params, profile: &Profile, knobs: Vec<(&str, Vec<u32>)>) -> Vec<Guess> {
         let knobs: Vec<_> = knobs.into_iter().map(|(name, values)| (name, pinned(self.fixed, name, &values))).collect();
         let moved = self.params.iter().filter(|(name, values)| params[name] != values[0]).count();
         // The parameters are left out until a setting proves possible, since copying them costs more than the estimate.
@@ -145,17 +147,21 @@ impl<'a> Space<'a> {
 pub fn seconds(hardware: &Hardware, profile: &Profile, schedule: &Schedule) -> Option<f64> {
     let nanoseconds = match &hardware.target.machine {
         Machine::Cpu(cpu) => cpu::time(hardware, cpu, profile, schedule),
-        Machine::Gpu(gpu) => match staged::mma(gpu, profile) {
-            Some(mma) => staged::time(hardware, gpu, mma, profile, schedule)?,
-            None => gpu::time(hardware, gpu, profile, schedule)?,
-        },
+        Machine::Gpu(gpu) => {
+            let staged = staged::mma(gpu, profile).and_then(|mma| staged::time(hardware, gpu, mma, profile, schedule));
+            staged.or_else(|| gpu::time(hardware, gpu, profile, schedule))?
+        }
     };
     Some(nanoseconds * 1e-9).filter(|seconds| seconds.is_finite())
 }
 
 /// The values of a tile size that the kernel declares none for.
-fn tile_sizes(machine: &Machine, has_dot: bool, name: &str) -> &'static [u32] {
+fn tile_sizes(machine: &Machine, probe: Option<&Profile>, name: &str) -> &'static [u32] {
+    let has_dot = probe.is_none_or(|probe| !probe.dots.is_empty());
     match (machine, has_dot, name) {
+        (Machine::Gpu(gpu), true, _) if probe.is_some_and(|probe| staged::mma(gpu, probe).is_none()) => {
+            &[16, 8, 32, 64]
+        }
         (Machine::Gpu(_), true, "BM") => &[64, 128, 16, 8, 32, 48, 96, 192, 256],
         (Machine::Gpu(_), true, "BN") => &[64, 128, 256, 16, 32, 48, 96, 192],
         (Machine::Gpu(_), true, _) => &[64, 128, 256],

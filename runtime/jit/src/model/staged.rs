@@ -25,8 +25,8 @@ const CLUSTER_START: f64 = 800.0;
 const COPY_REGISTERS: u32 = 24;
 const MOST_REGISTERS: u32 = 232;
 const SPARE_REGISTERS: u32 = 32;
-/// Shared memory that stores and barriers take.
-const STAGING_BYTES: f64 = 17_408.0;
+/// The shared memory that each warp's stores pass through.
+const STAGING_BYTES: f64 = 4096.0;
 /// No deeper ring helps.
 pub const DEEPEST: u32 = 16;
 
@@ -55,9 +55,10 @@ pub fn knobs(mma: &Mma, profile: &Profile) -> Vec<(&'static str, Vec<u32>)> {
 
 /// The clocks of one dot, or `None` if its shape does not divide among the groups of warps.
 fn dot_clocks(mma: &Mma, dot: &Dot, schedule: &Schedule) -> Option<f64> {
-    let groups = Some(schedule.warps / mma.warps).filter(|&groups| groups > 0)?;
+    let groups = schedule.warps / mma.warps;
     let (m, n) = if schedule.swap == 1 { (dot.n, dot.m) } else { (dot.m, dot.n) };
-    let across = if (m / mma.rows).is_multiple_of(groups) { 1 } else { groups };
+    let down = (1..=groups).rfind(|&down| groups.is_multiple_of(down) && (m / mma.rows).is_multiple_of(down))?;
+    let across = groups / down;
     if !(m.is_multiple_of(mma.rows) && n.is_multiple_of(mma.column_step * across) && dot.k.is_multiple_of(mma.depth)) {
         return None;
     }
@@ -77,6 +78,9 @@ fn fits_registers(gpu: &Gpu, mma: &Mma, profile: &Profile, schedule: &Schedule) 
 
 /// `None` for a schedule that the passes would surely refuse, or that is the same as another.
 pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedule: &Schedule) -> Option<f64> {
+    if schedule.warps > gpu.max_warps || !schedule.warps.is_multiple_of(mma.warps) {
+        return None;
+    }
     let clocks = profile.dots.iter().map(|dot| Some(dot_clocks(mma, dot, schedule)? * dot.runs));
     let matrix = clocks.sum::<Option<f64>>()? / CLOCK;
     let (resident, cluster, axis) = (f64::from(schedule.resident), f64::from(schedule.cluster), schedule.cluster_axis);
@@ -88,7 +92,7 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
 
     let operands = |in_loop| profile.loads().filter(move |load| load.feeds_dot && load.in_loop == in_loop);
     let [slot, held] = [true, false].map(|in_loop| operands(in_loop).map(|load| load.bytes).sum::<f64>());
-    let room = f64::from(gpu.shared_bytes) / resident - STAGING_BYTES - held;
+    let room = f64::from(gpu.shared_bytes) / resident - STAGING_BYTES * f64::from(schedule.warps) - held;
     let deepest = (room / slot.max(1.0)).floor();
     let stages = deepest.min(schedule.stages.into());
     if stages <= f64::from(schedule.lag) || (schedule.stages != DEEPEST && deepest + 1.0 < f64::from(schedule.stages)) {

@@ -1,0 +1,69 @@
+//! `tilewright doctor`: what this machine has, what Tilewright makes of it, and what to do about the rest.
+
+use crate::flags::Global;
+use crate::outcome::{Error, Outcome, columns};
+use crate::tables;
+use serde_json::json;
+use tilewright_codegen::{Assembler, COMPILER, PTXAS_VARIABLE, llvm_version};
+use tilewright_device::{Device, Info};
+use tilewright_jit::Tables;
+
+pub fn run(global: &Global) -> Result<Outcome, Error> {
+    let (device, jit) = global.open(None)?;
+    let (mut lines, mut advice) = (Vec::new(), Vec::new());
+    let mut line = |label: &str, text: String| lines.push(vec![label.to_owned(), text]);
+    line("compiler", format!("Tilewright {COMPILER}, LLVM and MLIR {}", llvm_version()));
+
+    let mut devices = Vec::new();
+    for name in ["cpu", "cuda"] {
+        match Device::named(name) {
+            Ok(found) => {
+                line(name, describe(found.info()));
+                devices.push(json!({ "device": name, "present": true, "info": found.info() }));
+            }
+            Err(error) => {
+                line(name, format!("not usable: {error}"));
+                devices.push(json!({ "device": name, "present": false, "reason": error.to_string() }));
+                advice.push("To run on a GPU, use a Hopper card (H100, H200) with NVIDIA's driver.".to_owned());
+            }
+        }
+    }
+    let (kind, target) = (device.info().kind.to_string(), device.target().name);
+    line("in use", format!("{kind}, target {target}, toolchain {}", jit.hardware().toolchain));
+
+    let ptxas = Assembler::find_ptxas().map(|found| found.map(|assembler| assembler.to_string()));
+    let ptxas = ptxas.unwrap_or_else(|error| Some(error.to_string()));
+    line("ptxas", ptxas.clone().unwrap_or_else(|| "not found; a GPU's driver assembles without it".into()));
+    if ptxas.is_none() && device.target().gpu().is_none() {
+        advice.push(format!("To compile cubins with no GPU, put ptxas on PATH or name it in {PTXAS_VARIABLE}."));
+    }
+
+    let shown = |folder: Option<std::path::PathBuf>| folder.map(|folder| folder.display().to_string());
+    let cache = shown(jit.cache_dir().map(Into::into));
+    let tunes_into = shown(global.tables.clone().or_else(Tables::user_dir));
+    line("cache", cache.clone().unwrap_or_else(|| "in memory only; give --cache DIR".into()));
+    line("tunes into", tunes_into.clone().unwrap_or_else(|| "no folder; give --tables DIR".into()));
+    let found = jit.tables().survey();
+    found.iter().for_each(|found| line("table", tables::summary(found)));
+    if !found.iter().any(|found| found.table.is_ok() && found.unused.is_none()) {
+        advice.push(
+            "No table applies, so the cost model picks every schedule. To tune: tilewright tune --model M".into(),
+        );
+    }
+    line("quirks", format!("none for {target}"));
+
+    let json = json!({
+        "compiler": COMPILER, "llvm": llvm_version(), "devices": devices, "device": kind, "target": target,
+        "toolchain": jit.hardware().toolchain, "ptxas": ptxas, "cache": cache, "tunes_into": tunes_into,
+        "tables": found.iter().map(tables::describe).collect::<Vec<_>>(), "quirks": [], "advice": advice,
+    });
+    let advice: String = advice.iter().map(|sentence| format!("\n{sentence}")).collect();
+    Ok(Outcome::new(json, format!("{}{advice}\n", columns(&lines))))
+}
+
+fn describe(info: &Info) -> String {
+    let Info { name, processors, toolchain, .. } = info;
+    let driver = info.driver.as_ref().map(|driver| format!(", driver {driver}")).unwrap_or_default();
+    let gib = info.memory_bytes as f64 / f64::from(1 << 30);
+    format!("{name}, {processors} processors, {gib:.1} GiB{driver}, toolchain {toolchain}")
+}

@@ -1,0 +1,168 @@
+//! The flags that several commands share, and what they open.
+
+use crate::outcome::{Error, say};
+use clap::ValueEnum;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use tilewright_device::{Device, Kind};
+use tilewright_jit::{Choice, Chosen, Jit, Options, Origin};
+use tilewright_ops::Settings;
+use tilewright_passes::Target;
+
+/// The multiprocessors of an interpreted GPU: few, so that each block takes several tiles.
+const INTERPRETED_PROCESSORS: u32 = 4;
+
+#[derive(clap::Args)]
+pub struct Global {
+    /// The device to run on [default: the best present]
+    #[arg(long, global = true, ignore_case = true)]
+    device: Option<DeviceName>,
+    /// A folder of tuning tables, searched first; `tune` writes there
+    #[arg(long, global = true, value_name = "DIR")]
+    pub tables: Option<PathBuf>,
+    /// The folder of compiled kernels [default: the user's cache folder]
+    #[arg(long, global = true, value_name = "DIR")]
+    pub cache: Option<PathBuf>,
+    /// Make standard output one JSON object
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum DeviceName {
+    Cpu,
+    Cuda,
+    /// Not supported yet
+    Hip,
+    /// Slow, and checks every access; runs any --target
+    Interpreter,
+}
+
+impl Global {
+    pub fn options(&self) -> Result<Options, Error> {
+        for (flag, folder) in [("--tables", &self.tables), ("--cache", &self.cache)] {
+            if let Some(file) = folder.as_ref().filter(|folder| folder.is_file()) {
+                return Err(Error::Input(format!("{flag} should be a folder, but {} is a file", file.display())));
+            }
+        }
+        Ok(Options { cache: self.cache.clone(), tables: self.tables.clone(), ..Options::default() })
+    }
+
+    /// The device that `--device` names, or else the best that runs `target`.
+    pub fn device(&self, target: Option<&str>) -> Result<Device, Error> {
+        let target = target.map(target_named).transpose()?;
+        let device = match (self.device, &target) {
+            (Some(DeviceName::Interpreter), Some(target)) if target.gpu().is_some() => {
+                Device::simulator(target.clone(), INTERPRETED_PROCESSORS, 0)
+            }
+            (Some(DeviceName::Interpreter), _) => Device::interpreter(),
+            (Some(DeviceName::Hip), _) => Device::named("hip")?,
+            (Some(DeviceName::Cpu), _) => Device::cpu(),
+            (None, Some(target)) if target.gpu().is_none() => Device::cpu(),
+            (Some(DeviceName::Cuda), _) | (None, Some(_)) => Device::cuda()?,
+            (None, None) => Device::best(),
+        };
+        match target {
+            Some(target) if target.name != device.target().name => Err(Error::Input(format!(
+                "--target {} cannot run on the {} device, whose target is {}",
+                target.name,
+                device.info().kind,
+                device.target().name
+            ))),
+            _ => Ok(device),
+        }
+    }
+
+    pub fn open(&self, target: Option<&str>) -> Result<(Device, Jit), Error> {
+        let device = self.device(target)?;
+        let jit = Jit::new(&device, self.options()?);
+        Ok((device, jit))
+    }
+
+    /// As [`Global::open`], for a command that measures.
+    pub fn open_for_timing(&self, target: Option<&str>) -> Result<(Device, Jit), Error> {
+        let (device, jit) = self.open(target)?;
+        if matches!(device.info().kind, Kind::Interpreter | Kind::Simulator) {
+            return Err(Error::Input("the interpreter's times mean nothing; use --device cpu or cuda".into()));
+        }
+        Ok((device, jit))
+    }
+}
+
+pub fn target_named(name: &str) -> Result<Target, Error> {
+    tilewright_codegen::target_named(name.trim()).ok_or_else(|| {
+        Error::Input(format!("the target `{name}` is not supported; the targets are {}", Target::NAMES.join(", ")))
+    })
+}
+
+#[derive(clap::Args)]
+pub struct Set {
+    /// Sizes and options of the op
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    pub pairs: Vec<String>,
+}
+
+impl Set {
+    pub fn settings(&self) -> Result<Settings, Error> {
+        Ok(Settings::parse(&self.pairs.iter().map(String::as_str).collect::<Vec<_>>())?)
+    }
+}
+
+/// Reads `--set a=1 b=2` as `--set a=1 --set b=2`. Clap's own lists would swallow an op that follows.
+pub fn spread_settings(words: impl Iterator<Item = OsString>) -> Vec<OsString> {
+    let is_pair = |word: &OsString| {
+        let key = word.to_str().filter(|word| !word.ends_with(".tile")).and_then(|word| word.split_once('='));
+        key.is_some_and(|(key, _)| !key.starts_with('-'))
+    };
+    let mut spread: Vec<OsString> = Vec::new();
+    for word in words {
+        if is_pair(&word) && spread.iter().nth_back(1).is_some_and(|flag| flag == "--set") {
+            spread.push("--set".into());
+        }
+        spread.push(word);
+    }
+    spread
+}
+
+#[derive(clap::Args)]
+pub struct Scheduling {
+    /// Fields of the schedule of the op's matrix kernels, as in stages=3,BM=128
+    #[arg(long, value_name = "FIELD=N,...")]
+    schedule: Vec<String>,
+    /// Switch off one of the target's workarounds
+    #[arg(long, value_name = "NAME")]
+    no_quirk: Vec<String>,
+}
+
+impl Scheduling {
+    pub fn choice(&self, target: &Target) -> Result<Choice, Error> {
+        if let Some(name) = self.no_quirk.first() {
+            return Err(Error::Input(format!("--no-quirk: {} has no quirk `{name}`; it has none", target.name)));
+        }
+        Ok(if self.schedule.is_empty() { Choice::Best } else { Choice::parse(&self.schedule.join(","))? })
+    }
+}
+
+/// Prints what the JIT has had to say since the last time.
+pub fn say_notes(jit: &Jit) {
+    jit.take_notes().into_iter().for_each(|note| say(format!("note: {note}")));
+}
+
+/// Says where each kernel's schedule came from.
+pub fn say_schedules(jit: &Jit, kernels: &[Chosen]) {
+    say_notes(jit);
+    for Chosen { report, table, .. } in kernels {
+        let origin = match (report.schedule_from, table) {
+            (Origin::Table, Some(table)) => format!("the table {table}"),
+            (Origin::Table, None) => "a table".into(),
+            (Origin::Model, _) => "the cost model".into(),
+            (Origin::Flag, _) => "--schedule".into(),
+        };
+        say(format!("{}: {} (from {origin})", report.name, report.schedule));
+    }
+}
+
+/// The pattern of `--only`.
+pub fn pattern(text: &str) -> Result<regex::Regex, String> {
+    regex::Regex::new(text).map_err(|error| error.to_string())
+}
