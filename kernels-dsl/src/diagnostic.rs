@@ -95,8 +95,8 @@ impl Diagnostic {
 
     /// Offers the known name that is most like `name`, if any is close.
     pub(crate) fn suggest<'k>(self, name: &str, known: impl IntoIterator<Item = &'k str>) -> Diagnostic {
-        let lower = name.to_lowercase();
-        let distances = known.into_iter().map(|other| (strsim::osa_distance(&lower, &other.to_lowercase()), other));
+        let distance = |other| if name.eq_ignore_ascii_case(other) { 0 } else { strsim::osa_distance(name, other) };
+        let distances = known.into_iter().map(|other| (distance(other), other));
         match distances.min().filter(|(distance, _)| distance * 3 <= name.len() + 1) {
             Some((_, other)) => self.help(format!("did you mean `{other}`?")),
             None => self,

@@ -22,6 +22,9 @@ pub struct Token<'s> {
     pub loc: Loc,
 }
 
+/// Messages quote tokens whole.
+const MAX_TOKEN: usize = 256;
+
 const KEYWORDS: [&str; 17] = [
     "None", "by", "const", "dyn", "else", "false", "fn", "for", "if", "in", "kernel", "let", "mut", "true", "tune",
     "type", "var",
@@ -66,6 +69,14 @@ pub fn lex(source: &str) -> Result<Vec<Token<'_>>> {
                 }
             },
         };
+        if len > MAX_TOKEN && kind.is_some() {
+            let what = match kind {
+                Some(Kind::Name) => "name",
+                Some(Kind::Number) => "number",
+                _ => "string",
+            };
+            return Err(Diagnostic::at(loc(1), format!("a {what} has at most {MAX_TOKEN} bytes")));
+        }
         let text = &rest[..len];
         match text {
             "(" | "[" | "{" => open.push(text),

@@ -184,7 +184,6 @@ impl Checker<'_> {
         Ok(())
     }
 
-    /// A value that goes nowhere is most often a line that was broken before its operator.
     fn expr_stmt(&mut self, expr: &mut Expr) -> Result<()> {
         if let ExprKind::If(node) = &mut expr.kind {
             return self.branch(node, false);
@@ -197,7 +196,7 @@ impl Checker<'_> {
             return Ok(());
         }
         let error = Diagnostic::at(expr.loc, "this value is not used");
-        Err(error.help("name it with `let`, or store it; to continue a line, end it with the operator"))
+        Err(error.help("name it with `let`, or store it"))
     }
 
     fn expr(&mut self, expr: &mut Expr) -> Result<()> {

@@ -3,7 +3,7 @@
 use super::globals::Globals;
 use crate::ast::{Expr, ExprKind, File, Function, Meaning, ParamType};
 use crate::diagnostic::{Loc, Result};
-use crate::{Diagnostic, ElemRef, MAX_RANK, ScalarParam, Signature, Size, TensorParam, TuneParam, TypeParam};
+use crate::{Constant, Diagnostic, MAX_RANK, ScalarParam, Signature, Size, TensorParam, TuneParam, TypeParam};
 use std::collections::{BTreeMap, BTreeSet};
 use tilewright_ir::{Elem, MAX_DIM};
 
@@ -93,7 +93,7 @@ pub fn complete(
         tensor.dims.iter().for_each(|size| names_in(size, &mut names));
     }
     for (name, param) in &file.consts {
-        if !matches!(param.default, None | Some(crate::Constant::Int(_))) && names.contains(&name.text) {
+        if !matches!(param.default, None | Some(Constant::Int(_))) && names.contains(&name.text) {
             let error = Diagnostic::at(name.loc, format!("`{}` is a tensor's size, but not an integer", name.text));
             return Err(error.also(kernel.name.loc, "in this kernel"));
         }
@@ -117,7 +117,7 @@ pub fn complete(
             Some(Meaning::TypeParam) => {
                 for (_, default) in file.types.iter().filter(|(own, _)| own.text == name) {
                     names.push(default.text.clone());
-                    let default: ElemRef = globals.tensor_elem(default)?;
+                    let default = globals.tensor_elem(default)?;
                     signature.types.push(TypeParam { name: name.clone(), default });
                 }
             }

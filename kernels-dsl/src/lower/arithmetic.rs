@@ -17,7 +17,8 @@ pub(super) fn widened(elems: &[Elem]) -> Elem {
 fn is_exact(num: Num, elem: Elem) -> bool {
     let Num::Const(scalar) = num else { return false };
     let same_kind = elem.is_float() || (elem == Elem::U8 && scalar.elem == Elem::I32);
-    same_kind && matches!(scalar.elem, Elem::I32 | Elem::F32) && scalar.cast(elem).cast(scalar.elem) == scalar
+    let exact = |x: Scalar| if x.elem.is_float() { f64::from(x.to_f32()) } else { f64::from(x.to_i32()) };
+    same_kind && matches!(scalar.elem, Elem::I32 | Elem::F32) && exact(scalar.cast(elem)) == exact(scalar)
 }
 
 /// Whether a number in the source rounds to an `elem`, and does not overflow it.
@@ -46,12 +47,7 @@ impl Lowering<'_> {
         let adapts =
             is_exact(from.num, ty.elem) || matches!(from.num, Num::Const(scalar) if rounds_to(scalar, ty.elem));
         let help = if common_shape(&own.shape, &ty.shape).is_none_or(|shape| shape != ty.shape) {
-            if ty.is_scalar() {
-                "a variable keeps its first shape; declare one as `var x: [BM, BN] f32 = 0`, or reduce with `sum(x, 0)`"
-                    .to_owned()
-            } else {
-                "shapes line up at their last axes, and only an axis that is missing or 1 long is repeated".to_owned()
-            }
+            "shapes line up at their last axes, and only an axis that is missing or 1 long is repeated".to_owned()
         } else if widens || adapts {
             return Ok(self.convert(from.num, ty));
         } else {

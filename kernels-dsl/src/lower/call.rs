@@ -49,7 +49,8 @@ impl<'a> Lowering<'a> {
         self.in_prelude = true;
         let result = self.inline(function, args);
         self.in_prelude = false;
-        result.map_err(|error| error.moved_to(loc).label(format!("in this call of `{}`", function.name.text)))
+        let label = || format!("in this call of `{}`", function.name.text);
+        result.map_err(|error| Diagnostic::at(loc, error.message()).label(label()))
     }
 
     fn cast_call(&mut self, call: &CallExpr, arg: &Argument) -> Result<Val<'a>> {

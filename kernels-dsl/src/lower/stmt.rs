@@ -92,7 +92,14 @@ impl<'a> Lowering<'a> {
         }
         let ty = self.ty(old);
         self.at(place);
-        self.locals[local] = Val::Num(self.coerce(operand, &ty, ty.elem.name(), place)?);
+        let new = self.coerce(operand, &ty, ty.elem.name(), place).map_err(|error| match self.ty(operand.num) {
+            // `var total = 0` is more likely at fault than this line.
+            found if ty.is_scalar() => {
+                error.help(format!("a variable keeps its first type; to hold this, declare it with `: {found}`"))
+            }
+            _ => error,
+        });
+        self.locals[local] = Val::Num(new?);
         Ok(())
     }
 

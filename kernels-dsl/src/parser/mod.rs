@@ -13,10 +13,11 @@ use crate::{Diagnostic, MAX_NESTING};
 const MAX_LIST: usize = 256;
 
 pub fn parse(source: &str) -> Result<File> {
-    Parser { tokens: lex(source)?, next: 0, depth: 0, deepest: 0 }.file()
+    Parser { source, tokens: lex(source)?, next: 0, depth: 0, deepest: 0 }.file()
 }
 
 struct Parser<'s> {
+    source: &'s str,
     tokens: Vec<Token<'s>>,
     next: usize,
     depth: u32,

@@ -18,6 +18,7 @@ impl Parser<'_> {
         self.skip_separators();
         while !self.eat("}") {
             block.discard_tail();
+            self.refuse_continuation(block.stmts.last())?;
             match self.stmt(start)? {
                 Stmt::Expr(expr) if !self.at(";") => block.tail = Some(Box::new(expr)),
                 stmt => block.stmts.push(stmt),
@@ -27,6 +28,25 @@ impl Parser<'_> {
         self.depth -= 1;
         block.loc = self.since(start);
         Ok(block)
+    }
+
+    /// A line that starts with an operator does not continue the one before. With `-` it would still parse, and
+    /// drop a term in silence, so there the indentation tells what was meant.
+    fn refuse_continuation(&self, previous: Option<&Stmt>) -> Result<()> {
+        let token = self.peek();
+        let indent = |loc: Loc| {
+            let line = self.source[..loc.start as usize].rsplit('\n').next().unwrap_or("");
+            line.len() - line.trim_start().len()
+        };
+        if let Some(previous) = previous
+            && self.tokens[self.next - 1].kind == Kind::LineEnd
+            && operator(token.text, token.loc).is_some()
+            && (token.text != "-" || indent(token.loc) > indent(previous.loc()))
+        {
+            let error = Diagnostic::at(token.loc, format!("this `{}` does not continue the line before", token.text));
+            return Err(error.help("end that line with the operator, or put the whole expression in parentheses"));
+        }
+        Ok(())
     }
 
     fn end_of_stmt(&mut self, block: &Block) -> Result<()> {

@@ -1,3 +1,11 @@
-//! The language, through its public interface.
+//! The language, through its public interface. Kernels run in the IR's interpreter.
 
+mod diagnostics;
+mod docs;
+mod harness;
 mod library;
+mod limits;
+mod mutation;
+mod prelude;
+mod semantics;
+mod signature;

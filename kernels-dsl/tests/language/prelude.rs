@@ -1,0 +1,77 @@
+//! The errors that the reference promises for the prelude's functions.
+
+use crate::harness::{assert_close, compile_text, erfc, gelu, run};
+use tilewright_dsl::Module;
+use tilewright_ir::{BinaryOp, Elem, Op, UnaryOp};
+
+fn source(function: &str) -> String {
+    format!("kernel k(x: [N] f32, y: mut [N] f32) {{ y[:] = {function}(x[:]) }}")
+}
+
+fn apply(function: &str, x: &[f64]) -> Vec<f64> {
+    let module = Module::parse("test.tile", &source(function)).unwrap();
+    run(&module, "k", &[], &[("x", Elem::F32, &[x.len()], x)]).remove("y").unwrap()
+}
+
+/// On an even grid from `low` to `high`, and on a geometric one that closes in on 0.
+#[track_caller]
+fn check(function: &str, reference: fn(f64) -> f64, (low, high): (f64, f64), tolerance: f64, floor: f64) {
+    let even = (0..=20_000).map(|i| low + (high - low) * f64::from(i) / 20_000.0);
+    let small = (0..100).flat_map(|i| [low, high].map(|end| end * 0.85_f64.powi(i)));
+    let x: Vec<_> = even.chain(small).map(|x| f64::from(x as f32)).collect();
+    assert_close(&apply(function, &x), &x.iter().copied().map(reference).collect::<Vec<_>>(), tolerance, floor);
+}
+
+#[test]
+fn exponentials() {
+    for (reach, tolerance) in [(20.0, 2e-6), (80.0, 1e-5)] {
+        check("exp", f64::exp, (-reach, reach), tolerance, 0.0);
+        check("sigmoid", |x| 1.0 / (1.0 + (-x).exp()), (-reach, reach), tolerance, 0.0);
+        check("silu", |x| x / (1.0 + (-x).exp()), (-reach, reach), tolerance, 0.0);
+    }
+    check("log", f64::ln, (1e-3, 100.0), 5e-7, 0.0);
+    check("tanh", f64::tanh, (-12.0, 12.0), 5e-7, 0.0);
+}
+
+#[test]
+fn error_functions() {
+    check("erf", |x| 1.0 - erfc(x), (-6.0, 6.0), 5e-7, 0.0);
+    check("gelu", gelu, (-20.0, 20.0), 1e-6, 1.0);
+    check("gelu", gelu, (-6.0, 1.0), 2e-3, 0.0);
+}
+
+#[test]
+fn sines() {
+    for (reach, tolerance) in [(7.0, 3e-7), (1e4, 3e-7), (1e6, 0.0625)] {
+        check("sin", f64::sin, (-reach, reach), tolerance, 1.0);
+        check("cos", f64::cos, (-reach, reach), tolerance, 1.0);
+    }
+}
+
+#[test]
+fn extremes() {
+    const INF: f64 = f64::INFINITY;
+    let huge = 2.0_f64.powi(100);
+    let x = [-INF, -huge, 0.0, huge, INF];
+    assert_eq!(apply("gelu", &x), [0.0, 0.0, 0.0, huge, INF]);
+    assert_eq!(apply("exp", &x), [0.0, 0.0, 1.0, INF, INF]);
+    assert_eq!(apply("sigmoid", &x), [0.0, 0.0, 0.5, 1.0, 1.0]);
+    assert_eq!(apply("silu", &x[1..]), [0.0, 0.0, huge, INF]);
+    assert_eq!(apply("tanh", &x), [-1.0, -1.0, 0.0, 1.0, 1.0]);
+    assert_eq!(apply("erf", &x), [-1.0, -1.0, 0.0, 1.0, 1.0]);
+    assert!(apply("sin", &[huge])[0].abs() <= 1.0 && apply("cos", &[INF])[0].is_nan());
+    for function in ["exp", "log", "sigmoid", "silu", "gelu", "tanh", "erf", "sin", "cos"] {
+        assert!(apply(function, &[f64::NAN])[0].is_nan(), "{function}");
+    }
+}
+
+#[test]
+fn gelu_is_cheap_enough_for_an_epilogue() {
+    let kernel = compile_text(&source("gelu")).unwrap().remove(0);
+    let count = |test: fn(&Op) -> bool| kernel.ops(kernel.body).filter(|op| test(op)).count();
+    assert_eq!(count(|op| matches!(op, Op::Unary(UnaryOp::Exp2, _))), 1);
+    assert_eq!(count(|op| matches!(op, Op::Binary(BinaryOp::Div, ..) | Op::If { .. })), 0);
+    // Each product fuses with a sum, and a GPU applies signs for free.
+    let free = count(|op| matches!(op, Op::Binary(BinaryOp::Mul, ..) | Op::Unary(UnaryOp::Neg | UnaryOp::Abs, _)));
+    assert!(count(Op::is_elementwise) - free <= 12);
+}
