@@ -11,6 +11,13 @@ use crate::mlir::{Atomic, Predicate, Type};
 use cranelift_entity::EntityRef;
 use tilewright_ir::{Dim, Index, Op, Value, View};
 
+/// The level that a prefetch brings a line to, as LLVM numbers them.
+#[derive(Clone, Copy)]
+pub enum Cache {
+    First = 3,
+    Second = 2,
+}
+
 /// Where a point of a view lies in memory: at `row + along`, for the lanes that pass both checks.
 struct Place {
     /// The part of the address that does not move with the lanes' axis, so that it leaves the innermost loop.
@@ -177,12 +184,12 @@ impl Emitter<'_> {
 
     /// Asks for the cache line of `value` at a point, if `value` comes straight from a tensor by spans. The point may
     /// lie past the tile, and past the tensor.
-    pub fn prefetch(&self, value: Value, point: &Point) {
+    pub fn prefetch(&self, value: Value, point: &Point, cache: Cache) {
         let b = self.b;
-        match self.kernel.op_of(value).filter(|_| self.fusion.is_fused(value)) {
-            Some(Op::Cast(value)) => self.prefetch(*value, point),
+        match self.fusion.fused_op(value) {
+            Some(Op::Cast(value)) => self.prefetch(*value, point, cache),
             Some(Op::Transpose { value, axes }) => {
-                self.prefetch(*value, &point.project(axes.iter().copied().map(Some), b.i64(0)));
+                self.prefetch(*value, &point.project(axes.iter().copied().map(Some), b.i64(0)), cache);
             }
             Some(Op::Load(view)) if !view.index.iter().any(|index| matches!(index, Index::Gather(_))) => {
                 let address = self.reader().place(view, &Point::scalar(point.at.clone())).row;
@@ -190,7 +197,7 @@ impl Emitter<'_> {
                     "llvm.intr.prefetch",
                     &[address],
                     &[],
-                    &[("rw", "0 : i32"), ("hint", "3 : i32"), ("cache", "1 : i32")],
+                    &[("rw", "0 : i32"), ("hint", &format!("{} : i32", cache as u32)), ("cache", "1 : i32")],
                 );
             }
             _ => {}

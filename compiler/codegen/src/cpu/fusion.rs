@@ -5,6 +5,7 @@
 //! kernel never writes its tensor.
 
 use cranelift_entity::{EntitySet, SecondaryMap};
+use std::collections::HashSet;
 use tilewright_ir::{BinaryOp, Index, Inst, Kernel, Op, Region, Tensor, UnaryOp, Value};
 
 /// The most operations that are repeated to save storing a tile.
@@ -30,7 +31,7 @@ struct Demand {
 }
 
 /// A stored tile that an evaluation reads.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Source {
     pub value: Value,
     /// Whether element `i` of the result reads element `i` of it, and no other.
@@ -74,6 +75,11 @@ impl<'k> Fusion<'k> {
 
     pub fn is_fused(&self, value: Value) -> bool {
         self.fused.contains(value)
+    }
+
+    /// The operation that gives `value`, if that is fused.
+    pub fn fused_op(&self, value: Value) -> Option<&'k Op> {
+        self.kernel.op_of(value).filter(|_| self.is_fused(value))
     }
 
     fn cost_of(&self, op: &Op) -> Option<u32> {
@@ -173,19 +179,18 @@ impl<'k> Fusion<'k> {
         self.expand(operand_sources(op, true))
     }
 
-    fn expand(&self, mut sources: Vec<Source>) -> Vec<Source> {
-        let mut next = 0;
-        while let Some(&Source { value, aligned }) = sources.get(next) {
-            next += 1;
-            let op = self.kernel.op_of(value).filter(|_| self.is_fused(value));
-            for source in op.map_or_else(Vec::new, |op| operand_sources(op, aligned)) {
-                if !sources.contains(&source) {
-                    sources.push(source);
-                }
+    fn expand(&self, mut open: Vec<Source>) -> Vec<Source> {
+        let (mut seen, mut stored) = (HashSet::new(), Vec::new());
+        while let Some(source) = open.pop() {
+            if self.kernel.ty(source.value).is_scalar() || !seen.insert(source) {
+                continue;
+            }
+            match self.fused_op(source.value) {
+                Some(op) => open.extend(operand_sources(op, source.aligned)),
+                None => stored.push(source),
             }
         }
-        sources.retain(|source| !self.is_fused(source.value) && !self.kernel.ty(source.value).is_scalar());
-        sources
+        stored
     }
 }
 

@@ -30,7 +30,7 @@ impl Emitter<'_> {
 
     /// The axis along which reading `value` reads neighbours in memory, if it reads memory.
     pub fn grain(&self, value: Value) -> Option<usize> {
-        match self.kernel.op_of(value).filter(|_| self.fusion.is_fused(value)) {
+        match self.fusion.fused_op(value) {
             Some(Op::Broadcast { value, axes } | Op::Transpose { value, axes }) => Some(axes[self.grain(*value)?]),
             Some(op) if op.is_elementwise() => op.operands().into_iter().find_map(|operand| self.grain(operand)),
             _ => innermost(&self.kernel.ty(value).shape),

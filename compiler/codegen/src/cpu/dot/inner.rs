@@ -3,16 +3,19 @@
 //! Each lane sums its own share of K, and the lanes are added at the end. `b` is read once from memory, with no copy.
 
 use super::{Dot, even_runs};
+use crate::cpu::access::Cache;
 use crate::cpu::emitter::Reg;
 use crate::cpu::loops::Point;
+
+/// The columns of `b` that are read side by side. With the next four prefetched, they take all that memory gives a core.
+const STREAMS: u32 = 4;
 
 impl Dot<'_> {
     pub(super) fn inner(&self) {
         let e = self.e;
-        let sums = e.cpu.vector_registers / 2;
-        let height = even_runs(self.m, sums / 4);
-        let breadth = (1 << (sums / height).ilog2()).min(8).min(e.width);
-        e.runs(self.n, breadth, |column, columns| {
+        // Half of the registers hold sums.
+        let height = even_runs(self.m, e.cpu.vector_registers / 2 / STREAMS);
+        e.runs(self.n, STREAMS, |column, columns| {
             e.runs(self.m, height, |row, rows| {
                 self.inner_block(&self.positions(row, rows), &self.positions(column, columns));
             });
@@ -27,7 +30,7 @@ impl Dot<'_> {
             let left = rows.iter().map(|&row| e.pad(e.fetch(&self.a, &Point::across(row, k, lanes)), width, zero));
             let (left, mut sums): (Vec<_>, _) = (left.collect(), sums.to_vec());
             for (j, &column) in columns.iter().enumerate() {
-                e.prefetch(self.b, &Point::down(k, b.add_const(column, breadth.into()), lanes));
+                e.prefetch(self.b, &Point::down(k, b.add_const(column, STREAMS.into()), lanes), Cache::First);
                 let right = e.pad(e.read_wide(self.b, &Point::down(k, column, lanes)), width, zero);
                 for (sum, &left) in sums[j..].iter_mut().step_by(columns.len()).zip(&left) {
                     *sum = e.math.fma(left, right, *sum);

@@ -38,7 +38,8 @@ impl Emitter<'_> {
         let dot = Dot { e: self, a: wide, b, out, m, n, k };
         let along_k = self.grain(b) == Some(0);
         // `inner` pays for each sum at its end, and `outer` for each element of `b` that it must transpose.
-        if along_k && (m <= 4 || 16 * m <= k) { dot.inner() } else { dot.outer(along_k) }
+        // Past 32 rows `outer` wins at any depth, because it loads less for each product.
+        if along_k && (m <= 4 || m <= 32 && 16 * m <= k) { dot.inner() } else { dot.outer(along_k) }
     }
 
     fn read_wide(&self, value: Value, point: &Point) -> Reg {

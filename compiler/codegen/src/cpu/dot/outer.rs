@@ -4,6 +4,7 @@
 //! rows reads `b`, a panel of its columns is first packed into scratch memory as `f32`, and stays in cache for all.
 
 use super::{Dot, even_runs};
+use crate::cpu::access::Cache;
 use crate::cpu::emitter::{Buffer, Reg};
 use crate::cpu::loops::Point;
 use crate::mlir;
@@ -29,12 +30,27 @@ impl Dot<'_> {
                 None => {}
             }
             e.runs(self.m, height, |row, rows| {
-                self.outer_block(&self.positions(row, rows), first, columns, panel.as_ref());
+                self.outer_block(&self.positions(row, rows), first, columns, panel.as_ref(), |k| {
+                    if along_k {
+                        self.prefetch_share(b.add_const(first, breadth.into()), breadth, height, row, k);
+                    }
+                });
             });
         });
     }
 
-    fn outer_block(&self, rows: &[Reg], first: Reg, columns: u32, panel: Option<&Buffer>) {
+    /// Fetches the panel of `breadth` columns from `first` while the one before it is in use, so that packing does not
+    /// wait for memory. Each block of rows takes a share of the columns, and visits them in turn as `k` advances.
+    fn prefetch_share(&self, first: Reg, breadth: u32, height: u32, row: Reg, k: Reg) {
+        let (e, b) = (self.e, self.e.b);
+        let steps_per_line = 64 / e.kernel.ty(self.b).elem.bytes();
+        let share = breadth.div_ceil(self.m.div_ceil(height)).next_power_of_two().min(steps_per_line);
+        let own = b.rem(b.mul_const(b.div(row, b.i64(height.into())), share.into()), b.i64(breadth.into()));
+        let column = b.add(b.add(first, own), b.and_const(k, (share - 1).into()));
+        e.prefetch(self.b, &Point::down(k, column, 1), Cache::Second);
+    }
+
+    fn outer_block(&self, rows: &[Reg], first: Reg, columns: u32, panel: Option<&Buffer>, meanwhile: impl Fn(Reg)) {
         let (e, b) = (self.e, self.e.b);
         let vectors = |row: Reg, first: Reg| {
             let point = move |at: u32| Point::across(row, b.add_const(first, at.into()), e.width.min(columns - at));
@@ -43,6 +59,7 @@ impl Dot<'_> {
         let points: Vec<_> = rows.iter().flat_map(|&row| vectors(row, first)).collect();
         let before = points.iter().map(|point| e.fetch(self.out, point)).collect();
         let after = e.fold(self.k, 1, before, |k, _, sums| {
+            meanwhile(k);
             let right: Vec<_> = match panel {
                 Some(panel) => vectors(k, b.i64(0)).map(|point| e.fetch(panel, &point)).collect(),
                 None => vectors(k, first).map(|point| e.read_wide(self.b, &point)).collect(),
