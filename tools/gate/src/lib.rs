@@ -1,1 +1,16 @@
-//! The conformance suite and its float64 references.
+//! The conformance suite, which is the same on every device, and the float64 references that it judges by.
+
+mod inputs;
+mod reference;
+mod report;
+mod rig;
+mod runner;
+mod suite;
+
+pub use inputs::{random_inputs, random_inputs_where};
+pub use reference::{Mismatch, Reference, Rows};
+pub use report::{Counts, Outcome, Progress, Report, Status};
+pub use runner::{Options, run};
+
+#[cfg(test)]
+mod tests;

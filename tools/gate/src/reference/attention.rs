@@ -1,0 +1,55 @@
+//! Causal attention over a paged cache.
+
+use super::bounds::{Expected, F32};
+use super::products::{dot, rounded_dot};
+use super::{Part, Problem};
+
+/// Every head of row `token` of `q`, over the first `length` positions of `sequence`.
+fn attend(problem: &Problem, token: usize, sequence: usize, length: usize) -> Vec<Expected> {
+    let (q, keys, values) = (problem.matrix("q"), problem.matrix("keys"), problem.matrix("values"));
+    let (heads, group, scale) = (problem.shape("q")[1], problem.shape("q")[2], problem.number("scale"));
+    let (pages, page) = (problem.matrix("pages").row(sequence), problem.number("page") as usize);
+    let slot = |position: usize| pages[position / page] as i64 * page as i64 + (position % page) as i64;
+    let mut out = Vec::new();
+    for head in 0..heads {
+        let place = |position| slot(position) * heads as i64 + head as i64;
+        let keys: Vec<_> = (0..length).map(|position| keys.row_or_zeros(place(position))).collect();
+        let values: Vec<_> = (0..length).map(|position| values.row_or_zeros(place(position))).collect();
+        let channels: Vec<Vec<_>> = (0..q.columns).map(|d| values.iter().map(|value| value[d]).collect()).collect();
+        for member in 0..group {
+            let query = q.row((token * heads + head) * group + member);
+            let logits: Vec<_> = keys.iter().map(|key| dot(&query, key).after(4.0)).collect();
+            let top = logits.iter().map(|logit| logit.value * scale).fold(f64::NEG_INFINITY, f64::max);
+            // The weights are rounded to the values' type, with the largest so far as 1.
+            let weight = |logit: &Expected| Expected::exactly((logit.value * scale - top).exp()).rounded(q.elem);
+            let weights: Vec<_> = logits.iter().map(weight).collect();
+            let total = weights.iter().map(|weight| weight.value).sum::<f64>().max(1.0);
+            // An error in a logit is a relative one in its weight, both in the sum and in the total.
+            let slack = logits.iter().map(|logit| logit.bound * scale.abs()).fold(0.0, f64::max) + 16.0 * F32;
+            out.extend(channels.iter().map(|channel| {
+                let sum = rounded_dot(&weights, channel);
+                let spread: f64 = weights.iter().zip(channel).map(|(weight, value)| weight.value * value.abs()).sum();
+                let mean = Expected { value: sum.value / total, bound: (sum.bound + 2.0 * slack * spread) / total };
+                mean.after(length as f64).rounded(q.elem)
+            }));
+        }
+    }
+    out
+}
+
+/// A row that is no sequence's query is not written, and so keeps the NaN that outputs start as.
+pub(super) fn prefill(problem: &Problem) -> Part {
+    let [lengths, starts, counts] = ["lengths", "query_starts", "query_counts"].map(|name| problem.ints(name));
+    Part::compute("out", &problem.rows("q"), |token| {
+        let after = |sequence: usize| starts[sequence] + counts[sequence] - 1 - token as i32;
+        match (0..lengths.len()).find(|&sequence| (0..counts[sequence]).contains(&after(sequence))) {
+            Some(sequence) => attend(problem, token, sequence, (lengths[sequence] - after(sequence)).max(0) as usize),
+            None => vec![Expected::exactly(f64::NAN); problem.shape("q")[1..].iter().product()],
+        }
+    })
+}
+
+pub(super) fn decode(problem: &Problem) -> Part {
+    let lengths = problem.ints("lengths");
+    Part::compute("out", &problem.rows("q"), |token| attend(problem, token, token, lengths[token].max(0) as usize))
+}

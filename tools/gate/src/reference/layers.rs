@@ -1,0 +1,87 @@
+//! The small ops of a decoder.
+
+use super::bounds::{Expected, F32};
+use super::{Matrix, Part, Problem, Rows};
+use tilewright_ir::Elem;
+
+pub(super) fn embedding(problem: &Problem) -> Part {
+    let (ids, table, scale) = (problem.ints("ids"), problem.matrix("table"), problem.number("scale"));
+    let scaled = |value: f64| Expected::exactly(value * scale).rounded(Elem::F32);
+    Part::compute("out", &problem.rows("out"), |token| {
+        table.row_or_zeros(ids[token].into()).into_iter().map(scaled).collect()
+    })
+}
+
+pub(super) fn gather_rows(problem: &Problem) -> Part {
+    let (picks, x) = (problem.ints("rows"), problem.matrix("x"));
+    Part::compute("out", &problem.rows("out"), |i| exactly(&x.row_or_zeros(picks[i].into())))
+}
+
+fn exactly(values: &[f64]) -> Vec<Expected> {
+    values.iter().copied().map(Expected::exactly).collect()
+}
+
+/// The lowest id among the largest, where a NaN ranks with -∞.
+pub(super) fn argmax(problem: &Problem) -> Part {
+    let logits = problem.matrix("logits");
+    Part::compute("ids", &problem.rows("logits"), |token| {
+        let better = |best: (usize, f64), next: (usize, f64)| if next.1 > best.1 { next } else { best };
+        exactly(&[logits.row(token).into_iter().enumerate().fold((0, f64::NEG_INFINITY), better).0 as f64])
+    })
+}
+
+pub(super) fn rms_norm(problem: &Problem) -> Vec<Part> {
+    let (residual, weight, rows) = (problem.matrix("residual"), problem.matrix("weight"), problem.rows("out"));
+    let (branch, scale) = (problem.inputs.get("branch").map(Matrix::of), problem.number("scale"));
+    let stream = |token| -> Vec<Expected> {
+        let Some(branch) = branch else { return exactly(&residual.row(token)) };
+        let add = |(x, y): (f64, f64)| Expected { value: x + y * scale, bound: F32 * (y * scale).abs() }.after(1.0);
+        residual.row(token).into_iter().zip(branch.row(token)).map(add).collect()
+    };
+    let out = Part::compute("out", &rows, |token| {
+        let (x, width) = (stream(token), weight.columns as f64);
+        let mean = x.iter().map(|x| x.value * x.value).sum::<f64>() / width;
+        let factor = (mean + problem.number("eps")).sqrt().recip();
+        let scaled = |(x, gain): (&Expected, f64)| Expected {
+            value: x.value * factor * gain,
+            bound: x.bound * factor * gain.abs(),
+        };
+        x.iter()
+            .zip(weight.row(0))
+            .map(|pair| scaled(pair).after(16.0 + 2.0 * width.sqrt()).rounded(weight.elem))
+            .collect()
+    });
+    vec![out, Part::compute("residual", &rows, stream)]
+}
+
+/// With all rows asked for, a slot that no token has must keep the NaN that outputs start as.
+pub(super) fn rope(problem: &Problem) -> Vec<Part> {
+    let (qkv, rotation, rows) = (problem.matrix("qkv"), problem.matrix("rotation"), problem.rows("q"));
+    let (positions, slots) = (problem.ints("positions"), problem.ints("slots"));
+    let (heads, kv_heads, half) = (problem.shape("q")[1], problem.shape("keys")[1], rotation.columns);
+    let head = |token: usize, head: usize| qkv.row(token * (heads + 2 * kv_heads) + head);
+    let rotated = |token: usize, number: usize| {
+        let [cosine, sine] = [0, 1].map(|part| rotation.row_or_zeros(2 * i64::from(positions[token]) + part));
+        let x = head(token, number);
+        (0..2 * half).map(move |i| {
+            let partner = if i < half { -x[i + half] } else { x[i - half] };
+            let (own, other) = (x[i] * cosine[i % half], partner * sine[i % half]);
+            Expected { value: own + other, bound: 2.0 * F32 * (own.abs() + other.abs()) }.rounded(qkv.elem)
+        })
+    };
+    let owner = |slot: usize| slots.iter().position(|&filed| usize::try_from(filed) == Ok(slot));
+    let asked = |&slot: &usize| owner(slot).map_or(problem.rows == Rows::All, |token| rows.contains(&token));
+    let filed: Vec<_> = (0..problem.shape("keys")[0]).filter(asked).collect();
+    let cache = |name, row: &(dyn Fn(usize) -> Vec<Expected> + Sync)| {
+        Part::compute(name, &filed, |slot| {
+            owner(slot).map_or_else(|| exactly(&vec![f64::NAN; 2 * half * kv_heads]), row)
+        })
+    };
+    vec![
+        Part::compute("q", &rows, |token| (0..heads).flat_map(|number| rotated(token, number)).collect()),
+        cache("keys", &|token| (0..kv_heads).flat_map(|number| rotated(token, heads + number)).collect()),
+        cache("values", &|token| {
+            (0..kv_heads).flat_map(|number| exactly(&head(token, heads + kv_heads + number))).collect()
+        }),
+    ]
+}

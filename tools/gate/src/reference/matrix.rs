@@ -1,0 +1,67 @@
+//! A host tensor's rows as `f64`, decoded as they are asked for: weights can be gigabytes.
+
+use half::f16;
+use std::sync::LazyLock;
+use tilewright_ir::Elem;
+use tilewright_ops::HostTensor;
+
+static HALVES: LazyLock<Vec<f32>> =
+    LazyLock::new(|| (0..=u16::MAX).map(|bits| f16::from_bits(bits).to_f32()).collect());
+
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix<'a> {
+    bytes: &'a [u8],
+    pub elem: Elem,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl<'a> Matrix<'a> {
+    /// With the last axis as the columns.
+    pub fn of(tensor: &'a HostTensor) -> Matrix<'a> {
+        Matrix::split(tensor, tensor.shape.len().saturating_sub(1))
+    }
+
+    pub fn by_first_axis(tensor: &'a HostTensor) -> Matrix<'a> {
+        Matrix::split(tensor, tensor.shape.len().min(1))
+    }
+
+    fn split(tensor: &'a HostTensor, axis: usize) -> Matrix<'a> {
+        let (rows, columns) = tensor.shape.split_at(axis);
+        Matrix {
+            bytes: &tensor.bytes,
+            elem: tensor.elem,
+            rows: rows.iter().product(),
+            columns: columns.iter().product(),
+        }
+    }
+
+    pub fn row_bytes(&self, row: usize) -> &'a [u8] {
+        let size = self.columns * self.elem.bytes() as usize;
+        &self.bytes[row * size..][..size]
+    }
+
+    pub fn row(&self, row: usize) -> Vec<f64> {
+        let bytes = self.row_bytes(row);
+        let halves = bytes.as_chunks().0.iter().map(|&bytes| u16::from_le_bytes(bytes));
+        let words = bytes.as_chunks().0.iter().copied();
+        match self.elem {
+            Elem::Bool | Elem::U8 => bytes.iter().map(|&byte| byte.into()).collect(),
+            Elem::Bf16 => halves.map(|bits| f32::from_bits(u32::from(bits) << 16).into()).collect(),
+            Elem::F16 => {
+                let table = HALVES.as_slice();
+                halves.map(|bits| table[usize::from(bits)].into()).collect()
+            }
+            Elem::I32 => words.map(|word| i32::from_le_bytes(word).into()).collect(),
+            Elem::F32 => words.map(|word| f32::from_le_bytes(word).into()).collect(),
+        }
+    }
+
+    /// Zeros where there is no such row.
+    pub fn row_or_zeros(&self, row: i64) -> Vec<f64> {
+        usize::try_from(row)
+            .ok()
+            .filter(|&row| row < self.rows)
+            .map_or_else(|| vec![0.0; self.columns], |row| self.row(row))
+    }
+}

@@ -1,0 +1,71 @@
+//! `attention_prefill/*` and `attention_decode/*`, over shuffled pages with NaN in every slot that is not in use.
+
+use super::Suite;
+use super::case::{Case, change};
+use crate::inputs::{Sequence, set_sequences};
+
+/// The cache of sequences of these lengths, with pages to spare.
+fn cache(lengths: impl Iterator<Item = usize> + Clone, page: usize) -> String {
+    let pages = lengths.map(|length| length.div_ceil(page));
+    let (widest, all) = (pages.clone().max().unwrap_or(0), pages.sum::<usize>());
+    format!("page={page} max_pages={} slots={}", widest + 1, (all + 3) * page)
+}
+
+/// Sequences of `(queries, length)`. Between two of them lies a row of `q` that belongs to neither.
+pub(super) fn prefill(settings: &str, page: usize, sizes: &[(usize, usize)]) -> Case {
+    let place = |next: &mut usize, &(queries, length): &(usize, usize)| {
+        Some(Sequence { start: std::mem::replace(next, *next + queries + 1), queries, length })
+    };
+    let sequences: Vec<_> = sizes.iter().scan(0, place).collect();
+    let tokens = sequences.last().map_or(0, |last| last.start + last.queries);
+    let most = sizes.iter().map(|&(queries, _)| queries).max().unwrap_or(0);
+    Case::new("attention_prefill", settings)
+        .with(&format!("tokens={tokens} seqs={} most_queries={most}", sizes.len()))
+        .with(&cache(sizes.iter().map(|&(_, length)| length), page))
+        .edit(move |op, inputs, random| set_sequences(op, inputs, &sequences, random))
+}
+
+pub(super) fn decode(settings: &str, page: usize, lengths: &[usize]) -> Case {
+    let sequence = |(start, &length): (usize, &usize)| Sequence { start, queries: 1, length };
+    let sequences: Vec<_> = lengths.iter().enumerate().map(sequence).collect();
+    Case::new("attention_decode", settings)
+        .with(&format!("tokens={} {}", lengths.len(), cache(lengths.iter().copied(), page)))
+        .edit(move |op, inputs, random| set_sequences(op, inputs, &sequences, random))
+}
+
+/// Logits of many hundreds, which overflow a softmax that does not subtract the largest.
+fn peaked(case: Case) -> Case {
+    case.edit(|_, inputs, _| change(inputs, "q", |_, row| row.iter_mut().for_each(|x| *x *= 64.0)))
+}
+
+pub(super) fn add(suite: &mut Suite) {
+    const GROUPED: &str = "kv_heads=2 group=2 head_dim=64";
+    let batch = || prefill(GROUPED, 16, &[(70, 70), (1, 1), (0, 9), (33, 150)]);
+    suite.both("batch", batch());
+    suite.case("peaked", peaked(batch()));
+    suite.case("repeatable", batch().runs(suite.repeats(30)));
+    suite.case("wide-heads", prefill("kv_heads=1 group=2 head_dim=128 scale=0.015625", 32, &[(130, 131)]));
+    suite.case("heads-of-80", prefill("kv_heads=1 group=3 head_dim=80", 1, &[(5, 70), (17, 17)]));
+    suite.case("unaligned", prefill("kv_heads=3 group=1 head_dim=20", 7, &[(40, 75)]));
+    suite.case("zero-tokens", prefill(GROUPED, 16, &[(0, 0)]));
+    suite.add("attention_prefill/nan-token", move |rig| batch().check_isolation(rig, "q", 30));
+
+    let batch = || decode(GROUPED, 16, &[1, 0, 64, 65, 300, 17]);
+    suite.both("batch", batch());
+    suite.case("peaked", peaked(batch()));
+    suite.case("repeatable", batch().runs(suite.repeats(30)));
+    for splits in [1, 3] {
+        suite.case(&format!("splits={splits}"), batch().with(&format!("splits={splits}")));
+    }
+    suite.case("wide-heads", decode("kv_heads=2 group=8 head_dim=128 scale=0.015625", 32, &[200, 31]));
+    suite.case("large-group", decode("kv_heads=1 group=71 head_dim=64", 1, &[90]));
+    suite.case("unaligned", decode("kv_heads=3 group=3 head_dim=20", 7, &[75, 6]));
+    suite.case("zero-tokens", decode(GROUPED, 16, &[]));
+    suite.add("attention_decode/nan-token", move |rig| batch().check_isolation(rig, "q", 2));
+
+    if !suite.slow {
+        const GRANITE: &str = "kv_heads=8 group=2 head_dim=64";
+        suite.case("long", prefill(GRANITE, 16, &[(1100, 1500), (300, 300)]).sample(24));
+        suite.case("long", decode(GRANITE, 16, &[4099, 1, 2048]));
+    }
+}

@@ -1,0 +1,196 @@
+//! `drawn/*`: a shape and schedules drawn from the seed. Most schedules here would never be chosen, but a table or
+//! a flag can ask for any, and each must be right or refused. A check draws until its kernels are accepted, and
+//! fails if they never are, so every pass is of a run.
+
+use super::case::Case;
+use super::{FORMATS, Suite, attention, route};
+use crate::inputs::Random;
+use crate::rig::{Rig, Stop, Tried};
+use rand::RngExt;
+use rand::seq::IndexedRandom;
+use tilewright_jit::{Choice, Error, Jit, KernelSpec, model};
+use tilewright_ops::Op;
+use tilewright_passes::Schedule;
+
+/// How many shapes a check tries, and for each kernel how many schedules.
+const SHAPES: usize = 12;
+const SCHEDULES: usize = 40;
+
+/// Values that the search space need not have. A kernel keeps each of its own with this chance.
+const KNOBS: [(&str, &[u32]); 8] = [
+    ("warps", &[4, 8, 12]),
+    ("stages", &[1, 2, 3, 4, 5]),
+    ("lag", &[0, 1]),
+    ("cluster", &[1, 2, 4]),
+    ("cluster_axis", &[0, 1]),
+    ("band", &[1, 2, 3, 8]),
+    ("swap", &[0, 1]),
+    ("resident", &[1, 2]),
+];
+const KEEP: f64 = 0.7;
+
+/// Knobs that a GPU's GEMM must honour for some shape, so that refusals cannot leave one untried.
+const INSISTED: [&[(&str, u32)]; 9] = [
+    &[("warps", 8)],
+    &[("warps", 12)],
+    &[("stages", 1)],
+    &[("lag", 1)],
+    &[("cluster", 2), ("cluster_axis", 0)],
+    &[("cluster", 2), ("cluster_axis", 1)],
+    &[("band", 3)],
+    &[("swap", 1)],
+    &[("resident", 2)],
+];
+
+pub(super) fn add(suite: &mut Suite) {
+    let kinds: [(&str, fn(&mut Random) -> Case, usize); 6] = [
+        ("gemm", gemm, 12),
+        ("moe", moe, 8),
+        ("attention_prefill", prefill, 4),
+        ("attention_decode", decode, 4),
+        ("route", route, 4),
+        ("rms_norm", rms_norm, 2),
+    ];
+    for (op, shape, count) in kinds {
+        (0..count).for_each(|i| suite.add(format!("drawn/{op}/{i}"), move |rig| draw(rig, shape, &[])));
+    }
+    for knobs in INSISTED.into_iter().filter(|_| suite.gpu).collect::<Vec<_>>() {
+        let label = knobs.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(",");
+        suite.add(format!("drawn/gemm/{label}"), move |rig| draw(rig, gemm, knobs));
+    }
+}
+
+fn draw(rig: &Rig, shape: fn(&mut Random) -> Case, insisted: &[(&str, u32)]) -> Tried<String> {
+    let (mut random, mut refusal) = (rig.random(), String::new());
+    for _ in 0..SHAPES {
+        let case = shape(&mut random).runs(2);
+        let op = case.op()?;
+        let chosen = schedules(rig.jit, &op, insisted, &mut random);
+        match chosen.and_then(|schedules| op.compile(rig.jit, &Choice::Exact(schedules))) {
+            Ok(ready) => {
+                let first = ready.reports().into_iter().max_by_key(|kernel| kernel.schedule.params.len());
+                let schedule = first.map(|kernel| kernel.schedule).unwrap_or_default();
+                let found = case.check_compiled(rig, &op, &ready)?;
+                return Ok(format!("{found} [{} tokens={}; {schedule}]", op.key(), op.tokens()));
+            }
+            Err(Error::Refused(reason)) => refusal = reason,
+            Err(error) => return Err(Stop::Failed(format!("{error} [{} tokens={}]", op.key(), op.tokens()))),
+        }
+    }
+    Err(Stop::Failed(format!("the schedules for {SHAPES} shapes were all refused, the last because {refusal}")))
+}
+
+/// One schedule for each of an op's kernels, equal in the parameters that those share.
+fn schedules(jit: &Jit, op: &Op, insisted: &[(&str, u32)], random: &mut Random) -> Result<Vec<Schedule>, Error> {
+    let work = op.work(jit);
+    let mut shared: Vec<(String, u32)> = Vec::new();
+    let mut next = |kernel: &KernelSpec| {
+        let own = shared.iter().filter(|(name, _)| kernel.params().iter().any(|(param, _)| param == name));
+        let schedule = schedule(jit, kernel, &own.cloned().collect::<Vec<_>>(), insisted, random)?;
+        shared.extend(schedule.fields().into_iter().filter(|(name, _)| work.shared.contains(name)));
+        Ok(schedule)
+    };
+    work.kernels.iter().map(&mut next).collect()
+}
+
+fn schedule(
+    jit: &Jit,
+    kernel: &KernelSpec,
+    fixed: &[(String, u32)],
+    insisted: &[(&str, u32)],
+    random: &mut Random,
+) -> Result<Schedule, Error> {
+    let candidates = model::candidates(jit.hardware(), kernel, fixed);
+    let held: Vec<_> = insisted.iter().map(|&(name, value)| (name.to_owned(), value)).collect();
+    let mut outcome = Err(Error::Refused(format!("`{}` has no candidates", kernel.name)));
+    for _ in 0..SCHEDULES {
+        let Some(candidate) = candidates.choose(random) else { break };
+        let mut schedule = candidate.schedule.clone();
+        let stirred = KNOBS.map(|(name, values)| (!random.random_bool(KEEP)).then(|| (name, pick(values, random))));
+        for (name, value) in stirred.into_iter().flatten().chain(insisted.iter().copied()) {
+            schedule.set(name, value).map_err(|refusal| Error::Failed(refusal.reason))?;
+        }
+        outcome = model::fit(jit.hardware(), kernel, &schedule, &held);
+        if !matches!(outcome, Err(Error::Refused(_))) {
+            break;
+        }
+    }
+    outcome
+}
+
+fn pick<T: Copy>(values: &[T], random: &mut Random) -> T {
+    values[random.random_range(0..values.len())]
+}
+
+/// A number from 1 to one of `limits`.
+fn up_to(limits: &[usize], random: &mut Random) -> usize {
+    let most = pick(limits, random);
+    random.random_range(1..=most)
+}
+
+/// A size up to about `most`: any at all, a multiple of what copies need, or beside the end of a tile.
+fn size(most: usize, random: &mut Random) -> usize {
+    let any = random.random_range(1..=most);
+    match random.random_range(0..6) {
+        0 => any,
+        1 => any.next_multiple_of(64) + pick(&[0, 2], random) - 1,
+        2 | 3 => any.next_multiple_of(8),
+        _ => any.next_multiple_of(64),
+    }
+}
+
+fn format(random: &mut Random) -> String {
+    format!("format={}", pick(&FORMATS, random))
+}
+
+fn gemm(random: &mut Random) -> Case {
+    let (m, n, k) = (up_to(&[20, 600], random), size(400, random), size(400, random));
+    let (bias, out) = (random.random_bool(0.5), pick(&["", "", "out=f32"], random));
+    Case::new("gemm", &format!("m={m} n={n} k={k} bias={bias} {out} {}", format(random)))
+}
+
+fn moe(random: &mut Random) -> Case {
+    let (tokens, experts) = (up_to(&[8, 150], random), random.random_range(1..=9));
+    let (top_k, hidden, inner) = (random.random_range(1..=experts.min(3)), size(200, random), size(150, random));
+    let activation = pick(&["swiglu", "swiglu_oai", "gelu"], random);
+    Case::new("moe", &format!("tokens={tokens} experts={experts} top_k={top_k} hidden={hidden} intermediate={inner}"))
+        .with(&format!("activation={activation} {}", format(random)))
+}
+
+fn heads(random: &mut Random) -> (String, usize) {
+    let (kv_heads, group) = (random.random_range(1..=2), random.random_range(1..=4));
+    let (width, page) = (pick(&[32, 64, 96, 128], random), pick(&[1, 5, 16, 64], random));
+    (format!("kv_heads={kv_heads} group={group} head_dim={width} {}", format(random)), page)
+}
+
+fn prefill(random: &mut Random) -> Case {
+    let sequence = |random: &mut Random| {
+        let queries = random.random_range(1..=100);
+        (queries, queries + random.random_range(0..=100))
+    };
+    let (settings, page) = heads(random);
+    attention::prefill(&settings, page, &[sequence(random), sequence(random)])
+}
+
+fn decode(random: &mut Random) -> Case {
+    let lengths: Vec<_> = (0..random.random_range(1..=4)).map(|_| random.random_range(0..=400)).collect();
+    let (settings, page) = heads(random);
+    attention::decode(&format!("{settings} splits={}", random.random_range(1..=4)), page, &lengths)
+}
+
+fn route(random: &mut Random) -> Case {
+    let (groups, size) = (pick(&[1, 1, 3, 8], random), random.random_range(2..=40));
+    let top_groups = random.random_range(1..=groups);
+    let top_k = random.random_range(1..=(top_groups * size).min(9));
+    let (scoring, bias, renormalize) =
+        (pick(&["softmax", "sigmoid"], random), random.random_bool(0.5), random.random_bool(0.5));
+    let case = Case::new("route", &format!("tokens=43 experts={} top_k={top_k} scale=1.5", groups * size)).with(
+        &format!("groups={groups} top_groups={top_groups} scoring={scoring} bias={bias} renormalize={renormalize}"),
+    );
+    route::hostile(case)
+}
+
+fn rms_norm(random: &mut Random) -> Case {
+    let (width, branch) = (size(5000, random), random.random_bool(0.5));
+    Case::new("rms_norm", &format!("tokens=6 h={width} branch={branch} scale=0.5 eps=1e-5 {}", format(random)))
+}

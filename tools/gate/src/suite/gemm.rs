@@ -1,0 +1,75 @@
+//! `gemm/*`.
+
+use super::Suite;
+use super::case::{Case, change};
+use rand::RngExt;
+
+fn gemm(settings: &str) -> Case {
+    Case::new("gemm", settings)
+}
+
+pub(super) fn add(suite: &mut Suite) {
+    for (label, settings) in [
+        ("whole-tiles", "m=128 n=256 k=192"),
+        ("edges", "m=131 n=200 k=136 bias=true"),
+        ("one-row", "m=1 n=264 k=520"),
+        // Rows that are no multiple of 16 bytes, which a bulk copy cannot take.
+        ("unaligned", "m=67 n=45 k=77 bias=true"),
+    ] {
+        suite.both(label, gemm(settings));
+    }
+    for (label, settings) in [
+        ("one-element", "m=1 n=1 k=1"),
+        ("unaligned-k", "m=9 n=64 k=36"),
+        ("unaligned-n", "m=70 n=131 k=64 format=f16"),
+        ("f32-out", "m=19 n=99 k=264 bias=true out=f32"),
+        ("long-k", "m=3 n=16 k=8200 out=f32"),
+        ("zero-m", "m=0 n=264 k=520"),
+        ("zero-n", "m=5 n=0 k=64"),
+        ("zero-k", "m=5 n=24 k=0"),
+        ("zero-k-bias", "m=70 n=24 k=0 bias=true"),
+    ] {
+        suite.case(label, gemm(settings));
+    }
+    if !suite.slow {
+        // More tiles than any device has processors, so that each block's rings go round between tiles.
+        suite.both("many-tiles", gemm("m=2500 n=2056 k=264 bias=true").sample(96));
+        suite.case("vocabulary", gemm("m=3 n=49155 k=256 out=f32"));
+    }
+    suite.add("gemm/nan-token", |rig| gemm("m=131 n=200 k=136 bias=true").check_isolation(rig, "a", 64));
+    suite.case("repeatable", gemm("m=131 n=200 k=136 bias=true").runs(suite.repeats(100)));
+    suite.case("f16-sums", overflowing_sums());
+    races(suite);
+}
+
+/// The partial sums reach four million, far past `f16`, and the whole is 512.
+fn overflowing_sums() -> Case {
+    gemm("m=16 n=32 k=128 format=f16").edit(|_, inputs, _| {
+        change(inputs, "a", |_, row| row.fill(256.0));
+        change(inputs, "w", |_, row| row.copy_from_slice(&[&[256.0; 63][..], &[-256.0; 63], &[1.0; 2]].concat()));
+    })
+}
+
+/// Small integers make every sum exact, so a slot that is read early or late changes the result.
+fn races(suite: &mut Suite) {
+    let exact = |settings| {
+        gemm(settings).with("out=f32").edit(|_, inputs, random| {
+            for name in ["a", "w"] {
+                change(inputs, name, |_, row| row.fill_with(|| random.random_range(-3..=3) as f32));
+            }
+        })
+    };
+    let cube = exact(if suite.slow { "m=256 n=128 k=256" } else { "m=256 n=256 k=256" }).runs(suite.repeats(200));
+    if !suite.gpu {
+        return suite.case("races", cube);
+    }
+    for stages in 1..=4 {
+        suite.case(&format!("races/stages={stages}"), cube.clone().schedule(&format!("BK=64,stages={stages}")));
+    }
+    // Each block gets several tiles, and the ring's length does not divide their steps.
+    let long =
+        exact(if suite.slow { "m=384 n=256 k=320" } else { "m=2048 n=2560 k=320" }).sample(64).runs(suite.repeats(20));
+    for (label, fields) in [("lag", "lag=1,cluster=1"), ("cluster", "lag=0,cluster=2"), ("both", "lag=1,cluster=2")] {
+        suite.case(&format!("races/{label}"), long.clone().schedule(&format!("BM=128,BN=64,BK=64,stages=3,{fields}")));
+    }
+}

@@ -1,0 +1,151 @@
+//! `language/*`: the programs in `programs/`, which use the language in ways that the library does not. The device
+//! must agree with the interpreter, which runs the front end's IR untouched by any pass.
+//!
+//! Inputs are small whole numbers, so sums are exact in any order and the results must be equal. A mutable tensor
+//! whose name starts with `out` begins as poison, and must keep it wherever the interpreter's does.
+
+use super::Suite;
+use super::case::{settings, within};
+use crate::Reference;
+use crate::inputs::{Random, drawn};
+use crate::rig::{POISON, Rig, Stop, Tried, blame};
+use rand::RngExt;
+use tilewright_ir::{ArgData, Bytes, Dim, Elem, Kernel, Scalar, Trial, interpret};
+use tilewright_jit::{Choice, Error, Source};
+use tilewright_ops::{HostTensor, HostTensors, Op, TensorSpec};
+
+pub(crate) struct Program {
+    name: &'static str,
+    text: &'static str,
+    settings: &'static str,
+}
+
+macro_rules! program {
+    ($name:literal, $settings:literal) => {
+        Program { name: $name, text: include_str!(concat!("../../programs/", $name, ".tile")), settings: $settings }
+    };
+}
+
+pub(crate) const PROGRAMS: &[Program] = &[
+    program!("odd_tiles", "m=10"),
+    program!("long_tile", "m=3"),
+    program!("integers", ""),
+    program!("scalars", "m=19 shift=-7 gain=0.75"),
+    program!("special_floats", ""),
+    program!("casts", ""),
+    program!("approximate", ""),
+    program!("bytes", "m=15"),
+    program!("masks", ""),
+    program!("reductions", "m=3"),
+    program!("scans", ""),
+    program!("rank_three", ""),
+    program!("unit_axes", ""),
+    program!("transposes", "m=77"),
+    program!("reshapes", ""),
+    program!("gathers", ""),
+    program!("scatter", "m=53"),
+    program!("atomics", "m=1000"),
+    program!("atomic_results", ""),
+    program!("branches", "m=24"),
+    program!("loops", "m=24"),
+    program!("loaded_grid", ""),
+    program!("no_tiles", ""),
+    program!("spans", "m=29"),
+    program!("far_spans", "far=2147483647"),
+    program!("read_after_write", "m=5"),
+    program!("dynamic_rows", "m=9 n=131"),
+    program!("wrapped_index", "m=12"),
+    program!("dot_plain", "m=100"),
+    program!("dot_transposed", ""),
+    program!("dot_computed", ""),
+    program!("dot_f32", ""),
+    program!("dot_small", ""),
+    program!("dot_odd", ""),
+    program!("dot_chain", ""),
+    program!("dot_branch", "m=300"),
+    program!("dot_shared_operand", ""),
+    program!("dot_dynamic", "m=70 n=45 k=77"),
+    program!("dot_ragged", ""),
+    program!("dot_gathered", ""),
+    program!("dot_written_operand", ""),
+    program!("dot_epilogue", ""),
+];
+
+/// What `approximate` is allowed: eight units in the last place.
+const APPROXIMATE: f64 = 8.0 * f32::EPSILON as f64;
+
+pub(super) fn add(suite: &mut Suite) {
+    // Other numbers of warps give other layouts. Each program gets one, which it may refuse.
+    for (program, warps) in PROGRAMS.iter().zip([8, 1, 12, 2].into_iter().cycle()) {
+        let warps = if program.name.starts_with("dot") { 8 } else { warps };
+        let other = suite.gpu.then_some(warps);
+        suite.add(format!("language/{}", program.name), move |rig| program.check(rig, other));
+    }
+}
+
+impl Program {
+    pub fn op(&self) -> Tried<Op> {
+        let source = Source::parse(&format!("{}.tile", self.name), self.text)?;
+        Ok(Op::from_source(&source, &settings(self.settings)?, &[])?)
+    }
+
+    fn check(&self, rig: &Rig, warps: Option<u32>) -> Tried<String> {
+        let op = self.op()?;
+        let mut compiled = vec![op.compile(rig.jit, &Choice::Model)?];
+        let mut also = String::new();
+        if let Some(warps) = warps {
+            match op.compile(rig.jit, &Choice::Flag(vec![("warps".into(), warps)])) {
+                Err(Error::Refused(_)) => also = format!("; {warps} warps are refused"),
+                ready => compiled.push(ready?),
+            }
+        }
+        let mut random = rig.random();
+        let tensor = |spec: &TensorSpec| (spec.name.clone(), start(spec, &mut random));
+        let inputs: HostTensors = op.inputs().iter().chain(op.outputs()).map(tensor).collect();
+        let kernel = op.work(rig.jit).kernels[0].specialize(&Default::default())?;
+        let relative = if self.name == "approximate" { APPROXIMATE } else { 0.0 };
+        let reference = Reference::like(&interpreted(&kernel, &op, inputs.clone())?, relative);
+        let mut worst = 0.0;
+        for ready in &compiled {
+            worst = blame(&op, ready, || Ok(reference.judge(&rig.run(&op, ready, &inputs)?)?))?.max(worst);
+        }
+        Ok(within(worst) + &also)
+    }
+}
+
+fn start(spec: &TensorSpec, random: &mut Random) -> HostTensor {
+    if spec.name.starts_with("out") {
+        return HostTensor { elem: spec.elem, shape: spec.shape.clone(), bytes: vec![POISON; spec.bytes()] };
+    }
+    let (least, most) = match spec.elem {
+        Elem::U8 => (0, 255),
+        Elem::I32 => (-3, 12),
+        _ => (-4, 4),
+    };
+    drawn(spec, random, |random| random.random_range(least..=most) as f32)
+}
+
+/// The mutable tensors after the interpreter has run.
+fn interpreted(kernel: &Kernel, op: &Op, mut tensors: HostTensors) -> Tried<HostTensors> {
+    let scalar = |(arg, data): (_, &ArgData)| {
+        let mut axes = kernel.tensors.values().flat_map(|tensor| tensor.dims.iter().zip(&tensors[&tensor.name].shape));
+        let size = axes.find(|(dim, _)| **dim == Dim::Dynamic(arg)).map(|(_, size)| size.to_string());
+        let text = size.or_else(|| op.setting(&data.name))?;
+        if data.elem == Elem::F32 {
+            text.parse::<f32>().ok().map(Scalar::from)
+        } else {
+            text.parse::<i32>().ok().map(Scalar::from)
+        }
+    };
+    let args: Option<Vec<_>> = kernel.args.iter().map(scalar).collect();
+    let args = args.ok_or_else(|| Stop::Failed("a scalar has no value".into()))?;
+    let mut ordered: Vec<_> = kernel.tensors.values().filter_map(|tensor| tensors.remove_entry(&tensor.name)).collect();
+    let mut bytes: Vec<_> = ordered.iter_mut().map(|(_, tensor)| Bytes::Write(&mut tensor.bytes)).collect();
+    interpret(kernel, &mut bytes, &args, &Trial::default())?;
+    Ok(ordered
+        .into_iter()
+        .zip(kernel.tensors.values())
+        .filter(|(_, data)| data.mutable)
+        .map(|(entry, _)| entry)
+        .collect())
+}

@@ -1,0 +1,67 @@
+//! The checks. A name starts with its op or its kind, as in `gemm/odd/bf16`, `drawn/moe/3` or `language/scatter`.
+
+mod attention;
+mod case;
+mod drawn;
+mod gemm;
+mod language;
+mod layers;
+mod moe;
+mod route;
+
+use crate::rig::{Rig, Tried};
+use case::Case;
+use tilewright_device::{Device, Kind};
+#[cfg(test)]
+pub(crate) use {case::change, language::PROGRAMS};
+
+const FORMATS: [&str; 2] = ["bf16", "f16"];
+
+/// Says what it found.
+type Body = dyn Fn(&Rig) -> Tried<String> + Sync;
+
+pub(crate) struct Check {
+    pub name: String,
+    pub body: Box<Body>,
+}
+
+/// The checks for one device, as they are collected.
+struct Suite {
+    checks: Vec<Check>,
+    /// Whether kernels are interpreted, which leaves time for small shapes and few runs only.
+    slow: bool,
+    /// Whether the target has warps, rings and clusters.
+    gpu: bool,
+}
+
+impl Suite {
+    fn add(&mut self, name: impl Into<String>, body: impl Fn(&Rig) -> Tried<String> + Sync + 'static) {
+        self.checks.push(Check { name: name.into(), body: Box::new(body) });
+    }
+
+    /// Adds a case as `OP/label`.
+    fn case(&mut self, label: &str, case: Case) {
+        self.add(format!("{}/{label}", case.op), move |rig| case.check(rig));
+    }
+
+    /// Adds a case as `OP/label/bf16` and `OP/label/f16`.
+    fn both(&mut self, label: &str, case: Case) {
+        for format in FORMATS {
+            self.case(&format!("{label}/{format}"), case.clone().with(&format!("format={format}")));
+        }
+    }
+
+    /// How often to repeat a run whose result must not vary.
+    fn repeats(&self, most: usize) -> usize {
+        if self.slow { 3 } else { most }
+    }
+}
+
+pub(crate) fn checks(device: &Device) -> Vec<Check> {
+    let slow = matches!(device.info().kind, Kind::Interpreter | Kind::Simulator);
+    let mut suite = Suite { checks: Vec::new(), slow, gpu: device.target().gpu().is_some() };
+    for add in [gemm::add, moe::add, route::add, layers::add, attention::add, language::add, drawn::add] {
+        add(&mut suite);
+    }
+    suite.checks
+}

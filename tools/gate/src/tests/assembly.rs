@@ -1,0 +1,92 @@
+//! The library at real shapes, with the cost model's schedules, through `ptxas`. The compiler refuses a kernel that
+//! spills or whose `wgmma`s the assembler serialises, so these tests ask for the model's first choice exactly: a
+//! fall-back to its second would hide that.
+
+use super::{isolated, op};
+use crate::runner::in_parallel;
+use tilewright_codegen::{Assembler, PTXAS_VARIABLE, Stage};
+use tilewright_jit::{Choice, Jit, KernelSpec, model};
+use tilewright_passes::{Schedule, Target};
+
+const GRANITE: &str = "experts=32 top_k=8 hidden=1024 intermediate=512";
+const QWEN: &str = "experts=128 top_k=8 hidden=2048 intermediate=768";
+const MIXTRAL: &str = "experts=8 top_k=2 hidden=4096 intermediate=14336";
+
+const SHAPES: [(&str, &str, &[u32]); 13] = [
+    ("gemm", "n=4096 k=4096", &[1, 128, 4096]),
+    ("gemm", "n=8192 k=8192 format=f16 bias=true", &[8192]),
+    ("gemm", "n=49155 k=1024 out=f32", &[1]),
+    ("moe", GRANITE, &[1, 512]),
+    ("moe", QWEN, &[16, 4096]),
+    ("moe", MIXTRAL, &[64, 2048]),
+    ("attention_prefill", "kv_heads=8 group=2 head_dim=64", &[512]),
+    ("attention_prefill", "kv_heads=4 group=8 head_dim=128", &[4096]),
+    ("attention_decode", "kv_heads=4 group=8 head_dim=128 context=2048", &[1, 64]),
+    ("route", "experts=256 top_k=8 scoring=sigmoid bias=true groups=8 top_groups=4", &[64]),
+    ("rms_norm", "h=4096 branch=true scale=1 eps=1e-6", &[64]),
+    ("rope", "heads=32 kv_heads=4 d=128 slots=4096 positions=4096", &[64]),
+    ("argmax", "vocab=151936", &[1]),
+];
+
+/// The instructions that a kernel must have.
+fn expected(kernel: &str) -> &'static [&'static str] {
+    const WGMMA: &str = "wgmma.mma_async";
+    const TMA: &str = "cp.async.bulk.tensor";
+    const GATHER: &str = "cp.async.cg";
+    match kernel {
+        "gemm" | "moe_down" => &[WGMMA, TMA, "mbarrier.try_wait"],
+        "moe_up" => &[WGMMA, TMA, GATHER],
+        "attention_prefill" | "attention_decode" => &[WGMMA, GATHER],
+        _ => &[],
+    }
+}
+
+fn audit(jit: &Jit, kernel: &KernelSpec, schedule: &Schedule) -> Result<(), String> {
+    let built = jit.build(kernel, schedule).map_err(|error| error.to_string())?;
+    let resources = built.compiled().and_then(|compiled| compiled.resources).ok_or("it was not assembled")?;
+    if resources.spill_bytes + resources.stack_bytes > 0 {
+        return Err(format!("it uses local memory: {resources:?}"));
+    }
+    let wanted = expected(&kernel.name);
+    let ptx = if wanted.is_empty() { Ok(String::new()) } else { jit.emit(kernel, schedule, Stage::Asm) };
+    let ptx = ptx.map_err(|error| error.to_string())?;
+    wanted.iter().find(|&name| !ptx.contains(name)).map_or(Ok(()), |name| Err(format!("it has no {name}")))
+}
+
+fn assembling() -> Jit {
+    let how = "`make test` installs it; or `pip install nvidia-cuda-nvcc`, and put it on PATH or name it in";
+    assert!(Assembler::find_ptxas().unwrap().is_some(), "this test needs ptxas: {how} {PTXAS_VARIABLE}");
+    Jit::for_target(Target::sm_90a(), None, None, isolated())
+}
+
+#[test]
+fn the_library_assembles_with_no_spills_and_no_serialised_wgmma() {
+    let jit = assembling();
+    let ops = SHAPES
+        .iter()
+        .flat_map(|(name, sizes, counts)| counts.iter().map(move |n| op(name, &format!("{sizes} tokens={n}"))));
+    let faults = in_parallel(&ops.collect::<Vec<_>>(), |op| {
+        let (work, chosen) = (op.work(&jit), op.compile(&jit, &Choice::Model).unwrap().reports());
+        let fault = |(kernel, report): (&KernelSpec, tilewright_jit::Report)| {
+            let shared = report.schedule.params.into_iter().filter(|(name, _)| work.shared.contains(name));
+            let first =
+                model::rank(jit.hardware(), kernel, &shared.collect::<Vec<_>>(), &work.shared).unwrap().remove(0);
+            let why = audit(&jit, kernel, &first.schedule).err()?;
+            Some(format!("{} tokens={}: {} {}: {why}\n", op.key(), op.tokens(), kernel.name, first.schedule))
+        };
+        work.kernels.iter().zip(chosen).filter_map(fault).collect::<String>()
+    });
+    assert!(faults.concat().is_empty(), "{}", faults.concat());
+}
+
+/// The interpreter cannot tell whether the back end takes a program, and a GPU is not always there to.
+#[test]
+fn the_language_programs_assemble() {
+    let jit = assembling();
+    let faults = in_parallel(crate::suite::PROGRAMS, |program| match program.op() {
+        Ok(op) => op.compile(&jit, &Choice::Model).err().map(|error| format!("{}: {error}\n", op.name())),
+        Err(stop) => Some(format!("{stop:?}\n")),
+    });
+    let faults: String = faults.into_iter().flatten().collect();
+    assert!(faults.is_empty(), "{faults}");
+}

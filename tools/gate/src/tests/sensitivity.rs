@@ -1,0 +1,109 @@
+//! The tolerances are tight enough. Each fault is planted in the inputs that the device gets, and not in those of the
+//! reference, which is the same as a kernel that reads them wrongly.
+
+use super::{isolated, op};
+use crate::suite::change;
+use crate::{Reference, Rows, random_inputs};
+use tilewright_device::Device;
+use tilewright_jit::{Choice, Jit, Source};
+use tilewright_ops::{HostTensors, Op, Settings};
+
+/// What the fault is, the input that has it, and what it does to each row of that.
+type Plant<'a> = (&'a str, &'a str, fn(usize, &mut [f32]));
+
+fn outputs(op: &Op, inputs: &HostTensors) -> HostTensors {
+    let device = Device::interpreter();
+    op.compile(&Jit::new(&device, isolated()), &Choice::Model).unwrap().run(&device, inputs).unwrap()
+}
+
+#[track_caller]
+fn notices(op: &Op, plants: &[Plant]) {
+    let inputs = random_inputs(op, 1);
+    let reference = Reference::new(op, &inputs, Rows::Sample(4)).unwrap();
+    reference.judge(&outputs(op, &inputs)).unwrap();
+    for (fault, name, plant) in plants {
+        let mut spoilt = inputs.clone();
+        change(&mut spoilt, name, plant);
+        assert!(reference.judge(&outputs(op, &spoilt)).is_err(), "{fault} goes unnoticed in {}", op.key());
+    }
+}
+
+fn drop_last(_: usize, row: &mut [f32]) {
+    row[row.len() - 1] = 0.0;
+}
+
+#[test]
+fn a_gemm_cannot_lose_one_term_in_thousands() {
+    let plants: [Plant; 3] = [
+        ("a dropped element of K", "a", drop_last),
+        ("a dropped tile of one column", "w", |n, row| row[..64 * usize::from(n == 17)].fill(0.0)),
+        ("a bias that is 3% off", "bias", |_, bias| bias[0] *= 1.03),
+    ];
+    for format in ["bf16", "f16"] {
+        notices(&op("gemm", &format!("m=4 n=64 k=8192 bias=true format={format}")), &plants);
+    }
+}
+
+#[test]
+fn a_moe_cannot_lose_one_term_of_either_product() {
+    let plants: [Plant; 4] = [
+        ("a dropped element of H", "x", drop_last),
+        ("a dropped element of I", "w2", |_, expert| expert.chunks_mut(512).for_each(|row| drop_last(0, row))),
+        ("a dropped expert", "topk_weights", drop_last),
+        ("a weight that is 5% off", "topk_weights", |_, row| row[0] *= 1.05),
+    ];
+    notices(&op("moe", "tokens=4 experts=2 top_k=2 hidden=1024 intermediate=512"), &plants);
+}
+
+#[test]
+fn attention_cannot_lose_one_key() {
+    let plants: [Plant; 2] = [
+        ("a dropped position", "lengths", |_, length| length[0] -= 1.0),
+        ("a scale that is 2% off", "q", |_, row| row.iter_mut().for_each(|x| *x *= 1.02)),
+    ];
+    for name in ["attention_prefill", "attention_decode"] {
+        notices(&op(name, "tokens=4 kv_heads=2 group=2 head_dim=64 context=300"), &plants);
+    }
+}
+
+#[test]
+fn the_small_ops_cannot_be_slightly_off() {
+    let bias: Plant = ("an ignored bias", "bias", |_, bias| bias[0] = 0.0);
+    let logits: Plant = ("logits in 16 bits", "logits", |_, row| row.iter_mut().for_each(|x| *x *= 1.0005));
+    notices(&op("route", "tokens=4 experts=32 top_k=8 bias=true"), &[bias, logits]);
+    notices(&op("rms_norm", "tokens=4 h=1024 scale=1 eps=1e-6"), &[("a 1% gain", "weight", |_, gain| gain[0] *= 1.01)]);
+    let rope = op("rope", "tokens=4 heads=2 kv_heads=1 d=64 slots=8 positions=100");
+    notices(
+        &rope,
+        &[("a position off by one", "positions", |_, p| p[0] += 1.0), ("no filing", "slots", |_, s| s[0] = -1.0)],
+    );
+}
+
+#[test]
+fn sums_in_f16_fail() {
+    let text = "kernel narrow(a: [4, 512] f16, w: [64, 512] f16, out: mut [4, 64] f16) {
+        for _ in tiles(1) {
+            var acc: [4, 64] f16 = 0
+            for k in range(512 by 16) { acc = f16(acc + a[:, k] @ w[:, k].T) }
+            out[:, :] = acc
+        }
+    }";
+    let narrow = Op::from_source(&Source::parse("narrow.tile", text).unwrap(), &Settings::default(), &[]).unwrap();
+    let gemm = op("gemm", "m=4 n=64 k=512 format=f16");
+    let inputs = random_inputs(&gemm, 1);
+    let mismatch = Reference::new(&gemm, &inputs, Rows::All).unwrap().judge(&outputs(&narrow, &inputs)).unwrap_err();
+    assert!(
+        mismatch.to_string().contains("of 256 elements of `out` [4, 64] are wrong, in rows 0 to 3: ["),
+        "{mismatch}"
+    );
+}
+
+#[test]
+fn a_row_outside_the_sample_must_still_be_written() {
+    let gemm = op("gemm", "m=100 n=8 k=8");
+    let inputs = random_inputs(&gemm, 1);
+    let mut found = outputs(&gemm, &inputs);
+    change(&mut found, "out", |row, values| values[..usize::from(row == 50)].fill(f32::NAN));
+    let mismatch = Reference::new(&gemm, &inputs, Rows::Sample(2)).unwrap().judge(&found).unwrap_err();
+    assert_eq!(mismatch.to_string(), "row 50 of `out` holds a NaN, or was not written");
+}
