@@ -16,6 +16,8 @@ mod graph;
 mod interpreter;
 mod program;
 mod tensor;
+#[cfg(test)]
+mod tests;
 
 pub use buffer::{ALIGNMENT, Buffer};
 pub use device::{Device, Info, Kind};

@@ -11,6 +11,8 @@ mod op;
 mod ready;
 mod recipe;
 mod settings;
+#[cfg(test)]
+mod tests;
 mod values;
 
 pub use host::{HostTensor, HostTensors, TensorSpec, read_safetensors, write_safetensors};

@@ -99,7 +99,10 @@ impl Table {
         }
         let rows: BTreeMap<_, _> = old.rows.iter().chain(&self.rows).map(|row| (row.identity(), row)).collect();
         let merged = Table { id: self.id.clone(), rows: rows.into_values().cloned().collect() };
-        write_atomically(&path, merged.to_toml().as_bytes()).map_err(unusable)?;
+        // One row that cannot be read back would cost the user all the others.
+        let text = merged.to_toml();
+        Table::parse(&path.display().to_string(), &text)?;
+        write_atomically(&path, text.as_bytes()).map_err(unusable)?;
         Ok(path)
     }
 }

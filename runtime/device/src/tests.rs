@@ -1,0 +1,156 @@
+//! The same checks on every device that this machine has.
+
+use crate::{Device, Error, Launch, MappedFile, Program, Tensor};
+use std::fmt::Debug;
+use tilewright_dsl::{Bindings, Module};
+use tilewright_ir::Elem;
+use tilewright_passes::{Schedule, Target};
+
+const AXPY: &str = "
+dyn ROWS
+kernel axpy(x: [ROWS, 8] f32, a: f32, y: mut [ROWS, 8] f32) {
+    for r in tiles(ROWS) { y[r, :] = a * x[r, :] + y[r, :] }
+}";
+
+fn devices() -> Vec<Device> {
+    let gpu = Device::cuda().inspect_err(|why| eprintln!("skipped on cuda: {why}")).ok();
+    [Device::cpu(), Device::interpreter(), Device::simulator(Target::sm_90a(), 3, 1)].into_iter().chain(gpu).collect()
+}
+
+fn axpy(device: &Device) -> Program {
+    let kernel =
+        Module::parse("axpy.tile", AXPY).unwrap().specialize("axpy", &Bindings::default(), &[].into()).unwrap();
+    if device.interprets() {
+        return device.load_ir(kernel, &Schedule::default()).unwrap();
+    }
+    let compiled =
+        tilewright_codegen::compile(kernel, device.target(), &Schedule::default(), device.assembler()).unwrap();
+    device.load(&compiled.binary, &compiled.plan).unwrap()
+}
+
+fn bind(program: &Program, x: &Tensor, y: &Tensor) -> Result<Launch, Error> {
+    program.bind(&[("y", y), ("x", x)], &[("a", 2.0f32.into())])
+}
+
+fn counting(rows: usize, step: f32) -> Vec<f32> {
+    (0..rows * 8).map(|i| i as f32 * step).collect()
+}
+
+fn rows(device: &Device, rows: usize) -> Tensor {
+    device.zeros(Elem::F32, &[rows, 8]).unwrap()
+}
+
+#[track_caller]
+fn refused(result: Result<impl Debug, Error>, expected: &str) {
+    let error = result.unwrap_err();
+    assert!(error.is_bad_input() && error.to_string().contains(expected), "{error}");
+}
+
+#[test]
+fn slices_share_memory_and_keep_to_their_range() {
+    for device in devices() {
+        let buffer = device.alloc(40).unwrap();
+        buffer.slice(16, 20).unwrap().fill(7).unwrap();
+        buffer.slice(16, 24).unwrap().slice(16, 8).unwrap().write(&[1, 2]).unwrap();
+        assert_eq!(buffer.read().unwrap(), [&[0; 16][..], &[7; 16], &[1, 2, 7, 7], &[0; 4]].concat());
+        refused(buffer.slice(8, 8), "multiple of 16");
+        refused(buffer.slice(32, 9), "do not fit");
+        refused(buffer.slice(32, usize::MAX), "do not fit");
+        refused(buffer.write(&[0; 41]), "do not fit");
+        refused(buffer.tensor(Elem::F32, &[11]), "needs 44 bytes");
+        refused(device.zeros(Elem::F32, &[1 << 30; 3]), "larger than the limit");
+        refused(rows(&device, 2).reshape(&[15]), "cannot be viewed");
+        refused(rows(&device, 2).rows(1..3), "has no rows");
+        assert!(!device.alloc(1 << 47).unwrap_err().is_bad_input());
+    }
+}
+
+#[test]
+fn a_graph_keeps_its_tensors_and_runs_in_order_on_what_they_hold() {
+    for device in devices() {
+        for count in [0, 1, 37] {
+            let (x, z) = (rows(&device, count), rows(&device, count));
+            let graph = {
+                let (program, y) = (axpy(&device), rows(&device, count));
+                device.graph(vec![bind(&program, &x, &y).unwrap(), bind(&program, &y, &z).unwrap()]).unwrap()
+            };
+            x.write(&counting(count, 1.0)).unwrap();
+            device.time(|| graph.run()).unwrap();
+            assert_eq!(z.read::<f32>().unwrap(), counting(count, 4.0));
+            device.run(graph.launches()).unwrap();
+            assert_eq!(z.read::<f32>().unwrap(), counting(count, 12.0));
+        }
+    }
+}
+
+#[test]
+fn binding_refuses_whatever_the_plan_does_not_say() {
+    for device in devices() {
+        let (program, x, y) = (axpy(&device), rows(&device, 4), rows(&device, 4));
+        refused(bind(&program, &x, &rows(&device, 5)), "`y` must be [ROWS=4, 8] f32, not [5, 8] f32");
+        refused(bind(&program, &x.reshape(&[8, 4]).unwrap(), &y), "tensor `x` must be");
+        refused(bind(&program, &x.reshape(&[4, 8, 1]).unwrap(), &y), "tensor `x` must be");
+        refused(bind(&program, &x.buffer().tensor(Elem::I32, &[4, 8]).unwrap(), &y), "not [4, 8] i32");
+        refused(bind(&program, &x.rows(0..2).unwrap(), &x.rows(1..3).unwrap()), "overlap");
+        bind(&program, &x.rows(0..2).unwrap(), &x.rows(2..4).unwrap()).unwrap();
+        refused(bind(&program, &rows(&Device::cpu(), 4), &y), "on another device");
+        refused(Device::cpu().run(&[bind(&program, &x, &y).unwrap()]), "on another device");
+        refused(program.bind(&[("x", &x)], &[]), "tensor `y` is missing");
+        refused(program.bind(&[("x", &x), ("x", &y)], &[]), "given twice");
+        refused(program.bind(&[("w", &x)], &[]), "no tensor `w`");
+        let both = [("x", &x), ("y", &y)];
+        refused(program.bind(&both, &[]), "scalar `a` is missing");
+        refused(program.bind(&both, &[("a", 2.into())]), "must be f32");
+        refused(program.bind(&both, &[("a", 2.0f32.into()), ("ROWS", 9.into())]), "ROWS=9");
+    }
+}
+
+#[test]
+fn a_file_is_used_at_any_offset() {
+    for device in devices() {
+        for offset in [0, 8, 4, 3] {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, [&vec![0; offset], bytemuck::cast_slice(&counting(3, 1.0))].concat()).unwrap();
+            let mapped = MappedFile::open(file.path()).unwrap();
+            refused(device.map(&mapped, offset..offset + 97), "not in a file");
+            let x = device.map(&mapped, offset..offset + 96).unwrap().tensor(Elem::F32, &[3, 8]).unwrap();
+            let (program, y) = (axpy(&device), rows(&device, 3));
+            device.run(&[bind(&program, &x, &y).unwrap()]).unwrap();
+            assert_eq!(y.read::<f32>().unwrap(), counting(3, 2.0));
+        }
+    }
+}
+
+#[test]
+fn the_cpu_reads_a_file_in_place_and_never_writes_it() {
+    let (device, file) = (Device::cpu(), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&file, [0; 40]).unwrap();
+    let mapped = MappedFile::open(file.path()).unwrap();
+    let buffer = device.map(&mapped, 8..40).unwrap();
+    assert_eq!(buffer.host().cast_const(), mapped.bytes()[8..].as_ptr());
+    refused(buffer.fill(1), "cannot be written");
+    refused(buffer.write(&[1]), "cannot be written");
+    refused(bind(&axpy(&device), &rows(&device, 1), &buffer.tensor(Elem::F32, &[1, 8]).unwrap()), "read-only");
+}
+
+#[test]
+fn threads_can_share_a_device() {
+    for device in devices() {
+        let (program, x, y) = (axpy(&device), rows(&device, 9), rows(&device, 9));
+        x.write(&counting(9, 1.0)).unwrap();
+        let launches = [bind(&program, &x, &y).unwrap()];
+        std::thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| (0..25).for_each(|_| device.run(&launches).unwrap()));
+            }
+        });
+        assert_eq!(y.read::<f32>().unwrap(), counting(9, 200.0));
+    }
+}
+
+#[test]
+fn a_device_that_is_not_there_is_refused_by_name() {
+    refused(Device::named("HIP"), "does not support `hip`");
+    refused(Device::named("tpu"), "no device `tpu`");
+    assert_eq!(Device::best().info().kind == crate::Kind::Cuda, Device::cuda().is_ok());
+}

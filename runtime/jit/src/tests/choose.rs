@@ -1,0 +1,141 @@
+//! Which of the table, the model and the flag has its way.
+
+use super::{flagged, open, refused, schedule, work};
+use crate::Origin::{Flag, Model, Table as FromTable};
+use crate::{Choice, Chosen, Origin, Row, Table};
+use std::fs;
+use std::path::{Path, PathBuf};
+use tempfile::tempdir;
+use tilewright_device::Device;
+use tilewright_passes::{Schedule, Target};
+
+fn origins(chosen: &[Chosen]) -> Vec<Origin> {
+    chosen.iter().map(|kernel| kernel.report.schedule_from).collect()
+}
+
+fn field(chosen: &[Chosen], name: &str) -> Vec<Option<u32>> {
+    chosen.iter().map(|kernel| kernel.report.schedule.get(name)).collect()
+}
+
+/// Writes a row whose tiles no model would pick.
+fn tune(device: &Device, folder: &Path, tokens: u32, edit: impl FnOnce(&mut Row)) -> PathBuf {
+    let matrix = schedule(&[("BM", tokens + 2), ("BN", 24)]);
+    let mut row = Row::new(&work(tokens), &[matrix.clone(), matrix, schedule(&[("WIDTH", 5)])], 1.0, 2.0, 0.0);
+    edit(&mut row);
+    Table { id: open(device, folder).hardware().table_id(), rows: vec![row] }.merge_into(folder).unwrap()
+}
+
+#[test]
+fn a_flag_sets_knobs_on_matrix_kernels_and_parameters_wherever_they_are() {
+    let folder = tempdir().unwrap();
+    let jit = open(&Device::interpreter(), folder.path());
+    assert_eq!(origins(&flagged(&jit, "").unwrap()), [Model; 3]);
+    let chosen = flagged(&jit, " band = 3, bm=7").unwrap();
+    assert_eq!(origins(&chosen), [Flag, Flag, Model]);
+    assert_eq!(field(&chosen, "BM"), [Some(7), Some(7), None]);
+    assert_eq!(field(&chosen, "band"), [Some(3), Some(3), Some(1)]);
+    assert_eq!(origins(&flagged(&jit, "WIDTH=8").unwrap()), [Model, Model, Flag]);
+
+    let mut alone = work(16);
+    alone.kernels.drain(..2);
+    assert_eq!(field(&jit.choose(&alone, &Choice::parse("band=3").unwrap()).unwrap(), "band"), [Some(3)]);
+}
+
+#[test]
+fn an_impossible_flag_is_an_error_with_its_reason() {
+    let folder = tempdir().unwrap();
+    let jit = open(&Device::cpu(), folder.path());
+    refused(flagged(&jit, "stagez=3"), "no field `stagez`");
+    refused(flagged(&jit, "stages"), "not `stages`");
+    refused(flagged(&jit, "stages=-1"), "not `stages=-1`");
+    refused(flagged(&jit, "BM=8,bm=16"), "two values");
+    refused(flagged(&jit, "cluster=2"), "cluster=2");
+    refused(flagged(&jit, "BM=0"), "BM");
+    refused(flagged(&open(&Device::simulator(Target::sm_90a(), 4, 0), folder.path()), "warps=1000"), "warps");
+}
+
+#[test]
+fn exact_schedules_must_be_whole_and_agree() {
+    let folder = tempdir().unwrap();
+    let jit = open(&Device::interpreter(), folder.path());
+    let (tiles, plain) = (|rows| schedule(&[("BM", rows), ("BN", 8)]), schedule(&[("WIDTH", 8)]));
+    let exact = |schedules: &[Schedule]| jit.choose(&work(1), &Choice::Exact(schedules.to_vec()));
+    exact(&[tiles(8), tiles(8), plain.clone()]).unwrap();
+    refused(exact(&[tiles(8), tiles(16), plain.clone()]), "must share one `BM`");
+    refused(exact(&[tiles(8), plain.clone(), plain]), "no value for `BM`");
+    refused(exact(&[tiles(8)]), "has 3 kernels");
+}
+
+#[test]
+fn a_row_serves_its_own_bucket_and_near_ones_only() {
+    let (folder, device) = (tempdir().unwrap(), Device::interpreter());
+    let path = [1, 8, 32].map(|tokens| tune(&device, folder.path(), tokens, |_| ()))[0].display().to_string();
+    let jit = open(&device, folder.path());
+    for (tokens, row) in [(0, 1), (2, 1), (3, 8), (8, 8), (9, 32), (24, 32), (64, 32)] {
+        let chosen = jit.choose(&work(tokens), &Choice::Best).unwrap();
+        assert_eq!((origins(&chosen), field(&chosen, "BM")[0]), (vec![FromTable; 3], Some(row + 2)));
+        assert_eq!(chosen[0].table.as_ref(), Some(&path));
+    }
+    assert_eq!(origins(&jit.choose(&work(8), &Choice::Model).unwrap()), [Model; 3]);
+    assert_eq!(jit.take_notes(), [""; 0]);
+    assert_eq!(origins(&jit.choose(&work(2048), &Choice::Best).unwrap()), [Model; 3]);
+    assert!(jit.take_notes()[0].contains("uncovered at 2048 tokens"));
+}
+
+#[test]
+fn a_flag_overrides_a_row_and_the_model_fills_its_gaps() {
+    let (folder, device) = (tempdir().unwrap(), Device::interpreter());
+    tune(&device, folder.path(), 16, |row| _ = row.schedules.remove("second"));
+    let jit = open(&device, folder.path());
+    let chosen = flagged(&jit, "").unwrap();
+    assert_eq!(origins(&chosen), [FromTable, Model, FromTable]);
+    assert_eq!(field(&chosen, "BM"), [Some(18), Some(18), None]);
+    let chosen = flagged(&jit, "band=2").unwrap();
+    assert_eq!((origins(&chosen), field(&chosen, "BN")[0]), (vec![Flag, Flag, FromTable], Some(24)));
+}
+
+#[test]
+fn an_impossible_row_is_an_error_unless_the_source_has_changed_since() {
+    let (folder, device) = (tempdir().unwrap(), Device::cpu());
+    let clustered = |row: &mut Row| row.schedules.get_mut("first").unwrap().cluster = 2;
+    let path = tune(&device, folder.path(), 16, clustered);
+    let choose = || flagged(&open(&device, folder.path()), "");
+    refused(choose(), &format!("{}:6: ", path.display()));
+    refused(choose(), "cluster=2");
+    tune(&device, folder.path(), 16, |row| _ = row.schedules.insert("frist".into(), schedule(&[])));
+    refused(choose(), "no kernel `frist`");
+    tune(&device, folder.path(), 16, |row| {
+        _ = row.schedules.insert("plain".into(), schedule(&[("WIDTH", 4), ("stage", 2)]))
+    });
+    refused(choose(), "no field `stage`");
+
+    tune(&device, folder.path(), 16, |row| {
+        clustered(row);
+        row.source = "older".into();
+    });
+    let jit = open(&device, folder.path());
+    assert_eq!(origins(&flagged(&jit, "").unwrap()), [Model; 3]);
+    assert!(jit.take_notes()[0].contains("measured with other source"));
+}
+
+#[test]
+fn a_table_of_another_toolchain_is_passed_over_and_reported_once() {
+    let (folder, device) = (tempdir().unwrap(), Device::interpreter());
+    let path = tune(&device, folder.path(), 16, |_| ());
+    let passed_over = |why: &str| {
+        let jit = open(&device, folder.path());
+        for tokens in [16, 24] {
+            assert_eq!(origins(&jit.choose(&work(tokens), &Choice::Best).unwrap()), [Model; 3]);
+        }
+        let notes = jit.take_notes();
+        assert!(notes.len() == 1 && notes[0].contains(why), "{notes:?}");
+        assert!(jit.tables().survey()[0].unused.is_some());
+    };
+    let mut table = Table::read(&path).unwrap();
+    table.id.toolchain = "llvm-3".into();
+    fs::write(&path, table.to_toml()).unwrap();
+    passed_over("its path says otherwise");
+    fs::remove_file(&path).unwrap();
+    table.merge_into(folder.path()).unwrap();
+    passed_over("it is for the toolchain llvm-3");
+}

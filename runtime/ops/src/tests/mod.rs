@@ -1,0 +1,28 @@
+//! How ops are described and bound. The conformance suite checks what they compute.
+
+mod describe;
+mod files;
+mod run;
+
+use crate::{Op, Result, Settings};
+use std::fmt::Debug;
+use tilewright_device::Device;
+use tilewright_jit::{Jit, Options};
+
+fn settings(text: &str) -> Settings {
+    Settings::parse(&text.split_whitespace().collect::<Vec<_>>()).unwrap()
+}
+
+fn op(name: &str, text: &str) -> Result<Op> {
+    Op::new(name, &settings(text))
+}
+
+fn jit(device: &Device) -> Jit {
+    Jit::new(device, Options { isolated: true, ..Options::default() })
+}
+
+#[track_caller]
+fn refused(result: Result<impl Debug>, expected: &str) {
+    let error = result.unwrap_err();
+    assert!(error.is_bad_input() && error.to_string().contains(expected), "{error}");
+}
