@@ -11,6 +11,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use tilewright_jit::write_atomically;
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
@@ -63,7 +64,7 @@ impl Hub {
         let publish = || -> io::Result<PathBuf> {
             let (locks, snapshot) =
                 (self.cache.join(".locks").join(&folder), root.join("snapshots").join(&remote.commit));
-            for directory in [&locks, &snapshot, &root.join("blobs")] {
+            for directory in [&locks, &snapshot, &root.join("blobs"), &root.join("refs")] {
                 fs::create_dir_all(directory)?;
             }
             let lock = File::create(locks.join(format!("{}.lock", remote.etag)))?;
@@ -77,7 +78,8 @@ impl Hub {
                 _ => {}
             }
             if pinned.is_none() {
-                Cache::new(self.cache.clone()).model(id.into()).create_ref(&remote.commit)?;
+                // hf-hub's `create_ref` empties the file first, which another process would read as no commit.
+                write_atomically(&root.join("refs/main"), remote.commit.as_bytes())?;
             }
             Ok(snapshot.join(name))
         };
