@@ -7,6 +7,7 @@
 mod compile;
 mod doctor;
 mod flags;
+mod generate;
 mod outcome;
 mod run;
 mod tables;
@@ -37,6 +38,8 @@ enum Command {
     /// Work with tuning tables
     #[command(subcommand)]
     Tables(tables::Command),
+    /// Continue a prompt with a model
+    Generate(generate::Args),
     /// Explain this machine: devices, toolchains, tables, and what is missing
     Doctor,
 }
@@ -46,6 +49,7 @@ fn dispatch(Cli { command, global }: &Cli) -> Result<Outcome, Error> {
         Command::Compile(args) => compile::run(args, global),
         Command::Run(args) => run::run(args, global),
         Command::Tables(command) => tables::run(command, global),
+        Command::Generate(args) => generate::run(args, global),
         Command::Doctor => doctor::run(global),
     }
 }
