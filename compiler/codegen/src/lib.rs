@@ -5,9 +5,9 @@
 #![allow(unsafe_code)]
 
 mod cpu;
-pub mod elementwise;
+mod elementwise;
 mod llvm;
-pub mod mlir;
+mod mlir;
 mod nvptx;
 mod ptxas;
 

@@ -138,7 +138,9 @@ impl<'k> Fusion<'k> {
             Op::Load(view) => !self.written.contains(view.tensor),
             _ => *op == Op::Iota || op.is_elementwise() || rearranges(op),
         };
-        let Demand { visit, depth } = self.demand[result].filter(|demand| movable && demand.depth < MAX_DEPTH)?;
+        let leaf = op.operands().iter().all(|&operand| self.kernel.ty(operand).is_scalar());
+        let Demand { visit, depth } =
+            self.demand[result].filter(|demand| movable && (leaf || demand.depth < MAX_DEPTH))?;
         let visit = match visit {
             Visit::Once(home, _) if home == region => visit,
             Visit::Once(..) | Visit::Repeatedly if rearranges(op) || self.cost[result].is_some() => Visit::Repeatedly,

@@ -2,6 +2,9 @@
 
 use crate::llvm::{Llvm, Output};
 use crate::{CpuArguments, CpuKernel, cpu};
+use rand::rngs::Xoshiro256PlusPlus as Random;
+use rand::{RngExt, SeedableRng};
+use tilewright_dsl::{Call, Module};
 use tilewright_ir::{Bytes, Elem, Kernel, Scalar, Trial, interpret};
 use tilewright_passes::{Cpu, Schedule};
 
@@ -40,7 +43,47 @@ pub struct Case {
     pub args: Vec<Scalar>,
 }
 
+/// A schedule with these fields, given as `BM=4 band=2`.
+pub fn schedule(fields: &str) -> Schedule {
+    let mut schedule = Schedule::default();
+    for (name, value) in pairs(fields) {
+        if schedule.set(name, value.parse().unwrap()).is_err() {
+            schedule.params.insert(name.to_owned(), value.parse().unwrap());
+        }
+    }
+    schedule
+}
+
+fn pairs(text: &str) -> impl Iterator<Item = (&str, &str)> {
+    text.split_whitespace().filter_map(|pair| pair.split_once('='))
+}
+
 impl Case {
+    /// One kernel of a file, with `settings` such as `M=3 T=f16 bias`. Floats are random in -1..1, integers in -1..4.
+    pub fn new(module: &Module, name: &str, settings: &str, schedule: &Schedule) -> Case {
+        let (signature, mut call) = (module.signature(name).unwrap(), Call::default());
+        pairs(settings).for_each(|(name, value)| signature.set(&mut call, name, value).unwrap());
+        call.bindings.present.extend(settings.split_whitespace().filter(|word| !word.contains('=')).map(str::to_owned));
+        let kernel = module.specialize(name, &call.bindings, &schedule.params).unwrap();
+        let mut random = Random::seed_from_u64(1);
+        let tensors = kernel.tensors.values().map(|tensor| {
+            let (elem, shape) = signature.tensor_type(&call, &tensor.name).unwrap();
+            let draw = |_| match elem.is_float() {
+                true => Scalar::from(random.random_range(-1f32..1.0)).cast(elem),
+                false => Scalar::from(random.random_range(-1..4)).cast(elem),
+            };
+            (0..shape.iter().product::<usize>()).map(draw).collect()
+        });
+        let (tensors, args) = (tensors.collect(), kernel.args.values().map(|arg| call.args[&arg.name]).collect());
+        Case { kernel, tensors, args }
+    }
+
+    pub fn with(mut self, name: &str, values: impl IntoIterator<Item = i32>) -> Case {
+        let tensor = self.kernel.tensors.values().position(|tensor| tensor.name == name).unwrap();
+        self.tensors[tensor].iter_mut().zip(values).for_each(|(element, value)| *element = value.into());
+        self
+    }
+
     /// The tensors after `run`, which must leave the bytes around them alone.
     fn after(&self, run: impl FnOnce(Vec<&mut [u8]>)) -> Vec<Vec<Scalar>> {
         let encode = |tensor: &Vec<Scalar>| {
