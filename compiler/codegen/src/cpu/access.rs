@@ -7,7 +7,7 @@ use super::emitter::{Emitter, Reg};
 use super::host;
 use super::loops::Point;
 use super::read::Reader;
-use crate::mlir::{Atomic, Predicate, Type};
+use crate::mlir::{Predicate, Type};
 use cranelift_entity::EntityRef;
 use tilewright_ir::{Dim, Index, Op, Value, View};
 
@@ -178,7 +178,7 @@ impl Emitter<'_> {
     pub fn atomic_add(&self, view: &View, value: Value, point: &Point) -> Reg {
         let (b, Place { row, row_inside, .. }) = (self.b, self.reader().place(view, point));
         let addend = self.read(value, point);
-        let add = || vec![b.atomic_add(row, addend, Atomic::System)];
+        let add = || vec![b.atomic_add(row, addend)];
         b.if_else(row_inside.unwrap_or_else(|| b.bool(true)), &[addend.ty], add, || vec![b.zero(addend.ty)])[0]
     }
 

@@ -4,14 +4,6 @@ use super::control::quoted;
 use super::{Attributes, Builder, Type, Value};
 use melior::ir::Region;
 
-/// The threads that an atomic operation is atomic among.
-#[derive(Clone, Copy, Debug)]
-pub enum Atomic<'a> {
-    System,
-    /// LLVM's name for a narrower scope, such as `device`.
-    Scope(&'a str),
-}
-
 impl Builder {
     /// Declares `bytes` of memory that the launch provides, such as a GPU's dynamic shared memory, and gives its
     /// address. Call it once for each name, inside a function.
@@ -95,14 +87,9 @@ impl Builder {
     }
 
     /// Adds an `i32` or `f32` with relaxed ordering, and gives what was there.
-    pub fn atomic_add(&self, pointer: Value, value: Value, among: Atomic) -> Value {
+    pub fn atomic_add(&self, pointer: Value, value: Value) -> Value {
         // The numbers of the `llvm` dialect's enumerations: `fadd` or `add`, and `monotonic`.
-        let mut attributes = vec![("bin_op", if value.ty.is_float() { "11" } else { "1" }), ("ordering", "2")];
-        let scope;
-        if let Atomic::Scope(name) = among {
-            scope = quoted(name);
-            attributes.push(("syncscope", &scope));
-        }
+        let attributes = [("bin_op", if value.ty.is_float() { "11" } else { "1" }), ("ordering", "2")];
         self.value("llvm.atomicrmw", &[pointer, value], value.ty, &attributes)
     }
 }

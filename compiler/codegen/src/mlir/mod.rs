@@ -11,5 +11,4 @@ mod types;
 
 pub use arith::Predicate;
 pub use builder::{Attributes, Builder};
-pub use memory::Atomic;
 pub use types::{Lane, Type, Value};

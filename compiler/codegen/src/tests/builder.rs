@@ -3,7 +3,7 @@
 use crate::Error;
 use crate::elementwise::{Elementwise, Hardware};
 use crate::llvm::{Llvm, Output};
-use crate::mlir::{Atomic, Builder, Predicate, Type, Value};
+use crate::mlir::{Builder, Predicate, Type, Value};
 use tilewright_ir::Elem;
 
 fn ptx(body: impl FnOnce(&Builder, Value)) -> Result<String, Error> {
@@ -33,7 +33,7 @@ fn every_kind_of_operation_reaches_ptx() {
         b.when(b.compare(Predicate::Below, thread, b.i32(7)), || b.store(pair, out, 4));
         let slot = b.alloca(4, 4);
         b.store(same, slot, 4);
-        b.atomic_add(out, b.load(Type::F32, slot, 4), Atomic::Scope("device"));
+        b.atomic_add(out, b.load(Type::F32, slot, 4));
     })
     .unwrap();
     for wanted in [".entry example", ".reqntid 128", "ld.shared", "ex2.approx.ftz", "cvt.rn.bf16x2.f32", "add.f32"] {
