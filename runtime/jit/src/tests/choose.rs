@@ -2,10 +2,13 @@
 
 use super::{flagged, open, refused, schedule, work};
 use crate::Origin::{Flag, Model, Table as FromTable};
-use crate::{Choice, Chosen, Origin, Row, Table};
+use crate::{CacheUse, Choice, Chosen, Jit, Options, Origin, Row, Table, model};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use tempfile::tempdir;
+use tilewright_codegen::{Assembled, Assembler};
 use tilewright_device::Device;
 use tilewright_passes::{Schedule, Target};
 
@@ -138,4 +141,32 @@ fn a_table_of_another_toolchain_is_passed_over_and_reported_once() {
     fs::remove_file(&path).unwrap();
     table.merge_into(folder.path()).unwrap();
     passed_over("it is for the toolchain llvm-3");
+}
+
+#[test]
+fn a_guess_that_spills_gives_way_to_the_next_but_a_stated_schedule_does_not() {
+    let folder = tempdir().unwrap();
+    let spilling = |times: u32| {
+        let options = Options { cache: Some(folder.path().into()), tables: None, isolated: true };
+        let (mut jit, calls) = (Jit::for_target(Target::sm_90a(), None, None, options), AtomicU32::new(0));
+        let link = move |_: &str, _: &str| {
+            let bytes = if calls.fetch_add(1, Ordering::Relaxed) < times { 64 } else { 0 };
+            Ok(Assembled { cubin: Vec::new(), log: format!("{bytes} bytes spill stores, used 255 registers") })
+        };
+        jit.assembler = Ok(Assembler::Driver { version: "test".into(), link: Arc::new(link) });
+        jit
+    };
+    let mut plain = work(16);
+    plain.kernels.drain(..2);
+    let jit = spilling(1);
+    let guesses = model::rank(jit.hardware(), &plain.kernels[0], &[], &plain.shared).unwrap();
+    refused(spilling(1).choose(&plain, &Choice::Exact(vec![guesses[0].schedule.clone()])), "spills 64 bytes");
+    refused(spilling(u32::MAX).choose(&plain, &Choice::Best), "spills 64 bytes");
+    let report = jit.choose(&plain, &Choice::Best).unwrap().remove(0).report;
+    assert_eq!((&report.schedule, report.cache), (&guesses[1].schedule, CacheUse::Miss));
+
+    // The choice is remembered, so a later run does not compile the first guess again.
+    let later = spilling(0);
+    assert_eq!(later.choose(&plain, &Choice::Best).unwrap()[0].report.schedule, report.schedule);
+    assert_eq!(later.counters().misses, 0);
 }
