@@ -78,9 +78,13 @@ impl Device {
         Ok(Device::new(Backend::Cuda(context), target, info, assembler))
     }
 
-    /// A GPU if one opens, and otherwise the CPU.
-    pub fn best() -> Device {
-        Device::cuda().unwrap_or_else(|_| Device::cpu())
+    /// A GPU if the machine has one, and otherwise the CPU. One that is there but fails to open is an error, so
+    /// that nothing runs a hundred times slower in silence.
+    pub fn best() -> Result<Device> {
+        match Device::cuda() {
+            Err(Error::Unavailable(_)) => Ok(Device::cpu()),
+            gpu => gpu,
+        }
     }
 
     /// As `--device` spells it.

@@ -152,5 +152,5 @@ fn threads_can_share_a_device() {
 fn a_device_that_is_not_there_is_refused_by_name() {
     refused(Device::named("HIP"), "does not support `hip`");
     refused(Device::named("tpu"), "no device `tpu`");
-    assert_eq!(Device::best().info().kind == crate::Kind::Cuda, Device::cuda().is_ok());
+    assert_eq!(Device::best().unwrap().info().kind == crate::Kind::Cuda, Device::cuda().is_ok());
 }

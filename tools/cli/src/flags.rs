@@ -60,7 +60,7 @@ impl Global {
             (Some(DeviceName::Cpu), _) => Device::cpu(),
             (None, Some(target)) if target.gpu().is_none() => Device::cpu(),
             (Some(DeviceName::Cuda), _) | (None, Some(_)) => Device::cuda()?,
-            (None, None) => Device::best(),
+            (None, None) => Device::best()?,
         };
         match target {
             Some(target) if target.name != device.target().name => Err(Error::Input(format!(
