@@ -69,6 +69,10 @@ impl Reader<'_> {
                     Index::Span { end: Some(end), .. } => b.max(b.min(e.scalar(end), e.size(dim)), b.i32(0)),
                     _ => e.size(dim),
                 };
+                // Given a constant mask of one lane, LLVM 22 turns a narrowing store into a scalar one of the wide
+                // type, which writes past the element. So it is never told what the limit of a mask is.
+                let limit =
+                    if position.ty.lanes > 1 { b.pure_asm("", "=r,0", &[limit], &[Type::I32])[0] } else { limit };
                 let inside = b.compare(Predicate::Below, position, b.splat(limit, position.ty.lanes));
                 match position.ty.lanes {
                     1 => place.row_inside = Some(place.row_inside.map_or(inside, |others| b.and(others, inside))),

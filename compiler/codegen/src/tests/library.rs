@@ -27,8 +27,8 @@ fn gemm() {
     let schedules = ["BM=1 BN=16 BK=256", "BM=7 BN=6 BK=131 band=2", "BM=20 BN=80 BK=48"];
     check("gemm::gemm", "M=23 N=83 K=203 T=bf16 Out=f32 bias", &schedules, F32, |case| case);
     check("gemm::gemm", "M=9 N=64 K=128 T=f16 Out=f32", &["BM=4 BN=32 BK=128", "BM=16 BN=64 BK=64"], F32, |case| case);
-    for empty in ["M=0 N=5 K=3", "M=2 N=5 K=0"] {
-        check("gemm::gemm", empty, &["BM=2 BN=4 BK=4"], 0.0, |case| case);
+    for least in ["M=0 N=5 K=3", "M=2 N=5 K=0", "M=1 N=1 K=1"] {
+        check("gemm::gemm", least, &["BM=1 BN=16 BK=16"], 0.0, |case| case);
     }
 }
 

@@ -92,7 +92,7 @@ impl Author {
     fn view(&mut self, b: &mut Builder, elem: Elem, shape: &[u32], mutable: bool) -> View {
         let (mut index, mut dims) = (Vec::new(), Vec::new());
         for &len in shape {
-            let size = len + self.any(&[0, 0, 3]);
+            let size = self.any(&[len, len, len, len + 3, len / 16 * 16 + 1]);
             let start = if self.random.random_bool(0.6) { b.constant(0) } else { self.position(b, &[], 2) };
             index.push(match self.random.random_range(0..6) {
                 0 if mutable => {
