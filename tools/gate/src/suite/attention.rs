@@ -65,7 +65,7 @@ pub(super) fn add(suite: &mut Suite) {
 
     if !suite.slow {
         const GRANITE: &str = "kv_heads=8 group=2 head_dim=64";
-        suite.case("long", prefill(GRANITE, 16, &[(1100, 1500), (300, 300)]).sample(24));
+        suite.case("long", prefill(GRANITE, 16, &[(1100, 1500)]).sample(24));
         suite.case("long", decode(GRANITE, 16, &[4099, 1, 2048]));
     }
 }

@@ -16,7 +16,7 @@ use tilewright_passes::Schedule;
 const SHAPES: usize = 12;
 const SCHEDULES: usize = 40;
 
-/// Values that the search space need not have. A kernel keeps each of its own with this chance.
+/// Values that the search space need not have. A kernel keeps each of its own with the chance `KEEP`.
 const KNOBS: [(&str, &[u32]); 8] = [
     ("warps", &[4, 8, 12]),
     ("stages", &[1, 2, 3, 4, 5]),
@@ -107,7 +107,8 @@ fn schedule(
         let Some(candidate) = candidates.choose(random) else { break };
         let mut schedule = candidate.schedule.clone();
         let stirred = KNOBS.map(|(name, values)| (!random.random_bool(KEEP)).then(|| (name, pick(values, random))));
-        for (name, value) in stirred.into_iter().flatten().chain(insisted.iter().copied()) {
+        let known = |(name, _): &(&str, u32)| *name == "band" || jit.hardware().target.gpu().is_some();
+        for (name, value) in stirred.into_iter().flatten().filter(known).chain(insisted.iter().copied()) {
             schedule.set(name, value).map_err(|refusal| Error::Failed(refusal.reason))?;
         }
         outcome = model::fit(jit.hardware(), kernel, &schedule, &held);

@@ -58,10 +58,13 @@ impl Suite {
 }
 
 pub(crate) fn checks(device: &Device) -> Vec<Check> {
-    let slow = matches!(device.info().kind, Kind::Interpreter | Kind::Simulator);
-    let mut suite = Suite { checks: Vec::new(), slow, gpu: device.target().gpu().is_some() };
-    for add in [gemm::add, moe::add, route::add, layers::add, attention::add, language::add, drawn::add] {
+    let mut suite = Suite { checks: Vec::new(), slow: device.interprets(), gpu: device.target().gpu().is_some() };
+    for add in [gemm::add, moe::add, route::add, layers::add, attention::add, drawn::add] {
         add(&mut suite);
+    }
+    // These compare a device with the tile interpreter, which that could not fail.
+    if device.info().kind != Kind::Interpreter {
+        language::add(&mut suite);
     }
     suite.checks
 }

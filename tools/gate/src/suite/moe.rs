@@ -20,11 +20,9 @@ fn moe(tokens: u32, settings: &str) -> Case {
 }
 
 pub(super) fn add(suite: &mut Suite) {
-    if suite.slow {
-        let counts = [0, 1, 2, 3, 7, 16, 17, 33, 64, 65, 129, 257, 600];
-        suite.add("moe/some-token-counts", move |rig| sweep(rig, "hidden=64 intermediate=64", &counts));
-    } else {
-        suite.add("moe/every-token-count", |rig| sweep(rig, "hidden=128 intermediate=128", &Vec::from_iter(0..=600)));
+    let sizes = if suite.slow { "hidden=64 intermediate=32" } else { "hidden=256 intermediate=128" };
+    suite.add("moe/every-token-count", move |rig| sweep(rig, sizes, &Vec::from_iter(0..=600)));
+    if !suite.slow {
         suite.case("granite", moe(200, "experts=32 top_k=8 hidden=1024 intermediate=512").sample(12));
         suite.case("many-pairs", moe(5000, "experts=24 top_k=6 hidden=64 intermediate=64").sample(400));
         suite.add("moe/large-offsets", large_offsets);

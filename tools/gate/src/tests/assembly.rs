@@ -6,6 +6,7 @@ use super::{isolated, op};
 use crate::runner::in_parallel;
 use tilewright_codegen::{Assembler, PTXAS_VARIABLE, Stage};
 use tilewright_jit::{Choice, Jit, KernelSpec, model};
+use tilewright_ops::Op;
 use tilewright_passes::{Schedule, Target};
 
 const GRANITE: &str = "experts=32 top_k=8 hidden=1024 intermediate=512";
@@ -53,6 +54,17 @@ fn audit(jit: &Jit, kernel: &KernelSpec, schedule: &Schedule) -> Result<(), Stri
     wanted.iter().find(|&name| !ptx.contains(name)).map_or(Ok(()), |name| Err(format!("it has no {name}")))
 }
 
+fn audit_op(jit: &Jit, op: &Op) -> Result<(), String> {
+    let (work, ready) = (op.work(jit), op.compile(jit, &Choice::Model).map_err(|error| error.to_string())?);
+    for (kernel, report) in work.kernels.iter().zip(ready.reports()) {
+        let shared: Vec<_> =
+            report.schedule.params.into_iter().filter(|(name, _)| work.shared.contains(name)).collect();
+        let first = model::rank(jit.hardware(), kernel, &shared, &work.shared).unwrap().remove(0).schedule;
+        audit(jit, kernel, &first).map_err(|why| format!("{} {first}: {why}", kernel.name))?;
+    }
+    Ok(())
+}
+
 fn assembling() -> Jit {
     let how = "`make test` installs it; or `pip install nvidia-cuda-nvcc`, and put it on PATH or name it in";
     assert!(Assembler::find_ptxas().unwrap().is_some(), "this test needs ptxas: {how} {PTXAS_VARIABLE}");
@@ -66,15 +78,7 @@ fn the_library_assembles_with_no_spills_and_no_serialised_wgmma() {
         .iter()
         .flat_map(|(name, sizes, counts)| counts.iter().map(move |n| op(name, &format!("{sizes} tokens={n}"))));
     let faults = in_parallel(&ops.collect::<Vec<_>>(), |op| {
-        let (work, chosen) = (op.work(&jit), op.compile(&jit, &Choice::Model).unwrap().reports());
-        let fault = |(kernel, report): (&KernelSpec, tilewright_jit::Report)| {
-            let shared = report.schedule.params.into_iter().filter(|(name, _)| work.shared.contains(name));
-            let first =
-                model::rank(jit.hardware(), kernel, &shared.collect::<Vec<_>>(), &work.shared).unwrap().remove(0);
-            let why = audit(&jit, kernel, &first.schedule).err()?;
-            Some(format!("{} tokens={}: {} {}: {why}\n", op.key(), op.tokens(), kernel.name, first.schedule))
-        };
-        work.kernels.iter().zip(chosen).filter_map(fault).collect::<String>()
+        audit_op(&jit, op).err().map(|why| format!("{op:?}: {why}\n")).unwrap_or_default()
     });
     assert!(faults.concat().is_empty(), "{}", faults.concat());
 }
