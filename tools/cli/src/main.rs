@@ -4,6 +4,8 @@
 //! result alone, as one JSON object under `--json`; all else goes to standard error. The exit status is 0 for done,
 //! 1 for a failed check or a failure at run time, and 2 for bad input.
 
+mod bench;
+mod check;
 mod compile;
 mod doctor;
 mod flags;
@@ -11,6 +13,7 @@ mod generate;
 mod outcome;
 mod run;
 mod tables;
+mod tune;
 
 use clap::{Parser, Subcommand};
 use flags::Global;
@@ -35,11 +38,17 @@ enum Command {
     Compile(compile::Args),
     /// Run an op on the tensors of a safetensors file
     Run(run::Args),
+    /// Measure schedules of an op, or of a model's ops, and write the best to a table
+    Tune(tune::Args),
     /// Work with tuning tables
     #[command(subcommand)]
     Tables(tables::Command),
     /// Continue a prompt with a model
     Generate(generate::Args),
+    /// Compare every op with a float64 reference
+    Check(check::Args),
+    /// Check and time the benchmark's cases
+    Bench(bench::Args),
     /// Explain this machine: devices, toolchains, tables, and what is missing
     Doctor,
 }
@@ -48,8 +57,11 @@ fn dispatch(Cli { command, global }: &Cli) -> Result<Outcome, Error> {
     match command {
         Command::Compile(args) => compile::run(args, global),
         Command::Run(args) => run::run(args, global),
+        Command::Tune(args) => tune::run(args, global),
         Command::Tables(command) => tables::run(command, global),
         Command::Generate(args) => generate::run(args, global),
+        Command::Check(args) => check::run(args, global),
+        Command::Bench(args) => bench::run(args, global),
         Command::Doctor => doctor::run(global),
     }
 }

@@ -1,1 +1,19 @@
-//! The autotuner and the benchmark.
+//! The autotuner and the benchmark. Both check a result before they believe its time.
+//!
+//! A [`workload`] puts an op's tensors on the device, several sets of them so that no call finds its weights in
+//! cache, and knows the right answer. [`bench`] times fixed workloads. [`tune`] runs a [`search`] on each op that it is
+//! given, and writes the winners to a table.
+
+mod bench;
+mod compare;
+mod interpreted;
+mod reference;
+mod search;
+mod shortlist;
+mod timer;
+mod tune;
+mod workload;
+
+pub use bench::{Case, Measured, bench, cases};
+pub use search::{Finding, Trial};
+pub use tune::{Job, Outcome, Status, Tuning, tune};

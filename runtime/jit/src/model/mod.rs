@@ -17,7 +17,7 @@ mod traffic;
 use crate::{Error, Hardware, KernelSpec};
 use profile::Profile;
 use space::Space;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use tilewright_passes::{Refusal, Schedule};
 
 type Params = BTreeMap<String, u32>;
@@ -45,22 +45,17 @@ pub fn rank(
     shared: &[String],
 ) -> Result<Vec<Estimate>, Error> {
     let mut space = Space::new(hardware, kernel, fixed);
-    let plain = space.plain(space.natural())?;
+    let plain = space.with_fixed(Schedule { params: space.natural(), ..Schedule::default() })?;
     let group = |params: &Params| shared.iter().filter_map(|name| params.get(name).copied()).collect::<Vec<_>>();
     let wanted = if group(&plain.params).is_empty() { SHORTLIST } else { 1 };
 
     space.scan(QUICK_SCAN);
-    let mut starts: Vec<_> = space
-        .seen
-        .keys()
-        .cloned()
-        .collect::<Vec<_>>()
-        .into_iter()
-        .map(|params| (space.visit(&params), params))
-        .collect();
-    starts.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let mut starts: Vec<_> = space.ranked().into_iter().map(|guess| guess.estimate.schedule.params.clone()).collect();
+    let mut distinct = BTreeSet::new();
+    starts.retain(|params| distinct.insert(params.clone()));
+    starts.push(plain.params.clone());
     let mut started = BTreeMap::new();
-    for (_, params) in starts {
+    for params in starts {
         let count = started.entry(group(&params)).or_insert(0);
         *count += 1;
         if *count <= wanted {
@@ -88,8 +83,12 @@ pub fn rank(
         }
     }
     if found.is_empty() {
-        // The passes have the last word, and they can say why.
-        let schedule = fit(hardware, kernel, &plain, fixed).map_err(|error| refusal.unwrap_or(error))?;
+        // The passes have the last word. Of a schedule that is sound but for the fixed knobs, they can say best why not.
+        let params: Vec<_> = fixed.iter().filter(|(name, _)| plain.params.contains_key(name)).cloned().collect();
+        let sound = candidates(hardware, kernel, &params).into_iter().next();
+        let sound = sound.map_or_else(|| Ok(plain.clone()), |sound| space.with_fixed(sound.schedule))?;
+        let schedule = fit(hardware, kernel, &sound, fixed)
+            .or_else(|error| fit(hardware, kernel, &plain, fixed).map_err(|_| refusal.unwrap_or(error)))?;
         found.push(Estimate { seconds: estimate(hardware, kernel, &schedule).unwrap_or(1.0), schedule });
     }
     Ok(found)

@@ -25,9 +25,9 @@ pub struct Space<'a> {
     kernel: &'a KernelSpec,
     fixed: &'a [(String, u32)],
     /// Each parameter with its values, the most natural first.
-    pub params: Vec<(String, Vec<u32>)>,
+    params: Vec<(String, Vec<u32>)>,
     /// The guesses for each choice of parameters that has been looked at, the best first.
-    pub seen: BTreeMap<Params, Vec<Guess>>,
+    seen: BTreeMap<Params, Vec<Guess>>,
 }
 
 impl<'a> Space<'a> {
@@ -51,9 +51,7 @@ impl<'a> Space<'a> {
         self.params.iter().map(first).collect()
     }
 
-    /// The schedule with these parameters that asks for nothing but the fixed fields.
-    pub fn plain(&self, params: Params) -> Result<Schedule, Error> {
-        let mut schedule = Schedule { params, ..Schedule::default() };
+    pub fn with_fixed(&self, mut schedule: Schedule) -> Result<Schedule, Error> {
         for (name, value) in self.fixed {
             schedule.set(name, *value).map_err(|refusal| Error::Refused(refusal.reason))?;
         }
@@ -65,7 +63,7 @@ impl<'a> Space<'a> {
     }
 
     /// Looks at one choice of parameters, and gives the score of its best guess.
-    pub fn visit(&mut self, params: &Params) -> f64 {
+    fn visit(&mut self, params: &Params) -> f64 {
         if !self.seen.contains_key(params) {
             let guesses = self.profile(params).map(|profile| self.guesses(params, &profile));
             self.seen.insert(params.clone(), guesses.unwrap_or_default());
@@ -123,7 +121,8 @@ impl<'a> Space<'a> {
         let knobs: Vec<_> = knobs.into_iter().map(|(name, values)| (name, pinned(self.fixed, name, &values))).collect();
         let moved = self.params.iter().filter(|(name, values)| params[name] != values[0]).count();
         // The parameters are left out until a setting proves possible, since copying them costs more than the estimate.
-        let Ok(mut schedule) = self.plain(params.clone()) else { return Vec::new() };
+        let plain = Schedule { params: params.clone(), ..Schedule::default() };
+        let Ok(mut schedule) = self.with_fixed(plain) else { return Vec::new() };
         schedule.params.clear();
         let mut guesses = Vec::new();
         for mut setting in 0..knobs.iter().map(|(_, values)| values.len()).product() {

@@ -1,7 +1,7 @@
 //! The knobs and the time of a GPU kernel whose dots are fed from a ring.
 //!
-//! Tiles run in waves, one to each resident block. A wave takes as long as the slowest of four things that overlap:
-//! a processor's arithmetic, its own loads, the L2 and the memory. All times are in nanoseconds.
+//! Tiles run in waves, one to each resident block. A wave takes as long as the slowest of the things that overlap:
+//! a processor's arithmetic, its own loads and its ring, the L2 and the memory. All times are in nanoseconds.
 
 use super::gpu::{CLOCK, L2_RATE, LATENCY, LAUNCH, MEMORY_RATE, PROCESSOR_RATE, work_time};
 use super::profile::{Access, Dot, Profile};
@@ -15,6 +15,8 @@ const OPERAND_BYTES_PER_CLOCK: f64 = 128.0;
 /// What a loop step costs in barriers, and what more if its matrix instructions must drain before the next.
 const STEP: f64 = 10.0;
 const DRAIN: f64 = 60.0;
+/// What the copying warps take to start a step's copies.
+const COPY_STEP: f64 = 120.0;
 /// Bytes that a processor gathers row by row, stores in rows, and stores transposed, in a nanosecond.
 const GATHER_RATE: f64 = 50.0;
 const STORE_RATE: f64 = 60.0;
@@ -105,11 +107,12 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
     let store_rate = if schedule.swap == 1 { TRANSPOSED_STORE_RATE } else { STORE_RATE };
     let stored: f64 = profile.stores().map(Access::moved).sum();
     let beside = steps + work_time(profile.looped_work + profile.straight_work, schedule.warps) + stored / store_rate;
-    // Slots that the dots hold are not in flight, and the rest take a whole latency to fill.
-    let ahead = (stages - f64::from(schedule.lag) - 0.5).max(0.5);
-    let waiting = profile.steps * LATENCY / ahead;
+    // A slot goes round once in `stages` steps: it is filled, then used, and with a lag it is given back late.
+    let filling = profile.steps * (LATENCY + slot / PROCESSOR_RATE);
+    let waiting = (filling + matrix * (1.0 + f64::from(schedule.lag) / 2.0)) / stages;
     let rate = |load: &Access| if load.is_gather { GATHER_RATE } else { PROCESSOR_RATE };
-    let loading: f64 = profile.loads().map(|load| load.moved() / rate(load)).sum();
+    let loading = profile.loads().map(|load| load.bytes * load.runs / rate(load)).sum::<f64>();
+    let issuing = profile.steps * COPY_STEP;
 
     let sharers = |access: &Access| if multicast(access) { cluster } else { 1.0 };
     let from_l2: f64 = profile.accesses.iter().map(|access| access.moved() / sharers(access)).sum();
@@ -122,7 +125,7 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
         let together = (wave / processors).ceil();
         let arithmetic = (matrix + beside).max(together * matrix.max(beside) + (together - 1.0) * steps);
         let shared = [wave * from_l2 / L2_RATE, wave * from_memory / MEMORY_RATE];
-        overlapped(&[arithmetic, together * loading, waiting, shared[0], shared[1]])
+        overlapped(&[arithmetic, together * loading, issuing, waiting, shared[0], shared[1]])
     });
     // Nothing hides the first step's loads, or the last tile's stores.
     let ends = LATENCY + slot / PROCESSOR_RATE + stored / store_rate / 2.0;

@@ -1,6 +1,5 @@
 use super::*;
 use crate::{Hints, PaddedGroups, Source, bucket};
-use std::collections::BTreeSet;
 use tilewright_dsl::Bindings;
 use tilewright_passes::Target;
 

@@ -32,11 +32,13 @@ pub fn memory_bytes(profile: &Profile, in_flight: f64, band: u32, cache_bytes: u
     profile.accesses.iter().map(|access| profile.distinct(access) * passes(access)).sum()
 }
 
-/// The time of things that overlap: that of the slowest, plus a little when others come close, since they never
-/// overlap perfectly. That also breaks ties in favour of less work.
+/// The time of things that overlap: that of the slowest, more when others come close to it, and a little of
+/// all the rest, since they never overlap perfectly. That also breaks ties in favour of less work.
 pub fn overlapped(times: &[f64]) -> f64 {
     const SHARPNESS: i32 = 8;
-    times.iter().map(|time| time.powi(SHARPNESS)).sum::<f64>().powf(1.0 / f64::from(SHARPNESS))
+    const INTERFERENCE: f64 = 0.03;
+    let slowest = times.iter().map(|time| time.powi(SHARPNESS)).sum::<f64>().powf(1.0 / f64::from(SHARPNESS));
+    slowest + INTERFERENCE * (times.iter().sum::<f64>() - slowest)
 }
 
 /// The time of `tiles` tiles in waves of `width`, given the time of a wave of so many.

@@ -1,0 +1,8 @@
+//! Drives the real `tilewright` binary, as a user's scripts do.
+
+mod bad_input;
+mod compile;
+mod contract;
+mod run;
+mod sandbox;
+mod tune;

@@ -1,0 +1,108 @@
+//! `tune`: what may win, and that what wins is found again.
+
+use crate::sandbox::{Sandbox, Tensor};
+use safetensors::Dtype::{BF16, F32, I32};
+use serde_json::Value;
+use std::time::{Duration, Instant};
+
+const FILES: &str = "--input in.st --output out.st";
+
+fn candidates(row: &Value) -> &[Value] {
+    row["candidates"].as_array().unwrap()
+}
+
+#[test]
+fn a_run_uses_the_tuned_row_and_says_so() {
+    let sandbox = Sandbox::new();
+    let tuning = sandbox.json("tune gemm --set n=64 k=64 --tokens 1,16 --tables tables --budget 8");
+    let (table, rows) = (tuning["table"].as_str().unwrap(), tuning["rows"].as_array().unwrap());
+    assert!(table.starts_with("tables/x86_64/llvm-22/") && table.ends_with(".toml"), "{table}");
+    assert_eq!(rows.iter().map(|row| row["tokens"].as_u64().unwrap()).collect::<Vec<_>>(), [1, 16]);
+    assert!(rows.iter().all(|row| row["us"].as_f64().unwrap() <= row["default_us"].as_f64().unwrap()));
+    assert!(candidates(&rows[1]).iter().all(|trial| trial["predicted_us"].is_f64() && trial["us"].is_f64()));
+
+    let expected = sandbox.product(BF16, [16, 64, 64]);
+    let ran = sandbox.ok(&format!("run gemm {FILES} --tables tables --json"));
+    let kernel = &ran.json()["kernels"][0];
+    assert!(kernel["schedule_from"] == "table" && kernel["schedule"] == rows[1]["schedules"]["gemm"], "{kernel}");
+    assert!(ran.stderr.contains(table), "{}", ran.stderr);
+    assert_eq!(sandbox.load("out.st", "out"), expected);
+
+    let origin = |flags: &str| sandbox.json(&format!("run gemm {FILES} {flags}"))["kernels"][0]["schedule_from"].take();
+    assert_eq!(origin(""), "model");
+    assert_eq!(origin("--tables tables --schedule BM=2"), "flag");
+    sandbox.product(BF16, [2048, 64, 64]);
+    assert_eq!(origin("--tables tables"), "model");
+
+    let shown = sandbox.json("tables show --tables tables");
+    assert!(shown["tables"][0]["path"] == table && shown["tables"][0]["rows"][1]["us"] == rows[1]["us"], "{shown}");
+}
+
+#[test]
+fn a_users_file_is_tuned_into_the_users_folder_until_it_changes() {
+    let sandbox = Sandbox::new();
+    let row = sandbox.json("tune scaled.tile --set n=64 k=64 scale=2 --tokens 8 --budget 5")["rows"][0].take();
+    assert!(row["schedules"]["scaled"]["DEPTH"].is_u64(), "{row}");
+    let expected: Vec<_> = sandbox.product(BF16, [8, 64, 64]).values.iter().map(|value| value * 3.0).collect();
+    let kernel = || sandbox.json(&format!("run scaled.tile {FILES} --set scale=3"))["kernels"][0].take();
+    assert!(kernel()["schedule_from"] == "table" && kernel()["schedule"] == row["schedules"]["scaled"]);
+    assert_eq!(sandbox.load("out.st", "out").values, expected);
+    sandbox.write("scaled.tile", sandbox.read("scaled.tile").replace("acc * scale", "acc + scale"));
+    assert_eq!(kernel()["schedule_from"], "model");
+}
+
+#[test]
+fn a_fast_but_wrong_candidate_is_dropped() {
+    let sandbox = Sandbox::new();
+    // The interpreter runs all tiles of the first size, and a sample of the second's.
+    for size in ["m=16 n=128", "m=2048 n=1024"] {
+        let ran = sandbox.ok(&format!("tune hasty.tile --set {size} k=512 --tables tables --json"));
+        let row = &ran.json()["rows"][0];
+        assert_eq!(row["schedules"]["hasty"]["SKIP"], 0);
+        let (honest, hasty): (Vec<_>, Vec<_>) =
+            candidates(row).iter().partition(|it| it["schedules"]["hasty"]["SKIP"] == 0);
+        assert!(honest.iter().all(|trial| trial["us"].is_f64()));
+        assert!(hasty.iter().all(|trial| trial["failed"].as_str().unwrap().starts_with("wrong result")), "{row}");
+        assert!(hasty.iter().any(|trial| trial["schedules"]["hasty"]["SKIP"] == 6));
+        assert!(ran.stderr.contains("wrong and were dropped"), "{}", ran.stderr);
+    }
+}
+
+#[test]
+fn a_kernel_with_indices_is_tuned_on_given_tensors() {
+    let sandbox = Sandbox::new();
+    let ids = Tensor::new(I32, &[3], &[2.0, -1.0, 0.0]);
+    sandbox.save("in.st", &[("ids", &ids), ("table", &Tensor::small(F32, &[3, 100]))]);
+    let row = sandbox.json("tune lookup.tile --input in.st")["rows"][0].take();
+    assert!(candidates(&row).len() == 2 && candidates(&row).iter().all(|trial| trial["us"].is_f64()), "{row}");
+    assert_eq!(sandbox.json(&format!("run lookup.tile {FILES}"))["kernels"][0]["schedule_from"], "table");
+}
+
+#[test]
+fn the_kernels_of_a_layer_keep_one_block_height_and_the_budget_holds() {
+    let (sandbox, start) = (Sandbox::new(), Instant::now());
+    let moe = "moe --set experts=4 hidden=128 intermediate=64 top_k=2 tokens=24 --tables tables";
+    let row = sandbox.json(&format!("tune {moe} --budget 6"))["rows"][0].take();
+    // With no budget this search compiles over a hundred kernels. The margin is for a busy machine.
+    assert!(start.elapsed() < Duration::from_secs(20));
+    for trial in candidates(&row) {
+        assert_eq!(trial["schedules"]["moe_up"]["BM"], trial["schedules"]["moe_down"]["BM"]);
+        assert!(trial["us"].is_f64(), "{trial}");
+    }
+    for kernel in sandbox.json(&format!("compile {moe}"))["kernels"].as_array().unwrap() {
+        assert_eq!(kernel["schedule_from"], "table");
+        assert_eq!(kernel["schedule"], row["schedules"][kernel["name"].as_str().unwrap()]);
+    }
+}
+
+#[test]
+fn a_table_that_cannot_be_read_is_named_and_left_alone() {
+    let sandbox = Sandbox::new();
+    let tune = "tune hasty.tile --set m=1 n=64 k=512 --tables tables";
+    let table = sandbox.json(tune)["table"].as_str().unwrap().to_owned();
+    let damaged = sandbox.read(&table).replace("tokens = 1", "tokens = one");
+    sandbox.write(&table, &damaged);
+    sandbox.refuses(tune, &[&table, "line"]);
+    sandbox.refuses("tables show --tables tables", &[&table, "line"]);
+    assert_eq!(sandbox.read(&table), damaged);
+}

@@ -1,0 +1,63 @@
+//! `tilewright bench`: checks and times the benchmark's cases.
+
+use crate::flags::{Global, Scheduling, pattern, say_notes};
+use crate::outcome::{Error, Outcome, columns, say};
+use regex::Regex;
+use serde_json::{Map, json};
+use tilewright_tuner::{Measured, bench, cases};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run the cases whose name matches
+    #[arg(long, value_name = "REGEX", value_parser = pattern)]
+    only: Option<Regex>,
+    /// The target, for a device that runs more than one
+    #[arg(long)]
+    target: Option<String>,
+    #[command(flatten)]
+    scheduling: Scheduling,
+}
+
+pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
+    let all = cases()?.into_iter();
+    let (wanted, others): (Vec<_>, Vec<_>) =
+        all.partition(|case| args.only.as_ref().is_none_or(|only| only.is_match(&case.name)));
+    if wanted.is_empty() {
+        let names: Vec<_> = others.into_iter().map(|case| case.name).collect();
+        return Err(Error::Input(format!("--only matches no case; the cases are {}", names.join(", "))));
+    }
+    let (device, jit) = global.open_for_timing(args.target.as_deref())?;
+    let choice = args.scheduling.choice(device.target())?;
+
+    let (mut results, mut errors) = (Map::new(), Vec::new());
+    let mut lines = vec![["case", "us", "TFLOP/s", "GB/s", "schedules"].map(String::from).to_vec()];
+    bench(&jit, &wanted, &choice, |case, measured| {
+        say_notes(&jit);
+        let name = case.name.clone();
+        match measured {
+            Ok(measured) => {
+                say(format!("{name}: {:.1} us", measured.us));
+                lines.push([vec![name.clone()], cells(&measured)].concat());
+                results.insert(name, json!(measured));
+            }
+            Err(error) => {
+                say(format!("{name}: FAILED: {error}"));
+                lines.push(vec![name.clone(), "FAILED".into()]);
+                results.insert(name, json!({ "failed": error.to_string() }));
+                errors.push(error);
+            }
+        }
+    });
+    if errors.len() == wanted.len() && errors.iter().all(|error| error.is_bad_input()) {
+        return Err(errors.swap_remove(0).into());
+    }
+    let json = json!({ "device": device.info(), "cases": results });
+    Ok(Outcome { json, text: columns(&lines), passed: errors.is_empty() })
+}
+
+fn cells(Measured { us, flops, bytes, kernels, .. }: &Measured) -> Vec<String> {
+    let matrix = kernels.iter().filter(|kernel| kernel.schedule.params.contains_key("BK"));
+    let schedules: Vec<_> = matrix.map(|kernel| format!("{} ({})", kernel.schedule, kernel.schedule_from)).collect();
+    let (rate, bandwidth) = (flops / us / 1e6, bytes / us / 1e3);
+    vec![format!("{us:.1}"), format!("{rate:.2}"), format!("{bandwidth:.1}"), schedules.join("; ")]
+}

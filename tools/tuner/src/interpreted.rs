@@ -1,0 +1,142 @@
+//! The reference for a user's own kernel: the tile interpreter, which shares nothing with the passes or the back ends.
+//!
+//! It runs the kernel with its default parameters. Where all the tiles would take too long, it runs a sample of them,
+//! and only what those write is known.
+
+use crate::compare::{compare, tolerance};
+use std::collections::BTreeMap;
+use tilewright_ir::BinaryOp::{Add, Div, Max, Min, Mul, Rem, Sub};
+use tilewright_ir::{Builder, Bytes, Elem, Kernel, Op as Inst, Scalar, Trial, Type, interpret};
+use tilewright_jit::{Error, KernelSpec, model};
+use tilewright_ops::{HostTensor, HostTensors, Op};
+
+/// The operations that the interpreter gets through in about a second.
+const PATIENCE: f64 = 2e8;
+/// What cannot be sampled is refused if it has this many times more.
+const MOST_PATIENCE: f64 = 60.0;
+const FEWEST_TILES: f64 = 4.0;
+/// The sizes to try for a tile size that has no default. A small one divides more dimensions.
+const TILE_SIZES: [u32; 3] = [32, 64, 128];
+
+pub struct Interpreted {
+    pub params: BTreeMap<String, u32>,
+    /// What the outputs hold before a run: a poison, unless a kernel reads them.
+    pub initial: HostTensors,
+    pub sampled: bool,
+    pub tolerance: f64,
+    outputs: HostTensors,
+}
+
+impl Interpreted {
+    pub fn new(op: &Op, specs: &[KernelSpec], inputs: &HostTensors) -> Result<Interpreted, Error> {
+        let (params, mut kernels) = with_defaults(specs)?;
+        let types = |kernel: &Kernel| {
+            let values = kernel.insts.values().flat_map(|inst| &inst.results);
+            values.map(|&value| kernel.ty(value).elem).collect::<Vec<_>>()
+        };
+        let tolerance = kernels.iter().flat_map(types).map(tolerance).fold(0.0, f64::max);
+        let initial = initial_outputs(op, &kernels, inputs);
+
+        let sizes = specs.iter().map(|spec| model::workload(spec, &params)).collect::<Result<Vec<_>, _>>()?;
+        let operations: f64 = sizes.iter().map(|(tiles, each)| tiles * each).sum();
+        // A later kernel reads what all tiles of an earlier one wrote, and an atomic sum needs all its terms.
+        let is_atomic = |op: &Inst| matches!(op, Inst::AtomicAdd(..));
+        let separable = matches!(&kernels[..], [only] if !only.ops(only.body).any(is_atomic));
+        let affordable = (PATIENCE / sizes[0].1).max(FEWEST_TILES);
+        let sampled = separable && sizes[0].0 > affordable;
+        if sampled {
+            sample_tiles(&mut kernels[0], affordable as i32);
+        } else if !separable && operations > PATIENCE * MOST_PATIENCE {
+            return Err(Error::Input(format!(
+                "cannot check `{}`: a file with atomics or several kernels is interpreted whole, and at this size \
+                 that would take minutes; tune it at a smaller one",
+                op.name()
+            )));
+        }
+        let mut outputs = initial.clone();
+        kernels.iter().try_for_each(|kernel| run(op, kernel, inputs, &mut outputs, !sampled))?;
+        Ok(Interpreted { params, initial, sampled, tolerance, outputs })
+    }
+
+    /// The worst error as a share of the tolerance, or what is wrong.
+    pub fn judge(&self, outputs: &HostTensors) -> Result<f64, String> {
+        self.outputs.iter().try_fold(0.0, |worst, (name, want)| {
+            let unknown = self.initial.get(name).filter(|_| self.sampled);
+            Ok(f64::max(worst, compare(name, &outputs[name], want, unknown, self.tolerance)? / self.tolerance))
+        })
+    }
+}
+
+fn with_defaults(specs: &[KernelSpec]) -> Result<(BTreeMap<String, u32>, Vec<Kernel>), Error> {
+    let attempt = |size: u32| {
+        let default = |(name, values): (String, Vec<u32>)| (name, values.first().copied().unwrap_or(size));
+        let params = specs.iter().flat_map(KernelSpec::params).map(default).collect();
+        let kernels: Result<_, Error> = specs.iter().map(|spec| spec.specialize(&params)).collect();
+        kernels.map(|kernels| (params, kernels))
+    };
+    TILE_SIZES[1..].iter().fold(attempt(TILE_SIZES[0]), |found, &size| found.or_else(|_| attempt(size)))
+}
+
+fn run(op: &Op, kernel: &Kernel, inputs: &HostTensors, outputs: &mut HostTensors, races: bool) -> Result<(), Error> {
+    let mut writable: BTreeMap<_, _> = outputs.iter_mut().map(|(name, tensor)| (name, &mut tensor.bytes)).collect();
+    let bytes = kernel.tensors.values().map(|tensor| match writable.remove(&tensor.name) {
+        Some(bytes) => Bytes::Write(bytes),
+        None => Bytes::Read(&inputs[&tensor.name].bytes),
+    });
+    let args: Vec<_> = kernel.args.values().map(|arg| argument(op, &arg.name, arg.elem)).collect::<Result<_, _>>()?;
+    interpret(kernel, &mut bytes.collect::<Vec<_>>(), &args, &Trial { races, ..Trial::default() })
+        .map_err(|fault| Error::Input(format!("`{}` has no one right result: {fault}", op.name())))
+}
+
+fn initial_outputs(op: &Op, kernels: &[Kernel], inputs: &HostTensors) -> HostTensors {
+    let mut read = Vec::new();
+    for kernel in kernels {
+        let reads = kernel.ops(kernel.body).filter(|op| !matches!(op, Inst::Store(..))).filter_map(Inst::view);
+        read.extend(reads.map(|view| &kernel.tensors[view.tensor].name));
+    }
+    let initial = op.outputs().iter().map(|spec| {
+        let byte = if read.contains(&&spec.name) { 0 } else { 0xff };
+        let fresh = || HostTensor { elem: spec.elem, shape: spec.shape.clone(), bytes: vec![byte; spec.bytes()] };
+        (spec.name.clone(), inputs.get(&spec.name).cloned().unwrap_or_else(fresh))
+    });
+    initial.collect()
+}
+
+fn argument(op: &Op, name: &str, elem: Elem) -> Result<Scalar, Error> {
+    let value = op.setting(name).and_then(|text| match elem {
+        Elem::F32 => text.parse::<f32>().ok().map(Scalar::from),
+        _ => text.parse::<i32>().ok().map(Scalar::from),
+    });
+    value.ok_or_else(|| Error::Input(format!("`{name}` needs a value: --set {name}=...")))
+}
+
+/// Makes the kernel run at most `samples` of its tiles: the last, and one from each stretch of the others.
+fn sample_tiles(kernel: &mut Kernel, samples: i32) {
+    let Some(tiles) = kernel.regions[kernel.body].insts.pop() else { return };
+    let Inst::Tiles { counts, body } = kernel.insts[tiles].op.clone() else {
+        unreachable!("a kernel ends in its tiles")
+    };
+    let top = kernel.body;
+    let mut b = Builder::new(kernel, top);
+    let counts: Vec<_> = counts.into_iter().map(|count| b.binary_const(Max, count, 0)).collect();
+    let total = counts[1..].iter().fold(counts[0], |product, &count| b.binary(Mul, product, count));
+    let count = b.binary_const(Min, total, samples);
+    let (stretch, last) = (b.binary(Div, total, count), b.binary_const(Sub, total, 1));
+    let indices = b.kernel.regions[body].params.clone();
+    let sampled = b.nest(&[Type::scalar(Elem::I32)], |b, params| {
+        // The offset within a stretch varies, so that the tiles do not all lie in one column.
+        let (start, offset) = (b.binary(Mul, params[0], stretch), b.binary_const(Mul, params[0], 37));
+        let offset = b.binary(Rem, offset, stretch);
+        let back = b.binary(Add, start, offset);
+        let mut rest = b.binary(Sub, last, back);
+        for (&index, &count) in indices.iter().zip(&counts).rev() {
+            let remainder = b.kernel.new_inst(Inst::Binary(Rem, rest, count), &[], b.line);
+            b.kernel.set_results(remainder, vec![index]);
+            b.append(remainder);
+            rest = b.binary(Div, rest, count);
+        }
+        b.kernel.regions[body].insts.clone().into_iter().for_each(|inst| b.append(inst));
+        vec![]
+    });
+    b.effect(Inst::Tiles { counts: vec![count], body: sampled });
+}

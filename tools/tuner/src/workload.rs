@@ -1,0 +1,172 @@
+//! An op's tensors on the device, in enough sets that no call finds its weights in cache, and its right answer.
+
+use crate::reference::Reference;
+use crate::timer::Timer;
+use std::collections::BTreeMap;
+use std::time::Duration;
+use tilewright_device::{Buffer, Device, Kind, Launch, Tensor};
+use tilewright_gate::random_inputs_where;
+use tilewright_ir::Elem;
+use tilewright_jit::{Error, Jit};
+use tilewright_ops::{HostTensor, HostTensors, Op, Ready, TensorSpec};
+
+/// Weights are copied until they take this much, as the peers' are.
+const COLD_BYTES: usize = 256 << 20;
+const FEWEST_COPIES: usize = 4;
+const MOST_COPIES: usize = 32;
+/// A replay has fewer calls if it would take longer than this. To so slow a call, what is in cache cannot matter.
+const LONGEST_REPLAY: Duration = Duration::from_millis(100);
+/// NaN in every float type, and -1 as an integer.
+const POISON: u8 = 0xff;
+
+/// The last workload's weights, on the host and on the device. The next may want the same.
+#[derive(Default)]
+pub struct Stock {
+    host: HostTensors,
+    copies: BTreeMap<String, Vec<Tensor>>,
+}
+
+impl Stock {
+    /// Makes `host` the op's inputs, and drops the copies of all that changed.
+    fn refill(&mut self, op: &Op, given: Option<&HostTensors>) -> Result<(), Error> {
+        let is_kept = |spec: &TensorSpec| given.is_none() && op.inputs().contains(spec) && is_weight(op, spec);
+        self.host.retain(|name, tensor| is_kept(&tensor.spec(name)));
+        self.copies.retain(|name, _| self.host.contains_key(name));
+        let indices = op.inputs().iter().find(|spec| op.source().is_some() && spec.elem == Elem::I32);
+        let fresh = match (given, indices) {
+            (Some(given), _) => given.clone(),
+            (None, None) => random_inputs_where(op, 0, |spec| !self.host.contains_key(&spec.name)),
+            (None, Some(TensorSpec { name, .. })) => {
+                let advice = "and random ones would mean nothing: give the op's tensors with --input";
+                return Err(Error::Input(format!("`{name}` holds integers, {advice}")));
+            }
+        };
+        self.host.extend(fresh);
+        Ok(())
+    }
+}
+
+pub struct Workload {
+    device: Device,
+    /// Each tensor of the op. Call `i` takes copy `i`, counting round.
+    tensors: BTreeMap<String, Vec<Tensor>>,
+    outputs: Vec<String>,
+    calls: usize,
+    /// Whether `calls` has been fitted to the time of one.
+    paced: bool,
+    scratch: Buffer,
+    pub reference: Reference,
+}
+
+impl Workload {
+    /// With random inputs, unless they are `given`.
+    pub fn new(jit: &Jit, op: &Op, given: Option<&HostTensors>, stock: &mut Stock) -> Result<Workload, Error> {
+        let device = jit.device().ok_or_else(|| Error::Input("measuring needs a device".into()))?.clone();
+        let cold: Vec<_> = op.inputs().iter().filter(|spec| is_weight(op, spec) || is_history(op, spec)).collect();
+        let cold_bytes: usize = cold.iter().map(|spec| spec.bytes()).sum();
+        let copies = match COLD_BYTES / cold_bytes.max(1) {
+            0 => 1,
+            fit => (fit + 1).clamp(FEWEST_COPIES, MOST_COPIES),
+        };
+        let draws = if given.is_some() { 1 } else { routings(op) };
+        check_memory(&device, op, copies.saturating_mul(cold_bytes))?;
+
+        stock.refill(op, given)?;
+        let mut tensors = BTreeMap::new();
+        for spec in op.inputs() {
+            let is_routing = spec.elem == Elem::I32;
+            let wanted = if cold.contains(&spec) {
+                copies
+            } else if is_routing {
+                draws
+            } else {
+                1
+            };
+            let made = stock.copies.entry(spec.name.clone()).or_default();
+            for copy in made.len()..wanted {
+                let redrawn = (is_routing && copy > 0).then(|| random_inputs_where(op, copy as u64, |it| it == spec));
+                made.push(redrawn.as_ref().unwrap_or(&stock.host)[&spec.name].upload(&device)?);
+            }
+            tensors.insert(spec.name.clone(), made[..wanted].to_vec());
+        }
+        for spec in op.outputs() {
+            tensors.insert(spec.name.clone(), vec![device.zeros(spec.elem, &spec.shape)?]);
+        }
+        let reference = Reference::new(jit, op, &stock.host)?;
+        let outputs = op.outputs().iter().map(|spec| spec.name.clone()).collect();
+        let calls = if draws > 1 { copies.max(draws) } else { copies.max(FEWEST_COPIES) };
+        Ok(Workload { tensors, outputs, calls, paced: false, scratch: device.alloc(0)?, reference, device })
+    }
+
+    /// The calls in one replay of a timer.
+    pub fn calls(&self) -> usize {
+        self.calls
+    }
+
+    /// Runs the op once, on poisoned outputs and scratch memory. The inner result is the reference's verdict.
+    pub fn check(&mut self, ready: &Ready) -> Result<Result<f64, String>, Error> {
+        if self.scratch.len() < ready.scratch_bytes() {
+            self.scratch = self.device.alloc(ready.scratch_bytes())?;
+        }
+        self.scratch.fill(POISON)?;
+        for name in &self.outputs {
+            let buffer = self.tensors[name][0].buffer();
+            self.reference.initial(name).map_or_else(|| buffer.fill(POISON), |initial| buffer.write(&initial.bytes))?;
+        }
+        self.device.run(&self.bind(ready, 0)?)?;
+        let download = |name: &String| Ok((name.clone(), HostTensor::download(&self.tensors[name][0])?));
+        let outputs = self.outputs.iter().map(download).collect::<Result<_, Error>>()?;
+        Ok(self.reference.judge(outputs).map_err(|why| format!("{WRONG}: {why}")))
+    }
+
+    /// For an op that has been [checked](Workload::check).
+    pub fn timer(&mut self, ready: &Ready) -> Result<Timer, Error> {
+        if !std::mem::replace(&mut self.paced, true) {
+            let launches = self.bind(ready, 0)?;
+            let call = self.device.time(|| self.device.run(&launches))?;
+            self.calls = (LONGEST_REPLAY.div_duration_f64(call) as usize).clamp(1, self.calls);
+        }
+        Timer::new(&self.device, (0..self.calls).map(|call| self.bind(ready, call)).collect::<Result<_, _>>()?)
+    }
+
+    fn bind(&self, ready: &Ready, call: usize) -> Result<Vec<Launch>, Error> {
+        let tensors = self.tensors.iter().map(|(name, copies)| (name.as_str(), &copies[call % copies.len()]));
+        ready.bind(&tensors.collect::<Vec<_>>(), &self.scratch)
+    }
+}
+
+/// Whether an input stays as it is whatever the token count.
+fn is_weight(op: &Op, spec: &TensorSpec) -> bool {
+    let other = op.with_tokens(if op.tokens() == 1 { 2 } else { 1 });
+    spec.elem != Elem::I32 && !is_history(op, spec) && other.is_ok_and(|other| other.inputs().contains(spec))
+}
+
+/// The KV cache, which a real run finds as cold as the weights.
+fn is_history(op: &Op, spec: &TensorSpec) -> bool {
+    op.source().is_none() && ["keys", "values"].contains(&spec.name.as_str())
+}
+
+/// How many draws of the routing it takes for one call's experts to be cold in the next.
+fn routings(op: &Op) -> usize {
+    match op.name() {
+        "moe" if op.tokens() <= 16 => 16,
+        "moe" => 3,
+        _ => 1,
+    }
+}
+
+/// How the verdict on a wrong result begins.
+pub const WRONG: &str = "wrong result";
+
+/// Refuses at once what could only end with the process being killed.
+fn check_memory(device: &Device, op: &Op, copied_bytes: usize) -> Result<(), Error> {
+    let once = op.inputs().iter().chain(op.outputs()).map(TensorSpec::bytes).fold(0, usize::saturating_add);
+    // The host keeps a copy of everything, which on a CPU is in the same memory.
+    let needed = once.saturating_mul(if device.info().kind == Kind::Cpu { 2 } else { 1 }).saturating_add(copied_bytes);
+    let memory = device.info().memory_bytes;
+    if needed as u64 > memory {
+        let (needed, memory) = (needed >> 20, memory >> 20);
+        return Err(Error::Input(format!("measuring `{}` takes {needed} MiB, and the device has {memory}", op.key())));
+    }
+    Ok(())
+}
