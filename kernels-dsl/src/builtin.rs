@@ -12,6 +12,7 @@ pub enum Builtin {
     Bitcast,
     Cdiv,
     Cumsum,
+    Dequantize,
     Has,
     Iota,
     Positions,
@@ -27,7 +28,7 @@ pub enum Builtin {
 }
 
 /// With their parameters; one in brackets may be left out. Only the prelude sees a name that starts with `_`.
-pub const BUILTINS: [(&str, Builtin, &[&str]); 26] = [
+pub const BUILTINS: [(&str, Builtin, &[&str]); 27] = [
     ("abs", Builtin::Unary(UnaryOp::Abs), &["x"]),
     ("floor", Builtin::Unary(UnaryOp::Floor), &["x"]),
     ("round", Builtin::Unary(UnaryOp::Round), &["x"]),
@@ -44,6 +45,7 @@ pub const BUILTINS: [(&str, Builtin, &[&str]); 26] = [
     ("bitcast", Builtin::Bitcast, &["x", "type"]),
     ("cdiv", Builtin::Cdiv, &["a", "b"]),
     ("cumsum", Builtin::Cumsum, &["x", "axis"]),
+    ("dequantize", Builtin::Dequantize, &["codes", "scales"]),
     ("has", Builtin::Has, &["tensor"]),
     ("iota", Builtin::Iota, &["length"]),
     ("positions", Builtin::Positions, &["span"]),

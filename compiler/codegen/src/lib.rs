@@ -126,7 +126,7 @@ fn lower(kernel: Kernel, target: &Target, schedule: &Schedule) -> Result<Lowered
         Machine::Gpu(gpu) => {
             let scheduled = tilewright_passes::schedule(kernel, gpu, schedule)?;
             tilewright_ir::verify(&scheduled.kernel).map_err(|fault| Error::Internal(fault.to_string()))?;
-            let llvm = Llvm::new("nvptx64-nvidia-cuda", target.arch, "+ptx80", "default<O2>")?;
+            let llvm = Llvm::new("nvptx64-nvidia-cuda", target.arch, "+ptx83", "default<O2>")?;
             let module = llvm.builder();
             let launch = Launch::Gpu(nvptx::emit(&module, &scheduled, gpu));
             Ok(Lowered { kernel: scheduled.kernel, llvm, module, launch })

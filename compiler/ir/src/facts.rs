@@ -59,6 +59,11 @@ impl Fact {
     fn binary(op: BinaryOp, a: Fact, b: Fact) -> Fact {
         let common = gcd(a.divisor, b.divisor);
         let shift = b.known().map(|bits| Fact::exactly(1 << (bits & 31)));
+        let quotient = b
+            .known()
+            .and_then(|b| u64::try_from(b).ok())
+            .filter(|&b| b > 0 && a.divisor.is_multiple_of(b))
+            .map_or(1, |b| a.divisor / b);
         match (op, shift) {
             (BinaryOp::Add, _) => Fact::wrapping(a.min + b.min, a.max + b.max, common),
             (BinaryOp::Sub, _) => Fact::wrapping(a.min - b.max, a.max - b.min, common),
@@ -69,12 +74,13 @@ impl Fact {
             }
             (BinaryOp::Shl, Some(factor)) => Fact::binary(BinaryOp::Mul, a, factor),
             (BinaryOp::Shr, Some(factor)) => Fact::binary(BinaryOp::Div, a, factor),
-            (BinaryOp::Div, _) if b.min > 0 => Fact::between(
+            (BinaryOp::Div, _) if b.min > 0 => Fact::wrapping(
                 a.min.div_euclid(b.min).min(a.min.div_euclid(b.max)),
                 a.max.div_euclid(b.min).max(a.max.div_euclid(b.max)),
+                quotient,
             ),
             (BinaryOp::Rem, _) if b.min > 0 => Fact::wrapping(0, b.max - 1, common),
-            (BinaryOp::UDiv, _) => Fact::between(a.min.max(0) / b.max.max(1), a.max.max(0) / b.min.max(1)),
+            (BinaryOp::UDiv, _) => Fact::wrapping(a.min.max(0) / b.max.max(1), a.max.max(0) / b.min.max(1), quotient),
             (BinaryOp::URem, _) => Fact::wrapping(0, a.max.min(b.max - 1).max(0), common),
             (BinaryOp::Min, _) => Fact::wrapping(a.min.min(b.min), a.max.min(b.max), common),
             (BinaryOp::Max, _) => Fact::wrapping(a.min.max(b.min), a.max.max(b.max), common),

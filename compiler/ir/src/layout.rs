@@ -42,6 +42,16 @@ impl Digit {
         Digit { owner: Owner::Warp { stride }, size }
     }
 
+    /// What is left of this digit above its `low` first values, if those divide it.
+    fn above(self, low: u32) -> Option<Option<Digit>> {
+        let owner = match self.owner {
+            Owner::Register => Owner::Register,
+            Owner::Lane { stride } => Owner::Lane { stride: stride * low },
+            Owner::Warp { stride } => Owner::Warp { stride: stride * low },
+        };
+        self.size.is_multiple_of(low).then(|| (self.size > low).then_some(Digit { owner, size: self.size / low }))
+    }
+
     /// This digit and the next more significant one as one, where they count on together.
     fn merged(self, high: Digit) -> Option<Digit> {
         let joins = match (self.owner, high.owner) {
@@ -182,6 +192,36 @@ impl Layout {
             moved[axis] = digits.clone();
         }
         Layout { axes: moved }
+    }
+
+    /// The layout for shape `to` that keeps every element in its thread and register, if the digits allow one.
+    pub fn reshaped(&self, from: &[u32], to: &[u32]) -> Option<Layout> {
+        if (0..self.rank()).any(|axis| self.extent(axis) != from[axis]) {
+            return None;
+        }
+        let flat = Layout::new(vec![self.axes.iter().rev().flatten().copied().collect()]);
+        let mut digits: Vec<Digit> = flat.axes[0].iter().rev().copied().collect();
+        let mut axes = vec![Vec::new(); to.len()];
+        for (axis, &size) in axes.iter_mut().zip(to).rev() {
+            let mut left = size;
+            while left > 1 {
+                let digit = digits.pop()?;
+                let low = if left.is_multiple_of(digit.size) { digit.size } else { left };
+                digits.extend(digit.above(low)?);
+                axis.push(Digit { size: low, ..digit });
+                left /= low;
+            }
+        }
+        Some(Layout::new(axes))
+    }
+
+    /// The layout of a tile with one element for every `factor` neighbours along the last axis, in the threads that
+    /// hold any of them.
+    pub fn coarsened(&self, factor: u32) -> Option<Layout> {
+        let (last, others) = self.axes.split_last()?;
+        let extent = self.extent(others.len());
+        let split = Layout { axes: vec![last.clone()] }.reshaped(&[extent], &[extent / factor, factor])?;
+        extent.is_multiple_of(factor).then(|| Layout { axes: [others, &split.axes[..1]].concat() })
     }
 
     /// The layout of a reduction along `axis`.

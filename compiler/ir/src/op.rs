@@ -137,7 +137,7 @@ pub enum Engine {
     /// A bulk tensor copy. With `multicast`, every block of the cluster has the same view; each fetches an equal
     /// share of its rows, in rank order, and delivers them to the same slot in all.
     Bulk { multicast: bool },
-    /// Asynchronous 16-byte copies by the role's threads.
+    /// Asynchronous copies of 4 to 16 bytes by the role's threads.
     Async,
     /// Ordinary loads and stores by the role's threads, for rows of any alignment.
     Threads,
@@ -203,6 +203,12 @@ pub enum Op {
         b: Value,
         acc: Value,
     },
+    /// `bf16(code * scale)`. `codes` are `e4m3`, or `u8` holding two E2M1 numbers, the low nibble first. `scales` are
+    /// `e4m3`, or `u8` in E8M0. Along the last axis one scale serves 16 or 32 numbers; the other axes are the same.
+    Dequantize {
+        codes: Value,
+        scales: Value,
+    },
     Load(View),
     /// Where two elements have the same position, either may win.
     Store(View, Value),
@@ -256,6 +262,8 @@ pub enum Op {
     Wait(Ring),
     /// Frees the oldest slot that the role holds. Every `Mma` that reads it must have completed.
     Release(Ring),
+    /// Reads a slot that the role holds into registers, in any layout.
+    Fetch(Slot),
     /// Writes a tile to a buffer outside rings. `Barrier`s order this against the readers.
     Stash {
         value: Value,
@@ -274,6 +282,17 @@ pub enum Op {
         pending: u32,
         values: Vec<Value>,
     },
+    /// `acc + (a @ bᵀ) * scale`, with `scale` elementwise. The product is taken and added in strips, so that it never
+    /// needs all its registers at once. No `Mma` may be incomplete, and the result is ready at once.
+    ScaledMma {
+        a: Operand,
+        b: Operand,
+        scale: Value,
+        acc: Value,
+    },
+    /// Every block of the cluster gives `f32` tiles. In the first block the results are their sums, taken in the order
+    /// of the blocks; in the others they hold anything.
+    ClusterSum(Vec<Value>),
     /// A `Store` in pieces that pass through `staging` and leave by bulk copies.
     BulkStore {
         to: View,
@@ -316,7 +335,7 @@ impl Op {
             Op::Broadcast { value, .. } | Op::Transpose { value, .. } | Op::Convert(value) => vec![value],
             Op::Reduce { value, .. } | Op::Scan { value, .. } | Op::Stash { value, .. } => vec![value],
             Op::If { condition, .. } => vec![condition],
-            Op::Binary(_, a, b) | Op::Compare(_, a, b) => vec![a, b],
+            Op::Binary(_, a, b) | Op::Compare(_, a, b) | Op::Dequantize { codes: a, scales: b } => vec![a, b],
             Op::Fma(a, b, c) | Op::Select(a, b, c) | Op::Dot { a, b, acc: c } => vec![a, b, c],
             Op::Load(view) => view.operands_mut(),
             Op::Store(view, value) | Op::AtomicAdd(view, value) | Op::BulkStore { to: view, value, .. } => {
@@ -324,8 +343,14 @@ impl Op {
             }
             Op::Copy { from, to, .. } => from.operands_mut().into_iter().chain(&mut to.slot).collect(),
             Op::Mma { a, b, acc } => [a.value_mut(), b.value_mut(), Some(acc)].into_iter().flatten().collect(),
+            Op::ScaledMma { a, b, scale, acc } => {
+                [a.value_mut(), b.value_mut(), Some(scale), Some(acc)].into_iter().flatten().collect()
+            }
+            Op::Fetch(slot) => slot.slot.iter_mut().collect(),
             Op::For { count, init, .. } => [count].into_iter().chain(init).collect(),
-            Op::Tiles { counts: values, .. } | Op::MmaWait { values, .. } => values.iter_mut().collect(),
+            Op::Tiles { counts: values, .. } | Op::MmaWait { values, .. } | Op::ClusterSum(values) => {
+                values.iter_mut().collect()
+            }
         }
     }
 
@@ -368,6 +393,16 @@ impl Op {
         }
     }
 
+    /// The shared buffers that the instruction reads.
+    pub fn slots_read(&self) -> Vec<Slot> {
+        let slot = |operand: &Operand| if let Operand::Shared { slot, .. } = operand { Some(*slot) } else { None };
+        match self {
+            Op::Mma { a, b, .. } | Op::ScaledMma { a, b, .. } => [a, b].into_iter().filter_map(slot).collect(),
+            Op::Fetch(slot) => vec![*slot],
+            _ => vec![],
+        }
+    }
+
     /// Whether each element of the result depends on the same element of the operands alone.
     pub fn is_elementwise(&self) -> bool {
         use Op::{Binary, Bitcast, Cast, Compare, Fma, Select, Unary};
@@ -383,5 +418,6 @@ impl Op {
         self.writes_tensor()
             || matches!(self, Op::Acquire(_) | Op::Copy { .. } | Op::Commit(_) | Op::Wait(_) | Op::Release(_))
             || matches!(self, Op::Barrier | Op::Stash { .. } | Op::Mma { .. } | Op::MmaWait { .. })
+            || matches!(self, Op::ScaledMma { .. } | Op::ClusterSum(_))
     }
 }

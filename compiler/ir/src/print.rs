@@ -114,6 +114,12 @@ impl<'k> Printer<'k> {
             Op::Reduce { op, axis, .. } => format!("reduce.{} axis {axis}", plain(&lower(op))),
             Op::Scan { axis, .. } => format!("{} axis {axis}", plain("scan")),
             Op::Dot { .. } => plain("dot"),
+            Op::Dequantize { .. } => plain("dequantize"),
+            Op::Fetch(slot) => format!("fetch {}", self.slot(*slot)),
+            Op::ClusterSum(_) => plain("cluster_sum"),
+            Op::ScaledMma { a, b, scale, acc } => {
+                format!("mma.scaled {}, {}, {}", self.operand(*a), self.operand(*b), self.names(&[*scale, *acc]))
+            }
             Op::Load(view) => format!("load {}", self.view(view)),
             Op::Store(view, value) => format!("store {}, {}", self.view(view), self.name(*value)),
             Op::AtomicAdd(view, value) => format!("atomic_add {}, {}", self.view(view), self.name(*value)),

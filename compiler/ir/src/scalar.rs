@@ -2,6 +2,7 @@
 //! both evaluate through here.
 
 use crate::{BinaryOp, CompareOp, Elem, UnaryOp};
+use float8::F8E4M3;
 use half::{bf16, f16};
 use std::fmt;
 
@@ -43,6 +44,7 @@ impl Scalar {
     pub fn to_f32(self) -> f32 {
         match self.elem {
             Elem::F32 => f32::from_bits(self.bits),
+            Elem::E4m3 => F8E4M3::from_bits(self.bits as u8).to_f32(),
             Elem::F16 => f16::from_bits(self.bits as u16).to_f32(),
             Elem::Bf16 => bf16::from_bits(self.bits as u16).to_f32(),
             Elem::Bool | Elem::U8 | Elem::I32 => self.bits.cast_signed() as f32,
@@ -53,17 +55,39 @@ impl Scalar {
         if self.elem.is_float() { self.to_f32() != 0.0 } else { self.bits != 0 }
     }
 
-    /// Converts through `f32` or `i32`: floats round to nearest even, and `u8` keeps the low byte.
+    /// Converts through `f32` or `i32`: floats round to nearest even, `e4m3` saturates, and `u8` keeps the low byte.
     pub fn cast(self, elem: Elem) -> Scalar {
         let bits = match elem {
             Elem::Bool => self.to_bool().into(),
             Elem::U8 => self.to_i32().cast_unsigned() & 0xff,
             Elem::I32 => self.to_i32().cast_unsigned(),
+            Elem::E4m3 => F8E4M3::from_f32(self.to_f32()).to_bits().into(),
             Elem::F16 => f16::from_f32(self.to_f32()).to_bits().into(),
             Elem::Bf16 => bf16::from_f32(self.to_f32()).to_bits().into(),
             Elem::F32 => self.to_f32().to_bits(),
         };
         Scalar { elem, bits }
+    }
+
+    /// The numbers that a code of [`Op::Dequantize`](crate::Op::Dequantize) stands for, in order.
+    pub fn decode(self) -> impl Iterator<Item = f32> {
+        const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+        let nibble = |bits: u32| E2M1[bits as usize & 7] * if bits & 8 == 0 { 1.0 } else { -1.0 };
+        let values = match self.elem {
+            Elem::U8 => [Some(nibble(self.bits)), Some(nibble(self.bits >> 4))],
+            _ => [Some(self.to_f32()), None],
+        };
+        values.into_iter().flatten()
+    }
+
+    /// The number that a scale of [`Op::Dequantize`](crate::Op::Dequantize) stands for.
+    pub fn decode_scale(self) -> f32 {
+        match (self.elem, self.bits) {
+            (Elem::U8, 0) => f32::MIN_POSITIVE / 2.0,
+            (Elem::U8, 255) => f32::NAN,
+            (Elem::U8, exponent) => f32::from_bits(exponent << 23),
+            _ => self.to_f32(),
+        }
     }
 
     pub fn unary(self, op: UnaryOp) -> Scalar {
@@ -138,7 +162,7 @@ impl fmt::Display for Scalar {
         match self.elem {
             Elem::Bool => write!(f, "{}", self.to_bool()),
             Elem::U8 | Elem::I32 => write!(f, "{}", self.to_i32()),
-            Elem::F16 | Elem::Bf16 | Elem::F32 => write!(f, "{:?}", self.to_f32()),
+            Elem::E4m3 | Elem::F16 | Elem::Bf16 | Elem::F32 => write!(f, "{:?}", self.to_f32()),
         }
     }
 }

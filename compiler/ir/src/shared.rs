@@ -28,7 +28,7 @@ pub struct BufferData {
     pub elem: Elem,
     pub rows: u32,
     pub columns: u32,
-    /// 32, 64 or 128.
+    /// A power of two up to 128. At 16 or less there is nothing to permute.
     pub swizzle: u32,
     pub slots: u32,
     pub ring: Option<Ring>,
@@ -53,12 +53,12 @@ impl BufferData {
 
     /// The swizzle repeats every eight rows, and a slot must start where it does.
     pub fn alignment(&self) -> u32 {
-        8 * self.swizzle
+        (8 * self.swizzle).max(16)
     }
 
     /// The bits of an offset that the swizzle shifts down by three and XORs into it.
     pub fn swizzle_mask(&self) -> u32 {
-        (self.swizzle / 16 - 1) << 7
+        (self.swizzle.div_ceil(16) - 1) << 7
     }
 
     /// An element's place in its slot before the swizzle.

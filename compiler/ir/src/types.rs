@@ -12,19 +12,22 @@ pub enum Elem {
     Bool,
     U8,
     I32,
+    /// The OCP 8-bit float: up to ±448, with NaN and no infinity.
+    E4m3,
     F16,
     Bf16,
     F32,
 }
 
 impl Elem {
-    pub const ALL: [Elem; 6] = [Elem::Bool, Elem::U8, Elem::I32, Elem::F16, Elem::Bf16, Elem::F32];
+    pub const ALL: [Elem; 7] = [Elem::Bool, Elem::U8, Elem::I32, Elem::E4m3, Elem::F16, Elem::Bf16, Elem::F32];
 
     pub fn name(self) -> &'static str {
         match self {
             Elem::Bool => "bool",
             Elem::U8 => "u8",
             Elem::I32 => "i32",
+            Elem::E4m3 => "e4m3",
             Elem::F16 => "f16",
             Elem::Bf16 => "bf16",
             Elem::F32 => "f32",
@@ -35,16 +38,16 @@ impl Elem {
         Elem::ALL.into_iter().find(|elem| elem.name() == name)
     }
 
-    pub fn bytes(self) -> u32 {
+    pub const fn bytes(self) -> u32 {
         match self {
-            Elem::Bool | Elem::U8 => 1,
+            Elem::Bool | Elem::U8 | Elem::E4m3 => 1,
             Elem::F16 | Elem::Bf16 => 2,
             Elem::I32 | Elem::F32 => 4,
         }
     }
 
     pub fn is_float(self) -> bool {
-        matches!(self, Elem::F16 | Elem::Bf16 | Elem::F32)
+        matches!(self, Elem::E4m3 | Elem::F16 | Elem::Bf16 | Elem::F32)
     }
 
     /// The type that arithmetic on this one is done in.
@@ -52,7 +55,7 @@ impl Elem {
         match self {
             Elem::Bool => Elem::Bool,
             Elem::U8 | Elem::I32 => Elem::I32,
-            Elem::F16 | Elem::Bf16 | Elem::F32 => Elem::F32,
+            Elem::E4m3 | Elem::F16 | Elem::Bf16 | Elem::F32 => Elem::F32,
         }
     }
 }
@@ -85,6 +88,25 @@ impl Type {
 
     pub fn elements(&self) -> u64 {
         self.shape.iter().fold(1, |product, &size| product.saturating_mul(size.into()))
+    }
+
+    /// The result of [`Op::Dequantize`](crate::Op::Dequantize), or what is wrong with its operands.
+    pub fn dequantized(codes: &Type, scales: &Type) -> Result<Type, String> {
+        if let Some(ty) = [codes, scales].into_iter().find(|ty| !matches!(ty.elem, Elem::U8 | Elem::E4m3)) {
+            return Err(format!("codes and scales are `u8` or `e4m3`, not `{}`", ty.elem));
+        }
+        match (codes.shape.split_last(), scales.shape.split_last()) {
+            (Some((&columns, rows)), Some((&groups, same))) if rows == same => {
+                let numbers = if codes.elem == Elem::U8 { 2 * columns } else { columns };
+                if numbers != 16 * groups && numbers != 32 * groups {
+                    return Err(format!(
+                        "a row has {numbers} numbers and {groups} scales, but a scale serves 16 or 32"
+                    ));
+                }
+                Ok(Type::tile(Elem::Bf16, &[rows, &[numbers]].concat()))
+            }
+            _ => Err(format!("`{codes}` and `{scales}` must be tiles that differ in their last axis alone")),
+        }
     }
 
     pub fn with_elem(&self, elem: Elem) -> Type {

@@ -1,6 +1,7 @@
 //! Places buffers, barriers and scratch in shared memory, shares out the registers, and refuses what does not fit.
 
 use crate::Refusal;
+use crate::assign_layouts::mma_tiling;
 use crate::context::Context;
 use crate::copies::copy_layout;
 use crate::split_roles::GROUP_WARPS;
@@ -16,6 +17,8 @@ pub struct SharedMemory {
     pub barriers: Vec<u32>,
     /// Of each role, the space through which its threads exchange values.
     pub scratch: Vec<u32>,
+    /// Where the first block of a cluster receives the others' tiles for a `ClusterSum`, after two barriers.
+    pub inbox: Option<u32>,
     pub bytes: u32,
 }
 
@@ -38,7 +41,22 @@ pub fn allocate_shared(kernel: &mut Kernel, cx: Context, roles: &[Role]) -> Shar
     };
     let scratch = roles.iter().map(scratch_of).collect();
     let barriers = kernel.rings.values().map(|ring| take(2 * ring.slots * BARRIER_BYTES, BARRIER_BYTES)).collect();
-    SharedMemory { barriers, scratch, bytes: end }
+    let inbox_bytes = |op: &Op| Some(2 * BARRIER_BYTES + (kernel.cluster - 1) * sent_bytes(kernel, cx, op)?);
+    let inbox = kernel.ops(kernel.body).find_map(inbox_bytes).map(|bytes| take(bytes, 16));
+    SharedMemory { barriers, scratch, inbox, bytes: end }
+}
+
+/// What each other block sends to the first for a `ClusterSum`, 16 bytes from a thread at a time.
+pub fn sent_bytes(kernel: &Kernel, cx: Context, op: &Op) -> Option<u32> {
+    let Op::ClusterSum(values) = op else { return None };
+    let registers: u32 = values.iter().filter_map(|&value| kernel.layout(value)).map(Layout::registers).sum();
+    Some(4 * registers.next_multiple_of(4) * cx.schedule.warps * cx.gpu.lanes)
+}
+
+/// Whether a `Reshape` leaves every element in its thread and register.
+pub fn reshapes_in_place(kernel: &Kernel, from: Value, to: Value) -> bool {
+    let moved = kernel.layout(from).and_then(|layout| layout.reshaped(&kernel.ty(from).shape, &kernel.ty(to).shape));
+    moved.is_some() && moved.as_ref() == kernel.layout(to)
 }
 
 /// The shared memory that each block may have.
@@ -64,6 +82,7 @@ pub fn exchange_pitch(shape: &[u32], elem_bytes: u32) -> u32 {
 fn scratch_bytes(kernel: &Kernel, cx: Context, role: &Role, inst: &InstData) -> u32 {
     let layout = |value: Value| kernel.layout(value).expect("tiles have their layouts");
     match inst.op {
+        Op::Reshape(value) if reshapes_in_place(kernel, value, inst.results[0]) => 0,
         Op::Convert(value) | Op::Reshape(value) | Op::AtomicAdd(_, value) => {
             let ty = kernel.ty(value);
             let rows: u32 = ty.shape.iter().rev().skip(1).product();
@@ -82,6 +101,8 @@ fn scratch_bytes(kernel: &Kernel, cx: Context, role: &Role, inst: &InstData) -> 
 
 /// What a thread needs beside its accumulators, for addresses, counters and the epilogue's temporaries.
 const WORKING_REGISTERS: u32 = 56;
+/// More than this beside its accumulators are of more use to the producer.
+const AMPLE_REGISTERS: u32 = 96;
 
 /// The warps of a block, with the producer's idle ones.
 pub fn block_warps(roles: &[Role]) -> u32 {
@@ -96,14 +117,15 @@ pub fn share_registers(kernel: &Kernel, cx: Context, roles: &mut [Role]) -> Resu
     let groups = block_warps(roles).div_ceil(GROUP_WARPS);
     let all = cx.gpu.processor_registers / (cx.schedule.resident * GROUP_WARPS * cx.gpu.lanes);
     let even = (all / groups / 8 * 8).min(cx.gpu.thread_registers);
-    let accumulators = accumulator_registers(kernel, &roles[0]);
+    let accumulators = accumulator_registers(kernel, cx, &roles[0]);
     if let [consumer, producer] = roles
         && accumulators + WORKING_REGISTERS > even
     {
-        let kept = producer_registers(kernel, cx, producer);
-        let gained = ((even * groups).saturating_sub(kept) / (groups - 1)).min(cx.gpu.thread_registers) / 8 * 8;
+        let (pool, consumers) = (even * groups, groups - 1);
+        let spare = pool.saturating_sub(producer_registers(kernel, cx, producer)) / consumers;
+        let gained = spare.min(accumulators + AMPLE_REGISTERS).min(cx.gpu.thread_registers) / 8 * 8;
         if gained > even {
-            (consumer.registers, producer.registers) = (Some(gained), Some(kept));
+            (consumer.registers, producer.registers) = (Some(gained), Some(pool - gained * consumers));
         }
     }
     let most = roles[0].registers.unwrap_or(even);
@@ -117,27 +139,34 @@ pub fn share_registers(kernel: &Kernel, cx: Context, roles: &mut [Role]) -> Resu
     roles.iter().try_for_each(|role| check_tiles(kernel, cx, role))
 }
 
-/// The most accumulator registers that one region's matrix instructions use.
-fn accumulator_registers(kernel: &Kernel, role: &Role) -> u32 {
-    let starts_chain = |op: &Op| match *op {
-        Op::Mma { acc, .. } if !matches!(kernel.op_of(acc), Some(Op::Mma { .. } | Op::MmaWait { .. })) => {
-            kernel.layout(acc).map(Layout::registers)
+/// The most registers that one region's matrix instructions hold sums in.
+fn accumulator_registers(kernel: &Kernel, cx: Context, role: &Role) -> u32 {
+    let in_region = |region| {
+        let (mut sums, mut strip) = (0, 0);
+        for op in kernel.regions[region].insts.iter().map(|&inst| &kernel.insts[inst].op) {
+            let (Op::Mma { a, acc, .. } | Op::ScaledMma { a, acc, .. }) = op else { continue };
+            let (tiling, _) = mma_tiling(kernel, cx, a, *acc);
+            if !matches!(kernel.op_of(*acc), Some(Op::Mma { .. } | Op::ScaledMma { .. } | Op::MmaWait { .. })) {
+                sums += tiling.accumulator().registers();
+            }
+            if matches!(op, Op::ScaledMma { .. }) {
+                strip = strip.max(tiling.mma.layout([tiling.mma.rows, tiling.strip_columns()], [1, 1]).registers());
+            }
         }
-        _ => None,
+        sums + strip
     };
-    let regions = kernel.nested_regions(role.body).into_iter().map(|region| &kernel.regions[region].insts);
-    regions.map(|insts| insts.iter().filter_map(|&inst| starts_chain(&kernel.insts[inst].op)).sum()).max().unwrap_or(0)
+    kernel.nested_regions(role.body).into_iter().map(in_region).max().unwrap_or(0)
 }
 
-/// Issuing bulk copies takes 40 registers. Copying by threads adds an address and a flag for each of a thread's rows.
+/// Issuing bulk copies takes 40 registers. Copying by threads takes an address and a flag for each of a thread's rows.
 fn producer_registers(kernel: &Kernel, cx: Context, producer: &Role) -> u32 {
     let rows = kernel.ops(producer.body).map(|op| match *op {
         Op::Copy { to, engine: Engine::Async | Engine::Threads, .. } => {
-            copy_layout(&kernel.buffers[to.buffer], cx.gpu.lanes, producer.warps).register_shape()[0]
+            copy_layout(&kernel.buffers[to.buffer], 1, cx.gpu.lanes, producer.warps).registers()
         }
         _ => 0,
     });
-    (40 + 4 * rows.max().unwrap_or(0)).next_multiple_of(8)
+    (32 + 3 * rows.max().unwrap_or(0)).next_multiple_of(8).max(40)
 }
 
 /// Refuses a tile that no thread could hold, before any time goes into compiling it.

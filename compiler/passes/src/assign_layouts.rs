@@ -8,11 +8,18 @@
 
 use crate::context::{Context, Tiling};
 use crate::copies::copy_layout;
-use std::collections::{BTreeSet, HashMap};
-use tilewright_ir::{Builder, Index, Inst, Kernel, Layout, Op, Operand, Region, Role, Value, View};
+use crate::edit::uses;
+use std::collections::{BTreeSet, HashMap, HashSet};
+use tilewright_ir::{Builder, Elem, Index, Inst, InstData, Kernel, Layout, Op, Operand, Region, Role, Value, View};
 
 pub fn assign_layouts(kernel: &mut Kernel, cx: Context, role: &Role) {
-    let mut plan = Layouts { cx, warps: role.warps, anchors: HashMap::new(), demands: HashMap::new() };
+    let is_operand = |value: Value, user: &Option<Inst>| match user.map(|user| &kernel.insts[user].op) {
+        Some(Op::Mma { a, b, .. } | Op::ScaledMma { a, b, .. }) => [a, b].contains(&&Operand::Registers(value)),
+        _ => false,
+    };
+    let uses = uses(kernel, role.body);
+    let only_operands = uses.keys().filter(|&value| uses[value].iter().all(|user| is_operand(value, user))).collect();
+    let mut plan = Layouts { cx, warps: role.warps, only_operands, anchors: HashMap::new(), demands: HashMap::new() };
     // The second walk carries what the first learnt at the ends of loops back to their starts.
     for _ in 0..2 {
         plan.anchor(kernel, role.body);
@@ -44,6 +51,8 @@ struct Anchor {
 struct Layouts<'a> {
     cx: Context<'a>,
     warps: u32,
+    /// The tiles that only matrix instructions use.
+    only_operands: HashSet<Value>,
     anchors: HashMap<Value, Anchor>,
     demands: HashMap<Value, BTreeSet<Layout>>,
 }
@@ -86,14 +95,25 @@ impl Layouts<'_> {
         let with =
             |anchor: Anchor, change: &dyn Fn(&Layout) -> Layout| Anchor { layout: change(&anchor.layout), ..anchor };
         Some(match op {
-            Op::Mma { a, acc, .. } => {
+            Op::Mma { a, acc, .. } | Op::ScaledMma { a, acc, .. } => {
                 Anchor { layout: mma_tiling(kernel, self.cx, a, *acc).0.accumulator(), from_mma: true }
             }
-            Op::MmaWait { values, .. } => self.settled(kernel, &values[i..=i]),
+            Op::MmaWait { values, .. } | Op::ClusterSum(values) => self.settled(kernel, &values[i..=i]),
             Op::Transpose { value, axes } => with(self.strongest([*value])?, &|layout| layout.transposed(axes)),
             Op::Reduce { value, axis, .. } => with(self.settled(kernel, &[*value]), &|layout| layout.without(*axis)),
             Op::Scan { value, .. } => self.settled(kernel, &[*value]),
-            Op::Reshape(_) => self.settled(kernel, &[result]),
+            Op::Reshape(value) => {
+                let anchor = self.strongest([*value])?;
+                match anchor.layout.reshaped(&kernel.ty(*value).shape, &kernel.ty(result).shape) {
+                    Some(layout) => Anchor { layout, ..anchor },
+                    None => self.settled(kernel, &[result]),
+                }
+            }
+            // Not every layout keeps a code's numbers together, but an instruction's operand and this one do.
+            Op::Dequantize { .. } if !self.only_operands.contains(&result) => Anchor {
+                layout: Layout::coalesced(&kernel.ty(result).shape, 8, self.cx.gpu.lanes, self.warps),
+                from_mma: false,
+            },
             Op::AtomicAdd(view, value) => self.written(kernel, view, *value),
             Op::For { init, body, .. } => self.settled(kernel, &[yielded(body), init[i]]),
             Op::If { then, otherwise, .. } => self.settled(kernel, &[yielded(then), yielded(otherwise)]),
@@ -115,7 +135,8 @@ impl Layouts<'_> {
     }
 
     /// The layout that an operation needs for each of its operands, to give its results in `results`.
-    fn needs(&self, kernel: &Kernel, op: &Op, results: &[Layout]) -> Vec<Layout> {
+    fn needs(&self, kernel: &Kernel, inst: &InstData, results: &[Layout]) -> Vec<Layout> {
+        let (op, shape) = (&inst.op, inst.results.first().map_or(&[][..], |&result| &kernel.ty(result).shape));
         let scalar = || Layout::new(vec![]);
         let own = |value: &Value| vec![self.settled(kernel, &[*value]).layout];
         let access = |view: &View, tile: Layout| [index_layouts(kernel, view, &tile), vec![tile]].concat();
@@ -123,22 +144,37 @@ impl Layouts<'_> {
             Op::Broadcast { value, axes } | Op::Transpose { value, axes } => {
                 vec![results[0].project(axes, &kernel.ty(*value).shape)]
             }
+            Op::Reshape(value) if !self.anchors.contains_key(value) => {
+                results[0].reshaped(shape, &kernel.ty(*value).shape).map_or_else(|| own(value), |layout| vec![layout])
+            }
             Op::Reduce { value, .. } | Op::Reshape(value) | Op::Stash { value, .. } => own(value),
+            Op::Dequantize { codes, scales } => {
+                let factor =
+                    |value: &Value| (shape.iter().product::<u32>() as u64 / kernel.ty(*value).elements()) as u32;
+                [codes, scales]
+                    .map(|value| results[0].coarsened(factor(value)).expect("the layout was chosen so"))
+                    .to_vec()
+            }
             Op::Load(view) => index_layouts(kernel, view, &results[0]),
             Op::Store(view, value) => access(view, self.written(kernel, view, *value).layout),
             Op::AtomicAdd(view, _) => access(view, results[0].clone()),
             Op::Copy { from, to, .. } => {
-                let tile = copy_layout(&kernel.buffers[to.buffer], self.cx.gpu.lanes, self.warps);
+                let tile = copy_layout(
+                    &kernel.buffers[to.buffer],
+                    kernel.view_type(from).shape.len(),
+                    self.cx.gpu.lanes,
+                    self.warps,
+                );
                 [index_layouts(kernel, from, &tile), vec![scalar()]].concat()
             }
-            Op::Mma { a, acc, .. } => {
+            Op::Mma { a, acc, .. } | Op::ScaledMma { a, acc, .. } => {
                 let (tiling, depth) = mma_tiling(kernel, self.cx, a, *acc);
-                let mut needs = vec![tiling.register_operand(depth); op.operands().len() - 1];
-                needs.push(tiling.accumulator());
-                needs
+                let is_sum = |value: &Value| kernel.ty(*value).elem == Elem::F32;
+                let need = |value| if is_sum(value) { tiling.accumulator() } else { tiling.register_operand(depth) };
+                op.operands().iter().map(need).collect()
             }
             Op::For { .. } => [&[scalar()], results].concat(),
-            Op::MmaWait { .. } => results.to_vec(),
+            Op::MmaWait { .. } | Op::ClusterSum(_) => results.to_vec(),
             _ => vec![results.first().cloned().unwrap_or_else(scalar); op.operands().len()],
         }
     }
@@ -161,7 +197,7 @@ impl Layouts<'_> {
                 for inner in op.regions() {
                     self.demand(kernel, inner, &results);
                 }
-                self.ask(kernel, &op.operands(), &self.needs(kernel, op, &results));
+                self.ask(kernel, &op.operands(), &self.needs(kernel, &kernel.insts[inst], &results));
             }
         }
     }
@@ -176,7 +212,7 @@ impl Layouts<'_> {
             if let Some(layouts) = self.free_layouts(kernel, inst) {
                 for layout in layouts {
                     let mut op = data.op.clone();
-                    pick(op.operands_mut(), &self.needs(kernel, &data.op, std::slice::from_ref(&layout)), made);
+                    pick(op.operands_mut(), &self.needs(kernel, &data, std::slice::from_ref(&layout)), made);
                     add_version(Builder { kernel, region, line: data.line }, op, data.results[0], layout, made);
                 }
                 continue;
@@ -185,7 +221,7 @@ impl Layouts<'_> {
             for inner in data.op.regions() {
                 self.supply(kernel, inner, &results, made);
             }
-            let needs = self.needs(kernel, &data.op, &results);
+            let needs = self.needs(kernel, &data, &results);
             pick(kernel.insts[inst].op.operands_mut(), &needs, made);
             kernel.regions[region].insts.push(inst);
             for result in data.results {

@@ -58,6 +58,6 @@ fn staging_for(kernel: &Kernel, facts: &Facts, cx: Context, to: &View, value: Va
         _ => None,
     });
     let skippable = starts.zip(piece).all(|(start, size)| start.min >= 0 || start.is_multiple_of(size));
-    let bulk = matches!(engine_for(kernel, facts, cx.gpu, to), Engine::Bulk { .. });
-    (bulk && skippable).then(|| buffer(elem, piece[0], piece[1], piece[1] * elem.bytes()))
+    let staging = buffer(elem, piece[0], piece[1], piece[1] * elem.bytes());
+    (skippable && matches!(engine_for(kernel, facts, cx.gpu, to, &staging), Engine::Bulk { .. })).then_some(staging)
 }

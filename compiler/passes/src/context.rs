@@ -30,6 +30,7 @@ impl<'a> Context<'a> {
             ("stages", schedule.stages, 1..=Context::MAX_STAGES),
             ("lag", schedule.lag, 0..=1),
             ("cluster", schedule.cluster, 1..=gpu.max_cluster),
+            ("split", schedule.split, 1..=gpu.max_cluster),
             ("band", schedule.band, 1..=1024),
             ("swap", schedule.swap, 0..=1),
             ("resident", schedule.resident, 1..=4),
@@ -89,7 +90,16 @@ impl Tiling {
 
     /// The columns of one instruction: the most that cut a group's evenly.
     pub fn instruction_columns(&self) -> u32 {
-        let widths = (self.mma.column_step..=self.mma.max_columns).step_by(self.mma.column_step as usize);
+        self.columns_up_to(self.mma.max_columns)
+    }
+
+    /// The columns of one strip of a `ScaledMma`. Past 192, a whole row of products would not fit beside its sums.
+    pub fn strip_columns(&self) -> u32 {
+        self.columns_up_to(192)
+    }
+
+    fn columns_up_to(&self, most: u32) -> u32 {
+        let widths = (self.mma.column_step..=most).step_by(self.mma.column_step as usize);
         widths.filter(|&width| self.group_columns().is_multiple_of(width)).max().unwrap_or(self.mma.column_step)
     }
 }

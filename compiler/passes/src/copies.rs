@@ -1,7 +1,7 @@
 //! What a view allows: how wide its accesses may be, and which engine can copy it.
 
 use crate::Gpu;
-use tilewright_ir::{BufferData, Digit, Dim, Elem, Engine, Facts, Index, Kernel, Layout, View};
+use tilewright_ir::{BufferData, Digit, Dim, Elem, Engine, Facts, Index, Kernel, Layout, Type, View};
 
 /// The unit of asynchronous and bulk copies, and the widest access of a thread.
 pub const COPY_BYTES: u32 = 16;
@@ -24,13 +24,18 @@ pub fn access_width(kernel: &Kernel, facts: &Facts, view: &View) -> u32 {
     [16, 8, 4, 2].into_iter().filter(|width| width * tensor.elem.bytes() <= COPY_BYTES).find(fits).unwrap_or(1)
 }
 
-/// The fastest engine that can copy a view of two axes.
-pub fn engine_for(kernel: &Kernel, facts: &Facts, gpu: &Gpu, view: &View) -> Engine {
+/// The least that an asynchronous copy moves.
+const MIN_ASYNC_BYTES: u32 = 4;
+
+/// The fastest engine that can copy a view into a buffer.
+pub fn engine_for(kernel: &Kernel, facts: &Facts, gpu: &Gpu, view: &View, buffer: &BufferData) -> Engine {
     let tensor = &kernel.tensors[view.tensor];
     let is_box = |index: &Index| matches!(index, Index::At(_) | Index::Span { end: None, .. });
-    if access_width(kernel, facts, view) * tensor.elem.bytes() < COPY_BYTES {
+    if (access_width(kernel, facts, view) * tensor.elem.bytes()).min(buffer.swizzle) < MIN_ASYNC_BYTES {
         Engine::Threads
     } else if gpu.bulk_box > 0
+        && access_width(kernel, facts, view) * tensor.elem.bytes() == COPY_BYTES
+        && buffer.swizzle > COPY_BYTES
         && view.index.iter().all(is_box)
         && tensor.dims.len() <= MAX_BULK_RANK
         && !tensor.dims.contains(&Dim::Static(0))
@@ -51,17 +56,22 @@ pub fn buffer(elem: Elem, rows: u32, columns: u32, swizzle: u32) -> BufferData {
     BufferData { elem, rows, columns, swizzle, slots: 1, ring: None, offset: 0, stride: 0 }
 }
 
-/// How threads share a copy into a buffer. Lanes cover one panel's row, so that a warp reads whole cache lines,
-/// writes all banks once, and needs few rows' addresses.
-pub fn copy_layout(buffer: &BufferData, lanes: u32, warps: u32) -> Layout {
-    let across = buffer.swizzle / COPY_BYTES;
+/// A buffer for a tile of up to two axes that only threads read. With fewer it is a column.
+pub fn buffer_for_threads(Type { elem, shape }: &Type) -> BufferData {
+    let (rows, columns) = (shape.first().copied().unwrap_or(1), shape.get(1).copied().unwrap_or(1));
+    let widest = if rows.is_multiple_of(8) { 128 } else { COPY_BYTES };
+    buffer(*elem, rows, columns, 1 << ((columns * elem.bytes()) | widest).trailing_zeros())
+}
+
+/// How threads share the copy of a tile of `rank` axes into a buffer. Lanes cover one panel's row, so that a warp
+/// reads whole cache lines, writes all banks once, and needs few rows' addresses.
+pub fn copy_layout(buffer: &BufferData, rank: usize, lanes: u32, warps: u32) -> Layout {
+    let unit = buffer.swizzle.min(COPY_BYTES);
+    let across = buffer.swizzle / unit;
     let down = lanes / across;
-    Layout::new(vec![
-        vec![Digit::lane(down, across), Digit::warp(warps, 1), Digit::register(buffer.rows.div_ceil(down * warps))],
-        vec![
-            Digit::register(COPY_BYTES / buffer.elem.bytes()),
-            Digit::lane(across, 1),
-            Digit::register(buffer.columns / buffer.panel_columns()),
-        ],
-    ])
+    let rows =
+        vec![Digit::lane(down, across), Digit::warp(warps, 1), Digit::register(buffer.rows.div_ceil(down * warps))];
+    let panels = Digit::register(buffer.columns / buffer.panel_columns());
+    let columns = vec![Digit::register(unit / buffer.elem.bytes()), Digit::lane(across, 1), panels];
+    Layout::new([rows, columns].into_iter().take(rank).collect())
 }

@@ -80,8 +80,10 @@ pub fn copy_region(kernel: &mut Kernel, region: Region, renames: &mut Renames) -
 }
 
 /// The uses of each value: an instruction, or `None` for a yield.
-pub fn uses(kernel: &Kernel, region: Region) -> SecondaryMap<Value, Vec<Option<Inst>>> {
-    let mut uses = SecondaryMap::<Value, Vec<_>>::new();
+pub type Uses = SecondaryMap<Value, Vec<Option<Inst>>>;
+
+pub fn uses(kernel: &Kernel, region: Region) -> Uses {
+    let mut uses = Uses::new();
     for region in kernel.nested_regions(region) {
         for &inst in &kernel.regions[region].insts {
             for value in kernel.insts[inst].op.operands() {

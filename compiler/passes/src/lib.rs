@@ -5,6 +5,7 @@
 mod allocate;
 mod assign_layouts;
 mod bulk_stores;
+mod choose_loads;
 mod context;
 mod copies;
 mod dead_code;
@@ -20,6 +21,7 @@ mod plan;
 mod refusal;
 mod schedule;
 mod simplify;
+mod split_loop;
 mod split_roles;
 mod stage_loads;
 mod target;
@@ -32,7 +34,7 @@ pub use target::{Cpu, Gpu, Machine, Mma, Target};
 
 /// The decisions behind a scheduled kernel, which a back end must read the same way as the passes did.
 pub mod decisions {
-    pub use crate::allocate::{BARRIER_BYTES, exchange_pitch, warps_along};
+    pub use crate::allocate::{BARRIER_BYTES, exchange_pitch, reshapes_in_place, sent_bytes, warps_along};
     pub use crate::assign_layouts::mma_tiling;
     pub use crate::bulk_stores::{SLOTS_PER_WARP, store_tiling};
     pub use crate::context::{Context, Tiling};

@@ -18,10 +18,11 @@ pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Result<Option<Count>, Re
     let written = written_tensors(kernel);
     let rereads =
         |op: &Op| !matches!(op, Op::Store(..)) && op.view().is_some_and(|view| written.contains(&view.tensor));
-    if cluster > 1 && kernel.ops(body).any(rereads) {
-        return Err(Refusal::new("`cluster` must be 1 in a kernel that reads what it writes"));
+    let blocks_per_tile = cx.schedule.split.cast_signed();
+    if cluster * blocks_per_tile > 1 && kernel.ops(body).any(rereads) {
+        return Err(Refusal::new("`cluster` and `split` must be 1 in a kernel that reads what it writes"));
     }
-    kernel.cluster = cx.schedule.cluster;
+    kernel.cluster = cx.schedule.cluster * cx.schedule.split;
     let top = kernel.body;
     kernel.regions[top].insts.retain(|&other| other != inst);
     let mut b = Builder::new(kernel, top);
@@ -32,7 +33,7 @@ pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Result<Option<Count>, Re
     sizes[axis] = b.binary_const(UDiv, rounded, cluster);
     let total = sizes[1..].iter().fold(sizes[0], |product, &size| b.binary(Mul, product, size));
     let (block, blocks) = (b.value(Op::BlockId, int.clone()), b.value(Op::BlockCount, int.clone()));
-    let (first, stride) = (b.binary_const(UDiv, block, cluster), b.binary_const(UDiv, blocks, cluster));
+    let (first, stride) = [block, blocks].map(|value| b.binary_const(UDiv, value, cluster * blocks_per_tile)).into();
     let left = b.binary(Sub, total, first);
     let left = b.binary(Add, left, stride);
     let left = b.binary_const(Sub, left, 1);
@@ -43,18 +44,19 @@ pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Result<Option<Count>, Re
         let number = b.binary(Add, first, skipped);
         let mut indices = coordinates(b, number, &sizes, band);
         if cluster > 1 {
-            let (base, rank) = (b.binary_const(Mul, indices[axis], cluster), b.binary_const(URem, block, cluster));
+            let (base, rank) = (b.binary_const(Mul, indices[axis], cluster), rank_in_cluster(b, cluster));
             indices[axis] = b.binary(Add, base, rank);
             let real = b.compare(CompareOp::Lt, indices[axis], counts[axis]);
             store_only_if(b.kernel, body, real);
         }
+        if blocks_per_tile > 1 {
+            let (rank, zero) = (rank_in_cluster(b, blocks_per_tile), b.constant(0));
+            let has_sums = b.compare(CompareOp::Eq, rank, zero);
+            store_only_if(b.kernel, body, has_sums);
+        }
         let mut renames = Renames::default();
         for (i, (index, &count)) in indices.into_iter().zip(&counts).enumerate() {
-            // Besides sending a spare block to the last tile, this states the index's range for later passes.
-            let count = b.binary_const(Max, count, 1);
-            let last = b.binary_const(Sub, count, 1);
-            let index = b.binary_const(Max, index, 0);
-            let index = b.binary(Min, index, last);
+            let index = clamp_index(b, index, count);
             renames.add(b.kernel.regions[body].params[i], index);
         }
         for inst in b.kernel.regions[body].insts.clone() {
@@ -65,6 +67,19 @@ pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Result<Option<Count>, Re
     });
     b.effect(Op::For { count, init: vec![], body: steps });
     Ok(Count::of(kernel, total))
+}
+
+pub fn rank_in_cluster(b: &mut Builder, blocks: i32) -> Value {
+    let block = b.value(Op::BlockId, Type::scalar(Elem::I32));
+    b.binary_const(URem, block, blocks)
+}
+
+/// Keeps an index in `0..count`. Even where it cannot stray, this states its range for later passes.
+pub fn clamp_index(b: &mut Builder, index: Value, count: Value) -> Value {
+    let count = b.binary_const(Max, count, 1);
+    let last = b.binary_const(Sub, count, 1);
+    let index = b.binary_const(Max, index, 0);
+    b.binary(Min, index, last)
 }
 
 /// The indices of tile `number`.

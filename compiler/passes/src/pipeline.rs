@@ -11,6 +11,7 @@ use crate::lower_tiles::lower_tiles;
 use crate::order_accesses::order_accesses;
 use crate::place_waits::place_waits;
 use crate::simplify::simplify;
+use crate::split_loop::split_loop;
 use crate::split_roles::split_roles;
 use crate::stage_loads::stage_loads;
 use crate::{Gpu, Grid, Refusal, Schedule, Target};
@@ -80,6 +81,7 @@ pub fn most_stages(kernel: &Kernel, gpu: &Gpu, schedule: &Schedule) -> Result<u3
 /// Also returns the rings whose depth is `stages`.
 fn arrange(mut kernel: Kernel, cx: Context) -> Result<(Scheduled, Vec<Ring>), Refusal> {
     expand_dots(&mut kernel, cx)?;
+    split_loop(&mut kernel, cx)?;
     order_accesses(&mut kernel);
     let inner_rings = stage_loads(&mut kernel, cx)?;
     place_waits(&mut kernel, cx)?;

@@ -71,8 +71,8 @@ impl Lagging {
                 accumulators.push(kernel.insts[inst].results[i]);
             }
         }
-        let all = ops.iter().filter(|op| matches!(op, Op::Mma { .. })).count();
-        (mmas as usize == all).then_some(Lagging { inst, count, body, ring, mmas, accumulators })
+        let all = ops.iter().filter(|op| matches!(op, Op::Mma { .. } | Op::ScaledMma { .. })).count();
+        (mmas > 0 && mmas as usize == all).then_some(Lagging { inst, count, body, ring, mmas, accumulators })
     }
 }
 
@@ -80,14 +80,9 @@ fn waited_ring(op: &Op) -> Option<Ring> {
     if let Op::Wait(ring) = op { Some(*ring) } else { None }
 }
 
-/// The ring of each operand of an `Mma` that comes from one.
+/// The ring of each slot that an instruction reads from one.
 fn rings_read(kernel: &Kernel, op: &Op) -> Vec<Ring> {
-    let Op::Mma { a, b, .. } = op else { return vec![] };
-    let ring = |operand: &Operand| match operand {
-        Operand::Shared { slot, .. } => kernel.buffers[slot.buffer].ring,
-        Operand::Registers(_) => None,
-    };
-    [a, b].into_iter().filter_map(ring).collect()
+    op.slots_read().into_iter().filter_map(|slot| kernel.buffers[slot.buffer].ring).collect()
 }
 
 fn release_if_positive(b: &mut Builder, value: Value, ring: Ring) {
@@ -126,6 +121,7 @@ impl InFlight {
             Op::Mma { a, b, .. } => in_flight(a) || in_flight(b),
             // Another warp may be about to write what these instructions read.
             Op::Barrier => true,
+            Op::ScaledMma { .. } => true,
             _ => !op.regions().is_empty() || op.operands().iter().any(|value| self.results.contains(value)),
         }
     }

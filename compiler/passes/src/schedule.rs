@@ -29,22 +29,36 @@ pub struct Schedule {
     pub swap: u32,
     /// Blocks that share a multiprocessor, in a kernel whose loads are staged.
     pub resident: u32,
+    /// Blocks that share one tile's accumulating loop. Their sums are added in a fixed order.
+    pub split: u32,
 }
 
 impl Default for Schedule {
     fn default() -> Schedule {
         let params = BTreeMap::new();
-        Schedule { params, warps: 4, stages: 1, lag: 0, cluster: 1, cluster_axis: 0, band: 1, swap: 0, resident: 1 }
+        Schedule {
+            params,
+            warps: 4,
+            stages: 1,
+            lag: 0,
+            cluster: 1,
+            cluster_axis: 0,
+            band: 1,
+            swap: 0,
+            resident: 1,
+            split: 1,
+        }
     }
 }
 
 impl Schedule {
     /// The fields that every schedule has. A tuning parameter cannot take one of these names.
-    pub const KNOBS: [&str; 8] = ["warps", "stages", "lag", "cluster", "cluster_axis", "band", "swap", "resident"];
+    pub const KNOBS: [&str; 9] =
+        ["warps", "stages", "lag", "cluster", "cluster_axis", "band", "swap", "resident", "split"];
 
-    fn knobs_mut(&mut self) -> [&mut u32; 8] {
-        let Schedule { params: _, warps, stages, lag, cluster, cluster_axis, band, swap, resident } = self;
-        [warps, stages, lag, cluster, cluster_axis, band, swap, resident]
+    fn knobs_mut(&mut self) -> [&mut u32; 9] {
+        let Schedule { params: _, warps, stages, lag, cluster, cluster_axis, band, swap, resident, split } = self;
+        [warps, stages, lag, cluster, cluster_axis, band, swap, resident, split]
     }
 
     /// Every field with its value: the parameters, then the knobs.

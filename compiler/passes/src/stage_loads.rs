@@ -6,29 +6,24 @@
 //! acc = dot(a, b.T, acc)           acc = mma(buffer0[c], buffer1[c], acc)
 //! ```
 //!
-//! The result holds both ends of each ring, and has meaning again once the roles are split. A load is staged when
-//! only dots use it and another role can work out its address: neither that nor the loops around it depend on a
-//! dot or on what the kernel writes. Any other operand comes from registers, or is stashed for the instruction.
+//! The result holds both ends of each ring, and has meaning again once the roles are split. An operand that is not in
+//! a ring comes from registers, or is stashed for the instruction. A dot that is scaled and then added becomes one
+//! `ScaledMma`.
 
 use crate::Refusal;
+use crate::choose_loads::{Staged, choose_loads};
 use crate::context::Context;
-use crate::copies::{buffer, engine_for, swizzle_for};
+use crate::copies::{buffer, swizzle_for};
 use crate::dependence::Dependents;
-use crate::edit::{rebuild, tiles, uses, written_tensors};
+use crate::edit::{Uses, rebuild, tiles, uses};
 use crate::expand_dots::tiling_of;
-use cranelift_entity::SecondaryMap;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use tilewright_ir::{
-    Buffer, Builder, Elem, Engine, Facts, Inst, Kernel, Op, Operand, Region, Ring, RingData, Slot, Type, Value,
+    Builder, Elem, Engine, Inst, Kernel, Op, Operand, Region, Ring, RingData, Scalar, Slot, Type, Value,
 };
 
 /// A ring outside the innermost loop turns once per pass of that loop: one slot ahead hides its latency.
 const OUTER_SLOTS: u32 = 2;
-
-struct Staged {
-    buffer: Buffer,
-    engine: Engine,
-}
 
 /// Returns the rings that have `stages` slots.
 pub fn stage_loads(kernel: &mut Kernel, cx: Context) -> Result<Vec<Ring>, Refusal> {
@@ -42,7 +37,7 @@ pub fn stage_loads(kernel: &mut Kernel, cx: Context) -> Result<Vec<Ring>, Refusa
             let slots = if innermost { cx.schedule.stages } else { cx.schedule.stages.min(OUTER_SLOTS) };
             let ring = kernel.rings.push(RingData { slots, clustered: false });
             for load in &loads {
-                let Some(Staged { buffer, engine }) = staged.get_mut(load) else { continue };
+                let Some(Staged { buffer, engine, .. }) = staged.get_mut(load) else { continue };
                 let same = across_cluster.as_ref().is_some_and(|differences| !differences.reach(kernel, *load));
                 let buffer = &mut kernel.buffers[*buffer];
                 (buffer.ring, buffer.slots) = (Some(ring), slots);
@@ -59,30 +54,82 @@ pub fn stage_loads(kernel: &mut Kernel, cx: Context) -> Result<Vec<Ring>, Refusa
     }
     check_knobs(kernel, cx)?;
     let mut full_slots = HashMap::new();
+    let uses = uses(kernel, kernel.body);
     for region in kernel.nested_regions(kernel.body) {
         let mut slots = None;
+        let mut scaled = HashMap::new();
+        for &inst in &kernel.regions[region].insts {
+            scaled.extend(scaled_use(kernel, &uses, region, inst).map(|found| (found.user, (inst, found))));
+        }
         rebuild(kernel, region, |b, inst| match b.kernel.insts[inst].op.clone() {
             Op::Load(from) if let Some((ring, loads)) = groups.iter().find(|(_, loads)| loads.contains(&inst)) => {
                 let mut next = |op| Some(b.value(op, Type::scalar(Elem::I32)));
                 let (free, full) = *slots.get_or_insert_with(|| (next(Op::Acquire(*ring)), next(Op::Wait(*ring))));
-                let Staged { buffer, engine } = staged[&inst];
+                let Staged { buffer, engine, fetched } = staged[&inst];
                 b.effect(Op::Copy { from, to: Slot { buffer, slot: free }, engine });
-                full_slots.insert(b.kernel.insts[inst].results[0], Slot { buffer, slot: full });
+                if fetched {
+                    b.kernel.insts[inst].op = Op::Fetch(Slot { buffer, slot: full });
+                    b.append(inst);
+                } else {
+                    full_slots.insert(b.kernel.insts[inst].results[0], Slot { buffer, slot: full });
+                }
                 if loads.last() == Some(&inst) {
                     b.effect(Op::Commit(*ring));
                     slots = None;
                 }
             }
-            Op::Dot { a, b: other, acc } => {
-                let swap = cx.schedule.swap == 1;
-                let (a, other) = (operand(b, a, false, !swap, &full_slots), operand(b, other, true, swap, &full_slots));
-                b.kernel.insts[inst].op = Op::Mma { a, b: other, acc };
+            Op::Dot { .. } if scaled.values().any(|(dot, _)| *dot == inst) => {}
+            op => {
+                let (dot, scaling) =
+                    scaled.get(&inst).map_or((op, None), |(dot, found)| (b.kernel.insts[*dot].op.clone(), Some(found)));
+                if let Op::Dot { a, b: other, acc } = dot {
+                    b.kernel.insts[inst].op = instruction(b, cx, [a, other], acc, scaling, &full_slots);
+                }
                 b.append(inst);
             }
-            _ => b.append(inst),
         });
     }
     Ok(inner_rings)
+}
+
+/// The only use of a dot from zero: `user` is `dot * scale + acc`.
+pub struct Scaled {
+    pub user: Inst,
+    pub scale: Value,
+    pub acc: Value,
+}
+
+pub fn scaled_use(kernel: &Kernel, uses: &Uses, region: Region, dot: Inst) -> Option<Scaled> {
+    let Op::Dot { acc: start, .. } = kernel.insts[dot].op else { return None };
+    let product = kernel.insts[dot].results[0];
+    let [Some(user)] = uses[product][..] else { return None };
+    let Op::Fma(x, y, acc) = kernel.insts[user].op else { return None };
+    // Of two dots multiplied together, the first is the one that is scaled.
+    let scale = if x == product {
+        y
+    } else {
+        Some(x).filter(|&x| y == product && !matches!(kernel.op_of(x), Some(Op::Dot { .. })))?
+    };
+    let fits = kernel.constant(start) == Some(Scalar::zero(Elem::F32)) && kernel.regions[region].insts.contains(&user);
+    fits.then_some(Scaled { user, scale, acc })
+}
+
+fn instruction(
+    b: &mut Builder,
+    cx: Context,
+    [x, y]: [Value; 2],
+    acc: Value,
+    scaled: Option<&Scaled>,
+    full: &HashMap<Value, Slot>,
+) -> Op {
+    let tiling = tiling_of(b.kernel, cx, x, acc).expect("the other dots have been expanded");
+    let x = operand(b, x, false, tiling.mma.flexible && !tiling.swap, full);
+    let y = operand(b, y, true, tiling.mma.flexible && tiling.swap, full);
+    match scaled {
+        Some(&Scaled { scale, acc, .. }) => Op::ScaledMma { a: x, b: y, scale, acc },
+        None if tiling.mma.short_sums => Op::ScaledMma { a: x, b: y, scale: b.splat(1f32, &b.ty(acc).shape), acc },
+        None => Op::Mma { a: x, b: y, acc },
+    }
 }
 
 /// The value under a transpose, and whether there was one.
@@ -119,59 +166,9 @@ fn operand(
     Operand::Shared { slot: Slot { buffer: to, slot: None }, transposed: false }
 }
 
-fn choose_loads(kernel: &mut Kernel, cx: Context) -> HashMap<Inst, Staged> {
-    let (facts, uses, written) = (Facts::of(kernel), uses(kernel, kernel.body), written_tensors(kernel));
-    let insts = kernel.walk(kernel.body);
-    let touches_written = |op: &Op| op.view().is_some_and(|view| written.contains(&view.tensor));
-    let sources = insts.iter().map(|&inst| &kernel.insts[inst]);
-    let sources = sources.filter(|data| matches!(data.op, Op::Dot { .. }) || touches_written(&data.op));
-    let computed = Dependents::of(kernel, sources.flat_map(|data| data.results.clone()));
-    let mut staged = HashMap::new();
-    for &inst in &insts {
-        let data = &kernel.insts[inst];
-        let Op::Load(view) = &data.op else { continue };
-        let Type { elem, shape } = kernel.ty(data.results[0]);
-        if shape.len() == 2
-            && !touches_written(&data.op)
-            && !computed.reach(kernel, inst)
-            && let Some(swizzle) = swizzle_for_dots(kernel, cx, &uses, data.results[0], false)
-        {
-            let engine = engine_for(kernel, &facts, cx.gpu, view);
-            let data = buffer(*elem, shape[0], shape[1], swizzle);
-            staged.insert(inst, Staged { buffer: kernel.buffers.push(data), engine });
-        }
-    }
-    staged
-}
-
-/// The widest swizzle that suits every use of a loaded tile, if all are dots that can read it from shared memory.
-fn swizzle_for_dots(
-    kernel: &Kernel,
-    cx: Context,
-    uses: &SecondaryMap<Value, Vec<Option<Inst>>>,
-    value: Value,
-    flipped: bool,
-) -> Option<u32> {
-    let for_use = |user: &Option<Inst>| match kernel.insts[(*user)?].op {
-        Op::Transpose { .. } if !flipped => swizzle_for_dots(kernel, cx, uses, kernel.insts[(*user)?].results[0], true),
-        Op::Dot { a, b, acc } if acc != value => {
-            let tiling = tiling_of(kernel, cx, a, acc).ok()?;
-            // No instruction may start in the middle of a panel that runs along its rows or columns.
-            let for_side = |second: bool| match (second != flipped, second != tiling.swap) {
-                (false, _) => swizzle_for(tiling.mma.operand, kernel.ty(a).shape[1]),
-                (true, false) => swizzle_for(tiling.mma.operand, tiling.mma.rows),
-                (true, true) => swizzle_for(tiling.mma.operand, tiling.instruction_columns()),
-            };
-            [(a, false), (b, true)].iter().filter(|side| side.0 == value).map(|side| for_side(side.1)).min()?
-        }
-        _ => None,
-    };
-    uses[value].iter().map(for_use).min()?
-}
-
 /// A region's staged loads, cut wherever it nests others: a slot that waited for a later load could never be
 /// committed while the nested ring was full. Also says whether it nests none.
-fn runs_of_loads(kernel: &Kernel, region: Region, staged: &HashMap<Inst, Staged>) -> (Vec<Vec<Inst>>, bool) {
+fn runs_of_loads(kernel: &Kernel, region: Region, staged: &BTreeMap<Inst, Staged>) -> (Vec<Vec<Inst>>, bool) {
     let nests = |inst: &Inst| {
         let inside = kernel.insts[*inst].op.regions().into_iter().flat_map(|inner| kernel.walk(inner));
         inside.into_iter().any(|inner| staged.contains_key(&inner))

@@ -60,6 +60,11 @@ pub struct Mma {
     pub column_step: u32,
     pub max_columns: u32,
     pub depth: u32,
+    /// Whether an operand can come from registers, or from a buffer that holds it transposed.
+    pub flexible: bool,
+    /// Whether the instruction's own sums keep fewer bits than `f32`. Each dot is then summed from zero, and added to
+    /// its accumulator by ordinary arithmetic.
+    pub short_sums: bool,
     /// The digits of the accumulator's rows, and of one step of its columns. A register operand `a` has the same.
     #[serde(skip)]
     pub fragment: [&'static [Digit]; 2],
@@ -79,7 +84,19 @@ impl Mma {
 const fn wgmma(operand: Elem) -> Mma {
     const ROWS: &[Digit] = &[Digit::lane(8, 4), Digit::register(2), Digit::warp(4, 1)];
     const COLUMNS: &[Digit] = &[Digit::register(2), Digit::lane(4, 1)];
-    Mma { operand, warps: 4, rows: 64, column_step: 8, max_columns: 256, depth: 16, fragment: [ROWS, COLUMNS] }
+    let wide = operand.bytes() == 2;
+    let (depth, fragment) = (32 / operand.bytes(), [ROWS, COLUMNS]);
+    Mma {
+        operand,
+        warps: 4,
+        rows: 64,
+        column_step: 8,
+        max_columns: 256,
+        depth,
+        flexible: wide,
+        short_sums: !wide,
+        fragment,
+    }
 }
 
 const HOPPER: Gpu = Gpu {
@@ -92,7 +109,7 @@ const HOPPER: Gpu = Gpu {
     thread_registers: 255,
     max_cluster: 8,
     bulk_box: 256,
-    mma: &[wgmma(Elem::Bf16), wgmma(Elem::F16)],
+    mma: &[wgmma(Elem::Bf16), wgmma(Elem::F16), wgmma(Elem::E4m3)],
 };
 
 impl Target {

@@ -7,7 +7,7 @@ use crate::ast::{CallExpr, Function, Meaning};
 use crate::builtin::Builtin;
 use crate::diagnostic::{Loc, Result};
 use crate::{Diagnostic, library};
-use tilewright_ir::{BinaryOp, Elem, Op, ReduceOp, Scalar};
+use tilewright_ir::{BinaryOp, Elem, Op, ReduceOp, Scalar, Type};
 
 /// An argument, and its place.
 type Argument<'a> = (Val<'a>, Loc);
@@ -107,6 +107,12 @@ impl<'a> Lowering<'a> {
                 }
             }
             Builtin::Where => self.select(x, self.number(&rest[0])?, self.number(&rest[1])?, loc),
+            Builtin::Dequantize => {
+                let scales = self.number(&rest[0])?.num;
+                let result = Type::dequantized(&ty, &self.ty(scales)).map_err(|why| Diagnostic::at(loc, why))?;
+                let (codes, scales) = (self.value(x.num), self.value(scales));
+                Ok(Num::Value(self.emit().value(Op::Dequantize { codes, scales }, result)))
+            }
             Builtin::Bitcast => self.bitcast(x, &rest[0]),
             Builtin::Reshape => self.reshape(x, &self.list(&rest[0], |val, loc| self.length(val, loc))?, loc),
             Builtin::Transpose => self.transpose(x, &self.list(&rest[0], |val, loc| self.axis(val, rank, loc))?, loc),

@@ -24,7 +24,7 @@ impl Elementwise<'_> {
     }
 
     /// Adds what makes dropping the `low` bits round to nearest even.
-    fn round_off(&self, bits: Value, low: u32) -> Value {
+    pub(super) fn round_off(&self, bits: Value, low: u32) -> Value {
         let b = self.b;
         b.add(b.add_const(bits, (1 << (low - 1)) - 1), b.and_const(b.shr(bits, low), 1))
     }

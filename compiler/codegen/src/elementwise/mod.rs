@@ -4,6 +4,7 @@
 
 mod half;
 mod math;
+mod narrow;
 
 use crate::mlir::{Builder, Predicate, Type, Value};
 use tilewright_ir::{BinaryOp, CompareOp, Elem, Op, Scalar, UnaryOp};
@@ -40,7 +41,7 @@ impl<'b> Elementwise<'b> {
     pub fn ty(&self, elem: Elem) -> Type {
         match elem {
             Elem::Bool => Type::I1,
-            Elem::U8 => Type::I8,
+            Elem::U8 | Elem::E4m3 => Type::I8,
             Elem::I32 => Type::I32,
             Elem::F16 | Elem::Bf16 if !self.hardware.half_types => Type::I16,
             Elem::F16 => Type::F16,
@@ -140,6 +141,7 @@ impl<'b> Elementwise<'b> {
         let b = self.b;
         let wide = match from {
             Elem::Bool | Elem::U8 => b.zext(a, Type::I32),
+            Elem::E4m3 => self.widen_e4m3(a),
             Elem::F16 => self.widen_f16(a),
             Elem::Bf16 => self.widen_bf16(a),
             Elem::I32 | Elem::F32 => a,
@@ -150,6 +152,7 @@ impl<'b> Elementwise<'b> {
             Elem::Bool => b.compare(Predicate::Ne, wide, b.zero(wide.ty)),
             Elem::U8 => b.trunc(int(), Type::I8),
             Elem::I32 => int(),
+            Elem::E4m3 => self.narrow_e4m3(float()),
             Elem::F16 => self.narrow_f16(float()),
             Elem::Bf16 => self.narrow_bf16(float()),
             Elem::F32 => float(),

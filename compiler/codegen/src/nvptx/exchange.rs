@@ -1,10 +1,10 @@
-//! Tiles that pass through shared memory: to change layout, or to become a matrix instruction's operand.
+//! Tiles that pass through shared memory: to change layout, or to be combined across warps.
 
 use super::ptx::Guard;
 use super::role::{Registers, RoleEmitter};
 use super::threads::held_width;
 use crate::mlir::{Type, Value};
-use tilewright_ir::{self as ir, Buffer, BufferData, Elem, Layout};
+use tilewright_ir::{self as ir, Elem, Layout};
 use tilewright_passes::decisions::{COPY_BYTES, exchange_pitch};
 
 impl RoleEmitter<'_> {
@@ -46,39 +46,6 @@ impl RoleEmitter<'_> {
             .flat_map(|(axis, &step)| layout.weighted_digits(axis).map(move |(digit, weight)| (digit, weight * step)));
         let offset = |coordinates: Vec<u32>| coordinates.iter().zip(steps).map(|(at, step)| at * step).sum();
         (self.weigh(digits), layout.register_coordinates().into_iter().map(offset).collect())
-    }
-
-    /// [`BufferData::byte_offset`] of the element at `offset` from `origin`, where only the origin is unknown.
-    /// Whole periods of the swizzle stay outside the XOR, so that they become immediates.
-    pub fn swizzled(&self, buffer: &BufferData, origin: [Value; 2], offset: [u32; 2]) -> Value {
-        let (b, panel) = (self.b, buffer.panel_columns());
-        let outside = buffer.plain_offset(offset[0] / 8 * 8, offset[1] / panel * panel);
-        let row = b.add_const(origin[0], (offset[0] % 8).into());
-        let column = b.add_const(origin[1], (offset[1] % panel).into());
-        let plain = [
-            b.mul_const(b.div(column, self.int(panel)), buffer.panel_bytes().into()),
-            b.mul_const(row, buffer.swizzle.into()),
-            b.mul_const(b.rem(column, self.int(panel)), buffer.elem.bytes().into()),
-        ];
-        let plain = b.add(b.add(plain[0], plain[1]), plain[2]);
-        b.add_const(b.xor(plain, b.shr(b.and_const(plain, buffer.swizzle_mask().into()), 3)), outside.into())
-    }
-
-    /// For each register of `layout`, its address in the slot of `buffer` that starts at `slot`.
-    pub fn slot_addresses(&self, buffer: &BufferData, slot: Value, layout: &Layout) -> impl Fn(usize) -> Value {
-        let (origin, offsets) = ([0, 1].map(|axis| self.origin(layout, axis)), layout.register_coordinates());
-        move |i| self.b.offset(slot, self.swizzled(buffer, origin, [offsets[i][0], offsets[i][1]]))
-    }
-
-    pub fn stash(&self, value: ir::Value, to: Buffer) {
-        let (buffer, layout, shape) = (&self.kernel.buffers[to], self.layout(value), &self.kernel.ty(value).shape);
-        let width = held_width(&layout, shape, COPY_BYTES / buffer.elem.bytes()) as usize;
-        let address = self.slot_addresses(buffer, self.shared_at(self.int(buffer.offset)), &layout);
-        let guards = self.inside(&layout, shape, self.is_first_holder(&layout));
-        for (i, values) in self.registers(value).chunks(width).enumerate() {
-            self.ptx.store(guards[i * width], values, address(i * width));
-        }
-        self.ptx.fence_async_proxy();
     }
 
     /// Writes a thread's 32-bit values to scratch, at these offsets from `origin`, for the whole role to read.

@@ -18,6 +18,33 @@ fn descriptor_fields(buffer: &BufferData, transposed: bool) -> i64 {
     (u64::from(next_panel) << 16 | u64::from(buffer.alignment() / 16) << 32 | u64::from(swizzle) << 62).cast_signed()
 }
 
+/// The part of a group's accumulator that one run of instructions covers.
+#[derive(Clone, Copy)]
+struct Strip {
+    /// Which of the group's strips of rows it is in.
+    number: u32,
+    column: u32,
+    width: u32,
+    /// A thread's registers in one row of the whole accumulator.
+    per_row: u32,
+}
+
+impl Strip {
+    fn all(tiling: &Tiling, width: u32) -> impl Iterator<Item = Strip> {
+        let (columns, count) = (tiling.group_columns(), tiling.shape[0] / tiling.mma.rows / tiling.groups[0]);
+        let across = move |number| {
+            (0..columns / width).map(move |i| Strip { number, column: i * width, width, per_row: columns / 4 })
+        };
+        (0..count).flat_map(across)
+    }
+
+    /// For each eight columns, the instruction wants two registers of the upper row, then two of the lower.
+    fn registers(self) -> impl Iterator<Item = usize> {
+        let place = move |i| (2 * self.number + i / 2 % 2) * self.per_row + self.column / 4 + i / 4 * 2 + i % 2;
+        (0..self.width / 2).map(place).map(|place| place as usize)
+    }
+}
+
 impl RoleEmitter<'_> {
     /// A tile's registers in the order of the instruction's rows and columns.
     pub fn as_instruction(&self, value: ir::Value, tiling: &Tiling) -> Registers {
@@ -46,10 +73,15 @@ impl RoleEmitter<'_> {
         }
     }
 
-    pub fn mma(&self, first: &Operand, second: &Operand, acc: ir::Value) -> Registers {
-        let b = self.b;
-        let (tiling, depth) = mma_tiling(self.kernel, self.cx, first, acc);
-        let (mma, width) = (tiling.mma, tiling.instruction_columns());
+    /// Gets the operands ready, and gives the function that issues the instructions for one strip.
+    fn issuer<'s>(
+        &'s self,
+        first: &Operand,
+        second: &Operand,
+        tiling: &'s Tiling,
+        depth: u32,
+    ) -> impl Fn(Strip, Option<Registers>, bool) -> Registers + 's {
+        let (b, mma) = (self.b, tiling.mma);
         let (row_side, column_side) = if tiling.swap { (second, first) } else { (first, second) };
         let Operand::Shared { slot, transposed: columns_transposed } = *column_side else {
             unreachable!("the passes stash the operand that cannot be in registers")
@@ -58,63 +90,99 @@ impl RoleEmitter<'_> {
         let down = b.mul_const(b.rem(group, self.int(tiling.groups[0])), mma.rows.into());
         let across = b.mul_const(b.div(group, self.int(tiling.groups[0])), tiling.group_columns().into());
         let columns_at = self.descriptors(slot, columns_transposed, across);
-
-        // Whatever the instructions read from registers must be there before the fence.
-        let fresh = self.kernel.constant(acc) == Some(Scalar::zero(Elem::F32));
-        let in_flight = matches!(self.kernel.op_of(acc), Some(Op::Mma { .. }));
-        let mut sums = self.as_instruction(acc, &tiling);
-        if !fresh && !in_flight {
-            sums = self.ptx.pin("", &sums);
-        }
         let (rows_at, fragments, modes) = match *row_side {
             Operand::Shared { slot, transposed } => {
-                let modes = format!("{}, {}", u8::from(transposed), u8::from(columns_transposed));
-                (Some(self.descriptors(slot, transposed, down)), vec![], modes)
+                let modes = format!(", {}, {}", u8::from(transposed), u8::from(columns_transposed));
+                (
+                    Some(self.descriptors(slot, transposed, down)),
+                    vec![],
+                    if mma.flexible { modes } else { String::new() },
+                )
             }
+            // Whatever the instructions read from registers must be there before the fence.
             Operand::Registers(value) => {
                 let words = self.ptx.words(&self.registers(value), Type::I32);
-                (None, self.ptx.pin("", &words), u8::from(columns_transposed).to_string())
+                (None, self.ptx.pin("", &words), format!(", {}", u8::from(columns_transposed)))
             }
         };
-        b.op("nvvm.wgmma.fence.aligned", &[], &[], &[]);
-
-        let name = format!("wgmma.mma_async.sync.aligned.m{}n{width}k{}.f32.{2}.{2}", mma.rows, mma.depth, mma.operand);
-        let (per_row, count) = (tiling.group_columns() as usize / 4, width as usize / 2);
-        let words_per_row = depth as usize / 8;
-        for strip in 0..tiling.shape[0] / mma.rows / tiling.groups[0] {
-            let upper = 2 * strip as usize;
-            for column in (0..tiling.group_columns()).step_by(width as usize) {
-                // For each eight columns, the instruction wants two of the upper row, then two of the lower.
-                let own = |i: usize| (upper + i / 2 % 2) * per_row + column as usize / 4 + i / 4 * 2 + i % 2;
-                let mut operands: Registers = (0..count).filter(|_| !fresh).map(|i| sums[own(i)]).collect();
-                let (tied, mut text) = (operands.len(), String::new());
-                for k in (0..depth).step_by(mma.depth as usize) {
-                    let at = count + operands.len();
-                    let rows = if let Some(rows_at) = &rows_at {
-                        operands.push(rows_at(strip * tiling.groups[0] * mma.rows, k));
-                        format!("${at}")
-                    } else {
-                        operands.extend(
-                            (0..4).map(|i| fragments[(upper + i % 2) * words_per_row + k as usize / 8 + i / 2]),
-                        );
-                        operand_list(at, 4)
-                    };
-                    let (columns, adds) = (count + operands.len(), u8::from(!fresh || k > 0));
-                    operands.push(columns_at(column, k));
-                    text +=
-                        &format!("{name} {}, {rows}, ${columns}, {adds}, 1, 1, {modes};\n\t", operand_list(0, count));
-                }
-                let results = self.ptx.asm(text.trim_end(), &vec![Type::F32; count], tied, &operands);
-                results.into_iter().enumerate().for_each(|(i, result)| sums[own(i)] = result);
+        move |strip, sums, adds| {
+            let name = format!(
+                "wgmma.mma_async.sync.aligned.m{}n{}k{}.f32.{3}.{3}",
+                mma.rows, strip.width, mma.depth, mma.operand
+            );
+            let (count, mut operands) = (strip.width as usize / 2, sums.unwrap_or_default());
+            let (tied, mut lines) = (operands.len(), Vec::new());
+            for k in (0..depth).step_by(mma.depth as usize) {
+                let at = count + operands.len();
+                let rows = if let Some(rows_at) = &rows_at {
+                    operands.push(rows_at(strip.number * tiling.groups[0] * mma.rows, k));
+                    format!("${at}")
+                } else {
+                    let word = |i: u32| (2 * strip.number + i % 2) * depth / 8 + k / 8 + i / 2;
+                    operands.extend((0..4).map(|i| fragments[word(i) as usize]));
+                    operand_list(at, 4)
+                };
+                let (columns, adds) = (count + operands.len(), u8::from(adds || k > 0));
+                operands.push(columns_at(strip.column, k));
+                lines.push(format!("{name} {}, {rows}, ${columns}, {adds}, 1, 1{modes};", operand_list(0, count)));
             }
+            self.ptx.asm(&lines.join("\n\t"), &vec![Type::F32; count], tied, &operands)
         }
-        b.op("nvvm.wgmma.commit.group.sync.aligned", &[], &[], &[]);
-        if tiling.swap { transpose(&sums, &mma.layout(tiling.shape, tiling.groups)) } else { sums }
+    }
+
+    pub fn mma(&self, first: &Operand, second: &Operand, acc: ir::Value) -> Registers {
+        let (tiling, depth) = mma_tiling(self.kernel, self.cx, first, acc);
+        let issue = self.issuer(first, second, &tiling, depth);
+        let fresh = self.kernel.constant(acc) == Some(Scalar::zero(Elem::F32));
+        let mut sums = self.as_instruction(acc, &tiling);
+        if !fresh && !matches!(self.kernel.op_of(acc), Some(Op::Mma { .. })) {
+            sums = self.ptx.pin("", &sums);
+        }
+        self.b.op("nvvm.wgmma.fence.aligned", &[], &[], &[]);
+        for strip in Strip::all(&tiling, tiling.instruction_columns()) {
+            let before = (!fresh).then(|| strip.registers().map(|i| sums[i]).collect());
+            strip.registers().zip(issue(strip, before, !fresh)).for_each(|(i, sum)| sums[i] = sum);
+        }
+        self.b.op("nvvm.wgmma.commit.group.sync.aligned", &[], &[], &[]);
+        as_tile(sums, &tiling)
+    }
+
+    pub fn scaled_mma(&self, first: &Operand, second: &Operand, scale: ir::Value, acc: ir::Value) -> Registers {
+        let (b, (tiling, depth)) = (self.b, mma_tiling(self.kernel, self.cx, first, acc));
+        let issue = self.issuer(first, second, &tiling, depth);
+        let (scales, mut sums) = (self.as_instruction(scale, &tiling), self.as_instruction(acc, &tiling));
+        for strip in Strip::all(&tiling, tiling.strip_columns()) {
+            // Every strip goes through the same registers. Given fresh ones, ptxas overlaps two strips and spills.
+            let cells = self.strip_cells(strip.width / 2);
+            let stale = cells.iter().map(|&cell| b.load(Type::F32, cell, 4)).collect();
+            b.op("nvvm.wgmma.fence.aligned", &[], &[], &[]);
+            let products = issue(strip, Some(stale), false);
+            b.op("nvvm.wgmma.commit.group.sync.aligned", &[], &[], &[]);
+            let products = self.mma_wait(0, &products);
+            products.iter().zip(cells).for_each(|(&product, cell)| b.store(product, cell, 4));
+            let added: Registers =
+                strip.registers().zip(products).map(|(i, x)| self.math.fma(x, scales[i], sums[i])).collect();
+            strip.registers().zip(self.ptx.pin("", &added)).for_each(|(i, sum)| sums[i] = sum);
+        }
+        as_tile(sums, &tiling)
+    }
+
+    /// Stack slots, which LLVM turns into registers, for the products of a strip.
+    fn strip_cells(&self, count: u32) -> Vec<Value> {
+        let mut cells = self.strip.borrow_mut();
+        let missing = (count as usize).saturating_sub(cells.len());
+        cells.extend((0..missing).map(|_| self.b.alloca(4, 4)));
+        cells[..count as usize].to_vec()
     }
 
     pub fn mma_wait(&self, pending: u32, registers: &[Value]) -> Registers {
         self.ptx.pin(&format!("wgmma.wait_group.sync.aligned {pending};"), registers)
     }
+}
+
+/// Undoes [`RoleEmitter::as_instruction`].
+fn as_tile(registers: Registers, tiling: &Tiling) -> Registers {
+    if tiling.swap { transpose(&registers, &tiling.mma.layout(tiling.shape, tiling.groups)) } else { registers }
 }
 
 /// The registers of the transpose of a tile that has `layout`.

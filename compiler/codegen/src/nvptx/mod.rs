@@ -5,12 +5,15 @@
 
 mod access;
 mod bulk;
+mod cluster_sum;
 mod exchange;
 mod mma;
+mod narrow;
 mod ptx;
 mod reduce;
 mod rings;
 mod role;
+mod slots;
 mod threads;
 
 use crate::elementwise::{Elementwise, Hardware};
@@ -80,6 +83,7 @@ pub fn emit(b: &Builder, scheduled: &Scheduled, gpu: &Gpu) -> GpuLaunch {
             lane: b.rem(thread, lanes),
             rank: b.rem(ptx.special("ctaid.x"), b.i32(grid.cluster.cast_signed())),
         };
+        block.set_up_inbox(thread);
         block.set_up_rings(thread);
         // All that came before overlapped with the previous kernel's tail; the next kernel's start overlaps with ours.
         ptx.run("griddepcontrol.wait;", &[]);

@@ -92,6 +92,27 @@ impl Ptx<'_> {
         self.run("fence.proxy.async.shared::cta;", &[]);
     }
 
+    pub fn init_barrier(self, guard: Guard, barrier: Value, arrivals: u32) {
+        self.run_if(guard, &format!("mbarrier.init.shared::cta.b64 [$0], {arrivals};"), &[barrier]);
+    }
+
+    /// Waits until the barrier's phase of that parity is complete. The one before its first counts as complete.
+    pub fn await_phase(self, barrier: Value, parity: Value) {
+        let text = "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; \
+                    @!done bra again; }";
+        self.run(text, &[barrier, parity]);
+    }
+
+    /// The address of the same place in the shared memory of another block of the cluster.
+    pub fn in_block(self, place: Value, rank: Value) -> Value {
+        self.0.pure_asm("mapa.shared::cluster.u32 $0, $1, $2;", "=r,r,r", &[place, rank], &[Type::I32])[0]
+    }
+
+    /// Arrives on that block's copy of a barrier.
+    pub fn arrive_at(self, guard: Guard, barrier: Value, rank: Value) {
+        self.run_if(guard, "mbarrier.arrive.shared::cluster.b64 _, [$0];", &[self.in_block(barrier, rank)]);
+    }
+
     /// A hardware approximation on `f32`, such as `ex2.approx.ftz`.
     pub fn approximate(self, name: &str, operands: &[Value]) -> Value {
         let (text, constraints) = if operands.len() == 1 { ("$0, $1", "=f,f") } else { ("$0, $1, $2", "=f,f,f") };

@@ -1,4 +1,4 @@
-//! Rings as pairs of `mbarrier`s, and the copies that fill them.
+//! Rings as pairs of `mbarrier`s.
 //!
 //! A slot's *full* barrier counts one arrival that announces the bytes of its bulk copies, and one from each
 //! producer thread for each other engine. Its *empty* barrier counts one from each computing warp that shares it.
@@ -6,9 +6,9 @@
 use super::Block;
 use super::role::RoleEmitter;
 use crate::mlir::{Builder, Predicate, Type, Value};
-use tilewright_ir::{Buffer, Engine, Op, Ring, Slot, View};
+use tilewright_ir::{Buffer, Engine, Op, Ring};
 use tilewright_passes::Param;
-use tilewright_passes::decisions::{BARRIER_BYTES, COPY_BYTES, copy_layout};
+use tilewright_passes::decisions::BARRIER_BYTES;
 
 /// A role's place in a ring, in stack slots that LLVM turns into registers.
 pub struct Cursors {
@@ -33,6 +33,8 @@ struct Filling {
     bulk_bytes: u32,
     by_async: bool,
     by_threads: bool,
+    /// Whether a matrix instruction reads what an asynchronous copy wrote.
+    async_operand: bool,
 }
 
 impl Block<'_> {
@@ -44,12 +46,20 @@ impl Block<'_> {
                 Op::Copy { to, engine: Engine::Bulk { .. }, .. } => {
                     filling.bulk_bytes += kernel.buffers[to.buffer].slot_bytes();
                 }
-                Op::Copy { engine: Engine::Async, .. } => filling.by_async = true,
+                Op::Copy { to, engine: Engine::Async, .. } => {
+                    filling.by_async = true;
+                    filling.async_operand |= !self.is_fetched(|buffer| buffer == to.buffer);
+                }
                 Op::Copy { engine: Engine::Threads, .. } => filling.by_threads = true,
                 _ => {}
             }
         }
         filling
+    }
+
+    fn is_fetched(&self, among: impl Fn(Buffer) -> bool) -> bool {
+        let kernel = &self.scheduled.kernel;
+        kernel.ops(kernel.body).any(|op| matches!(op, Op::Fetch(slot) if among(slot.buffer)))
     }
 
     pub fn full_barrier(&self, ring: Ring, slot: Value) -> Value {
@@ -69,21 +79,25 @@ impl Block<'_> {
 
     pub fn set_up_rings(&self, thread: Value) {
         let (b, kernel) = (self.b, &self.scheduled.kernel);
-        let [consumer, producer] = &self.scheduled.roles[..] else { return };
+        let (consumer, producer) = match &self.scheduled.roles[..] {
+            [consumer, producer] => (consumer, producer),
+            [only] if kernel.cluster > 1 => (only, only),
+            _ => return,
+        };
         b.when(b.compare(Predicate::Eq, thread, self.int(producer.first_warp * self.cx.gpu.lanes)), || {
             for (_, map) in self.params.iter().filter(|(param, _)| matches!(param, Param::Map(_))) {
                 self.ptx.run("prefetch.tensormap [$0];", &[*map]);
             }
         });
         for (ring, data) in &kernel.rings {
-            let Filling { bulk_bytes, by_async, by_threads } = self.filling(ring);
+            let Filling { bulk_bytes, by_async, by_threads, .. } = self.filling(ring);
             let each_thread = u32::from(by_async) + u32::from(by_threads);
             let fillers = u32::from(bulk_bytes > 0) + each_thread * producer.warps * self.cx.gpu.lanes;
             let owns_slot = Some(b.compare(Predicate::Below, thread, self.int(data.slots)));
             let readers = consumer.warps * self.sharers(ring);
             for (at, count) in [(self.full_barrier(ring, thread), fillers), (self.empty_barrier(ring, thread), readers)]
             {
-                self.ptx.run_if(owns_slot, &format!("mbarrier.init.shared::cta.b64 [$0], {count};"), &[at]);
+                self.ptx.init_barrier(owns_slot, at, count);
             }
         }
         self.ptx.run("fence.mbarrier_init.release.cluster;", &[]);
@@ -118,12 +132,6 @@ impl RoleEmitter<'_> {
         (slot, lap)
     }
 
-    fn await_phase(&self, barrier: Value, parity: Value) {
-        let text = "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; \
-                    @!done bra again; }";
-        self.ptx.run(text, &[barrier, parity]);
-    }
-
     /// Runs `body` in the role's first warp alone.
     fn in_first_warp(&self, body: impl FnOnce()) {
         if self.role.warps == 1 {
@@ -140,8 +148,7 @@ impl RoleEmitter<'_> {
 
     fn await_empty(&self, ring: Ring) -> Value {
         let ((slot, lap), filling) = (self.next_slot(ring), self.filling(ring));
-        // On the first lap this asks for the phase before the first, which counts as complete.
-        let wait = || self.await_phase(self.empty_barrier(ring, slot), self.b.xor(lap, self.int(1)));
+        let wait = || self.ptx.await_phase(self.empty_barrier(ring, slot), self.b.xor(lap, self.int(1)));
         // A warp that fills nothing must not wait: the ring could lap it, and it would take one phase for another.
         if filling.by_async || filling.by_threads {
             wait()
@@ -174,9 +181,9 @@ impl RoleEmitter<'_> {
 
     pub fn wait(&self, ring: Ring) -> Value {
         let (slot, lap) = self.next_slot(ring);
-        self.await_phase(self.full_barrier(ring, slot), lap);
+        self.ptx.await_phase(self.full_barrier(ring, slot), lap);
         // The producer cannot fence a copy that it never sees complete.
-        if self.filling(ring).by_async {
+        if self.filling(ring).async_operand {
             self.ptx.fence_async_proxy();
         }
         slot
@@ -185,13 +192,14 @@ impl RoleEmitter<'_> {
     /// Lane `i` tells block `i` of the cluster.
     pub fn release(&self, ring: Ring) {
         let empty = self.empty_barrier(ring, self.advance(ring, self.cursors(ring).oldest).0);
+        if self.is_fetched(|buffer| self.kernel.buffers[buffer].ring == Some(ring)) {
+            self.ptx.sync_warp();
+        }
         let tells = Some(self.b.compare(Predicate::Below, self.lane, self.int(self.sharers(ring))));
         if self.sharers(ring) == 1 {
             return self.ptx.run_if(tells, "mbarrier.arrive.shared::cta.b64 _, [$0];", &[empty]);
         }
-        let block = self.b.rem(self.lane, self.int(self.sharers(ring)));
-        let remote = self.ptx.asm("mapa.shared::cluster.u32 $0, $1, $2;", &[Type::I32], 0, &[empty, block])[0];
-        self.ptx.run_if(tells, "mbarrier.arrive.shared::cluster.b64 _, [$0];", &[remote]);
+        self.ptx.arrive_at(tells, empty, self.b.rem(self.lane, self.int(self.sharers(ring))));
     }
 
     /// The producer stays until its copies have landed, and until no other block will arrive on its barriers.
@@ -216,34 +224,5 @@ impl RoleEmitter<'_> {
         let buffer = &self.kernel.buffers[buffer];
         let moved = self.b.mul_const(number.unwrap_or_else(|| self.int(0)), buffer.stride.into());
         self.b.add_const(moved, buffer.offset.into())
-    }
-
-    pub fn copy(&self, op: &Op, from: &View, to: Slot, engine: Engine) {
-        if let Engine::Bulk { multicast } = engine {
-            return self.bulk_load(op, from, to, multicast);
-        }
-        let (b, buffer) = (self.b, &self.kernel.buffers[to.buffer]);
-        let layout = copy_layout(buffer, self.cx.gpu.lanes, self.role.warps);
-        let slot = self.shared_at(self.slot_offset(to.buffer, to.slot.map(|slot| self.scalar(slot))));
-        let address = self.slot_addresses(buffer, slot, &layout);
-        let inside = self.inside_axis(&layout, 0, buffer.rows);
-        let width = self.width(from, &layout);
-        let pieces = self.pieces(from, &layout, width);
-        for unit in pieces.chunks((COPY_BYTES / buffer.elem.bytes() / width) as usize) {
-            let (first, guard) = (&unit[0], inside[unit[0].first]);
-            if engine == Engine::Async {
-                // Reading no bytes fills the unit with zeros.
-                let all = self.int(COPY_BYTES);
-                let bytes = first.in_bounds.map_or(all, |in_bounds| b.select(in_bounds, all, self.int(0)));
-                let operands = [address(first.first), first.pointer, bytes];
-                self.ptx.run_if(guard, "cp.async.cg.shared.global [$0], [$1], 16, $2;", &operands);
-            } else {
-                let element = self.math.ty(buffer.elem);
-                let loaded = unit.iter().flat_map(|piece| {
-                    self.ptx.load(self.ptx.both(guard, piece.in_bounds), element, width, piece.pointer)
-                });
-                self.ptx.store(guard, &loaded.collect::<Vec<_>>(), address(first.first));
-            }
-        }
     }
 }

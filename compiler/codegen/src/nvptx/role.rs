@@ -3,10 +3,11 @@
 use super::Block;
 use super::rings::Cursors;
 use super::threads::register_sources;
-use crate::mlir::{Type, Value};
+use crate::mlir::Value;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use tilewright_ir::{self as ir, BinaryOp, Elem, InstData, Kernel, Layout, Op, Region, Role, UnaryOp};
+use tilewright_passes::decisions::reshapes_in_place;
 
 /// One thread's part of a tile.
 pub type Registers = Vec<Value>;
@@ -19,6 +20,9 @@ pub struct RoleEmitter<'a> {
     /// Counted from the role's first.
     pub warp: Value,
     pub cursors: Vec<Cursors>,
+    /// A stack slot that counts the role's `ClusterSum`s.
+    pub sums_done: Value,
+    pub strip: RefCell<Vec<Value>>,
     values: RefCell<HashMap<ir::Value, Registers>>,
 }
 
@@ -35,9 +39,22 @@ impl RoleEmitter<'_> {
         let (kernel, role) = (&block.scheduled.kernel, &block.scheduled.roles[number]);
         let warp = block.b.add_const(block.warp, -i64::from(role.first_warp));
         let cursors = kernel.rings.keys().map(|_| Cursors::new(block.b)).collect();
-        let emitter = RoleEmitter { block, kernel, role, number, warp, cursors, values: RefCell::default() };
+        let sums_done = block.b.alloca(4, 4);
+        block.b.store(block.int(0), sums_done, 4);
+        let emitter = RoleEmitter {
+            block,
+            kernel,
+            role,
+            number,
+            warp,
+            cursors,
+            sums_done,
+            strip: RefCell::default(),
+            values: RefCell::default(),
+        };
         emitter.region(role.body);
         emitter.finish_rings();
+        emitter.finish_cluster_sums();
         emitter.finish_bulk_stores();
     }
 
@@ -121,11 +138,16 @@ impl RoleEmitter<'_> {
                 let (source, from) = (self.registers(*value), self.layout(*value));
                 register_sources(&self.layout(results[0]), axes, &from.register_shape()).map(|i| source[i]).collect()
             }
+            Op::Reshape(value) if reshapes_in_place(self.kernel, *value, results[0]) => self.registers(*value),
             Op::Convert(value) | Op::Reshape(value) => self.exchange(&self.registers(*value), *value, results[0]),
             Op::Reduce { op, value, axis } => self.reduce(*op, *value, *axis),
             Op::Scan { value, axis } => self.scan(*value, *axis),
             Op::Load(view) => self.load(view, results[0]),
             Op::AtomicAdd(view, value) => self.atomic_add(view, *value),
+            Op::Dequantize { codes, scales } => self.dequantize(*codes, *scales, results[0]),
+            Op::Fetch(slot) => self.fetch(*slot, results[0]),
+            Op::ScaledMma { a, b, scale, acc } => self.scaled_mma(a, b, *scale, *acc),
+            Op::ClusterSum(values) => self.cluster_sum(&inst.op, &self.all_registers(values)),
             Op::Acquire(ring) => vec![self.acquire(*ring)],
             Op::Wait(ring) => vec![self.wait(*ring)],
             Op::Mma { a, b, acc } => self.mma(a, b, *acc),
@@ -146,22 +168,6 @@ impl RoleEmitter<'_> {
             Op::Cast(value) if let Some(narrow) = self.narrow_in_pairs(*value, results[0]) => narrow,
             op => self.elementwise(op, self.kernel.ty(results[0]).elem),
         }
-    }
-
-    /// One instruction narrows two `f32`s into one register. Left to find the pairs itself, LLVM also keeps single
-    /// conversions, and ptxas serialises matrix instructions whose accumulators those read.
-    fn narrow_in_pairs(&self, value: ir::Value, result: ir::Value) -> Option<Registers> {
-        let (layout, to) = (self.layout(value), self.kernel.ty(result).elem);
-        let narrows = self.kernel.ty(value).elem == Elem::F32 && matches!(to, Elem::F16 | Elem::Bf16);
-        let axis = (0..layout.rank()).rfind(|&axis| narrows && layout.run(axis).is_multiple_of(2))?;
-        let apart = layout.register_shape()[axis + 1..].iter().product::<u32>() as usize;
-        let (text, mut registers) = (format!("cvt.rn.{to}x2.f32 $0, $2, $1;"), self.registers(value));
-        for low in (0..registers.len()).filter(|i| (i / apart).is_multiple_of(2)) {
-            let word = self.b.pure_asm(&text, "=r,f,f", &[registers[low], registers[low + apart]], &[Type::I32])[0];
-            let pair = self.b.bitcast(word, self.math.ty(to).vector(2));
-            (registers[low], registers[low + apart]) = (self.b.extract(pair, 0), self.b.extract(pair, 1));
-        }
-        Some(registers)
     }
 
     fn elementwise(&self, op: &Op, to: Elem) -> Registers {

@@ -11,7 +11,7 @@ use super::rings::Shared;
 use super::thread::{Data, Promise, Thread};
 use crate::fault::{Checked, require};
 use crate::print::Printer;
-use crate::{Buffer, Engine, Fault, Inst, Kernel, Op, Operand, Ring, Slot, Type, View};
+use crate::{Buffer, Engine, Fault, Inst, Kernel, Op, Operand, Ring, Slot, Type, Value, View};
 use rand::seq::IndexedRandom;
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
@@ -30,6 +30,17 @@ struct Product {
 }
 
 impl Product {
+    fn compute(&self, kernel: &Kernel, shared: &mut Shared) -> Vec<u32> {
+        let [a, b] = self.operands.each_ref().map(|source| match *source {
+            Source::Registers(ref data, ref ty) => Rows::new(data.bits(), ty.elem, &ty.shape, false),
+            Source::Shared { buffer, turn, transposed } => {
+                let data = &kernel.buffers[buffer];
+                Rows::new(shared.contents(buffer, turn), data.elem, &[data.rows, data.columns], transposed)
+            }
+        });
+        dot(&a, &b, self.acc.bits())
+    }
+
     fn reads(&self) -> impl Iterator<Item = (Buffer, u64)> {
         self.operands.iter().filter_map(|source| match *source {
             Source::Registers(..) => None,
@@ -108,7 +119,12 @@ impl<'k> Cluster<'k> {
                 Event::Step(id) => {
                     let Some(inst) = self.actors[id].next else { continue };
                     self.execute(id, inst, memory).map_err(|reason| Fault::at(self.kernel, inst, &reason))?;
-                    self.actors[id].next = self.actors[id].thread.run(memory)?;
+                    let together = matches!(self.kernel.insts[inst].op, Op::ClusterSum(_));
+                    for (other, actor) in self.actors.iter_mut().enumerate() {
+                        if other == id || (together && actor.next == Some(inst)) {
+                            actor.next = actor.thread.run(memory)?;
+                        }
+                    }
                 }
                 Event::Land(transfer) => self.land(transfer, memory)?,
                 Event::Multiply(id) => self.multiply(id),
@@ -135,6 +151,9 @@ impl<'k> Cluster<'k> {
             }
             Op::Wait(ring) => own.next_is_full(ring),
             Op::MmaWait { pending, .. } => actor.incomplete.len() - actor.computed <= pending as usize,
+            Op::ClusterSum(_) => {
+                self.actors.iter().filter(|other| other.next == Some(inst)).count() == self.blocks.len()
+            }
             _ => true,
         }
     }
@@ -196,9 +215,43 @@ impl<'k> Cluster<'k> {
                     actor.thread.set(result, data.unwrap_or(actor.thread.get(value)).clone());
                 }
             }
+            Op::Fetch(slot) => {
+                let turn = actor.turn(kernel, shared, slot)?;
+                actor.thread.set(results[0], shared.contents(slot.buffer, turn).to_vec().into());
+            }
+            Op::ScaledMma { a, b, scale, acc } => {
+                require!(actor.incomplete.is_empty(), "an mma is incomplete");
+                let operands = [actor.source(kernel, shared, a)?, actor.source(kernel, shared, b)?];
+                let zeros = vec![0; actor.thread.get(acc).bits().len()].into();
+                let product = Product { operands, acc: zeros, result: Rc::default() };
+                let [scale, acc] =
+                    [scale, acc].map(|value| actor.thread.get(value).bits().iter().map(|&x| f32::from_bits(x)));
+                let terms = product.compute(kernel, shared).into_iter().zip(scale).zip(acc);
+                let sums: Vec<u32> =
+                    terms.map(|((x, scale), acc)| f32::from_bits(x).mul_add(scale, acc).to_bits()).collect();
+                actor.thread.set(results[0], sums.into());
+                actor.incomplete.push_back(product);
+                actor.computed += 1;
+                actor.complete(kernel, shared, 0);
+            }
+            Op::ClusterSum(ref values) => {
+                values.iter().zip(results).for_each(|(&value, &sum)| self.sum(inst, value, sum))
+            }
             _ => return Err("a role cannot run this".into()),
         }
         Ok(())
+    }
+
+    /// Adds up `value` in the first of the actors that stand at `inst`, and poisons it in the others.
+    fn sum(&mut self, inst: Inst, value: Value, result: Value) {
+        let mut actors: Vec<_> = self.actors.iter_mut().filter(|actor| actor.next == Some(inst)).collect();
+        let add = |a: Vec<u32>, b: Vec<u32>| {
+            a.iter().zip(b).map(|(&a, b)| (f32::from_bits(a) + f32::from_bits(b)).to_bits()).collect()
+        };
+        let total = actors.iter().map(|actor| actor.thread.get(value).bits().to_vec()).reduce(add).unwrap_or_default();
+        for actor in &mut actors {
+            actor.thread.set(result, if actor.rank == 0 { total.clone() } else { vec![u32::MAX; total.len()] }.into());
+        }
     }
 
     fn copy(&mut self, id: usize, inst: Inst, from: &View, to: Slot, engine: Engine, memory: &Memory) -> Checked {
@@ -240,15 +293,7 @@ impl<'k> Cluster<'k> {
     fn multiply(&mut self, id: usize) {
         let actor = &mut self.actors[id];
         let product = &actor.incomplete[actor.computed];
-        let [a, b] = product.operands.each_ref().map(|source| match *source {
-            Source::Registers(ref data, ref ty) => Rows::new(data.bits(), ty.elem, &ty.shape, false),
-            Source::Shared { buffer, turn, transposed } => {
-                let data = &self.kernel.buffers[buffer];
-                let bits = self.blocks[actor.rank].contents(buffer, turn);
-                Rows::new(bits, data.elem, &[data.rows, data.columns], transposed)
-            }
-        });
-        product.result.bits.get_or_init(|| dot(&a, &b, product.acc.bits()).into());
+        product.result.bits.get_or_init(|| product.compute(self.kernel, &mut self.blocks[actor.rank]).into());
         actor.computed += 1;
     }
 }
@@ -264,16 +309,17 @@ impl Actor<'_> {
             Operand::Registers(value) => {
                 Ok(Source::Registers(self.thread.get(value).clone(), kernel.ty(value).clone()))
             }
-            Operand::Shared { slot: Slot { buffer, slot }, transposed } => {
-                require!(
-                    !shared.unordered[buffer].written,
-                    "there is no barrier between the stash to {buffer} and this"
-                );
-                let in_ring = kernel.buffers[buffer].ring.zip(slot);
-                let turn = in_ring.map_or(Ok(0), |(ring, slot)| shared.draining(ring, self.thread.int(slot)))?;
-                Ok(Source::Shared { buffer, turn, transposed })
+            Operand::Shared { slot, transposed } => {
+                Ok(Source::Shared { buffer: slot.buffer, turn: self.turn(kernel, shared, slot)?, transposed })
             }
         }
+    }
+
+    /// The turn of a slot that it may read.
+    fn turn(&self, kernel: &Kernel, shared: &Shared, Slot { buffer, slot }: Slot) -> Checked<u64> {
+        require!(!shared.unordered[buffer].written, "there is no barrier between the stash to {buffer} and this");
+        let in_ring = kernel.buffers[buffer].ring.zip(slot);
+        in_ring.map_or(Ok(0), |(ring, slot)| shared.draining(ring, self.thread.int(slot)))
     }
 
     /// Sees all but the last `pending` `Mma`s complete. Those of the role's other warps may still be running, so a

@@ -41,6 +41,12 @@ pub(super) fn compute<'v>(kernel: &Kernel, op: &Op, ty: &Type, bits: impl Fn(Val
                 |value, transposed| Rows::new(bits(value), kernel.ty(value).elem, &kernel.ty(value).shape, transposed);
             dot(&rows(a, false), &rows(b, true), bits(acc))
         }
+        Op::Dequantize { codes, scales } => {
+            let group = (ty.elements() / kernel.ty(scales).elements()) as usize;
+            let scales = each(scales).flat_map(|scale| std::iter::repeat_n(scale.decode_scale(), group));
+            let numbers = each(codes).flat_map(Scalar::decode).zip(scales);
+            numbers.map(|(number, scale)| Scalar::from(number * scale).cast(ty.elem).bits).collect()
+        }
         _ => return None,
     })
 }

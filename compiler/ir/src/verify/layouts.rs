@@ -45,7 +45,14 @@ pub(super) fn agree(kernel: &Kernel, inst: &InstData) -> Checked {
     match inst.op {
         ref op if op.is_elementwise() => op.operands().into_iter().try_for_each(|value| as_results(&[value])),
         Op::Scan { value, .. } | Op::Dot { acc: value, .. } | Op::Mma { acc: value, .. } => as_results(&[value]),
-        Op::MmaWait { ref values, .. } => as_results(values),
+        Op::ScaledMma { scale, acc, .. } => as_results(&[scale]).and_then(|()| as_results(&[acc])),
+        Op::MmaWait { ref values, .. } | Op::ClusterSum(ref values) => as_results(values),
+        Op::Dequantize { codes, scales } => [codes, scales].into_iter().try_for_each(|value| {
+            let columns = |value| kernel.ty(value).shape.last().copied().unwrap_or(1);
+            let needed = kernel.layout(results[0]).and_then(|all| all.coarsened(columns(results[0]) / columns(value)));
+            require!(kernel.layout(value) == needed.as_ref(), "a thread lacks codes or scales of what it holds");
+            Ok(())
+        }),
         Op::Broadcast { value, ref axes } => {
             derived(kernel, value, results[0], |result| result.project(axes, &kernel.ty(value).shape))
         }

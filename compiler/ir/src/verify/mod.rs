@@ -113,10 +113,12 @@ impl Walk<'_> {
             Op::BlockId | Op::BlockCount | Op::Convert(_) | Op::Barrier | Op::Stash { .. } | Op::BulkStore { .. } => {
                 require!(in_role, "this belongs to the scheduled level");
             }
-            Op::Acquire(_) | Op::Copy { .. } | Op::Commit(_) | Op::Wait(_) | Op::Release(_) => {
+            Op::Acquire(_) | Op::Copy { .. } | Op::Commit(_) | Op::Wait(_) | Op::Release(_) | Op::Fetch(_) => {
                 require!(in_role, "rings belong to the scheduled level");
             }
-            Op::Mma { .. } | Op::MmaWait { .. } => require!(in_role, "the tile level has `dot` instead"),
+            Op::Mma { .. } | Op::MmaWait { .. } | Op::ScaledMma { .. } | Op::ClusterSum(_) => {
+                require!(in_role, "the tile level has `dot` instead")
+            }
             _ => {}
         }
         Ok(())

@@ -17,8 +17,14 @@ pub(super) fn declarations(kernel: &Kernel) -> Checked {
     for (buffer, data) in kernel.buffers.iter() {
         let sized = (1..=MAX_TILE_ELEMENTS).contains(&tile(data).elements()) && (1..=MAX_SLOTS).contains(&data.slots);
         require!(sized, "{buffer} is empty or too large");
-        let panels = [32, 64, 128].contains(&data.swizzle) && data.columns.is_multiple_of(data.panel_columns());
-        require!(panels, "the rows of {buffer} are not whole panels of 32, 64 or 128 bytes");
+        let panels = data.swizzle.is_power_of_two()
+            && (data.elem.bytes()..=128).contains(&data.swizzle)
+            && data.columns.is_multiple_of(data.panel_columns());
+        require!(panels, "the rows of {buffer} are not whole panels of a power of two up to 128 bytes");
+        require!(
+            data.swizzle <= 16 || data.rows.is_multiple_of(8),
+            "the panels of {buffer} cut a period of its swizzle"
+        );
         let in_step = data.ring.is_none_or(|ring| kernel.rings.get(ring).is_some_and(|ring| ring.slots == data.slots));
         require!(in_step, "{buffer} has not as many slots as its ring");
         for slot in 0..data.slots {
@@ -52,17 +58,12 @@ pub(super) fn ownership(kernel: &Kernel) -> Result<(), Fault> {
                 Some(ring) => format!("{verb} {ring}"),
                 None => format!("use {buffer}"),
             };
-            let read = |operand| match operand {
-                Operand::Shared { slot, .. } => Some(of_buffer(slot.buffer, "drain")),
-                Operand::Registers(_) => None,
-            };
             let jobs = match kernel.insts[inst].op {
                 Op::Acquire(ring) | Op::Commit(ring) => vec![format!("fill {ring}")],
                 Op::Wait(ring) | Op::Release(ring) => vec![format!("drain {ring}")],
                 Op::Copy { to, .. } => vec![of_buffer(to.buffer, "fill")],
                 Op::Stash { to, .. } | Op::BulkStore { staging: to, .. } => vec![of_buffer(to, "fill")],
-                Op::Mma { a, b, .. } => [a, b].into_iter().filter_map(read).collect(),
-                _ => vec![],
+                ref op => op.slots_read().into_iter().map(|slot| of_buffer(slot.buffer, "drain")).collect(),
             };
             if let Some(job) = jobs.into_iter().find(|job| *owners.entry(job.clone()).or_insert(role) != role) {
                 return Err(Fault::at(kernel, inst, &format!("two roles {job}")));
@@ -95,9 +96,10 @@ fn is_box(view: &View) -> Checked {
     Ok(())
 }
 
-/// The leading axes of a tile are all rows to a buffer.
+/// The leading axes of a tile are all rows to a buffer, and a tile with fewer than two is a column.
 fn fills(ty: &Type, buffer: &BufferData) -> Checked {
-    let fits = ty.elements() == tile(buffer).elements() && ty.shape.last() == Some(&buffer.columns);
+    let fits = ty.elements() == tile(buffer).elements()
+        && buffer.columns == if let [.., _, last] = ty.shape[..] { last } else { 1 };
     require!(fits && ty.elem == buffer.elem, "{ty} does not fill a slot of {}", tile(buffer));
     Ok(())
 }
@@ -112,6 +114,11 @@ pub(super) fn copy(kernel: &Kernel, from: &View, to: Slot, engine: Engine) -> Ch
         require!(!multicast || buffer.rows.is_multiple_of(kernel.cluster), "the cluster cannot share the rows evenly");
     }
     Ok(())
+}
+
+pub(super) fn fetch(kernel: &Kernel, from: Slot, ty: &Type) -> Checked {
+    require!(from.slot.is_some(), "only a ring's buffer can be fetched from");
+    fills(ty, slot(kernel, from)?)
 }
 
 pub(super) fn stash(kernel: &Kernel, value: Value, buffer: Buffer) -> Checked {

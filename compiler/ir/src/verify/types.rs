@@ -106,7 +106,7 @@ fn results(kernel: &Kernel, op: &Op, declared: Option<&Type>) -> Checked<Vec<Typ
         Op::Copy { ref from, to, engine } => shared::copy(kernel, from, to, engine).map(|()| vec![]),
         Op::Stash { value, to } => shared::stash(kernel, value, to).map(|()| vec![]),
         Op::BulkStore { ref to, value, staging } => shared::bulk_store(kernel, to, value, staging).map(|()| vec![]),
-        Op::MmaWait { ref values, .. } => Ok(types_of(kernel, values)),
+        Op::MmaWait { ref values, .. } | Op::ClusterSum(ref values) => Ok(types_of(kernel, values)),
         _ => Ok(vec![result(kernel, op, declared.ok_or("it should have a result")?)?]),
     }
 }
@@ -175,6 +175,12 @@ fn result(kernel: &Kernel, op: &Op, declared: &Type) -> Checked<Type> {
             product(kernel, &ty(a), &Type::tile(ty(b).elem, &[n, k]), acc)?
         }
         Op::Mma { a, b, acc } => product(kernel, &shared::operand(kernel, a)?, &shared::operand(kernel, b)?, acc)?,
+        Op::ScaledMma { a, b, scale, acc } => {
+            product(kernel, &shared::operand(kernel, a)?, &shared::operand(kernel, b)?, acc)?;
+            both(scale, acc)?
+        }
+        Op::Dequantize { codes, scales } => Type::dequantized(&ty(codes), &ty(scales))?,
+        Op::Fetch(from) => shared::fetch(kernel, from, declared).map(|()| declared.clone())?,
         Op::Load(ref from) => view(kernel, from)?,
         Op::AtomicAdd(ref to, value) => number(&write(kernel, to, value)?)?,
         Op::Convert(value) => ty(value),

@@ -27,7 +27,7 @@ fn copies_fill_a_slot_once_and_without_bank_conflicts() {
             offset: 0,
             stride: 0,
         };
-        let layout = copy_layout(&buffer, 32, 4);
+        let layout = copy_layout(&buffer, 2, 32, 4);
         let mut written = HashSet::new();
         for (warp, register) in
             (0..4).flat_map(|warp| (0..layout.registers() as usize).step_by(8).map(move |r| (warp, r)))

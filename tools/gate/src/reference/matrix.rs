@@ -47,6 +47,7 @@ impl<'a> Matrix<'a> {
         let words = bytes.as_chunks().0.iter().copied();
         match self.elem {
             Elem::Bool | Elem::U8 => bytes.iter().map(|&byte| byte.into()).collect(),
+            Elem::E4m3 => bytes.iter().map(|&byte| e4m3(byte)).collect(),
             Elem::Bf16 => halves.map(|bits| f32::from_bits(u32::from(bits) << 16).into()).collect(),
             Elem::F16 => {
                 let table = HALVES.as_slice();
@@ -64,4 +65,15 @@ impl<'a> Matrix<'a> {
             .filter(|&row| row < self.rows)
             .map_or_else(|| vec![0.0; self.columns], |row| self.row(row))
     }
+}
+
+/// From the format's definition, not from the compiler's conversion.
+fn e4m3(byte: u8) -> f64 {
+    let (exponent, fraction) = (i32::from(byte >> 3 & 15), f64::from(byte & 7) / 8.0);
+    let magnitude = match exponent {
+        _ if byte & 0x7f == 0x7f => f64::NAN,
+        0 => fraction * 2f64.powi(-6),
+        _ => (1.0 + fraction) * 2f64.powi(exponent - 7),
+    };
+    if byte < 0x80 { magnitude } else { -magnitude }
 }

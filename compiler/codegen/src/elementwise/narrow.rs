@@ -1,0 +1,53 @@
+//! Conversions between `f32` and the floats of eight bits or fewer, in plain integer and float arithmetic. No step
+//! has a subnormal operand, which would be slow on some processors.
+
+use super::Elementwise;
+use crate::mlir::{Predicate, Type, Value};
+use tilewright_ir::Elem;
+
+impl Elementwise<'_> {
+    /// The `f32` for the low bits of `bits`: a sign above `exponent` and `fraction` bits, with no special values.
+    fn widen_finite(&self, bits: Value, exponent: u32, fraction: u32) -> Value {
+        let (b, width, bias) = (self.b, exponent + fraction, (1 << (exponent - 1)) - 1);
+        let magnitude = b.and_const(bits, (1 << width) - 1);
+        let least = b.floats(bits.ty.lanes, 2f32.powi(1 - bias - fraction.cast_signed()));
+        let subnormal = b.to_bits(b.mul(b.convert("arith.sitofp", magnitude, Type::F32), least));
+        let normal = b.add_const(b.shl(magnitude, 23 - fraction), i64::from(127 - bias) << 23);
+        let wide = b.select(b.compare(Predicate::Lt, magnitude, b.int(bits.ty, 1 << fraction)), subnormal, normal);
+        self.to_float(b.or(wide, b.shl(b.and_const(bits, 1 << width), 31 - width)))
+    }
+
+    /// Of the low nibble of each `i32`.
+    pub fn widen_e2m1(&self, bits: Value) -> Value {
+        self.widen_finite(bits, 2, 1)
+    }
+
+    pub(super) fn widen_e4m3(&self, a: Value) -> Value {
+        let (b, bits) = (self.b, self.b.zext(a, Type::I32));
+        let is_nan = b.compare(Predicate::Eq, b.and_const(bits, 0x7f), b.int(bits.ty, 0x7f));
+        b.select(is_nan, b.floats(a.ty.lanes, f32::NAN), self.widen_finite(bits, 4, 3))
+    }
+
+    /// A scale of `Dequantize`.
+    pub fn widen_scale(&self, a: Value, elem: Elem) -> Value {
+        if elem == Elem::E4m3 {
+            return self.widen_e4m3(a);
+        }
+        let (b, bits) = (self.b, self.b.zext(a, Type::I32));
+        // The top bit of the fraction makes 0 the subnormal 2^-127, and 255 a NaN.
+        let ordinary = b.compare(Predicate::Below, b.add_const(bits, -1), b.int(bits.ty, 254));
+        self.to_float(b.or(b.shl(bits, 23), b.select(ordinary, b.zero(bits.ty), b.int(bits.ty, 1 << 22))))
+    }
+
+    pub(super) fn narrow_e4m3(&self, a: Value) -> Value {
+        let (b, lanes) = (self.b, a.ty.lanes);
+        let magnitude = b.min(b.unary("math.absf", a), b.floats(lanes, 448.0));
+        // The last place of 2^14 is worth the least subnormal `e4m3`, so the addition does the rounding.
+        let big = b.floats(lanes, 16384.0);
+        let subnormal = b.sub(b.to_bits(b.add(magnitude, big)), b.to_bits(big));
+        let normal = b.shr(self.round_off(b.add_const(b.to_bits(magnitude), -((127 - 7) << 23)), 20), 20);
+        let number = b.select(b.compare(Predicate::Lt, magnitude, b.floats(lanes, 2f32.powi(-6))), subnormal, normal);
+        let signed = b.or(number, b.and_const(b.shr(b.to_bits(a), 24), 0x80));
+        b.trunc(b.select(self.is_nan(a), b.int(signed.ty, 0x7f), signed), Type::I8)
+    }
+}

@@ -1,0 +1,123 @@
+//! Threads' own accesses to shared buffers: copies in, stashes and fetches.
+
+use super::role::{Registers, RoleEmitter};
+use super::threads::held_width;
+use crate::mlir::{Type, Value};
+use tilewright_ir::{self as ir, Buffer, BufferData, Digit, Engine, Layout, Op, Owner, Slot, View};
+use tilewright_passes::decisions::{COPY_BYTES, copy_layout};
+
+/// The neighbours in a row that stay together in a buffer.
+fn unit(buffer: &BufferData) -> u32 {
+    buffer.swizzle.min(COPY_BYTES) / buffer.elem.bytes()
+}
+
+impl RoleEmitter<'_> {
+    /// [`BufferData::byte_offset`] of the element at `offset` from `origin`, where only the origin is unknown.
+    /// Whole periods of the swizzle stay outside the XOR, so that they become immediates.
+    pub fn swizzled(&self, buffer: &BufferData, origin: [Value; 2], offset: [u32; 2]) -> Value {
+        let (b, panel) = (self.b, buffer.panel_columns());
+        let outside = buffer.plain_offset(offset[0] / 8 * 8, offset[1] / panel * panel);
+        let row = b.add_const(origin[0], (offset[0] % 8).into());
+        let column = b.add_const(origin[1], (offset[1] % panel).into());
+        let plain = [
+            b.mul_const(b.div(column, self.int(panel)), buffer.panel_bytes().into()),
+            b.mul_const(row, buffer.swizzle.into()),
+            b.mul_const(b.rem(column, self.int(panel)), buffer.elem.bytes().into()),
+        ];
+        let plain = b.add(b.add(plain[0], plain[1]), plain[2]);
+        b.add_const(b.xor(plain, b.shr(b.and_const(plain, buffer.swizzle_mask().into()), 3)), outside.into())
+    }
+
+    /// For each register of `layout`, its address in a slot. A tile with fewer than two axes is a column.
+    fn slot_addresses(&self, Slot { buffer, slot }: Slot, layout: &Layout) -> impl Fn(usize) -> Value {
+        let start = self.shared_at(self.slot_offset(buffer, slot.map(|slot| self.scalar(slot))));
+        let origin = [0, 1].map(|axis| if axis < layout.rank() { self.origin(layout, axis) } else { self.int(0) });
+        let offsets = layout.register_coordinates();
+        move |i| {
+            let offset = [0, 1].map(|axis| offsets[i].get(axis).copied().unwrap_or(0));
+            self.b.offset(start, self.swizzled(&self.kernel.buffers[buffer], origin, offset))
+        }
+    }
+
+    pub fn stash(&self, value: ir::Value, to: Buffer) {
+        let (buffer, layout, shape) = (&self.kernel.buffers[to], self.layout(value), &self.kernel.ty(value).shape);
+        let width = held_width(&layout, shape, COPY_BYTES / buffer.elem.bytes()) as usize;
+        let address = self.slot_addresses(Slot { buffer: to, slot: None }, &layout);
+        let guards = self.inside(&layout, shape, self.is_first_holder(&layout));
+        for (i, values) in self.registers(value).chunks(width).enumerate() {
+            self.ptx.store(guards[i * width], values, address(i * width));
+        }
+        self.ptx.fence_async_proxy();
+    }
+
+    pub fn copy(&self, op: &Op, from: &View, to: Slot, engine: Engine) {
+        if let Engine::Bulk { multicast } = engine {
+            return self.bulk_load(op, from, to, multicast);
+        }
+        let (b, buffer, shape) = (self.b, &self.kernel.buffers[to.buffer], self.kernel.view_type(from).shape);
+        let layout = copy_layout(buffer, shape.len(), self.cx.gpu.lanes, self.role.warps);
+        let address = self.slot_addresses(to, &layout);
+        let inside = self.inside(&layout, &shape, self.is_first_holder(&layout));
+        let width = self.width(from, &layout).min(unit(buffer));
+        let pieces = self.pieces(from, &layout, width);
+        if engine == Engine::Async {
+            let bytes = width * buffer.elem.bytes();
+            // A narrow copy goes through the L1 cache, where the next steps find the rest of its sector.
+            let cache = if bytes == COPY_BYTES { "cg" } else { "ca" };
+            for piece in pieces {
+                // Reading no bytes writes zeros.
+                let read =
+                    piece.in_bounds.map_or(self.int(bytes), |within| b.select(within, self.int(bytes), self.int(0)));
+                let text = format!("cp.async.{cache}.shared.global [$0], [$1], {bytes}, $2;");
+                self.ptx.run_if(inside[piece.first], &text, &[address(piece.first), piece.pointer, read]);
+            }
+            return;
+        }
+        let element = self.math.ty(buffer.elem);
+        for unit in pieces.chunks((unit(buffer) / width) as usize) {
+            let guard = inside[unit[0].first];
+            let loaded = unit
+                .iter()
+                .flat_map(|piece| self.ptx.load(self.ptx.both(guard, piece.in_bounds), element, width, piece.pointer));
+            self.ptx.store(guard, &loaded.collect::<Vec<_>>(), address(unit[0].first));
+        }
+    }
+
+    pub fn fetch(&self, from: Slot, result: ir::Value) -> Registers {
+        let (buffer, layout, shape) =
+            (&self.kernel.buffers[from.buffer], self.layout(result), &self.kernel.ty(result).shape);
+        let guards = self.inside(&layout, shape, None);
+        if let Some(bytes) = self.fetch_dealt_bytes(from, &layout).filter(|_| guards[0].is_none()) {
+            return bytes;
+        }
+        // A column is contiguous too.
+        let width =
+            held_width(&layout, shape, if shape.len() == 1 { COPY_BYTES / buffer.elem.bytes() } else { unit(buffer) });
+        let (address, element) = (self.slot_addresses(from, &layout), self.math.ty(buffer.elem));
+        (0..guards.len())
+            .step_by(width as usize)
+            .flat_map(|i| self.ptx.load(guards[i], element, width, address(i)))
+            .collect()
+    }
+
+    /// Where a row's bytes are dealt to four lanes in turn, each lane reads 16 at once and picks its own.
+    fn fetch_dealt_bytes(&self, from: Slot, layout: &Layout) -> Option<Registers> {
+        let (b, buffer) = (self.b, &self.kernel.buffers[from.buffer]);
+        let columns = (layout.rank() == 2 && unit(buffer) == COPY_BYTES).then(|| layout.digits(1))?;
+        let &[lanes @ Digit { owner: Owner::Lane { .. }, size: 4 }, Digit { owner: Owner::Register, size }] = columns
+        else {
+            return None;
+        };
+        let whole = Layout::new(vec![layout.digits(0).to_vec(), vec![Digit::register(4 * size)]]);
+        let address = self.slot_addresses(from, &whole);
+        // The selector takes one byte of the word, and three of the zero.
+        let selector = b.add_const(self.digit(lanes)?, 0x4440);
+        let pick = |word| {
+            let byte = b.pure_asm("prmt.b32 $0, $1, 0, $2;", "=r,r,r", &[word, selector], &[Type::I32])[0];
+            b.value("llvm.trunc", &[byte], Type::I8, &[("overflowFlags", "#llvm.overflow<nuw>")])
+        };
+        let words =
+            (0..whole.registers() as usize).step_by(16).flat_map(|i| self.ptx.load(None, Type::I32, 4, address(i)));
+        Some(words.map(pick).collect())
+    }
+}

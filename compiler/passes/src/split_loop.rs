@@ -1,0 +1,86 @@
+//! Shares a tile's accumulating loop among the blocks of a cluster, for when there are too few tiles to go round.
+//!
+//! ```text
+//! acc = for i < n { acc + .. }   =>   part = for i < own { i += first; acc + .. };  acc = cluster_sum(part)
+//! ```
+//!
+//! Each block takes one run of the steps. Only the first has the sums, and it alone stores.
+
+use crate::Refusal;
+use crate::context::Context;
+use crate::dependence::Dependents;
+use crate::edit::{Renames, rebuild_all, types, uses};
+use crate::lower_tiles::{clamp_index, rank_in_cluster};
+use tilewright_ir::BinaryOp::{Add, Max, Min, Mul, Sub, UDiv};
+use tilewright_ir::{Builder, Elem, Inst, Kernel, Op, Scalar, Value};
+
+pub fn split_loop(kernel: &mut Kernel, cx: Context) -> Result<(), Refusal> {
+    let blocks = cx.schedule.split.cast_signed();
+    if blocks == 1 {
+        return Ok(());
+    }
+    if cx.schedule.cluster > 1 {
+        return Err(Refusal::new("`split` and `cluster` both make clusters, so one of them must be 1"));
+    }
+    let loops: Vec<Inst> = kernel.walk(kernel.body).into_iter().filter(|&inst| only_adds(kernel, inst)).collect();
+    let [chosen] = loops[..] else {
+        return Err(Refusal::new(format!(
+            "`split` needs one loop that only adds dots to accumulators that start at 0, and there are {}",
+            loops.len()
+        )));
+    };
+    if steers(kernel, chosen) {
+        return Err(Refusal::new("`split` must be 1 where a loop or an `if` depends on the sums"));
+    }
+    rebuild_all(kernel, kernel.body, |b, inst| match b.kernel.insts[inst].op.clone() {
+        Op::For { count, init, body } if inst == chosen => {
+            let all = b.binary_const(Max, count, 0);
+            let rounded = b.binary_const(Add, all, blocks - 1);
+            let (each, rank) = (b.binary_const(UDiv, rounded, blocks), rank_in_cluster(b, blocks));
+            let first = b.binary(Mul, rank, each);
+            let left = b.binary(Sub, all, first);
+            let own = b.binary(Min, left, each);
+
+            let steps = std::mem::take(&mut b.kernel.regions[body].insts);
+            let (mut inner, mut renames) = (Builder::new(b.kernel, body), Renames::default());
+            let step = inner.kernel.regions[body].params[0];
+            let moved = inner.binary(Add, first, step);
+            renames.add(step, clamp_index(&mut inner, moved, count));
+            for inst in steps {
+                renames.apply_within(inner.kernel, inst);
+                inner.append(inst);
+            }
+            let parts = b.inst(Op::For { count: own, init: init.clone(), body }, &types(b.kernel, &init));
+            b.kernel.insts[inst].op = Op::ClusterSum(parts);
+            b.append(inst);
+        }
+        _ => b.append(inst),
+    });
+    Ok(())
+}
+
+/// Whether the blocks without the sums would go another way than the one with them.
+fn steers(kernel: &Kernel, inst: Inst) -> bool {
+    let dependents = Dependents::of(kernel, kernel.insts[inst].results.clone());
+    kernel.walk(kernel.body).into_iter().any(|inst| dependents.control(inst))
+}
+
+fn only_adds(kernel: &Kernel, inst: Inst) -> bool {
+    let Op::For { init, body, .. } = &kernel.insts[inst].op else { return false };
+    let (uses, region) = (uses(kernel, *body), &kernel.regions[*body]);
+    let is_sum = |((&start, &param), &yielded): ((&Value, &Value), &Value)| {
+        let mut value = param;
+        while let [Some(user)] = uses[value][..]
+            && matches!(kernel.insts[user].op, Op::Dot { acc, .. } | Op::Fma(_, _, acc) if acc == value)
+        {
+            value = kernel.insts[user].results[0];
+        }
+        value == yielded
+            && uses[value] == [None]
+            && !kernel.ty(value).is_scalar()
+            && kernel.constant(start) == Some(Scalar::zero(Elem::F32))
+    };
+    kernel.ops(*body).any(|op| matches!(op, Op::Dot { .. }))
+        && !kernel.ops(*body).any(Op::writes_tensor)
+        && init.iter().zip(&region.params[1..]).zip(&region.yields).all(is_sum)
+}
