@@ -118,6 +118,7 @@ fn lower(kernel: Kernel, target: &Target, schedule: &Schedule) -> Result<Lowered
     let kernel = tilewright_passes::prepare(kernel, target, schedule)?;
     match &target.machine {
         Machine::Cpu(cpu) => {
+            tilewright_ir::verify(&kernel).map_err(|fault| Error::Internal(fault.to_string()))?;
             let llvm = Llvm::new("x86_64-unknown-linux-gnu", &cpu.model, &cpu.features, cpu::PIPELINE)?;
             let module = llvm.builder();
             let launch = cpu::emit(&module, &kernel, cpu, schedule)?;

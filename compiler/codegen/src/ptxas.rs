@@ -62,8 +62,8 @@ impl Assembler {
     /// `CUDA_HOME` or under `/usr/local/cuda`; else `None`.
     pub fn find_ptxas() -> Result<Option<Assembler>, Error> {
         if let Some(path) = env::var_os(PTXAS_VARIABLE).filter(|path| !path.is_empty()) {
-            let blame = |error| Error::Assembler(format!("{error} (set by {PTXAS_VARIABLE})"));
-            return Assembler::ptxas_at(Path::new(&path)).map(Some).map_err(blame);
+            let named = |error| Error::Assembler(format!("{error} (set by {PTXAS_VARIABLE})"));
+            return Assembler::ptxas_at(Path::new(&path)).map(Some).map_err(named);
         }
         let path = env::var_os("PATH").unwrap_or_default();
         let toolkits = env::var_os("CUDA_HOME").map(PathBuf::from).into_iter().chain(["/usr/local/cuda".into()]);
@@ -86,7 +86,7 @@ impl Assembler {
             Assembler::Ptxas { path, .. } => run_ptxas(path, ptx, arch),
             Assembler::Driver { link, .. } => link(ptx, arch),
         };
-        let Assembled { cubin, log } = assembled.map_err(Error::Assembler)?;
+        let Assembled { cubin, log } = assembled.map_err(blame)?;
         Ok(Some((cubin, audit(&log)?)))
     }
 }
@@ -106,6 +106,16 @@ fn run_ptxas(ptxas: &Path, ptx: &str, arch: &str) -> Result<Assembled, String> {
     fs::write(&source, ptx).map_err(no_file)?;
     let log = run(Command::new(ptxas).args(["-v", "--gpu-name", arch, "-o"]).args([&cubin, &source]))?;
     Ok(Assembled { cubin: fs::read(&cubin).map_err(no_file)?, log })
+}
+
+/// An instruction that needs more registers than a thread may have is the schedule's fault, as a spill is.
+fn blame(log: String) -> Error {
+    match log.lines().find_map(|line| line.split_once("(C7602)")) {
+        Some((_, note)) => {
+            Refusal::new(format!("each thread has too few registers: (C7602){}", note.trim_end())).into()
+        }
+        None => Error::Assembler(log),
+    }
 }
 
 fn audit(log: &str) -> Result<Resources, Error> {

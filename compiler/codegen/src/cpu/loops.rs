@@ -1,6 +1,7 @@
 //! Loops over tiles. Shapes are static, so a row's tail is one more copy of the body with fewer lanes, and no lane
 //! ever lies outside its tile.
 
+use super::MAX_OPERATIONS;
 use super::emitter::{Emitter, Reg};
 
 /// A vector's worth of a tile: `lanes` elements from the position `at`, along `axis`.
@@ -51,6 +52,10 @@ pub fn innermost(shape: &[u32]) -> Option<usize> {
 impl Emitter<'_> {
     /// Runs `body(start, size, carried)` over `0..len` in runs of `step` and a shorter last one.
     pub fn fold(&self, len: u32, step: u32, init: Vec<Reg>, body: impl Fn(Reg, u32, &[Reg]) -> Vec<Reg>) -> Vec<Reg> {
+        if self.b.size() > MAX_OPERATIONS {
+            // The kernel will be refused, and sooner without its loops.
+            return init;
+        }
         let (b, whole) = (self.b, len - len % step);
         let (zero, end) = (b.i64(0), b.i64(whole.into()));
         let carried = match len / step {

@@ -29,6 +29,9 @@ use tilewright_passes::{Cpu, Launch, Refusal, Schedule};
 /// The most scratch memory that a kernel may need on each thread.
 pub const MAX_SCRATCH_BYTES: u64 = 16 << 20;
 
+/// The most operations in a kernel's code. LLVM's time grows with their square, and is some 15 seconds here.
+const MAX_OPERATIONS: usize = 100_000;
+
 /// The loops arrive vectorised and blocked, so all that is left is to hoist their addresses and tidy up. The stock
 /// pipelines take twice as long, and turn loops into calls of `memset` and `memcpy`.
 pub const PIPELINE: &str = "function(early-cse,simplifycfg,instcombine<no-verify-fixpoint>,\
@@ -79,5 +82,9 @@ pub fn emit(b: &Builder, kernel: &Kernel, cpu: &Cpu, schedule: &Schedule) -> Res
         scratch_bytes = emitter.scratch.borrow().bytes();
         None
     });
+    if b.size() > MAX_OPERATIONS {
+        let reason = format!("the kernel's code has more than the limit of {MAX_OPERATIONS} operations");
+        return Err(Refusal::new(reason + "; use `range` in place of `unroll`"));
+    }
     Ok(Launch::Cpu { count, entry, scratch_bytes: scratch_bytes? })
 }

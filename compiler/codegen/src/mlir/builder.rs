@@ -102,7 +102,7 @@ impl Builder {
         regions: Vec<Region<'static>>,
     ) -> Vec<Value> {
         let types: Vec<_> = results.iter().map(|&ty| self.raw_type(ty)).collect();
-        let made = self.raw_op(name, &self.raw_values(operands), &types, attributes, regions);
+        let made = self.append(self.create(name, &self.raw_values(operands), &types, attributes, regions));
         made.into_iter().zip(results).map(|(value, &ty)| self.adopt(value, ty)).collect()
     }
 
@@ -113,10 +113,11 @@ impl Builder {
         }
         let fields: Vec<_> = results.iter().map(|&ty| self.raw_type(ty)).collect();
         let packed = melior::dialect::llvm::r#type::r#struct(self.context, &fields, false);
-        let packed = self.raw_op(name, &self.raw_values(operands), &[packed], attributes, Vec::new());
+        let packed = self.append(self.create(name, &self.raw_values(operands), &[packed], attributes, Vec::new()));
         let field = |(i, &ty)| {
             let position = [("position", &*format!("array<i64: {i}>"))];
-            self.adopt(self.raw_op("llvm.extractvalue", &packed, &fields[i..=i], &position, Vec::new())[0], ty)
+            let extract = self.create("llvm.extractvalue", &packed, &fields[i..=i], &position, Vec::new());
+            self.adopt(self.append(extract)[0], ty)
         };
         results.iter().enumerate().map(field).collect()
     }
@@ -151,16 +152,8 @@ impl Builder {
         regions.into_iter().fold(state, |state, region| state.add_regions([region])).build().expect("no inference")
     }
 
-    fn raw_op(
-        &self,
-        name: &str,
-        operands: &[RawValue],
-        results: &[RawType],
-        attributes: Attributes,
-        regions: Vec<Region<'static>>,
-    ) -> Vec<RawValue> {
-        let operation = self.block.get().append_operation(self.create(name, operands, results, attributes, regions));
-        operation.results().map(RawValue::from).collect()
+    fn append(&self, operation: ir::Operation<'static>) -> Vec<RawValue> {
+        self.block.get().append_operation(operation).results().map(RawValue::from).collect()
     }
 
     /// Makes a region of one block and runs `fill`, which gets its arguments, with operations going there.
@@ -214,6 +207,11 @@ impl Builder {
             known.insert(text.to_owned(), attribute);
             attribute
         })
+    }
+
+    /// How many values have been made.
+    pub fn size(&self) -> usize {
+        self.values.borrow().len()
     }
 
     /// The module in MLIR's syntax.

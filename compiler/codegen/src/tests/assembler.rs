@@ -35,3 +35,11 @@ fn a_silent_or_missing_assembler_is_not_the_schedules_fault() {
     let missing = Assembler::Ptxas { path: "/no/such/ptxas".into(), version: String::new() };
     assert!(matches!(missing.assemble("", "sm_90a"), Err(Error::Assembler(why)) if why.contains("/no/such/ptxas")));
 }
+
+#[test]
+fn too_few_registers_for_one_instruction_refuse_the_schedule() {
+    let fatal = "ptxas fatal   : (C7602) Insufficient registers (80) to compile instruction at line 9";
+    let link = Arc::new(|_: &str, _: &str| Err(fatal.to_owned()));
+    let result = Assembler::Driver { version: "13.0".to_owned(), link }.assemble("", "sm_90a");
+    assert!(matches!(result, Err(Error::Refused(refusal)) if refusal.reason.contains("registers (80)")));
+}

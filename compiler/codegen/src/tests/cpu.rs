@@ -173,6 +173,15 @@ fn too_much_scratch_is_refused_at_the_line_that_passes_the_limit() {
 }
 
 #[test]
+fn too_much_code_is_refused() {
+    let source = "kernel k(a: [64, 999] f32, out: mut [64, 64] f32) { for _ in tiles(1) {
+        for i in unroll(500) { out[:, :] = a[:, span(i, 64)] @ a[:, span(i, 64)].T }
+    } }";
+    let Err(Error::Refused(refusal)) = build(&kernel(source), &Schedule::default()) else { panic!("not refused") };
+    assert!(refusal.reason.contains("limit of 100000 operations"), "{refusal}");
+}
+
+#[test]
 fn knobs_for_gpus_are_refused_by_name() {
     let kernel = gemm("M=1 N=1 K=1", &schedule("BM=1 BN=1 BK=1")).kernel;
     for field in ["warps=8", "stages=2", "lag=1", "cluster=2", "cluster_axis=1", "swap=1", "resident=2", "band=0"] {
