@@ -8,7 +8,7 @@ use crate::Hardware;
 use tilewright_passes::{Gpu, Schedule};
 
 /// Clocks in a nanosecond, under the load of matrix work.
-pub const CLOCK: f64 = 1.55;
+pub const CLOCK: f64 = 1.65;
 pub const MEMORY_RATE: f64 = 3100.0;
 pub const L2_RATE: f64 = 8000.0;
 /// What one processor can take in.
@@ -20,7 +20,7 @@ pub const LAUNCH: f64 = 2000.0;
 const LANES: f64 = 128.0;
 const BUSY_WARPS: f64 = 8.0;
 /// A reduction within a warp, and what it adds to pass between warps.
-const SHUFFLES: f64 = 80.0;
+pub const SHUFFLES: f64 = 80.0;
 const BARRIER: f64 = 60.0;
 /// Memory moves in sectors of this many bytes.
 const SECTOR: f64 = 32.0;

@@ -27,6 +27,8 @@ const QUICK_SCAN: usize = 80;
 const FULL_SCAN: usize = 1024;
 /// How many of the best choices are improved on, and how many schedules are given, in case one fails to assemble.
 const SHORTLIST: usize = 3;
+/// The same for each value of the shared parameters, if there are any.
+const SHARED_SHORTLIST: usize = 2;
 /// The most schedules that are put to the passes for one value of the shared parameters.
 const MOST_TRIALS: usize = 48;
 
@@ -47,7 +49,7 @@ pub fn rank(
     let mut space = Space::new(hardware, kernel, fixed);
     let plain = space.with_fixed(Schedule { params: space.natural(), ..Schedule::default() })?;
     let group = |params: &Params| shared.iter().filter_map(|name| params.get(name).copied()).collect::<Vec<_>>();
-    let wanted = if group(&plain.params).is_empty() { SHORTLIST } else { 1 };
+    let wanted = if group(&plain.params).is_empty() { SHORTLIST } else { SHARED_SHORTLIST };
 
     space.scan(QUICK_SCAN);
     let mut starts: Vec<_> = space.ranked().into_iter().map(|guess| guess.estimate.schedule.params.clone()).collect();

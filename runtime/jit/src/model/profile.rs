@@ -299,8 +299,10 @@ impl Reader<'_> {
         let access = Access {
             tensor: view.tensor,
             bytes: ty.elements() as f64 * elem_bytes,
-            row_bytes: match view.index.last() {
-                Some(&Index::Span { len, .. }) => f64::from(len) * elem_bytes,
+            row_bytes: match view.index.last().zip(tensor.dims.last()) {
+                Some((&Index::Span { len, .. }, &dim)) => {
+                    self.size(dim).unwrap_or(f64::MAX).clamp(1.0, len.into()) * elem_bytes
+                }
                 _ => elem_bytes,
             },
             filled,

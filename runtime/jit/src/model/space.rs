@@ -158,15 +158,13 @@ pub fn seconds(hardware: &Hardware, profile: &Profile, schedule: &Schedule) -> O
 fn tile_sizes(machine: &Machine, probe: Option<&Profile>, name: &str) -> &'static [u32] {
     let has_dot = probe.is_none_or(|probe| !probe.dots.is_empty());
     match (machine, has_dot, name) {
-        (Machine::Gpu(gpu), true, _) if probe.is_some_and(|probe| staged::mma(gpu, probe).is_none()) => {
-            &[16, 8, 32, 64]
-        }
+        (Machine::Gpu(gpu), true, _) if probe.is_some_and(|probe| !staged::suits(gpu, probe)) => &[16, 8, 32, 64],
         (Machine::Gpu(_), true, "BM") => &[64, 128, 16, 8, 32, 48, 96, 192, 256],
         (Machine::Gpu(_), true, "BN") => &[64, 128, 256, 16, 32, 48, 96, 192],
         (Machine::Gpu(_), true, _) => &[64, 128, 256],
-        (Machine::Cpu(_), true, "BM") => &[64, 1, 4, 16, 32, 128, 256],
-        (Machine::Cpu(_), true, "BN") => &[64, 16, 32, 128],
-        (Machine::Cpu(_), true, _) => &[128, 64, 256, 512, 1024, 2048],
+        (Machine::Cpu(_), true, "BM") => &[64, 1, 2, 4, 8, 16, 32, 128, 256],
+        (Machine::Cpu(_), true, "BN") => &[64, 32, 128],
+        (Machine::Cpu(_), true, _) => &[512, 64, 128, 256, 768, 1024, 2048, 4096],
         (_, false, "BM") => &[1, 4, 16, 64],
         (_, false, _) => &[256, 16, 64, 1024, 4096],
     }

@@ -3,7 +3,7 @@
 //! Tiles run in waves, one to each resident block. A wave takes as long as the slowest of the things that overlap:
 //! a processor's arithmetic, its own loads and its ring, the L2 and the memory. All times are in nanoseconds.
 
-use super::gpu::{CLOCK, L2_RATE, LATENCY, LAUNCH, MEMORY_RATE, PROCESSOR_RATE, work_time};
+use super::gpu::{CLOCK, L2_RATE, LATENCY, LAUNCH, MEMORY_RATE, PROCESSOR_RATE, SHUFFLES, work_time};
 use super::profile::{Access, Dot, Profile};
 use super::traffic::{in_waves, memory_bytes, overlapped};
 use crate::Hardware;
@@ -27,6 +27,9 @@ const CLUSTER_START: f64 = 800.0;
 const COPY_REGISTERS: u32 = 24;
 const MOST_REGISTERS: u32 = 232;
 const SPARE_REGISTERS: u32 = 32;
+/// With more accumulators than this, a thread has few registers for the rest: it is slower, if it does not spill.
+const ROOMY_ACCUMULATORS: f64 = 160.0;
+const CROWDING: f64 = 1.1;
 /// The shared memory that each warp's stores pass through.
 const STAGING_BYTES: f64 = 4096.0;
 /// No deeper ring helps.
@@ -38,10 +41,25 @@ pub fn mma<'a>(gpu: &'a Gpu, profile: &Profile) -> Option<&'a Mma> {
     profile.dots.iter().map(find).collect::<Option<Vec<_>>>()?.first().copied()
 }
 
+/// Whether a dot takes a computed tile. It has to wait for that, and wants it as its left operand, in registers.
+fn is_chained(profile: &Profile) -> bool {
+    profile.dots.iter().any(|dot| dot.computed)
+}
+
+/// Whether matrix instructions can take the dots as they are shaped, with some setting of the knobs.
+pub fn suits(gpu: &Gpu, profile: &Profile) -> bool {
+    mma(gpu, profile).is_some_and(|mma| {
+        let takes = |swap| {
+            let schedule = Schedule { warps: mma.warps, swap, ..Schedule::default() };
+            profile.dots.iter().all(|dot| instructions(mma, dot, &schedule).is_some())
+        };
+        takes(0) || takes(1)
+    })
+}
+
 /// The values worth trying for each knob, the plainest first.
 pub fn knobs(mma: &Mma, profile: &Profile) -> Vec<(&'static str, Vec<u32>)> {
-    // A dot that takes another's result has to wait for it, and wants it as its left operand.
-    let chained = profile.dots.iter().any(|dot| dot.computed);
+    let chained = is_chained(profile);
     let grid = profile.axes.len() == 2;
     vec![
         ("warps", (1..=3).map(|groups| groups * mma.warps).collect()),
@@ -55,27 +73,35 @@ pub fn knobs(mma: &Mma, profile: &Profile) -> Vec<(&'static str, Vec<u32>)> {
     ]
 }
 
-/// The clocks of one dot, or `None` if its shape does not divide among the groups of warps.
-fn dot_clocks(mma: &Mma, dot: &Dot, schedule: &Schedule) -> Option<f64> {
+/// The instructions across one dot's result and the columns of each, if its shape divides among the groups of warps.
+fn instructions(mma: &Mma, dot: &Dot, schedule: &Schedule) -> Option<(u32, u32)> {
     let groups = schedule.warps / mma.warps;
     let (m, n) = if schedule.swap == 1 { (dot.n, dot.m) } else { (dot.m, dot.n) };
     let down = (1..=groups).rfind(|&down| groups.is_multiple_of(down) && (m / mma.rows).is_multiple_of(down))?;
     let across = groups / down;
-    if !(m.is_multiple_of(mma.rows) && n.is_multiple_of(mma.column_step * across) && dot.k.is_multiple_of(mma.depth)) {
-        return None;
-    }
-    let (rows, columns, depth) = (f64::from(mma.rows), f64::from(n / across), f64::from(dot.k));
+    (m.is_multiple_of(mma.rows) && n.is_multiple_of(mma.column_step * across) && dot.k.is_multiple_of(mma.depth))
+        .then_some((m / mma.rows * across, n / across))
+}
+
+fn dot_clocks(mma: &Mma, dot: &Dot, schedule: &Schedule) -> Option<f64> {
+    let (count, columns) = instructions(mma, dot, schedule)?;
+    let (rows, columns, depth) = (f64::from(mma.rows), f64::from(columns), f64::from(dot.k));
     // Each instruction reads both its operands afresh, so narrow ones wait for shared memory.
     let operand_bytes = (if dot.computed { 0.0 } else { rows } + columns) * depth * f64::from(dot.elem.bytes());
-    let each = (rows * columns * depth / PRODUCTS_PER_CLOCK).max(operand_bytes / OPERAND_BYTES_PER_CLOCK);
-    Some(each * f64::from(m / mma.rows * across))
+    let each = overlapped(&[rows * columns * depth / PRODUCTS_PER_CLOCK, operand_bytes / OPERAND_BYTES_PER_CLOCK]);
+    Some(each * f64::from(count))
 }
 
 fn fits_registers(gpu: &Gpu, mma: &Mma, profile: &Profile, schedule: &Schedule) -> bool {
     let threads = schedule.warps.saturating_mul(gpu.lanes);
     let free = (gpu.processor_registers / schedule.resident).saturating_sub(mma.warps * gpu.lanes * COPY_REGISTERS);
-    let budget = (free / threads).min(MOST_REGISTERS).saturating_sub(SPARE_REGISTERS);
-    profile.accumulators <= f64::from(threads) * f64::from(budget)
+    let spare = if is_chained(profile) { 2 * SPARE_REGISTERS } else { SPARE_REGISTERS };
+    let budget = (free / threads).min(MOST_REGISTERS).saturating_sub(spare);
+    // The assembler wants each instruction to fit in what a thread starts with, before it gets the copiers' registers.
+    let initial = gpu.processor_registers / schedule.resident / (threads + mma.warps * gpu.lanes);
+    let columns = profile.dots.iter().filter_map(|dot| Some(instructions(mma, dot, schedule)?.1)).max().unwrap_or(0);
+    let widest = columns.min(mma.max_columns) * mma.rows / (mma.warps * gpu.lanes);
+    profile.accumulators <= f64::from(threads) * f64::from(budget) && widest + SPARE_REGISTERS <= initial
 }
 
 /// `None` for a schedule that the passes would surely refuse, or that is the same as another.
@@ -103,7 +129,9 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
 
     // One tile, alone on its processor. While one group of warps waits, the others keep the tensor cores busy.
     let groups = f64::from(schedule.warps / mma.warps);
-    let steps = profile.steps * (STEP + if schedule.lag == 0 { DRAIN } else { 0.0 } / groups);
+    let chain: f64 = profile.dots.iter().filter(|dot| dot.computed).map(|dot| dot.runs).sum();
+    let drains = chain + if schedule.lag == 0 { profile.steps } else { 0.0 };
+    let steps = profile.steps * STEP + (drains * DRAIN + profile.reductions * SHUFFLES) / groups;
     let store_rate = if schedule.swap == 1 { TRANSPOSED_STORE_RATE } else { STORE_RATE };
     let stored: f64 = profile.stores().map(Access::moved).sum();
     let beside = steps + work_time(profile.looped_work + profile.straight_work, schedule.warps) + stored / store_rate;
@@ -129,5 +157,7 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
     });
     // Nothing hides the first step's loads, or the last tile's stores.
     let ends = LATENCY + slot / PROCESSOR_RATE + stored / store_rate / 2.0;
+    let crowded = profile.accumulators > ROOMY_ACCUMULATORS * f64::from(schedule.warps * gpu.lanes);
+    let waves = if crowded { waves * CROWDING } else { waves };
     Some(LAUNCH + ends + waves + if schedule.cluster > 1 { CLUSTER_START } else { 0.0 })
 }

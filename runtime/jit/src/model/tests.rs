@@ -62,8 +62,8 @@ fn few_rows_get_short_tiles_and_a_time_near_that_of_reading_the_weights() {
         assert!(schedule.params["BM"] <= 16 && schedule.swap == 1 && schedule.stages >= 4, "{schedule}");
         assert!((1.0..1.4).contains(&(seconds * 3.1e12 / bytes)), "{seconds}");
     }
-    let height = |m| best(&eight_cores(), &gemm(m, 1024, 1024), &[]).unwrap().schedule.params["BM"];
-    assert!(height(1) == 1 && height(1024) >= 64);
+    let tile = |m| best(&eight_cores(), &gemm(m, 1024, 1024), &[]).unwrap().schedule.params;
+    assert!(tile(1)["BM"] == 1 && tile(1)["BK"] == 1024 && tile(1024)["BM"] >= 64);
 }
 
 #[test]
@@ -99,4 +99,9 @@ fn a_kernel_with_no_matrix_instruction_gets_no_ring() {
     let mut kernel = gemm(100, 100, 100);
     kernel.bindings = kernel.bindings.with_type("T", tilewright_ir::Elem::F32);
     assert_eq!(best(&h100(), &kernel, &[]).unwrap().schedule.stages, 1);
+
+    let sizes = [("KV_HEADS", 3), ("GROUP", 1), ("D", 20), ("PAGE", 16)];
+    let bindings = sizes.into_iter().fold(Bindings::default(), |bindings, (name, size)| bindings.with(name, size));
+    let odd = KernelSpec { source: Source::library("attention"), name: "attention_prefill".into(), bindings, ..kernel };
+    assert_eq!(best(&h100(), &odd, &[]).unwrap().schedule.stages, 1);
 }
