@@ -3,6 +3,7 @@
 mod bad_input;
 mod compile;
 mod contract;
+mod generate;
 mod run;
 mod sandbox;
 mod tune;

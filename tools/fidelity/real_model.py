@@ -50,6 +50,17 @@ def reference(model: Any, prompt: list[int], count: int) -> tuple[list[int], flo
     return out[0, len(prompt) :].tolist(), (len(times) - 1) / (times[-1] - times[0])
 
 
+def use_fastest_experts(model: Any) -> None:
+    """transformers has several ways to run experts, and its default need not decode fastest here."""
+    speeds = {}
+    for way in ("eager", "grouped_mm", "batched_mm"):
+        model.set_experts_implementation(way)
+        # Twice, since a first call is slower than the rest.
+        speeds[way] = max(reference(model, [1], 6)[1] for _ in range(2))
+    model.set_experts_implementation(max(speeds, key=speeds.__getitem__))
+    print("transformers' tokens/s:", ", ".join(f"{way} {speed:.1f}" for way, speed in speeds.items()))
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
@@ -63,7 +74,7 @@ def main() -> None:
     size = sum(
         file.stat().st_size for file in Path(cached_file(options.model, "config.json")).parent.glob("*.safetensors")
     )
-    reference(model, [1, 2, 3], 8)  # Its first call is slower than the rest.
+    use_fastest_experts(model)
 
     same_prompts, same_text, gaps, ratios, peaks = [], [], [], [], []
     for text, raw in PROMPTS:
@@ -87,7 +98,7 @@ def main() -> None:
         shared = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), len(ours))
         error = (run.logits - logits).square().mean().sqrt()
         print(f"{text[:48]!r}, {len(prompt)} tokens")
-        print(f"  the first {shared} of {len(ours)} tokens are transformers' own; RMS logit error {error:.4f}")
+        print(f"  the first {shared} of {len(ours)} tokens are transformers' own; logits are off by {error:.3f} (RMS)")
         for step, gap in enumerate(behind):
             if gap > 0:
                 print(f"  step {step}: transformers puts our token {gap:.4f} behind its best")
