@@ -115,8 +115,7 @@ pub fn block_warps(roles: &[Role]) -> u32 {
 /// Lets the producer hand registers to the computing warps where their accumulators need more than an even share.
 pub fn share_registers(kernel: &Kernel, cx: Context, roles: &mut [Role]) -> Result<(), Refusal> {
     let groups = block_warps(roles).div_ceil(GROUP_WARPS);
-    let all = cx.gpu.processor_registers / (cx.schedule.resident * GROUP_WARPS * cx.gpu.lanes);
-    let even = (all / groups / 8 * 8).min(cx.gpu.thread_registers);
+    let even = cx.starting_registers(block_warps(roles));
     let accumulators = accumulator_registers(kernel, cx, &roles[0]);
     if let [consumer, producer] = roles
         && accumulators + WORKING_REGISTERS > even

@@ -1,7 +1,11 @@
 //! What every GPU pass is given: the target and the schedule, checked against each other.
 
+use crate::split_roles::GROUP_WARPS;
 use crate::{Gpu, Mma, Refusal, Schedule};
 use tilewright_ir::{Elem, Layout};
+
+/// What a matrix instruction needs beside its accumulator.
+const INSTRUCTION_REGISTERS: u32 = 32;
 
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
@@ -19,6 +23,8 @@ pub struct Tiling {
     pub shape: [u32; 2],
     /// The groups of warps down and across that.
     pub groups: [u32; 2],
+    /// The most columns that one instruction may have.
+    widest: u32,
 }
 
 impl<'a> Context<'a> {
@@ -61,7 +67,16 @@ impl<'a> Context<'a> {
         let down = (1..=all).rfind(|&down| all.is_multiple_of(down) && (shape[0] / mma.rows).is_multiple_of(down));
         let groups = down.map_or([1, all], |down| [down, all / down]);
         needs(names[1], shape[1], mma.column_step * groups[1])?;
-        Ok(Tiling { mma, swap, shape, groups })
+        // The assembler wants one instruction to fit the registers that a thread starts with, whatever it gains later.
+        let room = self.starting_registers(warps + GROUP_WARPS).saturating_sub(INSTRUCTION_REGISTERS);
+        let widest = (room * mma.warps * self.gpu.lanes / mma.rows).min(mma.max_columns);
+        Ok(Tiling { mma, swap, shape, groups, widest })
+    }
+
+    /// Each thread's even share of the registers, in a block of `warps`.
+    pub fn starting_registers(&self, warps: u32) -> u32 {
+        let threads = self.schedule.resident * warps.next_multiple_of(GROUP_WARPS) * self.gpu.lanes;
+        (self.gpu.processor_registers / threads / 8 * 8).min(self.gpu.thread_registers)
     }
 
     /// The layout of a tile that nothing else decides. It depends on the shape alone, so that tiles which meet
@@ -99,7 +114,7 @@ impl Tiling {
     }
 
     fn columns_up_to(&self, most: u32) -> u32 {
-        let widths = (self.mma.column_step..=most).step_by(self.mma.column_step as usize);
+        let widths = (self.mma.column_step..=most.min(self.widest)).step_by(self.mma.column_step as usize);
         widths.filter(|&width| self.group_columns().is_multiple_of(width)).max().unwrap_or(self.mma.column_step)
     }
 }

@@ -26,7 +26,7 @@ mod split_roles;
 mod stage_loads;
 mod target;
 
-pub use pipeline::{Scheduled, most_stages, prepare, schedule};
+pub use pipeline::{Scheduled, most_stages, prepare, schedule, simplified};
 pub use plan::{Count, GpuLaunch, Grid, Launch, Param, Plan, TensorMap};
 pub use refusal::Refusal;
 pub use schedule::Schedule;

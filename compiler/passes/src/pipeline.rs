@@ -29,10 +29,16 @@ pub struct Scheduled {
     pub grid: Grid,
 }
 
-/// The passes that every target shares. The result is still at the tile level.
-pub fn prepare(mut kernel: Kernel, _target: &Target, schedule: &Schedule) -> Result<Kernel, Refusal> {
+/// The passes that need neither a target nor a schedule.
+pub fn simplified(mut kernel: Kernel) -> Kernel {
     simplify(&mut kernel);
     fuse_products(&mut kernel);
+    kernel
+}
+
+/// The passes that every target shares. The result is still at the tile level.
+pub fn prepare(kernel: Kernel, _target: &Target, schedule: &Schedule) -> Result<Kernel, Refusal> {
+    let kernel = simplified(kernel);
     if let Some((inst, counts, _)) = tiles(&kernel) {
         let (facts, line) = (Facts::of(&kernel), kernel.insts[inst].line);
         let least = counts.iter().fold(1i64, |product, &count| product.saturating_mul(facts.get(count).min.max(0)));

@@ -43,7 +43,9 @@ pub fn knobs() -> Vec<(&'static str, Vec<u32>)> {
 
 /// `None` for a schedule that needs a ring, or whose tiles would not stay in registers.
 pub fn time(hardware: &Hardware, gpu: &Gpu, profile: &Profile, schedule: &Schedule) -> Option<f64> {
-    if schedule.stages > 1 || schedule.lag > 0 || schedule.swap > 0 || schedule.resident > 1 || schedule.cluster > 1 {
+    if [schedule.stages, schedule.resident, schedule.cluster, schedule.split] != [1; 4]
+        || schedule.lag + schedule.swap > 0
+    {
         return None;
     }
     let warps = f64::from(schedule.warps);

@@ -23,7 +23,7 @@ use tilewright_passes::{Refusal, Schedule};
 type Params = BTreeMap<String, u32>;
 
 /// The choices of parameters that are scanned for a default, and for tuning.
-const QUICK_SCAN: usize = 80;
+const QUICK_SCAN: usize = 330;
 const FULL_SCAN: usize = 1024;
 /// How many of the best choices are improved on, and how many schedules are given, in case one fails to assemble.
 const SHORTLIST: usize = 3;
@@ -129,13 +129,13 @@ pub fn fit(
 
 /// The seconds that one schedule is expected to take, if the model covers it.
 pub fn estimate(hardware: &Hardware, kernel: &KernelSpec, schedule: &Schedule) -> Option<f64> {
-    let profile = Profile::of(&kernel.specialize(&schedule.params).ok()?, &kernel.hints, &schedule.params);
+    let profile = Profile::of(kernel.specialize(&schedule.params).ok()?, &kernel.hints, &schedule.params);
     space::seconds(hardware, &profile, schedule)
 }
 
 /// How many tiles a kernel has with these parameters, and about how many operations each takes on one core.
 pub fn workload(kernel: &KernelSpec, params: &BTreeMap<String, u32>) -> Result<(f64, f64), Error> {
-    let profile = Profile::of(&kernel.specialize(params)?, &kernel.hints, params);
+    let profile = Profile::of(kernel.specialize(params)?, &kernel.hints, params);
     let bytes: f64 = profile.accesses.iter().map(|access| access.bytes * access.runs).sum();
     Ok((profile.tiles(), 1.0 + profile.products() / 4.0 + profile.looped_work + profile.straight_work + bytes))
 }

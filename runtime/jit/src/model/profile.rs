@@ -13,6 +13,7 @@ const UNKNOWN_TRIPS: f64 = 2.0;
 const UNKNOWN_TILES: f64 = 64.0;
 /// The special-function unit has an eighth of the lanes of the others.
 const SPECIAL_COST: f64 = 8.0;
+const DECODE_COST: f64 = 4.0;
 
 #[derive(Clone, Debug, Default)]
 pub struct Profile {
@@ -43,8 +44,10 @@ pub struct Dot {
     pub elem: Elem,
     /// How often it runs in a tile.
     pub runs: f64,
-    /// Whether the left operand is worked out by the kernel, not loaded.
-    pub computed: bool,
+    /// Whether each operand is worked out by the kernel, not loaded.
+    pub computed: [bool; 2],
+    /// Whether its result is scaled before it is added up.
+    pub scaled: bool,
 }
 
 impl Dot {
@@ -73,6 +76,8 @@ pub struct Access {
     pub is_gather: bool,
     pub in_loop: bool,
     pub feeds_dot: bool,
+    /// Whether it is in a loop with a dot, and so passes through a ring.
+    pub is_staged: bool,
 }
 
 impl Access {
@@ -87,7 +92,8 @@ impl Access {
 }
 
 impl Profile {
-    pub fn of(kernel: &Kernel, hints: &Hints, params: &Params) -> Profile {
+    pub fn of(kernel: Kernel, hints: &Hints, params: &Params) -> Profile {
+        let kernel = &tilewright_passes::simplified(kernel);
         let operands = kernel.ops(kernel.body).flat_map(|op| match *op {
             Op::Dot { a, b, .. } => [loaded(kernel, a), loaded(kernel, b)],
             _ => [None, None],
@@ -182,6 +188,8 @@ impl Reader<'_> {
     fn region(&mut self, region: Region, runs: f64, in_loop: bool) {
         let kernel = self.kernel;
         let (mut accumulators, mut first, mut last) = (0.0, u32::MAX, 0);
+        let own = || kernel.regions[region].insts.iter().map(|&inst| &kernel.insts[inst].op);
+        let is_staged = in_loop && own().any(|op| matches!(op, Op::Dot { .. }));
         for &inst in &kernel.regions[region].insts {
             let (op, results) = (&kernel.insts[inst].op, &kernel.insts[inst].results);
             let mut known = Known { typical: self.evaluate(op, results), ..Known::default() };
@@ -206,13 +214,26 @@ impl Reader<'_> {
                 Op::Dot { a, b, acc } => {
                     let (left, right) = (kernel.ty(*a), kernel.ty(*b));
                     let (m, k, n) = (left.shape[0], left.shape[1], right.shape[1]);
-                    let computed = loaded(kernel, *a).is_none();
-                    self.profile.dots.push(Dot { m, n, k, elem: left.elem, runs, computed });
-                    let packed = if computed { left.elements() / 2 } else { 0 };
-                    accumulators += (kernel.ty(*acc).elements() + packed) as f64;
+                    let computed = [a, b].map(|&operand| loaded(kernel, operand).is_none());
+                    let scaled = own().any(|op| matches!(op, Op::Fma(x, y, _) if [x, y].contains(&&results[0])));
+                    self.profile.dots.push(Dot { m, n, k, elem: left.elem, runs, computed, scaled });
+                    let packed =
+                        [left, right].into_iter().zip(computed).map(|(ty, held)| u64::from(held) * ty.elements() / 2);
+                    // A dot that adds to another's sums needs no registers of its own.
+                    let sums = own().find_map(|op| {
+                        if let Op::Fma(x, _, sums) = op { (*x == results[0]).then_some(sums) } else { None }
+                    });
+                    let continues = matches!(kernel.op_of(*sums.unwrap_or(acc)), Some(Op::Dot { .. } | Op::Fma(..)));
+                    accumulators += (u64::from(!continues) * kernel.ty(*acc).elements() + packed.sum::<u64>()) as f64;
                 }
                 Op::Load(view) | Op::Store(view, _) | Op::AtomicAdd(view, _) => {
-                    self.access(view, results.first().copied().filter(|_| !op.writes_tensor()), runs, in_loop);
+                    self.access(
+                        view,
+                        results.first().copied().filter(|_| !op.writes_tensor()),
+                        runs,
+                        in_loop,
+                        is_staged,
+                    );
                     if !results.is_empty() {
                         first = first.min(known.depth);
                         (known.looked_up, known.direct) = (known.looked_up | known.direct, 0);
@@ -259,10 +280,11 @@ impl Reader<'_> {
 
     fn arithmetic(&mut self, op: &Op, results: &[Value], runs: f64, in_loop: bool) {
         let kernel = self.kernel;
-        let is_dot = |value: Value| matches!(kernel.op_of(value), Some(Op::Dot { .. }));
+        let is_spread = |value: Value| matches!(kernel.op_of(value), Some(Op::Broadcast { .. }));
         let (tile, cost) = match *op {
-            // The passes fold this into the dot.
-            Op::Binary(BinaryOp::Add, a, b) if in_loop && (is_dot(a) || is_dot(b)) => return,
+            // An outer product of scales, most of whose elements a thread has in common.
+            Op::Binary(BinaryOp::Mul, a, b) if is_spread(a) && is_spread(b) => (results[0], 0.125),
+            Op::Dequantize { .. } => (results[0], DECODE_COST),
             Op::Reduce { value, .. } | Op::Scan { value, .. } => {
                 self.profile.reductions += runs;
                 (value, if matches!(op, Op::Scan { .. }) { 3.0 } else { 1.0 })
@@ -279,7 +301,7 @@ impl Reader<'_> {
     }
 
     /// `result` is what a load gives, and `None` for what writes.
-    fn access(&mut self, view: &View, result: Option<Value>, runs: f64, in_loop: bool) {
+    fn access(&mut self, view: &View, result: Option<Value>, runs: f64, in_loop: bool, is_staged: bool) {
         let (tensor, ty) = (&self.kernel.tensors[view.tensor], self.kernel.view_type(view));
         let elem_bytes = f64::from(ty.elem.bytes());
         let known: Vec<_> = view.operands().into_iter().map(|value| self.get(value)).collect();
@@ -314,6 +336,7 @@ impl Reader<'_> {
             is_gather: view.index.iter().any(|index| matches!(index, Index::Gather(_))),
             in_loop,
             feeds_dot,
+            is_staged: is_staged && result.is_some(),
         };
         self.profile.accesses.push(access);
     }

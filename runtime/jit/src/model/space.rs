@@ -59,7 +59,7 @@ impl<'a> Space<'a> {
     }
 
     fn profile(&self, params: &Params) -> Result<Profile, Error> {
-        Ok(Profile::of(&self.kernel.specialize(params)?, &self.kernel.hints, params))
+        Ok(Profile::of(self.kernel.specialize(params)?, &self.kernel.hints, params))
     }
 
     /// Looks at one choice of parameters, and gives the score of its best guess.
@@ -112,7 +112,8 @@ impl<'a> Space<'a> {
 
     fn guesses(&self, params: &Params, profile: &Profile) -> Vec<Guess> {
         let Some(gpu) = self.hardware.target.gpu() else { return self.settings(params, profile, cpu::knobs(profile)) };
-        let staged = staged::mma(gpu, profile).map(|mma| self.settings(params, profile, staged::knobs(mma, profile)));
+        let staged = staged::mma(gpu, profile)
+            .map(|mma| self.settings(params, profile, staged::knobs(mma, profile, self.hardware.processors)));
         staged.filter(|guesses| !guesses.is_empty()).unwrap_or_else(|| self.settings(params, profile, gpu::knobs()))
     }
 
@@ -159,9 +160,9 @@ fn tile_sizes(machine: &Machine, probe: Option<&Profile>, name: &str) -> &'stati
     let has_dot = probe.is_none_or(|probe| !probe.dots.is_empty());
     match (machine, has_dot, name) {
         (Machine::Gpu(gpu), true, _) if probe.is_some_and(|probe| !staged::suits(gpu, probe)) => &[16, 8, 32, 64],
-        (Machine::Gpu(_), true, "BM") => &[64, 128, 16, 8, 32, 48, 96, 192, 256],
-        (Machine::Gpu(_), true, "BN") => &[64, 128, 256, 16, 32, 48, 96, 192],
-        (Machine::Gpu(_), true, _) => &[64, 128, 256],
+        (Machine::Gpu(_), true, "BM") => &[64, 128, 16, 8, 32, 48, 80, 96, 144, 192, 256],
+        (Machine::Gpu(_), true, "BN") => &[64, 128, 256, 16, 32, 48, 96, 112, 160, 192],
+        (Machine::Gpu(_), true, _) => &[128, 64, 256],
         (Machine::Cpu(_), true, "BM") => &[64, 1, 2, 4, 8, 16, 32, 128, 256],
         (Machine::Cpu(_), true, "BN") => &[64, 32, 128],
         (Machine::Cpu(_), true, _) => &[512, 64, 128, 256, 768, 1024, 2048, 4096],
