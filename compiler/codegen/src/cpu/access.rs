@@ -192,6 +192,10 @@ impl Emitter<'_> {
         let b = self.b;
         match self.fusion.fused_op(value) {
             Some(Op::Cast(value)) => self.prefetch(*value, point, cache),
+            Some(&Op::Dequantize { codes, .. }) => {
+                let per_code = self.kernel.ty(value).elements() / self.kernel.ty(codes).elements();
+                self.prefetch(codes, &point.coarsened(b, per_code as u32), cache);
+            }
             Some(Op::Transpose { value, axes }) => {
                 self.prefetch(*value, &point.project(axes.iter().copied().map(Some), b.i64(0)), cache);
             }

@@ -85,6 +85,8 @@ impl<'k> Fusion<'k> {
     fn cost_of(&self, op: &Op) -> Option<u32> {
         let own = match op {
             Op::Iota => 1,
+            // Dearer than that, but storing the result would multiply the bytes that a dot must move.
+            Op::Dequantize { .. } => 0,
             Op::Load(view) => {
                 let gathers_lanes = matches!(view.index.last(), Some(Index::Gather(_)));
                 return (!self.written.contains(view.tensor) && !gathers_lanes).then_some(2);
@@ -136,7 +138,7 @@ impl<'k> Fusion<'k> {
         let &result = results.first().filter(|&&result| !self.kernel.ty(result).is_scalar())?;
         let movable = match op {
             Op::Load(view) => !self.written.contains(view.tensor),
-            _ => *op == Op::Iota || op.is_elementwise() || rearranges(op),
+            _ => matches!(op, Op::Iota | Op::Dequantize { .. }) || op.is_elementwise() || rearranges(op),
         };
         let leaf = op.operands().iter().all(|&operand| self.kernel.ty(operand).is_scalar());
         let Demand { visit, depth } =
@@ -162,6 +164,7 @@ impl<'k> Fusion<'k> {
             let visit = match op {
                 Op::Reshape(_) if !same_but_for_units(&ty.shape, &whole().shape) => Visit::InMemory,
                 Op::Dot { b, .. } if *b == operand => Visit::Repeatedly,
+                Op::Dequantize { .. } => Visit::Repeatedly,
                 _ if spread || visit == Visit::Repeatedly => Visit::Repeatedly,
                 Op::Dot { .. } | Op::For { .. } => self.new_nest(region),
                 _ if rearranges(op) => self.new_nest(region),

@@ -3,8 +3,10 @@
 
 use super::MAX_OPERATIONS;
 use super::emitter::{Emitter, Reg};
+use crate::mlir::Builder;
 
-/// A vector's worth of a tile: `lanes` elements from the position `at`, along `axis`.
+/// A vector's worth of a tile: `lanes` elements from the position `at`, along `axis`. They start at a multiple of
+/// `lanes.next_power_of_two()`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Point {
     /// An `i64` for each axis.
@@ -36,6 +38,16 @@ impl Point {
             Some(axis) if self.lanes > 1 => Point { at, axis, lanes: self.lanes },
             _ => Point::scalar(at),
         }
+    }
+
+    /// The point of a tile whose last axis has one element for every `factor` here, a power of two.
+    pub fn coarsened(&self, b: &Builder, factor: u32) -> Point {
+        let (mut point, last) = (self.clone(), self.at.len() - 1);
+        point.at[last] = b.shr(self.at[last], factor.ilog2());
+        if self.axis == last {
+            point.lanes = self.lanes.div_ceil(factor);
+        }
+        point
     }
 
     /// How many lanes run along `axis`.

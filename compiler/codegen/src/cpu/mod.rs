@@ -6,6 +6,7 @@
 
 mod access;
 mod control;
+mod dequantize;
 mod dot;
 mod emitter;
 mod fusion;

@@ -78,9 +78,10 @@ impl Case {
         Case { kernel, tensors, args }
     }
 
-    pub fn with(mut self, name: &str, values: impl IntoIterator<Item = i32>) -> Case {
+    /// With these bits in the first elements of a tensor.
+    pub fn with(mut self, name: &str, bits: impl IntoIterator<Item = u32>) -> Case {
         let tensor = self.kernel.tensors.values().position(|tensor| tensor.name == name).unwrap();
-        self.tensors[tensor].iter_mut().zip(values).for_each(|(element, value)| *element = value.into());
+        self.tensors[tensor].iter_mut().zip(bits).for_each(|(element, bits)| element.bits = bits);
         self
     }
 

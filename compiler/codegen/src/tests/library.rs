@@ -27,6 +27,7 @@ fn gemm() {
     let schedules = ["BM=1 BN=16 BK=256", "BM=7 BN=6 BK=131 band=2", "BM=20 BN=80 BK=48"];
     check("gemm::gemm", "M=23 N=83 K=203 T=bf16 Out=f32 bias", &schedules, F32, |case| case);
     check("gemm::gemm", "M=9 N=64 K=128 T=f16 Out=f32", &["BM=4 BN=32 BK=128", "BM=16 BN=64 BK=64"], F32, |case| case);
+    check("gemm::gemm", "M=2 N=70 K=500 T=f32", &["BM=2 BN=67 BK=512"], F32, |case| case);
     for least in ["M=0 N=5 K=3", "M=2 N=5 K=0", "M=1 N=1 K=1"] {
         check("gemm::gemm", least, &["BM=1 BN=16 BK=16"], 0.0, |case| case);
     }
@@ -36,7 +37,7 @@ fn gemm() {
 fn experts() {
     let sizes = "E=3 H=72 I=40 ROWS=32 BLOCKS=4";
     let schedules = ["BM=1 BN=16 BK=72", "BM=8 BN=32 BK=32"];
-    let blocks = |case: Case| case.with("used", [4]).with("block_expert", [2, 0, -1, 1]);
+    let blocks = |case: Case| case.with("used", [4]).with("block_expert", [2, 0, u32::MAX, 1]);
     check("moe::moe_up", &format!("{sizes} TOKENS=3 ACTIVATION=swiglu"), &schedules, BF16, blocks);
     check("moe::moe_down", sizes, &schedules[..1], BF16, blocks);
     check("moe::moe_sort", "PAIRS=150 E=3 TOP_K=2 height=4 ROWS=160 BLOCKS=40", &["CHUNK=128"], 0.0, |case| case);
@@ -58,6 +59,6 @@ fn attention() {
 fn layers() {
     check("layers::rms_norm", "TOKENS=2 H=100 scale=0.2 eps=0.001 branch", &[""], BF16, |case| case);
     let sizes = "TOKENS=2 HEADS=4 KV_HEADS=2 D=12 POSITIONS=4 SLOTS=3";
-    check("layers::rope", sizes, &[""], BF16, |case| case.with("slots", [-1, 2]));
+    check("layers::rope", sizes, &[""], BF16, |case| case.with("slots", [u32::MAX, 2]));
     check("layers::argmax_rows", "TOKENS=2 VOCAB=2051", &["CHUNK=1024"], 0.0, |case| case);
 }

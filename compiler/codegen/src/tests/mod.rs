@@ -7,3 +7,4 @@ mod elementwise;
 mod harness;
 mod library;
 mod programs;
+mod quantised;

@@ -152,7 +152,7 @@ impl Author {
         let like = self.recent();
         let shape = if self.random.random_bool(0.7) { b.ty(like).shape } else { self.shape() };
         let ty = Type::tile(Elem::I32, &shape);
-        let storage = self.any(&[Elem::U8, Elem::I32, Elem::F16, Elem::Bf16, Elem::F32]);
+        let storage = self.any(&[Elem::U8, Elem::I32, Elem::E4m3, Elem::F16, Elem::Bf16, Elem::F32]);
         let value = match self.random.random_range(0..14) {
             0 | 1 if depth < 2 => return self.control(b, &ty, depth),
             2 => {
@@ -180,7 +180,7 @@ impl Author {
             }
             7 | 8 => {
                 let (elem, [m, n, k]) =
-                    (self.any(&[Elem::F16, Elem::Bf16, Elem::F32]), [(); 3].map(|()| self.length()));
+                    (self.any(&[Elem::E4m3, Elem::F16, Elem::Bf16, Elem::F32]), [(); 3].map(|()| self.length()));
                 let (left, right) = (self.factor(b, elem, [m, k]), self.factor(b, elem, [k, n]));
                 let acc = self.small(b, &[m, n], Elem::F32);
                 b.value(Op::Dot { a: left, b: right, acc }, b.ty(acc))

@@ -7,30 +7,42 @@ use crate::cpu::access::Cache;
 use crate::cpu::emitter::Reg;
 use crate::cpu::loops::Point;
 
-/// The columns of `b` that are read side by side. With the next four prefetched, they take all that memory gives a core.
+/// The columns of `b` that are read side by side.
 const STREAMS: u32 = 4;
+/// Streams of at least this many bytes, in columns of at least a 32nd of it, let the processor's prefetchers settle.
+const LONG_STREAM_BYTES: u32 = 32 << 10;
+/// How far each stream is prefetched.
+const AHEAD_BYTES: u32 = 2 << 10;
 
 impl Dot<'_> {
     pub(super) fn inner(&self) {
-        let e = self.e;
+        let (e, b) = (self.e, self.e.b);
         // Half of the registers hold sums.
         let height = even_runs(self.m, e.cpu.vector_registers / 2 / STREAMS);
-        e.runs(self.n, STREAMS, |column, columns| {
-            e.runs(self.m, height, |row, rows| {
-                self.inner_block(&self.positions(row, rows), &self.positions(column, columns));
-            });
-        });
+        let (share, column_bytes) = (self.n / STREAMS, self.k * e.kernel.ty(self.b).elem.bytes());
+        let steps_ahead = AHEAD_BYTES.div_ceil(column_bytes).min(4);
+        let blocks = |first: Reg, count: u32, gap: u32, ahead: u32| {
+            let columns: Vec<_> = (0..count).map(|j| b.add_const(first, (j * gap).into())).collect();
+            e.runs(self.m, height, |row, rows| self.inner_block(&self.positions(row, rows), &columns, gap, ahead));
+        };
+        if share.min(32) * column_bytes < LONG_STREAM_BYTES {
+            return e.runs(self.n, STREAMS, |first, count| blocks(first, count, 1, steps_ahead * STREAMS));
+        }
+        // Each stream takes its own share of the columns, which draws a fifth more from memory than neighbours do.
+        e.runs(share, 1, |first, _| blocks(first, STREAMS, share, steps_ahead));
+        e.runs(self.n % STREAMS, STREAMS, |_, count| blocks(b.i64((share * STREAMS).into()), count, 1, 1));
     }
 
-    fn inner_block(&self, rows: &[Reg], columns: &[Reg]) {
+    /// `columns` are `gap` apart. Those that lie `ahead` of them are prefetched.
+    fn inner_block(&self, rows: &[Reg], columns: &[Reg], gap: u32, ahead: u32) {
         let (e, b, width) = (self.e, self.e.b, self.e.width);
-        let (zero, breadth) = (b.floats(1, 0.0), columns.len() as u32);
+        let zero = b.floats(1, 0.0);
         let zeros = vec![b.floats(width, 0.0); rows.len() * columns.len()];
         let sums = e.fold(self.k, width, zeros, |k, lanes, sums| {
             let left = rows.iter().map(|&row| e.pad(e.fetch(&self.a, &Point::across(row, k, lanes)), width, zero));
             let (left, mut sums): (Vec<_>, _) = (left.collect(), sums.to_vec());
             for (j, &column) in columns.iter().enumerate() {
-                e.prefetch(self.b, &Point::down(k, b.add_const(column, STREAMS.into()), lanes), Cache::First);
+                e.prefetch(self.b, &Point::down(k, b.add_const(column, ahead.into()), lanes), Cache::First);
                 let right = e.pad(e.read_wide(self.b, &Point::down(k, column, lanes)), width, zero);
                 for (sum, &left) in sums[j..].iter_mut().step_by(columns.len()).zip(&left) {
                     *sum = e.math.fma(left, right, *sum);
@@ -38,11 +50,11 @@ impl Dot<'_> {
             }
             sums
         });
-        let totals = self.add_lanes(sums);
-        for (i, &row) in (0..).zip(rows) {
-            let (vector, lane) = ((i * breadth / width) as usize, i * breadth % width);
-            let own = b.shuffle(totals[vector], totals[(vector + 1) % totals.len()], lane..lane + breadth);
-            let point = Point::across(row, columns[0], breadth);
+        let (totals, run) = (self.add_lanes(sums), if gap == 1 { columns.len() } else { 1 });
+        let starts = rows.iter().flat_map(|&row| columns.iter().step_by(run).map(move |&column| (row, column)));
+        for (i, (row, column)) in (0u32..).step_by(run).zip(starts) {
+            let (vector, lane, point) = ((i / width) as usize, i % width, Point::across(row, column, run as u32));
+            let own = b.shuffle(totals[vector], totals[(vector + 1) % totals.len()], lane..lane + point.lanes);
             e.write(self.out, &point, b.add(e.fetch(self.out, &point), own));
         }
     }

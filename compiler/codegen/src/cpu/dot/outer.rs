@@ -76,8 +76,8 @@ impl Dot<'_> {
         points.iter().zip(after).for_each(|(point, sum)| e.write(self.out, point, sum));
     }
 
-    /// Packs a `b` that lies along K, by transposing squares of 32-bit words in registers. Elements of 16 bits
-    /// go through in pairs, which halves the shuffles.
+    /// Packs a `b` that lies along K, by transposing squares of 32-bit words in registers. Narrow elements
+    /// go through several to a word, which saves as many shuffles.
     fn pack_transposed(&self, panel: &Buffer, first: Reg, columns: u32) {
         let (e, b, elem) = (self.e, self.e.b, self.e.kernel.ty(self.b).elem);
         let (ty, per_word, words) = (e.math.ty(elem), 4 / elem.bytes(), mlir::Type::I32.vector(e.width));
@@ -92,7 +92,8 @@ impl Dot<'_> {
                 let square = self.transpose(square);
                 for (i, k) in (0..).zip(self.positions(k, depth)) {
                     let word = square[(i / per_word) as usize];
-                    let bits = if per_word == 1 { word } else { b.trunc(b.shr(word, 16 * (i % 2)), ty) };
+                    let bits =
+                        if per_word == 1 { word } else { b.trunc(b.shr(word, i % per_word * ty.lane_bits()), ty) };
                     let wide = e.math.cast(e.math.bitcast(bits, elem), elem, Elem::F32);
                     e.write(panel, &Point::across(k, column, e.width), wide);
                 }

@@ -1,0 +1,55 @@
+//! `Dequantize` at a point, so that a dot decodes its weights in registers, straight from their tensor.
+
+use super::emitter::Reg;
+use super::host;
+use super::loops::Point;
+use super::read::Reader;
+use crate::mlir::Type;
+use tilewright_ir::{Elem, Value};
+
+impl Reader<'_> {
+    /// `len` is the length of the result's last axis.
+    pub fn dequantize(&mut self, codes: Value, scales: Value, len: u32, point: &Point) -> Reg {
+        let (b, math, last) = (self.e.b, self.e.math, point.at.len() - 1);
+        let [code_elem, scale_elem] = [codes, scales].map(|value| self.e.kernel.ty(value).elem);
+        let scale = self.read_shared(scales, len, point, |scale| math.widen_scale(scale, scale_elem));
+        let number = if code_elem == Elem::U8 {
+            let pairs = self.read_shared(codes, len, point, |pair| b.zext(pair, Type::I32));
+            let position = match point.lanes_along(last) {
+                1 => b.splat(b.trunc(point.at[last], Type::I32), point.lanes),
+                lanes => b.lane_numbers(Type::I32.vector(lanes)),
+            };
+            self.widen_e2m1(b.binary("arith.shrui", pairs, b.shl(b.and_const(position, 1), 2)))
+        } else {
+            self.read_shared(codes, len, point, |code| math.cast(code, Elem::E4m3, Elem::F32))
+        };
+        let product = b.mul(number, scale);
+        // A product has at most eight significant bits, so it is a `bf16` already. Only `e4m3` codes under the
+        // least E8M0 scales underflow, and need rounding.
+        match (code_elem, scale_elem) {
+            (Elem::E4m3, Elem::U8) => math.cast(product, Elem::F32, Elem::Bf16),
+            _ => b.trunc(b.shr(b.to_bits(product), 16), Type::I16),
+        }
+    }
+
+    /// Reads a tile whose last axis is stretched to `len`, and converts each element before it is repeated.
+    fn read_shared(&mut self, value: Value, len: u32, point: &Point, convert: impl Fn(Reg) -> Reg) -> Reg {
+        let (b, factor) = (self.e.b, len / self.e.kernel.ty(value).shape[point.at.len() - 1]);
+        let coarse = point.coarsened(b, factor);
+        let elements = convert(self.read(value, &coarse));
+        if elements.ty.lanes == 1 || coarse.lanes == point.lanes {
+            return b.splat(elements, point.lanes);
+        }
+        b.shuffle(elements, elements, (0..point.lanes).map(|lane| lane / factor))
+    }
+
+    /// AVX-512 looks all sixteen numbers up in one register, by the low four bits of each lane.
+    fn widen_e2m1(&self, bits: Reg) -> Reg {
+        let (b, math) = (self.e.b, self.e.math);
+        if bits.ty.lanes != 16 || !host::has(self.e.cpu, "avx512f") {
+            return math.widen_e2m1(bits);
+        }
+        let table = math.widen_e2m1(b.lane_numbers(bits.ty));
+        b.intrinsic("llvm.x86.avx512.permvar.sf.512", &[table, bits], &[table.ty])[0]
+    }
+}
