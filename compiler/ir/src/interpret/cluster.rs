@@ -6,7 +6,7 @@
 
 use super::Random;
 use super::dot::{Rows, dot};
-use super::memory::{Memory, Window};
+use super::memory::{Memory, Who, Window};
 use super::rings::Shared;
 use super::thread::{Data, Promise, Thread};
 use crate::fault::{Checked, require};
@@ -186,7 +186,10 @@ impl<'k> Cluster<'k> {
                 let freed = |(buffer, held): (Buffer, u64)| kernel.buffers[buffer].ring == Some(ring) && held == turn;
                 require!(!actor.reads().any(freed), "the slot is released while an incomplete mma reads it");
             }
-            Op::Barrier => actor.touched.drain(..).for_each(|buffer| shared.unordered[buffer] = Default::default()),
+            Op::Barrier => {
+                actor.thread.pass_barrier();
+                actor.touched.drain(..).for_each(|buffer| shared.unordered[buffer] = Default::default());
+            }
             Op::Stash { value, to } => {
                 require!(actor.reads().all(|(buffer, _)| buffer != to), "an incomplete mma reads {to}");
                 require!(!shared.unordered[to].read, "there is no barrier between the last reader of {to} and this");
@@ -282,7 +285,7 @@ impl<'k> Cluster<'k> {
 
     fn land(&mut self, transfer: usize, memory: &mut Memory) -> Result<(), Fault> {
         let Transfer { inst, from, rank, ring, to: (buffer, turn), first } = self.transfers.swap_remove(transfer);
-        let bits = memory.load(&from, self.first_block + rank as u32);
+        let bits = memory.load(&from, Who { unit: self.first_block + rank as u32, barriers: None });
         let bits = bits.map_err(|reason| Fault::at(self.kernel, inst, &reason))?;
         self.blocks[rank].contents(buffer, turn)[first..][..bits.len()].copy_from_slice(&bits);
         self.blocks[rank].owe(ring, turn, -1);

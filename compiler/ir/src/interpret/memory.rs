@@ -29,12 +29,26 @@ const WRITE: u64 = READ | ADD;
 /// Stands for more than one tile.
 const MANY: u64 = u32::MAX as u64;
 
+/// Who touches an element.
+#[derive(Clone, Copy)]
+pub(super) struct Who {
+    /// The number of the tile, or at the scheduled level of the block.
+    pub unit: u32,
+    /// For a role's own threads, the `Barrier`s that they have passed. Nothing else orders their accesses.
+    pub barriers: Option<u32>,
+}
+
+/// A number, and in its two lowest bits the ways of touching that go with it.
+type Record = u64;
+
 struct Storage<'a> {
     bytes: Bytes<'a>,
     elem: Elem,
     dims: Vec<u32>,
-    /// For each element, the tile that touched it times four, plus the ways that it did. Empty if not tracked.
-    touched: Vec<u64>,
+    /// For each element, the tile that touched it. Empty if that is not tracked.
+    touched: Vec<Record>,
+    /// Likewise, how many barriers had been passed when it was last touched.
+    recent: Vec<Record>,
 }
 
 pub(super) struct Memory<'a> {
@@ -67,7 +81,8 @@ impl<'a> Memory<'a> {
             let needed = elements.saturating_mul(tensor.elem.bytes() as usize);
             require!(needed <= length, "`{}` is {dims:?} {}, but has {length} bytes", tensor.name, tensor.elem);
             let touched = vec![0; if races && tensor.mutable { elements } else { 0 }];
-            tensors.push(Storage { bytes, elem: tensor.elem, dims, touched });
+            let recent = vec![0; if kernel.is_scheduled() { touched.len() } else { 0 }];
+            tensors.push(Storage { bytes, elem: tensor.elem, dims, touched, recent });
         }
         Ok(Memory { kernel, tensors, args })
     }
@@ -76,21 +91,20 @@ impl<'a> Memory<'a> {
         &self.tensors[tensor.index()].dims
     }
 
-    /// `who` is the number of the tile, or at the scheduled level of the block.
-    pub fn load(&mut self, window: &Window, who: u32) -> Checked<Vec<u32>> {
+    pub fn load(&mut self, window: &Window, who: Who) -> Checked<Vec<u32>> {
         self.touch(window, who, READ)?;
         let storage = &self.tensors[window.tensor.index()];
         Ok(window.places.iter().map(|&place| storage.get(place)).collect())
     }
 
-    pub fn store(&mut self, window: &Window, values: &[u32], who: u32) -> Checked {
+    pub fn store(&mut self, window: &Window, values: &[u32], who: Who) -> Checked {
         self.touch(window, who, WRITE)?;
         let storage = &mut self.tensors[window.tensor.index()];
         window.places.iter().zip(values).for_each(|(&place, &value)| storage.set(place, value));
         Ok(())
     }
 
-    pub fn add(&mut self, window: &Window, values: &[u32], who: u32) -> Checked<Vec<u32>> {
+    pub fn add(&mut self, window: &Window, values: &[u32], who: Who) -> Checked<Vec<u32>> {
         self.touch(window, who, ADD)?;
         let storage = &mut self.tensors[window.tensor.index()];
         let add = |(&place, &bits): (&usize, &u32)| {
@@ -101,12 +115,12 @@ impl<'a> Memory<'a> {
         Ok(window.places.iter().zip(values).map(add).collect())
     }
 
-    fn touch(&mut self, window: &Window, who: u32, way: u64) -> Checked {
+    fn touch(&mut self, window: &Window, who: Who, way: u64) -> Checked {
         let storage = &mut self.tensors[window.tensor.index()];
         if storage.touched.is_empty() {
             return Ok(());
         }
-        let who = u64::from(who);
+        let (who, barriers) = (u64::from(who.unit), who.barriers);
         for &place in &window.places {
             let Some(record) = storage.touched.get_mut(place) else { continue };
             let (other, ways) = (*record >> 2, *record & WRITE);
@@ -121,7 +135,11 @@ impl<'a> Memory<'a> {
                 return Err(format!("a race: {unit} {who} and {other} touch `{element}`, and one of them writes it"));
             }
         }
-        Ok(())
+        let Some(place) = barriers.and_then(|barriers| storage.unordered(window, barriers.into(), way)) else {
+            return Ok(());
+        };
+        let element = format!("{}{:?}", self.kernel.tensors[window.tensor].name, storage.coordinates(place));
+        Err(format!("there is no barrier between two accesses to `{element}`, and one of them writes it"))
     }
 }
 
@@ -145,6 +163,19 @@ impl Storage<'_> {
         if let (Bytes::Write(bytes), true) = (&mut self.bytes, place != OUTSIDE) {
             bytes[place * size..][..size].copy_from_slice(&value.to_le_bytes()[..size]);
         }
+    }
+
+    /// Records an access, and finds an element of it that was touched in a conflicting way since the last barrier.
+    /// One instruction may name an element twice, so all are looked at before any is marked.
+    fn unordered(&mut self, window: &Window, barriers: u64, way: u64) -> Option<usize> {
+        let conflicts = |record: &Record| {
+            let ways = if record >> 2 == barriers { record & WRITE } else { 0 };
+            ways != 0 && ways | way == WRITE
+        };
+        let inside = || window.places.iter().copied().filter(|&place| place != OUTSIDE);
+        let conflict = inside().find(|&place| conflicts(&self.recent[place]));
+        inside().for_each(|place| self.recent[place] = barriers << 2 | way);
+        conflict
     }
 
     fn coordinates(&self, mut place: usize) -> Vec<usize> {

@@ -26,8 +26,8 @@ pub struct Trial {
     pub seed: u64,
     /// The blocks that run a scheduled kernel, a multiple of its cluster size.
     pub blocks: u32,
-    /// Whether to report an element that one tile (or block) writes and another touches. This takes eight bytes for
-    /// each element of a mutable tensor.
+    /// Whether to report an element that one tile (or block) writes and another touches, or that a role writes
+    /// and touches with no `Barrier` between. This takes up to 16 bytes for each element of a mutable tensor.
     pub races: bool,
 }
 

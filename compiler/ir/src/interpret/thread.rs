@@ -2,7 +2,7 @@
 //! that it can stop at any instruction that involves others and go on later.
 
 use super::compute::{binary, compute};
-use super::memory::{Memory, OUTSIDE, Window};
+use super::memory::{Memory, OUTSIDE, Who, Window};
 use crate::fault::Checked;
 use crate::{Fault, Index, Inst, Kernel, Op, Region, Scalar, Value, View};
 use cranelift_entity::{EntityRef, SecondaryMap};
@@ -60,24 +60,28 @@ pub(super) struct Thread<'k> {
     kernel: &'k Kernel,
     values: SecondaryMap<Value, Data>,
     frames: Vec<Frame>,
-    /// The number of the tile or block.
-    who: u32,
+    who: Who,
     /// Whether any value has been a promise.
     promised: bool,
 }
 
 impl<'k> Thread<'k> {
-    pub fn new(kernel: &'k Kernel, region: Region, who: u32) -> Thread<'k> {
+    pub fn new(kernel: &'k Kernel, region: Region, unit: u32) -> Thread<'k> {
         let values = SecondaryMap::with_default(Data::Scalar(0));
+        let who = Who { unit, barriers: kernel.is_scheduled().then_some(0) };
         let mut thread = Thread { kernel, values, frames: Vec::new(), who, promised: false };
-        thread.start(region, who);
+        thread.start(region, unit);
         thread
     }
 
     /// Begins another region, with the values so far.
-    pub fn start(&mut self, region: Region, who: u32) {
+    pub fn start(&mut self, region: Region, unit: u32) {
         self.frames = vec![Frame { region, next: 0, owner: None, trip: 0 }];
-        self.who = who;
+        self.who.unit = unit;
+    }
+
+    pub fn pass_barrier(&mut self) {
+        self.who.barriers = self.who.barriers.map(|count| count.wrapping_add(1));
     }
 
     pub fn get(&self, value: Value) -> &Data {
@@ -183,7 +187,7 @@ impl<'k> Thread<'k> {
         let result: Data = match *op {
             Op::Const(scalar) => scalar.bits.into(),
             Op::Arg(arg) => memory.args[arg.index()].bits.into(),
-            Op::BlockId => self.who.into(),
+            Op::BlockId => self.who.unit.into(),
             Op::Binary(op, a, b) if kernel.ty(a).is_scalar() => {
                 let [a, b] = [a, b].map(|value| Scalar { elem: kernel.ty(value).elem, bits: bits(value)[0] });
                 binary(op, a, b).into()

@@ -25,6 +25,7 @@ enum Plant {
     NoBarrierBeforeStash,
     DifferentViews,
     SameOutput,
+    NoBarrierBetweenAccesses,
 }
 
 /// Block `i` computes `out[8i..+8] = a[8i..+8] @ w.T`. Its cluster shares `w` through a ring, and it stashes `a`.
@@ -107,7 +108,10 @@ impl Product {
         let (row, acc) = (b.binary_const(BinaryOp::Mul, block, 8), b.splat(0.0, &[8, 8]));
         let sum = repeat(b, STEPS, &[acc], |b, params| vec![self.step(b, row, params[0], params[1])])[0];
         let row = if self.plant == Plant::SameOutput { zero } else { row };
-        b.effect(Op::Store(View { tensor: self.tensors[2], index: vec![span(row, 8), span(zero, 8)] }, sum));
+        let out = View { tensor: self.tensors[2], index: vec![span(row, 8), span(zero, 8)] };
+        b.load(out.clone());
+        self.unless(Plant::NoBarrierBetweenAccesses, b, Op::Barrier);
+        b.effect(Op::Store(out, sum));
     }
 }
 
@@ -192,6 +196,7 @@ fn each_planted_fault_is_found_with_every_seed() {
         (Plant::NoBarrierAfterStash, "no barrier between the stash to buffer0"),
         (Plant::NoBarrierBeforeStash, "no barrier between the last reader of buffer0"),
         (Plant::DifferentViews, "multicast different views"),
+        (Plant::NoBarrierBetweenAccesses, "no barrier between two accesses to `out["),
         (Plant::SameOutput, "a race: block"),
     ];
     for (plant, reason) in faults {
