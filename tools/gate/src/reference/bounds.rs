@@ -32,10 +32,11 @@ impl Expected {
     }
 
     /// The error of `found` as a share of the bound: above 1 is wrong. Which of NaN and infinity comes of a NaN or
-    /// an infinity depends on the order of operations, so for NaN any of them will do.
+    /// an infinity depends on the order of operations, so for a NaN that is not exact any of them will do.
     pub fn share(self, found: f64) -> f64 {
         let open = self.bound == f64::INFINITY && self.value.is_finite();
-        if found == self.value || open || (self.value.is_nan() && !found.is_finite()) {
+        let spoilt = found.is_nan() || (found.is_infinite() && self.bound != 0.0);
+        if found == self.value || open || (self.value.is_nan() && spoilt) {
             return 0.0;
         }
         let share = (found - self.value).abs() / self.bound;

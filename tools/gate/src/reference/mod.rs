@@ -137,7 +137,8 @@ impl Reference {
         let part = |(name, tensor): (&String, _)| {
             let matrix = Matrix::by_first_axis(tensor);
             let relative = if tensor.elem.is_float() { relative } else { 0.0 };
-            let near = |value: f64| Expected { value, bound: relative * value.abs() };
+            let near =
+                |value: f64| Expected { value, bound: if value.is_finite() { relative * value.abs() } else { 0.0 } };
             Part::compute(name, &Rows::All.of(matrix.rows), |row| matrix.row(row).into_iter().map(near).collect())
         };
         Reference { parts: outputs.iter().map(part).collect(), ..Reference::default() }

@@ -35,6 +35,7 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("casts", ""),
     program!("approximate", ""),
     program!("bytes", "m=15"),
+    program!("tiny_tensors", ""),
     program!("masks", ""),
     program!("reductions", "m=3"),
     program!("scans", ""),
