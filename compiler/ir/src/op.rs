@@ -243,6 +243,15 @@ pub enum Op {
     BlockCount,
     /// Runs the roles side by side. A scheduled kernel's body is this one instruction.
     Roles(Vec<Role>),
+    /// Blocks until the kernel launched before this one has finished. Each role does so once; what it loads earlier
+    /// may be out of date, and it must write nothing.
+    AwaitPrevious,
+    /// Asks the cache to fetch what a bulk `Copy` into `buffer` would read. It changes no result.
+    Prefetch {
+        from: View,
+        buffer: Buffer,
+        multicast: bool,
+    },
     /// The same tile in the result's layout.
     Convert(Value),
     /// Orders the role's earlier accesses to memory before its later ones, across its threads.
@@ -337,7 +346,8 @@ impl Op {
             Op::If { condition, .. } => vec![condition],
             Op::Binary(_, a, b) | Op::Compare(_, a, b) | Op::Dequantize { codes: a, scales: b } => vec![a, b],
             Op::Fma(a, b, c) | Op::Select(a, b, c) | Op::Dot { a, b, acc: c } => vec![a, b, c],
-            Op::Load(view) => view.operands_mut(),
+            Op::AwaitPrevious => vec![],
+            Op::Load(view) | Op::Prefetch { from: view, .. } => view.operands_mut(),
             Op::Store(view, value) | Op::AtomicAdd(view, value) | Op::BulkStore { to: view, value, .. } => {
                 view.operands_mut().into_iter().chain([value]).collect()
             }
@@ -418,6 +428,6 @@ impl Op {
         self.writes_tensor()
             || matches!(self, Op::Acquire(_) | Op::Copy { .. } | Op::Commit(_) | Op::Wait(_) | Op::Release(_))
             || matches!(self, Op::Barrier | Op::Stash { .. } | Op::Mma { .. } | Op::MmaWait { .. })
-            || matches!(self, Op::ScaledMma { .. } | Op::ClusterSum(_))
+            || matches!(self, Op::ScaledMma { .. } | Op::ClusterSum(_) | Op::AwaitPrevious | Op::Prefetch { .. })
     }
 }

@@ -130,6 +130,8 @@ impl<'k> Printer<'k> {
             Op::BlockCount => plain("block_count"),
             Op::Roles(_) => plain("roles"),
             Op::Convert(_) => plain("convert"),
+            Op::AwaitPrevious => plain("await_previous"),
+            Op::Prefetch { from, .. } => format!("prefetch {}", self.view(from)),
             Op::Barrier => plain("barrier"),
             Op::Acquire(ring) => format!("acquire {ring}"),
             Op::Copy { from, to, engine } => {

@@ -9,7 +9,7 @@ use crate::copies::{buffer, engine_for, swizzle_for};
 use tilewright_ir::{BufferData, Engine, Facts, Index, Inst, Kernel, Op, Region, Role, Value, View};
 
 /// One piece is written while the one before it leaves.
-pub const SLOTS_PER_WARP: u32 = 2;
+const SLOTS_PER_WARP: u32 = 2;
 
 pub fn use_bulk_stores(kernel: &mut Kernel, cx: Context, role: &Role) {
     let facts = Facts::of(kernel);
@@ -24,6 +24,22 @@ pub fn use_bulk_stores(kernel: &mut Kernel, cx: Context, role: &Role) {
         {
             let staging = kernel.buffers.push(BufferData { slots: role.warps * SLOTS_PER_WARP, ..staging });
             kernel.insts[inst].op = Op::BulkStore { to, value, staging };
+        }
+    }
+}
+
+/// Spends `spare` bytes on more slots, up to one for each piece. All blocks store at about the same time, so a piece
+/// can wait long for the cache to take it, and a warp without a free slot waits with it.
+pub fn deepen_staging(kernel: &mut Kernel, cx: Context, mut spare: u32) {
+    for inst in kernel.walk(kernel.body) {
+        let Op::BulkStore { value, staging, .. } = kernel.insts[inst].op else { continue };
+        let elements = kernel.ty(value).elements() as u32;
+        let (buffer, warps) = (&mut kernel.buffers[staging], cx.schedule.warps);
+        let (pieces, each) = (elements / (buffer.rows * buffer.columns * warps), buffer.stride * warps);
+        // Slots that cut the pieces evenly take turns from one tile to the next.
+        let fits = |slots: &u32| pieces.is_multiple_of(*slots) && (slots - SLOTS_PER_WARP) * each <= spare;
+        if let Some(slots) = (SLOTS_PER_WARP..=pieces).rfind(fits) {
+            (buffer.slots, spare) = (slots * warps, spare - (slots - SLOTS_PER_WARP) * each);
         }
     }
 }

@@ -46,6 +46,11 @@ pub fn engine_for(kernel: &Kernel, facts: &Facts, gpu: &Gpu, view: &View, buffer
     }
 }
 
+/// Whether a view's tensor is the same size in every launch, as a model's weights are and its activations are not.
+pub fn is_weight(kernel: &Kernel, view: &View) -> bool {
+    kernel.tensors[view.tensor].dims.iter().all(|dim| matches!(dim, Dim::Static(_)))
+}
+
 /// The widest swizzle whose panels cut `columns` evenly.
 pub fn swizzle_for(elem: Elem, columns: u32) -> Option<u32> {
     [128, 64, 32].into_iter().find(|&bytes| (columns * elem.bytes()).is_multiple_of(bytes))

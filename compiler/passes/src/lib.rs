@@ -15,6 +15,7 @@ mod expand_dots;
 mod fuse;
 mod lower_tiles;
 mod order_accesses;
+mod overlap_launch;
 mod pipeline;
 mod place_waits;
 mod plan;
@@ -36,8 +37,8 @@ pub use target::{Cpu, Gpu, Machine, Mma, Target};
 pub mod decisions {
     pub use crate::allocate::{BARRIER_BYTES, exchange_pitch, reshapes_in_place, sent_bytes, warps_along};
     pub use crate::assign_layouts::mma_tiling;
-    pub use crate::bulk_stores::{SLOTS_PER_WARP, store_tiling};
+    pub use crate::bulk_stores::store_tiling;
     pub use crate::context::{Context, Tiling};
-    pub use crate::copies::{COPY_BYTES, access_width, copy_layout};
+    pub use crate::copies::{COPY_BYTES, access_width, copy_layout, is_weight};
     pub use crate::split_roles::GROUP_WARPS;
 }

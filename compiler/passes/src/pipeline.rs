@@ -2,13 +2,14 @@
 
 use crate::allocate::{SharedMemory, allocate_shared, block_warps, share_registers, shared_limit};
 use crate::assign_layouts::assign_layouts;
-use crate::bulk_stores::use_bulk_stores;
+use crate::bulk_stores::{deepen_staging, use_bulk_stores};
 use crate::context::Context;
 use crate::edit::tiles;
 use crate::expand_dots::expand_dots;
 use crate::fuse::fuse_products;
 use crate::lower_tiles::lower_tiles;
 use crate::order_accesses::order_accesses;
+use crate::overlap_launch::overlap_launch;
 use crate::place_waits::place_waits;
 use crate::simplify::simplify;
 use crate::split_loop::split_loop;
@@ -55,8 +56,10 @@ pub fn prepare(kernel: Kernel, _target: &Target, schedule: &Schedule) -> Result<
 /// Takes a prepared kernel to the scheduled level.
 pub fn schedule(kernel: Kernel, gpu: &Gpu, schedule: &Schedule) -> Result<Scheduled, Refusal> {
     let cx = Context::new(gpu, schedule)?;
-    let (scheduled, _) = arrange(kernel, cx)?;
+    let (mut scheduled, _) = arrange(kernel, cx)?;
     check_shared(&scheduled.shared, cx)?;
+    deepen_staging(&mut scheduled.kernel, cx, shared_limit(cx) - scheduled.shared.bytes);
+    scheduled.shared = allocate_shared(&mut scheduled.kernel, cx, &scheduled.roles);
     Ok(scheduled)
 }
 
@@ -94,6 +97,7 @@ fn arrange(mut kernel: Kernel, cx: Context) -> Result<(Scheduled, Vec<Ring>), Re
     let busy = lower_tiles(&mut kernel, cx)?;
     simplify(&mut kernel);
     let mut roles = split_roles(&mut kernel, cx)?;
+    overlap_launch(&mut kernel, cx, &roles)?;
     for role in &roles {
         assign_layouts(&mut kernel, cx, role);
     }

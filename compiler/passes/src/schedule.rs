@@ -31,6 +31,11 @@ pub struct Schedule {
     pub resident: u32,
     /// Blocks that share one tile's accumulating loop. Their sums are added in a fixed order.
     pub split: u32,
+    /// Steps of its first tile whose weights a block asks the cache for while the kernel before it still runs. A
+    /// weight is any tensor with no dynamic dimension.
+    pub prefetch: u32,
+    /// 1 to tell the cache that weights are read once, so that it keeps other data instead.
+    pub stream: u32,
 }
 
 impl Default for Schedule {
@@ -47,18 +52,44 @@ impl Default for Schedule {
             swap: 0,
             resident: 1,
             split: 1,
+            prefetch: 0,
+            stream: 0,
         }
     }
 }
 
 impl Schedule {
     /// The fields that every schedule has. A tuning parameter cannot take one of these names.
-    pub const KNOBS: [&str; 9] =
-        ["warps", "stages", "lag", "cluster", "cluster_axis", "band", "swap", "resident", "split"];
+    pub const KNOBS: [&str; 11] = [
+        "warps",
+        "stages",
+        "lag",
+        "cluster",
+        "cluster_axis",
+        "band",
+        "swap",
+        "resident",
+        "split",
+        "prefetch",
+        "stream",
+    ];
 
-    fn knobs_mut(&mut self) -> [&mut u32; 9] {
-        let Schedule { params: _, warps, stages, lag, cluster, cluster_axis, band, swap, resident, split } = self;
-        [warps, stages, lag, cluster, cluster_axis, band, swap, resident, split]
+    fn knobs_mut(&mut self) -> [&mut u32; 11] {
+        let Schedule {
+            params: _,
+            warps,
+            stages,
+            lag,
+            cluster,
+            cluster_axis,
+            band,
+            swap,
+            resident,
+            split,
+            prefetch,
+            stream,
+        } = self;
+        [warps, stages, lag, cluster, cluster_axis, band, swap, resident, split, prefetch, stream]
     }
 
     /// Every field with its value: the parameters, then the knobs.

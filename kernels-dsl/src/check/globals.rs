@@ -10,7 +10,8 @@ use tilewright_ir::Elem;
 const MAX_NAMES: usize = 1024;
 
 /// The fields of a schedule, which shares its names with the tuning parameters.
-const KNOBS: [&str; 8] = ["warps", "stages", "lag", "cluster", "cluster_axis", "band", "swap", "resident"];
+const KNOBS: [&str; 11] =
+    ["warps", "stages", "lag", "cluster", "cluster_axis", "band", "swap", "resident", "split", "prefetch", "stream"];
 
 #[derive(Default)]
 pub struct Globals {

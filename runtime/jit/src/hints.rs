@@ -8,6 +8,7 @@ pub struct Hints {
     loaded: BTreeMap<String, f64>,
     blocks: BTreeMap<String, PaddedGroups>,
     distinct: BTreeMap<String, f64>,
+    pub(crate) indices_are_early: bool,
 }
 
 /// Items that each fall into a group at random, every group then being padded to whole blocks.
@@ -64,6 +65,11 @@ impl Hints {
     pub fn with_distinct(mut self, tensor: &str, count: f64) -> Hints {
         self.distinct.insert(tensor.to_owned(), count);
         self
+    }
+
+    /// With whether the indices that the kernel reads are written before the launch that precedes it.
+    pub fn with_early_indices(self, indices_are_early: bool) -> Hints {
+        Hints { indices_are_early, ..self }
     }
 
     pub fn arg(&self, name: &str) -> Option<f64> {

@@ -286,7 +286,8 @@ impl<'a> Search<'a> {
             }
         }
         let winner = pick(&times);
-        Ok((winner, rounded(median(&times[winner])), rounded(median(&times[0]))))
+        let us = median(&times[winner]);
+        Ok((winner, rounded(us), rounded(us * gain(&times, winner))))
     }
 
     /// Whether there is time for one more candidate, and then for the shortest final round.
@@ -339,12 +340,17 @@ fn describe(work: &Work, schedules: &[Schedule]) -> String {
     each.collect::<Vec<_>>().join("; ")
 }
 
+/// The default's time over another's, turn by turn: a card that throttles moves both by more than they differ.
+fn gain(times: &[Vec<f64>], place: usize) -> f64 {
+    median(&times[0].iter().zip(&times[place]).map(|(default, own)| default / own).collect::<Vec<_>>())
+}
+
 /// The place of the fastest, given everyone's time in each turn. The default is first, and keeps its place unless the
 /// fastest gains enough, and in three turns out of four.
 fn pick(times: &[Vec<f64>]) -> usize {
-    let fastest = (0..times.len()).min_by(|&a, &b| median(&times[a]).total_cmp(&median(&times[b]))).unwrap_or(0);
+    let fastest = (0..times.len()).max_by(|&a, &b| gain(times, a).total_cmp(&gain(times, b))).unwrap_or(0);
     let wins = times[fastest].iter().zip(&times[0]).filter(|(own, default)| own < default).count();
-    let clear = median(&times[0]) > median(&times[fastest]) * LEAST_GAIN && 4 * wins >= 3 * times[0].len();
+    let clear = gain(times, fastest) > LEAST_GAIN && 4 * wins >= 3 * times[0].len();
     if clear { fastest } else { 0 }
 }
 

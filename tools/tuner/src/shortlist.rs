@@ -25,13 +25,16 @@ pub fn diverse<'a>(ranked: impl IntoIterator<Item = &'a Estimate>, count: usize)
     scored.into_iter().take(count).map(|(_, schedule)| schedule.clone()).collect()
 }
 
-/// What is close to a winner: the same tiles with other knobs, and the depths and bands that the model never varies.
+/// What is close to a winner: the same tiles with other knobs, and the settings that the model never varies.
 pub fn neighbours(best: &Schedule, ranked: &[Estimate]) -> Vec<Schedule> {
     let depths = [best.stages - 1, best.stages * 2 / 3, best.stages / 2].into_iter().filter(|&stages| stages >= 2);
     let bands = [1, 4, 16].into_iter().filter(|_| best.band > 1);
+    let prefetches = [0, best.prefetch / 2, best.prefetch * 2].into_iter().filter(|_| best.prefetch > 0);
     let same_tiles = ranked.iter().map(|estimate| &estimate.schedule).filter(|other| other.params == best.params);
     (depths.map(|stages| Schedule { stages, ..best.clone() }))
         .chain(bands.map(|band| Schedule { band, ..best.clone() }))
+        .chain(prefetches.map(|prefetch| Schedule { prefetch, ..best.clone() }))
+        .chain((best.stages > 1).then(|| Schedule { stream: 1 - best.stream, ..best.clone() }))
         .chain(same_tiles.take(8).cloned())
         .collect()
 }

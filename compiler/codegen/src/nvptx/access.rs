@@ -111,7 +111,18 @@ impl RoleEmitter<'_> {
         let (layout, element) = (self.layout(result), self.math.ty(self.kernel.ty(result).elem));
         let width = self.width(view, &layout);
         let pieces = self.guarded_pieces(view, &layout, width, None);
-        pieces.into_iter().flat_map(|piece| self.ptx.load(piece.in_bounds, element, width, piece.pointer)).collect()
+        let load = |Piece { in_bounds, pointer, .. }| match self.early.get() {
+            // A stale line must not stay in the L1 cache for later loads to find.
+            true => self.ptx.load_as(
+                "ld.global.cg",
+                in_bounds.unwrap_or_else(|| self.b.bool(true)),
+                element,
+                width,
+                pointer,
+            ),
+            false => self.ptx.load(in_bounds, element, width, pointer),
+        };
+        pieces.into_iter().flat_map(load).collect()
     }
 
     pub fn store(&self, view: &View, value: ir::Value) {

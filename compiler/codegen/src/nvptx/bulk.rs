@@ -4,7 +4,7 @@ use super::ptx::operand_list;
 use super::role::RoleEmitter;
 use crate::mlir::{Predicate, Type, Value};
 use tilewright_ir::{self as ir, Buffer, Engine, Index, Kernel, Op, Slot, View};
-use tilewright_passes::decisions::{SLOTS_PER_WARP, store_tiling};
+use tilewright_passes::decisions::{is_weight, store_tiling};
 use tilewright_passes::{Gpu, Param, TensorMap};
 
 /// The rows of a slot that one block fetches, and the rows of each box that it does so in.
@@ -18,6 +18,7 @@ fn share_and_box(kernel: &Kernel, gpu: &Gpu, buffer: Buffer, multicast: bool) ->
 pub fn tensor_map(kernel: &Kernel, gpu: &Gpu, op: &Op) -> Option<TensorMap> {
     let (view, buffer, multicast) = match op {
         Op::Copy { from, to, engine: Engine::Bulk { multicast } } => (from, to.buffer, *multicast),
+        Op::Prefetch { from, buffer, multicast } => (from, *buffer, *multicast),
         Op::BulkStore { to, staging, .. } => (to, *staging, false),
         _ => return None,
     };
@@ -43,29 +44,50 @@ impl RoleEmitter<'_> {
         view.index.iter().rev().map(coordinate).collect()
     }
 
+    /// This block's boxes of a slot: each one's offset in the slot, and its corner in the tensor.
+    fn boxes(&self, from: &View, buffer: Buffer, multicast: bool) -> Vec<(Value, Vec<Value>)> {
+        let (b, data) = (self.b, &self.kernel.buffers[buffer]);
+        let (share, height) = share_and_box(self.kernel, self.cx.gpu, buffer, multicast);
+        let first_row = if multicast { b.mul_const(self.rank, share.into()) } else { self.int(0) };
+        let start = b.mul_const(first_row, data.swizzle.into());
+        let columns = (0..data.columns).step_by(data.panel_columns() as usize);
+        let corners = columns.flat_map(|column| (0..share).step_by(height as usize).map(move |row| (row, column)));
+        let place = |(row, column): (u32, u32)| {
+            let corner = self.corner(from, [b.add_const(first_row, row.into()), self.int(column)]);
+            (b.add_const(start, data.plain_offset(row, column).into()), corner)
+        };
+        corners.map(place).collect()
+    }
+
+    pub fn prefetch(&self, op: &Op, from: &View, buffer: Buffer, multicast: bool) {
+        let rank = from.index.len();
+        let text = format!("cp.async.bulk.prefetch.tensor.{rank}d.L2.global [$0, {}];", operand_list(1, rank));
+        self.in_issuer(|| {
+            for (_, corner) in self.boxes(from, buffer, multicast) {
+                self.ptx.run(&text, &[&[self.map_of(op)], &corner[..]].concat());
+            }
+        });
+    }
+
     pub fn bulk_load(&self, op: &Op, from: &View, to: Slot, multicast: bool) {
         let (b, buffer, rank) = (self.b, &self.kernel.buffers[to.buffer], from.index.len());
-        let (share, height) = share_and_box(self.kernel, self.cx.gpu, to.buffer, multicast);
         let (slot, ring) = (to.slot.map(|slot| self.scalar(slot))).zip(buffer.ring).expect("copies go to rings");
-        let (modifier, blocks) = match multicast {
-            true => (".multicast::cluster", format!(", {}", (1 << self.kernel.cluster) - 1)),
-            false => ("", String::new()),
-        };
-        let text = format!(
-            "cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes{modifier} \
-             [$0], [$1, {}], [$2]{blocks};",
-            operand_list(3, rank)
-        );
+        let mut name = format!("cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes");
+        let (mut operands, mut policy) = (format!("[$0], [$1, {}], [$2]", operand_list(3, rank)), vec![]);
+        if multicast {
+            name += ".multicast::cluster";
+            operands += &format!(", {}", (1 << self.kernel.cluster) - 1);
+        }
+        if self.cx.schedule.stream == 1 && is_weight(self.kernel, from) {
+            name += ".L2::cache_hint";
+            operands += &format!(", ${}", 3 + rank);
+            policy = b.pure_asm("createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", "=l", &[], &[Type::I64]);
+        }
         self.in_issuer(|| {
-            let first_row = if multicast { b.mul_const(self.rank, share.into()) } else { self.int(0) };
-            let start = b.add(self.slot_offset(to.buffer, Some(slot)), b.mul_const(first_row, buffer.swizzle.into()));
-            for column in (0..buffer.columns).step_by(buffer.panel_columns() as usize) {
-                for row in (0..share).step_by(height as usize) {
-                    let target = self.shared_at(b.add_const(start, buffer.plain_offset(row, column).into()));
-                    let corner = self.corner(from, [b.add_const(first_row, row.into()), self.int(column)]);
-                    let fixed = [target, self.map_of(op), self.full_barrier(ring, slot)];
-                    self.ptx.run(&text, &[&fixed, &corner[..]].concat());
-                }
+            let start = self.slot_offset(to.buffer, Some(slot));
+            for (offset, corner) in self.boxes(from, to.buffer, multicast) {
+                let fixed = [self.shared_at(b.add(start, offset)), self.map_of(op), self.full_barrier(ring, slot)];
+                self.ptx.run(&format!("{name} {operands};"), &[&fixed, &corner[..], &policy].concat());
             }
         });
     }
@@ -101,13 +123,14 @@ impl RoleEmitter<'_> {
             operand_list(2, rank)
         );
 
-        // Slots alternate from tile to tile only if a tile's pieces fill them evenly.
-        let even = pieces.len().is_multiple_of(SLOTS_PER_WARP as usize);
+        let slots = buffer.slots / self.role.warps;
+        // Slots take turns from tile to tile only if a tile's pieces fill them evenly.
+        let even = pieces.len().is_multiple_of(slots as usize);
         let alone = self.kernel.ops(self.role.body).filter(|op| matches!(op, Op::BulkStore { .. })).count() == 1;
         for (i, &((row, strip), column)) in (0..).zip(&pieces) {
-            let own = b.add_const(b.mul_const(self.warp, SLOTS_PER_WARP.into()), (i % SLOTS_PER_WARP).into());
+            let own = b.add_const(b.mul_const(self.warp, slots.into()), (i % slots).into());
             let slot = self.shared_at(self.slot_offset(staging, Some(own)));
-            let reading = if i == 0 && !(even && alone) { 0 } else { SLOTS_PER_WARP - 1 };
+            let reading = if i == 0 && !(even && alone) { 0 } else { slots - 1 };
             self.ptx.run(&format!("cp.async.bulk.wait_group.read {reading};"), &[]);
             self.ptx.sync_warp();
             for step in (0..piece_columns).step_by(16) {

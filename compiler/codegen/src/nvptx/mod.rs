@@ -85,9 +85,6 @@ pub fn emit(b: &Builder, scheduled: &Scheduled, gpu: &Gpu) -> GpuLaunch {
         };
         block.set_up_inbox(thread);
         block.set_up_rings(thread);
-        // All that came before overlapped with the previous kernel's tail; the next kernel's start overlaps with ours.
-        ptx.run("griddepcontrol.wait;", &[]);
-        ptx.run("griddepcontrol.launch_dependents;", &[]);
         block.run_roles();
         None
     });

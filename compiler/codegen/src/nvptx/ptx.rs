@@ -121,23 +121,26 @@ impl Ptx<'_> {
 
     /// Reads `count` neighbours in one access, or gives zeros where the guard fails.
     pub fn load(self, guard: Guard, element: Type, count: u32, pointer: Value) -> Vec<Value> {
-        let (b, access) = (self.0, Access::of(element, count, pointer));
-        let ty = element.vector(count);
-        let vector = if let Some(guard) = guard {
-            let (words, n) = (vec![access.register; access.words], access.words);
-            let text = format!("@${} ld.{} {}, [${}];", 2 * n + 1, access.suffix, operand_list(0, n), 2 * n);
-            let operands = [vec![b.zero(access.register); n], vec![pointer, guard]].concat();
-            let words = b.pack(&self.asm(&text, &words, n, &operands));
-            b.bitcast(if access.bytes == 1 { b.trunc(words, Type::I8) } else { words }, ty)
-        } else {
-            b.load(ty, pointer, access.bytes)
+        let Some(guard) = guard else {
+            let vector = self.0.load(element.vector(count), pointer, Access::of(element, count).bytes);
+            return (0..count).map(|lane| self.0.extract(vector, lane)).collect();
         };
+        self.load_as(&format!("ld.{}", space(pointer)), guard, element, count, pointer)
+    }
+
+    /// As [`Ptx::load`], by an instruction such as `ld.global.cg`.
+    pub fn load_as(self, name: &str, guard: Value, element: Type, count: u32, pointer: Value) -> Vec<Value> {
+        let (b, Access { bytes, register, words: n, form }) = (self.0, Access::of(element, count));
+        let text = format!("@${} {name}.{form} {}, [${}];", 2 * n + 1, operand_list(0, n), 2 * n);
+        let operands = [vec![b.zero(register); n], vec![pointer, guard]].concat();
+        let words = b.pack(&self.asm(&text, &vec![register; n], n, &operands));
+        let vector = b.bitcast(if bytes == 1 { b.trunc(words, Type::I8) } else { words }, element.vector(count));
         (0..count).map(|lane| b.extract(vector, lane)).collect()
     }
 
     /// Writes neighbours in one access.
     pub fn store(self, guard: Guard, values: &[Value], pointer: Value) {
-        let (b, access) = (self.0, Access::of(values[0].ty, values.len() as u32, pointer));
+        let (b, access) = (self.0, Access::of(values[0].ty, values.len() as u32));
         if guard.is_none() {
             return b.store(b.pack(values), pointer, access.bytes);
         }
@@ -145,7 +148,7 @@ impl Ptx<'_> {
             1 => vec![b.zext(values[0], Type::I16)],
             _ => self.words(values, access.register),
         };
-        let text = format!("st.{} [$0], {};", access.suffix, operand_list(1, access.words));
+        let text = format!("st.{}.{} [$0], {};", space(pointer), access.form, operand_list(1, access.words));
         self.run_if(guard, &text, &[&[pointer], &words[..]].concat());
     }
 
@@ -156,18 +159,21 @@ impl Ptx<'_> {
     }
 }
 
+fn space(pointer: Value) -> &'static str {
+    if pointer.ty == Type::pointer(SHARED) { "shared" } else { "global" }
+}
+
 /// How PTX spells an access of 1 to 16 bytes.
 struct Access {
     bytes: u32,
     register: Type,
     words: usize,
-    suffix: String,
+    form: &'static str,
 }
 
 impl Access {
-    fn of(element: Type, count: u32, pointer: Value) -> Access {
+    fn of(element: Type, count: u32) -> Access {
         let bytes = element.lane_bits() / 8 * count;
-        let space = if pointer.ty == Type::pointer(SHARED) { "shared" } else { "global" };
         let (register, words, form) = match bytes {
             1 => (Type::I16, 1, "u8"),
             2 => (Type::I16, 1, "b16"),
@@ -175,6 +181,6 @@ impl Access {
             8 => (Type::I32, 2, "v2.b32"),
             _ => (Type::I32, 4, "v4.b32"),
         };
-        Access { bytes, register, words, suffix: format!("{space}.{form}") }
+        Access { bytes, register, words, form }
     }
 }

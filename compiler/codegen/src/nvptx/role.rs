@@ -4,7 +4,7 @@ use super::Block;
 use super::rings::Cursors;
 use super::threads::register_sources;
 use crate::mlir::Value;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use tilewright_ir::{self as ir, BinaryOp, Elem, InstData, Kernel, Layout, Op, Region, Role, UnaryOp};
 use tilewright_passes::decisions::reshapes_in_place;
@@ -22,6 +22,8 @@ pub struct RoleEmitter<'a> {
     pub cursors: Vec<Cursors>,
     /// A stack slot that counts the role's `ClusterSum`s.
     pub sums_done: Value,
+    /// Whether the kernel before this one may still be running.
+    pub early: Cell<bool>,
     pub strip: RefCell<Vec<Value>>,
     values: RefCell<HashMap<ir::Value, Registers>>,
 }
@@ -49,6 +51,7 @@ impl RoleEmitter<'_> {
             warp,
             cursors,
             sums_done,
+            early: true.into(),
             strip: RefCell::default(),
             values: RefCell::default(),
         };
@@ -116,6 +119,13 @@ impl RoleEmitter<'_> {
         match op {
             Op::Store(view, value) => self.store(view, *value),
             Op::BulkStore { to, value, staging } => self.bulk_store(op, to, *value, *staging),
+            Op::AwaitPrevious => {
+                self.early.set(false);
+                self.ptx.run("griddepcontrol.wait;", &[]);
+                // No sooner: what the kernel after this one reads early is then at most one launch old.
+                self.ptx.run("griddepcontrol.launch_dependents;", &[]);
+            }
+            Op::Prefetch { from, buffer, multicast } => self.prefetch(op, from, *buffer, *multicast),
             Op::Barrier => self.barrier(),
             Op::Stash { value, to } => self.stash(*value, *to),
             Op::Copy { from, to, engine } => self.copy(op, from, *to, *engine),

@@ -198,6 +198,7 @@ impl<'k> Thread<'k> {
             Op::Store(ref view, value) | Op::BulkStore { to: ref view, value, .. } => {
                 return memory.store(&self.window(view, memory), bits(value), self.who).map(|()| true);
             }
+            Op::AwaitPrevious | Op::Prefetch { .. } => return Ok(true),
             Op::For { ref init, .. } => {
                 self.repeat_or_finish(inst, 0, init);
                 return Ok(true);

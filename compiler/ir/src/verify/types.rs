@@ -100,7 +100,8 @@ fn results(kernel: &Kernel, op: &Op, declared: Option<&Type>) -> Checked<Vec<Typ
             roles.iter().try_for_each(|role| signature(kernel, role.body, &[], &[]))?;
             shared::roles(roles).map(|()| vec![])
         }
-        Op::Barrier => Ok(vec![]),
+        Op::Barrier | Op::AwaitPrevious => Ok(vec![]),
+        Op::Prefetch { ref from, .. } => view(kernel, from).map(|_| vec![]),
         Op::Acquire(ring) | Op::Wait(ring) => shared::ring(kernel, ring).map(|()| vec![INT]),
         Op::Commit(ring) | Op::Release(ring) => shared::ring(kernel, ring).map(|()| vec![]),
         Op::Copy { ref from, to, engine } => shared::copy(kernel, from, to, engine).map(|()| vec![]),

@@ -92,6 +92,10 @@ pub fn rank(
         let schedule = fit(hardware, kernel, &sound, fixed)
             .or_else(|error| fit(hardware, kernel, &plain, fixed).map_err(|_| refusal.unwrap_or(error)))?;
         found.push(Estimate { seconds: estimate(hardware, kernel, &schedule).unwrap_or(1.0), schedule });
+    } else if let Ok(schedule) = fit(hardware, kernel, &plain, fixed) {
+        // The best guesses are alike, and the assembler may refuse them all.
+        let slowest = found.iter().map(|it| it.seconds).fold(0.0, f64::max);
+        found.push(Estimate { seconds: estimate(hardware, kernel, &schedule).unwrap_or(1.0).max(slowest), schedule });
     }
     Ok(found)
 }
@@ -106,7 +110,8 @@ pub fn candidates(hardware: &Hardware, kernel: &KernelSpec, fixed: &[(String, u3
     space.ranked().into_iter().map(|guess| guess.estimate.clone()).collect()
 }
 
-/// Puts a schedule to the passes. Unless `stages` is fixed, a ring is first cut down to what fits.
+/// Puts a schedule to the passes. Unless `stages` is fixed, a ring is first cut down to what fits, and
+/// hints for the cache are dropped where there turns out to be no bulk copy to take them.
 pub fn fit(
     hardware: &Hardware,
     kernel: &KernelSpec,
@@ -118,9 +123,14 @@ pub fn fit(
     let prepared = tilewright_passes::prepare(kernel.specialize(&schedule.params)?, &hardware.target, schedule);
     let prepared = prepared.map_err(refused)?;
     if let Some(gpu) = hardware.target.gpu() {
-        if schedule.stages > 1 && !fixed.iter().any(|(name, _)| name.eq_ignore_ascii_case("stages")) {
-            fitted.stages =
-                schedule.stages.min(tilewright_passes::most_stages(&prepared, gpu, schedule).map_err(refused)?);
+        let is_free = |field: &str| !fixed.iter().any(|(name, _)| name.eq_ignore_ascii_case(field));
+        let mut most = tilewright_passes::most_stages(&prepared, gpu, schedule);
+        if most.is_err() && is_free("prefetch") && is_free("stream") && schedule.prefetch + schedule.stream > 0 {
+            (fitted.prefetch, fitted.stream) = (0, 0);
+            most = tilewright_passes::most_stages(&prepared, gpu, &fitted);
+        }
+        if schedule.stages > 1 && is_free("stages") {
+            fitted.stages = schedule.stages.min(most.map_err(refused)?);
         }
         tilewright_passes::schedule(prepared, gpu, &fitted).map_err(refused)?;
     }

@@ -73,7 +73,12 @@ pub struct Access {
     /// The bytes of the tensor that the whole kernel touches, at most.
     pub footprint: f64,
     pub is_store: bool,
+    /// Whether the tensor has no dynamic dimension, and whether the place is known before the kernel may start.
+    pub is_weight: bool,
+    pub is_foreseen: bool,
     pub is_gather: bool,
+    /// Whether it is a plain box of a tensor whose rows are aligned.
+    pub is_box: bool,
     pub in_loop: bool,
     pub feeds_dot: bool,
     /// Whether it is in a loop with a dot, and so passes through a ring.
@@ -114,6 +119,11 @@ impl Profile {
 
     pub fn stores(&self) -> impl Iterator<Item = &Access> {
         self.accesses.iter().filter(|access| access.is_store)
+    }
+
+    /// The bytes of a tile's stores, in or out of bounds.
+    pub fn stored(&self) -> f64 {
+        self.stores().map(|store| store.bytes * store.runs).sum()
     }
 
     /// Multiply-adds in a tile.
@@ -333,7 +343,11 @@ impl Reader<'_> {
             looked_up: looked_up & !direct,
             footprint: reached * elem_bytes,
             is_store: result.is_none(),
+            is_weight: tilewright_passes::decisions::is_weight(self.kernel, view),
+            is_foreseen: looked_up == 0 || self.hints.indices_are_early,
             is_gather: view.index.iter().any(|index| matches!(index, Index::Gather(_))),
+            is_box: view.index.iter().all(|index| matches!(index, Index::At(_) | Index::Span { end: None, .. }))
+                && matches!(tensor.dims.last(), Some(Dim::Static(size @ 1..)) if size.is_multiple_of(16 / ty.elem.bytes())),
             in_loop,
             feeds_dot,
             is_staged: is_staged && result.is_some(),

@@ -113,7 +113,7 @@ impl<'a> Space<'a> {
     fn guesses(&self, params: &Params, profile: &Profile) -> Vec<Guess> {
         let Some(gpu) = self.hardware.target.gpu() else { return self.settings(params, profile, cpu::knobs(profile)) };
         let staged = staged::mma(gpu, profile)
-            .map(|mma| self.settings(params, profile, staged::knobs(mma, profile, self.hardware.processors)));
+            .map(|mma| self.settings(params, profile, staged::knobs(self.hardware, gpu, mma, profile)));
         staged.filter(|guesses| !guesses.is_empty()).unwrap_or_else(|| self.settings(params, profile, gpu::knobs()))
     }
 

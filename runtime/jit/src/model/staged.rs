@@ -25,7 +25,9 @@ const CLUSTER_SUM: f64 = 400.0;
 /// The registers of a copying thread; the most of a computing one, and those that it needs beside accumulators.
 const COPY_REGISTERS: u32 = 40;
 const MOST_REGISTERS: u32 = 232;
-const SPARE_REGISTERS: u32 = 24;
+const SPARE_REGISTERS: u32 = 32;
+/// What a block prefetches: its share of what memory delivers between two kernels.
+const PREFETCH_BYTES: f64 = 49152.0;
 /// The widest strip of a scaled dot.
 const STRIP: u32 = 192;
 /// The shared memory that each warp's stores pass through.
@@ -51,15 +53,25 @@ pub fn suits(gpu: &Gpu, profile: &Profile) -> bool {
 }
 
 /// The values worth trying for each knob, the plainest first.
-pub fn knobs(mma: &Mma, profile: &Profile, processors: u32) -> Vec<(&'static str, Vec<u32>)> {
+pub fn knobs(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile) -> Vec<(&'static str, Vec<u32>)> {
     // Only the instruction's first operand can come from registers, and a dot that has one must be waited for.
     let [left, right] = [0, 1].map(|side| profile.dots.iter().any(|dot| dot.computed[side]));
     let waits = left || right || mma.short_sums || profile.dots.iter().any(|dot| dot.scaled);
     let grid = profile.axes.len() == 2;
-    let few_tiles = profile.tiles() < 2.0 * f64::from(processors) && profile.reductions < profile.steps;
+    let few_tiles = profile.tiles() < 2.0 * f64::from(hardware.processors) && profile.reductions < profile.steps;
+    let weights: Vec<&Access> = profile.loads().filter(|load| is_bulk(load) && load.is_weight).collect();
+    let step_bytes: f64 = weights.iter().map(|load| load.bytes).sum();
+    let foreseen = !weights.is_empty() && weights.iter().all(|load| load.is_foreseen);
+    let read_once = |load: &&Access| load.moved() * profile.tiles() < 1.3 * profile.distinct(load);
+    // A shallower ring leaves room to stage the whole of a tile's stores.
+    let slot: f64 = profile.loads().filter(|load| load.is_staged).map(|load| load.bytes).sum();
+    let roomy = ((f64::from(gpu.shared_bytes) - profile.stored()) / slot.max(1.0)) as u32;
+    let choices = |first: u32, second: u32, both: bool| if both { vec![first, second] } else { vec![first] };
     vec![
         ("warps", (1..=3).map(|groups| groups * mma.warps).collect()),
-        ("stages", vec![DEEPEST]),
+        ("stages", choices(DEEPEST, roomy, roomy > 1 && profile.stored() > 8.0 * STAGING_BYTES)),
+        ("prefetch", vec![if foreseen { ((PREFETCH_BYTES / step_bytes).ceil() as u32).min(DEEPEST) } else { 0 }]),
+        ("stream", vec![u32::from(!weights.is_empty() && weights.iter().all(read_once))]),
         ("lag", if waits { vec![0] } else { vec![1, 0] }),
         ("swap", if left == right { vec![0, 1] } else { vec![right.into()] }),
         ("resident", vec![1, 2]),
@@ -68,6 +80,11 @@ pub fn knobs(mma: &Mma, profile: &Profile, processors: u32) -> Vec<(&'static str
         ("cluster_axis", vec![0, 1]),
         ("split", if few_tiles { vec![1, 2, 3, 4, 8] } else { vec![1] }),
     ]
+}
+
+/// Whether a bulk copy is likely to take a load.
+fn is_bulk(load: &Access) -> bool {
+    load.is_staged && load.is_box && load.row_bytes > 16.0 && load.bytes >= 8.0 * load.row_bytes
 }
 
 /// The clocks of one dot, and the registers that a thread needs for a strip of it if it is scaled. `None` if its shape
@@ -103,8 +120,7 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
     let possible = schedule.warps <= gpu.max_warps && schedule.warps.is_multiple_of(mma.warps);
     let [resident, cluster, split] = [schedule.resident, schedule.cluster, schedule.split].map(f64::from);
     let axis = schedule.cluster_axis;
-    let multicast =
-        |load: &Access| load.is_staged && load.row_bytes > 16.0 && !load.is_gather && !load.depends_on(axis);
+    let multicast = |load: &Access| is_bulk(load) && !load.depends_on(axis);
     let clustered = if cluster > 1.0 { split == 1.0 && profile.loads().any(multicast) } else { axis == 0 };
     if !possible || resident * cluster * split == 0.0 || !clustered || split > profile.steps.max(1.0) {
         return None;
@@ -139,6 +155,8 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
         + profile.reductions * SHUFFLES;
     let one_group = (matrix + share * work_time(profile.looped_work, mma.warps)) / groups + stalls;
     let stored: f64 = profile.stores().map(Access::moved).sum();
+    let all_staged = room - stages * slot + STAGING_BYTES * f64::from(schedule.warps) >= stored;
+    let stored = if all_staged { stored / 2.0 } else { stored };
     let summing = if split > 1.0 { CLUSTER_SUM + inbox / PROCESSOR_RATE } else { 0.0 };
     let epilogue = work_time(profile.straight_work, schedule.warps) + stored / STORE_RATE + summing;
     // Slots that the dots hold are not in flight, and the rest take a whole latency to fill.

@@ -17,7 +17,7 @@ const SHAPES: usize = 12;
 const SCHEDULES: usize = 40;
 
 /// Values that the search space need not have. A kernel keeps each of its own with the chance `KEEP`.
-const KNOBS: [(&str, &[u32]); 8] = [
+const KNOBS: [(&str, &[u32]); 11] = [
     ("warps", &[4, 8, 12]),
     ("stages", &[1, 2, 3, 4, 5]),
     ("lag", &[0, 1]),
@@ -26,11 +26,14 @@ const KNOBS: [(&str, &[u32]); 8] = [
     ("band", &[1, 2, 3, 8]),
     ("swap", &[0, 1]),
     ("resident", &[1, 2]),
+    ("prefetch", &[0, 2]),
+    ("stream", &[0, 1]),
+    ("split", &[1, 2, 3, 8]),
 ];
 const KEEP: f64 = 0.7;
 
 /// Knobs that a GPU's GEMM must honour for some shape, so that refusals cannot leave one untried.
-const INSISTED: [&[(&str, u32)]; 9] = [
+const INSISTED: [&[(&str, u32)]; 12] = [
     &[("warps", 8)],
     &[("warps", 12)],
     &[("stages", 1)],
@@ -40,6 +43,9 @@ const INSISTED: [&[(&str, u32)]; 9] = [
     &[("band", 3)],
     &[("swap", 1)],
     &[("resident", 2)],
+    &[("split", 2)],
+    &[("split", 5)],
+    &[("prefetch", 3), ("stream", 1)],
 ];
 
 pub(super) fn add(suite: &mut Suite) {
