@@ -15,6 +15,8 @@ pub struct Ident {
 
 #[derive(Default)]
 pub struct File {
+    /// The text of each library file that it uses. Their items are among its own.
+    pub imports: Vec<&'static str>,
     /// Each with its default.
     pub types: Vec<(Ident, Ident)>,
     pub dynamic_dims: Vec<Ident>,
@@ -35,6 +37,8 @@ pub struct Function {
     pub depth: u32,
     /// How many locals it has. Set by the checker.
     pub locals: usize,
+    /// Whether it comes from a `use`, which is then the place of all that is in it.
+    pub imported: bool,
 }
 
 pub struct ParamType {

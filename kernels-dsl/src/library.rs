@@ -7,6 +7,9 @@ use std::sync::{LazyLock, OnceLock};
 /// The functions and constants that every file can use.
 pub const PRELUDE: &str = include_str!("../kernels/prelude.tile");
 
+/// What `use` takes.
+pub(crate) const IMPORTS: [(&str, &str); 1] = [("formats", include_str!("../kernels/formats.tile"))];
+
 const FILES: [(&str, &str); 5] = [
     ("attention", include_str!("../kernels/attention.tile")),
     ("gemm", include_str!("../kernels/gemm.tile")),

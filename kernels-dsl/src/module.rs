@@ -41,6 +41,11 @@ impl Module {
         &self.source.text
     }
 
+    /// The source of each library file that it uses.
+    pub fn imports(&self) -> &[&'static str] {
+        &self.program.imports
+    }
+
     /// In the order of the source. There is at least one.
     pub fn kernels(&self) -> &[Signature] {
         &self.program.signatures

@@ -16,6 +16,7 @@ pub struct Program {
     pub kernels: Vec<Function>,
     /// One for each kernel.
     pub signatures: Vec<Signature>,
+    pub imports: Vec<&'static str>,
     globals: Globals,
 }
 
@@ -33,5 +34,5 @@ pub fn check(mut file: File, prelude: Option<&Program>) -> Result<Program> {
         signatures.push(signature::complete(signature, &kernel, used, &file, &globals)?);
         kernels.push(kernel);
     }
-    Ok(Program { functions: file.functions, kernels, signatures, globals })
+    Ok(Program { functions: file.functions, kernels, signatures, imports: file.imports, globals })
 }

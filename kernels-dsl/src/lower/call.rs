@@ -24,6 +24,9 @@ impl<'a> Lowering<'a> {
         self.at(loc);
         match call.callee.meaning {
             Meaning::Function(index) if self.in_prelude => self.inline(&library::prelude().functions[index], args),
+            Meaning::Function(index) if self.program.functions[index].imported => {
+                self.inline_unseen(&self.program.functions[index], args, loc)
+            }
             Meaning::Function(index) => {
                 self.inline(&self.program.functions[index], args).map_err(|error| error.also(loc, "in this call"))
             }
@@ -43,12 +46,19 @@ impl<'a> Lowering<'a> {
         result
     }
 
-    /// The user cannot see the prelude, so its errors are reported at the call.
     fn inline_prelude(&mut self, function: &'a Function, args: Vec<Argument<'a>>, loc: Loc) -> Result<Val<'a>> {
         args.iter().try_for_each(|arg| self.number(arg).map(drop))?;
         self.in_prelude = true;
-        let result = self.inline(function, args);
+        let result = self.inline_unseen(function, args, loc);
         self.in_prelude = false;
+        result
+    }
+
+    /// The user cannot see the library, so its errors are reported at the call.
+    fn inline_unseen(&mut self, function: &'a Function, args: Vec<Argument<'a>>, loc: Loc) -> Result<Val<'a>> {
+        let outer = std::mem::replace(&mut self.in_library, true);
+        let result = self.inline(function, args);
+        self.in_library = outer;
         let label = || format!("in this call of `{}`", function.name.text);
         result.map_err(|error| Diagnostic::at(loc, error.message()).label(label()))
     }
@@ -67,6 +77,20 @@ impl<'a> Lowering<'a> {
     fn list<T>(&self, (val, loc): &Argument, item: impl Fn(&Val, Loc) -> Result<T>) -> Result<Vec<T>> {
         let Val::Tuple(items) = val else { return Err(self.expected("a list such as `[2, 4]`", val, *loc)) };
         items.iter().map(|val| item(val, *loc)).collect()
+    }
+
+    /// A shape in which one length may be -1, for what the others leave of `tile`.
+    fn shape_for(&self, tile: &Type, shape: &Argument) -> Result<Vec<u32>> {
+        let mut lengths = self.list(shape, |val, loc| match val {
+            Val::Num(num) if *num == Num::of(-1) => Ok(None),
+            _ => self.length(val, loc).map(Some),
+        })?;
+        let known = lengths.iter().flatten().fold(1_u64, |product, &length| product.saturating_mul(length.into()));
+        if let Some(open) = lengths.iter_mut().find(|length| length.is_none()) {
+            *open = Some((tile.elements() / known).max(1) as u32);
+        }
+        let lengths = lengths.into_iter().collect::<Option<_>>();
+        lengths.ok_or_else(|| Diagnostic::at(shape.1, "only one length can be -1"))
     }
 
     fn builtin(&mut self, builtin: Builtin, args: &[Argument], loc: Loc) -> Result<Val<'a>> {
@@ -114,7 +138,7 @@ impl<'a> Lowering<'a> {
                 Ok(Num::Value(self.emit().value(Op::Dequantize { codes, scales }, result)))
             }
             Builtin::Bitcast => self.bitcast(x, &rest[0]),
-            Builtin::Reshape => self.reshape(x, &self.list(&rest[0], |val, loc| self.length(val, loc))?, loc),
+            Builtin::Reshape => self.reshape(x, &self.shape_for(&ty, &rest[0])?, loc),
             Builtin::Transpose => self.transpose(x, &self.list(&rest[0], |val, loc| self.axis(val, rank, loc))?, loc),
             Builtin::Expand => {
                 let (axis, mut shape) = (self.axis(&rest[0].0, rank + 1, rest[0].1)?, ty.shape);

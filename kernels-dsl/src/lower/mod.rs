@@ -39,6 +39,8 @@ struct Lowering<'a> {
     /// Those of the function that is being inlined.
     locals: Vec<Val<'a>>,
     in_prelude: bool,
+    /// Whether that function is from the prelude or from a `use`, where the user cannot see it.
+    in_library: bool,
     steps: usize,
 }
 
@@ -57,6 +59,7 @@ pub fn lower(program: &Program, index: usize, bindings: &Bindings, params: &BTre
         kernel,
         locals: vec![Val::Nothing; function.locals],
         in_prelude: false,
+        in_library: false,
         steps: 0,
     };
     lowering.parameters(function)?;
@@ -114,9 +117,9 @@ impl<'a> Lowering<'a> {
         Builder { kernel: &mut self.kernel, region: self.region, line: self.line }
     }
 
-    /// Emits for the source at `loc`, from now on. Code from the prelude keeps the line of its caller.
+    /// Emits for the source at `loc`, from now on. Code from the library keeps the line of its caller.
     fn at(&mut self, loc: Loc) -> Builder<'_> {
-        if !self.in_prelude {
+        if !self.in_library {
             self.line = Line(loc.line);
         }
         self.emit()

@@ -2,28 +2,53 @@
 
 use super::Parser;
 use crate::ast::{ExprKind, File, Function, Ident, ParamType, TypeExpr};
-use crate::diagnostic::Result;
+use crate::diagnostic::{Result, quoted};
 use crate::lexer::Kind;
+use crate::library::IMPORTS;
 use crate::{ConstParam, Constant, Diagnostic, TuneParam};
 use tilewright_ir::{Elem, MAX_DIM};
 
 impl Parser<'_> {
     pub(super) fn file(mut self) -> Result<File> {
         let mut file = File::default();
+        self.items(&mut file)?;
+        Ok(file)
+    }
+
+    fn items(&mut self, file: &mut File) -> Result<()> {
         self.skip_separators();
         while self.peek().kind != Kind::FileEnd {
-            self.item(&mut file)?;
+            self.item(file)?;
             let closed = self.tokens[self.next - 1].text == "}";
             if !(closed || self.at("\n") || self.at(";") || self.peek().kind == Kind::FileEnd) {
                 return Err(self.expected("the end of the line"));
             }
             self.skip_separators();
         }
-        Ok(file)
+        Ok(())
+    }
+
+    /// Reads a library file's items as if they stood at `name`.
+    fn import(name: &Ident, file: &mut File) -> Result<()> {
+        let Some(&(_, text)) = IMPORTS.iter().find(|(own, _)| *own == name.text) else {
+            let error = Diagnostic::at(name.loc, format!("the library has no `{}` to use", name.text));
+            return Err(error.help(format!("it has {}", quoted(IMPORTS.map(|(name, _)| name), "and"))));
+        };
+        if file.imports.contains(&text) {
+            return Ok(());
+        }
+        file.imports.push(text);
+        let (mut parser, first) = (Parser::new(text)?, file.functions.len());
+        parser.tokens.iter_mut().for_each(|token| token.loc = name.loc);
+        parser.items(file)?;
+        file.functions[first..].iter_mut().for_each(|function| function.imported = true);
+        Ok(())
     }
 
     fn item(&mut self, file: &mut File) -> Result<()> {
-        if self.eat("type") {
+        if self.eat("use") {
+            Parser::import(&self.ident("the name of a library file")?, file)?;
+        } else if self.eat("type") {
             let name = self.ident("a name for the type")?;
             self.expect("=").map_err(|error| error.help("a type parameter has a default: `type T = bf16`"))?;
             file.types.push((name, self.ident("a type")?));
@@ -48,8 +73,8 @@ impl Parser<'_> {
             let (params, types) = self.list("(", ")", Self::kernel_param)?.into_iter().unzip();
             file.kernels.push((self.function(name, params)?, types));
         } else {
-            let error = self.expected("`kernel`, `fn`, `type`, `dyn`, `const` or `tune`").label("");
-            return Err(error.suggest(self.peek().text, ["kernel", "fn", "type", "dyn", "const", "tune"]));
+            let error = self.expected("`kernel`, `fn`, `type`, `dyn`, `const`, `tune` or `use`").label("");
+            return Err(error.suggest(self.peek().text, ["kernel", "fn", "type", "dyn", "const", "tune", "use"]));
         }
         Ok(())
     }
@@ -65,7 +90,7 @@ impl Parser<'_> {
     fn function(&mut self, name: Ident, params: Vec<Ident>) -> Result<Function> {
         self.deepest = 0;
         let body = self.block()?;
-        Ok(Function { name, params, body, depth: self.deepest, locals: 0 })
+        Ok(Function { name, params, body, depth: self.deepest, locals: 0, imported: false })
     }
 
     fn function_param(&mut self) -> Result<Ident> {

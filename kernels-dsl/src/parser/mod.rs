@@ -13,7 +13,7 @@ use crate::{Diagnostic, MAX_NESTING};
 const MAX_LIST: usize = 256;
 
 pub fn parse(source: &str) -> Result<File> {
-    Parser { source, tokens: lex(source)?, next: 0, depth: 0, deepest: 0 }.file()
+    Parser::new(source)?.file()
 }
 
 struct Parser<'s> {
@@ -26,6 +26,10 @@ struct Parser<'s> {
 }
 
 impl<'s> Parser<'s> {
+    fn new(source: &'s str) -> Result<Parser<'s>> {
+        Ok(Parser { source, tokens: lex(source)?, next: 0, depth: 0, deepest: 0 })
+    }
+
     fn peek(&self) -> Token<'s> {
         self.tokens[self.next]
     }

@@ -17,7 +17,7 @@ pub struct Source {
 
 impl Source {
     fn new(module: Module) -> Source {
-        Source { hash: Key::of(&[module.text()]).to_string().into(), module }
+        Source { hash: Key::of(&[&[module.text()], module.imports()].concat()).to_string().into(), module }
     }
 
     /// One of the kernel library's files, as `gemm`.
@@ -44,7 +44,7 @@ impl Source {
         &self.module
     }
 
-    /// The SHA-256 of the text, whatever its line ends, in hexadecimal.
+    /// The SHA-256 of the text and of all that it uses, whatever its line ends, in hexadecimal.
     pub fn hash(&self) -> &str {
         &self.hash
     }

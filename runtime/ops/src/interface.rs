@@ -1,17 +1,21 @@
 //! What an op takes, and how settings and tensors become the values of its names.
 
-use crate::recipe::Recipe;
+use crate::library::formats::{FORMAT, QUANTIZED};
+use crate::recipe::{Recipe, Request};
 use crate::values::Values;
-use crate::{Error, Result, Settings, TensorSpec};
+use crate::{Error, Result, TensorSpec};
 use std::collections::BTreeMap;
 use std::path::Path;
-use tilewright_dsl::{ElemRef, Signature, Size, TensorParam};
+use tilewright_dsl::{Constant, ElemRef, Signature, Size, TensorParam};
 use tilewright_ir::Elem;
 use tilewright_jit::Source;
 
-/// The type parameter that `format` sets, in the library.
-const FORMAT: &str = "T";
-const FORMATS: [Elem; 2] = [Elem::Bf16, Elem::F16];
+/// The type of the library's activations. `format` sets it, unless weights are quantised; then `dtype` does.
+const TYPE: &str = "T";
+const TYPES: [Elem; 2] = [Elem::Bf16, Elem::F16];
+
+/// The library's constants that a table's key leaves out when they have their defaults.
+const SELDOM_SET: [&str; 3] = ["ACTIVATIONS", "BATCH_INVARIANT", "SHARED_EXPERTS"];
 
 /// An op before it has sizes.
 pub struct Interface {
@@ -27,7 +31,7 @@ pub struct Interface {
 }
 
 impl Interface {
-    pub fn new(recipe: &'static Recipe, source: Source) -> Result<Interface> {
+    pub fn new(recipe: &'static Recipe, source: Source, request: &Request) -> Result<Interface> {
         let module = source.module();
         let (name, kernels) = if recipe.is_library() {
             let kernels = recipe.kernels.iter().map(|name| Ok(module.signature(name)?.clone()));
@@ -37,7 +41,7 @@ impl Interface {
             (path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned(), module.kernels().to_vec())
         };
         let mut signature = union(name, &kernels);
-        (recipe.interface)(&mut signature);
+        (recipe.interface)(&mut signature, request)?;
 
         let is_read_first = |tensor: &&TensorParam| !tensor.mutable || recipe.updated.contains(&tensor.name.as_str());
         let required = signature.tensors.iter().filter(is_read_first).filter(|tensor| !tensor.optional);
@@ -54,10 +58,14 @@ impl Interface {
     pub fn key_of(&self, name: &str) -> String {
         match self.recipe.keys.iter().find(|(_, own)| *own == name) {
             _ if !self.recipe.is_library() => name.to_owned(),
-            _ if name == FORMAT => "format".into(),
+            _ if name == TYPE => if self.is_quantized() { "dtype" } else { "format" }.into(),
             Some((key, _)) => (*key).to_owned(),
             None => name.to_lowercase(),
         }
+    }
+
+    fn is_quantized(&self) -> bool {
+        self.signature.consts.iter().any(|param| param.name == FORMAT)
     }
 
     /// All that can be set. An optional tensor is set to `true` or `false`.
@@ -73,9 +81,9 @@ impl Interface {
     }
 
     /// The values that the caller gives, which must agree with each other.
-    pub fn given(&self, settings: &Settings, tensors: Option<&[TensorSpec]>) -> Result<Values> {
+    pub fn given(&self, request: &Request) -> Result<Values> {
         let (op, mut values, mut keys) = (&self.signature.name, Values::default(), BTreeMap::new());
-        for (key, text) in settings.iter() {
+        for (key, text) in request.settings.iter() {
             let Some(name) = self.name_of(key) else {
                 let keys = self.names().map(|name| self.key_of(name)).collect::<Vec<_>>().join(", ");
                 return Err(Error::Input(format!("`{op}` has no setting `{key}`; its settings are [{keys}]")));
@@ -85,7 +93,10 @@ impl Interface {
             }
             self.set(&mut values, name, text).map_err(|error| error.within(format!("--set {key}={text}")))?;
         }
-        if let Some(tensors) = tensors {
+        if let Some(tensors) = request.tensors {
+            if let Some((name, size)) = (self.recipe.deduce)(request).filter(|(name, _)| !values.has(name)) {
+                values.0.bindings.constants.insert(name.into(), size.into());
+            }
             self.learn(&mut values, tensors)?;
             for tensor in self.signature.tensors.iter().filter(|tensor| tensor.optional) {
                 let is_given = tensors.iter().any(|given| given.name == tensor.name);
@@ -106,8 +117,12 @@ impl Interface {
             if flag(text).ok_or_else(|| Error::Input("it should be `true` or `false`".into()))? {
                 values.0.bindings.present.insert(name.to_owned());
             }
-        } else if is_type && name == FORMAT && !FORMATS.iter().any(|elem| elem.name().eq_ignore_ascii_case(text)) {
-            return Err(Error::Input(format!("the format `{text}` is not supported; the formats are bf16 and f16")));
+        } else if is_type && name == TYPE && !TYPES.iter().any(|elem| elem.name().eq_ignore_ascii_case(text)) {
+            let has_weights = !self.is_quantized() && self.kernels.iter().any(|kernel| kernel.name == "quantize");
+            let quantized = QUANTIZED.iter().filter(|_| has_weights).map(|format| format.name);
+            let known = TYPES.map(Elem::name).into_iter().chain(quantized).collect::<Vec<_>>().join(", ");
+            let key = self.key_of(name);
+            return Err(Error::Input(format!("the {key} `{text}` is not supported; it should be one of {known}")));
         } else if !(is_type && text.eq_ignore_ascii_case("same")) {
             self.signature.set(&mut values.0, name, text)?;
         }
@@ -121,8 +136,7 @@ impl Interface {
                 let names = self.signature.tensors.iter().map(|tensor| &*tensor.name).collect::<Vec<_>>().join(", ");
                 return Err(Error::Input(format!("`{op}` takes no tensor `{}`; its tensors are {names}", given.name)));
             };
-            if self.recipe.is_library() && param.elem == ElemRef::Param(FORMAT.into()) && !FORMATS.contains(&given.elem)
-            {
+            if self.recipe.is_library() && param.elem == ElemRef::Param(TYPE.into()) && !TYPES.contains(&given.elem) {
                 return Err(Error::Input(format!("tensor `{}` is {given}, but should be bf16 or f16", given.name)));
             }
         }
@@ -137,7 +151,7 @@ impl Interface {
 
     /// That a library op's other types are its format, or `f32`.
     pub fn check_types(&self, types: &BTreeMap<String, Elem>) -> Result<()> {
-        let Some(&format) = types.get(FORMAT).filter(|_| self.recipe.is_library()) else { return Ok(()) };
+        let Some(&format) = types.get(TYPE).filter(|_| self.recipe.is_library()) else { return Ok(()) };
         match types.iter().find(|&(_, &elem)| elem != format && elem != Elem::F32) {
             Some((name, elem)) => {
                 Err(Error::Input(format!("`{}` is {elem}, but should be {format} or f32", self.key_of(name))))
@@ -148,7 +162,14 @@ impl Interface {
 
     /// Whether a type goes without saying in a table's key.
     pub fn is_implied(&self, name: &str, types: &BTreeMap<String, Elem>) -> bool {
-        self.recipe.is_library() && name != FORMAT && types.get(name) == types.get(FORMAT)
+        let implied = if name == TYPE { Some(&TYPES[0]).filter(|_| self.is_quantized()) } else { types.get(TYPE) };
+        self.recipe.is_library() && types.get(name) == implied
+    }
+
+    /// Whether a constant does.
+    pub fn is_usual(&self, name: &str, value: &Constant) -> bool {
+        let is_default = self.signature.consts.iter().any(|it| it.name == name && it.default.as_ref() == Some(value));
+        self.recipe.is_library() && SELDOM_SET.contains(&name) && is_default
     }
 }
 

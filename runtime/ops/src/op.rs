@@ -2,7 +2,8 @@
 
 use crate::interface::{Interface, infer};
 use crate::library::RECIPES;
-use crate::recipe::Recipe;
+use crate::library::formats::FORMAT;
+use crate::recipe::{Arrangement, Recipe, Request};
 use crate::values::Values;
 use crate::{Error, Ready, Result, Settings, TensorSpec};
 use std::collections::BTreeMap;
@@ -39,12 +40,12 @@ impl Op {
 
     /// A library op or a `.tile` file, with its sizes from settings alone.
     pub fn new(name_or_path: &str, settings: &Settings) -> Result<Op> {
-        Op::with(open(name_or_path)?, settings, None)
+        Op::with(open(name_or_path)?, &Request { settings, tensors: None })
     }
 
     /// With what it can learn from its tensors: all its inputs, and any of its outputs.
     pub fn infer(name_or_path: &str, settings: &Settings, tensors: &[TensorSpec]) -> Result<Op> {
-        Op::with(open(name_or_path)?, settings, Some(tensors))
+        Op::with(open(name_or_path)?, &Request { settings, tensors: Some(tensors) })
     }
 
     /// As [`Op::infer`], from tensors on a device.
@@ -55,7 +56,8 @@ impl Op {
 
     /// A user's source, as [`Op::infer`], or with no tensors as [`Op::new`].
     pub fn from_source(source: &Source, settings: &Settings, tensors: &[TensorSpec]) -> Result<Op> {
-        Op::with(Interface::new(&Recipe::FILE, source.clone())?, settings, Some(tensors).filter(|it| !it.is_empty()))
+        let tensors = Some(tensors).filter(|it| !it.is_empty());
+        Op::with((&Recipe::FILE, source.clone()), &Request { settings, tensors })
     }
 
     /// The same op for another number of tokens. A file with no dynamic dimension stays as it is.
@@ -65,14 +67,18 @@ impl Op {
         Op::complete(interface.clone(), given)
     }
 
-    fn with(interface: Interface, settings: &Settings, tensors: Option<&[TensorSpec]>) -> Result<Op> {
-        let given = interface.given(settings, tensors)?;
+    fn with((recipe, source): (&'static Recipe, Source), request: &Request) -> Result<Op> {
+        let interface = Interface::new(recipe, source, request)?;
+        let given = interface.given(request)?;
         Op::complete(Arc::new(interface), given)
     }
 
     fn complete(interface: Arc<Interface>, given: Values) -> Result<Op> {
         let Interface { recipe, signature, kernels, tokens, .. } = &*interface;
         let mut values = given.clone();
+        // A quantised format was settled with the interface, and is not among the values if tensors gave it.
+        let format = signature.consts.iter().find(|param| recipe.is_library() && param.name == FORMAT);
+        values.0.bindings.constants.extend(format.and_then(|param| Some((param.name.clone(), param.default.clone()?))));
         for (name, text) in recipe.defaults.iter().filter(|(name, _)| !given.has(name)) {
             interface.set(&mut values, name, text)?;
         }
@@ -126,7 +132,8 @@ impl Op {
     pub fn key(&self) -> OpKey {
         let Instance { interface, values, .. } = &*self.0;
         let bindings = &values.0.bindings;
-        let mut shape: BTreeMap<_, _> = bindings.constants.iter().map(|(name, it)| (name, it.to_string())).collect();
+        let constants = bindings.constants.iter().filter(|(name, value)| !interface.is_usual(name, value));
+        let mut shape: BTreeMap<_, _> = constants.map(|(name, it)| (name, it.to_string())).collect();
         let types = bindings.types.iter().filter(|(name, _)| !interface.is_implied(name, &bindings.types));
         shape.extend(types.map(|(name, elem)| (name, elem.to_string())));
         shape.extend(bindings.present.iter().map(|name| (name, true.to_string())));
@@ -181,17 +188,17 @@ impl Op {
     }
 
     pub fn compile(&self, jit: &Jit, choice: &Choice) -> Result<Ready> {
-        let (work, arranged, signatures) = self.arrange(jit);
+        let (work, arranged, arrangement, signatures) = self.arrange(jit);
         let chosen = jit.choose(&work, choice)?;
         let param = |name: &String| chosen.iter().find_map(|kernel| kernel.report.schedule.params.get(name).copied());
         let mut values = self.0.values.clone();
         values.0.bindings = arranged.0.bindings.clone();
         (self.recipe().finish)(&mut values, &arranged, &work.shared.iter().filter_map(param).collect::<Vec<_>>())?;
-        Ready::new(self, chosen, &signatures, &values)
+        Ready::new(self, chosen, &signatures, &arrangement.views, &values)
     }
 
-    /// The work, the values that it was decided from, and its kernels' signatures.
-    fn arrange(&self, jit: &Jit) -> (Work, Values, Vec<&Signature>) {
+    /// The work, the values and arrangement that it was decided from, and its kernels' signatures.
+    fn arrange(&self, jit: &Jit) -> (Work, Values, Arrangement, Vec<&Signature>) {
         let Interface { recipe, source, kernels, signature, .. } = &*self.0.interface;
         let mut values = self.0.values.bucketed();
         let arrangement = (recipe.arrange)(&mut values, jit.hardware().processors);
@@ -215,7 +222,7 @@ impl Op {
         let shared = common.map(|param| param.name.as_str()).chain(recipe.shared.iter().copied()).map(str::to_owned);
         let work =
             Work { key: self.key(), tokens: bucket(self.tokens()), kernels: specs.collect(), shared: shared.collect() };
-        (work, values, signatures)
+        (work, values, arrangement, signatures)
     }
 
     pub(crate) fn recipe(&self) -> &'static Recipe {
@@ -233,12 +240,12 @@ impl fmt::Debug for Op {
     }
 }
 
-fn open(name: &str) -> Result<Interface> {
+fn open(name: &str) -> Result<(&'static Recipe, Source)> {
     let path = Path::new(name);
     if let Some(recipe) = RECIPES.iter().find(|recipe| recipe.name.eq_ignore_ascii_case(name.trim())) {
-        Interface::new(recipe, Source::library(recipe.file))
+        Ok((recipe, Source::library(recipe.file)))
     } else if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("tile")) || path.is_file() {
-        Interface::new(&Recipe::FILE, Source::read(path)?)
+        Ok((&Recipe::FILE, Source::read(path)?))
     } else {
         Err(Error::Input(format!("there is no op `{name}`; give a .tile file or one of {}", Op::NAMES.join(", "))))
     }

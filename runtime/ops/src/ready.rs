@@ -22,14 +22,20 @@ pub struct Ready {
 }
 
 impl Ready {
-    pub(crate) fn new(op: &Op, kernels: Vec<Chosen>, signatures: &[&Signature], values: &Values) -> Result<Ready> {
+    pub(crate) fn new(
+        op: &Op,
+        kernels: Vec<Chosen>,
+        signatures: &[&Signature],
+        wholes: &[(&str, &str)],
+        values: &Values,
+    ) -> Result<Ready> {
         let (mut views, mut scratch) = (Vec::new(), Vec::<TensorSpec>::new());
         for (kernel, signature) in kernels.iter().zip(signatures) {
             let mut own = Vec::new();
             for name in kernel.built.plan().tensors.iter().map(|tensor| tensor.name.as_str()) {
                 let (elem, shape) = signature.tensor_type(&values.0, name)?;
                 let spec = TensorSpec::new(name, elem, &shape).checked()?;
-                let whole = op.recipe().views.iter().find(|(view, _)| *view == name).map_or(name, |(_, whole)| whole);
+                let whole = wholes.iter().find(|(view, _)| *view == name).map_or(name, |(_, whole)| whole);
                 if op.tensors().chain(&scratch).all(|known| known.name != whole) {
                     scratch.push(spec.clone());
                 }

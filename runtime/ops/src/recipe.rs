@@ -1,7 +1,7 @@
 //! All that tells a library op from a user's file. [`Recipe::FILE`] is the file's.
 
-use crate::Result;
 use crate::values::Values;
+use crate::{Result, Settings, TensorSpec};
 use tilewright_dsl::Signature;
 use tilewright_jit::Hints;
 
@@ -17,15 +17,14 @@ pub struct Recipe {
     pub keys: &'static [(&'static str, &'static str)],
     /// Values for names that neither a setting nor a tensor gives.
     pub defaults: &'static [(&'static str, &'static str)],
-    /// Tensors of kernels, each with the tensor of the op that it is a view of. Any other is the op's tensor of the
-    /// same name, or if there is none is scratch.
-    pub views: &'static [(&'static str, &'static str)],
     /// Outputs that are inputs too, so that zeros cannot stand for them.
     pub updated: &'static [&'static str],
     /// Tensors of which only a part is touched.
     pub sparse: &'static [&'static str],
     /// Turns the union of the kernels' signatures into what the op itself takes.
-    pub interface: fn(&mut Signature),
+    pub interface: fn(&mut Signature, &Request) -> Result<()>,
+    /// A dimension that tensors give, though it is the length of no axis.
+    pub deduce: fn(&Request) -> Option<(&'static str, usize)>,
     /// Checks the values, and fills in the defaults that depend on others.
     pub complete: fn(&mut Values) -> Result<()>,
     /// From bucketed values and the device's processors: what to compile.
@@ -36,10 +35,31 @@ pub struct Recipe {
     pub cost: fn(&Values) -> (f64, f64),
 }
 
+/// What a caller gives.
+pub struct Request<'a> {
+    pub settings: &'a Settings,
+    pub tensors: Option<&'a [TensorSpec]>,
+}
+
+impl Request<'_> {
+    pub fn tensor(&self, name: &str) -> Option<&TensorSpec> {
+        self.tensors?.iter().find(|tensor| tensor.name == name)
+    }
+}
+
 pub struct Arrangement {
     /// Kernels that these sizes do without.
-    pub skipped: &'static [&'static str],
+    pub skipped: Vec<&'static str>,
+    /// Tensors of kernels, each with the tensor that it is a view of. Any other is the op's tensor of the same name,
+    /// or if there is none is scratch.
+    pub views: Vec<(&'static str, &'static str)>,
     pub hints: Hints,
+}
+
+impl Arrangement {
+    pub fn new(hints: Hints) -> Arrangement {
+        Arrangement { skipped: Vec::new(), views: Vec::new(), hints }
+    }
 }
 
 impl Recipe {
@@ -50,12 +70,12 @@ impl Recipe {
         shared: &[],
         keys: &[],
         defaults: &[],
-        views: &[],
         updated: &[],
         sparse: &[],
-        interface: |_| (),
+        interface: |_, _| Ok(()),
+        deduce: |_| None,
         complete: |_| Ok(()),
-        arrange: |values, _| Arrangement { skipped: &[], hints: values.hints() },
+        arrange: |values, _| Arrangement::new(values.hints()),
         finish: |_, _, _| Ok(()),
         cost: |_| (0.0, 0.0),
     };

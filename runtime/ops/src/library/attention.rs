@@ -4,7 +4,7 @@
 //! the default size of the cache.
 
 use super::BYTES;
-use crate::recipe::{Arrangement, Recipe};
+use crate::recipe::{Arrangement, Recipe, Request};
 use crate::values::Values;
 use crate::{Error, Result};
 use tilewright_dsl::{ScalarParam, Signature};
@@ -59,9 +59,10 @@ pub const DECODE: Recipe = Recipe {
     ..ATTENTION
 };
 
-fn interface(signature: &mut Signature) {
+fn interface(signature: &mut Signature, _: &Request) -> Result<()> {
     signature.tensors.retain(|tensor| !["sums", "totals", "tops"].contains(&tensor.name.as_str()));
     signature.scalars.push(ScalarParam { name: "context".into(), elem: Elem::I32 });
+    Ok(())
 }
 
 /// Of a typical sequence.
@@ -89,7 +90,7 @@ fn complete(values: &mut Values, context: u64) -> Result<()> {
 }
 
 fn arrange(values: &Values) -> Arrangement {
-    Arrangement { skipped: &[], hints: values.hints().with_loaded("lengths", values.product(&["context"])) }
+    Arrangement::new(values.hints().with_loaded("lengths", values.product(&["context"])))
 }
 
 /// `hidden` is how many of its sequence's keys a query does not see, on average.

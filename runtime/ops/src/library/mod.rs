@@ -1,29 +1,33 @@
 //! The library's ops. Those of one kernel are little more than its name.
 
 mod attention;
+pub mod formats;
+mod gemm;
 mod moe;
 
 use crate::recipe::{Arrangement, Recipe};
 use crate::values::Values;
 
-pub const RECIPES: &[Recipe] =
-    &[GEMM, moe::MOE, ROUTE, EMBEDDING, RMS_NORM, ROPE, GATHER_ROWS, ARGMAX, attention::PREFILL, attention::DECODE];
+pub const RECIPES: &[Recipe] = &[
+    gemm::GEMM,
+    moe::MOE,
+    ROUTE,
+    EMBEDDING,
+    RMS_NORM,
+    ROPE,
+    GATHER_ROWS,
+    ARGMAX,
+    attention::PREFILL,
+    attention::DECODE,
+];
 
-/// Of an element of any format.
+/// Of an element of any format that is not quantised.
 const BYTES: f64 = 2.0;
 
 /// For a kernel that reads one row through each element of the tensor `indices`.
 fn gathering(values: &Values, indices: &str, count: &str) -> Arrangement {
-    Arrangement { skipped: &[], hints: values.hints().with_distinct(indices, values.product(&[count])) }
+    Arrangement::new(values.hints().with_distinct(indices, values.product(&[count])))
 }
-
-const GEMM: Recipe = Recipe {
-    name: "gemm",
-    file: "gemm",
-    kernels: &["gemm"],
-    cost: |values| (2.0 * values.product(&["M", "N", "K"]), 0.0),
-    ..Recipe::FILE
-};
 
 const ROUTE: Recipe = Recipe {
     name: "route",

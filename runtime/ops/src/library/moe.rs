@@ -1,17 +1,23 @@
-//! A mixture-of-experts layer: count, sort, up, down and combine.
+//! A mixture-of-experts layer: quantise, count, sort, up, down and combine, of which the first three may be skipped.
 //!
 //! The routing is only ever on the device, so scratch memory is sized for the worst, and a graph replays for any.
 
-use super::BYTES;
-use crate::Result;
-use crate::recipe::{Arrangement, Recipe};
+use super::formats::{self, Format, dynamic, fixed, optional, tensor};
+use crate::recipe::{Arrangement, Recipe, Request};
 use crate::values::Values;
-use tilewright_dsl::{ElemRef, Signature, Size, TensorParam};
-use tilewright_ir::{Elem, MAX_DIM};
+use crate::{Error, Result};
+use tilewright_dsl::{Signature, Size, TensorParam};
+use tilewright_ir::Elem::{F32, I32};
+use tilewright_ir::MAX_DIM;
 use tilewright_jit::PaddedGroups;
 
-/// Up to here, it is quicker for every tile of the sort to count all the pairs than to wait for another launch.
-const FEW_PAIRS: u64 = 256;
+/// The sort cuts the pairs into runs, one for each tile. Every tile reads the counts of all, so they are few.
+const RUN_PAIRS: u64 = 1024;
+const MOST_RUNS: u64 = 64;
+
+/// Unsorted, an expert is read once for each of its pairs. A sort costs more than this share of extra reading.
+const MOST_REREADING: f64 = 1.04;
+const MOST_UNSORTED_TOKENS: u64 = 2;
 
 /// Stands for the height of a block in the hints, which are given before it is chosen.
 const TYPICAL_HEIGHT: f64 = 64.0;
@@ -19,74 +25,133 @@ const TYPICAL_HEIGHT: f64 = 64.0;
 pub const MOE: Recipe = Recipe {
     name: "moe",
     file: "moe",
-    kernels: &["moe_count", "moe_sort", "moe_up", "moe_down", "moe_combine"],
+    kernels: &["quantize", "moe_count", "moe_sort", "moe_up", "moe_down", "moe_combine"],
     shared: &["BM"],
     keys: &[("experts", "E"), ("hidden", "H"), ("intermediate", "I")],
-    views: &[("ids", "topk_ids"), ("weights", "topk_weights")],
-    sparse: &["w13", "w2"],
+    sparse: &["w13", "w13_scale", "w13_bias", "w2", "w2_scale", "w2_bias"],
     interface,
-    complete: |values| values.set("PAIRS", values.size("TOKENS") * values.size("TOP_K")),
+    // Packed, no axis is as long as the intermediate size.
+    deduce: |request| {
+        let w13 = request.tensor("w13").filter(|w13| w13.elem == tilewright_ir::Elem::U8)?;
+        Some(("I", w13.shape.get(1)? / 2))
+    },
+    complete,
     arrange,
     finish,
     cost: |values| {
         let weights = 3.0 * values.product(&["H", "I"]);
-        (2.0 * weights * values.product(&["PAIRS"]), BYTES * weights * routing(values).occupied())
+        (2.0 * weights * pairs(values) as f64, formats::bytes_per_weight(values) * weights * occupied(values))
     },
     ..Recipe::FILE
 };
 
-fn interface(signature: &mut Signature) {
-    let [e, h, i, k] = ["E", "H", "I", "TOP_K"].map(|name| Size::Static(name.into()));
-    let (tokens, format) = (Size::Dynamic("TOKENS".into()), ElemRef::Param("T".into()));
-    let tensor = |name: &str, dims: &[&Size], elem: &ElemRef| TensorParam {
-        name: name.into(),
-        dims: dims.iter().copied().cloned().collect(),
-        elem: elem.clone(),
-        mutable: name == "out",
-        optional: false,
-    };
-    signature.tensors = vec![
-        tensor("x", &[&tokens, &h], &format),
-        tensor("w13", &[&e, &Size::Binary('*', Box::new([Size::Fixed(2), i.clone()])), &h], &format),
-        tensor("w2", &[&e, &h, &i], &format),
-        tensor("topk_ids", &[&tokens, &k], &ElemRef::Fixed(Elem::I32)),
-        tensor("topk_weights", &[&tokens, &k], &ElemRef::Fixed(Elem::F32)),
-        tensor("out", &[&tokens, &h], &format),
-    ];
-    signature.dynamic_dims = vec!["TOKENS".into()];
+fn interface(signature: &mut Signature, request: &Request) -> Result<()> {
+    let format = Format::requested(request, "w13")?;
+    let (tokens, e, h, i) = (|| dynamic("TOKENS"), || fixed("E"), || fixed("H"), || fixed("I"));
+    let both = || Size::Binary('*', Box::new([Size::Fixed(2), i()]));
+    let mut tensors = vec![tensor("x", &[tokens(), h()], None)];
+    tensors.extend(formats::weights(format, "w13", &[e()], both(), h()));
+    tensors.extend(formats::weights(format, "w2", &[e()], h(), i()));
+    signature.dynamic_dims = vec!["TOKENS".into(), "GLOBAL_EXPERTS".into()];
+    if format.is_some_and(Format::has_second_scale) {
+        let is_flat = request.tensor("w13_scale_2").is_some_and(|scales| scales.shape.len() == 1);
+        let dims = &["W13_SCALES", "W13_HALVES"].map(dynamic)[..if is_flat { 1 } else { 2 }];
+        tensors
+            .extend([tensor("w13_scale_2", dims, Some(F32)), tensor("w2_scale_2", &[dynamic("W2_SCALES")], Some(F32))]);
+        signature.dynamic_dims.extend(["W13_SCALES", "W13_HALVES", "W2_SCALES"].map(str::to_owned));
+    }
+    tensors.extend([
+        tensor("topk_ids", &[tokens(), fixed("TOP_K")], Some(I32)),
+        tensor("topk_weights", &[tokens(), fixed("TOP_K")], Some(F32)),
+        optional(tensor("w13_bias", &[e(), both()], None)),
+        optional(tensor("w2_bias", &[e(), h()], None)),
+        optional(tensor("expert_map", &[dynamic("GLOBAL_EXPERTS")], Some(I32))),
+        TensorParam { mutable: true, ..tensor("out", &[tokens(), h()], None) },
+    ]);
+    signature.tensors = tensors;
     signature.scalars.clear();
+    formats::declare(signature, format);
+    Ok(())
 }
 
-/// Tokens that choose their experts evenly.
+fn complete(values: &mut Values) -> Result<()> {
+    formats::check(values, "x", &[("w13", "H"), ("w2", "I")])?;
+    let experts = values.size("E");
+    if let Some(shared) = values.get("SHARED_EXPERTS").filter(|shared| !(0..=experts.cast_signed()).contains(shared)) {
+        return Err(Error::Input(format!("`shared_experts` must be from 0 to the {experts} experts, not {shared}")));
+    }
+    values.set_default("GLOBAL_EXPERTS", experts)?;
+    values.set_default("W13_HALVES", if values.has("W13_SCALES") { 1 } else { 2 })?;
+    for (tensor, axis, dim, full) in [
+        ("w13_scale_2", 0, "W13_SCALES", experts),
+        ("w13_scale_2", 1, "W13_HALVES", 2),
+        ("w2_scale_2", 0, "W2_SCALES", experts),
+    ] {
+        values.set_default(dim, full)?;
+        if let Some(size) = Some(values.size(dim)).filter(|&size| size != 1 && size != full) {
+            return Err(Error::Input(format!(
+                "axis {axis} of tensor `{tensor}` is {size} long, but should be 1 or {full}"
+            )));
+        }
+    }
+    values.set("IDS", values.size("TOKENS") * values.size("TOP_K"))?;
+    values.set("PAIRS", pairs(values))
+}
+
+fn pairs(values: &Values) -> u64 {
+    values.size("TOKENS") * (values.size("TOP_K") + values.size("SHARED_EXPERTS"))
+}
+
+/// Tokens that choose their experts evenly, among those of all devices. A shared expert counts as one more choice.
 fn routing(values: &Values) -> PaddedGroups {
     let (groups, items) = (values.product(&["E"]), values.product(&["TOKENS"]));
-    PaddedGroups { groups, items, chance: values.product(&["TOP_K"]) / groups.max(1.0), height: "BM".into() }
+    let is_mapped = values.0.bindings.present.contains("expert_map");
+    let all = if is_mapped { values.product(&["GLOBAL_EXPERTS"]).max(groups) } else { groups };
+    let chance = values.product(&["TOP_K"]) / all.max(1.0) + values.product(&["SHARED_EXPERTS"]) / groups.max(1.0);
+    PaddedGroups { groups, items, chance, height: "BM".into() }
+}
+
+fn occupied(values: &Values) -> f64 {
+    routing(values).occupied()
+}
+
+fn runs(values: &Values) -> u64 {
+    pairs(values).div_ceil(RUN_PAIRS).clamp(1, MOST_RUNS)
 }
 
 fn arrange(values: &mut Values, _: u32) -> Arrangement {
-    let pairs = (values.size("TOKENS") * values.size("TOP_K")).min(MAX_DIM.into());
-    let skipped: &[&str] = if pairs == 0 || values.size("E") == 0 {
-        // No id is valid, so the sums are all empty.
-        &["moe_count", "moe_sort", "moe_up", "moe_down"]
-    } else if pairs <= FEW_PAIRS {
-        &["moe_count"]
+    let (tokens, pairs, routing) = (values.size("TOKENS"), pairs(values).min(MAX_DIM.into()) as f64, routing(values));
+    // With no valid id, the sums are all empty.
+    let is_empty = pairs == 0.0 || values.size("E") == 0;
+    let is_few = tokens == 1 || (tokens <= MOST_UNSORTED_TOKENS && pairs <= MOST_REREADING * routing.occupied());
+    let (rows, blocks) = if is_empty || is_few {
+        values.0.bindings.present.insert("ids".into());
+        (pairs, pairs)
     } else {
-        values.0.bindings.present.insert("counts".into());
-        &[]
+        let rows = pairs + routing.occupied() * TYPICAL_HEIGHT;
+        (rows, rows / TYPICAL_HEIGHT)
     };
-    let (pairs, routing) = (pairs as f64, routing(values));
-    let rows = pairs + routing.occupied() * TYPICAL_HEIGHT;
-    let args = [("PAIRS", pairs), ("ROWS", rows), ("BLOCKS", rows / TYPICAL_HEIGHT), ("height", TYPICAL_HEIGHT)];
-    let hints = args.into_iter().fold(values.hints(), |hints, (name, value)| hints.with_arg(name, value.ceil()));
+    let sizes = [("IDS", pairs), ("PAIRS", pairs), ("ROWS", rows), ("BLOCKS", blocks), ("RUNS", runs(values) as f64)];
+    let hints = sizes.into_iter().fold(values.hints(), |hints, (name, value)| hints.with_arg(name, value.ceil()));
     let hints = hints.with_distinct("block_expert", routing.occupied()).with_distinct("row_token", routing.items);
-    Arrangement { skipped, hints: hints.with_distinct("pair_row", pairs).with_blocks("used", routing) }
+    let hints = hints.with_arg("height", TYPICAL_HEIGHT).with_distinct("pair_row", pairs).with_blocks("used", routing);
+
+    let mut arrangement = Arrangement::new(hints);
+    arrangement.views.extend([("ids", "topk_ids"), ("weights", "topk_weights")]);
+    let skips =
+        [("moe_count", is_few || runs(values) == 1), ("moe_sort", is_few), ("moe_up", false), ("moe_down", false)];
+    arrangement.skipped.extend(skips.iter().filter(|(_, skips)| *skips || is_empty).map(|(kernel, _)| kernel));
+    formats::arrange(values, &mut arrangement, ["x", "x_scale"], &["w13", "w2"]);
+    arrangement
 }
 
-fn finish(values: &mut Values, _: &Values, shared: &[u32]) -> Result<()> {
-    let height = shared.first().map_or(1, |&height| u64::from(height.max(1)));
-    // At worst, an expert's first pair opens a block, and after that every `height` pairs open another.
+fn finish(values: &mut Values, arranged: &Values, shared: &[u32]) -> Result<()> {
     let (pairs, experts) = (values.size("PAIRS"), values.size("E"));
+    let is_sorted = !arranged.0.bindings.present.contains("ids");
+    let height = shared.first().filter(|_| is_sorted).map_or(1, |&height| u64::from(height.max(1)));
+    // At worst, an expert's first pair opens a block, and after that every `height` pairs open another.
     let blocks = pairs.min(experts) + pairs.saturating_sub(experts) / height;
+    values.set("RUNS", runs(arranged))?;
     values.set("height", height)?;
     values.set("BLOCKS", blocks)?;
     values.set("ROWS", blocks * height)

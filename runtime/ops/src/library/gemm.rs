@@ -1,0 +1,45 @@
+//! A matrix product, after a kernel that quantises `a` where the format asks for that.
+
+use super::formats::{self, Format, dynamic, fixed, optional, tensor};
+use crate::Result;
+use crate::recipe::{Arrangement, Recipe, Request};
+use tilewright_dsl::{ElemRef, Signature, Size, TensorParam};
+use tilewright_ir::Elem::{E4m3, F32};
+
+pub const GEMM: Recipe = Recipe {
+    name: "gemm",
+    file: "gemm",
+    kernels: &["quantize", "gemm"],
+    interface,
+    complete: |values| formats::check(values, "a", &[("w", "K")]),
+    arrange: |values, _| {
+        let mut arrangement = Arrangement::new(values.hints());
+        formats::arrange(values, &mut arrangement, ["a", "a_scale"], &["w"]);
+        arrangement
+    },
+    cost: |values| (2.0 * values.product(&["M", "N", "K"]), 0.0),
+    ..Recipe::FILE
+};
+
+fn interface(signature: &mut Signature, request: &Request) -> Result<()> {
+    let format = Format::requested(request, "w")?;
+    let (m, n, k) = (|| dynamic("M"), || fixed("N"), || fixed("K"));
+    let mut tensors = vec![tensor("a", &[m(), k()], None)];
+    if let Some(format) = format.filter(|format| format.has_fp8_inputs()) {
+        let is_set = request.settings.get("a_scale").is_some_and(|text| text.eq_ignore_ascii_case("true"));
+        if is_set || request.tensor("a_scale").is_some() {
+            tensors[0].elem = ElemRef::Fixed(E4m3);
+        } else if let Some(a) = request.tensor("a").filter(|a| a.elem == E4m3) {
+            return Err(crate::Error::Input(format!("tensor `a_scale` is missing, and `a` is {a}, which needs it")));
+        }
+        tensors.push(optional(tensor("a_scale", &[m(), format.scale_columns(k())], Some(F32))));
+    }
+    tensors.extend(formats::weights(format, "w", &[], n(), k()));
+    tensors
+        .extend(format.filter(|it| it.has_second_scale()).map(|_| tensor("w_scale_2", &[Size::Fixed(1)], Some(F32))));
+    tensors.push(optional(tensor("bias", &[n()], None)));
+    tensors.push(TensorParam { mutable: true, elem: ElemRef::Param("Out".into()), ..tensor("out", &[m(), n()], None) });
+    signature.tensors = tensors;
+    formats::declare(signature, format);
+    Ok(())
+}
