@@ -40,7 +40,7 @@ fn shapes_and_types() {
     refuses(&[("a", &a), ("w", &w), ("bias", &Tensor::small(BF16, &[9]))], &["`bias`", "9", "8"]);
     refuses(&[("a", &a), ("w", &Tensor::small(F16, &[8, 16]))], &["`w`", "f16", "bf16"]);
     refuses(&[("a", &Tensor::small(F32, &[4, 16])), ("w", &Tensor::small(F32, &[8, 16]))], &["f32"]);
-    refuses(&[("a", &Tensor::small(F64, &[4, 16])), ("w", &w)], &["`a`", "F64"]);
+    refuses(&[("a", &Tensor::small(F64, &[4, 16])), ("w", &w)], &["`a`", "f64"]);
     assert!(!sandbox.path("out.st").exists());
 }
 

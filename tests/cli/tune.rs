@@ -2,7 +2,7 @@
 
 use crate::sandbox::{Sandbox, Tensor};
 use safetensors::Dtype::{BF16, F32, I32};
-use serde_json::Value;
+use serde_json::{Value, json};
 use std::time::{Duration, Instant};
 
 const FILES: &str = "--input in.st --output out.st";
@@ -96,13 +96,38 @@ fn the_kernels_of_a_layer_keep_one_block_height_and_the_budget_holds() {
 }
 
 #[test]
+fn a_model_is_tuned_from_its_config_alone() {
+    let sandbox = Sandbox::new();
+    let config = json!({
+        "model_type": "granitemoe", "vocab_size": 50, "hidden_size": 64, "num_hidden_layers": 2,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 4, "num_experts_per_tok": 2,
+        "intermediate_size": 32,
+    });
+    sandbox.write("model/config.json", config.to_string());
+    sandbox.refuses("tune --model ./model --tp 3", &["--tp 3"]);
+    let tuning = sandbox.json("tune --model ./model --tp 2 --format f16 --tokens 1 --tables tables --budget 20");
+    let rows = tuning["rows"].as_array().unwrap();
+    assert!(rows.iter().any(|row| row["op"] == "attention_decode" && row["shape"]["kv_heads"] == "1"), "{tuning}");
+    let moe = "compile moe --set tokens=1 experts=4 top_k=2 hidden=64 intermediate=16 format=f16 --tables tables";
+    assert_eq!(sandbox.json(moe)["kernels"][0]["schedule_from"], "table");
+}
+
+#[test]
+fn rows_past_the_budget_are_listed_as_skipped() {
+    let ran = Sandbox::new().run("tune gemm --set n=64 k=64 --tokens 1,16,256 --budget 0.000001 --json");
+    assert_eq!((ran.status, &ran.json()["table"]), (Some(1), &Value::Null));
+    assert!((0..3).all(|row| ran.json()["rows"][row]["status"] == "skipped"), "{}", ran.stdout);
+}
+
+#[test]
 fn a_table_that_cannot_be_read_is_named_and_left_alone() {
     let sandbox = Sandbox::new();
     let tune = "tune hasty.tile --set m=1 n=64 k=512 --tables tables";
     let table = sandbox.json(tune)["table"].as_str().unwrap().to_owned();
     let damaged = sandbox.read(&table).replace("tokens = 1", "tokens = one");
     sandbox.write(&table, &damaged);
-    sandbox.refuses(tune, &[&table, "line"]);
-    sandbox.refuses("tables show --tables tables", &[&table, "line"]);
+    let line = 1 + damaged.lines().position(|line| line == "tokens = one").unwrap();
+    sandbox.refuses(tune, &[&format!("{table}:{line}:")]);
+    sandbox.refuses("tables show --tables tables", &[&format!("{table}:{line}:")]);
     assert_eq!(sandbox.read(&table), damaged);
 }

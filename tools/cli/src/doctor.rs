@@ -6,10 +6,12 @@ use crate::tables;
 use serde_json::json;
 use tilewright_codegen::{Assembler, COMPILER, PTXAS_VARIABLE, llvm_version};
 use tilewright_device::{Device, Info};
-use tilewright_jit::Tables;
+use tilewright_jit::{Jit, Tables};
 
 pub fn run(global: &Global) -> Result<Outcome, Error> {
-    let (device, jit) = global.open(None)?;
+    // A device that does not open is what this command is for, so it is explained below and is no error.
+    let device = global.device(None).unwrap_or_else(|_| Device::cpu());
+    let jit = Jit::new(&device, global.options()?);
     let (mut lines, mut advice) = (Vec::new(), Vec::new());
     let mut line = |label: &str, text: String| lines.push(vec![label.to_owned(), text]);
     line("compiler", format!("Tilewright {COMPILER}, LLVM and MLIR {}", llvm_version()));

@@ -1,11 +1,12 @@
 //! The autotuner and the benchmark. Both check a result before they believe its time.
 //!
 //! A [`workload`] puts an op's tensors on the device, several sets of them so that no call finds its weights in
-//! cache, and knows the right answer. [`bench`] times fixed workloads. [`tune`] runs a [`search`] on each op that it is
+//! cache, and knows the right answer. [`bench`] times fixed workloads. [`tune`] holds a [`contest`] for each op that it is
 //! given, and writes the winners to a table.
 
 mod bench;
 mod compare;
+mod contest;
 mod interpreted;
 mod reference;
 mod search;
@@ -15,5 +16,5 @@ mod tune;
 mod workload;
 
 pub use bench::{Case, Measured, bench, cases};
-pub use search::{Finding, Trial};
+pub use contest::{Finding, Trial};
 pub use tune::{Job, Outcome, Status, Tuning, tune};

@@ -1,6 +1,6 @@
 //! Tunes a list of ops into a table, within a budget.
 
-use crate::search::{Finding, Search, Trial};
+use crate::contest::{Contest, Finding, Trial};
 use crate::workload::{Stock, Workload};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
@@ -82,9 +82,9 @@ pub fn tune(jit: &Jit, job: &Job, mut done: impl FnMut(&Outcome)) -> Result<Tuni
         let found = pace.row(ops.len() - number, |deadline| {
             let default = op.compile(jit, &Choice::Model)?;
             let workload = Workload::new(jit, op, job.inputs.as_ref(), &mut stock)?;
-            let mut search = Search::new(jit, op, workload, deadline, &bar);
-            let found: Result<(Finding, Row), Error> = search.run(&default);
-            candidates = search.trials;
+            let mut contest = Contest::new(jit, op, workload, deadline, &bar);
+            let found: Result<(Finding, Row), Error> = contest.run(&default);
+            candidates = contest.trials;
             found
         });
         let status = match found {

@@ -38,7 +38,7 @@ fn best(hardware: &Hardware, kernel: &KernelSpec, fixed: &[(&str, u32)]) -> Resu
 #[test]
 fn a_profile_has_the_tiles_the_dots_and_who_shares_each_load() {
     let (kernel, params) = (moe_up(1), Params::from([("BM".into(), 16), ("BN".into(), 64), ("BK".into(), 128)]));
-    let profile = Profile::of(&kernel.specialize(&params).unwrap(), &kernel.hints, &params);
+    let profile = Profile::of(kernel.specialize(&params).unwrap(), &kernel.hints, &params);
     assert_eq!((profile.axes.as_slice(), profile.steps), (&[8.0, 12.0][..], 16.0));
     assert_eq!((profile.products(), profile.accumulators), (2.0 * 16.0 * 64.0 * 2048.0, 2.0 * 16.0 * 64.0));
     let operands: Vec<_> = profile.loads().filter(|load| load.feeds_dot).collect();
