@@ -67,7 +67,7 @@ impl Hints {
         self
     }
 
-    /// With whether the indices that the kernel reads are written before the launch that precedes it.
+    /// With whether the indices that the kernel reads are a good guess even before the launch that precedes it ends.
     pub fn with_early_indices(self, indices_are_early: bool) -> Hints {
         Hints { indices_are_early, ..self }
     }

@@ -203,18 +203,13 @@ impl Op {
         let mut values = self.0.values.bucketed();
         let arrangement = (recipe.arrange)(&mut values, jit.hardware().processors);
         let signatures: Vec<_> = kernels.iter().filter(|it| !arrangement.skipped.contains(&it.name.as_str())).collect();
-        let indices_are_early = |place: usize| {
-            let written = |name: &str| signatures[place - 1].tensor(name).is_some_and(|tensor| tensor.mutable);
-            let mut indices =
-                signatures[place].tensors.iter().filter(|it| it.elem == tilewright_dsl::ElemRef::Fixed(Elem::I32));
-            place > 0 && !indices.any(|tensor| written(&tensor.name))
-        };
+        // The first kernel's indices are most likely what the launch before it is still working out.
         let specs = signatures.iter().enumerate().map(|(place, kernel)| KernelSpec {
             source: source.clone(),
             name: kernel.name.clone(),
             // Without what a kernel ignores, so that more ops share its binary. Specialising reports any error.
             bindings: kernel.resolve(&values.0.bindings).unwrap_or_else(|_| values.0.bindings.clone()),
-            hints: arrangement.hints.clone().with_early_indices(indices_are_early(place)),
+            hints: arrangement.hints.clone().with_early_indices(place > 0),
         });
         // A `tune` line reads as one constant of the file, so a file's kernels may count on having the same value.
         let declared = signature.tuning.iter().filter(|param| !recipe.is_library() && !param.candidates.is_empty());

@@ -77,6 +77,18 @@ proptest! {
     }
 
     #[test]
+    fn a_reshaped_layout_moves_no_element(sizes in prop::array::uniform3(prop::sample::select(vec![1u32, 2, 3, 8, 32])), warps in 1u32..5) {
+        let (from, to) = ([sizes[0] * sizes[1], sizes[2]], [sizes[0], sizes[1] * sizes[2]]);
+        let layout = Layout::coalesced(&from, 4, 32, warps);
+        if let Some(reshaped) = layout.reshaped(&from, &to) {
+            let flat = |layout, columns: u32, thread: u32| held(layout, thread / 32, thread % 32).iter().map(|at| at[0] * columns + at[1]).collect::<Vec<_>>();
+            prop_assert!((0..warps * 32).all(|thread| flat(&layout, from[1], thread) == flat(&reshaped, to[1], thread)));
+        } else {
+            prop_assert!(sizes.contains(&3) || warps == 3, "{layout} is all powers of two");
+        }
+    }
+
+    #[test]
     fn simplifying_changes_no_integer(expression in integer_expression(), n in prop_oneof![-9..9, any::<i32>()]) {
         let source = format!("dyn ROWS\nkernel k(out: mut [ROWS, 8] i32, n: i32) {{ for i in tiles(ROWS) {{ out[i, :] = {expression} }} }}");
         let schedule = parse_schedule("");

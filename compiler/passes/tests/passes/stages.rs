@@ -21,6 +21,18 @@ kernel attend(q: [S, 64] f16, k: [S, 64] f16, v: [S, 64] f16, slots: [S] i32, ou
     }
 }";
 
+const BLOCK_SCALED: &str = "
+dyn M
+kernel scaled(a: [M, 512] e4m3, rows: [M, 4] f32, w: [128, 512] e4m3, blocks: [4] f32, out: mut [M, 128] f32) {
+    for m in tiles(M by 64) {
+        var acc: [64, 128] f32 = 0
+        for k in range(512 by 128) {
+            acc += a[m, k] @ w[:, k].T * (rows[m, k.start / 128] * blocks[k.start / 128])[:, None]
+        }
+        out[m, :] = acc
+    }
+}";
+
 fn engines(source: &str) -> Vec<Engine> {
     let kernel = scheduled(source, "BM=64,BN=64,BK=64").unwrap().kernel;
     kernel
@@ -39,6 +51,18 @@ fn an_accumulator_feeds_the_next_dot_from_registers() {
     let kernel = scheduled(ATTENTION, "warps=8,stages=3").unwrap().kernel;
     assert!(!kernel.ops(kernel.body).any(|op| matches!(op, Op::Convert(_) | Op::Stash { .. })));
     assert_snapshot!(kernel);
+}
+
+#[test]
+fn scales_pass_through_the_ring_and_a_cluster_shares_the_loop() {
+    assert_snapshot!(scheduled(BLOCK_SCALED, "stages=2,split=2,prefetch=1").unwrap().kernel);
+}
+
+#[test]
+fn an_instruction_with_short_sums_never_accumulates() {
+    let kernel = scheduled(&GEMM.replace("256] bf16", "256] e4m3"), "BM=64,BN=64,BK=128").unwrap().kernel;
+    assert!(kernel.ops(kernel.body).any(|op| matches!(op, Op::ScaledMma { .. })));
+    assert!(!kernel.ops(kernel.body).any(|op| matches!(op, Op::Mma { .. })));
 }
 
 #[test]

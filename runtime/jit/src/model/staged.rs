@@ -28,6 +28,8 @@ const MOST_REGISTERS: u32 = 232;
 const SPARE_REGISTERS: u32 = 32;
 /// What a block prefetches: its share of what memory delivers between two kernels.
 const PREFETCH_BYTES: f64 = 49152.0;
+/// The share of memory's time that is left when weights displace nothing from the cache.
+const STREAMED: f64 = 0.98;
 /// The widest strip of a scaled dot.
 const STRIP: u32 = 192;
 /// The shared memory that each warp's stores pass through.
@@ -62,7 +64,9 @@ pub fn knobs(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile) -> Ve
     let weights: Vec<&Access> = profile.loads().filter(|load| is_bulk(load) && load.is_weight).collect();
     let step_bytes: f64 = weights.iter().map(|load| load.bytes).sum();
     let foreseen = !weights.is_empty() && weights.iter().all(|load| load.is_foreseen);
-    let read_once = |load: &&Access| load.moved() * profile.tiles() < 1.3 * profile.distinct(load);
+    // The cache fetches 256 bytes at a time. Of a streamed weight, what a step does not use may be gone by the next.
+    let read_once =
+        |load: &&Access| load.row_bytes >= 256.0 && load.moved() * profile.tiles() < 1.1 * profile.distinct(load);
     // A shallower ring leaves room to stage the whole of a tile's stores.
     let slot: f64 = profile.loads().filter(|load| load.is_staged).map(|load| load.bytes).sum();
     let roomy = ((f64::from(gpu.shared_bytes) - profile.stored()) / slot.max(1.0)) as u32;
@@ -171,6 +175,7 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
     let along = profile.axes.get(axis as usize).copied()?;
     let tiles = profile.tiles() / along * (along / cluster).ceil() * cluster * split;
     let from_memory = memory_bytes(profile, processors * resident / split, schedule.band, hardware.l2_bytes) / tiles;
+    let from_memory = if schedule.stream == 1 { from_memory * STREAMED } else { from_memory };
     let waves = in_waves(tiles, processors * resident, |wave| {
         let together = (wave / processors).ceil();
         let alone = overlapped(&[matrix, work, one_group]) + epilogue;
