@@ -183,7 +183,7 @@ fn the_verifier_names_the_broken_rule() {
 #[test]
 fn nothing_before_the_tiles_may_read_what_they_write() {
     let mut kernel = function(6, |_, x, _| x);
-    let (body, out) = (kernel.body, kernel.tensors.keys().last().unwrap());
+    let (body, out) = (kernel.body, kernel.tensors.keys().next_back().unwrap());
     let mut b = Builder::new(&mut kernel, body);
     let zero = b.constant(0);
     b.load(View { tensor: out, index: vec![Index::At(zero)] });

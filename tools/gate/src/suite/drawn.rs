@@ -48,8 +48,11 @@ const INSISTED: [&[(&str, u32)]; 12] = [
     &[("prefetch", 3), ("stream", 1)],
 ];
 
+/// Draws an op's sizes.
+type Shape = fn(&mut Random) -> Case;
+
 pub(super) fn add(suite: &mut Suite) {
-    let kinds: [(&str, fn(&mut Random) -> Case, usize); 6] = [
+    let kinds: [(&str, Shape, usize); 6] = [
         ("gemm", gemm, 12),
         ("moe", moe, 8),
         ("attention_prefill", prefill, 4),
@@ -66,7 +69,7 @@ pub(super) fn add(suite: &mut Suite) {
     }
 }
 
-fn draw(rig: &Rig, shape: fn(&mut Random) -> Case, insisted: &[(&str, u32)]) -> Tried<String> {
+fn draw(rig: &Rig, shape: Shape, insisted: &[(&str, u32)]) -> Tried<String> {
     let (mut random, mut refusal) = (rig.random(), String::new());
     for _ in 0..SHAPES {
         let case = shape(&mut random).runs(2);
