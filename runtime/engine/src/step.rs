@@ -31,12 +31,12 @@ pub(crate) enum Role {
 /// step, and more are a chunk of a prompt. Reads `config.json` alone; `format` defaults to the type that it names.
 pub fn model_ops(model: &str, tp: u32, format: Option<&str>, tokens: &[u32]) -> Result<Vec<Op>, Error> {
     let config = shard(Config::load(&ModelFiles::locate(model, Hub::from_env())?)?, tp as usize)?;
-    let format = format.unwrap_or(config.elem.unwrap_or(Elem::Bf16).name());
+    let format = format.map_or(config.elem.unwrap_or(Elem::Bf16).name().into(), |name| name.trim().to_lowercase());
     let mut ops: Vec<Op> = Vec::new();
     for &count in tokens.iter().filter(|&&count| count > 0) {
         let step = Step::single(count as usize);
         let limits = Limits::single(step.tokens, step.tokens.max(NARROWEST_TABLE));
-        for (_, op) in step_ops(&config, format, &limits, step)? {
+        for (_, op) in step_ops(&config, &format, &limits, step)? {
             let row = |op: &Op| (op.key(), tilewright_jit::bucket(op.tokens()));
             if ops.iter().all(|other| row(other) != row(&op)) {
                 ops.push(op);
@@ -63,6 +63,8 @@ fn shard(config: Config, tp: usize) -> Result<Config, Error> {
     })
 }
 
+/// `format` is that of the attention projections and the experts. The other weights, and the activations, are f16 if
+/// those are, and otherwise bf16.
 pub(crate) fn step_ops(config: &Config, format: &str, limits: &Limits, step: Step) -> Result<Vec<(Role, Op)>, Error> {
     let &Config { vocabulary, hidden, heads, kv_heads, head_dim, experts, top_k, intermediate, scales, .. } = config;
     let Step { tokens, sequences, most_queries } = step;
@@ -71,7 +73,8 @@ pub(crate) fn step_ops(config: &Config, format: &str, limits: &Limits, step: Ste
             .iter()
             .fold(Settings::default().with("tokens", tokens), |settings, &(name, size)| settings.with(name, size))
     };
-    let typed = |tokens, sizes: &[(&str, usize)]| sized(tokens, sizes).with("format", format);
+    let plain = if format == Elem::F16.name() { Elem::F16 } else { Elem::Bf16 };
+    let typed = |tokens, sizes: &[(&str, usize)]| sized(tokens, sizes).with("format", plain);
     let gemm = |m, n, k| typed(m, &[("n", n), ("k", k)]);
     let norm = || typed(tokens, &[("h", hidden)]).with("eps", config.norm_epsilon).with("scale", scales.residual);
     let cache = [("kv_heads", kv_heads), ("slots", limits.slots())];
@@ -89,14 +92,14 @@ pub(crate) fn step_ops(config: &Config, format: &str, limits: &Limits, step: Ste
         ),
         (Role::Norm, "rms_norm", norm().with("branch", false)),
         (Role::AddNorm, "rms_norm", norm().with("branch", true)),
-        (Role::Qkv, "gemm", gemm(tokens, (heads + 2 * kv_heads) * head_dim, hidden)),
+        (Role::Qkv, "gemm", gemm(tokens, (heads + 2 * kv_heads) * head_dim, hidden).with("format", format)),
         (Role::Rope, "rope", typed(tokens, &[&cache[..], &rope].concat())),
-        (Role::AttentionOut, "gemm", gemm(tokens, hidden, heads * head_dim)),
+        (Role::AttentionOut, "gemm", gemm(tokens, hidden, heads * head_dim).with("format", format)),
         // Rounded to 16 bits, close scores would tie, and the wrong expert or token would win.
         (Role::Router, "gemm", gemm(tokens, experts, hidden).with("out", "f32")),
         (Role::Head, "gemm", gemm(sequences, vocabulary, hidden).with("out", "f32")),
         (Role::Route, "route", sized(tokens, &mixture[..2])),
-        (Role::Moe, "moe", typed(tokens, &mixture)),
+        (Role::Moe, "moe", typed(tokens, &mixture).with("format", format)),
         (Role::Argmax, "argmax", sized(sequences, &[("vocab", vocabulary)])),
     ];
     if step.is_decode() {

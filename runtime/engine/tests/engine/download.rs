@@ -86,8 +86,9 @@ fn answer(mut stream: TcpStream, folder: &Path, state: &Mutex<State>) {
     if let Some(fault) = state.fault.take_if(|_| name == "part-1.safetensors" && !body.is_empty()) {
         fault(&mut body);
     }
-    write!(stream, "HTTP/1.1 {head}{empty}\r\nConnection: close\r\n\r\n").unwrap();
-    stream.write_all(&body).unwrap();
+    // In one write: the client hangs up on a redirect as soon as it has read the location.
+    let head = format!("HTTP/1.1 {head}{empty}\r\nConnection: close\r\n\r\n");
+    stream.write_all(&[head.as_bytes(), &body].concat()).unwrap();
 }
 
 #[test]
