@@ -12,10 +12,12 @@ const CLOCK: f64 = 2.3;
 /// Vector operations that a core starts in a clock.
 const PORTS: f64 = 2.0;
 /// What memory gives each core, and what a core copies from cache.
-const MEMORY_RATE: f64 = 20.0;
+const MEMORY_RATE: f64 = 30.0;
 const CACHE_RATE: f64 = 40.0;
 /// Starting on a row of a view costs as much as this many of its bytes, until the prefetcher has caught up.
 const ROW_START_BYTES: f64 = 256.0;
+/// Starting on a whole view costs as much as this many bytes, or half of the view if that is less.
+const VIEW_START_BYTES: f64 = 24_576.0;
 /// A dot of few rows streams its right operand from the tensor. That has this share of the peak rate; widening the
 /// operand costs as much as so many rows, and summing each result's lanes as much as so many steps along K.
 const STREAMED_SHARE: f64 = 0.85;
@@ -60,7 +62,10 @@ pub fn time(hardware: &Hardware, cpu: &Cpu, profile: &Profile, schedule: &Schedu
     let busy = work / (f64::from(cpu.vector_bits / 32) * PORTS * CLOCK) + copied.sum::<f64>() / CACHE_RATE;
     let tile = TILE + profile.steps * STEP + busy * (kept / CORE_CACHE_BYTES).max(1.0);
 
-    let with_starts = |access: &Access| access.moved() * (1.0 + ROW_START_BYTES / access.row_bytes.max(64.0));
+    let with_starts = |access: &Access| {
+        let view_start = (VIEW_START_BYTES / (access.bytes * access.filled)).min(0.5);
+        access.moved() * (1.0 + ROW_START_BYTES / (access.row_bytes * access.filled).max(64.0) + view_start)
+    };
     let moved: f64 = profile.accesses.iter().map(Access::moved).sum();
     let slowdown = profile.accesses.iter().map(with_starts).sum::<f64>() / moved.max(1.0);
     let (cores, tiles) = (f64::from(hardware.processors.max(1)), profile.tiles());

@@ -164,7 +164,7 @@ fn tile_sizes(machine: &Machine, probe: Option<&Profile>, name: &str) -> &'stati
         (Machine::Gpu(_), true, "BN") => &[64, 128, 256, 16, 32, 48, 96, 112, 160, 192],
         (Machine::Gpu(_), true, _) => &[128, 64, 256],
         (Machine::Cpu(_), true, "BM") => &[64, 1, 2, 4, 8, 16, 32, 128, 256],
-        (Machine::Cpu(_), true, "BN") => &[64, 32, 128],
+        (Machine::Cpu(_), true, "BN") => &[64, 32, 128, 256],
         (Machine::Cpu(_), true, _) => &[512, 64, 128, 256, 768, 1024, 2048, 4096],
         (_, false, "BM") => &[1, 4, 16, 64],
         (_, false, _) => &[256, 16, 64, 1024, 4096],
