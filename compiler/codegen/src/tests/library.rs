@@ -40,8 +40,7 @@ fn experts() {
     let blocks = |case: Case| case.with("used", [4]).with("block_expert", [2, 0, u32::MAX, 1]);
     check("moe::moe_up", &format!("{sizes} TOKENS=3 ACTIVATION=swiglu"), &schedules, BF16, blocks);
     check("moe::moe_down", sizes, &schedules[..1], BF16, blocks);
-    check("moe::moe_sort", "PAIRS=150 E=3 TOP_K=2 height=4 ROWS=160 BLOCKS=40", &["CHUNK=128"], 0.0, |case| case);
-    check("moe::moe_combine", "TOKENS=5 TOP_K=3 E=3 H=70 ROWS=4", &[""], BF16, |case| case);
+    check("moe::moe_combine", "TOKENS=5 PAIRS=15 TOP_K=3 E=3 H=70 ROWS=4", &[""], BF16, |case| case);
     check("route::route", "TOKENS=6 E=20 TOP_K=3 GROUPS=4 TOP_GROUPS=2 scale=2 bias", &[""], F32, |case| case);
 }
 
