@@ -6,34 +6,60 @@ A ratio is the peer's median time over ours: above 1, Tilewright is faster. The 
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
+import time
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import summary
 import torch
+from cases import GEMM_FP8
+from gemm import start_compiling_fp8
 from method import Case
-from peers import all_cases, best_configs, machine
+from peers import all_cases, best_configs, machine, read_tb_s
 
 
 @dataclass
 class Tally:
     """One case's times, a figure for each round."""
 
-    case: Case | None = None
+    peer: Case | None = None
     ours: list[float] = field(default_factory=list)
     theirs: list[float] = field(default_factory=list)
-    kernels: object = None
+    # The rest of what `tilewright bench` says of it.
+    details: dict[str, Any] = field(default_factory=dict)
     failed: str | None = None
 
-    def summary(self) -> dict[str, Any]:
-        if self.failed or not self.case:
-            return {"failed": self.failed}
-        ours, theirs = statistics.median(self.ours), statistics.median(self.theirs)
-        medians = {"us": ours, "peer": self.case.peer, "peer_us": theirs, "ratio": round(theirs / ours, 3)}
-        return {**medians, "rounds_us": self.ours, "peer_rounds_us": self.theirs, "kernels": self.kernels}
+    def row(self) -> dict[str, Any]:
+        if self.failed or not self.ours:
+            return {"failed": self.failed or "tilewright has no such case"}
+        ours = statistics.median(self.ours)
+        row = {**self.details, "us": ours, "rounds_us": self.ours}
+        if self.peer:
+            theirs = statistics.median(self.theirs)
+            row.update(peer=self.peer.peer, peer_us=theirs, ratio=round(theirs / ours, 3), peer_rounds_us=self.theirs)
+        return row
+
+
+def build_peers(only: str, tallies: dict[str, Tally]) -> None:
+    """DeepGEMM's kernels compile in other processes meanwhile. All have ended before anything is timed."""
+    builders = {key: build for key, build in all_cases(best_configs()).items() if re.search(only, key)}
+    fp8 = {key: (m, n, k) for m, n, k in GEMM_FP8 if (key := f"gemm-fp8/{m}x{n}x{k}") in builders}
+    workers = start_compiling_fp8(list(fp8.values()))
+    tallies.update({key: Tally() for key in builders})
+    for key in sorted(builders, key=fp8.__contains__):
+        while key in fp8 and workers:
+            workers.pop().join()
+        try:
+            tallies[key].peer = builders[key]()
+        except Exception as error:  # one broken peer must not cost the other rows
+            tallies[key].failed = f"peer: {error!r}"[:400]
+    torch.cuda.empty_cache()
 
 
 def our_round(command: list[str], tallies: dict[str, Tally]) -> None:
@@ -42,42 +68,17 @@ def our_round(command: list[str], tallies: dict[str, Tally]) -> None:
     if not cases:
         sys.exit(f"{' '.join(command)} gave no cases (exit status {done.returncode}):\n{done.stderr}")
     for key, result in cases.items():
-        tally = tallies.setdefault(key, Tally())
         if "us" in result:
-            tally.ours.append(result["us"])
-            tally.kernels = result["kernels"]
+            tallies[key].ours.append(result["us"])
+            tallies[key].details = result
         else:
-            tally.failed = f"tilewright: {result['failed']}"
-
-
-def peer_round(tallies: dict[str, Tally]) -> None:
-    for key, build in all_cases(best_configs()).items():
-        tally = tallies.get(key)
-        if tally and not tally.failed:
-            try:
-                tally.case = tally.case or build()
-                tally.theirs.append(tally.case.timer.us())
-            except Exception as error:  # one broken peer must not cost the other rows
-                tally.failed = f"peer: {error!r}"[:400]
-    for tally in tallies.values():
-        if not tally.case and not tally.failed:
-            tally.failed = "no peer has this case"
-
-
-def table(cases: dict[str, dict[str, Any]]) -> str:
-    lines = [f"{'case':28} {'ours, us':>10} {'peer, us':>10} {'ratio':>6}  peer"]
-    for key, row in cases.items():
-        if "failed" in row:
-            lines.append(f"{key:28} FAILED: {row['failed']}")
-        else:
-            lines.append(f"{key:28} {row['us']:10.1f} {row['peer_us']:10.1f} {row['ratio']:6.3f}  {row['peer']}")
-    return "\n".join(lines)
+            tallies[key].failed = f"tilewright: {result['failed']}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tilewright", default="target/release/tilewright", help="the binary to run")
-    parser.add_argument("--only", help="compare the cases whose name matches this pattern")
+    parser.add_argument("--only", default="", help="compare the cases whose name matches this pattern")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tables", help="the folder of tuning tables for `tilewright bench`")
     parser.add_argument("--out", default="compare.json")
@@ -87,16 +88,22 @@ def main() -> None:
     command = [args.tilewright, "bench", "--device", "cuda", "--json"]
     command += [f"--{name}={value}" for name in ("only", "tables") if (value := getattr(args, name))]
     torch.manual_seed(0)
-    tallies: dict[str, Tally] = {}
-    cases: dict[str, dict[str, Any]] = {}
+    start = time.monotonic()
+    tallies: dict[str, Tally] = defaultdict(Tally)
+    build_peers(args.only, tallies)
+    print(f"peers built after {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
+    bandwidths = []
     for done in range(1, args.rounds + 1):
         our_round(command, tallies)
-        peer_round(tallies)
-        order = [key for key in all_cases({}) if key in tallies]
-        cases = {key: tallies[key].summary() for key in dict.fromkeys([*order, *tallies])}
-        Path(args.out).write_text(json.dumps({**machine(), "rounds": done, "cases": cases}, indent=1))
-        print(f"round {done} of {args.rounds} done", file=sys.stderr, flush=True)
-    print(table(cases))
+        for tally in tallies.values():
+            if tally.peer and not tally.failed:
+                tally.theirs.append(tally.peer.timer.us())
+        bandwidths.append(read_tb_s())
+        cases, bandwidth = {key: tally.row() for key, tally in tallies.items()}, statistics.median(bandwidths)
+        report = {**machine(), "rounds": done, "read_tb_s": bandwidth, "groups": summary.groups(cases), "cases": cases}
+        Path(args.out).write_text(json.dumps(report, indent=1))
+        print(f"round {done} of {args.rounds} done after {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
+    print(summary.text(cases, bandwidth))
     sys.exit(int(any("failed" in row for row in cases.values())))
 
 

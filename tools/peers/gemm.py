@@ -1,10 +1,12 @@
 """The GEMM peers: cuBLAS in bf16, and DeepGEMM in block FP8."""
 
+import multiprocessing
 from functools import partial
+from multiprocessing.process import BaseProcess
 
 import torch
 from method import Case, Timer, check, copies, randn
-from packages import load_deep_gemm
+from packages import load_deep_gemm, unpack_deep_gemm
 from quantize import block_dequantize, block_quantize, group_quantize
 
 
@@ -29,3 +31,14 @@ def gemm_fp8(m: int, n: int, k: int) -> Case:
     calls[0]()
     check("deepgemm", out, ref, 1e-2)
     return Case("deepgemm", Timer(calls), 2 * m * n * k, m * k + n * k + 2 * m * n)
+
+
+def start_compiling_fp8(shapes: list[tuple[int, int, int]]) -> list[BaseProcess]:
+    """Fills DeepGEMM's disk cache from a process for each shape: one after another, they would take a minute."""
+    if shapes:
+        unpack_deep_gemm()
+    context = multiprocessing.get_context("spawn")
+    workers: list[BaseProcess] = [context.Process(target=gemm_fp8, args=shape, daemon=True) for shape in shapes]
+    for worker in workers:
+        worker.start()
+    return workers

@@ -59,12 +59,17 @@ def unknown(key: str) -> MagicMock:
     return MagicMock()
 
 
-def load_deep_gemm() -> Any:
+def unpack_deep_gemm() -> None:
+    """A process that is spawned inherits `sys.path`, and so does not write over the files that others are using."""
     site = str(Path(tempfile.gettempdir(), "deep_gemm_site"))
     if site not in sys.path:
         for wheel in HERE.glob("*.whl"):
             zipfile.ZipFile(wheel).extractall(site)
         sys.path.insert(0, site)
+
+
+def load_deep_gemm() -> Any:
+    unpack_deep_gemm()
     import deep_gemm
 
     return deep_gemm

@@ -19,13 +19,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
-    let all = cases()?.into_iter();
-    let (wanted, others): (Vec<_>, Vec<_>) =
-        all.partition(|case| args.only.as_ref().is_none_or(|only| only.is_match(&case.name)));
-    if wanted.is_empty() {
-        let names: Vec<_> = others.into_iter().map(|case| case.name).collect();
-        return Err(Error::Input(format!("--only matches no case; the cases are {}", names.join(", "))));
-    }
+    let wanted = cases(|name| args.only.as_ref().is_none_or(|only| only.is_match(name)))?;
     let (device, jit) = global.open_for_timing(args.target.as_deref())?;
     let choice = args.scheduling.choice(device.target())?;
 

@@ -1,14 +1,15 @@
 //! `tilewright tune`: measures schedules of an op, or of all a model's ops, and writes the best to a table.
 
-use crate::flags::{Global, Set, say_notes};
+use crate::flags::{Global, Set, pattern, say_notes};
 use crate::outcome::{Error, Outcome, columns, say};
 use crate::run::read_op;
+use regex::Regex;
 use serde_json::json;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use tilewright_jit::Tables;
 use tilewright_ops::{HostTensors, Op};
-use tilewright_tuner::{Job, Status, Trial, tune};
+use tilewright_tuner::{Job, Status, Trial, cases, tune};
 
 /// The token counts of a model, unless others are given: a row serves up to twice its count, so these cover 8192.
 const MODEL_TOKENS: [u32; 7] = [1, 4, 16, 64, 256, 1024, 4096];
@@ -16,7 +17,7 @@ const MODEL_TOKENS: [u32; 7] = [1, 4, 16, 64, 256, 1024, 4096];
 #[derive(clap::Args)]
 pub struct Args {
     /// A library op (gemm, moe, route, ...) or a .tile file
-    #[arg(required_unless_present = "model", conflicts_with_all = ["model", "tp", "format"])]
+    #[arg(required_unless_present_any = ["model", "bench"], conflicts_with_all = ["model", "tp", "format"])]
     op: Option<String>,
     #[command(flatten)]
     set: Set,
@@ -26,6 +27,10 @@ pub struct Args {
     /// Tune every op of a model: a Hugging Face id, or a folder with its config.json
     #[arg(long, conflicts_with = "pairs")]
     model: Option<String>,
+    /// Tune the cases of `bench`, or those whose name matches
+    #[arg(long, value_name = "REGEX", value_parser = pattern, num_args = 0..=1, default_missing_value = "")]
+    #[arg(conflicts_with_all = ["op", "pairs", "input", "model", "tp", "format", "tokens"])]
+    bench: Option<Regex>,
     /// The ranks that the model is split over
     #[arg(long, default_value_t = 1, value_name = "N")]
     tp: u32,
@@ -111,6 +116,12 @@ fn ops(args: &Args) -> Result<(Vec<Op>, Option<HostTensors>), Error> {
     if let Some(model) = &args.model {
         let tokens = if args.tokens.is_empty() { &MODEL_TOKENS[..] } else { &args.tokens };
         Ok((tilewright_engine::model_ops(model, args.tp, args.format.as_deref(), tokens)?, None))
+    } else if let Some(only) = &args.bench {
+        let ops: Vec<_> = cases(|name| only.is_match(name))?.into_iter().filter_map(|case| case.tunable()).collect();
+        if ops.is_empty() {
+            return Err(Error::Input(format!("--bench `{only}` matches only cases that have nothing to tune")));
+        }
+        Ok((ops, None))
     } else if let Some(input) = &args.input {
         read_op(name, &args.set, input).map(|(op, inputs)| (vec![op], Some(inputs)))
     } else if let Some(first) = args.tokens.first() {

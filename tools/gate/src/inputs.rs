@@ -1,5 +1,6 @@
 //! Seeded inputs like those that an op gets in a model: valid ids, and weights that keep sums near 1.
 
+use crate::reference::{E2M1, E2M1_CODES};
 use rand::seq::{SliceRandom, index};
 use rand::{RngExt, SeedableRng};
 use rand_distr::StandardNormal;
@@ -8,6 +9,10 @@ use tilewright_ir::{Elem, Scalar};
 use tilewright_ops::{HostTensor, HostTensors, Op, TensorSpec};
 
 pub(crate) type Random = rand::rngs::Xoshiro256PlusPlus;
+
+/// The standard deviations of the codes that quantising normal numbers gives. A card's speed depends on its data.
+const E4M3_DEVIATION: f32 = 112.0;
+const E2M1_DEVIATION: f32 = 2.5;
 
 /// Each tensor that an op reads. A `.tile` file gets normal floats, and integers from 0 to 7.
 pub fn random_inputs(op: &Op, seed: u64) -> HostTensors {
@@ -48,9 +53,17 @@ fn input(op: &Op, spec: &TensorSpec, random: &mut Random) -> HostTensor {
         ints(&spec.shape, (0..count).map(|_| random.random_range(0..limit.max(1)) as i32))
     };
     match (op.name(), spec.name.as_str()) {
+        ("gemm" | "moe", _) if spec.name.contains("_scale") => scales(op, spec, random),
+        ("gemm" | "moe", _) if spec.elem == Elem::E4m3 => normal(E4M3_DEVIATION, random),
+        ("gemm" | "moe", _) if spec.elem == Elem::U8 => drawn(spec, random, |it| nibble(it) + 16.0 * nibble(it)),
         ("gemm", "w") | ("moe", "w13" | "w2") => normal((width as f32).sqrt().recip(), random),
+        ("moe", "expert_map") => {
+            let mut map = distinct(count, routed_experts(op), random);
+            map.shuffle(random);
+            ints(&spec.shape, map)
+        }
         ("moe", "topk_ids") => {
-            let experts = shape(op, "w2")[0];
+            let experts = shape(op, "expert_map").first().copied().unwrap_or(routed_experts(op));
             ints(&spec.shape, (0..spec.shape[0]).flat_map(|_| distinct(spec.shape[1], experts, random)))
         }
         ("moe", "topk_weights") => drawn(spec, random, |it| it.random_range(0.2..1.8) / width as f32),
@@ -63,6 +76,37 @@ fn input(op: &Op, spec: &TensorSpec, random: &mut Random) -> HostTensor {
         _ if spec.elem.is_float() => normal(1.0, random),
         _ => drawn(spec, random, |it| it.random_range(0..8) as f32),
     }
+}
+
+fn routed_experts(op: &Op) -> usize {
+    shape(op, "w2")[0] - setting(op, "shared_experts")
+}
+
+fn nibble(random: &mut Random) -> f32 {
+    let number = E2M1.round(f64::from(E2M1_DEVIATION * random.sample::<f32, _>(StandardNormal)));
+    E2M1_CODES.iter().position(|code| code.to_bits() == number.to_bits()).unwrap_or(0) as f32
+}
+
+/// Scales that bring their tensor's codes back to the size of unquantised ones. They are up to twice or half that, so
+/// that one which is taken for another shows.
+fn scales(op: &Op, spec: &TensorSpec, random: &mut Random) -> HostTensor {
+    const NVFP4_SCALE: f32 = 200.0;
+    let owner = spec.name.split('_').next().unwrap_or_default();
+    let width = shape(op, owner).last().map_or(1, |&width| width.max(1)) as f32;
+    let typical = match op.inputs().iter().find(|it| it.name == owner).map(|it| it.elem) {
+        _ if owner == "a" => E4M3_DEVIATION.recip(),
+        Some(Elem::U8) => (E2M1_DEVIATION * (2.0 * width).sqrt()).recip(),
+        _ => (E4M3_DEVIATION * width.sqrt()).recip(),
+    };
+    drawn(spec, random, |it| {
+        let spread = it.random_range(-1f32..1.0).exp2();
+        match spec.elem {
+            Elem::U8 => 127.0 + (typical * spread).log2().round(),
+            Elem::E4m3 => NVFP4_SCALE * spread,
+            _ if spec.name.ends_with("_2") => typical * spread / NVFP4_SCALE,
+            _ => typical * spread,
+        }
+    })
 }
 
 /// `count` different numbers below `limit`, and -1 once there are no more.

@@ -5,9 +5,11 @@
 //! given, and writes the winners to a table.
 
 mod bench;
+mod cases;
 mod compare;
 mod contest;
 mod interpreted;
+mod latency;
 mod reference;
 mod search;
 mod shortlist;
@@ -15,6 +17,7 @@ mod timer;
 mod tune;
 mod workload;
 
-pub use bench::{Case, Measured, bench, cases};
+pub use bench::{Measured, bench};
+pub use cases::{Case, cases};
 pub use contest::{Finding, Trial};
 pub use tune::{Job, Outcome, Status, Tuning, tune};

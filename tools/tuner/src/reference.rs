@@ -23,6 +23,8 @@ enum Authority {
 
 pub struct Reference {
     authority: Authority,
+    /// The relative error by which a row may differ from the witness.
+    agreement: f64,
     /// With their error.
     witness: Option<(HostTensors, f64)>,
 }
@@ -39,7 +41,11 @@ impl Reference {
             }
             None => Authority::Interpreter(Interpreted::new(op, &op.work(jit).kernels, inputs)?),
         };
-        Ok(Reference { authority, witness: None })
+        let agreement = match &authority {
+            Authority::Float64(..) => agreement(op),
+            Authority::Interpreter(interpreted) => interpreted.tolerance,
+        };
+        Ok(Reference { authority, agreement, witness: None })
     }
 
     /// What an output must hold before a run, unless that is poison.
@@ -64,21 +70,30 @@ impl Reference {
         if let Some((_, error)) = self.witness.as_ref().filter(|(witness, _)| same(witness)) {
             return Ok(*error);
         }
-        let (error, limit) = match &self.authority {
-            Authority::Float64(reference, _) => {
-                (reference.judge(&outputs).map_err(|mismatch| mismatch.to_string())?, tolerance(Elem::Bf16))
-            }
-            Authority::Interpreter(interpreted) => (interpreted.judge(&outputs)?, interpreted.tolerance),
+        let error = match &self.authority {
+            Authority::Float64(reference, _) => reference.judge(&outputs).map_err(|mismatch| mismatch.to_string())?,
+            Authority::Interpreter(interpreted) => interpreted.judge(&outputs)?,
         };
         match &self.witness {
             None => self.witness = Some((outputs, error)),
             Some((witness, _)) => {
                 for (name, want) in witness {
                     let differs = |why| format!("against the first schedule that passed, {why}");
-                    compare(name, &outputs[name], want, None, limit).map_err(differs)?;
+                    compare(name, &outputs[name], want, None, self.agreement).map_err(differs)?;
                 }
             }
         }
         Ok(error)
+    }
+}
+
+/// A MoE that quantises what it has computed may round a value to either of two codes, as its sums' order has it. That
+/// value can be most of a row, so two right rows can differ by as much as two neighbouring codes do.
+fn agreement(op: &Op) -> f64 {
+    let requantizes = op.name() == "moe";
+    match [op.setting("format"), op.setting("activations")].each_ref().map(Option::as_deref) {
+        [Some("mxfp4"), Some("native")] if requantizes => 0.5,
+        [Some("fp8_block"), _] | [_, Some("native")] if requantizes => 0.125,
+        _ => tolerance(Elem::Bf16),
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tilewright_device::{Buffer, Device, Kind, Launch, Tensor};
 use tilewright_gate::random_inputs_where;
 use tilewright_ir::Elem;
-use tilewright_jit::{Error, Jit};
+use tilewright_jit::{Error, Jit, OpKey};
 use tilewright_ops::{HostTensor, HostTensors, Op, Ready, TensorSpec};
 
 /// Weights are copied until they take this much, as the peers' are.
@@ -22,6 +22,7 @@ const POISON: u8 = 0xff;
 /// The last workload's weights, on the host and on the device. The next may want the same.
 #[derive(Default)]
 pub struct Stock {
+    key: Option<OpKey>,
     host: HostTensors,
     copies: BTreeMap<String, Vec<Tensor>>,
 }
@@ -29,7 +30,9 @@ pub struct Stock {
 impl Stock {
     /// Makes `host` the op's inputs, and drops the copies of all that changed.
     fn refill(&mut self, op: &Op, given: Option<&HostTensors>) -> Result<(), Error> {
-        let is_kept = |spec: &TensorSpec| given.is_none() && op.inputs().contains(spec) && is_weight(op, spec);
+        // Weights and their scales belong together, so all are kept or none.
+        let same = self.key.replace(op.key()) == Some(op.key()) && given.is_none();
+        let is_kept = |spec: &TensorSpec| same && op.inputs().contains(spec) && is_weight(op, spec);
         self.host.retain(|name, tensor| is_kept(&tensor.spec(name)));
         self.copies.retain(|name, _| self.host.contains_key(name));
         let indices = op.inputs().iter().find(|spec| op.source().is_some() && spec.elem == Elem::I32);

@@ -1,7 +1,7 @@
 //! Causal attention over a paged cache.
 
 use super::bounds::{Expected, F32};
-use super::products::{dot, rounded_dot};
+use super::dots::{dot, rounded_dot};
 use super::{Part, Problem};
 
 /// Every head of row `token` of `q`, over the first `length` positions of `sequence`.

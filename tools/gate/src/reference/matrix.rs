@@ -8,6 +8,8 @@ use tilewright_ops::HostTensor;
 static HALVES: LazyLock<Vec<f32>> =
     LazyLock::new(|| (0..=u16::MAX).map(|bits| f16::from_bits(bits).to_f32()).collect());
 
+static E4M3S: LazyLock<[f64; 256]> = LazyLock::new(|| std::array::from_fn(|byte| e4m3(byte as u8)));
+
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix<'a> {
     bytes: &'a [u8],
@@ -47,7 +49,10 @@ impl<'a> Matrix<'a> {
         let words = bytes.as_chunks().0.iter().copied();
         match self.elem {
             Elem::Bool | Elem::U8 => bytes.iter().map(|&byte| byte.into()).collect(),
-            Elem::E4m3 => bytes.iter().map(|&byte| e4m3(byte)).collect(),
+            Elem::E4m3 => {
+                let table = &*E4M3S;
+                bytes.iter().map(|&byte| table[usize::from(byte)]).collect()
+            }
             Elem::Bf16 => halves.map(|bits| f32::from_bits(u32::from(bits) << 16).into()).collect(),
             Elem::F16 => {
                 let table = HALVES.as_slice();

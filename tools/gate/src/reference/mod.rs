@@ -5,6 +5,8 @@
 
 mod attention;
 mod bounds;
+mod dots;
+mod formats;
 mod judge;
 mod layers;
 mod matrix;
@@ -12,6 +14,7 @@ mod products;
 mod route;
 
 pub(crate) use bounds::Expected;
+pub(crate) use formats::{E2M1, E2M1_CODES};
 pub use judge::Mismatch;
 pub(crate) use matrix::Matrix;
 

@@ -1,55 +1,87 @@
-//! GEMM and the mixture of experts.
+//! GEMM and the mixture of experts, in every format.
 
-use super::bounds::{self, Expected, F32};
-use super::{Matrix, Part, Problem};
+use super::bounds::{Expected, F32};
+use super::dots::{block_dot, dot, quantized_dot, rounded_dot};
+use super::formats::{E2M1, E4M3, Weights, quantize_blocks, quantize_mx};
+use super::{Part, Problem};
 use rayon::prelude::*;
 use std::collections::BTreeMap;
 use std::f64::consts::SQRT_2;
-use std::ops::Range;
+use tilewright_ir::Elem;
 
-/// The sum of exact products.
-pub(super) fn dot(a: &[f64], b: &[f64]) -> Expected {
-    let (mut value, mut magnitude) = (0.0, 0.0);
-    for (a, b) in a.iter().zip(b) {
-        let product = a * b;
-        (value, magnitude) = (value + product, magnitude + product.abs());
-    }
-    bounds::sum(value, magnitude, a.len())
+/// One token's activations, as a product takes them.
+#[derive(Clone)]
+enum Operand {
+    Exact(Vec<f64>),
+    Rounded(Vec<Expected>),
+    Quantized(Vec<Expected>),
+    /// Codes, and a scale for each block.
+    Blocks(Vec<Expected>, Vec<Expected>),
 }
 
-/// The sum of products whose first factors were each rounded, apart from the others.
-pub(super) fn rounded_dot(a: &[Expected], b: &[f64]) -> Expected {
-    let (mut value, mut magnitude, mut squares) = (0.0, 0.0, 0.0);
-    for (a, b) in a.iter().zip(b) {
-        let (product, error) = (a.value * b, a.bound * b);
-        (value, magnitude, squares) = (value + product, magnitude + product.abs(), squares + error * error);
+impl Operand {
+    /// `None` if the op does not quantise its activations.
+    fn quantized(problem: &Problem, row: &[Expected]) -> Option<Operand> {
+        if problem.is("format", "fp8_block") {
+            let (codes, scales) = quantize_blocks(row);
+            return Some(Operand::Blocks(codes, scales));
+        }
+        let grid = if problem.is("format", "mxfp4") { E2M1 } else { E4M3 };
+        problem.is("activations", "native").then(|| Operand::Quantized(quantize_mx(row, grid)))
     }
-    Expected { value, bound: bounds::sum(value, magnitude, a.len()).bound + bounds::independent(squares) }
+
+    fn given(problem: &Problem, name: &str, row: usize) -> Operand {
+        let exact = |name| problem.matrix(name).row(row).into_iter().map(Expected::exactly).collect::<Vec<_>>();
+        if problem.inputs.contains_key("a_scale") {
+            return Operand::Blocks(exact(name), exact("a_scale"));
+        }
+        Operand::quantized(problem, &exact(name)).unwrap_or_else(|| Operand::Exact(problem.matrix(name).row(row)))
+    }
+
+    fn computed(problem: &Problem, row: &[Expected], elem: Elem) -> Operand {
+        let rounded = || Operand::Rounded(row.iter().map(|it| it.rounded(elem)).collect());
+        Operand::quantized(problem, row).unwrap_or_else(rounded)
+    }
+
+    fn times(&self, weights: &[f64], scales: &[f64]) -> Expected {
+        match self {
+            Operand::Exact(row) => dot(row, weights),
+            Operand::Rounded(row) => rounded_dot(row, weights),
+            Operand::Quantized(row) => quantized_dot(row, weights),
+            Operand::Blocks(codes, own) => block_dot(codes, own, weights, scales),
+        }
+    }
 }
 
-/// `product(row, w[n])` for each row and each `n` in `columns`. A row of `w` is decoded once for all.
-fn multiply<A: Sync>(
-    rows: &[Vec<A>],
-    w: Matrix,
-    columns: Range<usize>,
-    product: fn(&[A], &[f64]) -> Expected,
-) -> Vec<Vec<Expected>> {
-    let column = |n| {
-        let weights = w.row(n);
-        rows.iter().map(|row| product(row, &weights)).collect::<Vec<_>>()
+/// Each row times one expert's weights `name`, with their second scale and the `bias`, where the op has those.
+fn multiply(problem: &Problem, rows: &[Operand], name: &str, bias: &str, expert: usize) -> Vec<Vec<Expected>> {
+    let w = Weights::of(problem, name);
+    let bias = problem.inputs.contains_key(bias).then(|| problem.matrix(bias).row(expert));
+    // One for all, one for each expert, or one for each half of its rows.
+    let factors = problem.inputs.get(&format!("{name}_scale_2")).map(|it| match it.to_f32() {
+        all if all.len() == 1 => all,
+        all => all.chunks(all.len() / it.shape[0]).nth(expert).unwrap_or_default().to_vec(),
+    });
+    // A row of weights is decoded once for all tokens.
+    let column = |n: usize| -> Vec<Expected> {
+        let (weights, scales) = w.row(expert * w.height + n);
+        let finish = |mut sum: Expected| {
+            if let Some(factor) = factors.as_ref().map(|it| f64::from(it[n * it.len() / w.height])) {
+                sum = Expected { value: sum.value * factor, bound: sum.bound * factor.abs() }.after(1.0);
+            }
+            bias.as_ref().map_or(sum, |bias| Expected { value: sum.value + bias[n], ..sum }.after(1.0))
+        };
+        rows.iter().map(|row| finish(row.times(&weights, &scales))).collect()
     };
-    let turned: Vec<_> = columns.into_par_iter().with_min_len(16).map(column).collect();
+    let turned: Vec<_> = (0..w.height).into_par_iter().with_min_len(16).map(column).collect();
     (0..rows.len()).map(|row| turned.iter().map(|column| column[row]).collect()).collect()
 }
 
 pub(super) fn gemm(problem: &Problem) -> Part {
-    let (a, w, rows) = (problem.matrix("a"), problem.matrix("w"), problem.rows("a"));
-    let bias = problem.optional("bias").unwrap_or_else(|| vec![0.0; w.rows]);
-    let elem = problem.op.outputs()[0].elem;
-    let mut out = multiply(&rows.iter().map(|&row| a.row(row)).collect::<Vec<_>>(), w, 0..w.rows, dot);
-    for (sum, bias) in out.iter_mut().flat_map(|row| row.iter_mut().zip(&bias)) {
-        *sum = Expected { value: sum.value + bias, ..*sum }.after(1.0).rounded(elem);
-    }
+    let (rows, elem) = (problem.rows("a"), problem.op.outputs()[0].elem);
+    let tokens: Vec<_> = rows.iter().map(|&row| Operand::given(problem, "a", row)).collect();
+    let mut out = multiply(problem, &tokens, "w", "bias", 0);
+    out.iter_mut().flatten().for_each(|sum| *sum = sum.rounded(elem));
     Part::new("out", &rows, out)
 }
 
@@ -78,32 +110,47 @@ fn activate(activation: fn(f64, f64) -> f64, gate: Expected, up: Expected) -> Ex
     Expected { value, bound: 2.0 * inherited + 16.0 * F32 * gate.value.abs() * (up.value.abs() + 1.0) }
 }
 
+/// For each expert, the places among `rows` of its tokens, with their weights.
+fn routing(problem: &Problem, rows: &[usize]) -> BTreeMap<usize, Vec<(usize, f64)>> {
+    let (ids, weights, map) =
+        (problem.matrix("topk_ids"), problem.matrix("topk_weights"), problem.optional("expert_map"));
+    let experts = problem.shape("w2")[0];
+    let first_shared = experts - problem.number("shared_experts") as usize;
+    let below = |id: f64, limit: usize| (0.0..limit as f64).contains(&id).then_some(id as usize);
+    let local = |id: f64| below(map.as_ref().map_or(Some(id), |map| Some(map[below(id, map.len())?]))?, first_shared);
+
+    let mut routed: BTreeMap<usize, Vec<_>> = BTreeMap::new();
+    for (place, &row) in rows.iter().enumerate() {
+        let chosen =
+            ids.row(row).into_iter().zip(weights.row(row)).filter_map(|(id, weight)| Some((local(id)?, weight)));
+        for (expert, weight) in chosen.chain((first_shared..experts).map(|shared| (shared, 1.0))) {
+            routed.entry(expert).or_default().push((place, weight));
+        }
+    }
+    routed
+}
+
 /// The op may round the activations, each expert's result, and their weighted sum.
 pub(super) fn moe(problem: &Problem) -> Part {
-    let (x, w13, w2) = (problem.matrix("x"), problem.matrix("w13"), problem.matrix("w2"));
-    let (ids, weights, rows) = (problem.matrix("topk_ids"), problem.matrix("topk_weights"), problem.rows("x"));
-    let (experts, hidden, inner) = (problem.shape("w2")[0], x.columns, w2.columns);
+    let (x, rows, inner) = (problem.matrix("x"), problem.rows("x"), problem.shape("w13")[1] / 2);
     let others = [("swiglu_oai", swiglu_oai as fn(f64, f64) -> f64), ("gelu", gelu)];
     let activation = others.into_iter().find(|(name, _)| problem.is("activation", name)).map_or(swiglu as _, |it| it.1);
+    let terms = (problem.shape("topk_ids")[1] + problem.number("shared_experts") as usize) as f64;
 
-    let mut routed: BTreeMap<usize, Vec<(usize, f64)>> = BTreeMap::new();
-    for (place, &row) in rows.iter().enumerate() {
-        let valid = ids.row(row).into_iter().zip(weights.row(row)).filter(|(id, _)| (0.0..experts as f64).contains(id));
-        valid.for_each(|(id, weight)| routed.entry(id as usize).or_default().push((place, weight)));
-    }
-    let mut out = vec![vec![Expected::exactly(0.0); hidden]; rows.len()];
-    for (expert, pairs) in routed {
-        let tokens: Vec<_> = pairs.iter().map(|&(place, _)| x.row(rows[place])).collect();
-        let activations = |sums: Vec<Expected>| -> Vec<Expected> {
-            (0..inner).map(|i| activate(activation, sums[i], sums[inner + i]).rounded(x.elem)).collect()
+    let given: Vec<_> = rows.iter().map(|&row| Operand::given(problem, "x", row)).collect();
+    let mut out = vec![vec![Expected::exactly(0.0); x.columns]; rows.len()];
+    for (expert, pairs) in routing(problem, &rows) {
+        let tokens: Vec<_> = pairs.iter().map(|&(place, _)| given[place].clone()).collect();
+        let activations = |sums: Vec<Expected>| {
+            let row: Vec<_> = (0..inner).map(|i| activate(activation, sums[i], sums[inner + i])).collect();
+            Operand::computed(problem, &row, x.elem)
         };
-        let sums = multiply(&tokens, w13, 2 * expert * inner..2 * (expert + 1) * inner, dot);
-        let activated: Vec<_> = sums.into_iter().map(activations).collect();
-        let results = multiply(&activated, w2, expert * hidden..(expert + 1) * hidden, rounded_dot);
-        for ((place, weight), result) in pairs.into_iter().zip(results) {
+        let activated: Vec<_> =
+            multiply(problem, &tokens, "w13", "w13_bias", expert).into_iter().map(activations).collect();
+        for ((place, weight), result) in pairs.into_iter().zip(multiply(problem, &activated, "w2", "w2_bias", expert)) {
             for (total, part) in out[place].iter_mut().zip(result) {
                 total.value += weight * part.value;
-                total.bound += weight.abs() * part.rounded(x.elem).after(ids.columns as f64 + 1.0).bound;
+                total.bound += weight.abs() * part.rounded(x.elem).after(terms + 1.0).bound;
             }
         }
     }

@@ -1,0 +1,101 @@
+//! One sum of products with its tolerance, for each way that its first factors can be inexact.
+
+use super::bounds::{self, Expected, F32};
+use super::formats::{BLOCK, exponent};
+
+/// Hopper adds FP8 products 32 at a time. It lines them and the sum so far up with the largest, and cuts each off 13
+/// bits below that. One bit is left in hand, as a kernel may start its sums anywhere in a block.
+const FP8_STEP: usize = 32;
+const FP8_KEPT_BITS: i32 = 12;
+
+/// The sum of exact products.
+pub(super) fn dot(a: &[f64], b: &[f64]) -> Expected {
+    let (mut value, mut magnitude) = (0.0, 0.0);
+    for (a, b) in a.iter().zip(b) {
+        let product = a * b;
+        (value, magnitude) = (value + product, magnitude + product.abs());
+    }
+    bounds::sum(value, magnitude, a.len())
+}
+
+/// The sums that a tolerance is made from.
+#[derive(Clone, Copy, Default)]
+struct Terms {
+    value: f64,
+    magnitude: f64,
+    /// Of the bounds of the products, and of their squares.
+    errors: f64,
+    squares: f64,
+}
+
+impl Terms {
+    fn of(a: &[Expected], b: &[f64]) -> Terms {
+        let mut sums = Terms::default();
+        for (a, b) in a.iter().zip(b) {
+            let (product, error) = (a.value * b, a.bound * b);
+            sums.value += product;
+            sums.magnitude += product.abs();
+            sums.errors += error.abs();
+            sums.squares += error * error;
+        }
+        sums
+    }
+
+    /// For errors that are each their whole bound, up or down: six standard deviations, or all of them at once.
+    fn either_way(self, count: usize) -> Expected {
+        let sum = bounds::sum(self.value, self.magnitude, count);
+        Expected { bound: sum.bound + f64::min(6.0 * self.squares.sqrt(), self.errors), ..sum }
+    }
+}
+
+/// The sum of products whose first factors were each rounded, apart from the others.
+pub(super) fn rounded_dot(a: &[Expected], b: &[f64]) -> Expected {
+    let Terms { value, magnitude, squares, .. } = Terms::of(a, b);
+    Expected { value, bound: bounds::sum(value, magnitude, a.len()).bound + bounds::independent(squares) }
+}
+
+/// The sum of products whose first factors were quantised, some of them to either end of their range.
+pub(super) fn quantized_dot(a: &[Expected], b: &[f64]) -> Expected {
+    Terms::of(a, b).either_way(a.len())
+}
+
+/// The sum over blocks of e4m3 products, each block times its two scales.
+pub(super) fn block_dot(a: &[Expected], a_scales: &[Expected], b: &[f64], b_scales: &[f64]) -> Expected {
+    let (mut all, mut scaling, mut drift, mut cuts) = (Terms::default(), 0.0, 0.0, 0.0);
+    for ((a, b), (a_scale, b_scale)) in a.chunks(BLOCK).zip(b.chunks(BLOCK)).zip(a_scales.iter().zip(b_scales)) {
+        let (block, scale, (lost, squares)) = (Terms::of(a, b), a_scale.value * b_scale, cut_off(a, b));
+        all.value += block.value * scale;
+        all.magnitude += block.magnitude * scale.abs();
+        all.errors += block.errors * scale.abs();
+        all.squares += block.squares * scale * scale;
+        scaling += (block.value.abs() + block.errors) * (a_scale.bound * b_scale.abs() + 2.0 * F32 * scale.abs());
+        drift += lost * scale;
+        cuts += squares * scale * scale;
+    }
+    let sum = all.either_way(a.len());
+    Expected { bound: sum.bound + scaling + drift.abs() + bounds::independent(cuts), ..sum }
+}
+
+/// What cutting off one block's products loses in all, and the sum of the squares of the losses. A device that keeps
+/// more bits loses some part of each. Products of small integers lose nothing, and so are checked tightly.
+fn cut_off(a: &[Expected], b: &[f64]) -> (f64, f64) {
+    let (mut sum, mut peak) = (0.0, 0.0);
+    for (a, b) in a.chunks(FP8_STEP).zip(b.chunks(FP8_STEP)) {
+        for (a, b) in a.iter().zip(b) {
+            let product = a.value * b;
+            sum += product;
+            peak = if product.abs() > peak { product.abs() } else { peak };
+        }
+        peak = sum.abs().max(peak);
+    }
+    let unit = libm::ldexp(1.0, exponent(peak).clamp(-100, 100) - FP8_KEPT_BITS);
+    let (mut lost, mut squares, per_unit) = (0.0, 0.0, unit.recip());
+    for (a, b) in a.iter().zip(b) {
+        let units = a.value * b * per_unit;
+        let rest = units - f64::from(units as i32);
+        (lost, squares) = (lost + rest, squares + rest * rest);
+    }
+    // The sum so far is cut too, on its way into each step and out of it.
+    let steps = if squares > 0.0 { 2 * a.len().div_ceil(FP8_STEP) } else { 0 };
+    (lost * unit, (squares + steps as f64) * unit * unit)
+}

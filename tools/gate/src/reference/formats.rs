@@ -1,0 +1,163 @@
+//! The quantised formats, from their definitions: what stored weights mean, and what activations may be rounded to.
+//!
+//! Rounding is a step function, so an inexact value near a step may end on either side of it. The quantisers here
+//! round both ends of a value's range, and give the middle and half the distance. Most values get a distance of 0.
+
+use super::bounds::{Expected, F32};
+use super::{Matrix, Problem};
+use half::bf16;
+use tilewright_ir::Elem;
+
+/// The side of a block of `fp8_block`, and the length of a group of the MX formats.
+pub(super) const BLOCK: usize = 128;
+const MX_GROUP: usize = 32;
+
+pub(crate) const E2M1_CODES: [f64; 16] =
+    [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
+
+/// A small float type with subnormals, which saturates.
+#[derive(Clone, Copy)]
+pub(crate) struct Grid {
+    fraction_bits: i32,
+    least_exponent: i32,
+    largest: f64,
+}
+
+pub(crate) const E2M1: Grid = Grid { fraction_bits: 1, least_exponent: 0, largest: 6.0 };
+pub(crate) const E4M3: Grid = Grid { fraction_bits: 3, least_exponent: -6, largest: 448.0 };
+
+impl Grid {
+    /// To nearest, with ties to even.
+    pub fn round(self, value: f64) -> f64 {
+        let step = libm::ldexp(1.0, exponent(value).max(self.least_exponent) - self.fraction_bits);
+        ((value / step).round_ties_even() * step).clamp(-self.largest, self.largest)
+    }
+}
+
+/// `floor(log2(|value|))`, and -1023 for 0.
+pub(super) fn exponent(value: f64) -> i32 {
+    (value.abs().to_bits() >> 52) as i32 - 1023
+}
+
+/// A weight tensor with its scales. Its rows are counted through all experts.
+#[derive(Clone, Copy)]
+pub(super) struct Weights<'a> {
+    codes: Matrix<'a>,
+    scales: Option<Matrix<'a>>,
+    /// The rows of one expert.
+    pub height: usize,
+}
+
+impl<'a> Weights<'a> {
+    pub fn of(problem: &'a Problem, name: &str) -> Weights<'a> {
+        let scales = problem.inputs.get(&format!("{name}_scale")).map(Matrix::of);
+        Weights { codes: problem.matrix(name), scales, height: *problem.shape(name).iter().nth_back(1).unwrap_or(&0) }
+    }
+
+    /// A row's numbers, and the scale of each block. Only `fp8_block` has those; other scales are in the numbers.
+    pub fn row(&self, row: usize) -> (Vec<f64>, Vec<f64>) {
+        let Some(scales) = self.scales else { return (self.codes.row(row), Vec::new()) };
+        let mut numbers = match self.codes.elem {
+            Elem::U8 => {
+                let nibbles = self.codes.row_bytes(row).iter().map(|byte| [byte & 15, byte >> 4]);
+                nibbles.map(|pair| pair.map(|code| E2M1_CODES[usize::from(code)])).collect::<Vec<_>>().into_flattened()
+            }
+            _ => self.codes.row(row),
+        };
+        let scales = match scales.elem {
+            Elem::F32 => {
+                let block = row / self.height * self.height.div_ceil(BLOCK) + row % self.height / BLOCK;
+                return (numbers, scales.row(block));
+            }
+            Elem::U8 => scales.row_bytes(row).iter().map(|&byte| e8m0(byte)).collect(),
+            _ => scales.row(row),
+        };
+        let group = (numbers.len() / scales.len().max(1)).max(1);
+        for (numbers, scale) in numbers.chunks_mut(group).zip(scales) {
+            numbers.iter_mut().for_each(|number| *number *= scale);
+            // A product has few enough digits for `bf16`, but near the ends of the range it may not fit.
+            if exponent(scale).abs() > 100 {
+                numbers.iter_mut().for_each(|number| *number = to_bf16(*number));
+            }
+        }
+        (numbers, Vec::new())
+    }
+}
+
+fn e8m0(byte: u8) -> f64 {
+    if byte == 255 { f64::NAN } else { libm::ldexp(1.0, i32::from(byte) - 127) }
+}
+
+fn to_bf16(value: f64) -> f64 {
+    bf16::from_f32(value as f32).to_f64()
+}
+
+fn between(low: f64, high: f64) -> Expected {
+    Expected { value: f64::midpoint(low, high), bound: (high - low).abs() / 2.0 }
+}
+
+/// The least and the most that the largest magnitude can be. NaN does not count.
+fn peak(group: &[Expected]) -> [f64; 2] {
+    [-1.0, 1.0].map(|side| group.iter().map(|it| it.value.abs() + side * it.bound).fold(0.0, f64::max))
+}
+
+/// The e4m3 codes of a row in `fp8_block`, and the scale of each block.
+pub(super) fn quantize_blocks(row: &[Expected]) -> (Vec<Expected>, Vec<Expected>) {
+    // Two divisions, each up to two places off on a GPU, and a product.
+    const SLACK: f64 = 9.0 * F32;
+    let (mut codes, mut scales) = (Vec::new(), Vec::new());
+    for group in row.chunks(BLOCK) {
+        let [least, most] = peak(group).map(|peak| peak.max(1e-10) / E4M3.largest);
+        let (least, most) = (least * (1.0 - SLACK), most * (1.0 + SLACK));
+        scales.push(between(least, most));
+        codes.extend(group.iter().map(|it| {
+            let (low, high) = (it.value - it.bound, it.value + it.bound);
+            between(E4M3.round((low / least).min(low / most)), E4M3.round((high / least).max(high / most)))
+        }));
+    }
+    (codes, scales)
+}
+
+/// The numbers of a row after it is rounded to `bf16` and then to an MX format with these elements.
+pub(super) fn quantize_mx(row: &[Expected], grid: Grid) -> Vec<Expected> {
+    let quantize = |group: &[Expected]| -> Vec<Expected> {
+        let [least, most] = peak(group).map(|peak| (exponent(to_bf16(peak)) - exponent(grid.largest)).clamp(-126, 127));
+        let results = |value: f64| {
+            let scales = (least..=most).map(|exponent| libm::ldexp(1.0, exponent));
+            scales.map(move |scale| to_bf16(scale * grid.round(to_bf16(value) / scale)))
+        };
+        let number = |it: &Expected| match it.value.is_finite() {
+            true => between(
+                results(it.value - it.bound).fold(f64::INFINITY, f64::min),
+                results(it.value + it.bound).fold(f64::NEG_INFINITY, f64::max),
+            ),
+            false => Expected::exactly(f64::NAN),
+        };
+        group.iter().map(number).collect()
+    };
+    row.chunks(MX_GROUP).flat_map(quantize).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn grids_round_ties_to_even_and_saturate() {
+        assert_eq!([0.25, 0.75, 2.5, -3.5, 5.0, 7.9].map(|it| E2M1.round(it)), [0.0, 1.0, 2.0, -4.0, 4.0, 6.0]);
+        let tiny = 1.0 / 1024.0;
+        assert_eq!(
+            [tiny, 3.0 * tiny, 17.0, 19.0, -500.0].map(|it| E4M3.round(it)),
+            [0.0, 4.0 * tiny, 16.0, 20.0, -448.0]
+        );
+    }
+
+    #[test]
+    fn only_a_value_on_a_step_is_left_open() {
+        let (codes, _) = quantize_blocks(&[448.0, 17.0, 17.5].map(Expected::exactly));
+        assert_eq!(
+            codes.iter().map(|it| (it.value, it.bound)).collect::<Vec<_>>(),
+            [(448.0, 0.0), (17.0, 1.0), (18.0, 0.0)]
+        );
+    }
+}

@@ -1,0 +1,85 @@
+//! The benchmark's cases. Those that have a peer are named and shaped as in tools/peers/cases.py.
+
+use crate::latency::Latency;
+use tilewright_jit::{Error, Source};
+use tilewright_ops::{Op, Settings};
+
+/// M, N and K.
+const BF16_GEMMS: [[u32; 3]; 6] =
+    [[16, 6144, 4096], [128, 6144, 4096], [1024, 6144, 4096], [4096; 3], [4096, 28672, 4096], [8192; 3]];
+const FP8_HEIGHTS: [u32; 2] = [64, 4096];
+/// N and K.
+const FP8_WEIGHTS: [[u32; 2]; 4] = [[2112, 7168], [24576, 1536], [7168, 16384], [7168, 2048]];
+const LAYERS: [(&str, &str); 5] = [
+    ("qwen3-30b-a3b", "experts=128 intermediate=768 hidden=2048 top_k=8"),
+    ("mixtral-tp2", "experts=8 intermediate=7168 hidden=4096 top_k=2"),
+    ("mimo-v2.5-pro-tp4", "experts=384 intermediate=512 hidden=6144 top_k=8 format=fp8_block"),
+    ("deepseek-v3-tp8", "experts=256 intermediate=256 hidden=7168 top_k=8 format=fp8_block"),
+    (
+        "gpt-oss-20b",
+        "experts=32 intermediate=2880 hidden=2880 top_k=4 format=mxfp4 activation=swiglu_oai w13_bias=true w2_bias=true",
+    ),
+];
+const TOKENS: [u32; 5] = [1, 16, 128, 1024, 8192];
+const HEADS: &str = "kv_heads=4 group=8 head_dim=128 page=16";
+/// The one op here that is not the library's.
+const READ: &str = "read.tile";
+
+pub struct Case {
+    pub name: String,
+    pub op: Op,
+    /// What is timed on the host, in place of the op on the device.
+    pub(crate) latency: Option<Latency>,
+}
+
+impl Case {
+    /// Its op, if a table's row would change its time.
+    pub fn tunable(self) -> Option<Op> {
+        (self.latency.is_none() && self.op.source().is_none()).then_some(self.op)
+    }
+}
+
+/// The cases whose name is `wanted`. It is an error if there are none.
+pub fn cases(wanted: impl Fn(&str) -> bool) -> Result<Vec<Case>, Error> {
+    let (chosen, others): (Vec<_>, Vec<_>) = all().into_iter().partition(|(name, ..)| wanted(name));
+    if chosen.is_empty() {
+        let names: Vec<_> = others.into_iter().map(|(name, ..)| name).collect();
+        return Err(Error::Input(format!("the pattern matches no case; the cases are {}", names.join(", "))));
+    }
+    let case = |(name, op, settings, latency): (String, &str, String, _)| {
+        let settings = Settings::parse(&settings.split(' ').collect::<Vec<_>>())?;
+        let op = match op {
+            READ => Op::from_source(&Source::parse(READ, include_str!("read.tile"))?, &settings, &[])?,
+            _ => Op::new(op, &settings)?,
+        };
+        Ok(Case { name, op, latency })
+    };
+    chosen.into_iter().map(case).collect()
+}
+
+/// Each case's name, op and settings.
+fn all() -> Vec<(String, &'static str, String, Option<Latency>)> {
+    let mut all = Vec::new();
+    let mut add = |name: &str, op, settings: &str| all.push((name.to_owned(), op, settings.to_owned(), None));
+    for [m, n, k] in BF16_GEMMS {
+        add(&format!("gemm-bf16/{m}x{n}x{k}"), "gemm", &format!("m={m} n={n} k={k}"));
+    }
+    for (m, [n, k]) in FP8_HEIGHTS.into_iter().flat_map(|m| FP8_WEIGHTS.map(|weights| (m, weights))) {
+        add(&format!("gemm-fp8/{m}x{n}x{k}"), "gemm", &format!("m={m} n={n} k={k} format=fp8_block a_scale=true"));
+    }
+    for ((layer, shape), tokens) in LAYERS.into_iter().flat_map(|layer| TOKENS.map(|tokens| (layer, tokens))) {
+        add(&format!("moe/{layer}/{tokens}"), "moe", &format!("tokens={tokens} {shape}"));
+    }
+    add("attention-prefill/8192", "attention_prefill", &format!("tokens=8192 {HEADS}"));
+    add("attention-decode/64x4096", "attention_decode", &format!("tokens=64 context=4096 {HEADS}"));
+    add("read-bandwidth", READ, "rows=131072");
+
+    let (layer, tiny) = (format!("tokens=1024 {}", LAYERS[0].1), "m=1 n=64 k=64".to_owned());
+    all.extend([
+        ("latency/compile".into(), "moe", layer.clone(), Some(Latency::Compile)),
+        ("latency/disk-cache".into(), "moe", layer, Some(Latency::DiskCache)),
+        ("latency/launch".into(), "gemm", tiny.clone(), Some(Latency::Launch)),
+        ("latency/bind-and-launch".into(), "gemm", tiny, Some(Latency::BindAndLaunch)),
+    ]);
+    all
+}
