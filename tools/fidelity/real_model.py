@@ -53,7 +53,8 @@ def reference(model: Any, prompt: list[int], count: int) -> tuple[list[int], flo
 def use_fastest_experts(model: Any) -> None:
     """transformers has several ways to run experts, and its default need not decode fastest here."""
     speeds = {}
-    for way in ("eager", "grouped_mm", "batched_mm"):
+    # Not batched_mm, which copies an expert's weights for each token: slow on a CPU, and too large for a long prompt.
+    for way in ("eager", "grouped_mm"):
         model.set_experts_implementation(way)
         # Twice, since a first call is slower than the rest.
         speeds[way] = max(reference(model, [1], 6)[1] for _ in range(2))
