@@ -133,7 +133,7 @@ fn syntax() {
       |  ^ expected `}`
     ");
     assert_snapshot!(file("kernal k() { }"), @r"
-    expected `kernel`, `fn`, `type`, `dyn`, `const` or `tune`, found `kernal`
+    expected `kernel`, `fn`, `type`, `dyn`, `const`, `tune` or `use`, found `kernal`
      --> test.tile:1:1
       |
     1 | kernal k() { }
@@ -220,7 +220,7 @@ fn names() {
     1 | kernel k(x: [4] float) { }
       |                 ^^^^^
       |
-      = help: the types are `bf16`, `bool`, `f16`, `f32`, `i32` and `u8`; declare a parameter as `type float = bf16`
+      = help: the types are `bf16`, `bool`, `e4m3`, `f16`, `f32`, `i32` and `u8`; declare a parameter as `type float = bf16`
     ");
     assert_snapshot!(file("dyn M\nconst M = 1\nkernel k() { }"), @r"
     `M` is declared twice
@@ -274,7 +274,7 @@ fn names() {
     1 | tune Warps in [4]
       |      ^^^^^
       |
-      = help: a tuning parameter cannot be named `warps`, `stages`, `lag`, `cluster`, `cluster_axis`, `band`, `swap` or `resident`
+      = help: a tuning parameter cannot be named `warps`, `stages`, `lag`, `cluster`, `cluster_axis`, `band`, `swap`, `resident`, `split`, `prefetch` or `stream`
     ");
     assert_snapshot!(file("dyn M\nkernel k(x: [2 * M] f32) { }"), @r"
     `M` is `dyn`, so no size can be computed from it
@@ -554,4 +554,13 @@ fn a_refusal_shows_its_line() {
       |     ^^^^^^^^
     ");
     assert_snapshot!(module.explain(Some(Line(9)), "too many warps"), @"test.tile: too many warps");
+}
+
+#[test]
+fn imports() {
+    assert!(file("use format\nkernel k() { }").contains("the library has no `format` to use"));
+    assert!(file("use formats\nconst PACK = 2\nkernel k() { }").contains("`PACK` is declared twice"));
+    // The fault is inside the library's function, and is shown where the user's file calls it.
+    let inside = file("use formats\nuse formats\nkernel k() {\n    let k = slice(1, 0)\n}");
+    assert!(inside.contains("test.tile:4:13") && inside.contains("in this call of `slice`"), "{inside}");
 }

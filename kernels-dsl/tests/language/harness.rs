@@ -26,7 +26,9 @@ pub fn compile(module: &Module) -> Result<Vec<Kernel>, Diagnostic> {
     let mut kernels = Vec::new();
     for signature in module.kernels() {
         let bare = any_bindings(signature);
-        let full = signature.tensors.iter().fold(bare.clone(), |all, tensor| all.with_tensor(&tensor.name));
+        // Scales go with other types than the default ones.
+        let others = signature.tensors.iter().filter(|tensor| !tensor.name.ends_with("_scale"));
+        let full = others.fold(bare.clone(), |all, tensor| all.with_tensor(&tensor.name));
         for bindings in [bare, full] {
             let kernel = module.specialize(&signature.name, &bindings, &tile_sizes())?;
             verify(&kernel).unwrap_or_else(|fault| panic!("{fault}, from:\n{}", module.text()));

@@ -128,3 +128,12 @@ fn instructions_know_their_lines() {
     assert_eq!(line(|op| matches!(op, Op::Unary(UnaryOp::Exp2, _))), 6);
     assert!(insts.iter().all(|inst| inst.line.0 > 0));
 }
+
+#[test]
+fn repeating_and_open_lengths() {
+    tile("repeat(x[1, :], 2)", &[4.0, 4.0, 5.0, 5.0, 6.0, 6.0]);
+    tile("sum(reshape(x[:, :], [-1, 2]), 1)", &[3.0, 7.0, 11.0]);
+    for shape in ["[-1, -1]", "[-1, 4]"] {
+        assert!(compile_text(&format!("kernel k() {{ let y = reshape(iota(6), {shape}) }}")).is_err());
+    }
+}

@@ -90,7 +90,7 @@ fn bad_settings() {
     kernel `k` has nothing to set named `q`; it has `M`, `N`, `K`, `EXTRA`, `GAIN`, `MODE`, `T`, `Out` and `eps`
     `M` should be a size from 0 to 1073741824, but is `-1`
     `N` should be a size from 0 to 1073741824, but is `2.5`
-    `T` should be `u8`, `i32`, `f16`, `bf16` or `f32`, but is `f64`
+    `T` should be `u8`, `i32`, `e4m3`, `f16`, `bf16` or `f32`, but is `f64`
     `MODE` should be `fast` or `exact`, but is `slow`
     `GAIN` should be a number, but is `x`
     `eps` should be a number, but is ``
@@ -113,5 +113,5 @@ fn specializing_takes_only_what_is_present() {
     let error = |kernel, bindings: &Bindings| gemm.specialize(kernel, bindings, &Default::default()).unwrap_err();
     assert_eq!(error("gemm", &bindings).message(), "kernel `gemm` needs a value for `BM`");
     assert_eq!(error("gemm", &Bindings::default()).message(), "kernel `gemm` needs a value for `K`");
-    assert_eq!(error("gem", &bindings).message(), "gemm.tile has no kernel `gem`; it has `gemm`");
+    assert_eq!(error("gem", &bindings).message(), "gemm.tile has no kernel `gem`; it has `quantize` and `gemm`");
 }

@@ -27,6 +27,7 @@ pub struct Decoder<'a> {
     decode_steps: HashMap<Step, (Indices, Graph)>,
     /// How many sequences the last step had.
     answers: usize,
+    batch_invariant: bool,
 }
 
 type Compiled = BTreeMap<Role, (Op, Ready)>;
@@ -44,8 +45,15 @@ impl<'a> Decoder<'a> {
             scratch: device.alloc(0)?,
             decode_steps: HashMap::new(),
             answers: 0,
+            batch_invariant: false,
             device,
         })
+    }
+
+    /// Whether a token's logits are to have the same bits whatever else is in its step. Set before the first step.
+    pub fn with_batch_invariance(mut self, batch_invariant: bool) -> Decoder<'a> {
+        self.batch_invariant = batch_invariant;
+        self
     }
 
     /// Compiles, all at once, what steps of these shapes need, and binds those that decode. Gives the kernels of
@@ -116,7 +124,7 @@ impl<'a> Decoder<'a> {
     }
 
     fn compile(&self, step: Step) -> Result<Compiled, Error> {
-        let ops = step_ops(&self.config, self.weights.elem.name(), &self.limits, step)?;
+        let ops = step_ops(&self.config, self.weights.elem.name(), &self.limits, step, self.batch_invariant)?;
         let jit = self.jit;
         ops.par_iter().map(|(role, op)| Ok((*role, (op.clone(), op.compile(jit, &Choice::Best)?)))).collect()
     }

@@ -20,6 +20,8 @@ pub struct Request {
     /// Zero takes the likeliest token.
     pub temperature: f64,
     pub seed: u64,
+    /// Gives a position the same logits whether it is read in a prompt or generated.
+    pub batch_invariant: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -53,7 +55,7 @@ pub struct Generation<'a> {
 impl<'a> Generation<'a> {
     /// Checks the request, loads the weights and compiles every kernel that will run.
     pub fn new(jit: &'a Jit, files: &ModelFiles, config: &Config, request: Request) -> Result<Generation<'a>, Error> {
-        let Request { prompt, max_tokens, temperature, seed } = request;
+        let Request { prompt, max_tokens, temperature, seed, batch_invariant } = request;
         if !(temperature.is_finite() && temperature >= 0.0) {
             return Err(Error::Input(format!("the temperature is {temperature}; expected zero or a positive number")));
         }
@@ -76,7 +78,7 @@ impl<'a> Generation<'a> {
         let weights = Weights::open(files, config)?;
         let named = files.present("generation_config.json").map(|path| generation_stop_tokens(&path)).transpose()?;
         let limits = Limits::single(prompt.len().min(CHUNK), end.0);
-        let mut decoder = Decoder::new(jit, config, &weights, limits)?;
+        let mut decoder = Decoder::new(jit, config, &weights, limits)?.with_batch_invariance(batch_invariant);
         let mut steps: Vec<Step> = prompt.chunks(CHUNK).map(<[u32]>::len).chain([1]).map(Step::single).collect();
         steps.dedup();
         Ok(Generation {

@@ -36,7 +36,7 @@ pub fn model_ops(model: &str, tp: u32, format: Option<&str>, tokens: &[u32]) -> 
     for &count in tokens.iter().filter(|&&count| count > 0) {
         let step = Step::single(count as usize);
         let limits = Limits::single(step.tokens, step.tokens.max(NARROWEST_TABLE));
-        for (_, op) in step_ops(&config, &format, &limits, step)? {
+        for (_, op) in step_ops(&config, &format, &limits, step, false)? {
             let row = |op: &Op| (op.key(), tilewright_jit::bucket(op.tokens()));
             if ops.iter().all(|other| row(other) != row(&op)) {
                 ops.push(op);
@@ -65,7 +65,13 @@ fn shard(config: Config, tp: usize) -> Result<Config, Error> {
 
 /// `format` is that of the attention projections and the experts. The other weights, and the activations, are f16 if
 /// those are, and otherwise bf16.
-pub(crate) fn step_ops(config: &Config, format: &str, limits: &Limits, step: Step) -> Result<Vec<(Role, Op)>, Error> {
+pub(crate) fn step_ops(
+    config: &Config,
+    format: &str,
+    limits: &Limits,
+    step: Step,
+    batch_invariant: bool,
+) -> Result<Vec<(Role, Op)>, Error> {
     let &Config { vocabulary, hidden, heads, kv_heads, head_dim, experts, top_k, intermediate, scales, .. } = config;
     let Step { tokens, sequences, most_queries } = step;
     let sized = |tokens: usize, sizes: &[(&str, usize)]| {
@@ -112,5 +118,7 @@ pub(crate) fn step_ops(config: &Config, format: &str, limits: &Limits, step: Ste
         ));
         ops.push((Role::LastRows, "gather_rows", typed(tokens, &[("h", hidden), ("picks", sequences)])));
     }
-    ops.into_iter().map(|(role, name, settings)| Ok((role, Op::new(name, &settings)?))).collect()
+    ops.into_iter()
+        .map(|(role, name, settings)| Ok((role, Op::new(name, &settings.with("batch_invariant", batch_invariant))?)))
+        .collect()
 }

@@ -56,7 +56,8 @@ impl Jit {
     /// [`Jit::decide`], which specialises each kernel many times, through the cache.
     fn recall(&self, work: &Work, flag: &[(String, u32)], entry: Option<&Entry>) -> Result<Outcome> {
         let hardware = self.hardware();
-        let kernels: Vec<_> = work.kernels.iter().map(|kernel| (kernel.identity(), &kernel.hints)).collect();
+        let kernels: Vec<_> =
+            work.kernels.iter().map(|kernel| (kernel.identity(), &kernel.hints, &kernel.pinned)).collect();
         let device = (self.device().is_some_and(|device| device.interprets()), hardware.processors, hardware.l2_bytes);
         let question = (device, kernels, &work.shared, flag, entry.map(|entry| &entry.row.schedules));
         let key = Key::of(&[&self.toolchain, env!("TILEWRIGHT_JIT_SOURCES"), &format!("{question:?}")]);
@@ -108,6 +109,7 @@ impl Jit {
         let list = |index: usize| {
             let (kernel, mut fields) = (&work.kernels[index], fixed[index].clone());
             if let Some(schedule) = &stated[index] {
+                kernel.check_pins(schedule)?;
                 return Ok(vec![Estimate { schedule: schedule.clone(), seconds: 0.0 }]);
             }
             for (name, _) in kernel.params().iter().filter(|(name, _)| work.shared.contains(name)) {

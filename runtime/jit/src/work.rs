@@ -16,6 +16,8 @@ pub struct KernelSpec {
     pub name: String,
     pub bindings: Bindings,
     pub hints: Hints,
+    /// Fields that every schedule must have, because the op promises bits that depend on them.
+    pub pinned: Vec<(String, u32)>,
 }
 
 /// An op and its static shape, as a table names them.
@@ -54,6 +56,13 @@ impl KernelSpec {
         Error::Refused(self.source.module().explain(refusal.line, &reason).to_string())
     }
 
+    pub(crate) fn check_pins(&self, schedule: &Schedule) -> Result<()> {
+        let Some((name, value)) = self.pinned.iter().find(|(name, value)| schedule.get(name) != Some(*value)) else {
+            return Ok(());
+        };
+        Err(self.refused(schedule, &Refusal::new(format!("the op's settings need `{name}` to be {value}"))))
+    }
+
     /// A schedule that has exactly this kernel's parameters, spelled as the source spells them.
     pub(crate) fn canonical(&self, schedule: &Schedule) -> Result<Schedule> {
         let params = self.params().into_iter().map(|(name, _)| (name, 0)).collect();
@@ -89,12 +98,13 @@ impl Work {
         Key::of(&Vec::from_iter(hashes)).to_string()[..16].to_owned()
     }
 
-    /// That there is a schedule for each kernel, and that they agree on the shared parameters.
+    /// That there is a schedule for each kernel, with its pinned fields, and that they agree on the shared parameters.
     pub(crate) fn check(&self, schedules: &[Schedule]) -> Result<()> {
         let (op, kernels) = (&self.key.op, self.kernels.len());
         if schedules.len() != kernels {
             return Err(Error::Input(format!("`{op}` has {kernels} kernels, not {}", schedules.len())));
         }
+        self.kernels.iter().zip(schedules).try_for_each(|(kernel, schedule)| kernel.check_pins(schedule))?;
         for name in &self.shared {
             let values: BTreeSet<_> = schedules.iter().filter_map(|schedule| schedule.params.get(name)).collect();
             if values.len() > 1 {

@@ -114,8 +114,10 @@ pub fn read_safetensors(path: &Path) -> Result<HostTensors> {
         .map_err(|error| Error::Input(format!("{place} is not a whole safetensors file: {error}")))?;
     let known = || Elem::ALL.into_iter().filter(|&elem| elem != Elem::Bool);
     let read = |(name, view): (&str, TensorView)| {
-        let Some(elem) = known().find(|&elem| dtype(elem) == view.dtype()) else {
-            let (found, known) = (view.dtype().to_string().to_lowercase(), known().map(Elem::name).collect::<Vec<_>>());
+        // The scales of MX formats are bytes to a kernel.
+        let found = if view.dtype() == Dtype::F8_E8M0 { Dtype::U8 } else { view.dtype() };
+        let Some(elem) = known().find(|&elem| dtype(elem) == found) else {
+            let (found, known) = (found.to_string().to_lowercase(), known().map(Elem::name).collect::<Vec<_>>());
             return Err(Error::Input(format!(
                 "{place}: tensor `{name}` is {found}; the types are {}",
                 known.join(", ")

@@ -1,6 +1,7 @@
 //! What an op takes, and how settings and tensors become the values of its names.
 
 use crate::library::formats::{FORMAT, QUANTIZED};
+use crate::library::invariance;
 use crate::recipe::{Recipe, Request};
 use crate::values::Values;
 use crate::{Error, Result, TensorSpec};
@@ -42,6 +43,9 @@ impl Interface {
         };
         let mut signature = union(name, &kernels);
         (recipe.interface)(&mut signature, request)?;
+        if recipe.is_library() {
+            invariance::declare(&mut signature);
+        }
 
         let is_read_first = |tensor: &&TensorParam| !tensor.mutable || recipe.updated.contains(&tensor.name.as_str());
         let required = signature.tensors.iter().filter(is_read_first).filter(|tensor| !tensor.optional);

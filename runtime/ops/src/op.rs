@@ -1,8 +1,8 @@
 //! An op with all its sizes known.
 
 use crate::interface::{Interface, infer};
-use crate::library::RECIPES;
 use crate::library::formats::FORMAT;
+use crate::library::{RECIPES, invariance};
 use crate::recipe::{Arrangement, Recipe, Request};
 use crate::values::Values;
 use crate::{Error, Ready, Result, Settings, TensorSpec};
@@ -14,6 +14,7 @@ use tilewright_device::Tensor;
 use tilewright_dsl::Signature;
 use tilewright_ir::Elem;
 use tilewright_jit::{Choice, Jit, KernelSpec, OpKey, Source, Work, bucket};
+use tilewright_passes::Schedule;
 
 #[derive(Clone)]
 pub struct Op(Arc<Instance>);
@@ -203,6 +204,16 @@ impl Op {
         let mut values = self.0.values.bucketed();
         let arrangement = (recipe.arrange)(&mut values, jit.hardware().processors);
         let signatures: Vec<_> = kernels.iter().filter(|it| !arrangement.skipped.contains(&it.name.as_str())).collect();
+        let mut pins = (recipe.pins)(&values, jit.hardware().target.gpu().is_some());
+        pins.retain(|_| invariance::is_asked(&values));
+        // As with `--schedule`, a parameter is for the kernels that have it, and a knob for the matrix kernels if any.
+        let tunes = |kernel: &Signature, name: &str| kernel.tuning.iter().any(|param| param.name == name);
+        let pinned = |kernel: &Signature| {
+            let has_knobs = tunes(kernel, "BM") || !tunes(signature, "BM");
+            let own =
+                pins.iter().filter(|(name, _)| tunes(kernel, name) || has_knobs && Schedule::KNOBS.contains(name));
+            own.map(|&(name, value)| (name.to_owned(), value)).collect()
+        };
         // The first kernel's indices are most likely what the launch before it is still working out.
         let specs = signatures.iter().enumerate().map(|(place, kernel)| KernelSpec {
             source: source.clone(),
@@ -210,6 +221,7 @@ impl Op {
             // Without what a kernel ignores, so that more ops share its binary. Specialising reports any error.
             bindings: kernel.resolve(&values.0.bindings).unwrap_or_else(|_| values.0.bindings.clone()),
             hints: arrangement.hints.clone().with_early_indices(place > 0),
+            pinned: pinned(kernel),
         });
         // A `tune` line reads as one constant of the file, so a file's kernels may count on having the same value.
         let declared = signature.tuning.iter().filter(|param| !recipe.is_library() && !param.candidates.is_empty());

@@ -1,5 +1,6 @@
 //! All that tells a library op from a user's file. [`Recipe::FILE`] is the file's.
 
+use crate::library::invariance::Pins;
 use crate::values::Values;
 use crate::{Result, Settings, TensorSpec};
 use tilewright_dsl::Signature;
@@ -29,6 +30,8 @@ pub struct Recipe {
     pub complete: fn(&mut Values) -> Result<()>,
     /// From bucketed values and the device's processors: what to compile.
     pub arrange: fn(&mut Values, u32) -> Arrangement,
+    /// The fields of schedules that batch invariance fixes, on a GPU or not.
+    pub pins: fn(&Values, bool) -> Pins,
     /// Adds the values that only kernels have, from the arranged ones and the tuning parameters that are shared.
     pub finish: fn(&mut Values, &Values, &[u32]) -> Result<()>,
     /// Floating-point operations, and the bytes that are touched of the `sparse` tensors.
@@ -76,6 +79,7 @@ impl Recipe {
         deduce: |_| None,
         complete: |_| Ok(()),
         arrange: |values, _| Arrangement::new(values.hints()),
+        pins: |_, _| Vec::new(),
         finish: |_, _, _| Ok(()),
         cost: |_| (0.0, 0.0),
     };

@@ -35,6 +35,9 @@ pub struct Args {
     /// Makes sampling repeatable [default: a new one each run]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
+    /// Give a position the same logits, bit for bit, however it is batched. Slower
+    #[arg(long)]
+    batch_invariant: bool,
     /// Save the logits of each generated token
     #[arg(long, value_name = "FILE.safetensors")]
     logits: Option<PathBuf>,
@@ -57,7 +60,13 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let (tokenizer, prompt) = read_prompt(args, &files)?;
     // Of 32 bits, so that any reader of the JSON keeps it exactly.
     let seed = args.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32);
-    let request = Request { prompt: prompt.clone(), max_tokens: args.max_tokens, temperature: args.temperature, seed };
+    let request = Request {
+        prompt: prompt.clone(),
+        max_tokens: args.max_tokens,
+        temperature: args.temperature,
+        seed,
+        batch_invariant: args.batch_invariant,
+    };
     let mut generation = Generation::new(&jit, &files, &config, request)?;
     let load_seconds = start.elapsed().as_secs_f64();
     say_notes(&jit);

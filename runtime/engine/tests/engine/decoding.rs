@@ -25,7 +25,7 @@ fn tokens(count: usize, stride: usize) -> Vec<u32> {
 
 /// Its 18 tokens compile no kernel that the last chunk of the long prompt does not.
 fn request(max_tokens: usize) -> Request {
-    Request { prompt: tokens(18, 5), max_tokens, temperature: 0.0, seed: 0 }
+    Request { prompt: tokens(18, 5), max_tokens, temperature: 0.0, seed: 0, batch_invariant: false }
 }
 
 #[derive(Debug, PartialEq)]

@@ -46,6 +46,7 @@ pub fn rank(
     fixed: &[(String, u32)],
     shared: &[String],
 ) -> Result<Vec<Estimate>, Error> {
+    let fixed = &[&kernel.pinned, fixed].concat();
     let mut space = Space::new(hardware, kernel, fixed);
     let plain = space.with_fixed(Schedule { params: space.natural(), ..Schedule::default() })?;
     let group = |params: &Params| shared.iter().filter_map(|name| params.get(name).copied()).collect::<Vec<_>>();
@@ -102,6 +103,7 @@ pub fn rank(
 
 /// Every schedule that the model thinks possible, the best first. Each must still go through [`fit`].
 pub fn candidates(hardware: &Hardware, kernel: &KernelSpec, fixed: &[(String, u32)]) -> Vec<Estimate> {
+    let fixed = &[&kernel.pinned, fixed].concat();
     let mut space = Space::new(hardware, kernel, fixed);
     space.scan(FULL_SCAN);
     if let Some(best) = space.ranked().first().map(|guess| guess.estimate.schedule.params.clone()) {
@@ -118,6 +120,7 @@ pub fn fit(
     schedule: &Schedule,
     fixed: &[(String, u32)],
 ) -> Result<Schedule, Error> {
+    kernel.check_pins(schedule)?;
     let refused = |refusal: Refusal| kernel.refused(schedule, &refusal);
     let mut fitted = schedule.clone();
     let prepared = tilewright_passes::prepare(kernel.specialize(&schedule.params)?, &hardware.target, schedule);

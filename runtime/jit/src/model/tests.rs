@@ -14,7 +14,7 @@ fn eight_cores() -> Hardware {
 
 fn gemm(m: u32, n: u32, k: u32) -> KernelSpec {
     let (bindings, hints) = (Bindings::default().with("N", n).with("K", k), Hints::default().with_arg("M", m.into()));
-    KernelSpec { source: Source::library("gemm"), name: "gemm".into(), bindings, hints }
+    KernelSpec { source: Source::library("gemm"), name: "gemm".into(), bindings, hints, pinned: Vec::new() }
 }
 
 /// 8 of 128 experts, each 768 by 2048.
@@ -27,6 +27,7 @@ fn moe_up(tokens: u32) -> KernelSpec {
         name: "moe_up".into(),
         bindings,
         hints: hints.with_blocks("used", groups),
+        pinned: Vec::new(),
     }
 }
 

@@ -31,6 +31,7 @@ fn work(tokens: u32) -> Work {
         name: name.into(),
         bindings: Bindings::default().with("K", 64),
         hints: Hints::default().with_arg("M", tokens.into()),
+        pinned: Vec::new(),
     });
     let key = OpKey { op: "three".into(), shape: [("k".into(), "64".into())].into() };
     Work { key, tokens, kernels: kernels.into(), shared: vec!["BM".into()] }

@@ -3,7 +3,7 @@
 //! Lengths are read on the device. The `context` setting, a typical length, only guides the choice of a schedule and
 //! the default size of the cache.
 
-use super::BYTES;
+use super::{BYTES, invariance};
 use crate::recipe::{Arrangement, Recipe, Request};
 use crate::values::Values;
 use crate::{Error, Result};
@@ -22,6 +22,7 @@ const ATTENTION: Recipe = Recipe {
     defaults: &[("PAGE", "16")],
     sparse: &["keys", "values"],
     interface,
+    pins: invariance::attention,
     ..Recipe::FILE
 };
 
@@ -46,7 +47,16 @@ pub const PREFILL: Recipe = Recipe {
 pub const DECODE: Recipe = Recipe {
     name: "attention_decode",
     kernels: &["attention_decode", "attention_merge"],
-    complete: |values| complete(values, DECODE_CONTEXT),
+    complete: |values| {
+        // Prefill takes a sequence's keys in one run, and so must a decode that is to have its bits.
+        if invariance::is_asked(values) {
+            values.set_default("SPLITS", 1)?;
+            if values.get("SPLITS") != Some(1) {
+                return Err(Error::Input("`splits` must be 1 with `batch_invariant=true`".into()));
+            }
+        }
+        complete(values, DECODE_CONTEXT)
+    },
     arrange: |values, processors| {
         let tiles = (values.size("SEQS") * values.size("KV_HEADS")).max(1);
         let most = (capacity(values) / SHORTEST_RUN).clamp(1, MOST_SPLITS);

@@ -1,8 +1,8 @@
 //! A matrix product, after a kernel that quantises `a` where the format asks for that.
 
 use super::formats::{self, Format, dynamic, fixed, optional, tensor};
-use crate::Result;
 use crate::recipe::{Arrangement, Recipe, Request};
+use crate::{Error, Result};
 use tilewright_dsl::{ElemRef, Signature, Size, TensorParam};
 use tilewright_ir::Elem::{E4m3, F32};
 
@@ -17,6 +17,7 @@ pub const GEMM: Recipe = Recipe {
         formats::arrange(values, &mut arrangement, ["a", "a_scale"], &["w"]);
         arrangement
     },
+    pins: super::invariance::products,
     cost: |values| (2.0 * values.product(&["M", "N", "K"]), 0.0),
     ..Recipe::FILE
 };
@@ -30,7 +31,7 @@ fn interface(signature: &mut Signature, request: &Request) -> Result<()> {
         if is_set || request.tensor("a_scale").is_some() {
             tensors[0].elem = ElemRef::Fixed(E4m3);
         } else if let Some(a) = request.tensor("a").filter(|a| a.elem == E4m3) {
-            return Err(crate::Error::Input(format!("tensor `a_scale` is missing, and `a` is {a}, which needs it")));
+            return Err(Error::Input(format!("tensor `a_scale` is missing, and `a` is {a}, which needs it")));
         }
         tensors.push(optional(tensor("a_scale", &[m(), format.scale_columns(k())], Some(F32))));
     }

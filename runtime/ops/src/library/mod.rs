@@ -3,6 +3,7 @@
 mod attention;
 pub mod formats;
 mod gemm;
+pub mod invariance;
 mod moe;
 
 use crate::recipe::{Arrangement, Recipe};
@@ -35,6 +36,7 @@ const ROUTE: Recipe = Recipe {
     kernels: &["route"],
     keys: &[("experts", "E")],
     defaults: &[("scale", "1")],
+    pins: invariance::rows,
     // To name groups without saying how many to keep is to keep them all, rather than the kernel's one.
     complete: |values| {
         let constants = &mut values.0.bindings.constants;
@@ -63,6 +65,7 @@ const RMS_NORM: Recipe = Recipe {
     kernels: &["rms_norm"],
     defaults: &[("scale", "1"), ("eps", "1e-6")],
     updated: &["residual"],
+    pins: invariance::rows,
     ..LAYER
 };
 

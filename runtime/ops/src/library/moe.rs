@@ -7,7 +7,7 @@ use crate::recipe::{Arrangement, Recipe, Request};
 use crate::values::Values;
 use crate::{Error, Result};
 use tilewright_dsl::{Signature, Size, TensorParam};
-use tilewright_ir::Elem::{F32, I32};
+use tilewright_ir::Elem::{F32, I32, U8};
 use tilewright_ir::MAX_DIM;
 use tilewright_jit::PaddedGroups;
 
@@ -32,15 +32,16 @@ pub const MOE: Recipe = Recipe {
     interface,
     // Packed, no axis is as long as the intermediate size.
     deduce: |request| {
-        let w13 = request.tensor("w13").filter(|w13| w13.elem == tilewright_ir::Elem::U8)?;
+        let w13 = request.tensor("w13").filter(|w13| w13.elem == U8)?;
         Some(("I", w13.shape.get(1)? / 2))
     },
     complete,
     arrange,
     finish,
+    pins: super::invariance::products,
     cost: |values| {
         let weights = 3.0 * values.product(&["H", "I"]);
-        (2.0 * weights * pairs(values) as f64, formats::bytes_per_weight(values) * weights * occupied(values))
+        (2.0 * weights * pairs(values) as f64, formats::bytes_per_weight(values) * weights * routing(values).occupied())
     },
     ..Recipe::FILE
 };
@@ -109,10 +110,6 @@ fn routing(values: &Values) -> PaddedGroups {
     let all = if is_mapped { values.product(&["GLOBAL_EXPERTS"]).max(groups) } else { groups };
     let chance = values.product(&["TOP_K"]) / all.max(1.0) + values.product(&["SHARED_EXPERTS"]) / groups.max(1.0);
     PaddedGroups { groups, items, chance, height: "BM".into() }
-}
-
-fn occupied(values: &Values) -> f64 {
-    routing(values).occupied()
 }
 
 fn runs(values: &Values) -> u64 {

@@ -2,6 +2,8 @@
 
 mod describe;
 mod files;
+mod formats;
+mod invariance;
 mod run;
 
 use crate::{Op, Result, Settings};

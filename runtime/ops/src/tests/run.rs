@@ -32,7 +32,7 @@ fn the_worst_routing_fits_in_scratch_memory() {
     for device in [Device::interpreter(), Device::cpu()] {
         let jit = jit(&device);
         // One pair more than whole blocks for each expert is the most padding; the second size needs `moe_count`.
-        for (tokens, kernels) in [(5 * 9, 4), (5 * 57, 5)] {
+        for (tokens, kernels) in [(5 * 9, 4), (5 * 209, 5)] {
             let ready = moe(5, 1, tokens).compile(&jit, &Choice::parse("BM=8").unwrap()).unwrap();
             assert_eq!(ready.kernels().len(), kernels);
             let blocks = ready.scratch().iter().find(|spec| spec.name == "block_expert").unwrap();
@@ -48,6 +48,7 @@ fn a_moe_with_no_valid_expert_gives_zeros() {
     for device in [Device::interpreter(), Device::cpu(), Device::simulator(Target::sm_90a(), 2, 0)] {
         let run = |op: Op, ids: &[i32]| count_experts(&device, &op.compile(&jit(&device), &Choice::Best).unwrap(), ids);
         assert_eq!(run(moe(4, 2, 3), &[0, -1, -1, 4, 3, 3]), [1.0, 0.0, 2.0]);
+        assert_eq!(run(moe(4, 3, 1), &[4, 2, -1]), [1.0]);
         assert_eq!(run(moe(0, 1, 2), &[0, 1]), [0.0; 2]);
         assert_eq!(run(moe(4, 0, 2), &[]), [0.0; 2]);
         assert_eq!(run(moe(4, 2, 0), &[]), [0.0; 0]);
