@@ -114,7 +114,7 @@ impl RoleEmitter<'_> {
         let selector = b.add_const(self.digit(lanes)?, 0x4440);
         let pick = |word| {
             let byte = b.pure_asm("prmt.b32 $0, $1, 0, $2;", "=r,r,r", &[word, selector], &[Type::I32])[0];
-            b.value("llvm.trunc", &[byte], Type::I8, &[("overflowFlags", "#llvm.overflow<nuw>")])
+            b.value("arith.trunci", &[byte], Type::I8, &[("overflowFlags", "#arith.overflow<nuw>")])
         };
         let words =
             (0..whole.registers() as usize).step_by(16).flat_map(|i| self.ptx.load(None, Type::I32, 4, address(i)));

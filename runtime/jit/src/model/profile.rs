@@ -77,8 +77,10 @@ pub struct Access {
     pub is_weight: bool,
     pub is_foreseen: bool,
     pub is_gather: bool,
-    /// Whether it is a plain box of a tensor whose rows are aligned.
+    /// Whether it is a plain box of the tensor.
     pub is_box: bool,
+    /// The most bytes, up to 16, that its rows are likely to be aligned to.
+    pub unit: u32,
     pub in_loop: bool,
     pub feeds_dot: bool,
     /// Whether it is in a loop with a dot, and so passes through a ring.
@@ -346,8 +348,13 @@ impl Reader<'_> {
             is_weight: tilewright_passes::decisions::is_weight(self.kernel, view),
             is_foreseen: looked_up == 0 || self.hints.indices_are_early,
             is_gather: view.index.iter().any(|index| matches!(index, Index::Gather(_))),
-            is_box: view.index.iter().all(|index| matches!(index, Index::At(_) | Index::Span { end: None, .. }))
-                && matches!(tensor.dims.last(), Some(Dim::Static(size @ 1..)) if size.is_multiple_of(16 / ty.elem.bytes())),
+            is_box: view.index.iter().all(|index| matches!(index, Index::At(_) | Index::Span { end: None, .. })),
+            unit: match view.index.last().zip(tensor.dims.last()) {
+                Some((Index::Span { len, .. }, Dim::Static(size))) => {
+                    (ty.elem.bytes() << (len | size | 16).trailing_zeros()).min(16)
+                }
+                _ => ty.elem.bytes(),
+            },
             in_loop,
             feeds_dot,
             is_staged: is_staged && result.is_some(),

@@ -19,6 +19,8 @@ const DRAIN: f64 = 60.0;
 /// Bytes that a processor gathers row by row, and stores, in a nanosecond.
 const GATHER_RATE: f64 = 60.0;
 const STORE_RATE: f64 = 60.0;
+/// The time of a load that finds its data in the L2.
+const CACHE_LATENCY: f64 = 300.0;
 /// The start of a cluster, whose blocks wait for each other, and what it takes them to add up a tile.
 const CLUSTER_START: f64 = 500.0;
 const CLUSTER_SUM: f64 = 400.0;
@@ -88,7 +90,7 @@ pub fn knobs(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile) -> Ve
 
 /// Whether a bulk copy is likely to take a load.
 fn is_bulk(load: &Access) -> bool {
-    load.is_staged && load.is_box && load.row_bytes > 16.0 && load.bytes >= 8.0 * load.row_bytes
+    load.is_staged && load.is_box && load.unit == 16 && load.row_bytes > 16.0 && load.bytes >= 8.0 * load.row_bytes
 }
 
 /// The clocks of one dot, and the registers that a thread needs for a strip of it if it is scaled. `None` if its shape
@@ -99,6 +101,10 @@ fn dot_cost(mma: &Mma, dot: &Dot, schedule: &Schedule) -> Option<(f64, u32)> {
     let down = (1..=groups).rfind(|&down| groups.is_multiple_of(down) && (m / mma.rows).is_multiple_of(down))?;
     let across = groups / down;
     if !(m.is_multiple_of(mma.rows) && n.is_multiple_of(mma.column_step * across) && dot.k.is_multiple_of(mma.depth)) {
+        return None;
+    }
+    // Groups side by side would each work out the same operand.
+    if across > 1 && dot.computed[usize::from(swap)] {
         return None;
     }
     let strips = if dot.scaled { (n / across).div_ceil(STRIP) } else { 1 };
@@ -165,9 +171,13 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
     let epilogue = work_time(profile.straight_work, schedule.warps) + stored / STORE_RATE + summing;
     // Slots that the dots hold are not in flight, and the rest take a whole latency to fill.
     let ahead = (stages - f64::from(schedule.lag) - 0.5).max(0.5);
-    let waiting = share * profile.steps * LATENCY / ahead;
+    // Threads that copy unaligned rows wait for each load.
+    let waited_for = profile.loads().filter(|load| load.is_staged && load.unit < 4).count() as f64;
+    let waiting = share * profile.steps * (LATENCY / ahead).max(waited_for * CACHE_LATENCY);
     let rate = |load: &Access| if load.is_gather { GATHER_RATE } else { PROCESSOR_RATE };
-    let loading = share * profile.loads().map(|load| load.moved() / rate(load)).sum::<f64>();
+    // A row shorter than a cache line costs an operand's copy as much as a whole one.
+    let lines = |load: &Access| load.moved() * if is_bulk(load) { (128.0 / load.row_bytes).max(1.0) } else { 1.0 };
+    let loading = share * profile.loads().map(|load| lines(load) / rate(load)).sum::<f64>();
 
     let sharers = |access: &Access| split * if multicast(access) { cluster } else { 1.0 };
     let from_l2: f64 = profile.accesses.iter().map(|access| access.moved() / sharers(access)).sum();
