@@ -2,7 +2,7 @@
 
 use super::role::{Registers, RoleEmitter};
 use super::threads::held_width;
-use crate::mlir::{Type, Value};
+use crate::mlir::{Predicate, Type, Value};
 use tilewright_ir::{self as ir, Buffer, BufferData, Digit, Engine, Layout, Op, Owner, Slot, View};
 use tilewright_passes::decisions::{COPY_BYTES, copy_layout};
 
@@ -114,7 +114,9 @@ impl RoleEmitter<'_> {
         let selector = b.add_const(self.digit(lanes)?, 0x4440);
         let pick = |word| {
             let byte = b.pure_asm("prmt.b32 $0, $1, 0, $2;", "=r,r,r", &[word, selector], &[Type::I32])[0];
-            b.value("arith.trunci", &[byte], Type::I8, &[("overflowFlags", "#arith.overflow<nuw>")])
+            // Told that the upper bytes are zero, LLVM does not clear them again.
+            b.intrinsic("llvm.assume", &[b.compare(Predicate::Below, byte, self.int(256))], &[]);
+            b.trunc(byte, Type::I8)
         };
         let words =
             (0..whole.registers() as usize).step_by(16).flat_map(|i| self.ptx.load(None, Type::I32, 4, address(i)));
