@@ -10,7 +10,7 @@ use tilewright_passes::{Gpu, Schedule};
 /// Clocks in a nanosecond, under the load of matrix work.
 pub const CLOCK: f64 = 1.65;
 pub const MEMORY_RATE: f64 = 3100.0;
-pub const L2_RATE: f64 = 8000.0;
+pub const L2_RATE: f64 = 6800.0;
 /// What one processor can take in.
 pub const PROCESSOR_RATE: f64 = 95.0;
 /// From asking memory for something to having it.
