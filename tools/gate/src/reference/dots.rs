@@ -99,3 +99,47 @@ fn cut_off(a: &[Expected], b: &[f64]) -> (f64, f64) {
     let steps = if squares > 0.0 { 2 * a.len().div_ceil(FP8_STEP) } else { 0 };
     (lost * unit, (squares + steps as f64) * unit * unit)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::inputs::Random;
+    use crate::reference::formats::E4M3;
+    use rand::{RngExt, SeedableRng};
+    use rand_distr::StandardNormal;
+
+    /// A sum as Hopper takes it, if that keeps `bits` below the largest term of a step.
+    fn hopper(a: &[f64], b: &[f64], bits: i32) -> f64 {
+        let cut = |value: f64, largest: f64| {
+            let unit = libm::ldexp(1.0, exponent(largest).max(-100) - bits);
+            (value / unit).trunc() * unit
+        };
+        let products: Vec<_> = a.iter().zip(b).map(|(a, b)| a * b).collect();
+        let step = |sum: f64, terms: &[f64]| {
+            let largest = terms.iter().fold(sum.abs(), |largest, term| largest.max(term.abs()));
+            let total = terms.iter().chain([&sum]).map(|&term| cut(term, largest)).sum();
+            cut(total, total)
+        };
+        products.chunks(BLOCK).map(|block| block.chunks(FP8_STEP).fold(0.0, step)).sum()
+    }
+
+    #[test]
+    fn fp8_sums_may_keep_13_bits_and_not_10() {
+        let mut random = Random::seed_from_u64(0);
+        // Of mixed signs, and of one, where all the losses add up.
+        for (length, mean) in [(128, 0.0), (2048, 0.0), (2048, 200.0)] {
+            let mut codes = || -> Vec<f64> {
+                (0..length).map(|_| E4M3.round(mean + 112.0 * random.sample::<f64, _>(StandardNormal))).collect()
+            };
+            let mut worst = [0.0; 2];
+            for _ in 0..300 {
+                let (a, b) = (codes(), codes());
+                let exact: Vec<_> = a.iter().copied().map(Expected::exactly).collect();
+                let sum = block_dot(&exact, &[Expected::exactly(1.0); 16], &b, &[1.0; 16]);
+                worst =
+                    [(13, worst[0]), (10, worst[1])].map(|(bits, worst)| sum.share(hopper(&a, &b, bits)).max(worst));
+            }
+            assert!(worst[0] < 0.75 && worst[1] > 1.0, "{worst:?} for {length} codes about {mean}");
+        }
+    }
+}

@@ -3,6 +3,7 @@
 //! fails if they never are, so every pass is of a run.
 
 use super::case::Case;
+use super::formats::whole_numbers;
 use super::{FORMATS, Suite, attention, route};
 use crate::inputs::Random;
 use crate::rig::{Rig, Stop, Tried};
@@ -47,14 +48,18 @@ const INSISTED: [&[(&str, u32)]; 12] = [
     &[("split", 5)],
     &[("prefetch", 3), ("stream", 1)],
 ];
+/// The same for a quantised one.
+const INSISTED_QUANTIZED: [&[(&str, u32)]; 4] = [&[("swap", 0)], &[("swap", 1)], &[("cluster", 2)], &[("split", 2)]];
 
 /// Draws an op's sizes.
 type Shape = fn(&mut Random) -> Case;
 
 pub(super) fn add(suite: &mut Suite) {
-    let kinds: [(&str, Shape, usize); 6] = [
+    let kinds: [(&str, Shape, usize); 8] = [
         ("gemm", gemm, 12),
         ("moe", moe, 8),
+        ("quantized-gemm", quantized_gemm, 6),
+        ("quantized-moe", quantized_moe, 4),
         ("attention_prefill", prefill, 4),
         ("attention_decode", decode, 4),
         ("route", route, 4),
@@ -63,9 +68,16 @@ pub(super) fn add(suite: &mut Suite) {
     for (op, shape, count) in kinds {
         (0..count).for_each(|i| suite.add(format!("drawn/{op}/{i}"), move |rig| draw(rig, shape, &[])));
     }
-    for knobs in INSISTED.into_iter().filter(|_| suite.gpu).collect::<Vec<_>>() {
+    if suite.gpu {
+        insist(suite, "gemm", gemm, &INSISTED);
+        insist(suite, "quantized-gemm", quantized_gemm, &INSISTED_QUANTIZED);
+    }
+}
+
+fn insist(suite: &mut Suite, kind: &str, shape: Shape, all: &[&'static [(&str, u32)]]) {
+    for &knobs in all {
         let label = knobs.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(",");
-        suite.add(format!("drawn/gemm/{label}"), move |rig| draw(rig, gemm, knobs));
+        suite.add(format!("drawn/{kind}/{label}"), move |rig| draw(rig, shape, knobs));
     }
 }
 
@@ -165,6 +177,36 @@ fn moe(random: &mut Random) -> Case {
     let activation = pick(&["swiglu", "swiglu_oai", "gelu"], random);
     Case::new("moe", &format!("tokens={tokens} experts={experts} top_k={top_k} hidden={hidden} intermediate={inner}"))
         .with(&format!("activation={activation} {}", format(random)))
+}
+
+/// The settings of a quantised format, and the number that its sums' lengths must be multiples of.
+fn quantized(random: &mut Random) -> (&'static str, usize) {
+    let formats = [
+        ("format=fp8_block", 1),
+        ("format=fp8_block", 16),
+        ("format=fp8_block dtype=f16", 128),
+        ("format=mxfp4", 32),
+        ("format=mxfp4", 128),
+        ("format=mxfp4 activations=native", 32),
+        ("format=mxfp8", 32),
+        ("format=nvfp4", 16),
+    ];
+    pick(&formats, random)
+}
+
+fn quantized_gemm(random: &mut Random) -> Case {
+    let ((format, step), bias) = (quantized(random), random.random_bool(0.5));
+    let (m, n, k) = (up_to(&[20, 300], random), size(300, random), size(600, random).next_multiple_of(step));
+    Case::new("gemm", &format!("m={m} n={n} k={k} bias={bias} {format}"))
+}
+
+fn quantized_moe(random: &mut Random) -> Case {
+    let ((format, step), bias) = (quantized(random), random.random_bool(0.5));
+    let [hidden, inner] = [300, 200].map(|most| size(most, random).next_multiple_of(step));
+    let (tokens, experts, shared) = (up_to(&[2, 80], random), random.random_range(3..=6), random.random_range(0..=1));
+    Case::new("moe", &format!("tokens={tokens} experts={experts} top_k=2 hidden={hidden} intermediate={inner}"))
+        .with(&format!("shared_experts={shared} w13_bias={bias} w2_bias={bias} {format}"))
+        .edit(whole_numbers)
 }
 
 fn heads(random: &mut Random) -> (String, usize) {

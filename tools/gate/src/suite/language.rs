@@ -70,6 +70,12 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("dot_gathered", ""),
     program!("dot_written_operand", ""),
     program!("dot_epilogue", ""),
+    program!("e4m3_casts", ""),
+    program!("dequantize", "m=100"),
+    program!("dot_decoded", "m=100"),
+    program!("dot_scaled", "m=200"),
+    program!("dot_fetched", ""),
+    program!("dot_regrouped", ""),
 ];
 
 /// What `approximate` is allowed: eight units in the last place.

@@ -3,7 +3,10 @@
 mod attention;
 mod case;
 mod drawn;
+mod experts;
+mod formats;
 mod gemm;
+mod invariance;
 mod language;
 mod layers;
 mod moe;
@@ -13,7 +16,7 @@ use crate::rig::{Rig, Tried};
 use case::Case;
 use tilewright_device::{Device, Kind};
 #[cfg(test)]
-pub(crate) use {case::change, language::PROGRAMS};
+pub(crate) use {case::change, formats::whole_numbers, language::PROGRAMS};
 
 const FORMATS: [&str; 2] = ["bf16", "f16"];
 
@@ -59,7 +62,17 @@ impl Suite {
 
 pub(crate) fn checks(device: &Device) -> Vec<Check> {
     let mut suite = Suite { checks: Vec::new(), slow: device.interprets(), gpu: device.target().gpu().is_some() };
-    for add in [gemm::add, moe::add, route::add, layers::add, attention::add, drawn::add] {
+    for add in [
+        gemm::add,
+        moe::add,
+        experts::add,
+        formats::add,
+        route::add,
+        layers::add,
+        attention::add,
+        invariance::add,
+        drawn::add,
+    ] {
         add(&mut suite);
     }
     // These compare a device with the tile interpreter, which that could not fail.

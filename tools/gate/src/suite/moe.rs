@@ -15,13 +15,14 @@ const SMALL: &str = "experts=4 top_k=2 hidden=136 intermediate=72";
 /// The most kernels that all token counts up to 600 may need together.
 const MOST_KERNELS: usize = 48;
 
-fn moe(tokens: u32, settings: &str) -> Case {
+pub(super) fn moe(tokens: u32, settings: &str) -> Case {
     Case::new("moe", &format!("tokens={tokens} {settings}"))
 }
 
 pub(super) fn add(suite: &mut Suite) {
     let sizes = if suite.slow { "hidden=64 intermediate=32" } else { "hidden=256 intermediate=128" };
-    suite.add("moe/every-token-count", move |rig| sweep(rig, sizes, &Vec::from_iter(0..=600)));
+    let layer = moe(600, "experts=8 top_k=2").with(sizes);
+    suite.add("moe/every-token-count", move |rig| sweep(rig, &layer, &Vec::from_iter(0..=600)));
     if !suite.slow {
         suite.case("granite", moe(200, "experts=32 top_k=8 hidden=1024 intermediate=512").sample(12));
         suite.case("many-pairs", moe(5000, "experts=24 top_k=6 hidden=64 intermediate=64").sample(400));
@@ -69,7 +70,7 @@ fn routed(pattern: &'static [i32]) -> Case {
 /// The inputs of the first `tokens` tokens.
 fn first(inputs: &HostTensors, tokens: usize) -> HostTensors {
     let mut inputs = inputs.clone();
-    for (_, tensor) in inputs.iter_mut().filter(|(name, _)| !["w13", "w2"].contains(&name.as_str())) {
+    for (_, tensor) in inputs.iter_mut().filter(|(name, _)| !name.starts_with('w')) {
         tensor.bytes.truncate(tensor.bytes.len() / tensor.shape[0] * tokens);
         tensor.shape[0] = tokens;
     }
@@ -77,8 +78,7 @@ fn first(inputs: &HostTensors, tokens: usize) -> HostTensors {
 }
 
 /// A token's result depends on that token alone, so one reference serves every count.
-fn sweep(rig: &Rig, sizes: &str, counts: &[u32]) -> Tried<String> {
-    let case = moe(600, "experts=8 top_k=2").with(sizes);
+pub(super) fn sweep(rig: &Rig, case: &Case, counts: &[u32]) -> Tried<String> {
     let (jit, largest) = (rig.jit, case.op()?);
     let compile = |&tokens: &u32| -> Tried<(Op, Ready)> {
         let op = largest.with_tokens(tokens)?;

@@ -13,10 +13,13 @@ const GRANITE: &str = "experts=32 top_k=8 hidden=1024 intermediate=512";
 const QWEN: &str = "experts=128 top_k=8 hidden=2048 intermediate=768";
 const MIXTRAL: &str = "experts=8 top_k=2 hidden=4096 intermediate=14336";
 
-const SHAPES: [(&str, &str, &[u32]); 13] = [
+const SHAPES: [(&str, &str, &[u32]); 16] = [
     ("gemm", "n=4096 k=4096", &[1, 128, 4096]),
     ("gemm", "n=8192 k=8192 format=f16 bias=true", &[8192]),
     ("gemm", "n=49155 k=1024 out=f32", &[1]),
+    ("gemm", "n=7168 k=2048 format=fp8_block a_scale=true", &[64, 4096]),
+    ("moe", "experts=256 top_k=8 hidden=7168 intermediate=256 format=fp8_block", &[1, 8192]),
+    ("moe", "experts=32 top_k=4 hidden=2880 intermediate=2880 format=mxfp4 w13_bias=true w2_bias=true", &[16, 8192]),
     ("moe", GRANITE, &[1, 512]),
     ("moe", QWEN, &[16, 4096]),
     ("moe", MIXTRAL, &[64, 2048]),
@@ -30,11 +33,13 @@ const SHAPES: [(&str, &str, &[u32]); 13] = [
 ];
 
 /// The instructions that a kernel must have.
-fn expected(kernel: &str) -> &'static [&'static str] {
+fn expected(kernel: &KernelSpec) -> &'static [&'static str] {
     const WGMMA: &str = "wgmma.mma_async";
     const TMA: &str = "cp.async.bulk.tensor";
     const GATHER: &str = "cp.async.cg";
-    match kernel {
+    match kernel.name.as_str() {
+        // Unsorted, a block is one token, and there are no rows to gather.
+        "moe_up" if kernel.bindings.present.contains("ids") => &[WGMMA, TMA],
         "gemm" | "moe_down" => &[WGMMA, TMA, "mbarrier.try_wait"],
         "moe_up" => &[WGMMA, TMA, GATHER],
         "attention_prefill" | "attention_decode" => &[WGMMA, GATHER],
@@ -48,7 +53,7 @@ fn audit(jit: &Jit, kernel: &KernelSpec, schedule: &Schedule) -> Result<(), Stri
     if resources.spill_bytes + resources.stack_bytes > 0 {
         return Err(format!("it uses local memory: {resources:?}"));
     }
-    let wanted = expected(&kernel.name);
+    let wanted = expected(kernel);
     let ptx = if wanted.is_empty() { Ok(String::new()) } else { jit.emit(kernel, schedule, Stage::Asm) };
     let ptx = ptx.map_err(|error| error.to_string())?;
     wanted.iter().find(|&name| !ptx.contains(name)).map_or(Ok(()), |name| Err(format!("it has no {name}")))

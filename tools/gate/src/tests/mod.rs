@@ -10,7 +10,7 @@ use tilewright_jit::Jit;
 use tilewright_ops::{Op, Settings};
 use tilewright_passes::Target;
 
-fn isolated() -> tilewright_jit::Options {
+pub(crate) fn isolated() -> tilewright_jit::Options {
     tilewright_jit::Options { isolated: true, ..Default::default() }
 }
 

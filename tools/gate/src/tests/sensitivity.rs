@@ -2,8 +2,10 @@
 //! reference, which is the same as a kernel that reads them wrongly.
 
 use super::{isolated, op};
-use crate::suite::change;
+use crate::inputs::Random;
+use crate::suite::{change, whole_numbers};
 use crate::{Reference, Rows, random_inputs};
+use rand::SeedableRng;
 use tilewright_device::Device;
 use tilewright_jit::{Choice, Jit, Source};
 use tilewright_ops::{HostTensors, Op, Settings};
@@ -18,7 +20,11 @@ fn outputs(op: &Op, inputs: &HostTensors) -> HostTensors {
 
 #[track_caller]
 fn notices(op: &Op, plants: &[Plant]) {
-    let inputs = random_inputs(op, 1);
+    notices_in(op, random_inputs(op, 1), plants);
+}
+
+#[track_caller]
+fn notices_in(op: &Op, inputs: HostTensors, plants: &[Plant]) {
     let reference = Reference::new(op, &inputs, Rows::Sample(4)).unwrap();
     reference.judge(&outputs(op, &inputs)).unwrap();
     for (fault, name, plant) in plants {
@@ -53,6 +59,51 @@ fn a_moe_cannot_lose_one_term_of_either_product() {
         ("a weight that is 5% off", "topk_weights", |_, row| row[0] *= 1.05),
     ];
     notices(&op("moe", "tokens=4 experts=2 top_k=2 hidden=1024 intermediate=512"), &plants);
+}
+
+#[test]
+fn a_quantized_gemm_cannot_lose_one_term_or_misread_one_scale() {
+    let dropped: Plant = ("a dropped element of K", "a", drop_last);
+    let next: Plant = ("one scale that is the next byte or number", "w_scale", |n, row| row[3] += f32::from(n == 17));
+    let wider: Plant =
+        ("one scale that is an eighth more", "w_scale", |n, row| row[3] *= if n == 17 { 1.125 } else { 1.0 });
+    let block: Plant = ("one block's scale that is 10% off", "w_scale", |_, row| row[3] *= 1.1);
+    for (format, scale) in
+        [("fp8_block", block), ("mxfp4", next), ("mxfp8", next), ("nvfp4", wider), ("mxfp8 activations=native", next)]
+    {
+        notices(&op("gemm", &format!("m=4 n=64 k=4096 format={format}")), &[dropped, scale]);
+    }
+}
+
+/// Normal numbers, which the benchmark is checked on, leave an FP8 layer the widest tolerance of all: one typical term
+/// is less than what the activations that may round either way add up to. Whole numbers close that gap.
+#[test]
+fn a_quantized_moe_cannot_lose_one_term_or_misread_one_scale() {
+    let layer = |format| op("moe", &format!("tokens=4 experts=2 top_k=2 hidden=1024 intermediate=256 format={format}"));
+    let of_h: Plant = ("a dropped element of H", "x", drop_last);
+    let of_i: Plant = ("a dropped element of I", "w2", |_, w| w.chunks_mut(256).for_each(|row| drop_last(0, row)));
+    let fp8 = layer("fp8_block");
+    let up: Plant = ("one scale of w13 for two blocks", "w13_scale", |_, scales| scales[0] = scales[1]);
+    let down: Plant = ("one scale of w2 for two blocks", "w2_scale", |_, scales| scales[0] = scales[1]);
+    let run: Plant = ("16 dropped elements of I", "w2", |_, w| w.chunks_mut(256).for_each(|row| row[240..].fill(0.0)));
+    notices(&fp8, &[run, up, down]);
+
+    let mut inputs = random_inputs(&fp8, 1);
+    whole_numbers(&fp8, &mut inputs, &mut Random::seed_from_u64(1));
+    notices_in(&fp8, inputs, &[of_h, of_i, ("a scale that is 5% off", "w2_scale", |_, scales| scales[0] *= 1.05)]);
+    for format in ["mxfp4", "mxfp4 activations=native"] {
+        notices(&layer(format), &[of_h, ("one scale that is doubled", "w2_scale", |_, scales| scales[9] += 1.0)]);
+    }
+}
+
+#[test]
+fn activations_that_are_not_quantized_fail() {
+    for format in ["mxfp4", "mxfp8"] {
+        let [given, native] = ["given", "native"]
+            .map(|activations| op("gemm", &format!("m=4 n=64 k=256 format={format} activations={activations}")));
+        let inputs = random_inputs(&given, 1);
+        assert!(Reference::new(&native, &inputs, Rows::All).unwrap().judge(&outputs(&given, &inputs)).is_err());
+    }
 }
 
 #[test]

@@ -1,0 +1,227 @@
+//! `gemm/FORMAT/*` and `moe/FORMAT/*`, for the quantised formats.
+
+use super::Suite;
+use super::case::{Case, change, reference, settings, within};
+use super::moe::{moe, sweep};
+use crate::Rows;
+use crate::inputs::{Random, ints};
+use crate::rig::{Rig, Stop, Tried, blame};
+use rand::RngExt;
+use tilewright_ir::Elem;
+use tilewright_jit::{Choice, Error};
+use tilewright_ops::{HostTensor, HostTensors, Op};
+
+const QUANTIZED: [&str; 4] = ["fp8_block", "mxfp4", "mxfp8", "nvfp4"];
+
+/// No size is a multiple of 128, and one block of FP8 scales holds both gate and up rows.
+const RAGGED: &str = "experts=4 top_k=2 hidden=160 intermediate=224";
+const BIASES: &str = "w13_bias=true w2_bias=true";
+
+fn gemm(settings: &str) -> Case {
+    Case::new("gemm", settings)
+}
+
+pub(super) fn add(suite: &mut Suite) {
+    for format in QUANTIZED {
+        let mut add = |label: &str, case: Case| {
+            suite.case(&format!("{format}/{label}"), case.with(&format!("format={format}")).edit(whole_numbers));
+        };
+        add("edges", moe(37, RAGGED).with(BIASES).with("activation=swiglu_oai").runs(3));
+        add("one-token", moe(1, "experts=4 top_k=2 hidden=256 intermediate=128"));
+        suite.case(&format!("{format}/edges"), gemm(&format!("m=67 n=200 k=288 bias=true format={format}")));
+        suite.case(&format!("{format}/one-row"), gemm(&format!("m=1 n=264 k=1024 out=f32 format={format}")));
+        suite.case(&format!("{format}/every-code"), every_code(format));
+    }
+    for format in ["mxfp4", "mxfp8"] {
+        let native = format!("format={format} activations=native");
+        suite.case(&format!("{format}/extreme-scales"), extreme_scales(format));
+        suite.case(&format!("{format}/native"), hostile(gemm("m=19 n=72 k=160 out=f32").with(&native)));
+        suite.case(&format!("{format}/native"), moe(9, "experts=4 top_k=2 hidden=96 intermediate=160").with(&native));
+    }
+    suite.add("moe/mxfp4/nan-token", |rig| {
+        moe(37, RAGGED).with(BIASES).with("activation=swiglu_oai format=mxfp4").check_isolation(rig, "x", 5)
+    });
+    for (label, count) in [("one-second-scale", 1), ("a-second-scale-each", 4)] {
+        suite.add(format!("moe/nvfp4/{label}"), move |rig| second_scales(rig, count));
+    }
+    fp8(suite);
+}
+
+fn fp8(suite: &mut Suite) {
+    const FP8: &str = "format=fp8_block";
+    for (label, case) in [
+        ("given-scales", gemm("m=131 n=264 k=400 a_scale=true")),
+        ("unaligned-f16", gemm("m=9 n=131 k=141 bias=true dtype=f16")),
+        ("hostile-tokens", hostile(gemm("m=67 n=200 k=288 bias=true"))),
+        ("zero-m", gemm("m=0 n=264 k=1024 out=f32")),
+        ("zero-k", gemm("m=5 n=24 k=0")),
+        ("unaligned-f16", moe(21, "experts=5 top_k=3 hidden=141 intermediate=75 dtype=f16").edit(whole_numbers)),
+        ("two-tokens", moe(2, "experts=40 top_k=2 hidden=128 intermediate=48").edit(whole_numbers)),
+        ("normal-numbers", moe(37, RAGGED)),
+    ] {
+        suite.case(&format!("fp8_block/{label}"), case.with(FP8));
+    }
+    suite.add("gemm/fp8_block/nan-token", |rig| {
+        gemm("m=67 n=200 k=288 bias=true").with(FP8).check_isolation(rig, "a", 64)
+    });
+    suite.add("moe/fp8_block/nan-token", |rig| moe(37, RAGGED).with(FP8).check_isolation(rig, "x", 5));
+    suite.add("gemm/fp8_block/one-step-of-two-blocks", two_blocks);
+    let layer = moe(600, "experts=8 top_k=2").with(FP8).edit(whole_numbers);
+    if suite.slow {
+        let layer = layer.with("hidden=128 intermediate=32");
+        suite.add("moe/fp8_block/some-token-counts", move |rig| sweep(rig, &layer, &[0, 1, 2, 3, 17, 129, 600]));
+        return;
+    }
+    let layer = layer.with("hidden=256 intermediate=256");
+    suite.add("moe/fp8_block/every-token-count", move |rig| sweep(rig, &layer, &Vec::from_iter(0..=600)));
+    suite.add("moe/fp8_block/large-offsets", far_expert);
+    // More tiles than any device has processors, so that the rings of scales go round between tiles.
+    for format in [FP8, "format=mxfp4"] {
+        let label = format!("{}/many-tiles", &format["format=".len()..]);
+        suite.case(&label, gemm("m=2500 n=2056 k=384").with(format).sample(48));
+        let layer = moe(700, "experts=16 top_k=4 hidden=1024 intermediate=256");
+        suite.case(&label, layer.with(format).edit(whole_numbers).sample(12));
+    }
+}
+
+/// Makes an FP8 layer's first product exact on any device, with whole numbers for codes. Few activations can then
+/// round either way, and the tolerance is several times tighter than for normal numbers.
+pub(crate) fn whole_numbers(op: &Op, inputs: &mut HostTensors, random: &mut Random) {
+    if op.setting("format").as_deref() != Some("fp8_block") {
+        return;
+    }
+    // With 7 as the largest, the codes are multiples of 64.
+    change(inputs, "x", |_, row| {
+        for block in row.chunks_mut(128) {
+            let unit = 0.5f32.powi(random.random_range(1..=3));
+            block.fill_with(|| random.random_range(-7..=7) as f32 * unit);
+            block[0] = 7.0 * unit;
+        }
+    });
+    let codes = HostTensor::from_f32(Elem::E4m3, &[7], &[-3.0, -2.0, -1.0, 0.0, 1.0, 2.0, 3.0]).bytes;
+    change_bytes(inputs, "w13", |_, _, _| codes[random.random_range(0..codes.len())]);
+    change(inputs, "w13_scale", |_, scales| scales.iter_mut().for_each(|scale| *scale *= 56.0));
+}
+
+/// Sets each byte of a matrix from its row, its column and itself.
+fn change_bytes(inputs: &mut HostTensors, name: &str, mut byte: impl FnMut(usize, usize, u8) -> u8) {
+    let Some(tensor) = inputs.get_mut(name) else { panic!("there is no input `{name}`") };
+    let width = tensor.shape[tensor.shape.len() - 1];
+    tensor.bytes.iter_mut().enumerate().for_each(|(i, old)| *old = byte(i / width, i % width, *old));
+}
+
+/// `a` is the identity, so each output is one decoded weight.
+fn every_code(format: &str) -> Case {
+    gemm(&format!("m=64 n=256 k=64 out=f32 format={format}")).edit(|_, inputs, _| {
+        change(inputs, "a", |m, row| row.iter_mut().enumerate().for_each(|(k, x)| *x = f32::from(m == k)));
+        // A NaN hides the rest of its row, so only two rows keep theirs.
+        let has_nans = inputs["w"].elem == Elem::E4m3;
+        change_bytes(inputs, "w", |n, k, _| match (n + 9 * k) as u8 {
+            0x7f | 0xff if has_nans && k > 0 => 0,
+            byte => byte,
+        });
+        match inputs["w_scale"].elem {
+            Elem::E4m3 => change_bytes(inputs, "w_scale", |n, group, _| (n + 64 * group) as u8),
+            Elem::U8 => change_bytes(inputs, "w_scale", |n, group, _| (n + group).clamp(16, 240) as u8),
+            _ => {}
+        }
+    })
+}
+
+/// The E8M0 bytes 0, 1, 254 and 255. Each token meets one group alone, with numbers that bring the sum back in range.
+fn extreme_scales(format: &str) -> Case {
+    const SCALES: [(u8, i32); 4] = [(0, 100), (1, 100), (254, -100), (127, 0)];
+    gemm(&format!("m=8 n=40 k=128 out=f32 format={format}")).edit(|_, inputs, _| {
+        change(inputs, "a", |m, row| {
+            let factor = |k: usize| if k / 32 == m % 4 { 2f32.powi(SCALES[m % 4].1) } else { 0.0 };
+            row.iter_mut().enumerate().for_each(|(k, x)| *x *= factor(k));
+        });
+        change_bytes(inputs, "w_scale", |n, group, _| if (n, group) == (5, 3) { 255 } else { SCALES[group].0 });
+        // Codes below 2, which the largest scale does not take past the largest `bf16`.
+        let (group, small) = if inputs["w"].elem == Elem::U8 { (16, 0xbb) } else { (32, 0xbf) };
+        change_bytes(inputs, "w", |_, k, byte| if k / group == 2 { byte & small } else { byte });
+    })
+}
+
+/// Tokens that strain a quantiser: zeros, an infinity, huge, tiny, one outlier, and the ties of e4m3 and E2M1.
+fn hostile(case: Case) -> Case {
+    case.edit(|_, inputs, _| {
+        change(inputs, "a", |token, row| match token {
+            0 => row.fill(0.0),
+            1 => row[40] = f32::NEG_INFINITY,
+            2 => row.iter_mut().for_each(|x| *x *= 1e30),
+            3 => row.iter_mut().for_each(|x| *x *= 1e-11),
+            4 => row[3] = 3000.0,
+            5 => row.iter_mut().enumerate().for_each(|(k, x)| *x = (k % 32) as f32 / 4.0),
+            _ => {}
+        });
+    })
+}
+
+/// A step of 256 spans two blocks of scales: 128 × 1 × 1 + 128 × 2 × 4.
+fn two_blocks(rig: &Rig) -> Tried<String> {
+    let op = gemm("m=16 n=128 k=256 format=fp8_block a_scale=true").op()?;
+    let ready = match op.compile(rig.jit, &Choice::parse("BK=256")?) {
+        Err(Error::Refused(_)) => return Ok("the schedule is refused".into()),
+        ready => ready?,
+    };
+    let values = [("a", &[1.0][..]), ("w", &[1.0]), ("a_scale", &[1.0, 2.0]), ("w_scale", &[1.0, 4.0])];
+    let mut inputs = crate::random_inputs(&op, 0);
+    for (name, pattern) in values {
+        change(&mut inputs, name, |_, row| row.copy_from_slice(&pattern.repeat(row.len() / pattern.len())));
+    }
+    blame(&op, &ready, || match rig.run(&op, &ready, &inputs)?["out"].to_f32().into_iter().find(|&it| it != 1152.0) {
+        Some(found) => Err(Stop::Failed(format!("`out` holds {found}, not 1152"))),
+        None => Ok(within(0.0)),
+    })
+}
+
+/// NVFP4's second scales in the shapes that only tensors can ask for.
+fn second_scales(rig: &Rig, count: usize) -> Tried<String> {
+    let case = moe(37, RAGGED).with(BIASES).with("activation=swiglu_oai format=nvfp4");
+    let mut inputs = case.inputs(&case.op()?, &mut rig.random());
+    for (_, tensor) in inputs.iter_mut().filter(|(name, _)| name.ends_with("_scale_2")) {
+        *tensor = HostTensor::from_f32(Elem::F32, &[count], &tensor.to_f32()[..count]);
+    }
+    let specs: Vec<_> = inputs.iter().map(|(name, tensor)| tensor.spec(name)).collect();
+    let op = Op::infer("moe", &settings("activation=swiglu_oai")?, &specs)?;
+    let (ready, reference) = (op.compile(rig.jit, &Choice::Best)?, reference(&op, &inputs, Rows::All)?);
+    blame(&op, &ready, || Ok(within(reference.judge(&rig.run(&op, &ready, &inputs)?)?)))
+}
+
+/// Expert 128 of 129 starts at element 2³¹ of `w13`, and must give what it gives alone. No other is written, so in
+/// the host's memory the others take no room.
+fn far_expert(rig: &Rig) -> Tried<String> {
+    const LAYER: &str = "top_k=1 hidden=4096 intermediate=2048 format=fp8_block";
+    if rig.jit.device().is_none_or(|device| device.info().memory_bytes < 4 << 30) {
+        return Err(Stop::Skipped("it needs a device with 4 GiB".into()));
+    }
+    // One token is not sorted, and three are.
+    let compile = |tokens| Ok(moe(tokens, LAYER).with("experts=129").op()?.compile(rig.jit, &Choice::Best)?);
+    let compiled = [1, 3].into_iter().map(compile).collect::<Tried<Vec<_>>>()?;
+    let alone = moe(3, LAYER).with("experts=1").edit(whole_numbers);
+    let mut inputs = alone.inputs(&alone.op()?, &mut rig.random());
+    let reference = reference(&alone.op()?, &inputs, Rows::All)?;
+    inputs.insert("topk_ids".into(), ints(&[3, 1], [128; 3]));
+
+    let (device, mut worst) = (rig.device(), 0.0);
+    for ready in &compiled {
+        let (op, mut tensors) = (ready.op(), Vec::new());
+        for spec in op.inputs().iter().chain(op.outputs()) {
+            let tensor = device.zeros(spec.elem, &spec.shape)?;
+            if let Some(HostTensor { bytes, .. }) = inputs.get(&spec.name) {
+                let length = bytes.len().min(spec.bytes());
+                tensor.buffer().slice(spec.bytes() - length, length)?.write(&bytes[..length])?;
+            }
+            tensors.push((spec.name.as_str(), tensor));
+        }
+        let named: Vec<_> = tensors.iter().map(|(name, tensor)| (*name, tensor)).collect();
+        let judged = || {
+            device.run(&ready.bind(&named, &device.alloc(ready.scratch_bytes())?)?)?;
+            let out = HostTensor::download(named[named.len() - 1].1)?;
+            Ok(reference.first(op.tokens() as usize).judge(&[("out".into(), out)].into())?)
+        };
+        worst = blame(op, ready, judged)?.max(worst);
+    }
+    Ok(within(worst))
+}

@@ -1,0 +1,93 @@
+//! `invariant/*`: with `batch_invariant=true`, a token has the same bits alone and in any batch.
+
+use super::Suite;
+use super::case::{Case, change, reference, same_bits, within};
+use crate::Rows;
+use crate::inputs::{Random, ints};
+use crate::rig::{Rig, Tried, blame};
+use tilewright_jit::Choice;
+use tilewright_ops::{HostTensors, Op, Ready, TensorSpec};
+
+const LARGEST: u32 = 513;
+const SMALLER: [u32; 4] = [64, 17, 2, 1];
+
+pub(super) fn add(suite: &mut Suite) {
+    let (k, layer) =
+        if suite.slow { (1024, "hidden=512 intermediate=32") } else { (4096, "hidden=1024 intermediate=512") };
+    // Few tiles and a long sum are what tempt a schedule to split the sum.
+    for format in ["bf16", "fp8_block"] {
+        let case = Case::new("gemm", &format!("n=64 k={k} out=f32 format={format}"));
+        suite.add(format!("invariant/gemm/{format}"), move |rig| check(rig, &case, true));
+    }
+    for format in ["bf16", "fp8_block", "mxfp4"] {
+        let case = Case::new("moe", &format!("experts=4 top_k=2 {layer} format={format}")).edit(cancelling);
+        suite.add(format!("invariant/moe/{format}"), move |rig| check(rig, &case, true));
+    }
+    for op in ["attention_prefill", "attention_decode"] {
+        suite.add(format!("invariant/{op}"), move |rig| check(rig, &attention(op), true));
+    }
+}
+
+/// Decoding, each token is a sequence. In a prefill, the tokens are the last positions of one.
+fn attention(op: &'static str) -> Case {
+    Case::new(op, "kv_heads=1 group=2 head_dim=32 context=600 max_pages=38 slots=1024")
+}
+
+/// Makes the first and last quarters of each sum huge and opposite, so that its order shows even in `bf16`.
+fn cancelling(_: &Op, inputs: &mut HostTensors, _: &mut Random) {
+    change(inputs, "x", |_, row| {
+        let quarter = row.len() / 4;
+        (0..quarter).for_each(|k| (row[k], row[3 * quarter + k]) = (row[k] * 16384.0, row[k] * -16384.0));
+    });
+    for (_, tensor) in inputs.iter_mut().filter(|(name, _)| name.starts_with("w13")) {
+        let quarter = tensor.shape[2] * tensor.elem.bytes() as usize / 4;
+        tensor.bytes.chunks_mut(4 * quarter).for_each(|row| row.copy_within(..quarter, 3 * quarter));
+    }
+}
+
+/// Each tensor cut down to its spec from the front, so that a token that stays changes its place.
+fn last(tensors: &HostTensors, specs: &[TensorSpec]) -> HostTensors {
+    let cut = |spec: &TensorSpec| {
+        let mut tensor = tensors[&spec.name].clone();
+        tensor.bytes.drain(..tensor.bytes.len() - spec.bytes());
+        tensor.shape.clone_from(&spec.shape);
+        (spec.name.clone(), tensor)
+    };
+    specs.iter().map(cut).collect()
+}
+
+fn check(rig: &Rig, case: &Case, is_invariant: bool) -> Tried<String> {
+    let largest = case.clone().with(&format!("tokens={LARGEST} batch_invariant={is_invariant}")).op()?;
+    let compile = |tokens| Ok(largest.with_tokens(tokens)?.compile(rig.jit, &Choice::Best)?);
+    let (first, others) = (compile(LARGEST)?, SMALLER.into_iter().map(compile).collect::<Tried<Vec<Ready>>>()?);
+    let inputs = case.inputs(&largest, &mut rig.random());
+    let reference = reference(&largest, &inputs, Rows::Sample(4))?;
+    let all = blame(&largest, &first, || rig.run(&largest, &first, &inputs))?;
+    let share = blame(&largest, &first, || Ok(reference.judge(&all)?))?;
+    for ready in &others {
+        let op = ready.op();
+        let mut own = last(&inputs, op.inputs());
+        own.entry("query_counts".into()).and_modify(|counts| *counts = ints(&[1], [op.tokens() as i32]));
+        let when = format!("from those in a batch of {LARGEST}");
+        blame(op, ready, || same_bits(&last(&all, op.outputs()), &rig.run(op, ready, &own)?, &when))?;
+    }
+    Ok(format!("{}, the same bits in {} batches", within(share), 1 + others.len()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rig::Stop;
+    use tilewright_device::Device;
+    use tilewright_jit::Jit;
+
+    #[test]
+    fn decoding_without_the_mode_fails() {
+        let device = Device::simulator(tilewright_passes::Target::sm_90a(), 4, 0);
+        let (jit, options) = (Jit::new(&device, crate::tests::isolated()), crate::Options::default());
+        let turns = std::sync::Mutex::new(());
+        let rig = Rig::new(&jit, &device, &options, "", &turns, &|_| {});
+        let outcome = check(&rig, &attention("attention_decode"), false);
+        assert!(matches!(&outcome, Err(Stop::Failed(why)) if why.starts_with("the bits differ")), "{outcome:?}");
+    }
+}
