@@ -13,9 +13,14 @@ use tilewright_ops::{HostTensors, Op, Settings};
 /// What the fault is, the input that has it, and what it does to each row of that.
 type Plant<'a> = (&'a str, &'a str, fn(usize, &mut [f32]));
 
-fn outputs(op: &Op, inputs: &HostTensors) -> HostTensors {
+fn runner(op: &Op) -> impl Fn(&HostTensors) -> HostTensors {
     let device = Device::interpreter();
-    op.compile(&Jit::new(&device, isolated()), &Choice::Model).unwrap().run(&device, inputs).unwrap()
+    let ready = op.compile(&Jit::new(&device, isolated()), &Choice::Model).unwrap();
+    move |inputs| ready.run(&device, inputs).unwrap()
+}
+
+fn outputs(op: &Op, inputs: &HostTensors) -> HostTensors {
+    runner(op)(inputs)
 }
 
 #[track_caller]
@@ -26,11 +31,12 @@ fn notices(op: &Op, plants: &[Plant]) {
 #[track_caller]
 fn notices_in(op: &Op, inputs: HostTensors, plants: &[Plant]) {
     let reference = Reference::new(op, &inputs, Rows::Sample(4)).unwrap();
-    reference.judge(&outputs(op, &inputs)).unwrap();
+    let run = runner(op);
+    reference.judge(&run(&inputs)).unwrap();
     for (fault, name, plant) in plants {
         let mut spoilt = inputs.clone();
         change(&mut spoilt, name, plant);
-        assert!(reference.judge(&outputs(op, &spoilt)).is_err(), "{fault} goes unnoticed in {}", op.key());
+        assert!(reference.judge(&run(&spoilt)).is_err(), "{fault} goes unnoticed in {}", op.key());
     }
 }
 
