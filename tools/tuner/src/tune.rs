@@ -79,13 +79,16 @@ pub fn tune(jit: &Jit, job: &Job, mut done: impl FnMut(&Outcome)) -> Result<Tuni
         bar.set_prefix(format!("{} at {} tokens", op.key(), op.tokens()));
         bar.set_message("preparing");
         let mut candidates = Vec::new();
-        let found = pace.row(ops.len() - number, |deadline| {
+        let found = pace.has_time().then(|| {
             let default = op.compile(jit, &Choice::Model)?;
             let workload = Workload::new(jit, op, job.inputs.as_ref(), &mut stock)?;
-            let mut contest = Contest::new(jit, op, workload, deadline, &bar);
-            let found: Result<(Finding, Row), Error> = contest.run(&default);
-            candidates = contest.trials;
-            found
+            // Weights are made for a shape's first row and serve all, so that row's share starts only now.
+            pace.row(ops.len() - number, |deadline| {
+                let mut contest = Contest::new(jit, op, workload, deadline, &bar);
+                let found: Result<(Finding, Row), Error> = contest.run(&default);
+                candidates = contest.trials;
+                found
+            })
         });
         let status = match found {
             None => Status::Skipped,
@@ -118,13 +121,17 @@ impl Pace {
         Pace { deadline, overrun: Duration::ZERO }
     }
 
-    /// Runs one of `rows` rows with its own deadline, unless the time is up.
-    fn row<T>(&mut self, rows: usize, run: impl FnOnce(Option<Instant>) -> T) -> Option<T> {
-        let Some(deadline) = self.deadline else { return Some(run(None)) };
+    fn has_time(&self) -> bool {
+        self.deadline.is_none_or(|deadline| Instant::now() <= deadline)
+    }
+
+    /// Runs one of `rows` rows with its own deadline.
+    fn row<T>(&mut self, rows: usize, run: impl FnOnce(Option<Instant>) -> T) -> T {
+        let Some(deadline) = self.deadline else { return run(None) };
         let start = Instant::now();
-        let own = start + deadline.checked_duration_since(start)?.saturating_sub(self.overrun) / rows as u32;
+        let own = start + deadline.saturating_duration_since(start).saturating_sub(self.overrun) / rows as u32;
         let result = run(Some(own));
         self.overrun = self.overrun.max(own.elapsed());
-        Some(result)
+        result
     }
 }
