@@ -149,7 +149,8 @@ fn accumulator_registers(kernel: &Kernel, cx: Context, role: &Role) -> u32 {
                 sums += tiling.accumulator().registers();
             }
             if matches!(op, Op::ScaledMma { .. }) {
-                strip = strip.max(tiling.mma.layout([tiling.mma.rows, tiling.strip_columns()], [1, 1]).registers());
+                let products = tiling.mma.layout([tiling.mma.rows, tiling.strip_columns()], [1, 1]).registers();
+                strip = strip.max(products * (1 + cx.schedule.lag));
             }
         }
         sums + strip

@@ -8,23 +8,24 @@
 
 use crate::context::{Context, Tiling};
 use crate::copies::copy_layout;
-use crate::edit::uses;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use tilewright_ir::{Builder, Elem, Index, Inst, InstData, Kernel, Layout, Op, Operand, Region, Role, Value, View};
 
 pub fn assign_layouts(kernel: &mut Kernel, cx: Context, role: &Role) {
-    let is_operand = |value: Value, user: &Option<Inst>| match user.map(|user| &kernel.insts[user].op) {
-        Some(Op::Mma { a, b, .. } | Op::ScaledMma { a, b, .. }) => [a, b].contains(&&Operand::Registers(value)),
-        _ => false,
-    };
-    let uses = uses(kernel, role.body);
-    let only_operands = uses.keys().filter(|&value| uses[value].iter().all(|user| is_operand(value, user))).collect();
-    let mut plan = Layouts { cx, warps: role.warps, only_operands, anchors: HashMap::new(), demands: HashMap::new() };
-    // The second walk carries what the first learnt at the ends of loops back to their starts.
-    for _ in 0..2 {
-        plan.anchor(kernel, role.body);
+    let mut plan =
+        Layouts { cx, warps: role.warps, awkward: HashSet::new(), anchors: HashMap::new(), demands: HashMap::new() };
+    loop {
+        // The second walk carries what the first learnt at the ends of loops back to their starts.
+        for _ in 0..2 {
+            plan.anchor(kernel, role.body);
+        }
+        plan.demand(kernel, role.body, &[]);
+        let Some(value) = kernel.walk(role.body).into_iter().find_map(|inst| plan.splits_codes(kernel, inst)) else {
+            break;
+        };
+        plan.awkward.insert(value);
+        (plan.anchors, plan.demands) = Default::default();
     }
-    plan.demand(kernel, role.body, &[]);
     plan.supply(kernel, role.body, &[], &mut HashMap::new());
 }
 
@@ -51,8 +52,8 @@ struct Anchor {
 struct Layouts<'a> {
     cx: Context<'a>,
     warps: u32,
-    /// The tiles that only matrix instructions use.
-    only_operands: HashSet<Value>,
+    /// Dequantised tiles that are asked for in a layout that they cannot be made in.
+    awkward: HashSet<Value>,
     anchors: HashMap<Value, Anchor>,
     demands: HashMap<Value, BTreeSet<Layout>>,
 }
@@ -109,8 +110,7 @@ impl Layouts<'_> {
                     None => self.settled(kernel, &[result]),
                 }
             }
-            // Not every layout keeps a code's numbers together, but an instruction's operand and this one do.
-            Op::Dequantize { .. } if !self.only_operands.contains(&result) => Anchor {
+            Op::Dequantize { .. } if self.awkward.contains(&result) => Anchor {
                 layout: Layout::coalesced(&kernel.ty(result).shape, 8, self.cx.gpu.lanes, self.warps),
                 from_mma: false,
             },
@@ -127,6 +127,16 @@ impl Layouts<'_> {
         let &[result] = &kernel.insts[inst].results[..] else { return None };
         let free = !kernel.ty(result).is_scalar() && !self.anchors.contains_key(&result);
         free.then(|| self.demands.get(&result).into_iter().flatten().cloned().collect())
+    }
+
+    /// The result of a free `Dequantize`, if some layout asked of it has a pair of numbers in different threads, or no
+    /// digits for their scales.
+    fn splits_codes(&self, kernel: &Kernel, inst: Inst) -> Option<Value> {
+        let InstData { op: Op::Dequantize { scales, .. }, results, .. } = &kernel.insts[inst] else { return None };
+        let group = (kernel.ty(results[0]).elements() / kernel.ty(*scales).elements()) as u32;
+        let suits =
+            |layout: &Layout| layout.run(layout.rank() - 1).is_multiple_of(2) && layout.coarsened(group).is_some();
+        (!self.free_layouts(kernel, inst)?.iter().all(suits)).then_some(results[0])
     }
 
     /// The anchored layout of each of an instruction's results; a scalar's has no axes.
@@ -152,7 +162,7 @@ impl Layouts<'_> {
                 let factor =
                     |value: &Value| (shape.iter().product::<u32>() as u64 / kernel.ty(*value).elements()) as u32;
                 [codes, scales]
-                    .map(|value| results[0].coarsened(factor(value)).expect("the layout was chosen so"))
+                    .map(|value| results[0].coarsened(factor(value)).unwrap_or_else(|| own(value).remove(0)))
                     .to_vec()
             }
             Op::Load(view) => index_layouts(kernel, view, &results[0]),

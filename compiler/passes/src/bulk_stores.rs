@@ -66,7 +66,17 @@ pub fn store_tiling(kernel: &Kernel, cx: Context, value: Value) -> Option<Tiling
 fn staging_for(kernel: &Kernel, facts: &Facts, cx: Context, to: &View, value: Value) -> Option<BufferData> {
     let (tiling, elem) = (store_tiling(kernel, cx, value)?, kernel.ty(value).elem);
     let own = tiling.mma.rows / tiling.mma.warps;
-    let along = swizzle_for(elem, tiling.group_columns())? / elem.bytes();
+    let mut along = swizzle_for(elem, tiling.group_columns())? / elem.bytes();
+    // Rows may end between pieces.
+    let mut to = to.clone();
+    if let Some(Index::Span { start, end: end @ Some(_), .. }) =
+        to.index.iter_mut().find(|index| !matches!(index, Index::At(_)))
+    {
+        let ends = [facts.get(*start), facts.get(end.take()?)];
+        let cuts = |rows: &u32| ends.iter().all(|end| end.is_multiple_of(*rows));
+        let rows = [64, 32, own].into_iter().find(cuts)?;
+        along = if tiling.swap { along.min(rows) } else { along };
+    }
     let piece = if tiling.swap { [along, own] } else { [own, along] };
     // A bulk store cannot start at a negative index, so such a piece must lie wholly outside and be skipped.
     let starts = to.index.iter().filter_map(|index| match index {
@@ -75,5 +85,5 @@ fn staging_for(kernel: &Kernel, facts: &Facts, cx: Context, to: &View, value: Va
     });
     let skippable = starts.zip(piece).all(|(start, size)| start.min >= 0 || start.is_multiple_of(size));
     let staging = buffer(elem, piece[0], piece[1], piece[1] * elem.bytes());
-    (skippable && matches!(engine_for(kernel, facts, cx.gpu, to, &staging), Engine::Bulk { .. })).then_some(staging)
+    (skippable && matches!(engine_for(kernel, facts, cx.gpu, &to, &staging), Engine::Bulk { .. })).then_some(staging)
 }

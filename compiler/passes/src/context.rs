@@ -25,6 +25,7 @@ pub struct Tiling {
     pub groups: [u32; 2],
     /// The most columns that one instruction may have.
     widest: u32,
+    lag: bool,
 }
 
 impl<'a> Context<'a> {
@@ -72,7 +73,7 @@ impl<'a> Context<'a> {
         // The assembler wants one instruction to fit the registers that a thread starts with, whatever it gains later.
         let room = self.starting_registers(warps + GROUP_WARPS).saturating_sub(INSTRUCTION_REGISTERS);
         let widest = (room * mma.warps * self.gpu.lanes / mma.rows).min(mma.max_columns);
-        Ok(Tiling { mma, swap, shape, groups, widest })
+        Ok(Tiling { mma, swap, shape, groups, widest, lag: self.schedule.lag == 1 })
     }
 
     /// Each thread's even share of the registers, in a block of `warps`.
@@ -110,9 +111,21 @@ impl Tiling {
         self.columns_up_to(self.mma.max_columns)
     }
 
-    /// The columns of one strip of a `ScaledMma`. Past 192, a whole row of products would not fit beside its sums.
+    /// The columns of one strip of a `ScaledMma`. Past 192, a whole row of products would not fit beside its sums,
+    /// and with `lag` there are two strips at a time.
     pub fn strip_columns(&self) -> u32 {
-        self.columns_up_to(192)
+        self.columns_up_to(if !self.lag {
+            192
+        } else if self.group_columns().is_multiple_of(64) {
+            64
+        } else {
+            96
+        })
+    }
+
+    /// Whether a `ScaledMma` reads its rows into registers, for several narrow strips to share.
+    pub fn keeps_rows(&self) -> bool {
+        self.lag && self.strip_columns() < self.group_columns()
     }
 
     fn columns_up_to(&self, most: u32) -> u32 {

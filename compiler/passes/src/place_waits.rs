@@ -19,7 +19,9 @@ pub fn place_waits(kernel: &mut Kernel, cx: Context) -> Result<(), Refusal> {
     if cx.schedule.lag == 1 && cx.schedule.stages < 2 {
         return Err(Refusal::new("`lag` holds a slot while the next is read, so it needs `stages` of 2 or more"));
     }
-    if cx.schedule.lag == 1 && lagging.is_empty() {
+    // A `ScaledMma` lags from one of its strips to the next.
+    let has_strips = kernel.ops(kernel.body).any(|op| matches!(op, Op::ScaledMma { .. }));
+    if cx.schedule.lag == 1 && lagging.is_empty() && !has_strips {
         return Err(Refusal::new("`lag` needs a loop whose dots read staged loads and only add to their accumulators"));
     }
     for region in kernel.nested_regions(kernel.body) {

@@ -202,7 +202,7 @@ impl Op {
     fn arrange(&self, jit: &Jit) -> (Work, Values, Arrangement, Vec<&Signature>) {
         let Interface { recipe, source, kernels, signature, .. } = &*self.0.interface;
         let mut values = self.0.values.bucketed();
-        let arrangement = (recipe.arrange)(&mut values, jit.hardware().processors);
+        let arrangement = (recipe.arrange)(&mut values, jit.hardware());
         let signatures: Vec<_> = kernels.iter().filter(|it| !arrangement.skipped.contains(&it.name.as_str())).collect();
         let mut pins = (recipe.pins)(&values, jit.hardware().target.gpu().is_some());
         pins.retain(|_| invariance::is_asked(&values));

@@ -4,7 +4,7 @@ use crate::library::invariance::Pins;
 use crate::values::Values;
 use crate::{Result, Settings, TensorSpec};
 use tilewright_dsl::Signature;
-use tilewright_jit::Hints;
+use tilewright_jit::{Hardware, Hints};
 
 pub struct Recipe {
     pub name: &'static str,
@@ -28,8 +28,8 @@ pub struct Recipe {
     pub deduce: fn(&Request) -> Option<(&'static str, usize)>,
     /// Checks the values, and fills in the defaults that depend on others.
     pub complete: fn(&mut Values) -> Result<()>,
-    /// From bucketed values and the device's processors: what to compile.
-    pub arrange: fn(&mut Values, u32) -> Arrangement,
+    /// From bucketed values and the hardware: what to compile.
+    pub arrange: fn(&mut Values, &Hardware) -> Arrangement,
     /// The fields of schedules that batch invariance fixes, on a GPU or not.
     pub pins: fn(&Values, bool) -> Pins,
     /// Adds the values that only kernels have, from the arranged ones and the tuning parameters that are shared.

@@ -145,9 +145,15 @@ impl RoleEmitter<'_> {
             let within = turn([b.add_const(warp_origin[0], row.into()), b.add_const(warp_origin[1], column.into())]);
             let corner = self.corner(to, within);
             let signs = corner[1..].iter().fold(corner[0], |signs, &coordinate| b.or(signs, coordinate));
+            let before_end = |(index, &at): (&Index, &Value)| match *index {
+                Index::Span { end: Some(end), .. } => Some(b.compare(Predicate::Lt, at, self.scalar(end))),
+                _ => None,
+            };
+            let wanted = to.index.iter().rev().zip(&corner).filter_map(before_end);
+            let wanted = wanted.fold(b.compare(Predicate::Le, self.int(0), signs), |all, one| b.and(all, one));
             b.when(self.ptx.elect(), || {
                 let operands = [&[self.map_of(op), slot], &corner[..]].concat();
-                self.ptx.run_if(Some(b.compare(Predicate::Le, self.int(0), signs)), &send, &operands);
+                self.ptx.run_if(Some(wanted), &send, &operands);
                 self.ptx.run("cp.async.bulk.commit_group;", &[]);
             });
         }

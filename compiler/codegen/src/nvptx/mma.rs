@@ -20,17 +20,17 @@ fn descriptor_fields(buffer: &BufferData, transposed: bool) -> i64 {
 
 /// The part of a group's accumulator that one run of instructions covers.
 #[derive(Clone, Copy)]
-struct Strip {
+pub struct Strip {
     /// Which of the group's strips of rows it is in.
-    number: u32,
+    pub number: u32,
     column: u32,
-    width: u32,
+    pub width: u32,
     /// A thread's registers in one row of the whole accumulator.
     per_row: u32,
 }
 
 impl Strip {
-    fn all(tiling: &Tiling, width: u32) -> impl Iterator<Item = Strip> {
+    pub fn all(tiling: &Tiling, width: u32) -> impl Iterator<Item = Strip> {
         let (columns, count) = (tiling.group_columns(), tiling.shape[0] / tiling.mma.rows / tiling.groups[0]);
         let across = move |number| {
             (0..columns / width).map(move |i| Strip { number, column: i * width, width, per_row: columns / 4 })
@@ -39,7 +39,7 @@ impl Strip {
     }
 
     /// For each eight columns, the instruction wants two registers of the upper row, then two of the lower.
-    fn registers(self) -> impl Iterator<Item = usize> {
+    pub fn registers(self) -> impl Iterator<Item = usize> {
         let place = move |i| (2 * self.number + i / 2 % 2) * self.per_row + self.column / 4 + i / 4 * 2 + i % 2;
         (0..self.width / 2).map(place).map(|place| place as usize)
     }
@@ -73,14 +73,15 @@ impl RoleEmitter<'_> {
         }
     }
 
-    /// Gets the operands ready, and gives the function that issues the instructions for one strip.
-    fn issuer<'s>(
+    /// Gets the operands ready, and gives the function that issues the instructions for one strip. That
+    /// takes the strip's sums, whether to add to them, and its rows if they have been read from their buffer already.
+    pub fn issuer<'s>(
         &'s self,
         first: &Operand,
         second: &Operand,
         tiling: &'s Tiling,
         depth: u32,
-    ) -> impl Fn(Strip, Option<Registers>, bool) -> Registers + 's {
+    ) -> impl Fn(Strip, Option<Registers>, bool, Option<&[Value]>) -> Registers + 's {
         let (b, mma) = (self.b, tiling.mma);
         let (row_side, column_side) = if tiling.swap { (second, first) } else { (first, second) };
         let Operand::Shared { slot, transposed: columns_transposed } = *column_side else {
@@ -90,22 +91,22 @@ impl RoleEmitter<'_> {
         let down = b.mul_const(b.rem(group, self.int(tiling.groups[0])), mma.rows.into());
         let across = b.mul_const(b.div(group, self.int(tiling.groups[0])), tiling.group_columns().into());
         let columns_at = self.descriptors(slot, columns_transposed, across);
-        let (rows_at, fragments, modes) = match *row_side {
+        let (rows_at, fragments, rows_transposed) = match *row_side {
             Operand::Shared { slot, transposed } => {
-                let modes = format!(", {}, {}", u8::from(transposed), u8::from(columns_transposed));
-                (
-                    Some(self.descriptors(slot, transposed, down)),
-                    vec![],
-                    if mma.flexible { modes } else { String::new() },
-                )
+                (Some(self.descriptors(slot, transposed, down)), vec![], transposed)
             }
             // Whatever the instructions read from registers must be there before the fence.
             Operand::Registers(value) => {
-                let words = self.ptx.words(&self.registers(value), Type::I32);
-                (None, self.ptx.pin("", &words), format!(", {}", u8::from(columns_transposed)))
+                (None, self.ptx.pin("", &self.ptx.words(&self.registers(value), Type::I32)), false)
             }
         };
-        move |strip, sums, adds| {
+        move |strip, sums, adds, read| {
+            let in_registers = read.or(fragments.chunks(depth as usize / 4).nth(strip.number as usize));
+            let modes = match (mma.flexible, in_registers) {
+                (false, _) => String::new(),
+                (true, Some(_)) => format!(", {}", u8::from(columns_transposed)),
+                (true, None) => format!(", {}, {}", u8::from(rows_transposed), u8::from(columns_transposed)),
+            };
             let name = format!(
                 "wgmma.mma_async.sync.aligned.m{}n{}k{}.f32.{3}.{3}",
                 mma.rows, strip.width, mma.depth, mma.operand
@@ -114,13 +115,14 @@ impl RoleEmitter<'_> {
             let (tied, mut lines) = (operands.len(), Vec::new());
             for k in (0..depth).step_by(mma.depth as usize) {
                 let at = count + operands.len();
-                let rows = if let Some(rows_at) = &rows_at {
-                    operands.push(rows_at(strip.number * tiling.groups[0] * mma.rows, k));
-                    format!("${at}")
-                } else {
-                    let word = |i: u32| (2 * strip.number + i % 2) * depth / 8 + k / 8 + i / 2;
-                    operands.extend((0..4).map(|i| fragments[word(i) as usize]));
+                let rows = if let Some(words) = in_registers {
+                    // Of the upper and the lower row in turn.
+                    let word = |i: u32| i % 2 * words.len() as u32 / 2 + k / mma.depth * 2 + i / 2;
+                    operands.extend((0..4).map(|i| words[word(i) as usize]));
                     operand_list(at, 4)
+                } else {
+                    operands.extend(rows_at.as_ref().map(|at| at(strip.number * tiling.groups[0] * mma.rows, k)));
+                    format!("${at}")
                 };
                 let (columns, adds) = (count + operands.len(), u8::from(adds || k > 0));
                 operands.push(columns_at(strip.column, k));
@@ -141,38 +143,10 @@ impl RoleEmitter<'_> {
         self.b.op("nvvm.wgmma.fence.aligned", &[], &[], &[]);
         for strip in Strip::all(&tiling, tiling.instruction_columns()) {
             let before = (!fresh).then(|| strip.registers().map(|i| sums[i]).collect());
-            strip.registers().zip(issue(strip, before, !fresh)).for_each(|(i, sum)| sums[i] = sum);
+            strip.registers().zip(issue(strip, before, !fresh, None)).for_each(|(i, sum)| sums[i] = sum);
         }
         self.b.op("nvvm.wgmma.commit.group.sync.aligned", &[], &[], &[]);
         as_tile(sums, &tiling)
-    }
-
-    pub fn scaled_mma(&self, first: &Operand, second: &Operand, scale: ir::Value, acc: ir::Value) -> Registers {
-        let (b, (tiling, depth)) = (self.b, mma_tiling(self.kernel, self.cx, first, acc));
-        let issue = self.issuer(first, second, &tiling, depth);
-        let (scales, mut sums) = (self.as_instruction(scale, &tiling), self.as_instruction(acc, &tiling));
-        for strip in Strip::all(&tiling, tiling.strip_columns()) {
-            // Every strip goes through the same registers. Given fresh ones, ptxas overlaps two strips and spills.
-            let cells = self.strip_cells(strip.width / 2);
-            let stale = cells.iter().map(|&cell| b.load(Type::F32, cell, 4)).collect();
-            b.op("nvvm.wgmma.fence.aligned", &[], &[], &[]);
-            let products = issue(strip, Some(stale), false);
-            b.op("nvvm.wgmma.commit.group.sync.aligned", &[], &[], &[]);
-            let products = self.mma_wait(0, &products);
-            products.iter().zip(cells).for_each(|(&product, cell)| b.store(product, cell, 4));
-            let added: Registers =
-                strip.registers().zip(products).map(|(i, x)| self.math.fma(x, scales[i], sums[i])).collect();
-            strip.registers().zip(self.ptx.pin("", &added)).for_each(|(i, sum)| sums[i] = sum);
-        }
-        as_tile(sums, &tiling)
-    }
-
-    /// Stack slots, which LLVM turns into registers, for the products of a strip.
-    fn strip_cells(&self, count: u32) -> Vec<Value> {
-        let mut cells = self.strip.borrow_mut();
-        let missing = (count as usize).saturating_sub(cells.len());
-        cells.extend((0..missing).map(|_| self.b.alloca(4, 4)));
-        cells[..count as usize].to_vec()
     }
 
     pub fn mma_wait(&self, pending: u32, registers: &[Value]) -> Registers {

@@ -13,6 +13,7 @@ mod ptx;
 mod reduce;
 mod rings;
 mod role;
+mod scaled;
 mod slots;
 mod threads;
 

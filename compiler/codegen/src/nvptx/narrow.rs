@@ -1,8 +1,7 @@
 //! Floats of 16 bits or fewer, two to an instruction.
 
 use super::role::{Registers, RoleEmitter};
-use crate::mlir::{Type, Value};
-use std::collections::HashMap;
+use crate::mlir::{Predicate, Type, Value};
 use tilewright_ir::{self as ir, Elem};
 
 /// An `i32` with `half` in both halves.
@@ -52,18 +51,41 @@ impl RoleEmitter<'_> {
         self.narrow_pair(low, high, Elem::Bf16)
     }
 
-    /// A byte's two E2M1 numbers as `bf16`s.
-    ///
-    /// With its exponent and fraction at the boundary of a `bf16`'s, a code stands for its value times 2^-126,
-    /// subnormals included. Multiplications do the shifts, since they leave the integer pipe to the masks.
-    fn widen_e2m1_pair(&self, byte: Value) -> Value {
-        let b = self.b;
-        let times = |value, factor: i64| {
-            b.pure_asm(&format!("mul.lo.u32 $0, $1, {factor};"), "=r,r", &[value], &[Type::I32])[0]
+    /// A multiplication that LLVM will not turn into shifts, which share the integer pipe with the masks.
+    fn times(&self, value: Value, factor: i64) -> Value {
+        self.b.pure_asm(&format!("mul.lo.u32 $0, $1, {factor};"), "=r,r", &[value], &[Type::I32])[0]
+    }
+
+    /// The E2M1 codes at bit `at` of each half of a word, as `bf16`s of 2^-126 times their value: that is what a code
+    /// stands for with its exponent and fraction at the boundary of a `bf16`'s, subnormals included.
+    fn tiny_pair(&self, word: Value, at: u32) -> Value {
+        let codes = self.b.and_const(word, twice(0xf << at));
+        self.b.and_const(self.times(codes, (1 << 12 | 1 << 6) >> at), twice(0x81c0))
+    }
+
+    /// Each pair of numbers with the places of its halves. A whole word of codes takes 13 instructions, because
+    /// numbers four apart already lie in its two halves. A lone byte must be spread first, and takes four.
+    fn pairs(&self, codes: ir::Value) -> Vec<([usize; 2], Value)> {
+        let (b, layout, registers) = (self.b, self.layout(codes), self.registers(codes));
+        let neighbours = |(i, pair)| ([2 * i, 2 * i + 1], pair);
+        if self.kernel.ty(codes).elem == Elem::E4m3 {
+            return registers
+                .chunks(2)
+                .map(|two| self.widen_e4m3_pair([two[0], two[1]]))
+                .enumerate()
+                .map(neighbours)
+                .collect();
+        }
+        if !layout.run(layout.rank() - 1).is_multiple_of(4) {
+            let spread = |&byte| self.tiny_pair(self.times(b.zext(byte, Type::I32), 1 << 18 | 1 << 6), 6);
+            return registers.iter().map(spread).enumerate().map(neighbours).collect();
+        }
+        let four = |(number, word): (usize, Value)| {
+            let halves = [word, b.shr(word, 8)];
+            (0..4)
+                .map(move |i| ([8 * number + i, 8 * number + i + 4], self.tiny_pair(halves[i / 2], 4 * (i as u32 % 2))))
         };
-        let nibbles = b.and_const(times(b.zext(byte, Type::I32), 1 << 18 | 1 << 6), twice(0x03c0));
-        let tiny = b.and_const(times(nibbles, 1 << 6 | 1), twice(0x81c0));
-        self.packed("mul.rn", &[tiny, b.int(Type::I32, twice((127 + 126) << 7))])
+        self.ptx.words(&registers, Type::I32).into_iter().enumerate().flat_map(four).collect()
     }
 
     /// An E8M0 scale in both halves. The maximum makes byte 0 the subnormal 2^-127, and the product with zero makes
@@ -76,22 +98,47 @@ impl RoleEmitter<'_> {
     }
 
     pub fn dequantize(&self, codes: ir::Value, scales: ir::Value, result: ir::Value) -> Registers {
-        let in_nibbles = self.kernel.ty(codes).elem == Elem::U8;
-        let in_powers = self.kernel.ty(scales).elem == Elem::U8;
-        let (codes, scales) = (self.registers(codes), self.registers(scales));
-        let pairs = self.layout(result).registers() as usize / 2;
-        let mut widened = HashMap::new();
-        let pair = |i: usize| {
-            let numbers = if in_nibbles {
-                self.widen_e2m1_pair(codes[i])
-            } else {
-                self.widen_e4m3_pair([codes[2 * i], codes[2 * i + 1]])
-            };
+        let b = self.b;
+        let [is_tiny, in_powers] = [codes, scales].map(|value| self.kernel.ty(value).elem == Elem::U8);
+        let (pairs, scales) = (self.pairs(codes), self.registers(scales));
+        let times = |numbers: Registers, factors: Registers| -> Registers {
+            let each = numbers.len() / factors.len();
+            numbers.iter().enumerate().map(|(i, &pair)| self.packed("mul.rn", &[pair, factors[i / each]])).collect()
+        };
+        let numbers = || pairs.iter().map(|&(_, pair)| pair).collect();
+        let in_two_steps = || {
+            let numbers =
+                if is_tiny { times(numbers(), vec![b.int(Type::I32, twice((127 + 126) << 7))]) } else { numbers() };
             let widen =
                 |&scale: &Value| if in_powers { self.widen_e8m0(scale) } else { self.widen_e4m3_pair([scale; 2]) };
-            let scale = *widened.entry(scales[i / (pairs / scales.len())]).or_insert_with_key(widen);
-            self.halves(self.packed("mul.rn", &[numbers, scale]), Elem::Bf16)
+            times(numbers, scales.iter().map(widen).collect())
         };
-        (0..pairs).flat_map(pair).collect()
+        let products = if is_tiny && in_powers {
+            // A scale of 1 or less, as nearly all are, can take the factor of 2^126 into its own exponent.
+            let folded = |&scale| b.add_const(b.mul_const(b.zext(scale, Type::I32), twice(1 << 7)), twice(126 << 7));
+            let word = |part: &[Value]| {
+                if part.len() == 4 {
+                    self.ptx.words(part, Type::I32)
+                } else {
+                    part.iter().map(|&byte| b.zext(byte, Type::I32)).collect()
+                }
+            };
+            let any = scales.chunks(4).flat_map(word).fold(self.int(0), |any, word| b.or(any, word));
+            let small = b.compare(Predicate::Eq, b.and_const(any, twice(0x8080)), self.int(0));
+            let all_small = b.intrinsic("llvm.nvvm.vote.all.sync", &[b.i32(-1), small], &[Type::I1])[0];
+            b.if_else(
+                all_small,
+                &vec![Type::I32; pairs.len()],
+                || times(numbers(), scales.iter().map(folded).collect()),
+                in_two_steps,
+            )
+        } else {
+            in_two_steps()
+        };
+        let mut registers = vec![b.zero(Type::BF16); self.layout(result).registers() as usize];
+        for (&([low, high], _), product) in pairs.iter().zip(products) {
+            [registers[low], registers[high]] = self.halves(product, Elem::Bf16);
+        }
+        registers
     }
 }

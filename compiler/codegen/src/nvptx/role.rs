@@ -2,6 +2,7 @@
 
 use super::Block;
 use super::rings::Cursors;
+use super::scaled::Strips;
 use super::threads::register_sources;
 use crate::mlir::Value;
 use std::cell::{Cell, RefCell};
@@ -24,7 +25,7 @@ pub struct RoleEmitter<'a> {
     pub sums_done: Value,
     /// Whether the kernel before this one may still be running.
     pub early: Cell<bool>,
-    pub strip: RefCell<Vec<Value>>,
+    pub strips: RefCell<Strips>,
     values: RefCell<HashMap<ir::Value, Registers>>,
 }
 
@@ -52,7 +53,7 @@ impl RoleEmitter<'_> {
             cursors,
             sums_done,
             early: true.into(),
-            strip: RefCell::default(),
+            strips: RefCell::default(),
             values: RefCell::default(),
         };
         emitter.region(role.body);
@@ -92,7 +93,7 @@ impl RoleEmitter<'_> {
     }
 
     /// Deals `registers` out to `values`.
-    fn bind(&self, values: &[ir::Value], mut registers: &[Value]) {
+    pub fn bind(&self, values: &[ir::Value], mut registers: &[Value]) {
         for &value in values {
             let own;
             (own, registers) = registers.split_at(self.layout(value).registers() as usize);
@@ -104,6 +105,7 @@ impl RoleEmitter<'_> {
     fn region(&self, region: Region) -> Registers {
         for &inst in &self.kernel.regions[region].insts {
             let inst = &self.kernel.insts[inst];
+            self.settle_strips(Some(inst));
             let registers = if inst.results.is_empty() && inst.op.regions().is_empty() {
                 self.effect(&inst.op);
                 vec![]
@@ -112,6 +114,7 @@ impl RoleEmitter<'_> {
             };
             self.bind(&inst.results, &registers);
         }
+        self.settle_strips(None);
         self.all_registers(&self.kernel.regions[region].yields)
     }
 
@@ -156,7 +159,7 @@ impl RoleEmitter<'_> {
             Op::AtomicAdd(view, value) => self.atomic_add(view, *value),
             Op::Dequantize { codes, scales } => self.dequantize(*codes, *scales, results[0]),
             Op::Fetch(slot) => self.fetch(*slot, results[0]),
-            Op::ScaledMma { a, b, scale, acc } => self.scaled_mma(a, b, *scale, *acc),
+            Op::ScaledMma { a, b, scale, acc } => self.scaled_mma([a, b], *scale, *acc, results[0]),
             Op::ClusterSum(values) => self.cluster_sum(&inst.op, &self.all_registers(values)),
             Op::Acquire(ring) => vec![self.acquire(*ring)],
             Op::Wait(ring) => vec![self.wait(*ring)],

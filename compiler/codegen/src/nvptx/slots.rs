@@ -1,5 +1,6 @@
 //! Threads' own accesses to shared buffers: copies in, stashes and fetches.
 
+use super::ptx::operand_list;
 use super::role::{Registers, RoleEmitter};
 use super::threads::held_width;
 use crate::mlir::{Predicate, Type, Value};
@@ -87,8 +88,9 @@ impl RoleEmitter<'_> {
         let (buffer, layout, shape) =
             (&self.kernel.buffers[from.buffer], self.layout(result), &self.kernel.ty(result).shape);
         let guards = self.inside(&layout, shape, None);
-        if let Some(bytes) = self.fetch_dealt_bytes(from, &layout).filter(|_| guards[0].is_none()) {
-            return bytes;
+        let special = || self.fetch_matrices(from, &layout).or_else(|| self.fetch_dealt_bytes(from, &layout));
+        if let Some(registers) = guards[0].is_none().then(special).flatten() {
+            return registers;
         }
         // A column is contiguous too.
         let width =
@@ -98,6 +100,41 @@ impl RoleEmitter<'_> {
             .step_by(width as usize)
             .flat_map(|i| self.ptx.load(guards[i], element, width, address(i)))
             .collect()
+    }
+
+    /// Reads the `strip`-th 16 of a warp's rows as 8×16-byte matrices, of which each lane gets one word. Gives the
+    /// words of the thread's upper row, then those of its lower. Of `layout` only the rows count.
+    pub fn load_matrices(&self, from: Slot, layout: &Layout, strip: u32) -> Registers {
+        let (b, buffer) = (self.b, &self.kernel.buffers[from.buffer]);
+        let start = self.shared_at(self.slot_offset(from.buffer, from.slot.map(|slot| self.scalar(slot))));
+        let row = b.add(self.warp_origin(layout, 0), b.and_const(self.lane, 15));
+        let origin = [row, b.mul_const(b.shr(self.lane, 4), unit(buffer).into())];
+        let first = layout.register_offsets(0)[2 * strip as usize];
+        let text = format!("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {}, [$4];", operand_list(0, 4));
+        let four = |column| {
+            self.ptx.asm(&text, &[Type::I32; 4], 0, &[b.offset(start, self.swizzled(buffer, origin, [first, column]))])
+        };
+        let words: Registers = (0..buffer.columns).step_by(2 * unit(buffer) as usize).flat_map(four).collect();
+        words.iter().step_by(2).chain(words.iter().skip(1).step_by(2)).copied().collect()
+    }
+
+    /// Where each lane holds words as a matrix instruction's operand does.
+    fn fetch_matrices(&self, from: Slot, layout: &Layout) -> Option<Registers> {
+        let (buffer, element) =
+            (&self.kernel.buffers[from.buffer], self.math.ty(self.kernel.buffers[from.buffer].elem));
+        let each = 4 / buffer.elem.bytes();
+        let words = [Digit::register(each), Digit::lane(4, 1), Digit::register(buffer.columns / each / 4)];
+        let fits = layout.rank() == 2
+            && buffer.swizzle > COPY_BYTES
+            && layout.digits(0).starts_with(&[Digit::lane(8, 4), Digit::register(2)])
+            && layout.digits(1) == Layout::new(vec![words.to_vec()]).digits(0);
+        let strips = (0..fits.then(|| layout.register_shape()[0] / 2)?)
+            .flat_map(|strip| self.load_matrices(from, layout, strip));
+        let elements = |word| {
+            let vector = self.b.bitcast(word, element.vector(each));
+            (0..each).map(move |lane| self.b.extract(vector, lane))
+        };
+        Some(strips.flat_map(elements).collect())
     }
 
     /// Where a row's bytes are dealt to four lanes in turn, each lane reads 16 at once and picks its own.

@@ -128,7 +128,8 @@ pub(super) fn stash(kernel: &Kernel, value: Value, buffer: Buffer) -> Checked {
 pub(super) fn bulk_store(kernel: &Kernel, to: &View, value: Value, buffer: Buffer) -> Checked {
     let (ty, staging) = (types::write(kernel, to, value)?, slot(kernel, Slot { buffer, slot: None })?);
     require!(ty.elem == staging.elem, "{buffer} holds {}", staging.elem);
-    is_box(to)
+    require!(!to.index.iter().any(|index| matches!(index, Index::Gather(_))), "a bulk copy cannot scatter");
+    Ok(())
 }
 
 /// An operand's type, seen as `[rows, K]`.

@@ -13,7 +13,7 @@ const UNKNOWN_TRIPS: f64 = 2.0;
 const UNKNOWN_TILES: f64 = 64.0;
 /// The special-function unit has an eighth of the lanes of the others.
 const SPECIAL_COST: f64 = 8.0;
-const DECODE_COST: f64 = 4.0;
+const DECODE_COST: f64 = 3.5;
 
 #[derive(Clone, Debug, Default)]
 pub struct Profile {
@@ -227,7 +227,8 @@ impl Reader<'_> {
                     let (left, right) = (kernel.ty(*a), kernel.ty(*b));
                     let (m, k, n) = (left.shape[0], left.shape[1], right.shape[1]);
                     let computed = [a, b].map(|&operand| loaded(kernel, operand).is_none());
-                    let scaled = own().any(|op| matches!(op, Op::Fma(x, y, _) if [x, y].contains(&&results[0])));
+                    let scaled = left.elem == Elem::E4m3
+                        || own().any(|op| matches!(op, Op::Fma(x, y, _) if [x, y].contains(&&results[0])));
                     self.profile.dots.push(Dot { m, n, k, elem: left.elem, runs, computed, scaled });
                     let packed =
                         [left, right].into_iter().zip(computed).map(|(ty, held)| u64::from(held) * ty.elements() / 2);

@@ -60,7 +60,7 @@ pub fn suits(gpu: &Gpu, profile: &Profile) -> bool {
 pub fn knobs(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile) -> Vec<(&'static str, Vec<u32>)> {
     // Only the instruction's first operand can come from registers, and a dot that has one must be waited for.
     let [left, right] = [0, 1].map(|side| profile.dots.iter().any(|dot| dot.computed[side]));
-    let waits = left || right || mma.short_sums || profile.dots.iter().any(|dot| dot.scaled);
+    let waits = left || right;
     let grid = profile.axes.len() == 2;
     let few_tiles = profile.tiles() < 2.0 * f64::from(hardware.processors) && profile.reductions < profile.steps;
     let weights: Vec<&Access> = profile.loads().filter(|load| is_bulk(load) && load.is_weight).collect();
@@ -107,14 +107,30 @@ fn dot_cost(mma: &Mma, dot: &Dot, schedule: &Schedule) -> Option<(f64, u32)> {
     if across > 1 && dot.computed[usize::from(swap)] {
         return None;
     }
-    let strips = if dot.scaled { (n / across).div_ceil(STRIP) } else { 1 };
+    let widest = if schedule.lag == 0 {
+        STRIP
+    } else if (n / across).is_multiple_of(64) {
+        64
+    } else {
+        STRIP / 2
+    };
+    let strips = if dot.scaled { (n / across).div_ceil(widest) } else { 1 };
     let (rows, columns, bytes) = (f64::from(mma.rows), f64::from(n / across / strips), f64::from(dot.elem.bytes()));
     // Each instruction reads both its operands afresh, so narrow ones wait for shared memory.
-    let read = if dot.computed[usize::from(swap)] { columns } else { rows + columns };
+    let read = if dot.computed[usize::from(swap)] {
+        columns
+    } else if schedule.lag == 1 {
+        rows / f64::from(strips) + columns
+    } else {
+        rows + columns
+    };
     let each = overlapped(&[rows * columns / PRODUCT_BYTES_PER_CLOCK, read / OPERAND_BYTES_PER_CLOCK])
         * f64::from(dot.k)
         * bytes;
-    Some((each * f64::from(m / mma.rows * across * strips), u32::from(dot.scaled) * n / across / strips / 2))
+    Some((
+        each * f64::from(m / mma.rows * across * strips),
+        u32::from(dot.scaled) * (1 + schedule.lag.min(1)) * n / across / strips / 2,
+    ))
 }
 
 fn fits_registers(gpu: &Gpu, mma: &Mma, profile: &Profile, schedule: &Schedule, strip: u32) -> bool {
@@ -163,7 +179,10 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
     let stalls = share
         * (profile.steps * STEP + f64::from(1 - schedule.lag.min(1)) * drains.max(profile.steps) * DRAIN)
         + profile.reductions * SHUFFLES;
-    let one_group = (matrix + share * work_time(profile.looped_work, mma.warps)) / groups + stalls;
+    // Transposed, a row's scale belongs to a column of the instruction, and a thread has many of those.
+    let work_factor = if schedule.swap == 1 && profile.dots.iter().any(|dot| dot.scaled) { 1.8 } else { 1.0 };
+    let work = work * work_factor;
+    let one_group = (matrix + work_factor * share * work_time(profile.looped_work, mma.warps)) / groups + stalls;
     let stored: f64 = profile.stores().map(Access::moved).sum();
     let all_staged = room - stages * slot + STAGING_BYTES * f64::from(schedule.warps) >= stored;
     let stored = if all_staged { stored / 2.0 } else { stored };

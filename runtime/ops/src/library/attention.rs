@@ -57,10 +57,10 @@ pub const DECODE: Recipe = Recipe {
         }
         complete(values, DECODE_CONTEXT)
     },
-    arrange: |values, processors| {
+    arrange: |values, hardware| {
         let tiles = (values.size("SEQS") * values.size("KV_HEADS")).max(1);
         let most = (capacity(values) / SHORTEST_RUN).clamp(1, MOST_SPLITS);
-        let splits = (u64::from(processors) / tiles).clamp(1, most) as i32;
+        let splits = (u64::from(hardware.processors) / tiles).clamp(1, most) as i32;
         values.0.args.entry("SPLITS".into()).or_insert(splits.into());
         arrange(values)
     },

@@ -6,6 +6,7 @@ use crate::values::Values;
 use crate::{Error, Result};
 use tilewright_dsl::{ConstParam, Constant, ElemRef, Signature, Size, TensorParam};
 use tilewright_ir::Elem::{self, Bf16, E4m3, F32, U8};
+use tilewright_jit::Hardware;
 
 /// The constant that names an op's format, if it is one of these.
 pub const FORMAT: &str = "FORMAT";
@@ -105,7 +106,9 @@ pub fn weights(format: Option<&Format>, name: &str, outer: &[Size], rows: Size, 
 /// Puts the format's name in place of the parameters of `formats.tile` that follow from it.
 pub fn declare(signature: &mut Signature, format: Option<&Format>) {
     signature.types.retain(|param| !["Input", "Code", "Scale"].contains(&param.name.as_str()));
-    signature.consts.retain(|param| !["PACK", "SCALE_ROWS", "SCALE_COLUMNS"].contains(&param.name.as_str()));
+    signature
+        .consts
+        .retain(|param| !["INTERLEAVED", "PACK", "SCALE_ROWS", "SCALE_COLUMNS"].contains(&param.name.as_str()));
     signature.consts.extend(format.map(|format| ConstParam {
         name: FORMAT.into(),
         default: Some(format.name.into()),
@@ -136,10 +139,17 @@ pub fn check(values: &Values, input: &str, depths: &[(&str, &str)]) -> Result<()
 }
 
 /// Gives the kernels their format, and skips `quantize` unless the tensor `input` must pass through it.
-pub fn arrange(values: &mut Values, arrangement: &mut Arrangement, input: [&'static str; 2], weights: &[&str]) {
+pub fn arrange(
+    values: &mut Values,
+    hardware: &Hardware,
+    arrangement: &mut Arrangement,
+    input: [&'static str; 2],
+    weights: &[&str],
+) {
     let (format, [input, input_scale]) = (Format::of(values), input);
     let has_fp8_inputs = format.is_some_and(Format::has_fp8_inputs);
-    if is_native(values) || (has_fp8_inputs && !values.0.bindings.present.contains(input_scale)) {
+    let is_interleaved = hardware.target.gpu().is_some() && format.is_some_and(|it| it.code == U8 && it.scale == U8);
+    if is_native(values) || is_interleaved || (has_fp8_inputs && !values.0.bindings.present.contains(input_scale)) {
         arrangement.views.extend([("given", input), (input, "codes"), (input_scale, "scales")]);
     } else {
         arrangement.skipped.push("quantize");
@@ -147,6 +157,7 @@ pub fn arrange(values: &mut Values, arrangement: &mut Arrangement, input: [&'sta
     let (Some(format), bindings) = (format, &mut values.0.bindings) else { return };
     let sizes = [("PACK", format.pack), ("SCALE_ROWS", format.block[0]), ("SCALE_COLUMNS", format.block[1])];
     bindings.constants.extend(sizes.map(|(name, size)| (name.into(), size.into())));
+    bindings.constants.insert("INTERLEAVED".into(), is_interleaved.into());
     bindings.types.extend([("Code".into(), format.code), ("Scale".into(), format.scale)]);
     bindings.present.extend(weights.iter().map(|name| format!("{name}_scale")));
     if format.has_second_scale() {

@@ -12,9 +12,9 @@ pub const GEMM: Recipe = Recipe {
     kernels: &["quantize", "gemm"],
     interface,
     complete: |values| formats::check(values, "a", &[("w", "K")]),
-    arrange: |values, _| {
+    arrange: |values, hardware| {
         let mut arrangement = Arrangement::new(values.hints());
-        formats::arrange(values, &mut arrangement, ["a", "a_scale"], &["w"]);
+        formats::arrange(values, hardware, &mut arrangement, ["a", "a_scale"], &["w"]);
         arrangement
     },
     pins: super::invariance::products,

@@ -9,7 +9,7 @@ use crate::{Error, Result};
 use tilewright_dsl::{Signature, Size, TensorParam};
 use tilewright_ir::Elem::{F32, I32, U8};
 use tilewright_ir::MAX_DIM;
-use tilewright_jit::PaddedGroups;
+use tilewright_jit::{Hardware, PaddedGroups};
 
 /// The sort cuts the pairs into runs, one for each tile. Every tile reads the counts of all, so they are few.
 const RUN_PAIRS: u64 = 1024;
@@ -116,7 +116,7 @@ fn runs(values: &Values) -> u64 {
     pairs(values).div_ceil(RUN_PAIRS).clamp(1, MOST_RUNS)
 }
 
-fn arrange(values: &mut Values, _: u32) -> Arrangement {
+fn arrange(values: &mut Values, hardware: &Hardware) -> Arrangement {
     let (tokens, pairs, routing) = (values.size("TOKENS"), pairs(values).min(MAX_DIM.into()) as f64, routing(values));
     // With no valid id, the sums are all empty.
     let is_empty = pairs == 0.0 || values.size("E") == 0;
@@ -138,7 +138,7 @@ fn arrange(values: &mut Values, _: u32) -> Arrangement {
     let skips =
         [("moe_count", is_few || runs(values) == 1), ("moe_sort", is_few), ("moe_up", false), ("moe_down", false)];
     arrangement.skipped.extend(skips.iter().filter(|(_, skips)| *skips || is_empty).map(|(kernel, _)| kernel));
-    formats::arrange(values, &mut arrangement, ["x", "x_scale"], &["w13", "w2"]);
+    formats::arrange(values, hardware, &mut arrangement, ["x", "x_scale"], &["w13", "w2"]);
     arrangement
 }
 
