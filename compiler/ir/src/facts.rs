@@ -112,7 +112,9 @@ impl Facts {
     /// Adds what follows for an instruction's results and loop indices from the facts of its operands.
     pub fn learn(&mut self, kernel: &Kernel, op: &Op, results: &[Value]) {
         match (op, results) {
-            (Op::For { count, body, .. }, _) => self.learn_indices(kernel, *body, &[*count], i32::MAX.into()),
+            (Op::For { count, body, .. } | Op::Claim { count, body, .. }, _) => {
+                self.learn_indices(kernel, *body, &[*count], i32::MAX.into())
+            }
             (Op::Tiles { counts, body }, _) => self.learn_indices(kernel, *body, counts, MAX_DIM.into()),
             (_, &[result]) if kernel.ty(result).elem == Elem::I32 => self.0[result] = self.derive(kernel, op, result),
             _ => {}

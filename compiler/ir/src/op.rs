@@ -243,6 +243,15 @@ pub enum Op {
     BlockCount,
     /// Runs the roles side by side. A scheduled kernel's body is this one instruction.
     Roles(Vec<Role>),
+    /// Runs `body(i)` for `first` and then for numbers that it takes from a queue, while they are below `count`. The
+    /// queue starts at `stride` and is shared by the grid, whose clusters start at `0..stride`. All the roles and
+    /// blocks of a cluster get the same numbers, and all must come to this instruction once.
+    Claim {
+        first: Value,
+        stride: Value,
+        count: Value,
+        body: Region,
+    },
     /// Blocks until the kernel launched before this one has finished. Each role does so once; what it loads earlier
     /// may be out of date, and it must write nothing.
     AwaitPrevious,
@@ -346,6 +355,7 @@ impl Op {
             Op::If { condition, .. } => vec![condition],
             Op::Binary(_, a, b) | Op::Compare(_, a, b) | Op::Dequantize { codes: a, scales: b } => vec![a, b],
             Op::Fma(a, b, c) | Op::Select(a, b, c) | Op::Dot { a, b, acc: c } => vec![a, b, c],
+            Op::Claim { first, stride, count, .. } => vec![first, stride, count],
             Op::AwaitPrevious => vec![],
             Op::Load(view) | Op::Prefetch { from: view, .. } => view.operands_mut(),
             Op::Store(view, value) | Op::AtomicAdd(view, value) | Op::BulkStore { to: view, value, .. } => {
@@ -370,7 +380,7 @@ impl Op {
 
     pub fn regions_mut(&mut self) -> Vec<&mut Region> {
         match self {
-            Op::For { body, .. } | Op::Tiles { body, .. } => vec![body],
+            Op::For { body, .. } | Op::Tiles { body, .. } | Op::Claim { body, .. } => vec![body],
             Op::If { then, otherwise, .. } => vec![then, otherwise],
             Op::Roles(roles) => roles.iter_mut().map(|role| &mut role.body).collect(),
             _ => vec![],
@@ -379,7 +389,7 @@ impl Op {
 
     pub fn regions(&self) -> Vec<Region> {
         match self {
-            Op::For { body, .. } | Op::Tiles { body, .. } => vec![*body],
+            Op::For { body, .. } | Op::Tiles { body, .. } | Op::Claim { body, .. } => vec![*body],
             Op::If { then, otherwise, .. } => vec![*then, *otherwise],
             Op::Roles(roles) => roles.iter().map(|role| role.body).collect(),
             _ => vec![],

@@ -132,6 +132,14 @@ impl<'k> Printer<'k> {
             Op::Convert(_) => plain("convert"),
             Op::AwaitPrevious => plain("await_previous"),
             Op::Prefetch { from, .. } => format!("prefetch {}", self.view(from)),
+            Op::Claim { first, stride, count, body } => {
+                format!(
+                    "claim {} from {} of {}",
+                    self.loop_head(*body, &[*count], 1),
+                    self.name(*first),
+                    self.name(*stride)
+                )
+            }
             Op::Barrier => plain("barrier"),
             Op::Acquire(ring) => format!("acquire {ring}"),
             Op::Copy { from, to, engine } => {

@@ -10,6 +10,9 @@ use tilewright_ir::{Engine, InstData, Kernel, Layout, Op, Owner, Role, Value};
 /// A ring has two barriers for each slot: full and empty.
 pub const BARRIER_BYTES: u32 = 8;
 
+/// How many tiles the producer can be ahead.
+pub const MAILBOX_SLOTS: u32 = 8;
+
 /// Where things other than buffers are in a block's shared memory.
 #[derive(Clone, Debug)]
 pub struct SharedMemory {
@@ -19,6 +22,8 @@ pub struct SharedMemory {
     pub scratch: Vec<u32>,
     /// Where the first block of a cluster receives the others' tiles for a `ClusterSum`, after two barriers.
     pub inbox: Option<u32>,
+    /// Where a cluster learns its next tile: full barriers, empty ones, and the numbers.
+    pub mailbox: Option<u32>,
     pub bytes: u32,
 }
 
@@ -43,7 +48,8 @@ pub fn allocate_shared(kernel: &mut Kernel, cx: Context, roles: &[Role]) -> Shar
     let barriers = kernel.rings.values().map(|ring| take(2 * ring.slots * BARRIER_BYTES, BARRIER_BYTES)).collect();
     let inbox_bytes = |op: &Op| Some(2 * BARRIER_BYTES + (kernel.cluster - 1) * sent_bytes(kernel, cx, op)?);
     let inbox = kernel.ops(kernel.body).find_map(inbox_bytes).map(|bytes| take(bytes, 16));
-    SharedMemory { barriers, scratch, inbox, bytes: end }
+    let mailbox = (cx.schedule.queue == 1).then(|| take(3 * MAILBOX_SLOTS * BARRIER_BYTES, BARRIER_BYTES));
+    SharedMemory { barriers, scratch, inbox, mailbox, bytes: end }
 }
 
 /// What each other block sends to the first for a `ClusterSum`, 16 bytes from a thread at a time.

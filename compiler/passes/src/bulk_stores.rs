@@ -48,7 +48,7 @@ pub fn deepen_staging(kernel: &mut Kernel, cx: Context, mut spare: u32) {
 fn stores_once_per_tile(kernel: &Kernel, region: Region, loops: u32, found: &mut Vec<Inst>) {
     for &inst in &kernel.regions[region].insts {
         let op = &kernel.insts[inst].op;
-        let loops = loops + u32::from(matches!(op, Op::For { .. }));
+        let loops = loops + u32::from(matches!(op, Op::For { .. } | Op::Claim { .. }));
         found.extend(matches!(op, Op::Store(..)).then_some(inst));
         for inner in op.regions().into_iter().filter(|_| loops <= 1) {
             stores_once_per_tile(kernel, inner, loops, found);

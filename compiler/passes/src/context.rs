@@ -40,6 +40,7 @@ impl<'a> Context<'a> {
             ("split", schedule.split, 1..=gpu.max_cluster),
             ("prefetch", schedule.prefetch, 0..=Context::MAX_STAGES),
             ("stream", schedule.stream, 0..=1),
+            ("queue", schedule.queue, 0..=1),
             ("band", schedule.band, 1..=1024),
             ("swap", schedule.swap, 0..=1),
             ("resident", schedule.resident, 1..=4),

@@ -35,7 +35,9 @@ pub use target::{Cpu, Gpu, Machine, Mma, Target};
 
 /// The decisions behind a scheduled kernel, which a back end must read the same way as the passes did.
 pub mod decisions {
-    pub use crate::allocate::{BARRIER_BYTES, exchange_pitch, reshapes_in_place, sent_bytes, warps_along};
+    pub use crate::allocate::{
+        BARRIER_BYTES, MAILBOX_SLOTS, exchange_pitch, reshapes_in_place, sent_bytes, warps_along,
+    };
     pub use crate::assign_layouts::mma_tiling;
     pub use crate::bulk_stores::store_tiling;
     pub use crate::context::{Context, Tiling};

@@ -1,4 +1,5 @@
-//! Lowers `Tiles` to a loop in which each cluster takes every n-th tile, for any number n of clusters.
+//! Lowers `Tiles` to a loop in which each cluster takes every n-th tile, for any number n of clusters, or the next
+//! from a queue.
 //!
 //! The last axis runs fastest, unless `band` folds the last two. The blocks of a cluster take neighbouring tiles.
 //! Where the axis does not divide among them, a spare block repeats the last tile, to do its share of the copies,
@@ -41,7 +42,7 @@ pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Result<Option<Count>, Re
 
     let steps = b.nest(&[int], |b, params| {
         let skipped = b.binary(Mul, params[0], stride);
-        let number = b.binary(Add, first, skipped);
+        let number = if cx.schedule.queue == 1 { params[0] } else { b.binary(Add, first, skipped) };
         let mut indices = coordinates(b, number, &sizes, band);
         if cluster > 1 {
             let (base, rank) = (b.binary_const(Mul, indices[axis], cluster), rank_in_cluster(b, cluster));
@@ -65,7 +66,10 @@ pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Result<Option<Count>, Re
         }
         vec![]
     });
-    b.effect(Op::For { count, init: vec![], body: steps });
+    b.effect(match cx.schedule.queue {
+        0 => Op::For { count, init: vec![], body: steps },
+        _ => Op::Claim { first, stride, count: total, body: steps },
+    });
     Ok(Count::of(kernel, total))
 }
 

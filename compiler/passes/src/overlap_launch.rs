@@ -47,6 +47,13 @@ fn prefetching_copy(kernel: &mut Kernel, producer: Region, steps: u32) -> Region
                     let most = if region == copy { 1 } else { steps.cast_signed() };
                     Op::For { count: b.binary_const(BinaryOp::Min, count, most), init, body }
                 }
+                Op::Claim { first, count, body, .. } => {
+                    let mut renames = Renames::default();
+                    renames.add(b.kernel.regions[body].params[0], first);
+                    renames.apply_within(b.kernel, inst);
+                    let left = b.binary(BinaryOp::Sub, count, first);
+                    Op::For { count: b.binary_const(BinaryOp::Min, left, 1), init: vec![], body }
+                }
                 op => op,
             };
             b.append(inst);

@@ -60,6 +60,8 @@ pub enum Param {
     /// Four bytes.
     Arg(Arg),
     Map(TensorMap),
+    /// A pointer to four bytes that are zero before and after the launch. One stream's launches can share them.
+    Queue,
 }
 
 /// A descriptor for bulk copies of boxes of a whole tensor. It is passed by value.

@@ -36,6 +36,9 @@ pub struct Schedule {
     pub prefetch: u32,
     /// 1 to tell the cache that weights are read once, so that it keeps other data instead.
     pub stream: u32,
+    /// 1 to hand out tiles from a queue instead of in turn. Blocks that take turns drift apart, until neighbouring
+    /// tiles no longer find each other's operands in the cache.
+    pub queue: u32,
 }
 
 impl Default for Schedule {
@@ -54,13 +57,14 @@ impl Default for Schedule {
             split: 1,
             prefetch: 0,
             stream: 0,
+            queue: 0,
         }
     }
 }
 
 impl Schedule {
     /// The fields that every schedule has. A tuning parameter cannot take one of these names.
-    pub const KNOBS: [&str; 11] = [
+    pub const KNOBS: [&str; 12] = [
         "warps",
         "stages",
         "lag",
@@ -72,9 +76,10 @@ impl Schedule {
         "split",
         "prefetch",
         "stream",
+        "queue",
     ];
 
-    fn knobs_mut(&mut self) -> [&mut u32; 11] {
+    fn knobs_mut(&mut self) -> [&mut u32; 12] {
         let Schedule {
             params: _,
             warps,
@@ -88,8 +93,9 @@ impl Schedule {
             split,
             prefetch,
             stream,
+            queue,
         } = self;
-        [warps, stages, lag, cluster, cluster_axis, band, swap, resident, split, prefetch, stream]
+        [warps, stages, lag, cluster, cluster_axis, band, swap, resident, split, prefetch, stream, queue]
     }
 
     /// Every field with its value: the parameters, then the knobs.

@@ -198,8 +198,8 @@ fn check_knobs(kernel: &Kernel, cx: Context) -> Result<(), Refusal> {
         "`swap` needs a dot that fits a matrix instruction".to_owned()
     } else if schedule.stages > 1 && kernel.rings.is_empty() {
         "`stages` must be 1: no load goes straight to a matrix instruction, so there is nothing to stage".to_owned()
-    } else if schedule.resident > 1 && kernel.rings.is_empty() {
-        "`resident` must be 1: without staged loads, as many blocks run at once as fit".to_owned()
+    } else if (schedule.resident > 1 || schedule.queue == 1) && kernel.rings.is_empty() {
+        "`resident` must be 1 and `queue` 0: without staged loads, as many blocks run at once as fit".to_owned()
     } else if schedule.cluster > 1 && !kernel.rings.values().any(|ring| ring.clustered) {
         format!(
             "`cluster` is {}, but neighbours along axis {} of `tiles` have no bulk copy in common whose rows are a \

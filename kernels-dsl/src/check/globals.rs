@@ -10,8 +10,20 @@ use tilewright_ir::Elem;
 const MAX_NAMES: usize = 1024;
 
 /// The fields of a schedule, which shares its names with the tuning parameters.
-const KNOBS: [&str; 11] =
-    ["warps", "stages", "lag", "cluster", "cluster_axis", "band", "swap", "resident", "split", "prefetch", "stream"];
+const KNOBS: [&str; 12] = [
+    "warps",
+    "stages",
+    "lag",
+    "cluster",
+    "cluster_axis",
+    "band",
+    "swap",
+    "resident",
+    "split",
+    "prefetch",
+    "stream",
+    "queue",
+];
 
 #[derive(Default)]
 pub struct Globals {

@@ -35,6 +35,7 @@ pub fn neighbours(best: &Schedule, ranked: &[Estimate]) -> Vec<Schedule> {
         .chain(bands.map(|band| Schedule { band, ..best.clone() }))
         .chain(prefetches.map(|prefetch| Schedule { prefetch, ..best.clone() }))
         .chain((best.stages > 1).then(|| Schedule { stream: 1 - best.stream, ..best.clone() }))
+        .chain((best.stages > 1).then(|| Schedule { queue: 1 - best.queue, ..best.clone() }))
         .chain(same_tiles.take(8).cloned())
         .collect()
 }

@@ -61,6 +61,20 @@ impl Builder {
         self.op_with_regions("scf.for", &[&[start, end, step], carried].concat(), &results, &[], vec![region])
     }
 
+    /// Runs `body` while `holds` of the carried values, and gives the last of them.
+    pub fn while_loop(
+        &self,
+        carried: &[Value],
+        holds: impl FnOnce(&[Value]) -> Value,
+        body: impl FnOnce(&[Value]) -> Vec<Value>,
+    ) -> Vec<Value> {
+        let types = types(carried);
+        let (test, _) =
+            self.region(&types, |values| self.op("scf.condition", &[&[holds(values)], values].concat(), &[], &[]));
+        let (step, _) = self.region(&types, |values| self.op("scf.yield", &body(values), &[], &[]));
+        self.op_with_regions("scf.while", carried, &types, &[], vec![test, step])
+    }
+
     /// Gives what the chosen branch returns. `then` is built first.
     pub fn if_else(
         &self,

@@ -10,6 +10,7 @@ mod exchange;
 mod mma;
 mod narrow;
 mod ptx;
+mod queue;
 mod reduce;
 mod rings;
 mod role;
@@ -52,9 +53,10 @@ pub fn emit(b: &Builder, scheduled: &Scheduled, gpu: &Gpu) -> GpuLaunch {
         params.extend((!params.contains(&map)).then_some(map));
     }
     params.extend(kernel.tensors.keys().map(Param::Pointer).chain(kernel.args.keys().map(Param::Arg)));
+    params.extend(scheduled.shared.mailbox.map(|_| Param::Queue));
     let signature = params.iter().map(|param| match param {
         Param::Map(_) => (Type::PTR, TENSOR_MAP),
-        Param::Pointer(_) => (Type::pointer(ptx::GLOBAL), "llvm.align = 16 : i64"),
+        Param::Pointer(_) | Param::Queue => (Type::pointer(ptx::GLOBAL), "llvm.align = 16 : i64"),
         Param::Arg(arg) => (math.ty(kernel.args[*arg].elem), ""),
     });
 
@@ -85,6 +87,7 @@ pub fn emit(b: &Builder, scheduled: &Scheduled, gpu: &Gpu) -> GpuLaunch {
             rank: b.rem(ptx.special("ctaid.x"), b.i32(grid.cluster.cast_signed())),
         };
         block.set_up_inbox(thread);
+        block.set_up_mailbox(thread);
         block.set_up_rings(thread);
         block.run_roles();
         None

@@ -33,8 +33,9 @@ struct Filling {
     bulk_bytes: u32,
     by_async: bool,
     by_threads: bool,
-    /// Whether a matrix instruction reads what an asynchronous copy wrote.
+    /// Whether a matrix instruction reads what an asynchronous copy wrote, and what threads wrote.
     async_operand: bool,
+    threads_operand: bool,
 }
 
 impl Block<'_> {
@@ -50,7 +51,10 @@ impl Block<'_> {
                     filling.by_async = true;
                     filling.async_operand |= !self.is_fetched(|buffer| buffer == to.buffer);
                 }
-                Op::Copy { engine: Engine::Threads, .. } => filling.by_threads = true,
+                Op::Copy { to, engine: Engine::Threads, .. } => {
+                    filling.by_threads = true;
+                    filling.threads_operand |= !self.is_fetched(|buffer| buffer == to.buffer);
+                }
                 _ => {}
             }
         }
@@ -174,7 +178,12 @@ impl RoleEmitter<'_> {
             self.ptx.run("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", &[full]);
         }
         if filling.by_threads {
+            self.finish_copies();
+        }
+        if filling.threads_operand {
             self.ptx.fence_async_proxy();
+        }
+        if filling.by_threads {
             self.ptx.run("mbarrier.arrive.shared::cta.b64 _, [$0];", &[full]);
         }
     }

@@ -1,6 +1,7 @@
 //! The walk over one role's instructions, and those that need no other thread: control flow and arithmetic.
 
 use super::Block;
+use super::ptx::Guard;
 use super::rings::Cursors;
 use super::scaled::Strips;
 use super::threads::register_sources;
@@ -25,6 +26,8 @@ pub struct RoleEmitter<'a> {
     pub sums_done: Value,
     /// Whether the kernel before this one may still be running.
     pub early: Cell<bool>,
+    /// Stores of copies by threads that wait for their ring's commit: guard, values and address.
+    pub held_back: RefCell<Vec<(Guard, Registers, Value)>>,
     pub strips: RefCell<Strips>,
     values: RefCell<HashMap<ir::Value, Registers>>,
 }
@@ -53,6 +56,7 @@ impl RoleEmitter<'_> {
             cursors,
             sums_done,
             early: true.into(),
+            held_back: RefCell::default(),
             strips: RefCell::default(),
             values: RefCell::default(),
         };
@@ -170,6 +174,13 @@ impl RoleEmitter<'_> {
                     self.bind(&self.kernel.regions[*body].params, &[&[index], carried].concat());
                     self.region(*body)
                 })
+            }
+            Op::Claim { first, stride, count, body } => {
+                self.claim([first, stride, count].map(|&value| self.scalar(value)), |number| {
+                    self.bind(&self.kernel.regions[*body].params, &[number]);
+                    self.region(*body);
+                });
+                vec![]
             }
             Op::If { condition, then, otherwise } => {
                 let ty = |&result| self.math.ty(self.kernel.ty(result).elem);

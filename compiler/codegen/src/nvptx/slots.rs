@@ -7,6 +7,9 @@ use crate::mlir::{Predicate, Type, Value};
 use tilewright_ir::{self as ir, Buffer, BufferData, Digit, Engine, Layout, Op, Owner, Slot, View};
 use tilewright_passes::decisions::{COPY_BYTES, copy_layout};
 
+/// The units that a thread has loaded and not yet stored.
+const MOST_HELD_BACK: usize = 4;
+
 /// The neighbours in a row that stay together in a buffer.
 fn unit(buffer: &BufferData) -> u32 {
     buffer.swizzle.min(COPY_BYTES) / buffer.elem.bytes()
@@ -77,10 +80,22 @@ impl RoleEmitter<'_> {
         let element = self.math.ty(buffer.elem);
         for unit in pieces.chunks((unit(buffer) / width) as usize) {
             let guard = inside[unit[0].first];
-            let loaded = unit
-                .iter()
-                .flat_map(|piece| self.ptx.load(self.ptx.both(guard, piece.in_bounds), element, width, piece.pointer));
-            self.ptx.store(guard, &loaded.collect::<Vec<_>>(), address(unit[0].first));
+            // The producer waits for these loads, so the next steps' should find their rows in the cache.
+            let loaded = unit.iter().flat_map(|piece| {
+                let guard = self.ptx.both(guard, piece.in_bounds).unwrap_or_else(|| b.bool(true));
+                self.ptx.load_as("ld.global.L2::256B", guard, element, width, piece.pointer)
+            });
+            self.held_back.borrow_mut().push((guard, loaded.collect(), address(unit[0].first)));
+            if self.held_back.borrow().len() > MOST_HELD_BACK {
+                self.finish_copies();
+            }
+        }
+    }
+
+    /// Stores what threads have loaded. Holding it back until the commit lets a slot's loads be in flight together.
+    pub fn finish_copies(&self) {
+        for (guard, values, address) in self.held_back.take() {
+            self.ptx.store(guard, &values, address);
         }
     }
 

@@ -157,6 +157,14 @@ impl<'k> Thread<'k> {
                 self.set(params[0], trip.cast_unsigned().into());
                 self.frames.push(Frame { region: body, next: 0, owner: Some(inst), trip });
             }
+            // Taking turns is one of the orders in which a queue can hand out its numbers.
+            Op::Claim { first, stride, count, body }
+                if let number = self.int(first) + trip * self.int(stride)
+                    && number < self.int(count) =>
+            {
+                self.set(kernel.regions[body].params[0], number.cast_unsigned().into());
+                self.frames.push(Frame { region: body, next: 0, owner: Some(inst), trip });
+            }
             _ => self.pass(carried, &kernel.insts[inst].results),
         }
     }
@@ -199,6 +207,10 @@ impl<'k> Thread<'k> {
                 return memory.store(&self.window(view, memory), bits(value), self.who).map(|()| true);
             }
             Op::AwaitPrevious | Op::Prefetch { .. } => return Ok(true),
+            Op::Claim { .. } => {
+                self.repeat_or_finish(inst, 0, &[]);
+                return Ok(true);
+            }
             Op::For { ref init, .. } => {
                 self.repeat_or_finish(inst, 0, init);
                 return Ok(true);

@@ -113,8 +113,8 @@ impl Walk<'_> {
             Op::BlockId | Op::BlockCount | Op::Convert(_) | Op::Barrier | Op::Stash { .. } | Op::BulkStore { .. } => {
                 require!(in_role, "this belongs to the scheduled level");
             }
-            Op::AwaitPrevious | Op::Prefetch { .. } => {
-                require!(in_role, "launches overlap at the scheduled level alone")
+            Op::AwaitPrevious | Op::Prefetch { .. } | Op::Claim { .. } => {
+                require!(in_role, "the tile level knows nothing of launches")
             }
             Op::Acquire(_) | Op::Copy { .. } | Op::Commit(_) | Op::Wait(_) | Op::Release(_) | Op::Fetch(_) => {
                 require!(in_role, "rings belong to the scheduled level");

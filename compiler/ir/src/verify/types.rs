@@ -96,6 +96,10 @@ fn results(kernel: &Kernel, op: &Op, declared: Option<&Type>) -> Checked<Vec<Typ
             counts.iter().try_for_each(|&count| expect(kernel, count, &INT))?;
             signature(kernel, body, &vec![INT; counts.len()], &[]).map(|()| vec![])
         }
+        Op::Claim { first, stride, count, body } => {
+            [first, stride, count].into_iter().try_for_each(|value| expect(kernel, value, &INT))?;
+            signature(kernel, body, &[INT], &[]).map(|()| vec![])
+        }
         Op::Roles(ref roles) => {
             roles.iter().try_for_each(|role| signature(kernel, role.body, &[], &[]))?;
             shared::roles(roles).map(|()| vec![])

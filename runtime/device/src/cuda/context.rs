@@ -37,6 +37,8 @@ pub struct Context {
     device: sys::CUdevice,
     context: Handle<sys::CUctx_st>,
     stream: Mutex<Handle<sys::CUstream_st>>,
+    /// The counter from which kernels take tiles. Each leaves it zero, and one stream runs one at a time.
+    pub queue: sys::CUdeviceptr,
     /// As 1000 * major + 10 * minor.
     version: i32,
 }
@@ -61,16 +63,18 @@ impl Context {
     pub fn open() -> Result<(Arc<Context>, Target)> {
         let version = start_driver()?;
         let (device, target) = find_gpu()?;
-        let (mut context, mut stream) = (ptr::null_mut(), ptr::null_mut());
+        let (mut context, mut stream, mut queue) = (ptr::null_mut(), ptr::null_mut(), 0);
         // SAFETY: the driver is initialised, `device` is one of its own, and the pointers are to live locals.
         unsafe {
             check("cuDevicePrimaryCtxRetain", sys::cuDevicePrimaryCtxRetain(&mut context, device))?;
             check("cuCtxSetCurrent", sys::cuCtxSetCurrent(context))?;
             let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
             check("cuStreamCreate", sys::cuStreamCreate(&mut stream, flags))?;
+            check("cuMemAlloc", sys::cuMemAlloc_v2(&mut queue, 4))?;
+            check("cuMemsetD8", sys::cuMemsetD8Async(queue, 0, 4, stream))?;
         }
         Ok((
-            Arc::new(Context { device, context: Handle(context), stream: Mutex::new(Handle(stream)), version }),
+            Arc::new(Context { device, context: Handle(context), stream: Mutex::new(Handle(stream)), queue, version }),
             target,
         ))
     }
@@ -126,7 +130,9 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         let stream = self.stream.get_mut().unwrap_or_else(PoisonError::into_inner).0;
-        // SAFETY: all that was made in the context holds it, so nothing is left to use the stream.
+        // SAFETY: all that was made in the context holds it, so nothing is left to use the queue.
+        self.retire(|| unsafe { sys::cuMemFree_v2(self.queue) });
+        // SAFETY: nor the stream.
         self.retire(|| unsafe { sys::cuStreamDestroy_v2(stream) });
         // SAFETY: this balances the retain in `open`.
         unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };

@@ -117,6 +117,7 @@ impl Module {
         match param {
             Param::Pointer(id) => Ok(Parameter::new(&(tensor(*id).buffer().address() as u64).to_le_bytes())),
             Param::Arg(arg) => Ok(Parameter::new(&arguments.scalars[arg.as_u32() as usize].bits.to_le_bytes())),
+            Param::Queue => Ok(Parameter::new(&self.context.queue.to_le_bytes())),
             Param::Map(map) => {
                 let tensor = tensor(map.tensor);
                 let (mut shape, mut address) = (tensor.shape().to_vec(), tensor.buffer().address() as u64);

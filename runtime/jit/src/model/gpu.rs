@@ -44,7 +44,7 @@ pub fn knobs() -> Vec<(&'static str, Vec<u32>)> {
 /// `None` for a schedule that needs a ring, or whose tiles would not stay in registers.
 pub fn time(hardware: &Hardware, gpu: &Gpu, profile: &Profile, schedule: &Schedule) -> Option<f64> {
     if [schedule.stages, schedule.resident, schedule.cluster, schedule.split] != [1; 4]
-        || [schedule.lag, schedule.swap, schedule.prefetch, schedule.stream] != [0; 4]
+        || [schedule.lag, schedule.swap, schedule.prefetch, schedule.stream, schedule.queue] != [0; 5]
     {
         return None;
     }

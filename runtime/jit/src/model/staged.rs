@@ -80,6 +80,7 @@ pub fn knobs(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile) -> Ve
         ("stream", vec![u32::from(!weights.is_empty() && weights.iter().all(read_once))]),
         ("lag", if waits { vec![0] } else { vec![1, 0] }),
         ("swap", if left == right { vec![0, 1] } else { vec![right.into()] }),
+        ("queue", vec![u32::from(profile.tiles() > 4.0 * f64::from(hardware.processors))]),
         ("resident", vec![1, 2]),
         ("band", if grid { vec![8] } else { vec![1] }),
         ("cluster", if grid { vec![1, 2] } else { vec![1] }),

@@ -18,7 +18,7 @@ const SHAPES: usize = 12;
 const SCHEDULES: usize = 40;
 
 /// Values that the search space need not have. A kernel keeps each of its own with the chance `KEEP`.
-const KNOBS: [(&str, &[u32]); 11] = [
+const KNOBS: [(&str, &[u32]); 12] = [
     ("warps", &[4, 8, 12]),
     ("stages", &[1, 2, 3, 4, 5]),
     ("lag", &[0, 1]),
@@ -29,12 +29,13 @@ const KNOBS: [(&str, &[u32]); 11] = [
     ("resident", &[1, 2]),
     ("prefetch", &[0, 2]),
     ("stream", &[0, 1]),
+    ("queue", &[0, 1]),
     ("split", &[1, 2, 3, 8]),
 ];
 const KEEP: f64 = 0.7;
 
 /// Knobs that a GPU's GEMM must honour for some shape, so that refusals cannot leave one untried.
-const INSISTED: [&[(&str, u32)]; 12] = [
+const INSISTED: [&[(&str, u32)]; 15] = [
     &[("warps", 8)],
     &[("warps", 12)],
     &[("stages", 1)],
@@ -44,6 +45,9 @@ const INSISTED: [&[(&str, u32)]; 12] = [
     &[("band", 3)],
     &[("swap", 1)],
     &[("resident", 2)],
+    &[("queue", 1)],
+    &[("queue", 1), ("cluster", 2)],
+    &[("queue", 1), ("split", 3)],
     &[("split", 2)],
     &[("split", 5)],
     &[("prefetch", 3), ("stream", 1)],
