@@ -5,7 +5,7 @@ use crate::assign_layouts::mma_tiling;
 use crate::context::Context;
 use crate::copies::copy_layout;
 use crate::split_roles::GROUP_WARPS;
-use tilewright_ir::{Engine, InstData, Kernel, Layout, Op, Owner, Role, Value};
+use tilewright_ir::{Engine, InstData, Kernel, Layout, Op, Operand, Owner, Role, Value};
 
 /// A ring has two barriers for each slot: full and empty.
 pub const BARRIER_BYTES: u32 = 8;
@@ -144,13 +144,17 @@ pub fn share_registers(kernel: &Kernel, cx: Context, roles: &mut [Role]) -> Resu
     roles.iter().try_for_each(|role| check_tiles(kernel, cx, role))
 }
 
-/// The most registers that one region's matrix instructions hold sums in.
+/// The most registers that one region's matrix instructions hold sums and decoded operands in.
 fn accumulator_registers(kernel: &Kernel, cx: Context, role: &Role) -> u32 {
     let in_region = |region| {
         let (mut sums, mut strip) = (0, 0);
         for op in kernel.regions[region].insts.iter().map(|&inst| &kernel.insts[inst].op) {
-            let (Op::Mma { a, acc, .. } | Op::ScaledMma { a, acc, .. }) = op else { continue };
-            let (tiling, _) = mma_tiling(kernel, cx, a, *acc);
+            let (Op::Mma { a, b, acc } | Op::ScaledMma { a, b, acc, .. }) = op else { continue };
+            let (tiling, depth) = mma_tiling(kernel, cx, a, *acc);
+            // A decoded operand is made while the one before it is still being read.
+            if [a, b].iter().any(|operand| matches!(operand, Operand::Registers(_))) && tiling.swap {
+                sums += tiling.register_operand(depth).registers() / 2;
+            }
             if !matches!(kernel.op_of(*acc), Some(Op::Mma { .. } | Op::ScaledMma { .. } | Op::MmaWait { .. })) {
                 sums += tiling.accumulator().registers();
             }

@@ -15,9 +15,10 @@ pub fn assign_layouts(kernel: &mut Kernel, cx: Context, role: &Role) {
     let mut plan =
         Layouts { cx, warps: role.warps, awkward: HashSet::new(), anchors: HashMap::new(), demands: HashMap::new() };
     loop {
-        // The second walk carries what the first learnt at the ends of loops back to their starts.
-        for _ in 0..2 {
-            plan.anchor(kernel, role.body);
+        // The second walk carries what the first learnt at the ends of loops back to their starts. The third
+        // leaves loops as they are, so that every other anchor follows from the final ones.
+        for move_loops in [true, true, false] {
+            plan.anchor(kernel, role.body, move_loops);
         }
         plan.demand(kernel, role.body, &[]);
         let Some(value) = kernel.walk(role.body).into_iter().find_map(|inst| plan.splits_codes(kernel, inst)) else {
@@ -75,11 +76,14 @@ impl Layouts<'_> {
         self.settled(kernel, &[value].into_iter().chain(spanning).collect::<Vec<_>>())
     }
 
-    fn anchor(&mut self, kernel: &Kernel, region: Region) {
+    fn anchor(&mut self, kernel: &Kernel, region: Region, move_loops: bool) {
         for &inst in &kernel.regions[region].insts {
             let data = &kernel.insts[inst];
             for inner in data.op.regions() {
-                self.anchor(kernel, inner);
+                self.anchor(kernel, inner, move_loops);
+            }
+            if !move_loops && matches!(data.op, Op::For { .. }) {
+                continue;
             }
             for (i, &result) in data.results.iter().enumerate().filter(|(_, value)| !kernel.ty(**value).is_scalar()) {
                 let Some(anchor) = self.anchor_of(kernel, &data.op, i, result) else { continue };

@@ -8,9 +8,6 @@ use crate::context::{Context, Tiling};
 use crate::copies::{buffer, engine_for, swizzle_for};
 use tilewright_ir::{BufferData, Engine, Facts, Index, Inst, Kernel, Op, Region, Role, Value, View};
 
-/// One piece is written while the one before it leaves.
-const SLOTS_PER_WARP: u32 = 2;
-
 pub fn use_bulk_stores(kernel: &mut Kernel, cx: Context, role: &Role) {
     let facts = Facts::of(kernel);
     let mut stores = Vec::new();
@@ -22,13 +19,13 @@ pub fn use_bulk_stores(kernel: &mut Kernel, cx: Context, role: &Role) {
         if accesses == 1
             && let Some(staging) = staging_for(kernel, &facts, cx, &to, value)
         {
-            let staging = kernel.buffers.push(BufferData { slots: role.warps * SLOTS_PER_WARP, ..staging });
+            let staging = kernel.buffers.push(BufferData { slots: role.warps, ..staging });
             kernel.insts[inst].op = Op::BulkStore { to, value, staging };
         }
     }
 }
 
-/// Spends `spare` bytes on more slots, up to one for each piece. All blocks store at about the same time, so a piece
+/// Spends `spare` bytes on more than one slot for each warp, up to one for each piece. All blocks store at about the same time, so a piece
 /// can wait long for the cache to take it, and a warp without a free slot waits with it.
 pub fn deepen_staging(kernel: &mut Kernel, cx: Context, mut spare: u32) {
     for inst in kernel.walk(kernel.body) {
@@ -37,9 +34,9 @@ pub fn deepen_staging(kernel: &mut Kernel, cx: Context, mut spare: u32) {
         let (buffer, warps) = (&mut kernel.buffers[staging], cx.schedule.warps);
         let (pieces, each) = (elements / (buffer.rows * buffer.columns * warps), buffer.stride * warps);
         // Slots that cut the pieces evenly take turns from one tile to the next.
-        let fits = |slots: &u32| pieces.is_multiple_of(*slots) && (slots - SLOTS_PER_WARP) * each <= spare;
-        if let Some(slots) = (SLOTS_PER_WARP..=pieces).rfind(fits) {
-            (buffer.slots, spare) = (slots * warps, spare - (slots - SLOTS_PER_WARP) * each);
+        let fits = |slots: &u32| (*slots == 2 || pieces.is_multiple_of(*slots)) && (slots - 1) * each <= spare;
+        if let Some(slots) = (2..=pieces).rfind(fits) {
+            (buffer.slots, spare) = (slots * warps, spare - (slots - 1) * each);
         }
     }
 }

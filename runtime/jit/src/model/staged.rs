@@ -15,7 +15,7 @@ const PRODUCT_BYTES_PER_CLOCK: f64 = 4096.0;
 const OPERAND_BYTES_PER_CLOCK: f64 = 128.0;
 /// What a loop step costs a group of warps in barriers, and what it costs to wait for a matrix instruction.
 const STEP: f64 = 25.0;
-const DRAIN: f64 = 60.0;
+const DRAIN: f64 = 110.0;
 /// Bytes that a processor gathers row by row, and stores, in a nanosecond.
 const GATHER_RATE: f64 = 60.0;
 const STORE_RATE: f64 = 60.0;
@@ -69,6 +69,7 @@ pub fn knobs(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile) -> Ve
     // The cache fetches 256 bytes at a time. Of a streamed weight, what a step does not use may be gone by the next.
     let read_once =
         |load: &&Access| load.row_bytes >= 256.0 && load.moved() * profile.tiles() < 1.1 * profile.distinct(load);
+    let shares_weights = weights.iter().any(|load| load.moved() * profile.tiles() > 1.1 * profile.distinct(load));
     // A shallower ring leaves room to stage the whole of a tile's stores.
     let slot: f64 = profile.loads().filter(|load| load.is_staged).map(|load| load.bytes).sum();
     let roomy = ((f64::from(gpu.shared_bytes) - profile.stored()) / slot.max(1.0)) as u32;
@@ -80,7 +81,7 @@ pub fn knobs(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile) -> Ve
         ("stream", vec![u32::from(!weights.is_empty() && weights.iter().all(read_once))]),
         ("lag", if waits { vec![0] } else { vec![1, 0] }),
         ("swap", if left == right { vec![0, 1] } else { vec![right.into()] }),
-        ("queue", vec![u32::from(profile.tiles() > 4.0 * f64::from(hardware.processors))]),
+        ("queue", vec![u32::from(profile.tiles() > 3.0 * f64::from(hardware.processors) && shares_weights)]),
         ("resident", vec![1, 2]),
         ("band", if grid { vec![8] } else { vec![1] }),
         ("cluster", if grid { vec![1, 2] } else { vec![1] }),
@@ -94,9 +95,9 @@ fn is_bulk(load: &Access) -> bool {
     load.is_staged && load.is_box && load.unit == 16 && load.row_bytes > 16.0 && load.bytes >= 8.0 * load.row_bytes
 }
 
-/// The clocks of one dot, and the registers that a thread needs for a strip of it if it is scaled. `None` if its shape
+/// The clocks of one dot; if it is scaled, also the registers that a strip takes, and a group's strips. `None` if its shape
 /// does not divide among the groups of warps.
-fn dot_cost(mma: &Mma, dot: &Dot, schedule: &Schedule) -> Option<(f64, u32)> {
+fn dot_cost(mma: &Mma, dot: &Dot, schedule: &Schedule) -> Option<(f64, u32, u32)> {
     let (groups, swap) = (schedule.warps / mma.warps, schedule.swap == 1);
     let (m, n) = if swap { (dot.n, dot.m) } else { (dot.m, dot.n) };
     let down = (1..=groups).rfind(|&down| groups.is_multiple_of(down) && (m / mma.rows).is_multiple_of(down))?;
@@ -104,8 +105,8 @@ fn dot_cost(mma: &Mma, dot: &Dot, schedule: &Schedule) -> Option<(f64, u32)> {
     if !(m.is_multiple_of(mma.rows) && n.is_multiple_of(mma.column_step * across) && dot.k.is_multiple_of(mma.depth)) {
         return None;
     }
-    // Groups side by side would each work out the same operand.
-    if across > 1 && dot.computed[usize::from(swap)] {
+    // Groups side by side would each work out the same operand, or fall into step with their narrow strips.
+    if across > 1 && (dot.computed[usize::from(swap)] || (dot.scaled && m > mma.rows)) {
         return None;
     }
     let widest = if schedule.lag == 0 {
@@ -131,6 +132,7 @@ fn dot_cost(mma: &Mma, dot: &Dot, schedule: &Schedule) -> Option<(f64, u32)> {
     Some((
         each * f64::from(m / mma.rows * across * strips),
         u32::from(dot.scaled) * (1 + schedule.lag.min(1)) * n / across / strips / 2,
+        u32::from(dot.scaled) * strips * m / mma.rows / down,
     ))
 }
 
@@ -152,9 +154,10 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
     if !possible || resident * cluster * split == 0.0 || !clustered || split > profile.steps.max(1.0) {
         return None;
     }
-    let (mut matrix, mut strip) = (0.0, 0);
+    let (mut matrix, mut strip, mut drains) = (0.0, 0, 0.0);
     for dot in &profile.dots {
-        let (clocks, registers) = dot_cost(mma, dot, schedule)?;
+        let (clocks, registers, strips) = dot_cost(mma, dot, schedule)?;
+        drains += dot.runs * f64::from(strips.max(dot.computed[0].into()));
         (matrix, strip) = (matrix + clocks * dot.runs / CLOCK, strip.max(registers));
     }
 
@@ -175,11 +178,10 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
     let share = (profile.steps / split).ceil() / profile.steps.max(1.0);
     let share = if split > 1.0 { share } else { 1.0 };
     let groups = f64::from(schedule.warps / mma.warps);
-    let drains = profile.dots.iter().filter(|dot| dot.scaled || dot.computed[0]).map(|dot| dot.runs).sum::<f64>();
     let (matrix, work) = (share * matrix, share * work_time(profile.looped_work, gpu.max_warps));
-    let stalls = share
-        * (profile.steps * STEP + f64::from(1 - schedule.lag.min(1)) * drains.max(profile.steps) * DRAIN)
-        + profile.reductions * SHUFFLES;
+    // With `lag`, only a scaled dot waits, and for less.
+    let drains = if schedule.lag == 0 { drains.max(profile.steps) } else { drains * 0.6 };
+    let stalls = share * (profile.steps * STEP + drains * DRAIN) + profile.reductions * SHUFFLES;
     // Transposed, a row's scale belongs to a column of the instruction, and a thread has many of those.
     let work_factor = if schedule.swap == 1 && profile.dots.iter().any(|dot| dot.scaled) { 1.8 } else { 1.0 };
     let work = work * work_factor;

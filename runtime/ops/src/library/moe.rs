@@ -1,4 +1,5 @@
-//! A mixture-of-experts layer: quantise, count, sort, up, down and combine, of which the first three may be skipped.
+//! A mixture-of-experts layer: quantise, count, sort, up, down and combine, of which the first three may be skipped and
+//! the last two be one.
 //!
 //! The routing is only ever on the device, so scratch memory is sized for the worst, and a graph replays for any.
 
@@ -25,7 +26,7 @@ const TYPICAL_HEIGHT: f64 = 64.0;
 pub const MOE: Recipe = Recipe {
     name: "moe",
     file: "moe",
-    kernels: &["quantize", "moe_count", "moe_sort", "moe_up", "moe_down", "moe_combine"],
+    kernels: &["quantize", "moe_count", "moe_sort", "moe_up", "moe_down", "moe_combine", "moe_down_sum"],
     shared: &["BM"],
     keys: &[("experts", "E"), ("hidden", "H"), ("intermediate", "I")],
     sparse: &["w13", "w13_scale", "w13_bias", "w2", "w2_scale", "w2_bias"],
@@ -121,7 +122,9 @@ fn arrange(values: &mut Values, hardware: &Hardware) -> Arrangement {
     // With no valid id, the sums are all empty.
     let is_empty = pairs == 0.0 || values.size("E") == 0;
     let is_few = tokens == 1 || (tokens <= MOST_UNSORTED_TOKENS && pairs <= MOST_REREADING * routing.occupied());
-    let (rows, blocks) = if is_empty || is_few {
+    // Unsorted pairs are summed in another order.
+    let is_few = is_empty || (is_few && !super::invariance::is_asked(values));
+    let (rows, blocks) = if is_few {
         values.0.bindings.present.insert("ids".into());
         (pairs, pairs)
     } else {
@@ -135,9 +138,12 @@ fn arrange(values: &mut Values, hardware: &Hardware) -> Arrangement {
 
     let mut arrangement = Arrangement::new(hints);
     arrangement.views.extend([("ids", "topk_ids"), ("weights", "topk_weights")]);
-    let skips =
-        [("moe_count", is_few || runs(values) == 1), ("moe_sort", is_few), ("moe_up", false), ("moe_down", false)];
-    arrangement.skipped.extend(skips.iter().filter(|(_, skips)| *skips || is_empty).map(|(kernel, _)| kernel));
+    if is_few {
+        arrangement.skipped.extend(["moe_count", "moe_sort", "moe_down", "moe_combine"]);
+    } else {
+        arrangement.skipped.extend(["moe_down_sum"].into_iter().chain((runs(values) == 1).then_some("moe_count")));
+    }
+    arrangement.skipped.extend(is_empty.then_some("moe_up"));
     formats::arrange(values, hardware, &mut arrangement, ["x", "x_scale"], &["w13", "w2"]);
     arrangement
 }
