@@ -104,6 +104,12 @@ impl Schedule {
         self.params.clone().into_iter().chain(knobs).collect()
     }
 
+    /// The fields that say something: the parameters, and the knobs that are not at their default.
+    pub fn chosen_fields(&self) -> Vec<(String, u32)> {
+        let default = Schedule::default().fields();
+        self.fields().into_iter().filter(|field| !default.contains(field)).collect()
+    }
+
     /// The knob or parameter of that name, in any letter case.
     pub fn get(&self, name: &str) -> Option<u32> {
         self.fields().into_iter().find(|(field, _)| field.eq_ignore_ascii_case(name)).map(|(_, value)| value)
@@ -126,9 +132,12 @@ impl Schedule {
 /// As `--schedule` takes it, without the knobs that have their default.
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let default = Schedule::default().fields();
-        let changed = self.fields().into_iter().filter(|field| !default.contains(field));
-        let text = changed.map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(",");
+        let text = self
+            .chosen_fields()
+            .into_iter()
+            .map(|(name, value)| format!("{name}={value}"))
+            .collect::<Vec<_>>()
+            .join(",");
         f.write_str(if text.is_empty() { "default" } else { &text })
     }
 }

@@ -16,11 +16,13 @@ const OPERAND_BYTES_PER_CLOCK: f64 = 128.0;
 /// What a loop step costs a group of warps in barriers, and what it costs to wait for a matrix instruction.
 const STEP: f64 = 25.0;
 const DRAIN: f64 = 110.0;
+/// However narrow it is, a matrix instruction holds up its group for this long.
+const ISSUE: f64 = 22.0;
 /// Bytes that a processor gathers row by row, and stores, in a nanosecond.
 const GATHER_RATE: f64 = 60.0;
 const STORE_RATE: f64 = 60.0;
-/// The time of a load that finds its data in the L2.
-const CACHE_LATENCY: f64 = 300.0;
+/// The time of a thread's load from the L2 while memory is busy.
+const CACHE_LATENCY: f64 = 900.0;
 /// The start of a cluster, whose blocks wait for each other, and what it takes them to add up a tile.
 const CLUSTER_START: f64 = 500.0;
 const CLUSTER_SUM: f64 = 400.0;
@@ -154,9 +156,10 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
     if !possible || resident * cluster * split == 0.0 || !clustered || split > profile.steps.max(1.0) {
         return None;
     }
-    let (mut matrix, mut strip, mut drains) = (0.0, 0, 0.0);
+    let (mut matrix, mut strip, mut drains, mut issued) = (0.0, 0, 0.0, 0.0);
     for dot in &profile.dots {
         let (clocks, registers, strips) = dot_cost(mma, dot, schedule)?;
+        issued += dot.runs * f64::from(dot.k / mma.depth * [dot.m, dot.n][schedule.swap.min(1) as usize] / mma.rows);
         drains += dot.runs * f64::from(strips.max(dot.computed[0].into()));
         (matrix, strip) = (matrix + clocks * dot.runs / CLOCK, strip.max(registers));
     }
@@ -185,7 +188,9 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
     // Transposed, a row's scale belongs to a column of the instruction, and a thread has many of those.
     let work_factor = if schedule.swap == 1 && profile.dots.iter().any(|dot| dot.scaled) { 1.8 } else { 1.0 };
     let work = work * work_factor;
-    let one_group = (matrix + work_factor * share * work_time(profile.looped_work, mma.warps)) / groups + stalls;
+    let one_group =
+        (matrix.max(share * issued * ISSUE) + work_factor * share * work_time(profile.looped_work, mma.warps)) / groups
+            + stalls;
     let stored: f64 = profile.stores().map(Access::moved).sum();
     let all_staged = room - stages * slot + STAGING_BYTES * f64::from(schedule.warps) >= stored;
     let stored = if all_staged { stored / 2.0 } else { stored };
@@ -194,7 +199,7 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
     // Slots that the dots hold are not in flight, and the rest take a whole latency to fill.
     let ahead = (stages - f64::from(schedule.lag) - 0.5).max(0.5);
     // Threads that copy unaligned rows wait for each load.
-    let waited_for = profile.loads().filter(|load| load.is_staged && load.unit < 4).count() as f64;
+    let waited_for = f64::from(u8::from(profile.loads().any(|load| load.is_staged && load.unit < 4)));
     let waiting = share * profile.steps * (LATENCY / ahead).max(waited_for * CACHE_LATENCY);
     let rate = |load: &Access| if load.is_gather { GATHER_RATE } else { PROCESSOR_RATE };
     // A row shorter than a cache line costs an operand's copy as much as a whole one.

@@ -58,7 +58,7 @@ impl Table {
             let shape = inline(key.shape.iter().map(|(name, value)| (name.clone(), literal(value))));
             text += &format!("\n[[row]]\nop = {}\nshape = {shape}\ntokens = {tokens}\n", quoted(&key.op));
             for (kernel, schedule) in schedules {
-                let fields = schedule.fields().into_iter().map(|(name, value)| (name, value.to_string()));
+                let fields = schedule.chosen_fields().into_iter().map(|(name, value)| (name, value.to_string()));
                 text += &format!("schedule.{} = {}\n", name(kernel), inline(fields));
             }
             if schedules.is_empty() {
