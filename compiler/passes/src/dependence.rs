@@ -58,7 +58,10 @@ impl Dependents {
                         }
                     }
                 }
-                Op::Tiles { body, .. } => self.spread(kernel, *body, controlled),
+                Op::Tiles { counts, body } => {
+                    let steered = counts.iter().any(|count| self.values.contains(count));
+                    self.spread(kernel, *body, controlled || steered);
+                }
                 op if op.operands().iter().any(|value| self.values.contains(value)) => {
                     self.values.extend(&data.results)
                 }

@@ -25,7 +25,9 @@ pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Result<Option<Count>, Re
     }
     kernel.cluster = cx.schedule.cluster * cx.schedule.split;
     let top = kernel.body;
-    kernel.regions[top].insts.retain(|&other| other != inst);
+    // A slot that was filled before the tiles is released after them.
+    let place = kernel.regions[top].insts.iter().position(|&other| other == inst).expect("`Tiles` is at the top");
+    let after: Vec<_> = kernel.regions[top].insts.drain(place..).skip(1).collect();
     let mut b = Builder::new(kernel, top);
     let int = Type::scalar(Elem::I32);
 
@@ -70,6 +72,7 @@ pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Result<Option<Count>, Re
         0 => Op::For { count, init: vec![], body: steps },
         _ => Op::Claim { first, stride, count: total, body: steps },
     });
+    kernel.regions[top].insts.extend(after);
     Ok(Count::of(kernel, total))
 }
 

@@ -70,6 +70,8 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("dot_gathered", ""),
     program!("dot_written_operand", ""),
     program!("dot_epilogue", ""),
+    program!("dot_before_tiles", "m=300"),
+    program!("dot_counted_tiles", ""),
     program!("e4m3_casts", ""),
     program!("dequantize", "m=100"),
     program!("dot_decoded", "m=100"),
