@@ -18,6 +18,7 @@ use crate::{Error, Hardware, KernelSpec};
 use profile::Profile;
 use space::Space;
 use std::collections::{BTreeMap, BTreeSet};
+use tilewright_passes::decisions::Context;
 use tilewright_passes::{Refusal, Schedule};
 
 type Params = BTreeMap<String, u32>;
@@ -49,13 +50,17 @@ pub fn rank(
     let fixed = &[&kernel.pinned, fixed].concat();
     let mut space = Space::new(hardware, kernel, fixed);
     let plain = space.with_fixed(Schedule { params: space.natural(), ..Schedule::default() })?;
+    if let Some(gpu) = hardware.target.gpu() {
+        // No search can mend a knob that is out of range.
+        Context::new(gpu, &plain).map_err(|refusal| kernel.refused(&plain, &refusal))?;
+    }
     let group = |params: &Params| shared.iter().filter_map(|name| params.get(name).copied()).collect::<Vec<_>>();
     let wanted = if group(&plain.params).is_empty() { SHORTLIST } else { SHARED_SHORTLIST };
 
     space.scan(QUICK_SCAN);
-    let mut starts: Vec<_> = space.ranked().into_iter().map(|guess| guess.estimate.schedule.params.clone()).collect();
     let mut distinct = BTreeSet::new();
-    starts.retain(|params| distinct.insert(params.clone()));
+    let ranked = space.ranked().into_iter().map(|guess| &guess.estimate.schedule.params);
+    let mut starts: Vec<_> = ranked.filter(|&params| distinct.insert(params)).cloned().collect();
     starts.push(plain.params.clone());
     let mut started = BTreeMap::new();
     for params in starts {

@@ -3,6 +3,7 @@
 use super::profile::Profile;
 use super::{Estimate, Params, cpu, gpu, staged};
 use crate::{Error, Hardware, KernelSpec};
+use rayon::prelude::*;
 use std::collections::BTreeMap;
 use tilewright_passes::{Machine, Schedule};
 
@@ -62,12 +63,16 @@ impl<'a> Space<'a> {
         Ok(Profile::of(self.kernel.specialize(params)?, &self.kernel.hints, params))
     }
 
-    /// Looks at one choice of parameters, and gives the score of its best guess.
-    fn visit(&mut self, params: &Params) -> f64 {
-        if !self.seen.contains_key(params) {
-            let guesses = self.profile(params).map(|profile| self.guesses(params, &profile));
-            self.seen.insert(params.clone(), guesses.unwrap_or_default());
-        }
+    /// Looks at those choices of parameters that are new, on all cores.
+    fn visit(&mut self, choices: &[Params]) {
+        let new = choices.par_iter().filter(|params| !self.seen.contains_key(*params));
+        let look = |params: &Params| self.profile(params).map(|profile| self.guesses(params, &profile));
+        let found: Vec<_> = new.map(|params| (params.clone(), look(params).unwrap_or_default())).collect();
+        self.seen.extend(found);
+    }
+
+    /// The score of the best guess for a choice that has been visited.
+    fn score(&self, params: &Params) -> f64 {
         self.seen[params].first().map_or(f64::INFINITY, |guess| guess.score)
     }
 
@@ -84,20 +89,19 @@ impl<'a> Space<'a> {
                     choices.iter().flat_map(|choice| values.iter().map(|&value| with(choice, name, value))).collect();
             }
         }
-        for choice in &choices {
-            self.visit(choice);
-        }
+        self.visit(&choices);
     }
 
     /// Improves on `start` one parameter at a time, leaving those in `held` alone.
     pub fn descend(&mut self, start: &Params, held: &[String]) {
-        let mut best = (self.visit(start), start.clone());
+        let mut best = start.clone();
+        self.visit(std::slice::from_ref(start));
         for (name, values) in self.params.clone().into_iter().filter(|(name, _)| !held.contains(name)) {
-            for value in values {
-                let next = with(&best.1, &name, value);
-                let score = self.visit(&next);
-                if score < best.0 {
-                    best = (score, next);
+            let choices: Vec<_> = values.iter().map(|&value| with(&best, &name, value)).collect();
+            self.visit(&choices);
+            for next in choices {
+                if self.score(&next) < self.score(&best) {
+                    best = next;
                 }
             }
         }
@@ -127,11 +131,15 @@ impl<'a> Space<'a> {
         schedule.params.clear();
         let mut guesses = Vec::new();
         for mut setting in 0..knobs.iter().map(|(_, values)| values.len()).product() {
-            let mut moved = moved;
+            // As on an odometer, a knob turns only when all before it have come round.
+            let (mut moved, mut turns) = (moved, true);
             for (name, values) in &knobs {
                 let pick = setting % values.len();
                 (setting, moved) = (setting / values.len(), moved + usize::from(pick > 0));
-                schedule.set(name, values[pick]).expect("the models name only knobs");
+                if turns {
+                    schedule.set(name, values[pick]).expect("the models name only knobs");
+                }
+                turns &= pick == 0;
             }
             if let Some(seconds) = seconds(self.hardware, profile, &schedule) {
                 let estimate = Estimate { schedule: Schedule { params: params.clone(), ..schedule.clone() }, seconds };
