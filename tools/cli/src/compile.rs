@@ -72,7 +72,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
             json["files"] = json!(paths);
             paths.iter().map(|path| format!("{path}\n")).collect()
         }
-        None if args.emit == Emit::Binary => String::new(),
+        None if args.emit == Emit::Binary => "Compiled into the cache. To get the files, add -o DIR.\n".into(),
         None => {
             json["text"] = files.iter().map(|file| String::from_utf8_lossy(&file.bytes)).collect::<String>().into();
             json["text"].as_str().unwrap_or_default().to_owned()
