@@ -22,6 +22,8 @@ pub struct Options {
     pub tables: Option<PathBuf>,
     /// Whether to use nothing but those two.
     pub isolated: bool,
+    /// The library's ops. If any are given, a table's row that names neither one of them nor a file is reported.
+    pub ops: &'static [&'static str],
 }
 
 pub struct Jit {

@@ -115,6 +115,12 @@ impl Work {
     }
 }
 
+impl OpKey {
+    pub(crate) fn is_file(&self) -> bool {
+        self.op.contains('@')
+    }
+}
+
 /// As in `gemm format=bf16 k=64 n=32`.
 impl fmt::Display for OpKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use tilewright_device::{Device, Kind};
 use tilewright_jit::{Choice, Chosen, Jit, Options, Origin};
-use tilewright_ops::Settings;
+use tilewright_ops::{Op, Settings};
 use tilewright_passes::Target;
 
 /// The multiprocessors of an interpreted GPU: few, so that each block takes several tiles.
@@ -45,7 +45,7 @@ impl Global {
                 return Err(Error::Input(format!("{flag} should be a folder, but {} is a file", file.display())));
             }
         }
-        Ok(Options { cache: self.cache.clone(), tables: self.tables.clone(), ..Options::default() })
+        Ok(Options { cache: self.cache.clone(), tables: self.tables.clone(), isolated: false, ops: Op::NAMES })
     }
 
     /// The device that `--device` names, or else the best that runs `target`.

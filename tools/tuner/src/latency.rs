@@ -41,7 +41,8 @@ impl Latency {
         let (kernel, report) = kernels.find(|(kernel, _)| kernel.name == KERNEL).ok_or_else(missing)?;
         let folder = tempfile::tempdir().map_err(|error| Error::Failed(format!("cannot make a cache: {error}")))?;
         let load = |expected: CacheUse| {
-            let fresh = Jit::new(device, Options { cache: Some(folder.path().into()), tables: None, isolated: true });
+            let fresh =
+                Jit::new(device, Options { cache: Some(folder.path().into()), isolated: true, ..Options::default() });
             let start = Instant::now();
             let built = fresh.build(&kernel, &report.schedule)?;
             built.program()?;

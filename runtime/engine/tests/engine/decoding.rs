@@ -16,7 +16,7 @@ use tilewright_ops::HostTensor;
 static JIT: LazyLock<Jit> = LazyLock::new(|| jit(None));
 
 fn jit(tables: Option<&Path>) -> Jit {
-    Jit::new(&Device::cpu(), Options { isolated: true, cache: None, tables: tables.map(Into::into) })
+    Jit::new(&Device::cpu(), Options { isolated: true, tables: tables.map(Into::into), ..Options::default() })
 }
 
 fn tokens(count: usize, stride: usize) -> Vec<u32> {

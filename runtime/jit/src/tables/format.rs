@@ -115,7 +115,16 @@ impl StoredRow {
             Value::Integer(_) | Value::Float(_) | Value::Boolean(_) => Ok((name, value.to_string())),
             _ => Err(format!("`shape.{name}` must be a number, a boolean or a string, not {value}")),
         });
-        let key = OpKey { op, shape: shape.collect::<std::result::Result<_, _>>()? };
+        let mut key = OpKey { op: op.trim().to_owned(), shape: shape.collect::<std::result::Result<_, _>>()? };
+        // As on the command line, letter case means nothing in the library. A file's names are its author's.
+        if !key.is_file() {
+            let (given, count) = (key.to_string(), key.shape.len());
+            key.op.make_ascii_lowercase();
+            key.shape = key.shape.iter().map(|(name, value)| (name.to_lowercase(), value.to_lowercase())).collect();
+            if key.shape.len() < count {
+                return Err(format!("`shape` has two names that differ only in letter case: {given}"));
+            }
+        }
         let schedules = schedule.into_iter().map(|(kernel, fields)| (kernel, schedule_of(fields))).collect();
         Ok(Row { key, tokens, schedules, us, default_us, error, source, compiler })
     }

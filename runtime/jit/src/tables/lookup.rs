@@ -23,6 +23,7 @@ pub struct Tables {
     named: Option<PathBuf>,
     folders: Vec<PathBuf>,
     built_in: &'static [(&'static str, &'static str)],
+    ops: &'static [&'static str],
     /// Read at the first look-up, and not again.
     rows: OnceLock<Result<HashMap<OpKey, Vec<Entry>>>>,
 }
@@ -55,7 +56,7 @@ impl Tables {
         let users = Tables::user_dir().filter(|folder| !options.isolated && options.tables.as_ref() != Some(folder));
         let folders = options.tables.iter().cloned().chain(users).collect();
         let built_in = if options.isolated { &[] } else { BUILT_IN };
-        Tables { id, named: options.tables.clone(), folders, built_in, rows: OnceLock::new() }
+        Tables { id, named: options.tables.clone(), folders, built_in, ops: options.ops, rows: OnceLock::new() }
     }
 
     /// The user's own folder of tables.
@@ -103,6 +104,10 @@ impl Tables {
             let mut rows: Vec<_> = table.rows.into_iter().zip(lines).collect();
             rows.sort_by_key(|(row, _)| std::cmp::Reverse(row.tokens));
             for (row, line) in rows {
+                if !(self.ops.is_empty() || row.key.is_file() || self.ops.contains(&row.key.op.as_str())) {
+                    let (file, op, ops) = (file.name(), &row.key.op, self.ops.join(", "));
+                    notes.add(format!("{file}:{line}: not using the row: there is no op `{op}`; the ops are {ops}"));
+                }
                 entries.entry(row.key.clone()).or_default().push(Entry { row, file: file.name(), line });
             }
         }

@@ -122,6 +122,22 @@ fn an_impossible_row_is_an_error_unless_the_source_has_changed_since() {
 }
 
 #[test]
+fn a_row_is_found_in_any_letter_case_and_one_for_no_op_is_reported() {
+    let (folder, device) = (tempdir().unwrap(), Device::interpreter());
+    let path = tune(&device, folder.path(), 16, |_| ());
+    let text = fs::read_to_string(&path).unwrap().replace("{ k = ", "{ K = ");
+    let with_op = |op: &str| {
+        fs::write(&path, text.replace("three", op)).unwrap();
+        let jit = open(&device, folder.path());
+        (origins(&jit.choose(&work(16), &Choice::Best).unwrap()), jit.take_notes().join("\n"))
+    };
+    assert_eq!(with_op("THREE "), (vec![Origin::Table; 3], String::new()));
+    assert_eq!(with_op("other.tile@0123"), (vec![Model; 3], String::new()));
+    let (from, notes) = with_op("tree");
+    assert!(from == [Model; 3] && notes.contains(".toml:6: not using the row: there is no op `tree`"), "{notes}");
+}
+
+#[test]
 fn a_table_of_another_toolchain_is_passed_over_and_reported_once() {
     let (folder, device) = (tempdir().unwrap(), Device::interpreter());
     let path = tune(&device, folder.path(), 16, |_| ());
@@ -147,7 +163,7 @@ fn a_table_of_another_toolchain_is_passed_over_and_reported_once() {
 fn a_guess_that_spills_gives_way_to_the_next_but_a_stated_schedule_does_not() {
     let folder = tempdir().unwrap();
     let spilling = |times: u32| {
-        let options = Options { cache: Some(folder.path().into()), tables: None, isolated: true };
+        let options = Options { cache: Some(folder.path().into()), isolated: true, ..Options::default() };
         let (mut jit, calls) = (Jit::for_target(Target::sm_90a(), None, None, options), AtomicU32::new(0));
         let link = move |_: &str, _: &str| {
             let bytes = if calls.fetch_add(1, Ordering::Relaxed) < times { 64 } else { 0 };

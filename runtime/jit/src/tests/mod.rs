@@ -39,7 +39,8 @@ fn work(tokens: u32) -> Work {
 
 /// With its cache and tables in `folder`.
 fn open(device: &Device, folder: &Path) -> Jit {
-    Jit::new(device, Options { cache: Some(folder.join("cache")), tables: Some(folder.into()), isolated: true })
+    let (cache, tables) = (Some(folder.join("cache")), Some(folder.into()));
+    Jit::new(device, Options { cache, tables, isolated: true, ops: &["three"] })
 }
 
 fn schedule(params: &[(&str, u32)]) -> Schedule {
