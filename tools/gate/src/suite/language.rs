@@ -72,6 +72,7 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("dot_epilogue", ""),
     program!("dot_before_tiles", "m=300"),
     program!("dot_counted_tiles", ""),
+    program!("dot_earlier_sums", ""),
     program!("e4m3_casts", ""),
     program!("dequantize", "m=100"),
     program!("dot_decoded", "m=100"),
