@@ -1,7 +1,7 @@
 //! The launch plan: all that a device needs to run a binary, as plain data.
 
 use serde::{Deserialize, Serialize};
-use tilewright_ir::{Arg, ArgData, BinaryOp, Elem, Kernel, Op, Scalar, Tensor, TensorData, Value};
+use tilewright_ir::{Arg, ArgData, BinaryOp, Elem, Kernel, MAX_DIM, Op, Scalar, Tensor, TensorData, Value};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Plan {
@@ -88,6 +88,11 @@ pub struct Grid {
 }
 
 impl Grid {
+    /// Whether these arguments ask for more work than the kernel can count.
+    pub fn overflows(&self, args: &[Scalar]) -> bool {
+        self.busy.as_ref().is_some_and(|count| count.product(args) > MAX_DIM.into())
+    }
+
     /// The blocks to start on a device that has `processors` multiprocessors. With 0 there is nothing to do.
     pub fn blocks(&self, args: &[Scalar], processors: u32) -> u32 {
         let fit = (processors * self.resident / self.cluster).max(1);
@@ -121,6 +126,14 @@ impl Count {
                 Some(Count::Binary(op, a.into(), b.into()))
             }
             _ => None,
+        }
+    }
+
+    /// The value of a product of sizes, without wrapping around.
+    fn product(&self, args: &[Scalar]) -> i64 {
+        match self {
+            Count::Binary(BinaryOp::Mul, a, b) => a.product(args).saturating_mul(b.product(args)),
+            size => size.evaluate(args).into(),
         }
     }
 

@@ -22,6 +22,10 @@ impl Error {
     pub fn is_bad_input(&self) -> bool {
         !matches!(self, Error::Failed(_))
     }
+
+    pub(crate) fn too_many_tiles(kernel: &str) -> Error {
+        Error::Input(format!("kernel `{kernel}` has more than the limit of {} tiles", tilewright_ir::MAX_DIM))
+    }
 }
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;

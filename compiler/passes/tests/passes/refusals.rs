@@ -36,3 +36,12 @@ fn each_impossible_schedule_names_its_cause() {
         assert!(reason.contains(cause), "{schedule}: {reason}");
     }
 }
+
+#[test]
+fn a_launch_whose_count_of_tiles_would_wrap_around_is_noticed() {
+    let source = "kernel k(p: i32, q: i32, out: mut [4, 4] i32) { for (i, j) in tiles(p, q) { out[i, j] = 7 } }";
+    let grid = scheduled(source, "").unwrap().grid;
+    let overflows = |p: i32, q: i32| grid.overflows(&[p.into(), q.into()]);
+    assert!(overflows(1 << 16, 1 << 16) && overflows(1 << 15, (1 << 15) + 1));
+    assert!(!overflows(1 << 15, 1 << 15) && !overflows(-1 << 16, -1 << 16) && !overflows(i32::MAX, 0));
+}

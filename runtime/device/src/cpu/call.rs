@@ -35,7 +35,7 @@ impl Job for Call {
         // SAFETY: the arguments match the plan and are alive.
         let tiles = unsafe { self.0.kernel.count(&self.0.words) };
         if tiles > MAX_DIM.into() {
-            return Err(Error::Input(format!("kernel `{}` has more than the limit of {MAX_DIM} tiles", self.0.name)));
+            return Err(Error::too_many_tiles(&self.0.name));
         }
         Ok(tiles)
     }

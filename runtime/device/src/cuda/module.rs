@@ -89,6 +89,9 @@ impl Module {
     pub fn bind(&self, plan: &Plan, arguments: &Arguments, processors: u32) -> Result<Vec<Call>> {
         let mut calls = Vec::new();
         for Function { function, launch, most_blocks } in &self.functions {
+            if launch.grid.overflows(&arguments.scalars) {
+                return Err(Error::too_many_tiles(&plan.kernel));
+            }
             let blocks = launch.grid.blocks(&arguments.scalars, processors).min(*most_blocks);
             if blocks > 0 {
                 let mut stand_ins = Vec::new();
