@@ -179,8 +179,12 @@ fn producer_registers(kernel: &Kernel, cx: Context, producer: &Role) -> u32 {
     (32 + 3 * rows.max().unwrap_or(0)).next_multiple_of(8).max(40)
 }
 
-/// Refuses a tile that no thread could hold, before any time goes into compiling it.
+/// The most operations on single registers in a role. The time to compile grows faster than they do.
+const MAX_OPERATIONS: u32 = 60_000;
+
+/// Refuses a tile that no thread could hold, or too much code, before any time goes into compiling it.
 fn check_tiles(kernel: &Kernel, cx: Context, role: &Role) -> Result<(), Refusal> {
+    let mut operations = 0;
     for inst in kernel.walk(role.body).into_iter().map(|inst| &kernel.insts[inst]) {
         for &value in &inst.results {
             let each = kernel.layout(value).map_or(1, Layout::registers);
@@ -193,6 +197,12 @@ fn check_tiles(kernel: &Kernel, cx: Context, role: &Role) -> Result<(), Refusal>
                     cx.gpu.thread_registers
                 );
                 return Err(Refusal::at(inst.line, reason));
+            }
+            operations += each * u32::from(!matches!(inst.op, Op::Broadcast { .. }));
+            if operations > MAX_OPERATIONS {
+                let reason =
+                    format!("the kernel is too long for the target: each thread has over {MAX_OPERATIONS} operations");
+                return Err(Refusal::at(inst.line, reason + "; use `range` for `unroll`, or smaller tiles"));
             }
         }
     }

@@ -59,12 +59,23 @@ impl RoleEmitter<'_> {
         corners.map(place).collect()
     }
 
+    /// What `stream` adds to a copy whose next operand has that number: to its name, to its text, and the operand.
+    fn cache_hint(&self, from: &View, operand: usize) -> (&'static str, String, Vec<Value>) {
+        if self.cx.schedule.stream == 0 || !is_weight(self.kernel, from) {
+            return Default::default();
+        }
+        let policy = self.b.pure_asm("createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", "=l", &[], &[Type::I64]);
+        (".L2::cache_hint", format!(", ${operand}"), policy)
+    }
+
     pub fn prefetch(&self, op: &Op, from: &View, buffer: Buffer, multicast: bool) {
         let rank = from.index.len();
-        let text = format!("cp.async.bulk.prefetch.tensor.{rank}d.L2.global [$0, {}];", operand_list(1, rank));
+        let (hint, tail, policy) = self.cache_hint(from, 1 + rank);
+        let text =
+            format!("cp.async.bulk.prefetch.tensor.{rank}d.L2.global{hint} [$0, {}]{tail};", operand_list(1, rank));
         self.in_issuer(|| {
             for (_, corner) in self.boxes(from, buffer, multicast) {
-                self.ptx.run(&text, &[&[self.map_of(op)], &corner[..]].concat());
+                self.ptx.run(&text, &[&[self.map_of(op)], &corner[..], &policy].concat());
             }
         });
     }
@@ -73,21 +84,17 @@ impl RoleEmitter<'_> {
         let (b, buffer, rank) = (self.b, &self.kernel.buffers[to.buffer], from.index.len());
         let (slot, ring) = (to.slot.map(|slot| self.scalar(slot))).zip(buffer.ring).expect("copies go to rings");
         let mut name = format!("cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes");
-        let (mut operands, mut policy) = (format!("[$0], [$1, {}], [$2]", operand_list(3, rank)), vec![]);
+        let mut operands = format!("[$0], [$1, {}], [$2]", operand_list(3, rank));
         if multicast {
             name += ".multicast::cluster";
             operands += &format!(", {}", (1 << self.kernel.cluster) - 1);
         }
-        if self.cx.schedule.stream == 1 && is_weight(self.kernel, from) {
-            name += ".L2::cache_hint";
-            operands += &format!(", ${}", 3 + rank);
-            policy = b.pure_asm("createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", "=l", &[], &[Type::I64]);
-        }
+        let (hint, tail, policy) = self.cache_hint(from, 3 + rank);
         self.in_issuer(|| {
             let start = self.slot_offset(to.buffer, Some(slot));
             for (offset, corner) in self.boxes(from, to.buffer, multicast) {
                 let fixed = [self.shared_at(b.add(start, offset)), self.map_of(op), self.full_barrier(ring, slot)];
-                self.ptx.run(&format!("{name} {operands};"), &[&fixed, &corner[..], &policy].concat());
+                self.ptx.run(&format!("{name}{hint} {operands}{tail};"), &[&fixed, &corner[..], &policy].concat());
             }
         });
     }

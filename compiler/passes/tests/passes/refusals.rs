@@ -11,6 +11,8 @@ kernel copy(x: [4096, 4096] f32, out: mut [4096, 4096] f32) {
 fn each_impossible_schedule_names_its_cause() {
     let gathered = GEMM.replace("w[n, k]", "w[positions(n) + 1, k]");
     let rescaled = GEMM.replace("acc += a[m, k] @ w[n, k].T", "acc = acc * 0.5 + a[m, k] @ w[n, k].T");
+    let unrolled =
+        COPY.replace("out[m, :] = x[m, :]", "var y = x[m, :]; for _ in unroll(4000) { y *= y }; out[m, :] = y");
     for (source, schedule, cause) in [
         (GEMM, "BM=128,BN=256,BK=64,warps=8,stages=5", "bytes of shared memory"),
         (GEMM, "BM=256,BN=256,BK=64,warps=8", "too large for the target"),
@@ -28,6 +30,7 @@ fn each_impossible_schedule_names_its_cause() {
         (GEMM, "BM=64,BN=64,BK=64,split=2,cluster=2", "one of them must be 1"),
         (&gathered, "BM=64,BN=64,BK=64,prefetch=2", "no dynamic dimension"),
         (COPY, "BM=64", "too large for the target"),
+        (&unrolled, "BM=1", "too long for the target"),
         (COPY, "BM=1,stages=2", "nothing to stage"),
         (COPY, "BM=1,swap=1", "`swap` needs a dot"),
         (COPY, "BM=1,band=4", "only one axis"),

@@ -14,8 +14,11 @@ use tilewright_passes::{Gpu, Mma, Schedule};
 const PRODUCT_BYTES_PER_CLOCK: f64 = 4096.0;
 const OPERAND_BYTES_PER_CLOCK: f64 = 128.0;
 /// What a loop step costs a group of warps in barriers, and what it costs to wait for a matrix instruction.
-const STEP: f64 = 25.0;
+const STEP: f64 = 50.0;
 const DRAIN: f64 = 110.0;
+/// What the producer takes for a step, and for each box that it copies.
+const PRODUCER_STEP: f64 = 80.0;
+const BOX: f64 = 25.0;
 /// However narrow it is, a matrix instruction holds up its group for this long.
 const ISSUE: f64 = 22.0;
 /// Bytes that a processor gathers row by row, and stores, in a nanosecond.
@@ -24,7 +27,7 @@ const STORE_RATE: f64 = 60.0;
 /// The time of a thread's load from the L2 while memory is busy.
 const CACHE_LATENCY: f64 = 900.0;
 /// The start of a cluster, whose blocks wait for each other, and what it takes them to add up a tile.
-const CLUSTER_START: f64 = 500.0;
+const CLUSTER_START: f64 = 350.0;
 const CLUSTER_SUM: f64 = 400.0;
 /// The registers of a copying thread; the most of a computing one, and those that it needs beside accumulators.
 const COPY_REGISTERS: u32 = 40;
@@ -79,7 +82,7 @@ pub fn knobs(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile) -> Ve
     vec![
         ("warps", (1..=3).map(|groups| groups * mma.warps).collect()),
         ("stages", choices(DEEPEST, roomy, roomy > 1 && profile.stored() > 8.0 * STAGING_BYTES)),
-        ("prefetch", vec![if foreseen { ((PREFETCH_BYTES / step_bytes).ceil() as u32).min(DEEPEST) } else { 0 }]),
+        ("prefetch", vec![if foreseen { ((PREFETCH_BYTES / step_bytes).ceil() as u32).min(6) } else { 0 }]),
         ("stream", vec![u32::from(!weights.is_empty() && weights.iter().all(read_once))]),
         ("lag", if waits { vec![0] } else { vec![1, 0] }),
         ("swap", if left == right { vec![0, 1] } else { vec![right.into()] }),
@@ -107,8 +110,9 @@ fn dot_cost(mma: &Mma, dot: &Dot, schedule: &Schedule) -> Option<(f64, u32, u32)
     if !(m.is_multiple_of(mma.rows) && n.is_multiple_of(mma.column_step * across) && dot.k.is_multiple_of(mma.depth)) {
         return None;
     }
-    // Groups side by side would each work out the same operand, or fall into step with their narrow strips.
-    if across > 1 && (dot.computed[usize::from(swap)] || (dot.scaled && m > mma.rows)) {
+    // Groups side by side would gain nothing on so few columns, would each work out the same operand, or would fall
+    // into step with their strips.
+    if across > 1 && (n < 16 * across || dot.computed[usize::from(swap)] || (dot.scaled && m > mma.rows)) {
         return None;
     }
     let widest = if schedule.lag == 0 {
@@ -148,7 +152,9 @@ fn fits_registers(gpu: &Gpu, mma: &Mma, profile: &Profile, schedule: &Schedule, 
 
 /// `None` for a schedule that the passes would surely refuse, or that is the same as another.
 pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedule: &Schedule) -> Option<f64> {
-    let possible = schedule.warps <= gpu.max_warps && schedule.warps.is_multiple_of(mma.warps);
+    // Beyond this, threads start with too few registers.
+    let possible = schedule.warps.saturating_add(mma.warps).saturating_mul(schedule.resident) < gpu.max_warps
+        && schedule.warps.is_multiple_of(mma.warps);
     let [resident, cluster, split] = [schedule.resident, schedule.cluster, schedule.split].map(f64::from);
     let axis = schedule.cluster_axis;
     let multicast = |load: &Access| is_bulk(load) && !load.depends_on(axis);
@@ -198,12 +204,16 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
     let epilogue = work_time(profile.straight_work, schedule.warps) + stored / STORE_RATE + summing;
     // Slots that the dots hold are not in flight, and the rest take a whole latency to fill.
     let ahead = (stages - f64::from(schedule.lag) - 0.5).max(0.5);
+    let boxes: f64 = profile.loads().filter(|load| load.is_staged).map(|load| (load.row_bytes / 128.0).ceil()).sum();
     // Threads that copy unaligned rows wait for each load.
     let waited_for = f64::from(u8::from(profile.loads().any(|load| load.is_staged && load.unit < 4)));
-    let waiting = share * profile.steps * (LATENCY / ahead).max(waited_for * CACHE_LATENCY);
+    let waiting =
+        share * profile.steps * (LATENCY / ahead).max(waited_for * CACHE_LATENCY).max(PRODUCER_STEP + boxes * BOX);
     let rate = |load: &Access| if load.is_gather { GATHER_RATE } else { PROCESSOR_RATE };
-    // A row shorter than a cache line costs an operand's copy as much as a whole one.
-    let lines = |load: &Access| load.moved() * if is_bulk(load) { (128.0 / load.row_bytes).max(1.0) } else { 1.0 };
+    // A row shorter than a cache line costs a bulk copy as much as a whole one, and so does one out of bounds.
+    let lines = |load: &Access| {
+        if is_bulk(load) { load.bytes * load.runs * (128.0 / load.row_bytes).max(1.0) } else { load.moved() }
+    };
     let loading = share * profile.loads().map(|load| lines(load) / rate(load)).sum::<f64>();
 
     let sharers = |access: &Access| split * if multicast(access) { cluster } else { 1.0 };

@@ -4,6 +4,7 @@
 //! The routing is only ever on the device, so scratch memory is sized for the worst, and a graph replays for any.
 
 use super::formats::{self, Format, dynamic, fixed, optional, tensor};
+use super::invariance;
 use crate::recipe::{Arrangement, Recipe, Request};
 use crate::values::Values;
 use crate::{Error, Result};
@@ -19,6 +20,9 @@ const MOST_RUNS: u64 = 64;
 /// Unsorted, an expert is read once for each of its pairs. A sort costs more than this share of extra reading.
 const MOST_REREADING: f64 = 1.04;
 const MOST_UNSORTED_TOKENS: u64 = 2;
+
+/// The columns for each processor from which `moe_down_sum` keeps most of them busy.
+const FUSED_COLUMNS: u64 = 40;
 
 /// Stands for the height of a block in the hints, which are given before it is chosen.
 const TYPICAL_HEIGHT: f64 = 64.0;
@@ -39,7 +43,7 @@ pub const MOE: Recipe = Recipe {
     complete,
     arrange,
     finish,
-    pins: super::invariance::products,
+    pins: invariance::products,
     cost: |values| {
         let weights = 3.0 * values.product(&["H", "I"]);
         (2.0 * weights * pairs(values) as f64, formats::bytes_per_weight(values) * weights * routing(values).occupied())
@@ -122,9 +126,7 @@ fn arrange(values: &mut Values, hardware: &Hardware) -> Arrangement {
     // With no valid id, the sums are all empty.
     let is_empty = pairs == 0.0 || values.size("E") == 0;
     let is_few = tokens == 1 || (tokens <= MOST_UNSORTED_TOKENS && pairs <= MOST_REREADING * routing.occupied());
-    // Unsorted pairs are summed in another order.
-    let is_few = is_empty || (is_few && !super::invariance::is_asked(values));
-    let (rows, blocks) = if is_few {
+    let (rows, blocks) = if is_empty || is_few {
         values.0.bindings.present.insert("ids".into());
         (pairs, pairs)
     } else {
@@ -138,12 +140,18 @@ fn arrange(values: &mut Values, hardware: &Hardware) -> Arrangement {
 
     let mut arrangement = Arrangement::new(hints);
     arrangement.views.extend([("ids", "topk_ids"), ("weights", "topk_weights")]);
-    if is_few {
-        arrangement.skipped.extend(["moe_count", "moe_sort", "moe_down", "moe_combine"]);
-    } else {
-        arrangement.skipped.extend(["moe_down_sum"].into_iter().chain((runs(values) == 1).then_some("moe_count")));
-    }
-    arrangement.skipped.extend(is_empty.then_some("moe_up"));
+    // One kernel for the last two sums in another order, and has only the columns to share among processors.
+    let is_wide = values.size("H") >= FUSED_COLUMNS * u64::from(hardware.processors);
+    let is_fused = is_few && !is_empty && is_wide && hardware.target.gpu().is_some() && !invariance::is_asked(values);
+    let skips = [
+        ("moe_count", is_empty || is_few || runs(values) == 1),
+        ("moe_sort", is_empty || is_few),
+        ("moe_up", is_empty),
+        ("moe_down", is_empty || is_fused),
+        ("moe_combine", is_fused),
+        ("moe_down_sum", !is_fused),
+    ];
+    arrangement.skipped.extend(skips.iter().filter(|(_, skips)| *skips).map(|(kernel, _)| kernel));
     formats::arrange(values, hardware, &mut arrangement, ["x", "x_scale"], &["w13", "w2"]);
     arrangement
 }

@@ -17,14 +17,15 @@ const ALL_OPTIONS: &str = "w13_bias=true w2_bias=true expert_map=true global_exp
 pub(super) fn add(suite: &mut Suite) {
     suite.case("biases", moe(37, SIZES).with("experts=4 top_k=2 w13_bias=true w2_bias=true format=f16"));
     // One token is not sorted. Of the ids, -1 and 60 are outside the map, and it sends 7 to a shared expert.
-    for tokens in [1, 37] {
-        let case = moe(tokens, SIZES).with("experts=42 top_k=6").with(ALL_OPTIONS).edit(|_, inputs, _| {
+    let wide = format!("{} intermediate=40", suite.wide());
+    for (label, tokens, sizes) in [("1", 1, SIZES), ("37", 37, SIZES), ("1-wide", 1, &wide)] {
+        let case = moe(tokens, sizes).with("experts=42 top_k=6").with(ALL_OPTIONS).edit(|_, inputs, _| {
             change(inputs, "expert_map", |id, local| local[0] = if id == 7 { 40.0 } else { local[0] });
             change(inputs, "topk_ids", |token, ids| {
                 (ids[0], ids[1]) = if token % 2 == 0 { (-1.0, 7.0) } else { (60.0, ids[2]) };
             });
         });
-        suite.case(&format!("all-options/{tokens}"), case.runs(3));
+        suite.case(&format!("all-options/{label}"), case.runs(3));
     }
     suite.case("only-shared", moe(5, SIZES).with("experts=1 top_k=2 shared_experts=1"));
     suite.add("moe/shards", shards);

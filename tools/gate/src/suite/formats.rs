@@ -22,12 +22,14 @@ fn gemm(settings: &str) -> Case {
 }
 
 pub(super) fn add(suite: &mut Suite) {
+    let wide = suite.wide();
     for format in QUANTIZED {
         let mut add = |label: &str, case: Case| {
             suite.case(&format!("{format}/{label}"), case.with(&format!("format={format}")).edit(whole_numbers));
         };
         add("edges", moe(37, RAGGED).with(BIASES).with("activation=swiglu_oai").runs(3));
         add("one-token", moe(1, "experts=4 top_k=2 hidden=256 intermediate=128"));
+        add("two-tokens-wide", moe(2, "experts=64 top_k=2 intermediate=160").with(wide).with(BIASES));
         suite.case(&format!("{format}/edges"), gemm(&format!("m=67 n=200 k=288 bias=true format={format}")));
         suite.case(&format!("{format}/one-row"), gemm(&format!("m=1 n=264 k=1024 out=f32 format={format}")));
         suite.case(&format!("{format}/every-code"), every_code(format));

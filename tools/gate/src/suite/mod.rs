@@ -38,6 +38,11 @@ struct Suite {
 }
 
 impl Suite {
+    /// A hidden size at which a GPU takes a token's down projections and their sum in one kernel.
+    fn wide(&self) -> &'static str {
+        if self.slow { "hidden=224" } else { "hidden=5408" }
+    }
+
     fn add(&mut self, name: impl Into<String>, body: impl Fn(&Rig) -> Tried<String> + Sync + 'static) {
         self.checks.push(Check { name: name.into(), body: Box::new(body) });
     }
