@@ -14,12 +14,15 @@ pub struct Args {
     /// The target, for a device that runs more than one
     #[arg(long)]
     target: Option<String>,
+    /// Run the library's ops in the batch-invariant mode
+    #[arg(long)]
+    batch_invariant: bool,
     #[command(flatten)]
     scheduling: Scheduling,
 }
 
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
-    let wanted = cases(|name| args.only.as_ref().is_none_or(|only| only.is_match(name)))?;
+    let wanted = cases(|name| args.only.as_ref().is_none_or(|only| only.is_match(name)), args.batch_invariant)?;
     let (device, jit) = global.open_for_timing(args.target.as_deref())?;
     let choice = args.scheduling.choice(device.target())?;
 

@@ -117,7 +117,8 @@ fn ops(args: &Args) -> Result<(Vec<Op>, Option<HostTensors>), Error> {
         let tokens = if args.tokens.is_empty() { &MODEL_TOKENS[..] } else { &args.tokens };
         Ok((tilewright_engine::model_ops(model, args.tp, args.format.as_deref(), tokens)?, None))
     } else if let Some(only) = &args.bench {
-        let ops: Vec<_> = cases(|name| only.is_match(name))?.into_iter().filter_map(|case| case.tunable()).collect();
+        let ops: Vec<_> =
+            cases(|name| only.is_match(name), false)?.into_iter().filter_map(|case| case.tunable()).collect();
         if ops.is_empty() {
             return Err(Error::Input(format!("--bench `{only}` matches only cases that have nothing to tune")));
         }

@@ -22,8 +22,11 @@ const LAYERS: [(&str, &str); 5] = [
 ];
 const TOKENS: [u32; 5] = [1, 16, 128, 1024, 8192];
 const HEADS: &str = "kv_heads=4 group=8 head_dim=128 page=16";
-/// The one op here that is not the library's.
-const READ: &str = "read.tile";
+/// The ops here that are users' files, and not the library's.
+const FILES: [(&str, &str); 2] = [
+    ("read.tile", include_str!("read.tile")),
+    ("gemm_bias_gelu.tile", include_str!("../../../examples/gemm_bias_gelu.tile")),
+];
 
 pub struct Case {
     pub name: String,
@@ -40,7 +43,7 @@ impl Case {
 }
 
 /// The cases whose name is `wanted`. It is an error if there are none.
-pub fn cases(wanted: impl Fn(&str) -> bool) -> Result<Vec<Case>, Error> {
+pub fn cases(wanted: impl Fn(&str) -> bool, batch_invariant: bool) -> Result<Vec<Case>, Error> {
     let (chosen, others): (Vec<_>, Vec<_>) = all().into_iter().partition(|(name, ..)| wanted(name));
     if chosen.is_empty() {
         let names: Vec<_> = others.into_iter().map(|(name, ..)| name).collect();
@@ -48,9 +51,10 @@ pub fn cases(wanted: impl Fn(&str) -> bool) -> Result<Vec<Case>, Error> {
     }
     let case = |(name, op, settings, latency): (String, &str, String, _)| {
         let settings = Settings::parse(&settings.split(' ').collect::<Vec<_>>())?;
-        let op = match op {
-            READ => Op::from_source(&Source::parse(READ, include_str!("read.tile"))?, &settings, &[])?,
-            _ => Op::new(op, &settings)?,
+        let op = match FILES.iter().find(|(file, _)| *file == op) {
+            Some((file, text)) => Op::from_source(&Source::parse(file, text)?, &settings, &[])?,
+            None if batch_invariant => Op::new(op, &settings.with("batch_invariant", true))?,
+            None => Op::new(op, &settings)?,
         };
         Ok(Case { name, op, latency })
     };
@@ -61,6 +65,7 @@ pub fn cases(wanted: impl Fn(&str) -> bool) -> Result<Vec<Case>, Error> {
 fn all() -> Vec<(String, &'static str, String, Option<Latency>)> {
     let mut all = Vec::new();
     let mut add = |name: &str, op, settings: &str| all.push((name.to_owned(), op, settings.to_owned(), None));
+    add("gemm-bias-gelu/4096", "gemm_bias_gelu.tile", "m=4096 n=4096 k=4096");
     for [m, n, k] in BF16_GEMMS {
         add(&format!("gemm-bf16/{m}x{n}x{k}"), "gemm", &format!("m={m} n={n} k={k}"));
     }
@@ -72,7 +77,7 @@ fn all() -> Vec<(String, &'static str, String, Option<Latency>)> {
     }
     add("attention-prefill/8192", "attention_prefill", &format!("tokens=8192 {HEADS}"));
     add("attention-decode/64x4096", "attention_decode", &format!("tokens=64 context=4096 {HEADS}"));
-    add("read-bandwidth", READ, "rows=131072");
+    add("read-bandwidth", "read.tile", "rows=131072");
 
     let (layer, tiny) = (format!("tokens=1024 {}", LAYERS[0].1), "m=1 n=64 k=64".to_owned());
     all.extend([
