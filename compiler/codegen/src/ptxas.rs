@@ -59,9 +59,12 @@ impl fmt::Display for Assembler {
 
 impl Assembler {
     /// The `ptxas` that [`PTXAS_VARIABLE`] names, which must work; else the first that works on `PATH`, under
-    /// `CUDA_HOME` or under `/usr/local/cuda`; else `None`.
+    /// `CUDA_HOME` or under `/usr/local/cuda`; else `None`, which the value `none` also asks for.
     pub fn find_ptxas() -> Result<Option<Assembler>, Error> {
         if let Some(path) = env::var_os(PTXAS_VARIABLE).filter(|path| !path.is_empty()) {
+            if path == "none" {
+                return Ok(None);
+            }
             let named = |error| Error::Assembler(format!("{error} (set by {PTXAS_VARIABLE})"));
             return Assembler::ptxas_at(Path::new(&path)).map(Some).map_err(named);
         }
