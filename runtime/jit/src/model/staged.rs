@@ -144,10 +144,18 @@ fn dot_cost(mma: &Mma, dot: &Dot, schedule: &Schedule) -> Option<(f64, u32, u32)
 
 fn fits_registers(gpu: &Gpu, mma: &Mma, profile: &Profile, schedule: &Schedule, strip: u32) -> bool {
     let threads = schedule.warps.saturating_mul(gpu.lanes);
-    let free = (gpu.processor_registers / schedule.resident).saturating_sub(mma.warps * gpu.lanes * COPY_REGISTERS);
-    let spare = if profile.reductions >= profile.steps.max(1.0) { 2 * SPARE_REGISTERS } else { SPARE_REGISTERS };
+    let copiers = mma.warps * gpu.lanes;
+    // Threads get their registers in eights.
+    let block = threads.saturating_add(copiers);
+    let pool = gpu.processor_registers / schedule.resident / block / 8 * 8 * block;
+    let free = pool.saturating_sub(copiers * COPY_REGISTERS);
+    // About half of a decoded operand is in registers at a time, beside the words that it comes from.
+    let decoded = profile.dots.iter().filter(|dot| schedule.swap == 1 && dot.computed[1]);
+    let decoded: f64 = decoded.map(|dot| f64::from(dot.n) * f64::from(dot.k * dot.elem.bytes()) / 4.0 / 2.0).sum();
+    let busy = decoded > 0.0 || profile.reductions >= profile.steps.max(1.0);
+    let spare = if busy { 2 * SPARE_REGISTERS } else { SPARE_REGISTERS };
     let budget = (free / threads).min(MOST_REGISTERS).saturating_sub(spare + strip);
-    profile.accumulators <= f64::from(threads) * f64::from(budget)
+    profile.accumulators + decoded <= f64::from(threads) * f64::from(budget)
 }
 
 /// `None` for a schedule that the passes would surely refuse, or that is the same as another.
