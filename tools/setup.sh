@@ -5,7 +5,7 @@ set -eu
 cd "$(dirname "$0")/.."
 
 # LLVM's static libraries link against Polly, zstd and zlib; libclang generates the bindings to MLIR.
-PACKAGES="g++ ca-certificates llvm-22-dev libmlir-22-dev libpolly-22-dev libclang-22-dev libzstd-dev zlib1g-dev"
+PACKAGES="g++ ca-certificates llvm-22-dev libmlir-22-dev liblld-22-dev libpolly-22-dev libclang-22-dev libzstd-dev zlib1g-dev"
 
 fail() {
     printf 'setup: %s\n' "$@" >&2
@@ -46,7 +46,7 @@ for_build() {
         # shellcheck disable=SC2086
         apt_install $PACKAGES
     else
-        fail "this system has no apt-get. Install a C++ compiler, zstd, zlib, and LLVM, MLIR and libclang 22" \
+        fail "this system has no apt-get. Install a C++ compiler, zstd, zlib, and LLVM, MLIR, lld and libclang 22" \
             "with their static libraries, then set the variables that .cargo/config.toml lists."
     fi
 }

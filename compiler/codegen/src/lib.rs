@@ -6,6 +6,8 @@
 
 mod cpu;
 mod elementwise;
+#[cfg_attr(not(test), expect(dead_code))]
+mod lld;
 mod llvm;
 mod mlir;
 mod nvptx;

@@ -14,6 +14,7 @@ pub fn initialize() {
     ONCE.call_once(|| {
         Target::initialize_x86(&InitializationConfig::default());
         Target::initialize_nvptx(&InitializationConfig::default());
+        Target::initialize_amd_gpu(&InitializationConfig::default());
         // Pointers to shared memory are 32 bits wide only under this option, which has no other interface.
         let options = [c"tilewright".as_ptr(), c"-nvptx-short-ptr".as_ptr()];
         // SAFETY: the strings are static, and nothing uses LLVM before this returns.

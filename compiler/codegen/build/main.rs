@@ -1,4 +1,7 @@
-//! Fingerprints the sources that turn a kernel's text into a binary, so that no cache outlives its compiler.
+//! Fingerprints the sources that turn a kernel's text into a binary, so that no cache outlives its compiler, and
+//! links lld.
+
+mod lld;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
@@ -24,5 +27,5 @@ fn main() -> io::Result<()> {
         absorb(Path::new(source), &mut hasher)?;
     }
     println!("cargo::rustc-env=TILEWRIGHT_SOURCES={:016x}", hasher.finish());
-    Ok(())
+    lld::build()
 }
