@@ -21,7 +21,7 @@ use llvm::{Llvm, Output};
 use mlir::Builder;
 use serde::{Deserialize, Serialize};
 use tilewright_ir::Kernel;
-use tilewright_passes::{Launch, Machine, Plan, Refusal, Schedule, Target};
+use tilewright_passes::{Launch, Machine, Plan, Quirk, Refusal, Schedule, Target};
 
 /// Changes whenever the sources of the language, the IR, the passes or this crate do. With [`llvm_version`] and the
 /// [`Assembler`] it names the toolchain in a cache key.
@@ -59,6 +59,8 @@ pub enum BinaryKind {
     /// A relocatable ELF file, for [`CpuKernel::load`].
     Object,
     Cubin,
+    /// A linked AMD code object.
+    Hsaco,
     /// Text for the driver to assemble, with no terminating zero.
     Ptx,
 }
@@ -78,14 +80,14 @@ pub fn target_named(name: &str) -> Option<Target> {
 }
 
 pub fn compile(kernel: Kernel, target: &Target, schedule: &Schedule, assembler: &Assembler) -> Result<Compiled, Error> {
-    let Lowered { kernel, llvm, module, launch } = lower(kernel, target, schedule)?;
-    let plan = Plan::new(&kernel, vec![launch]);
-    if target.gpu().is_none() {
+    let Lowered { kernel, llvm, module, launch, quirks } = lower(kernel, target, schedule)?;
+    let plan = Plan::new(&kernel, vec![launch], quirks);
+    let Some(gpu) = target.gpu() else {
         let binary = llvm.compile(module, Output::Object)?;
         return Ok(Compiled { binary, kind: BinaryKind::Object, plan, resources: None });
-    }
+    };
     let ptx = llvm.compile(module, Output::Assembly)?;
-    let (binary, resources) = match assembler.assemble(&String::from_utf8_lossy(&ptx), target.arch)? {
+    let (binary, resources) = match assembler.assemble(&String::from_utf8_lossy(&ptx), &gpu.processor)? {
         Some((binary, resources)) => (binary, Some(resources)),
         None => (ptx, None),
     };
@@ -114,25 +116,28 @@ struct Lowered {
     llvm: Llvm,
     module: Builder,
     launch: Launch,
+    quirks: Vec<Quirk>,
 }
 
 fn lower(kernel: Kernel, target: &Target, schedule: &Schedule) -> Result<Lowered, Error> {
-    let kernel = tilewright_passes::prepare(kernel, target, schedule)?;
+    let prepared = tilewright_passes::prepare(kernel, target, schedule)?;
     match &target.machine {
         Machine::Cpu(cpu) => {
+            let kernel = prepared.kernel;
             tilewright_ir::verify(&kernel).map_err(|fault| Error::Internal(fault.to_string()))?;
             let llvm = Llvm::new("x86_64-unknown-linux-gnu", &cpu.model, &cpu.features, cpu::PIPELINE)?;
             let module = llvm.builder();
             let launch = cpu::emit(&module, &kernel, cpu, schedule)?;
-            Ok(Lowered { kernel, llvm, module, launch })
+            Ok(Lowered { kernel, llvm, module, launch, quirks: Vec::new() })
         }
+        Machine::Gpu(gpu) if !gpu.has_roles => Err(Refusal::new(format!("{} has no back end", target.name)).into()),
         Machine::Gpu(gpu) => {
-            let scheduled = tilewright_passes::schedule(kernel, gpu, schedule)?;
+            let scheduled = tilewright_passes::schedule(&prepared, gpu)?;
             tilewright_ir::verify(&scheduled.kernel).map_err(|fault| Error::Internal(fault.to_string()))?;
             let llvm = Llvm::new("nvptx64-nvidia-cuda", target.arch, "+ptx83", "default<O2>")?;
             let module = llvm.builder();
             let launch = Launch::Gpu(nvptx::emit(&module, &scheduled, gpu));
-            Ok(Lowered { kernel: scheduled.kernel, llvm, module, launch })
+            Ok(Lowered { kernel: scheduled.kernel, llvm, module, launch, quirks: prepared.quirks })
         }
     }
 }

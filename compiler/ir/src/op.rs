@@ -111,6 +111,8 @@ pub enum Index {
 pub struct View {
     pub tensor: Tensor,
     pub index: Vec<Index>,
+    /// A scalar condition without which every element counts as out of bounds. Only the scheduled level has any.
+    pub only_if: Option<Value>,
 }
 
 /// One slot of a shared buffer. `slot` is the result of an `Acquire` or a `Wait`, and `None` outside rings.
@@ -173,6 +175,8 @@ pub enum Op {
     Cast(Value),
     /// The same bits as another element type of the same size.
     Bitcast(Value),
+    /// Half of each `e4m3` as an `e4m3fnuz`. That is exact, and the same byte but for -0 and NaN. Only passes make it.
+    Halve(Value),
     /// Axis `i` of `value` becomes axis `axes[i]` of the result, and is repeated if it is 1 long. The value is
     /// repeated along all other axes. `axes` is increasing.
     Broadcast {
@@ -280,12 +284,19 @@ pub enum Op {
     Wait(Ring),
     /// Frees the oldest slot that the role holds. Every `Mma` that reads it must have completed.
     Release(Ring),
+    /// What orders the warps of a role that has both ends of a ring. They meet, and after that may acquire the slots
+    /// that were released. With `pending` they first wait for their copies into all slots but that many of the last
+    /// committed, and may then `Wait` for those.
+    RingBarrier {
+        ring: Ring,
+        pending: Option<u32>,
+    },
     /// Reads a slot that the role holds into registers, in any layout.
     Fetch(Slot),
-    /// Writes a tile to a buffer outside rings. `Barrier`s order this against the readers.
+    /// Writes a tile to an acquired slot, or to a buffer outside rings, where `Barrier`s order it against the readers.
     Stash {
         value: Value,
-        to: Buffer,
+        to: Slot,
     },
     /// Starts `acc[M, N] + a[M, K] @ b[N, K]ᵀ`. Until it completes it may read its operands at any time, and its
     /// result may only be the `acc` of another `Mma`, a yield, or an operand of `MmaWait`.
@@ -320,15 +331,19 @@ pub enum Op {
 }
 
 impl View {
+    pub fn new(tensor: Tensor, index: Vec<Index>) -> View {
+        View { tensor, index, only_if: None }
+    }
+
     fn operands_mut(&mut self) -> Vec<&mut Value> {
         let each = self.index.iter_mut().flat_map(|index| match index {
             Index::At(value) | Index::Gather(value) => [Some(value), None],
             Index::Span { start, end, .. } => [Some(start), end.as_mut()],
         });
-        each.flatten().collect()
+        each.chain([self.only_if.as_mut()]).flatten().collect()
     }
 
-    /// The values that the indices use.
+    /// The values that the indices use, and the condition.
     pub fn operands(&self) -> Vec<Value> {
         self.clone().operands_mut().into_iter().map(|value| *value).collect()
     }
@@ -348,10 +363,11 @@ impl Op {
     pub fn operands_mut(&mut self) -> Vec<&mut Value> {
         match self {
             Op::Const(_) | Op::Arg(_) | Op::Iota | Op::BlockId | Op::BlockCount | Op::Roles(_) | Op::Barrier => vec![],
-            Op::Acquire(_) | Op::Commit(_) | Op::Wait(_) | Op::Release(_) => vec![],
+            Op::Acquire(_) | Op::Commit(_) | Op::Wait(_) | Op::Release(_) | Op::RingBarrier { .. } => vec![],
             Op::Unary(_, value) | Op::Cast(value) | Op::Bitcast(value) | Op::Reshape(value) => vec![value],
             Op::Broadcast { value, .. } | Op::Transpose { value, .. } | Op::Convert(value) => vec![value],
-            Op::Reduce { value, .. } | Op::Scan { value, .. } | Op::Stash { value, .. } => vec![value],
+            Op::Reduce { value, .. } | Op::Scan { value, .. } | Op::Halve(value) => vec![value],
+            Op::Stash { value, to } => [value].into_iter().chain(&mut to.slot).collect(),
             Op::If { condition, .. } => vec![condition],
             Op::Binary(_, a, b) | Op::Compare(_, a, b) | Op::Dequantize { codes: a, scales: b } => vec![a, b],
             Op::Fma(a, b, c) | Op::Select(a, b, c) | Op::Dot { a, b, acc: c } => vec![a, b, c],
@@ -425,8 +441,8 @@ impl Op {
 
     /// Whether each element of the result depends on the same element of the operands alone.
     pub fn is_elementwise(&self) -> bool {
-        use Op::{Binary, Bitcast, Cast, Compare, Fma, Select, Unary};
-        matches!(self, Unary(..) | Binary(..) | Fma(..) | Compare(..) | Select(..) | Cast(_) | Bitcast(_))
+        use Op::{Binary, Bitcast, Cast, Compare, Fma, Halve, Select, Unary};
+        matches!(self, Unary(..) | Binary(..) | Fma(..) | Compare(..) | Select(..) | Cast(_) | Bitcast(_) | Halve(_))
     }
 
     pub fn writes_tensor(&self) -> bool {
@@ -437,7 +453,8 @@ impl Op {
     pub fn has_effect(&self) -> bool {
         self.writes_tensor()
             || matches!(self, Op::Acquire(_) | Op::Copy { .. } | Op::Commit(_) | Op::Wait(_) | Op::Release(_))
-            || matches!(self, Op::Barrier | Op::Stash { .. } | Op::Mma { .. } | Op::MmaWait { .. })
+            || matches!(self, Op::Barrier | Op::RingBarrier { .. } | Op::Stash { .. })
+            || matches!(self, Op::Mma { .. } | Op::MmaWait { .. })
             || matches!(self, Op::ScaledMma { .. } | Op::ClusterSum(_) | Op::AwaitPrevious | Op::Prefetch { .. })
     }
 }

@@ -71,7 +71,8 @@ impl<'k> Printer<'k> {
             Index::Gather(value) => format!("[{}]", self.name(value)),
         });
         let tensor = self.kernel.tensors.get(view.tensor).map_or("undefined", |tensor| &tensor.name);
-        format!("{tensor}[{}]", list(index))
+        let condition = view.only_if.map(|condition| format!(" if {}", self.name(condition)));
+        format!("{tensor}[{}]{}", list(index), condition.unwrap_or_default())
     }
 
     fn slot(&self, Slot { buffer, slot }: Slot) -> String {
@@ -107,6 +108,7 @@ impl<'k> Printer<'k> {
             Op::Select(..) => plain("select"),
             Op::Cast(_) => plain("cast"),
             Op::Bitcast(_) => plain("bitcast"),
+            Op::Halve(_) => plain("halve"),
             Op::Broadcast { axes, .. } if axes.is_empty() => plain("splat"),
             Op::Broadcast { axes, .. } => format!("{} axes {axes:?}", plain("broadcast")),
             Op::Transpose { axes, .. } => format!("{} axes {axes:?}", plain("transpose")),
@@ -154,7 +156,9 @@ impl<'k> Printer<'k> {
             Op::Commit(ring) => format!("commit {ring}"),
             Op::Wait(ring) => format!("wait {ring}"),
             Op::Release(ring) => format!("release {ring}"),
-            Op::Stash { to, .. } => format!("{} to {to}", plain("stash")),
+            Op::RingBarrier { ring, pending: None } => format!("barrier {ring}"),
+            Op::RingBarrier { ring, pending: Some(pending) } => format!("barrier {ring} pending {pending}"),
+            Op::Stash { value, to } => format!("stash {} to {}", self.name(*value), self.slot(*to)),
             Op::Mma { a, b, acc } => format!("mma {}, {}, {}", self.operand(*a), self.operand(*b), self.name(*acc)),
             Op::MmaWait { pending, .. } => format!("{} pending {pending}", plain("mma_wait")),
             Op::BulkStore { to, value, staging } => {

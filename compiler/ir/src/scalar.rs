@@ -45,6 +45,7 @@ impl Scalar {
         match self.elem {
             Elem::F32 => f32::from_bits(self.bits),
             Elem::E4m3 => F8E4M3::from_bits(self.bits as u8).to_f32(),
+            Elem::E4m3Fnuz => widen_fnuz(self.bits as u8),
             Elem::F16 => f16::from_bits(self.bits as u16).to_f32(),
             Elem::Bf16 => bf16::from_bits(self.bits as u16).to_f32(),
             Elem::Bool | Elem::U8 | Elem::I32 => self.bits.cast_signed() as f32,
@@ -55,18 +56,24 @@ impl Scalar {
         if self.elem.is_float() { self.to_f32() != 0.0 } else { self.bits != 0 }
     }
 
-    /// Converts through `f32` or `i32`: floats round to nearest even, `e4m3` saturates, and `u8` keeps the low byte.
+    /// Converts through `f32` or `i32`: floats round to nearest even, 8-bit ones saturate, and `u8` keeps the low byte.
     pub fn cast(self, elem: Elem) -> Scalar {
         let bits = match elem {
             Elem::Bool => self.to_bool().into(),
             Elem::U8 => self.to_i32().cast_unsigned() & 0xff,
             Elem::I32 => self.to_i32().cast_unsigned(),
             Elem::E4m3 => F8E4M3::from_f32(self.to_f32()).to_bits().into(),
+            Elem::E4m3Fnuz => narrow_fnuz(self.to_f32()).into(),
             Elem::F16 => f16::from_f32(self.to_f32()).to_bits().into(),
             Elem::Bf16 => bf16::from_f32(self.to_f32()).to_bits().into(),
             Elem::F32 => self.to_f32().to_bits(),
         };
         Scalar { elem, bits }
+    }
+
+    /// Half of an `e4m3`, as an `e4m3fnuz`.
+    pub fn halve(self) -> Scalar {
+        Scalar::from(self.to_f32() / 2.0).cast(Elem::E4m3Fnuz)
     }
 
     /// The numbers that a code of [`Op::Dequantize`](crate::Op::Dequantize) stands for, in order.
@@ -157,12 +164,31 @@ impl Scalar {
     }
 }
 
+/// A byte is worth half of what it is as `e4m3`, but for that type's NaNs and its negative zero.
+fn widen_fnuz(byte: u8) -> f32 {
+    match byte {
+        0x80 => f32::NAN,
+        0x7f => 240.0,
+        0xff => -240.0,
+        _ => F8E4M3::from_bits(byte).to_f32() / 2.0,
+    }
+}
+
+fn narrow_fnuz(x: f32) -> u8 {
+    let magnitude = if x.abs() > 232.0 { 0x7f } else { F8E4M3::from_f32(2.0 * x.abs()).to_bits() };
+    match magnitude {
+        _ if x.is_nan() => 0x80,
+        1.. if x < 0.0 => magnitude | 0x80,
+        _ => magnitude,
+    }
+}
+
 impl fmt::Display for Scalar {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.elem {
             Elem::Bool => write!(f, "{}", self.to_bool()),
             Elem::U8 | Elem::I32 => write!(f, "{}", self.to_i32()),
-            Elem::E4m3 | Elem::F16 | Elem::Bf16 | Elem::F32 => write!(f, "{:?}", self.to_f32()),
+            _ => write!(f, "{:?}", self.to_f32()),
         }
     }
 }

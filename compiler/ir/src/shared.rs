@@ -11,13 +11,15 @@ entity_impl!(Buffer, "buffer");
 pub struct Ring(u32);
 entity_impl!(Ring, "ring");
 
-/// A bounded queue of slots from one role to another. Each role moves through the slots in order, and its
+/// A bounded queue of slots from one role to another, or to itself. Each end moves through the slots in order, and its
 /// cursor carries on across loops and output tiles.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RingData {
     pub slots: u32,
     /// Whether the blocks of a cluster fill each other's slots, and so move through the ring together.
     pub clustered: bool,
+    /// Whether one role has both ends. Neither `Acquire` nor `Wait` then blocks: a `RingBarrier` must have.
+    pub local: bool,
 }
 
 /// Slots of `[rows, columns]` elements. The columns are cut into panels of `swizzle` bytes, stored one after

@@ -14,13 +14,16 @@ pub enum Elem {
     I32,
     /// The OCP 8-bit float: up to ±448, with NaN and no infinity.
     E4m3,
+    /// The 8-bit float of gfx942: up to ±240, with one zero, and the byte 0x80 for NaN.
+    E4m3Fnuz,
     F16,
     Bf16,
     F32,
 }
 
 impl Elem {
-    pub const ALL: [Elem; 7] = [Elem::Bool, Elem::U8, Elem::I32, Elem::E4m3, Elem::F16, Elem::Bf16, Elem::F32];
+    pub const ALL: [Elem; 8] =
+        [Elem::Bool, Elem::U8, Elem::I32, Elem::E4m3, Elem::E4m3Fnuz, Elem::F16, Elem::Bf16, Elem::F32];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -28,6 +31,7 @@ impl Elem {
             Elem::U8 => "u8",
             Elem::I32 => "i32",
             Elem::E4m3 => "e4m3",
+            Elem::E4m3Fnuz => "e4m3fnuz",
             Elem::F16 => "f16",
             Elem::Bf16 => "bf16",
             Elem::F32 => "f32",
@@ -40,14 +44,14 @@ impl Elem {
 
     pub const fn bytes(self) -> u32 {
         match self {
-            Elem::Bool | Elem::U8 | Elem::E4m3 => 1,
+            Elem::Bool | Elem::U8 | Elem::E4m3 | Elem::E4m3Fnuz => 1,
             Elem::F16 | Elem::Bf16 => 2,
             Elem::I32 | Elem::F32 => 4,
         }
     }
 
     pub fn is_float(self) -> bool {
-        matches!(self, Elem::E4m3 | Elem::F16 | Elem::Bf16 | Elem::F32)
+        self.arithmetic() == Elem::F32
     }
 
     /// The type that arithmetic on this one is done in.
@@ -55,7 +59,7 @@ impl Elem {
         match self {
             Elem::Bool => Elem::Bool,
             Elem::U8 | Elem::I32 => Elem::I32,
-            Elem::E4m3 | Elem::F16 | Elem::Bf16 | Elem::F32 => Elem::F32,
+            Elem::E4m3 | Elem::E4m3Fnuz | Elem::F16 | Elem::Bf16 | Elem::F32 => Elem::F32,
         }
     }
 }

@@ -1,13 +1,13 @@
 //! Places buffers, barriers and scratch in shared memory, shares out the registers, and refuses what does not fit.
 
 use crate::Refusal;
-use crate::assign_layouts::mma_tiling;
 use crate::context::Context;
 use crate::copies::copy_layout;
 use crate::split_roles::GROUP_WARPS;
+use crate::tiling::mma_tiling;
 use tilewright_ir::{Engine, InstData, Kernel, Layout, Op, Operand, Owner, Role, Value};
 
-/// A ring has two barriers for each slot: full and empty.
+/// A ring between roles has two barriers for each slot: full and empty.
 pub const BARRIER_BYTES: u32 = 8;
 
 /// How many tiles the producer can be ahead.
@@ -16,7 +16,7 @@ pub const MAILBOX_SLOTS: u32 = 8;
 /// Where things other than buffers are in a block's shared memory.
 #[derive(Clone, Debug)]
 pub struct SharedMemory {
-    /// Of each ring, the full barriers; the empty ones follow.
+    /// Of each ring between roles, the full barriers; the empty ones follow.
     pub barriers: Vec<u32>,
     /// Of each role, the space through which its threads exchange values.
     pub scratch: Vec<u32>,
@@ -45,7 +45,8 @@ pub fn allocate_shared(kernel: &mut Kernel, cx: Context, roles: &[Role]) -> Shar
         take(needs.max().unwrap_or(0), 16)
     };
     let scratch = roles.iter().map(scratch_of).collect();
-    let barriers = kernel.rings.values().map(|ring| take(2 * ring.slots * BARRIER_BYTES, BARRIER_BYTES)).collect();
+    let between_roles = kernel.rings.values().filter(|ring| !ring.local);
+    let barriers = between_roles.map(|ring| take(2 * ring.slots * BARRIER_BYTES, BARRIER_BYTES)).collect();
     let inbox_bytes = |op: &Op| Some(2 * BARRIER_BYTES + (kernel.cluster - 1) * sent_bytes(kernel, cx, op)?);
     let inbox = kernel.ops(kernel.body).find_map(inbox_bytes).map(|bytes| take(bytes, 16));
     let mailbox = (cx.schedule.queue == 1).then(|| take(3 * MAILBOX_SLOTS * BARRIER_BYTES, BARRIER_BYTES));
@@ -150,10 +151,11 @@ fn accumulator_registers(kernel: &Kernel, cx: Context, role: &Role) -> u32 {
         let (mut sums, mut strip) = (0, 0);
         for op in kernel.regions[region].insts.iter().map(|&inst| &kernel.insts[inst].op) {
             let (Op::Mma { a, b, acc } | Op::ScaledMma { a, b, acc, .. }) = op else { continue };
-            let (tiling, depth) = mma_tiling(kernel, cx, a, *acc);
+            let tiling = mma_tiling(kernel, cx, [a, b], *acc);
             // A decoded operand is made while the one before it is still being read.
-            if [a, b].iter().any(|operand| matches!(operand, Operand::Registers(_))) && tiling.swap {
-                sums += tiling.register_operand(depth).registers() / 2;
+            if [a, b].iter().any(|operand| matches!(operand, Operand::Registers(_))) && tiling.swap && cx.gpu.has_roles
+            {
+                sums += tiling.operand(0, false).registers() / 2;
             }
             if !matches!(kernel.op_of(*acc), Some(Op::Mma { .. } | Op::ScaledMma { .. } | Op::MmaWait { .. })) {
                 sums += tiling.accumulator().registers();

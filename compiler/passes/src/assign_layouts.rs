@@ -6,10 +6,11 @@
 //! 2. *Demand*, backwards. Each use asks for its operands in the layouts that it needs.
 //! 3. *Supply*, forwards. A free tile is computed again in each layout asked for. Only an anchored one is converted.
 
-use crate::context::{Context, Tiling};
-use crate::copies::copy_layout;
+use crate::context::Context;
+use crate::copies::{copy_layout, turning_layout};
+use crate::tiling::mma_tiling;
 use std::collections::{BTreeSet, HashMap, HashSet};
-use tilewright_ir::{Builder, Elem, Index, Inst, InstData, Kernel, Layout, Op, Operand, Region, Role, Value, View};
+use tilewright_ir::{Builder, Index, Inst, InstData, Kernel, Layout, Op, Operand, Region, Role, Slot, Value, View};
 
 pub fn assign_layouts(kernel: &mut Kernel, cx: Context, role: &Role) {
     let mut plan =
@@ -28,19 +29,6 @@ pub fn assign_layouts(kernel: &mut Kernel, cx: Context, role: &Role) {
         (plan.anchors, plan.demands) = Default::default();
     }
     plan.supply(kernel, role.body, &[], &mut HashMap::new());
-}
-
-/// The tiling of an `Mma`, with its depth.
-pub fn mma_tiling(kernel: &Kernel, cx: Context, a: &Operand, acc: Value) -> (Tiling, u32) {
-    let (elem, depth) = match *a {
-        Operand::Registers(value) => (kernel.ty(value).elem, kernel.ty(value).shape[1]),
-        Operand::Shared { slot, transposed } => {
-            let buffer = &kernel.buffers[slot.buffer];
-            (buffer.elem, if transposed { buffer.rows } else { buffer.columns })
-        }
-    };
-    let shape = &kernel.ty(acc).shape;
-    (cx.tiling(elem, [shape[0], shape[1]], depth).expect("only a dot that has a tiling becomes an `Mma`"), depth)
 }
 
 #[derive(Clone)]
@@ -100,8 +88,8 @@ impl Layouts<'_> {
         let with =
             |anchor: Anchor, change: &dyn Fn(&Layout) -> Layout| Anchor { layout: change(&anchor.layout), ..anchor };
         Some(match op {
-            Op::Mma { a, acc, .. } | Op::ScaledMma { a, acc, .. } => {
-                Anchor { layout: mma_tiling(kernel, self.cx, a, *acc).0.accumulator(), from_mma: true }
+            Op::Mma { a, b, acc } | Op::ScaledMma { a, b, acc, .. } => {
+                Anchor { layout: mma_tiling(kernel, self.cx, [a, b], *acc).accumulator(), from_mma: true }
             }
             Op::MmaWait { values, .. } | Op::ClusterSum(values) => self.settled(kernel, &values[i..=i]),
             Op::Transpose { value, axes } => with(self.strongest([*value])?, &|layout| layout.transposed(axes)),
@@ -161,6 +149,14 @@ impl Layouts<'_> {
             Op::Reshape(value) if !self.anchors.contains_key(value) => {
                 results[0].reshaped(shape, &kernel.ty(*value).shape).map_or_else(|| own(value), |layout| vec![layout])
             }
+            Op::Stash { value, to: Slot { buffer, slot: Some(_) } } => {
+                let (buffer, lanes) = (&kernel.buffers[*buffer], self.cx.gpu.lanes);
+                let tile = match kernel.op_of(*value) {
+                    Some(Op::Transpose { .. }) => turning_layout(buffer, lanes, self.warps),
+                    _ => copy_layout(buffer, kernel.ty(*value).shape.len(), lanes, self.warps),
+                };
+                vec![tile, scalar()]
+            }
             Op::Reduce { value, .. } | Op::Reshape(value) | Op::Stash { value, .. } => own(value),
             Op::Dequantize { codes, scales } => {
                 let factor =
@@ -181,11 +177,16 @@ impl Layouts<'_> {
                 );
                 [index_layouts(kernel, from, &tile), vec![scalar()]].concat()
             }
-            Op::Mma { a, acc, .. } | Op::ScaledMma { a, acc, .. } => {
-                let (tiling, depth) = mma_tiling(kernel, self.cx, a, *acc);
-                let is_sum = |value: &Value| kernel.ty(*value).elem == Elem::F32;
-                let need = |value| if is_sum(value) { tiling.accumulator() } else { tiling.register_operand(depth) };
-                op.operands().iter().map(need).collect()
+            Op::Mma { a, b, acc } | Op::ScaledMma { a, b, acc, .. } => {
+                let tiling = mma_tiling(kernel, self.cx, [a, b], *acc);
+                let held = |operand: &Operand| if let Operand::Registers(tile) = operand { Some(*tile) } else { None };
+                let like_sums = self.strongest([a, b].into_iter().filter_map(held)).is_some_and(|it| it.from_mma);
+                let for_operand = |(operand, is_second): (&Operand, bool)| match operand {
+                    Operand::Registers(_) => Some(tiling.operand((is_second != tiling.swap).into(), like_sums)),
+                    Operand::Shared { slot, .. } => slot.slot.map(|_| scalar()),
+                };
+                let operands = [(a, false), (b, true)].into_iter().filter_map(for_operand);
+                operands.chain(std::iter::repeat(tiling.accumulator())).take(op.operands().len()).collect()
             }
             Op::For { .. } => [&[scalar()], results].concat(),
             Op::MmaWait { .. } | Op::ClusterSum(_) => results.to_vec(),
@@ -285,5 +286,5 @@ fn index_layouts(kernel: &Kernel, view: &View, tile: &Layout) -> Vec<Layout> {
             vec![tile.project(&axes.by_ref().take(shape.len()).collect::<Vec<_>>(), shape)]
         }
     };
-    view.index.iter().flat_map(for_index).collect()
+    view.index.iter().flat_map(for_index).chain(view.only_if.map(|_| scalar.clone())).collect()
 }

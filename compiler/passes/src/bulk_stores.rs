@@ -4,8 +4,9 @@
 //! each warp writes its own part piece by piece into its own slots, and a bulk copy takes each piece away while the
 //! warp goes on: no warp waits for another, and the next tile starts before the stores have landed.
 
-use crate::context::{Context, Tiling};
+use crate::context::Context;
 use crate::copies::{buffer, engine_for, swizzle_for};
+use crate::tiling::Tiling;
 use tilewright_ir::{BufferData, Engine, Facts, Index, Inst, Kernel, Op, Region, Role, Value, View};
 
 pub fn use_bulk_stores(kernel: &mut Kernel, cx: Context, role: &Role) {
@@ -55,8 +56,8 @@ fn stores_once_per_tile(kernel: &Kernel, region: Region, loops: u32, found: &mut
 
 /// The tiling whose accumulator has the layout of `value`, a 16-bit tile.
 pub fn store_tiling(kernel: &Kernel, cx: Context, value: Value) -> Option<Tiling> {
-    let (ty, depth) = (kernel.ty(value), cx.gpu.mma.first()?.depth);
-    let tiling = cx.tiling(ty.elem, ty.shape[..].try_into().ok()?, depth).ok()?;
+    let (ty, depth) = (kernel.ty(value), cx.gpu.mma.first().filter(|_| cx.gpu.bulk_box > 0)?.depth);
+    let tiling = cx.tiling(ty.elem.into(), ty.shape[..].try_into().ok()?, depth).ok()?;
     (ty.elem.bytes() == 2 && kernel.layout(value) == Some(&tiling.accumulator())).then_some(tiling)
 }
 

@@ -3,13 +3,16 @@
 //! A load can be staged when another role can work out its address: neither that nor the loops around it depend on a
 //! dot or on what the kernel writes. It is staged if matrix instructions can read it where it lands, or if a dot of
 //! the same region needs it in registers (a scale, or a code to decode), where waiting for it would stall them.
+//!
+//! In a skewed loop, what passes through registers can be converted or transposed on its way. That is done once for the
+//! block, and not by each warp that reads it.
 
 use crate::context::Context;
 use crate::copies::{buffer, buffer_for_threads, engine_for, swizzle_for};
 use crate::dependence::Dependents;
 use crate::edit::{Uses, uses, written_tensors};
-use crate::expand_dots::tiling_of;
 use crate::stage_loads::scaled_use;
+use crate::tiling::dot_tiling;
 use std::collections::{BTreeMap, HashSet};
 use tilewright_ir::{Buffer, Engine, Facts, Inst, Kernel, Op, Region, Value};
 
@@ -19,6 +22,10 @@ pub struct Staged {
     pub engine: Engine,
     /// Whether threads read it into registers.
     pub fetched: bool,
+    /// The tile that the buffer holds: what is loaded, or a conversion of it.
+    pub tile: Value,
+    /// Whether it holds that transposed.
+    pub turned: bool,
 }
 
 pub fn choose_loads(kernel: &mut Kernel, cx: Context) -> BTreeMap<Inst, Staged> {
@@ -42,13 +49,28 @@ pub fn choose_loads(kernel: &mut Kernel, cx: Context) -> BTreeMap<Inst, Staged> 
             let dependents = Dependents::of(kernel, [value]);
             insts.iter().any(|&other| matches!(kernel.insts[other].op, Op::Load(_)) && dependents.reach(kernel, other))
         };
-        let (data, fetched) = match swizzle_for_dots(kernel, cx, &uses, value, false) {
-            Some(swizzle) => (buffer(ty.elem, ty.shape[0], ty.shape[1], swizzle), false),
-            None if for_dots.contains(&value) && !gives_addresses() => (buffer_for_threads(ty), true),
+        let converted = match uses[value][..] {
+            [Some(user)] if matches!(kernel.insts[user].op, Op::Cast(_) | Op::Halve(_)) && !cx.gpu.has_roles => {
+                kernel.insts[user].results[0]
+            }
+            _ => value,
+        };
+        let for_instructions = |turned: bool| {
+            let swizzle = swizzle_for_dots(kernel, cx, &uses, converted, turned, false)?;
+            let [rows, columns] = [turned, !turned].map(|axis| ty.shape[usize::from(axis)]);
+            Some(buffer(kernel.ty(converted).elem, rows, columns, swizzle))
+        };
+        let (data, tile, turned, fetched) = match for_instructions(false) {
+            Some(data) => (data, converted, false, false),
+            None if let Some(data) = for_instructions(true).filter(|_| !cx.gpu.has_roles) => {
+                (data, converted, true, false)
+            }
+            None if for_dots.contains(&value) && !gives_addresses() => (buffer_for_threads(ty), value, false, true),
             None => continue,
         };
-        let engine = engine_for(kernel, &facts, cx.gpu, view, &data);
-        staged.insert(inst, Staged { buffer: kernel.buffers.push(data), engine, fetched });
+        let is_changed = turned || tile != value;
+        let engine = if is_changed { Engine::Threads } else { engine_for(kernel, &facts, cx.gpu, view, &data) };
+        staged.insert(inst, Staged { buffer: kernel.buffers.push(data), engine, fetched, tile, turned });
     }
     staged
 }
@@ -75,16 +97,27 @@ fn needed_by_dots(kernel: &Kernel, uses: &Uses, region: Region) -> Vec<Value> {
 }
 
 /// The widest swizzle that suits every use of a loaded tile, if all are dots that can read it from shared memory.
-fn swizzle_for_dots(kernel: &Kernel, cx: Context, uses: &Uses, value: Value, flipped: bool) -> Option<u32> {
+/// `turned` says that the buffer holds its transpose, and `flipped` that `value` is its transpose.
+fn swizzle_for_dots(
+    kernel: &Kernel,
+    cx: Context,
+    uses: &Uses,
+    value: Value,
+    turned: bool,
+    flipped: bool,
+) -> Option<u32> {
     let for_use = |user: &Option<Inst>| match kernel.insts[(*user)?].op {
-        Op::Transpose { .. } if !flipped => swizzle_for_dots(kernel, cx, uses, kernel.insts[(*user)?].results[0], true),
+        Op::Transpose { .. } if !flipped => {
+            swizzle_for_dots(kernel, cx, uses, kernel.insts[(*user)?].results[0], turned, true)
+        }
         Op::Dot { a, b, acc } if acc != value => {
-            let tiling = tiling_of(kernel, cx, a, acc).ok()?;
-            let swizzle = |columns| swizzle_for(tiling.mma.operand, columns);
+            let tiling = dot_tiling(kernel, cx, [a, b], acc).ok()?;
+            let swizzle = |columns| swizzle_for(kernel.ty(a).elem, columns);
             // No instruction may start in the middle of a panel that runs along its rows or columns.
-            let for_side = |second: bool| match (second != flipped, second != tiling.swap) {
+            let for_side = |second: bool| match (second ^ flipped ^ turned, second != tiling.swap) {
                 (false, _) => swizzle(kernel.ty(a).shape[1]),
                 _ if !tiling.mma.flexible => None,
+                _ if tiling.mma.fragments.is_some() => swizzle(kernel.ty(acc).shape[usize::from(second)]),
                 (true, false) => swizzle(tiling.mma.rows),
                 (true, true) => swizzle(tiling.instruction_columns()).min(swizzle(tiling.strip_columns())),
             };

@@ -1,7 +1,7 @@
 //! What a view allows: how wide its accesses may be, and which engine can copy it.
 
 use crate::Gpu;
-use tilewright_ir::{BufferData, Digit, Dim, Elem, Engine, Facts, Index, Kernel, Layout, Type, View};
+use tilewright_ir::{BufferData, Digit, Dim, Elem, Engine, Facts, Index, Kernel, Layout, MAX_DIM, Type, View};
 
 /// The unit of asynchronous and bulk copies, and the widest access of a thread.
 pub const COPY_BYTES: u32 = 16;
@@ -24,17 +24,35 @@ pub fn access_width(kernel: &Kernel, facts: &Facts, view: &View) -> u32 {
     [16, 8, 4, 2].into_iter().filter(|width| width * tensor.elem.bytes() <= COPY_BYTES).find(fits).unwrap_or(1)
 }
 
-/// The least that an asynchronous copy moves.
-const MIN_ASYNC_BYTES: u32 = 4;
+/// Whether the elements of a view that are in bounds lie within 2 GiB after its first.
+pub fn is_near(kernel: &Kernel, view: &View) -> bool {
+    let tensor = &kernel.tensors[view.tensor];
+    let size = |dim: Dim| u64::from(if let Dim::Static(size) = dim { size } else { MAX_DIM });
+    let (mut stride, mut reach) = (Some(u64::from(tensor.elem.bytes())), Some(0u64));
+    for (index, &dim) in view.index.iter().zip(&tensor.dims).rev() {
+        let positions = match *index {
+            Index::At(_) => 0,
+            Index::Span { len, .. } => len.into(),
+            Index::Gather(_) => size(dim),
+        };
+        if positions > 0 {
+            reach = stride.zip(reach).and_then(|(stride, reach)| reach.checked_add(stride.checked_mul(positions)?));
+        }
+        stride = stride.filter(|_| matches!(dim, Dim::Static(_))).and_then(|stride| stride.checked_mul(size(dim)));
+    }
+    reach.is_some_and(|reach| reach < 1 << 31)
+}
 
 /// The fastest engine that can copy a view into a buffer.
 pub fn engine_for(kernel: &Kernel, facts: &Facts, gpu: &Gpu, view: &View, buffer: &BufferData) -> Engine {
     let tensor = &kernel.tensors[view.tensor];
     let is_box = |index: &Index| matches!(index, Index::At(_) | Index::Span { end: None, .. });
-    if (access_width(kernel, facts, view) * tensor.elem.bytes()).min(buffer.swizzle) < MIN_ASYNC_BYTES {
+    let (widest, unit) = (access_width(kernel, facts, view) * tensor.elem.bytes(), buffer.swizzle.min(COPY_BYTES));
+    let in_order = || widest >= unit && is_near(kernel, view);
+    if !gpu.async_bytes.contains(&widest.min(unit)) || (gpu.async_in_lane_order && !in_order()) {
         Engine::Threads
     } else if gpu.bulk_box > 0
-        && access_width(kernel, facts, view) * tensor.elem.bytes() == COPY_BYTES
+        && widest == COPY_BYTES
         && buffer.swizzle > COPY_BYTES
         && view.index.iter().all(is_box)
         && tensor.dims.len() <= MAX_BULK_RANK
@@ -79,4 +97,18 @@ pub fn copy_layout(buffer: &BufferData, rank: usize, lanes: u32, warps: u32) -> 
     let panels = Digit::register(buffer.columns / buffer.panel_columns());
     let columns = vec![Digit::register(unit / buffer.elem.bytes()), Digit::lane(across, 1), panels];
     Layout::new([rows, columns].into_iter().take(rank).collect())
+}
+
+/// How threads share a tile that was loaded as the transpose of what its buffer holds. Each has a few neighbours both
+/// ways, so that its loads are wide and so are its stores, and the lanes of one store cover a panel's row.
+pub fn turning_layout(buffer: &BufferData, lanes: u32, warps: u32) -> Layout {
+    let (loaded, stored) = (COPY_BYTES / buffer.elem.bytes(), COPY_BYTES / 2 / buffer.elem.bytes());
+    let across = buffer.panel_columns() / stored;
+    let (down, panels) = (lanes / across, buffer.columns / buffer.panel_columns());
+    let strips = buffer.rows.div_ceil(loaded * down);
+    let high = (1..=warps).rfind(|&high| warps.is_multiple_of(high) && high <= strips).unwrap_or(1);
+    let (rest, wide) = (Digit::register(strips.div_ceil(high)), warps / high);
+    let rows = vec![Digit::register(loaded), Digit::lane(down, across), Digit::warp(high, 1), rest];
+    let rest = Digit::register(panels.div_ceil(wide));
+    Layout::new(vec![rows, vec![Digit::register(stored), Digit::lane(across, 1), Digit::warp(wide, high), rest]])
 }

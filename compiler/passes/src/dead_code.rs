@@ -72,7 +72,8 @@ impl Marker<'_> {
                 }
             }
             Def::Param(region, i) => {
-                let owner = &kernel.insts[self.owner[&region]];
+                // The region may lie around the one that is being cut down.
+                let Some(owner) = self.owner.get(&region).map(|&owner| &kernel.insts[owner]) else { return };
                 if matches!(owner.op, Op::For { .. }) && i > 0 {
                     self.work.push(owner.results[i - 1]);
                 }

@@ -11,10 +11,14 @@ pub struct Dependents {
 
 impl Dependents {
     pub fn of(kernel: &Kernel, sources: impl IntoIterator<Item = Value>) -> Dependents {
+        Dependents::within(kernel, kernel.body, sources)
+    }
+
+    pub fn within(kernel: &Kernel, region: Region, sources: impl IntoIterator<Item = Value>) -> Dependents {
         let mut found = Dependents { values: sources.into_iter().collect(), controlled: HashSet::new() };
         loop {
             let before = found.values.len();
-            found.spread(kernel, kernel.body, false);
+            found.spread(kernel, region, false);
             if found.values.len() == before {
                 return found;
             }
@@ -24,6 +28,10 @@ impl Dependents {
     /// Whether an instruction's operands, or the conditions under which it runs, depend on the sources.
     pub fn reach(&self, kernel: &Kernel, inst: Inst) -> bool {
         self.control(inst) || kernel.insts[inst].op.operands().iter().any(|value| self.values.contains(value))
+    }
+
+    pub fn contain(&self, value: Value) -> bool {
+        self.values.contains(&value)
     }
 
     pub fn control(&self, inst: Inst) -> bool {
@@ -37,6 +45,7 @@ impl Dependents {
             }
             let data = &kernel.insts[inst];
             match &data.op {
+                Op::Roles(roles) => roles.iter().for_each(|role| self.spread(kernel, role.body, controlled)),
                 Op::For { count, init, body } => {
                     let steered = self.values.contains(count);
                     self.spread(kernel, *body, controlled || steered);

@@ -4,26 +4,22 @@
 //! dot(a[M, K], b[K, N], c)  =>  c + sum(f32(a)[M, 1, K] * f32(b.T)[1, N, K], axis 2)
 //! ```
 //!
-//! Afterwards [`tiling_of`] succeeds for every dot.
+//! Afterwards [`dot_tiling`] succeeds for every dot.
 
 use crate::Refusal;
-use crate::context::{Context, Tiling};
+use crate::context::Context;
 use crate::edit::rebuild_all;
-use tilewright_ir::{BinaryOp, Elem, Kernel, Op, ReduceOp, Value};
+use crate::tiling::dot_tiling;
+use tilewright_ir::{BinaryOp, Elem, Kernel, Op, ReduceOp};
 
 /// The most products that one thread takes on.
 const MAX_PRODUCTS: u64 = 128;
-
-pub fn tiling_of(kernel: &Kernel, cx: Context, a: Value, acc: Value) -> Result<Tiling, String> {
-    let (a, acc) = (kernel.ty(a), &kernel.ty(acc).shape);
-    cx.tiling(a.elem, [acc[0], acc[1]], a.shape[1])
-}
 
 pub fn expand_dots(kernel: &mut Kernel, cx: Context) -> Result<(), Refusal> {
     let mut outcome = Ok(());
     rebuild_all(kernel, kernel.body, |builder, inst| {
         if let Op::Dot { a, b, acc } = builder.kernel.insts[inst].op
-            && let Err(why) = tiling_of(builder.kernel, cx, a, acc)
+            && let Err(why) = dot_tiling(builder.kernel, cx, [a, b], acc)
         {
             let shape = [builder.ty(acc).shape, vec![builder.ty(a).shape[1]]].concat();
             let most = MAX_PRODUCTS * u64::from(cx.schedule.warps * cx.gpu.lanes);

@@ -45,6 +45,7 @@ pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Result<Option<Count>, Re
     let steps = b.nest(&[int], |b, params| {
         let skipped = b.binary(Mul, params[0], stride);
         let number = if cx.schedule.queue == 1 { params[0] } else { b.binary(Add, first, skipped) };
+        let number = grouped_by_chiplet(b, cx, number, total);
         let mut indices = coordinates(b, number, &sizes, band);
         if cluster > 1 {
             let (base, rank) = (b.binary_const(Mul, indices[axis], cluster), rank_in_cluster(b, cluster));
@@ -87,6 +88,21 @@ pub fn clamp_index(b: &mut Builder, index: Value, count: Value) -> Value {
     let last = b.binary_const(Sub, count, 1);
     let index = b.binary_const(Max, index, 0);
     b.binary(Min, index, last)
+}
+
+/// Blocks are dealt to chiplets in turn. This permutes the numbers below `total` so that each chiplet gets runs of
+/// neighbours; those after the last whole round of runs stay.
+fn grouped_by_chiplet(b: &mut Builder, cx: Context, number: Value, total: Value) -> Value {
+    let (chiplets, run) = (cx.gpu.chiplets.cast_signed(), cx.schedule.chiplet_run.cast_signed());
+    if run == 1 {
+        return number;
+    }
+    let inside = b.binary_const(URem, number, chiplets * run);
+    let (chiplet, turn) = (b.binary_const(URem, inside, chiplets), b.binary_const(UDiv, inside, chiplets));
+    let (round, skipped) = (b.binary(Sub, number, inside), b.binary_const(Mul, chiplet, run));
+    let (start, end) = (b.binary(Add, round, skipped), b.binary_const(Add, round, chiplets * run));
+    let (moved, is_whole) = (b.binary(Add, start, turn), b.compare(CompareOp::Le, end, total));
+    b.select(is_whole, moved, number)
 }
 
 /// The indices of tile `number`.

@@ -23,7 +23,7 @@ pub fn overlap_launch(kernel: &mut Kernel, cx: Context, roles: &[Role]) -> Resul
     if cx.schedule.prefetch + cx.schedule.stream > 0 && !kernel.ops(kernel.body).any(copies_weight) {
         return Err(Refusal::new("`prefetch` and `stream` need a bulk copy from a tensor with no dynamic dimension"));
     }
-    for (number, role) in roles.iter().enumerate() {
+    for (number, role) in roles.iter().enumerate().filter(|_| cx.gpu.overlaps_launches) {
         let early = match (number, cx.schedule.prefetch) {
             (0, _) | (_, 0) => kernel.new_region(&[]),
             (_, steps) => prefetching_copy(kernel, role.body, steps),

@@ -7,16 +7,28 @@ use crate::context::Context;
 use crate::edit::tiles;
 use crate::expand_dots::expand_dots;
 use crate::fuse::fuse_products;
+use crate::legalize_dots::legalize_dots;
 use crate::lower_tiles::lower_tiles;
 use crate::order_accesses::order_accesses;
 use crate::overlap_launch::overlap_launch;
 use crate::place_waits::place_waits;
+use crate::quirks::triggered;
 use crate::simplify::simplify;
+use crate::skew_loops::skew_loops;
 use crate::split_loop::split_loop;
 use crate::split_roles::split_roles;
 use crate::stage_loads::stage_loads;
-use crate::{Gpu, Grid, Refusal, Schedule, Target};
+use crate::{Gpu, Grid, Quirk, Refusal, Schedule, Target};
 use tilewright_ir::{Facts, Kernel, MAX_DIM, Op, Ring, Role};
+
+/// A kernel at the tile level, with only such dots as its target takes.
+#[derive(Clone, Debug)]
+pub struct Prepared {
+    pub kernel: Kernel,
+    /// The one that was asked for, but for what the quirks override.
+    pub schedule: Schedule,
+    pub quirks: Vec<Quirk>,
+}
 
 /// A kernel at the scheduled level, with what launching it takes.
 #[derive(Clone, Debug)]
@@ -37,9 +49,9 @@ pub fn simplified(mut kernel: Kernel) -> Kernel {
     kernel
 }
 
-/// The passes that every target shares. The result is still at the tile level.
-pub fn prepare(kernel: Kernel, _target: &Target, schedule: &Schedule) -> Result<Kernel, Refusal> {
-    let kernel = simplified(kernel);
+/// The passes that every target shares.
+pub fn prepare(kernel: Kernel, target: &Target, schedule: &Schedule) -> Result<Prepared, Refusal> {
+    let (mut kernel, mut schedule) = (simplified(kernel), schedule.clone());
     if let Some((inst, counts, _)) = tiles(&kernel) {
         let (facts, line) = (Facts::of(&kernel), kernel.insts[inst].line);
         let least = counts.iter().fold(1i64, |product, &count| product.saturating_mul(facts.get(count).min.max(0)));
@@ -50,27 +62,40 @@ pub fn prepare(kernel: Kernel, _target: &Target, schedule: &Schedule) -> Result<
             return Err(Refusal::at(line, "`band` must be 1 where `tiles` has only one axis"));
         }
     }
-    Ok(kernel)
+    let Some(gpu) = target.gpu() else { return Ok(Prepared { kernel, schedule, quirks: Vec::new() }) };
+    let quirks = triggered(&kernel, gpu);
+    for quirk in &quirks {
+        quirk.constrain(&mut schedule);
+        quirk.rewrite(&mut kernel)?;
+    }
+    legalize_dots(&mut kernel, gpu);
+    Ok(Prepared { kernel, schedule, quirks })
 }
 
 /// Takes a prepared kernel to the scheduled level.
-pub fn schedule(kernel: Kernel, gpu: &Gpu, schedule: &Schedule) -> Result<Scheduled, Refusal> {
-    let cx = Context::new(gpu, schedule)?;
-    let (mut scheduled, _) = arrange(kernel, cx)?;
+pub fn schedule(prepared: &Prepared, gpu: &Gpu) -> Result<Scheduled, Refusal> {
+    let cx = Context::new(gpu, &prepared.schedule)?;
+    let (mut scheduled, _) = arrange(prepared.kernel.clone(), cx)?;
     check_shared(&scheduled.shared, cx)?;
     deepen_staging(&mut scheduled.kernel, cx, shared_limit(cx) - scheduled.shared.bytes);
     scheduled.shared = allocate_shared(&mut scheduled.kernel, cx, &scheduled.roles);
     Ok(scheduled)
 }
 
-/// The most `stages` that fit with the rest of `schedule`; 1 for a kernel that stages nothing.
-pub fn most_stages(kernel: &Kernel, gpu: &Gpu, schedule: &Schedule) -> Result<u32, Refusal> {
+/// The most `stages` that fit with the rest of the schedule; 1 for a kernel that stages nothing. A skewed loop is
+/// built anew for each number, so for that none is tried above the schedule's own.
+pub fn most_stages(Prepared { kernel, schedule, .. }: &Prepared, gpu: &Gpu) -> Result<u32, Refusal> {
     let with_stages = |stages| {
         let schedule = Schedule { stages, ..schedule.clone() };
         arrange(kernel.clone(), Context::new(gpu, &schedule)?)
     };
     let cx = Context { gpu, schedule };
-    if let Ok((Scheduled { mut kernel, roles, .. }, inner_rings)) = with_stages(2) {
+    if !gpu.has_roles {
+        let fits = |&stages: &u32| with_stages(stages).is_ok_and(|(it, _)| check_shared(&it.shared, cx).is_ok());
+        if let Some(stages) = (2..=schedule.stages.min(Context::MAX_STAGES)).rfind(fits) {
+            return Ok(stages);
+        }
+    } else if let Ok((Scheduled { mut kernel, roles, .. }, inner_rings)) = with_stages(2) {
         for stages in (2..=Context::MAX_STAGES).rev() {
             for &ring in &inner_rings {
                 kernel.rings[ring].slots = stages;
@@ -94,6 +119,9 @@ fn arrange(mut kernel: Kernel, cx: Context) -> Result<(Scheduled, Vec<Ring>), Re
     order_accesses(&mut kernel);
     let inner_rings = stage_loads(&mut kernel, cx)?;
     place_waits(&mut kernel, cx)?;
+    if !cx.gpu.has_roles {
+        skew_loops(&mut kernel, if cx.schedule.stages > 1 { &inner_rings } else { &[] });
+    }
     let busy = lower_tiles(&mut kernel, cx)?;
     simplify(&mut kernel);
     let mut roles = split_roles(&mut kernel, cx)?;
@@ -108,9 +136,14 @@ fn arrange(mut kernel: Kernel, cx: Context) -> Result<(Scheduled, Vec<Ring>), Re
     kernel.insts[only].op = Op::Roles(roles.clone());
 
     let warps = block_warps(&roles);
-    // A ring carries on into the next tile, so its block stays. Other blocks are cheap, and balance the load.
-    let persistent = !kernel.rings.is_empty();
-    let resident = if persistent { cx.schedule.resident } else { cx.gpu.max_warps / warps };
+    // A producer carries on into the next tile, so its block stays. Other blocks are cheap, and balance the load.
+    let persistent = roles.len() > 1;
+    let fitting = (cx.gpu.processor_shared_bytes / shared.bytes.max(1)).min(cx.gpu.max_warps / warps).max(1);
+    let resident = match (persistent, kernel.rings.is_empty()) {
+        (true, _) => cx.schedule.resident,
+        (false, true) => cx.gpu.max_warps / warps,
+        (false, false) => fitting,
+    };
     let grid = Grid { cluster: kernel.cluster, busy, resident, persistent };
     Ok((Scheduled { kernel, schedule: cx.schedule.clone(), roles, warps, shared, grid }, inner_rings))
 }

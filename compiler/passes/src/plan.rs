@@ -1,5 +1,6 @@
 //! The launch plan: all that a device needs to run a binary, as plain data.
 
+use crate::Quirk;
 use serde::{Deserialize, Serialize};
 use tilewright_ir::{Arg, ArgData, BinaryOp, Elem, Kernel, MAX_DIM, Op, Scalar, Tensor, TensorData, Value};
 
@@ -13,18 +14,21 @@ pub struct Plan {
     pub args: Vec<ArgData>,
     /// Run in order.
     pub launches: Vec<Launch>,
+    /// The workarounds that the code was compiled with.
+    pub quirks: Vec<Quirk>,
 }
 
 impl Plan {
     pub const VERSION: u32 = 1;
 
-    pub fn new(kernel: &Kernel, launches: Vec<Launch>) -> Plan {
+    pub fn new(kernel: &Kernel, launches: Vec<Launch>, quirks: Vec<Quirk>) -> Plan {
         Plan {
             version: Plan::VERSION,
             kernel: kernel.name.clone(),
             tensors: kernel.tensors.values().cloned().collect(),
             args: kernel.args.values().cloned().collect(),
             launches,
+            quirks,
         }
     }
 }
@@ -48,6 +52,7 @@ pub struct GpuLaunch {
     pub params: Vec<Param>,
     pub grid: Grid,
     pub threads: u32,
+    /// What the launch must provide, beyond any that the binary declares.
     pub shared_bytes: u32,
     /// Whether the kernel itself waits for the one before it, and so may be started while that still runs.
     pub dependent: bool,
@@ -59,6 +64,8 @@ pub enum Param {
     Pointer(Tensor),
     /// Four bytes.
     Arg(Arg),
+    /// Four bytes: the number of blocks that are started.
+    Blocks,
     Map(TensorMap),
     /// A pointer to four bytes that are zero before and after the launch. One stream's launches can share them.
     Queue,

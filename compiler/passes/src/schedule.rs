@@ -39,6 +39,10 @@ pub struct Schedule {
     /// 1 to hand out tiles from a queue instead of in turn. Blocks that take turns drift apart, until neighbouring
     /// tiles no longer find each other's operands in the cache.
     pub queue: u32,
+    /// The groups of warps that stand side by side on a dot. Where its rows are too few for the others, there are more.
+    pub across: u32,
+    /// Tiles in a row that go to the same chiplet, and so share its cache.
+    pub chiplet_run: u32,
 }
 
 impl Default for Schedule {
@@ -58,13 +62,15 @@ impl Default for Schedule {
             prefetch: 0,
             stream: 0,
             queue: 0,
+            across: 1,
+            chiplet_run: 1,
         }
     }
 }
 
 impl Schedule {
     /// The fields that every schedule has. A tuning parameter cannot take one of these names.
-    pub const KNOBS: [&str; 12] = [
+    pub const KNOBS: [&str; 14] = [
         "warps",
         "stages",
         "lag",
@@ -77,9 +83,11 @@ impl Schedule {
         "prefetch",
         "stream",
         "queue",
+        "across",
+        "chiplet_run",
     ];
 
-    fn knobs_mut(&mut self) -> [&mut u32; 12] {
+    fn knobs_mut(&mut self) -> [&mut u32; 14] {
         let Schedule {
             params: _,
             warps,
@@ -94,8 +102,25 @@ impl Schedule {
             prefetch,
             stream,
             queue,
+            across,
+            chiplet_run,
         } = self;
-        [warps, stages, lag, cluster, cluster_axis, band, swap, resident, split, prefetch, stream, queue]
+        [
+            warps,
+            stages,
+            lag,
+            cluster,
+            cluster_axis,
+            band,
+            swap,
+            resident,
+            split,
+            prefetch,
+            stream,
+            queue,
+            across,
+            chiplet_run,
+        ]
     }
 
     /// Every field with its value: the parameters, then the knobs.

@@ -6,9 +6,9 @@
 //! acc = dot(a, b.T, acc)           acc = mma(buffer0[c], buffer1[c], acc)
 //! ```
 //!
-//! The result holds both ends of each ring, and has meaning again once the roles are split. An operand that is not in
-//! a ring comes from registers, or is stashed for the instruction. A dot that is scaled and then added becomes one
-//! `ScaledMma`.
+//! The result holds both ends of each ring, and has meaning again once the roles are split or the loops skewed. An
+//! operand that is not in a ring comes from registers, or is stashed for the instruction. A dot that is scaled and
+//! then added becomes one `ScaledMma`.
 
 use crate::Refusal;
 use crate::choose_loads::{Staged, choose_loads};
@@ -16,10 +16,10 @@ use crate::context::Context;
 use crate::copies::{buffer, swizzle_for};
 use crate::dependence::Dependents;
 use crate::edit::{Uses, rebuild, tiles, uses};
-use crate::expand_dots::tiling_of;
+use crate::tiling::dot_tiling;
 use std::collections::{BTreeMap, HashMap};
 use tilewright_ir::{
-    Builder, Elem, Engine, Inst, Kernel, Op, Operand, Region, Ring, RingData, Scalar, Slot, Type, Value,
+    Builder, Elem, Engine, Inst, Kernel, Op, Operand, Region, Ring, RingData, Scalar, Slot, Type, Value, View,
 };
 
 /// A ring outside the innermost loop turns once per pass of that loop: one slot ahead hides its latency.
@@ -31,11 +31,22 @@ pub fn stage_loads(kernel: &mut Kernel, cx: Context) -> Result<Vec<Ring>, Refusa
     let mut inner_rings = Vec::new();
     let mut groups = Vec::new();
     let across_cluster = differences_across_cluster(kernel, cx)?;
+    let (stages, local) = (cx.schedule.stages, !cx.gpu.has_roles);
+    let body_of = |op: &Op| if let Op::For { body, .. } = op { Some(*body) } else { None };
+    let loops: Vec<Region> = kernel.ops(kernel.body).filter_map(body_of).collect();
     for region in kernel.nested_regions(kernel.body) {
         let (runs, innermost) = runs_of_loads(kernel, region, &staged);
+        let innermost = innermost && (!local || loops.contains(&region));
         for loads in runs {
-            let slots = if innermost { cx.schedule.stages } else { cx.schedule.stages.min(OUTER_SLOTS) };
-            let ring = kernel.rings.push(RingData { slots, clustered: false });
+            let by_threads = loads.iter().all(|load| staged[load].engine == Engine::Threads);
+            let slots = match (innermost, local) {
+                // The registers that the loads wait in are a stage too.
+                (true, true) if by_threads => (stages - 1).max(1),
+                (true, _) => stages,
+                (false, true) => 1,
+                (false, false) => stages.min(OUTER_SLOTS),
+            };
+            let ring = kernel.rings.push(RingData { slots, clustered: false, local });
             for load in &loads {
                 let Some(Staged { buffer, engine, .. }) = staged.get_mut(load) else { continue };
                 let same = across_cluster.as_ref().is_some_and(|differences| !differences.reach(kernel, *load));
@@ -52,7 +63,7 @@ pub fn stage_loads(kernel: &mut Kernel, cx: Context) -> Result<Vec<Ring>, Refusa
             groups.push((ring, loads));
         }
     }
-    check_knobs(kernel, cx)?;
+    check_knobs(kernel, cx, &inner_rings)?;
     let mut full_slots = HashMap::new();
     let uses = uses(kernel, kernel.body);
     for region in kernel.nested_regions(kernel.body) {
@@ -65,19 +76,26 @@ pub fn stage_loads(kernel: &mut Kernel, cx: Context) -> Result<Vec<Ring>, Refusa
             Op::Load(from) if let Some((ring, loads)) = groups.iter().find(|(_, loads)| loads.contains(&inst)) => {
                 let mut next = |op| Some(b.value(op, Type::scalar(Elem::I32)));
                 let (free, full) = *slots.get_or_insert_with(|| (next(Op::Acquire(*ring)), next(Op::Wait(*ring))));
-                let Staged { buffer, engine, fetched } = staged[&inst];
-                b.effect(Op::Copy { from, to: Slot { buffer, slot: free }, engine });
+                let Staged { buffer, engine, fetched, tile, turned } = staged[&inst];
+                let to = Slot { buffer, slot: free };
+                if local && engine == Engine::Threads {
+                    let value = through_registers(b, from, tile, turned);
+                    b.effect(Op::Stash { value, to });
+                } else {
+                    b.effect(Op::Copy { from, to, engine });
+                }
                 if fetched {
                     b.kernel.insts[inst].op = Op::Fetch(Slot { buffer, slot: full });
                     b.append(inst);
                 } else {
-                    full_slots.insert(b.kernel.insts[inst].results[0], Slot { buffer, slot: full });
+                    full_slots.insert(tile, (Slot { buffer, slot: full }, turned));
                 }
                 if loads.last() == Some(&inst) {
                     b.effect(Op::Commit(*ring));
                     slots = None;
                 }
             }
+            Op::Cast(_) | Op::Halve(_) if full_slots.contains_key(&b.kernel.insts[inst].results[0]) => {}
             Op::Dot { .. } if scaled.values().any(|(dot, _)| *dot == inst) => {}
             op => {
                 let (dot, scaling) =
@@ -91,6 +109,19 @@ pub fn stage_loads(kernel: &mut Kernel, cx: Context) -> Result<Vec<Ring>, Refusa
     }
     Ok(inner_rings)
 }
+
+/// Loads a view, and makes of it what `tile` is of the load that it replaces.
+fn through_registers(b: &mut Builder, from: View, tile: Value, turned: bool) -> Value {
+    let loaded = b.load(from);
+    let value = match b.kernel.op_of(tile) {
+        Some(Op::Halve(_)) => b.value(Op::Halve(loaded), b.ty(tile)),
+        _ => b.cast(loaded, b.ty(tile).elem),
+    };
+    if turned { b.transpose(value, &[1, 0]) } else { value }
+}
+
+/// The slot that holds each staged tile, and whether it does so transposed.
+type FullSlots = HashMap<Value, (Slot, bool)>;
 
 /// The only use of a dot from zero: `user` is `dot * scale + acc`.
 pub struct Scaled {
@@ -120,11 +151,13 @@ fn instruction(
     [x, y]: [Value; 2],
     acc: Value,
     scaled: Option<&Scaled>,
-    full: &HashMap<Value, Slot>,
+    full: &FullSlots,
 ) -> Op {
-    let tiling = tiling_of(b.kernel, cx, x, acc).expect("the other dots have been expanded");
-    let x = operand(b, x, false, tiling.mma.flexible && !tiling.swap, full);
-    let y = operand(b, y, true, tiling.mma.flexible && tiling.swap, full);
+    let tiling = dot_tiling(b.kernel, cx, [x, y], acc).expect("the other dots have been expanded");
+    let [x, y] = [(x, false), (y, true)].map(|(value, is_second)| {
+        let in_registers = tiling.mma.fragments.is_some() || (tiling.mma.flexible && is_second == tiling.swap);
+        operand(b, value, is_second, in_registers, full)
+    });
     match scaled {
         Some(&Scaled { scale, acc, .. }) => Op::ScaledMma { a: x, b: y, scale, acc },
         None if tiling.mma.short_sums => Op::ScaledMma { a: x, b: y, scale: b.splat(1f32, &b.ty(acc).shape), acc },
@@ -141,17 +174,11 @@ fn untransposed(kernel: &Kernel, value: Value) -> (Value, bool) {
 }
 
 /// A dot's operand as the instruction takes it. `depth_first` says that `value` is `[K, rows]`.
-fn operand(
-    b: &mut Builder,
-    value: Value,
-    depth_first: bool,
-    in_registers: bool,
-    full: &HashMap<Value, Slot>,
-) -> Operand {
+fn operand(b: &mut Builder, value: Value, depth_first: bool, in_registers: bool, full: &FullSlots) -> Operand {
     let (source, flipped) = untransposed(b.kernel, value);
     let transposed = flipped != depth_first;
-    if let Some(&slot) = full.get(&source) {
-        return Operand::Shared { slot, transposed };
+    if let Some(&(slot, turned)) = full.get(&source) {
+        return Operand::Shared { slot, transposed: transposed != turned };
     }
     let value = if transposed { b.transpose(source, &[1, 0]) } else { source };
     if in_registers {
@@ -159,11 +186,11 @@ fn operand(
     }
     let Type { elem, shape } = b.ty(value);
     let swizzle = swizzle_for(elem, shape[1]).expect("an instruction's depth is whole panels");
-    let to = b.kernel.buffers.push(buffer(elem, shape[0], shape[1], swizzle));
+    let to = Slot { buffer: b.kernel.buffers.push(buffer(elem, shape[0], shape[1], swizzle)), slot: None };
     for op in [Op::Barrier, Op::Stash { value, to }, Op::Barrier] {
         b.effect(op);
     }
-    Operand::Shared { slot: Slot { buffer: to, slot: None }, transposed: false }
+    Operand::Shared { slot: to, transposed: false }
 }
 
 /// A region's staged loads, cut wherever it nests others: a slot that waited for a later load could never be
@@ -191,13 +218,15 @@ fn differences_across_cluster(kernel: &Kernel, cx: Context) -> Result<Option<Dep
 }
 
 /// Refuses a knob that this kernel gives nothing to act on.
-fn check_knobs(kernel: &Kernel, cx: Context) -> Result<(), Refusal> {
+fn check_knobs(kernel: &Kernel, cx: Context, inner_rings: &[Ring]) -> Result<(), Refusal> {
     let schedule = cx.schedule;
     let has_mma = kernel.ops(kernel.body).any(|op| matches!(op, Op::Dot { .. }));
-    let reason = if schedule.swap == 1 && !has_mma {
-        "`swap` needs a dot that fits a matrix instruction".to_owned()
+    let reason = if (schedule.swap == 1 || schedule.across > 1) && !has_mma {
+        "`swap` and `across` need a dot that fits a matrix instruction".to_owned()
     } else if schedule.stages > 1 && kernel.rings.is_empty() {
         "`stages` must be 1: no load goes straight to a matrix instruction, so there is nothing to stage".to_owned()
+    } else if schedule.stages > 1 && inner_rings.is_empty() {
+        "`stages` must be 1: no staged load is in a loop, so there is no later step to load for".to_owned()
     } else if (schedule.resident > 1 || schedule.queue == 1) && kernel.rings.is_empty() {
         "`resident` must be 1 and `queue` 0: without staged loads, as many blocks run at once as fit".to_owned()
     } else if schedule.cluster > 1 && !kernel.rings.values().any(|ring| ring.clustered) {

@@ -91,7 +91,7 @@ impl<'a> Lowering<'a> {
     }
 
     fn view(&mut self, param: usize, subscripts: &'a [Subscript], loc: Loc) -> Result<View> {
-        let mut view = View { tensor: self.tensor(param, subscripts.len(), loc)?, index: Vec::new() };
+        let mut view = View::new(self.tensor(param, subscripts.len(), loc)?, Vec::new());
         for (axis, subscript) in subscripts.iter().enumerate() {
             let val = match subscript {
                 Subscript::Expr(expr) => self.expr(expr),

@@ -62,11 +62,12 @@ impl Device {
         if !self.interprets() {
             return Err(Error::Input(format!("{} takes a binary, not IR", self.info().kind)));
         }
+        let mut quirks = Vec::new();
         if let Some(gpu) = self.target().gpu() {
             let prepared = tilewright_passes::prepare(kernel, self.target(), schedule)?;
-            kernel = tilewright_passes::schedule(prepared, gpu, schedule)?.kernel;
+            (kernel, quirks) = (tilewright_passes::schedule(&prepared, gpu)?.kernel, prepared.quirks);
         }
-        let plan = Plan::new(&kernel, Vec::new());
+        let plan = Plan::new(&kernel, Vec::new(), quirks);
         Ok(Program(Arc::new(Loaded { device: self.clone(), plan, code: Code::Ir(Box::new(kernel)) })))
     }
 }

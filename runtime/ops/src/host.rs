@@ -101,6 +101,7 @@ fn dtype(elem: Elem) -> Dtype {
         Elem::Bool | Elem::U8 => Dtype::U8,
         Elem::I32 => Dtype::I32,
         Elem::E4m3 => Dtype::F8_E4M3,
+        Elem::E4m3Fnuz => Dtype::F8_E4M3FNUZ,
         Elem::F16 => Dtype::F16,
         Elem::Bf16 => Dtype::BF16,
         Elem::F32 => Dtype::F32,

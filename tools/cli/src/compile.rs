@@ -94,6 +94,7 @@ fn emit(jit: &Jit, kernel: &KernelSpec, chosen: &Chosen, emit: Emit) -> Result<V
             let extension = match compiled.kind {
                 BinaryKind::Object => "o",
                 BinaryKind::Cubin => "cubin",
+                BinaryKind::Hsaco => "hsaco",
                 BinaryKind::Ptx => "ptx",
             };
             let plan = format!("{:#}\n", json!(compiled.plan));

@@ -140,7 +140,7 @@ pub(crate) fn drawn(spec: &TensorSpec, random: &mut Random, draw: impl Fn(&mut R
     let palette: Vec<_> = (0..1 << PALETTE_BITS).map(|_| Scalar::from(draw(random)).cast(spec.elem).bits).collect();
     let (mut bytes, seed) = (vec![0; spec.bytes()], random.random());
     match spec.elem {
-        Elem::Bool | Elem::U8 | Elem::E4m3 => fill::<1>(&mut bytes, &palette, seed),
+        Elem::Bool | Elem::U8 | Elem::E4m3 | Elem::E4m3Fnuz => fill::<1>(&mut bytes, &palette, seed),
         Elem::F16 | Elem::Bf16 => fill::<2>(&mut bytes, &palette, seed),
         Elem::I32 | Elem::F32 => fill::<4>(&mut bytes, &palette, seed),
     }

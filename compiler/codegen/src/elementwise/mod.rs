@@ -41,7 +41,7 @@ impl<'b> Elementwise<'b> {
     pub fn ty(&self, elem: Elem) -> Type {
         match elem {
             Elem::Bool => Type::I1,
-            Elem::U8 | Elem::E4m3 => Type::I8,
+            Elem::U8 | Elem::E4m3 | Elem::E4m3Fnuz => Type::I8,
             Elem::I32 => Type::I32,
             Elem::F16 | Elem::Bf16 if !self.hardware.half_types => Type::I16,
             Elem::F16 => Type::F16,
@@ -64,6 +64,7 @@ impl<'b> Elementwise<'b> {
             (Op::Compare(op, ..), &[a, b]) => self.compare(*op, a, b),
             (Op::Select(..), &[condition, a, b]) => self.b.select(condition, a, b),
             (Op::Cast(_), &[a]) => self.cast(a, from, to),
+            (Op::Halve(_), &[a]) => self.halve(a),
             (Op::Bitcast(_), &[a]) => self.bitcast(a, to),
             _ => unreachable!("{op:?} is not elementwise"),
         }
@@ -142,6 +143,7 @@ impl<'b> Elementwise<'b> {
         let wide = match from {
             Elem::Bool | Elem::U8 => b.zext(a, Type::I32),
             Elem::E4m3 => self.widen_e4m3(a),
+            Elem::E4m3Fnuz => self.widen_fnuz(a),
             Elem::F16 => self.widen_f16(a),
             Elem::Bf16 => self.widen_bf16(a),
             Elem::I32 | Elem::F32 => a,
@@ -153,6 +155,7 @@ impl<'b> Elementwise<'b> {
             Elem::U8 => b.trunc(int(), Type::I8),
             Elem::I32 => int(),
             Elem::E4m3 => self.narrow_e4m3(float()),
+            Elem::E4m3Fnuz => self.narrow_fnuz(float()),
             Elem::F16 => self.narrow_f16(float()),
             Elem::Bf16 => self.narrow_bf16(float()),
             Elem::F32 => float(),

@@ -39,15 +39,49 @@ impl Elementwise<'_> {
         self.to_float(b.or(b.shl(bits, 23), b.select(ordinary, b.zero(bits.ty), b.int(bits.ty, 1 << 22))))
     }
 
-    pub(super) fn narrow_e4m3(&self, a: Value) -> Value {
-        let (b, lanes) = (self.b, a.ty.lanes);
-        let magnitude = b.min(b.unary("math.absf", a), b.floats(lanes, 448.0));
+    /// The low seven bits of the `e4m3` nearest to `magnitude`, where 0x7f would be 480.
+    fn e4m3_bits(&self, magnitude: Value) -> Value {
+        let (b, lanes) = (self.b, magnitude.ty.lanes);
         // The last place of 2^14 is worth the least subnormal `e4m3`, so the addition does the rounding.
         let big = b.floats(lanes, 16384.0);
         let subnormal = b.sub(b.to_bits(b.add(magnitude, big)), b.to_bits(big));
         let normal = b.shr(self.round_off(b.add_const(b.to_bits(magnitude), -((127 - 7) << 23)), 20), 20);
-        let number = b.select(b.compare(Predicate::Lt, magnitude, b.floats(lanes, 2f32.powi(-6))), subnormal, normal);
-        let signed = b.or(number, b.and_const(b.shr(b.to_bits(a), 24), 0x80));
-        b.trunc(b.select(self.is_nan(a), b.int(signed.ty, 0x7f), signed), Type::I8)
+        b.select(b.compare(Predicate::Lt, magnitude, b.floats(lanes, 2f32.powi(-6))), subnormal, normal)
+    }
+
+    fn with_sign_of(&self, a: Value, bits: Value) -> Value {
+        self.b.or(bits, self.b.and_const(self.b.shr(self.b.to_bits(a), 24), 0x80))
+    }
+
+    pub(super) fn narrow_e4m3(&self, a: Value) -> Value {
+        let b = self.b;
+        let number = self.e4m3_bits(b.min(b.unary("math.absf", a), b.floats(a.ty.lanes, 448.0)));
+        b.trunc(b.select(self.is_nan(a), b.int(number.ty, 0x7f), self.with_sign_of(a, number)), Type::I8)
+    }
+
+    pub(super) fn widen_fnuz(&self, a: Value) -> Value {
+        let (b, bits, lanes) = (self.b, self.b.zext(a, Type::I32), a.ty.lanes);
+        let number = b.mul(self.widen_finite(bits, 4, 3), b.floats(lanes, 0.5));
+        b.select(b.compare(Predicate::Eq, bits, b.int(bits.ty, 0x80)), b.floats(lanes, f32::NAN), number)
+    }
+
+    pub(super) fn narrow_fnuz(&self, a: Value) -> Value {
+        let b = self.b;
+        let magnitude = b.min(b.unary("math.absf", a), b.floats(a.ty.lanes, 240.0));
+        let number = self.e4m3_bits(b.add(magnitude, magnitude));
+        let is_zero = b.compare(Predicate::Eq, number, b.zero(number.ty));
+        let signed = b.select(is_zero, number, self.with_sign_of(a, number));
+        b.trunc(b.select(self.is_nan(a), b.int(number.ty, 0x80), signed), Type::I8)
+    }
+
+    /// `Halve` of each byte of an integer of any width. No sum carries from one byte into the next.
+    pub fn halve(&self, bytes: Value) -> Value {
+        let b = self.b;
+        let each = |byte: u64| b.bits(bytes.ty, byte * 0x0101_0101_0101_0101);
+        let magnitudes = b.and(bytes, each(0x7f));
+        let (is_number, is_nan) = (b.add(magnitudes, each(0x7f)), b.and(b.add(magnitudes, each(1)), each(0x80)));
+        // A zero loses its sign. A NaN gains one, and adding one to its magnitude clears that.
+        let signs = b.and(b.and(bytes, is_number), each(0x80));
+        b.or(b.add(magnitudes, b.shr(is_nan, 7)), signs)
     }
 }

@@ -80,9 +80,8 @@ impl RoleEmitter<'_> {
         first: &Operand,
         second: &Operand,
         tiling: &'s Tiling,
-        depth: u32,
     ) -> impl Fn(Strip, Option<Registers>, bool, Option<&[Value]>) -> Registers + 's {
-        let (b, mma) = (self.b, tiling.mma);
+        let (b, mma, depth) = (self.b, tiling.mma, tiling.depth);
         let (row_side, column_side) = if tiling.swap { (second, first) } else { (first, second) };
         let Operand::Shared { slot, transposed: columns_transposed } = *column_side else {
             unreachable!("the passes stash the operand that cannot be in registers")
@@ -133,8 +132,8 @@ impl RoleEmitter<'_> {
     }
 
     pub fn mma(&self, first: &Operand, second: &Operand, acc: ir::Value) -> Registers {
-        let (tiling, depth) = mma_tiling(self.kernel, self.cx, first, acc);
-        let issue = self.issuer(first, second, &tiling, depth);
+        let tiling = mma_tiling(self.kernel, self.cx, [first, second], acc);
+        let issue = self.issuer(first, second, &tiling);
         let fresh = self.kernel.constant(acc) == Some(Scalar::zero(Elem::F32));
         let mut sums = self.as_instruction(acc, &tiling);
         if !fresh && !matches!(self.kernel.op_of(acc), Some(Op::Mma { .. })) {

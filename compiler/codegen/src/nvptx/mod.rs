@@ -57,6 +57,7 @@ pub fn emit(b: &Builder, scheduled: &Scheduled, gpu: &Gpu) -> GpuLaunch {
     let signature = params.iter().map(|param| match param {
         Param::Map(_) => (Type::PTR, TENSOR_MAP),
         Param::Pointer(_) | Param::Queue => (Type::pointer(ptx::GLOBAL), "llvm.align = 16 : i64"),
+        Param::Blocks => (Type::I32, ""),
         Param::Arg(arg) => (math.ty(kernel.args[*arg].elem), ""),
     });
 

@@ -134,7 +134,7 @@ impl RoleEmitter<'_> {
             }
             Op::Prefetch { from, buffer, multicast } => self.prefetch(op, from, *buffer, *multicast),
             Op::Barrier => self.barrier(),
-            Op::Stash { value, to } => self.stash(*value, *to),
+            Op::Stash { value, to } => self.stash(*value, to.buffer),
             Op::Copy { from, to, engine } => self.copy(op, from, *to, *engine),
             Op::Commit(ring) => self.commit(*ring),
             Op::Release(ring) => self.release(*ring),

@@ -39,8 +39,8 @@ impl RoleEmitter<'_> {
         acc: ir::Value,
         result: ir::Value,
     ) -> Registers {
-        let (b, (tiling, depth), layout) = (self.b, mma_tiling(self.kernel, self.cx, first, acc), self.layout(acc));
-        let (issue, scales) = (self.issuer(first, second, &tiling, depth), self.registers(scale));
+        let (b, tiling, layout) = (self.b, mma_tiling(self.kernel, self.cx, [first, second], acc), self.layout(acc));
+        let (issue, scales) = (self.issuer(first, second, &tiling), self.registers(scale));
         let axes = if tiling.swap { [1, 0] } else { [0, 1] };
         let place_of: Vec<_> = register_sources(&layout.transposed(&axes), &axes, &layout.register_shape()).collect();
         self.bind(&[result], &self.registers(acc));
@@ -48,7 +48,7 @@ impl RoleEmitter<'_> {
             running.sums.push(result);
         }
         for strip in Strip::all(&tiling, tiling.strip_columns()) {
-            let rows = self.rows_in_registers(if tiling.swap { second } else { first }, &tiling, depth, strip);
+            let rows = self.rows_in_registers(if tiling.swap { second } else { first }, &tiling, strip);
             let set = self.strips.borrow().running.as_ref().map_or(0, |running| 1 - running.set);
             let stale =
                 self.cells(set, strip.width as usize / 2).iter().map(|&cell| b.load(Type::F32, cell, 4)).collect();
@@ -102,12 +102,12 @@ impl RoleEmitter<'_> {
     }
 
     /// Narrow strips would each read the same rows from shared memory, and wait for it, so those are read once.
-    fn rows_in_registers(&self, operand: &Operand, tiling: &Tiling, depth: u32, strip: Strip) -> Option<Registers> {
+    fn rows_in_registers(&self, operand: &Operand, tiling: &Tiling, strip: Strip) -> Option<Registers> {
         let (&Operand::Shared { slot, transposed: false }, true) = (operand, tiling.keeps_rows()) else { return None };
         if self.strips.borrow().rows.as_ref().is_none_or(|(from, _)| *from != (slot, strip.number)) {
             // The running strip still reads the registers that these go to.
             self.add_products(0);
-            let rows = tiling.register_operand(depth);
+            let rows = tiling.operand(0, false);
             let words = self.load_matrices(slot, &rows, strip.number);
             self.strips.borrow_mut().rows = Some(((slot, strip.number), self.ptx.pin("", &words)));
         }

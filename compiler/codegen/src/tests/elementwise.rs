@@ -53,13 +53,13 @@ fn check(
         let start = b.binary_const(BinaryOp::Mul, tile[0], 20);
         let last = b.binary_const(BinaryOp::Add, start, 19);
         for index in [Index::Span { start, len: 19, end: None }, Index::At(last)] {
-            let operands: Vec<_> = inputs.iter().map(|&tensor| b.load(View { tensor, index: vec![index] })).collect();
+            let operands: Vec<_> = inputs.iter().map(|&tensor| b.load(View::new(tensor, vec![index]))).collect();
             for result in apply(b, &operands) {
                 let result = if b.ty(result).elem == Elem::Bool { b.cast(result, Elem::U8) } else { result };
                 let elem = b.ty(result).elem;
                 let tensor = declare(b.kernel, elem, true);
                 tensors.push(vec![Scalar::zero(elem); len as usize]);
-                b.effect(Op::Store(View { tensor, index: vec![index] }, result));
+                b.effect(Op::Store(View::new(tensor, vec![index]), result));
             }
         }
         Vec::new()

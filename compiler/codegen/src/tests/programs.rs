@@ -110,7 +110,7 @@ impl Author {
             index.insert(axis, Index::At(self.position(b, &[], 4)));
             dims.insert(axis, 5);
         }
-        View { tensor: self.tensor(b, elem, &dims, mutable), index }
+        View::new(self.tensor(b, elem, &dims, mutable), index)
     }
 
     fn factor(&mut self, b: &mut Builder, elem: Elem, [rows, columns]: [u32; 2]) -> Value {
@@ -131,7 +131,7 @@ impl Author {
         let shape = b.ty(value).shape;
         let index = shape.iter().map(|&len| Index::Span { start: b.constant(0), len, end: None }).collect();
         let tensor = self.tensor(b, Elem::I32, &shape, true);
-        b.effect(Op::Store(View { tensor, index }, value));
+        b.effect(Op::Store(View::new(tensor, index), value));
     }
 
     fn block(&mut self, b: &mut Builder, params: &[Value], depth: u32, yields: &[Type]) -> Vec<Value> {

@@ -145,6 +145,8 @@ impl<'k> Cluster<'k> {
     fn is_ready(&self, actor: &Actor, inst: Inst) -> bool {
         let own = &self.blocks[actor.rank];
         match self.kernel.insts[inst].op {
+            Op::Acquire(ring) | Op::Wait(ring) if self.kernel.rings[ring].local => true,
+            Op::RingBarrier { ring, pending } => pending.is_none_or(|pending| own.has_landed(ring, pending)),
             Op::Acquire(ring) => {
                 let blocks = if self.kernel.rings[ring].clustered { &self.blocks } else { std::slice::from_ref(own) };
                 blocks.iter().all(|block| block.is_free(ring, own.rings[ring].acquired))
@@ -177,10 +179,11 @@ impl<'k> Cluster<'k> {
         let shared = &mut self.blocks[actor.rank];
         match kernel.insts[inst].op {
             Op::BlockCount => actor.thread.set(results[0], self.block_count.into()),
-            Op::Acquire(ring) => actor.thread.set(results[0], shared.acquire(ring).into()),
+            Op::Acquire(ring) => actor.thread.set(results[0], shared.acquire(ring)?.into()),
             Op::Copy { ref from, to, engine } => self.copy(id, inst, from, to, engine, memory)?,
             Op::Commit(ring) => shared.commit(ring)?,
-            Op::Wait(ring) => actor.thread.set(results[0], shared.wait(ring).into()),
+            Op::Wait(ring) => actor.thread.set(results[0], shared.wait(ring)?.into()),
+            Op::RingBarrier { ring, pending } => shared.pass_barrier(ring, pending),
             Op::Release(ring) => {
                 let turn = shared.release(ring)?;
                 let freed = |(buffer, held): (Buffer, u64)| kernel.buffers[buffer].ring == Some(ring) && held == turn;
@@ -190,7 +193,11 @@ impl<'k> Cluster<'k> {
                 actor.thread.pass_barrier();
                 actor.touched.drain(..).for_each(|buffer| shared.unordered[buffer] = Default::default());
             }
-            Op::Stash { value, to } => {
+            Op::Stash { value, to } if let Some((ring, slot)) = kernel.buffers[to.buffer].ring.zip(to.slot) => {
+                let turn = shared.filling(ring, actor.thread.int(slot))?;
+                shared.contents(to.buffer, turn).copy_from_slice(actor.thread.get(value).bits());
+            }
+            Op::Stash { value, to: Slot { buffer: to, .. } } => {
                 require!(actor.reads().all(|(buffer, _)| buffer != to), "an incomplete mma reads {to}");
                 require!(!shared.unordered[to].read, "there is no barrier between the last reader of {to} and this");
                 shared.contents(to, 0).copy_from_slice(actor.thread.get(value).bits());

@@ -24,6 +24,7 @@ pub(super) fn compute<'v>(kernel: &Kernel, op: &Op, ty: &Type, bits: impl Fn(Val
         }
         Op::Select(condition, a, b) => triples(condition, a, b).map(|[c, a, b]| if c != 0 { a } else { b }).collect(),
         Op::Cast(value) => each(value).map(|x| x.cast(ty.elem).bits).collect(),
+        Op::Halve(value) => each(value).map(|x| x.halve().bits).collect(),
         Op::Broadcast { value, ref axes } | Op::Transpose { value, ref axes } => {
             rearrange(bits(value), &kernel.ty(value).shape, axes, &ty.shape)
         }

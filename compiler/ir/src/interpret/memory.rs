@@ -152,7 +152,7 @@ impl Storage<'_> {
         };
         match self.elem {
             _ if place == OUTSIDE => 0,
-            Elem::Bool | Elem::U8 | Elem::E4m3 => bytes[place].into(),
+            Elem::Bool | Elem::U8 | Elem::E4m3 | Elem::E4m3Fnuz => bytes[place].into(),
             Elem::F16 | Elem::Bf16 => u16::from_le_bytes(bytes.as_chunks().0[place]).into(),
             Elem::I32 | Elem::F32 => u32::from_le_bytes(bytes.as_chunks().0[place]),
         }

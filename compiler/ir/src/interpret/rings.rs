@@ -13,6 +13,9 @@ pub(super) struct Cursors {
     pub committed: u64,
     pub waited: u64,
     pub released: u64,
+    /// Of a local ring, the turns that a barrier has shown to be full, and to be over.
+    seen_full: u64,
+    seen_free: u64,
 }
 
 /// What a buffer outside rings has been through since its role's last `Barrier`.
@@ -62,10 +65,25 @@ impl<'k> Shared<'k> {
         *self.owed.entry((ring, turn)).or_default() += copies;
     }
 
+    /// Whether the copies into all but the last `pending` committed slots have landed.
+    pub fn has_landed(&self, ring: Ring, pending: u32) -> bool {
+        let end = self.rings[ring].committed.saturating_sub(pending.into());
+        self.owed.iter().all(|(&(other, turn), &owed)| other != ring || turn >= end || owed == 0)
+    }
+
+    pub fn pass_barrier(&mut self, ring: Ring, pending: Option<u32>) {
+        let cursors = &mut self.rings[ring];
+        let landed = pending.map_or(0, |pending| cursors.committed.saturating_sub(pending.into()));
+        (cursors.seen_full, cursors.seen_free) = (cursors.seen_full.max(landed), cursors.released);
+    }
+
     /// Gives the slot's number.
-    pub fn acquire(&mut self, ring: Ring) -> u32 {
+    pub fn acquire(&mut self, ring: Ring) -> Checked<u32> {
+        let Cursors { acquired: turn, seen_free, .. } = self.rings[ring];
+        let is_safe = !self.kernel.rings[ring].local || turn < seen_free + self.slots(ring);
+        require!(is_safe, "no barrier has shown that all warps are done with the slot");
         self.rings[ring].acquired += 1;
-        ((self.rings[ring].acquired - 1) % self.slots(ring)) as u32
+        Ok((turn % self.slots(ring)) as u32)
     }
 
     pub fn commit(&mut self, ring: Ring) -> Checked {
@@ -76,9 +94,11 @@ impl<'k> Shared<'k> {
     }
 
     /// Gives the slot's number.
-    pub fn wait(&mut self, ring: Ring) -> u32 {
+    pub fn wait(&mut self, ring: Ring) -> Checked<u32> {
+        let Cursors { waited: turn, seen_full, .. } = self.rings[ring];
+        require!(!self.kernel.rings[ring].local || turn < seen_full, "no barrier has shown that the slot is full");
         self.rings[ring].waited += 1;
-        ((self.rings[ring].waited - 1) % self.slots(ring)) as u32
+        Ok((turn % self.slots(ring)) as u32)
     }
 
     /// Gives the turn that has ended.
@@ -109,7 +129,7 @@ impl<'k> Shared<'k> {
     /// A block that ends with a ring in use would leave copies or signals on their way to memory that is gone.
     pub fn check_drained(&self) -> Checked {
         for (ring, cursors) in self.rings.iter() {
-            let Cursors { acquired, committed, waited, released } = *cursors;
+            let Cursors { acquired, committed, waited, released, .. } = *cursors;
             require!(acquired == committed && waited == released, "a slot of {ring} is still held at the end");
             require!(committed == waited, "a slot of {ring} is filled but unread at the end");
         }

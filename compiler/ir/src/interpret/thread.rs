@@ -104,7 +104,7 @@ impl<'k> Thread<'k> {
     }
 
     pub fn window(&self, view: &View, memory: &Memory) -> Window {
-        let mut places = vec![0usize];
+        let mut places = vec![if view.only_if.is_none_or(|condition| self.int(condition) != 0) { 0 } else { OUTSIDE }];
         for (index, &size) in view.index.iter().zip(memory.dims(view.tensor)) {
             let within = |end: i64| move |at: i64| if (0..end).contains(&at) { at as usize } else { OUTSIDE };
             let positions: Vec<usize> = match *index {
@@ -118,7 +118,7 @@ impl<'k> Thread<'k> {
             };
             // Saturation keeps an element `OUTSIDE` once one of its indices is.
             let mut inner = Vec::with_capacity(places.len() * positions.len());
-            for row in places.iter().map(|place| place.saturating_mul(size as usize)) {
+            for row in places.iter().map(|place| place.saturating_mul(size.max(1) as usize)) {
                 inner.extend(positions.iter().map(|&at| row.saturating_add(at)));
             }
             places = inner;

@@ -119,6 +119,10 @@ impl Walk<'_> {
             Op::Acquire(_) | Op::Copy { .. } | Op::Commit(_) | Op::Wait(_) | Op::Release(_) | Op::Fetch(_) => {
                 require!(in_role, "rings belong to the scheduled level");
             }
+            Op::RingBarrier { .. } => require!(in_role, "rings belong to the scheduled level"),
+            ref op if op.view().is_some_and(|view| view.only_if.is_some()) => {
+                require!(in_role, "only the scheduled level puts conditions on views")
+            }
             Op::Mma { .. } | Op::MmaWait { .. } | Op::ScaledMma { .. } | Op::ClusterSum(_) => {
                 require!(in_role, "the tile level has `dot` instead")
             }

@@ -61,8 +61,9 @@ pub(super) fn ownership(kernel: &Kernel) -> Result<(), Fault> {
             let jobs = match kernel.insts[inst].op {
                 Op::Acquire(ring) | Op::Commit(ring) => vec![format!("fill {ring}")],
                 Op::Wait(ring) | Op::Release(ring) => vec![format!("drain {ring}")],
-                Op::Copy { to, .. } => vec![of_buffer(to.buffer, "fill")],
-                Op::Stash { to, .. } | Op::BulkStore { staging: to, .. } => vec![of_buffer(to, "fill")],
+                Op::RingBarrier { ring, .. } => vec![format!("fill {ring}"), format!("drain {ring}")],
+                Op::Copy { to, .. } | Op::Stash { to, .. } => vec![of_buffer(to.buffer, "fill")],
+                Op::BulkStore { staging, .. } => vec![of_buffer(staging, "fill")],
                 ref op => op.slots_read().into_iter().map(|slot| of_buffer(slot.buffer, "drain")).collect(),
             };
             if let Some(job) = jobs.into_iter().find(|job| *owners.entry(job.clone()).or_insert(role) != role) {
@@ -93,6 +94,7 @@ fn slot(kernel: &Kernel, Slot { buffer, slot }: Slot) -> Checked<&BufferData> {
 fn is_box(view: &View) -> Checked {
     let plain = |index: &Index| matches!(index, Index::At(_) | Index::Span { end: None, .. });
     require!(view.index.iter().all(plain), "a bulk copy cannot gather, nor stop at the end of a span");
+    require!(view.only_if.is_none(), "a bulk copy takes no condition");
     Ok(())
 }
 
@@ -121,8 +123,8 @@ pub(super) fn fetch(kernel: &Kernel, from: Slot, ty: &Type) -> Checked {
     fills(ty, slot(kernel, from)?)
 }
 
-pub(super) fn stash(kernel: &Kernel, value: Value, buffer: Buffer) -> Checked {
-    fills(kernel.ty(value), slot(kernel, Slot { buffer, slot: None })?)
+pub(super) fn stash(kernel: &Kernel, value: Value, to: Slot) -> Checked {
+    fills(kernel.ty(value), slot(kernel, to)?)
 }
 
 pub(super) fn bulk_store(kernel: &Kernel, to: &View, value: Value, buffer: Buffer) -> Checked {

@@ -56,6 +56,7 @@ pub(super) fn view(kernel: &Kernel, view: &View) -> Checked<Type> {
             Index::Gather(value) => expect(kernel, value, &kernel.ty(value).with_elem(Elem::I32))?,
         }
     }
+    view.only_if.map_or(Ok(()), |condition| expect(kernel, condition, &Type::scalar(Elem::Bool)))?;
     Ok(kernel.view_type(view))
 }
 
@@ -107,7 +108,9 @@ fn results(kernel: &Kernel, op: &Op, declared: Option<&Type>) -> Checked<Vec<Typ
         Op::Barrier | Op::AwaitPrevious => Ok(vec![]),
         Op::Prefetch { ref from, .. } => view(kernel, from).map(|_| vec![]),
         Op::Acquire(ring) | Op::Wait(ring) => shared::ring(kernel, ring).map(|()| vec![INT]),
-        Op::Commit(ring) | Op::Release(ring) => shared::ring(kernel, ring).map(|()| vec![]),
+        Op::Commit(ring) | Op::Release(ring) | Op::RingBarrier { ring, .. } => {
+            shared::ring(kernel, ring).map(|()| vec![])
+        }
         Op::Copy { ref from, to, engine } => shared::copy(kernel, from, to, engine).map(|()| vec![]),
         Op::Stash { value, to } => shared::stash(kernel, value, to).map(|()| vec![]),
         Op::BulkStore { ref to, value, staging } => shared::bulk_store(kernel, to, value, staging).map(|()| vec![]),
@@ -141,6 +144,10 @@ fn result(kernel: &Kernel, op: &Op, declared: &Type) -> Checked<Type> {
         Op::Compare(_, a, b) => number(&both(a, b)?)?.with_elem(Elem::Bool),
         Op::Select(condition, a, b) => expect(kernel, condition, &ty(a).with_elem(Elem::Bool)).and(both(a, b))?,
         Op::Cast(value) => ty(value).with_elem(declared.elem),
+        Op::Halve(value) => {
+            expect(kernel, value, &ty(value).with_elem(Elem::E4m3))?;
+            ty(value).with_elem(Elem::E4m3Fnuz)
+        }
         Op::Bitcast(value) => {
             let (from, to) = (ty(value).elem, declared.elem);
             require!(

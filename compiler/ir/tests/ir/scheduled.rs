@@ -65,7 +65,7 @@ impl Product {
         let row = if self.plant == Plant::DifferentViews { b.value(Op::BlockId, INT) } else { b.constant(0) };
         repeat(b, STEPS + i32::from(self.plant == Plant::ExtraStep), &[], |b, params| {
             let k = b.binary_const(BinaryOp::Mul, params[0], 16);
-            let from = View { tensor: self.tensors[1], index: vec![span(row, 8), span(k, 16)] };
+            let from = View::new(self.tensors[1], vec![span(row, 8), span(k, 16)]);
             let to = Slot { buffer: self.staged, slot: Some(b.value(Op::Acquire(self.ring), INT)) };
             let copy = Op::Copy { from, to, engine: Engine::Bulk { multicast: true } };
             self.unless(Plant::NoCopy, b, copy.clone());
@@ -77,16 +77,16 @@ impl Product {
 
     fn step(&self, b: &mut Builder, row: Value, step: Value, acc: Value) -> Value {
         let k = b.binary_const(BinaryOp::Mul, step, 16);
-        let value = b.load(View { tensor: self.tensors[0], index: vec![span(row, 8), span(k, 16)] });
+        let value = b.load(View::new(self.tensors[0], vec![span(row, 8), span(k, 16)]));
         self.unless(Plant::NoBarrierBeforeStash, b, Op::Barrier);
-        b.effect(Op::Stash { value, to: self.stash });
+        b.effect(Op::Stash { value, to: Slot { buffer: self.stash, slot: None } });
         self.unless(Plant::NoBarrierAfterStash, b, Op::Barrier);
         let slot = b.value(Op::Wait(self.ring), INT);
         let slot = if self.plant == Plant::StaleSlot { b.constant(0) } else { slot };
         let shared = |buffer, slot| Operand::Shared { slot: Slot { buffer, slot }, transposed: false };
         let sum = b.value(Op::Mma { a: shared(self.stash, None), b: shared(self.staged, Some(slot)), acc }, b.ty(acc));
         self.only(Plant::EarlyRelease, b, Op::Release(self.ring));
-        self.only(Plant::StashUnderMma, b, Op::Stash { value, to: self.stash });
+        self.only(Plant::StashUnderMma, b, Op::Stash { value, to: Slot { buffer: self.stash, slot: None } });
         let pending = u32::from(self.plant == Plant::EarlyResult);
         let sum = b.value(Op::MmaWait { pending, values: vec![sum] }, b.ty(sum));
         let sum = b.binary_const(BinaryOp::Mul, sum, 1.0);
@@ -108,7 +108,7 @@ impl Product {
         let (row, acc) = (b.binary_const(BinaryOp::Mul, block, 8), b.splat(0.0, &[8, 8]));
         let sum = repeat(b, STEPS, &[acc], |b, params| vec![self.step(b, row, params[0], params[1])])[0];
         let row = if self.plant == Plant::SameOutput { zero } else { row };
-        let out = View { tensor: self.tensors[2], index: vec![span(row, 8), span(zero, 8)] };
+        let out = View::new(self.tensors[2], vec![span(row, 8), span(zero, 8)]);
         b.load(out.clone());
         self.unless(Plant::NoBarrierBetweenAccesses, b, Op::Barrier);
         b.effect(Op::Store(out, sum));
@@ -123,7 +123,7 @@ fn product(plant: Plant) -> Kernel {
         tensor(&mut kernel, "w", Elem::Bf16, &[8, 48], false),
         tensor(&mut kernel, "out", Elem::F32, &[32, 8], true),
     ];
-    let ring = kernel.rings.push(RingData { slots: 2, clustered: true });
+    let ring = kernel.rings.push(RingData { slots: 2, clustered: true, local: false });
     let slot = BufferData {
         elem: Elem::Bf16,
         rows: 8,
@@ -255,7 +255,7 @@ fn layouts_must_cover_fit_and_agree() {
     });
     assert_invalid("where <l8/4> is needed", |b, _| {
         let (rows, zero, tensor) = (b.iota(8), b.constant(0), b.kernel.tensors.keys().next().unwrap());
-        b.load(View { tensor, index: vec![Index::Gather(rows), span(zero, 8)] });
+        b.load(View::new(tensor, vec![Index::Gather(rows), span(zero, 8)]));
     });
 }
 
@@ -269,7 +269,9 @@ fn shared_memory_has_one_owner_and_no_overlap() {
         b.kernel.rings.values_mut().for_each(|ring| ring.clustered = false)
     });
     assert_invalid("two roles fill ring0", |b, _| b.effect(Op::Commit(Ring::from_u32(0))));
-    assert_invalid("does not fill a slot", |b, value| b.effect(Op::Stash { value, to: Buffer::from_u32(0) }));
+    assert_invalid("does not fill a slot", |b, value| {
+        b.effect(Op::Stash { value, to: Slot { buffer: Buffer::from_u32(0), slot: None } })
+    });
 }
 
 #[test]

@@ -26,11 +26,11 @@ fn kernel(tiles: i32, length: u32, fill: impl FnOnce(&mut Builder, Value, [Tenso
 /// A kernel that stores the `length` elements of a function of all of `x`.
 fn function(length: u32, apply: impl FnOnce(&mut Builder, Value, Tensor) -> Value) -> Kernel {
     kernel(1, length, |b, zero, [x, out]| {
-        let all = b.load(View { tensor: x, index: vec![span(zero, 2), span(zero, 3)] });
+        let all = b.load(View::new(x, vec![span(zero, 2), span(zero, 3)]));
         let result = apply(b, all, x);
         let result = b.cast(result, Elem::I32);
         let flat = b.value(Op::Reshape(result), Type::tile(Elem::I32, &[length]));
-        b.effect(Op::Store(View { tensor: out, index: vec![span(zero, length)] }, flat));
+        b.effect(Op::Store(View::new(out, vec![span(zero, length)]), flat));
     })
 }
 
@@ -72,15 +72,15 @@ fn multiplies_and_keeps_the_nan_of_zero_times_infinity() {
 fn reads_zero_out_of_bounds() {
     check(&[0, 0, 0, 0, 1, 2, 0, 4, 5], |b, _, x| {
         let start = b.constant(-1);
-        b.load(View { tensor: x, index: vec![span(start, 3), span(start, 3)] })
+        b.load(View::new(x, vec![span(start, 3), span(start, 3)]))
     });
     check(&[5, 0, 0], |b, _, x| {
         let (one, two) = (b.constant(1), b.constant(2));
-        b.load(View { tensor: x, index: vec![Index::At(one), Index::Span { start: one, len: 3, end: Some(two) }] })
+        b.load(View::new(x, vec![Index::At(one), Index::Span { start: one, len: 3, end: Some(two) }]))
     });
     check(&[2, 3, 0, 0, 0, 0], |b, all, x| {
         let zero = b.constant(0);
-        b.load(View { tensor: x, index: vec![Index::At(zero), Index::Gather(all)] })
+        b.load(View::new(x, vec![Index::At(zero), Index::Gather(all)]))
     });
 }
 
@@ -101,8 +101,8 @@ fn carries_values_through_loops() {
 fn visits_every_tile_once_in_a_seeded_order() {
     let kernel = kernel(7, 8, |b, tile, [_, out]| {
         let (counter, one) = (b.constant(7), b.constant(1));
-        let turn = b.value(Op::AtomicAdd(View { tensor: out, index: vec![Index::At(counter)] }, one), INT);
-        b.effect(Op::Store(View { tensor: out, index: vec![Index::At(turn)] }, tile));
+        let turn = b.value(Op::AtomicAdd(View::new(out, vec![Index::At(counter)]), one), INT);
+        b.effect(Op::Store(View::new(out, vec![Index::At(turn)]), tile));
     });
     let order = |seed| run(&kernel, &[&X, &[0; 8]], Trial { seed, ..Trial::default() }).unwrap();
     let mut sorted = order(1);
@@ -114,7 +114,7 @@ fn visits_every_tile_once_in_a_seeded_order() {
 
 #[test]
 fn reports_races_between_tiles() {
-    let at = |tensor, index| View { tensor, index: vec![Index::At(index)] };
+    let at = |tensor, index| View::new(tensor, vec![Index::At(index)]);
     let both_write = kernel(2, 2, |b, tile, [_, out]| {
         let one = b.constant(1);
         b.effect(Op::Store(at(out, one), tile));
@@ -174,7 +174,7 @@ fn the_verifier_names_the_broken_rule() {
     broken("`x` is not mutable, at `store x[0..+2, 0..+3], %1` (line 9)", |b, all, x| {
         let zero = b.constant(0);
         b.line = Line(9);
-        b.effect(Op::Store(View { tensor: x, index: vec![span(zero, 2), span(zero, 3)] }, all));
+        b.effect(Op::Store(View::new(x, vec![span(zero, 2), span(zero, 3)]), all));
         all
     });
     assert_fault(verify(&Kernel::new("empty")), "must end in `tiles`");
@@ -186,7 +186,7 @@ fn nothing_before_the_tiles_may_read_what_they_write() {
     let (body, out) = (kernel.body, kernel.tensors.keys().next_back().unwrap());
     let mut b = Builder::new(&mut kernel, body);
     let zero = b.constant(0);
-    b.load(View { tensor: out, index: vec![Index::At(zero)] });
+    b.load(View::new(out, vec![Index::At(zero)]));
     kernel.regions[body].insts.rotate_right(2);
     assert_fault(verify(&kernel), "touched before `tiles`");
 }

@@ -131,7 +131,9 @@ impl Simplifier<'_> {
     }
 
     /// A span's end says nothing where the tensor ends no later, or where the span cannot reach it.
+    /// Nor does a condition that always holds.
     fn drop_redundant_ends(&self, view: &mut View) {
+        view.only_if = view.only_if.filter(|&condition| self.kernel.constant(condition) != Some(true.into()));
         for (index, &dim) in view.index.iter_mut().zip(&self.kernel.tensors[view.tensor].dims) {
             let Index::Span { start, len, end: Some(end) } = *index else { continue };
             let earliest = self.facts.get(end).min;

@@ -6,7 +6,7 @@ mod stages;
 
 use tilewright_dsl::{Bindings, Module};
 use tilewright_ir::{Kernel, verify};
-use tilewright_passes::{Refusal, Schedule, Scheduled, Target};
+use tilewright_passes::{Prepared, Refusal, Schedule, Scheduled, Target};
 
 const GEMM: &str = "
 dyn M
@@ -36,15 +36,23 @@ fn specialized(source: &str, schedule: &Schedule) -> Kernel {
     kernel.unwrap_or_else(|error| panic!("{error}"))
 }
 
-fn prepared(source: &str, schedule: &Schedule) -> Result<Kernel, Refusal> {
-    let kernel = tilewright_passes::prepare(specialized(source, schedule), &Target::sm_90a(), schedule)?;
-    verify(&kernel).unwrap_or_else(|fault| panic!("{fault}\n{kernel}"));
-    Ok(kernel)
+fn prepared(source: &str, schedule: &Schedule) -> Result<Prepared, Refusal> {
+    prepared_for(&Target::sm_90a(), source, schedule)
+}
+
+fn prepared_for(target: &Target, source: &str, schedule: &Schedule) -> Result<Prepared, Refusal> {
+    let prepared = tilewright_passes::prepare(specialized(source, schedule), target, schedule)?;
+    verify(&prepared.kernel).unwrap_or_else(|fault| panic!("{fault}\n{}", prepared.kernel));
+    Ok(prepared)
 }
 
 fn scheduled(source: &str, schedule: &str) -> Result<Scheduled, Refusal> {
-    let (schedule, target) = (parse_schedule(schedule), Target::sm_90a());
-    let scheduled = tilewright_passes::schedule(prepared(source, &schedule)?, target.gpu().unwrap(), &schedule)?;
+    scheduled_for(&Target::sm_90a(), source, schedule)
+}
+
+fn scheduled_for(target: &Target, source: &str, schedule: &str) -> Result<Scheduled, Refusal> {
+    let prepared = prepared_for(target, source, &parse_schedule(schedule))?;
+    let scheduled = tilewright_passes::schedule(&prepared, target.gpu().unwrap())?;
     verify(&scheduled.kernel).unwrap_or_else(|fault| panic!("{fault}\n{}", scheduled.kernel));
     Ok(scheduled)
 }

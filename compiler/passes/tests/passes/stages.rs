@@ -95,7 +95,7 @@ fn simplifying_shares_hoists_and_fuses() {
 fn the_most_stages_fit_and_one_more_does_not() {
     for tile in ["BM=128,BN=256,BK=64,warps=8", "BM=64,BN=64,BK=128,resident=2", "BM=16,BN=128,BK=64,swap=1,lag=1"] {
         let (schedule, target) = (parse_schedule(tile), Target::sm_90a());
-        let most = most_stages(&prepared(GEMM, &schedule).unwrap(), target.gpu().unwrap(), &schedule).unwrap();
+        let most = most_stages(&prepared(GEMM, &schedule).unwrap(), target.gpu().unwrap()).unwrap();
         assert!(scheduled(GEMM, &format!("{tile},stages={most}")).is_ok(), "{tile}");
         assert!(scheduled(GEMM, &format!("{tile},stages={}", most + 1)).is_err(), "{tile}");
     }

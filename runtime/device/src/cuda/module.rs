@@ -120,6 +120,7 @@ impl Module {
         match param {
             Param::Pointer(id) => Ok(Parameter::new(&(tensor(*id).buffer().address() as u64).to_le_bytes())),
             Param::Arg(arg) => Ok(Parameter::new(&arguments.scalars[arg.as_u32() as usize].bits.to_le_bytes())),
+            Param::Blocks => Err(Error::Input("no CUDA kernel takes its grid as a parameter".into())),
             Param::Queue => Ok(Parameter::new(&self.context.queue.to_le_bytes())),
             Param::Map(map) => {
                 let tensor = tensor(map.tensor);

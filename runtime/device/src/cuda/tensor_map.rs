@@ -63,7 +63,7 @@ pub fn encode(map: &TensorMap, elem: Elem, shape: &[usize], address: u64) -> Res
         _ => return Err(refuse("there is no such swizzle".into())),
     };
     let data_type = match elem {
-        Elem::Bool | Elem::U8 | Elem::E4m3 => DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        Elem::Bool | Elem::U8 | Elem::E4m3 | Elem::E4m3Fnuz => DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
         Elem::I32 => DataType::CU_TENSOR_MAP_DATA_TYPE_INT32,
         Elem::F16 => DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
         Elem::Bf16 => DataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,

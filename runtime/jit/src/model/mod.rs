@@ -127,22 +127,21 @@ pub fn fit(
 ) -> Result<Schedule, Error> {
     kernel.check_pins(schedule)?;
     let refused = |refusal: Refusal| kernel.refused(schedule, &refusal);
-    let mut fitted = schedule.clone();
     let prepared = tilewright_passes::prepare(kernel.specialize(&schedule.params)?, &hardware.target, schedule);
-    let prepared = prepared.map_err(refused)?;
+    let mut prepared = prepared.map_err(refused)?;
     if let Some(gpu) = hardware.target.gpu() {
         let is_free = |field: &str| !fixed.iter().any(|(name, _)| name.eq_ignore_ascii_case(field));
-        let mut most = tilewright_passes::most_stages(&prepared, gpu, schedule);
+        let mut most = tilewright_passes::most_stages(&prepared, gpu);
         if most.is_err() && is_free("prefetch") && is_free("stream") && schedule.prefetch + schedule.stream > 0 {
-            (fitted.prefetch, fitted.stream) = (0, 0);
-            most = tilewright_passes::most_stages(&prepared, gpu, &fitted);
+            (prepared.schedule.prefetch, prepared.schedule.stream) = (0, 0);
+            most = tilewright_passes::most_stages(&prepared, gpu);
         }
         if schedule.stages > 1 && is_free("stages") {
-            fitted.stages = schedule.stages.min(most.map_err(refused)?);
+            prepared.schedule.stages = prepared.schedule.stages.min(most.map_err(refused)?);
         }
-        tilewright_passes::schedule(prepared, gpu, &fitted).map_err(refused)?;
+        tilewright_passes::schedule(&prepared, gpu).map_err(refused)?;
     }
-    Ok(fitted)
+    Ok(prepared.schedule)
 }
 
 /// The seconds that one schedule is expected to take, if the model covers it.

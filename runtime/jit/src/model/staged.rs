@@ -46,7 +46,7 @@ pub const DEEPEST: u32 = 16;
 
 /// The matrix instruction of the kernel's dots, if the target has one for all of them.
 pub fn mma<'a>(gpu: &'a Gpu, profile: &Profile) -> Option<&'a Mma> {
-    let find = |dot: &Dot| gpu.mma.iter().find(|mma| mma.operand == dot.elem);
+    let find = |dot: &Dot| gpu.instruction(dot.elem);
     profile.dots.iter().map(find).collect::<Option<Vec<_>>>()?.first().copied()
 }
 

@@ -53,6 +53,14 @@ impl<'a> Matrix<'a> {
                 let table = &*E4M3S;
                 bytes.iter().map(|&byte| table[usize::from(byte)]).collect()
             }
+            Elem::E4m3Fnuz => {
+                let number = |byte: u8| match byte {
+                    0x80 => f64::NAN,
+                    0x7f | 0xff => 240.0 - 480.0 * f64::from(byte >> 7),
+                    _ => E4M3S[usize::from(byte)] / 2.0,
+                };
+                bytes.iter().map(|&byte| number(byte)).collect()
+            }
             Elem::Bf16 => halves.map(|bits| f32::from_bits(u32::from(bits) << 16).into()).collect(),
             Elem::F16 => {
                 let table = HALVES.as_slice();

@@ -1,0 +1,94 @@
+//! The figures of each GPU.
+
+use super::mma::{AMPERE, CDNA3, CDNA4, GFX1250, HOPPER, RDNA3, RDNA4};
+use super::{Card, Gpu, Vendor};
+use crate::Quirk;
+
+pub fn named(name: &str) -> Option<Gpu> {
+    Some(match name {
+        "sm_80" => ampere(Card::A100),
+        "sm_90a" => hopper(),
+        // Its copies straight to shared memory move four bytes a lane, a quarter of what a load does.
+        "gfx942" => Gpu { lanes: 64, max_warps: 16, chiplets: 8, mma: CDNA3, ..amd(name, [64, 64], 128) },
+        "gfx950" => Gpu {
+            lanes: 64,
+            max_warps: 16,
+            chiplets: 8,
+            async_bytes: &[4, 16],
+            async_in_lane_order: true,
+            mma: CDNA4,
+            ..amd(name, [160, 160], 128)
+        },
+        // Their multiprocessor is a pair of compute units.
+        "gfx1151" => Gpu { mma: RDNA3, ..amd(name, [64, 128], 192) },
+        "gfx1201" => Gpu { mma: RDNA4, ..amd(name, [64, 128], 192) },
+        "gfx1250" => Gpu {
+            chiplets: 8,
+            async_bytes: &[4, 8, 16],
+            mma: GFX1250,
+            quirks: Quirk::ALL.to_vec(),
+            ..amd(name, [320, 320], 128)
+        },
+        _ => return None,
+    })
+}
+
+pub fn ampere(Card { capability, shared_bytes, processor_shared_bytes }: Card) -> Gpu {
+    Gpu {
+        vendor: Vendor::Nvidia,
+        processor: format!("sm_{capability}"),
+        lanes: 32,
+        max_warps: 32,
+        shared_bytes,
+        processor_shared_bytes,
+        reserved_shared_bytes: 1 << 10,
+        processor_registers: 64 << 10,
+        thread_registers: 255,
+        max_cluster: 1,
+        chiplets: 1,
+        has_roles: false,
+        overlaps_launches: false,
+        bulk_box: 0,
+        async_bytes: &[4, 8, 16],
+        async_in_lane_order: false,
+        mma: AMPERE,
+        quirks: Vec::new(),
+    }
+}
+
+pub fn hopper() -> Gpu {
+    Gpu {
+        processor: "sm_90a".into(),
+        max_cluster: 8,
+        has_roles: true,
+        overlaps_launches: true,
+        bulk_box: 256,
+        mma: HOPPER,
+        ..ampere(Card { capability: 90, shared_bytes: 227 << 10, processor_shared_bytes: 228 << 10 })
+    }
+}
+
+/// Shared memory of a block and of a multiprocessor, and the latter's registers, all in units of 1024.
+fn amd(name: &str, shared: [u32; 2], registers: u32) -> Gpu {
+    Gpu {
+        vendor: Vendor::Amd,
+        processor: name.into(),
+        lanes: 32,
+        max_warps: 32,
+        shared_bytes: shared[0] << 10,
+        processor_shared_bytes: shared[1] << 10,
+        reserved_shared_bytes: 0,
+        processor_registers: registers << 10,
+        // Those that every instruction can name.
+        thread_registers: 256,
+        max_cluster: 1,
+        chiplets: 1,
+        has_roles: false,
+        overlaps_launches: false,
+        bulk_box: 0,
+        async_bytes: &[],
+        async_in_lane_order: false,
+        mma: &[],
+        quirks: Vec::new(),
+    }
+}

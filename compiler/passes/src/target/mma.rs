@@ -1,0 +1,177 @@
+//! Matrix instructions, as the layouts in which they take and give tiles.
+//!
+//! Two freedoms keep these tables small. A sum does not mind the order of K, so lanes may share out the depth in runs
+//! of any length, if both operands do it alike. And a dot may be computed transposed, or with an operand's rows in
+//! another order, so AMD's accumulators are described with a lane's registers along a row, where stores want them.
+
+use serde::Serialize;
+use std::fmt;
+use tilewright_ir::Elem::{Bf16, E4m3, E4m3Fnuz, F16};
+use tilewright_ir::{Digit, Elem, Layout};
+
+/// What the operands of a matrix instruction hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum Numbers {
+    Plain(Elem),
+    /// E2M1 codes with an E8M0 scale for every 32, which the instruction applies itself.
+    Mxfp4,
+}
+
+impl Numbers {
+    pub const fn bits(self) -> u32 {
+        match self {
+            Numbers::Plain(elem) => 8 * elem.bytes(),
+            Numbers::Mxfp4 => 4,
+        }
+    }
+}
+
+impl From<Elem> for Numbers {
+    fn from(elem: Elem) -> Numbers {
+        Numbers::Plain(elem)
+    }
+}
+
+impl fmt::Display for Numbers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if let Numbers::Plain(elem) = self { elem.name() } else { "mxfp4" })
+    }
+}
+
+/// A family of matrix instructions: `acc[rows, n] += a[rows, depth] @ b[n, depth]ᵀ` with `f32` sums.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Mma {
+    pub operand: Numbers,
+    /// The warps that issue one instruction together.
+    pub warps: u32,
+    pub rows: u32,
+    /// `n` is a multiple of `column_step`, up to `max_columns`.
+    pub column_step: u32,
+    pub max_columns: u32,
+    /// A dot's depth must be a multiple of this.
+    pub depth: u32,
+    /// Whether an operand can come from a buffer that holds it transposed, and `a` from registers.
+    pub flexible: bool,
+    /// Whether the instruction's own sums keep fewer bits than `f32`. Each dot is then summed from zero, and added to
+    /// its accumulator by ordinary arithmetic.
+    pub short_sums: bool,
+    /// The digits of the accumulator's rows, and of one step of its columns.
+    #[serde(skip)]
+    pub accumulator: [&'static [Digit]; 2],
+    /// `None` where the instruction reads shared memory itself, and takes `a` in its accumulator's layout.
+    #[serde(skip)]
+    pub fragments: Option<Fragments>,
+}
+
+/// How the lanes of a warp hold the two operands of one instruction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Fragments {
+    /// The digits of the rows of `a` and of `b`.
+    pub rows: [&'static [Digit]; 2],
+    /// The lanes that share a row's depth.
+    pub sharers: Digit,
+    /// The words of a row that each of them gives. Where the depth runs out, the rest are zero.
+    pub words: u32,
+    /// The bits of neighbours that a lane gets from one read of shared memory.
+    pub run_bits: u32,
+}
+
+impl Mma {
+    /// The layout of a `[rows, columns]` accumulator shared by `groups` groups of warps down and across. Each
+    /// group takes every `groups[0]`-th strip of rows, and one run of columns.
+    pub fn layout(&self, shape: [u32; 2], groups: [u32; 2]) -> Layout {
+        Layout::new([0, 1].map(|axis| self.repeated(self.accumulator[axis], axis, shape[axis], groups)).to_vec())
+    }
+
+    /// The digits of an axis of such an accumulator, or of the operand along it, given those of one instruction.
+    pub(crate) fn repeated(&self, own: &[Digit], axis: usize, size: u32, groups: [u32; 2]) -> Vec<Digit> {
+        let registers = Digit::register(size / [self.rows, self.column_step][axis] / groups[axis]);
+        match axis {
+            0 => [own, &[Digit::warp(groups[0], self.warps), registers]].concat(),
+            _ => [own, &[registers, Digit::warp(groups[1], self.warps * groups[0])]].concat(),
+        }
+    }
+}
+
+const NVIDIA_ROWS: &[Digit] = &[Digit::lane(8, 4), Digit::register(2)];
+const NVIDIA_COLUMNS: &[Digit] = &[Digit::register(2), Digit::lane(4, 1)];
+
+pub const HOPPER: &[Mma] = &[wgmma(Bf16), wgmma(F16), wgmma(E4m3)];
+
+const fn wgmma(operand: Elem) -> Mma {
+    const ROWS: &[Digit] = &[Digit::lane(8, 4), Digit::register(2), Digit::warp(4, 1)];
+    let wide = operand.bytes() == 2;
+    Mma {
+        warps: 4,
+        rows: 64,
+        max_columns: 256,
+        depth: 32 / operand.bytes(),
+        flexible: wide,
+        short_sums: !wide,
+        accumulator: [ROWS, NVIDIA_COLUMNS],
+        fragments: None,
+        ..mma_sync(operand)
+    }
+}
+
+pub const AMPERE: &[Mma] = &[mma_sync(Bf16), mma_sync(F16)];
+
+const fn mma_sync(operand: Elem) -> Mma {
+    const COLUMN_LANES: &[Digit] = &[Digit::lane(8, 4)];
+    let rows = [NVIDIA_ROWS, COLUMN_LANES];
+    Mma {
+        operand: Numbers::Plain(operand),
+        warps: 1,
+        rows: 16,
+        column_step: 8,
+        max_columns: 8,
+        depth: 16,
+        flexible: true,
+        short_sums: false,
+        accumulator: [NVIDIA_ROWS, NVIDIA_COLUMNS],
+        fragments: Some(Fragments { rows, sharers: Digit::lane(4, 1), words: 2, run_bits: 32 }),
+    }
+}
+
+const SIXTEEN_LANES: &[Digit] = &[Digit::lane(16, 1)];
+
+pub const CDNA3: &[Mma] = &[mfma(Bf16, 2), mfma(F16, 2), mfma(E4m3Fnuz, 2)];
+pub const CDNA4: &[Mma] =
+    &[mfma(Bf16, 4), mfma(F16, 4), mfma(E4m3, 8), Mma { operand: Numbers::Mxfp4, depth: 128, ..mfma(E4m3, 4) }];
+
+/// The 16×16 forms, which need half the registers of the 32×32 ones for a row of operands, and less power.
+const fn mfma(operand: Elem, words: u32) -> Mma {
+    const COLUMNS: &[Digit] = &[Digit::register(4), Digit::lane(4, 16)];
+    square(operand, COLUMNS, Fragments { rows: [SIXTEEN_LANES; 2], sharers: Digit::lane(4, 16), words, run_bits: 128 })
+}
+
+pub const RDNA3: &[Mma] = &[repeating_wmma(Bf16), repeating_wmma(F16)];
+
+/// Both halves of a warp hold the same operands, and they take the instruction's results in turn. The order of the
+/// rows of `b` makes runs of four of that.
+const fn repeating_wmma(operand: Elem) -> Mma {
+    const COLUMNS: &[Digit] = &[Digit::register(4), Digit::lane(2, 16), Digit::register(2)];
+    const ROWS: &[Digit] = &[Digit::lane(4, 2), Digit::lane(2, 1), Digit::lane(2, 8)];
+    let rows = [SIXTEEN_LANES, ROWS];
+    square(operand, COLUMNS, Fragments { rows, sharers: Digit::lane(1, 16), words: 8, run_bits: 128 })
+}
+
+pub const RDNA4: &[Mma] = &[wmma(Bf16, 4), wmma(F16, 4), wmma(E4m3, 2)];
+pub const GFX1250: &[Mma] = &[wmma(Bf16, 8), wmma(F16, 8), wmma(E4m3, 8)];
+
+const fn wmma(operand: Elem, words: u32) -> Mma {
+    const COLUMNS: &[Digit] = &[Digit::register(8), Digit::lane(2, 16)];
+    square(operand, COLUMNS, Fragments { rows: [SIXTEEN_LANES; 2], sharers: Digit::lane(2, 16), words, run_bits: 128 })
+}
+
+const fn square(operand: Elem, columns: &'static [Digit], fragments: Fragments) -> Mma {
+    Mma {
+        column_step: 16,
+        max_columns: 16,
+        depth: 32 / operand.bytes(),
+        flexible: false,
+        accumulator: [SIXTEEN_LANES, columns],
+        fragments: Some(fragments),
+        ..mma_sync(operand)
+    }
+}

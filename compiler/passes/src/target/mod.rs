@@ -1,0 +1,140 @@
+//! Targets as data. Passes ask what a target can do, never what it is called.
+
+mod gpus;
+mod mma;
+
+pub use mma::{Fragments, Mma, Numbers};
+
+use crate::{Quirk, Refusal};
+use serde::Serialize;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Target {
+    /// As `--target` spells it: one of [`Target::NAMES`].
+    pub name: &'static str,
+    /// The folder of its tuning tables, such as `x86_64` or `sm_90a`.
+    pub arch: &'static str,
+    pub machine: Machine,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum Machine {
+    Cpu(Cpu),
+    Gpu(Gpu),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Cpu {
+    /// LLVM's name for the processor.
+    pub model: String,
+    /// LLVM's feature list, as `+avx2,-amx-tile,...`.
+    pub features: String,
+    pub vector_bits: u32,
+    pub vector_registers: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum Vendor {
+    Nvidia,
+    Amd,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Gpu {
+    pub vendor: Vendor,
+    /// What the assembler makes code for: `sm_89`, say, where the target is `sm_80`.
+    pub processor: String,
+    /// Threads in a warp.
+    pub lanes: u32,
+    /// Warps in a block, at most.
+    pub max_warps: u32,
+    /// Shared memory that one block may have.
+    pub shared_bytes: u32,
+    /// Shared memory of a multiprocessor, and what the system takes of it for each block.
+    pub processor_shared_bytes: u32,
+    pub reserved_shared_bytes: u32,
+    /// 32-bit registers of a multiprocessor.
+    pub processor_registers: u32,
+    pub thread_registers: u32,
+    /// Blocks in a cluster, at most.
+    pub max_cluster: u32,
+    /// Groups of multiprocessors with an L2 cache each. Blocks are dealt to them in turn.
+    pub chiplets: u32,
+    /// Whether some warps can fill rings for others. If not, the same warps copy and compute, in a skewed loop.
+    pub has_roles: bool,
+    /// Whether a kernel can start while the one before it runs.
+    pub overlaps_launches: bool,
+    /// The longest side of the box of a bulk tensor copy; 0 where there are no such copies.
+    pub bulk_box: u32,
+    /// The bytes that a thread can copy from a tensor to shared memory without holding them.
+    pub async_bytes: &'static [u32],
+    /// Whether those copies take 32-bit offsets, and put each lane's bytes after its neighbour's.
+    pub async_in_lane_order: bool,
+    pub mma: &'static [Mma],
+    /// The workarounds that are switched on.
+    pub quirks: Vec<Quirk>,
+}
+
+/// What differs between the NVIDIA cards that `sm_80` serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Card {
+    /// The compute capability, as 86 or 120.
+    pub capability: u32,
+    pub shared_bytes: u32,
+    pub processor_shared_bytes: u32,
+}
+
+impl Card {
+    /// What `sm_80` stands for where there is no card.
+    pub const A100: Card = Card { capability: 80, shared_bytes: 163 << 10, processor_shared_bytes: 164 << 10 };
+}
+
+impl Gpu {
+    pub fn instruction(&self, numbers: impl Into<Numbers>) -> Option<&'static Mma> {
+        let numbers = numbers.into();
+        self.mma.iter().find(|mma| mma.operand == numbers)
+    }
+}
+
+impl Target {
+    /// Every name that `--target` takes.
+    pub const NAMES: &[&str] = &["cpu", "sm_80", "sm_90a", "gfx942", "gfx950", "gfx1151", "gfx1201", "gfx1250"];
+
+    pub fn cpu(cpu: Cpu) -> Target {
+        Target { name: "cpu", arch: "x86_64", machine: Machine::Cpu(cpu) }
+    }
+
+    pub fn sm_80(card: Card) -> Target {
+        Target::of_gpu("sm_80", gpus::ampere(card))
+    }
+
+    pub fn sm_90a() -> Target {
+        Target::of_gpu("sm_90a", gpus::hopper())
+    }
+
+    fn of_gpu(name: &'static str, gpu: Gpu) -> Target {
+        Target { name, arch: name, machine: Machine::Gpu(gpu) }
+    }
+
+    /// The GPU target of that name, in any letter case.
+    pub fn gpu_named(name: &str) -> Option<Target> {
+        let name = Target::NAMES.iter().find(|known| known.eq_ignore_ascii_case(name))?;
+        Some(Target::of_gpu(name, gpus::named(name)?))
+    }
+
+    pub fn gpu(&self) -> Option<&Gpu> {
+        match &self.machine {
+            Machine::Gpu(gpu) => Some(gpu),
+            Machine::Cpu(_) => None,
+        }
+    }
+
+    /// With a quirk switched off. Any target takes any quirk's name, so that one script serves them all.
+    pub fn without_quirk(mut self, name: &str) -> Result<Target, Refusal> {
+        let quirk = Quirk::named(name)?;
+        if let Machine::Gpu(gpu) = &mut self.machine {
+            gpu.quirks.retain(|&other| other != quirk);
+        }
+        Ok(self)
+    }
+}
