@@ -72,11 +72,20 @@ for_test() {
     cp tools/requirements.txt .venv/requirements.txt
 }
 
+# A real HIP runtime for the tests to load. Without it, that test says that it skipped.
+for_hip_test() {
+    [ ! -e .venv/rocm/lib/libamdhip64.so.6 ] && has micromamba || return 0
+    echo "setup: installing a HIP runtime" >&2
+    micromamba create --quiet --yes --prefix "$PWD/.venv/rocm" --channel conda-forge hip-runtime-amd=6.3.3 ||
+        echo "setup: micromamba could not install it, so its test will be skipped" >&2
+}
+
 case "${1:-}" in
 build) for_build ;;
 test)
     for_build
     for_test
+    for_hip_test
     ;;
 *) fail "usage: tools/setup.sh build|test" ;;
 esac

@@ -104,6 +104,7 @@ fn devices_targets_and_quirks() {
     sandbox.refuses(&format!("{GEMM} --target gfx906"), &["gfx906", "sm_90a"]);
     sandbox.refuses(&format!("{GEMM} --emit sass"), &["sass", "asm"]);
     sandbox.refuses(&format!("{GEMM} --no-quirk nonesuch"), &["nonesuch"]);
+    sandbox.refuses(&format!("{RUN} --no-quirk single-stage --no-quirk nonesuch"), &["nonesuch"]);
     sandbox.refuses(&format!("{RUN} --device tpu"), &["tpu", "cuda"]);
     sandbox.refuses(&format!("{RUN} --device cpu --target sm_90a"), &["sm_90a", "cpu"]);
 }

@@ -42,6 +42,8 @@ fn doctor_names_the_device_and_what_is_missing() {
     assert_eq!(doctor["devices"][1]["present"], false);
     assert!(doctor["cache"].as_str().unwrap().starts_with("here"));
     assert!(sandbox.ok("doctor").stdout.contains("NVIDIA's driver"));
+    let quirks = sandbox.json("doctor --device interpreter --target gfx1250")["quirks"].take();
+    assert!(quirks[0]["name"] == "single-stage" && quirks[0]["reason"].is_string(), "{quirks}");
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod bad_input;
 mod compile;
 mod contract;
 mod generate;
+mod hip;
 mod run;
 mod sandbox;
 mod tune;

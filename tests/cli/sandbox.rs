@@ -54,7 +54,7 @@ impl Sandbox {
         for name in ["XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"] {
             command.env_remove(name);
         }
-        command.env("CUDA_VISIBLE_DEVICES", "");
+        command.env("CUDA_VISIBLE_DEVICES", "").env("HIP_VISIBLE_DEVICES", "-1");
         command
     }
 

@@ -4,7 +4,7 @@
 
 use crate::device::Backend;
 use crate::error::Result;
-use crate::{Device, Error, MappedFile, Tensor, cuda};
+use crate::{Device, Error, MappedFile, Tensor, gpu};
 use memmap2::{MmapMut, MmapRaw};
 use std::ops::Range;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ pub const ALIGNMENT: usize = 16;
 enum Memory {
     Host(MmapRaw),
     File(MappedFile),
-    Cuda(cuda::Allocation),
+    Gpu(gpu::Allocation),
 }
 
 /// A range of bytes on a device. The memory lives as long as any buffer, tensor or launch refers to it.
@@ -39,7 +39,9 @@ impl Device {
         }
         let padded = bytes.max(1).next_multiple_of(ALIGNMENT);
         let memory = match self.backend() {
-            Backend::Cuda(gpu) => Memory::Cuda(cuda::Allocation::new(gpu, padded).map_err(|e| full(e.to_string()))?),
+            Backend::Gpu(context) => {
+                Memory::Gpu(gpu::Allocation::new(context, padded).map_err(|e| full(e.to_string()))?)
+            }
             // Fresh pages cost nothing until they are written, which suits a KV cache.
             _ => Memory::Host(MmapMut::map_anon(padded).map_err(|error| full(error.to_string()))?.into()),
         };
@@ -53,7 +55,7 @@ impl Device {
             return Err(Error::Input(format!("bytes {range:?} are not in a file of {}", file.bytes().len())));
         };
         // CPU code does not align its vector accesses, so it only needs whole elements to be aligned.
-        if !matches!(self.backend(), Backend::Cuda(_)) && range.start.is_multiple_of(size_of::<f32>()) {
+        if !matches!(self.backend(), Backend::Gpu(_)) && range.start.is_multiple_of(size_of::<f32>()) {
             let memory = Arc::new(Memory::File(file.clone()));
             return Ok(Buffer { device: self.clone(), memory, offset: range.start, len: bytes.len() });
         }
@@ -95,7 +97,7 @@ impl Buffer {
     /// Overwrites the front of the buffer, after the launches that have been started.
     pub fn write(&self, bytes: &[u8]) -> Result<()> {
         self.slice(0, bytes.len())?.check_writable()?;
-        if let Memory::Cuda(allocation) = &*self.memory {
+        if let Memory::Gpu(allocation) = &*self.memory {
             return allocation.write(self.offset, bytes);
         }
         let _queue = self.device.queue();
@@ -108,7 +110,7 @@ impl Buffer {
     /// Sets every byte. `0xFF` makes NaN in each float type and -1 in `i32`.
     pub fn fill(&self, byte: u8) -> Result<()> {
         self.check_writable()?;
-        if let Memory::Cuda(allocation) = &*self.memory {
+        if let Memory::Gpu(allocation) = &*self.memory {
             return allocation.fill(self.offset, self.len, byte);
         }
         let _queue = self.device.queue();
@@ -126,7 +128,7 @@ impl Buffer {
 
     pub(crate) fn read_into(&self, bytes: &mut [u8]) -> Result<()> {
         assert!(bytes.len() <= self.len);
-        if let Memory::Cuda(allocation) = &*self.memory {
+        if let Memory::Gpu(allocation) = &*self.memory {
             return allocation.read(self.offset, bytes);
         }
         let _queue = self.device.queue();
@@ -152,7 +154,7 @@ impl Buffer {
             + match &*self.memory {
                 Memory::Host(pages) => pages.as_mut_ptr().expose_provenance(),
                 Memory::File(file) => file.bytes().as_ptr().expose_provenance(),
-                Memory::Cuda(allocation) => allocation.address() as usize,
+                Memory::Gpu(allocation) => allocation.address() as usize,
             }
     }
 

@@ -10,7 +10,7 @@ pub enum Error {
     /// The caller's names, types, shapes or ranges are wrong.
     #[error("{0}")]
     Input(String),
-    /// The simulator's target cannot run a kernel with that schedule.
+    /// There is no such quirk, or the simulator's target cannot run a kernel with that schedule.
     #[error(transparent)]
     Refused(#[from] Refusal),
     #[error("{0}")]

@@ -2,7 +2,7 @@
 
 use crate::device::Backend;
 use crate::error::Result;
-use crate::{Device, Error, Launch, cpu, cuda};
+use crate::{Device, Error, Launch, cpu, gpu};
 use std::sync::Arc;
 
 /// Launches in a fixed order on fixed tensors. Each run sees what the tensors hold by then.
@@ -15,7 +15,7 @@ pub struct Graph {
 
 enum Replay {
     Cpu(Arc<[cpu::Call]>),
-    Cuda(cuda::Graph),
+    Gpu(gpu::Graph),
     OneByOne,
 }
 
@@ -28,9 +28,9 @@ impl Device {
                 let _queue = self.queue();
                 pool.run(cpu_calls(launches))
             }
-            Backend::Cuda(context) => {
+            Backend::Gpu(context) => {
                 let stream = context.stream()?;
-                cuda_calls(launches).try_for_each(|call| call.start(&stream))
+                gpu_calls(launches).try_for_each(|call| context.driver.start(&stream, call))
             }
             Backend::Interpreter(interpreter) => {
                 let _queue = self.queue();
@@ -45,8 +45,8 @@ impl Device {
         self.check_own(&launches)?;
         let replay = match self.backend() {
             Backend::Cpu(_) => Replay::Cpu(cpu_calls(&launches)),
-            Backend::Cuda(context) if cuda_calls(&launches).next().is_some() => {
-                Replay::Cuda(cuda::Graph::capture(context, cuda_calls(&launches))?)
+            Backend::Gpu(context) if gpu_calls(&launches).next().is_some() => {
+                Replay::Gpu(gpu::Graph::capture(context, gpu_calls(&launches))?)
             }
             _ => Replay::OneByOne,
         };
@@ -69,7 +69,7 @@ impl Graph {
                 let _queue = self.device.queue();
                 pool.run(calls.clone())
             }
-            (Replay::Cuda(graph), _) => graph.start(),
+            (Replay::Gpu(graph), _) => graph.start(),
             _ => self.device.run(&self.launches),
         }
     }
@@ -83,6 +83,6 @@ fn cpu_calls(launches: &[Launch]) -> Arc<[cpu::Call]> {
     launches.iter().flat_map(|launch| &launch.0.cpu).cloned().collect()
 }
 
-fn cuda_calls(launches: &[Launch]) -> impl Iterator<Item = &cuda::Call> {
-    launches.iter().flat_map(|launch| &launch.0.cuda)
+fn gpu_calls(launches: &[Launch]) -> impl Iterator<Item = &gpu::Call> {
+    launches.iter().flat_map(|launch| &launch.0.gpu)
 }

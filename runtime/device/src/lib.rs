@@ -1,4 +1,4 @@
-//! One safe interface to the CPU, NVIDIA GPUs and the IR interpreter.
+//! One safe interface to the CPU, NVIDIA and AMD GPUs, and the IR interpreter.
 //!
 //! A [`Device`] holds [`Buffer`]s and loads [`Program`]s. Binding a program to [`Tensor`]s checks them against its
 //! plan once and gives a [`Launch`], which is cheap to repeat, alone or in a [`Graph`].
@@ -12,8 +12,11 @@ mod cuda;
 mod device;
 mod error;
 mod file;
+mod gpu;
 mod graph;
+mod hip;
 mod interpreter;
+mod open;
 mod program;
 mod tensor;
 #[cfg(test)]
@@ -24,5 +27,6 @@ pub use device::{Device, Info, Kind};
 pub use error::Error;
 pub use file::MappedFile;
 pub use graph::Graph;
+pub use hip::HIP_VARIABLE;
 pub use program::{Launch, Program};
 pub use tensor::{Tensor, tensor_bytes};

@@ -3,7 +3,7 @@
 use crate::arguments::Arguments;
 use crate::device::Backend;
 use crate::error::Result;
-use crate::{Device, Error, Tensor, cpu, cuda};
+use crate::{Device, Error, Tensor, cpu, gpu};
 use std::fmt;
 use std::sync::Arc;
 use tilewright_codegen::CpuKernel;
@@ -22,7 +22,7 @@ struct Loaded {
 
 enum Code {
     Cpu(Vec<Arc<CpuKernel>>),
-    Cuda(cuda::Module),
+    Gpu(gpu::Module),
     Ir(Box<Kernel>),
 }
 
@@ -35,7 +35,7 @@ pub(crate) struct Bound {
     pub arguments: Arc<Arguments>,
     /// Only the list for the program's device has entries.
     pub cpu: Vec<cpu::Call>,
-    pub cuda: Vec<cuda::Call>,
+    pub gpu: Vec<gpu::Call>,
 }
 
 impl Device {
@@ -51,7 +51,7 @@ impl Device {
                 let kernels = kernels.collect::<std::result::Result<_, _>>();
                 Code::Cpu(kernels.map_err(|error| Error::Failed(format!("kernel `{name}`: {error}")))?)
             }
-            Backend::Cuda(context) => Code::Cuda(cuda::Module::load(context, binary, plan)?),
+            Backend::Gpu(context) => Code::Gpu(gpu::Module::load(context, binary, plan)?),
             Backend::Interpreter(_) => return Err(Error::Input("the interpreter takes IR, not a binary".into())),
         };
         Ok(Program(Arc::new(Loaded { device: self.clone(), plan: plan.clone(), code })))
@@ -81,15 +81,15 @@ impl Program {
     pub fn bind(&self, tensors: &[(&str, &Tensor)], scalars: &[(&str, Scalar)]) -> Result<Launch> {
         let Loaded { device, plan, code } = &*self.0;
         let arguments = Arc::new(Arguments::new(device, plan, tensors, scalars)?);
-        let (mut cpu, mut cuda) = (Vec::new(), Vec::new());
+        let (mut cpu, mut gpu) = (Vec::new(), Vec::new());
         match code {
             Code::Cpu(kernels) => {
                 cpu.extend(kernels.iter().map(|kernel| cpu::Call::new(&plan.kernel, kernel, &arguments)))
             }
-            Code::Cuda(module) => cuda = module.bind(plan, &arguments, device.info().processors)?,
+            Code::Gpu(module) => gpu = module.bind(plan, &arguments, device.info().processors)?,
             Code::Ir(_) => {}
         }
-        Ok(Launch(Arc::new(Bound { program: self.clone(), arguments, cpu, cuda })))
+        Ok(Launch(Arc::new(Bound { program: self.clone(), arguments, cpu, gpu })))
     }
 }
 

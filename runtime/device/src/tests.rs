@@ -1,6 +1,6 @@
 //! The same checks on every device that this machine has.
 
-use crate::{Device, Error, Launch, MappedFile, Program, Tensor};
+use crate::{Device, Error, Kind, Launch, MappedFile, Program, Tensor};
 use std::fmt::Debug;
 use tilewright_dsl::{Bindings, Module};
 use tilewright_ir::Elem;
@@ -13,8 +13,9 @@ kernel axpy(x: [ROWS, 8] f32, a: f32, y: mut [ROWS, 8] f32) {
 }";
 
 fn devices() -> Vec<Device> {
-    let gpu = Device::cuda().inspect_err(|why| eprintln!("skipped on cuda: {why}")).ok();
-    [Device::cpu(), Device::interpreter(), Device::simulator(Target::sm_90a(), 3, 1)].into_iter().chain(gpu).collect()
+    let open = |kind| Device::gpu(kind, 0).inspect_err(|why| eprintln!("skipped on {kind}: {why}")).ok();
+    let gpus = [Kind::Cuda, Kind::Hip].into_iter().filter_map(open);
+    [Device::cpu(), Device::interpreter(), Device::simulator(Target::sm_90a(), 3, 1)].into_iter().chain(gpus).collect()
 }
 
 fn axpy(device: &Device) -> Program {
@@ -150,7 +151,22 @@ fn threads_can_share_a_device() {
 
 #[test]
 fn a_device_that_is_not_there_is_refused_by_name() {
-    refused(Device::named("HIP"), "does not support `hip`");
     refused(Device::named("tpu"), "no device `tpu`");
-    assert_eq!(Device::best().unwrap().info().kind == crate::Kind::Cuda, Device::cuda().is_ok());
+    refused(Device::gpu(Kind::Cpu, 0), "not a kind of GPU");
+    let present = [Kind::Cuda, Kind::Hip].into_iter().find(|&kind| Device::count(kind) > 0);
+    assert_eq!(Device::best().unwrap().info().kind, present.unwrap_or(Kind::Cpu));
+    for kind in [Kind::Cuda, Kind::Hip] {
+        assert!(Device::gpu(kind, Device::count(kind)).unwrap_err().is_bad_input());
+    }
+}
+
+#[test]
+fn a_device_stays_the_same_under_another_target_or_fewer_quirks() {
+    let quirks = |device: &Device| device.target().gpu().unwrap().quirks.len();
+    let device = Device::simulator(Target::gpu_named("gfx1250").unwrap(), 1, 0);
+    let bare = device.without_quirk("single-stage").unwrap();
+    assert!(bare.is(&device) && quirks(&bare) + 1 == quirks(&device));
+    assert_eq!(bare.with_target("GFX1250").unwrap().target(), device.target());
+    refused(device.without_quirk("none-such"), "none-such");
+    refused(device.with_target("sm_80"), "cannot run sm_80; its target is gfx1250");
 }

@@ -48,8 +48,7 @@ impl Jit {
     /// A context that compiles but cannot run. `toolchain` and `device_name` pick a table; without them it compiles
     /// what [`Jit::new`] would for this machine's device of that target, or for a typical one.
     pub fn for_target(target: Target, toolchain: Option<&str>, device_name: Option<&str>, options: Options) -> Jit {
-        let present = if target.gpu().is_some() { Device::cuda().ok() } else { Some(Device::cpu()) };
-        let (mut hardware, assembler) = match present.filter(|device| device.target().name == target.name) {
+        let (mut hardware, assembler) = match Device::for_target(&target).ok() {
             Some(device) => (Hardware { target, ..Hardware::of(&device) }, Ok(device.assembler().clone())),
             None => {
                 let found = Assembler::find_ptxas().map_err(|error| Error::Input(error.to_string()));

@@ -23,8 +23,8 @@ pub struct Args {
 
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let wanted = cases(|name| args.only.as_ref().is_none_or(|only| only.is_match(name)), args.batch_invariant)?;
-    let (device, jit) = global.open_for_timing(args.target.as_deref())?;
-    let choice = args.scheduling.choice(device.target())?;
+    let (device, jit) = args.scheduling.open(global, global.device_for_timing(args.target.as_deref())?)?;
+    let choice = args.scheduling.choice()?;
 
     let (mut results, mut errors) = (Map::new(), Vec::new());
     let mut lines = vec![["case", "us", "TFLOP/s", "GB/s", "schedules"].map(String::from).to_vec()];

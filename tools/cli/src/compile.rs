@@ -7,6 +7,7 @@ use serde_json::json;
 use std::fs;
 use std::path::{Path, PathBuf};
 use tilewright_codegen::{BinaryKind, Stage};
+use tilewright_device::Device;
 use tilewright_jit::{Chosen, Jit, KernelSpec};
 use tilewright_ops::Op;
 
@@ -14,7 +15,7 @@ use tilewright_ops::Op;
 pub struct Args {
     /// A library op (gemm, moe, route, ...) or a .tile file
     op: String,
-    /// cpu or sm_90a [default: that of the device]
+    /// cpu, sm_80, sm_90a, gfx942, gfx950, gfx1151, gfx1201 or gfx1250 [default: that of the device]
     #[arg(long)]
     target: Option<String>,
     #[command(flatten)]
@@ -52,10 +53,12 @@ struct File {
 
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let target = match &args.target {
-        Some(name) => target_named(name)?,
+        // `sm_80` differs from card to card, so this machine's comes before the typical one.
+        Some(name) => target_named(name)
+            .map(|typical| Device::for_target(&typical).map_or(typical, |device| device.target().clone()))?,
         None => global.device(None)?.target().clone(),
     };
-    let choice = args.scheduling.choice(&target)?;
+    let (target, choice) = (args.scheduling.target(target)?, args.scheduling.choice()?);
     let op = Op::new(&args.op, &args.set.settings()?)?;
     let jit = Jit::for_target(target, args.toolchain.as_deref(), args.device_name.as_deref(), global.options()?);
     let ready = op.compile(&jit, &choice)?;

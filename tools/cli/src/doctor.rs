@@ -5,30 +5,49 @@ use crate::outcome::{Error, Outcome, columns};
 use crate::tables;
 use serde_json::json;
 use tilewright_codegen::{Assembler, COMPILER, PTXAS_VARIABLE, llvm_version};
-use tilewright_device::{Device, Info};
+use tilewright_device::{Device, HIP_VARIABLE, Info, Kind};
 use tilewright_jit::{Jit, Tables};
 
-pub fn run(global: &Global) -> Result<Outcome, Error> {
-    // A device that does not open is what this command is for, so it is explained below and is no error.
-    let device = global.device(None).unwrap_or_else(|_| Device::cpu());
+#[derive(clap::Args)]
+pub struct Args {
+    /// The target, for a device that runs more than one
+    #[arg(long)]
+    target: Option<String>,
+}
+
+pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
+    let device = match &args.target {
+        Some(target) => global.device(Some(target))?,
+        // A device that does not open is what this command is for, so it is explained below and is no error.
+        None => global.device(None).unwrap_or_else(|_| Device::cpu()),
+    };
     let jit = Jit::new(&device, global.options()?);
     let (mut lines, mut advice) = (Vec::new(), Vec::new());
     let mut line = |label: &str, text: String| lines.push(vec![label.to_owned(), text]);
     line("compiler", format!("Tilewright {COMPILER}, LLVM and MLIR {}", llvm_version()));
 
     let mut devices = Vec::new();
-    for name in ["cpu", "cuda"] {
+    for name in ["cpu", "cuda", "hip"] {
         match Device::named(name) {
             Ok(found) => {
-                line(name, describe(found.info()));
-                devices.push(json!({ "device": name, "present": true, "info": found.info() }));
+                let (info, targets) = (found.info(), found.targets().iter().map(|target| target.name));
+                let (count, targets) = (Device::count(info.kind).max(1), targets.collect::<Vec<_>>());
+                let others = if count > 1 { format!(" (the first of {count})") } else { String::new() };
+                line(name, format!("{}, runs {}{others}", describe(info), targets.join(" and ")));
+                devices
+                    .push(json!({ "device": name, "present": true, "count": count, "targets": targets, "info": info }));
             }
             Err(error) => {
                 line(name, format!("not usable: {error}"));
                 devices.push(json!({ "device": name, "present": false, "reason": error.to_string() }));
-                advice.push("To run on a GPU, use a Hopper card (H100, H200) with NVIDIA's driver.".to_owned());
             }
         }
+    }
+    if Device::count(Kind::Cuda) + Device::count(Kind::Hip) == 0 {
+        advice.push("To run on an NVIDIA GPU, use an A100 or later with NVIDIA's driver.".to_owned());
+        advice.push(format!(
+            "To run on an AMD GPU, install ROCm 6 or later, or name its libamdhip64.so in {HIP_VARIABLE}."
+        ));
     }
     let (kind, target) = (device.info().kind.to_string(), device.target().name);
     line("in use", format!("{kind}, target {target}, toolchain {}", jit.hardware().toolchain));
@@ -52,12 +71,17 @@ pub fn run(global: &Global) -> Result<Outcome, Error> {
             "No table applies, so the cost model picks every schedule. To tune: tilewright tune --model M".into(),
         );
     }
-    line("quirks", format!("none for {target}"));
+    let quirks = device.target().gpu().map_or(&[][..], |gpu| &gpu.quirks);
+    quirks.iter().for_each(|quirk| line("quirk", format!("{}: {}", quirk.name(), quirk.reason())));
+    if quirks.is_empty() {
+        line("quirks", format!("none for {target}"));
+    }
+    let quirks: Vec<_> = quirks.iter().map(|quirk| json!({ "name": quirk.name(), "reason": quirk.reason() })).collect();
 
     let json = json!({
         "compiler": COMPILER, "llvm": llvm_version(), "devices": devices, "device": kind, "target": target,
         "toolchain": jit.hardware().toolchain, "ptxas": ptxas, "cache": cache, "tunes_into": tunes_into,
-        "tables": found.iter().map(tables::describe).collect::<Vec<_>>(), "quirks": [], "advice": advice,
+        "tables": found.iter().map(tables::describe).collect::<Vec<_>>(), "quirks": quirks, "advice": advice,
     });
     let advice: String = advice.iter().map(|sentence| format!("\n{sentence}")).collect();
     Ok(Outcome::new(json, format!("{}{advice}\n", columns(&lines))))

@@ -32,7 +32,6 @@ pub struct Global {
 enum DeviceName {
     Cpu,
     Cuda,
-    /// Not supported yet
     Hip,
     /// Slow, and checks every access; runs any --target
     Interpreter,
@@ -56,21 +55,22 @@ impl Global {
                 Device::simulator(target.clone(), INTERPRETED_PROCESSORS, 0)
             }
             (Some(DeviceName::Interpreter), _) => Device::interpreter(),
-            (Some(DeviceName::Hip), _) => Device::named("hip")?,
             (Some(DeviceName::Cpu), _) => Device::cpu(),
-            (None, Some(target)) if target.gpu().is_none() => Device::cpu(),
-            (Some(DeviceName::Cuda), _) | (None, Some(_)) => Device::cuda()?,
+            (Some(DeviceName::Cuda), _) => Device::gpu(Kind::Cuda, 0)?,
+            (Some(DeviceName::Hip), _) => Device::gpu(Kind::Hip, 0)?,
+            (None, Some(target)) => Device::for_target(target)?,
             (None, None) => Device::best()?,
         };
-        match target {
-            Some(target) if target.name != device.target().name => Err(Error::Input(format!(
-                "--target {} cannot run on the {} device, whose target is {}",
-                target.name,
-                device.info().kind,
-                device.target().name
-            ))),
-            _ => Ok(device),
+        Ok(target.iter().try_fold(device, |device, target| device.with_target(target.name))?)
+    }
+
+    /// As [`Global::device`], for a command that measures.
+    pub fn device_for_timing(&self, target: Option<&str>) -> Result<Device, Error> {
+        let device = self.device(target)?;
+        if matches!(device.info().kind, Kind::Interpreter | Kind::Simulator) {
+            return Err(Error::Input("the interpreter's times mean nothing; use --device cpu, cuda or hip".into()));
         }
+        Ok(device)
     }
 
     pub fn open(&self, target: Option<&str>) -> Result<(Device, Jit), Error> {
@@ -81,10 +81,8 @@ impl Global {
 
     /// As [`Global::open`], for a command that measures.
     pub fn open_for_timing(&self, target: Option<&str>) -> Result<(Device, Jit), Error> {
-        let (device, jit) = self.open(target)?;
-        if matches!(device.info().kind, Kind::Interpreter | Kind::Simulator) {
-            return Err(Error::Input("the interpreter's times mean nothing; use --device cpu or cuda".into()));
-        }
+        let device = self.device_for_timing(target)?;
+        let jit = Jit::new(&device, self.options()?);
         Ok((device, jit))
     }
 }
@@ -129,16 +127,26 @@ pub struct Scheduling {
     /// Fields of the schedule of the op's matrix kernels, as in stages=3,BM=128
     #[arg(long, value_name = "FIELD=N,...")]
     schedule: Vec<String>,
-    /// Switch off one of the target's workarounds
+    /// Switch off one of the target's workarounds, which `doctor` lists; can be repeated
     #[arg(long, value_name = "NAME")]
     no_quirk: Vec<String>,
 }
 
 impl Scheduling {
-    pub fn choice(&self, target: &Target) -> Result<Choice, Error> {
-        if let Some(name) = self.no_quirk.first() {
-            return Err(Error::Input(format!("--no-quirk: {} has no quirk `{name}`; it has none", target.name)));
-        }
+    /// With the quirks of `--no-quirk` switched off.
+    pub fn target(&self, target: Target) -> Result<Target, Error> {
+        let target = self.no_quirk.iter().try_fold(target, |target, name| target.without_quirk(name));
+        target.map_err(|refusal| Error::Input(refusal.to_string()))
+    }
+
+    /// The same for a device, with a JIT for it.
+    pub fn open(&self, global: &Global, device: Device) -> Result<(Device, Jit), Error> {
+        let device = self.no_quirk.iter().try_fold(device, |device, name| device.without_quirk(name))?;
+        let jit = Jit::new(&device, global.options()?);
+        Ok((device, jit))
+    }
+
+    pub fn choice(&self) -> Result<Choice, Error> {
         Ok(if self.schedule.is_empty() { Choice::Best } else { Choice::parse(&self.schedule.join(","))? })
     }
 }

@@ -50,7 +50,7 @@ enum Command {
     /// Check and time the benchmark's cases
     Bench(bench::Args),
     /// Explain this machine: devices, toolchains, tables, and what is missing
-    Doctor,
+    Doctor(doctor::Args),
 }
 
 fn dispatch(Cli { command, global }: &Cli) -> Result<Outcome, Error> {
@@ -62,7 +62,7 @@ fn dispatch(Cli { command, global }: &Cli) -> Result<Outcome, Error> {
         Command::Generate(args) => generate::run(args, global),
         Command::Check(args) => check::run(args, global),
         Command::Bench(args) => bench::run(args, global),
-        Command::Doctor => doctor::run(global),
+        Command::Doctor(args) => doctor::run(args, global),
     }
 }
 

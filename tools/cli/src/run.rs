@@ -26,8 +26,8 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
-    let (device, jit) = global.open(args.target.as_deref())?;
-    let choice = args.scheduling.choice(device.target())?;
+    let (device, jit) = args.scheduling.open(global, global.device(args.target.as_deref())?)?;
+    let choice = args.scheduling.choice()?;
     let (op, inputs) = read_op(&args.op, &args.set, &args.input)?;
     if args.output.canonicalize().is_ok_and(|output| args.input.canonicalize().is_ok_and(|input| input == output)) {
         return Err(Error::Input(format!("--output {} would overwrite the input", args.output.display())));

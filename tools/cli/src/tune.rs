@@ -40,6 +40,9 @@ pub struct Args {
     /// The token counts to make rows for [default: the op's own; for a model 1,4,16,...,4096]
     #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = token_count)]
     tokens: Vec<u32>,
+    /// The target, for a device that runs more than one
+    #[arg(long)]
+    target: Option<String>,
     /// Stop after this long in all
     #[arg(long, value_name = "SECONDS", value_parser = budget, allow_negative_numbers = true)]
     budget: Option<Duration>,
@@ -57,7 +60,7 @@ fn budget(text: &str) -> Result<Duration, &'static str> {
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let start = Instant::now();
     let (ops, inputs) = ops(args)?;
-    let (_, jit) = global.open_for_timing(None)?;
+    let (_, jit) = global.open_for_timing(args.target.as_deref())?;
     let tables = global.tables.clone().or_else(Tables::user_dir);
     let tables =
         tables.ok_or_else(|| Error::Input("there is no folder for the user's tables; give --tables DIR".into()))?;

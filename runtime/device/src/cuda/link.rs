@@ -4,9 +4,10 @@
 //! A kernel that uses it is compiled whole, by loading it: that gives the log to audit, but the binary stays PTX,
 //! and later loads rely on the driver's own cache.
 
-use super::context::{Context, check, text};
+use super::{Gpu, Release, check};
 use crate::Error;
 use crate::error::Result;
+use crate::gpu::{Driver, text};
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUjit_option as Setting};
 use std::ffi::{CStr, CString, c_void};
 use std::ptr;
@@ -16,29 +17,39 @@ use tilewright_codegen::{Assembled, Assembler};
 
 const LOG_BYTES: usize = 64 << 10;
 
-/// `CU_TARGET_COMPUTE_90A`: the base of architecture-specific targets, plus the compute capability.
-const SM_90A: usize = 0x10000 + 90;
-
-/// The `ptxas` that is installed, if the driver can load its cubins and it knows the target; otherwise the driver.
+/// The `ptxas` that is installed, if the driver can load its cubins and it knows the card; otherwise the driver.
 /// With it comes its CUDA release, as `13.0`.
-pub fn assembler(context: &Arc<Context>) -> Result<(Assembler, String)> {
-    let major = |version: &str| version.split('.').next()?.parse::<u32>().ok();
+pub fn assembler(gpu: &Arc<Gpu>) -> Result<(Assembler, String)> {
     let found = Assembler::find_ptxas().map_err(|error| Error::Input(error.to_string()))?;
     if let Some(ptxas @ Assembler::Ptxas { version, .. }) = &found
-        && (Some(12)..=major(&context.release())).contains(&major(version))
+        && let Some(ptxas_release) = Release::parse(version)
+        && suits(ptxas_release, gpu.release(), gpu.capability)
     {
-        return Ok((ptxas.clone(), version.split('.').take(2).collect::<Vec<_>>().join(".")));
+        return Ok((ptxas.clone(), ptxas_release.to_string()));
     }
-    let owner = context.clone();
-    let link = Arc::new(move |ptx: &str, _: &str| assemble(&owner, ptx).map_err(|error| error.to_string()));
-    Ok((Assembler::Driver { version: context.driver(), link }, context.release()))
+    let owner = gpu.clone();
+    let link = Arc::new(move |ptx: &str, arch: &str| assemble(&owner, ptx, arch).map_err(|error| error.to_string()));
+    Ok((Assembler::Driver { version: gpu.driver(), link }, gpu.release().to_string()))
 }
 
-fn assemble(context: &Context, ptx: &str) -> Result<Assembled> {
-    context.make_current()?;
+/// CUDA 12.0 knows every card up to Hopper. Of a later card, all that is sure is that the driver's release knows it.
+fn suits(ptxas: Release, driver: Release, capability: u32) -> bool {
+    ptxas >= (if capability <= 90 { Release::OLDEST } else { driver }) && ptxas.major <= driver.major
+}
+
+/// The `CUjit_target` of `sm_89` or `sm_90a`: the compute capability, plus a base for an architecture-specific one.
+fn jit_target(arch: &str) -> Option<usize> {
+    let capability = arch.strip_prefix("sm_")?;
+    let (capability, base) = capability.strip_suffix('a').map_or((capability, 0), |capability| (capability, 0x10000));
+    Some(base + capability.parse::<usize>().ok()?)
+}
+
+fn assemble(gpu: &Gpu, ptx: &str, arch: &str) -> Result<Assembled> {
+    gpu.make_current()?;
+    let target = jit_target(arch).ok_or_else(|| Error::Failed(format!("the driver cannot assemble for `{arch}`")))?;
     let once = |ptx: &str| {
         let source = CString::new(ptx).map_err(|_| Error::Failed("the PTX holds a NUL".into()))?;
-        let linked = if ptx.contains("setmaxnreg") { None } else { link(&source).ok() };
+        let linked = if ptx.contains("setmaxnreg") { None } else { link(&source, target).ok() };
         linked.filter(|linked| linked.log.contains(" registers")).map_or_else(|| compile_whole(&source), Ok)
     };
     let mut assembled = once(ptx)?;
@@ -86,10 +97,10 @@ pub fn load(image: &[u8]) -> Result<(sys::CUmodule, String)> {
     })
 }
 
-fn link(ptx: &CStr) -> Result<Assembled> {
+fn link(ptx: &CStr, target: usize) -> Result<Assembled> {
     let (cubin, log) = with_logs(|settings, values| {
         let mut settings = [&*settings, &[Setting::CU_JIT_TARGET]].concat();
-        let mut values = [&*values, &[ptr::without_provenance_mut(SM_90A)]].concat();
+        let mut values = [&*values, &[ptr::without_provenance_mut(target)]].concat();
         let (mut state, mut cubin, mut size) = (ptr::null_mut(), ptr::null_mut(), 0);
         // SAFETY: the arrays have one length, and they and the logs outlive the linker, which is destroyed once. The
         // driver only reads the text. The cubin belongs to the linker, and is copied first.
@@ -136,4 +147,25 @@ fn usage(module: sys::CUmodule, ptx: &str) -> Result<String> {
         get(&raw mut local, Attribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)?;
     }
     Ok(format!("\nUsed {registers} registers, {local} bytes stack frame\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_processor_has_the_number_of_the_drivers_header() {
+        assert_eq!(jit_target("sm_90a"), Some(sys::CUjit_target::CU_TARGET_COMPUTE_90A as usize));
+        assert_eq!(jit_target("sm_90"), Some(sys::CUjit_target::CU_TARGET_COMPUTE_90 as usize));
+        assert_eq!(jit_target("gfx942"), None);
+    }
+
+    #[test]
+    fn ptxas_is_passed_over_where_the_card_or_the_driver_may_not_suit_it() {
+        let suits = |ptxas, driver, capability| {
+            suits(Release::parse(ptxas).unwrap(), Release::parse(driver).unwrap(), capability)
+        };
+        assert!(suits("12.4.131", "13.0", 90) && suits("12.9.41", "12.4", 80) && suits("13.0.88", "13.0", 120));
+        assert!(!suits("11.8.89", "13.0", 80) && !suits("13.0.88", "12.8", 90) && !suits("12.4.131", "12.8", 120));
+    }
 }

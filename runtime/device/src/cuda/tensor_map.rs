@@ -1,7 +1,8 @@
 //! Descriptors for the bulk tensor copy engine.
 
-use super::context::check;
+use super::check;
 use crate::error::Result;
+use crate::gpu::Parameter;
 use crate::{ALIGNMENT, Error};
 use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwizzle as Swizzle};
 use tilewright_ir::Elem;
@@ -9,18 +10,9 @@ use tilewright_passes::TensorMap;
 
 const MAX_RANK: usize = 5;
 
-/// The bytes of one kernel parameter: a descriptor, or at its front something smaller. CUDA 13 aligns descriptors so.
-#[derive(Clone, Copy)]
+/// CUDA 13 aligns descriptors so.
 #[repr(C, align(128))]
-pub struct Parameter([u8; size_of::<sys::CUtensorMap>()]);
-
-impl Parameter {
-    pub fn new(bytes: &[u8]) -> Parameter {
-        let mut parameter = Parameter([0; _]);
-        parameter.0[..bytes.len()].copy_from_slice(bytes);
-        parameter
-    }
-}
+struct Descriptor([u8; size_of::<sys::CUtensorMap>()]);
 
 /// A tensor as the driver wants it: axes innermost first, with the byte strides of all but that one.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -70,11 +62,11 @@ pub fn encode(map: &TensorMap, elem: Elem, shape: &[usize], address: u64) -> Res
         Elem::F32 => DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
     };
     let geometry = Geometry::new(elem, shape, &map.box_shape);
-    let mut parameter = Parameter::new(&[]);
-    // SAFETY: `parameter` has a descriptor's size and alignment, and each array has an entry for every axis.
+    let mut descriptor = Descriptor([0; _]);
+    // SAFETY: `descriptor` has the right size and alignment, and each array has an entry for every axis.
     let status = unsafe {
         sys::cuTensorMapEncodeTiled(
-            (&raw mut parameter).cast(),
+            (&raw mut descriptor).cast(),
             data_type,
             shape.len() as u32,
             std::ptr::without_provenance_mut(address as usize),
@@ -90,7 +82,7 @@ pub fn encode(map: &TensorMap, elem: Elem, shape: &[usize], address: u64) -> Res
         )
     };
     check("cuTensorMapEncodeTiled", status).map_err(|error| refuse(error.to_string()))?;
-    Ok(parameter)
+    Ok(Parameter::new(&descriptor.0))
 }
 
 #[cfg(test)]

@@ -1,13 +1,12 @@
 //! GPU memory. Copies and fills go through the context's stream, in order with launches.
 
-use super::context::{Context, check};
+use super::Context;
 use crate::error::Result;
-use cudarc::driver::sys;
 use std::sync::Arc;
 
 pub struct Allocation {
     context: Arc<Context>,
-    address: sys::CUdeviceptr,
+    address: u64,
     len: usize,
 }
 
@@ -17,7 +16,7 @@ impl Allocation {
         let mut address = 0;
         let stream = context.stream()?;
         // SAFETY: the context is current, and the pointer is to a live local.
-        check("cuMemAlloc", unsafe { sys::cuMemAlloc_v2(&mut address, len) })?;
+        unsafe { context.api.alloc(&mut address, len) }?;
         drop(stream);
         let allocation = Allocation { context: context.clone(), address, len };
         allocation.fill(0, len, 0)?;
@@ -37,18 +36,14 @@ impl Allocation {
     pub fn fill(&self, offset: usize, len: usize, byte: u8) -> Result<()> {
         let stream = self.context.stream()?;
         // SAFETY: the range is in bounds, and is not freed until the stream has drained.
-        self.with_range(offset, len, |to| {
-            check("cuMemsetD8", unsafe { sys::cuMemsetD8Async(to, byte, len, stream.raw()) })
-        })
+        self.with_range(offset, len, |to| unsafe { self.context.api.fill(to, byte, len, stream.raw()) })
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let stream = self.context.stream()?;
         self.with_range(offset, bytes.len(), |to| {
             // SAFETY: both ranges are in bounds, and `bytes` is borrowed until the stream has drained.
-            check("cuMemcpyHtoD", unsafe {
-                sys::cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), stream.raw())
-            })
+            unsafe { self.context.api.write(to, bytes.as_ptr(), bytes.len(), stream.raw()) }
         })?;
         stream.synchronize()
     }
@@ -57,9 +52,7 @@ impl Allocation {
         let stream = self.context.stream()?;
         self.with_range(offset, bytes.len(), |from| {
             // SAFETY: as in `write`.
-            check("cuMemcpyDtoH", unsafe {
-                sys::cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), from, bytes.len(), stream.raw())
-            })
+            unsafe { self.context.api.read(bytes.as_mut_ptr(), from, bytes.len(), stream.raw()) }
         })?;
         stream.synchronize()
     }
@@ -68,6 +61,6 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         // SAFETY: the memory is this allocation's, and no work that uses it is left.
-        self.context.retire(|| unsafe { sys::cuMemFree_v2(self.address) });
+        self.context.retire(|api| unsafe { api.free(self.address) });
     }
 }

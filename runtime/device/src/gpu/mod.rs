@@ -1,0 +1,50 @@
+//! What is the same on every GPU: a stream, memory, modules, launches, graphs and events.
+//!
+//! HIP copies CUDA's driver interface, so most calls differ in name only and are listed in `api.rs`. The rest is a
+//! [`Driver`], in `cuda` or `hip`.
+
+mod api;
+mod context;
+mod graph;
+mod memory;
+mod module;
+
+pub use api::{Api, Handle, Status, symbol, text};
+pub use context::{Context, Stream};
+pub use graph::{Graph, time};
+pub use memory::Allocation;
+pub use module::{Call, Module, Parameter, Shape};
+
+use crate::Info;
+use crate::error::Result;
+use std::sync::Arc;
+use tilewright_codegen::Assembler;
+use tilewright_ir::Elem;
+use tilewright_passes::{GpuLaunch, Target, TensorMap};
+
+/// One GPU, through its vendor's library. The last four methods need it to be current on the calling thread.
+pub trait Driver: Send + Sync {
+    fn api(&self) -> &'static Api;
+
+    fn make_current(&self) -> Result<()>;
+
+    /// Makes a module of a binary that is aligned to 8 bytes, ends in a NUL and outlives the module.
+    fn load(&self, image: &[u8]) -> Result<Handle>;
+
+    /// Readies a loaded function for its launch, and gives the most blocks that its grid should have.
+    fn prepare(&self, stream: &Stream, function: Handle, launch: &GpuLaunch) -> Result<u32>;
+
+    /// Describes a tensor with no empty axis to the bulk copy engine.
+    fn tensor_map(&self, map: &TensorMap, elem: Elem, shape: &[usize], address: u64) -> Result<Parameter>;
+
+    fn start(&self, stream: &Stream, call: &Call) -> Result<()>;
+}
+
+/// A GPU that has just been opened.
+pub struct Opened {
+    pub driver: Arc<dyn Driver>,
+    /// Those that it runs, the fastest first.
+    pub targets: Vec<Target>,
+    pub info: Info,
+    pub assembler: Assembler,
+}

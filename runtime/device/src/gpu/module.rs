@@ -1,0 +1,156 @@
+//! Loads a binary, and turns its plan and arguments into calls that are ready to start.
+
+use super::{Allocation, Context, Handle};
+use crate::Error;
+use crate::arguments::Arguments;
+use crate::error::Result;
+use std::ffi::CString;
+use std::sync::Arc;
+use tilewright_passes::{GpuLaunch, Launch, Param, Plan};
+
+pub struct Module {
+    context: Arc<Context>,
+    module: Handle,
+    functions: Vec<Function>,
+    /// A driver may read the binary again while it is loaded.
+    _image: Vec<u64>,
+}
+
+struct Function {
+    function: Handle,
+    launch: GpuLaunch,
+    /// The most blocks that a persistent grid should have.
+    most_blocks: u32,
+}
+
+/// One launch, with its parameters encoded. It is valid while its module and tensors live.
+pub struct Call {
+    /// For its errors.
+    pub name: String,
+    pub function: Handle,
+    pub shape: Shape,
+    pub dependent: bool,
+    pub parameters: Vec<Parameter>,
+    /// What the descriptors of empty tensors point at.
+    _stand_ins: Vec<Allocation>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub blocks: u32,
+    pub threads: u32,
+    pub shared_bytes: u32,
+}
+
+/// One kernel parameter, at the front of room for the largest: a tensor map, which CUDA 13 aligns so.
+#[repr(C, align(128))]
+pub struct Parameter {
+    room: [u8; 128],
+    len: usize,
+}
+
+impl Parameter {
+    pub fn new(bytes: &[u8]) -> Parameter {
+        let mut room = [0; _];
+        room[..bytes.len()].copy_from_slice(bytes);
+        Parameter { room, len: bytes.len() }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.room[..self.len]
+    }
+}
+
+impl Module {
+    pub fn load(context: &Arc<Context>, binary: &[u8], plan: &Plan) -> Result<Module> {
+        // PTX must end in a NUL, and an ELF file is read in place as aligned words.
+        let mut image = vec![0u64; binary.len() / 8 + 1];
+        bytemuck::cast_slice_mut(&mut image)[..binary.len()].copy_from_slice(binary);
+        // Assembling PTX takes long, so the stream is not held for it.
+        context.driver.make_current()?;
+        let handle = context.driver.load(bytemuck::cast_slice(&image))?;
+        let mut module = Module { context: context.clone(), module: handle, functions: Vec::new(), _image: image };
+        for launch in &plan.launches {
+            let Launch::Gpu(launch) = launch else {
+                return Err(Error::Input(format!("kernel `{}` was compiled for the CPU", plan.kernel)));
+            };
+            module.functions.push(module.find(launch)?);
+        }
+        Ok(module)
+    }
+
+    fn find(&self, launch: &GpuLaunch) -> Result<Function> {
+        let failed = |why: String| Error::Failed(format!("cannot find the entry {:?}: {why}", launch.entry));
+        let name = CString::new(launch.entry.as_str()).map_err(|error| failed(error.to_string()))?;
+        let (stream, mut function) = (self.context.stream()?, Handle::NULL);
+        // SAFETY: the GPU is current, the module is loaded, and the pointers are to live locals.
+        let found = unsafe { self.context.api.find(&mut function, self.module, name.as_ptr()) };
+        found.map_err(|error| failed(error.to_string()))?;
+        let most_blocks = self.context.driver.prepare(&stream, function, launch)?;
+        Ok(Function { function, launch: launch.clone(), most_blocks })
+    }
+
+    /// The calls that have work to do.
+    pub fn bind(&self, plan: &Plan, arguments: &Arguments, processors: u32) -> Result<Vec<Call>> {
+        let mut calls = Vec::new();
+        for Function { function, launch, most_blocks } in &self.functions {
+            if launch.grid.overflows(&arguments.scalars) {
+                return Err(Error::too_many_tiles(&plan.kernel));
+            }
+            let blocks = launch.grid.blocks(&arguments.scalars, processors).min(*most_blocks);
+            if blocks > 0 {
+                let mut stand_ins = Vec::new();
+                let parameters =
+                    launch.params.iter().map(|param| self.encode(plan, param, arguments, blocks, &mut stand_ins));
+                calls.push(Call {
+                    name: format!("the launch of `{}`", launch.entry),
+                    function: *function,
+                    shape: Shape { blocks, threads: launch.threads, shared_bytes: launch.shared_bytes },
+                    dependent: launch.dependent,
+                    parameters: parameters.collect::<Result<_>>()?,
+                    _stand_ins: stand_ins,
+                });
+            }
+        }
+        Ok(calls)
+    }
+
+    fn encode(
+        &self,
+        plan: &Plan,
+        param: &Param,
+        arguments: &Arguments,
+        blocks: u32,
+        stand_ins: &mut Vec<Allocation>,
+    ) -> Result<Parameter> {
+        let tensor = |tensor: tilewright_ir::Tensor| &arguments.tensors[tensor.as_u32() as usize];
+        match param {
+            Param::Pointer(id) => Ok(Parameter::new(&(tensor(*id).buffer().address() as u64).to_le_bytes())),
+            Param::Arg(arg) => Ok(Parameter::new(&arguments.scalars[arg.as_u32() as usize].bits.to_le_bytes())),
+            Param::Blocks => Ok(Parameter::new(&blocks.to_le_bytes())),
+            Param::Queue => Ok(Parameter::new(&self.context.queue.to_le_bytes())),
+            Param::Map(map) => {
+                let tensor = tensor(map.tensor);
+                let (mut shape, mut address) = (tensor.shape().to_vec(), tensor.buffer().address() as u64);
+                // A descriptor cannot be empty. One zero of its own reads as an empty tensor does, and takes writes.
+                if tensor.buffer().is_empty() {
+                    let stand_in = Allocation::new(&self.context, 256)?;
+                    (shape, address) = (vec![1; shape.len()], stand_in.address());
+                    stand_ins.push(stand_in);
+                }
+                self.context.driver.make_current()?;
+                self.context.driver.tensor_map(map, tensor.elem(), &shape, address).map_err(|error| {
+                    let name = &plan.tensors[map.tensor.as_u32() as usize].name;
+                    Error::Failed(format!("kernel `{}`, tensor `{name}`: {error}", plan.kernel))
+                })
+            }
+        }
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: every launch holds its module, and no work is left in the stream.
+        self.context.retire(|api| unsafe { api.unload(self.module) });
+    }
+}

@@ -1,0 +1,43 @@
+//! Finding and loading HIP, where it sees no GPU.
+
+use crate::sandbox::Sandbox;
+use std::io::{Write, stderr};
+use std::path::Path;
+
+/// What `--device hip` is refused with under these variables.
+fn refusal(variables: &[(&str, &Path)]) -> String {
+    let sandbox = Sandbox::new();
+    let mut command = sandbox.command("check --device hip");
+    command.env_remove("TILEWRIGHT_HIP").env_remove("ROCM_PATH").envs(variables.iter().copied());
+    let output = command.output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(2), "{message}");
+    message
+}
+
+/// Every symbol is looked up before the runtime is started, so this message shows that all were found.
+#[test]
+fn a_real_runtime_has_every_symbol_and_sees_no_gpu() {
+    let rocm = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../.venv/rocm");
+    let (library, cpp) = (rocm.join("lib/libamdhip64.so.6"), rocm.join("lib/libstdc++.so.6"));
+    if !library.exists() {
+        // Not `eprintln!`, which the test harness hides.
+        return writeln!(stderr(), "SKIPPED: no HIP runtime; `tools/setup.sh test` installs one with micromamba")
+            .unwrap();
+    }
+    // conda-forge's build needs a newer C++ library than the system's may be.
+    for named in [("ROCM_PATH", &*rocm), ("TILEWRIGHT_HIP", &library)] {
+        let message = refusal(&[named, ("LD_PRELOAD", &cpp)]);
+        assert!(message.contains("ROCm is installed, but sees no GPU"), "{message}");
+    }
+}
+
+#[test]
+fn a_library_that_is_missing_or_is_not_hip_is_named() {
+    let message = refusal(&[]);
+    assert!(message.contains("there is no ROCm") || message.contains("sees no GPU"), "{message}");
+    let message = refusal(&[("TILEWRIGHT_HIP", Path::new("/nowhere/hip.so"))]);
+    assert!(message.contains("TILEWRIGHT_HIP") && message.contains("No such file"), "{message}");
+    let message = refusal(&[("TILEWRIGHT_HIP", Path::new("libm.so.6"))]);
+    assert!(message.contains("libm.so.6") && message.contains("has no `hipInit`"), "{message}");
+}
