@@ -32,6 +32,41 @@ pub fn random_inputs_where(op: &Op, seed: u64, wanted: impl Fn(&TensorSpec) -> b
     inputs
 }
 
+/// Makes an FP8 layer's first product exact on any device, with whole numbers for codes. Few activations can then
+/// round either way, and the tolerance is several times tighter than for normal numbers. It takes one of the op's
+/// random inputs at a time, and says whether that had to change.
+pub fn make_exact(op: &Op, name: &str, tensor: &mut HostTensor, seed: u64) -> bool {
+    let spec = tensor.spec(name);
+    match (op.name(), op.setting("format").as_deref(), name) {
+        // With 7 as the largest of a block, the codes are multiples of 64.
+        ("moe", Some("fp8_block"), "x") => {
+            let encode = |value: f32| (Scalar::from(value).cast(spec.elem).bits as u16).to_le_bytes();
+            let units: [[_; 15]; 3] =
+                [0.5, 0.25, 0.125].map(|unit| std::array::from_fn(|i| encode((i as f32 - 7.0) * unit)));
+            let rows = tensor.bytes.as_chunks_mut().0.par_chunks_mut(spec.shape[1].max(1));
+            rows.enumerate().for_each(|(number, row)| {
+                let mut random = Random::seed_from_u64(seed.wrapping_add(number as u64));
+                for block in row.chunks_mut(128) {
+                    let values = &units[random.random_range(0..units.len())];
+                    block.fill_with(|| values[random.random_range(0..values.len())]);
+                    block[0] = values[14];
+                }
+            });
+        }
+        ("moe", Some("fp8_block"), "w13") => {
+            // Two of these may not fit in memory.
+            tensor.bytes = Vec::new();
+            *tensor = drawn(&spec, &mut Random::seed_from_u64(seed), |it| it.random_range(-3..=3) as f32);
+        }
+        ("moe", Some("fp8_block"), "w13_scale") => {
+            let scales: Vec<_> = tensor.to_f32().iter().map(|scale| scale * 56.0).collect();
+            *tensor = HostTensor::from_f32(spec.elem, &spec.shape, &scales);
+        }
+        _ => return false,
+    }
+    true
+}
+
 /// Its inputs, and an output that it updates.
 pub(crate) fn read_by(op: &Op) -> impl Iterator<Item = &TensorSpec> {
     op.inputs().iter().chain(op.outputs().iter().filter(|spec| (op.name(), &*spec.name) == ("rms_norm", "residual")))

@@ -4,7 +4,7 @@ use super::Suite;
 use super::case::{Case, change, reference, settings, within};
 use super::moe::{moe, sweep};
 use crate::Rows;
-use crate::inputs::{Random, ints};
+use crate::inputs::{Random, ints, make_exact};
 use crate::rig::{Rig, Stop, Tried, blame};
 use rand::RngExt;
 use tilewright_ir::Elem;
@@ -86,23 +86,8 @@ fn fp8(suite: &mut Suite) {
     }
 }
 
-/// Makes an FP8 layer's first product exact on any device, with whole numbers for codes. Few activations can then
-/// round either way, and the tolerance is several times tighter than for normal numbers.
 pub(crate) fn whole_numbers(op: &Op, inputs: &mut HostTensors, random: &mut Random) {
-    if op.setting("format").as_deref() != Some("fp8_block") {
-        return;
-    }
-    // With 7 as the largest, the codes are multiples of 64.
-    change(inputs, "x", |_, row| {
-        for block in row.chunks_mut(128) {
-            let unit = 0.5f32.powi(random.random_range(1..=3));
-            block.fill_with(|| random.random_range(-7..=7) as f32 * unit);
-            block[0] = 7.0 * unit;
-        }
-    });
-    let codes = HostTensor::from_f32(Elem::E4m3, &[7], &[-3.0, -2.0, -1.0, 0.0, 1.0, 2.0, 3.0]).bytes;
-    change_bytes(inputs, "w13", |_, _, _| codes[random.random_range(0..codes.len())]);
-    change(inputs, "w13_scale", |_, scales| scales.iter_mut().for_each(|scale| *scale *= 56.0));
+    inputs.iter_mut().for_each(|(name, tensor)| _ = make_exact(op, name, tensor, random.random()));
 }
 
 /// Sets each byte of a matrix from its row, its column and itself.
