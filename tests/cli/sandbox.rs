@@ -59,10 +59,7 @@ impl Sandbox {
     }
 
     pub fn run(&self, line: &str) -> Ran {
-        let output = self.command(line).output().unwrap();
-        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        assert!(!stderr.contains("internal error"), "{line}\n{stderr}");
-        Ran { status: output.status.code(), stdout, stderr }
+        Ran::of(&mut self.command(line))
     }
 
     #[track_caller]
@@ -118,6 +115,13 @@ impl Sandbox {
 }
 
 impl Ran {
+    pub fn of(command: &mut Command) -> Ran {
+        let output = command.output().unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        assert!(!stderr.contains("internal error"), "{command:?}\n{stderr}");
+        Ran { status: output.status.code(), stdout, stderr }
+    }
+
     /// All of standard output, which must be one object.
     #[track_caller]
     pub fn json(&self) -> Value {

@@ -64,7 +64,7 @@ fn a_fast_but_wrong_candidate_is_dropped() {
         assert!(honest.iter().all(|trial| trial["us"].is_f64()));
         assert!(hasty.iter().all(|trial| trial["failed"].as_str().unwrap().starts_with("wrong result")), "{row}");
         assert!(hasty.iter().any(|trial| trial["schedules"]["hasty"]["SKIP"] == 6));
-        assert!(ran.stderr.contains("wrong and were dropped"), "{}", ran.stderr);
+        assert!(ran.stderr.contains("warning: dropped hasty: SKIP=6"), "{}", ran.stderr);
     }
 }
 
@@ -82,9 +82,9 @@ fn a_kernel_with_indices_is_tuned_on_given_tensors() {
 fn the_kernels_of_a_layer_keep_one_block_height_and_the_budget_holds() {
     let (sandbox, start) = (Sandbox::new(), Instant::now());
     let moe = "moe --set experts=4 hidden=128 intermediate=64 top_k=2 tokens=24 --tables tables";
-    let row = sandbox.json(&format!("tune {moe} --budget 6"))["rows"][0].take();
-    // With no budget this search compiles over a hundred kernels. The margin is for a busy machine.
-    assert!(start.elapsed() < Duration::from_secs(20));
+    let row = sandbox.json(&format!("tune {moe} --budget 6 --routing skewed"))["rows"][0].take();
+    // The margin is for a busy machine.
+    assert!(start.elapsed() < Duration::from_secs(9));
     for trial in candidates(&row) {
         assert_eq!(trial["schedules"]["moe_up"]["BM"], trial["schedules"]["moe_down"]["BM"]);
         assert!(trial["us"].is_f64(), "{trial}");
@@ -130,4 +130,32 @@ fn a_table_that_cannot_be_read_is_named_and_left_alone() {
     sandbox.refuses(tune, &[&format!("{table}:{line}:")]);
     sandbox.refuses("tables show --tables tables", &[&format!("{table}:{line}:")]);
     assert_eq!(sandbox.read(&table), damaged);
+}
+
+#[test]
+fn a_recorded_routing_is_checked_and_sets_the_floor() {
+    let sandbox = Sandbox::new();
+    let moe = "tune moe --set experts=64 hidden=128 intermediate=64 top_k=2 tokens=4 --routing ids.st";
+    let record = |shape: &[usize], ids: &[f32]| sandbox.save("ids.st", &[("topk_ids", &Tensor::new(I32, shape, ids))]);
+    sandbox.refuses(moe, &["ids.st", "skewed"]);
+    record(&[1, 3], &[0.0, 1.0, 2.0]);
+    sandbox.refuses(moe, &["[tokens, 2]"]);
+    record(&[1, 2], &[0.0, 64.0]);
+    sandbox.refuses(moe, &["holds 64"]);
+    record(&[1, 2], &[0.0, 63.0]);
+    let floor =
+        |line: &str| sandbox.run(&format!("{line} --budget 0.000001 --json")).json()["rows"][0]["floor_us"].as_f64();
+    assert!(floor(moe).unwrap() < floor(&moe.replace("ids.st", "uniform")).unwrap());
+}
+
+#[test]
+fn the_report_is_one_page_in_which_names_stay_text() {
+    let sandbox = Sandbox::new();
+    sandbox.write("<b>.tile", sandbox.read("hasty.tile"));
+    let ran = sandbox.ok("tune <b>.tile --set n=64 k=512 --tokens 1,16 --exhaustive --report page.html");
+    assert!(ran.stdout.contains("of the limit") && ran.stderr.contains("by an exhaustive search"), "{}", ran.stderr);
+    let page = sandbox.read("page.html");
+    assert!(page.contains("&#60;b&#62;.tile") && page.matches("<circle").count() == 6, "{page}");
+    assert!(["<b>", "http", "<script", "NaN"].iter().all(|text| !page.contains(text)), "{page}");
+    sandbox.refuses("tune hasty.tile --set m=1 n=64 k=512 --report nowhere/page.html", &["nowhere/page.html"]);
 }

@@ -9,7 +9,8 @@ pub fn bucket(tokens: u32) -> u32 {
     if power >= 32 && tokens <= between { between } else { power }
 }
 
-/// How far apart two buckets are, as a ratio, if a schedule for one may serve the other.
-pub(crate) fn distance(a: u32, b: u32) -> Option<f64> {
+/// How far apart the buckets of two counts are, as a ratio, if a schedule for one may serve the other.
+pub fn bucket_distance(a: u32, b: u32) -> Option<f64> {
+    let (a, b) = (bucket(a), bucket(b));
     Some(f64::from(a.max(b)) / f64::from(a.min(b))).filter(|&ratio| ratio <= 2.0)
 }

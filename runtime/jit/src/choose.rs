@@ -40,7 +40,7 @@ impl Jit {
         };
         let chosen = work.kernels.iter().zip(decision).zip(built).map(|((kernel, (schedule, origin)), built)| {
             let (name, cache) = (kernel.name.clone(), built.cache);
-            let table = entry.filter(|_| origin == Origin::Table).map(|entry| entry.file.clone());
+            let table = entry.filter(|_| origin == Origin::Table).map(|entry| entry.table.clone());
             Chosen { report: Report { name, schedule, schedule_from: origin, cache, quirks: Vec::new() }, built, table }
         });
         Ok(chosen.collect())
@@ -67,10 +67,9 @@ impl Jit {
             Some(decision) => self.realize(work, decision)?,
             None => match (self.decide(work, flag, entry), entry) {
                 // The row was right for the kernels that it was measured with, and an upgrade must not break a run.
-                (Err(error), Some(entry)) if error.is_bad_input() && entry.row.source != work.source_hash() => {
+                (Err(error), Some(entry)) if error.is_bad_input() && entry.row.has_other_source(work) => {
                     let outcome = self.recall(work, flag, None)?;
-                    let why = "it was measured with other source, and no longer fits; tune again";
-                    self.notes.add(format!("{}: not using the row for {}: {why}", entry.place(), work.key));
+                    self.tables().pass_over_outdated(entry, &self.notes)?;
                     return Ok(outcome);
                 }
                 (outcome, _) => outcome.inspect(|(decision, _)| self.save(KIND, key, decision, &[]))?,
@@ -84,7 +83,7 @@ impl Jit {
         let fixed = distribute(work, flag)?;
         let Some(entry) = entry else { return self.complete(work, &fixed, vec![None; fixed.len()]) };
         let blame = |error: Error| if error.is_bad_input() { error.within(entry.place()) } else { error };
-        let stated = entry.schedules(work).map_err(blame)?;
+        let stated = entry.row.schedules_of(work).map_err(blame)?;
 
         let mut overridden = stated.clone();
         for (schedule, fields) in

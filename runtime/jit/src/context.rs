@@ -5,7 +5,7 @@ use crate::choose::Decision;
 use crate::error::Result;
 use crate::notes::Notes;
 use crate::store::{Key, Store};
-use crate::{Error, Hardware, Tables};
+use crate::{Error, Hardware, OpKey, Tables};
 use serde::Serialize;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -22,8 +22,10 @@ pub struct Options {
     pub tables: Option<PathBuf>,
     /// Whether to use nothing but those two.
     pub isolated: bool,
-    /// The library's ops. If any are given, a table's row that names neither one of them nor a file is reported.
-    pub ops: &'static [&'static str],
+    /// Whether a table or a row that has to be passed over is an error, and not a note.
+    pub strict_tables: bool,
+    /// Gives the key that the library has for a row's op and shape, or says what is wrong with them.
+    pub library_key: Option<fn(&OpKey) -> Result<OpKey>>,
 }
 
 pub struct Jit {
@@ -66,9 +68,7 @@ impl Jit {
     }
 
     fn with(device: Option<Device>, hardware: Hardware, assembler: Result<Assembler>, options: Options) -> Jit {
-        let tables = Tables::new(hardware.table_id(), &options);
-        let folder =
-            options.cache.or_else(|| Some(dirs::cache_dir().filter(|_| !options.isolated)?.join("tilewright")));
+        let tables = Tables::new(&hardware, &options);
         let assembler_version = assembler.as_ref().map_or_else(Error::to_string, Assembler::to_string);
         let toolchain = Key::of(&[COMPILER, &llvm_version(), &assembler_version, &format!("{:?}", hardware.target)]);
         Jit {
@@ -76,7 +76,7 @@ impl Jit {
             hardware,
             assembler,
             toolchain: toolchain.to_string(),
-            store: folder.map(|folder| Store { folder }),
+            store: Store::of(&options),
             tables,
             binaries: Binaries::default(),
             decisions: Mutex::default(),
@@ -97,7 +97,7 @@ impl Jit {
     }
 
     pub fn cache_dir(&self) -> Option<&Path> {
-        self.store.as_ref().map(|store| store.folder.as_path())
+        self.store.as_ref().map(Store::folder)
     }
 
     /// What the user should be told, such as that a table was passed over. Each note is given once.
@@ -110,7 +110,7 @@ impl Jit {
         if let Some(store) = &self.store
             && let Err(error) = store.write(kind, key, record, bytes)
         {
-            let (folder, why) = (store.folder.display(), error.kind());
+            let (folder, why) = (store.folder().display(), error.kind());
             self.notes.add(format!("cannot write to the cache in {folder} ({why}), so each run compiles again"));
         }
     }

@@ -1,8 +1,9 @@
 //! Errors, sorted by whose fault they are.
 
+use serde::{Deserialize, Serialize};
 use tilewright_dsl::Diagnostic;
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Error {
     /// A bad file, setting, type or shape.
     #[error("{0}")]

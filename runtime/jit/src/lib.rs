@@ -4,6 +4,7 @@
 //! [`model`] or the user, and builds them. Choices and binaries are kept in memory and on disk, each under a hash of
 //! all that decides it, so a second run neither specialises nor compiles anything.
 
+mod atomic;
 mod bucket;
 mod built;
 mod choice;
@@ -21,14 +22,16 @@ mod tables;
 mod tests;
 mod work;
 
-pub use bucket::bucket;
+pub use atomic::write_atomically;
+pub use bucket::{bucket, bucket_distance};
 pub use built::{Built, CacheUse, Counters};
 pub use choice::{Choice, Chosen, Origin, Report};
 pub use context::{Jit, Options};
 pub use error::Error;
 pub use hardware::Hardware;
 pub use hints::{Hints, PaddedGroups};
-pub use source::Source;
-pub use store::write_atomically;
-pub use tables::{Found, Row, Table, TableId, Tables};
+pub use notes::lock;
+pub use source::{Source, read_text};
+pub use store::{Store, Stored};
+pub use tables::{Found, Row, Setup, Table, TableId, Tables};
 pub use work::{KernelSpec, OpKey, Work};

@@ -51,7 +51,7 @@ impl Source {
 }
 
 /// Reads no more than `limit` bytes, whatever the file is.
-pub(crate) fn read_text(path: &Path, limit: usize) -> Result<String> {
+pub fn read_text(path: &Path, limit: usize) -> Result<String> {
     let (name, mut bytes) = (path.display(), Vec::new());
     let read = File::open(path).and_then(|file| file.take(limit as u64 + 1).read_to_end(&mut bytes));
     if read.map_err(|error| Error::Input(format!("cannot read {name}: {error}")))? > limit {

@@ -86,7 +86,7 @@ impl KernelSpec {
     }
 
     /// All that decides its IR, given the parameters and the compiler.
-    pub(crate) fn identity(&self) -> String {
+    pub fn identity(&self) -> String {
         format!("{} {} {:?}", self.source.hash(), self.name, self.bindings)
     }
 }
@@ -116,7 +116,7 @@ impl Work {
 }
 
 impl OpKey {
-    pub(crate) fn is_file(&self) -> bool {
+    pub fn is_file(&self) -> bool {
         self.op.contains('@')
     }
 }

@@ -148,6 +148,22 @@ impl Op {
         OpKey { op, shape: shape.into_iter().map(|(name, value)| (interface.key_of(name), value)).collect() }
     }
 
+    /// The key of the library op that a table's row names, which may leave out defaults.
+    pub fn library_key(key: &OpKey) -> Result<OpKey> {
+        if !Op::NAMES.contains(&key.op.as_str()) {
+            return Err(Error::Input(format!("there is no op `{}`; the ops are {}", key.op, Op::NAMES.join(", "))));
+        }
+        let settings = key.shape.iter().fold(Settings::default(), |all, (name, value)| all.with(name, value));
+        Ok(Op::new(&key.op, &settings.with("tokens", 1))?.key())
+    }
+
+    /// The run-time values that it was given, but for its token count, by their keys of `--set`.
+    pub fn arguments(&self) -> BTreeMap<String, String> {
+        let interface = &self.0.interface;
+        let names = self.0.given.0.args.keys().filter(|&name| Some(name) != interface.tokens.as_ref());
+        names.map(|name| interface.key_of(name)).filter_map(|key| Some((key.clone(), self.setting(&key)?))).collect()
+    }
+
     /// The value of a key of `--set`, whether it was set, inferred or left to its default.
     pub fn setting(&self, key: &str) -> Option<String> {
         let (name, call) = (self.0.interface.name_of(key)?, &self.0.values.0);

@@ -64,9 +64,9 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let tunes_into = shown(global.tables.clone().or_else(Tables::user_dir));
     line("cache", cache.clone().unwrap_or_else(|| "in memory only; give --cache DIR".into()));
     line("tunes into", tunes_into.clone().unwrap_or_else(|| "no folder; give --tables DIR".into()));
-    let found = jit.tables().survey();
-    found.iter().for_each(|found| line("table", tables::summary(found)));
-    if !found.iter().any(|found| found.table.is_ok() && found.unused.is_none()) {
+    let (found, id) = (jit.tables().survey(), jit.hardware().table_id());
+    found.iter().for_each(|found| line("table", tables::summary(found, &id)));
+    if !found.iter().any(|found| found.unused(&id).is_none()) {
         advice.push(
             "No table applies, so the cost model picks every schedule. To tune: tilewright tune --model M".into(),
         );
@@ -78,10 +78,11 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     }
     let quirks: Vec<_> = quirks.iter().map(|quirk| json!({ "name": quirk.name(), "reason": quirk.reason() })).collect();
 
+    let tables: Vec<_> = found.iter().map(|found| tables::describe(found, &id)).collect();
     let json = json!({
         "compiler": COMPILER, "llvm": llvm_version(), "devices": devices, "device": kind, "target": target,
         "toolchain": jit.hardware().toolchain, "ptxas": ptxas, "cache": cache, "tunes_into": tunes_into,
-        "tables": found.iter().map(tables::describe).collect::<Vec<_>>(), "quirks": quirks, "advice": advice,
+        "tables": tables, "quirks": quirks, "advice": advice,
     });
     let advice: String = advice.iter().map(|sentence| format!("\n{sentence}")).collect();
     Ok(Outcome::new(json, format!("{}{advice}\n", columns(&lines))))

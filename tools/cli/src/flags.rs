@@ -5,7 +5,7 @@ use clap::ValueEnum;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use tilewright_device::{Device, Kind};
-use tilewright_jit::{Choice, Chosen, Jit, Options, Origin};
+use tilewright_jit::{Choice, Chosen, Jit, Options, Origin, Tables};
 use tilewright_ops::{Op, Settings};
 use tilewright_passes::Target;
 
@@ -16,10 +16,13 @@ const INTERPRETED_PROCESSORS: u32 = 4;
 pub struct Global {
     /// The device to run on [default: the best present]
     #[arg(long, global = true, ignore_case = true)]
-    device: Option<DeviceName>,
+    pub device: Option<DeviceName>,
     /// A folder of tuning tables, searched first; `tune` writes there
     #[arg(long, global = true, value_name = "DIR")]
     pub tables: Option<PathBuf>,
+    /// Stop at a table or a row that cannot be used, as one from another toolchain
+    #[arg(long, global = true)]
+    pub strict_tables: bool,
     /// The folder of compiled kernels [default: the user's cache folder]
     #[arg(long, global = true, value_name = "DIR")]
     pub cache: Option<PathBuf>,
@@ -29,7 +32,7 @@ pub struct Global {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum DeviceName {
+pub enum DeviceName {
     Cpu,
     Cuda,
     Hip,
@@ -44,7 +47,14 @@ impl Global {
                 return Err(Error::Input(format!("{flag} should be a folder, but {} is a file", file.display())));
             }
         }
-        Ok(Options { cache: self.cache.clone(), tables: self.tables.clone(), isolated: false, ops: Op::NAMES })
+        let (cache, tables, strict_tables) = (self.cache.clone(), self.tables.clone(), self.strict_tables);
+        Ok(Options { cache, tables, isolated: false, strict_tables, library_key: Some(Op::library_key) })
+    }
+
+    /// The folder that tables are written to.
+    pub fn own_tables(&self) -> Result<PathBuf, Error> {
+        let folder = self.options()?.tables.or_else(Tables::user_dir);
+        folder.ok_or_else(|| Error::Input("there is no folder for the user's tables; give --tables DIR".into()))
     }
 
     /// The device that `--device` names, or else the best that runs `target`.

@@ -5,15 +5,18 @@
 //! 1 for a failed check or a failure at run time, and 2 for bad input.
 
 mod bench;
+mod cache;
 mod check;
 mod compile;
 mod doctor;
 mod flags;
 mod generate;
+mod measuring;
 mod outcome;
 mod run;
 mod tables;
 mod tune;
+mod tuning;
 
 use clap::{Parser, Subcommand};
 use flags::Global;
@@ -43,6 +46,11 @@ enum Command {
     /// Work with tuning tables
     #[command(subcommand)]
     Tables(tables::Command),
+    /// List, clear or limit the cache of compiled kernels
+    #[command(subcommand)]
+    Cache(cache::Command),
+    #[command(hide = true)]
+    Worker(measuring::WorkerArgs),
     /// Continue a prompt with a model
     Generate(generate::Args),
     /// Compare every op with a float64 reference
@@ -59,6 +67,8 @@ fn dispatch(Cli { command, global }: &Cli) -> Result<Outcome, Error> {
         Command::Run(args) => run::run(args, global),
         Command::Tune(args) => tune::run(args, global),
         Command::Tables(command) => tables::run(command, global),
+        Command::Cache(command) => cache::run(command, global),
+        Command::Worker(args) => measuring::work(args, global),
         Command::Generate(args) => generate::run(args, global),
         Command::Check(args) => check::run(args, global),
         Command::Bench(args) => bench::run(args, global),

@@ -1,6 +1,7 @@
 //! The benchmark: checks and times [cases](crate::cases) as tools/peers does the peers.
 
 use crate::cases::Case;
+use crate::routing::Routing;
 use crate::timer::rounded;
 use crate::workload::{Stock, Workload};
 use serde::Serialize;
@@ -35,8 +36,9 @@ pub fn bench(jit: &Jit, cases: &[Case], choice: &Choice, mut done: impl FnMut(&C
             if let Some(latency) = case.latency {
                 return Ok(Measured { us: rounded(latency.us(jit, &ready)?), ..Measured::default() });
             }
-            let mut workload = Workload::new(jit, &case.op, None, &mut stock)?;
-            let error = workload.check(&ready)?.map_err(Error::Failed)?;
+            let mut workload = Workload::new(jit, &case.op, None, &Routing::Uniform, &mut stock)?;
+            let error =
+                workload.check(&ready, &mut stock)?.map_err(|why| Error::Failed(format!("wrong result: {why}")))?;
             let timer = workload.timer(&ready)?;
             std::thread::sleep(REST);
             let us = rounded(timer.median(REPLAYS)?);

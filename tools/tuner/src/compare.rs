@@ -23,8 +23,7 @@ pub fn row_bytes(tensor: &HostTensor) -> usize {
     tensor.shape.last().map_or(1, |&len| len.max(1)) * tensor.elem.bytes() as usize
 }
 
-/// The largest relative error of a row, or what is wrong. Integers, infinities and NaNs must match exactly. Where
-/// `want` is the same as `unknown`, anything goes.
+/// The largest of the [`row_errors`], or what is wrong.
 pub fn compare(
     name: &str,
     got: &HostTensor,
@@ -32,6 +31,18 @@ pub fn compare(
     unknown: Option<&HostTensor>,
     tolerance: f64,
 ) -> Result<f64, String> {
+    Ok(row_errors(name, got, want, unknown, tolerance)?.into_iter().fold(0.0, f64::max))
+}
+
+/// The relative error of each row, or what is wrong. Integers, infinities and NaNs must match exactly. Where `want` is
+/// the same as `unknown`, anything goes.
+pub fn row_errors(
+    name: &str,
+    got: &HostTensor,
+    want: &HostTensor,
+    unknown: Option<&HostTensor>,
+    tolerance: f64,
+) -> Result<Vec<f64>, String> {
     let (elem, step) = (want.elem, row_bytes(want));
     let row = |number: usize| -> Result<(f64, f64, f64), String> {
         let range = number * step..(number + 1) * step;
@@ -55,19 +66,19 @@ pub fn compare(
         Ok((off, size, count))
     };
     if got.bytes == want.bytes {
-        return Ok(0.0);
+        return Ok(vec![0.0; want.bytes.len() / step]);
     }
     let rows: Vec<_> = (0..want.bytes.len() / step).into_par_iter().map(row).collect();
     let rows = rows.into_iter().collect::<Result<Vec<_>, _>>()?;
     // A short row may cancel to nearly nothing, so it is measured against a few typical elements at least.
     let (total, count) = rows.iter().fold((0.0, 0.0), |(total, count), row| (total + row.1, count + row.2));
     let floor = (total / f64::max(count, 1.0)).max(f64::MIN_POSITIVE);
-    let errors = rows.iter().map(|(off, size, _)| (off / size.max(floor)).sqrt()).enumerate();
-    match errors.max_by(|a, b| a.1.total_cmp(&b.1)) {
+    let errors: Vec<_> = rows.iter().map(|(off, size, _)| (off / size.max(floor)).sqrt()).collect();
+    match errors.iter().copied().enumerate().max_by(|a, b| a.1.total_cmp(&b.1)) {
         Some((number, error)) if error > tolerance => {
             Err(format!("row {number} of `{name}` has a relative error of {error:.2e}; the limit is {tolerance:.0e}"))
         }
-        worst => Ok(worst.map_or(0.0, |(_, error)| error)),
+        _ => Ok(errors),
     }
 }
 

@@ -4,27 +4,26 @@
 //! end the fastest few and the default take turns on the device, so that neither heat nor luck picks the winner.
 
 use crate::search::Search;
-use crate::timer::{Timer, median, rounded};
-use crate::workload::{WRONG, Workload};
-use indicatif::ProgressBar;
+use crate::seeds::Seed;
+use crate::session::Session;
+use crate::timer::{median, rounded};
+use crate::worker::{Candidate, Heat, Setback};
 use serde::Serialize;
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
-use tilewright_jit::{Choice, Error, Jit, Row, Work, model};
-use tilewright_ops::{Op, Ready};
+use std::collections::{BTreeMap, HashMap};
+use std::time::Instant;
+use tilewright_jit::{Error, Row, model};
 use tilewright_passes::Schedule;
 
-/// What is this much slower than the best is out of the running.
-pub const BEHIND: f64 = 1.1;
-/// A candidate whose first replay is this much slower than the best gets no other.
-const SLOW: f64 = 1.3;
-const REPLAYS: usize = 3;
-const FINALISTS: usize = 3;
-/// The most and the fewest turns of each finalist.
-const TURNS: usize = 11;
-const FEWEST_TURNS: usize = 3;
+/// What is this much slower than the best is no finalist.
+const BEHIND: f64 = 1.1;
+const FINALISTS: usize = 4;
 /// A smaller gain is noise.
-const LEAST_GAIN: f64 = 1.01;
+pub const LEAST_GAIN: f64 = 1.01;
+/// The time that is kept for the shortest final, in heats.
+const FINAL_HEATS: u32 = 6;
+/// The most failures that a row lists, and the most characters of each reason.
+const MOST_DROPPED: usize = 8;
+const LONGEST_REASON: usize = 160;
 
 /// One candidate, and what became of it.
 #[derive(Clone, Debug, Serialize)]
@@ -38,12 +37,16 @@ pub struct Trial {
     pub us: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failed: Option<String>,
+    /// Whether it crashed, hung, faulted or was wrong, and was not merely refused.
+    #[serde(skip)]
+    pub is_alarming: bool,
 }
 
 impl Trial {
-    /// Whether it ran and gave a wrong result, which is a fault of the kernel or of the compiler.
-    pub fn is_wrong(&self) -> bool {
-        self.failed.as_ref().is_some_and(|why| why.starts_with(WRONG))
+    /// What was new in it, as `gemm: BK=64,BM=16`.
+    pub fn describe(&self) -> String {
+        let new = self.schedules.iter().filter(|(name, _)| self.kernel.as_ref().is_none_or(|new| new == *name));
+        new.map(|(name, schedule)| format!("{name}: {schedule}")).collect::<Vec<_>>().join("; ")
     }
 }
 
@@ -54,168 +57,156 @@ pub struct Finding {
     pub us: f64,
     /// The winner's worst error against the reference, as a share of its tolerance.
     pub error: f64,
-}
-
-struct Contender {
-    schedules: Vec<Schedule>,
-    us: f64,
-    error: f64,
-    timer: Timer,
+    /// After an exhaustive search, the time of the usual search's winner in the same final.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usual_us: Option<f64>,
+    /// Whether the budget ended the search.
+    pub cut_short: bool,
 }
 
 pub struct Contest<'a> {
-    pub jit: &'a Jit,
-    op: &'a Op,
-    pub work: Work,
-    workload: Workload,
-    deadline: Option<Instant>,
-    bar: &'a ProgressBar,
-    /// The first is the default.
-    contenders: Vec<Contender>,
-    seen: BTreeSet<Vec<Schedule>>,
+    pub session: Session<'a>,
     pub trials: Vec<Trial>,
+    /// Those that are right. The first is the default, or stands in for it.
+    contenders: Vec<(Candidate, Heat)>,
+    times: BTreeMap<Candidate, Option<f64>>,
+    estimates: HashMap<(usize, Schedule), Option<f64>>,
 }
 
 impl<'a> Contest<'a> {
-    pub fn new(jit: &'a Jit, op: &'a Op, workload: Workload, deadline: Option<Instant>, bar: &'a ProgressBar) -> Self {
-        let (contenders, seen, trials) = Default::default();
-        Contest { jit, op, work: op.work(jit), workload, deadline, bar, contenders, seen, trials }
+    pub fn new(session: Session<'a>) -> Contest<'a> {
+        let (trials, contenders, times, estimates) = Default::default();
+        Contest { session, trials, contenders, times, estimates }
     }
 
-    /// `default` is the op as the cost model schedules it.
-    pub fn run(&mut self, default: &Ready) -> Result<(Finding, Row), Error> {
-        self.start(default)?;
-        if self.has_time() {
-            Search { contest: self }.explore()?;
-        }
-        let (winner, us, default_us) = self.final_round()?;
-        let Contender { schedules, error, .. } = &self.contenders[winner];
-        let finding = Finding { schedules: self.named(schedules), default_us, us, error: *error };
-        Ok((finding, Row::new(&self.work, schedules, us, default_us, *error)))
-    }
-
-    /// Measures the default. Where a kernel's result depends on its parameters that may be wrong, and then the
-    /// parameters that the reference was worked out with stand in.
-    fn start(&mut self, default: &Ready) -> Result<(), Error> {
-        let schedules = |ready: &Ready| ready.reports().into_iter().map(|report| report.schedule).collect();
-        if self.attempt(None, schedules(default))?.is_none()
-            && let Some(params) = self.workload.reference.params().cloned()
-            && let Ok(plain) = self.op.compile(self.jit, &Choice::Flag(params.into_iter().collect()))
-        {
-            self.attempt(None, schedules(&plain))?;
-        }
-        match self.trials[0].failed.as_ref().filter(|_| self.contenders.is_empty()) {
-            Some(why) => Err(Error::Failed(format!("the default schedule failed: {why}"))),
-            None => Ok(()),
-        }
-    }
-
-    /// Checks a candidate, and times it if it is right and new. An error is the device's, and ends the contest.
-    pub fn attempt(&mut self, kernel: Option<usize>, schedules: Vec<Schedule>) -> Result<Option<f64>, Error> {
-        if !self.seen.insert(schedules.clone()) {
-            return Ok(None);
-        }
-        let checked = match self.op.compile(self.jit, &Choice::Exact(schedules.clone())) {
-            Ok(ready) => self.workload.check(&ready).map(|verdict| verdict.map(|error| (ready, error))),
-            Err(error) => Ok(Err(error.to_string())),
-        };
-        let blame = |error| Error::Failed(format!("{error}\n(while running {})", describe(&self.work, &schedules)));
-        let (ready, error) = match checked.map_err(blame)? {
-            Ok(right) => right,
-            Err(why) => {
-                self.record(kernel, &schedules, Err(why));
-                return Ok(None);
+    pub fn run(&mut self, seeds: &[Seed], exhaustive: bool) -> Result<(Finding, Row), Setback> {
+        let start = self.start()?;
+        let mut usual = None;
+        let searched = Search::new(self, start).and_then(|mut search| {
+            search.explore(seeds)?;
+            if exhaustive {
+                usual = search.contest.final_round(None).map(|(winner, ..)| winner);
+                search.exhaust()?;
             }
-        };
-        let timer = self.workload.timer(&ready)?;
-        // A graph's first replay includes its upload.
-        let mut us = timer.replay()?;
-        if self.has_time() {
-            us = us.min(timer.replay()?);
-        }
-        if self.has_time() && us < self.best_us() * SLOW {
-            us = median(&(0..REPLAYS).map(|_| timer.replay()).collect::<Result<Vec<_>, _>>()?);
-        }
-        self.record(kernel, &schedules, Ok(us));
-        self.contenders.push(Contender { schedules, us, error, timer });
-        self.contenders[1..].sort_by(|a, b| a.us.total_cmp(&b.us));
-        self.contenders.truncate(1 + FINALISTS);
-        self.bar.set_message(format!("{} tried, best {:.1} us", self.trials.len(), self.best_us()));
-        Ok(Some(us))
-    }
-
-    /// The winner's place among the contenders, its time and the default's.
-    fn final_round(&mut self) -> Result<(usize, f64, f64), Error> {
-        let (default_us, limit) = (self.contenders[0].us, self.best_us() * BEHIND);
-        let hopeful = self.contenders[1..].iter().take_while(|contender| contender.us <= limit).count();
-        if hopeful == 0 {
-            return Ok((0, rounded(default_us), rounded(default_us)));
-        }
-        let mut times = vec![Vec::new(); 1 + hopeful];
-        for turn in 0..TURNS {
-            if turn >= FEWEST_TURNS && self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-                break;
-            }
-            for place in (0..times.len()).map(|place| (place + turn) % (1 + hopeful)) {
-                times[place].push(self.contenders[place].timer.replay()?);
-            }
-        }
-        let winner = pick(&times);
-        let us = median(&times[winner]);
-        Ok((winner, rounded(us), rounded(us * gain(&times, winner))))
-    }
-
-    /// Whether there is time for one more candidate, and then for the shortest final round.
-    pub fn has_time(&self) -> bool {
-        let replay_us = self.contenders.first().map_or(0.0, |default| default.us) * self.workload.calls() as f64;
-        let replays = (1 + FINALISTS) * FEWEST_TURNS + REPLAYS;
-        let reserve = Duration::from_secs_f64(replay_us * 1e-6 * replays as f64);
-        self.deadline.is_none_or(|deadline| Instant::now() + reserve < deadline)
-    }
-
-    /// The default's schedules and its time.
-    pub fn baseline(&self) -> (Vec<Schedule>, f64) {
-        (self.contenders[0].schedules.clone(), self.contenders[0].us)
-    }
-
-    fn best_us(&self) -> f64 {
-        self.contenders.iter().map(|contender| contender.us).fold(f64::INFINITY, f64::min)
-    }
-
-    fn named(&self, schedules: &[Schedule]) -> BTreeMap<String, Schedule> {
-        self.work.kernels.iter().map(|kernel| kernel.name.clone()).zip(schedules.iter().cloned()).collect()
-    }
-
-    pub fn record(&mut self, kernel: Option<usize>, schedules: &[Schedule], result: Result<f64, String>) {
-        let pairs = self.work.kernels.iter().zip(schedules);
-        let seconds: Option<f64> = pairs.map(|(kernel, it)| model::estimate(self.jit.hardware(), kernel, it)).sum();
-        self.trials.push(Trial {
-            kernel: kernel.map(|kernel| self.work.kernels[kernel].name.clone()),
-            schedules: self.named(schedules),
-            predicted_us: seconds.map(|seconds| rounded(seconds * 1e6)),
-            us: result.clone().ok().map(rounded),
-            failed: result.err(),
+            Ok(())
         });
+        let cut_short = matches!(searched, Err(Setback::OutOfTime));
+        let Some((winner, [us, default_us], usual_us)) = self.final_round(usual) else {
+            let why = self.trials[0].failed.clone().unwrap_or_default();
+            return Err(Error::Failed(format!("no candidate was right; the default: {why}")).into());
+        };
+        if !cut_short {
+            searched?;
+        }
+        let (candidate, Heat { error, .. }) = &self.contenders[winner];
+        let dropped = self.trials.iter().filter(|trial| trial.is_alarming).take(MOST_DROPPED).map(|trial| {
+            let why = trial.failed.iter().flat_map(|why| why.lines().take(1)).flat_map(str::chars).take(LONGEST_REASON);
+            format!("{}: {}", trial.describe(), why.collect::<String>())
+        });
+        let (task, row) = (self.session.task, Row::new(&self.session.work, candidate, us, default_us, *error));
+        let row = Row { tokens: task.op.tokens(), setup: task.setup.clone(), dropped: dropped.collect(), ..row };
+        Ok((Finding { schedules: row.schedules.clone(), default_us, us, error: *error, usual_us, cut_short }, row))
+    }
+
+    /// Measures the default, and gives what the search starts from. Where a kernel's result depends on its parameters
+    /// the default may be wrong, and then the parameters that the reference was worked out with stand in.
+    fn start(&mut self) -> Result<Candidate, Setback> {
+        let default = self.session.begin()?;
+        if self.attempt(None, &default)?.is_none()
+            && let Some(params) = self.session.reference_params.clone()
+            && let Ok(plain) = self.session.choose(params.into_iter().collect())
+            && self.attempt(None, &plain)?.is_some()
+        {
+            return Ok(plain);
+        }
+        Ok(default)
+    }
+
+    /// Checks a candidate that has been compiled, and gives its time if it is right. A setback ends the search.
+    pub fn attempt(&mut self, kernel: Option<usize>, candidate: &Candidate) -> Result<Option<f64>, Setback> {
+        if let Some(&known) = self.times.get(candidate) {
+            return Ok(known);
+        }
+        let heat = match self.session.heat(candidate, self.best_us())? {
+            // As when a scalar has no value: no candidate would fare better.
+            Err(Setback::Error(error)) if self.trials.is_empty() && error.is_bad_input() => return Err(error.into()),
+            heat => heat,
+        };
+        let us = heat.as_ref().ok().map(|heat| heat.us);
+        self.times.insert(candidate.clone(), us);
+        self.contenders.extend(heat.iter().map(|&heat| (candidate.clone(), heat)));
+        self.record(kernel, candidate, heat.map(|heat| heat.us));
+        Ok(us)
+    }
+
+    /// The winner's place among the contenders, its time and the default's, and the time of a `guest`.
+    fn final_round(&mut self, guest: Option<usize>) -> Option<(usize, [f64; 2], Option<f64>)> {
+        let (limit, us) = (self.best_us()? * BEHIND, |place: usize| self.contenders[place].1.us);
+        let mut places: Vec<_> = (1..self.contenders.len()).filter(|&place| us(place) <= limit).collect();
+        places.sort_by(|&a, &b| us(a).total_cmp(&us(b)));
+        places.truncate(FINALISTS);
+        places.insert(0, 0);
+        places.extend(guest.filter(|guest| !places.contains(guest)));
+
+        let finalists: Vec<_> = places.iter().map(|&place| self.contenders[place].0.clone()).collect();
+        let times = self.session.alternate(finalists.clone()).or_else(|_| self.session.alternate(finalists));
+        // A gain that no final has confirmed is not taken.
+        let Ok(times) = times else { return Some((0, [rounded(self.contenders[0].1.us); 2], None)) };
+        let winner = pick(&times);
+        let relative = |other: usize| rounded(median(&times[winner]) * ratio(&times[other], &times[winner]));
+        let guest = places.iter().position(|&place| Some(place) == guest);
+        Some((places[winner], [winner, 0].map(relative), guest.map(relative)))
+    }
+
+    /// When the search must end, to leave time for the final.
+    pub fn until(&self) -> Option<Instant> {
+        self.session.until.map(|until| until.checked_sub(self.session.pace * FINAL_HEATS).unwrap_or_else(Instant::now))
+    }
+
+    pub fn check_time(&self) -> Result<(), Setback> {
+        if self.until().is_some_and(|until| Instant::now() >= until) { Err(Setback::OutOfTime) } else { Ok(()) }
+    }
+
+    fn best_us(&self) -> Option<f64> {
+        self.contenders.iter().map(|(_, heat)| heat.us).min_by(f64::total_cmp)
+    }
+
+    pub fn record(&mut self, kernel: Option<usize>, candidate: &Candidate, result: Result<f64, Setback>) {
+        let (crew, kernels) = (self.session.crew, &self.session.work.kernels);
+        let estimate = |(place, schedule): (usize, &Schedule)| {
+            let known = self.estimates.entry((place, schedule.clone()));
+            *known.or_insert_with(|| model::estimate(crew.jit.hardware(), &kernels[place], schedule))
+        };
+        let seconds: Option<f64> = candidate.iter().enumerate().map(estimate).sum();
+        self.trials.push(Trial {
+            kernel: kernel.map(|kernel| kernels[kernel].name.clone()),
+            schedules: kernels.iter().map(|kernel| kernel.name.clone()).zip(candidate.iter().cloned()).collect(),
+            predicted_us: seconds.map(|seconds| rounded(seconds * 1e6)),
+            us: result.as_ref().ok().copied().map(rounded),
+            is_alarming: result.as_ref().is_err_and(Setback::is_alarming),
+            failed: result.err().map(|setback| setback.to_string()),
+        });
+        let (op, tried, best) = (&self.session.task.op, self.trials.len(), self.best_us().unwrap_or(f64::NAN));
+        crew.bar.set_message(format!("{op:?}: {tried} tried, best {best:.1} us"));
     }
 }
 
-fn describe(work: &Work, schedules: &[Schedule]) -> String {
-    let each = work.kernels.iter().zip(schedules).map(|(kernel, schedule)| format!("{} with {schedule}", kernel.name));
-    each.collect::<Vec<_>>().join("; ")
+/// One's time over another's, turn by turn: a card that throttles moves both by more than they differ.
+pub fn ratio(times: &[f64], others: &[f64]) -> f64 {
+    median(&times.iter().zip(others).map(|(own, other)| own / other).collect::<Vec<_>>())
 }
 
-/// The default's time over another's, turn by turn: a card that throttles moves both by more than they differ.
-fn gain(times: &[Vec<f64>], place: usize) -> f64 {
-    median(&times[0].iter().zip(&times[place]).map(|(default, own)| default / own).collect::<Vec<_>>())
+/// Whether one gains that much on another, and wins three turns out of four.
+pub fn beats(times: &[f64], others: &[f64], gain: f64) -> bool {
+    let wins = times.iter().zip(others).filter(|(own, other)| own < other).count();
+    ratio(others, times) > gain && 4 * wins >= 3 * times.len()
 }
 
-/// The place of the fastest, given everyone's time in each turn. The default is first, and keeps its place unless the
-/// fastest gains enough, and in three turns out of four.
+/// The place of the fastest that beats the default, given everyone's time in each turn. The default is first.
 fn pick(times: &[Vec<f64>]) -> usize {
-    let fastest = (0..times.len()).max_by(|&a, &b| gain(times, a).total_cmp(&gain(times, b))).unwrap_or(0);
-    let wins = times[fastest].iter().zip(&times[0]).filter(|(own, default)| own < default).count();
-    let clear = gain(times, fastest) > LEAST_GAIN && 4 * wins >= 3 * times[0].len();
-    if clear { fastest } else { 0 }
+    let gain = |place: usize| ratio(&times[0], &times[place]);
+    let clear = (1..times.len()).filter(|&place| beats(&times[place], &times[0], LEAST_GAIN));
+    clear.max_by(|&a, &b| gain(a).total_cmp(&gain(b))).unwrap_or(0)
 }
 
 #[cfg(test)]
@@ -228,5 +219,11 @@ mod tests {
         assert_eq!(pick(&[default.clone(), vec![98.0; 5], vec![95.0; 5]]), 2);
         assert_eq!(pick(&[default.clone(), vec![99.5; 5]]), 0);
         assert_eq!(pick(&[default, vec![90.0, 120.0, 90.0, 130.0, 90.0]]), 0);
+    }
+
+    #[test]
+    fn throttling_picks_no_winner() {
+        // The card slows by a third in the middle of the third turn, after the second finalist has had its own.
+        assert_eq!(pick(&[vec![100.0, 100.0, 133.0, 133.0, 133.0], vec![100.0, 100.0, 100.0, 133.0, 133.0]]), 0);
     }
 }

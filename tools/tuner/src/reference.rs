@@ -1,9 +1,10 @@
 //! What an op's outputs must be.
 //!
 //! A reference that covers only a sample cannot see a fault elsewhere. So the first outputs that pass are kept as a
-//! witness, and later ones must agree with those everywhere too.
+//! witness, and later ones must agree with those everywhere too. Where right results may differ widely, the
+//! tokens that do differ get a float64 reference of their own.
 
-use crate::compare::{compare, tolerance};
+use crate::compare::{row_bytes, row_errors, tolerance};
 use crate::interpreted::Interpreted;
 use std::collections::BTreeMap;
 use tilewright_gate::Rows;
@@ -14,6 +15,10 @@ use tilewright_ops::{HostTensor, HostTensors, Op};
 /// The multiply-adds that a float64 reference may take, and the fewest and the most tokens that it covers.
 const PRODUCTS: f64 = 5e8;
 const TOKENS: [f64; 2] = [3.0, 32.0];
+/// The most tokens of one run that get a reference of their own.
+const DISPUTES: usize = 4;
+/// The inputs of a MoE layer that have a row for each token.
+const TOKEN_INPUTS: [&str; 3] = ["x", "topk_ids", "topk_weights"];
 
 enum Authority {
     /// With the outputs that are inputs too.
@@ -22,9 +27,12 @@ enum Authority {
 }
 
 pub struct Reference {
+    op: Op,
     authority: Authority,
     /// The relative error by which a row may differ from the witness.
     agreement: f64,
+    /// The [`TOKEN_INPUTS`], if that is more than rounding the output explains.
+    tokens: Option<HostTensors>,
     /// With their error.
     witness: Option<(HostTensors, f64)>,
 }
@@ -45,7 +53,9 @@ impl Reference {
             Authority::Float64(..) => agreement(op),
             Authority::Interpreter(interpreted) => interpreted.tolerance,
         };
-        Ok(Reference { authority, agreement, witness: None })
+        let is_loose = op.source().is_none() && agreement > tolerance(Elem::Bf16);
+        let tokens = is_loose.then(|| TOKEN_INPUTS.map(|name| (name.to_owned(), inputs[name].clone())).into());
+        Ok(Reference { op: op.clone(), authority, agreement, tokens, witness: None })
     }
 
     /// What an output must hold before a run, unless that is poison.
@@ -64,8 +74,8 @@ impl Reference {
         }
     }
 
-    /// The worst error as a share of its tolerance, or what is wrong.
-    pub fn judge(&mut self, outputs: HostTensors) -> Result<f64, String> {
+    /// The worst error as a share of its tolerance, or what is wrong. `weights` are the op's, and stay so.
+    pub fn judge(&mut self, outputs: HostTensors, weights: &mut HostTensors) -> Result<f64, String> {
         let same = |witness: &HostTensors| witness.values().zip(outputs.values()).all(|(a, b)| a.bytes == b.bytes);
         if let Some((_, error)) = self.witness.as_ref().filter(|(witness, _)| same(witness)) {
             return Ok(*error);
@@ -79,11 +89,35 @@ impl Reference {
             Some((witness, _)) => {
                 for (name, want) in witness {
                     let differs = |why| format!("against the first schedule that passed, {why}");
-                    compare(name, &outputs[name], want, None, self.agreement).map_err(differs)?;
+                    let errors = row_errors(name, &outputs[name], want, None, self.agreement).map_err(differs)?;
+                    self.settle(name, &outputs[name], &errors, weights)?;
                 }
             }
         }
         Ok(error)
+    }
+
+    /// Judges the tokens that are furthest from the witness, as a layer of their own.
+    fn settle(&self, name: &str, output: &HostTensor, errors: &[f64], weights: &mut HostTensors) -> Result<(), String> {
+        let mut disputed: Vec<_> = (0..errors.len()).filter(|&row| errors[row] > tolerance(Elem::Bf16)).collect();
+        disputed.sort_by(|&a, &b| errors[b].total_cmp(&errors[a]));
+        disputed.truncate(DISPUTES);
+        let Some(tokens) = self.tokens.as_ref().filter(|_| !disputed.is_empty()) else { return Ok(()) };
+        let picked = |tensor: &HostTensor| {
+            let rows = disputed.iter().flat_map(|&row| &tensor.bytes[row * row_bytes(tensor)..][..row_bytes(tensor)]);
+            HostTensor {
+                elem: tensor.elem,
+                shape: vec![disputed.len(), tensor.shape[1]],
+                bytes: rows.copied().collect(),
+            }
+        };
+        // The weights are too large to copy, so the tokens join them.
+        weights.extend(tokens.iter().map(|(name, tensor)| (name.clone(), picked(tensor))));
+        let few = self.op.with_tokens(disputed.len() as u32).ok();
+        let reference = few.and_then(|few| tilewright_gate::Reference::new(&few, weights, Rows::All));
+        let reference = reference.ok_or_else(|| format!("tokens {disputed:?} differ from the first schedule's"))?;
+        let verdict = reference.judge(&[(name.to_owned(), picked(output))].into());
+        verdict.map(drop).map_err(|why| format!("of the tokens {disputed:?}, {why}"))
     }
 }
 
@@ -95,5 +129,33 @@ fn agreement(op: &Op) -> f64 {
         [Some("mxfp4"), Some("native")] if requantizes => 0.5,
         [Some("fp8_block"), _] | [_, Some("native")] if requantizes => 0.125,
         _ => tolerance(Elem::Bf16),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use tilewright_device::Device;
+    use tilewright_gate::{make_exact, random_inputs};
+    use tilewright_jit::{Choice, Options};
+    use tilewright_ops::Settings;
+
+    #[test]
+    fn an_fp8_token_that_is_a_twentieth_off_fails_in_the_sample_and_outside_it() {
+        let sizes = ["tokens=80", "experts=4", "top_k=2", "hidden=256", "intermediate=128", "format=fp8_block"];
+        let (op, device) = (Op::new("moe", &Settings::parse(&sizes).unwrap()).unwrap(), Device::cpu());
+        let jit = Jit::new(&device, Options { isolated: true, ..Options::default() });
+        let mut inputs = random_inputs(&op, 0);
+        inputs.iter_mut().for_each(|(name, tensor)| _ = make_exact(&op, name, tensor, 1));
+        let right = op.compile(&jit, &Choice::Model).unwrap().run(&device, &inputs).unwrap();
+        let mut reference = Reference::new(&jit, &op, &inputs).unwrap();
+        reference.judge(right.clone(), &mut inputs).unwrap();
+        for (token, why) in [(79, "in rows 79 to 79"), (78, "of the tokens [78]")] {
+            let mut values = right["out"].to_f32();
+            values[token * 256..][..256].iter_mut().for_each(|value| *value *= 1.05);
+            let off = [("out".into(), HostTensor::from_f32(Elem::Bf16, &[80, 256], &values))].into();
+            let verdict = reference.judge(off, &mut inputs).unwrap_err();
+            assert!(verdict.contains(why), "{verdict}");
+        }
     }
 }

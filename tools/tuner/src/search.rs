@@ -1,159 +1,266 @@
 //! Which candidates enter the contest for a row.
 //!
 //! A *line* is one value of the parameters that the op's kernels share. Along each promising line the kernels take
-//! turns: a batch of one kernel's schedules is compiled in parallel, and each is tried in the whole op with the best
-//! so far for the others. Lines that fall behind are given up.
+//! turns: some of one kernel's schedules are each tried in the whole op, with the best so far for the others. Lines that
+//! fall behind are given up, and the last one climbs from neighbour to neighbour.
 
-use crate::contest::{BEHIND, Contest};
+use crate::contest::{Contest, LEAST_GAIN};
+use crate::seeds::Seed;
 use crate::shortlist::{diverse, neighbours};
+use crate::worker::{Candidate, Setback};
 use rayon::prelude::*;
 use std::collections::BTreeSet;
-use tilewright_jit::Error;
 use tilewright_jit::model::{self, Estimate};
 use tilewright_passes::Schedule;
 
-/// The lines that are followed, and how much slower than the default's one may be predicted to be.
+/// The lines that the model opens, and how much slower than the default's one may be predicted to be.
 const LINES: usize = 3;
 const PROMISING: f64 = 1.4;
-/// The schedules of one kernel that are tried along a line, before the winner's neighbours.
-const DEPTH: usize = 24;
+/// After each round, a line that is this far behind is given up.
+const ROUNDS: [f64; 3] = [1.08, 1.03, 1.0];
+/// The schedules of one kernel in a round, on the leading line. Other lines get half.
+const BATCH: usize = 8;
+/// A kernel with less than this share of the predicted time gets half too, and only one round.
+const MINOR: f64 = 0.03;
+const CLIMBS: usize = 3;
+/// The schedules that are tried for a kernel to open a line, if the first are refused.
+const OPENINGS: usize = 3;
+/// The most compiles that are queued ahead of a GPU's measurements.
+const AHEAD: usize = 128;
 
-/// What is left to try along one line.
+/// The values of the shared parameters.
+type Shared = Vec<(String, u32)>;
+
 struct Line {
-    best: Vec<Schedule>,
+    shared: Shared,
+    best: Candidate,
     us: f64,
-    /// For each kernel, the next last.
-    queues: Vec<Vec<Schedule>>,
+    /// Each kernel's place with a schedule that it has had.
+    tried: BTreeSet<(usize, Schedule)>,
 }
+
+/// A schedule to try, after the places of its line and its kernel.
+type Move = (usize, usize, Schedule);
 
 pub struct Search<'s, 'c> {
     pub contest: &'s mut Contest<'c>,
+    /// For each kernel, all that the model thinks possible, the best first.
+    ranked: Vec<Vec<Estimate>>,
+    /// The places of the kernels, those that take longest first, in case the time runs out.
+    order: Vec<usize>,
+    lines: Vec<Line>,
 }
 
-impl Search<'_, '_> {
-    pub fn explore(&mut self) -> Result<(), Error> {
-        let hardware = self.contest.jit.hardware();
-        let ranked: Vec<_> =
-            self.contest.work.kernels.par_iter().map(|kernel| model::candidates(hardware, kernel, &[])).collect();
-        // The kernels that take longest go first, in case the time runs out.
+impl<'s, 'c> Search<'s, 'c> {
+    pub fn new(contest: &'s mut Contest<'c>, start: Candidate) -> Result<Self, Setback> {
+        contest.check_time()?;
+        let (hardware, kernels) = (contest.session.crew.jit.hardware(), &contest.session.work.kernels);
+        let ranked: Vec<_> = kernels.par_iter().map(|kernel| model::candidates(hardware, kernel, &[])).collect();
         let mut order: Vec<usize> = (0..ranked.len()).collect();
-        let seconds = |kernel: usize| ranked[kernel].first().map_or(0.0, |best| best.seconds);
-        order.sort_by(|&a, &b| seconds(b).total_cmp(&seconds(a)));
-        let batch = rayon::current_num_threads().clamp(2, DEPTH / 2);
+        order.sort_by(|&a, &b| seconds(&ranked[b]).total_cmp(&seconds(&ranked[a])));
+        let mut search = Search { contest, ranked, order, lines: Vec::new() };
+        search.enter(start)?;
+        Ok(search)
+    }
 
-        let mut lines = self.lines(&ranked)?;
-        for round in 1..=DEPTH.div_ceil(batch) {
-            for (number, line) in lines.iter_mut().enumerate() {
-                // A kernel that shares no parameter is the same on every line.
-                let own = |kernel: &usize| number == 0 || self.shares(&line.best[*kernel]);
-                for kernel in order.iter().copied().filter(own).collect::<Vec<_>>() {
-                    let queue = &mut line.queues[kernel];
-                    let next = queue.split_off(queue.len().saturating_sub(batch));
-                    self.vary(line, kernel, next.into_iter().rev().collect())?;
-                }
-            }
-            self.spread_unshared(&mut lines);
-            lines.sort_by(|a, b| a.us.total_cmp(&b.us));
-            if round * batch >= DEPTH / 4 {
-                let limit = lines[0].us * BEHIND;
-                lines.retain(|line| line.us <= limit);
+    pub fn explore(&mut self, seeds: &[Seed]) -> Result<(), Setback> {
+        let (hardware, kernels) = (self.contest.session.crew.jit.hardware(), self.contest.session.work.kernels.clone());
+        for seed in seeds {
+            self.open(
+                kernels.iter().enumerate().map(|(place, it)| seed.schedules(hardware, place, it)).collect(),
+                None,
+            )?;
+        }
+        let limit = self.predicted(&self.lines[0].shared) * PROMISING;
+        for shared in self.all_shared().into_iter().take(LINES) {
+            if self.predicted(&shared) < limit {
+                self.open_line(shared)?;
             }
         }
-        for kernel in order {
-            let close = neighbours(&lines[0].best[kernel], &ranked[kernel]);
-            self.vary(&mut lines[0], kernel, close)?;
+        for (round, behind) in ROUNDS.into_iter().enumerate() {
+            let before = self.rank_lines(f64::INFINITY)?;
+            self.make(self.moves(|line, kernel| {
+                let is_minor = self.is_minor(kernel);
+                let count = if is_minor && round > 0 {
+                    0
+                } else if is_minor || line > 0 {
+                    BATCH / 2
+                } else {
+                    BATCH
+                };
+                let shortlist = diverse(self.along(kernel, &self.lines[line].shared), ROUNDS.len() * BATCH);
+                shortlist.into_iter().filter(|it| self.is_new(line, kernel, it)).take(count).collect()
+            }))?;
+            if self.rank_lines(behind)? * LEAST_GAIN > before && round > 0 {
+                break;
+            }
+        }
+        self.climb()
+    }
+
+    /// Tries every schedule of each kernel, on every line.
+    pub fn exhaust(&mut self) -> Result<(), Setback> {
+        self.all_shared().into_iter().try_for_each(|shared| self.open_line(shared))?;
+        self.make(self.moves(|line, kernel| {
+            self.along(kernel, &self.lines[line].shared).map(|it| it.schedule.clone()).collect()
+        }))?;
+        self.rank_lines(1.0)?;
+        self.climb()
+    }
+
+    fn climb(&mut self) -> Result<(), Setback> {
+        self.lines.truncate(1);
+        for _ in 0..CLIMBS {
+            let before = self.lines[0].us;
+            self.make(self.moves(|line, kernel| {
+                let Line { best, shared, .. } = &self.lines[line];
+                let near = neighbours(&best[kernel], self.along(kernel, shared));
+                near.into_iter().take(if self.is_minor(kernel) { BATCH / 2 } else { usize::MAX }).collect()
+            }))?;
+            if self.lines[0].us * LEAST_GAIN > before {
+                break;
+            }
         }
         Ok(())
     }
 
-    /// The default's line, then the others that the model thinks promising.
-    fn lines(&mut self, ranked: &[Vec<Estimate>]) -> Result<Vec<Line>, Error> {
-        let (default, default_us) = self.contest.baseline();
-        let own = self.shared_values(&default);
-        let all = ranked.iter().flatten().map(|estimate| self.shared_values(std::slice::from_ref(&estimate.schedule)));
-        let values: BTreeSet<_> = all.filter(|fixed| fixed.len() == own.len()).collect();
-        let predicted = |fixed: &[(String, u32)]| -> f64 {
-            ranked.iter().map(|ranked| along(ranked, fixed).next().map_or(f64::INFINITY, |best| best.seconds)).sum()
-        };
-        let limit = predicted(&own) * PROMISING;
-        let mut others: Vec<_> = values.into_iter().filter(|fixed| *fixed != own && predicted(fixed) < limit).collect();
-        others.sort_by(|a, b| predicted(a).total_cmp(&predicted(b)));
-
-        let line = |fixed: Vec<_>, best, us| {
-            let queue = |ranked: &Vec<_>| diverse(along(ranked, &fixed), DEPTH).into_iter().rev().collect();
-            Line { queues: ranked.iter().map(queue).collect(), best, us }
-        };
-        let mut lines = vec![line(own, default.clone(), default_us)];
-        for fixed in others.into_iter().take(LINES - 1) {
-            let mut line = line(fixed, default.clone(), f64::INFINITY);
-            let first = |(kernel, schedule): (usize, &Schedule)| match self.shares(schedule) {
-                true => line.queues[kernel].iter().rev().find_map(|next| self.build(kernel, next)?.ok()),
-                false => Some(schedule.clone()),
-            };
-            if let Some(start) = default.par_iter().enumerate().map(first).collect::<Option<Vec<_>>>()
-                && let Some(us) = self.contest.attempt(None, start.clone())?
-            {
-                (line.best, line.us) = (start, us);
-                lines.push(line);
-            }
-        }
-        Ok(lines)
+    /// What is new of the `schedules` for each line and kernel. A kernel that shares no parameter is the same on every
+    /// line, and moves on the first.
+    fn moves(&self, schedules: impl Fn(usize, usize) -> Vec<Schedule>) -> Vec<Move> {
+        let pairs = (0..self.lines.len()).flat_map(|line| self.order.iter().map(move |&kernel| (line, kernel)));
+        let pairs = pairs.filter(|&(line, kernel)| line == 0 || self.shares(kernel));
+        let moves =
+            pairs.flat_map(|(line, kernel)| schedules(line, kernel).into_iter().map(move |it| (line, kernel, it)));
+        moves.filter(|(line, kernel, schedule)| self.is_new(*line, *kernel, schedule)).collect()
     }
 
-    /// Tries schedules of one kernel with the line's best for the others.
-    fn vary(&mut self, line: &mut Line, kernel: usize, schedules: Vec<Schedule>) -> Result<(), Error> {
-        let built: Vec<_> = schedules.par_iter().map(|schedule| self.build(kernel, schedule)).collect();
-        for (wanted, built) in schedules.into_iter().zip(built) {
-            let Some(built) = built.filter(|_| self.contest.has_time()) else { continue };
-            let mut schedules = line.best.clone();
-            schedules[kernel] = built.clone().unwrap_or(wanted);
-            match built {
-                Err(why) => self.contest.record(Some(kernel), &schedules, Err(why)),
-                Ok(_) => {
-                    if let Some(us) = self.contest.attempt(Some(kernel), schedules.clone())?.filter(|&us| us < line.us)
-                    {
-                        (line.best, line.us) = (schedules, us);
+    /// Measures each move as soon as it is compiled, while the later ones still are. A CPU can do only one at a time.
+    fn make(&mut self, moves: Vec<Move>) -> Result<(), Setback> {
+        let crew = self.contest.session.crew;
+        for batch in moves.chunks(if crew.is_gpu { AHEAD } else { crew.builder.threads() }) {
+            self.contest.check_time()?;
+            let (session, until) = (&self.contest.session, self.contest.until());
+            let pending: Vec<_> = batch.iter().map(|(_, kernel, it)| session.compile(*kernel, it, true)).collect();
+            let mut built = pending.into_iter().map(|pending| pending.wait(until));
+            let awaited: Vec<_> = built.by_ref().take(if crew.is_gpu { 0 } else { batch.len() }).collect();
+            for ((line, kernel, wanted), built) in batch.iter().cloned().zip(awaited.into_iter().chain(built)) {
+                self.contest.check_time()?;
+                let line = &mut self.lines[line];
+                line.tried.insert((kernel, wanted.clone()));
+                let mut candidate = line.best.clone();
+                candidate[kernel] = built.clone().unwrap_or(wanted);
+                if let Err(setback) = built {
+                    self.contest.record(Some(kernel), &candidate, Err(setback));
+                } else if let Some(us) = self.contest.attempt(Some(kernel), &candidate)?.filter(|&us| us < line.us) {
+                    (line.best, line.us) = (candidate, us);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives every line what the first has found for the kernels that share no parameter, puts the fastest first, drops
+    /// those that are more than `behind`, and gives the best time.
+    fn rank_lines(&mut self, behind: f64) -> Result<f64, Setback> {
+        for line in 1..self.lines.len() {
+            let kernels =
+                (0..self.ranked.len()).map(|it| self.lines[if self.shares(it) { line } else { 0 }].best[it].clone());
+            self.enter(kernels.collect())?;
+        }
+        self.lines.sort_by(|a, b| a.us.total_cmp(&b.us));
+        let best = self.lines[0].us;
+        self.lines.retain(|line| line.us <= best * behind);
+        Ok(best)
+    }
+
+    fn open_line(&mut self, shared: Shared) -> Result<(), Setback> {
+        let is_open = self.lines.iter().any(|line| line.shared == shared);
+        if is_open { Ok(()) } else { self.open(vec![Vec::new(); self.ranked.len()], Some(shared)) }
+    }
+
+    /// Enters a candidate with the first of each kernel's `options` that compiles. A kernel that has none keeps its
+    /// schedule if that agrees with the shared parameters, and otherwise takes the model's.
+    fn open(&mut self, mut options: Vec<Vec<Schedule>>, shared: Option<Shared>) -> Result<(), Setback> {
+        self.contest.check_time()?;
+        let mut candidate = self.lines[0].best.clone();
+        let shared = shared.unwrap_or_else(|| self.shared_of(options.iter().flatten().chain(&candidate)));
+        for (kernel, options) in options.iter_mut().enumerate() {
+            if options.is_empty() && !agrees(&candidate[kernel], &shared) {
+                *options = diverse(self.along(kernel, &shared), OPENINGS);
+            }
+        }
+        for rank in 0..OPENINGS {
+            let (session, until) = (&self.contest.session, self.contest.until());
+            let start =
+                |(kernel, options): (usize, &Vec<_>)| Some((kernel, session.compile(kernel, options.get(rank)?, true)));
+            for (kernel, pending) in options.iter().enumerate().filter_map(start).collect::<Vec<_>>() {
+                match pending.wait(until) {
+                    Ok(schedule) => (candidate[kernel], options[kernel]) = (schedule, Vec::new()),
+                    Err(Setback::OutOfTime) => return Err(Setback::OutOfTime),
+                    Err(setback) => {
+                        let mut wanted = candidate.clone();
+                        wanted[kernel] = options[kernel][rank].clone();
+                        self.contest.record(Some(kernel), &wanted, Err(setback));
                     }
                 }
             }
         }
+        if candidate.iter().all(|schedule| agrees(schedule, &shared)) { self.enter(candidate) } else { Ok(()) }
+    }
+
+    /// Measures a candidate, which opens its line or may become the best there.
+    fn enter(&mut self, candidate: Candidate) -> Result<(), Setback> {
+        let (shared, us) =
+            (self.shared_of(&candidate), self.contest.attempt(None, &candidate)?.unwrap_or(f64::INFINITY));
+        match self.lines.iter_mut().find(|line| line.shared == shared) {
+            Some(line) if us < line.us => (line.best, line.us) = (candidate, us),
+            Some(_) => {}
+            None => self.lines.push(Line { shared, best: candidate, us, tried: BTreeSet::new() }),
+        }
         Ok(())
     }
 
-    /// Gives every line what the first has found for the kernels that share no parameter, and what it has yet to try.
-    fn spread_unshared(&self, lines: &mut [Line]) {
-        let Some((first, others)) = lines.split_first_mut() else { return };
-        for kernel in (0..first.best.len()).filter(|&kernel| !self.shares(&first.best[kernel])) {
-            for line in &mut *others {
-                (line.best[kernel], line.queues[kernel]) = (first.best[kernel].clone(), first.queues[kernel].clone());
-            }
-        }
+    /// Each value of the shared parameters that all kernels allow, the most promising first.
+    fn all_shared(&self) -> Vec<Shared> {
+        let values: BTreeSet<_> = self.ranked.iter().flatten().map(|it| self.shared_of([&it.schedule])).collect();
+        let whole = values.into_iter().filter(|shared| shared.len() == self.lines[0].shared.len());
+        let mut timed: Vec<_> = whole.map(|it| (self.predicted(&it), it)).filter(|it| it.0.is_finite()).collect();
+        timed.sort_by(|a, b| a.0.total_cmp(&b.0));
+        timed.into_iter().map(|(_, shared)| shared).collect()
     }
 
-    /// Compiles one kernel into the cache, and gives the schedule as it was fitted. `None` if the time is up.
-    fn build(&self, kernel: usize, schedule: &Schedule) -> Option<Result<Schedule, String>> {
-        let kernel = &self.contest.work.kernels[kernel];
-        let fitted = self.contest.has_time().then(|| model::fit(self.contest.jit.hardware(), kernel, schedule, &[]))?;
-        Some(
-            fitted
-                .and_then(|fitted| self.contest.jit.build(kernel, &fitted).map(|_| fitted))
-                .map_err(|error| error.to_string()),
-        )
+    fn predicted(&self, shared: &Shared) -> f64 {
+        let best = |kernel| self.along(kernel, shared).next().map_or(f64::INFINITY, |best| best.seconds);
+        (0..self.ranked.len()).map(best).sum()
     }
 
-    fn shares(&self, schedule: &Schedule) -> bool {
-        self.contest.work.shared.iter().any(|name| schedule.params.contains_key(name))
+    fn along<'a>(&'a self, kernel: usize, shared: &'a Shared) -> impl Iterator<Item = &'a Estimate> + Clone {
+        self.ranked[kernel].iter().filter(|estimate| agrees(&estimate.schedule, shared))
     }
 
-    fn shared_values(&self, schedules: &[Schedule]) -> Vec<(String, u32)> {
-        let value = |name: &String| Some((name.clone(), *schedules.iter().find_map(|it| it.params.get(name))?));
-        self.contest.work.shared.iter().filter_map(value).collect()
+    fn shared_of<'a>(&self, schedules: impl IntoIterator<Item = &'a Schedule> + Clone) -> Shared {
+        let value =
+            |name: &String| Some((name.clone(), *schedules.clone().into_iter().find_map(|it| it.params.get(name))?));
+        self.contest.session.work.shared.iter().filter_map(value).collect()
+    }
+
+    fn shares(&self, kernel: usize) -> bool {
+        !self.shared_of([&self.lines[0].best[kernel]]).is_empty()
+    }
+
+    fn is_minor(&self, kernel: usize) -> bool {
+        seconds(&self.ranked[kernel]) < MINOR * self.ranked.iter().map(|ranked| seconds(ranked)).sum::<f64>()
+    }
+
+    fn is_new(&self, line: usize, kernel: usize, schedule: &Schedule) -> bool {
+        !self.lines[line].tried.contains(&(kernel, schedule.clone()))
     }
 }
 
-/// The schedules that agree with the shared parameters.
-fn along<'a>(ranked: &'a [Estimate], fixed: &[(String, u32)]) -> impl Iterator<Item = &'a Estimate> {
-    ranked
-        .iter()
-        .filter(|it| fixed.iter().all(|(name, value)| it.schedule.params.get(name).is_none_or(|own| own == value)))
+fn seconds(ranked: &[Estimate]) -> f64 {
+    ranked.first().map_or(0.0, |best| best.seconds)
+}
+
+fn agrees(schedule: &Schedule, shared: &Shared) -> bool {
+    shared.iter().all(|(name, value)| schedule.params.get(name).is_none_or(|own| own == value))
 }

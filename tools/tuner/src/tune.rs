@@ -1,24 +1,28 @@
-//! Tunes a list of ops into a table, within a budget.
+//! Tunes a list of ops into a table, going on from the rows that it has.
 
 use crate::contest::{Contest, Finding, Trial};
-use crate::workload::{Stock, Workload};
-use indicatif::{ProgressBar, ProgressStyle};
+use crate::crew::{Crew, Workers};
+use crate::imports::Import;
+use crate::seeds::seeds;
+use crate::task::Task;
+use crate::timer::rounded;
+use crate::worker::Setback;
 use serde::Serialize;
-use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::time::{Duration, Instant};
-use tilewright_jit::{Choice, Error, Jit, Row, Table, bucket};
-use tilewright_ops::{HostTensors, Op};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use tilewright_jit::{Error, Jit, OpKey, Row, Setup, Table, Tables, lock};
 
 pub struct Job {
-    /// A row for each, at its token count. Of those in one bucket, the first counts.
-    pub ops: Vec<Op>,
-    /// The inputs of the only op, in place of random ones.
-    pub inputs: Option<HostTensors>,
-    /// When all must be done.
-    pub deadline: Option<Instant>,
+    /// A row for each. Of those in one bucket, the first counts.
+    pub tasks: Vec<Task>,
     /// The folder of tables to write to.
     pub tables: PathBuf,
+    /// I and N: only every Nth row, from the Ith.
+    pub shard: (usize, usize),
+    /// Whether to tune again a row that the table has from today's kernels and compiler.
+    pub force: bool,
+    pub exhaustive: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -26,6 +30,9 @@ pub struct Tuning {
     /// The file that the rows are in, if there are any.
     pub table: Option<PathBuf>,
     pub rows: Vec<Outcome>,
+    /// Why some rows could not be written to it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unwritten: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -33,6 +40,8 @@ pub struct Outcome {
     pub op: String,
     pub shape: BTreeMap<String, String>,
     pub tokens: u32,
+    /// The time that the hardware's limits allow.
+    pub floor_us: f64,
     #[serde(flatten)]
     pub status: Status,
     pub candidates: Vec<Trial>,
@@ -42,6 +51,8 @@ pub struct Outcome {
 #[serde(tag = "status", rename_all = "lowercase")]
 pub enum Status {
     Tuned(Finding),
+    /// An earlier run finished it.
+    Kept(Finding),
     /// The budget ran out before it.
     Skipped,
     Failed {
@@ -49,89 +60,110 @@ pub enum Status {
     },
 }
 
-/// Writes each row as soon as it is done, and then calls `done` with it. A progress bar shows on a terminal. An error
-/// is bad input or an unwritable table; any other failure costs only its row.
-pub fn tune(jit: &Jit, job: &Job, mut done: impl FnMut(&Outcome)) -> Result<Tuning, Error> {
-    let mut ops: Vec<&Op> = Vec::new();
-    for op in &job.ops {
-        if op.tokens() == 0 {
-            return Err(Error::Input(format!("`{}` has nothing to time at 0 tokens", op.name())));
-        } else if !ops.iter().any(|other| other.key() == op.key() && bucket(other.tokens()) == bucket(op.tokens())) {
-            ops.push(op);
+impl Outcome {
+    /// The op and its shape.
+    pub fn name(&self) -> String {
+        OpKey { op: self.op.clone(), shape: self.shape.clone() }.to_string()
+    }
+
+    pub fn finding(&self) -> Option<&Finding> {
+        if let Status::Tuned(finding) | Status::Kept(finding) = &self.status { Some(finding) } else { None }
+    }
+}
+
+/// Writes each row as soon as it is done, and then calls `done` with it. A progress bar shows on a terminal. A failure
+/// costs only its row, unless every row's input is bad.
+pub fn tune(jit: &Jit, job: &Job, workers: &Workers, mut done: impl FnMut(&Outcome)) -> Result<Tuning, Error> {
+    let (hardware, tasks) = (jit.hardware(), in_order(job));
+    let mut table = Table { id: hardware.table_id(), rows: Vec::new() };
+    let (path, old) = (table.id.path(&job.tables), open(&table, &job.tables)?);
+    let outcome = |task: &Task, status, candidates| {
+        let OpKey { op, shape } = task.op.key();
+        Outcome { op, shape, tokens: task.op.tokens(), floor_us: rounded(task.floor_us(hardware)), status, candidates }
+    };
+    let (mut outcomes, mut places) = (BTreeMap::new(), Vec::new());
+    for (place, task) in tasks.iter().enumerate() {
+        match finished(jit, task, &old).filter(|_| !job.force && !job.exhaustive) {
+            Some(finding) => _ = outcomes.insert(place, outcome(task, Status::Kept(finding), Vec::new())),
+            None => places.push(place),
         }
     }
-    // The rows of one shape follow each other, and share its weights.
-    ops.sort_by_cached_key(|op| job.ops.iter().position(|first| first.key() == op.key()));
-    let id = jit.hardware().table_id();
-    let path = id.path(&job.tables);
-    if path.exists() {
-        Table::read(&path)?;
-    }
-    let unusable = |error| Error::Input(format!("cannot write tables under {}: {error}", job.tables.display()));
-    path.parent().map(std::fs::create_dir_all).transpose().map_err(unusable)?;
+    outcomes.values().for_each(&mut done);
 
-    let style = ProgressStyle::with_template("{bar:20} {pos}/{len} {elapsed:>3} {prefix}: {wide_msg}");
-    let bar = ProgressBar::new(ops.len() as u64).with_style(style.expect("the template is well formed"));
-    bar.enable_steady_tick(Duration::from_millis(250));
-    let (mut tuning, mut stock) = (Tuning { table: None, rows: Vec::new() }, Stock::default());
-    let mut pace = Pace::new(job.deadline);
-    for (number, op) in ops.iter().enumerate() {
-        bar.set_prefix(format!("{} at {} tokens", op.key(), op.tokens()));
-        bar.set_message("preparing");
-        let mut candidates = Vec::new();
-        let found = pace.has_time().then(|| {
-            let default = op.compile(jit, &Choice::Model)?;
-            let workload = Workload::new(jit, op, job.inputs.as_ref(), &mut stock)?;
-            // Weights are made for a shape's first row and serve all, so that row's share starts only now.
-            pace.row(ops.len() - number, |deadline| {
-                let mut contest = Contest::new(jit, op, workload, deadline, &bar);
-                let found: Result<(Finding, Row), Error> = contest.run(&default);
-                candidates = contest.trials;
-                found
-            })
-        });
-        let status = match found {
-            None => Status::Skipped,
-            Some(Ok((finding, row))) => {
-                tuning.table = Some(Table { id: id.clone(), rows: vec![row] }.merge_into(&job.tables)?);
-                Status::Tuned(finding)
-            }
-            Some(Err(error)) if error.is_bad_input() => return Err(error),
-            Some(Err(error)) => Status::Failed { reason: error.to_string() },
-        };
-        let key = op.key();
-        let outcome = Outcome { op: key.op, shape: key.shape, tokens: op.tokens(), status, candidates };
-        bar.suspend(|| done(&outcome));
-        bar.inc(1);
-        tuning.rows.push(outcome);
+    let others = jit.tables().survey().into_iter().filter_map(|found| found.table.ok());
+    let known = others.filter(|other| other.id.arch.eq_ignore_ascii_case(&table.id.arch)).flat_map(|other| other.rows);
+    let known = Mutex::new(known.collect::<Vec<_>>());
+    let folders: BTreeSet<_> = [job.tables.clone()].into_iter().chain(Tables::user_dir()).collect();
+    let imports = folders.iter().map(|folder| Import::all_in(folder)).collect::<Result<Vec<_>, _>>()?.concat();
+    let (mut unwritten, mut bad_inputs) = (None, Vec::new());
+    Crew::new(jit, workers)?.each(
+        &places.iter().map(|&place| tasks[place].clone()).collect::<Vec<_>>(),
+        |_, session| {
+            let seeds = seeds(hardware, &session.work, &lock(&known), &imports);
+            let mut contest = Contest::new(session);
+            let result = contest.run(&seeds, job.exhaustive);
+            lock(&known).extend(result.iter().map(|(_, row)| row.clone()));
+            (result, std::mem::take(&mut contest.trials))
+        },
+        |number, (result, trials)| {
+            let status = match result {
+                Ok((finding, row)) => {
+                    // Rows that a full disk refused go with the next.
+                    table.rows.push(row);
+                    unwritten = table.merge_into(&job.tables).err().map(|error| error.to_string());
+                    table.rows.retain(|_| unwritten.is_some());
+                    Status::Tuned(finding)
+                }
+                Err(Setback::OutOfTime) => Status::Skipped,
+                Err(setback) => {
+                    bad_inputs.extend((!setback.is_alarming()).then(|| Error::Input(setback.to_string())));
+                    Status::Failed { reason: setback.to_string() }
+                }
+            };
+            done(outcomes.entry(places[number]).or_insert(outcome(&tasks[places[number]], status, trials)));
+        },
+    );
+    if bad_inputs.len() == tasks.len() && !tasks.is_empty() {
+        return Err(bad_inputs.swap_remove(0));
     }
-    bar.finish_and_clear();
-    Ok(tuning)
+    let has_rows = outcomes.values().any(|outcome| outcome.finding().is_some()) && path.exists();
+    Ok(Tuning { table: has_rows.then_some(path), rows: outcomes.into_values().collect(), unwritten })
 }
 
-/// Shares the time that is left equally among the rows that are left.
-struct Pace {
-    deadline: Option<Instant>,
-    /// The most that a row has run over. Work that has begun is finished, so that much is kept in hand.
-    overrun: Duration,
+/// This shard's rows. Those of one shape follow each other, and share its weights.
+fn in_order(job: &Job) -> Vec<Task> {
+    let (mut seen, mut shapes) = (BTreeSet::new(), BTreeMap::new());
+    let mut tasks: Vec<_> = job.tasks.iter().filter(|task| seen.insert(task.identity())).collect();
+    tasks.sort_by_cached_key(|task| {
+        let count = shapes.len();
+        *shapes.entry(task.op.key()).or_insert(count)
+    });
+    let (shard, shards) = job.shard;
+    tasks
+        .into_iter()
+        .zip(1..)
+        .filter(|(_, number)| number % shards == shard % shards)
+        .map(|(task, _)| task.clone())
+        .collect()
 }
 
-impl Pace {
-    fn new(deadline: Option<Instant>) -> Pace {
-        Pace { deadline, overrun: Duration::ZERO }
-    }
+/// The rows that the table has so far. It is an error if no more could be added, which is best known before any work.
+fn open(empty: &Table, folder: &Path) -> Result<Vec<Row>, Error> {
+    let path = empty.id.path(folder);
+    let (parent, unusable) = (path.parent().unwrap_or(folder), |error| {
+        Error::Input(format!("cannot write tables under {}: {error}", folder.display()))
+    });
+    std::fs::create_dir_all(parent).and_then(|()| tempfile::tempfile_in(parent)).map_err(unusable)?;
+    if path.exists() { Ok(Table::read(&empty.merge_into(folder)?)?.rows) } else { Ok(Vec::new()) }
+}
 
-    fn has_time(&self) -> bool {
-        self.deadline.is_none_or(|deadline| Instant::now() <= deadline)
-    }
-
-    /// Runs one of `rows` rows with its own deadline.
-    fn row<T>(&mut self, rows: usize, run: impl FnOnce(Option<Instant>) -> T) -> T {
-        let Some(deadline) = self.deadline else { return run(None) };
-        let start = Instant::now();
-        let own = start + deadline.saturating_duration_since(start).saturating_sub(self.overrun) / rows as u32;
-        let result = run(Some(own));
-        self.overrun = self.overrun.max(own.elapsed());
-        result
-    }
+/// What a row says, if measuring it again would be the same experiment.
+fn finished(jit: &Jit, task: &Task, rows: &[Row]) -> Option<Finding> {
+    let (key, tokens) = task.identity();
+    let row = rows.iter().find(|row| row.identity() == (&key, tokens))?;
+    // The key holds a file's text, so its place does not matter.
+    let is_same = Setup { file: task.setup.file.clone(), ..row.setup.clone() } == task.setup;
+    let (schedules, default_us, us, error) = (row.schedules.clone(), row.default_us?, row.us?, row.error?);
+    let finding = Finding { schedules, default_us, us, error, usual_us: None, cut_short: false };
+    (is_same && row.staleness(&task.op.work(jit)).is_none()).then_some(finding)
 }

@@ -1,11 +1,12 @@
 //! An op's tensors on the device, in enough sets that no call finds its weights in cache, and its right answer.
 
 use crate::reference::Reference;
+use crate::routing::Routing;
 use crate::timer::Timer;
 use std::collections::BTreeMap;
 use std::time::Duration;
 use tilewright_device::{Buffer, Device, Kind, Launch, Tensor};
-use tilewright_gate::random_inputs_where;
+use tilewright_gate::{make_exact, random_inputs_where};
 use tilewright_ir::Elem;
 use tilewright_jit::{Error, Jit, OpKey};
 use tilewright_ops::{HostTensor, HostTensors, Op, Ready, TensorSpec};
@@ -23,8 +24,12 @@ const POISON: u8 = 0xff;
 #[derive(Default)]
 pub struct Stock {
     key: Option<OpKey>,
+    /// What results are checked with.
     host: HostTensors,
+    /// What is timed.
     copies: BTreeMap<String, Vec<Tensor>>,
+    /// Those of `host` that are not what is timed. Whole numbers allow a tighter check, but draw less power.
+    exact: BTreeMap<String, Tensor>,
 }
 
 impl Stock {
@@ -35,6 +40,7 @@ impl Stock {
         let is_kept = |spec: &TensorSpec| same && op.inputs().contains(spec) && is_weight(op, spec);
         self.host.retain(|name, tensor| is_kept(&tensor.spec(name)));
         self.copies.retain(|name, _| self.host.contains_key(name));
+        self.exact.retain(|name, _| self.host.contains_key(name));
         let indices = op.inputs().iter().find(|spec| op.source().is_some() && spec.elem == Elem::I32);
         let fresh = match (given, indices) {
             (Some(given), _) => given.clone(),
@@ -53,8 +59,11 @@ pub struct Workload {
     device: Device,
     /// Each tensor of the op. Call `i` takes copy `i`, counting round.
     tensors: BTreeMap<String, Vec<Tensor>>,
+    exact: BTreeMap<String, Tensor>,
     outputs: Vec<String>,
     calls: usize,
+    /// The fewest calls after which nothing of the first is in cache.
+    cold_calls: usize,
     /// Whether `calls` has been fitted to the time of one.
     paced: bool,
     scratch: Buffer,
@@ -63,7 +72,13 @@ pub struct Workload {
 
 impl Workload {
     /// With random inputs, unless they are `given`.
-    pub fn new(jit: &Jit, op: &Op, given: Option<&HostTensors>, stock: &mut Stock) -> Result<Workload, Error> {
+    pub fn new(
+        jit: &Jit,
+        op: &Op,
+        given: Option<&HostTensors>,
+        routing: &Routing,
+        stock: &mut Stock,
+    ) -> Result<Workload, Error> {
         let device = jit.device().ok_or_else(|| Error::Input("measuring needs a device".into()))?.clone();
         let cold: Vec<_> = op.inputs().iter().filter(|spec| is_weight(op, spec) || is_history(op, spec)).collect();
         let cold_bytes: usize = cold.iter().map(|spec| spec.bytes()).sum();
@@ -75,6 +90,7 @@ impl Workload {
         check_memory(&device, op, copies.saturating_mul(cold_bytes))?;
 
         stock.refill(op, given)?;
+        stock.host.extend(routing.draw(op, 0).map(|ids| (Routing::TENSOR.to_owned(), ids)));
         let mut tensors = BTreeMap::new();
         for spec in op.inputs() {
             let is_routing = spec.elem == Elem::I32;
@@ -86,9 +102,14 @@ impl Workload {
                 1
             };
             let made = stock.copies.entry(spec.name.clone()).or_default();
-            for copy in made.len()..wanted {
-                let redrawn = (is_routing && copy > 0).then(|| random_inputs_where(op, copy as u64, |it| it == spec));
-                made.push(redrawn.as_ref().unwrap_or(&stock.host)[&spec.name].upload(&device)?);
+            let (is_new, host) = (made.is_empty(), stock.host.get_mut(&spec.name).expect("it was just refilled"));
+            for copy in made.len() as u64..wanted as u64 {
+                let uniform = || random_inputs_where(op, copy, |it| it == spec).remove(&spec.name);
+                let drawn = || routing.draw(op, copy).filter(|_| spec.name == Routing::TENSOR).or_else(uniform);
+                made.push((is_routing && copy > 0).then(drawn).flatten().as_ref().unwrap_or(host).upload(&device)?);
+            }
+            if is_new && given.is_none() && make_exact(op, &spec.name, host, 1) {
+                stock.exact.insert(spec.name.clone(), host.upload(&device)?);
             }
             tensors.insert(spec.name.clone(), made[..wanted].to_vec());
         }
@@ -98,38 +119,53 @@ impl Workload {
         let reference = Reference::new(jit, op, &stock.host)?;
         let outputs = op.outputs().iter().map(|spec| spec.name.clone()).collect();
         let calls = if draws > 1 { copies.max(draws) } else { copies.max(FEWEST_COPIES) };
-        Ok(Workload { tensors, outputs, calls, paced: false, scratch: device.alloc(0)?, reference, device })
+        let cold_calls = ((COLD_BYTES as f64 / routing.bytes(op)).ceil() as usize).max(2);
+        let (exact, scratch) = (stock.exact.clone(), device.alloc(0)?);
+        Ok(Workload { tensors, exact, outputs, calls, cold_calls, paced: false, scratch, reference, device })
     }
 
-    /// The calls in one replay of a timer.
-    pub fn calls(&self) -> usize {
-        self.calls
-    }
-
-    /// Runs the op once, on poisoned outputs and scratch memory. The inner result is the reference's verdict.
-    pub fn check(&mut self, ready: &Ready) -> Result<Result<f64, String>, Error> {
-        if self.scratch.len() < ready.scratch_bytes() {
-            self.scratch = self.device.alloc(ready.scratch_bytes())?;
-        }
+    /// Runs the op once, on poisoned outputs and scratch memory. The inner result is the reference's verdict. The
+    /// stock is the one that it was made from, and has served no other shape since.
+    pub fn check(&mut self, ready: &Ready, stock: &mut Stock) -> Result<Result<f64, String>, Error> {
+        self.make_room(ready)?;
         self.scratch.fill(POISON)?;
         for name in &self.outputs {
             let buffer = self.tensors[name][0].buffer();
             self.reference.initial(name).map_or_else(|| buffer.fill(POISON), |initial| buffer.write(&initial.bytes))?;
         }
-        self.device.run(&self.bind(ready, 0)?)?;
+        let tensors = self.tensors.iter().map(|(name, it)| (name.as_str(), self.exact.get(name).unwrap_or(&it[0])));
+        self.device.run(&ready.bind(&tensors.collect::<Vec<_>>(), &self.scratch)?)?;
         let download = |name: &String| Ok((name.clone(), HostTensor::download(&self.tensors[name][0])?));
         let outputs = self.outputs.iter().map(download).collect::<Result<_, Error>>()?;
-        Ok(self.reference.judge(outputs).map_err(|why| format!("{WRONG}: {why}")))
+        Ok(self.reference.judge(outputs, &mut stock.host))
     }
 
-    /// For an op that has been [checked](Workload::check).
+    /// Over all the copies and routings, for an op that has been [checked](Workload::check).
     pub fn timer(&mut self, ready: &Ready) -> Result<Timer, Error> {
+        self.timer_of(ready, usize::MAX)
+    }
+
+    /// Over no more of them than keep the weights cold.
+    pub fn brief_timer(&mut self, ready: &Ready) -> Result<Timer, Error> {
+        self.timer_of(ready, self.cold_calls)
+    }
+
+    fn timer_of(&mut self, ready: &Ready, most_calls: usize) -> Result<Timer, Error> {
+        self.make_room(ready)?;
         if !std::mem::replace(&mut self.paced, true) {
             let launches = self.bind(ready, 0)?;
             let call = self.device.time(|| self.device.run(&launches))?;
             self.calls = (LONGEST_REPLAY.div_duration_f64(call) as usize).clamp(1, self.calls);
         }
-        Timer::new(&self.device, (0..self.calls).map(|call| self.bind(ready, call)).collect::<Result<_, _>>()?)
+        let calls = (0..self.calls.min(most_calls)).map(|call| self.bind(ready, call));
+        Timer::new(&self.device, calls.collect::<Result<_, _>>()?)
+    }
+
+    fn make_room(&mut self, ready: &Ready) -> Result<(), Error> {
+        if self.scratch.len() < ready.scratch_bytes() {
+            self.scratch = self.device.alloc(ready.scratch_bytes())?;
+        }
+        Ok(())
     }
 
     fn bind(&self, ready: &Ready, call: usize) -> Result<Vec<Launch>, Error> {
@@ -157,9 +193,6 @@ fn routings(op: &Op) -> usize {
         _ => 1,
     }
 }
-
-/// How the verdict on a wrong result begins.
-pub const WRONG: &str = "wrong result";
 
 /// Refuses at once what could only end with the process being killed.
 fn check_memory(device: &Device, op: &Op, copied_bytes: usize) -> Result<(), Error> {

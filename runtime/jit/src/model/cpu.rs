@@ -8,11 +8,11 @@ use super::traffic::{in_waves, memory_bytes, overlapped};
 use crate::Hardware;
 use tilewright_passes::{Cpu, Schedule};
 
-const CLOCK: f64 = 2.3;
+pub const CLOCK: f64 = 2.3;
 /// Vector operations that a core starts in a clock.
-const PORTS: f64 = 2.0;
+pub const PORTS: f64 = 2.0;
 /// What memory gives each core, and what a core copies from cache.
-const MEMORY_RATE: f64 = 30.0;
+pub const MEMORY_RATE: f64 = 30.0;
 const CACHE_RATE: f64 = 40.0;
 /// Starting on a row of a view costs as much as this many of its bytes, until the prefetcher has caught up.
 const ROW_START_BYTES: f64 = 256.0;

@@ -6,6 +6,7 @@
 //! the same answer.
 
 mod cpu;
+mod floor;
 mod gpu;
 mod profile;
 mod space;
@@ -13,6 +14,8 @@ mod staged;
 #[cfg(test)]
 mod tests;
 mod traffic;
+
+pub use floor::floor;
 
 use crate::{Error, Hardware, KernelSpec};
 use profile::Profile;

@@ -1,6 +1,6 @@
 //! A table as TOML. Rows are sorted and each kernel has one line, so that a diff shows what changed.
 
-use super::{Row, Table, TableId};
+use super::{Row, Setup, Table, TableId};
 use crate::error::Result;
 use crate::{Error, OpKey};
 use serde::Deserialize;
@@ -10,6 +10,7 @@ use tilewright_passes::Schedule;
 use toml::{Spanned, Value};
 
 const VERSION: i64 = 1;
+const BOM: char = '\u{feff}';
 
 /// Read first, since another version may differ in all else.
 #[derive(Deserialize)]
@@ -35,12 +36,20 @@ struct StoredRow {
     op: String,
     shape: BTreeMap<String, Value>,
     tokens: u32,
-    us: f64,
-    default_us: f64,
-    error: f64,
-    source: String,
-    compiler: String,
     schedule: BTreeMap<String, BTreeMap<String, u32>>,
+    // A row that is written by hand needs none of the rest.
+    us: Option<f64>,
+    default_us: Option<f64>,
+    error: Option<f64>,
+    source: Option<String>,
+    compiler: Option<String>,
+    file: Option<String>,
+    input: Option<String>,
+    routing: Option<String>,
+    #[serde(default)]
+    set: BTreeMap<String, Value>,
+    #[serde(default)]
+    dropped: Vec<String>,
 }
 
 impl Table {
@@ -49,32 +58,85 @@ impl Table {
     }
 
     pub fn to_toml(&self) -> String {
+        self.over("", &[], &[])
+    }
+
+    /// As [`Table::to_toml`], in place of a file with that text. What was written by hand stays: the text of each row
+    /// that is unchanged, and the comments of the others.
+    pub(super) fn to_toml_over(&self, old_text: &str) -> String {
+        let old_text = old_text.trim_start_matches(BOM);
+        let kept = parse("", old_text).map(|(old, lines)| self.over(old_text, &old.rows, &lines));
+        // TOML has other ways to write a list of rows, which cannot be cut up by lines.
+        let plain = self.to_toml();
+        kept.ok().filter(|text| Table::parse("", text) == Table::parse("", &plain)).unwrap_or(plain)
+    }
+
+    fn over(&self, old_text: &str, old_rows: &[Row], first_lines: &[usize]) -> String {
+        let lines: Vec<_> = old_text.lines().collect();
+        let is_comment = |line: &&&str| line.trim_start().starts_with('#');
+        let start = |line: &usize| line - 1 - lines[..line - 1].iter().rev().take_while(is_comment).count();
+        let starts: Vec<_> = first_lines.iter().map(start).chain([lines.len()]).collect();
+        let parts = old_rows.iter().zip(starts.windows(2));
+        let old: BTreeMap<_, _> = parts.map(|(row, ends)| (row.identity(), (row, &lines[ends[0]..ends[1]]))).collect();
+        let joined = |lines: &[&str]| format!("{}\n", lines.join("\n").trim_end());
+
         let TableId { arch, toolchain, device } = &self.id;
         let (arch, toolchain, device) = (quoted(arch), quoted(toolchain), quoted(device));
-        let mut text = format!("version = {VERSION}\narch = {arch}\ntoolchain = {toolchain}\ndevice = {device}\n");
+        let mut text = match &lines[..starts[0]] {
+            [] => format!("version = {VERSION}\narch = {arch}\ntoolchain = {toolchain}\ndevice = {device}\n"),
+            head => joined(head),
+        };
         let mut rows: Vec<_> = self.rows.iter().collect();
         rows.sort_by_key(|row| row.identity());
-        for Row { key, tokens, schedules, us, default_us, error, source, compiler } in rows {
-            let shape = inline(key.shape.iter().map(|(name, value)| (name.clone(), literal(value))));
-            text += &format!("\n[[row]]\nop = {}\nshape = {shape}\ntokens = {tokens}\n", quoted(&key.op));
-            for (kernel, schedule) in schedules {
-                let fields = schedule.chosen_fields().into_iter().map(|(name, value)| (name, value.to_string()));
-                text += &format!("schedule.{} = {}\n", name(kernel), inline(fields));
+        for row in rows {
+            text.push('\n');
+            match old.get(&row.identity()) {
+                Some((same, lines)) if *same == row => text += &joined(lines),
+                replaced => {
+                    let comments = replaced.iter().flat_map(|(_, lines)| lines.iter()).filter(is_comment);
+                    text.extend(comments.map(|comment| format!("{comment}\n")));
+                    text += &row.to_toml();
+                }
             }
-            if schedules.is_empty() {
-                text += "schedule = {}\n";
-            }
-            // Any more digits would be noise.
-            text += &format!("us = {us:.3}\ndefault_us = {default_us:.3}\nerror = {error:.2e}\n").to_lowercase();
-            text += &format!("source = {}\ncompiler = {}\n", quoted(source), quoted(compiler));
         }
+        text
+    }
+}
+
+impl Row {
+    fn to_toml(&self) -> String {
+        let Row { key, tokens, schedules, us, default_us, error, source, compiler, setup, dropped } = self;
+        let settings =
+            |pairs: &BTreeMap<String, String>| inline(pairs.iter().map(|(name, it)| (name.clone(), literal(it))));
+        let mut text =
+            format!("[[row]]\nop = {}\nshape = {}\ntokens = {tokens}\n", quoted(&key.op), settings(&key.shape));
+        for (kernel, schedule) in schedules {
+            let fields = schedule.chosen_fields().into_iter().map(|(name, value)| (name, value.to_string()));
+            text += &format!("schedule.{} = {}\n", name(kernel), inline(fields));
+        }
+        let list = || dropped.iter().map(|line| format!("    {},\n", quoted(line))).collect::<String>();
+        let fields = [
+            ("schedule", schedules.is_empty().then(|| "{}".into())),
+            // Any more digits would be noise.
+            ("us", us.map(|us| format!("{us:.3}").to_lowercase())),
+            ("default_us", default_us.map(|us| format!("{us:.3}").to_lowercase())),
+            ("error", error.map(|error| format!("{error:.2e}").to_lowercase())),
+            ("source", source.as_deref().map(quoted)),
+            ("compiler", compiler.as_deref().map(quoted)),
+            ("file", setup.file.as_deref().map(quoted)),
+            ("input", setup.input.as_deref().map(quoted)),
+            ("routing", setup.routing.as_deref().map(quoted)),
+            ("set", (!setup.set.is_empty()).then(|| settings(&setup.set))),
+            ("dropped", (!dropped.is_empty()).then(|| format!("[\n{}]", list()))),
+        ];
+        text.extend(fields.into_iter().filter_map(|(name, value)| Some(format!("{name} = {}\n", value?))));
         text
     }
 }
 
 /// The table, and the line that each row starts on.
 pub(super) fn parse(file_name: &str, text: &str) -> Result<(Table, Vec<usize>)> {
-    let text = text.trim_start_matches('\u{feff}');
+    let text = text.trim_start_matches(BOM);
     let breaks: Vec<_> = text.match_indices('\n').map(|(at, _)| at).collect();
     let line = |at: usize| 1 + breaks.partition_point(|&end| end < at);
     let bad = |at: usize, why: &str| Error::Input(format!("{file_name}:{}: {why}", line(at)));
@@ -101,21 +163,17 @@ pub(super) fn parse(file_name: &str, text: &str) -> Result<(Table, Vec<usize>)> 
 
 impl StoredRow {
     fn check(self) -> std::result::Result<Row, String> {
-        let StoredRow { op, shape, tokens, us, default_us, error, source, compiler, schedule } = self;
+        let StoredRow { op, shape, tokens, us, default_us, error, source, compiler, schedule, dropped, .. } = self;
+        let setup = Setup { file: self.file, input: self.input, routing: self.routing, set: texts("set", self.set)? };
         if !(1..=MAX_DIM).contains(&tokens) {
             return Err(format!("`tokens` must be from 1 to {MAX_DIM}, not {tokens}"));
         }
         for (field, value) in [("us", us), ("default_us", default_us), ("error", error)] {
-            if !(value.is_finite() && value >= 0.0) {
+            if let Some(value) = value.filter(|value| !(value.is_finite() && *value >= 0.0)) {
                 return Err(format!("`{field}` must be a number from 0 up, not {value}"));
             }
         }
-        let shape = shape.into_iter().map(|(name, value)| match value {
-            Value::String(text) => Ok((name, text)),
-            Value::Integer(_) | Value::Float(_) | Value::Boolean(_) => Ok((name, value.to_string())),
-            _ => Err(format!("`shape.{name}` must be a number, a boolean or a string, not {value}")),
-        });
-        let mut key = OpKey { op: op.trim().to_owned(), shape: shape.collect::<std::result::Result<_, _>>()? };
+        let mut key = OpKey { op: op.trim().to_owned(), shape: texts("shape", shape)? };
         // As on the command line, letter case means nothing in the library. A file's names are its author's.
         if !key.is_file() {
             let (given, count) = (key.to_string(), key.shape.len());
@@ -126,8 +184,18 @@ impl StoredRow {
             }
         }
         let schedules = schedule.into_iter().map(|(kernel, fields)| (kernel, schedule_of(fields))).collect();
-        Ok(Row { key, tokens, schedules, us, default_us, error, source, compiler })
+        Ok(Row { key, tokens, schedules, us, default_us, error, source, compiler, setup, dropped })
     }
+}
+
+/// Settings as `--set` would spell them.
+fn texts(field: &str, values: BTreeMap<String, Value>) -> std::result::Result<BTreeMap<String, String>, String> {
+    let text = |(name, value)| match value {
+        Value::String(text) => Ok((name, text.trim().to_owned())),
+        Value::Integer(_) | Value::Float(_) | Value::Boolean(_) => Ok((name, value.to_string())),
+        _ => Err(format!("`{field}.{name}` must be a number, a boolean or a string, not {value}")),
+    };
+    values.into_iter().map(text).collect()
 }
 
 /// What is no knob is taken for a parameter. Only the kernel can tell whether it is one.

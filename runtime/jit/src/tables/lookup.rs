@@ -1,62 +1,45 @@
 //! Finds the row for an op among the tables of `--tables`, of the user's folder and of the binary, in that order.
 //!
-//! A table applies only if both its place and its contents name this device and toolchain.
+//! A table applies only if both its place and its contents name this device and toolchain. One that does not is
+//! reported when an op goes without a row that it has, so an old table is no news once it has been carried forward.
 
-use super::table::read_table;
-use super::{Row, Table, TableId, format};
-use crate::bucket::distance;
+use super::places::File;
+use super::{Found, Row, TableId};
 use crate::error::Result;
 use crate::notes::Notes;
-use crate::{Error, OpKey, Options, Work};
+use crate::{Error, Hardware, OpKey, Options, Work, bucket_distance};
 use std::collections::HashMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
-use tilewright_passes::Schedule;
-
-/// The path of each file under `tuning-tables/`, and its text.
-const BUILT_IN: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/tables.rs"));
 
 pub struct Tables {
     id: TableId,
-    /// The folder that the caller named, which is also the first of `folders`.
-    named: Option<PathBuf>,
-    folders: Vec<PathBuf>,
-    built_in: &'static [(&'static str, &'static str)],
-    ops: &'static [&'static str],
+    target: &'static str,
+    options: Options,
     /// Read at the first look-up, and not again.
     rows: OnceLock<Result<HashMap<OpKey, Vec<Entry>>>>,
-}
-
-/// A table file, as `doctor` and `tables` list it.
-#[derive(Clone, Debug)]
-pub struct Found {
-    pub path: String,
-    pub table: Result<Table>,
-    /// Why it does not apply here, if it does not.
-    pub unused: Option<String>,
+    /// The tables of this architecture in other places. Read when an op first finds no row.
+    others: OnceLock<Vec<Found>>,
 }
 
 /// A row that applies, and where it is.
 pub(crate) struct Entry {
     pub row: Row,
-    pub file: String,
+    pub table: String,
+    folder: Option<PathBuf>,
     line: usize,
 }
 
-struct File {
-    /// Its place, which its contents should agree with.
-    id: TableId,
-    path: PathBuf,
-    built_in: Option<&'static str>,
+impl Entry {
+    pub fn place(&self) -> String {
+        format!("{}:{}", self.table, self.line)
+    }
 }
 
 impl Tables {
-    pub(crate) fn new(id: TableId, options: &Options) -> Tables {
-        let users = Tables::user_dir().filter(|folder| !options.isolated && options.tables.as_ref() != Some(folder));
-        let folders = options.tables.iter().cloned().chain(users).collect();
-        let built_in = if options.isolated { &[] } else { BUILT_IN };
-        Tables { id, named: options.tables.clone(), folders, built_in, ops: options.ops, rows: OnceLock::new() }
+    pub(crate) fn new(hardware: &Hardware, options: &Options) -> Tables {
+        let (id, target) = (hardware.table_id(), hardware.target.name);
+        Tables { id, target, options: options.clone(), rows: OnceLock::new(), others: OnceLock::new() }
     }
 
     /// The user's own folder of tables.
@@ -66,123 +49,132 @@ impl Tables {
 
     /// Every table in every place, in the order of look-up, as it is now.
     pub fn survey(&self) -> Vec<Found> {
-        let found = self.files().into_iter().map(|file| {
-            let table = file.read().map(|(table, _)| table);
-            let misplaced = table.as_ref().map_or_else(|error| Some(error.to_string()), |table| file.misplaced(table));
-            Found { path: file.name(), unused: misplaced.or_else(|| self.mismatch(&file.id)), table }
-        });
-        found.collect()
+        self.files().iter().map(File::read).collect()
+    }
+
+    /// The key that a row answers to, with the defaults that it leaves out; or why it answers to none.
+    pub fn key_of(&self, row: &Row) -> Result<OpKey> {
+        self.options.library_key.filter(|_| !row.key.is_file()).map_or_else(|| Ok(row.key.clone()), |key| key(&row.key))
     }
 
     /// The row of the nearest bucket, if one is near enough. Of two as near, the first place's, then the larger.
     pub(crate) fn find(&self, work: &Work, notes: &Notes) -> Result<Option<&Entry>> {
         let rows = self.rows.get_or_init(|| self.load(notes)).as_ref().map_err(Error::clone)?;
-        let Some(entries) = rows.get(&work.key) else { return Ok(None) };
-        let near = entries.iter().filter_map(|entry| Some((distance(entry.row.identity().1, work.tokens)?, entry)));
+        let entries = rows.get(&work.key).map_or(&[][..], Vec::as_slice);
+        let near = entries.iter().filter_map(|entry| Some((bucket_distance(entry.row.tokens, work.tokens)?, entry)));
         let nearest = near.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, entry)| entry);
-        if nearest.is_none() {
-            let Work { key, tokens, .. } = work;
-            notes.add(format!(
-                "{key} is uncovered at {tokens} tokens: its table has no row near that, so the cost model chooses"
-            ));
+        if nearest.is_some() {
+            return Ok(nearest);
         }
-        Ok(nearest)
+        if work.key.is_file() {
+            let mut same_file = rows.values().flatten().filter(|entry| entry.row.key.op == work.key.op);
+            same_file.try_for_each(|entry| self.check_names(entry, work, notes))?;
+        }
+        let serves = |row: &Row| {
+            bucket_distance(row.tokens, work.tokens).is_some()
+                && row.key.op == work.key.op
+                && self.key_of(row).is_ok_and(|key| key == work.key)
+        };
+        let mut others = self.others.get_or_init(|| self.load_others()).iter();
+        if let Some(found) = others.find(|found| found.table.as_ref().is_ok_and(|table| table.rows.iter().any(serves)))
+        {
+            self.pass_over_table(found, notes)?;
+        } else if !entries.is_empty() {
+            let Work { key, tokens, .. } = work;
+            let why = "its table has no row near that, so the cost model chooses";
+            notes.add(format!("{key} is uncovered at {tokens} tokens: {why}; `tune --tokens {tokens}` adds one"));
+        }
+        Ok(None)
     }
 
     fn load(&self, notes: &Notes) -> Result<HashMap<OpKey, Vec<Entry>>> {
-        if let Some(folder) = self.named.as_ref().filter(|folder| !folder.is_dir()) {
-            notes.add(format!("there is no folder of tables at {}", folder.display()));
+        if let Some(folder) = self.options.tables.as_ref().filter(|folder| !folder.is_dir()) {
+            self.pass_over(format!("there is no folder of tables at {}", folder.display()), notes)?;
         }
-        let (own, others): (Vec<_>, Vec<_>) = self.files().into_iter().partition(|file| file.id.same(&self.id));
-        let mut entries: HashMap<_, Vec<_>> = HashMap::new();
-        for file in own {
-            let (table, lines) = file.read()?;
-            if let Some(why) = file.misplaced(&table) {
-                notes.add(format!("not using {}: {why}", file.name()));
+        let (mut entries, mut keys) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
+        for found in self.files().iter().filter(|file| file.place.same(&self.id)).map(File::read) {
+            if found.misplaced().is_some() {
+                self.pass_over_table(&found, notes)?;
                 continue;
             }
-            let mut rows: Vec<_> = table.rows.into_iter().zip(lines).collect();
-            rows.sort_by_key(|(row, _)| std::cmp::Reverse(row.tokens));
+            let Found { path, folder, table, lines, .. } = found;
+            let mut rows: Vec<_> = table?.rows.into_iter().zip(lines).collect();
+            rows.sort_by_key(|(row, _)| std::cmp::Reverse(row.identity().1));
             for (row, line) in rows {
-                if !(self.ops.is_empty() || row.key.is_file() || self.ops.contains(&row.key.op.as_str())) {
-                    let (file, op, ops) = (file.name(), &row.key.op, self.ops.join(", "));
-                    notes.add(format!("{file}:{line}: not using the row: there is no op `{op}`; the ops are {ops}"));
+                let entry = Entry { row, table: path.clone(), folder: folder.clone(), line };
+                // Checking a key parses its op's kernels, which a run that does not need them should not wait for.
+                let check = || if folder.is_some() { self.key_of(&entry.row) } else { Ok(entry.row.key.clone()) };
+                match keys.entry(entry.row.key.clone()).or_insert_with(check) {
+                    Ok(key) => entries.entry(key.clone()).or_default().push(entry),
+                    Err(why) => self.pass_over(format!("{}: not using the row: {why}", entry.place()), notes)?,
                 }
-                entries.entry(row.key.clone()).or_default().push(Entry { row, file: file.name(), line });
-            }
-        }
-        for file in others.iter().filter(|file| file.id.arch.eq_ignore_ascii_case(&self.id.arch)) {
-            let stale = !file.id.toolchain.eq_ignore_ascii_case(&self.id.toolchain);
-            let this_device = TableId { toolchain: self.id.toolchain.clone(), ..file.id.clone() }.same(&self.id);
-            // The user did not ask for a built-in table, so it is news only where it would have been the one.
-            let news =
-                if file.built_in.is_some() { this_device && entries.is_empty() } else { stale || entries.is_empty() };
-            if let Some(why) = self.mismatch(&file.id).filter(|_| news) {
-                notes.add(format!("not using {}: {why}", file.name()));
             }
         }
         Ok(entries)
     }
 
-    fn mismatch(&self, id: &TableId) -> Option<String> {
-        let pairs = [("architecture", &id.arch, &self.id.arch), ("toolchain", &id.toolchain, &self.id.toolchain)];
-        let differing = pairs.into_iter().find(|(_, its, ours)| !its.eq_ignore_ascii_case(ours));
-        let (what, its, ours) = differing.unwrap_or(("device", &id.device, &self.id.device));
-        (!id.same(&self.id)).then(|| format!("it is for the {what} {its}, and this is {ours}"))
+    fn load_others(&self) -> Vec<Found> {
+        // The user did not ask for a built-in table, so it is news only where it would have been the one.
+        let is_news = |file: &&File| match file.is_built_in() {
+            true => file.place.same_device(&self.id),
+            false => file.place.arch.eq_ignore_ascii_case(&self.id.arch),
+        };
+        let files = self.files();
+        let mut others: Vec<_> =
+            files.iter().filter(|file| !file.place.same(&self.id)).filter(is_news).map(File::read).collect();
+        others.sort_by_key(|found| !found.concerns(&self.id));
+        others
+    }
+
+    /// Only a file itself can tell whether its row's shape is misspelt.
+    fn check_names(&self, entry: &Entry, work: &Work, notes: &Notes) -> Result<()> {
+        let signatures = work.kernels.iter().flat_map(|kernel| kernel.source.module().signature(&kernel.name));
+        let names = signatures.flat_map(|it| it.settable().chain(it.tensors.iter().map(|tensor| tensor.name.as_str())));
+        let names: Vec<_> = names.collect();
+        let Some(name) = entry.row.key.shape.keys().find(|name| !names.contains(&name.as_str())) else { return Ok(()) };
+        self.pass_over(
+            format!("{}: not using the row: `{}` has no setting `{name}`", entry.place(), work.key.op),
+            notes,
+        )
+    }
+
+    fn pass_over_table(&self, found: &Found, notes: &Notes) -> Result<()> {
+        let advice = match found.concerns(&self.id) {
+            true => format!("to carry its rows forward, run `{}`", self.upgrade_command(found.folder.as_deref())),
+            false => "`tilewright tune` makes rows for this one".into(),
+        };
+        let why = found.unused(&self.id).unwrap_or_default();
+        self.pass_over(format!("not using {}: {why}; {advice}", found.path), notes)
+    }
+
+    pub(crate) fn pass_over_outdated(&self, entry: &Entry, notes: &Notes) -> Result<()> {
+        let (key, command) = (&entry.row.key, self.upgrade_command(entry.folder.as_deref()));
+        let why = "it was measured with other source, and no longer fits";
+        self.pass_over(format!("{}: not using the row for {key}: {why}; run `{command}`", entry.place()), notes)
+    }
+
+    fn pass_over(&self, message: String, notes: &Notes) -> Result<()> {
+        if self.options.strict_tables {
+            return Err(Error::Input(format!("--strict-tables: {message}")));
+        }
+        notes.add(message);
+        Ok(())
+    }
+
+    /// The command that measures the old rows of a folder, or the built-in ones, on this device.
+    pub fn upgrade_command(&self, folder: Option<&Path>) -> String {
+        let which = match folder {
+            None => " --shipped".into(),
+            Some(folder) if Some(folder) == Tables::user_dir().as_deref() => String::new(),
+            Some(folder) => format!(" --tables {}", shlex::try_quote(&folder.to_string_lossy()).unwrap_or_default()),
+        };
+        format!("tilewright tables upgrade{which} --target {}", self.target)
     }
 
     fn files(&self) -> Vec<File> {
-        let inside = |folder: PathBuf| {
-            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-            let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
-            paths.sort();
-            paths
-        };
-        let on_disk = self.folders.iter().cloned().flat_map(inside).flat_map(inside).flat_map(inside);
-        let built_in = self.built_in.iter().map(|&(path, text)| (Path::new("tuning-tables").join(path), Some(text)));
-        on_disk.map(|path| (path, None)).chain(built_in).filter_map(|(path, text)| File::at(path, text)).collect()
-    }
-}
-
-impl File {
-    fn at(path: PathBuf, built_in: Option<&'static str>) -> Option<File> {
-        let device = path.file_stem()?.to_str().filter(|stem| !stem.starts_with('.'))?.to_owned();
-        let mut folders = path.iter().rev().skip(1).map(|part| part.to_string_lossy().into_owned());
-        let id = TableId { toolchain: folders.next()?, arch: folders.next()?, device };
-        path.extension()?.eq_ignore_ascii_case("toml").then_some(File { id, path, built_in })
-    }
-
-    fn name(&self) -> String {
-        format!("{}{}", self.path.display(), if self.built_in.is_some() { " (built in)" } else { "" })
-    }
-
-    fn read(&self) -> Result<(Table, Vec<usize>)> {
-        match self.built_in {
-            Some(text) => format::parse(&self.name(), text),
-            None => format::parse(&self.name(), &read_table(&self.path)?),
-        }
-    }
-
-    fn misplaced(&self, table: &Table) -> Option<String> {
-        let TableId { arch, toolchain, device } = &table.id;
-        (!table.id.same(&self.id))
-            .then(|| format!("its contents are for {device} with {arch}/{toolchain}, and its path says otherwise"))
-    }
-}
-
-impl Entry {
-    pub fn place(&self) -> String {
-        format!("{}:{}", self.file, self.line)
-    }
-
-    /// The schedule that the row has for each of the work's kernels.
-    pub fn schedules(&self, work: &Work) -> Result<Vec<Option<Schedule>>> {
-        // A row for a nearby bucket may have a kernel that this one does without, but not one of no source.
-        let exists = |name: &str| work.kernels.iter().any(|kernel| kernel.source.module().signature(name).is_ok());
-        if let Some(name) = self.row.schedules.keys().find(|name| !exists(name)) {
-            return Err(Error::Input(format!("`{}` has no kernel `{name}`", work.key.op)));
-        }
-        let own = work.kernels.iter().map(|kernel| self.row.schedules.get(&kernel.name).map(|it| kernel.canonical(it)));
-        own.map(Option::transpose).collect()
+        let Options { tables, isolated, .. } = &self.options;
+        let users = Tables::user_dir().filter(|folder| !isolated && tables.as_ref() != Some(folder));
+        let on_disk = tables.iter().chain(&users).flat_map(|folder| File::all_in(folder));
+        on_disk.chain(File::built_in().filter(|_| !isolated)).collect()
     }
 }

@@ -2,8 +2,12 @@
 
 mod format;
 mod lookup;
+mod places;
+mod row;
 mod table;
 
 pub(crate) use lookup::Entry;
-pub use lookup::{Found, Tables};
-pub use table::{Row, Table, TableId};
+pub use lookup::Tables;
+pub use places::Found;
+pub use row::{Row, Setup};
+pub use table::{Table, TableId};

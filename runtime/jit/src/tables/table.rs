@@ -1,12 +1,12 @@
 //! A table, and its file.
 
+use super::Row;
 use crate::error::Result;
 use crate::source::read_text;
-use crate::{Error, OpKey, Work, bucket, write_atomically};
+use crate::{Error, write_atomically};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use tilewright_passes::Schedule;
 
 /// Room for some hundred thousand rows.
 const MAX_TABLE_BYTES: usize = 64 << 20;
@@ -17,23 +17,6 @@ pub struct TableId {
     pub toolchain: String,
     /// The device's name.
     pub device: String,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Row {
-    pub key: OpKey,
-    /// The bucket that was measured.
-    pub tokens: u32,
-    /// By kernel. The model schedules any that is left out.
-    pub schedules: BTreeMap<String, Schedule>,
-    /// The op's time with these schedules, and with the model's.
-    pub us: f64,
-    pub default_us: f64,
-    /// Against the reference.
-    pub error: f64,
-    /// The [`Work::source_hash`] and the version of the compiler that it was measured with.
-    pub source: String,
-    pub compiler: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -48,8 +31,13 @@ impl TableId {
         dir.join(slug(&self.arch, "_")).join(slug(&self.toolchain, ".")).join(slug(&self.device, "") + ".toml")
     }
 
-    pub(super) fn same(&self, other: &TableId) -> bool {
+    pub fn same(&self, other: &TableId) -> bool {
         self.path(Path::new("")) == other.path(Path::new(""))
+    }
+
+    /// Whether the two differ in their toolchains at most.
+    pub fn same_device(&self, other: &TableId) -> bool {
+        TableId { toolchain: other.toolchain.clone(), ..self.clone() }.same(other)
     }
 }
 
@@ -61,20 +49,6 @@ fn slug(name: &str, kept: &str) -> String {
     if words.is_empty() { "unnamed".into() } else { words.join("-") }
 }
 
-impl Row {
-    /// `schedules` has one for each of the work's kernels.
-    pub fn new(work: &Work, schedules: &[Schedule], us: f64, default_us: f64, error: f64) -> Row {
-        let schedules = work.kernels.iter().map(|kernel| kernel.name.clone()).zip(schedules.iter().cloned()).collect();
-        let (source, compiler) = (work.source_hash(), tilewright_codegen::COMPILER.to_owned());
-        Row { key: work.key.clone(), tokens: work.tokens, schedules, us, default_us, error, source, compiler }
-    }
-
-    /// A table has one row for each of these.
-    pub(super) fn identity(&self) -> (&OpKey, u32) {
-        (&self.key, bucket(self.tokens))
-    }
-}
-
 impl Table {
     pub fn read(path: &Path) -> Result<Table> {
         Table::parse(&path.display().to_string(), &read_table(path)?)
@@ -83,6 +57,11 @@ impl Table {
     /// Adds its rows to its file under `dir`, in place of those for the same shape and bucket, and gives the path.
     /// A file that cannot be understood is left as it is.
     pub fn merge_into(&self, dir: &Path) -> Result<PathBuf> {
+        self.merge_where(dir, |_, _| true)
+    }
+
+    /// As [`Table::merge_into`], but a row takes an old one's place only if `is_better(new, old)`.
+    pub fn merge_where(&self, dir: &Path, is_better: impl Fn(&Row, &Row) -> bool) -> Result<PathBuf> {
         let path = self.id.path(dir);
         let folder = path.parent().unwrap_or(dir);
         let unusable = |error| Error::Input(format!("cannot write {}: {error}", path.display()));
@@ -91,16 +70,23 @@ impl Table {
         let lock = File::open(folder).map_err(unusable)?;
         let _ = lock.lock();
 
-        let old = if path.exists() { Table::read(&path)? } else { Table { id: self.id.clone(), rows: Vec::new() } };
+        let empty = Table { id: self.id.clone(), rows: Vec::new() };
+        let old_text = if path.exists() { read_table(&path)? } else { empty.to_toml() };
+        let old = Table::parse(&path.display().to_string(), &old_text)?;
         if !old.id.same(&self.id) {
             let TableId { arch, toolchain, device } = old.id;
             let path = path.display();
             return Err(Error::Input(format!("{path} is for {device} with {arch}/{toolchain}; move or remove it")));
         }
-        let rows: BTreeMap<_, _> = old.rows.iter().chain(&self.rows).map(|row| (row.identity(), row)).collect();
-        let merged = Table { id: self.id.clone(), rows: rows.into_values().cloned().collect() };
+        let mut rows: BTreeMap<_, _> = old.rows.iter().map(|row| (row.identity(), row)).collect();
+        for row in &self.rows {
+            if rows.get(&row.identity()).is_none_or(|old| is_better(row, old)) {
+                rows.insert(row.identity(), row);
+            }
+        }
+        let merged = Table { id: old.id.clone(), rows: rows.into_values().cloned().collect() };
         // One row that cannot be read back would cost the user all the others.
-        let text = merged.to_toml();
+        let text = merged.to_toml_over(&old_text);
         Table::parse(&path.display().to_string(), &text)?;
         write_atomically(&path, text.as_bytes()).map_err(unusable)?;
         Ok(path)

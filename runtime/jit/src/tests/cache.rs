@@ -1,10 +1,11 @@
 //! The cache: its keys, and entries that are damaged, raced for or cannot be written.
 
-use super::{SOURCE, open, schedule, work};
+use super::{SOURCE, open, options, schedule, work};
 use crate::CacheUse::{Hit, Miss};
-use crate::{Choice, Counters, KernelSpec, Source};
+use crate::{Choice, Counters, KernelSpec, Source, Store};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 use tempfile::tempdir;
 use tilewright_device::Device;
 use tilewright_passes::Schedule;
@@ -91,4 +92,44 @@ fn a_cache_that_cannot_be_written_costs_only_speed() {
     let notes = jit.take_notes();
     assert_eq!((caches, notes.len()), ([Miss, Hit], 1));
     assert!(notes[0].contains("cannot write to the cache"), "{notes:?}");
+}
+
+#[test]
+fn keys_do_not_depend_on_the_order_of_building() {
+    let (kernel, _) = plain();
+    let keys = |widths: [u32; 2]| {
+        let folder = tempdir().unwrap();
+        let jit = open(&Device::cpu(), folder.path());
+        widths.iter().for_each(|&width| _ = jit.build(&kernel, &schedule(&[("WIDTH", width)])).unwrap());
+        let named = |path: PathBuf| (path.file_name().unwrap().to_owned(), fs::read(&path).unwrap());
+        entries(folder.path(), "binaries").into_iter().map(named).collect::<std::collections::BTreeMap<_, _>>()
+    };
+    let first = keys([16, 32]);
+    assert!(first.len() == 2 && first == keys([32, 16]));
+}
+
+#[test]
+fn what_was_used_longest_ago_makes_room_and_nothing_else_is_removed() {
+    let folder = tempdir().unwrap();
+    let store = Store::of(&options(folder.path())).unwrap();
+    let key = |number: u32| crate::store::Key::of(&[number.to_le_bytes()]);
+    let age = |path: &Path| fs::File::open(path).unwrap().set_modified(SystemTime::now() - Duration::from_secs(3600));
+    store.set_limit(10_000).unwrap();
+    for number in 0..8 {
+        store.write("binaries", key(number), &number, &[0; 1000]).unwrap();
+    }
+    let [notes, dead, live] =
+        ["notes.txt", ".tmpdead", ".tmplive"].map(|name| folder.path().join("cache/v1/binaries").join(name));
+    [&notes, &dead].iter().for_each(|path| fs::write(path, "half").unwrap());
+    entries(folder.path(), "binaries").iter().for_each(|path| age(path).unwrap());
+    fs::write(&live, "half").unwrap();
+    store.read::<u32>("binaries", key(0)).unwrap();
+    for number in 8..15 {
+        store.write("binaries", key(number), &number, &[0; 1000]).unwrap();
+        assert!(store.list().iter().map(|entry| entry.bytes).sum::<u64>() <= 10_000);
+    }
+    let left: Vec<_> = (0..15).filter(|&number| store.read::<u32>("binaries", key(number)).is_some()).collect();
+    assert_eq!(left, [0, 8, 9, 10, 11, 12, 13, 14]);
+    assert_eq!((store.clear().unwrap().0, store.list().len()), (8, 0));
+    assert_eq!([notes, dead, live].map(|path| path.exists()), [true, false, true]);
 }

@@ -1,6 +1,6 @@
 //! Which of the table, the model and the flag has its way.
 
-use super::{flagged, open, refused, schedule, work};
+use super::{flagged, open, options, refused, schedule, work};
 use crate::Origin::{Flag, Model, Table as FromTable};
 use crate::{CacheUse, Choice, Chosen, Jit, Options, Origin, Row, Table, model};
 use std::fs;
@@ -114,7 +114,7 @@ fn an_impossible_row_is_an_error_unless_the_source_has_changed_since() {
 
     tune(&device, folder.path(), 16, |row| {
         clustered(row);
-        row.source = "older".into();
+        row.source = Some("older".into());
     });
     let jit = open(&device, folder.path());
     assert_eq!(origins(&flagged(&jit, "").unwrap()), [Model; 3]);
@@ -148,7 +148,8 @@ fn a_table_of_another_toolchain_is_passed_over_and_reported_once() {
         }
         let notes = jit.take_notes();
         assert!(notes.len() == 1 && notes[0].contains(why), "{notes:?}");
-        assert!(jit.tables().survey()[0].unused.is_some());
+        assert!(notes[0].contains("run `tilewright tables upgrade --tables /"), "{notes:?}");
+        refused(flagged(&Jit::new(&device, Options { strict_tables: true, ..options(folder.path()) }), ""), why);
     };
     let mut table = Table::read(&path).unwrap();
     table.id.toolchain = "llvm-3".into();
@@ -157,6 +158,11 @@ fn a_table_of_another_toolchain_is_passed_over_and_reported_once() {
     fs::remove_file(&path).unwrap();
     table.merge_into(folder.path()).unwrap();
     passed_over("it is for the toolchain llvm-3");
+
+    // Once its row has been carried forward, it is no news.
+    tune(&device, folder.path(), 16, |_| ());
+    let jit = Jit::new(&device, Options { strict_tables: true, ..options(folder.path()) });
+    assert_eq!((origins(&flagged(&jit, "").unwrap()), jit.take_notes()), (vec![FromTable; 3], Vec::new()));
 }
 
 #[test]

@@ -39,8 +39,16 @@ fn work(tokens: u32) -> Work {
 
 /// With its cache and tables in `folder`.
 fn open(device: &Device, folder: &Path) -> Jit {
+    Jit::new(device, options(folder))
+}
+
+fn options(folder: &Path) -> Options {
+    let library_key = |key: &OpKey| match key.op.as_str() {
+        "three" => Ok(key.clone()),
+        other => Err(Error::Input(format!("there is no op `{other}`"))),
+    };
     let (cache, tables) = (Some(folder.join("cache")), Some(folder.into()));
-    Jit::new(device, Options { cache, tables, isolated: true, ops: &["three"] })
+    Options { cache, tables, isolated: true, strict_tables: false, library_key: Some(library_key) }
 }
 
 fn schedule(params: &[(&str, u32)]) -> Schedule {

@@ -18,7 +18,7 @@ fn fixture() -> Table {
 fn version_1_is_read_and_written_back_as_it_is() {
     let table = fixture();
     let Row { key, tokens, schedules, us, .. } = &table.rows[0];
-    assert_eq!((key.to_string(), *tokens, *us), ("gemm bias=true format=bf16 k=4096 n=1024".into(), 16, 7.25));
+    assert_eq!((key.to_string(), *tokens, *us), ("gemm bias=true format=bf16 k=4096 n=1024".into(), 16, Some(7.25)));
     assert_eq!(schedules["gemm"].to_string(), "BK=64,BM=16,BN=64,stages=8,lag=1,swap=1");
     assert_eq!(table.to_toml(), VERSION_1);
     assert_eq!(Table::parse("t.toml", &format!("\u{feff}{}", VERSION_1.replace('\n', "\r\n"))).unwrap(), table);
@@ -37,7 +37,7 @@ fn a_fault_is_named_by_file_and_line() {
     refused(edited("k = 4096", "k = [4096]"), "t.toml:6: `shape.k`");
     refused(edited("[[row]]", "[[row"), "t.toml:6: ");
     let twice = VERSION_1.to_owned() + &VERSION_1[VERSION_1.find("[[row]]").unwrap()..];
-    refused(Table::parse("t.toml", &twice), "t.toml:28: line 6 already has a row");
+    refused(Table::parse("t.toml", &twice), "t.toml:41: line 6 already has a row");
 }
 
 #[test]
@@ -56,13 +56,31 @@ fn a_path_is_three_plain_parts_whatever_the_names() {
 fn concurrent_writers_lose_no_row_and_a_new_row_replaces_its_like() {
     let (folder, table) = (tempdir().unwrap(), fixture());
     let write = |tokens, us| {
-        let rows = vec![Row { tokens, us, ..table.rows[0].clone() }];
+        let rows = vec![Row { tokens, us: Some(us), ..table.rows[0].clone() }];
         Table { id: table.id.clone(), rows }.merge_into(folder.path()).unwrap()
     };
     std::thread::scope(|scope| (0..12).for_each(|power| _ = scope.spawn(move || write(1 << power, 1.0))));
     let merged = Table::read(&write(1, 9.0)).unwrap();
     let expected: Vec<_> = (0..12).map(|power| (1 << power, if power == 0 { 9.0 } else { 1.0 })).collect();
-    assert_eq!(merged.rows.iter().map(|row| (row.tokens, row.us)).collect::<Vec<_>>(), expected);
+    assert_eq!(merged.rows.iter().map(|row| (row.tokens, row.us.unwrap())).collect::<Vec<_>>(), expected);
+}
+
+#[test]
+fn a_write_keeps_what_was_written_by_hand() {
+    let (folder, mut table) = (tempdir().unwrap(), fixture());
+    let path = table.merge_into(folder.path()).unwrap();
+    let edited =
+        VERSION_1.replacen("\n[[row]]", "\n# Decode.\n[[row]]", 1).replace("tokens = 4096", "tokens=4096 # mine");
+    fs::write(&path, format!("# Ours.\n{edited}")).unwrap();
+    table.rows.truncate(1);
+    table.rows[0].us = Some(7.0);
+    table.merge_into(folder.path()).unwrap();
+    assert_eq!(fs::read_to_string(&path).unwrap(), format!("# Ours.\n{}", edited.replace("7.250", "7.000")));
+
+    let head = &VERSION_1[..VERSION_1.find("[[row]]").unwrap()];
+    let inline = |tokens| format!("{{ op = 'gemm', shape = {{}}, tokens = {tokens}, schedule = {{}} }}");
+    fs::write(&path, format!("{head}row = [{}, {}]", inline(1), inline(2))).unwrap();
+    assert_eq!(Table::read(&table.merge_into(folder.path()).unwrap()).unwrap().rows.len(), 3);
 }
 
 #[test]
@@ -79,7 +97,7 @@ fn a_file_that_is_not_understood_is_not_overwritten() {
 #[test]
 fn a_row_that_could_not_be_read_back_is_not_written() {
     let (folder, mut table) = (tempdir().unwrap(), fixture());
-    table.rows[0].us = f64::INFINITY;
+    table.rows[0].us = Some(f64::INFINITY);
     refused(table.merge_into(folder.path()), "`us`");
     assert!(!table.id.path(folder.path()).exists());
 }

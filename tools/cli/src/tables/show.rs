@@ -1,30 +1,30 @@
-//! `tilewright tables`: the tuning tables of every place, and whether they apply here.
+//! `tables show`: the tables of every place, and whether they apply here.
 
+use super::{schedules, time};
 use crate::flags::Global;
-use crate::outcome::{Error, Outcome, columns};
+use crate::outcome::{Error, Outcome, columns, say};
 use serde_json::{Value, json};
-use tilewright_jit::{Found, Row};
+use tilewright_jit::{Found, Row, TableId};
 
-#[derive(clap::Subcommand)]
-pub enum Command {
-    /// List the rows of every table: those under --tables, the user's, and the shipped ones
-    Show,
-}
-
-pub fn run(Command::Show: &Command, global: &Global) -> Result<Outcome, Error> {
+pub fn run(global: &Global) -> Result<Outcome, Error> {
     if let Some(folder) = global.tables.as_ref().filter(|folder| !folder.exists()) {
         return Err(Error::Input(format!("--tables {} does not exist", folder.display())));
     }
     let (_, jit) = global.open(None)?;
-    let (mut tables, mut text) = (Vec::new(), String::new());
+    let (id, mut tables, mut text) = (jit.hardware().table_id(), Vec::new(), String::new());
     for found in jit.tables().survey() {
         let rows = &found.table.as_ref().map_err(|error| Error::Input(error.to_string()))?.rows;
-        let mut json = describe(&found);
+        for (why, line) in
+            rows.iter().zip(&found.lines).filter_map(|(row, line)| Some((jit.tables().key_of(row).err()?, line)))
+        {
+            say(format!("warning: {}:{line}: no run uses the row: {why}", found.path));
+        }
+        let mut json = describe(&found, &id);
         json["rows"] = rows.iter().map(row_json).collect();
         tables.push(json);
         let head = ["op", "tokens", "default, us", "tuned, us", "schedules"].map(String::from).to_vec();
         let lines: Vec<_> = [head].into_iter().chain(rows.iter().map(row_cells)).collect();
-        text += &format!("{}\n{}\n", summary(&found), columns(&lines));
+        text += &format!("{}\n{}\n", summary(&found, &id), columns(&lines));
     }
     if tables.is_empty() {
         text += "There are no tables. `tilewright tune` makes one.\n";
@@ -32,9 +32,9 @@ pub fn run(Command::Show: &Command, global: &Global) -> Result<Outcome, Error> {
     Ok(Outcome::new(json!({ "tables": tables }), text))
 }
 
-/// A table's path, and what becomes of it on this device.
-pub fn summary(found: &Found) -> String {
-    let state = match (&found.table, &found.unused) {
+/// A table's path, and what becomes of it on a device.
+pub fn summary(found: &Found, device: &TableId) -> String {
+    let state = match (&found.table, found.unused(device)) {
         (Err(error), _) => format!("unreadable: {error}"),
         (Ok(table), None) => format!("{} rows, used on this device", table.rows.len()),
         (Ok(table), Some(why)) => format!("{} rows, not used on this device: {why}", table.rows.len()),
@@ -42,17 +42,18 @@ pub fn summary(found: &Found) -> String {
     format!("{}: {state}", found.path)
 }
 
-pub fn describe(found: &Found) -> Value {
+pub fn describe(found: &Found, device: &TableId) -> Value {
+    let unused = found.unused(device);
     match &found.table {
         Ok(table) => json!({
             "path": found.path, "arch": table.id.arch, "toolchain": table.id.toolchain, "device": table.id.device,
-            "applies": found.unused.is_none(), "reason": found.unused,
+            "applies": unused.is_none(), "reason": unused,
         }),
-        Err(error) => json!({ "path": found.path, "applies": false, "reason": error.to_string() }),
+        Err(_) => json!({ "path": found.path, "applies": false, "reason": unused }),
     }
 }
 
-fn row_json(row: &Row) -> Value {
+pub fn row_json(row: &Row) -> Value {
     json!({
         "op": row.key.op, "shape": row.key.shape, "tokens": row.tokens, "schedules": row.schedules,
         "us": row.us, "default_us": row.default_us, "error": row.error,
@@ -60,7 +61,5 @@ fn row_json(row: &Row) -> Value {
 }
 
 fn row_cells(row: &Row) -> Vec<String> {
-    let schedules: Vec<_> = row.schedules.iter().map(|(kernel, schedule)| format!("{kernel}: {schedule}")).collect();
-    let times = [row.default_us, row.us].map(|us| format!("{us:.1}"));
-    [row.key.to_string(), row.tokens.to_string()].into_iter().chain(times).chain([schedules.join("; ")]).collect()
+    vec![row.key.to_string(), row.tokens.to_string(), time(row.default_us), time(row.us), schedules(row)]
 }

@@ -1,0 +1,66 @@
+//! The flags of the commands that measure in worker processes, and the command that such a process runs.
+
+use crate::flags::{DeviceName, Global};
+use crate::outcome::{Error, Outcome};
+use std::ffi::OsString;
+use std::time::{Duration, Instant};
+use tilewright_device::{Device, Kind};
+use tilewright_jit::{Jit, Options};
+use tilewright_tuner::{Workers, serve};
+
+#[derive(clap::Args)]
+pub struct Measuring {
+    /// The target, for a device that runs more than one
+    #[arg(long)]
+    target: Option<String>,
+    /// Stop after this long in all
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, allow_negative_numbers = true)]
+    budget: Option<Duration>,
+    /// How long one candidate may run before it counts as hung [default: 5 plus 30 times what the default took]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, allow_negative_numbers = true)]
+    timeout: Option<Duration>,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.trim().parse().ok().filter(|&seconds| seconds > 0.0);
+    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or("expected a number of seconds above 0")
+}
+
+impl Measuring {
+    /// With a worker for the device and for each other of its name. The budget counts from `start`.
+    pub fn open(&self, global: &Global, start: Instant) -> Result<(Jit, Workers), Error> {
+        let (device, jit) = global.open_for_timing(self.target.as_deref())?;
+        let program =
+            std::env::current_exe().map_err(|error| Error::Failed(format!("cannot find this program: {error}")))?;
+        let (kind, target) = (device.info().kind, device.target().name);
+        let command = |gpu: usize| {
+            let words = format!("worker --device {kind} --target {target} --gpu {gpu}");
+            [program.clone().into()].into_iter().chain(words.split(' ').map(OsString::from)).collect()
+        };
+        let is_twin = |&gpu: &usize| Device::gpu(kind, gpu).is_ok_and(|other| other.info().name == device.info().name);
+        let others = (1..if kind == Kind::Cpu { 1 } else { Device::count(kind) }).filter(is_twin);
+        let commands = [0].into_iter().chain(others).map(command).collect();
+        Ok((
+            jit,
+            Workers { commands, deadline: self.budget.and_then(|it| start.checked_add(it)), timeout: self.timeout },
+        ))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct WorkerArgs {
+    #[arg(long)]
+    target: String,
+    #[arg(long)]
+    gpu: usize,
+}
+
+pub fn work(WorkerArgs { target, gpu }: &WorkerArgs, global: &Global) -> Result<Outcome, Error> {
+    let device = match global.device {
+        Some(DeviceName::Cuda) => Device::gpu(Kind::Cuda, *gpu)?.with_target(target)?,
+        Some(DeviceName::Hip) => Device::gpu(Kind::Hip, *gpu)?.with_target(target)?,
+        _ => Device::cpu(),
+    };
+    let Err(error) = serve(&device, &Options { isolated: true, ..global.options()? });
+    Err(Error::Input(format!("only the tuner can start a worker: {error}")))
+}

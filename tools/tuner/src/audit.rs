@@ -1,0 +1,162 @@
+//! Checks and times the rows of tables again.
+
+use crate::contest::{beats, ratio};
+use crate::crew::{Crew, Workers};
+use crate::session::Session;
+use crate::task::Task;
+use crate::timer::{median, rounded};
+use crate::worker::{Candidate, Setback};
+use serde::Serialize;
+use std::collections::BTreeMap;
+use std::fmt;
+use tilewright_jit::{Error, Found, Jit, Row};
+
+/// A row is slower if the default beats it by this much, turn by turn.
+const BEATEN: f64 = 1.03;
+/// Or if it takes this much longer than it did. Another day's clock and heat explain less.
+const DRIFTED: f64 = 1.2;
+
+/// From the best to the worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Ok,
+    Stale,
+    Slower,
+    /// It could not be run, so nothing is known of it.
+    Unchecked,
+    Wrong,
+}
+
+impl Verdict {
+    pub const ALL: [Verdict; 5] = [Verdict::Ok, Verdict::Stale, Verdict::Slower, Verdict::Unchecked, Verdict::Wrong];
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Audited {
+    pub table: String,
+    pub line: usize,
+    pub op: String,
+    pub shape: BTreeMap<String, String>,
+    pub tokens: u32,
+    /// The worst that one of `reasons` gives.
+    pub status: Verdict,
+    pub reasons: Vec<String>,
+    pub recorded_us: Option<f64>,
+    pub us: Option<f64>,
+    pub default_us: Option<f64>,
+}
+
+impl Audited {
+    fn note(&mut self, verdict: Verdict, reason: impl ToString) {
+        self.status = self.status.max(verdict);
+        self.reasons.push(reason.to_string());
+    }
+}
+
+/// Every row of the tables. Those that apply to this device are run, and each is handed to `done`. The others are
+/// stale, and left out where a table that applies has taken their place.
+pub fn audit(
+    jit: &Jit,
+    tables: &[Found],
+    workers: &Workers,
+    mut done: impl FnMut(&Audited),
+) -> Result<Vec<Audited>, Error> {
+    let id = jit.hardware().table_id();
+    let (mut all, mut runnable) = (Vec::new(), Vec::new());
+    let applying = tables.iter().filter(|found| found.unused(&id).is_none()).flat_map(|found| &found.table);
+    let current: Vec<_> = applying.flat_map(|table| &table.rows).map(Row::identity).collect();
+    for found in tables {
+        let unused = found.unused(&id);
+        for (row, &line) in found.table.as_ref().map_err(Error::clone)?.rows.iter().zip(&found.lines) {
+            let (table, op, shape) = (found.path.clone(), row.key.op.clone(), row.key.shape.clone());
+            let (tokens, status, reasons, recorded_us) = (row.tokens, Verdict::Ok, Vec::new(), row.us);
+            let mut audited =
+                Audited { table, line, op, shape, tokens, status, reasons, recorded_us, us: None, default_us: None };
+            match (&unused, jit.tables().key_of(row).map(|key| (key, Task::of_row(row)))) {
+                (Some(_), _) if current.contains(&row.identity()) => continue,
+                (Some(why), _) => audited.note(Verdict::Stale, format!("its table is not used: {why}")),
+                (_, Err(why)) => audited.note(Verdict::Wrong, why),
+                (_, Ok((_, Err(why)))) => audited.note(Verdict::Unchecked, why),
+                (_, Ok((key, Ok(task)))) if key.op != task.op.key().op => {
+                    audited.note(Verdict::Stale, "its file has changed, so it is not used")
+                }
+                (_, Ok((key, Ok(task)))) if key != task.op.key() => {
+                    audited.note(Verdict::Wrong, format!("its shape matches no run; the key is {}", task.op.key()));
+                }
+                (_, Ok((_, Ok(task)))) => runnable.push((task, row, all.len())),
+            }
+            all.push(audited);
+        }
+    }
+    runnable.sort_by_cached_key(|(task, ..)| task.identity());
+    let (tasks, blank): (Vec<_>, Vec<_>) =
+        runnable.iter().map(|(task, _, place)| (task.clone(), all[*place].clone())).unzip();
+    Crew::new(jit, workers)?.each(
+        &tasks,
+        |number, mut session| {
+            let (row, mut audited) = (runnable[number].1, blank[number].clone());
+            row.staleness(&session.work).into_iter().for_each(|why| audited.note(Verdict::Stale, why));
+            run(&mut session, row, &mut audited).unwrap_or_else(|why| audited.note(Verdict::Unchecked, why));
+            audited
+        },
+        |number, audited| {
+            done(&audited);
+            all[runnable[number].2] = audited;
+        },
+    );
+    Ok(all)
+}
+
+/// A setback is not the row's doing.
+fn run(session: &mut Session, row: &Row, audited: &mut Audited) -> Result<(), Setback> {
+    let default = session.begin()?;
+    // As the witness, it covers what the reference's sample leaves out.
+    let default_is_right = session.heat(&default, None)?.is_ok();
+    let checked = match compile(session, row, &default) {
+        Ok(candidate) => session.heat(&candidate, None)?.map(|_| candidate),
+        Err(Setback::OutOfTime) => return Err(Setback::OutOfTime),
+        Err(setback) => Err(setback),
+    };
+    let candidate = match checked {
+        Ok(candidate) => candidate,
+        Err(setback) => {
+            // A run passes over such a row, where it would stop at one that was never right.
+            let is_outdated = !setback.is_alarming() && row.has_other_source(&session.work);
+            audited.note(if is_outdated { Verdict::Stale } else { Verdict::Wrong }, setback);
+            return Ok(());
+        }
+    };
+    let is_default = candidate == default;
+    let times = session
+        .alternate([candidate].into_iter().chain((default_is_right && !is_default).then_some(default)).collect())?;
+    let (own, default) = (&times[0], &times[times.len() - 1]);
+    let us = median(own);
+    (audited.us, audited.default_us) = (Some(rounded(us)), default_is_right.then(|| rounded(us * ratio(default, own))));
+    if beats(default, own, BEATEN) {
+        audited.note(Verdict::Slower, format!("it takes {:.2} times the default's time", ratio(own, default)));
+    }
+    let fastest = own.iter().copied().fold(us, f64::min);
+    if let Some(recorded) = row.us.filter(|recorded| fastest > recorded * DRIFTED) {
+        audited.note(Verdict::Slower, format!("it takes {:.2} times its recorded time", us / recorded));
+    }
+    Ok(())
+}
+
+/// The row's schedules exactly, with the model's for the kernels that it leaves out.
+fn compile(session: &Session, row: &Row, default: &Candidate) -> Result<Candidate, Setback> {
+    let stated = row.schedules_of(&session.work)?;
+    let params = stated.iter().flatten().flat_map(|schedule| schedule.params.clone());
+    let shared: BTreeMap<_, _> = params.filter(|(name, _)| session.work.shared.contains(name)).collect();
+    let is_whole = shared.is_empty() || stated.iter().all(Option::is_some);
+    let rest = if is_whole { default.clone() } else { session.choose(shared.into_iter().collect())? };
+    let schedules = stated.into_iter().zip(rest).map(|(stated, rest)| stated.unwrap_or(rest)).enumerate();
+    let pending: Vec<_> = schedules.map(|(kernel, schedule)| session.compile(kernel, &schedule, false)).collect();
+    pending.into_iter().map(|pending| pending.wait(None)).collect()
+}

@@ -1,0 +1,138 @@
+//! One row on one device's worker. When the worker is lost, the row is opened again on the next.
+
+use crate::builder::Pending;
+use crate::crew::{Crew, Station};
+use crate::task::{Spec, Task};
+use crate::worker::{Candidate, Heat, Request, Setback, Step, Worker};
+use serde::de::DeserializeOwned;
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+use tilewright_jit::{Work, lock};
+use tilewright_passes::Schedule;
+
+/// How long it may take to open a row, and to run its first candidate, when nothing is known of its speed.
+const FIRST_PATIENCE: Duration = Duration::from_secs(600);
+/// Later candidates get this long, and so many times what the first took.
+const LEAST_PATIENCE: Duration = Duration::from_secs(5);
+const SLOWDOWN: u32 = 30;
+/// Finalists that are slow take fewer turns, so as to end after about this long.
+const LONGEST_FINAL: Duration = Duration::from_secs(1);
+
+pub struct Session<'a> {
+    pub crew: &'a Crew<'a>,
+    pub task: &'a Task,
+    pub work: Work,
+    /// The tuning parameters that the reference was worked out with, if any.
+    pub reference_params: Option<BTreeMap<String, u32>>,
+    /// When the row's share of the budget ends.
+    pub until: Option<Instant>,
+    /// How long the first right candidate took to check and time.
+    pub pace: Duration,
+    station: &'a Station,
+    number: usize,
+    spec: Spec,
+    /// The shares that the rest of the budget must make.
+    shares: u32,
+    /// The worker's life in which the row was opened.
+    opened_in: Option<u64>,
+    witness: Option<Candidate>,
+}
+
+impl<'a> Session<'a> {
+    pub fn new(crew: &'a Crew<'a>, station: &'a Station, number: usize, task: &'a Task, shares: u32) -> Session<'a> {
+        let (work, spec) = (task.op.work(crew.jit), task.spec());
+        let (reference_params, until, pace, opened_in, witness) = Default::default();
+        Session { crew, task, work, reference_params, until, pace, station, number, spec, shares, opened_in, witness }
+    }
+
+    /// Opens the row while its default compiles, and gives that. The row's share of the time starts only then, since
+    /// weights and kernels that it has made serve the rows after it too.
+    pub fn begin(&mut self) -> Result<Candidate, Setback> {
+        let (crew, station, spec) = (self.crew, self.station, self.spec.clone());
+        crew.bar.set_message(format!("{:?}", self.task.op));
+        let (opened, default) = std::thread::scope(|scope| {
+            let default = scope.spawn(|| crew.builder.choose(&spec, Vec::new()));
+            (self.open(&lock(station)), default.join().unwrap_or_else(|bug| std::panic::resume_unwind(bug)))
+        });
+        let now = Instant::now();
+        self.until = crew.workers.deadline.map(|end| now + end.saturating_duration_since(now) / self.shares.max(1));
+        default.and_then(|default| opened.map(|()| default))
+    }
+
+    /// The cost model's choice among the candidates that have these fields.
+    pub fn choose(&self, fields: Vec<(String, u32)>) -> Result<Candidate, Setback> {
+        self.crew.builder.choose(&self.spec, fields)
+    }
+
+    /// With `fit`, the schedule may be cut down to what the target allows.
+    pub fn compile(&self, kernel: usize, schedule: &Schedule, fit: bool) -> Pending {
+        self.crew.builder.start(
+            &self.spec,
+            (kernel, &self.work.kernels[kernel]),
+            schedule,
+            fit,
+            self.crew.plants.take(true),
+        )
+    }
+
+    /// Checks and times a candidate. Only the inner setback is its own doing.
+    pub fn heat(&mut self, candidate: &Candidate, best_us: Option<f64>) -> Result<Result<Heat, Setback>, Setback> {
+        let worker = lock(self.station);
+        self.open(&worker)?;
+        let (plant, start) = (self.witness.as_ref().and_then(|_| self.crew.plants.take(false)), Instant::now());
+        let heat = self.ask(&worker, Step::Try { candidate: candidate.clone(), best_us, plant }, self.patience());
+        if heat.is_ok() && self.witness.is_none() {
+            (self.witness, self.pace) = (Some(candidate.clone()), start.elapsed());
+        }
+        if let Err(Setback::OutOfTime) = heat { Err(Setback::OutOfTime) } else { Ok(heat) }
+    }
+
+    /// The times of candidates that are right, as they take turns.
+    pub fn alternate(&mut self, candidates: Vec<Candidate>) -> Result<Vec<Vec<f64>>, Setback> {
+        let worker = lock(self.station);
+        self.open(&worker)?;
+        let left = self.until.map_or(Duration::MAX, |until| until.saturating_duration_since(Instant::now()));
+        let patience = self.patience().saturating_mul(2 * candidates.len() as u32).saturating_add(LONGEST_FINAL);
+        self.ask(&worker, Step::Alternate { candidates, within: LONGEST_FINAL.min(left / 2) }, patience)
+    }
+
+    fn patience(&self) -> Duration {
+        let measured = self.witness.as_ref().map(|_| LEAST_PATIENCE + self.pace * SLOWDOWN);
+        self.crew.workers.timeout.or(measured).unwrap_or(FIRST_PATIENCE)
+    }
+
+    fn open(&mut self, worker: &Worker) -> Result<(), Setback> {
+        if self.opened_in.is_some() && self.opened_in == worker.life() {
+            return Ok(());
+        }
+        let patience = FIRST_PATIENCE.max(self.crew.workers.timeout.unwrap_or_default());
+        let attempt = || {
+            let params =
+                self.ask(worker, Step::Open { op: self.spec.clone(), setup: self.task.setup.clone() }, patience)?;
+            let again = self.witness.clone().map(|candidate| Step::Try { candidate, best_us: None, plant: None });
+            again.map(|step| self.ask::<Heat>(worker, step, patience)).transpose().map(|_| params)
+        };
+        // No candidate is to blame for a worker that was killed from outside.
+        let params =
+            attempt().or_else(|setback| if let Setback::Crash(_) = setback { attempt() } else { Err(setback) })?;
+        (self.reference_params, self.opened_in) = (params, worker.life());
+        Ok(())
+    }
+
+    fn ask<T: DeserializeOwned>(&self, worker: &Worker, step: Step, patience: Duration) -> Result<T, Setback> {
+        worker.ask(&Request::Measure(self.number, step), patience).inspect_err(|setback| {
+            if setback.is_alarming() && !matches!(setback, Setback::Wrong(_)) {
+                worker.dismiss();
+            }
+        })
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        let worker = lock(self.station);
+        if self.opened_in.is_some() && self.opened_in == worker.life() {
+            let _ = self.ask::<()>(&worker, Step::Close, self.patience());
+        }
+    }
+}

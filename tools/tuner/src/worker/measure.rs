@@ -1,0 +1,119 @@
+//! What a worker does on its device: checking candidates, and timing them.
+
+use super::process::Answer;
+use super::{Candidate, Heat, Setback, Step};
+use crate::routing::Routing;
+use crate::timer::median;
+use crate::workload::{Stock, Workload};
+use serde_json::json;
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+use tilewright_device::Device;
+use tilewright_jit::{Choice, Error, Jit, Options};
+use tilewright_ops::{Op, Ready, read_safetensors};
+
+/// A candidate that is this much slower than the best gets no more replays.
+const SLOW: f64 = 1.1;
+/// A graph's first replay includes its upload, which is nothing to one that takes this long.
+const LONG_REPLAY: Duration = Duration::from_millis(20);
+/// The most and the fewest turns of each finalist.
+const TURNS: usize = 11;
+const FEWEST_TURNS: usize = 3;
+/// The kernels that stay loaded.
+const MOST_LOADED: usize = 256;
+
+pub struct Measurer {
+    device: Device,
+    options: Options,
+    jit: Jit,
+    tried: usize,
+    /// The rows that are open at one time are of one shape.
+    stock: Stock,
+    rows: HashMap<usize, OpenRow>,
+}
+
+struct OpenRow {
+    op: Op,
+    workload: Workload,
+    witness: Option<Ready>,
+}
+
+impl Measurer {
+    pub fn new(device: &Device, options: &Options) -> Measurer {
+        let (jit, stock, rows) = (Jit::new(device, options.clone()), Stock::default(), HashMap::new());
+        Measurer { device: device.clone(), options: options.clone(), jit, tried: 0, stock, rows }
+    }
+
+    pub fn take(&mut self, number: usize, step: Step) -> Answer {
+        let Measurer { jit, stock, rows, .. } = self;
+        let unopened = || Setback::Crash("the worker was replaced".into());
+        match step {
+            Step::Open { op, setup } => {
+                let op = op.op()?;
+                let given = setup.input.map(|path| read_safetensors(path.as_ref())).transpose()?;
+                let routing = Routing::open(setup.routing.as_deref(), &op)?;
+                let workload = Workload::new(jit, &op, given.as_ref(), &routing, stock)?;
+                let params = json!(workload.reference.params());
+                rows.insert(number, OpenRow { op, workload, witness: None });
+                Ok(params)
+            }
+            Step::Try { candidate, best_us, plant } => {
+                self.tried += 1;
+                if self.tried.is_multiple_of(MOST_LOADED) {
+                    *jit = Jit::new(&self.device, self.options.clone());
+                }
+                let row = rows.get_mut(&number).ok_or_else(unopened)?;
+                let ready = row.op.compile(jit, &Choice::Exact(candidate))?;
+                plant.map(|plant| plant.spring(jit)).transpose().map_err(fault)?;
+                let error = row.check(&ready, stock)?;
+                Ok(json!(Heat { us: row.time(&ready, best_us).map_err(fault)?, error }))
+            }
+            Step::Alternate { candidates, within } => {
+                let row = rows.get_mut(&number).ok_or_else(unopened)?;
+                Ok(json!(row.alternate(jit, candidates, within).map_err(fault)?))
+            }
+            Step::Close => Ok(json!(rows.remove(&number).map(drop))),
+        }
+    }
+}
+
+/// After a failure on the device, nothing in its context can be trusted.
+fn fault(error: Error) -> Setback {
+    if error.is_bad_input() { error.into() } else { Setback::Fault(error.to_string()) }
+}
+
+impl OpenRow {
+    fn check(&mut self, ready: &Ready, stock: &mut Stock) -> Result<f64, Setback> {
+        let verdict = self.workload.check(ready, stock).map_err(fault)?;
+        if let (Err(why), Some(witness)) = (&verdict, &self.witness)
+            && self.workload.check(witness, stock).map_err(fault)?.is_err()
+        {
+            return Err(Setback::Fault(format!("a schedule that was right before it is wrong after it: {why}")));
+        }
+        let error = verdict.map_err(Setback::Wrong)?;
+        self.witness.get_or_insert_with(|| ready.clone());
+        Ok(error)
+    }
+
+    fn time(&mut self, ready: &Ready, best_us: Option<f64>) -> Result<f64, Error> {
+        let is_slow = |us: f64| best_us.is_some_and(|best| us > best * SLOW);
+        let (timer, start) = (self.workload.brief_timer(ready)?, Instant::now());
+        let mut us = timer.replay()?;
+        if !is_slow(us) || start.elapsed() < LONG_REPLAY {
+            us = us.min(timer.replay()?);
+        }
+        Ok(if is_slow(us) { us } else { median(&[us, timer.replay()?, timer.replay()?]) })
+    }
+
+    fn alternate(&mut self, jit: &Jit, candidates: Vec<Candidate>, within: Duration) -> Result<Vec<Vec<f64>>, Error> {
+        let timer = |candidate| self.workload.timer(&self.op.compile(jit, &Choice::Exact(candidate))?);
+        let (start, timers) = (Instant::now(), candidates.into_iter().map(timer).collect::<Result<Vec<_>, _>>()?);
+        let mut times = vec![Vec::new(); timers.len()];
+        for turn in (0..TURNS).take_while(|&turn| turn < FEWEST_TURNS || start.elapsed() < within) {
+            for place in (0..timers.len()).map(|place| (place + turn) % timers.len()) {
+                times[place].push(timers[place].replay()?);
+            }
+        }
+        Ok(times)
+    }
+}
