@@ -4,9 +4,10 @@
 
 #![allow(unsafe_code)]
 
+mod amdgpu;
 mod cpu;
 mod elementwise;
-#[cfg_attr(not(test), expect(dead_code))]
+mod gpu;
 mod lld;
 mod llvm;
 mod mlir;
@@ -21,7 +22,7 @@ use llvm::{Llvm, Output};
 use mlir::Builder;
 use serde::{Deserialize, Serialize};
 use tilewright_ir::Kernel;
-use tilewright_passes::{Launch, Machine, Plan, Quirk, Refusal, Schedule, Target};
+use tilewright_passes::{Launch, Machine, Plan, Quirk, Refusal, Schedule, Target, Vendor};
 
 /// Changes whenever the sources of the language, the IR, the passes or this crate do. With [`llvm_version`] and the
 /// [`Assembler`] it names the toolchain in a cache key.
@@ -86,6 +87,11 @@ pub fn compile(kernel: Kernel, target: &Target, schedule: &Schedule, assembler: 
         let binary = llvm.compile(module, Output::Object)?;
         return Ok(Compiled { binary, kind: BinaryKind::Object, plan, resources: None });
     };
+    if gpu.vendor == Vendor::Amd {
+        let object = llvm.compile(module, Output::Object)?;
+        let resources = Some(amdgpu::audit(&object)?);
+        return Ok(Compiled { binary: lld::link(&object)?, kind: BinaryKind::Hsaco, plan, resources });
+    }
     let ptx = llvm.compile(module, Output::Assembly)?;
     let (binary, resources) = match assembler.assemble(&String::from_utf8_lossy(&ptx), &gpu.processor)? {
         Some((binary, resources)) => (binary, Some(resources)),
@@ -130,13 +136,19 @@ fn lower(kernel: Kernel, target: &Target, schedule: &Schedule) -> Result<Lowered
             let launch = cpu::emit(&module, &kernel, cpu, schedule)?;
             Ok(Lowered { kernel, llvm, module, launch, quirks: Vec::new() })
         }
-        Machine::Gpu(gpu) if !gpu.has_roles => Err(Refusal::new(format!("{} has no back end", target.name)).into()),
         Machine::Gpu(gpu) => {
             let scheduled = tilewright_passes::schedule(&prepared, gpu)?;
             tilewright_ir::verify(&scheduled.kernel).map_err(|fault| Error::Internal(fault.to_string()))?;
-            let llvm = Llvm::new("nvptx64-nvidia-cuda", target.arch, "+ptx83", "default<O2>")?;
+            if let Some(quirk) = prepared.quirks.iter().find(|quirk| !quirk.holds(&scheduled.kernel)) {
+                return Err(Error::Internal(format!("the pattern that the quirk `{quirk}` removes is still there")));
+            }
+            let llvm = match gpu.vendor {
+                Vendor::Nvidia => Llvm::new("nvptx64-nvidia-cuda", target.arch, nvptx::features(gpu), "default<O2>")?,
+                Vendor::Amd => Llvm::new("amdgcn-amd-amdhsa", target.arch, amdgpu::FEATURES, "default<O2>")?,
+            };
             let module = llvm.builder();
-            let launch = Launch::Gpu(nvptx::emit(&module, &scheduled, gpu));
+            let emit = if gpu.vendor == Vendor::Amd { amdgpu::emit } else { nvptx::emit };
+            let launch = Launch::Gpu(emit(&module, &scheduled, gpu));
             Ok(Lowered { kernel: scheduled.kernel, llvm, module, launch, quirks: prepared.quirks })
         }
     }

@@ -15,10 +15,11 @@ pub fn initialize() {
         Target::initialize_x86(&InitializationConfig::default());
         Target::initialize_nvptx(&InitializationConfig::default());
         Target::initialize_amd_gpu(&InitializationConfig::default());
-        // Pointers to shared memory are 32 bits wide only under this option, which has no other interface.
-        let options = [c"tilewright".as_ptr(), c"-nvptx-short-ptr".as_ptr()];
+        // These have no other interface. The first makes pointers to shared memory 32 bits wide, and the second keeps
+        // AMD's accumulators in the registers that ordinary arithmetic can use.
+        let options = [c"tilewright".as_ptr(), c"-nvptx-short-ptr".as_ptr(), c"-amdgpu-mfma-vgpr-form".as_ptr()];
         // SAFETY: the strings are static, and nothing uses LLVM before this returns.
-        unsafe { inkwell::llvm_sys::support::LLVMParseCommandLineOptions(2, options.as_ptr(), c"".as_ptr()) };
+        unsafe { inkwell::llvm_sys::support::LLVMParseCommandLineOptions(3, options.as_ptr(), c"".as_ptr()) };
     });
 }
 

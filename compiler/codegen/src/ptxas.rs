@@ -46,6 +46,17 @@ pub struct Resources {
     pub stack_bytes: u32,
 }
 
+impl Resources {
+    pub(crate) fn without_spills(self) -> Result<Resources, Error> {
+        let Resources { registers, spill_bytes, .. } = self;
+        if spill_bytes == 0 {
+            return Ok(self);
+        }
+        let reason = format!("each thread spills {spill_bytes} bytes beyond its {registers} registers");
+        Err(Refusal::new(reason + "; use smaller tiles or more warps").into())
+    }
+}
+
 /// Names the assembler and its version, for people and for cache keys.
 impl fmt::Display for Assembler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -136,10 +147,5 @@ fn audit(log: &str) -> Result<Resources, Error> {
         spill_bytes: figure(" bytes spill stores").unwrap_or(0),
         stack_bytes: figure(" bytes stack frame").unwrap_or(0),
     };
-    if resources.spill_bytes > 0 {
-        let Resources { registers, spill_bytes, .. } = resources;
-        let reason = format!("each thread spills {spill_bytes} bytes beyond its {registers} registers");
-        return Err(Refusal::new(reason + "; use smaller tiles or more warps").into());
-    }
-    Ok(resources)
+    resources.without_spills()
 }

@@ -115,6 +115,8 @@ fn swizzle_for_dots(
             let swizzle = |columns| swizzle_for(kernel.ty(a).elem, columns);
             // No instruction may start in the middle of a panel that runs along its rows or columns.
             let for_side = |second: bool| match (second ^ flipped ^ turned, second != tiling.swap) {
+                // Padding would lie outside the buffer.
+                (_, side) if tiling.shape[usize::from(side)] != kernel.ty(acc).shape[usize::from(second)] => None,
                 (false, _) => swizzle(kernel.ty(a).shape[1]),
                 _ if !tiling.mma.flexible => None,
                 _ if tiling.mma.fragments.is_some() => swizzle(kernel.ty(acc).shape[usize::from(second)]),

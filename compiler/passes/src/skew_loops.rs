@@ -157,7 +157,7 @@ fn skew(b: &mut Builder, inst: Inst, ring: Ring) {
     let start = b.inst(Op::For { count: trips, init: start, body: first_steps }, &own);
 
     let (consumer, carried) = (b.kernel.regions[body].clone(), [types(b.kernel, &init), own].concat());
-    let body = b.nest(&[&[int.clone()], &carried[..]].concat(), |b, params| {
+    let body = b.nest(&[std::slice::from_ref(&int), &carried].concat(), |b, params| {
         let (consumed, produced) = params.split_at(consumer.params.len());
         let step = b.binary_const(BinaryOp::Add, params[0], ahead.cast_signed());
         b.effect(Op::RingBarrier { ring, pending: Some(ahead - 1) });

@@ -13,7 +13,7 @@ pub struct Tiling {
     pub mma: &'static Mma,
     /// Whether the instruction's rows are the dot's columns.
     pub swap: bool,
-    /// The accumulator's rows and columns, as the instruction sees them.
+    /// The accumulator's rows and columns, as the instruction sees them, with any padding.
     pub shape: [u32; 2],
     pub depth: u32,
     /// The groups of warps down and across that.
@@ -31,11 +31,15 @@ pub fn mxfp4_parts(kernel: &Kernel, tile: Value) -> Option<[Value; 2]> {
     is_mxfp4.then_some([codes, scales])
 }
 
+/// Whether both operands of a `Dot` are that, with their scales along its depth.
+pub fn is_mxfp4_dot(kernel: &Kernel, [a, b]: [Value; 2]) -> bool {
+    let is_coded = |tile| mxfp4_parts(kernel, tile).is_some();
+    is_coded(a) && matches!(kernel.op_of(b), Some(&Op::Transpose { value, .. }) if is_coded(value))
+}
+
 /// The tiling of a `Dot`, or why it has none.
 pub fn dot_tiling(kernel: &Kernel, cx: Context, [a, b]: [Value; 2], acc: Value) -> Result<Tiling, String> {
-    let is_coded = |tile| mxfp4_parts(kernel, tile).is_some();
-    let both_coded = is_coded(a) && matches!(kernel.op_of(b), Some(&Op::Transpose { value, .. }) if is_coded(value));
-    cx.best_tiling(kernel.ty(a).elem, both_coded, &kernel.ty(acc).shape, kernel.ty(a).shape[1])
+    cx.best_tiling(kernel.ty(a).elem, is_mxfp4_dot(kernel, [a, b]), &kernel.ty(acc).shape, kernel.ty(a).shape[1])
 }
 
 /// The tiling of an `Mma` or a `ScaledMma`.
@@ -54,7 +58,8 @@ pub fn mma_tiling(kernel: &Kernel, cx: Context, operands: [&Operand; 2], acc: Va
 }
 
 impl Context<'_> {
-    fn best_tiling(&self, elem: Elem, both_coded: bool, shape: &[u32], depth: u32) -> Result<Tiling, String> {
+    /// The instruction that applies scales itself, if it can be had, and else that for `elem`.
+    pub fn best_tiling(&self, elem: Elem, both_coded: bool, shape: &[u32], depth: u32) -> Result<Tiling, String> {
         let tiling = |numbers| self.tiling(numbers, [shape[0], shape[1]], depth);
         both_coded.then(|| tiling(Numbers::Mxfp4).ok()).flatten().map_or_else(|| tiling(elem.into()), Ok)
     }
@@ -64,18 +69,22 @@ impl Context<'_> {
         let mma = self.gpu.instruction(operand);
         let mma = mma.ok_or_else(|| format!("there is no matrix instruction for {operand}"))?;
         let (warps, across, swap) = (self.schedule.warps, self.schedule.across, self.schedule.swap == 1);
-        let (shape, names) = if swap { ([n, m], ["columns", "rows"]) } else { ([m, n], ["rows", "columns"]) };
+        let (mut shape, names) = if swap { ([n, m], ["columns", "rows"]) } else { ([m, n], ["rows", "columns"]) };
         let needs = |what: &str, size: u32, step: u32| match size % step {
             0 => Ok(()),
             _ => Err(format!("the matrix instruction needs {what} in multiples of {step}, not {size}")),
         };
         needs("`warps`", warps, mma.warps * across)?;
+        // Fragments in registers can be padding.
+        let padded = |size: u32, step| if mma.fragments.is_some() { size.next_multiple_of(step) } else { size };
+        shape[0] = padded(shape[0], mma.rows);
         needs(names[0], shape[0], mma.rows)?;
         needs("a depth", depth, mma.depth)?;
         // Unless `across` says otherwise, splitting the rows is better: each row then has one owner.
         let (all, strips) = (warps / mma.warps, shape[0] / mma.rows);
         let down = (1..=all).rfind(|&down| (all / across).is_multiple_of(down) && strips.is_multiple_of(down));
         let groups = down.map_or([1, all], |down| [down, all / down]);
+        shape[1] = padded(shape[1], mma.column_step * groups[1]);
         needs(names[1], shape[1], mma.column_step * groups[1])?;
         // The assembler wants one instruction to fit the registers that a thread starts with, whatever it gains later.
         let room = self.starting_registers(warps + GROUP_WARPS).saturating_sub(INSTRUCTION_REGISTERS);

@@ -4,7 +4,7 @@ use crate::error::Result;
 use crate::{Built, CacheUse, Error};
 use serde::{Deserialize, Serialize};
 use std::fmt;
-use tilewright_passes::Schedule;
+use tilewright_passes::{Quirk, Schedule};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Choice {
@@ -61,8 +61,8 @@ pub struct Report {
     pub schedule: Schedule,
     pub schedule_from: Origin,
     pub cache: CacheUse,
-    /// The target's workarounds that were applied. No present target has any.
-    pub quirks: Vec<String>,
+    /// The target's workarounds that were applied.
+    pub quirks: Vec<Quirk>,
 }
 
 #[derive(Clone, Debug)]

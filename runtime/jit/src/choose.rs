@@ -10,7 +10,7 @@ use crate::tables::Entry;
 use crate::{Built, Choice, Chosen, Error, Jit, Origin, Report, Work};
 use rayon::prelude::*;
 use std::collections::{BTreeMap, BTreeSet};
-use tilewright_passes::Schedule;
+use tilewright_passes::{Quirk, Schedule};
 
 const KIND: &str = "choices";
 
@@ -41,9 +41,35 @@ impl Jit {
         let chosen = work.kernels.iter().zip(decision).zip(built).map(|((kernel, (schedule, origin)), built)| {
             let (name, cache) = (kernel.name.clone(), built.cache);
             let table = entry.filter(|_| origin == Origin::Table).map(|entry| entry.table.clone());
-            Chosen { report: Report { name, schedule, schedule_from: origin, cache, quirks: Vec::new() }, built, table }
+            let quirks = built.plan().quirks.clone();
+            let schedule = self.overridden(&name, schedule, choice, &quirks);
+            Chosen { report: Report { name, schedule, schedule_from: origin, cache, quirks }, built, table }
         });
         Ok(chosen.collect())
+    }
+
+    /// The schedule that a kernel really has. Where a quirk has set a field against the user or a table, a note says so.
+    fn overridden(&self, kernel: &str, mut schedule: Schedule, choice: &Choice, quirks: &[Quirk]) -> Schedule {
+        for quirk in quirks {
+            let mut asked = schedule.clone();
+            for (name, value) in if let Choice::Flag(fields) = choice { &fields[..] } else { &[] } {
+                // A field that this kernel lacks is another's.
+                asked.set(name, *value).ok();
+            }
+            let mut allowed = asked.clone();
+            quirk.constrain(&mut allowed);
+            quirk.constrain(&mut schedule);
+            for ((name, asked), (_, allowed)) in
+                asked.fields().into_iter().zip(allowed.fields()).filter(|(a, b)| a != b)
+            {
+                self.notes.add(format!(
+                    "kernel `{kernel}` has {name}={allowed}, not {asked}, because of the quirk `{quirk}`: {}. \
+                     `--no-quirk {quirk}` switches it off",
+                    quirk.reason()
+                ));
+            }
+        }
+        schedule
     }
 
     fn realize(&self, work: &Work, decision: Decision) -> Result<Outcome> {

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use tilewright_codegen::{Assembler, COMPILER, llvm_version};
 use tilewright_device::Device;
-use tilewright_passes::Target;
+use tilewright_passes::{Target, Vendor};
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -52,6 +52,9 @@ impl Jit {
     pub fn for_target(target: Target, toolchain: Option<&str>, device_name: Option<&str>, options: Options) -> Jit {
         let (mut hardware, assembler) = match Device::for_target(&target).ok() {
             Some(device) => (Hardware { target, ..Hardware::of(&device) }, Ok(device.assembler().clone())),
+            None if target.gpu().is_some_and(|gpu| gpu.vendor == Vendor::Amd) => {
+                (Hardware::typical(target, "rocm-unknown".into()), Ok(Assembler::None))
+            }
             None => {
                 let found = Assembler::find_ptxas().map_err(|error| Error::Input(error.to_string()));
                 let release = match &found {

@@ -1,6 +1,7 @@
 //! What schedules are chosen for.
 
 use crate::TableId;
+use crate::model::rates::Rates;
 use tilewright_device::Device;
 use tilewright_passes::Target;
 
@@ -29,7 +30,8 @@ impl Hardware {
 
     /// The device that stands for a GPU target on a machine that has none.
     pub(crate) fn typical(target: Target, toolchain: String) -> Hardware {
-        Hardware { target, toolchain, device: "NVIDIA H100 80GB HBM3".into(), processors: 132, l2_bytes: 50 << 20 }
+        let Rates { device, processors, l2_mebibytes, .. } = Rates::of(&target);
+        Hardware { target, toolchain, device: device.into(), processors, l2_bytes: l2_mebibytes << 20 }
     }
 
     pub fn table_id(&self) -> TableId {

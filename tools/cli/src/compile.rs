@@ -10,6 +10,7 @@ use tilewright_codegen::{BinaryKind, Stage};
 use tilewright_device::Device;
 use tilewright_jit::{Chosen, Jit, KernelSpec};
 use tilewright_ops::Op;
+use tilewright_passes::Vendor;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -91,7 +92,10 @@ fn emit(jit: &Jit, kernel: &KernelSpec, chosen: &Chosen, emit: Emit) -> Result<V
         Emit::Scheduled => (Stage::Scheduled, "scheduled.ir"),
         Emit::Mlir => (Stage::Mlir, "mlir"),
         Emit::Llvm => (Stage::Llvm, "ll"),
-        Emit::Asm => (Stage::Asm, if jit.hardware().target.gpu().is_some() { "ptx" } else { "s" }),
+        Emit::Asm => (
+            Stage::Asm,
+            if jit.hardware().target.gpu().is_some_and(|gpu| gpu.vendor == Vendor::Nvidia) { "ptx" } else { "s" },
+        ),
         Emit::Binary => {
             let compiled = chosen.built.compiled().ok_or_else(|| Error::Failed("the target has no binaries".into()))?;
             let extension = match compiled.kind {

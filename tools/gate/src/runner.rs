@@ -18,23 +18,26 @@ pub struct Options {
     pub seed: u64,
     /// Whether tensors lie between guard bands. Without them, a memory checker sees every stray read.
     pub guards: bool,
+    /// Whether to keep to the sizes that an interpreter gets, for a simulator that poses as a GPU.
+    pub small: bool,
 }
 
 impl Default for Options {
     fn default() -> Options {
-        Options { only: None, seed: 0, guards: true }
+        Options { only: None, seed: 0, guards: true, small: false }
     }
 }
 
 impl Options {
-    /// Sets `seed` or `guards` from text, or says why not.
+    /// Sets `seed`, `guards` or `small` from text, or says why not.
     pub fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
         let value = value.trim().to_ascii_lowercase();
         let wrong = |expected| format!("`{key}` should be {expected}, but is `{value}`");
         match key.trim().to_ascii_lowercase().as_str() {
             "seed" => self.seed = value.parse().map_err(|_| wrong("a whole number"))?,
             "guards" => self.guards = value.parse().map_err(|_| wrong("`true` or `false`"))?,
-            _ => return Err(format!("the checks have no setting `{key}`; they have `seed` and `guards`")),
+            "small" => self.small = value.parse().map_err(|_| wrong("`true` or `false`"))?,
+            _ => return Err(format!("the checks have no setting `{key}`; they have `seed`, `guards` and `small`")),
         }
         Ok(())
     }
@@ -43,7 +46,7 @@ impl Options {
 /// Runs the suite on the JIT's device. With no device, no check runs.
 pub fn run(jit: &Jit, options: &Options, progress: &(dyn Fn(Progress) + Sync)) -> Report {
     let Some(device) = jit.device() else { return Report::new(Vec::new()) };
-    let mut checks = suite::checks(device);
+    let mut checks = suite::checks(device, options.small);
     checks.retain(|check| options.only.as_ref().is_none_or(|only| only.is_match(&check.name)));
     let turn = Mutex::new(());
     Report::new(in_parallel(&checks, |check| {

@@ -182,7 +182,7 @@ impl Emitter<'_> {
     pub fn atomic_add(&self, view: &View, value: Value, point: &Point) -> Reg {
         let (b, Place { row, row_inside, .. }) = (self.b, self.reader().place(view, point));
         let addend = self.read(value, point);
-        let add = || vec![b.atomic_add(row, addend)];
+        let add = || vec![b.atomic_add(row, addend, &[])];
         b.if_else(row_inside.unwrap_or_else(|| b.bool(true)), &[addend.ty], add, || vec![b.zero(addend.ty)])[0]
     }
 

@@ -14,6 +14,9 @@ pub enum Predicate {
     Below,
 }
 
+/// A condition on a thread; `None` always holds.
+pub type Guard = Option<Value>;
+
 impl Builder {
     /// The constant with these bits in every lane. Only as many low bits count as a lane has.
     pub fn bits(&self, ty: Type, bits: u64) -> Value {
@@ -115,6 +118,10 @@ impl Builder {
         self.binary("arith.andi", a, b)
     }
 
+    pub fn both(&self, a: Guard, b: Guard) -> Guard {
+        a.zip(b).map(|(a, b)| self.and(a, b)).or(a).or(b)
+    }
+
     pub fn or(&self, a: Value, b: Value) -> Value {
         self.binary("arith.ori", a, b)
     }
@@ -208,6 +215,23 @@ impl Builder {
     pub fn pack(&self, scalars: &[Value]) -> Value {
         let empty = self.poison(scalars[0].ty.vector(scalars.len() as u32));
         (0..).zip(scalars).fold(empty, |vector, (lane, &scalar)| self.insert(vector, lane, scalar))
+    }
+
+    /// Packs neighbours into integers of type `word`, the first lowest. Zeros fill up the last.
+    pub fn words(&self, values: &[Value], word: Type) -> Vec<Value> {
+        let (each, zero) = ((word.lane_bits() / values[0].ty.lane_bits()) as usize, self.zero(values[0].ty));
+        let filled = |part: &[Value]| [part, &vec![zero; each - part.len()]].concat();
+        values.chunks(each).map(|part| self.bitcast(self.pack(&filled(part)), word)).collect()
+    }
+
+    /// The lanes of a vector; a scalar is its own only one.
+    pub fn unpack(&self, vector: Value) -> Vec<Value> {
+        (0..vector.ty.lanes).map(|lane| self.extract(vector, lane)).collect()
+    }
+
+    /// Undoes [`Builder::words`] for one word.
+    pub fn elements(&self, word: Value, element: Type) -> Vec<Value> {
+        self.unpack(self.bitcast(word, element.vector(word.ty.lane_bits() / element.lane_bits())))
     }
 
     /// Picks lanes from those of the vector `a` followed by those of `b`.

@@ -24,9 +24,10 @@ thread_local! {
 }
 
 fn new_context() -> Context {
-    use mlir_sys::{mlirGetDialectHandle__math__, mlirGetDialectHandle__nvvm__};
+    use mlir_sys::{mlirGetDialectHandle__math__, mlirGetDialectHandle__nvvm__, mlirGetDialectHandle__rocdl__};
     // SAFETY: these return handles to static data.
-    let unwrapped = unsafe { [mlirGetDialectHandle__math__(), mlirGetDialectHandle__nvvm__()] };
+    let unwrapped =
+        unsafe { [mlirGetDialectHandle__math__(), mlirGetDialectHandle__nvvm__(), mlirGetDialectHandle__rocdl__()] };
     // SAFETY: the handles are valid for ever.
     let unwrapped = unwrapped.map(|handle| unsafe { DialectHandle::from_raw(handle) });
     let context = Context::new_with_registry(&DialectRegistry::new(), false);
@@ -219,7 +220,7 @@ impl Builder {
         self.module.as_operation().to_string()
     }
 
-    /// Verifies the module, lowers it to the `llvm` and `nvvm` dialects, and hands it to `translate`.
+    /// Verifies the module, lowers it to the `llvm`, `nvvm` and `rocdl` dialects, and hands it to `translate`.
     pub fn lower<R>(mut self, translate: impl FnOnce(&Module) -> Option<R>) -> Result<R, String> {
         let messages = Rc::new(RefCell::new(Vec::new()));
         let sink = Rc::clone(&messages);

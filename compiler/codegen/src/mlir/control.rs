@@ -1,6 +1,6 @@
 //! Functions, structured control flow, intrinsics and inline assembly.
 
-use super::{Attributes, Builder, Type, Value};
+use super::{Attributes, Builder, Guard, Type, Value};
 use std::fmt::Write;
 
 /// `text` as a string attribute.
@@ -94,6 +94,13 @@ impl Builder {
             Vec::new()
         };
         self.if_else(condition, &[], then, Vec::new);
+    }
+
+    pub fn guarded(&self, guard: Guard, then: impl FnOnce()) {
+        match guard {
+            Some(guard) => self.when(guard, then),
+            None => then(),
+        }
     }
 
     /// Calls an LLVM intrinsic by its name without type suffixes, such as `llvm.fshl`.

@@ -30,6 +30,20 @@ impl Builder {
         ]);
     }
 
+    /// Defines a GPU's own memory: zeros, or in shared memory anything. Call it once for each name, inside a function.
+    pub fn device_global(&self, name: &str, bytes: u32, address_space: u8, is_zero: bool) -> Value {
+        let attributes = [
+            ("sym_name", &*quoted(name)),
+            ("global_type", &format!("!llvm.array<{bytes} x i8>")),
+            ("linkage", "#llvm.linkage<internal>"),
+            ("alignment", if is_zero { "16" } else { "1024" }),
+            ("addr_space", &format!("{address_space} : i32")),
+            ("value", "#llvm.zero"),
+        ];
+        self.global(&attributes[..attributes.len() - usize::from(!is_zero)]);
+        self.address_of(name, address_space)
+    }
+
     fn global(&self, attributes: Attributes) {
         self.at_top_level(|| self.op_with_regions("llvm.mlir.global", &[], &[], attributes, vec![Region::new()]));
     }
@@ -41,8 +55,12 @@ impl Builder {
 
     /// A stack slot that lasts as long as the function runs.
     pub fn alloca(&self, bytes: u32, align: u32) -> Value {
+        self.alloca_in(0, bytes, align)
+    }
+
+    pub fn alloca_in(&self, address_space: u8, bytes: u32, align: u32) -> Value {
         let attributes = [("elem_type", &*format!("!llvm.array<{bytes} x i8>")), ("alignment", &align.to_string())];
-        self.hoisted("llvm.alloca", &[self.i32(1)], Type::PTR, &attributes)
+        self.hoisted("llvm.alloca", &[self.i32(1)], Type::pointer(address_space), &attributes)
     }
 
     /// `pointer` moved by a signed integer, or by a vector of them. The result need not be in bounds.
@@ -87,9 +105,9 @@ impl Builder {
     }
 
     /// Adds an `i32` or `f32` with relaxed ordering, and gives what was there.
-    pub fn atomic_add(&self, pointer: Value, value: Value) -> Value {
+    pub fn atomic_add(&self, pointer: Value, value: Value, scope: Attributes) -> Value {
         // The numbers of the `llvm` dialect's enumerations: `fadd` or `add`, and `monotonic`.
         let attributes = [("bin_op", if value.ty.is_float() { "11" } else { "1" }), ("ordering", "2")];
-        self.value("llvm.atomicrmw", &[pointer, value], value.ty, &attributes)
+        self.value("llvm.atomicrmw", &[pointer, value], value.ty, &[&attributes, scope].concat())
     }
 }

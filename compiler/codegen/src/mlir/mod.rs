@@ -9,6 +9,6 @@ mod control;
 mod memory;
 mod types;
 
-pub use arith::Predicate;
+pub use arith::{Guard, Predicate};
 pub use builder::{Attributes, Builder};
 pub use types::{Lane, Type, Value};

@@ -1,7 +1,8 @@
 //! Bulk tensor copies (TMA), into rings and out of accumulators. The hardware tests the bounds and swizzles.
 
+use super::Nvidia;
 use super::ptx::operand_list;
-use super::role::RoleEmitter;
+use crate::gpu::RoleEmitter;
 use crate::mlir::{Predicate, Type, Value};
 use tilewright_ir::{self as ir, Buffer, Engine, Index, Kernel, Op, Slot, View};
 use tilewright_passes::decisions::{is_weight, store_tiling};
@@ -29,7 +30,7 @@ pub fn tensor_map(kernel: &Kernel, gpu: &Gpu, op: &Op) -> Option<TensorMap> {
     Some(TensorMap { tensor: view.tensor, box_shape, swizzle: data.swizzle })
 }
 
-impl RoleEmitter<'_> {
+impl RoleEmitter<'_, Nvidia> {
     fn map_of(&self, op: &Op) -> Value {
         self.param(&Param::Map(tensor_map(self.kernel, self.cx.gpu, op).expect("this is a bulk copy")))
     }
@@ -48,7 +49,7 @@ impl RoleEmitter<'_> {
     fn boxes(&self, from: &View, buffer: Buffer, multicast: bool) -> Vec<(Value, Vec<Value>)> {
         let (b, data) = (self.b, &self.kernel.buffers[buffer]);
         let (share, height) = share_and_box(self.kernel, self.cx.gpu, buffer, multicast);
-        let first_row = if multicast { b.mul_const(self.rank, share.into()) } else { self.int(0) };
+        let first_row = if multicast { b.mul_const(self.isa.rank, share.into()) } else { self.int(0) };
         let start = b.mul_const(first_row, data.swizzle.into());
         let columns = (0..data.columns).step_by(data.panel_columns() as usize);
         let corners = columns.flat_map(|column| (0..share).step_by(height as usize).map(move |row| (row, column)));
@@ -75,7 +76,7 @@ impl RoleEmitter<'_> {
             format!("cp.async.bulk.prefetch.tensor.{rank}d.L2.global{hint} [$0, {}]{tail};", operand_list(1, rank));
         self.in_issuer(|| {
             for (_, corner) in self.boxes(from, buffer, multicast) {
-                self.ptx.run(&text, &[&[self.map_of(op)], &corner[..], &policy].concat());
+                self.ptx().run(&text, &[&[self.map_of(op)], &corner[..], &policy].concat());
             }
         });
     }
@@ -94,7 +95,7 @@ impl RoleEmitter<'_> {
             let start = self.slot_offset(to.buffer, Some(slot));
             for (offset, corner) in self.boxes(from, to.buffer, multicast) {
                 let fixed = [self.shared_at(b.add(start, offset)), self.map_of(op), self.full_barrier(ring, slot)];
-                self.ptx.run(&format!("{name}{hint} {operands}{tail};"), &[&fixed, &corner[..], &policy].concat());
+                self.ptx().run(&format!("{name}{hint} {operands}{tail};"), &[&fixed, &corner[..], &policy].concat());
             }
         });
     }
@@ -138,17 +139,17 @@ impl RoleEmitter<'_> {
             let own = b.add_const(b.mul_const(self.warp, slots.into()), (i % slots).into());
             let slot = self.shared_at(self.slot_offset(staging, Some(own)));
             let reading = if i == 0 && !(even && alone) { 0 } else { slots - 1 };
-            self.ptx.run(&format!("cp.async.bulk.wait_group.read {reading};"), &[]);
-            self.ptx.sync_warp();
+            self.ptx().run(&format!("cp.async.bulk.wait_group.read {reading};"), &[]);
+            self.ptx().sync_warp();
             for step in (0..piece_columns).step_by(16) {
                 let at = ((column + step) / 4) as usize;
                 let pairs = [at, per_row + at, at + 2, per_row + at + 2].map(|first| &strip[first..first + 2]);
                 let offset = if tiling.swap { [step, 0] } else { [0, step] };
                 let address = b.offset(slot, self.swizzled(buffer, lane_origin, offset));
-                self.ptx.run(&store, &[vec![address], self.ptx.words(&pairs.concat(), Type::I32)].concat());
+                self.ptx().run(&store, &[vec![address], self.b.words(&pairs.concat(), Type::I32)].concat());
             }
-            self.ptx.fence_async_proxy();
-            self.ptx.sync_warp();
+            self.ptx().fence_async_proxy();
+            self.ptx().sync_warp();
             let within = turn([b.add_const(warp_origin[0], row.into()), b.add_const(warp_origin[1], column.into())]);
             let corner = self.corner(to, within);
             let signs = corner[1..].iter().fold(corner[0], |signs, &coordinate| b.or(signs, coordinate));
@@ -158,10 +159,10 @@ impl RoleEmitter<'_> {
             };
             let wanted = to.index.iter().rev().zip(&corner).filter_map(before_end);
             let wanted = wanted.fold(b.compare(Predicate::Le, self.int(0), signs), |all, one| b.and(all, one));
-            b.when(self.ptx.elect(), || {
+            b.when(self.ptx().elect(), || {
                 let operands = [&[self.map_of(op), slot], &corner[..]].concat();
-                self.ptx.run_if(Some(wanted), &send, &operands);
-                self.ptx.run("cp.async.bulk.commit_group;", &[]);
+                self.ptx().run_if(Some(wanted), &send, &operands);
+                self.ptx().run("cp.async.bulk.commit_group;", &[]);
             });
         }
     }
@@ -169,7 +170,7 @@ impl RoleEmitter<'_> {
     /// Shared memory must outlive the copies that read it.
     pub fn finish_bulk_stores(&self) {
         if self.kernel.ops(self.role.body).any(|op| matches!(op, Op::BulkStore { .. })) {
-            self.ptx.run("cp.async.bulk.wait_group.read 0;", &[]);
+            self.ptx().run("cp.async.bulk.wait_group.read 0;", &[]);
         }
     }
 }

@@ -3,14 +3,14 @@
 //! The other blocks store their registers straight into the first block's inbox, and those stores themselves complete
 //! its *arrived* barrier, so no fence is needed. When the first block has read them it tells each on its *read* barrier.
 
-use super::Block;
+use super::Nvidia;
 use super::ptx::operand_list;
-use super::role::{Registers, RoleEmitter};
+use crate::gpu::{Block, Registers, RoleEmitter};
 use crate::mlir::{Predicate, Type, Value};
 use tilewright_ir::Op;
 use tilewright_passes::decisions::{BARRIER_BYTES, sent_bytes};
 
-impl Block<'_> {
+impl Block<'_, Nvidia> {
     /// The two barriers, and the tiles after them.
     fn inbox(&self) -> Option<[Value; 3]> {
         let start = self.scheduled.shared.inbox?;
@@ -20,18 +20,18 @@ impl Block<'_> {
     pub fn set_up_inbox(&self, thread: Value) {
         let Some([arrived, read, _]) = self.inbox() else { return };
         let first = Some(self.b.compare(Predicate::Eq, thread, self.int(0)));
-        self.ptx.init_barrier(first, arrived, 1);
-        self.ptx.init_barrier(first, read, self.scheduled.roles[0].warps);
+        self.ptx().init_barrier(first, arrived, 1);
+        self.ptx().init_barrier(first, read, self.scheduled.roles[0].warps);
     }
 }
 
-impl RoleEmitter<'_> {
+impl RoleEmitter<'_, Nvidia> {
     pub fn cluster_sum(&self, op: &Op, registers: &[Value]) -> Registers {
-        let (b, ptx, others) = (self.b, self.ptx, self.kernel.cluster - 1);
+        let (b, ptx, others) = (self.b, self.ptx(), self.kernel.cluster - 1);
         let ([arrived, read, tiles], bytes) =
             self.inbox().zip(sent_bytes(self.kernel, self.cx, op)).expect("a sum has an inbox");
-        let lap = b.load(Type::I32, self.sums_done, 4);
-        b.store(b.xor(lap, self.int(1)), self.sums_done, 4);
+        let lap = b.load(Type::I32, self.state.sums_done, 4);
+        b.store(b.xor(lap, self.int(1)), self.state.sums_done, 4);
         let lanes = self.cx.gpu.lanes;
         let thread = b.add(b.mul_const(self.warp, lanes.into()), self.lane);
         let (own, step) = (b.offset(tiles, b.mul_const(thread, 16)), 16 * self.role.warps * lanes);
@@ -53,7 +53,8 @@ impl RoleEmitter<'_> {
         };
         let send = || {
             ptx.await_phase(read, b.xor(lap, self.int(1)));
-            let to = ptx.in_block(b.offset(own, b.mul_const(b.add_const(self.rank, -1), bytes.into())), self.int(0));
+            let to =
+                ptx.in_block(b.offset(own, b.mul_const(b.add_const(self.isa.rank, -1), bytes.into())), self.int(0));
             let barrier = ptx.in_block(arrived, self.int(0));
             let text = format!(
                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [$0], {}, [$1];",
@@ -67,13 +68,18 @@ impl RoleEmitter<'_> {
             }
             registers.to_vec()
         };
-        b.if_else(b.compare(Predicate::Eq, self.rank, self.int(0)), &vec![Type::F32; registers.len()], receive, send)
+        b.if_else(
+            b.compare(Predicate::Eq, self.isa.rank, self.int(0)),
+            &vec![Type::F32; registers.len()],
+            receive,
+            send,
+        )
     }
 
     /// A block stays until the first has told it of the last sum.
     pub fn finish_cluster_sums(&self) {
         let (b, Some([_, read, _]), 0) = (self.b, self.inbox(), self.role.first_warp) else { return };
-        let last = b.xor(b.load(Type::I32, self.sums_done, 4), self.int(1));
-        b.when(b.compare(Predicate::Ne, self.rank, self.int(0)), || self.ptx.await_phase(read, last));
+        let last = b.xor(b.load(Type::I32, self.state.sums_done, 4), self.int(1));
+        b.when(b.compare(Predicate::Ne, self.isa.rank, self.int(0)), || self.ptx().await_phase(read, last));
     }
 }

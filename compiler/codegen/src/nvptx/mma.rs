@@ -1,10 +1,10 @@
 //! `Mma` as `wgmma` instructions. MLIR's own operation has no form with a register operand, so they are inline.
 
+use super::Nvidia;
 use super::ptx::operand_list;
-use super::role::{Registers, RoleEmitter};
-use super::threads::register_sources;
+use crate::gpu::{Registers, RoleEmitter, as_tile};
 use crate::mlir::{Type, Value};
-use tilewright_ir::{self as ir, BufferData, Elem, Layout, Op, Operand, Owner, Scalar, Slot};
+use tilewright_ir::{self as ir, BufferData, Elem, Op, Operand, Scalar, Slot};
 use tilewright_passes::decisions::{Tiling, mma_tiling};
 
 /// The bits of an address that are its offset in the block's own shared memory.
@@ -45,18 +45,7 @@ impl Strip {
     }
 }
 
-impl RoleEmitter<'_> {
-    /// A tile's registers in the order of the instruction's rows and columns.
-    pub fn as_instruction(&self, value: ir::Value, tiling: &Tiling) -> Registers {
-        let (layout, registers) = (self.layout(value), self.registers(value));
-        if tiling.swap { transpose(&registers, &layout) } else { registers }
-    }
-
-    /// The coordinate along `axis` of the first element of this thread's warp.
-    pub fn warp_origin(&self, layout: &Layout, axis: usize) -> Value {
-        self.weigh(layout.weighted_digits(axis).filter(|(digit, _)| matches!(digit.owner, Owner::Warp { .. })))
-    }
-
+impl RoleEmitter<'_, Nvidia> {
     /// Gives the descriptor of a shared operand's block at `[row, depth]`, counting rows from `origin`.
     fn descriptors(&self, slot: Slot, transposed: bool, origin: Value) -> impl Fn(u32, u32) -> Value {
         let (b, buffer) = (self.b, &self.kernel.buffers[slot.buffer]);
@@ -96,7 +85,7 @@ impl RoleEmitter<'_> {
             }
             // Whatever the instructions read from registers must be there before the fence.
             Operand::Registers(value) => {
-                (None, self.ptx.pin("", &self.ptx.words(&self.registers(value), Type::I32)), false)
+                (None, self.ptx().pin("", &self.b.words(&self.registers(value), Type::I32)), false)
             }
         };
         move |strip, sums, adds, read| {
@@ -127,7 +116,7 @@ impl RoleEmitter<'_> {
                 operands.push(columns_at(strip.column, k));
                 lines.push(format!("{name} {}, {rows}, ${columns}, {adds}, 1, 1{modes};", operand_list(0, count)));
             }
-            self.ptx.asm(&lines.join("\n\t"), &vec![Type::F32; count], tied, &operands)
+            self.ptx().asm(&lines.join("\n\t"), &vec![Type::F32; count], tied, &operands)
         }
     }
 
@@ -137,7 +126,7 @@ impl RoleEmitter<'_> {
         let fresh = self.kernel.constant(acc) == Some(Scalar::zero(Elem::F32));
         let mut sums = self.as_instruction(acc, &tiling);
         if !fresh && !matches!(self.kernel.op_of(acc), Some(Op::Mma { .. })) {
-            sums = self.ptx.pin("", &sums);
+            sums = self.ptx().pin("", &sums);
         }
         self.b.op("nvvm.wgmma.fence.aligned", &[], &[], &[]);
         for strip in Strip::all(&tiling, tiling.instruction_columns()) {
@@ -149,16 +138,6 @@ impl RoleEmitter<'_> {
     }
 
     pub fn mma_wait(&self, pending: u32, registers: &[Value]) -> Registers {
-        self.ptx.pin(&format!("wgmma.wait_group.sync.aligned {pending};"), registers)
+        self.ptx().pin(&format!("wgmma.wait_group.sync.aligned {pending};"), registers)
     }
-}
-
-/// Undoes [`RoleEmitter::as_instruction`].
-fn as_tile(registers: Registers, tiling: &Tiling) -> Registers {
-    if tiling.swap { transpose(&registers, &tiling.mma.layout(tiling.shape, tiling.groups)) } else { registers }
-}
-
-/// The registers of the transpose of a tile that has `layout`.
-fn transpose(registers: &[Value], layout: &Layout) -> Registers {
-    register_sources(&layout.transposed(&[1, 0]), &[1, 0], &layout.register_shape()).map(|i| registers[i]).collect()
 }

@@ -1,20 +1,17 @@
 //! Floats of 16 bits or fewer, two to an instruction.
 
-use super::role::{Registers, RoleEmitter};
+use super::Nvidia;
+use crate::gpu::{Registers, RoleEmitter, twice};
 use crate::mlir::{Predicate, Type, Value};
 use tilewright_ir::{self as ir, Elem};
 
-/// An `i32` with `half` in both halves.
-const fn twice(half: i64) -> i64 {
-    half << 16 | half
-}
-
-impl RoleEmitter<'_> {
+impl RoleEmitter<'_, Nvidia> {
     /// A `Cast` from `f32`. Left to find the pairs itself, LLVM also keeps single conversions, and ptxas serialises
     /// matrix instructions whose accumulators those read.
     pub fn narrow_in_pairs(&self, value: ir::Value, result: ir::Value) -> Option<Registers> {
         let (layout, to) = (self.layout(value), self.kernel.ty(result).elem);
-        let narrows = self.kernel.ty(value).elem == Elem::F32 && to.is_float();
+        let narrows = self.kernel.ty(value).elem == Elem::F32
+            && (matches!(to, Elem::F16 | Elem::Bf16) || to == Elem::E4m3 && self.converts_fp8());
         let axis = (0..layout.rank()).rfind(|&axis| narrows && layout.run(axis).is_multiple_of(2))?;
         let apart = layout.register_shape()[axis + 1..].iter().product::<u32>() as usize;
         let mut registers = self.registers(value);
@@ -23,6 +20,11 @@ impl RoleEmitter<'_> {
                 self.halves(self.narrow_pair(registers[low], registers[low + apart], to), to);
         }
         Some(registers)
+    }
+
+    /// The conversions came with the matrix instructions.
+    fn converts_fp8(&self) -> bool {
+        self.cx.gpu.instruction(Elem::E4m3).is_some()
     }
 
     fn narrow_pair(&self, low: Value, high: Value, to: Elem) -> Value {
@@ -42,11 +44,23 @@ impl RoleEmitter<'_> {
         self.b.pure_asm(&format!("{name}.bf16x2 $0, {names};"), constraints, operands, &[Type::I32])[0]
     }
 
+    /// Before Hopper there is only the fused form.
+    fn product(&self, x: Value, y: Value) -> Value {
+        let minus_zero = || self.b.int(Type::I32, twice(0x8000));
+        if self.cx.gpu.has_roles {
+            self.packed("mul.rn", &[x, y])
+        } else {
+            self.packed("fma.rn", &[x, y, minus_zero()])
+        }
+    }
+
     /// Two `e4m3`s as `bf16`s. The hardware only goes to `f16`.
     fn widen_e4m3_pair(&self, codes: [Value; 2]) -> Value {
         let b = self.b;
-        let word =
-            b.pure_asm("cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", &self.ptx.words(&codes, Type::I16), &[Type::I32])[0];
+        if !self.converts_fp8() {
+            return b.words(&self.shorten(&self.widen_e4m3(&codes)), Type::I32)[0];
+        }
+        let word = b.pure_asm("cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", &self.b.words(&codes, Type::I16), &[Type::I32])[0];
         let [low, high] = self.halves(word, Elem::F16).map(|half| self.math.cast(half, Elem::F16, Elem::F32));
         self.narrow_pair(low, high, Elem::Bf16)
     }
@@ -85,7 +99,7 @@ impl RoleEmitter<'_> {
             (0..4)
                 .map(move |i| ([8 * number + i, 8 * number + i + 4], self.tiny_pair(halves[i / 2], 4 * (i as u32 % 2))))
         };
-        self.ptx.words(&registers, Type::I32).into_iter().enumerate().flat_map(four).collect()
+        self.b.words(&registers, Type::I32).into_iter().enumerate().flat_map(four).collect()
     }
 
     /// An E8M0 scale in both halves. The maximum makes byte 0 the subnormal 2^-127, and the product with zero makes
@@ -103,7 +117,7 @@ impl RoleEmitter<'_> {
         let (pairs, scales) = (self.pairs(codes), self.registers(scales));
         let times = |numbers: Registers, factors: Registers| -> Registers {
             let each = numbers.len() / factors.len();
-            numbers.iter().enumerate().map(|(i, &pair)| self.packed("mul.rn", &[pair, factors[i / each]])).collect()
+            numbers.iter().enumerate().map(|(i, &pair)| self.product(pair, factors[i / each])).collect()
         };
         let numbers = || pairs.iter().map(|&(_, pair)| pair).collect();
         let in_two_steps = || {
@@ -118,7 +132,7 @@ impl RoleEmitter<'_> {
             let folded = |&scale| b.add_const(b.mul_const(b.zext(scale, Type::I32), twice(1 << 7)), twice(126 << 7));
             let word = |part: &[Value]| {
                 if part.len() == 4 {
-                    self.ptx.words(part, Type::I32)
+                    self.b.words(part, Type::I32)
                 } else {
                     part.iter().map(|&byte| b.zext(byte, Type::I32)).collect()
                 }

@@ -1,13 +1,8 @@
 //! Single PTX instructions. They are inline assembly wherever they need a predicate, which the `nvvm` dialect's
 //! operations and LLVM's loads and stores cannot take: a branch around each would stop ptxas from batching them.
 
-use crate::mlir::{Builder, Lane, Type, Value};
-
-pub const GLOBAL: u8 = 1;
-pub const SHARED: u8 = 3;
-
-/// A condition on a thread; `None` always holds.
-pub type Guard = Option<Value>;
+use crate::gpu::SHARED;
+use crate::mlir::{Builder, Guard, Lane, Type, Value};
 
 #[derive(Clone, Copy)]
 pub struct Ptx<'a>(pub &'a Builder);
@@ -52,10 +47,6 @@ impl Ptx<'_> {
     /// makes them can move below it.
     pub fn pin(self, text: &str, values: &[Value]) -> Vec<Value> {
         self.asm(text, &values.iter().map(|value| value.ty).collect::<Vec<_>>(), values.len(), values)
-    }
-
-    pub fn both(self, a: Guard, b: Guard) -> Guard {
-        a.zip(b).map(|(a, b)| self.0.and(a, b)).or(a).or(b)
     }
 
     pub fn special(self, register: &str) -> Value {
@@ -146,16 +137,10 @@ impl Ptx<'_> {
         }
         let words = match access.bytes {
             1 => vec![b.zext(values[0], Type::I16)],
-            _ => self.words(values, access.register),
+            _ => b.words(values, access.register),
         };
         let text = format!("st.{}.{} [$0], {};", space(pointer), access.form, operand_list(1, access.words));
         self.run_if(guard, &text, &[&[pointer], &words[..]].concat());
-    }
-
-    /// Packs neighbours into registers of type `word`, the first lowest.
-    pub fn words(self, values: &[Value], word: Type) -> Vec<Value> {
-        let each = (word.lane_bits() / values[0].ty.lane_bits()) as usize;
-        values.chunks(each).map(|part| self.0.bitcast(self.0.pack(part), word)).collect()
     }
 }
 

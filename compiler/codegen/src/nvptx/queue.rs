@@ -4,8 +4,8 @@
 //! posts it to a small ring in every block. Each tile is followed by exactly one claim, so a counter that wraps at the
 //! number of tiles is zero again when the kernel ends.
 
-use super::Block;
-use super::role::RoleEmitter;
+use super::Nvidia;
+use crate::gpu::{Block, RoleEmitter};
 use crate::mlir::{Predicate, Type, Value};
 use tilewright_passes::Param;
 use tilewright_passes::decisions::{BARRIER_BYTES, MAILBOX_SLOTS};
@@ -18,7 +18,7 @@ struct Letter {
     lap: Value,
 }
 
-impl Block<'_> {
+impl Block<'_, Nvidia> {
     fn letter(&self, turn: Value) -> Option<Letter> {
         let (b, start, slots) = (self.b, self.scheduled.shared.mailbox?, self.int(MAILBOX_SLOTS));
         let first = b.add_const(b.mul_const(b.rem(turn, slots), BARRIER_BYTES.into()), start.into());
@@ -31,18 +31,18 @@ impl Block<'_> {
         let Some(Letter { full, empty, .. }) = self.letter(thread) else { return };
         let owns_slot = Some(self.b.compare(Predicate::Below, thread, self.int(MAILBOX_SLOTS)));
         let warps: u32 = self.scheduled.roles.iter().map(|role| role.warps).sum();
-        self.ptx.init_barrier(owns_slot, full, 1);
-        self.ptx.init_barrier(owns_slot, empty, warps * self.scheduled.kernel.cluster);
+        self.ptx().init_barrier(owns_slot, full, 1);
+        self.ptx().init_barrier(owns_slot, empty, warps * self.scheduled.kernel.cluster);
     }
 }
 
-impl RoleEmitter<'_> {
+impl RoleEmitter<'_, Nvidia> {
     pub fn claim(&self, [first, stride, count]: [Value; 3], body: impl FnOnce(Value)) {
-        let (b, ptx, cluster) = (self.b, self.ptx, self.kernel.cluster);
+        let (b, ptx, cluster) = (self.b, self.ptx(), self.kernel.cluster);
         let letter = |turn| self.letter(turn).expect("a queue has a mailbox");
         let await_empty = |letter: &Letter| ptx.await_phase(letter.empty, b.xor(letter.lap, self.int(1)));
         let is_first = |value| b.compare(Predicate::Eq, value, self.int(0));
-        let posts = (self.role.first_warp > 0).then(|| is_first(b.or(b.or(self.rank, self.warp), self.lane)));
+        let posts = (self.role.first_warp > 0).then(|| is_first(b.or(b.or(self.isa.rank, self.warp), self.lane)));
         let more = |carried: &[Value]| b.compare(Predicate::Lt, carried[0], count);
         let last = b.while_loop(&[first, self.int(0)], more, |carried| {
             let claim = |posts| {
@@ -76,12 +76,12 @@ impl RoleEmitter<'_> {
     fn post(&self, letter: &Letter, number: Value) {
         if self.kernel.cluster == 1 {
             self.b.store(number, letter.number, 4);
-            return self.ptx.run("mbarrier.arrive.shared::cta.b64 _, [$0];", &[letter.full]);
+            return self.ptx().run("mbarrier.arrive.shared::cta.b64 _, [$0];", &[letter.full]);
         }
         for rank in 0..self.kernel.cluster {
-            let [full, place] = [letter.full, letter.number].map(|own| self.ptx.in_block(own, self.int(rank)));
-            self.ptx.run("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [$0], 4;", &[full]);
-            self.ptx.run(
+            let [full, place] = [letter.full, letter.number].map(|own| self.ptx().in_block(own, self.int(rank)));
+            self.ptx().run("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [$0], 4;", &[full]);
+            self.ptx().run(
                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $1, [$2];",
                 &[place, number, full],
             );

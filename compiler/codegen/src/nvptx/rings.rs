@@ -3,29 +3,12 @@
 //! A slot's *full* barrier counts one arrival that announces the bytes of its bulk copies, and one from each
 //! producer thread for each other engine. Its *empty* barrier counts one from each computing warp that shares it.
 
-use super::Block;
-use super::role::RoleEmitter;
-use crate::mlir::{Builder, Predicate, Type, Value};
+use super::Nvidia;
+use crate::gpu::{Block, Cursor, RoleEmitter};
+use crate::mlir::{Predicate, Type, Value};
 use tilewright_ir::{Buffer, Engine, Op, Ring};
 use tilewright_passes::Param;
 use tilewright_passes::decisions::BARRIER_BYTES;
-
-/// A role's place in a ring, in stack slots that LLVM turns into registers.
-pub struct Cursors {
-    /// The next slot to acquire or wait for, and the parity of the lap that it is on.
-    slot: Value,
-    lap: Value,
-    /// The next slot to commit or release.
-    oldest: Value,
-}
-
-impl Cursors {
-    pub fn new(b: &Builder) -> Cursors {
-        let [slot, lap, oldest] = [(); 3].map(|()| b.alloca(4, 4));
-        [slot, lap, oldest].into_iter().for_each(|cell| b.store(b.i32(0), cell, 4));
-        Cursors { slot, lap, oldest }
-    }
-}
 
 /// What fills each slot of a ring.
 #[derive(Default)]
@@ -38,7 +21,7 @@ struct Filling {
     threads_operand: bool,
 }
 
-impl Block<'_> {
+impl Block<'_, Nvidia> {
     fn filling(&self, ring: Ring) -> Filling {
         let (kernel, mut filling) = (&self.scheduled.kernel, Filling::default());
         for op in kernel.ops(kernel.body) {
@@ -90,7 +73,7 @@ impl Block<'_> {
         };
         b.when(b.compare(Predicate::Eq, thread, self.int(producer.first_warp * self.cx.gpu.lanes)), || {
             for (_, map) in self.params.iter().filter(|(param, _)| matches!(param, Param::Map(_))) {
-                self.ptx.run("prefetch.tensormap [$0];", &[*map]);
+                self.ptx().run("prefetch.tensormap [$0];", &[*map]);
             }
         });
         for (ring, data) in &kernel.rings {
@@ -101,38 +84,25 @@ impl Block<'_> {
             let readers = consumer.warps * self.sharers(ring);
             for (at, count) in [(self.full_barrier(ring, thread), fillers), (self.empty_barrier(ring, thread), readers)]
             {
-                self.ptx.init_barrier(owns_slot, at, count);
+                self.ptx().init_barrier(owns_slot, at, count);
             }
         }
-        self.ptx.run("fence.mbarrier_init.release.cluster;", &[]);
+        self.ptx().run("fence.mbarrier_init.release.cluster;", &[]);
         if kernel.cluster > 1 {
-            self.ptx.run("barrier.cluster.arrive.aligned;", &[]);
-            self.ptx.run("barrier.cluster.wait.aligned;", &[]);
+            self.ptx().run("barrier.cluster.arrive.aligned;", &[]);
+            self.ptx().run("barrier.cluster.wait.aligned;", &[]);
         } else {
-            self.ptx.run("bar.sync 0;", &[]);
+            self.ptx().run("bar.sync 0;", &[]);
         }
     }
 }
 
-impl RoleEmitter<'_> {
-    fn cursors(&self, ring: Ring) -> &Cursors {
-        &self.cursors[ring.as_u32() as usize]
-    }
-
-    /// Moves a cursor on. Gives the slot that it was at, and whether it has wrapped around.
-    fn advance(&self, ring: Ring, cursor: Value) -> (Value, Value) {
-        let b = self.b;
-        let slot = b.load(Type::I32, cursor, 4);
-        let wraps = b.compare(Predicate::Eq, slot, self.int(self.kernel.rings[ring].slots - 1));
-        b.store(b.select(wraps, self.int(0), b.add_const(slot, 1)), cursor, 4);
-        (slot, wraps)
-    }
-
+impl RoleEmitter<'_, Nvidia> {
     /// Gives the next slot and its lap's parity.
     fn next_slot(&self, ring: Ring) -> (Value, Value) {
-        let (b, cursors) = (self.b, self.cursors(ring));
-        let ((slot, wraps), lap) = (self.advance(ring, cursors.slot), b.load(Type::I32, cursors.lap, 4));
-        b.store(b.xor(lap, b.zext(wraps, Type::I32)), cursors.lap, 4);
+        let (b, counter) = (self.b, self.state.laps[ring.as_u32() as usize]);
+        let ((slot, wraps), lap) = (self.advance(ring, Cursor::Leading), b.load(Type::I32, counter, 4));
+        b.store(b.xor(lap, b.zext(wraps, Type::I32)), counter, 4);
         (slot, lap)
     }
 
@@ -147,12 +117,12 @@ impl RoleEmitter<'_> {
 
     /// Runs `body` in the one thread that issues the role's bulk copies.
     pub fn in_issuer(&self, body: impl FnOnce()) {
-        self.in_first_warp(|| self.b.when(self.ptx.elect(), body));
+        self.in_first_warp(|| self.b.when(self.ptx().elect(), body));
     }
 
     fn await_empty(&self, ring: Ring) -> Value {
         let ((slot, lap), filling) = (self.next_slot(ring), self.filling(ring));
-        let wait = || self.ptx.await_phase(self.empty_barrier(ring, slot), self.b.xor(lap, self.int(1)));
+        let wait = || self.ptx().await_phase(self.empty_barrier(ring, slot), self.b.xor(lap, self.int(1)));
         // A warp that fills nothing must not wait: the ring could lap it, and it would take one phase for another.
         if filling.by_async || filling.by_threads {
             wait()
@@ -166,49 +136,48 @@ impl RoleEmitter<'_> {
         let (slot, bytes) = (self.await_empty(ring), self.filling(ring).bulk_bytes);
         if bytes > 0 {
             let announce = format!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {bytes};");
-            self.in_issuer(|| self.ptx.run(&announce, &[self.full_barrier(ring, slot)]));
+            self.in_issuer(|| self.ptx().run(&announce, &[self.full_barrier(ring, slot)]));
         }
         slot
     }
 
     pub fn commit(&self, ring: Ring) {
-        let (filling, full) =
-            (self.filling(ring), self.full_barrier(ring, self.advance(ring, self.cursors(ring).oldest).0));
+        let (filling, full) = (self.filling(ring), self.full_barrier(ring, self.advance(ring, Cursor::Trailing).0));
         if filling.by_async {
-            self.ptx.run("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", &[full]);
+            self.ptx().run("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", &[full]);
         }
         if filling.by_threads {
             self.finish_copies();
         }
         if filling.threads_operand {
-            self.ptx.fence_async_proxy();
+            self.ptx().fence_async_proxy();
         }
         if filling.by_threads {
-            self.ptx.run("mbarrier.arrive.shared::cta.b64 _, [$0];", &[full]);
+            self.ptx().run("mbarrier.arrive.shared::cta.b64 _, [$0];", &[full]);
         }
     }
 
     pub fn wait(&self, ring: Ring) -> Value {
         let (slot, lap) = self.next_slot(ring);
-        self.ptx.await_phase(self.full_barrier(ring, slot), lap);
+        self.ptx().await_phase(self.full_barrier(ring, slot), lap);
         // The producer cannot fence a copy that it never sees complete.
         if self.filling(ring).async_operand {
-            self.ptx.fence_async_proxy();
+            self.ptx().fence_async_proxy();
         }
         slot
     }
 
     /// Lane `i` tells block `i` of the cluster.
     pub fn release(&self, ring: Ring) {
-        let empty = self.empty_barrier(ring, self.advance(ring, self.cursors(ring).oldest).0);
+        let empty = self.empty_barrier(ring, self.advance(ring, Cursor::Trailing).0);
         if self.is_fetched(|buffer| self.kernel.buffers[buffer].ring == Some(ring)) {
-            self.ptx.sync_warp();
+            self.ptx().sync_warp();
         }
         let tells = Some(self.b.compare(Predicate::Below, self.lane, self.int(self.sharers(ring))));
         if self.sharers(ring) == 1 {
-            return self.ptx.run_if(tells, "mbarrier.arrive.shared::cta.b64 _, [$0];", &[empty]);
+            return self.ptx().run_if(tells, "mbarrier.arrive.shared::cta.b64 _, [$0];", &[empty]);
         }
-        self.ptx.arrive_at(tells, empty, self.b.rem(self.lane, self.int(self.sharers(ring))));
+        self.ptx().arrive_at(tells, empty, self.b.rem(self.lane, self.int(self.sharers(ring))));
     }
 
     /// The producer stays until its copies have landed, and until no other block will arrive on its barriers.
@@ -217,7 +186,7 @@ impl RoleEmitter<'_> {
         for op in self.kernel.ops(self.role.body) {
             let Op::Acquire(ring) = *op else { continue };
             if self.filling(ring).by_async {
-                self.ptx.run("cp.async.wait_all;", &[]);
+                self.ptx().run("cp.async.wait_all;", &[]);
             }
             if self.sharers(ring) > 1 {
                 b.for_loop(b.i32(0), self.int(self.kernel.rings[ring].slots), b.i32(1), &[], |_, _| {
@@ -226,12 +195,5 @@ impl RoleEmitter<'_> {
                 });
             }
         }
-    }
-
-    /// Where slot `number` of a buffer starts in shared memory.
-    pub fn slot_offset(&self, buffer: Buffer, number: Option<Value>) -> Value {
-        let buffer = &self.kernel.buffers[buffer];
-        let moved = self.b.mul_const(number.unwrap_or_else(|| self.int(0)), buffer.stride.into());
-        self.b.add_const(moved, buffer.offset.into())
     }
 }

@@ -4,9 +4,9 @@
 //! wide and take turns in two sets of registers, so that one runs while the last is added. That carries on into the
 //! next `ScaledMma`, and ends at the first instruction that could tell.
 
+use super::Nvidia;
 use super::mma::Strip;
-use super::role::{Registers, RoleEmitter};
-use super::threads::register_sources;
+use crate::gpu::{Registers, RoleEmitter, register_sources};
 use crate::mlir::{Type, Value};
 use tilewright_ir::{self as ir, InstData, Op, Operand, Slot};
 use tilewright_passes::decisions::{Tiling, mma_tiling};
@@ -31,7 +31,7 @@ struct Running {
     places: Vec<usize>,
 }
 
-impl RoleEmitter<'_> {
+impl RoleEmitter<'_, Nvidia> {
     pub fn scaled_mma(
         &self,
         [first, second]: [&Operand; 2],
@@ -44,12 +44,14 @@ impl RoleEmitter<'_> {
         let axes = if tiling.swap { [1, 0] } else { [0, 1] };
         let place_of: Vec<_> = register_sources(&layout.transposed(&axes), &axes, &layout.register_shape()).collect();
         self.bind(&[result], &self.registers(acc));
-        if let Some(running) = self.strips.borrow_mut().running.as_mut().filter(|running| running.sums.contains(&acc)) {
+        if let Some(running) =
+            self.state.strips.borrow_mut().running.as_mut().filter(|running| running.sums.contains(&acc))
+        {
             running.sums.push(result);
         }
         for strip in Strip::all(&tiling, tiling.strip_columns()) {
             let rows = self.rows_in_registers(if tiling.swap { second } else { first }, &tiling, strip);
-            let set = self.strips.borrow().running.as_ref().map_or(0, |running| 1 - running.set);
+            let set = self.state.strips.borrow().running.as_ref().map_or(0, |running| 1 - running.set);
             let stale =
                 self.cells(set, strip.width as usize / 2).iter().map(|&cell| b.load(Type::F32, cell, 4)).collect();
             b.op("nvvm.wgmma.fence.aligned", &[], &[], &[]);
@@ -58,7 +60,8 @@ impl RoleEmitter<'_> {
             self.add_products(1);
             let places: Vec<usize> = strip.registers().map(|i| place_of[i]).collect();
             let scales = places.iter().map(|&i| scales[i]).collect();
-            self.strips.borrow_mut().running = Some(Running { products, set, scales, sums: vec![result], places });
+            self.state.strips.borrow_mut().running =
+                Some(Running { products, set, scales, sums: vec![result], places });
             if self.cx.schedule.lag == 0 {
                 self.add_products(0);
             }
@@ -69,20 +72,21 @@ impl RoleEmitter<'_> {
     /// Finishes the running strip, unless `next` can go ahead of it. `None` is the end of a region.
     pub fn settle_strips(&self, next: Option<&InstData>) {
         let unfinished =
-            |value: &ir::Value| self.strips.borrow().running.as_ref().is_some_and(|it| it.sums.contains(value));
+            |value: &ir::Value| self.state.strips.borrow().running.as_ref().is_some_and(|it| it.sums.contains(value));
         let goes_ahead = next.is_some_and(|next| match next.op.operands().split_last() {
             Some((_, others)) if matches!(next.op, Op::ScaledMma { .. }) => !others.iter().any(unfinished),
             _ => !next.op.has_effect() && next.op.regions().is_empty() && !next.op.operands().iter().any(unfinished),
         });
         if !goes_ahead {
             self.add_products(0);
-            self.strips.borrow_mut().rows = None;
+            self.state.strips.borrow_mut().rows = None;
         }
     }
 
     /// Waits for the running strip, with `pending` later ones under way, and adds it.
     fn add_products(&self, pending: u32) {
-        let Some(Running { products, set, scales, sums, places }) = self.strips.borrow_mut().running.take() else {
+        let Some(Running { products, set, scales, sums, places }) = self.state.strips.borrow_mut().running.take()
+        else {
             return;
         };
         let products = self.mma_wait(pending, &products);
@@ -93,7 +97,7 @@ impl RoleEmitter<'_> {
         let before = self.registers(sums[0]);
         let added: Registers =
             (0..places.len()).map(|i| self.math.fma(products[i], scales[i], before[places[i]])).collect();
-        let added = self.ptx.pin("", &added);
+        let added = self.ptx().pin("", &added);
         for tile in sums {
             let mut registers = self.registers(tile);
             places.iter().zip(&added).for_each(|(&place, &sum)| registers[place] = sum);
@@ -104,18 +108,18 @@ impl RoleEmitter<'_> {
     /// Narrow strips would each read the same rows from shared memory, and wait for it, so those are read once.
     fn rows_in_registers(&self, operand: &Operand, tiling: &Tiling, strip: Strip) -> Option<Registers> {
         let (&Operand::Shared { slot, transposed: false }, true) = (operand, tiling.keeps_rows()) else { return None };
-        if self.strips.borrow().rows.as_ref().is_none_or(|(from, _)| *from != (slot, strip.number)) {
+        if self.state.strips.borrow().rows.as_ref().is_none_or(|(from, _)| *from != (slot, strip.number)) {
             // The running strip still reads the registers that these go to.
             self.add_products(0);
             let rows = tiling.operand(0, false);
             let words = self.load_matrices(slot, &rows, strip.number);
-            self.strips.borrow_mut().rows = Some(((slot, strip.number), self.ptx.pin("", &words)));
+            self.state.strips.borrow_mut().rows = Some(((slot, strip.number), self.ptx().pin("", &words)));
         }
-        self.strips.borrow().rows.as_ref().map(|(_, words)| words.clone())
+        self.state.strips.borrow().rows.as_ref().map(|(_, words)| words.clone())
     }
 
     fn cells(&self, set: usize, count: usize) -> Vec<Value> {
-        let cells = &mut self.strips.borrow_mut().cells[set];
+        let cells = &mut self.state.strips.borrow_mut().cells[set];
         let missing = count.saturating_sub(cells.len());
         cells.extend((0..missing).map(|_| self.b.alloca(4, 4)));
         cells[..count].to_vec()

@@ -1,59 +1,16 @@
-//! Threads' own accesses to shared buffers: copies in, stashes and fetches.
+//! Threads' own copies into shared buffers, and fetches that have an instruction of their own.
 
+use super::Nvidia;
 use super::ptx::operand_list;
-use super::role::{Registers, RoleEmitter};
-use super::threads::held_width;
-use crate::mlir::{Predicate, Type, Value};
-use tilewright_ir::{self as ir, Buffer, BufferData, Digit, Engine, Layout, Op, Owner, Slot, View};
+use crate::gpu::{Registers, RoleEmitter, unit};
+use crate::mlir::{Predicate, Type};
+use tilewright_ir::{self as ir, Digit, Engine, Layout, Op, Owner, Slot, View};
 use tilewright_passes::decisions::{COPY_BYTES, copy_layout};
 
 /// The units that a thread has loaded and not yet stored.
 const MOST_HELD_BACK: usize = 4;
 
-/// The neighbours in a row that stay together in a buffer.
-fn unit(buffer: &BufferData) -> u32 {
-    buffer.swizzle.min(COPY_BYTES) / buffer.elem.bytes()
-}
-
-impl RoleEmitter<'_> {
-    /// [`BufferData::byte_offset`] of the element at `offset` from `origin`, where only the origin is unknown.
-    /// Whole periods of the swizzle stay outside the XOR, so that they become immediates.
-    pub fn swizzled(&self, buffer: &BufferData, origin: [Value; 2], offset: [u32; 2]) -> Value {
-        let (b, panel) = (self.b, buffer.panel_columns());
-        let outside = buffer.plain_offset(offset[0] / 8 * 8, offset[1] / panel * panel);
-        let row = b.add_const(origin[0], (offset[0] % 8).into());
-        let column = b.add_const(origin[1], (offset[1] % panel).into());
-        let plain = [
-            b.mul_const(b.div(column, self.int(panel)), buffer.panel_bytes().into()),
-            b.mul_const(row, buffer.swizzle.into()),
-            b.mul_const(b.rem(column, self.int(panel)), buffer.elem.bytes().into()),
-        ];
-        let plain = b.add(b.add(plain[0], plain[1]), plain[2]);
-        b.add_const(b.xor(plain, b.shr(b.and_const(plain, buffer.swizzle_mask().into()), 3)), outside.into())
-    }
-
-    /// For each register of `layout`, its address in a slot. A tile with fewer than two axes is a column.
-    fn slot_addresses(&self, Slot { buffer, slot }: Slot, layout: &Layout) -> impl Fn(usize) -> Value {
-        let start = self.shared_at(self.slot_offset(buffer, slot.map(|slot| self.scalar(slot))));
-        let origin = [0, 1].map(|axis| if axis < layout.rank() { self.origin(layout, axis) } else { self.int(0) });
-        let offsets = layout.register_coordinates();
-        move |i| {
-            let offset = [0, 1].map(|axis| offsets[i].get(axis).copied().unwrap_or(0));
-            self.b.offset(start, self.swizzled(&self.kernel.buffers[buffer], origin, offset))
-        }
-    }
-
-    pub fn stash(&self, value: ir::Value, to: Buffer) {
-        let (buffer, layout, shape) = (&self.kernel.buffers[to], self.layout(value), &self.kernel.ty(value).shape);
-        let width = held_width(&layout, shape, COPY_BYTES / buffer.elem.bytes()) as usize;
-        let address = self.slot_addresses(Slot { buffer: to, slot: None }, &layout);
-        let guards = self.inside(&layout, shape, self.is_first_holder(&layout));
-        for (i, values) in self.registers(value).chunks(width).enumerate() {
-            self.ptx.store(guards[i * width], values, address(i * width));
-        }
-        self.ptx.fence_async_proxy();
-    }
-
+impl RoleEmitter<'_, Nvidia> {
     pub fn copy(&self, op: &Op, from: &View, to: Slot, engine: Engine) {
         if let Engine::Bulk { multicast } = engine {
             return self.bulk_load(op, from, to, multicast);
@@ -73,7 +30,7 @@ impl RoleEmitter<'_> {
                 let read =
                     piece.in_bounds.map_or(self.int(bytes), |within| b.select(within, self.int(bytes), self.int(0)));
                 let text = format!("cp.async.{cache}.shared.global [$0], [$1], {bytes}, $2;");
-                self.ptx.run_if(inside[piece.first], &text, &[address(piece.first), piece.pointer, read]);
+                self.ptx().run_if(inside[piece.first], &text, &[address(piece.first), piece.pointer, read]);
             }
             return;
         }
@@ -82,11 +39,11 @@ impl RoleEmitter<'_> {
             let guard = inside[unit[0].first];
             // The producer waits for these loads, so the next steps' should find their rows in the cache.
             let loaded = unit.iter().flat_map(|piece| {
-                let guard = self.ptx.both(guard, piece.in_bounds).unwrap_or_else(|| b.bool(true));
-                self.ptx.load_as("ld.global.L2::256B", guard, element, width, piece.pointer)
+                let guard = self.b.both(guard, piece.in_bounds).unwrap_or_else(|| b.bool(true));
+                self.ptx().load_as("ld.global.L2::256B", guard, element, width, piece.pointer)
             });
-            self.held_back.borrow_mut().push((guard, loaded.collect(), address(unit[0].first)));
-            if self.held_back.borrow().len() > MOST_HELD_BACK {
+            self.state.held_back.borrow_mut().push((guard, loaded.collect(), address(unit[0].first)));
+            if self.state.held_back.borrow().len() > MOST_HELD_BACK {
                 self.finish_copies();
             }
         }
@@ -94,40 +51,34 @@ impl RoleEmitter<'_> {
 
     /// Stores what threads have loaded. Holding it back until the commit lets a slot's loads be in flight together.
     pub fn finish_copies(&self) {
-        for (guard, values, address) in self.held_back.take() {
-            self.ptx.store(guard, &values, address);
+        for (guard, values, address) in self.state.held_back.take() {
+            self.ptx().store(guard, &values, address);
         }
     }
 
-    pub fn fetch(&self, from: Slot, result: ir::Value) -> Registers {
-        let (buffer, layout, shape) =
-            (&self.kernel.buffers[from.buffer], self.layout(result), &self.kernel.ty(result).shape);
-        let guards = self.inside(&layout, shape, None);
-        let special = || self.fetch_matrices(from, &layout).or_else(|| self.fetch_dealt_bytes(from, &layout));
-        if let Some(registers) = guards[0].is_none().then(special).flatten() {
-            return registers;
-        }
-        // A column is contiguous too.
-        let width =
-            held_width(&layout, shape, if shape.len() == 1 { COPY_BYTES / buffer.elem.bytes() } else { unit(buffer) });
-        let (address, element) = (self.slot_addresses(from, &layout), self.math.ty(buffer.elem));
-        (0..guards.len())
-            .step_by(width as usize)
-            .flat_map(|i| self.ptx.load(guards[i], element, width, address(i)))
-            .collect()
+    /// A `Fetch` in a layout that some instruction reads at once.
+    pub fn fetch_at_once(&self, from: Slot, result: ir::Value) -> Option<Registers> {
+        let (layout, shape) = (self.layout(result), &self.kernel.ty(result).shape);
+        let is_whole = shape.iter().enumerate().all(|(axis, &size)| layout.extent(axis) == size);
+        is_whole.then(|| self.fetch_matrices(from, &layout).or_else(|| self.fetch_dealt_bytes(from, &layout)))?
     }
 
     /// Reads the `strip`-th 16 of a warp's rows as 8×16-byte matrices, of which each lane gets one word. Gives the
     /// words of the thread's upper row, then those of its lower. Of `layout` only the rows count.
     pub fn load_matrices(&self, from: Slot, layout: &Layout, strip: u32) -> Registers {
         let (b, buffer) = (self.b, &self.kernel.buffers[from.buffer]);
-        let start = self.shared_at(self.slot_offset(from.buffer, from.slot.map(|slot| self.scalar(slot))));
+        let start = self.slot_start(from);
         let row = b.add(self.warp_origin(layout, 0), b.and_const(self.lane, 15));
         let origin = [row, b.mul_const(b.shr(self.lane, 4), unit(buffer).into())];
         let first = layout.register_offsets(0)[2 * strip as usize];
         let text = format!("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {}, [$4];", operand_list(0, 4));
         let four = |column| {
-            self.ptx.asm(&text, &[Type::I32; 4], 0, &[b.offset(start, self.swizzled(buffer, origin, [first, column]))])
+            self.ptx().asm(
+                &text,
+                &[Type::I32; 4],
+                0,
+                &[b.offset(start, self.swizzled(buffer, origin, [first, column]))],
+            )
         };
         let words: Registers = (0..buffer.columns).step_by(2 * unit(buffer) as usize).flat_map(four).collect();
         words.iter().step_by(2).chain(words.iter().skip(1).step_by(2)).copied().collect()
@@ -171,7 +122,7 @@ impl RoleEmitter<'_> {
             b.trunc(byte, Type::I8)
         };
         let words =
-            (0..whole.registers() as usize).step_by(16).flat_map(|i| self.ptx.load(None, Type::I32, 4, address(i)));
+            (0..whole.registers() as usize).step_by(16).flat_map(|i| self.ptx().load(None, Type::I32, 4, address(i)));
         Some(words.map(pick).collect())
     }
 }

@@ -73,7 +73,7 @@ fn check(
 
 #[test]
 fn casts_are_exact() {
-    for from in [Elem::U8, Elem::I32, Elem::E4m3, Elem::F16, Elem::Bf16, Elem::F32] {
+    for from in [Elem::U8, Elem::I32, Elem::E4m3, Elem::E4m3Fnuz, Elem::F16, Elem::Bf16, Elem::F32] {
         check(vec![samples(from)], exactly, |b, x| Elem::ALL.map(|to| b.cast(x[0], to)).to_vec());
     }
 }

@@ -10,7 +10,7 @@ fn check(path: &str, settings: &str, schedules: &[&str], tolerance: f32, fill: i
     for schedule in schedules.iter().map(|fields| schedule(fields)) {
         let case = fill(Case::new(library::module(file).unwrap(), name, settings, &schedule));
         for processor in processors() {
-            let prepared = prepare(case.kernel.clone(), &Target::cpu(processor.clone()), &schedule).unwrap();
+            let prepared = prepare(case.kernel.clone(), &Target::cpu(processor.clone()), &schedule).unwrap().kernel;
             let label = format!("{path} with {settings} and {schedule} on {}", processor.model);
             let close = |got: f32, wanted: f32| (got - wanted).abs() <= tolerance * wanted.abs().max(1.0);
             case.check(&load(&prepared, &processor, &schedule), &label, close);

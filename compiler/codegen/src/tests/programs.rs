@@ -236,7 +236,7 @@ fn random_programs_match_the_interpreter() {
     let schedule = Schedule::default();
     for (seed, processor) in (0..60).zip(processors().iter().cycle()) {
         let case = program(seed);
-        let prepared = prepare(case.kernel.clone(), &Target::cpu(processor.clone()), &schedule).unwrap();
+        let prepared = prepare(case.kernel.clone(), &Target::cpu(processor.clone()), &schedule).unwrap().kernel;
         let code = load(if seed % 2 == 0 { &case.kernel } else { &prepared }, processor, &schedule);
         case.check(&code, &format!("seed {seed} on {}", processor.model), exactly);
     }

@@ -94,6 +94,11 @@ impl Gpu {
         let numbers = numbers.into();
         self.mma.iter().find(|mma| mma.operand == numbers)
     }
+
+    /// Whether a 16-bit operand's depth is dealt to lanes two numbers at a time, and not in longer runs.
+    pub fn deals_pairs(&self) -> bool {
+        self.mma.first().is_some_and(|mma| mma.fragments.is_none_or(|fragments| fragments.run_bits == 32))
+    }
 }
 
 impl Target {

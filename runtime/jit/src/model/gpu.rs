@@ -1,18 +1,13 @@
-//! The rates of a GPU, and the knobs and the time of a kernel that has no ring.
-//!
-//! The figures are those of an H100. Times are in nanoseconds, and rates in bytes a nanosecond.
+//! The knobs and the time of a GPU kernel that has no ring. Latencies are those of an H100, in nanoseconds.
 
 use super::profile::{Access, Dot, Profile};
+use super::rates::{HOPPER, Rates};
 use super::traffic::{in_waves, memory_bytes, overlapped};
 use crate::Hardware;
 use tilewright_passes::{Gpu, Schedule};
 
-/// Clocks in a nanosecond, under the load of matrix work.
-pub const CLOCK: f64 = 1.65;
-pub const MEMORY_RATE: f64 = 3100.0;
-pub const L2_RATE: f64 = 6800.0;
-/// What one processor can take in.
-pub const PROCESSOR_RATE: f64 = 95.0;
+/// Work on single elements is weighed against latencies at Hopper's clock on every GPU.
+pub const CLOCK: f64 = HOPPER.clock;
 /// From asking memory for something to having it.
 pub const LATENCY: f64 = 700.0;
 pub const LAUNCH: f64 = 2000.0;
@@ -21,12 +16,12 @@ const LANES: f64 = 128.0;
 const BUSY_WARPS: f64 = 8.0;
 /// A reduction within a warp, and what it adds to pass between warps.
 pub const SHUFFLES: f64 = 80.0;
-const BARRIER: f64 = 60.0;
+pub const BARRIER: f64 = 60.0;
 /// Memory moves in sectors of this many bytes.
 const SECTOR: f64 = 32.0;
-/// The blocks and the warps that a processor holds.
+/// The blocks and the threads that a processor holds.
 const MOST_BLOCKS: f64 = 32.0;
-const MOST_WARPS: f64 = 64.0;
+pub const MOST_THREADS: f64 = 2048.0;
 /// A thread needs this many registers, and this many more for each element of the widest tile that it holds.
 const BASE_REGISTERS: f64 = 24.0;
 const ELEMENT_REGISTERS: f64 = 3.0;
@@ -43,7 +38,7 @@ pub fn knobs() -> Vec<(&'static str, Vec<u32>)> {
 
 /// `None` for a schedule that needs a ring, or whose tiles would not stay in registers.
 pub fn time(hardware: &Hardware, gpu: &Gpu, profile: &Profile, schedule: &Schedule) -> Option<f64> {
-    if [schedule.stages, schedule.resident, schedule.cluster, schedule.split] != [1; 4]
+    if [schedule.stages, schedule.resident, schedule.cluster, schedule.split, schedule.across] != [1; 5]
         || [schedule.lag, schedule.swap, schedule.prefetch, schedule.stream, schedule.queue] != [0; 5]
     {
         return None;
@@ -55,8 +50,8 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, profile: &Profile, schedule: &Schedu
     let held = (widest / threads).ceil();
     let registers = BASE_REGISTERS + ELEMENT_REGISTERS * held;
     let resident =
-        (f64::from(gpu.processor_registers) / (registers * threads)).min(MOST_WARPS / warps).min(MOST_BLOCKS);
-    if schedule.warps == 0 || registers > f64::from(gpu.thread_registers) || resident < 1.0 {
+        (f64::from(gpu.processor_registers) / (registers * threads)).min(MOST_THREADS / threads).min(MOST_BLOCKS);
+    if !(1..=gpu.max_warps).contains(&schedule.warps) || registers > f64::from(gpu.thread_registers) || resident < 1.0 {
         return None;
     }
 
@@ -68,13 +63,13 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, profile: &Profile, schedule: &Schedu
     let sectors = |access: &Access| access.moved() * (SECTOR / access.row_bytes).max(1.0);
     let moved: f64 = profile.accesses.iter().map(sectors).sum();
 
-    let (processors, tiles) = (f64::from(hardware.processors), profile.tiles());
+    let (processors, tiles, rates) = (f64::from(hardware.processors), profile.tiles(), Rates::of(&hardware.target));
     let width = processors * resident.floor();
     let from_memory = memory_bytes(profile, width, schedule.band, hardware.l2_bytes) / tiles;
     let waves = in_waves(tiles, width, |wave| {
         let together = (wave / processors).ceil();
-        let own = [together * work / LANES / CLOCK, together * moved / PROCESSOR_RATE];
-        overlapped(&[alone, own[0], own[1], wave * moved / L2_RATE, wave * from_memory / MEMORY_RATE])
+        let own = [together * work / LANES / CLOCK, together * moved / rates.processor];
+        overlapped(&[alone, own[0], own[1], wave * moved / rates.l2, wave * from_memory / rates.memory])
     });
     Some(LAUNCH + waves)
 }

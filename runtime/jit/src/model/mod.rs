@@ -1,14 +1,16 @@
 //! The search space and the cost model: a good schedule for any kernel, with no measurement.
 //!
 //! A kernel is specialised for candidate parameters, and a [profile](profile::Profile) of its work is read off the
-//! IR. `staged`, `gpu` and `cpu` turn a profile and a setting of the knobs into a time. The passes then judge the
-//! fastest guesses, in order, so the model needs to know only roughly what they refuse. The same question always gets
-//! the same answer.
+//! IR. `staged`, `skewed`, `gpu` and `cpu` turn a profile and a setting of the knobs into a time. The passes then judge
+//! the fastest guesses, in order, so the model needs to know only roughly what they refuse. The same question always
+//! gets the same answer.
 
 mod cpu;
 mod floor;
 mod gpu;
 mod profile;
+pub(crate) mod rates;
+mod skewed;
 mod space;
 mod staged;
 #[cfg(test)]

@@ -13,7 +13,7 @@ const UNKNOWN_TRIPS: f64 = 2.0;
 const UNKNOWN_TILES: f64 = 64.0;
 /// The special-function unit has an eighth of the lanes of the others.
 const SPECIAL_COST: f64 = 8.0;
-const DECODE_COST: f64 = 3.5;
+pub const DECODE_COST: f64 = 3.5;
 
 #[derive(Clone, Debug, Default)]
 pub struct Profile {
@@ -46,6 +46,8 @@ pub struct Dot {
     pub runs: f64,
     /// Whether each operand is worked out by the kernel, not loaded.
     pub computed: [bool; 2],
+    /// Whether both are decoded from MXFP4.
+    pub is_mxfp4: bool,
     /// Whether its result is scaled before it is added up.
     pub scaled: bool,
 }
@@ -229,7 +231,8 @@ impl Reader<'_> {
                     let computed = [a, b].map(|&operand| loaded(kernel, operand).is_none());
                     let scaled = left.elem == Elem::E4m3
                         || own().any(|op| matches!(op, Op::Fma(x, y, _) if [x, y].contains(&&results[0])));
-                    self.profile.dots.push(Dot { m, n, k, elem: left.elem, runs, computed, scaled });
+                    let is_mxfp4 = tilewright_passes::decisions::is_mxfp4_dot(kernel, [*a, *b]);
+                    self.profile.dots.push(Dot { m, n, k, elem: left.elem, runs, computed, is_mxfp4, scaled });
                     let packed =
                         [left, right].into_iter().zip(computed).map(|(ty, held)| u64::from(held) * ty.elements() / 2);
                     // A dot that adds to another's sums needs no registers of its own.

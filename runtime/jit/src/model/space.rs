@@ -1,11 +1,11 @@
 //! The schedules of one kernel: the values of its parameters, and for each choice of those the settings of the knobs.
 
 use super::profile::Profile;
-use super::{Estimate, Params, cpu, gpu, staged};
+use super::{Estimate, Params, cpu, gpu, skewed, staged};
 use crate::{Error, Hardware, KernelSpec};
 use rayon::prelude::*;
 use std::collections::BTreeMap;
-use tilewright_passes::{Machine, Schedule};
+use tilewright_passes::{Gpu, Machine, Schedule};
 
 /// A schedule must gain this share for each knob that it moves from its plainest value. Token counts that are near
 /// each other then mostly get one schedule, and so share a binary.
@@ -116,8 +116,11 @@ impl<'a> Space<'a> {
 
     fn guesses(&self, params: &Params, profile: &Profile) -> Vec<Guess> {
         let Some(gpu) = self.hardware.target.gpu() else { return self.settings(params, profile, cpu::knobs(profile)) };
-        let staged = staged::mma(gpu, profile)
-            .map(|mma| self.settings(params, profile, staged::knobs(self.hardware, gpu, mma, profile)));
+        let knobs = match gpu.has_roles {
+            true => staged::mma(gpu, profile).map(|mma| staged::knobs(self.hardware, gpu, mma, profile)),
+            false => skewed::suits(gpu, profile).then(|| skewed::knobs(gpu, profile)),
+        };
+        let staged = knobs.map(|knobs| self.settings(params, profile, knobs));
         staged.filter(|guesses| !guesses.is_empty()).unwrap_or_else(|| self.settings(params, profile, gpu::knobs()))
     }
 
@@ -156,7 +159,11 @@ pub fn seconds(hardware: &Hardware, profile: &Profile, schedule: &Schedule) -> O
     let nanoseconds = match &hardware.target.machine {
         Machine::Cpu(cpu) => cpu::time(hardware, cpu, profile, schedule),
         Machine::Gpu(gpu) => {
-            let staged = staged::mma(gpu, profile).and_then(|mma| staged::time(hardware, gpu, mma, profile, schedule));
+            let staged = match gpu.has_roles {
+                true => staged::mma(gpu, profile).and_then(|mma| staged::time(hardware, gpu, mma, profile, schedule)),
+                false if profile.dots.is_empty() => None,
+                false => skewed::time(hardware, gpu, profile, schedule),
+            };
             staged.or_else(|| gpu::time(hardware, gpu, profile, schedule))?
         }
     };
@@ -166,8 +173,11 @@ pub fn seconds(hardware: &Hardware, profile: &Profile, schedule: &Schedule) -> O
 /// The values of a tile size that the kernel declares none for.
 fn tile_sizes(machine: &Machine, probe: Option<&Profile>, name: &str) -> &'static [u32] {
     let has_dot = probe.is_none_or(|probe| !probe.dots.is_empty());
+    let suits = |gpu: &Gpu, probe| if gpu.has_roles { staged::suits(gpu, probe) } else { skewed::suits(gpu, probe) };
     match (machine, has_dot, name) {
-        (Machine::Gpu(gpu), true, _) if probe.is_some_and(|probe| !staged::suits(gpu, probe)) => &[16, 8, 32, 64],
+        (Machine::Gpu(gpu), true, _) if probe.is_some_and(|probe| !suits(gpu, probe)) => &[16, 8, 32, 64],
+        (Machine::Gpu(gpu), true, "BM" | "BN") if !gpu.has_roles => &[64, 128, 16, 32, 256],
+        (Machine::Gpu(gpu), true, _) if !gpu.has_roles => &[64, 32, 128, 256],
         (Machine::Gpu(_), true, "BM") => &[64, 128, 16, 8, 32, 48, 80, 96, 144, 192, 256],
         (Machine::Gpu(_), true, "BN") => &[64, 128, 256, 16, 32, 48, 96, 112, 160, 192],
         (Machine::Gpu(_), true, _) => &[128, 64, 256],

@@ -1,10 +1,11 @@
-//! The knobs and the time of a GPU kernel whose dots are fed from a ring.
+//! The knobs and the time of a GPU kernel whose dots are fed by a producer.
 //!
 //! Tiles run in waves, one to each resident block. A wave takes as long as the slowest of the things that overlap:
 //! a processor's arithmetic, its own loads and its ring, the L2 and the memory. All times are in nanoseconds.
 
-use super::gpu::{CLOCK, L2_RATE, LATENCY, LAUNCH, MEMORY_RATE, PROCESSOR_RATE, SHUFFLES, work_time};
+use super::gpu::{CLOCK, LATENCY, LAUNCH, SHUFFLES, work_time};
 use super::profile::{Access, Dot, Profile};
+use super::rates::HOPPER;
 use super::traffic::{in_waves, memory_bytes, overlapped};
 use crate::Hardware;
 use tilewright_passes::{Gpu, Mma, Schedule};
@@ -208,7 +209,7 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
     let stored: f64 = profile.stores().map(Access::moved).sum();
     let all_staged = room - stages * slot + STAGING_BYTES * f64::from(schedule.warps) >= stored;
     let stored = if all_staged { stored / 2.0 } else { stored };
-    let summing = if split > 1.0 { CLUSTER_SUM + inbox / PROCESSOR_RATE } else { 0.0 };
+    let summing = if split > 1.0 { CLUSTER_SUM + inbox / HOPPER.processor } else { 0.0 };
     let epilogue = work_time(profile.straight_work, schedule.warps) + stored / STORE_RATE + summing;
     // Slots that the dots hold are not in flight, and the rest take a whole latency to fill.
     let ahead = (stages - f64::from(schedule.lag) - 0.5).max(0.5);
@@ -217,7 +218,7 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
     let waited_for = f64::from(u8::from(profile.loads().any(|load| load.is_staged && load.unit < 4)));
     let waiting =
         share * profile.steps * (LATENCY / ahead).max(waited_for * CACHE_LATENCY).max(PRODUCER_STEP + boxes * BOX);
-    let rate = |load: &Access| if load.is_gather { GATHER_RATE } else { PROCESSOR_RATE };
+    let rate = |load: &Access| if load.is_gather { GATHER_RATE } else { HOPPER.processor };
     // A row shorter than a cache line costs a bulk copy as much as a whole one, and so does one out of bounds.
     let lines = |load: &Access| {
         if is_bulk(load) { load.bytes * load.runs * (128.0 / load.row_bytes).max(1.0) } else { load.moved() }
@@ -235,11 +236,11 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
         let together = (wave / processors).ceil();
         let alone = overlapped(&[matrix, work, one_group]) + epilogue;
         let arithmetic = overlapped(&[together * matrix, together * (work + epilogue)]).max(alone);
-        let shared = [wave * from_l2 / L2_RATE, wave * from_memory / MEMORY_RATE];
+        let shared = [wave * from_l2 / HOPPER.l2, wave * from_memory / HOPPER.memory];
         overlapped(&[arithmetic, together * loading, waiting, shared[0], shared[1]])
     });
     // Nothing hides the first step's loads, or the last tile's stores.
-    let ends = LATENCY + slot / PROCESSOR_RATE + epilogue / 2.0;
+    let ends = LATENCY + slot / HOPPER.processor + epilogue / 2.0;
     Some(LAUNCH + ends + waves + if cluster * split > 1.0 { CLUSTER_START } else { 0.0 })
 }
 

@@ -7,6 +7,7 @@ use crate::{Error, Result};
 use tilewright_dsl::{ConstParam, Constant, ElemRef, Signature, Size, TensorParam};
 use tilewright_ir::Elem::{self, Bf16, E4m3, F32, U8};
 use tilewright_jit::Hardware;
+use tilewright_passes::{Gpu, Numbers};
 
 /// The constant that names an op's format, if it is one of these.
 pub const FORMAT: &str = "FORMAT";
@@ -105,10 +106,10 @@ pub fn weights(format: Option<&Format>, name: &str, outer: &[Size], rows: Size, 
 
 /// Puts the format's name in place of the parameters of `formats.tile` that follow from it.
 pub fn declare(signature: &mut Signature, format: Option<&Format>) {
-    signature.types.retain(|param| !["Input", "Code", "Scale"].contains(&param.name.as_str()));
-    signature
-        .consts
-        .retain(|param| !["INTERLEAVED", "PACK", "SCALE_ROWS", "SCALE_COLUMNS"].contains(&param.name.as_str()));
+    signature.types.retain(|param| !["Input", "InputScale", "Code", "Scale"].contains(&param.name.as_str()));
+    signature.consts.retain(|param| {
+        !["INTERLEAVED", "PACK", "INPUT_PACK", "SCALE_ROWS", "SCALE_COLUMNS"].contains(&param.name.as_str())
+    });
     signature.consts.extend(format.map(|format| ConstParam {
         name: FORMAT.into(),
         default: Some(format.name.into()),
@@ -116,7 +117,7 @@ pub fn declare(signature: &mut Signature, format: Option<&Format>) {
     }));
 }
 
-fn is_native(values: &Values) -> bool {
+pub fn is_native(values: &Values) -> bool {
     values.0.bindings.constants.get("ACTIVATIONS") == Some(&Constant::from("native"))
 }
 
@@ -148,7 +149,9 @@ pub fn arrange(
 ) {
     let (format, [input, input_scale]) = (Format::of(values), input);
     let has_fp8_inputs = format.is_some_and(Format::has_fp8_inputs);
-    let is_interleaved = hardware.target.gpu().is_some() && format.is_some_and(|it| it.code == U8 && it.scale == U8);
+    let for_mxfp4 = hardware.target.gpu().filter(|_| format.is_some_and(|it| it.code == U8 && it.scale == U8));
+    let is_interleaved = for_mxfp4.is_some_and(Gpu::deals_pairs);
+    let has_fp4_inputs = is_native(values) && for_mxfp4.is_some_and(|gpu| gpu.instruction(Numbers::Mxfp4).is_some());
     if is_native(values) || is_interleaved || (has_fp8_inputs && !values.0.bindings.present.contains(input_scale)) {
         arrangement.views.extend([("given", input), (input, "codes"), (input_scale, "scales")]);
     } else {
@@ -163,8 +166,11 @@ pub fn arrange(
     if format.has_second_scale() {
         bindings.present.extend(weights.iter().map(|name| format!("{name}_scale_2")));
     }
-    if has_fp8_inputs {
-        bindings.types.insert("Input".into(), E4m3);
+    if has_fp4_inputs {
+        bindings.constants.insert("INPUT_PACK".into(), format.pack.into());
+    }
+    if has_fp8_inputs || has_fp4_inputs {
+        bindings.types.extend([("Input".into(), format.code), ("InputScale".into(), format.scale)]);
         bindings.present.extend([input_scale, "scales", "hidden_scale"].map(str::to_owned));
     }
 }

@@ -1,7 +1,7 @@
 //! `batch_invariant=true`: the fields of a schedule that decide the order of a token's sums are pinned, to values
 //! that do not depend on the batch. The other fields stay free, since they only move work about.
 
-use super::formats::Format;
+use super::formats::{Format, is_native};
 use crate::values::Values;
 use tilewright_dsl::{ConstParam, Constant, Signature};
 
@@ -18,13 +18,14 @@ pub fn is_asked(values: &Values) -> bool {
 }
 
 /// For `gemm` and `moe`. A CPU's way to multiply follows from BM and BK. Matrix instructions add in the order of K
-/// whatever the tile, and a kernel with `swap` is sure to use them. FP8 sums are scaled once for each slice.
+/// whatever the tile, and a kernel with `swap` is sure to use them. FP8 sums are scaled once for each slice, and BK decides
+/// whether an instruction can take MXFP4 as it is.
 pub fn products(values: &Values, is_gpu: bool) -> Pins {
     if ["K", "H", "I"].iter().any(|depth| values.get(depth) == Some(0)) {
         Vec::new()
     } else if !is_gpu {
         vec![("BM", 4), ("BK", 512)]
-    } else if Format::of(values).is_some_and(Format::has_fp8_inputs) {
+    } else if Format::of(values).is_some_and(Format::has_fp8_inputs) || is_native(values) {
         vec![("swap", 1), ("split", 1), ("BK", 128)]
     } else {
         vec![("swap", 1), ("split", 1)]

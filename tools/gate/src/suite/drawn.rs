@@ -11,15 +11,15 @@ use rand::RngExt;
 use rand::seq::IndexedRandom;
 use tilewright_jit::{Choice, Error, Jit, KernelSpec, model};
 use tilewright_ops::Op;
-use tilewright_passes::Schedule;
+use tilewright_passes::{Gpu, Schedule};
 
 /// How many shapes a check tries, and for each kernel how many schedules.
 const SHAPES: usize = 12;
 const SCHEDULES: usize = 40;
 
 /// Values that the search space need not have. A kernel keeps each of its own with the chance `KEEP`.
-const KNOBS: [(&str, &[u32]); 12] = [
-    ("warps", &[4, 8, 12]),
+const KNOBS: [(&str, &[u32]); 14] = [
+    ("warps", &[4, 8, 12, 2, 1]),
     ("stages", &[1, 2, 3, 4, 5]),
     ("lag", &[0, 1]),
     ("cluster", &[1, 2, 4]),
@@ -31,14 +31,20 @@ const KNOBS: [(&str, &[u32]); 12] = [
     ("stream", &[0, 1]),
     ("queue", &[0, 1]),
     ("split", &[1, 2, 3, 8]),
+    ("across", &[1, 2, 4]),
+    ("chiplet_run", &[1, 2, 3]),
 ];
 const KEEP: f64 = 0.7;
 
-/// Knobs that a GPU's GEMM must honour for some shape, so that refusals cannot leave one untried.
-const INSISTED: [&[(&str, u32)]; 15] = [
+/// Knobs that a GPU's GEMM must honour for some shape, if its target has them, so that refusals cannot leave one untried.
+const INSISTED: [&[(&str, u32)]; 19] = [
     &[("warps", 8)],
     &[("warps", 12)],
     &[("stages", 1)],
+    &[("stages", 2)],
+    &[("stages", 4)],
+    &[("warps", 8), ("across", 2)],
+    &[("chiplet_run", 2)],
     &[("lag", 1)],
     &[("cluster", 2), ("cluster_axis", 0)],
     &[("cluster", 2), ("cluster_axis", 1)],
@@ -72,14 +78,24 @@ pub(super) fn add(suite: &mut Suite) {
     for (op, shape, count) in kinds {
         (0..count).for_each(|i| suite.add(format!("drawn/{op}/{i}"), move |rig| draw(rig, shape, &[])));
     }
-    if suite.gpu {
-        insist(suite, "gemm", gemm, &INSISTED);
-        insist(suite, "quantized-gemm", quantized_gemm, &INSISTED_QUANTIZED);
+    if let Some(gpu) = suite.gpu.clone() {
+        insist(suite, &gpu, "gemm", gemm, &INSISTED);
+        insist(suite, &gpu, "quantized-gemm", quantized_gemm, &INSISTED_QUANTIZED);
     }
 }
 
-fn insist(suite: &mut Suite, kind: &str, shape: Shape, all: &[&'static [(&str, u32)]]) {
-    for &knobs in all {
+/// Whether a knob can have a value on a GPU, given the right kernel.
+fn has(gpu: &Gpu, (name, value): (&str, u32)) -> bool {
+    match name {
+        "lag" | "queue" | "cluster" | "cluster_axis" | "split" | "prefetch" | "stream" => gpu.has_roles,
+        "chiplet_run" => gpu.chiplets > 1,
+        "warps" => value.is_multiple_of(gpu.mma[0].warps),
+        _ => true,
+    }
+}
+
+fn insist(suite: &mut Suite, gpu: &Gpu, kind: &str, shape: Shape, all: &[&'static [(&str, u32)]]) {
+    for &knobs in all.iter().filter(|knobs| knobs.iter().all(|&knob| has(gpu, knob))) {
         let label = knobs.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(",");
         suite.add(format!("drawn/{kind}/{label}"), move |rig| draw(rig, shape, knobs));
     }
@@ -132,7 +148,7 @@ fn schedule(
         let Some(candidate) = candidates.choose(random) else { break };
         let mut schedule = candidate.schedule.clone();
         let stirred = KNOBS.map(|(name, values)| (!random.random_bool(KEEP)).then(|| (name, pick(values, random))));
-        let known = |(name, _): &(&str, u32)| *name == "band" || jit.hardware().target.gpu().is_some();
+        let known = |&knob: &(&str, u32)| jit.hardware().target.gpu().map_or(knob.0 == "band", |gpu| has(gpu, knob));
         for (name, value) in stirred.into_iter().flatten().filter(known).chain(insisted.iter().copied()) {
             schedule.set(name, value).map_err(|refusal| Error::Failed(refusal.reason))?;
         }

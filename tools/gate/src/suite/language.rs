@@ -79,6 +79,11 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("dot_scaled", "m=200"),
     program!("dot_fetched", ""),
     program!("dot_regrouped", ""),
+    program!("fnuz_casts", ""),
+    program!("dot_fp8_codes", ""),
+    program!("dot_wrapped", "m=70 n=20"),
+    program!("dot_mxfp4", ""),
+    program!("dot_carried", "m=40"),
 ];
 
 /// What `approximate` is allowed: eight units in the last place.
@@ -88,7 +93,7 @@ pub(super) fn add(suite: &mut Suite) {
     // Other numbers of warps give other layouts. Each program gets one, which it may refuse.
     for (program, warps) in PROGRAMS.iter().zip([8, 1, 12, 2].into_iter().cycle()) {
         let warps = if program.name.starts_with("dot") { 8 } else { warps };
-        let other = suite.gpu.then_some(warps);
+        let other = suite.gpu.as_ref().map(|_| warps);
         suite.add(format!("language/{}", program.name), move |rig| program.check(rig, other));
     }
 }

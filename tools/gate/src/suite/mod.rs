@@ -15,6 +15,7 @@ mod route;
 use crate::rig::{Rig, Tried};
 use case::Case;
 use tilewright_device::{Device, Kind};
+use tilewright_passes::Gpu;
 #[cfg(test)]
 pub(crate) use {case::change, formats::whole_numbers, language::PROGRAMS};
 
@@ -31,10 +32,12 @@ pub(crate) struct Check {
 /// The checks for one device, as they are collected.
 struct Suite {
     checks: Vec<Check>,
-    /// Whether kernels are interpreted, which leaves time for small shapes and few runs only.
+    /// Whether kernels are interpreted or simulated, which leaves time for small shapes and few runs only.
     slow: bool,
-    /// Whether the target has warps, rings and clusters.
-    gpu: bool,
+    interprets: bool,
+    /// Whether to leave out the sweep of every token count too.
+    small: bool,
+    gpu: Option<Gpu>,
 }
 
 impl Suite {
@@ -65,8 +68,10 @@ impl Suite {
     }
 }
 
-pub(crate) fn checks(device: &Device) -> Vec<Check> {
-    let mut suite = Suite { checks: Vec::new(), slow: device.interprets(), gpu: device.target().gpu().is_some() };
+pub(crate) fn checks(device: &Device, small: bool) -> Vec<Check> {
+    let interprets = device.interprets();
+    let mut suite =
+        Suite { checks: Vec::new(), slow: small || interprets, interprets, small, gpu: device.target().gpu().cloned() };
     for add in [
         gemm::add,
         moe::add,

@@ -15,6 +15,8 @@ const SMALL: &str = "experts=4 top_k=2 hidden=136 intermediate=72";
 /// The most kernels that all token counts up to 600 may need together.
 const MOST_KERNELS: usize = 48;
 
+pub(super) const SOME_TOKEN_COUNTS: [u32; 7] = [0, 1, 2, 3, 17, 129, 600];
+
 pub(super) fn moe(tokens: u32, settings: &str) -> Case {
     Case::new("moe", &format!("tokens={tokens} {settings}"))
 }
@@ -22,7 +24,11 @@ pub(super) fn moe(tokens: u32, settings: &str) -> Case {
 pub(super) fn add(suite: &mut Suite) {
     let sizes = if suite.slow { "hidden=64 intermediate=32" } else { "hidden=256 intermediate=128" };
     let layer = moe(600, "experts=8 top_k=2").with(sizes);
-    suite.add("moe/every-token-count", move |rig| sweep(rig, &layer, &Vec::from_iter(0..=600)));
+    if suite.small {
+        suite.add("moe/some-token-counts", move |rig| sweep(rig, &layer, &SOME_TOKEN_COUNTS));
+    } else {
+        suite.add("moe/every-token-count", move |rig| sweep(rig, &layer, &Vec::from_iter(0..=600)));
+    }
     if !suite.slow {
         suite.case("granite", moe(200, "experts=32 top_k=8 hidden=1024 intermediate=512").sample(12));
         suite.case("many-pairs", moe(5000, "experts=24 top_k=6 hidden=64 intermediate=64").sample(400));

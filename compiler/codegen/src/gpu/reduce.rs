@@ -1,6 +1,7 @@
 //! Reductions and running sums, one digit of the axis at a time: registers in the thread, lanes by shuffles, and
 //! warps through scratch. Every thread that holds a result combines the same values in the same order.
 
+use super::Isa;
 use super::role::{Registers, RoleEmitter};
 use super::threads::register_sources;
 use crate::mlir::{Predicate, Value};
@@ -21,7 +22,7 @@ fn lane_bits(digit: Digit) -> impl Iterator<Item = u32> {
     stride.into_iter().flat_map(move |stride| (0..digit.size.ilog2()).map(move |bit| stride << bit))
 }
 
-impl RoleEmitter<'_> {
+impl<I: Isa> RoleEmitter<'_, I> {
     pub fn reduce(&self, op: ReduceOp, value: ir::Value, axis: usize) -> Registers {
         let (b, ty, layout) = (self.b, self.kernel.ty(value), self.layout(value));
         let combine = |x, y| self.math.binary(op.binary(), x, y);
@@ -36,7 +37,7 @@ impl RoleEmitter<'_> {
         let mut results: Registers = parts.iter().map(|part| tree(part, &combine)).collect();
 
         for bit in layout.digits(axis).iter().copied().flat_map(lane_bits) {
-            results = results.into_iter().map(|own| combine(own, self.ptx.butterfly(own, bit))).collect();
+            results = results.into_iter().map(|own| combine(own, I::butterfly(self, own, bit))).collect();
         }
 
         let warps = warps_along(&layout, axis);
@@ -89,7 +90,7 @@ impl RoleEmitter<'_> {
                     for (sums, total) in sums.chunks_mut(run).zip(&mut totals) {
                         let mut before = zero;
                         for bit in lane_bits(digit) {
-                            let other = self.ptx.butterfly(*total, bit);
+                            let other = I::butterfly(self, *total, bit);
                             let is_upper = b.compare(Predicate::Ne, b.and_const(self.lane, bit.into()), self.int(0));
                             before = b.add(before, b.select(is_upper, other, zero));
                             *total = b.add(*total, other);

@@ -1,8 +1,8 @@
 //! Layouts at run time: which elements this thread holds.
 
-use super::ptx::Guard;
+use super::Isa;
 use super::role::{Registers, RoleEmitter};
-use crate::mlir::{Predicate, Value};
+use crate::mlir::{Guard, Predicate, Value};
 use tilewright_ir::{Digit, Layout, Owner};
 
 /// For each register of `layout`, its place in a row-major array of shape `source`, whose axis `i` lies along
@@ -20,7 +20,7 @@ pub fn held_width(layout: &Layout, shape: &[u32], most: u32) -> u32 {
     shape.last().map_or(1, |size| 1 << (layout.run(shape.len() - 1) | size | most).trailing_zeros())
 }
 
-impl RoleEmitter<'_> {
+impl<I: Isa> RoleEmitter<'_, I> {
     /// This thread's value of a lane or warp digit.
     pub fn digit(&self, digit: Digit) -> Option<Value> {
         let (number, stride) = match digit.owner {
@@ -40,6 +40,15 @@ impl RoleEmitter<'_> {
     /// The coordinate along `axis` of this thread's first register.
     pub fn origin(&self, layout: &Layout, axis: usize) -> Value {
         self.weigh(layout.weighted_digits(axis))
+    }
+
+    /// The coordinate along `axis` of the first element of this thread's warp.
+    pub fn warp_origin(&self, layout: &Layout, axis: usize) -> Value {
+        self.weigh(layout.weighted_digits(axis).filter(|(digit, _)| matches!(digit.owner, Owner::Warp { .. })))
+    }
+
+    pub fn origins(&self, layout: &Layout) -> Vec<Value> {
+        (0..layout.rank()).map(|axis| self.origin(layout, axis)).collect()
     }
 
     /// The coordinates of this thread's registers along one axis.
@@ -63,7 +72,7 @@ impl RoleEmitter<'_> {
         let mut guards = vec![guard; layout.registers() as usize];
         for (axis, &size) in shape.iter().enumerate() {
             for (guard, inside) in guards.iter_mut().zip(self.inside_axis(layout, axis, size)) {
-                *guard = self.ptx.both(*guard, inside);
+                *guard = self.b.both(*guard, inside);
             }
         }
         guards
@@ -84,6 +93,6 @@ impl RoleEmitter<'_> {
             replicated.then(|| self.b.compare(Predicate::Eq, self.weigh(digits), number))
         };
         let first_lane = accounts_for(lanes, self.lane, self.cx.gpu.lanes);
-        self.ptx.both(first_lane, accounts_for(warps, self.warp, self.role.warps))
+        self.b.both(first_lane, accounts_for(warps, self.warp, self.role.warps))
     }
 }

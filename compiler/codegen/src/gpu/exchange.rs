@@ -1,13 +1,13 @@
 //! Tiles that pass through shared memory: to change layout, or to be combined across warps.
 
-use super::ptx::Guard;
+use super::Isa;
 use super::role::{Registers, RoleEmitter};
 use super::threads::held_width;
-use crate::mlir::{Type, Value};
+use crate::mlir::{Guard, Type, Value};
 use tilewright_ir::{self as ir, Elem, Layout};
 use tilewright_passes::decisions::{COPY_BYTES, exchange_pitch};
 
-impl RoleEmitter<'_> {
+impl<I: Isa> RoleEmitter<'_, I> {
     /// Gives `registers`, which have the shape and layout of `from`, in the shape and layout of `to`.
     pub fn exchange(&self, registers: &[Value], from: ir::Value, to: ir::Value) -> Registers {
         let (b, elem) = (self.b, self.kernel.ty(from).elem);
@@ -25,15 +25,15 @@ impl RoleEmitter<'_> {
             let each = offsets.into_iter().zip(self.inside(&layout, shape, guard)).step_by(width as usize);
             (width, each.map(|(offset, guard)| (b.offset(origin, self.int(offset)), guard)).collect::<Vec<_>>())
         };
-        self.barrier();
+        I::barrier(self);
         let (width, writes) = places(from, self.is_first_holder(&self.layout(from)));
         for ((pointer, guard), values) in writes.into_iter().zip(registers.chunks(width as usize)) {
             let values: Registers = values.iter().map(|&value| self.math.cast(value, elem, stored)).collect();
-            self.ptx.store(guard, &values, pointer);
+            I::store_shared(self, guard, &values, pointer);
         }
-        self.barrier();
+        I::barrier(self);
         let (width, reads) = places(to, None);
-        let read = |(pointer, guard)| self.ptx.load(guard, self.math.ty(stored), width, pointer);
+        let read = |(pointer, guard)| I::load_shared(self, guard, self.math.ty(stored), width, pointer);
         reads.into_iter().flat_map(read).map(|value| self.math.cast(value, stored, elem)).collect()
     }
 
@@ -50,14 +50,14 @@ impl RoleEmitter<'_> {
 
     /// Writes a thread's 32-bit values to scratch, at these offsets from `origin`, for the whole role to read.
     pub fn publish(&self, values: &[Value], origin: Value, offsets: &[u32], guard: Guard) {
-        self.barrier();
+        I::barrier(self);
         for (&value, &offset) in values.iter().zip(offsets) {
-            self.ptx.store(guard, &[value], self.scratch(self.b.add_const(origin, offset.into())));
+            I::store_shared(self, guard, &[value], self.scratch(self.b.add_const(origin, offset.into())));
         }
-        self.barrier();
+        I::barrier(self);
     }
 
     pub fn published(&self, ty: Type, origin: Value, offset: u32) -> Value {
-        self.b.load(ty, self.scratch(self.b.add_const(origin, offset.into())), 4)
+        I::load_shared(self, None, ty, 1, self.scratch(self.b.add_const(origin, offset.into())))[0]
     }
 }

@@ -1,0 +1,20 @@
+//! What a code object's metadata says of its registers. A schedule that needs scratch memory is refused.
+
+use crate::{Error, Resources};
+
+pub fn audit(object: &[u8]) -> Result<Resources, Error> {
+    let figure = |key| number(object, key).ok_or_else(|| Error::Internal(format!("the code object has no `{key}`")));
+    let spill_bytes = figure(".private_segment_fixed_size")?;
+    Resources { registers: figure(".vgpr_count")?, spill_bytes, stack_bytes: 0 }.without_spills()
+}
+
+/// The metadata is MessagePack, in which a short key comes after its length and before its value.
+fn number(object: &[u8], key: &str) -> Option<u32> {
+    let field = [&[0xa0 + key.len() as u8], key.as_bytes()].concat();
+    match object[object.windows(field.len()).position(|bytes| bytes == field)? + field.len()..] {
+        [small @ ..0x80, ..] | [0xcc, small, ..] => Some(small.into()),
+        [0xcd, high, low, ..] => Some(u16::from_be_bytes([high, low]).into()),
+        [0xce, a, b, c, d, ..] => Some(u32::from_be_bytes([a, b, c, d])),
+        _ => None,
+    }
+}

@@ -1,0 +1,58 @@
+//! Copies from a tensor straight into shared memory.
+
+use super::access::BufferAccess;
+use super::isa::Amd;
+use crate::gpu::{RoleEmitter, unit};
+use crate::mlir::Guard;
+use tilewright_ir::{Layout, Slot, View};
+use tilewright_passes::decisions::copy_layout;
+
+const SCOPE: &str = r#"[#llvm.alias_scope<id = "copies", domain = <id = "rings">>]"#;
+
+/// Rings order every other access to shared memory against the copies. Not told so, LLVM would make each wait for all
+/// of them.
+pub const APART_FROM_COPIES: (&str, &str) = ("noalias_scopes", SCOPE);
+
+impl RoleEmitter<'_, Amd> {
+    pub fn copy(&self, from: &View, to: Slot) {
+        let (buffer, shape) = (&self.kernel.buffers[to.buffer], self.kernel.view_type(from).shape);
+        let layout = copy_layout(buffer, shape.len(), self.cx.gpu.lanes, self.role.warps);
+        let width = self.width(from, &layout).min(unit(buffer));
+        let inside = self.inside(&layout, &shape, self.is_first_holder(&layout));
+        // A warp skips a copy that none of its lanes takes part in.
+        let certain = inside.iter().step_by(width as usize).filter(|guard| guard.is_none()).count();
+        self.state.borrow_mut().insert(to.buffer, certain as u32);
+        if self.cx.gpu.async_in_lane_order {
+            return self.copy_in_lane_order(from, to, (&layout, width), &inside);
+        }
+        let (address, name) = (
+            self.slot_addresses(to, &layout),
+            format!("global.load.async.to.lds.b{}", 8 * width * buffer.elem.bytes()),
+        );
+        for piece in self.pieces(from, &layout, width) {
+            let operands = [self.readable(&piece), address(piece.first), self.int(0), self.int(0)];
+            self.b.guarded(inside[piece.first], || self.perform(&name, &operands));
+        }
+    }
+
+    /// The lanes' bytes land side by side, so the swizzle is applied to what each lane reads.
+    fn copy_in_lane_order(&self, from: &View, to: Slot, (layout, width): (&Layout, u32), inside: &[Guard]) {
+        let (b, buffer) = (self.b, &self.kernel.buffers[to.buffer]);
+        let mut origins = self.origins(layout);
+        if let [row, column] = &mut origins[..] {
+            let flips = b.and_const(b.mul_const(*row, buffer.swizzle.into()), buffer.swizzle_mask().into());
+            *column = b.xor(*column, b.shr(flips, 3 + buffer.elem.bytes().ilog2()));
+        }
+        let first_row = if layout.rank() > 0 { self.warp_origin(layout, 0) } else { self.int(0) };
+        let start = b.offset(self.slot_start(to), b.mul_const(first_row, buffer.swizzle.into()));
+        let (coordinates, bytes) = (layout.register_coordinates(), self.int(width * buffer.elem.bytes()));
+        for access in self.buffer_accesses(from, (layout, width), &origins, &vec![None; inside.len()]) {
+            let BufferAccess { first, descriptor, own_offset, common_offset } = access;
+            let [row, column] = [0, 1].map(|axis| coordinates[first].get(axis).copied().unwrap_or(0));
+            let place = b.offset(start, self.int(buffer.plain_offset(row, column)));
+            let operands = [descriptor, place, bytes, own_offset, common_offset, self.int(0), self.int(0)];
+            let copy = || drop(b.op("rocdl.raw.ptr.buffer.load.lds", &operands, &[], &[("alias_scopes", SCOPE)]));
+            b.guarded(inside[first], copy);
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! Which instructions a chip has. LLVM ends the process when it meets an intrinsic that the chip lacks, or worse, emits
+//! an invalid instruction, so each choice of one is a match on this.
+
+use tilewright_passes::Gpu;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Generation {
+    Cdna3,
+    Cdna4,
+    Rdna3,
+    Rdna4,
+    Gfx125,
+}
+
+impl Generation {
+    pub fn of(gpu: &Gpu) -> Generation {
+        match gpu.processor.as_str() {
+            "gfx942" => Generation::Cdna3,
+            "gfx950" => Generation::Cdna4,
+            "gfx1151" => Generation::Rdna3,
+            "gfx1201" => Generation::Rdna4,
+            "gfx1250" => Generation::Gfx125,
+            other => unreachable!("{other} is not among the targets"),
+        }
+    }
+
+    /// Whether its FP8 conversions are to and from `e4m3`.
+    pub fn converts_e4m3(self) -> bool {
+        matches!(self, Generation::Cdna4 | Generation::Rdna4 | Generation::Gfx125)
+    }
+
+    /// The last word of a buffer's descriptor: raw 32-bit data, whose offsets are checked against its length.
+    pub fn buffer_flags(self) -> u32 {
+        const RAW: u32 = 7 << 12 | 4 << 15;
+        match self {
+            Generation::Cdna3 | Generation::Cdna4 => RAW,
+            Generation::Rdna3 | Generation::Rdna4 => RAW | 1 << 24 | 3 << 28,
+            Generation::Gfx125 => 0,
+        }
+    }
+}

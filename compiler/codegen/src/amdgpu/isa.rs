@@ -1,0 +1,160 @@
+//! What AMD's instructions do their own way.
+
+use super::copies::APART_FROM_COPIES;
+use super::generation::Generation;
+use crate::gpu::{Approximation, Block, Fragment, Isa, Registers, RoleEmitter, Source, WordPlace};
+use crate::mlir::{Builder, Guard, Lane, Type, Value};
+use std::cell::RefCell;
+use std::collections::HashMap;
+use tilewright_ir::{Buffer, InstData, Op};
+use tilewright_passes::{Numbers, Param};
+
+pub struct Amd {
+    pub generation: Generation,
+    /// Where an access that is out of bounds reads, if no descriptor checks it.
+    pub zeros: Value,
+}
+
+/// For each buffer, the asynchronous copies that every warp is sure to start for one slot.
+pub type Copies = RefCell<HashMap<Buffer, u32>>;
+
+pub fn first_lane(b: &Builder, value: Value) -> Value {
+    b.intrinsic("llvm.amdgcn.readfirstlane", &[value], &[value.ty])[0]
+}
+
+/// The integers in which `count` neighbours move as one access.
+pub fn carrier(element: Type, count: u32) -> Type {
+    match element.lane_bits() * count {
+        bits @ ..32 => Type { lane: Lane::Int(bits as u8), lanes: 1 },
+        bits => Type::I32.vector(bits / 32),
+    }
+}
+
+/// Word by word: LLVM would take a long vector of bytes apart.
+pub fn carry(b: &Builder, values: &[Value]) -> Value {
+    b.pack(&b.words(values, carrier(values[0].ty, values.len() as u32).element()))
+}
+
+pub fn uncarry(b: &Builder, carried: Value, element: Type) -> Registers {
+    b.unpack(carried).into_iter().flat_map(|word| b.elements(word, element)).collect()
+}
+
+pub fn bytes_of(ty: Type) -> u32 {
+    ty.lane_bits() * ty.lanes / 8
+}
+
+impl Isa for Amd {
+    type State = Copies;
+    const STACK: u8 = 5;
+
+    fn start_role(_: &Block<Self>) -> Copies {
+        Copies::default()
+    }
+
+    fn instruction(e: &RoleEmitter<Self>, inst: &InstData) -> Option<Registers> {
+        let results = &inst.results;
+        match &inst.op {
+            Op::BlockId => return Some(vec![e.b.value("rocdl.workgroup.id.x", &[], Type::I32, &[])]),
+            Op::BlockCount => return Some(vec![e.param(&Param::Blocks)]),
+            Op::Load(view) => return Some(e.load(view, results[0])),
+            Op::Dequantize { codes, scales } => return Some(e.dequantize(*codes, *scales)),
+            Op::Cast(value) => return e.narrow_to_e4m3(*value, results[0]),
+            Op::Store(view, value) => e.store(view, *value),
+            Op::Copy { from, to, .. } => e.copy(from, *to),
+            Op::Wait(_) | Op::Release(_) => {
+                e.hold_in_place(&inst.op);
+                return None;
+            }
+            Op::Barrier => e.full_barrier(),
+            Op::RingBarrier { ring, pending } => {
+                pending.iter().for_each(|&pending| e.await_copies(*ring, pending));
+                e.shared_barrier();
+            }
+            _ => return None,
+        }
+        Some(vec![])
+    }
+
+    /// Descriptors and the conditions of branches must be in scalar registers.
+    fn uniform(e: &RoleEmitter<Self>, value: Value) -> Value {
+        let (b, bits) = (e.b, e.b.to_bits(value));
+        b.bitcast(b.trunc(first_lane(b, b.zext(bits, Type::I32)), bits.ty), value.ty)
+    }
+
+    fn barrier(e: &RoleEmitter<Self>) {
+        e.shared_barrier();
+    }
+
+    fn butterfly(e: &RoleEmitter<Self>, value: Value, mask: u32) -> Value {
+        let (b, bits) = (e.b, e.b.to_bits(value));
+        let within_row = |control| vec![b.poison(Type::I32), bits, e.int(control), e.int(15), e.int(15), b.bool(true)];
+        let (name, operands) = match mask {
+            // Permutations of four lanes, and a rotation of sixteen, are part of an ordinary instruction.
+            1 => ("update.dpp", within_row(0b10_11_00_01)),
+            2 => ("update.dpp", within_row(0b01_00_11_10)),
+            8 => ("update.dpp", within_row(0x128)),
+            32 => ("ds.bpermute", vec![b.shl(b.xor(e.lane, e.int(mask)), 2), bits]),
+            _ => ("ds.swizzle", vec![bits, e.int(mask << 10 | 31)]),
+        };
+        b.bitcast(e.call(name, &operands, Type::I32), value.ty)
+    }
+
+    fn load_shared(e: &RoleEmitter<Self>, guard: Guard, element: Type, count: u32, pointer: Value) -> Registers {
+        let (b, ty) = (e.b, carrier(element, count));
+        let alignment = bytes_of(ty).to_string();
+        let load = || vec![b.value("llvm.load", &[pointer], ty, &[("alignment", &alignment), APART_FROM_COPIES])];
+        uncarry(b, guard.map_or_else(load, |guard| b.if_else(guard, &[ty], load, || vec![b.zero(ty)]))[0], element)
+    }
+
+    fn store_shared(e: &RoleEmitter<Self>, guard: Guard, values: &[Value], pointer: Value) {
+        let value = carry(e.b, values);
+        let attributes = [("alignment", &*bytes_of(value.ty).to_string()), APART_FROM_COPIES];
+        e.b.guarded(guard, || drop(e.b.op("llvm.store", &[value, pointer], &[], &attributes)));
+    }
+
+    fn atomic_add(e: &RoleEmitter<Self>, guard: Guard, pointer: Value, addend: Value) -> Value {
+        let (b, ty) = (e.b, addend.ty);
+        let add = || vec![b.atomic_add(pointer, addend, &[("syncscope", "\"agent\"")])];
+        guard.map_or_else(add, |guard| b.if_else(guard, &[ty], add, || vec![b.zero(ty)]))[0]
+    }
+
+    fn approximate(e: &RoleEmitter<Self>, function: Approximation, operands: &[Value]) -> Value {
+        let name = match function {
+            Approximation::Exp2 => "exp2",
+            Approximation::Log2 => "log",
+            Approximation::Sqrt => "sqrt",
+            Approximation::Rsqrt => "rsq",
+            Approximation::Reciprocal => "rcp",
+            Approximation::Quotient => return e.b.div(operands[0], operands[1]),
+        };
+        e.call(name, operands, Type::F32)
+    }
+
+    fn widen_e4m3(e: &RoleEmitter<Self>, word: Value) -> [Value; 4] {
+        if !e.isa.generation.converts_e4m3() {
+            return e.widen_e4m3_word(word);
+        }
+        let pairs = [false, true].map(|high| e.call("cvt.pk.f32.fp8", &[word, e.b.bool(high)], Type::F32.vector(2)));
+        [0, 1, 2, 3].map(|byte| e.b.extract(pairs[byte / 2], byte as u32 % 2))
+    }
+
+    fn read_operand(e: &RoleEmitter<Self>, source: &Source, place: WordPlace) -> Vec<(WordPlace, Value)> {
+        e.read_run(source, place)
+    }
+
+    fn multiply(e: &RoleEmitter<Self>, numbers: Numbers, operands: [&Fragment; 2], sums: &[Value]) -> Registers {
+        e.matrix_instruction(numbers, operands, sums)
+    }
+}
+
+impl Block<'_, Amd> {
+    /// Calls an intrinsic, named without `llvm.amdgcn.`, that has one result.
+    pub fn call(&self, name: &str, operands: &[Value], result: Type) -> Value {
+        self.b.intrinsic(&format!("llvm.amdgcn.{name}"), operands, &[result])[0]
+    }
+
+    /// Calls one that has none.
+    pub fn perform(&self, name: &str, operands: &[Value]) {
+        self.b.intrinsic(&format!("llvm.amdgcn.{name}"), operands, &[]);
+    }
+}

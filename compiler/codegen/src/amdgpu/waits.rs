@@ -1,0 +1,57 @@
+//! Barriers, waits for copies, and limits on how far LLVM moves instructions.
+
+use super::generation::Generation::{Cdna3, Cdna4, Gfx125, Rdna3, Rdna4};
+use super::isa::Amd;
+use crate::gpu::RoleEmitter;
+use crate::mlir::Type;
+use tilewright_ir::{Op, Ring};
+
+/// The most that a counter of loads can be asked to be at.
+const MOST_PENDING: u32 = 62;
+
+impl RoleEmitter<'_, Amd> {
+    fn barrier_between_fences(&self, scope: &str, wait: impl FnOnce()) {
+        // The numbers of the `llvm` dialect's enumeration.
+        let (release, acquire, scope) = ("5", "4", format!("\"{scope}\""));
+        let fence =
+            |ordering| drop(self.b.op("llvm.fence", &[], &[], &[("ordering", ordering), ("syncscope", &scope)]));
+        fence(release);
+        wait();
+        self.perform("s.barrier", &[]);
+        fence(acquire);
+    }
+
+    pub fn full_barrier(&self) {
+        self.barrier_between_fences("workgroup", || ());
+    }
+
+    /// Leaves loads and copies in flight. Fences of one warp's scope bind only the compiler.
+    pub fn shared_barrier(&self) {
+        self.barrier_between_fences("wavefront", || match self.isa.generation {
+            // The field for shared memory is zero, and the others are at their most.
+            Cdna3 | Cdna4 => self.perform("s.waitcnt", &[self.int(0xc07f)]),
+            Rdna3 => self.perform("s.waitcnt", &[self.int(0xfc07)]),
+            Rdna4 | Gfx125 => self.perform("s.wait.dscnt", &[self.b.zero(Type::I16)]),
+        });
+    }
+
+    /// To save registers, LLVM would start a step's loads after its dots, or finish the dots after waiting for the loads.
+    /// Either way nothing would hide their latency.
+    pub fn hold_in_place(&self, op: &Op) {
+        let (vector, scalar, shared_reads) = (0x2, 0x4, 0x100);
+        let may_cross = if matches!(op, Op::Wait(_)) { vector | scalar | shared_reads } else { scalar };
+        self.perform("sched.barrier", &[self.int(may_cross)]);
+    }
+
+    /// Copies complete in order, and the hardware counts instructions. Whatever else it counts only makes the wait longer.
+    pub fn await_copies(&self, ring: Ring, pending: u32) {
+        let copies = self.state.borrow();
+        let own = copies.iter().filter(|(buffer, _)| self.kernel.buffers[**buffer].ring == Some(ring));
+        let Some(each) = own.map(|(_, &count)| count).reduce(|sum, count| sum + count) else { return };
+        let count = (each * pending).min(MOST_PENDING);
+        match self.isa.generation {
+            Gfx125 => self.perform("s.wait.asynccnt", &[self.b.int(Type::I16, count.into())]),
+            _ => self.perform("s.waitcnt", &[self.int(count >> 4 << 14 | 0xf70 | count & 15)]),
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Where a thread's part of a view lies in its tensor, and whether it is in bounds. Positions are 32 bits wide.
+
+use super::Isa;
+use super::role::RoleEmitter;
+use super::threads::{held_width, register_sources};
+use crate::mlir::{Guard, Predicate, Type, Value};
+use tilewright_ir::{Dim, Index, Layout, View};
+use tilewright_passes::decisions::access_width;
+
+/// One access of a thread: `width` registers from `first`.
+pub struct Piece {
+    pub first: usize,
+    pub pointer: Value,
+    pub in_bounds: Guard,
+}
+
+/// A thread's accesses to a view, as a part that all threads have in common and a part for each.
+pub struct Addresses {
+    pub base: Value,
+    /// What all of them need to be in bounds.
+    pub common: Guard,
+    pub places: Vec<Place>,
+}
+
+/// One access: its registers start at `first`, and its bytes at the base plus `offsets` plus `constant`.
+pub struct Place {
+    pub first: usize,
+    pub offsets: Vec<Value>,
+    pub constant: i64,
+    pub in_bounds: Guard,
+}
+
+/// What one index adds to the address of an element, in bytes, and what it asks of it.
+#[derive(Clone, Copy)]
+struct Term {
+    offset: Option<Value>,
+    constant: i64,
+    in_bounds: Guard,
+}
+
+/// The bytes from one position of an axis to the next. A static one gives addresses with immediate offsets.
+#[derive(Clone, Copy)]
+struct Stride {
+    dynamic: Option<Value>,
+    constant: i64,
+}
+
+impl<I: Isa> RoleEmitter<'_, I> {
+    /// How many neighbours of `view` each of this thread's accesses takes.
+    pub fn width(&self, view: &View, layout: &Layout) -> u32 {
+        held_width(layout, &self.kernel.view_type(view).shape, access_width(self.kernel, &self.facts, view))
+    }
+
+    /// `origins` are the coordinates of the thread's first register. For a view that `is_near`, the base is the same in
+    /// all threads and offsets are 32 bits wide; else they are 64.
+    pub fn addresses(&self, view: &View, layout: &Layout, width: u32, origins: &[Value], is_near: bool) -> Addresses {
+        let (b, tensor, registers) = (self.b, &self.kernel.tensors[view.tensor], layout.register_shape());
+        let mut stride = Stride { dynamic: None, constant: tensor.elem.bytes().into() };
+        let (mut base, mut common) = (self.pointer(view.tensor), view.only_if.map(|condition| self.scalar(condition)));
+        let mut terms: Vec<Vec<Term>> = Vec::new();
+        let mut next_axis = layout.rank();
+        for (index, &dim) in view.index.iter().zip(&tensor.dims).rev() {
+            let size = match dim {
+                Dim::Static(size) => self.int(size),
+                Dim::Dynamic(arg) => self.arg(arg),
+            };
+            let checked = !self.facts.in_bounds(index, dim);
+            let below = |position, limit| checked.then(|| b.compare(Predicate::Below, position, limit));
+            let bytes = |position| {
+                let scaled = b.mul_const(b.sext(position, Type::I64), stride.constant);
+                stride.dynamic.map_or(scaled, |dynamic| b.mul(scaled, dynamic))
+            };
+            let own_bytes = |position| if is_near { b.mul_const(position, stride.constant) } else { bytes(position) };
+            let (rank, own): (usize, Vec<Term>) = match *index {
+                Index::At(position) => {
+                    base = b.offset(base, bytes(self.scalar(position)));
+                    common = self.b.both(common, below(self.scalar(position), size));
+                    (0, vec![Term { offset: None, constant: 0, in_bounds: None }])
+                }
+                Index::Span { start, end, .. } => {
+                    let origin = b.add(self.scalar(start), origins[next_axis - 1]);
+                    let limit = end.map_or(size, |end| b.max(b.min(self.scalar(end), size), self.int(0)));
+                    base = b.offset(base, bytes(if is_near { self.scalar(start) } else { origin }));
+                    let near = is_near.then(|| own_bytes(origins[next_axis - 1]));
+                    let term = |step: u32| Term {
+                        offset: stride.dynamic.map(|_| bytes(self.int(step))).or(near),
+                        constant: if stride.dynamic.is_some() { 0 } else { stride.constant.wrapping_mul(step.into()) },
+                        in_bounds: below(b.add_const(origin, step.into()), limit),
+                    };
+                    (1, layout.register_offsets(next_axis - 1).into_iter().map(term).collect())
+                }
+                Index::Gather(positions) => {
+                    let term = |at| Term { offset: Some(own_bytes(at)), constant: 0, in_bounds: below(at, size) };
+                    (self.kernel.ty(positions).shape.len(), self.registers(positions).into_iter().map(term).collect())
+                }
+            };
+            let axes: Vec<usize> = (next_axis - rank..next_axis).collect();
+            // An index that is 1 long is replicated, even where the tile's layout pads that axis.
+            let own_shape = match *index {
+                Index::Gather(positions) => self.layout(positions).register_shape(),
+                _ => axes.iter().map(|&axis| registers[axis]).collect(),
+            };
+            terms.push(register_sources(layout, &axes, &own_shape).map(|i| own[i]).collect());
+            next_axis -= rank;
+            match dim {
+                Dim::Static(size) => stride.constant = stride.constant.wrapping_mul(size.into()),
+                Dim::Dynamic(_) => {
+                    let size = b.zext(size, Type::I64);
+                    stride.dynamic = Some(stride.dynamic.map_or(size, |inner| b.mul(inner, size)));
+                }
+            }
+        }
+        let place = |first: usize| {
+            let own = || terms.iter().rev().map(|each| each[first]);
+            Place {
+                first,
+                offsets: own().filter_map(|term| term.offset).collect(),
+                constant: own().fold(0i64, |sum, term| sum.wrapping_add(term.constant)),
+                in_bounds: own().fold(None, |all, term| b.both(all, term.in_bounds)),
+            }
+        };
+        let places = (0..layout.registers() as usize).step_by(width as usize).map(place).collect();
+        Addresses { base, common, places }
+    }
+
+    /// A whole pointer for each access.
+    pub fn pieces(&self, view: &View, layout: &Layout, width: u32) -> Vec<Piece> {
+        let (b, Addresses { base, common, places }) =
+            (self.b, self.addresses(view, layout, width, &self.origins(layout), false));
+        let piece = |Place { first, offsets, constant, in_bounds }| {
+            let pointer = offsets.into_iter().fold(base, |pointer, offset| b.offset(pointer, offset));
+            Piece { first, pointer: b.offset_const(pointer, constant), in_bounds: b.both(common, in_bounds) }
+        };
+        places.into_iter().map(piece).collect()
+    }
+
+    /// The pieces of a view, each guarded also by `guard` and against padding.
+    pub fn guarded_pieces(&self, view: &View, layout: &Layout, width: u32, guard: Guard) -> Vec<Piece> {
+        let inside = self.inside(layout, &self.kernel.view_type(view).shape, guard);
+        let guarded = |piece: Piece| Piece { in_bounds: self.b.both(piece.in_bounds, inside[piece.first]), ..piece };
+        self.pieces(view, layout, width).into_iter().map(guarded).collect()
+    }
+}

@@ -1,0 +1,138 @@
+//! `Mma` and `ScaledMma` where a warp multiplies fragments that it holds in registers.
+//!
+//! An operand in shared memory is read as its instructions need it, one step of the depth at a time.
+
+use super::Isa;
+use super::role::{Registers, RoleEmitter};
+use super::threads::register_sources;
+use crate::mlir::{Type, Value};
+use std::collections::HashMap;
+use tilewright_ir::{self as ir, Digit, Layout, Operand, Owner, Slot};
+use tilewright_passes::Numbers;
+use tilewright_passes::decisions::{Tiling, mma_tiling, mxfp4_parts};
+
+/// A word of an operand: which of the thread's rows it is in, and which of that row's words it is.
+pub type WordPlace = [u32; 2];
+
+/// An operand that is in shared memory, with the layout in which it is wanted.
+pub struct Source {
+    pub slot: Slot,
+    pub transposed: bool,
+    pub layout: Layout,
+    /// A thread's rows in one instruction.
+    pub rows: u32,
+}
+
+/// What a thread gives one instruction of one operand.
+pub struct Fragment {
+    /// The first word of each of its rows, then the second, and so on.
+    pub words: Registers,
+    /// The E8M0 scale of those, for an instruction that takes one.
+    pub scale: Option<Value>,
+}
+
+struct Side {
+    source: Option<Source>,
+    words: HashMap<WordPlace, Value>,
+    scales: Registers,
+    /// A thread's rows in one instruction, the instructions that its rows make, and the words of each row.
+    rows: u32,
+    tiles: u32,
+    row_words: u32,
+}
+
+fn registers_among(digits: &[Digit]) -> u32 {
+    digits.iter().filter(|digit| digit.owner == Owner::Register).map(|digit| digit.size).product()
+}
+
+impl<I: Isa> RoleEmitter<'_, I> {
+    /// A tile's registers in the order of the instruction's rows and columns.
+    pub fn as_instruction(&self, value: ir::Value, tiling: &Tiling) -> Registers {
+        let (layout, registers) = (self.layout(value), self.registers(value));
+        if tiling.swap { transpose(&registers, &layout) } else { registers }
+    }
+
+    fn side(&self, operand: &Operand, layout: Layout, tiling: &Tiling, own_rows: &[Digit]) -> Side {
+        let (shape, rows) = (layout.register_shape(), registers_among(own_rows));
+        let (tiles, row_words) = (shape[0] / rows, shape[1] * tiling.mma.operand.bits() / 32);
+        let (source, held, scales) = match *operand {
+            Operand::Shared { slot, transposed } => (Some(Source { slot, transposed, layout, rows }), vec![], vec![]),
+            Operand::Registers(tile) => match mxfp4_parts(self.kernel, tile) {
+                Some([codes, scales]) if tiling.mma.operand == Numbers::Mxfp4 => {
+                    (None, self.b.words(&self.registers(codes), Type::I32), self.registers(scales))
+                }
+                _ => (None, self.b.words(&self.registers(tile), Type::I32), vec![]),
+            },
+        };
+        let words = (0..).zip(held).map(|(i, word)| ([i / row_words, i % row_words], word)).collect();
+        Side { source, words, scales, rows, tiles, row_words }
+    }
+
+    /// `count` words of each row of one instruction, for one step.
+    fn fragment(&self, side: &mut Side, tile: u32, step: u32, count: u32) -> Fragment {
+        let (rows, row_words) = (tile * side.rows..(tile + 1) * side.rows, side.row_words);
+        let places = (step * count..(step + 1) * count).flat_map(|word| rows.clone().map(move |row| [row, word]));
+        let word = |place: WordPlace| {
+            if let Some(source) =
+                side.source.as_ref().filter(|_| place[1] < row_words && !side.words.contains_key(&place))
+            {
+                side.words.extend(I::read_operand(self, source, place));
+            }
+            side.words.get(&place).copied().unwrap_or_else(|| self.int(0))
+        };
+        let words = places.map(word).collect();
+        Fragment { words, scale: side.scales.get((tile * row_words / count + step) as usize).copied() }
+    }
+
+    pub fn warp_mma(&self, operands: [&Operand; 2], scale: Option<ir::Value>, acc: ir::Value) -> Registers {
+        let tiling = mma_tiling(self.kernel, self.cx, operands, acc);
+        let (mma, operands) = (tiling.mma, if tiling.swap { [operands[1], operands[0]] } else { operands });
+        let fragments = mma.fragments.expect("only such an instruction is left to this");
+        let is_like_sums = |side: usize| matches!(*operands[side], Operand::Registers(tile) if self.layout(tile) != tiling.operand(side, false));
+        let like_sums = is_like_sums(0) || is_like_sums(1);
+        let [mut down, mut across] = [0, 1]
+            .map(|side| self.side(operands[side], tiling.operand(side, like_sums), &tiling, fragments.rows[side]));
+
+        let [rows, columns] = mma.accumulator.map(registers_among);
+        let (per_row, steps) = (across.tiles * columns, down.row_words.div_ceil(fragments.words));
+        let places = |[i, j]: [u32; 2]| {
+            (0..rows * columns).map(move |r| ((i * rows + r / columns) * per_row + j * columns + r % columns) as usize)
+        };
+        let mut sums = self.as_instruction(acc, &tiling);
+        let scales = scale.map(|scale| self.as_instruction(scale, &tiling));
+        let mut products = if scales.is_some() { vec![self.b.floats(1, 0.0); sums.len()] } else { sums.clone() };
+        // Products need registers of their own until they are scaled. So they are taken a strip of rows at a time, if
+        // it costs less to keep the other operand.
+        let kept = across.tiles * across.rows * across.row_words;
+        let strip = if scales.is_some() && (kept as usize) < sums.len() { 1 } else { down.tiles };
+        for strip in (0..down.tiles).step_by(strip as usize).map(|first| first..first + strip) {
+            for step in 0..steps {
+                let columns: Vec<_> =
+                    (0..across.tiles).map(|j| self.fragment(&mut across, j, step, fragments.words)).collect();
+                let rows: Vec<_> =
+                    strip.clone().map(|i| (i, self.fragment(&mut down, i, step, fragments.words))).collect();
+                for ((i, row), (j, column)) in rows.iter().flat_map(|row| (0..).zip(&columns).map(move |it| (row, it)))
+                {
+                    let before: Registers = places([*i, j]).map(|place| products[place]).collect();
+                    let after = I::multiply(self, mma.operand, [row, column], &before);
+                    places([*i, j]).zip(after).for_each(|(place, sum)| products[place] = sum);
+                }
+            }
+            for place in strip.flat_map(|i| (0..across.tiles).map(move |j| [i, j])).flat_map(places) {
+                let scaled = |scales: &Registers| self.math.fma(products[place], scales[place], sums[place]);
+                sums[place] = scales.as_ref().map_or(products[place], scaled);
+            }
+        }
+        as_tile(sums, &tiling)
+    }
+}
+
+/// Undoes [`RoleEmitter::as_instruction`].
+pub fn as_tile(registers: Registers, tiling: &Tiling) -> Registers {
+    if tiling.swap { transpose(&registers, &tiling.mma.layout(tiling.shape, tiling.groups)) } else { registers }
+}
+
+/// The registers of the transpose of a tile that has `layout`.
+fn transpose(registers: &[Value], layout: &Layout) -> Registers {
+    register_sources(&layout.transposed(&[1, 0]), &[1, 0], &layout.register_shape()).map(|i| registers[i]).collect()
+}

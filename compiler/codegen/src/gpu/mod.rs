@@ -1,0 +1,154 @@
+//! Per-thread MLIR from a scheduled kernel: all that NVIDIA's and AMD's GPUs have in common.
+//!
+//! The passes have made every decision. Here a tile becomes the list of one thread's registers, in the order of its
+//! layout, and each instruction becomes what one thread does for it. An [`Isa`] supplies the rest.
+
+mod addresses;
+mod exchange;
+mod fragments;
+mod narrow;
+mod reduce;
+mod role;
+mod slots;
+mod threads;
+
+pub use addresses::{Addresses, Piece, Place};
+pub use fragments::{Fragment, Source, WordPlace, as_tile};
+pub use narrow::twice;
+pub use role::{Approximation, Registers, RoleEmitter};
+pub use slots::{Cursor, unit};
+pub use threads::register_sources;
+
+use crate::elementwise::{Elementwise, Hardware};
+use crate::mlir::{Builder, Guard, Type, Value};
+use tilewright_ir::{Arg, Facts, InstData, Kernel, Tensor};
+use tilewright_passes::decisions::Context;
+use tilewright_passes::{Gpu, Numbers, Param, Scheduled};
+
+/// Address spaces, which both vendors number alike.
+pub const GLOBAL: u8 = 1;
+pub const SHARED: u8 = 3;
+
+/// What differs from one vendor's instructions to the other's.
+pub trait Isa: Sized {
+    /// What it keeps for each role.
+    type State;
+    /// The address space of stack slots.
+    const STACK: u8;
+
+    fn start_role(block: &Block<Self>) -> Self::State;
+
+    /// Emits an instruction and gives its results' registers, unless the common code is to.
+    fn instruction(e: &RoleEmitter<Self>, inst: &InstData) -> Option<Registers>;
+
+    /// Comes before each instruction, and with `None` at the end of a region.
+    fn before(_: &RoleEmitter<Self>, _next: Option<&InstData>) {}
+
+    /// Tells the compiler that all lanes have the same value.
+    fn uniform(_: &RoleEmitter<Self>, value: Value) -> Value {
+        value
+    }
+
+    /// Orders the role's accesses to shared memory.
+    fn barrier(e: &RoleEmitter<Self>);
+
+    /// The value of the lane whose number differs in the one bit of `mask`.
+    fn butterfly(e: &RoleEmitter<Self>, value: Value, mask: u32) -> Value;
+
+    /// Reads `count` neighbours in one access, or gives zeros where the guard fails.
+    fn load_shared(e: &RoleEmitter<Self>, guard: Guard, element: Type, count: u32, pointer: Value) -> Registers;
+
+    fn store_shared(e: &RoleEmitter<Self>, guard: Guard, values: &[Value], pointer: Value);
+
+    /// Gives what was there, or zero where the guard fails.
+    fn atomic_add(e: &RoleEmitter<Self>, guard: Guard, pointer: Value, addend: Value) -> Value;
+
+    fn approximate(e: &RoleEmitter<Self>, function: Approximation, operands: &[Value]) -> Value;
+
+    /// A word's four `e4m3`s as `f32`s.
+    fn widen_e4m3(e: &RoleEmitter<Self>, word: Value) -> [Value; 4] {
+        e.widen_e4m3_word(word)
+    }
+
+    /// Reads one word of an operand, and whichever others the same instruction can.
+    fn read_operand(e: &RoleEmitter<Self>, source: &Source, place: WordPlace) -> Vec<(WordPlace, Value)>;
+
+    /// One matrix instruction of one warp, on the operands along its rows and its columns.
+    fn multiply(e: &RoleEmitter<Self>, numbers: Numbers, operands: [&Fragment; 2], sums: &[Value]) -> Registers;
+}
+
+/// What all the threads of a block have in common, and who this one is.
+pub struct Block<'a, I> {
+    pub b: &'a Builder,
+    pub isa: I,
+    pub math: Elementwise<'a>,
+    pub cx: Context<'a>,
+    pub scheduled: &'a Scheduled,
+    pub facts: Facts,
+    pub params: Vec<(Param, Value)>,
+    pub shared: Value,
+    pub warp: Value,
+    pub lane: Value,
+}
+
+/// The parameters for a kernel's tensors and scalars.
+pub fn own_params(kernel: &Kernel) -> impl Iterator<Item = Param> + use<> {
+    let params = kernel.tensors.keys().map(Param::Pointer).chain(kernel.args.keys().map(Param::Arg));
+    params.collect::<Vec<_>>().into_iter()
+}
+
+/// The type of a parameter that is no tensor map, and its attributes.
+pub fn param_type(b: &Builder, kernel: &Kernel, param: &Param) -> (Type, &'static str) {
+    match param {
+        Param::Arg(arg) => (Elementwise::new(b, Hardware::GPU).ty(kernel.args[*arg].elem), ""),
+        Param::Blocks => (Type::I32, ""),
+        _ => (Type::pointer(GLOBAL), "llvm.align = 16 : i64"),
+    }
+}
+
+/// The prefix keeps a kernel's name apart from an assembler's own words.
+pub fn entry_name(kernel: &Kernel) -> String {
+    format!("tile_{}", kernel.name)
+}
+
+impl<'a, I: Isa> Block<'a, I> {
+    /// `place` is the block's shared memory, the thread's warp and its lane.
+    pub fn new(
+        b: &'a Builder,
+        isa: I,
+        (scheduled, gpu): (&'a Scheduled, &'a Gpu),
+        params: Vec<(Param, Value)>,
+        [shared, warp, lane]: [Value; 3],
+    ) -> Self {
+        let (math, cx) = (Elementwise::new(b, Hardware::GPU), Context { gpu, schedule: &scheduled.schedule });
+        Block { b, isa, math, cx, scheduled, facts: Facts::of(&scheduled.kernel), params, shared, warp, lane }
+    }
+
+    pub fn param(&self, wanted: &Param) -> Value {
+        self.params.iter().find(|(param, _)| param == wanted).expect("the signature has every parameter").1
+    }
+
+    fn pointer(&self, tensor: Tensor) -> Value {
+        self.param(&Param::Pointer(tensor))
+    }
+
+    fn arg(&self, arg: Arg) -> Value {
+        self.param(&Param::Arg(arg))
+    }
+
+    pub fn int(&self, value: u32) -> Value {
+        self.b.i32(value.cast_signed())
+    }
+
+    /// A place in shared memory.
+    pub fn shared_at(&self, offset: Value) -> Value {
+        self.b.offset(self.shared, offset)
+    }
+
+    /// A stack slot that holds 0, and that LLVM turns into a register.
+    pub fn counter(&self) -> Value {
+        let cell = self.b.alloca_in(I::STACK, 4, 4);
+        self.b.store(self.int(0), cell, 4);
+        cell
+    }
+}

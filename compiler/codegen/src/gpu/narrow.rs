@@ -1,0 +1,54 @@
+//! Bytes of `e4m3`, a word at a time.
+
+use super::Isa;
+use super::role::{Registers, RoleEmitter};
+use crate::mlir::{Type, Value};
+use tilewright_ir::Elem;
+
+/// An `i32` with `half` in both halves.
+pub const fn twice(half: i64) -> i64 {
+    half << 16 | half
+}
+
+impl<I: Isa> RoleEmitter<'_, I> {
+    /// Puts a word's even bytes, and then its odd ones, in the upper byte of each half. `change` makes `f16`s of those,
+    /// which are given as `f32`s in the order of the bytes.
+    pub fn widen_bytes(&self, word: Value, change: impl Fn(Value) -> Value) -> [Value; 4] {
+        let b = self.b;
+        let pairs =
+            [b.shl(word, 8), word].map(|bytes| b.elements(change(b.and_const(bytes, twice(0xff00))), Type::F16));
+        [0, 1, 2, 3].map(|byte| self.math.cast(pairs[byte % 2][byte / 2], Elem::F16, Elem::F32))
+    }
+
+    /// With no instruction for it. One bit lower, a byte is the `f16` of a 256th of its value, subnormals included.
+    pub fn widen_e4m3_word(&self, word: Value) -> [Value; 4] {
+        let b = self.b;
+        let as_halves = |bytes| {
+            let magnitudes = b.shr(b.and_const(bytes, twice(0x7f00)), 1);
+            let nans = b.and_const(b.add_const(magnitudes, twice(0x80)), twice(0x4000));
+            b.or(b.or(b.and_const(bytes, twice(0x8000)), magnitudes), nans)
+        };
+        self.widen_bytes(word, as_halves).map(|number| b.mul(number, b.floats(1, 256.0)))
+    }
+
+    /// `e4m3`s as `f32`s.
+    pub fn widen_e4m3(&self, bytes: &[Value]) -> Registers {
+        let words = self.b.words(bytes, Type::I32).into_iter();
+        words.flat_map(|word| I::widen_e4m3(self, word)).take(bytes.len()).collect()
+    }
+
+    /// `f32`s that `bf16` holds exactly, as that.
+    pub fn shorten(&self, numbers: &[Value]) -> Registers {
+        let b = self.b;
+        let word = |pair: &[Value]| {
+            let [low, high] = [pair[0], pair[pair.len() - 1]].map(|number| b.to_bits(number));
+            b.or(b.shr(low, 16), b.and_const(high, 0xffff_0000))
+        };
+        numbers.chunks(2).flat_map(|pair| b.elements(word(pair), Type::BF16)).take(numbers.len()).collect()
+    }
+
+    pub fn halve(&self, bytes: &[Value]) -> Registers {
+        let words = self.b.words(bytes, Type::I32).into_iter();
+        words.flat_map(|word| self.b.elements(self.math.halve(word), Type::I8)).take(bytes.len()).collect()
+    }
+}

@@ -1,0 +1,187 @@
+//! The walk over one role's instructions, and those that need no other thread: control flow and arithmetic.
+
+use super::slots::Cursor;
+use super::threads::register_sources;
+use super::{Block, Isa};
+use crate::mlir::Value;
+use std::cell::RefCell;
+use std::collections::HashMap;
+use tilewright_ir::{self as ir, BinaryOp, Elem, InstData, Kernel, Layout, Op, Region, Role, UnaryOp, View};
+use tilewright_passes::decisions::reshapes_in_place;
+
+/// One thread's part of a tile.
+pub type Registers = Vec<Value>;
+
+/// The functions that the IR lets hardware approximate.
+#[derive(Clone, Copy)]
+pub enum Approximation {
+    Exp2,
+    Log2,
+    Sqrt,
+    Rsqrt,
+    Reciprocal,
+    Quotient,
+}
+
+pub struct RoleEmitter<'a, I: Isa> {
+    pub block: &'a Block<'a, I>,
+    pub kernel: &'a Kernel,
+    pub role: &'a Role,
+    pub number: usize,
+    /// Counted from the role's first.
+    pub warp: Value,
+    /// For each ring, a counter for each [`Cursor`].
+    pub(super) cursors: Vec<[Value; 2]>,
+    pub state: I::State,
+    values: RefCell<HashMap<ir::Value, Registers>>,
+}
+
+impl<'a, I: Isa> std::ops::Deref for RoleEmitter<'a, I> {
+    type Target = Block<'a, I>;
+
+    fn deref(&self) -> &Block<'a, I> {
+        self.block
+    }
+}
+
+impl<'a, I: Isa> RoleEmitter<'a, I> {
+    /// Emits a role's body. What is returned can add to its end.
+    pub fn run(block: &'a Block<'a, I>, number: usize) -> Self {
+        let (kernel, role) = (&block.scheduled.kernel, &block.scheduled.roles[number]);
+        let warp = block.b.add_const(block.warp, -i64::from(role.first_warp));
+        let cursors = kernel.rings.keys().map(|_| [block.counter(), block.counter()]).collect();
+        let (state, values) = (I::start_role(block), RefCell::default());
+        let emitter = RoleEmitter { block, kernel, role, number, warp, cursors, state, values };
+        emitter.region(role.body);
+        emitter
+    }
+
+    pub fn registers(&self, value: ir::Value) -> Registers {
+        self.values.borrow()[&value].clone()
+    }
+
+    pub fn scalar(&self, value: ir::Value) -> Value {
+        self.values.borrow()[&value][0]
+    }
+
+    /// A scalar's layout has no axes: one register, the same in every thread.
+    pub fn layout(&self, value: ir::Value) -> Layout {
+        self.kernel.layout(value).cloned().unwrap_or_else(|| Layout::new(vec![]))
+    }
+
+    /// The start of the role's own scratch memory, moved on by `offset` bytes.
+    pub fn scratch(&self, offset: Value) -> Value {
+        self.shared_at(self.b.add_const(offset, self.scheduled.shared.scratch[self.number].into()))
+    }
+
+    pub fn all_registers(&self, values: &[ir::Value]) -> Registers {
+        values.iter().flat_map(|&value| self.registers(value)).collect()
+    }
+
+    /// Deals `registers` out to `values`.
+    pub fn bind(&self, values: &[ir::Value], mut registers: &[Value]) {
+        for &value in values {
+            let own;
+            (own, registers) = registers.split_at(self.layout(value).registers() as usize);
+            self.values.borrow_mut().insert(value, own.to_vec());
+        }
+    }
+
+    /// Gives the registers of what the region yields.
+    pub fn region(&self, region: Region) -> Registers {
+        for &inst in &self.kernel.regions[region].insts {
+            let inst = &self.kernel.insts[inst];
+            I::before(self, Some(inst));
+            let mut registers = I::instruction(self, inst).unwrap_or_else(|| self.instruction(inst));
+            let is_fetched = inst.op.view().is_some() || matches!(inst.op, Op::Reduce { .. } | Op::Reshape(_));
+            if is_fetched && inst.results.first().is_some_and(|&result| self.kernel.ty(result).is_scalar()) {
+                registers[0] = I::uniform(self, registers[0]);
+            }
+            self.bind(&inst.results, &registers);
+        }
+        I::before(self, None);
+        self.all_registers(&self.kernel.regions[region].yields)
+    }
+
+    fn instruction(&self, inst: &InstData) -> Registers {
+        let (b, results) = (self.b, &inst.results);
+        match &inst.op {
+            Op::Const(scalar) => vec![self.math.constant(*scalar, 1)],
+            Op::Arg(arg) => vec![self.arg(*arg)],
+            Op::Iota => self.coordinates(&self.layout(results[0]), 0),
+            Op::Broadcast { value, axes } | Op::Transpose { value, axes } => {
+                let (source, from) = (self.registers(*value), self.layout(*value));
+                register_sources(&self.layout(results[0]), axes, &from.register_shape()).map(|i| source[i]).collect()
+            }
+            Op::Reshape(value) if reshapes_in_place(self.kernel, *value, results[0]) => self.registers(*value),
+            Op::Convert(value) | Op::Reshape(value) => self.exchange(&self.registers(*value), *value, results[0]),
+            Op::Reduce { op, value, axis } => self.reduce(*op, *value, *axis),
+            Op::Scan { value, axis } => self.scan(*value, *axis),
+            Op::AtomicAdd(view, value) => self.atomic_add(view, *value),
+            Op::Stash { value, to } => {
+                self.stash(*value, *to);
+                vec![]
+            }
+            Op::Fetch(slot) => self.fetch(*slot, results[0]),
+            // The rings that are left are local, so barriers do their waiting; and warps finish what they multiply.
+            Op::Acquire(ring) => vec![self.advance(*ring, Cursor::Leading).0],
+            Op::Wait(ring) => vec![self.advance(*ring, Cursor::Trailing).0],
+            Op::Commit(_) | Op::Release(_) => vec![],
+            Op::Mma { a, b, acc } => self.warp_mma([a, b], None, *acc),
+            Op::ScaledMma { a, b, scale, acc } => self.warp_mma([a, b], Some(*scale), *acc),
+            Op::MmaWait { values, .. } => self.all_registers(values),
+            Op::For { count, init, body } => {
+                b.for_loop(b.i32(0), self.scalar(*count), b.i32(1), &self.all_registers(init), |index, carried| {
+                    self.bind(&self.kernel.regions[*body].params, &[&[index], carried].concat());
+                    self.region(*body)
+                })
+            }
+            Op::If { condition, then, otherwise } => {
+                let ty = |&result| self.math.ty(self.kernel.ty(result).elem);
+                let types =
+                    results.iter().flat_map(|result| vec![ty(result); self.layout(*result).registers() as usize]);
+                let types: Vec<_> = types.collect();
+                b.if_else(self.scalar(*condition), &types, || self.region(*then), || self.region(*otherwise))
+            }
+            Op::Halve(value) => self.halve(&self.registers(*value)),
+            Op::Cast(value) if [*value, results[0]].map(|it| self.kernel.ty(it).elem) == [Elem::E4m3, Elem::Bf16] => {
+                self.shorten(&self.widen_e4m3(&self.registers(*value)))
+            }
+            op => self.elementwise(op, self.kernel.ty(results[0]).elem),
+        }
+    }
+
+    fn atomic_add(&self, view: &View, value: ir::Value) -> Registers {
+        let (layout, registers) = (self.layout(value), self.registers(value));
+        let first_holder = self.is_first_holder(&layout);
+        let pieces = self.guarded_pieces(view, &layout, 1, first_holder).into_iter();
+        let old: Registers =
+            pieces.map(|it| I::atomic_add(self, it.in_bounds, it.pointer, registers[it.first])).collect();
+        if first_holder.is_some() { self.exchange(&old, value, value) } else { old }
+    }
+
+    fn elementwise(&self, op: &Op, to: Elem) -> Registers {
+        let from = self.kernel.ty(op.operands()[0]).elem;
+        let mut operands: Vec<Registers> = op.operands().into_iter().map(|value| self.registers(value)).collect();
+        let approximation = match op {
+            Op::Unary(UnaryOp::Exp2, _) => Some(Approximation::Exp2),
+            Op::Unary(UnaryOp::Log2, _) => Some(Approximation::Log2),
+            Op::Unary(UnaryOp::Sqrt, _) => Some(Approximation::Sqrt),
+            Op::Unary(UnaryOp::Rsqrt, _) => Some(Approximation::Rsqrt),
+            Op::Binary(BinaryOp::Div, one, _) if self.kernel.constant(*one) == Some(1f32.into()) => {
+                operands.remove(0);
+                Some(Approximation::Reciprocal)
+            }
+            Op::Binary(BinaryOp::Div, ..) if to == Elem::F32 => Some(Approximation::Quotient),
+            _ => None,
+        };
+        // Registers that a broadcast made alike are computed once.
+        let mut done = HashMap::new();
+        let each = |i: usize| {
+            *done.entry(operands.iter().map(|all| all[i]).collect()).or_insert_with_key(|own: &Registers| {
+                approximation.map_or_else(|| self.math.apply(op, own, from, to), |it| I::approximate(self, it, own))
+            })
+        };
+        (0..operands[0].len()).map(each).collect()
+    }
+}

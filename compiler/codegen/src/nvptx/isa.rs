@@ -1,0 +1,150 @@
+//! What NVIDIA's instructions do their own way.
+
+use super::scaled::Strips;
+use crate::gpu::{Approximation, Block, Fragment, Isa, Registers, RoleEmitter, Source, WordPlace};
+use crate::mlir::{Guard, Type, Value};
+use std::cell::{Cell, RefCell};
+use tilewright_ir::{InstData, Op};
+use tilewright_passes::Numbers;
+
+pub struct Nvidia {
+    /// The block's place in its cluster.
+    pub rank: Value,
+}
+
+pub struct State {
+    /// For each ring, a counter with the parity of the lap that the role is on.
+    pub laps: Vec<Value>,
+    /// A counter of the role's `ClusterSum`s.
+    pub sums_done: Value,
+    /// Whether the kernel before this one may still be running.
+    pub early: Cell<bool>,
+    /// Stores of copies by threads that wait for their ring's commit: guard, values and address.
+    pub held_back: RefCell<Vec<(Guard, Registers, Value)>>,
+    pub strips: RefCell<Strips>,
+}
+
+impl Isa for Nvidia {
+    type State = State;
+    const STACK: u8 = 0;
+
+    fn start_role(block: &Block<Self>) -> State {
+        State {
+            laps: block.scheduled.kernel.rings.keys().map(|_| block.counter()).collect(),
+            sums_done: block.counter(),
+            early: block.cx.gpu.overlaps_launches.into(),
+            held_back: RefCell::default(),
+            strips: RefCell::default(),
+        }
+    }
+
+    fn instruction(e: &RoleEmitter<Self>, inst: &InstData) -> Option<Registers> {
+        let (ptx, results) = (e.ptx(), &inst.results);
+        match &inst.op {
+            Op::BlockId => return Some(vec![ptx.special("ctaid.x")]),
+            Op::BlockCount => return Some(vec![ptx.special("nctaid.x")]),
+            Op::Load(view) => return Some(e.load(view, results[0])),
+            Op::Dequantize { codes, scales } => return Some(e.dequantize(*codes, *scales, results[0])),
+            Op::Fetch(slot) => return e.fetch_at_once(*slot, results[0]),
+            Op::Cast(value) => return e.narrow_in_pairs(*value, results[0]),
+            Op::Store(view, value) => e.store(view, *value),
+            Op::Barrier => Nvidia::barrier(e),
+            Op::Copy { from, to, engine } => e.copy(&inst.op, from, *to, *engine),
+            _ if e.cx.gpu.has_roles => return e.between_roles(inst),
+            Op::Commit(_) => ptx.run("cp.async.commit_group;", &[]),
+            Op::RingBarrier { pending, .. } => {
+                pending.iter().for_each(|pending| ptx.run(&format!("cp.async.wait_group {pending};"), &[]));
+                Nvidia::barrier(e);
+            }
+            _ => return None,
+        }
+        Some(vec![])
+    }
+
+    fn before(e: &RoleEmitter<Self>, next: Option<&InstData>) {
+        e.settle_strips(next);
+    }
+
+    /// For this role alone: the block's own would wait for warps that never come.
+    fn barrier(e: &RoleEmitter<Self>) {
+        match e.role.warps {
+            1 => e.ptx().sync_warp(),
+            warps => e.ptx().run(&format!("bar.sync {}, {};", e.number + 1, warps * e.cx.gpu.lanes), &[]),
+        }
+    }
+
+    fn butterfly(e: &RoleEmitter<Self>, value: Value, mask: u32) -> Value {
+        e.ptx().butterfly(value, mask)
+    }
+
+    fn load_shared(e: &RoleEmitter<Self>, guard: Guard, element: Type, count: u32, pointer: Value) -> Registers {
+        e.ptx().load(guard, element, count, pointer)
+    }
+
+    fn store_shared(e: &RoleEmitter<Self>, guard: Guard, values: &[Value], pointer: Value) {
+        e.ptx().store(guard, values, pointer);
+    }
+
+    fn atomic_add(e: &RoleEmitter<Self>, guard: Guard, pointer: Value, addend: Value) -> Value {
+        let kind = if addend.ty.is_float() { "f32" } else { "s32" };
+        let operands = [e.b.zero(addend.ty), pointer, addend, guard.unwrap_or_else(|| e.b.bool(true))];
+        e.ptx().asm(&format!("@$4 atom.relaxed.gpu.global.add.{kind} $0, [$2], $3;"), &[addend.ty], 1, &operands)[0]
+    }
+
+    fn approximate(e: &RoleEmitter<Self>, function: Approximation, operands: &[Value]) -> Value {
+        let name = match function {
+            Approximation::Exp2 => "ex2.approx.ftz",
+            Approximation::Log2 => "lg2.approx.ftz",
+            Approximation::Sqrt => "sqrt.approx.ftz",
+            Approximation::Rsqrt => "rsqrt.approx.ftz",
+            Approximation::Reciprocal => "rcp.approx.ftz",
+            Approximation::Quotient => "div.full",
+        };
+        e.ptx().approximate(name, operands)
+    }
+
+    fn read_operand(e: &RoleEmitter<Self>, source: &Source, place: WordPlace) -> Vec<(WordPlace, Value)> {
+        e.read_matrices(source, place)
+    }
+
+    fn multiply(e: &RoleEmitter<Self>, numbers: Numbers, operands: [&Fragment; 2], sums: &[Value]) -> Registers {
+        e.mma_sync(numbers, operands, sums)
+    }
+}
+
+impl RoleEmitter<'_, Nvidia> {
+    /// The instructions of a target with roles, bulk copies and asynchronous matrix instructions.
+    fn between_roles(&self, inst: &InstData) -> Option<Registers> {
+        let (op, ptx) = (&inst.op, self.ptx());
+        match op {
+            Op::Acquire(ring) => return Some(vec![self.acquire(*ring)]),
+            Op::Wait(ring) => return Some(vec![self.wait(*ring)]),
+            Op::Mma { a, b, acc } => return Some(self.mma(a, b, *acc)),
+            Op::ScaledMma { a, b, scale, acc } => return Some(self.scaled_mma([a, b], *scale, *acc, inst.results[0])),
+            Op::MmaWait { pending, values } => return Some(self.mma_wait(*pending, &self.all_registers(values))),
+            Op::ClusterSum(values) => return Some(self.cluster_sum(op, &self.all_registers(values))),
+            Op::Commit(ring) => self.commit(*ring),
+            Op::Release(ring) => self.release(*ring),
+            Op::BulkStore { to, value, staging } => self.bulk_store(op, to, *value, *staging),
+            Op::Prefetch { from, buffer, multicast } => self.prefetch(op, from, *buffer, *multicast),
+            Op::Stash { value, to } => {
+                self.stash(*value, *to);
+                ptx.fence_async_proxy();
+            }
+            Op::AwaitPrevious => {
+                self.state.early.set(false);
+                ptx.run("griddepcontrol.wait;", &[]);
+                // No sooner: what the kernel after this one reads early is then at most one launch old.
+                ptx.run("griddepcontrol.launch_dependents;", &[]);
+            }
+            Op::Claim { first, stride, count, body } => {
+                self.claim([first, stride, count].map(|&value| self.scalar(value)), |number| {
+                    self.bind(&self.kernel.regions[*body].params, &[number]);
+                    self.region(*body);
+                });
+            }
+            _ => return None,
+        }
+        Some(vec![])
+    }
+}

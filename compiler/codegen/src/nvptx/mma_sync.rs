@@ -1,0 +1,41 @@
+//! One warp's matrix instruction, and `ldmatrix` to feed it.
+
+use super::Nvidia;
+use super::ptx::operand_list;
+use crate::gpu::{Fragment, Registers, RoleEmitter, Source, WordPlace};
+use crate::mlir::{Type, Value};
+use tilewright_passes::Numbers;
+
+impl RoleEmitter<'_, Nvidia> {
+    /// Reads four 8×8 matrices: two words of two of the thread's rows. Lanes 8i to 8i + 7 give the addresses of the
+    /// rows of matrix i, as the buffer holds it.
+    pub fn read_matrices(&self, source: &Source, place: WordPlace) -> Vec<(WordPlace, Value)> {
+        let (b, buffer, rows) = (self.b, &self.kernel.buffers[source.slot.buffer], source.layout.register_offsets(0));
+        let [row, word] = place.map(|at| at & !1);
+        // With no next row, the last is read twice.
+        let next = (row + 1).min(rows.len() as u32 - 1);
+        let bits = |shift, count: i64| b.and_const(b.shr(self.lane, shift), (1 << count) - 1);
+        // The matrices come in the order in which an instruction wants its registers, or each would have to be moved.
+        let (row_bit, word_bit) = if source.rows > 1 { (0, 1) } else { (1, 0) };
+        let down = b.mul_const(bits(3 + row_bit, 1), (rows[next as usize] - rows[row as usize]).into());
+        let mut origin = [b.add(self.warp_origin(&source.layout, 0), down), b.mul_const(bits(3 + word_bit, 1), 8)];
+        let mut offset = [rows[row as usize], 8 * word];
+        if source.transposed {
+            origin.reverse();
+            offset.reverse();
+        }
+        origin[0] = b.add(origin[0], bits(0, 3));
+        let address = b.offset(self.slot_start(source.slot), self.swizzled(buffer, origin, offset));
+        let mode = if source.transposed { ".trans" } else { "" };
+        let text = format!("ldmatrix.sync.aligned.m8n8.x4{mode}.shared.b16 {}, [$4];", operand_list(0, 4));
+        let places = (0..4).map(|i| [[row, next][i >> row_bit & 1], word + (i >> word_bit & 1) as u32]);
+        places.zip(self.ptx().asm(&text, &[Type::I32; 4], 0, &[address])).collect()
+    }
+
+    pub fn mma_sync(&self, numbers: Numbers, [rows, columns]: [&Fragment; 2], sums: &[Value]) -> Registers {
+        let lists = [(0, 4), (4, 4), (8, 2), (10, 4)].map(|(first, count)| operand_list(first, count)).join(", ");
+        let text = format!("mma.sync.aligned.m16n8k16.row.col.f32.{numbers}.{numbers}.f32 {lists};");
+        let operands = [&rows.words, &columns.words, sums].concat();
+        self.b.asm(&text, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", &operands, &[Type::F32; 4])
+    }
+}
