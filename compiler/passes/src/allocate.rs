@@ -174,7 +174,7 @@ fn accumulator_registers(kernel: &Kernel, cx: Context, role: &Role) -> u32 {
 fn producer_registers(kernel: &Kernel, cx: Context, producer: &Role) -> u32 {
     let rows = kernel.ops(producer.body).map(|op| match *op {
         Op::Copy { to, engine: Engine::Async | Engine::Threads, .. } => {
-            copy_layout(&kernel.buffers[to.buffer], 1, cx.gpu.lanes, producer.warps).registers()
+            copy_layout(&kernel.buffers[to.buffer], 1, cx.gpu, producer.warps).registers()
         }
         _ => 0,
     });

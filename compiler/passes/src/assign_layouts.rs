@@ -150,10 +150,10 @@ impl Layouts<'_> {
                 results[0].reshaped(shape, &kernel.ty(*value).shape).map_or_else(|| own(value), |layout| vec![layout])
             }
             Op::Stash { value, to: Slot { buffer, slot: Some(_) } } => {
-                let (buffer, lanes) = (&kernel.buffers[*buffer], self.cx.gpu.lanes);
+                let (buffer, gpu) = (&kernel.buffers[*buffer], self.cx.gpu);
                 let tile = match kernel.op_of(*value) {
-                    Some(Op::Transpose { .. }) => turning_layout(buffer, lanes, self.warps),
-                    _ => copy_layout(buffer, kernel.ty(*value).shape.len(), lanes, self.warps),
+                    Some(Op::Transpose { .. }) => turning_layout(buffer, gpu.lanes, self.warps),
+                    _ => copy_layout(buffer, kernel.ty(*value).shape.len(), gpu, self.warps),
                 };
                 vec![tile, scalar()]
             }
@@ -172,7 +172,7 @@ impl Layouts<'_> {
                 let tile = copy_layout(
                     &kernel.buffers[to.buffer],
                     kernel.view_type(from).shape.len(),
-                    self.cx.gpu.lanes,
+                    self.cx.gpu,
                     self.warps,
                 );
                 [index_layouts(kernel, from, &tile), vec![scalar()]].concat()

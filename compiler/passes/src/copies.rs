@@ -48,7 +48,7 @@ pub fn engine_for(kernel: &Kernel, facts: &Facts, gpu: &Gpu, view: &View, buffer
     let tensor = &kernel.tensors[view.tensor];
     let is_box = |index: &Index| matches!(index, Index::At(_) | Index::Span { end: None, .. });
     let (widest, unit) = (access_width(kernel, facts, view) * tensor.elem.bytes(), buffer.swizzle.min(COPY_BYTES));
-    let in_order = || widest >= unit && is_near(kernel, view);
+    let in_order = || widest >= unit && is_near(kernel, view) && buffer.panel_bytes() >= unit * gpu.lanes;
     if !gpu.async_bytes.contains(&widest.min(unit)) || (gpu.async_in_lane_order && !in_order()) {
         Engine::Threads
     } else if gpu.bulk_box > 0
@@ -88,10 +88,17 @@ pub fn buffer_for_threads(Type { elem, shape }: &Type) -> BufferData {
 
 /// How threads share the copy of a tile of `rank` axes into a buffer. Lanes cover one panel's row, so that a warp
 /// reads whole cache lines, writes all banks once, and needs few rows' addresses.
-pub fn copy_layout(buffer: &BufferData, rank: usize, lanes: u32, warps: u32) -> Layout {
+///
+/// In a skewed loop, the threads that a small tile leaves over repeat the others' work. A branch around it would cut the
+/// loop in two.
+pub fn copy_layout(buffer: &BufferData, rank: usize, gpu: &Gpu, mut warps: u32) -> Layout {
     let unit = buffer.swizzle.min(COPY_BYTES);
     let across = buffer.swizzle / unit;
-    let down = lanes / across;
+    let mut down = gpu.lanes / across;
+    if !gpu.has_roles {
+        down = down.min(buffer.rows.next_power_of_two());
+        warps = (1..warps).find(|&some| warps.is_multiple_of(some) && some * down >= buffer.rows).unwrap_or(warps);
+    }
     let rows =
         vec![Digit::lane(down, across), Digit::warp(warps, 1), Digit::register(buffer.rows.div_ceil(down * warps))];
     let panels = Digit::register(buffer.columns / buffer.panel_columns());
@@ -104,10 +111,12 @@ pub fn copy_layout(buffer: &BufferData, rank: usize, lanes: u32, warps: u32) -> 
 pub fn turning_layout(buffer: &BufferData, lanes: u32, warps: u32) -> Layout {
     let (loaded, stored) = (COPY_BYTES / buffer.elem.bytes(), COPY_BYTES / 2 / buffer.elem.bytes());
     let across = buffer.panel_columns() / stored;
-    let (down, panels) = (lanes / across, buffer.columns / buffer.panel_columns());
+    let down = (lanes / across).min(buffer.rows.div_ceil(loaded).next_power_of_two());
+    let panels = buffer.columns / buffer.panel_columns();
     let strips = buffer.rows.div_ceil(loaded * down);
     let high = (1..=warps).rfind(|&high| warps.is_multiple_of(high) && high <= strips).unwrap_or(1);
-    let (rest, wide) = (Digit::register(strips.div_ceil(high)), warps / high);
+    let wide = (1..=panels).rfind(|&wide| (warps / high).is_multiple_of(wide)).unwrap_or(1);
+    let rest = Digit::register(strips.div_ceil(high));
     let rows = vec![Digit::register(loaded), Digit::lane(down, across), Digit::warp(high, 1), rest];
     let rest = Digit::register(panels.div_ceil(wide));
     Layout::new(vec![rows, vec![Digit::register(stored), Digit::lane(across, 1), Digit::warp(wide, high), rest]])

@@ -16,9 +16,9 @@ pub const APART_FROM_COPIES: (&str, &str) = ("noalias_scopes", SCOPE);
 impl RoleEmitter<'_, Amd> {
     pub fn copy(&self, from: &View, to: Slot) {
         let (buffer, shape) = (&self.kernel.buffers[to.buffer], self.kernel.view_type(from).shape);
-        let layout = copy_layout(buffer, shape.len(), self.cx.gpu.lanes, self.role.warps);
+        let layout = copy_layout(buffer, shape.len(), self.cx.gpu, self.role.warps);
         let width = self.width(from, &layout).min(unit(buffer));
-        let inside = self.inside(&layout, &shape, self.is_first_holder(&layout));
+        let inside = self.inside(&layout, &shape, None);
         // A warp skips a copy that none of its lanes takes part in.
         let certain = inside.iter().step_by(width as usize).filter(|guard| guard.is_none()).count();
         self.state.borrow_mut().insert(to.buffer, certain as u32);

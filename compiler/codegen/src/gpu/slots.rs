@@ -79,7 +79,9 @@ impl<I: Isa> RoleEmitter<'_, I> {
     pub fn stash(&self, value: ir::Value, to: Slot) {
         let (layout, width) = (self.layout(value), self.slot_width(to, value) as usize);
         let address = self.slot_addresses(to, &layout);
-        let guards = self.inside(&layout, &self.kernel.ty(value).shape, self.is_first_holder(&layout));
+        // In a ring, threads that hold the same elements all write them.
+        let writes = to.slot.map_or_else(|| self.is_first_holder(&layout), |_| None);
+        let guards = self.inside(&layout, &self.kernel.ty(value).shape, writes);
         for (i, values) in self.registers(value).chunks(width).enumerate() {
             I::store_shared(self, guards[i * width], values, address(i * width));
         }

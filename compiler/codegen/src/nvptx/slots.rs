@@ -16,7 +16,7 @@ impl RoleEmitter<'_, Nvidia> {
             return self.bulk_load(op, from, to, multicast);
         }
         let (b, buffer, shape) = (self.b, &self.kernel.buffers[to.buffer], self.kernel.view_type(from).shape);
-        let layout = copy_layout(buffer, shape.len(), self.cx.gpu.lanes, self.role.warps);
+        let layout = copy_layout(buffer, shape.len(), self.cx.gpu, self.role.warps);
         let address = self.slot_addresses(to, &layout);
         let inside = self.inside(&layout, &shape, self.is_first_holder(&layout));
         let width = self.width(from, &layout).min(unit(buffer));

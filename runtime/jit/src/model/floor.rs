@@ -1,9 +1,11 @@
 //! The time that no schedule can beat: the arithmetic at the peak rate, or the bytes at the memory's.
 
-use super::{cpu, gpu, staged};
+use super::cpu;
+use super::rates::Rates;
 use crate::Hardware;
 use tilewright_ir::Elem;
-use tilewright_passes::{Machine, Numbers};
+use tilewright_passes::Machine;
+use tilewright_passes::decisions::multiplied_as;
 
 /// In seconds, for `flops` of matrix products whose operands are `operand`.
 pub fn floor(hardware: &Hardware, flops: f64, operand: Elem, bytes: f64) -> f64 {
@@ -13,9 +15,8 @@ pub fn floor(hardware: &Hardware, flops: f64, operand: Elem, bytes: f64) -> f64 
             (f64::from(cpu.vector_bits / 32) * cpu::PORTS * cpu::CLOCK * processors, cpu::MEMORY_RATE * processors)
         }
         Machine::Gpu(gpu) => {
-            let operand =
-                if gpu.mma.iter().any(|mma| mma.operand == Numbers::Plain(operand)) { operand } else { Elem::Bf16 };
-            (staged::PRODUCT_BYTES_PER_CLOCK / f64::from(operand.bytes()) * gpu::CLOCK * processors, gpu::MEMORY_RATE)
+            let (rates, bytes) = (Rates::of(&hardware.target), multiplied_as(gpu, operand).bytes().min(2));
+            (rates.products * 2.0 / f64::from(bytes) * rates.clock * processors, rates.memory)
         }
     };
     f64::max(flops / 2.0 / products, bytes / memory) * 1e-9

@@ -35,6 +35,8 @@ const FULL_SCAN: usize = 1024;
 const SHORTLIST: usize = 3;
 /// The same for each value of the shared parameters, if there are any.
 const SHARED_SHORTLIST: usize = 2;
+/// The same for a kernel with only one choice.
+const LONE_SHORTLIST: usize = 6;
 /// The most schedules that are put to the passes for one value of the shared parameters.
 const MOST_TRIALS: usize = 48;
 
@@ -67,6 +69,7 @@ pub fn rank(
     let ranked = space.ranked().into_iter().map(|guess| &guess.estimate.schedule.params);
     let mut starts: Vec<_> = ranked.filter(|&params| distinct.insert(params)).cloned().collect();
     starts.push(plain.params.clone());
+    let has_one_tiling = starts.iter().all(|params| *params == plain.params);
     let mut started = BTreeMap::new();
     for params in starts {
         let count = started.entry(group(&params)).or_insert(0);
@@ -81,9 +84,13 @@ pub fn rank(
     for guess in space.ranked() {
         let Estimate { schedule, seconds } = &guess.estimate;
         let (accepted, tried) = tallies.entry(group(&schedule.params)).or_insert((0, 0));
-        // A fall-back with the same tiles would most likely fail in the same way.
-        if *accepted == wanted || *tried == MOST_TRIALS || found.iter().any(|it| it.schedule.params == schedule.params)
-        {
+        // A fall-back with the same tiles would most likely fail in the same way. If there are no others, warps may help.
+        let is_alike = |other: &Schedule| {
+            other.params == schedule.params
+                && (!has_one_tiling || [other.warps, other.across] == [schedule.warps, schedule.across])
+        };
+        let wanted = if has_one_tiling { LONE_SHORTLIST } else { wanted };
+        if *accepted == wanted || *tried == MOST_TRIALS || found.iter().any(|it| is_alike(&it.schedule)) {
             continue;
         }
         *tried += 1;

@@ -49,7 +49,7 @@ pub fn knobs(gpu: &Gpu, profile: &Profile) -> Vec<(&'static str, Vec<u32>)> {
     let can_skew = profile.loads().any(|load| load.is_staged) && !quirks(gpu, profile).contains(&Quirk::SingleStage);
     let run = (profile.tiles() / f64::from(gpu.chiplets)).clamp(1.0, LONGEST_RUN) as u32;
     vec![
-        ("warps", vec![4, 8, 2, 1]),
+        ("warps", vec![4, 8, 2, 1, 16]),
         ("across", vec![1, 2, 4, 8]),
         ("stages", if can_skew { vec![2, 3, 4, 1] } else { vec![1] }),
         ("resident", vec![1, 2]),

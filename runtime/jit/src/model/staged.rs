@@ -12,8 +12,8 @@ use tilewright_passes::{Gpu, Mma, Schedule};
 
 /// Bytes of one operand that a processor's tensor cores multiply by a number of the other, and bytes that they read
 /// from shared memory, in a clock.
-pub const PRODUCT_BYTES_PER_CLOCK: f64 = 4096.0;
-const OPERAND_BYTES_PER_CLOCK: f64 = 128.0;
+const PRODUCT_BYTES_PER_CLOCK: f64 = 2.0 * HOPPER.products;
+const OPERAND_BYTES_PER_CLOCK: f64 = HOPPER.shared;
 /// What a loop step costs a group of warps in barriers, and what it costs to wait for a matrix instruction.
 const STEP: f64 = 50.0;
 const DRAIN: f64 = 110.0;
