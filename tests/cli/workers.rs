@@ -5,6 +5,10 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
+use tilewright_device::Device;
+use tilewright_jit::{Jit, Options, Table};
+use tilewright_ops::{Op, Settings};
+use tilewright_tuner::{Job, Task, Workers, tune};
 
 const WIDE: &str = "
 dyn M
@@ -110,4 +114,31 @@ fn two_tuners_on_one_table_lose_nothing() {
         std::thread::scope(|scope| [1, 2].map(|shard| scope.spawn(move || tune(shard))).map(|it| it.join().unwrap()));
     assert_eq!(parts.map(|part| part["rows"].as_array().unwrap().len()), [3, 2]);
     assert_eq!(sandbox.json("tables show --tables tables")["tables"][0]["rows"].as_array().unwrap().len(), 5);
+}
+
+/// The CPU stands in for both, so only the bookkeeping means anything. Each worker notes its start, and the first to
+/// start on the second is killed at once.
+#[test]
+fn two_gpus_share_the_rows_and_each_has_several_open() {
+    let sandbox = sandbox();
+    let script = "cd \"$1\"; gpu=$2; shift 2; echo >> started-$gpu; [ $gpu = 1 ] && mkdir once 2>&- && kill -9 $$
+        exec \"$0\" worker --device cpu --target cpu --gpu 0 \"$@\"";
+    let home = sandbox.path("").display().to_string();
+    let command = |gpu| ["sh", "-c", script, env!("CARGO_BIN_EXE_tilewright"), &home, gpu].map(Into::into).to_vec();
+    let workers = Workers { commands: vec![command("0"), command("1")], are_gpus: true, deadline: None, timeout: None };
+    let task = |name: &str, sizes: &[&str], tokens: u32| {
+        Task::new(Op::new(name, &Settings::parse(sizes).unwrap().with("tokens", tokens)).unwrap(), None, None).unwrap()
+    };
+    let wide = sandbox.path("wide.tile").display().to_string();
+    let both = |tokens| [task(&wide, &[], tokens), task("embedding", &["vocab=50", "hidden=64"], tokens)];
+    let tasks = [1, 2, 4, 8, 16, 32, 64].into_iter().flat_map(both).collect();
+    let job = Job { tasks, tables: sandbox.path("tables"), shard: (1, 1), force: false, exhaustive: false };
+    let jit =
+        Jit::new(&Device::cpu(), Options { cache: Some(sandbox.path("cache")), isolated: true, ..Options::default() });
+
+    let tuning = tune(&jit, &job, &workers, |_| ()).unwrap();
+    assert!(tuning.rows.iter().flat_map(|row| &row.candidates).all(|trial| trial.us.is_some()), "{tuning:?}");
+    assert_eq!(Table::read(&tuning.table.unwrap()).unwrap().rows.len(), 14);
+    // The first device's command also starts the compiler.
+    assert_eq!(["started-0", "started-1"].map(|name| sandbox.read(name).len()), [2, 2]);
 }

@@ -40,10 +40,8 @@ impl Measuring {
         let is_twin = |&gpu: &usize| Device::gpu(kind, gpu).is_ok_and(|other| other.info().name == device.info().name);
         let others = (1..if kind == Kind::Cpu { 1 } else { Device::count(kind) }).filter(is_twin);
         let commands = [0].into_iter().chain(others).map(command).collect();
-        Ok((
-            jit,
-            Workers { commands, deadline: self.budget.and_then(|it| start.checked_add(it)), timeout: self.timeout },
-        ))
+        let deadline = self.budget.and_then(|budget| start.checked_add(budget));
+        Ok((jit, Workers { commands, are_gpus: kind != Kind::Cpu, deadline, timeout: self.timeout }))
     }
 }
 

@@ -27,6 +27,8 @@ pub struct Workers {
     /// For each device, the program and the arguments that make it [`serve`](crate::serve) there. They are
     /// followed by `--cache DIR`.
     pub commands: Vec<Vec<OsString>>,
+    /// Whether the devices are GPUs, whose timings compiling leaves alone.
+    pub are_gpus: bool,
     /// When all must be done.
     pub deadline: Option<Instant>,
     /// How long one candidate may run, in place of a limit that follows the default's time.
@@ -39,8 +41,6 @@ pub struct Crew<'a> {
     pub builder: Builder,
     pub plants: Plants,
     pub bar: ProgressBar,
-    /// Whether compiling leaves timings alone.
-    pub is_gpu: bool,
     commands: Vec<Vec<OsString>>,
     /// Binaries pass between the workers through the cache, so one that cannot be written has a stand-in.
     _spare_cache: Option<TempDir>,
@@ -51,9 +51,10 @@ pub type Station = Mutex<Worker>;
 
 impl<'a> Crew<'a> {
     pub fn new(jit: &'a Jit, workers: &'a Workers) -> Result<Crew<'a>, Error> {
-        let (is_gpu, cores) = (jit.hardware().target.gpu().is_some(), rayon::current_num_threads());
+        let cores = rayon::current_num_threads();
         // A worker that waits for a core leaves its GPU idle.
-        let threads = if is_gpu { cores.saturating_sub(workers.commands.len()).max(cores.div_ceil(2)) } else { cores };
+        let threads =
+            if workers.are_gpus { cores.saturating_sub(workers.commands.len()).max(cores.div_ceil(2)) } else { cores };
         let patience = COMPILE_PATIENCE.max(workers.timeout.unwrap_or_default());
         let is_writable = |folder: &&Path| {
             fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder)?.write(b"?")).is_ok()
@@ -65,16 +66,7 @@ impl<'a> Crew<'a> {
         let builder = Builder::new(Worker::new(&commands[0], workers.deadline), threads, patience)?;
         let style = ProgressStyle::with_template("{bar:20} {pos}/{len} {elapsed:>3} {wide_msg}");
         let bar = ProgressBar::new(0).with_style(style.expect("the template is well formed"));
-        Ok(Crew {
-            jit,
-            workers,
-            builder,
-            plants: Plants::from_env()?,
-            bar,
-            is_gpu,
-            commands,
-            _spare_cache: spare_cache,
-        })
+        Ok(Crew { jit, workers, builder, plants: Plants::from_env()?, bar, commands, _spare_cache: spare_cache })
     }
 
     /// Runs `work` for each task, on all devices, and hands each result to `done` at once, on this thread. Both take
@@ -90,7 +82,7 @@ impl<'a> Crew<'a> {
         let take = |key: &OpKey| {
             next.fetch_update(Relaxed, Relaxed, |place| (keys.get(place) == Some(key)).then_some(place + 1)).ok()
         };
-        let rows_each = if self.is_gpu { ROWS_ON_A_GPU } else { 1 };
+        let rows_each = if self.workers.are_gpus { ROWS_ON_A_GPU } else { 1 };
         let devices = self.commands.len();
         // How many times over the devices must be filled for the rows from one on.
         let waves = |first: usize| {

@@ -137,12 +137,12 @@ impl<'s, 'c> Search<'s, 'c> {
     /// Measures each move as soon as it is compiled, while the later ones still are. A CPU can do only one at a time.
     fn make(&mut self, moves: Vec<Move>) -> Result<(), Setback> {
         let crew = self.contest.session.crew;
-        for batch in moves.chunks(if crew.is_gpu { AHEAD } else { crew.builder.threads() }) {
+        for batch in moves.chunks(if crew.workers.are_gpus { AHEAD } else { crew.builder.threads() }) {
             self.contest.check_time()?;
             let (session, until) = (&self.contest.session, self.contest.until());
             let pending: Vec<_> = batch.iter().map(|(_, kernel, it)| session.compile(*kernel, it, true)).collect();
             let mut built = pending.into_iter().map(|pending| pending.wait(until));
-            let awaited: Vec<_> = built.by_ref().take(if crew.is_gpu { 0 } else { batch.len() }).collect();
+            let awaited: Vec<_> = built.by_ref().take(if crew.workers.are_gpus { 0 } else { batch.len() }).collect();
             for ((line, kernel, wanted), built) in batch.iter().cloned().zip(awaited.into_iter().chain(built)) {
                 self.contest.check_time()?;
                 let line = &mut self.lines[line];
