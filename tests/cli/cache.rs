@@ -41,6 +41,6 @@ fn it_is_listed_cleared_and_limited() {
 
 #[test]
 fn a_tuning_needs_no_cache() {
-    let tuning = Sandbox::new().json("tune hasty.tile --set m=1 n=64 k=512 --cache hasty.tile/cache");
-    assert_eq!(tuning["rows"][0]["status"], "tuned");
+    let ran = Sandbox::new().ok("tune hasty.tile --set m=1 n=64 k=512 --cache hasty.tile/cache --json");
+    assert!(ran.json()["rows"][0]["status"] == "tuned" && ran.stderr.contains("cannot write to the cache"));
 }

@@ -80,6 +80,13 @@ fn a_row_may_be_written_by_hand_and_a_misspelt_one_is_named() {
     let (from, said) = origin(&sandbox, &gemm.replace("m=4", "m=2048"));
     assert!(from == "model" && said.contains("uncovered at 2048 tokens"), "{said}");
 
+    sandbox.write(
+        &table,
+        text.clone() + row + &row.replace("N = 32, k", "format = 'bf16', N = 32, k").replace("BM = 2", "BM = 3"),
+    );
+    let said = origin(&sandbox, gemm).1;
+    assert!(said.contains("BM=3") && said.contains("has the same shape"), "{said}");
+
     sandbox.write(&table, text.replace("K = 512", "KK = 512") + &row.replace("k = 64", "kk = 64"));
     for (op, line, name) in [(gemm, text.lines().count() + 2, "`kk`"), (HASTY, 6, "`KK`")] {
         let (from, said) = origin(&sandbox, op);

@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--shapes", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--budget", type=float, default=3.0, help="seconds for each shape")
+    parser.add_argument("--budget", type=float, default=8.0, help="seconds for each shape, start-up included")
     parser.add_argument("--out", default="model_error.json", help="gets every candidate's predicted and measured time")
     args = parser.parse_args()
     draw, rows, ratios = random.Random(args.seed), [], []

@@ -126,7 +126,11 @@ impl Buffer {
         Ok(bytes)
     }
 
-    pub(crate) fn read_into(&self, bytes: &mut [u8]) -> Result<()> {
+    /// As [`Buffer::read`], of as much as `bytes` holds.
+    ///
+    /// # Panics
+    /// If that is more than the buffer.
+    pub fn read_into(&self, bytes: &mut [u8]) -> Result<()> {
         assert!(bytes.len() <= self.len);
         if let Memory::Gpu(allocation) = &*self.memory {
             return allocation.read(self.offset, bytes);

@@ -61,10 +61,11 @@ impl Tuning {
         if let skipped @ 1.. = count(|status| matches!(status, Status::Skipped)) {
             text += &format!("The budget ran out before {skipped} of the rows; the same command goes on with them.\n");
         }
-        text += &tuning
-            .table
-            .as_ref()
-            .map_or("No row was written.\n".into(), |path| format!("The rows are in {}\n", path.display()));
+        text += &match (&tuning.table, &tuning.unwritten) {
+            (None, _) => "No row was written.\n".into(),
+            (Some(path), None) => format!("The rows are in {}\n", path.display()),
+            (Some(path), Some(_)) => format!("Only some of the rows are in {}\n", path.display()),
+        };
         let page = self.report.as_ref().and_then(|path| {
             let written = write_atomically(path, report(&jit.hardware().table_id(), &tuning.rows).as_bytes());
             written.err().map(|error| unwritable(path, &error))
@@ -76,8 +77,7 @@ impl Tuning {
         let passed = errors.is_empty() && !has_failed && (tuning.table.is_some() || tuning.rows.is_empty());
         let (table, seconds) =
             (tuning.table.as_ref().map(|path| path.display().to_string()), start.elapsed().as_secs_f64());
-        let json =
-            json!({ "table": table, "rows": tuning.rows, "devices": workers.commands.len(), "seconds": seconds });
+        let json = json!({ "table": table, "rows": tuning.rows, "devices": workers.commands.len(), "seconds": seconds, "errors": errors });
         Ok(Outcome { json, text, passed })
     }
 }

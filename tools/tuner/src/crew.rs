@@ -9,7 +9,7 @@ use crate::task::Task;
 use crate::worker::{Plants, Worker};
 use indicatif::{ProgressBar, ProgressStyle};
 use std::ffi::OsString;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::Path;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -60,6 +60,9 @@ impl<'a> Crew<'a> {
             fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder)?.write(b"?")).is_ok()
         };
         let spare_cache = jit.cache_dir().filter(is_writable).is_none().then(TempDir::new).and_then(Result::ok);
+        if spare_cache.is_some() {
+            let _ = writeln!(io::stderr(), "note: cannot write to the cache, so what is compiled now is not kept");
+        }
         let cache = spare_cache.as_ref().map(TempDir::path).or(jit.cache_dir());
         let flag: Vec<OsString> = cache.into_iter().flat_map(|folder| ["--cache".into(), folder.into()]).collect();
         let commands: Vec<_> = workers.commands.iter().map(|command| [command.as_slice(), &flag].concat()).collect();

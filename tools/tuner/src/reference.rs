@@ -75,17 +75,17 @@ impl Reference {
     }
 
     /// The worst error as a share of its tolerance, or what is wrong. `weights` are the op's, and stay so.
-    pub fn judge(&mut self, outputs: HostTensors, weights: &mut HostTensors) -> Result<f64, String> {
+    pub fn judge(&mut self, outputs: &HostTensors, weights: &mut HostTensors) -> Result<f64, String> {
         let same = |witness: &HostTensors| witness.values().zip(outputs.values()).all(|(a, b)| a.bytes == b.bytes);
         if let Some((_, error)) = self.witness.as_ref().filter(|(witness, _)| same(witness)) {
             return Ok(*error);
         }
         let error = match &self.authority {
-            Authority::Float64(reference, _) => reference.judge(&outputs).map_err(|mismatch| mismatch.to_string())?,
-            Authority::Interpreter(interpreted) => interpreted.judge(&outputs)?,
+            Authority::Float64(reference, _) => reference.judge(outputs).map_err(|mismatch| mismatch.to_string())?,
+            Authority::Interpreter(interpreted) => interpreted.judge(outputs)?,
         };
         match &self.witness {
-            None => self.witness = Some((outputs, error)),
+            None => self.witness = Some((outputs.clone(), error)),
             Some((witness, _)) => {
                 for (name, want) in witness {
                     let differs = |why| format!("against the first schedule that passed, {why}");
@@ -149,12 +149,12 @@ mod tests {
         inputs.iter_mut().for_each(|(name, tensor)| _ = make_exact(&op, name, tensor, 1));
         let right = op.compile(&jit, &Choice::Model).unwrap().run(&device, &inputs).unwrap();
         let mut reference = Reference::new(&jit, &op, &inputs).unwrap();
-        reference.judge(right.clone(), &mut inputs).unwrap();
+        reference.judge(&right, &mut inputs).unwrap();
         for (token, why) in [(79, "in rows 79 to 79"), (78, "of the tokens [78]")] {
             let mut values = right["out"].to_f32();
             values[token * 256..][..256].iter_mut().for_each(|value| *value *= 1.05);
             let off = [("out".into(), HostTensor::from_f32(Elem::Bf16, &[80, 256], &values))].into();
-            let verdict = reference.judge(off, &mut inputs).unwrap_err();
+            let verdict = reference.judge(&off, &mut inputs).unwrap_err();
             assert!(verdict.contains(why), "{verdict}");
         }
     }

@@ -25,13 +25,12 @@ pub struct Job {
     pub exhaustive: bool,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Tuning {
     /// The file that the rows are in, if there are any.
     pub table: Option<PathBuf>,
     pub rows: Vec<Outcome>,
     /// Why some rows could not be written to it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub unwritten: Option<String>,
 }
 

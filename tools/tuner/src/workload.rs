@@ -4,7 +4,7 @@ use crate::reference::Reference;
 use crate::routing::Routing;
 use crate::timer::Timer;
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tilewright_device::{Buffer, Device, Kind, Launch, Tensor};
 use tilewright_gate::{make_exact, random_inputs_where};
 use tilewright_ir::Elem;
@@ -60,7 +60,8 @@ pub struct Workload {
     /// Each tensor of the op. Call `i` takes copy `i`, counting round.
     tensors: BTreeMap<String, Vec<Tensor>>,
     exact: BTreeMap<String, Tensor>,
-    outputs: Vec<String>,
+    /// Where the outputs are read to. Fresh memory for each run would cost more than the copy.
+    outputs: HostTensors,
     calls: usize,
     /// The fewest calls after which nothing of the first is in cache.
     cold_calls: usize,
@@ -117,7 +118,8 @@ impl Workload {
             tensors.insert(spec.name.clone(), vec![device.zeros(spec.elem, &spec.shape)?]);
         }
         let reference = Reference::new(jit, op, &stock.host)?;
-        let outputs = op.outputs().iter().map(|spec| spec.name.clone()).collect();
+        let blank = |it: &TensorSpec| HostTensor { elem: it.elem, shape: it.shape.clone(), bytes: vec![0; it.bytes()] };
+        let outputs = op.outputs().iter().map(|spec| (spec.name.clone(), blank(spec))).collect();
         let calls = if draws > 1 { copies.max(draws) } else { copies.max(FEWEST_COPIES) };
         let cold_calls = ((COLD_BYTES as f64 / routing.bytes(op)).ceil() as usize).max(2);
         let (exact, scratch) = (stock.exact.clone(), device.alloc(0)?);
@@ -129,15 +131,16 @@ impl Workload {
     pub fn check(&mut self, ready: &Ready, stock: &mut Stock) -> Result<Result<f64, String>, Error> {
         self.make_room(ready)?;
         self.scratch.fill(POISON)?;
-        for name in &self.outputs {
+        for name in self.outputs.keys() {
             let buffer = self.tensors[name][0].buffer();
             self.reference.initial(name).map_or_else(|| buffer.fill(POISON), |initial| buffer.write(&initial.bytes))?;
         }
         let tensors = self.tensors.iter().map(|(name, it)| (name.as_str(), self.exact.get(name).unwrap_or(&it[0])));
         self.device.run(&ready.bind(&tensors.collect::<Vec<_>>(), &self.scratch)?)?;
-        let download = |name: &String| Ok((name.clone(), HostTensor::download(&self.tensors[name][0])?));
-        let outputs = self.outputs.iter().map(download).collect::<Result<_, Error>>()?;
-        Ok(self.reference.judge(outputs, &mut stock.host))
+        for (name, output) in &mut self.outputs {
+            self.tensors[name][0].buffer().read_into(&mut output.bytes)?;
+        }
+        Ok(self.reference.judge(&self.outputs, &mut stock.host))
     }
 
     /// Over all the copies and routings, for an op that has been [checked](Workload::check).
@@ -153,8 +156,10 @@ impl Workload {
     fn timer_of(&mut self, ready: &Ready, most_calls: usize) -> Result<Timer, Error> {
         self.make_room(ready)?;
         if !std::mem::replace(&mut self.paced, true) {
-            let launches = self.bind(ready, 0)?;
-            let call = self.device.time(|| self.device.run(&launches))?;
+            let (launches, start) = (self.bind(ready, 0)?, Instant::now());
+            // A simulated device's own clock says nothing of the wait.
+            let call =
+                self.device.time(|| self.device.run(&launches))?.max(start.elapsed().saturating_sub(LONGEST_REPLAY));
             self.calls = (LONGEST_REPLAY.div_duration_f64(call) as usize).clamp(1, self.calls);
         }
         let calls = (0..self.calls.min(most_calls)).map(|call| self.bind(ready, call));

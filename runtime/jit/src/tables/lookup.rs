@@ -8,6 +8,7 @@ use super::{Found, Row, TableId};
 use crate::error::Result;
 use crate::notes::Notes;
 use crate::{Error, Hardware, OpKey, Options, Work, bucket_distance};
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -91,22 +92,34 @@ impl Tables {
         if let Some(folder) = self.options.tables.as_ref().filter(|folder| !folder.is_dir()) {
             self.pass_over(format!("there is no folder of tables at {}", folder.display()), notes)?;
         }
-        let (mut entries, mut keys) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
+        let (mut entries, mut keys) = (HashMap::<_, Vec<Entry>>::new(), HashMap::new());
         for found in self.files().iter().filter(|file| file.place.same(&self.id)).map(File::read) {
             if found.misplaced().is_some() {
                 self.pass_over_table(&found, notes)?;
                 continue;
             }
             let Found { path, folder, table, lines, .. } = found;
-            let mut rows: Vec<_> = table?.rows.into_iter().zip(lines).collect();
-            rows.sort_by_key(|(row, _)| std::cmp::Reverse(row.identity().1));
-            for (row, line) in rows {
+            let mut usable = Vec::new();
+            for (row, line) in table?.rows.into_iter().zip(lines) {
                 let entry = Entry { row, table: path.clone(), folder: folder.clone(), line };
                 // Checking a key parses its op's kernels, which a run that does not need them should not wait for.
                 let check = || if folder.is_some() { self.key_of(&entry.row) } else { Ok(entry.row.key.clone()) };
                 match keys.entry(entry.row.key.clone()).or_insert_with(check) {
-                    Ok(key) => entries.entry(key.clone()).or_default().push(entry),
+                    Ok(key) => usable.push((key.clone(), entry)),
                     Err(why) => self.pass_over(format!("{}: not using the row: {why}", entry.place()), notes)?,
+                }
+            }
+            // The tuner spells a shape in full, and so does not replace a row that leaves out a default.
+            usable.sort_by_key(|(key, entry)| (Reverse(entry.row.identity().1), *key != entry.row.key));
+            for (key, entry) in usable {
+                let own = entries.entry(key).or_default();
+                let is_like = |it: &&Entry| it.table == path && it.row.identity().1 == entry.row.identity().1;
+                match own.iter().find(is_like).map(|like| like.line) {
+                    Some(line) => self.pass_over(
+                        format!("{}: not using the row: line {line} has the same shape", entry.place()),
+                        notes,
+                    )?,
+                    None => own.push(entry),
                 }
             }
         }

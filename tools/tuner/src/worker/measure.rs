@@ -12,10 +12,10 @@ use tilewright_device::Device;
 use tilewright_jit::{Choice, Error, Jit, Options};
 use tilewright_ops::{Op, Ready, read_safetensors};
 
-/// A candidate that is this much slower than the best gets no more replays.
-const SLOW: f64 = 1.1;
-/// A graph's first replay includes its upload, which is nothing to one that takes this long.
-const LONG_REPLAY: Duration = Duration::from_millis(20);
+/// A candidate that is this far behind the best after one replay, or after two, gets no more.
+const BEHIND: [f64; 2] = [1.1, 1.03];
+/// A graph's first replay includes its upload, so a shorter one than this is always repeated.
+const LONG_REPLAY: Duration = Duration::from_millis(2);
 /// The most and the fewest turns of each finalist.
 const TURNS: usize = 11;
 const FEWEST_TURNS: usize = 3;
@@ -96,13 +96,14 @@ impl OpenRow {
     }
 
     fn time(&mut self, ready: &Ready, best_us: Option<f64>) -> Result<f64, Error> {
-        let is_slow = |us: f64| best_us.is_some_and(|best| us > best * SLOW);
+        let is_behind = |us: f64, replays: usize| best_us.is_some_and(|best| us > best * BEHIND[replays - 1]);
         let (timer, start) = (self.workload.brief_timer(ready)?, Instant::now());
-        let mut us = timer.replay()?;
-        if !is_slow(us) || start.elapsed() < LONG_REPLAY {
-            us = us.min(timer.replay()?);
+        let first = timer.replay()?;
+        if is_behind(first, 1) && start.elapsed() > LONG_REPLAY {
+            return Ok(first);
         }
-        Ok(if is_slow(us) { us } else { median(&[us, timer.replay()?, timer.replay()?]) })
+        let us = first.min(timer.replay()?);
+        Ok(if is_behind(us, 2) { us } else { median(&[us, timer.replay()?, timer.replay()?]) })
     }
 
     fn alternate(&mut self, jit: &Jit, candidates: Vec<Candidate>, within: Duration) -> Result<Vec<Vec<f64>>, Error> {
