@@ -48,5 +48,5 @@ pub mod decisions {
     pub use crate::copies::{COPY_BYTES, access_width, copy_layout, is_near, is_weight};
     pub use crate::legalize_dots::multiplied_as;
     pub use crate::split_roles::GROUP_WARPS;
-    pub use crate::tiling::{Tiling, is_mxfp4_dot, mma_tiling, mxfp4_parts};
+    pub use crate::tiling::{Tiling, is_mxfp4_dot, mma_tiling};
 }

@@ -23,18 +23,16 @@ pub struct Tiling {
     lag: bool,
 }
 
-/// The codes and scales of a tile that is MXFP4 decoded.
-pub fn mxfp4_parts(kernel: &Kernel, tile: Value) -> Option<[Value; 2]> {
-    let Op::Dequantize { codes, scales } = *kernel.op_of(tile)? else { return None };
-    let is_mxfp4 = [codes, scales].iter().all(|&part| kernel.ty(part).elem == Elem::U8)
-        && kernel.ty(tile).elements() == 32 * kernel.ty(scales).elements();
-    is_mxfp4.then_some([codes, scales])
+/// Whether a tile is MXFP4 decoded.
+fn is_mxfp4(kernel: &Kernel, tile: Value) -> bool {
+    let Some(&Op::Dequantize { codes, scales }) = kernel.op_of(tile) else { return false };
+    [codes, scales].iter().all(|&part| kernel.ty(part).elem == Elem::U8)
+        && kernel.ty(tile).elements() == 32 * kernel.ty(scales).elements()
 }
 
 /// Whether both operands of a `Dot` are that, with their scales along its depth.
 pub fn is_mxfp4_dot(kernel: &Kernel, [a, b]: [Value; 2]) -> bool {
-    let is_coded = |tile| mxfp4_parts(kernel, tile).is_some();
-    is_coded(a) && matches!(kernel.op_of(b), Some(&Op::Transpose { value, .. }) if is_coded(value))
+    is_mxfp4(kernel, a) && matches!(kernel.op_of(b), Some(&Op::Transpose { value, .. }) if is_mxfp4(kernel, value))
 }
 
 /// The tiling of a `Dot`, or why it has none.
@@ -51,8 +49,7 @@ pub fn mma_tiling(kernel: &Kernel, cx: Context, operands: [&Operand; 2], acc: Va
             (buffer.elem, if transposed { buffer.rows } else { buffer.columns })
         }
     };
-    let is_coded =
-        |operand: &Operand| matches!(*operand, Operand::Registers(tile) if mxfp4_parts(kernel, tile).is_some());
+    let is_coded = |operand: &Operand| matches!(*operand, Operand::Registers(tile) if is_mxfp4(kernel, tile));
     let tiling = cx.best_tiling(elem, operands.into_iter().all(is_coded), &kernel.ty(acc).shape, depth);
     tiling.expect("only a dot that has a tiling becomes an `Mma`")
 }

@@ -2,7 +2,7 @@
 
 use super::copies::APART_FROM_COPIES;
 use super::generation::Generation;
-use crate::gpu::{Approximation, Block, Fragment, Isa, Registers, RoleEmitter, Source, WordPlace};
+use crate::gpu::{Approximation, Block, Decode, Fragment, Isa, Registers, RoleEmitter, Source, WordPlace};
 use crate::mlir::{Builder, Guard, Lane, Type, Value};
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -46,6 +46,7 @@ pub fn bytes_of(ty: Type) -> u32 {
 impl Isa for Amd {
     type State = Copies;
     const STACK: u8 = 5;
+    const DECODE: Option<Decode<Self>> = Some(|e, parts, range| e.dequantize(parts, range));
 
     fn start_role(_: &Block<Self>) -> Copies {
         Copies::default()
@@ -57,7 +58,6 @@ impl Isa for Amd {
             Op::BlockId => return Some(vec![e.b.value("rocdl.workgroup.id.x", &[], Type::I32, &[])]),
             Op::BlockCount => return Some(vec![e.param(&Param::Blocks)]),
             Op::Load(view) => return Some(e.load(view, results[0])),
-            Op::Dequantize { codes, scales } => return Some(e.dequantize(*codes, *scales)),
             Op::Cast(value) => return e.narrow_to_e4m3(*value, results[0]),
             Op::Store(view, value) => e.store(view, *value),
             Op::Copy { from, to, .. } => e.copy(from, *to),

@@ -4,6 +4,7 @@ use super::generation::Generation;
 use super::isa::Amd;
 use crate::gpu::{Registers, RoleEmitter};
 use crate::mlir::{Predicate, Type, Value};
+use std::ops::Range;
 use tilewright_ir::{self as ir, Elem};
 
 /// The upper bytes of the `f16`s that E2M1's eight magnitudes stand for, the last first. Their lower bytes are zero.
@@ -39,12 +40,15 @@ impl RoleEmitter<'_, Amd> {
         (0..8).map(move |i| nibbles[i % 2][i / 2])
     }
 
-    pub fn dequantize(&self, codes: ir::Value, scales: ir::Value) -> Registers {
-        let (b, bytes) = (self.b, self.registers(codes));
-        let [code, scale] = [codes, scales].map(|tile| self.kernel.ty(tile).elem);
-        let scales: Registers = self.registers(scales).into_iter().map(|it| self.math.widen_scale(it, scale)).collect();
-        let count = bytes.len() * if code == Elem::U8 { 2 } else { 1 };
-        let (scale_of, words) = (|i: usize| scales[i / (count / scales.len())], b.words(&bytes, Type::I32));
+    pub fn dequantize(&self, parts: [ir::Value; 2], range: Range<usize>) -> Registers {
+        let (b, [bytes, scales]) = (self.b, parts.map(|tile| self.registers(tile)));
+        let [code, scale] = parts.map(|tile| self.kernel.ty(tile).elem);
+        let per_byte = if code == Elem::U8 { 2 } else { 1 };
+        let (per_scale, count) = (bytes.len() * per_byte / scales.len(), range.len());
+        let (bytes, first) = (&bytes[range.start / per_byte..range.end / per_byte], range.start / per_scale);
+        let scales = &scales[first..range.end.div_ceil(per_scale)];
+        let scales: Registers = scales.iter().map(|&it| self.math.widen_scale(it, scale)).collect();
+        let (scale_of, words) = (|i: usize| scales[(range.start + i) / per_scale - first], b.words(bytes, Type::I32));
         if (code, scale, self.isa.generation) == (Elem::U8, Elem::U8, Generation::Cdna4) {
             let pair = |i: usize| {
                 let operands = [words[i / 4], scale_of(2 * i), self.int(i as u32 % 4)];
@@ -54,7 +58,7 @@ impl RoleEmitter<'_, Amd> {
         }
         let numbers = match code {
             Elem::U8 => words.into_iter().flat_map(|word| self.widen_e2m1(word)).take(count).collect(),
-            _ => self.widen_e4m3(&bytes),
+            _ => self.widen_e4m3(bytes),
         };
         let products: Registers = numbers.into_iter().enumerate().map(|(i, x)| b.mul(x, scale_of(i))).collect();
         // Only the least `e4m3`s under the least powers of two have bits that `bf16` lacks.

@@ -1,15 +1,16 @@
 //! `Mma` and `ScaledMma` where a warp multiplies fragments that it holds in registers.
 //!
-//! An operand in shared memory is read as its instructions need it, one step of the depth at a time.
+//! An operand in shared memory is read as its instructions need it, one step of the depth at a time. One in a
+//! quantised format can be decoded so too, and then never takes its registers all at once.
 
 use super::Isa;
 use super::role::{Registers, RoleEmitter};
 use super::threads::register_sources;
 use crate::mlir::{Type, Value};
 use std::collections::HashMap;
-use tilewright_ir::{self as ir, Digit, Layout, Operand, Owner, Slot};
+use tilewright_ir::{self as ir, Digit, Layout, Op, Operand, Owner, Slot};
 use tilewright_passes::Numbers;
-use tilewright_passes::decisions::{Tiling, mma_tiling, mxfp4_parts};
+use tilewright_passes::decisions::{Tiling, mma_tiling};
 
 /// A word of an operand: which of the thread's rows it is in, and which of that row's words it is.
 pub type WordPlace = [u32; 2];
@@ -31,8 +32,17 @@ pub struct Fragment {
     pub scale: Option<Value>,
 }
 
+/// Where the words of an operand come from.
+enum Supply {
+    Held,
+    Shared(Source),
+    /// The codes and scales of a `Dequantize`.
+    Coded([ir::Value; 2]),
+}
+
 struct Side {
-    source: Option<Source>,
+    supply: Supply,
+    /// Those that have been had so far.
     words: HashMap<WordPlace, Value>,
     scales: Registers,
     /// A thread's rows in one instruction, the instructions that its rows make, and the words of each row.
@@ -55,17 +65,51 @@ impl<I: Isa> RoleEmitter<'_, I> {
     fn side(&self, operand: &Operand, layout: Layout, tiling: &Tiling, own_rows: &[Digit]) -> Side {
         let (shape, rows) = (layout.register_shape(), registers_among(own_rows));
         let (tiles, row_words) = (shape[0] / rows, shape[1] * tiling.mma.operand.bits() / 32);
-        let (source, held, scales) = match *operand {
-            Operand::Shared { slot, transposed } => (Some(Source { slot, transposed, layout, rows }), vec![], vec![]),
-            Operand::Registers(tile) => match mxfp4_parts(self.kernel, tile) {
-                Some([codes, scales]) if tiling.mma.operand == Numbers::Mxfp4 => {
-                    (None, self.b.words(&self.registers(codes), Type::I32), self.registers(scales))
+        let words_of = |tile| self.b.words(&self.registers(tile), Type::I32);
+        let (supply, held, scales) = match *operand {
+            Operand::Shared { slot, transposed } => {
+                (Supply::Shared(Source { slot, transposed, layout, rows }), vec![], vec![])
+            }
+            Operand::Registers(tile) => match self.kernel.op_of(tile) {
+                Some(&Op::Dequantize { codes, scales }) if tiling.mma.operand == Numbers::Mxfp4 => {
+                    (Supply::Held, words_of(codes), self.registers(scales))
                 }
-                _ => (None, self.b.words(&self.registers(tile), Type::I32), vec![]),
+                Some(&Op::Dequantize { codes, scales }) if I::DECODE.is_some() => {
+                    (Supply::Coded([codes, scales]), vec![], vec![])
+                }
+                _ => (Supply::Held, words_of(tile), vec![]),
             },
         };
         let words = (0..).zip(held).map(|(i, word)| ([i / row_words, i % row_words], word)).collect();
-        Side { source, words, scales, rows, tiles, row_words }
+        Side { supply, words, scales, rows, tiles, row_words }
+    }
+
+    /// One word of an operand, and whichever others come with it.
+    fn supplied(&self, side: &Side, [row, word]: WordPlace) -> Vec<(WordPlace, Value)> {
+        match (&side.supply, I::DECODE) {
+            (Supply::Shared(source), _) => I::read_operand(self, source, [row, word]),
+            (&Supply::Coded(parts), Some(decode)) => {
+                let count = 1 << (side.row_words | 4).trailing_zeros();
+                let first = word / count * count;
+                let start = 2 * (row * side.row_words + first) as usize;
+                let numbers = decode(self, parts, start..start + 2 * count as usize);
+                (first..).map(|word| [row, word]).zip(self.b.words(&numbers, Type::I32)).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// A `Dequantize`, on a target that can decode part of one. What only matrix instructions take is left to them.
+    pub(super) fn decoded(&self, parts: [ir::Value; 2], result: ir::Value) -> Registers {
+        let (kernel, count) = (self.kernel, self.layout(result).registers() as usize);
+        let is_used = |op: &Op| !matches!(op, Op::Mma { .. } | Op::ScaledMma { .. }) && op.operands().contains(&result);
+        let is_yielded = |region| kernel.regions[region].yields.contains(&result);
+        if kernel.ops(self.role.body).any(is_used) || kernel.nested_regions(self.role.body).into_iter().any(is_yielded)
+        {
+            I::DECODE.expect("other targets decode by themselves")(self, parts, 0..count)
+        } else {
+            vec![self.b.poison(Type::BF16); count]
+        }
     }
 
     /// `count` words of each row of one instruction, for one step.
@@ -73,10 +117,8 @@ impl<I: Isa> RoleEmitter<'_, I> {
         let (rows, row_words) = (tile * side.rows..(tile + 1) * side.rows, side.row_words);
         let places = (step * count..(step + 1) * count).flat_map(|word| rows.clone().map(move |row| [row, word]));
         let word = |place: WordPlace| {
-            if let Some(source) =
-                side.source.as_ref().filter(|_| place[1] < row_words && !side.words.contains_key(&place))
-            {
-                side.words.extend(I::read_operand(self, source, place));
+            if place[1] < row_words && !side.words.contains_key(&place) {
+                side.words.extend(self.supplied(side, place));
             }
             side.words.get(&place).copied().unwrap_or_else(|| self.int(0))
         };

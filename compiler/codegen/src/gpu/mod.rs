@@ -21,7 +21,8 @@ pub use threads::register_sources;
 
 use crate::elementwise::{Elementwise, Hardware};
 use crate::mlir::{Builder, Guard, Type, Value};
-use tilewright_ir::{Arg, Facts, InstData, Kernel, Tensor};
+use std::ops::Range;
+use tilewright_ir::{self as ir, Arg, Facts, InstData, Kernel, Tensor};
 use tilewright_passes::decisions::Context;
 use tilewright_passes::{Gpu, Numbers, Param, Scheduled};
 
@@ -29,12 +30,17 @@ use tilewright_passes::{Gpu, Numbers, Param, Scheduled};
 pub const GLOBAL: u8 = 1;
 pub const SHARED: u8 = 3;
 
+/// Gives some of the registers of a `Dequantize`, from its codes and scales.
+pub type Decode<I> = fn(&RoleEmitter<I>, [ir::Value; 2], Range<usize>) -> Registers;
+
 /// What differs from one vendor's instructions to the other's.
 pub trait Isa: Sized {
     /// What it keeps for each role.
     type State;
     /// The address space of stack slots.
     const STACK: u8;
+
+    const DECODE: Option<Decode<Self>> = None;
 
     fn start_role(block: &Block<Self>) -> Self::State;
 
