@@ -10,12 +10,13 @@ pub const PRELUDE: &str = include_str!("../kernels/prelude.tile");
 /// What `use` takes.
 pub(crate) const IMPORTS: [(&str, &str); 1] = [("formats", include_str!("../kernels/formats.tile"))];
 
-const FILES: [(&str, &str); 5] = [
+const FILES: [(&str, &str); 6] = [
     ("attention", include_str!("../kernels/attention.tile")),
     ("gemm", include_str!("../kernels/gemm.tile")),
     ("layers", include_str!("../kernels/layers.tile")),
     ("moe", include_str!("../kernels/moe.tile")),
     ("route", include_str!("../kernels/route.tile")),
+    ("sample", include_str!("../kernels/sample.tile")),
 ];
 
 /// What [`module`] takes.

@@ -147,13 +147,14 @@ fn rms_norm_with_and_without_a_branch() {
 fn rope_rotates_and_fills_the_cache() {
     let (qkv, rotation) = (numbers(1, 2 * 8 * 6), numbers(2, 5 * 6));
     let inputs = [
-        ("qkv", F32, &[2, 8, 6][..], &qkv[..]),
+        ("qkv", F32, &[2, 48][..], &qkv[..]),
         ("positions", I32, &[2], &[4.0, 1.0]),
         ("slots", I32, &[2], &[-1.0, 1.0]),
         ("rotation", F32, &[5, 2, 3], &rotation),
     ];
     // The tensor `slots` is no setting, so this is the dimension SLOTS.
-    let out = layer("rope", &[("heads", "4"), ("kv_heads", "2"), ("slots", "2")], &inputs);
+    let sizes = [("heads", "4"), ("kv_heads", "2"), ("slots", "2"), ("d", "6"), ("dv", "6"), ("r", "6")];
+    let out = layer("rope", &[&sizes[..], &[("t", "f32"), ("eps", "0")]].concat(), &inputs);
     let rotated = |range: std::ops::Range<usize>| -> Vec<f64> {
         let each = range.map(|i| {
             let row = &rotation[[4, 1][i / 48] * 6..];

@@ -16,7 +16,7 @@ const TYPE: &str = "T";
 const TYPES: [Elem; 2] = [Elem::Bf16, Elem::F16];
 
 /// The library's constants that a table's key leaves out when they have their defaults.
-const SELDOM_SET: [&str; 3] = ["ACTIVATIONS", "BATCH_INVARIANT", "SHARED_EXPERTS"];
+const SELDOM_SET: [&str; 5] = ["ACTIVATIONS", "BATCH_INVARIANT", "NORM_OVER", "SHARED_EXPERTS", "WINDOW"];
 
 /// An op before it has sizes.
 pub struct Interface {
@@ -100,6 +100,12 @@ impl Interface {
         if let Some(tensors) = request.tensors {
             if let Some((name, size)) = (self.recipe.deduce)(request).filter(|(name, _)| !values.has(name)) {
                 values.0.bindings.constants.insert(name.into(), size.into());
+            }
+            let axes = || tensors.iter().filter_map(|given| self.signature.tensor(&given.name)).flat_map(|it| &it.dims);
+            for (name, other) in self.recipe.alike {
+                if !axes().any(|size| matches!(size, Size::Static(own) if own == name)) {
+                    values.set_alike(name, other);
+                }
             }
             self.learn(&mut values, tensors)?;
             for tensor in self.signature.tensors.iter().filter(|tensor| tensor.optional) {

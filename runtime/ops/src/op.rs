@@ -3,6 +3,7 @@
 use crate::interface::{Interface, infer};
 use crate::library::formats::FORMAT;
 use crate::library::{RECIPES, invariance};
+use crate::ready::Kernels;
 use crate::recipe::{Arrangement, Recipe, Request};
 use crate::values::Values;
 use crate::{Error, Ready, Result, Settings, TensorSpec};
@@ -83,6 +84,7 @@ impl Op {
         for (name, text) in recipe.defaults.iter().filter(|(name, _)| !given.has(name)) {
             interface.set(&mut values, name, text)?;
         }
+        recipe.alike.iter().for_each(|(name, other)| values.set_alike(name, other));
         let demand = |values: &Values, names: &mut dyn Iterator<Item = &String>| {
             let missing: Vec<_> = names.filter(|name| !values.has(name)).map(|name| interface.key_of(name)).collect();
             let Some(first) = missing.first() else { return Ok(()) };
@@ -91,7 +93,8 @@ impl Op {
         };
         if recipe.is_library() {
             let bare = signature.consts.iter().filter(|param| param.default.is_none()).map(|param| &param.name);
-            demand(&values, &mut tokens.iter().chain(&signature.static_dims).chain(bare))?;
+            let is_free = |name: &&String| recipe.alike.iter().all(|(own, _)| own != name);
+            demand(&values, &mut tokens.iter().chain(&signature.static_dims).chain(bare).filter(is_free))?;
         }
         (recipe.complete)(&mut values)?;
 
@@ -134,6 +137,10 @@ impl Op {
         let Instance { interface, values, .. } = &*self.0;
         let bindings = &values.0.bindings;
         let constants = bindings.constants.iter().filter(|(name, value)| !interface.is_usual(name, value));
+        let is_alike = |name: &str| {
+            interface.recipe.alike.iter().any(|&(own, other)| own == name && values.get(own) == values.get(other))
+        };
+        let constants = constants.filter(|(name, _)| !is_alike(name));
         let mut shape: BTreeMap<_, _> = constants.map(|(name, it)| (name, it.to_string())).collect();
         let types = bindings.types.iter().filter(|(name, _)| !interface.is_implied(name, &bindings.types));
         shape.extend(types.map(|(name, elem)| (name, elem.to_string())));
@@ -208,10 +215,26 @@ impl Op {
         let (work, arranged, arrangement, signatures) = self.arrange(jit);
         let chosen = jit.choose(&work, choice)?;
         let param = |name: &String| chosen.iter().find_map(|kernel| kernel.report.schedule.params.get(name).copied());
+        let shared = work.shared.iter().filter_map(param).collect();
+        let signatures = signatures.into_iter().cloned().collect();
+        self.ready(Arc::new(Kernels { key: work.key, chosen, signatures, views: arrangement.views, arranged, shared }))
+    }
+
+    /// On the kernels that the same op was given at other run-time sizes, so that nothing is compiled or chosen. They
+    /// are right for any sizes, and fast for those near their own.
+    pub fn reuse(&self, other: &Ready) -> Result<Ready> {
+        let kernels = other.shared();
+        if self.key() != kernels.key || other.op().tokens() == 0 {
+            return Err(Error::Input(format!("{self:?} cannot run on the kernels of {:?}", other.op())));
+        }
+        self.ready(kernels.clone())
+    }
+
+    fn ready(&self, kernels: Arc<Kernels>) -> Result<Ready> {
         let mut values = self.0.values.clone();
-        values.0.bindings = arranged.0.bindings.clone();
-        (self.recipe().finish)(&mut values, &arranged, &work.shared.iter().filter_map(param).collect::<Vec<_>>())?;
-        Ready::new(self, chosen, &signatures, &arrangement.views, &values)
+        values.0.bindings = kernels.arranged.0.bindings.clone();
+        (self.recipe().finish)(&mut values, &kernels.arranged, &kernels.shared)?;
+        Ready::new(self, kernels, &values)
     }
 
     /// The work, the values and arrangement that it was decided from, and its kernels' signatures.

@@ -3,18 +3,33 @@
 use crate::values::Values;
 use crate::{Error, HostTensor, HostTensors, Op, Result, TensorSpec};
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use tilewright_device::{Buffer, Device, Launch, Tensor};
 use tilewright_dsl::Signature;
 use tilewright_ir::Scalar;
-use tilewright_jit::{Chosen, Report};
+use tilewright_jit::{Chosen, OpKey, Report};
 
 /// Scratch tensors start on whole cache lines of any device.
 const SCRATCH_ALIGNMENT: usize = 256;
 
+/// What compiling an op decides.
+#[derive(Debug)]
+pub(crate) struct Kernels {
+    pub key: OpKey,
+    pub chosen: Vec<Chosen>,
+    pub signatures: Vec<Signature>,
+    /// Tensors of kernels, each with the tensor that it is a view of.
+    pub views: Vec<(&'static str, &'static str)>,
+    /// The values that they were chosen for.
+    pub arranged: Values,
+    /// The tuning parameters that they agree on.
+    pub shared: Vec<u32>,
+}
+
 #[derive(Clone, Debug)]
 pub struct Ready {
     op: Op,
-    kernels: Vec<Chosen>,
+    kernels: Arc<Kernels>,
     /// For each kernel, its tensors as it declares them, each with the name of the tensor that it is a view of.
     views: Vec<Vec<(TensorSpec, String)>>,
     scalars: BTreeMap<String, Scalar>,
@@ -22,20 +37,14 @@ pub struct Ready {
 }
 
 impl Ready {
-    pub(crate) fn new(
-        op: &Op,
-        kernels: Vec<Chosen>,
-        signatures: &[&Signature],
-        wholes: &[(&str, &str)],
-        values: &Values,
-    ) -> Result<Ready> {
+    pub(crate) fn new(op: &Op, kernels: Arc<Kernels>, values: &Values) -> Result<Ready> {
         let (mut views, mut scratch) = (Vec::new(), Vec::<TensorSpec>::new());
-        for (kernel, signature) in kernels.iter().zip(signatures) {
+        for (kernel, signature) in kernels.chosen.iter().zip(&kernels.signatures) {
             let mut own = Vec::new();
             for name in kernel.built.plan().tensors.iter().map(|tensor| tensor.name.as_str()) {
                 let (elem, shape) = signature.tensor_type(&values.0, name)?;
                 let spec = TensorSpec::new(name, elem, &shape).checked()?;
-                let whole = wholes.iter().find(|(view, _)| *view == name).map_or(name, |(_, whole)| whole);
+                let whole = kernels.views.iter().find(|(view, _)| *view == name).map_or(name, |(_, whole)| whole);
                 if op.tensors().chain(&scratch).all(|known| known.name != whole) {
                     scratch.push(spec.clone());
                 }
@@ -52,11 +61,15 @@ impl Ready {
 
     /// In the order that they run.
     pub fn kernels(&self) -> &[Chosen] {
+        &self.kernels.chosen
+    }
+
+    pub(crate) fn shared(&self) -> &Arc<Kernels> {
         &self.kernels
     }
 
     pub fn reports(&self) -> Vec<Report> {
-        self.kernels.iter().map(|kernel| kernel.report.clone()).collect()
+        self.kernels().iter().map(|kernel| kernel.report.clone()).collect()
     }
 
     /// The tensors that its kernels pass to each other.
@@ -72,7 +85,7 @@ impl Ready {
     /// `scratch`. No result depends on what scratch memory holds, and other ops may use it between runs.
     pub fn bind(&self, tensors: &[(&str, &Tensor)], scratch: &Buffer) -> Result<Vec<Launch>> {
         let tensors = self.gather(tensors, scratch).map_err(|error| error.within(format!("`{}`", self.op.name())))?;
-        let launches = self.kernels.iter().zip(&self.views).map(|(kernel, views)| {
+        let launches = self.kernels().iter().zip(&self.views).map(|(kernel, views)| {
             let viewed = views.iter().map(|(spec, whole)| tensors[whole.as_str()].reshape(&spec.shape));
             let viewed = viewed.collect::<std::result::Result<Vec<_>, _>>()?;
             let named: Vec<_> = views.iter().map(|(spec, _)| spec.name.as_str()).zip(&viewed).collect();

@@ -18,6 +18,8 @@ pub struct Recipe {
     pub keys: &'static [(&'static str, &'static str)],
     /// Values for names that neither a setting nor a tensor gives.
     pub defaults: &'static [(&'static str, &'static str)],
+    /// Dimensions that are as long as another unless they are given, and then go without saying in a table's key.
+    pub alike: &'static [(&'static str, &'static str)],
     /// Outputs that are inputs too, so that zeros cannot stand for them.
     pub updated: &'static [&'static str],
     /// Tensors of which only a part is touched.
@@ -73,6 +75,7 @@ impl Recipe {
         shared: &[],
         keys: &[],
         defaults: &[],
+        alike: &[],
         updated: &[],
         sparse: &[],
         interface: |_, _| Ok(()),

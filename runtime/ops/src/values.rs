@@ -45,6 +45,13 @@ impl Values {
         if self.has(name) { Ok(()) } else { self.set(name, value) }
     }
 
+    /// Gives a static dimension that has no value that of another.
+    pub fn set_alike(&mut self, name: &str, other: &str) {
+        if let Some(value) = self.0.bindings.constants.get(other).cloned() {
+            self.0.bindings.constants.entry(name.to_owned()).or_insert(value);
+        }
+    }
+
     /// With each run-time integer rounded up to its bucket. All that is compiled is decided from these.
     pub fn bucketed(&self) -> Values {
         let mut values = self.clone();

@@ -46,7 +46,7 @@ fn experts() {
 
 #[test]
 fn attention() {
-    let sizes = "T=f32 SEQS=2 KV_HEADS=2 GROUP=2 D=24 SLOTS=96 MAX_PAGES=6 PAGE=8 scale=0.3";
+    let sizes = "T=f32 SEQS=2 KV_HEADS=2 GROUP=2 D=24 DV=24 SLOTS=96 MAX_PAGES=6 PAGE=8 scale=0.3";
     let cache = |case: Case| case.with("pages", (0..12).rev()).with("lengths", [45, 9]);
     check("attention::attention_decode", &format!("{sizes} SPLITS=2"), &["BM=2 BN=16"], F32, cache);
     let queries = |case| cache(case).with("query_starts", [0, 20]).with("query_counts", [20, 9]);
@@ -57,7 +57,7 @@ fn attention() {
 #[test]
 fn layers() {
     check("layers::rms_norm", "TOKENS=2 H=100 scale=0.2 eps=0.001 branch", &[""], BF16, |case| case);
-    let sizes = "TOKENS=2 HEADS=4 KV_HEADS=2 D=12 POSITIONS=4 SLOTS=3";
+    let sizes = "TOKENS=2 HEADS=4 KV_HEADS=2 D=12 DV=12 R=12 eps=0 POSITIONS=4 SLOTS=3";
     check("layers::rope", sizes, &[""], BF16, |case| case.with("slots", [u32::MAX, 2]));
     check("layers::argmax_rows", "TOKENS=2 VOCAB=2051", &["CHUNK=1024"], 0.0, |case| case);
 }

@@ -18,7 +18,8 @@ const MOST_SPLITS: u64 = 32;
 
 const ATTENTION: Recipe = Recipe {
     file: "attention",
-    keys: &[("head_dim", "D")],
+    keys: &[("head_dim", "D"), ("value_dim", "DV")],
+    alike: &[("DV", "D")],
     defaults: &[("PAGE", "16")],
     sparse: &["keys", "values"],
     interface,
@@ -59,7 +60,7 @@ pub const DECODE: Recipe = Recipe {
     },
     arrange: |values, hardware| {
         let tiles = (values.size("SEQS") * values.size("KV_HEADS")).max(1);
-        let most = (capacity(values) / SHORTEST_RUN).clamp(1, MOST_SPLITS);
+        let most = (seen(values, capacity(values)) / SHORTEST_RUN).clamp(1, MOST_SPLITS);
         let splits = (u64::from(hardware.processors) / tiles).clamp(1, most) as i32;
         values.0.args.entry("SPLITS".into()).or_insert(splits.into());
         arrange(values)
@@ -85,8 +86,13 @@ fn capacity(values: &Values) -> u64 {
     values.size("MAX_PAGES") * values.size("PAGE")
 }
 
+/// How many of this many keys lie in a query's window.
+fn seen(values: &Values, keys: u64) -> u64 {
+    if values.size("WINDOW") > 0 { keys.min(values.size("WINDOW")) } else { keys }
+}
+
 fn complete(values: &mut Values, context: u64) -> Result<()> {
-    for (name, least) in [("PAGE", 1), ("SPLITS", 1), ("context", 0), ("most_queries", 0)] {
+    for (name, least) in [("PAGE", 1), ("SPLITS", 1), ("WINDOW", 0), ("context", 0), ("most_queries", 0)] {
         if let Some(value) = values.get(name).filter(|&value| value < least) {
             return Err(Error::Input(format!("`{}` must be at least {least}, not {value}", name.to_lowercase())));
         }
@@ -105,7 +111,11 @@ fn arrange(values: &Values) -> Arrangement {
 
 /// `hidden` is how many of its sequence's keys a query does not see, on average.
 fn cost(values: &Values, queries: &str, hidden: f64) -> (f64, f64) {
-    let keys = (values.product(&["context"]) - hidden).max(0.0);
-    let flops = 4.0 * keys * values.product(&[queries, "KV_HEADS", "GROUP", "D"]);
-    (flops, 2.0 * BYTES * values.product(&["SEQS", "context", "KV_HEADS", "D"]))
+    let keys = (values.product(&["context"]) - hidden).clamp(0.0, seen(values, u64::MAX) as f64);
+    let channels = values.product(&["KV_HEADS", "D"]) + values.product(&["KV_HEADS", "DV"]);
+    let read = seen(values, values.size("context")).max(values.size("most_queries").min(values.size("context")));
+    (
+        2.0 * keys * channels * values.product(&[queries, "GROUP"]),
+        BYTES * channels * values.product(&["SEQS"]) * read as f64,
+    )
 }

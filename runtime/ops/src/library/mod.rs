@@ -18,6 +18,7 @@ pub const RECIPES: &[Recipe] = &[
     ROPE,
     GATHER_ROWS,
     ARGMAX,
+    SAMPLE,
     attention::PREFILL,
     attention::DECODE,
 ];
@@ -72,11 +73,22 @@ const RMS_NORM: Recipe = Recipe {
 const ROPE: Recipe = Recipe {
     name: "rope",
     kernels: &["rope"],
+    keys: &[("head_dim", "D"), ("value_dim", "DV"), ("rotary_dim", "R")],
+    defaults: &[("eps", "1e-6")],
+    alike: &[("DV", "D"), ("R", "D")],
+    deduce: |request| Some(("R", 2 * request.tensor("rotation")?.shape.last()?)),
+    // Only a norm has a sum whose order a schedule could change.
+    pins: |values, is_gpu| {
+        if values.0.bindings.present.contains("gain") { invariance::rows(values, is_gpu) } else { Vec::new() }
+    },
     sparse: &["rotation", "keys", "values"],
     complete: |values| {
         ["SLOTS", "POSITIONS"].iter().try_for_each(|name| values.set_default(name, values.size("TOKENS")))
     },
-    cost: |values| (0.0, values.product(&["TOKENS", "D"]) * (4.0 + 2.0 * BYTES * values.product(&["KV_HEADS"]))),
+    cost: |values| {
+        let filed = values.product(&["KV_HEADS", "D"]) + values.product(&["KV_HEADS", "DV"]);
+        (0.0, values.product(&["TOKENS"]) * (4.0 * values.product(&["R"]) + BYTES * filed))
+    },
     ..LAYER
 };
 
@@ -91,3 +103,11 @@ const GATHER_ROWS: Recipe = Recipe {
 };
 
 const ARGMAX: Recipe = Recipe { name: "argmax", kernels: &["argmax_rows"], ..LAYER };
+
+const SAMPLE: Recipe = Recipe {
+    name: "sample",
+    file: "sample",
+    kernels: &["sample"],
+    pins: |_, is_gpu| vec![("CHUNK", 2048), ("warps", if is_gpu { 8 } else { 4 })],
+    ..Recipe::FILE
+};

@@ -9,7 +9,7 @@ use tilewright_jit::Choice;
 const MOE: &str = "experts=4 hidden=32 intermediate=16 top_k=2";
 
 /// Settings for each library op, and its key. Tables hold these keys, so they must not change.
-const EXAMPLES: [(&str, &str); 10] = [
+const EXAMPLES: [(&str, &str); 11] = [
     ("n=24 K=32 bias=TRUE out=f32", "gemm bias=true format=bf16 k=32 n=24 out=f32"),
     (MOE, "moe activation=swiglu experts=4 format=bf16 hidden=32 intermediate=16 top_k=2"),
     ("experts=8 top_k=2 groups=2", "route experts=8 groups=2 renormalize=true scoring=softmax top_groups=2 top_k=2"),
@@ -18,6 +18,7 @@ const EXAMPLES: [(&str, &str); 10] = [
     ("heads=4 kv_heads=2 head_dim=16", "rope format=bf16 head_dim=16 heads=4 kv_heads=2"),
     ("hidden=32", "gather_rows format=bf16 hidden=32"),
     ("vocab=50", "argmax vocab=50"),
+    ("vocab=50", "sample vocab=50"),
     ("kv_heads=2 group=2 head_dim=16", "attention_prefill format=bf16 group=2 head_dim=16 kv_heads=2 page=16"),
     (
         "kv_heads=2 group=2 head_dim=16 context=40",

@@ -2,7 +2,7 @@
 
 use super::bounds::{Expected, F32};
 use super::dots::{dot, rounded_dot};
-use super::{Part, Problem};
+use super::{Matrix, Part, Problem};
 
 /// Every head of row `token` of `q`, over the first `length` positions of `sequence`.
 fn attend(problem: &Problem, token: usize, sequence: usize, length: usize) -> Vec<Expected> {
@@ -10,12 +10,15 @@ fn attend(problem: &Problem, token: usize, sequence: usize, length: usize) -> Ve
     let (heads, group, scale) = (problem.shape("q")[1], problem.shape("q")[2], problem.number("scale"));
     let (pages, page) = (problem.matrix("pages").row(sequence), problem.number("page") as usize);
     let slot = |position: usize| pages[position / page] as i64 * page as i64 + (position % page) as i64;
+    let window = problem.number("window") as usize;
+    let seen = if window == 0 { 0..length } else { length.saturating_sub(window)..length };
     let mut out = Vec::new();
     for head in 0..heads {
         let place = |position| slot(position) * heads as i64 + head as i64;
-        let keys: Vec<_> = (0..length).map(|position| keys.row_or_zeros(place(position))).collect();
-        let values: Vec<_> = (0..length).map(|position| values.row_or_zeros(place(position))).collect();
-        let channels: Vec<Vec<_>> = (0..q.columns).map(|d| values.iter().map(|value| value[d]).collect()).collect();
+        let keys: Vec<_> = seen.clone().map(|position| keys.row_or_zeros(place(position))).collect();
+        let values: Vec<_> = seen.clone().map(|position| values.row_or_zeros(place(position))).collect();
+        let channels: Vec<Vec<_>> =
+            (0..problem.shape("values")[2]).map(|d| values.iter().map(|value| value[d]).collect()).collect();
         for member in 0..group {
             let query = q.row((token * heads + head) * group + member);
             let logits: Vec<_> = keys.iter().map(|key| dot(&query, key).after(4.0)).collect();
@@ -23,9 +26,12 @@ fn attend(problem: &Problem, token: usize, sequence: usize, length: usize) -> Ve
             // The weights are rounded to the values' type, with the largest so far as 1.
             let weight = |logit: &Expected| Expected::exactly((logit.value * scale - top).exp()).rounded(q.elem);
             let weights: Vec<_> = logits.iter().map(weight).collect();
-            let total = weights.iter().map(|weight| weight.value).sum::<f64>().max(1.0);
+            let sink = problem.inputs.get("sinks").map_or(f64::NEG_INFINITY, |it| Matrix::of(it).row(head)[member]);
+            let sunk = if length == 0 { 0.0 } else { (sink - top).exp() };
+            let total = (weights.iter().map(|weight| weight.value).sum::<f64>() + sunk).max(1.0);
             // An error in a logit is a relative one in its weight, both in the sum and in the total.
             let slack = logits.iter().map(|logit| logit.bound * scale.abs()).fold(0.0, f64::max) + 16.0 * F32;
+            let slack = slack + if sunk > 0.0 { 4.0 * F32 * (sink.abs() + top.abs()) } else { 0.0 };
             out.extend(channels.iter().map(|channel| {
                 let sum = rounded_dot(&weights, channel);
                 let spread: f64 = weights.iter().zip(channel).map(|(weight, value)| weight.value * value.abs()).sum();
@@ -44,7 +50,7 @@ pub(super) fn prefill(problem: &Problem) -> Part {
         let after = |sequence: usize| starts[sequence] + counts[sequence] - 1 - token as i32;
         match (0..lengths.len()).find(|&sequence| (0..counts[sequence]).contains(&after(sequence))) {
             Some(sequence) => attend(problem, token, sequence, (lengths[sequence] - after(sequence)).max(0) as usize),
-            None => vec![Expected::exactly(f64::NAN); problem.shape("q")[1..].iter().product()],
+            None => vec![Expected::exactly(f64::NAN); problem.shape("out")[1..].iter().product()],
         }
     })
 }

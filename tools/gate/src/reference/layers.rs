@@ -35,8 +35,11 @@ pub(super) fn rms_norm(problem: &Problem) -> Vec<Part> {
     let (branch, scale) = (problem.inputs.get("branch").map(Matrix::of), problem.number("scale"));
     let stream = |token| -> Vec<Expected> {
         let Some(branch) = branch else { return exactly(&residual.row(token)) };
-        let add = |(x, y): (f64, f64)| Expected { value: x + y * scale, bound: F32 * (y * scale).abs() }.after(1.0);
-        residual.row(token).into_iter().zip(branch.row(token)).map(add).collect()
+        let add = |(x, y): (Expected, f64)| {
+            Expected { value: x.value + y * scale, bound: x.bound + F32 * (y * scale).abs() }.after(1.0)
+        };
+        let branches = [Some(branch), problem.inputs.get("shared").map(Matrix::of)].into_iter().flatten();
+        branches.fold(exactly(&residual.row(token)), |x, y| x.into_iter().zip(y.row(token)).map(add).collect())
     };
     let out = Part::compute("out", &rows, |token| {
         let (x, width) = (stream(token), weight.columns as f64);
@@ -59,29 +62,41 @@ pub(super) fn rope(problem: &Problem) -> Vec<Part> {
     let (qkv, rotation, rows) = (problem.matrix("qkv"), problem.matrix("rotation"), problem.rows("q"));
     let (positions, slots) = (problem.ints("positions"), problem.ints("slots"));
     let (heads, kv_heads, half) = (problem.shape("q")[1], problem.shape("keys")[1], rotation.columns);
-    let head = |token: usize, head: usize| qkv.row(token * (heads + 2 * kv_heads) + head);
+    let (width, value_width, elem) = (problem.shape("q")[2], problem.shape("values")[2], problem.op.outputs()[0].elem);
+    // Each channel's value, and how many roundings to `f32` it is worth.
+    let head = |token: usize, number: usize| -> (Vec<f64>, f64) {
+        let row = qkv.row(token);
+        let own = &row[number * width..][..width];
+        let Some(gain) = problem.inputs.get("gain") else { return (own.to_vec(), 0.0) };
+        let (queries, keys) = row[..(heads + kv_heads) * width].split_at(heads * width);
+        let all = if number < heads { queries } else { keys };
+        let together = if problem.is("norm_over", "head") { own } else { all };
+        let root = (together.iter().map(|x| x * x).sum::<f64>() / together.len() as f64 + problem.number("eps")).sqrt();
+        let normalised = own.iter().zip(Matrix::of(gain).row(number)).map(|(x, gain)| x / root * gain);
+        (normalised.collect(), 16.0 + 2.0 * (together.len() as f64).sqrt())
+    };
     let rotated = |token: usize, number: usize| {
         let [cosine, sine] = [0, 1].map(|part| rotation.row_or_zeros(2 * i64::from(positions[token]) + part));
-        let x = head(token, number);
-        (0..2 * half).map(move |i| {
-            let partner = if i < half { -x[i + half] } else { x[i - half] };
-            let (own, other) = (x[i] * cosine[i % half], partner * sine[i % half]);
-            Expected { value: own + other, bound: 2.0 * F32 * (own.abs() + other.abs()) }.rounded(qkv.elem)
+        let (x, roundings) = head(token, number);
+        (0..width).map(move |i| {
+            let (own, other) = match i / half {
+                0 => (x[i] * cosine[i], -x[i + half] * sine[i]),
+                1 => (x[i] * cosine[i - half], x[i - half] * sine[i - half]),
+                _ => (x[i], 0.0),
+            };
+            Expected { value: own + other, bound: (2.0 + roundings) * F32 * (own.abs() + other.abs()) }.rounded(elem)
         })
     };
+    let value = |&x: &f64| if qkv.elem == elem { Expected::exactly(x) } else { Expected::exactly(x).rounded(elem) };
     let owner = |slot: usize| slots.iter().position(|&filed| usize::try_from(filed) == Ok(slot));
     let asked = |&slot: &usize| owner(slot).map_or(problem.rows == Rows::All, |token| rows.contains(&token));
     let filed: Vec<_> = (0..problem.shape("keys")[0]).filter(asked).collect();
-    let cache = |name, row: &(dyn Fn(usize) -> Vec<Expected> + Sync)| {
-        Part::compute(name, &filed, |slot| {
-            owner(slot).map_or_else(|| exactly(&vec![f64::NAN; 2 * half * kv_heads]), row)
-        })
+    let cache = |name, width: usize, row: &(dyn Fn(usize) -> Vec<Expected> + Sync)| {
+        Part::compute(name, &filed, |slot| owner(slot).map_or_else(|| exactly(&vec![f64::NAN; width * kv_heads]), row))
     };
     vec![
         Part::compute("q", &rows, |token| (0..heads).flat_map(|number| rotated(token, number)).collect()),
-        cache("keys", &|token| (0..kv_heads).flat_map(|number| rotated(token, heads + number)).collect()),
-        cache("values", &|token| {
-            (0..kv_heads).flat_map(|number| exactly(&head(token, heads + kv_heads + number))).collect()
-        }),
+        cache("keys", width, &|token| (0..kv_heads).flat_map(|number| rotated(token, heads + number)).collect()),
+        cache("values", value_width, &|token| qkv.row(token)[(heads + kv_heads) * width..].iter().map(value).collect()),
     ]
 }

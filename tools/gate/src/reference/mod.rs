@@ -12,6 +12,7 @@ mod layers;
 mod matrix;
 mod products;
 mod route;
+mod sample;
 
 pub(crate) use bounds::Expected;
 pub(crate) use formats::{E2M1, E2M1_CODES};
@@ -128,6 +129,7 @@ impl Reference {
             "rope" => layers::rope(&problem),
             "gather_rows" => vec![layers::gather_rows(&problem)],
             "argmax" => vec![layers::argmax(&problem)],
+            "sample" => vec![sample::sample(&problem)],
             _ => return None,
         };
         let distinct = (op.name() == "route").then(|| ("topk_ids", problem.shape("logits")[1]));

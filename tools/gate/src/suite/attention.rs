@@ -40,6 +40,7 @@ fn peaked(case: Case) -> Case {
 
 pub(super) fn add(suite: &mut Suite) {
     const GROUPED: &str = "kv_heads=2 group=2 head_dim=64";
+    const NARROW: &str = "kv_heads=1 group=2 head_dim=192 value_dim=128 window=129";
     let batch = || prefill(GROUPED, 16, &[(70, 70), (1, 1), (0, 9), (33, 150)]);
     suite.both("batch", batch());
     suite.case("peaked", peaked(batch()));
@@ -47,6 +48,8 @@ pub(super) fn add(suite: &mut Suite) {
     suite.case("wide-heads", prefill("kv_heads=1 group=2 head_dim=128 scale=0.015625", 32, &[(130, 131)]));
     suite.case("heads-of-80", prefill("kv_heads=1 group=3 head_dim=80", 1, &[(5, 70), (17, 17)]));
     suite.case("unaligned", prefill("kv_heads=3 group=1 head_dim=20", 7, &[(40, 75)]));
+    suite.case("window-and-sinks", batch().with("window=37 sinks=true"));
+    suite.case("narrow-values", prefill(NARROW, 16, &[(20, 140)]));
     suite.case("zero-tokens", prefill(GROUPED, 16, &[(0, 0)]));
     suite.add("attention_prefill/nan-token", move |rig| batch().check_isolation(rig, "q", 30));
 
@@ -60,6 +63,8 @@ pub(super) fn add(suite: &mut Suite) {
     suite.case("wide-heads", decode("kv_heads=2 group=8 head_dim=128 scale=0.015625", 32, &[200, 31]));
     suite.case("large-group", decode("kv_heads=1 group=71 head_dim=64", 1, &[90]));
     suite.case("unaligned", decode("kv_heads=3 group=3 head_dim=20", 7, &[75, 6]));
+    suite.case("window-and-sinks", batch().with("window=37 sinks=true splits=2"));
+    suite.case("narrow-values", decode(NARROW, 16, &[300, 129, 5]));
     suite.case("zero-tokens", decode(GROUPED, 16, &[]));
     suite.add("attention_decode/nan-token", move |rig| batch().check_isolation(rig, "q", 2));
 

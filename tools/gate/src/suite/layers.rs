@@ -28,6 +28,7 @@ pub(super) fn add(suite: &mut Suite) {
     suite.both("plain", norm("tokens=5 h=1024"));
     suite.both("branch", norm("tokens=7 h=2880 branch=true"));
     suite.case("unaligned", norm("tokens=35 h=77 branch=true"));
+    suite.case("shared", norm("tokens=3 h=520 branch=true shared=true"));
     suite.case("long-rows", norm("tokens=2 h=17001 branch=true"));
     suite.case("zero-tokens", norm("tokens=0 h=1024"));
     // From zeros, through rows where `eps` is most of the mean, to squares far past `f16`.
@@ -43,6 +44,9 @@ pub(super) fn add(suite: &mut Suite) {
     };
     suite.both("grouped", unfiled(rope("tokens=19 heads=16 kv_heads=8 d=64")));
     suite.case("unaligned", unfiled(rope("tokens=5 heads=9 kv_heads=3 d=10")));
+    suite.case("head-norm", rope("tokens=5 heads=8 kv_heads=2 d=128 gain=true eps=0.1 projected=f32"));
+    suite.case("token-norm", rope("tokens=5 heads=6 kv_heads=2 d=32 rotary_dim=16 gain=true norm_over=token"));
+    suite.case("narrow-values", unfiled(rope("tokens=5 heads=4 kv_heads=2 d=48 rotary_dim=16 value_dim=32")));
     suite.case("zero-tokens", rope("tokens=0 heads=16 kv_heads=8 d=64"));
 
     for (label, vocabulary) in [("vocabulary", 49155), ("short", 37), ("one-id", 1)] {

@@ -11,6 +11,7 @@ mod language;
 mod layers;
 mod moe;
 mod route;
+mod sample;
 
 use crate::rig::{Rig, Tried};
 use case::Case;
@@ -79,6 +80,7 @@ pub(crate) fn checks(device: &Device, small: bool) -> Vec<Check> {
         formats::add,
         route::add,
         layers::add,
+        sample::add,
         attention::add,
         invariance::add,
         drawn::add,

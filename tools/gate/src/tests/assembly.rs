@@ -13,7 +13,7 @@ const GRANITE: &str = "experts=32 top_k=8 hidden=1024 intermediate=512";
 const QWEN: &str = "experts=128 top_k=8 hidden=2048 intermediate=768";
 const MIXTRAL: &str = "experts=8 top_k=2 hidden=4096 intermediate=14336";
 
-const SHAPES: [(&str, &str, &[u32]); 16] = [
+const SHAPES: [(&str, &str, &[u32]); 21] = [
     ("gemm", "n=4096 k=4096", &[1, 128, 4096]),
     ("gemm", "n=8192 k=8192 format=f16 bias=true", &[8192]),
     ("gemm", "n=49155 k=1024 out=f32", &[1]),
@@ -29,6 +29,11 @@ const SHAPES: [(&str, &str, &[u32]); 16] = [
     ("route", "experts=256 top_k=8 scoring=sigmoid bias=true groups=8 top_groups=4", &[64]),
     ("rms_norm", "h=4096 branch=true scale=1 eps=1e-6", &[64]),
     ("rope", "heads=32 kv_heads=4 d=128 slots=4096 positions=4096", &[64]),
+    ("rope", "heads=48 kv_heads=8 d=128 rotary_dim=64 gain=true norm_over=token projected=f32", &[64]),
+    ("rope", "heads=32 kv_heads=4 d=128 gain=true projected=f32", &[1]),
+    ("attention_prefill", "kv_heads=8 group=8 head_dim=192 value_dim=128 window=129 sinks=true", &[2048]),
+    ("attention_decode", "kv_heads=8 group=8 head_dim=64 window=128 sinks=true", &[16]),
+    ("sample", "vocab=151936", &[1]),
     ("argmax", "vocab=151936", &[1]),
 ];
 

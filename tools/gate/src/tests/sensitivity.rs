@@ -129,6 +129,20 @@ fn the_small_ops_cannot_be_slightly_off() {
     let logits: Plant = ("logits in 16 bits", "logits", |_, row| row.iter_mut().for_each(|x| *x *= 1.0005));
     notices(&op("route", "tokens=4 experts=32 top_k=8 bias=true"), &[bias, logits]);
     notices(&op("rms_norm", "tokens=4 h=1024 scale=1 eps=1e-6"), &[("a 1% gain", "weight", |_, gain| gain[0] *= 1.01)]);
+    let windowed = op("attention_decode", "tokens=4 kv_heads=2 group=2 head_dim=64 context=30 window=5 sinks=true");
+    notices(&windowed, &[("ignored sinks", "sinks", |_, sinks| sinks.fill(-100.0))]);
+    let plants: [Plant; 4] = [
+        ("an ignored top-k", "top_k", |_, k| k[0] = 0.0),
+        ("an ignored top-p", "top_p", |_, p| p[0] = 1.0),
+        ("a temperature that is 20% off", "temperature", |_, t| t[0] *= 1.2),
+        ("a fixed random number", "uniform", |_, u| u[0] = 0.5),
+    ];
+    let sample = op("sample", "tokens=4 vocab=3000");
+    let mut inputs = random_inputs(&sample, 1);
+    [("temperature", 3.0), ("top_k", 500.0), ("top_p", 0.8)]
+        .into_iter()
+        .for_each(|(name, value)| change(&mut inputs, name, |_, setting| setting[0] = value));
+    notices_in(&sample, inputs, &plants);
     let rope = op("rope", "tokens=4 heads=2 kv_heads=1 d=64 slots=8 positions=100");
     notices(
         &rope,
