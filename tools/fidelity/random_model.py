@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 import torch
-from runner import Run, arguments, forced_logits, generate, verdict
+from runner import Run, arguments, forced_logits, generate, step_errors, verdict
 from transformers import AutoModelForCausalLM, GraniteMoeConfig
 
 # granite-3.1-1b-a400m, with no token that ends a text.
@@ -56,11 +56,6 @@ def build(layers: int, device: str) -> Any:
     model.model.norm.weight.data[::2] *= -1
     model.model.norm.weight.data *= FINAL_NORM
     return model.eval()
-
-
-def step_errors(logits: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
-    """For each step, the RMS error as a share of the spread of the true logits."""
-    return (logits - truth).square().mean(1).sqrt() / truth.std(1)
 
 
 def main() -> None:

@@ -66,6 +66,7 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--dtype", help="passed on to tilewright")
     options = parser.parse_args()
     if options.max_tokens < 2:
         parser.error("--max-tokens must be 2 or more, for there to be a decode step")
@@ -75,11 +76,13 @@ def main() -> None:
     size = sum(
         file.stat().st_size for file in Path(cached_file(options.model, "config.json")).parent.glob("*.safetensors")
     )
-    use_fastest_experts(model)
+    if hasattr(model.config, "num_experts_per_tok"):
+        use_fastest_experts(model)
 
     same_prompts, same_text, gaps, ratios, peaks = [], [], [], [], []
     for text, raw in PROMPTS:
         flags = ["--prompt", text, "--max-tokens", str(options.max_tokens), *(["--raw"] if raw else [])]
+        flags += ["--dtype", options.dtype] if options.dtype else []
         run = generate(options, options.model, "cpu", flags)
         ours, speed = run.report["token_ids"], run.report["timings"]["decode_tokens_per_second"]
         chat = tokenizer.apply_chat_template(

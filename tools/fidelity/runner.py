@@ -1,4 +1,4 @@
-"""Runs `tilewright generate` and transformers on the same tokens, for the two fidelity checks."""
+"""Runs `tilewright generate` and transformers on the same tokens, for the fidelity checks."""
 
 import argparse
 import json
@@ -60,6 +60,11 @@ def forced_logits(model: Any, run: Run) -> torch.Tensor:
     ids = torch.tensor([prompt + generated[:-1]], device=model.device)
     with torch.inference_mode():
         return model(ids, use_cache=False, logits_to_keep=len(generated)).logits[0].float().cpu()
+
+
+def step_errors(logits: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+    """For each step, the RMS error as a share of the spread of the true logits."""
+    return (logits - truth).square().mean(1).sqrt() / truth.std(1)
 
 
 def verdict(checks: dict[str, bool]) -> None:

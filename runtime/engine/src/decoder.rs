@@ -1,217 +1,157 @@
-//! The forward pass: one decoder for every family, with every layer in JIT-compiled kernels.
+//! Runs a program's steps on a device.
 //!
-//! A step's launches depend on its shape alone; tokens, positions and page tables are data on the device. So a decode
-//! step is bound once and replayed as a graph.
+//! A step's launches depend on its sizes alone; tokens, positions, page tables and what sampling needs are data on the
+//! device. So a step of decoders is one copy in, one graph, and one copy out.
 
-use crate::activations::{Activations, Cache};
-use crate::batch::{Indices, Step, VIEW_STEP};
-use crate::step::{Role, step_ops};
-use crate::weights::Layout;
-use crate::{Config, Error, Limits, Sequence, Weights};
-use rayon::prelude::{IntoParallelRefIterator, ParallelIterator};
-use std::collections::{BTreeMap, HashMap};
-use tilewright_device::{Buffer, Device, Graph, Launch, Tensor};
-use tilewright_jit::{Choice, Chosen, Jit};
-use tilewright_ops::{Op, Ready};
+use crate::batch::{Indices, Limits, Sequence, Sizes, VIEW_STEP, WORD, tail};
+use crate::kernels::Kernels;
+use crate::memory::{Largest, choices_stride, tensor};
+use crate::program::{LOGITS, Place, Program, SAMPLED};
+use crate::traffic::{StepTraffic, Traffic};
+use crate::weights::Wanted;
+use crate::{Config, Error, Model};
+use std::collections::HashMap;
+use tilewright_device::{Buffer, Device, Graph, Launch};
 
-pub struct Decoder<'a> {
-    jit: &'a Jit,
+/// A step that is not a graph starts this many launches at a time, so that the device works while the rest are bound.
+const LAUNCHES_AT_ONCE: usize = 32;
+
+pub(crate) struct Decoder {
     device: Device,
-    config: Config,
-    limits: Limits,
-    weights: Layout<Tensor>,
-    cache: Cache,
-    activations: Activations,
+    pub config: Config,
+    pub limits: Limits,
+    pub kernels: Kernels,
+    program: Program,
+    memory: HashMap<Place, Buffer>,
+    indices: Indices,
+    choices: Buffer,
     /// Ops run one after another, so they all share it.
     scratch: Buffer,
-    decode_steps: HashMap<Step, (Indices, Graph)>,
-    /// How many sequences the last step had.
-    answers: usize,
-    batch_invariant: bool,
+    /// By their number of rows.
+    graphs: HashMap<usize, Graph>,
+    traffic: Traffic,
 }
 
-type Compiled = BTreeMap<Role, (Op, Ready)>;
-
-impl<'a> Decoder<'a> {
-    pub fn new(jit: &'a Jit, config: &Config, weights: &Weights, limits: Limits) -> Result<Decoder<'a>, Error> {
-        let device = jit.device().ok_or_else(|| Error::Input("running a model needs a device".into()))?.clone();
+impl Decoder {
+    /// Loads the weights and allocates all else.
+    pub fn load(
+        device: &Device,
+        model: &Model,
+        program: Program,
+        kernels: Kernels,
+        limits: Limits,
+    ) -> Result<Decoder, Error> {
+        let largest = Largest::new(&program, limits)?;
+        let (mut memory, mut weights) = (HashMap::new(), Wanted::new());
+        for (place, (op, spec)) in largest.places() {
+            let floats = |numbers: Vec<f32>| -> Result<_, Error> {
+                Ok(device.upload(spec.elem, &spec.shape, bytemuck::cast_slice(&numbers))?.buffer().clone())
+            };
+            let buffer = match place {
+                Place::Work(_) | Place::Cache(..) => device.alloc(spec.bytes())?,
+                Place::Ones => floats(vec![1.0; spec.elements()])?,
+                Place::Rotation(index) => floats(program.rotaries[*index].table(limits.context))?,
+                Place::Weight(name) => {
+                    weights.insert(name, (op, spec));
+                    continue;
+                }
+                Place::Index(_) | Place::DecoderPages | Place::ReaderPages | Place::Choices(_) => continue,
+            };
+            memory.insert(place.clone(), buffer);
+        }
+        let config = model.config.clone();
+        let traffic = Traffic::new(&config, &weights);
+        memory.extend(model.weights.place(device, &weights)?.into_iter().map(|(name, it)| (Place::Weight(name), it)));
         Ok(Decoder {
-            jit,
-            config: config.clone(),
+            device: device.clone(),
+            indices: Indices::new(device, limits)?,
+            choices: device.alloc(config.layers.len() * choices_stride(&config, &limits.largest()) * WORD)?,
+            scratch: device.alloc(kernels.scratch_bytes())?,
+            graphs: HashMap::new(),
+            config,
             limits,
-            cache: Cache::new(&device, config, weights.elem(), &limits)?,
-            activations: Activations::new(&device, config, weights.elem(), &limits)?,
-            weights: weights.place(&device)?,
-            scratch: device.alloc(0)?,
-            decode_steps: HashMap::new(),
-            answers: 0,
-            batch_invariant: false,
-            device,
+            kernels,
+            program,
+            memory,
+            traffic,
         })
     }
 
-    /// Whether a token's logits are to have the same bits whatever else is in its step. Set before the first step.
-    pub fn with_batch_invariance(mut self, batch_invariant: bool) -> Decoder<'a> {
-        self.batch_invariant = batch_invariant;
-        self
-    }
-
-    /// Compiles, all at once, what steps of these shapes need, and binds those that decode. Gives the kernels of
-    /// each distinct op.
-    pub(crate) fn prepare(&mut self, steps: &[Step]) -> Result<Vec<Chosen>, Error> {
-        let compiled: Vec<Compiled> = steps.par_iter().map(|&step| self.compile(step)).collect::<Result<_, _>>()?;
-        let mut rows = Vec::new();
-        let mut kernels = Vec::new();
-        for (op, ready) in compiled.iter().flat_map(Compiled::values) {
-            let row = (op.key(), tilewright_jit::bucket(op.tokens()));
-            if !rows.contains(&row) {
-                rows.push(row);
-                kernels.extend_from_slice(ready.kernels());
+    /// Loads every kernel on the device, and records the graph of every step of decoders.
+    pub fn prepare(&mut self) -> Result<(), Error> {
+        self.kernels.all().flat_map(|ready| ready.kernels()).try_for_each(|kernel| kernel.built.program().map(drop))?;
+        for sizes in (1..=self.limits.sequences).map(|count| self.limits.decoding(count)) {
+            if !self.graphs.contains_key(&sizes.tokens) {
+                let launches = self.bind(&sizes, |_| Ok(()))?;
+                self.graphs.insert(sizes.tokens, self.device.graph(launches)?);
             }
         }
-        for &step in steps.iter().filter(|step| step.is_decode()) {
-            self.capture(step)?;
-        }
-        Ok(kernels)
-    }
-
-    /// Starts one forward pass. It files the batch's keys and values, and gives each sequence's next-token logits.
-    pub fn step(&mut self, batch: &[Sequence]) -> Result<(), Error> {
-        let step = Step::of(batch, &self.limits, self.config.vocabulary)?;
-        self.answers = 0;
-        if step.is_decode() {
-            let (indices, graph) = self.capture(step)?;
-            indices.write(batch)?;
-            graph.run()?;
-        } else {
-            let (indices, launches) = self.bind(step)?;
-            indices.write(batch)?;
-            self.device.run(&launches)?;
-        }
-        self.answers = step.sequences;
         Ok(())
     }
 
-    /// The likeliest next token of each sequence of the last step.
-    pub fn best_tokens(&self) -> Result<Vec<u32>, Error> {
-        let best = self.activations.best.rows(0..self.answers)?.read::<u32>()?;
-        let all = self.activations.logits.reshape(&[self.limits.sequences * self.config.vocabulary])?;
-        for (sequence, &id) in best.iter().enumerate() {
-            // An overflow in any layer spreads to all logits, so one of them tells.
-            let at = sequence * self.config.vocabulary + id as usize;
-            self.check_finite(&all.rows(at - at % VIEW_STEP..at + 1)?.read()?[at % VIEW_STEP..])?;
-        }
-        Ok(best)
-    }
-
-    /// The next-token logits of the last step, `[sequences, vocabulary]`.
-    pub fn logits(&self) -> Result<Vec<f32>, Error> {
-        let mut logits = self.activations.logits.rows(0..self.answers)?.read::<f32>()?;
-        self.check_finite(&logits)?;
-        // The factor is positive, so greedy decoding never needs it.
-        logits.iter_mut().for_each(|logit| *logit *= self.config.scales.logits as f32);
-        Ok(logits)
-    }
-
-    fn check_finite(&self, logits: &[f32]) -> Result<(), Error> {
-        match logits.iter().find(|logit| !logit.is_finite()) {
-            Some(logit) => Err(Error::Failed(format!(
-                "a logit is {logit}: either a weight is not finite, or an activation overflows {}",
-                self.weights.elem
-            ))),
-            None => Ok(()),
-        }
-    }
-
-    fn compile(&self, step: Step) -> Result<Compiled, Error> {
-        let ops = step_ops(&self.config, self.weights.elem.name(), &self.limits, step, self.batch_invariant)?;
-        let jit = self.jit;
-        ops.par_iter().map(|(role, op)| Ok((*role, (op.clone(), op.compile(jit, &Choice::Best)?)))).collect()
-    }
-
-    fn capture(&mut self, step: Step) -> Result<&(Indices, Graph), Error> {
-        if !self.decode_steps.contains_key(&step) {
-            let (indices, launches) = self.bind(step)?;
-            self.decode_steps.insert(step, (indices, self.device.graph(launches)?));
-        }
-        Ok(&self.decode_steps[&step])
-    }
-
-    fn bind(&mut self, step: Step) -> Result<(Indices, Vec<Launch>), Error> {
-        let ops = self.compile(step)?;
-        let scratch = ops.values().map(|(_, ready)| ready.scratch_bytes()).max().unwrap_or(0);
-        if scratch > self.scratch.len() {
-            // A graph that was bound before keeps the buffer that it has.
-            self.scratch = self.device.alloc(scratch)?;
-        }
-        let indices = Indices::new(&self.device, &self.limits, step)?;
-        let mut recorder = Recorder { ops: &ops, scratch: &self.scratch, launches: Vec::new() };
-        self.forward(step, &indices, &mut recorder)?;
-        Ok((indices, recorder.launches))
-    }
-
-    fn forward(&self, step: Step, indices: &Indices, recorder: &mut Recorder) -> Result<(), Error> {
-        let Activations { residual, normed, qkv, queries, attended, branch, last, logits, best, .. } =
-            &self.activations;
-        let Activations { router_logits, topk_ids, topk_weights, .. } = &self.activations;
-        let (weights, rotation) = (&self.weights, &self.cache.rotation);
-        let mut run = |role, tensors: &[(&str, &Tensor)]| recorder.record(role, tensors);
-        let gemm = |a, w, out| [("a", a), ("w", w), ("out", out)];
-        let add_norm = |weight| [("residual", residual), ("weight", weight), ("out", normed), ("branch", branch)];
-
-        run(Role::Embedding, &[("ids", &indices.ids), ("table", &weights.embedding), ("out", residual)])?;
-        for (index, (layer, [keys, values])) in weights.layers.iter().zip(&self.cache.layers).enumerate() {
-            match index {
-                0 => run(Role::Norm, &add_norm(&layer.attention_norm)[..3])?,
-                _ => run(Role::AddNorm, &add_norm(&layer.attention_norm))?,
-            }
-            run(Role::Qkv, &gemm(normed, &layer.qkv, qkv))?;
-            let heads = [("q", queries), ("keys", keys), ("values", values)];
-            let places = [("positions", &indices.positions), ("slots", &indices.slots)];
-            run(Role::Rope, &[&heads[..], &places, &[("qkv", qkv), ("rotation", rotation)]].concat())?;
-            let paged = [("pages", &indices.pages), ("lengths", &indices.lengths), ("out", attended)];
-            let rows = [("query_starts", &indices.query_starts), ("query_counts", &indices.query_counts)];
-            run(Role::Attention, &[&heads[..], &paged, if step.is_decode() { &[] } else { &rows }].concat())?;
-            run(Role::AttentionOut, &gemm(attended, &layer.attention_out, branch))?;
-
-            run(Role::AddNorm, &add_norm(&layer.moe_norm))?;
-            run(Role::Router, &gemm(normed, &layer.router, router_logits))?;
-            let choice = [("topk_ids", topk_ids), ("topk_weights", topk_weights)];
-            run(Role::Route, &[&choice[..], &[("logits", router_logits)]].concat())?;
-            let experts = [("x", normed), ("w13", &layer.gate_up), ("w2", &layer.down), ("out", branch)];
-            run(Role::Moe, &[&choice[..], &experts].concat())?;
-        }
-        run(Role::AddNorm, &add_norm(&weights.final_norm))?;
-        let last = if step.is_decode() {
-            normed
+    /// Files a batch's keys and values, and draws a token for each answer: `None` if its logits are not finite. The
+    /// batch must be within the limits, and have its decoders first.
+    pub fn step(&mut self, batch: &[Sequence]) -> Result<Vec<Option<u32>>, Error> {
+        let sizes = Sizes::of(batch, self.limits);
+        self.indices.write(batch, &sizes)?;
+        if sizes.readers == 0 {
+            self.graphs[&sizes.tokens].run()?;
         } else {
-            run(Role::LastRows, &[("x", normed), ("rows", &indices.last_rows), ("out", last)])?;
-            last
-        };
-        run(Role::Head, &gemm(last, weights.head.as_ref().unwrap_or(&weights.embedding), logits))?;
-        run(Role::Argmax, &[("logits", logits), ("ids", best)])
-    }
-}
-
-struct Recorder<'a> {
-    ops: &'a Compiled,
-    scratch: &'a Buffer,
-    launches: Vec<Launch>,
-}
-
-impl Recorder<'_> {
-    /// An op sees the front of each tensor, in the shape that it declares: activations are sized for the largest
-    /// step, and one op's `[tokens, heads * head_dim]` is the next one's `[tokens, heads, head_dim]`.
-    fn record(&mut self, role: Role, tensors: &[(&str, &Tensor)]) -> Result<(), Error> {
-        let (op, ready) = &self.ops[&role];
-        let mut views = Vec::new();
-        for &(name, tensor) in tensors {
-            let spec = op.inputs().iter().chain(op.outputs()).find(|spec| spec.name == name);
-            let spec = spec.ok_or_else(|| Error::Failed(format!("{} has no tensor {name}", op.name())))?;
-            views.push((name, tensor.buffer().tensor(tensor.elem(), &spec.shape)?));
+            let rest = self.bind(&sizes, |launches| match launches.len() {
+                LAUNCHES_AT_ONCE.. => Ok(self.device.run(&std::mem::take(launches))?),
+                _ => Ok(()),
+            })?;
+            self.device.run(&rest)?;
         }
-        let views: Vec<_> = views.iter().map(|(name, view)| (*name, view)).collect();
-        self.launches.extend(ready.bind(&views, self.scratch)?);
-        Ok(())
+        let answers = batch.iter().map(|sequence| sequence.answers).sum();
+        Ok(words(&self.memory[&SAMPLED], answers)?.into_iter().map(|id| (id != u32::MAX).then_some(id)).collect())
     }
+
+    /// Of one of the last step's answers.
+    pub fn logits(&self, answer: usize) -> Result<Vec<f32>, Error> {
+        let start = answer * self.config.vocabulary;
+        let early = start % VIEW_STEP;
+        let row = words(&tail(&self.memory[&LOGITS], start - early)?, early + self.config.vocabulary)?;
+        Ok(row[early..].iter().map(|&bits| f32::from_bits(bits) * self.config.scales.logits as f32).collect())
+    }
+
+    /// What the last step had to read, if it was this batch of decoders.
+    pub fn traffic(&self, batch: &[Sequence]) -> Result<StepTraffic, Error> {
+        let stride = choices_stride(&self.config, &Sizes::of(batch, self.limits));
+        let choices = words(&self.choices, self.config.layers.len() * stride)?;
+        Ok(self.traffic.of(&self.config, batch, |layer| &choices[layer * stride..]))
+    }
+
+    fn buffer(&self, place: &Place, sizes: &Sizes) -> Result<Buffer, Error> {
+        match place {
+            Place::Index(name) => self.indices.field(name, sizes),
+            Place::DecoderPages => self.indices.tables(0),
+            Place::ReaderPages => self.indices.tables(sizes.decoders),
+            Place::Choices(layer) => tail(&self.choices, layer * choices_stride(&self.config, sizes)),
+            _ => Ok(self.memory[place].clone()),
+        }
+    }
+
+    /// A step's launches, less those that `take` takes as they come. An op sees the front of each place, in the type
+    /// and shape that it declares.
+    fn bind(&self, sizes: &Sizes, take: impl Fn(&mut Vec<Launch>) -> Result<(), Error>) -> Result<Vec<Launch>, Error> {
+        let (ops, mut launches) = (self.kernels.at(&self.program, sizes)?, Vec::new());
+        for call in &self.program.calls {
+            let Some(ready) = &ops[call.template] else { continue };
+            let mut views = Vec::new();
+            for (name, place) in &call.tensors {
+                let spec = tensor(ready.op(), name);
+                views.push((name.as_str(), self.buffer(place, sizes)?.tensor(spec.elem, &spec.shape)?));
+            }
+            launches.extend(
+                ready.bind(&views.iter().map(|(name, view)| (*name, view)).collect::<Vec<_>>(), &self.scratch)?,
+            );
+            take(&mut launches)?;
+        }
+        Ok(launches)
+    }
+}
+
+fn words(buffer: &Buffer, count: usize) -> Result<Vec<u32>, Error> {
+    Ok(buffer.tensor(tilewright_ir::Elem::I32, &[count])?.read()?)
 }

@@ -1,30 +1,41 @@
 //! Runs language models on JIT-compiled kernels.
 //!
-//! [`ModelFiles`] finds a model, [`Config`] describes it and [`Weights`] checks its tensors. A [`Decoder`] runs steps
-//! over batches of sequences, and [`Generation`] drives it for one prompt. Nothing here prints, except the progress
-//! of a download.
+//! [`ModelFiles`] finds a model, and a [`Model`] is its [`Config`] with checked weights. An [`Engine`] loads it and
+//! answers [`Request`]s, many at a time. Nothing here prints, except the progress of a download or a load.
 
-mod activations;
 mod batch;
-mod checkpoint;
 mod config;
 mod decoder;
+mod engine;
 mod files;
-mod generation;
+mod format;
 mod hub;
-mod step;
+mod job;
+mod kernels;
+mod memory;
+mod model;
+mod options;
+mod pages;
+mod program;
+mod request;
+mod stats;
 mod template;
 mod tokenizer;
+mod traffic;
 mod weights;
 
-pub use batch::{Limits, PAGE, Sequence};
-pub use config::{Config, Scales};
-pub use decoder::Decoder;
+pub use batch::Limits;
+pub use config::Config;
+pub use engine::{Engine, Ticket};
 pub use files::ModelFiles;
-pub use generation::{Finish, Generation, Request};
+pub use format::Format;
 pub use hub::Hub;
-pub use step::model_ops;
-pub use template::{ChatTemplate, Message};
+pub use kernels::model_ops;
+pub use memory::MemoryPlan;
+pub use model::Model;
+pub use options::Options;
+pub use request::{Event, Finish, Logprobs, Request};
+pub use stats::Stats;
+pub use template::ChatTemplate;
 pub use tilewright_jit::Error;
 pub use tokenizer::{TextStream, Tokenizer};
-pub use weights::Weights;

@@ -5,7 +5,6 @@ use crate::{Error, ModelFiles};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
-use serde::Serialize;
 use serde_json::{Map, Value, json};
 use std::path::PathBuf;
 
@@ -16,12 +15,6 @@ pub(crate) const FILES: [&str; 3] = [SETTINGS, SPECIAL_TOKENS, TEMPLATE];
 
 /// A template comes with the model, so one that loops for ever must be stopped. A turn takes about a hundred.
 const MOST_INSTRUCTIONS: u64 = 10_000_000;
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Message {
-    pub role: String,
-    pub content: String,
-}
 
 pub struct ChatTemplate {
     path: PathBuf,
@@ -56,12 +49,14 @@ impl ChatTemplate {
         Ok(Some(ChatTemplate { path, source: source.replace("\r\n", "\n"), special_tokens }))
     }
 
-    /// The conversation, up to where the assistant's next turn begins.
-    pub fn render(&self, messages: &[Message]) -> Result<String, Error> {
+    /// The conversation, up to where the assistant's next turn begins. A message has a `role` and a `content`, and
+    /// `variables` are the template's own options, such as `enable_thinking`.
+    pub fn render(&self, messages: &[Value], variables: &Map<String, Value>) -> Result<String, Error> {
         let mut context = self.special_tokens.clone();
-        context.insert("messages".into(), json!(messages));
         context.insert("add_generation_prompt".into(), true.into());
         context.extend(["tools", "documents"].map(|name| (name.into(), Value::Null)));
+        context.extend(variables.clone());
+        context.insert("messages".into(), json!(messages));
         environment()
             .and_then(|environment| environment.render_named_str("chat_template", &self.source, Serde(&context)))
             .map_err(|error| bad_file(&self.path, format!("the chat template fails: {error}")))

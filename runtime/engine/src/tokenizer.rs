@@ -2,8 +2,10 @@
 
 use crate::files::{bad_file, read_text};
 use crate::{Error, ModelFiles, template};
+use std::sync::Arc;
 
-pub struct Tokenizer(tokenizers::Tokenizer);
+#[derive(Clone)]
+pub struct Tokenizer(Arc<tokenizers::Tokenizer>);
 
 impl Tokenizer {
     pub fn load(files: &ModelFiles) -> Result<Tokenizer, Error> {
@@ -12,7 +14,7 @@ impl Tokenizer {
         let mut tokenizer: tokenizers::Tokenizer = read_text(&path)?.parse().map_err(broken)?;
         // Left over from training, these would cut or pad a prompt in silence.
         tokenizer.with_padding(None).with_truncation(None).map_err(broken)?;
-        Ok(Tokenizer(tokenizer))
+        Ok(Tokenizer(Arc::new(tokenizer)))
     }
 
     /// Plain text, with the special tokens that the tokenizer puts around a text.
@@ -30,21 +32,21 @@ impl Tokenizer {
         Ok(encoding.map_err(|error| Error::Input(format!("cannot tokenize the prompt: {error}")))?.get_ids().to_vec())
     }
 
-    pub fn stream(&self) -> TextStream<'_> {
-        TextStream { tokenizer: &self.0, ids: Vec::new(), shown: String::new(), shown_ids: 0 }
+    pub fn stream(&self) -> TextStream {
+        TextStream { tokenizer: self.0.clone(), ids: Vec::new(), shown: String::new(), shown_ids: 0 }
     }
 }
 
 /// Turns tokens into pieces of text that end on whole characters. Special tokens give no text.
-pub struct TextStream<'a> {
-    tokenizer: &'a tokenizers::Tokenizer,
+pub struct TextStream {
+    tokenizer: Arc<tokenizers::Tokenizer>,
     /// The tokens of the last piece, since a token's text can depend on the one before it, and then those held back.
     ids: Vec<u32>,
     shown: String,
     shown_ids: usize,
 }
 
-impl TextStream<'_> {
+impl TextStream {
     /// The text that this token completes; empty while a character is unfinished.
     pub fn push(&mut self, id: u32) -> Result<String, Error> {
         let TextStream { tokenizer, ids, shown, shown_ids } = self;

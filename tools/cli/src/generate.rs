@@ -1,22 +1,20 @@
 //! `tilewright generate`: continues a prompt with a model, and streams the text.
 
-use crate::flags::{Global, say_notes};
+use crate::flags::Global;
+use crate::model::{ModelFlags, origins};
 use crate::outcome::{Error, Outcome, print, say};
 use serde_json::json;
-use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
-use tilewright_engine::{ChatTemplate, Config, Finish, Generation, Hub, Message, ModelFiles, Request, Tokenizer};
+use tilewright_engine::{ChatTemplate, Config, Engine, Event, Finish, ModelFiles, Options, Request, Tokenizer};
 use tilewright_ir::Elem;
-use tilewright_jit::Chosen;
 use tilewright_ops::{HostTensor, write_safetensors};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A Hugging Face id or a folder
-    #[arg(long)]
-    model: String,
+    #[command(flatten)]
+    model: ModelFlags,
     /// What the user says
     #[arg(long, value_name = "TEXT", required_unless_present = "prompt_ids", allow_hyphen_values = true)]
     prompt: Option<String>,
@@ -32,12 +30,15 @@ pub struct Args {
     /// 0 takes the likeliest token; more samples
     #[arg(long, value_name = "T", default_value_t = 0.0, allow_negative_numbers = true)]
     temperature: f64,
+    /// Sample among this many of the likeliest tokens; 0 is all
+    #[arg(long, value_name = "K", default_value_t = 0)]
+    top_k: usize,
+    /// Of those, sample among the likeliest that make up this share of the probability
+    #[arg(long, value_name = "P", default_value_t = 1.0, allow_negative_numbers = true)]
+    top_p: f64,
     /// Makes sampling repeatable [default: a new one each run]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// Give a position the same logits, bit for bit, however it is batched. Slower
-    #[arg(long)]
-    batch_invariant: bool,
     /// Save the logits of each generated token
     #[arg(long, value_name = "FILE.safetensors")]
     logits: Option<PathBuf>,
@@ -55,22 +56,33 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         return Err(Error::Input(format!("--logits {} should be a file in a folder that exists", path.display())));
     }
     let (device, jit) = global.open(None)?;
-    let files = ModelFiles::locate(&args.model, Hub::from_env())?;
-    let config = Config::load(&files)?;
+    let files = args.model.files()?;
+    // First, so that an unsupported model is refused before anything large is downloaded.
+    Config::load(&files)?;
     let (tokenizer, prompt) = read_prompt(args, &files)?;
+    let model = args.model.open(&files)?;
+    let config = &model.config;
     // Of 32 bits, so that any reader of the JSON keeps it exactly.
     let seed = args.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32);
     let request = Request {
-        prompt: prompt.clone(),
-        max_tokens: args.max_tokens,
         temperature: args.temperature,
+        top_k: args.top_k,
+        top_p: args.top_p,
         seed,
-        batch_invariant: args.batch_invariant,
+        logits: args.logits.is_some(),
+        ..Request::greedy(prompt.clone(), args.max_tokens)
     };
-    let mut generation = Generation::new(&jit, &files, &config, request)?;
+    request.check(config.vocabulary, config.context)?;
+    let options = Options {
+        max_batch: 1,
+        context: Some(prompt.len().saturating_add(args.max_tokens.max(1)).min(config.context)),
+        batch_invariant: args.model.batch_invariant,
+        only_prompt: Some(prompt.len()),
+        ..Options::for_target(device.target())
+    };
+    let mut engine = Engine::new(&jit, &model, &options)?;
     let load_seconds = start.elapsed().as_secs_f64();
-    say_notes(&jit);
-    say(format!("ready on {} in {load_seconds:.1} s; {}", device.info().name, origins(generation.kernels())));
+    say(format!("ready on {} in {load_seconds:.1} s; {}", device.info().name, origins(&jit, &engine)));
 
     let mut stream = tokenizer.as_ref().map(Tokenizer::stream);
     let (mut ids, mut text, mut logits, mut times) = (Vec::new(), String::new(), Vec::new(), Vec::new());
@@ -78,19 +90,27 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         text += &piece;
         if global.json { Ok(()) } else { print(&piece) }
     };
-    loop {
-        let asked = Instant::now();
-        let Some(id) = generation.next_token()? else { break };
-        times.push(asked.elapsed());
-        if args.logits.is_some() {
-            logits.extend(generation.logits()?);
+    let (mut finish, mut asked) = (None, Instant::now());
+    engine.add(request)?;
+    while !engine.is_idle() {
+        for (_, event) in engine.step()? {
+            match event {
+                Event::Token { id, is_stop, logits: row, .. } => {
+                    times.push(asked.elapsed());
+                    logits.extend(row.unwrap_or_default());
+                    show(match &mut stream {
+                        Some(_) if is_stop => String::new(),
+                        Some(stream) => stream.push(id)?,
+                        None => format!("{}{id}", if ids.is_empty() { "" } else { "," }),
+                    })?;
+                    ids.push(id);
+                    asked = Instant::now();
+                }
+                Event::Finished(reason) => finish = Some(reason),
+                Event::Failed(why) => return Err(Error::Failed(why)),
+                Event::Scored(_) => {}
+            }
         }
-        show(match &mut stream {
-            Some(_) if generation.finish() == Some(Finish::Stop) => String::new(),
-            Some(stream) => stream.push(id)?,
-            None => format!("{}{id}", if ids.is_empty() { "" } else { "," }),
-        })?;
-        ids.push(id);
     }
     show(stream.map(|stream| stream.finish()).transpose()?.unwrap_or_default())?;
     if !global.json {
@@ -102,7 +122,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let speed = (!decode.is_empty()).then(|| decode.len() as f64 / decode_seconds);
     let pace = speed.map(|speed| format!(" at {speed:.1} tokens/s")).unwrap_or_default();
     say(format!("{} prompt tokens in {prefill_seconds:.2} s; {} generated{pace}", prompt.len(), ids.len()));
-    if generation.finish() == Some(Finish::Context) {
+    if finish == Some(Finish::Context) {
         say(format!("note: the text ends here because the model's context of {} tokens is full", config.context));
     }
     if let Some(path) = &args.logits {
@@ -113,7 +133,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         "prompt_ids": prompt,
         "token_ids": ids,
         "text": tokenizer.is_some().then_some(text),
-        "finish_reason": generation.finish(),
+        "finish_reason": finish,
         "seed": (args.temperature > 0.0).then_some(seed),
         "device": device.info().kind.to_string(),
         "timings": {
@@ -122,7 +142,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
             "decode_seconds": decode_seconds,
             "decode_tokens_per_second": speed,
         },
-        "kernels": generation.kernels().iter().map(|kernel| &kernel.report).collect::<Vec<_>>(),
+        "kernels": engine.ops().into_iter().flat_map(|ready| ready.kernels()).map(|kernel| &kernel.report).collect::<Vec<_>>(),
     });
     Ok(Outcome::new(report, String::new()))
 }
@@ -133,20 +153,11 @@ fn read_prompt(args: &Args, files: &ModelFiles) -> Result<(Option<Tokenizer>, Ve
     let ids = if args.raw {
         tokenizer.encode(text)?
     } else {
-        let none = || Error::Input(format!("{} has no chat template; pass --raw to continue the text", args.model));
-        let message = Message { role: "user".into(), content: text.clone() };
-        tokenizer.encode_rendered(&ChatTemplate::load(files)?.ok_or_else(none)?.render(&[message])?)?
+        let none =
+            || Error::Input(format!("{} has no chat template; pass --raw to continue the text", args.model.model));
+        let message = json!({ "role": "user", "content": text });
+        tokenizer
+            .encode_rendered(&ChatTemplate::load(files)?.ok_or_else(none)?.render(&[message], &Default::default())?)?
     };
     Ok((Some(tokenizer), ids))
-}
-
-/// How many schedules came from each table, and from the cost model.
-fn origins(kernels: &[Chosen]) -> String {
-    let mut counts = BTreeMap::new();
-    for kernel in kernels {
-        let origin = kernel.table.as_ref().map_or("the cost model".into(), |table| format!("the table {table}"));
-        *counts.entry(origin).or_insert(0) += 1;
-    }
-    let parts: Vec<_> = counts.iter().map(|(origin, count)| format!("{count} from {origin}")).collect();
-    format!("schedules: {}", parts.join(", "))
 }

@@ -12,6 +12,7 @@ mod doctor;
 mod flags;
 mod generate;
 mod measuring;
+mod model;
 mod outcome;
 mod run;
 mod tables;

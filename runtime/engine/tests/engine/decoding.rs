@@ -2,47 +2,22 @@
 
 use crate::assert_refused;
 use crate::reference::{Answer, dot, forward, softmax};
-use crate::tiny::{Saved, Tiny, VOCABULARY};
+use crate::running::{JIT, Output, alone, jit, run, tokens};
+use crate::tiny::{Saved, Tiny};
 use serde_json::json;
-use std::path::Path;
-use std::sync::LazyLock;
-use tilewright_device::Device;
-use tilewright_engine::{Decoder, Error, Finish, Generation, Limits, Request, Sequence, Weights, model_ops};
+use tilewright_engine::{Engine, Error, Event, Finish, Model, Options, Request, model_ops};
 use tilewright_ir::Elem;
-use tilewright_jit::{Choice, Jit, Options, Origin, Row, Table};
+use tilewright_jit::{Choice, Jit, Origin, Row, Table};
 use tilewright_ops::HostTensor;
-
-/// Shared, so that the tests compile each kernel once.
-static JIT: LazyLock<Jit> = LazyLock::new(|| jit(None));
-
-fn jit(tables: Option<&Path>) -> Jit {
-    Jit::new(&Device::cpu(), Options { isolated: true, tables: tables.map(Into::into), ..Options::default() })
-}
-
-fn tokens(count: usize, stride: usize) -> Vec<u32> {
-    (0..count).map(|i| ((i * i + i * stride) % VOCABULARY) as u32).collect()
-}
 
 /// Its 18 tokens compile no kernel that the last chunk of the long prompt does not.
 fn request(max_tokens: usize) -> Request {
-    Request { prompt: tokens(18, 5), max_tokens, temperature: 0.0, seed: 0, batch_invariant: false }
-}
-
-#[derive(Debug, PartialEq)]
-struct Output {
-    tokens: Vec<u32>,
-    logits: Vec<Vec<f32>>,
-    finish: Finish,
+    Request { logits: true, ..Request::greedy(tokens(18, 5), max_tokens) }
 }
 
 fn generate(saved: &Saved, request: Request) -> Result<Output, Error> {
-    let mut generation = Generation::new(&JIT, &saved.files, &saved.config(), request)?;
-    let (mut tokens, mut logits) = (Vec::new(), Vec::new());
-    while let Some(token) = generation.next_token()? {
-        tokens.push(token);
-        logits.push(generation.logits()?);
-    }
-    Ok(Output { tokens, logits, finish: generation.finish().unwrap() })
+    let mut engine = Engine::new(&JIT, &saved.open(), &alone(request.prompt.len()))?;
+    run(&mut engine, &[request]).map(|mut outputs| outputs.remove(0))
 }
 
 /// The RMS error of each step must be within eight roundings of the logits' own RMS: a layer rounds its
@@ -66,7 +41,7 @@ fn a_prompt_of_two_chunks_and_then_decoding_match_the_reference() {
     let model = Tiny::new(Elem::Bf16, true);
     let prompt = tokens(530, 7);
     let out = generate(&model.save(), Request { prompt: prompt.clone(), ..request(20) }).unwrap();
-    assert_eq!((out.tokens.len(), out.finish), (20, Finish::Length));
+    assert_eq!((out.tokens.len(), out.end.clone()), (20, Event::Finished(Finish::Length)));
     let answers = forward(&model, &[&prompt[..], &out.tokens].concat());
     assert_close(Elem::Bf16, out.logits.iter().map(Vec::as_slice).zip(&answers[prompt.len() - 1..]));
     for (&token, logits) in out.tokens.iter().zip(&out.logits) {
@@ -75,37 +50,16 @@ fn a_prompt_of_two_chunks_and_then_decoding_match_the_reference() {
 }
 
 #[test]
-fn a_batch_on_scattered_pages_matches_the_reference() {
+fn a_batch_of_prompts_and_decoders_matches_the_reference() {
     let model = Tiny::new(Elem::F16, false);
-    let saved = model.save_sharded();
-    let limits = Limits { tokens: 32, sequences: 2, context: 64, pages: 9 };
-    let weights = Weights::open(&saved.files, &saved.config()).unwrap();
-    let mut decoder = Decoder::new(&JIT, &saved.config(), &weights, limits).unwrap();
-    let (texts, pages) = ([tokens(64, 3), tokens(64, 11)], [[7, 0, 4, 2], [1, 8, 3, 6]]);
-    let answers = texts.each_ref().map(|text| forward(&model, text));
-
-    // Prefill beside prefill, prefill beside decode, and decode across the end of a page.
-    let (mut past, mut steps) = ([0, 0], Vec::new());
-    for counts in [[20, 9], [1, 30], [25, 5], [1, 1], [1, 1], [1, 1], [1, 1], [1, 1]] {
-        let batch =
-            [0, 1].map(|s| Sequence { past: past[s], tokens: &texts[s][past[s]..][..counts[s]], pages: &pages[s] });
-        decoder.step(&batch).unwrap();
-        let (logits, best) = (decoder.logits().unwrap(), decoder.best_tokens().unwrap());
-        for (s, logits) in logits.chunks(VOCABULARY).enumerate() {
-            past[s] += counts[s];
-            assert!(logits.iter().all(|&logit| logit <= logits[best[s] as usize]));
-            steps.push((logits.to_vec(), &answers[s][past[s] - 1]));
-        }
+    let options = Options { max_batch: 4, chunk: 32, only_prompt: Some(32), ..alone(1) };
+    let mut engine = Engine::new(&JIT, &model.save_sharded().open(), &options).unwrap();
+    let requests = [(20, 3), (1, 7), (70, 11), (33, 2), (9, 1)]
+        .map(|(length, stride)| Request { prompt: tokens(length, stride), ..request(14) });
+    for (out, Request { prompt, .. }) in run(&mut engine, &requests).unwrap().iter().zip(&requests) {
+        let answers = forward(&model, &[&prompt[..], &out.tokens].concat());
+        assert_close(Elem::F16, out.logits.iter().map(Vec::as_slice).zip(&answers[prompt.len() - 1..]));
     }
-    assert_close(Elem::F16, steps.iter().map(|(logits, answer)| (&logits[..], *answer)));
-
-    let good = Sequence { past: 16, tokens: &[1], pages: &[0, 1] };
-    assert_refused(decoder.step(&[Sequence { pages: &[0], ..good }]), &["needs 2 pages"]);
-    assert_refused(decoder.step(&[Sequence { pages: &[0, 9], ..good }]), &["below 9"]);
-    assert_refused(decoder.step(&[Sequence { past: 64, ..good }]), &["65 positions"]);
-    assert_refused(decoder.step(&[Sequence { tokens: &[], ..good }]), &["no tokens"]);
-    assert_refused(decoder.step(&[good; 3]), &["3 sequences"]);
-    assert_refused(decoder.step(&[]), &["0 tokens"]);
 }
 
 #[test]
@@ -115,7 +69,13 @@ fn sampling_follows_its_seed_and_its_temperature() {
     let out = sample(1, 1.5);
     assert_eq!(out, sample(1, 1.5));
     assert_ne!(out.tokens, sample(2, 1.5).tokens);
-    assert_eq!(sample(1, 1e-30).tokens, sample(1, 0.0).tokens);
+    let greedy = sample(1, 0.0).tokens;
+    assert_eq!(sample(1, 1e-30).tokens, greedy);
+    let filtered = |top_k, top_p| generate(&saved, Request { temperature: 9.0, top_k, top_p, ..request(400) }).unwrap();
+    assert_eq!([filtered(1, 1.0).tokens, filtered(0, 0.001).tokens], [greedy.clone(), greedy]);
+    let few = filtered(3, 1.0);
+    let rank = |(&token, logits): (&u32, &Vec<f32>)| logits.iter().filter(|&&it| it > logits[token as usize]).count();
+    assert_eq!(few.tokens.iter().zip(&few.logits).map(rank).max(), Some(2));
 
     // How many standard deviations the chosen logits' sum lies from what a temperature predicts.
     let surprise = |temperature: f64| {
@@ -138,7 +98,10 @@ fn generation_ends_at_a_stop_token_or_a_limit() {
     let mut model = Tiny::new(Elem::Bf16, false);
     let free = generate(&model.save(), request(8)).unwrap().tokens;
     let new = (1..8).find(|&i| !free[..i].contains(&free[i])).unwrap();
-    let ending = |saved: &Saved, most| generate(saved, request(most)).map(|out| (out.tokens, out.finish)).unwrap();
+    let ending = |saved: &Saved, most| match generate(saved, request(most)).unwrap() {
+        Output { tokens, end: Event::Finished(finish), .. } => (tokens, finish),
+        other => panic!("{other:?}"),
+    };
     assert_eq!(ending(&model.save(), 0), (vec![], Finish::Length));
 
     model.config["max_position_embeddings"] = json!(21);
@@ -150,21 +113,39 @@ fn generation_ends_at_a_stop_token_or_a_limit() {
     assert_eq!(ending(&saved, 8), (free[..1].to_vec(), Finish::Stop));
     saved.write("generation_config.json", json!({ "eos_token_id": [999, free[new]] }));
     assert_eq!(ending(&saved, 8), (free[..=new].to_vec(), Finish::Stop));
+    assert_eq!(generate(&saved, Request { ignore_eos: true, ..request(8) }).unwrap().tokens, free);
 }
 
 #[test]
 fn bad_requests_are_refused() {
-    let mut model = Tiny::new(Elem::Bf16, true);
-    let saved = model.save();
-    let with = |prompt| generate(&saved, Request { prompt, ..request(4) });
+    let saved = Tiny::new(Elem::Bf16, true).save();
+    let mut engine = Engine::new(&JIT, &saved.open(), &alone(18)).unwrap();
+    let mut with = |prompt| engine.add(Request { prompt, ..request(4) });
     assert_refused(with(vec![]), &["no tokens"]);
     assert_refused(with(vec![0, 131]), &["131", "vocabulary"]);
-    assert_refused(with(vec![0; 600]), &["600 tokens", "max_position_embeddings"]);
+    assert_refused(with(vec![0; 600]), &["600 tokens", "context of 600"]);
     for temperature in [-1.0, f64::NAN, f64::INFINITY] {
-        assert_refused(generate(&saved, Request { temperature, ..request(4) }), &["temperature"]);
+        assert_refused(engine.add(Request { temperature, ..request(4) }), &["temperature"]);
     }
-    model.config["max_position_embeddings"] = json!(i32::MAX);
-    assert_refused(generate(&model.save(), request(usize::MAX)), &["KV cache", "GB"]);
+    assert_refused(engine.add(Request { top_p: 1.5, ..request(4) }), &["top_p"]);
+}
+
+#[test]
+fn what_cannot_fit_is_refused_with_the_numbers() {
+    let mut model = Tiny::new(Elem::Bf16, true);
+    let start = |model: &Tiny, options| {
+        let jit = jit(None);
+        let engine = Engine::new(&jit, &Model::dummy(&Saved::with_config(&model.config).files)?, &options);
+        assert_eq!(jit.counters().compiled, 0);
+        engine
+    };
+    assert_refused(start(&model, Options { kv_tokens: Some(1 << 30), ..alone(1) }), &["KV cache 274.88 GB"]);
+    assert_refused(start(&model, Options { kv_tokens: Some(32), context: Some(33), ..alone(1) }), &["context of 33"]);
+    assert_refused(start(&model, Options { context: Some(601), ..alone(1) }), &["--context is 601", "600"]);
+    assert_refused(start(&model, Options { max_batch: 0, ..alone(1) }), &["--max-batch"]);
+    model.config["num_local_experts"] = json!(1 << 20);
+    model.config["intermediate_size"] = json!(1000);
+    assert_refused(start(&model, alone(1)), &["does not fit", "weights 906.27 GB"]);
 }
 
 #[test]
@@ -174,9 +155,8 @@ fn a_weight_that_is_not_finite_is_an_error_and_not_text() {
     let mut values = weight.to_f32();
     values[5] = f32::NAN;
     *weight = HostTensor::from_f32(Elem::Bf16, &weight.shape, &values);
-    let saved = model.save();
-    let error = Generation::new(&JIT, &saved.files, &saved.config(), request(4)).unwrap().next_token().unwrap_err();
-    assert!(error.to_string().contains("a logit is NaN"), "{error}");
+    let out = generate(&model.save(), request(4)).unwrap();
+    assert!(out.tokens.is_empty() && matches!(&out.end, Event::Failed(why) if why.contains("not finite")), "{out:?}");
 }
 
 #[test]
@@ -191,8 +171,8 @@ fn a_table_of_the_models_ops_covers_every_kernel_that_it_runs() {
     Table { id: JIT.hardware().table_id(), rows: rows.collect() }.merge_into(&tables).unwrap();
 
     let origins = |jit: &Jit| -> Vec<Origin> {
-        let generation = Generation::new(jit, &saved.files, &saved.config(), request(4)).unwrap();
-        generation.kernels().iter().map(|kernel| kernel.report.schedule_from).collect()
+        let kernels = Engine::compile(jit, &saved.open(), &alone(18)).unwrap();
+        kernels.iter().flat_map(|ready| ready.reports()).map(|report| report.schedule_from).collect()
     };
     let (tuned, untuned) = (origins(&jit(Some(&tables))), origins(&JIT));
     assert!(untuned.contains(&Origin::Model));

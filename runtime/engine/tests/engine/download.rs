@@ -9,7 +9,7 @@ use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use tempfile::TempDir;
-use tilewright_engine::{Config, Error, Hub, ModelFiles, Weights};
+use tilewright_engine::{Error, Hub, Model, ModelFiles};
 use tilewright_ir::Elem;
 
 const COMMIT: &str = "0123456789012345678901234567890123456789";
@@ -46,14 +46,14 @@ impl Mock {
         std::mem::take(&mut self.state.lock().unwrap().requests)
     }
 
-    fn load(&self) -> Result<Weights, Error> {
+    fn load(&self) -> Result<Model, Error> {
         load("owner/tiny", &self.hub)
     }
 }
 
-fn load(id: &str, hub: &Hub) -> Result<Weights, Error> {
+fn load(id: &str, hub: &Hub) -> Result<Model, Error> {
     let files = ModelFiles::locate(id, hub.clone())?;
-    Weights::open(&files, &Config::load(&files)?)
+    Model::open(&files)
 }
 
 /// As the hub does, redirects to a store that knows nothing of commits.

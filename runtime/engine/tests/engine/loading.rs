@@ -2,24 +2,23 @@
 
 use crate::assert_refused;
 use crate::tiny::{HIDDEN, Saved, Tiny};
-use serde_json::json;
+use serde_json::{Value, json};
 use std::fs;
-use tilewright_engine::{Config, Error, Hub, ModelFiles, Weights, model_ops};
+use tilewright_engine::{Config, Error, Hub, Model, ModelFiles, model_ops};
 use tilewright_ir::Elem;
-use tilewright_ops::HostTensor;
+use tilewright_ops::{HostTensor, Op};
 
 fn model() -> Tiny {
     Tiny::new(Elem::Bf16, true)
 }
 
-fn open(saved: &Saved) -> Result<Weights, Error> {
-    Weights::open(&saved.files, &saved.config())
+fn open(saved: &Saved) -> Result<Model, Error> {
+    Model::open(&saved.files)
 }
 
 #[test]
 fn every_way_to_write_a_config_gives_one_description() {
     let (old, new) = (model().save(), model().save_sharded());
-    assert_eq!((old.config().rope_theta, old.config().elem), (500.0, Some(Elem::Bf16)));
     assert_eq!(old.config(), new.config());
     old.write("config.json", format!("\u{feff}{:#}", model().config).replace('\n', "\r\n"));
     assert_eq!(old.config(), new.config());
@@ -32,12 +31,13 @@ fn a_bad_or_unsupported_field_is_named() {
         ("model_type", json!(null), "missing"),
         ("architectures", json!(["GraniteMoeForSequenceClassification"]), "not supported"),
         ("hidden_act", json!("relu"), "\"relu\" is not supported"),
-        ("attention_bias", json!(true), "not supported"),
         ("sliding_window", json!(128), "not supported"),
         ("layer_types", json!(["full_attention", "mamba"]), "not supported"),
         ("quantization_config", json!({ "quant_method": "awq" }), "awq"),
-        ("rope_scaling", json!({ "factor": 4.0, "type": "yarn" }), "yarn"),
-        ("rope_parameters", json!({ "rope_type": "llama3" }), "llama3"),
+        ("quantization_config", json!({ "quant_method": "fp8" }), "weight_block_size is missing"),
+        ("rope_scaling", json!({ "factor": 4.0, "type": "dynamic" }), "dynamic"),
+        ("rope_scaling", json!({ "factor": 4.0, "type": "yarn", "mscale": 2 }), "mscale = 2 is not supported"),
+        ("rope_parameters", json!({ "rope_type": "longrope" }), "longrope"),
         ("rope_parameters", json!({ "partial_rotary_factor": 0.5 }), "partial_rotary_factor"),
         ("hidden_size", json!(null), "missing"),
         ("hidden_size", json!("72"), "whole number"),
@@ -71,6 +71,8 @@ fn a_missing_or_damaged_file_is_named() {
     assert_refused(open(&saved), &["part-1.safetensors", "part-0.safetensors too"]);
     fs::remove_file(&shard).unwrap();
     assert_refused(open(&saved), &["has no part-1.safetensors"]);
+    saved.write("model.safetensors.index.json", json!({ "weight_map": { "w": "part-0.safetensors" } }));
+    assert_refused(open(&saved), &["index.json", "tensor w should be in part-0.safetensors"]);
     saved.write("model.safetensors.index.json", json!({ "weight_map": { "w": "../part-0.safetensors" } }));
     assert_refused(open(&saved), &["index.json", "../part-0.safetensors"]);
     assert_refused(open(&Saved::with_config(&model().config)), &["has no model.safetensors"]);
@@ -91,7 +93,7 @@ fn a_wrong_tensor_is_named() {
     for (name, tensor, message) in [
         (norm, None, "is missing"),
         (norm, ones(Elem::Bf16, 71), "has shape [71]; config.json implies [72]"),
-        (norm, ones(Elem::F16, HIDDEN), "is f16; expected bf16"),
+        (norm, ones(Elem::F16, HIDDEN), "is F16; expected BF16"),
         ("model.embed_tokens.weight", ones(Elem::F32, HIDDEN), "is F32; expected BF16 or F16"),
         ("model.layers.0.self_attn.o_proj.bias", ones(Elem::Bf16, HIDDEN), "has no place"),
     ] {
@@ -116,9 +118,39 @@ fn a_config_alone_gives_the_shapes_of_one_rank() {
     };
     // 20 and 24 tokens share a row.
     assert_eq!(settings("moe", ["intermediate", "format"]), ["20 f16", "20 f16"]);
-    assert_eq!(settings("attention_decode", ["kv_heads", "group"]), ["1 3"]);
+    assert_eq!(settings("attention_decode", ["kv_heads", "group"]), ["1 3", "1 3"]);
     assert_eq!(settings("gemm", ["n", "k"])[..4], ["80 72", "72 48", "5 72", "131 72"]);
     assert_refused(ops(4, None), &["--tp 4", "num_attention_heads (6)"]);
     assert_refused(ops(0, None), &["--tp 0"]);
     assert_refused(ops(1, Some("int3")), &["int3"]);
+}
+
+#[test]
+fn qwen3_30b_has_its_shapes_in_each_format() {
+    let mut config = json!({
+        "model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "vocab_size": 151_936, "hidden_size": 2048,
+        "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
+        "intermediate_size": 6144, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8,
+        "norm_topk_prob": true, "mlp_only_layers": [], "sliding_window": null, "use_sliding_window": false,
+        "rope_theta": 1e6, "rope_scaling": null, "torch_dtype": "bfloat16",
+    });
+    let products = |config: &Value, tp, format| -> Vec<String> {
+        let ops = model_ops(Saved::with_config(config).path().to_str().unwrap(), tp, format, &[1]).unwrap();
+        let shape = |op: &Op| Some(op.setting("format")? + " " + &op.setting("n").or(op.setting("intermediate"))?);
+        ops.iter().filter_map(shape).collect()
+    };
+    assert_eq!(products(&config, 1, None), ["bf16 5120", "bf16 2048", "bf16 128", "bf16 768", "bf16 151936"]);
+    let halves = ["fp8_block 2560", "fp8_block 2048", "bf16 128", "fp8_block 384", "bf16 151936"];
+    assert_eq!(products(&config, 2, Some("FP8_block")), halves);
+    // With eight ranks, two hold each KV head.
+    let eighths = ["bf16 768", "bf16 2048", "bf16 128", "mxfp4 96", "bf16 151936"];
+    assert_eq!(products(&config, 8, Some("mxfp4")), eighths);
+
+    config["quantization_config"] =
+        json!({ "quant_method": "fp8", "weight_block_size": [128, 128], "ignore": ["gate"] });
+    assert_eq!(products(&config, 2, None), halves);
+    for pattern in ["model.layers.*.self_attn", "re:.*self_attn"] {
+        config["quantization_config"] = json!({ "quant_method": "mxfp4", "modules_to_not_convert": [pattern] });
+        assert_eq!(products(&config, 8, None), eighths);
+    }
 }

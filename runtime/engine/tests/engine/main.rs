@@ -1,9 +1,13 @@
 //! One binary, since each links LLVM. No test needs a network, Python or a real model.
 
+mod batching;
 mod decoding;
 mod download;
+mod families;
+mod formats;
 mod loading;
 mod reference;
+mod running;
 mod text;
 mod tiny;
 

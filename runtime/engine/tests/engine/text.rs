@@ -3,11 +3,11 @@
 use crate::assert_refused;
 use crate::tiny::Saved;
 use serde_json::{Value, json};
-use tilewright_engine::{ChatTemplate, Error, Message, Tokenizer};
+use tilewright_engine::{ChatTemplate, Error, Tokenizer};
 
 fn render(saved: &Saved) -> Result<Option<String>, Error> {
-    let message = Message { role: "user".into(), content: " <b> & {{ x }} ".into() };
-    ChatTemplate::load(&saved.files)?.map(|template| template.render(&[message])).transpose()
+    let message = json!({ "role": "user", "content": " <b> & {{ x }} " });
+    ChatTemplate::load(&saved.files)?.map(|template| template.render(&[message], &Default::default())).transpose()
 }
 
 fn with_template(template: impl Into<Value>) -> Saved {

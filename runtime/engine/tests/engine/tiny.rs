@@ -6,7 +6,7 @@ use rand_distr::{Distribution, Normal};
 use serde_json::{Map, Value, json};
 use std::path::Path;
 use tempfile::TempDir;
-use tilewright_engine::{Config, ModelFiles};
+use tilewright_engine::{Config, Model, ModelFiles};
 use tilewright_ir::Elem;
 use tilewright_ops::{HostTensor, HostTensors, write_safetensors};
 
@@ -115,6 +115,10 @@ impl Saved {
 
     pub fn write(&self, name: &str, text: impl ToString) {
         std::fs::write(self.path().join(name), text.to_string()).unwrap();
+    }
+
+    pub fn open(&self) -> Model {
+        Model::open(&self.files).unwrap()
     }
 
     pub fn config(&self) -> Config {

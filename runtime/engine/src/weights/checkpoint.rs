@@ -10,9 +10,23 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use tilewright_device::MappedFile;
-use tilewright_ir::Elem;
 
 const INDEX: &str = "model.safetensors.index.json";
+
+const STATIC_INPUTS: Option<&str> = Some("the checkpoint's fixed scales for activations are not used");
+const QUANTIZED_CACHE: Option<&str> =
+    Some("the KV cache is not quantised, so the checkpoint's scales for it are not used");
+
+/// How the names of tensors that the decoder can do without start or end.
+const SPARE: [(&str, Option<&str>); 6] = [
+    // Old checkpoints hold the rotary frequencies, which follow from the config.
+    ("rotary_emb.inv_freq", None),
+    ("model.mtp.", Some("the checkpoint's layers for multi-token prediction are not used")),
+    (".input_scale", STATIC_INPUTS),
+    (".input_global_scale", STATIC_INPUTS),
+    (".k_scale", QUANTIZED_CACHE),
+    (".v_scale", QUANTIZED_CACHE),
+];
 
 pub(crate) struct Checkpoint {
     /// The single file, or the index.
@@ -26,8 +40,23 @@ pub(crate) struct Stored {
     pub file: MappedFile,
     pub range: Range<usize>,
     pub shape: Vec<usize>,
-    dtype: Dtype,
+    pub dtype: Dtype,
+    name: String,
     path: PathBuf,
+}
+
+impl Stored {
+    /// An error that goes on from "tensor NAME".
+    pub fn bad(&self, what: impl std::fmt::Display) -> Error {
+        bad_file(&self.path, format!("tensor {} {what}", self.name))
+    }
+
+    pub fn check_shape(&self, shape: &[usize]) -> Result<(), Error> {
+        if self.shape == shape {
+            return Ok(());
+        }
+        Err(self.bad(format!("has shape {:?}; config.json implies {shape:?}", self.shape)))
+    }
 }
 
 impl Checkpoint {
@@ -35,8 +64,12 @@ impl Checkpoint {
         let path = files.require(&["model.safetensors", INDEX], &["generation_config.json"])?;
         let mut checkpoint = Checkpoint { path: path.clone(), tensors: BTreeMap::new() };
         if path.ends_with(INDEX) {
-            for shard in shard_names(&path)? {
-                checkpoint.add(&files.require(&[&shard], &[])?)?;
+            let homes = read_index(&path)?;
+            for shard in homes.values().collect::<BTreeSet<_>>() {
+                checkpoint.add(&files.require(&[shard], &[])?)?;
+            }
+            if let Some((name, shard)) = homes.iter().find(|(name, _)| !checkpoint.has(name)) {
+                return Err(bad_file(&path, format!("tensor {name} should be in {shard}, and is not")));
             }
         } else {
             checkpoint.add(&path)?;
@@ -64,8 +97,8 @@ impl Checkpoint {
         let data = size_of::<u64>() + header;
         for (name, info) in metadata.tensors() {
             let range = data + info.data_offsets.0..data + info.data_offsets.1;
-            let stored =
-                Stored { file: file.clone(), range, shape: info.shape.clone(), dtype: info.dtype, path: path.into() };
+            let (shape, dtype) = (info.shape.clone(), info.dtype);
+            let stored = Stored { file: file.clone(), range, shape, dtype, name: name.clone(), path: path.into() };
             if let Some(other) = self.tensors.insert(name.clone(), stored) {
                 return Err(bad_file(path, format!("tensor {name} is in {} too", other.path.display())));
             }
@@ -77,54 +110,39 @@ impl Checkpoint {
         self.tensors.contains_key(name)
     }
 
-    /// The type of a tensor, which must be one that the kernels take.
-    pub fn elem(&self, name: &str) -> Result<Elem, Error> {
-        let stored = self.tensors.get(name).ok_or_else(|| bad_file(&self.path, format!("tensor {name} is missing")))?;
-        match stored.dtype {
-            Dtype::BF16 => Ok(Elem::Bf16),
-            Dtype::F16 => Ok(Elem::F16),
-            other => Err(bad_file(&stored.path, format!("tensor {name} is {other}; expected BF16 or F16"))),
-        }
+    /// Removes the first of these tensors that there is.
+    pub fn take_any(&mut self, names: &[String]) -> Option<Stored> {
+        names.iter().find_map(|name| self.tensors.remove(name))
     }
 
-    /// Removes the tensor that has one of `names`, after checking its type and shape.
-    pub fn take(&mut self, names: &[String], elem: Elem, shape: &[usize]) -> Result<Stored, Error> {
-        let name = names.iter().find(|name| self.has(name)).unwrap_or(&names[0]);
-        let found = self.elem(name)?;
-        let stored = self.tensors.remove(name).expect("it has a type");
-        if found != elem {
-            return Err(bad_file(
-                &stored.path,
-                format!("tensor {name} is {found}; expected {elem}, as the embeddings are"),
-            ));
-        }
-        if stored.shape != shape {
-            let why = format!("tensor {name} has shape {:?}; config.json implies {shape:?}", stored.shape);
-            return Err(bad_file(&stored.path, why));
-        }
-        Ok(stored)
+    pub fn take(&mut self, names: &[String]) -> Result<Stored, Error> {
+        self.take_any(names).ok_or_else(|| self.missing(names))
     }
 
-    /// Refuses a tensor that was not taken: without it, the model would not be the one that was saved.
-    pub fn finish(self) -> Result<(), Error> {
-        // Old checkpoints hold the rotary frequencies, which follow from the config.
-        match self.tensors.iter().find(|(name, _)| !name.ends_with("rotary_emb.inv_freq")) {
-            Some((name, stored)) => Err(bad_file(
-                &stored.path,
-                format!("tensor {name} has no place in the model that config.json describes"),
-            )),
-            None => Ok(()),
-        }
+    pub fn missing(&self, spellings: &[String]) -> Error {
+        bad_file(&self.path, format!("tensor {} is missing", spellings.join(" or ")))
+    }
+
+    /// Refuses a tensor that was not taken: without it, the model would not be the one that was saved. Gives what the
+    /// user should know of those that may be left.
+    pub fn finish(self) -> Result<BTreeSet<&'static str>, Error> {
+        let spare = |name: &str| SPARE.iter().find(|(part, _)| name.ends_with(part) || name.starts_with(part));
+        let notes = self.tensors.iter().map(|(name, stored)| match spare(name) {
+            Some(&(_, note)) => Ok(note),
+            None => Err(stored.bad("has no place in the model that config.json describes")),
+        });
+        notes.filter_map(Result::transpose).collect()
     }
 }
 
-fn shard_names(index: &Path) -> Result<BTreeSet<String>, Error> {
+/// Each tensor's file.
+fn read_index(index: &Path) -> Result<BTreeMap<String, String>, Error> {
     let Some(Value::Object(map)) = read_object(index)?.remove("weight_map") else {
         return Err(bad_file(index, "expected a weight_map, from tensor names to file names"));
     };
     map.into_iter()
         .map(|(tensor, file)| match file {
-            Value::String(name) if is_plain_name(&name) => Ok(name),
+            Value::String(name) if is_plain_name(&name) => Ok((tensor, name)),
             _ => Err(bad_file(
                 index,
                 format!("tensor {tensor} is in {file}; expected the name of a file beside this one"),

@@ -1,0 +1,98 @@
+//! Typed reads of a JSON file, whose errors name the file and the field.
+
+use crate::Error;
+use crate::files::{bad_file, read_object};
+use serde_json::{Map, Value};
+use std::path::Path;
+
+/// Far past any model, and small enough that no product of three sizes overflows.
+const LARGEST_SIZE: u64 = 1 << 20;
+
+/// Null is the same as absent, and `a.b` looks inside `a`.
+pub struct Fields<'a> {
+    path: &'a Path,
+    object: Map<String, Value>,
+}
+
+impl Fields<'_> {
+    pub fn read(path: &Path) -> Result<Fields<'_>, Error> {
+        Ok(Fields { path, object: read_object(path)? })
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Value> {
+        let mut parts = name.split('.');
+        let outer = self.object.get(parts.next()?)?;
+        parts.try_fold(outer, |value, part| value.get(part)).filter(|value| !value.is_null())
+    }
+
+    /// The first of a field's spellings that the file has, or else the first.
+    pub fn spelling<'n>(&self, names: &[&'n str]) -> &'n str {
+        names.iter().find(|name| self.get(name).is_some()).unwrap_or(&names[0])
+    }
+
+    pub fn expected(&self, name: &str, what: &str) -> Error {
+        let found = self.get(name).map_or("missing".into(), |value| format!("{:.200}", value.to_string()));
+        bad_file(self.path, format!("{name} is {found}; expected {what}"))
+    }
+
+    pub fn unsupported(&self, name: &str) -> Error {
+        bad_file(
+            self.path,
+            format!("{name} = {:.200} is not supported", self.get(name).unwrap_or(&Value::Null).to_string()),
+        )
+    }
+
+    /// Refuses an option unless it is absent or has one of the supported values.
+    pub fn only(&self, name: &str, supported: &[Value]) -> Result<(), Error> {
+        let same = |a: &Value, b: &Value| a == b || (a.is_number() && a.as_f64() == b.as_f64());
+        match self.get(name) {
+            Some(value) if !supported.iter().any(|other| same(value, other)) => Err(self.unsupported(name)),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn size(&self, name: &str, default: Option<usize>) -> Result<usize, Error> {
+        self.count(name, default, LARGEST_SIZE)
+    }
+
+    /// A size of which 0 means that there is none.
+    pub fn optional_size(&self, name: &str) -> Result<Option<usize>, Error> {
+        self.get(name).filter(|&value| value != 0).map(|_| self.size(name, None)).transpose()
+    }
+
+    pub fn count(&self, name: &str, default: Option<usize>, most: u64) -> Result<usize, Error> {
+        let read = |value: &Value| value.as_u64().filter(|n| (1..=most).contains(n)).map(|n| n as usize);
+        self.get(name)
+            .map_or(default, read)
+            .ok_or_else(|| self.expected(name, &format!("a whole number from 1 to {most}")))
+    }
+
+    pub fn positive(&self, name: &str, default: impl Into<Option<f64>>) -> Result<f64, Error> {
+        let read = |value: &Value| value.as_f64().filter(|&x| x > 0.0 && (x as f32).is_normal());
+        self.get(name).map_or(default.into(), read).ok_or_else(|| self.expected(name, "a positive number"))
+    }
+
+    pub fn flag(&self, name: &str, default: bool) -> Result<bool, Error> {
+        self.get(name).map_or(Some(default), Value::as_bool).ok_or_else(|| self.expected(name, "true or false"))
+    }
+
+    /// A list with one of two values for each layer: whether it is the second.
+    pub fn pattern(&self, name: &str, layers: usize, values: [Value; 2]) -> Result<Option<Vec<bool>>, Error> {
+        let Some(value) = self.get(name) else { return Ok(None) };
+        let list = value.as_array().filter(|list| list.len() == layers);
+        let list = list.ok_or_else(|| self.expected(name, &format!("a list of {layers} entries")))?;
+        match list.iter().find(|entry| !values.contains(entry)) {
+            Some(entry) => {
+                Err(bad_file(self.path, format!("{name} holds {:.200}, which is not supported", entry.to_string())))
+            }
+            None => Ok(Some(list.iter().map(|entry| *entry == values[1]).collect())),
+        }
+    }
+
+    pub fn stop_tokens(&self) -> Result<Option<Vec<u32>>, Error> {
+        let Some(value) = self.get("eos_token_id") else { return Ok(None) };
+        let ids = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        let ids: Option<Vec<u32>> = ids.iter().map(|id| id.as_u64()?.try_into().ok()).collect();
+        ids.map(Some).ok_or_else(|| self.expected("eos_token_id", "a token id or a list of them"))
+    }
+}

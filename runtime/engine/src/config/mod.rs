@@ -1,0 +1,190 @@
+//! From `config.json` to the description that drives the decoder.
+//!
+//! A family is a function that fills in a [`Config`]; nothing after it knows the family. An option that would change
+//! the model's output and that the decoder lacks is refused by name.
+
+mod families;
+mod fields;
+mod quantization;
+mod rotary;
+
+use crate::files::bad_file;
+use crate::{Error, Format, ModelFiles};
+use families::FAMILIES;
+use fields::Fields;
+pub(crate) use rotary::Rotary;
+use serde_json::Value;
+use tilewright_ir::Elem;
+
+/// A pre-norm decoder with rotary grouped-query attention and gated experts.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub vocabulary: usize,
+    /// The most positions that a sequence may have.
+    pub context: usize,
+    pub(crate) hidden: usize,
+    pub(crate) layers: Vec<Layer>,
+    pub(crate) norm_epsilon: f64,
+    pub(crate) scales: Scales,
+    /// The format of the output projection; `None` if that is the embedding table.
+    pub(crate) head: Option<Format>,
+    /// The type of the activations, and of the weights that are not quantised.
+    pub(crate) elem: Elem,
+    /// Whether activations are rounded to the format of MX weights.
+    pub(crate) mx_activations: bool,
+    /// The tokens that end a text.
+    pub(crate) stop_tokens: Vec<u32>,
+}
+
+/// The factors on the embeddings, each branch that joins the residual stream, and the logits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Scales {
+    pub embedding: f64,
+    pub residual: f64,
+    pub logits: f64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Layer {
+    pub attention: Attention,
+    pub experts: Experts,
+    /// One more expert, which every token passes through.
+    pub shared: Option<Experts>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Attention {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub value_dim: usize,
+    pub rotary: Rotary,
+    /// How many keys a query sees, its own included.
+    pub window: Option<usize>,
+    pub sinks: bool,
+    /// What the queries and the keys are normalised over, as `rope` names it.
+    pub norm_over: Option<&'static str>,
+    /// The factors on the scores and on the values.
+    pub scale: f64,
+    pub value_scale: f64,
+    pub qkv: Projection,
+    pub out: Projection,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Projection {
+    pub format: Format,
+    pub bias: bool,
+}
+
+/// A dense layer is one expert and no router.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Experts {
+    pub count: usize,
+    pub intermediate: usize,
+    /// As `moe` names it.
+    pub activation: &'static str,
+    pub projections: Projection,
+    /// Whether checkpoints alternate gate and up rows, and store unquantised matrices transposed.
+    pub interleaved: bool,
+    pub router: Option<Router>,
+}
+
+/// The settings of `route`, and of the product before it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Router {
+    pub top_k: usize,
+    pub scoring: &'static str,
+    pub renormalize: bool,
+    pub groups: usize,
+    pub top_groups: usize,
+    pub scale: f64,
+    pub logit_bias: bool,
+    pub choice_bias: bool,
+}
+
+impl Config {
+    pub fn load(files: &ModelFiles) -> Result<Config, Error> {
+        let path = files.require(&["config.json"], &[])?;
+        let fields = Fields::read(&path)?;
+        let model_type = fields.get("model_type").and_then(Value::as_str);
+        let Some(family) = FAMILIES.iter().find(|family| model_type == Some(family.model_type)) else {
+            let known = FAMILIES.map(|family| family.model_type).join(", ");
+            return Err(fields.expected("model_type", &format!("a supported family: {known}")));
+        };
+        fields.only("architectures", &[[family.architecture].into()])?;
+        let mut config = (family.describe)(&fields)?;
+        quantization::apply(&fields, &mut config)?;
+        config.layers.iter().try_for_each(Layer::check).map_err(|why| bad_file(&path, why))?;
+        Ok(config)
+    }
+
+    /// Takes the tokens that `generation_config.json` says end a text, if the model has that file.
+    pub(crate) fn read_stop_tokens(&mut self, files: &ModelFiles) -> Result<(), Error> {
+        if let Some(path) = files.present("generation_config.json")
+            && let Some(tokens) = Fields::read(&path)?.stop_tokens()?
+        {
+            self.stop_tokens = tokens;
+        }
+        Ok(())
+    }
+
+    /// Gives the experts this format. Attention's projections get it too, unless it has only four bits.
+    pub(crate) fn set_format(&mut self, format: Format) {
+        for Layer { attention, experts, shared } in &mut self.layers {
+            let own = if format.has_four_bits() { Format::Plain } else { format };
+            (attention.qkv.format, attention.out.format) = (own, own);
+            shared.iter_mut().chain([experts]).for_each(|experts| experts.projections.format = format);
+        }
+    }
+
+    pub(crate) fn is_quantized(&self) -> bool {
+        self.layers.iter().any(|Layer { attention, experts, shared }| {
+            let mut all = shared.iter().chain([experts]).map(|it| it.projections).chain([attention.qkv, attention.out]);
+            all.any(|projection| projection.format != Format::Plain)
+        })
+    }
+
+    /// One rank's part: its share of the heads and of each expert's width. With fewer KV heads than ranks, several
+    /// ranks hold the same one.
+    pub(crate) fn shard(&mut self, tp: usize) -> Result<(), Error> {
+        let share = |name: &str, size: usize| {
+            (tp > 0 && size.is_multiple_of(tp))
+                .then(|| size / tp)
+                .ok_or_else(|| Error::Input(format!("--tp {tp} does not divide the model's {name} ({size})")))
+        };
+        for Layer { attention, experts, shared } in &mut self.layers {
+            attention.heads = share("num_attention_heads", attention.heads)?;
+            let kv_heads = if tp.is_multiple_of(attention.kv_heads) { tp } else { attention.kv_heads };
+            attention.kv_heads = share("num_key_value_heads", kv_heads)?;
+            for experts in shared.iter_mut().chain([experts]) {
+                experts.intermediate = share("intermediate_size", experts.intermediate)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Layer {
+    fn check(&self) -> Result<(), String> {
+        let (&Attention { heads, kv_heads, head_dim, .. }, count) = (&self.attention, self.experts.count);
+        let rotating = self.attention.rotary.channels;
+        if !heads.is_multiple_of(kv_heads) {
+            return Err(format!("num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads})"));
+        }
+        if rotating == 0 || rotating > head_dim || !rotating.is_multiple_of(2) {
+            return Err(format!(
+                "{rotating} channels of head_dim ({head_dim}) would rotate; expected a positive, even number of them"
+            ));
+        }
+        match self.experts.router {
+            Some(Router { groups, top_groups, .. }) if !count.is_multiple_of(groups) || top_groups > groups => Err(
+                format!("n_group ({groups}) must divide the {count} experts, and be topk_group ({top_groups}) or more"),
+            ),
+            Some(Router { top_k, groups, top_groups, .. }) if top_k > count / groups * top_groups => {
+                Err(format!("num_experts_per_tok ({top_k}) is more than the experts to choose from"))
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Rotary embeddings: plain, or stretched linearly, as Llama 3 does, or by YaRN.
+
+use super::fields::Fields;
+use crate::Error;
+use rayon::prelude::{IndexedParallelIterator, ParallelIterator, ParallelSliceMut};
+use serde_json::Value;
+use std::f64::consts::TAU;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Rotary {
+    /// How many of a head's channels rotate.
+    pub channels: usize,
+    theta: f64,
+    /// What the slowest frequencies are divided by, and which others with them.
+    factor: f64,
+    ramp: Ramp,
+    /// The factor on the cosines and the sines.
+    gain: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Ramp {
+    All,
+    /// From none to all as a frequency falls from the first of these to the second.
+    Frequencies(f64, f64),
+    /// From none to all as a pair's number rises from the first to the second.
+    Pairs(f64, f64),
+}
+
+const COMMON_KEYS: [&str; 4] = ["rope_type", "type", "rope_theta", "partial_rotary_factor"];
+const ORIGINAL: &str = "original_max_position_embeddings";
+
+impl Rotary {
+    pub(super) fn plain(channels: usize, theta: f64) -> Rotary {
+        Rotary { channels, theta, factor: 1.0, ramp: Ramp::All, gain: 1.0 }
+    }
+
+    /// From the object `outer`, which may be absent. `theta` and `share` hold where it does not say otherwise.
+    pub(super) fn read(fields: &Fields, outer: &str, head_dim: usize, theta: f64, share: f64) -> Result<Rotary, Error> {
+        let key = |name: &str| format!("{outer}.{name}");
+        let theta = fields.positive(&key("rope_theta"), theta)?;
+        let channels = (head_dim as f64 * fields.positive(&key("partial_rotary_factor"), share)?) as usize;
+        let plain = Rotary::plain(channels, theta);
+        let Some(value) = fields.get(outer) else { return Ok(plain) };
+        let object = value.as_object().ok_or_else(|| fields.expected(outer, "an object"))?;
+        let number = |name: &str, default: Option<f64>| fields.positive(&key(name), default);
+
+        let kind = fields.spelling(&[&key("rope_type"), &key("type")]).to_owned();
+        let (rotary, keys): (_, &[&str]) = match fields.get(&kind).map_or(Some("default"), Value::as_str) {
+            Some("default") => (plain, &[]),
+            Some("linear") => (Rotary { factor: number("factor", None)?, ..plain }, &["factor"]),
+            Some("llama3") => {
+                let slowest = TAU / number(ORIGINAL, None)?;
+                let [high, low] = [number("high_freq_factor", None)?, number("low_freq_factor", None)?];
+                let ramp = Ramp::Frequencies(slowest * high, slowest * low);
+                let keys = &["factor", "high_freq_factor", "low_freq_factor", ORIGINAL];
+                (Rotary { factor: number("factor", None)?, ramp, ..plain }, keys)
+            }
+            Some("yarn") => {
+                let factor = number("factor", None)?;
+                let original = fields.positive(fields.spelling(&[&key(ORIGINAL), "max_position_embeddings"]), None)?;
+                // The pair that makes this many turns over the original context.
+                let pair = |turns: f64| channels as f64 * (original / (turns * TAU)).ln() / (2.0 * theta.ln());
+                let (mut low, mut high) =
+                    (pair(number("beta_fast", Some(32.0))?), pair(number("beta_slow", Some(1.0))?));
+                if fields.flag(&key("truncate"), true)? {
+                    (low, high) = (low.floor(), high.ceil());
+                }
+                let ramp = Ramp::Pairs(low.max(0.0), high.min(channels as f64 - 1.0));
+                let gain = number("attention_factor", Some(1.0 + 0.1 * factor.max(1.0).ln()))?;
+                let keys = &["factor", "beta_fast", "beta_slow", "truncate", "attention_factor", ORIGINAL];
+                (Rotary { factor, ramp, gain, ..plain }, keys)
+            }
+            _ => return Err(fields.unsupported(&kind)),
+        };
+        let mut others = object.keys().filter(|name| !COMMON_KEYS.iter().chain(keys).any(|known| known == name));
+        others.try_for_each(|name| fields.only(&key(name), &[])).map(|()| rotary)
+    }
+
+    fn frequency(&self, pair: usize) -> f64 {
+        let plain = self.theta.powf(-2.0 * pair as f64 / self.channels as f64);
+        let between =
+            |at: f64, from: f64, to: f64| if at == from { 0.0 } else { ((at - from) / (to - from)).clamp(0.0, 1.0) };
+        let slowed = match self.ramp {
+            Ramp::All => 1.0,
+            Ramp::Frequencies(from, to) => between(-plain, -from, -to),
+            Ramp::Pairs(from, to) => between(pair as f64, from, to),
+        };
+        plain * (1.0 - slowed + slowed / self.factor)
+    }
+
+    /// The cosines and then the sines of each position's angles, `[positions, 2, channels / 2]`.
+    pub fn table(&self, positions: usize) -> Vec<f32> {
+        let frequencies: Vec<f64> = (0..self.channels / 2).map(|pair| self.frequency(pair)).collect();
+        let mut table = vec![0.0; positions * self.channels];
+        table.par_chunks_mut(self.channels).enumerate().for_each(|(position, row)| {
+            for (pair, frequency) in frequencies.iter().enumerate() {
+                // In f64: far into a context, an f32 angle is off by thousandths of a radian.
+                let (sine, cosine) = (position as f64 * frequency).sin_cos();
+                (row[pair], row[frequencies.len() + pair]) = ((cosine * self.gain) as f32, (sine * self.gain) as f32);
+            }
+        });
+        table
+    }
+}

@@ -1,0 +1,61 @@
+//! The formats in which kernels take a matrix of weights.
+
+use crate::Error;
+use std::fmt;
+use std::str::FromStr;
+use tilewright_ir::Elem;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// The type of the model's activations.
+    Plain,
+    Fp8Block,
+    Mxfp4,
+    Mxfp8,
+    Nvfp4,
+}
+
+const QUANTIZED: [Format; 4] = [Format::Fp8Block, Format::Mxfp4, Format::Mxfp8, Format::Nvfp4];
+
+/// The rows and columns of block FP8 that share a scale.
+pub(crate) const FP8_BLOCK: usize = 128;
+/// The columns of an MX format that do.
+pub(crate) const MX_BLOCK: usize = 32;
+pub(crate) const NVFP4_BLOCK: usize = 16;
+
+/// What each code of four bits stands for, without its sign bit.
+pub(crate) const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+
+pub(crate) fn plain_type(name: &str) -> Option<Elem> {
+    [Elem::Bf16, Elem::F16].into_iter().find(|elem| elem.name().eq_ignore_ascii_case(name.trim()))
+}
+
+impl Format {
+    pub(crate) fn has_four_bits(self) -> bool {
+        matches!(self, Format::Mxfp4 | Format::Nvfp4)
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Format::Plain => "unquantised",
+            Format::Fp8Block => "fp8_block",
+            Format::Mxfp4 => "mxfp4",
+            Format::Mxfp8 => "mxfp8",
+            Format::Nvfp4 => "nvfp4",
+        })
+    }
+}
+
+/// Reads the name of a quantised format.
+impl FromStr for Format {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Format, Error> {
+        QUANTIZED.into_iter().find(|format| format.to_string().eq_ignore_ascii_case(name.trim())).ok_or_else(|| {
+            let known = QUANTIZED.map(|format| format.to_string()).join(", ");
+            Error::Input(format!("the format `{name}` is not supported; the quantised ones are {known}"))
+        })
+    }
+}

@@ -1,0 +1,123 @@
+//! The memory plan: what the weights, the activations and the KV cache will take, settled before anything is loaded.
+
+use crate::batch::{Indices, Limits, PAGE, Sizes, VIEW_STEP, WORD};
+use crate::program::{Place, Program};
+use crate::{Config, Error, Options};
+use serde::Serialize;
+use std::collections::HashMap;
+use std::fmt;
+use tilewright_device::{Info, Kind};
+use tilewright_ir::MAX_DIM;
+use tilewright_ops::{Op, TensorSpec};
+
+/// Unless told otherwise, the KV cache takes no more than this share of a host's memory, which others need too.
+const HOST_CACHE_SHARE: f64 = 0.125;
+
+/// In bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct MemoryPlan {
+    pub weights: usize,
+    /// Activations, scratch memory, and the tables of pages and of rotations.
+    pub scratch: usize,
+    pub kv_cache: usize,
+    /// The share of the device's memory that may be used.
+    pub budget: usize,
+}
+
+impl fmt::Display for MemoryPlan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [weights, scratch, cache, budget] =
+            [self.weights, self.scratch, self.kv_cache, self.budget].map(|bytes| bytes as f64 / 1e9);
+        write!(f, "weights {weights:.2} GB, scratch {scratch:.2} GB and KV cache {cache:.2} GB, of {budget:.2} GB")
+    }
+}
+
+/// Each template's op at the largest sizes.
+pub(crate) struct Largest<'a> {
+    program: &'a Program,
+    ops: Vec<Op>,
+}
+
+impl<'a> Largest<'a> {
+    pub fn new(program: &'a Program, limits: Limits) -> Result<Largest<'a>, Error> {
+        let ops = program.templates.iter().map(|template| template.at(&limits.largest()));
+        Ok(Largest { program, ops: ops.collect::<Result<_, _>>()? })
+    }
+
+    /// Each place, with the largest tensor that lies in it and an op that takes that.
+    pub fn places(&self) -> HashMap<&Place, (&Op, &TensorSpec)> {
+        let mut places = HashMap::<_, (&Op, &TensorSpec)>::new();
+        for call in &self.program.calls {
+            let op = &self.ops[call.template];
+            for (name, place) in &call.tensors {
+                let spec = tensor(op, name);
+                if places.get(place).is_none_or(|(_, other)| other.bytes() < spec.bytes()) {
+                    places.insert(place, (op, spec));
+                }
+            }
+        }
+        places
+    }
+}
+
+pub(crate) fn tensor<'a>(op: &'a Op, name: &str) -> &'a TensorSpec {
+    let spec = op.inputs().iter().chain(op.outputs()).find(|spec| spec.name == name);
+    spec.unwrap_or_else(|| panic!("the program gives `{}` a tensor `{name}`, which it lacks", op.name()))
+}
+
+/// The words between two layers' choices of experts.
+pub(crate) fn choices_stride(config: &Config, sizes: &Sizes) -> usize {
+    let top_k = config.layers.iter().filter_map(|layer| Some(layer.experts.router?.top_k)).max().unwrap_or(0);
+    (sizes.tokens * top_k).next_multiple_of(VIEW_STEP)
+}
+
+/// Divides the device's memory, given the most scratch memory that an op needs, and settles the limits that follow.
+pub(crate) fn plan(
+    device: &Info,
+    config: &Config,
+    program: &Program,
+    options: &Options,
+    op_scratch: usize,
+) -> Result<(MemoryPlan, Limits), Error> {
+    let context = options.context.unwrap_or(config.context);
+    let one_page = Limits { tokens: options.step_tokens(), sequences: options.max_batch, context, pages: 1 };
+    let (mut weights, mut page) = (0, 0);
+    let choices = config.layers.len() * choices_stride(config, &one_page.largest()) * WORD;
+    let mut scratch = op_scratch + choices + Indices::bytes(one_page).iter().sum::<usize>();
+    for (place, (_, spec)) in Largest::new(program, one_page)?.places() {
+        match place {
+            Place::Weight(_) => weights += spec.bytes(),
+            Place::Cache(..) => page += spec.bytes(),
+            Place::Work(_) | Place::Ones | Place::Rotation(_) => scratch += spec.bytes(),
+            Place::Index(_) | Place::DecoderPages | Place::ReaderPages | Place::Choices(_) => {}
+        }
+    }
+
+    let share = |share: f64| (device.memory_bytes as f64 * share) as usize;
+    let budget = share(options.memory_share);
+    // A context that was asked for must fit; the model's own is cut down to what does.
+    let least = options.context.unwrap_or(1).div_ceil(PAGE);
+    let pages = options.kv_tokens.map_or_else(
+        || {
+            let mut room = budget.saturating_sub(weights + scratch);
+            if device.kind == Kind::Cpu {
+                room = room.min(share(HOST_CACHE_SHARE));
+            }
+            (room / page).min(options.max_batch * context.div_ceil(PAGE)).min(MAX_DIM as usize / PAGE).max(least)
+        },
+        |tokens| tokens.div_ceil(PAGE),
+    );
+    let plan = MemoryPlan { weights, scratch, kv_cache: pages.saturating_mul(page), budget };
+    if pages < least {
+        return Err(Error::Input(format!("a KV cache of {} tokens cannot hold a context of {context}", pages * PAGE)));
+    }
+    if plan.kv_cache.saturating_add(weights + scratch) > budget {
+        return Err(Error::Input(format!(
+            "the model does not fit on {}: {plan}, with a KV cache of {} tokens and {:.0}% of the memory",
+            device.name,
+            pages * PAGE,
+            100.0 * options.memory_share
+        )));
+    }
+    Ok((plan, Limits { context: context.min(pages * PAGE), pages, ..one_page }))
+}

@@ -1,0 +1,113 @@
+//! What an engine is asked, and what it answers.
+
+use crate::Error;
+use serde::Serialize;
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub prompt: Vec<u32>,
+    pub max_tokens: usize,
+    /// Zero takes the likeliest token.
+    pub temperature: f64,
+    /// Keeps this many of the likeliest tokens, or with 0 all.
+    pub top_k: usize,
+    /// Of those, keeps the likeliest that make up this share of the probability.
+    pub top_p: f64,
+    pub seed: u64,
+    /// Goes on past the tokens that end a text.
+    pub ignore_eos: bool,
+    /// Gives each token's log-probability, and those of this many of the likeliest.
+    pub logprobs: Option<usize>,
+    /// Gives them for the prompt's tokens too, from its second on.
+    pub score_prompt: bool,
+    /// Gives the logits that each token was drawn from.
+    pub logits: bool,
+}
+
+impl Request {
+    /// For the likeliest tokens, and nothing else.
+    pub fn greedy(prompt: Vec<u32>, max_tokens: usize) -> Request {
+        Request {
+            prompt,
+            max_tokens,
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            seed: 0,
+            ignore_eos: false,
+            logprobs: None,
+            score_prompt: false,
+            logits: false,
+        }
+    }
+
+    /// Refuses what a model of this vocabulary and context cannot answer.
+    pub fn check(&self, vocabulary: usize, context: usize) -> Result<(), Error> {
+        let Request { prompt, temperature, top_p, .. } = self;
+        Err(Error::Input(if !(temperature.is_finite() && *temperature >= 0.0) {
+            format!("the temperature is {temperature}; expected zero or a positive number")
+        } else if !(0.0..=1.0).contains(top_p) {
+            format!("top_p is {top_p}; expected a number from 0 to 1")
+        } else if prompt.is_empty() {
+            "the prompt has no tokens".into()
+        } else if prompt.len() >= context {
+            format!("the prompt has {} tokens, which leaves no room in the context of {context}", prompt.len())
+        } else if let Some(id) = prompt.iter().find(|&&id| id as usize >= vocabulary) {
+            format!("token id {id} is outside the model's vocabulary of {vocabulary}")
+        } else {
+            return Ok(());
+        }))
+    }
+}
+
+/// A request's events are any `Scored`, then its tokens, and last `Finished` or `Failed`.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// Of the next token of the prompt.
+    Scored(Logprobs),
+    Token {
+        id: u32,
+        /// Whether it is one that ends a text, and so is not part of it.
+        is_stop: bool,
+        logprobs: Option<Logprobs>,
+        logits: Option<Vec<f32>>,
+    },
+    Finished(Finish),
+    Failed(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Finish {
+    /// The last token is one that ends a text.
+    Stop,
+    /// `max_tokens` were made.
+    Length,
+    /// The context is full.
+    Context,
+}
+
+/// The model's own, before any temperature or filter.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Logprobs {
+    pub chosen: f32,
+    /// The likeliest tokens, in order.
+    pub top: Vec<(u32, f32)>,
+}
+
+impl Logprobs {
+    pub(crate) fn new(logits: &[f32], chosen: u32, count: usize) -> Logprobs {
+        let largest = logits.iter().copied().fold(f32::MIN, f32::max);
+        let total: f64 = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum();
+        let logprob = |logit: f32| logit - largest - total.ln() as f32;
+        let mut top: Vec<(u32, f32)> = Vec::new();
+        for (id, &logit) in (0..).zip(logits).filter(|_| count > 0) {
+            if top.len() < count || logit > top[count - 1].1 {
+                top.insert(top.partition_point(|other| other.1 >= logit), (id, logit));
+                top.truncate(count);
+            }
+        }
+        let top = top.into_iter().map(|(id, logit)| (id, logprob(logit))).collect();
+        Logprobs { chosen: logprob(logits[chosen as usize]), top }
+    }
+}

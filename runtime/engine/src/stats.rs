@@ -1,0 +1,52 @@
+//! What an engine counts.
+
+use crate::Error;
+use crate::batch::Sequence;
+use crate::decoder::Decoder;
+use std::time::Duration;
+
+/// Of the steps that only decode, one in this many has its experts counted, which costs a copy from the device.
+const SAMPLING_PERIOD: u64 = 16;
+
+/// The present load, and then totals since the start.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Stats {
+    pub running: usize,
+    pub waiting: usize,
+    /// Pages that a request holds.
+    pub pages_used: usize,
+    /// Tokens of prompts that were computed, and that were found in the cache. Both count again after a pre-emption.
+    pub prefill_tokens: u64,
+    pub cached_tokens: u64,
+    pub generated_tokens: u64,
+    pub preemptions: u64,
+    /// Of the steps that read a prompt.
+    pub prefill_seconds: f64,
+    pub decode_steps: u64,
+    /// A sample of those: their number, and the sums of their sequences, their seconds, the least bytes that they had
+    /// to read, and their distinct experts in an average layer.
+    pub sampled_steps: u64,
+    pub sampled_sequences: u64,
+    pub sampled_seconds: f64,
+    pub sampled_bytes: u64,
+    pub sampled_experts: f64,
+}
+
+impl Stats {
+    pub(crate) fn record(&mut self, decoder: &Decoder, batch: &[Sequence], time: Duration) -> Result<(), Error> {
+        if !batch.iter().all(Sequence::is_decoder) {
+            self.prefill_seconds += time.as_secs_f64();
+            return Ok(());
+        }
+        self.decode_steps += 1;
+        if self.decode_steps.is_multiple_of(SAMPLING_PERIOD) {
+            let traffic = decoder.traffic(batch)?;
+            self.sampled_steps += 1;
+            self.sampled_sequences += batch.len() as u64;
+            self.sampled_seconds += time.as_secs_f64();
+            self.sampled_bytes += traffic.bytes as u64;
+            self.sampled_experts += traffic.experts;
+        }
+        Ok(())
+    }
+}

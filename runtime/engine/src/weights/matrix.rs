@@ -1,0 +1,151 @@
+//! One matrix of a checkpoint, in whichever way it was quantised. Its tensors alone say which.
+
+use super::checkpoint::{Checkpoint, Stored};
+use super::view::View;
+use crate::format::{E2M1, FP8_BLOCK, MX_BLOCK, NVFP4_BLOCK};
+use crate::{Error, Format};
+use safetensors::Dtype;
+
+/// What follows a weight's name in the names of its codes, and of the scales of its blocks.
+const CODES: [&str; 3] = ["", "_packed", "_blocks"];
+const SCALES: [&str; 3] = ["_scale_inv", "_scale", "_scales"];
+
+#[derive(Clone)]
+pub struct Matrix {
+    pub codes: View,
+    /// With the rows and columns of weights that share each.
+    pub scales: Option<(View, [usize; 2])>,
+    /// The scale of the whole.
+    pub factor: f32,
+}
+
+/// Matrices of one size, in one tensor.
+pub struct Shape {
+    /// The length of the tensor's first axis, if it has one for that.
+    pub count: Option<usize>,
+    pub rows: usize,
+    pub columns: usize,
+    /// Whether they are stored as `[columns, rows]`, unless they are quantised.
+    pub transposed: bool,
+}
+
+fn spellings(name: &str, suffixes: &[&str]) -> Vec<String> {
+    suffixes.iter().map(|suffix| format!("{name}{suffix}")).collect()
+}
+
+pub fn is_stored(checkpoint: &Checkpoint, name: &str) -> bool {
+    spellings(name, &CODES).iter().any(|name| checkpoint.has(name))
+}
+
+/// Takes the matrices of the weight `name`. Unquantised ones must be `plain` or f32.
+pub fn take(checkpoint: &mut Checkpoint, name: &str, shape: &Shape, plain: Dtype) -> Result<Vec<Matrix>, Error> {
+    let &Shape { rows, columns, .. } = shape;
+    let codes = checkpoint.take_any(&spellings(name, &CODES)).ok_or_else(|| checkpoint.missing(&[name.into()]))?;
+    let count = shape.count.unwrap_or(1);
+    let whole = |inner: &[usize]| [shape.count.as_slice(), inner].concat();
+    let each = |stored: &Stored, rows: usize| -> Vec<View> {
+        let all = View::of(stored, count * rows);
+        (0..count).map(|index| all.select(index * rows, 1, rows)).collect()
+    };
+
+    if ![Dtype::F8_E4M3, Dtype::U8].contains(&codes.dtype) {
+        check_float(&codes, plain)?;
+        let sides = if shape.transposed { [columns, rows] } else { [rows, columns] };
+        codes.check_shape(&whole(&sides))?;
+        let views =
+            each(&codes, sides[0]).into_iter().map(|view| if shape.transposed { view.transposed() } else { view });
+        return Ok(views.map(|codes| Matrix { codes, scales: None, factor: 1.0 }).collect());
+    }
+    let packed = if codes.dtype == Dtype::U8 { columns.div_ceil(2) } else { columns };
+    if codes.shape != whole(&[rows, columns / MX_BLOCK, MX_BLOCK / 2])
+        || packed * 2 != columns.next_multiple_of(MX_BLOCK)
+    {
+        codes.check_shape(&whole(&[rows, packed]))?;
+    }
+
+    let scales = checkpoint.take(&spellings(name, &SCALES))?;
+    let blocks: &[[usize; 2]] = match scales.dtype {
+        Dtype::U8 | Dtype::F8_E8M0 if codes.dtype == Dtype::U8 => &[[1, MX_BLOCK]],
+        Dtype::U8 | Dtype::F8_E8M0 => &[[1, MX_BLOCK], [FP8_BLOCK, FP8_BLOCK]],
+        Dtype::F8_E4M3 if codes.dtype == Dtype::U8 => &[[1, NVFP4_BLOCK]],
+        Dtype::F32 | Dtype::BF16 | Dtype::F16 if codes.dtype != Dtype::U8 => {
+            &[[FP8_BLOCK, FP8_BLOCK], [1, columns], [rows, columns]]
+        }
+        other => {
+            return Err(scales.bad(format!("is {other}, which no supported format has with {} codes", codes.dtype)));
+        }
+    };
+    let grid = |block: &[usize; 2]| [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
+    let long_axes = |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
+    let block = blocks.iter().find(|block| long_axes(&whole(&grid(block))) == long_axes(&scales.shape));
+    let block = match block {
+        Some(block) => block,
+        None => scales.check_shape(&whole(&grid(&blocks[0]))).map(|()| &blocks[0])?,
+    };
+
+    let mut factors = vec![1.0; count];
+    if scales.dtype == Dtype::F8_E4M3 {
+        // ModelOpt's multiplies, and compressed-tensors' divides.
+        let names = spellings(name, &["_scale_2", "_global_scale"]);
+        let (multiplies, second) = (checkpoint.has(&names[0]), checkpoint.take(&names)?);
+        if second.dtype != Dtype::F32 || ![1, count].contains(&second.shape.iter().product()) {
+            return Err(second.bad(format!("is {:?} {}; expected one F32 for each matrix", second.shape, second.dtype)));
+        }
+        let numbers = View::of(&second, 1).numbers(0).into_iter().map(|x| if multiplies { x } else { x.recip() });
+        factors = numbers.cycle().take(count).collect();
+    }
+    let parts = each(&codes, rows).into_iter().zip(each(&scales, grid(block)[0])).zip(factors);
+    Ok(parts.map(|((codes, scales), factor)| Matrix { codes, scales: Some((scales, *block)), factor }).collect())
+}
+
+pub fn check_float(stored: &Stored, plain: Dtype) -> Result<(), Error> {
+    if [plain, Dtype::F32].contains(&stored.dtype) {
+        return Ok(());
+    }
+    Err(stored.bad(format!("is {}; expected {plain}, as the embeddings are", stored.dtype)))
+}
+
+impl Matrix {
+    pub fn rows(&self) -> usize {
+        self.codes.rows
+    }
+
+    /// `None` if no kernel takes it as it is.
+    pub fn format(&self) -> Option<Format> {
+        let Some((scales, block)) = &self.scales else { return Some(Format::Plain) };
+        match (self.codes.dtype, scales.dtype, *block) {
+            (Dtype::U8, Dtype::F8_E4M3, _) => Some(Format::Nvfp4),
+            (Dtype::U8, ..) => Some(Format::Mxfp4),
+            (_, Dtype::U8 | Dtype::F8_E8M0, [1, MX_BLOCK]) => Some(Format::Mxfp8),
+            (_, _, [FP8_BLOCK, FP8_BLOCK]) => Some(Format::Fp8Block),
+            _ => None,
+        }
+    }
+
+    /// Its even rows and its odd rows; `None` if rows share their scales.
+    pub fn alternate_rows(&self) -> Option<Vec<Matrix>> {
+        let half = |first| {
+            let scales = self.scales.as_ref().map(|(view, block)| (view.select(first, 2, view.rows / 2), *block));
+            Matrix { codes: self.codes.select(first, 2, self.rows() / 2), scales, factor: self.factor }
+        };
+        self.scales.as_ref().is_none_or(|(_, block)| block[0] == 1).then(|| vec![half(0), half(1)])
+    }
+
+    /// The weights that a row stands for.
+    pub fn row(&self, row: usize) -> Vec<f32> {
+        let mut numbers = if self.codes.dtype == Dtype::U8 {
+            let mut bytes = Vec::new();
+            self.codes.append_row(row, &mut bytes);
+            let number = |code: u8| if code < 8 { E2M1[usize::from(code)] } else { -E2M1[usize::from(code - 8)] };
+            bytes.iter().flat_map(|byte| [number(byte & 15), number(byte >> 4)]).collect()
+        } else {
+            self.codes.numbers(row)
+        };
+        if let Some((scales, [height, width])) = &self.scales {
+            for (block, scale) in numbers.chunks_mut(*width).zip(scales.numbers(row / height)) {
+                block.iter_mut().for_each(|number| *number *= scale * self.factor);
+            }
+        }
+        numbers
+    }
+}

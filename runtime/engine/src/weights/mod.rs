@@ -1,0 +1,80 @@
+//! A model's weights, checked against its config and then placed on a device.
+//!
+//! Every tensor is checked before any is read. What the kernels take decides each weight's type and format.
+
+mod checkpoint;
+mod dummy;
+mod encode;
+mod matrix;
+mod names;
+mod stack;
+mod upload;
+mod view;
+
+use crate::{Config, Error, Format, ModelFiles};
+use checkpoint::Checkpoint;
+use indicatif::{ProgressBar, ProgressStyle};
+use stack::Stack;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use tilewright_device::{Buffer, Device};
+use tilewright_ops::{Op, TensorSpec};
+use upload::Upload;
+use view::View;
+
+/// With nothing stored, they are random.
+#[derive(Default)]
+pub(crate) struct Weights {
+    stored: HashMap<String, Weight>,
+    /// What the user should know of them.
+    pub notes: BTreeSet<&'static str>,
+}
+
+enum Weight {
+    /// A stack also fills the tensors of its scales.
+    Matrices(Stack),
+    /// Few enough to convert at once.
+    Numbers(Vec<View>),
+}
+
+/// Each weight's name, with an op that takes it and that op's tensor.
+pub(crate) type Wanted<'a> = BTreeMap<&'a str, (&'a Op, &'a TensorSpec)>;
+
+impl Weights {
+    /// Gives `config` the type and the formats that the checkpoint has.
+    pub fn open(files: &ModelFiles, config: &mut Config) -> Result<Weights, Error> {
+        names::find(Checkpoint::open(files)?, config)
+    }
+
+    pub fn place(&self, device: &Device, wanted: &Wanted) -> Result<HashMap<String, Buffer>, Error> {
+        let style = ProgressStyle::with_template("loading {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
+        let bar = ProgressBar::new(wanted.values().map(|(_, spec)| spec.bytes() as u64).sum());
+        let bar = bar.with_style(style.map_err(|error| Error::Failed(error.to_string()))?);
+        let mut placed = HashMap::new();
+        // In this order, a matrix comes before its scales.
+        for (&name, &(op, spec)) in wanted {
+            match self.stored.get(name) {
+                Some(Weight::Matrices(stack)) => {
+                    let names = ["", "_scale", "_scale_2"].map(|suffix| format!("{name}{suffix}"));
+                    let specs: Vec<_> = names.iter().filter_map(|name| Some(wanted.get(name.as_str())?.1)).collect();
+                    let format = op.setting("format").and_then(|name| name.parse().ok()).unwrap_or(Format::Plain);
+                    placed.extend(names.into_iter().zip(stack.place(device, format, &specs)?));
+                }
+                Some(Weight::Numbers(views)) => {
+                    let numbers: Vec<_> =
+                        views.iter().flat_map(|it| (0..it.rows).flat_map(|row| it.numbers(row))).collect();
+                    placed.insert(name.to_owned(), Upload::whole(device, &encode::plain(&numbers, spec.elem))?);
+                }
+                None if self.stored.is_empty() => {
+                    drop(placed.insert(name.to_owned(), dummy::place(device, name, op, spec)?))
+                }
+                None => {}
+            }
+            if placed.get(name).map(Buffer::len) != Some(spec.bytes()) {
+                return Err(Error::Failed(format!("the weight {name} was not loaded as {spec}")));
+            }
+            bar.inc(spec.bytes() as u64);
+        }
+        bar.finish_and_clear();
+        Ok(placed)
+    }
+}

@@ -1,0 +1,230 @@
+//! Finds each of the decoder's weights among a checkpoint's tensors, under any name that a family gives it.
+//!
+//! A weight is called after its call in the [program](crate::program) and the op's tensor, as in `3.qkv.w`.
+
+use super::checkpoint::Checkpoint;
+use super::matrix::{self, Matrix, Shape, check_float, is_stored};
+use super::stack::Stack;
+use super::view::View;
+use super::{Weight, Weights};
+use crate::config::{Attention, Experts, Layer};
+use crate::{Config, Error, Format};
+use safetensors::Dtype;
+use tilewright_ir::Elem;
+
+const HEAD: &str = "lm_head.weight";
+
+struct Finder {
+    checkpoint: Checkpoint,
+    weights: Weights,
+    plain: Dtype,
+    hidden: usize,
+}
+
+/// Takes all the tensors, and gives `config` the type and the formats that they have.
+pub fn find(mut checkpoint: Checkpoint, config: &mut Config) -> Result<Weights, Error> {
+    let &mut Config { vocabulary, hidden, .. } = config;
+    let table = checkpoint.take(&["model.embed_tokens.weight".into()])?;
+    config.elem = match table.dtype {
+        Dtype::BF16 => Elem::Bf16,
+        Dtype::F16 => Elem::F16,
+        other => return Err(table.bad(format!("is {other}; expected BF16 or F16"))),
+    };
+    table.check_shape(&[vocabulary, hidden])?;
+    let mut finder = Finder { checkpoint, weights: Weights::default(), plain: table.dtype, hidden };
+    let table = Matrix { codes: View::of(&table, vocabulary), scales: None, factor: 1.0 };
+    finder.stacks([("embedding.table".into(), vec![vec![table]])]);
+
+    for (index, Layer { attention, experts, shared }) in config.layers.iter_mut().enumerate() {
+        let layer = format!("model.layers.{index}");
+        for (own, name) in [("attention_norm", "input_layernorm"), ("experts_norm", "post_attention_layernorm")] {
+            finder.vector(format!("{index}.{own}.weight"), &[format!("{layer}.{name}.weight")], hidden)?;
+        }
+        finder.attention(index, &format!("{layer}.self_attn"), attention)?;
+        finder.router(index, &layer, experts)?;
+        finder.experts(&format!("{index}.experts"), &blocks(&layer), experts)?;
+        if let Some(shared) = shared {
+            finder.experts(&format!("{index}.shared"), &[format!("{layer}.shared_mlp")], shared)?;
+        }
+    }
+    finder.vector("norm.weight".into(), &["model.norm.weight".into()], hidden)?;
+    // A tied head may be saved all the same, and transformers then uses it.
+    if config.head.is_some() || is_stored(&finder.checkpoint, HEAD) {
+        let head = finder.matrices(HEAD, None, [vocabulary, hidden], false)?;
+        config.head = Some(finder.stacks([("head.w".into(), vec![head])]));
+    }
+    finder.weights.notes.extend(finder.checkpoint.finish()?);
+    Ok(finder.weights)
+}
+
+/// The modules that may hold a layer's router and experts.
+fn blocks(layer: &str) -> [String; 2] {
+    ["mlp", "block_sparse_moe"].map(|block| format!("{layer}.{block}"))
+}
+
+fn within(modules: &[String], names: &[&str]) -> Vec<String> {
+    modules.iter().flat_map(|module| names.iter().map(move |name| format!("{module}.{name}"))).collect()
+}
+
+impl Finder {
+    fn numbers(&mut self, names: &[String], shape: &[usize]) -> Result<View, Error> {
+        let stored = self.checkpoint.take(names)?;
+        check_float(&stored, self.plain)?;
+        stored.check_shape(shape)?;
+        Ok(View::of(&stored, shape[..shape.len() - 1].iter().product()))
+    }
+
+    fn vector(&mut self, own: String, names: &[String], length: usize) -> Result<(), Error> {
+        let view = self.numbers(names, &[length])?;
+        self.weights.stored.insert(own, Weight::Numbers(vec![view]));
+        Ok(())
+    }
+
+    fn matrices(
+        &mut self,
+        name: &str,
+        count: Option<usize>,
+        sides: [usize; 2],
+        transposed: bool,
+    ) -> Result<Vec<Matrix>, Error> {
+        let shape = Shape { count, rows: sides[0], columns: sides[1], transposed };
+        matrix::take(&mut self.checkpoint, name, &shape, self.plain)
+    }
+
+    /// Files the matrices of one op, and gives the format in which it can take them all.
+    fn stacks<const N: usize>(&mut self, named: [(String, Vec<Vec<Matrix>>); N]) -> Format {
+        let stacks =
+            named.map(|(name, experts)| (Stack { experts, factors: 1 + usize::from(name.ends_with("w13")) }, name));
+        let common = stacks[0].0.format().filter(|&format| stacks.iter().all(|it| it.0.format() == Some(format)));
+        if common.is_none() && stacks.iter().any(|(stack, _)| stack.is_quantized()) {
+            self.weights
+                .notes
+                .insert("some quantised matrices are widened to 16 bits, as no kernel takes their scales");
+        }
+        self.weights.stored.extend(stacks.map(|(stack, name)| (name, Weight::Matrices(stack))));
+        common.unwrap_or(Format::Plain)
+    }
+
+    fn attention(&mut self, index: usize, module: &str, attention: &mut Attention) -> Result<(), Error> {
+        let &mut Attention { heads, kv_heads, head_dim, value_dim, .. } = attention;
+        let (mut parts, mut biases) = (Vec::new(), Vec::new());
+        for (name, rows) in [("q", heads * head_dim), ("k", kv_heads * head_dim), ("v", kv_heads * value_dim)] {
+            parts.extend(self.matrices(&format!("{module}.{name}_proj.weight"), None, [rows, self.hidden], false)?);
+            if attention.qkv.bias {
+                biases.push(self.numbers(&[format!("{module}.{name}_proj.bias")], &[rows])?);
+            }
+        }
+        attention.qkv.format = self.stacks([(format!("{index}.qkv.w"), vec![parts])]);
+        self.weights.stored.insert(format!("{index}.qkv.bias"), Weight::Numbers(biases));
+
+        let out = self.matrices(&format!("{module}.o_proj.weight"), None, [self.hidden, heads * value_dim], false)?;
+        attention.out.format = self.stacks([(format!("{index}.out.w"), vec![out])]);
+        if attention.out.bias {
+            self.vector(format!("{index}.out.bias"), &[format!("{module}.o_proj.bias")], self.hidden)?;
+        }
+        if attention.sinks {
+            let names = within(&[module.into()], &["sinks", "attention_sink_bias"]);
+            self.vector(format!("{index}.attention.sinks"), &names, heads)?;
+        }
+        if let Some(over) = attention.norm_over {
+            // The kernel has a row for each head either way.
+            let mut gains = Vec::new();
+            for (name, count) in [("q", heads), ("k", kv_heads)] {
+                let (copies, length) = if over == "head" { (count, head_dim) } else { (1, count * head_dim) };
+                gains.extend(vec![self.numbers(&[format!("{module}.{name}_norm.weight")], &[length])?; copies]);
+            }
+            self.weights.stored.insert(format!("{index}.rope.gain"), Weight::Numbers(gains));
+        }
+        Ok(())
+    }
+
+    fn router(&mut self, index: usize, layer: &str, experts: &Experts) -> Result<(), Error> {
+        let Some(router) = experts.router else { return Ok(()) };
+        let names = within(&blocks(layer), &["gate.weight", "router.weight", "router.layer.weight"]);
+        let name = names.iter().find(|name| is_stored(&self.checkpoint, name));
+        let name = name.ok_or_else(|| self.checkpoint.missing(&names))?;
+        let matrix = self.matrices(name, None, [experts.count, self.hidden], false)?;
+        self.stacks([(format!("{index}.router.w"), vec![matrix])]);
+        if router.logit_bias {
+            self.vector(format!("{index}.router.bias"), &[name.replace(".weight", ".bias")], experts.count)?;
+        }
+        if router.choice_bias {
+            let names = within(&blocks(layer), &["gate.e_score_correction_bias", "e_score_correction_bias"]);
+            self.vector(format!("{index}.route.bias"), &names, experts.count)?;
+        }
+        Ok(())
+    }
+
+    fn experts(&mut self, own: &str, modules: &[String], experts: &mut Experts) -> Result<(), Error> {
+        // A tensor that tells each layout, and the names of its gate, up and down projections, or of the two that are
+        // left when gate and up are one.
+        const LAYOUTS: [(&str, &[&str]); 5] = [
+            ("experts.0.gate_proj.weight", &["gate_proj", "up_proj", "down_proj"]),
+            ("experts.0.w1.weight", &["w1", "w3", "w2"]),
+            ("gate_proj.weight", &["gate_proj", "up_proj", "down_proj"]),
+            ("experts.gate_up_proj", &["experts.gate_up_proj", "experts.down_proj"]),
+            ("input_linear.weight", &["input_linear.weight", "output_linear.weight"]),
+        ];
+        let mut layouts = modules.iter().flat_map(|module| LAYOUTS.map(|(sign, names)| (module, sign, names)));
+        let Some((module, _, names)) =
+            layouts.find(|(module, sign, _)| is_stored(&self.checkpoint, &format!("{module}.{sign}")))
+        else {
+            return Err(self.checkpoint.missing(&within(modules, &LAYOUTS.map(|(sign, _)| sign))));
+        };
+        let [(w13, w13_bias), (w2, w2_bias)] = match *names {
+            [gate_up, down] => self.stacked(&[gate_up, down].map(|name| format!("{module}.{name}")), experts)?,
+            _ => self.apart(module, names, experts)?,
+        };
+        experts.projections.format = self.stacks([(format!("{own}.w13"), w13), (format!("{own}.w2"), w2)]);
+        for (name, bias) in [("w13_bias", w13_bias), ("w2_bias", w2_bias)] {
+            self.weights.stored.insert(format!("{own}.{name}"), Weight::Numbers(bias));
+        }
+        Ok(())
+    }
+
+    /// Experts with tensors of their own.
+    fn apart(&mut self, module: &str, names: &[&str], experts: &Experts) -> Result<[Projections; 2], Error> {
+        let mut both: [Projections; 2] = Default::default();
+        let (up, down) = ([experts.intermediate, self.hidden], [self.hidden, experts.intermediate]);
+        for expert in 0..experts.count {
+            let module = if experts.router.is_some() { format!("{module}.experts.{expert}") } else { module.into() };
+            for ((matrices, biases), (names, sides)) in both.iter_mut().zip([(&names[..2], up), (&names[2..], down)]) {
+                let mut parts = Vec::new();
+                for name in names {
+                    parts.extend(self.matrices(&format!("{module}.{name}.weight"), None, sides, false)?);
+                    if experts.projections.bias {
+                        biases.push(self.numbers(&[format!("{module}.{name}.bias")], &sides[..1])?);
+                    }
+                }
+                matrices.push(parts);
+            }
+        }
+        Ok(both)
+    }
+
+    /// Experts that share two tensors.
+    fn stacked(&mut self, names: &[String; 2], experts: &Experts) -> Result<[Projections; 2], Error> {
+        let &Experts { count, intermediate, interleaved, .. } = experts;
+        let mut both: [Projections; 2] = Default::default();
+        let sides = [[2 * intermediate, self.hidden], [self.hidden, intermediate]];
+        for (index, (matrices, biases)) in both.iter_mut().enumerate() {
+            let (name, alternates) = (&names[index], interleaved && index == 0);
+            for whole in self.matrices(name, experts.router.map(|_| count), sides[index], interleaved)? {
+                let parts = if alternates { whole.alternate_rows() } else { Some(vec![whole]) };
+                let why = || format!("tensor {name} alternates gate and up rows, so its scales must each be one row's");
+                matrices.push(parts.ok_or_else(|| Error::Input(why()))?);
+            }
+            if experts.projections.bias {
+                let all = self.numbers(&[format!("{name}_bias")], &[count, sides[index][0]])?;
+                let ways = 1 + usize::from(alternates);
+                for column in (0..count).map(|expert| all.select(expert, 1, 1).transposed()) {
+                    biases.extend((0..ways).map(|first| column.select(first, ways, column.rows / ways).transposed()));
+                }
+            }
+        }
+        Ok(both)
+    }
+}
+
+/// Each expert's parts of one product, and all their biases.
+type Projections = (Vec<Vec<Matrix>>, Vec<View>);

@@ -1,0 +1,86 @@
+//! Scheduling changes no answer. With batch invariance that holds bit for bit, so any misplaced page shows.
+
+use crate::running::{JIT, alone, jit, run, tokens};
+use crate::tiny::{Saved, Tiny};
+use serde_json::json;
+use tilewright_engine::{Engine, Model, Options, Request};
+use tilewright_ir::Elem;
+
+fn options(kv_tokens: usize) -> Options {
+    let kv_tokens = Some(kv_tokens);
+    Options { max_batch: 11, chunk: 24, kv_tokens, batch_invariant: true, only_prompt: Some(24), ..alone(1) }
+}
+
+fn request(prompt: Vec<u32>, seed: usize) -> Request {
+    Request { temperature: 1.0, seed: seed as u64, logits: true, ..Request::greedy(prompt, 5 + seed * 7 % 40) }
+}
+
+#[test]
+fn sharing_chunking_and_preemption_change_no_bit_and_compile_nothing() {
+    let (model, jit) = (Tiny::new(Elem::Bf16, false).save(), jit(None));
+    // Prompts that start alike, some of them up to the very end of a page.
+    let requests: Vec<_> = (0..30)
+        .map(|i| {
+            let prompt = [tokens([48, 16, 1, 37][i % 4], i % 2), tokens(i * i % 11, i)].concat();
+            Request { score_prompt: i % 7 == 3, logprobs: Some(2), ..request(prompt, i) }
+        })
+        .collect();
+    let one_by_one = Options { max_batch: 1, ..options(1024) };
+    let fresh = |request: &Request| {
+        run(&mut Engine::new(&jit, &model.open(), &one_by_one).unwrap(), std::slice::from_ref(request))
+            .unwrap()
+            .remove(0)
+    };
+    let expected: Vec<_> = requests.iter().map(fresh).collect();
+    assert_eq!(expected[3].scores.len(), requests[3].prompt.len() - 1);
+
+    for kv_tokens in [4096, 112] {
+        let mut engine = Engine::new(&jit, &model.open(), &options(kv_tokens)).unwrap();
+        let counters = jit.counters();
+        for _ in 0..2 {
+            assert!(run(&mut engine, &requests).unwrap() == expected, "with a cache of {kv_tokens}");
+        }
+        let stats = engine.stats();
+        assert_eq!((jit.counters(), stats.pages_used), (counters, 0));
+        assert!(stats.cached_tokens > 0 && (stats.preemptions > 0) == (kv_tokens == 112), "{stats:?}");
+    }
+}
+
+#[test]
+fn a_repeated_prompt_is_computed_once_and_a_cancelled_one_frees_its_pages() {
+    let mut engine = Engine::new(&JIT, &Tiny::new(Elem::Bf16, false).save().open(), &options(256)).unwrap();
+    let mut computed = |prompt| {
+        let before = engine.stats().prefill_tokens;
+        run(&mut engine, &[Request::greedy(prompt, 1)]).unwrap();
+        engine.stats().prefill_tokens - before
+    };
+    // The last page is computed again, for its logits. The same tokens after another start are not the same page.
+    let other = [&[9][..], &tokens(64, 1)[1..]].concat();
+    assert_eq!([tokens(70, 1), tokens(70, 1), tokens(64, 1), other].map(&mut computed), [70, 6, 16, 64]);
+    // A long prompt takes the place of the pages that were unused the longest.
+    assert_eq!([tokens(250, 2), tokens(70, 1)].map(&mut computed), [250, 70]);
+
+    let tickets = [0, 1].map(|stride| engine.add(Request::greedy(tokens(200, stride + 5), 9)).unwrap());
+    engine.step().unwrap();
+    assert_eq!((engine.stats().running, engine.stats().waiting, engine.stats().pages_used), (1, 1, 13));
+    tickets.into_iter().for_each(|ticket| engine.cancel(ticket));
+    assert!(engine.is_idle() && engine.stats().pages_used == 0);
+}
+
+#[test]
+fn dummy_weights_spread_tokens_over_the_experts_as_chance_does() {
+    let mut config = Tiny::new(Elem::Bf16, true).config;
+    for (field, size) in
+        [("num_local_experts", 64), ("hidden_size", 256), ("vocab_size", 5000), ("num_hidden_layers", 8)]
+    {
+        config[field] = json!(size);
+    }
+    let model = Model::dummy(&Saved::with_config(&config).files).unwrap();
+    let mut engine = Engine::new(&JIT, &model, &Options { max_batch: 16, ..alone(1) }).unwrap();
+    let requests: Vec<_> = (0..16).map(|id| Request::greedy(vec![id], 64)).collect();
+    run(&mut engine, &requests).unwrap();
+    let stats = engine.stats();
+    let (found, by_chance) =
+        (stats.sampled_experts / stats.sampled_steps as f64, 64.0 * (1.0 - (61f64 / 64.0).powi(16)));
+    assert!((found / by_chance - 1.0).abs() < 0.05, "{found} experts, and by chance {by_chance}");
+}

@@ -1,0 +1,120 @@
+//! Each family against transformers in float32. `tools/fidelity/families.py --record` wrote the fixture: the configs
+//! and the tensors' names and shapes as transformers saved them, and its answers on weights that follow from the names.
+
+use crate::assert_refused;
+use crate::running::{JIT, alone, run};
+use crate::tiny::{Saved, Tiny};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
+use tilewright_engine::{Config, Engine, Model, Options, Request};
+use tilewright_ir::Elem;
+use tilewright_ops::HostTensor;
+
+/// Logits spread by about 1, and eight roundings of f16 are 0.004 of that. The rest is room for the worst of hundreds.
+const TOLERANCE: f32 = 0.016;
+
+#[derive(Deserialize)]
+pub struct Recorded {
+    config: Value,
+    tensors: BTreeMap<String, Vec<usize>>,
+    prompt: Vec<u32>,
+    /// The log-probability of each of the prompt's later tokens, and of every token after its last.
+    next: Vec<f32>,
+    last: Vec<f32>,
+}
+
+fn all() -> impl Iterator<Item = Recorded> {
+    include_str!("families.jsonl").lines().map(|line| serde_json::from_str(line).unwrap())
+}
+
+pub fn recorded(family: &str) -> Recorded {
+    all().find(|recorded| recorded.config["model_type"] == family).unwrap()
+}
+
+/// Uniform from 0 to 63.
+pub fn six_bits(name: &str, index: usize) -> u8 {
+    let seed = name.bytes().fold(0, |seed: u64, byte| seed.wrapping_mul(257).wrapping_add(byte.into()));
+    let start = (index as u64).wrapping_mul(0x2545_F491_4F6C_DD1D).wrapping_add(seed);
+    let mix = |state: u64| state.wrapping_mul(0x9E37_79B9_7F4A_7C15) ^ state.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32;
+    (mix(mix(start)) >> 58) as u8
+}
+
+impl Recorded {
+    pub fn model(&self, elem: Elem) -> Tiny {
+        let tensor = |(name, shape): (&String, &Vec<usize>)| {
+            let units = (0..shape.iter().product()).map(|index| (f32::from(six_bits(name, index)) - 31.5) / 32.0);
+            let (offset, factor) = match shape.len() {
+                _ if name.contains("norm") => (1.0, 0.5),
+                1 if !name.contains("correction") => (0.0, 1.0),
+                _ => (0.0, 0.125),
+            };
+            let values: Vec<_> = units.map(|unit| offset + factor * unit).collect();
+            (name.clone(), HostTensor::from_f32(elem, shape, &values))
+        };
+        Tiny { config: self.config.clone(), tensors: self.tensors.iter().map(tensor).collect() }
+    }
+
+    /// The largest error in a log-probability. The prompt is read in chunks of eight, and its last token decoded.
+    fn error(&self, model: &Tiny) -> f32 {
+        self.error_of(&model.save().open())
+    }
+
+    fn error_of(&self, model: &Model) -> f32 {
+        let options = Options { max_batch: 8, chunk: 8, ..alone(8) };
+        let mut engine = Engine::new(&JIT, model, &options).unwrap();
+        let request = Request { score_prompt: true, logits: true, ..Request::greedy(self.prompt.clone(), 1) };
+        let out = run(&mut engine, &[request]).unwrap().remove(0);
+        let total = out.logits[0].iter().map(|logit| logit.exp()).sum::<f32>().ln();
+        let ours = out.scores.iter().map(|it| it.chosen).chain(out.logits[0].iter().map(|logit| logit - total));
+        assert_eq!(ours.clone().count(), self.next.len() + self.last.len());
+        ours.zip(self.next.iter().chain(&self.last)).map(|(ours, theirs)| (ours - theirs).abs()).fold(0.0, f32::max)
+    }
+}
+
+#[test]
+fn every_family_gives_the_answers_of_transformers() {
+    let errors: Vec<_> = all().map(|it| (it.config["model_type"].clone(), it.error(&it.model(Elem::F16)))).collect();
+    assert!(errors.len() == 9 && errors.iter().all(|(_, error)| *error < TOLERANCE), "{errors:?}");
+}
+
+#[test]
+fn a_checkpoint_in_bf16_can_run_in_f16() {
+    let recorded = recorded("gpt_oss");
+    let model = recorded.model(Elem::Bf16).save().open().with_dtype("F16").unwrap();
+    assert_eq!(recorded.error_of(&model), recorded.error(&recorded.model(Elem::F16)));
+    assert_refused(model.with_dtype("f64"), &["--dtype", "f64"]);
+}
+
+#[test]
+fn an_option_that_is_slightly_off_shows() {
+    for (family, field, value) in [
+        ("gpt_oss", "/rope_parameters/truncate", json!(true)),
+        ("llama", "/rope_parameters/high_freq_factor", json!(3.0)),
+        ("mimo_v2_flash", "/attention_value_scale", json!(0.68)),
+        ("mimo_v2_flash", "/routed_scaling_factor", json!(1.4)),
+    ] {
+        let recorded = recorded(family);
+        let mut model = recorded.model(Elem::F16);
+        *model.config.pointer_mut(field).unwrap() = value;
+        assert!(recorded.error(&model) > TOLERANCE, "{field} goes unnoticed");
+    }
+}
+
+#[test]
+fn mimo_reads_the_same_as_its_makers_spell_it() {
+    let mut config = recorded("mimo_v2_flash").config;
+    let saved = Saved::with_config(&config).config();
+    for field in ["layer_types", "mlp_layer_types", "rope_parameters", "rms_norm_eps", "sliding_window"] {
+        config.as_object_mut().unwrap().remove(field).unwrap();
+    }
+    let published = json!({
+        "hybrid_layer_pattern": [0, 1], "moe_layer_freq": [0, 1], "rope_theta": 5_000_000, "swa_rope_theta": 10_000,
+        "partial_rotary_factor": 0.334, "layernorm_epsilon": 0.01, "sliding_window": 8, "sliding_window_size": 8,
+        "swa_num_key_value_heads": 4, "swa_head_dim": 48, "add_swa_attention_sink_bias": true, "n_shared_experts": null,
+    });
+    config.as_object_mut().unwrap().extend(published.as_object().unwrap().clone());
+    assert_eq!(Saved::with_config(&config).config(), saved);
+    config["attention_projection_layout"] = json!("fused_qkv");
+    assert_refused(Config::load(&Saved::with_config(&config).files), &["attention_projection_layout", "fused_qkv"]);
+}

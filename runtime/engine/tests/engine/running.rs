@@ -1,0 +1,59 @@
+//! Runs requests to their ends on the CPU.
+
+use crate::tiny::VOCABULARY;
+use std::path::Path;
+use std::sync::LazyLock;
+use tilewright_device::Device;
+use tilewright_engine::{Engine, Error, Event, Logprobs, Options, Request};
+use tilewright_jit::Jit;
+
+/// Shared, so that the tests compile each kernel once.
+pub static JIT: LazyLock<Jit> = LazyLock::new(|| jit(None));
+
+pub fn jit(tables: Option<&Path>) -> Jit {
+    Jit::new(
+        &Device::cpu(),
+        tilewright_jit::Options { isolated: true, tables: tables.map(Into::into), ..Default::default() },
+    )
+}
+
+pub fn tokens(count: usize, stride: usize) -> Vec<u32> {
+    (0..count).map(|i| ((i * i + i * stride) % VOCABULARY) as u32).collect()
+}
+
+/// For one prompt of this length.
+pub fn alone(length: usize) -> Options {
+    Options { max_batch: 1, only_prompt: Some(length), ..Options::for_target(&JIT.hardware().target) }
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Output {
+    pub scores: Vec<Logprobs>,
+    pub tokens: Vec<u32>,
+    pub logits: Vec<Vec<f32>>,
+    pub end: Event,
+}
+
+pub fn run(engine: &mut Engine, requests: &[Request]) -> Result<Vec<Output>, Error> {
+    let tickets = requests.iter().map(|request| engine.add(request.clone())).collect::<Result<Vec<_>, _>>()?;
+    let mut events = Vec::new();
+    while !engine.is_idle() {
+        events.extend(engine.step()?);
+    }
+    let output = |ticket| {
+        let mut own: Vec<_> = events.iter().filter(|(own, _)| *own == ticket).map(|(_, event)| event.clone()).collect();
+        let mut out = Output { scores: Vec::new(), tokens: Vec::new(), logits: Vec::new(), end: own.pop().unwrap() };
+        for event in own {
+            match event {
+                Event::Scored(logprobs) => out.scores.push(logprobs),
+                Event::Token { id, logits, .. } => {
+                    out.tokens.push(id);
+                    out.logits.extend(logits);
+                }
+                end => panic!("{end:?} is not the last event"),
+            }
+        }
+        out
+    };
+    Ok(tickets.into_iter().map(output).collect())
+}

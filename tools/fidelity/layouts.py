@@ -1,0 +1,116 @@
+"""Rewrites a bf16 checkpoint in each published quantised layout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+E4M3 = torch.float8_e4m3fn
+
+# What follows a weight's name in the name of each tensor, and the weights that they stand for.
+Quantised = tuple[dict[str, torch.Tensor], torch.Tensor]
+
+
+def groups(x: torch.Tensor, size: int) -> torch.Tensor:
+    return x.float().unflatten(-1, (-1, size))
+
+
+def largest(x: torch.Tensor) -> torch.Tensor:
+    return x.abs().amax(-1, keepdim=True).clamp_min(1e-10)
+
+
+def four_bits(x: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    index = ((x / scale).abs()[..., None] - E2M1).abs().argmin(-1)
+    codes = (index + 8 * (x < 0)).flatten(-2).to(torch.uint8)
+    return codes[..., ::2] | codes[..., 1::2] << 4, (E2M1[index] * x.sign() * scale).flatten(-2)
+
+
+def mxfp4(w: torch.Tensor) -> Quantised:
+    exponent = largest(groups(w, 32)).log2().floor() - 2
+    codes, meant = four_bits(groups(w, 32), exponent.exp2())
+    return {"": codes, "_scale": (exponent[..., 0] + 127).to(torch.uint8)}, meant
+
+
+def gpt_oss(w: torch.Tensor) -> Quantised:
+    tensors, meant = mxfp4(w.mT)
+    return {"_blocks": tensors[""].unflatten(-1, (-1, 16)), "_scales": tensors["_scale"]}, meant.mT
+
+
+def mxfp8(w: torch.Tensor) -> Quantised:
+    exponent = largest(groups(w, 32)).log2().floor() - 7
+    codes = (groups(w, 32) / exponent.exp2()).to(E4M3)
+    tensors = {"": codes.flatten(-2), "_scale_inv": (exponent[..., 0] + 127).to(torch.uint8)}
+    return tensors, (codes.float() * exponent.exp2()).flatten(-2)
+
+
+def modelopt(w: torch.Tensor) -> Quantised:
+    second = w.float().abs().max() / (6 * 448)
+    scale = (largest(groups(w, 16)) / 6 / second).to(E4M3)
+    codes, meant = four_bits(groups(w, 16), scale.float() * second)
+    return {"": codes, "_scale": scale[..., 0], "_scale_2": second}, meant
+
+
+def compressed(w: torch.Tensor) -> Quantised:
+    tensors, meant = modelopt(w)
+    return {"_packed": tensors[""], "_scale": tensors["_scale"], "_global_scale": 1 / tensors["_scale_2"][None]}, meant
+
+
+def fp8_block(w: torch.Tensor) -> Quantised:
+    rows, columns = w.shape
+    scale = torch.nn.functional.max_pool2d(w.float().abs()[None], 128, ceil_mode=True)[0] / 448
+    each = scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns]
+    codes = (w / each).to(E4M3)
+    return {"": codes, "_scale_inv": scale}, codes.float() * each
+
+
+def fp8_rows(w: torch.Tensor) -> Quantised:
+    scale = largest(w.float()) / 448
+    codes = (w / scale).to(E4M3)
+    return {"": codes, "_scale": scale[:, 0]}, codes.float() * scale
+
+
+def fp8_inputs(x: torch.Tensor) -> torch.Tensor:
+    scale = largest(groups(x, 128)) / 448
+    return ((groups(x, 128) / scale).to(E4M3).float() * scale).flatten(-2)
+
+
+@dataclass
+class Layout:
+    family: str
+    config: dict[str, Any]
+    # For each pattern of names, what quantises those weights.
+    weights: dict[str, Callable[[torch.Tensor], Quantised]]
+    # What the inputs of the first pattern's products are rounded by.
+    inputs: Callable[[torch.Tensor], torch.Tensor] | None = None
+
+
+ALL = r"(proj|w\d)\.weight$"
+FP4 = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32}
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+QUARK = {"quant_method": "quark", "global_quant_config": {"weight": FP4}, "exclude": ["*self_attn*"]}
+SHARED = {"*shared_mlp*": {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_channel"}}}
+
+LAYOUTS = {
+    "block FP8": Layout("minimax_m2", FP8, {ALL: fp8_block}, fp8_inputs),
+    "block FP8, heads that cut blocks": Layout("mimo_v2_flash", FP8, {ALL: fp8_block}, fp8_inputs),
+    "gpt-oss MXFP4": Layout("gpt_oss", {"quant_method": "mxfp4"}, {r"experts\.\w+_proj$": gpt_oss}),
+    "Quark MXFP4": Layout(
+        "qwen3_moe",
+        {**QUARK, "global_quant_config": {"weight": FP4, "input_tensors": FP4}},
+        {r"mlp.*proj\.weight$": mxfp4},
+        lambda x: mxfp4(x)[1],
+    ),
+    "Quark MXFP4, FP8 shared expert": Layout(
+        "granitemoeshared", {**QUARK, "layer_quant_config": SHARED}, {r"moe\.\w+_linear": mxfp4, "shared_mlp": fp8_rows}
+    ),
+    "MXFP4, block FP8 shared expert": Layout(
+        "granitemoeshared", QUARK, {"shared_mlp": fp8_block, r"moe\.\w+_linear": mxfp4}, fp8_inputs
+    ),
+    "MXFP8": Layout("qwen3_moe", {"quant_method": "mxfp8"}, {ALL: mxfp8}),
+    "NVFP4, ModelOpt": Layout("mixtral", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, {ALL: modelopt}),
+    "NVFP4, compressed-tensors": Layout(
+        "qwen3", {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, {ALL: compressed}
+    ),
+}
