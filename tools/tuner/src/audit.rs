@@ -134,8 +134,8 @@ fn run(session: &mut Session, row: &Row, audited: &mut Audited) -> Result<(), Se
         }
     };
     let is_default = candidate == default;
-    let times = session
-        .alternate([candidate].into_iter().chain((default_is_right && !is_default).then_some(default)).collect())?;
+    let rivals = [candidate].into_iter().chain((default_is_right && !is_default).then_some(default));
+    let times = session.alternate(rivals.collect(), true)?;
     let (own, default) = (&times[0], &times[times.len() - 1]);
     let us = median(own);
     (audited.us, audited.default_us) = (Some(rounded(us)), default_is_right.then(|| rounded(us * ratio(default, own))));

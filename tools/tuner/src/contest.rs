@@ -14,8 +14,9 @@ use std::time::Instant;
 use tilewright_jit::{Error, Row, model};
 use tilewright_passes::Schedule;
 
-/// What is this much slower than the best is no finalist.
-const BEHIND: f64 = 1.1;
+/// What is this much slower than the best is not among the leaders.
+const BEHIND: f64 = 1.15;
+const LEADERS: usize = 10;
 const FINALISTS: usize = 4;
 /// A smaller gain is noise.
 pub const LEAST_GAIN: f64 = 1.01;
@@ -139,19 +140,42 @@ impl<'a> Contest<'a> {
         Ok(us)
     }
 
+    /// The places of the fastest contenders, in order. Their heats were run at different times, and some were lucky, so
+    /// they are ranked by taking turns if there is time.
+    fn leaders(&mut self) -> Vec<usize> {
+        let (limit, us) = (self.best_us().unwrap_or_default() * BEHIND, |place: usize| self.contenders[place].1.us);
+        let mut places: Vec<_> = (0..self.contenders.len()).filter(|&place| us(place) <= limit).collect();
+        places.sort_by(|&a, &b| us(a).total_cmp(&us(b)));
+        places.truncate(LEADERS);
+        let candidates = places.iter().map(|&place| self.contenders[place].0.clone()).collect();
+        let is_open = places.len() > 1 && self.check_time().is_ok();
+        let Some(Ok(times)) = is_open.then(|| self.session.alternate(candidates, false)) else { return places };
+        let mut ranked: Vec<_> = times.iter().map(|own| ratio(own, &times[0])).zip(places).collect();
+        ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
+        ranked.into_iter().map(|(_, place)| place).collect()
+    }
+
+    /// The fastest so far, and the time of its heat.
+    pub fn leader(&mut self) -> Option<(Candidate, f64)> {
+        let place = *self.leaders().first()?;
+        let (candidate, heat) = &self.contenders[place];
+        Some((candidate.clone(), heat.us))
+    }
+
     /// The winner's place among the contenders, its time and the default's, and the time of a `guest`.
     fn final_round(&mut self, guest: Option<usize>) -> Option<(usize, [f64; 2], Option<f64>)> {
-        let (limit, us) = (self.best_us()? * BEHIND, |place: usize| self.contenders[place].1.us);
-        let mut places: Vec<_> = (1..self.contenders.len()).filter(|&place| us(place) <= limit).collect();
-        places.sort_by(|&a, &b| us(a).total_cmp(&us(b)));
+        let first = self.contenders.first()?.1.us;
+        let mut places = self.leaders();
+        places.retain(|&place| place > 0);
         places.truncate(FINALISTS);
         places.insert(0, 0);
         places.extend(guest.filter(|guest| !places.contains(guest)));
 
         let finalists: Vec<_> = places.iter().map(|&place| self.contenders[place].0.clone()).collect();
-        let times = self.session.alternate(finalists.clone()).or_else(|_| self.session.alternate(finalists));
+        let times =
+            self.session.alternate(finalists.clone(), true).or_else(|_| self.session.alternate(finalists, true));
         // A gain that no final has confirmed is not taken.
-        let Ok(times) = times else { return Some((0, [rounded(self.contenders[0].1.us); 2], None)) };
+        let Ok(times) = times else { return Some((0, [rounded(first); 2], None)) };
         let winner = pick(&times);
         let relative = |other: usize| rounded(median(&times[winner]) * ratio(&times[other], &times[winner]));
         let guest = places.iter().position(|&place| Some(place) == guest);

@@ -2,7 +2,7 @@
 //!
 //! A *line* is one value of the parameters that the op's kernels share. Along each promising line the kernels take
 //! turns: some of one kernel's schedules are each tried in the whole op, with the best so far for the others. Lines that
-//! fall behind are given up, and the last one climbs from neighbour to neighbour.
+//! fall behind are given up, and the leader climbs from neighbour to neighbour.
 
 use crate::contest::{Contest, LEAST_GAIN};
 use crate::seeds::Seed;
@@ -17,7 +17,7 @@ use tilewright_passes::Schedule;
 const LINES: usize = 3;
 const PROMISING: f64 = 1.4;
 /// After each round, a line that is this far behind is given up.
-const ROUNDS: [f64; 3] = [1.08, 1.03, 1.0];
+const ROUNDS: [f64; 3] = [1.08, 1.03, 1.03];
 /// The schedules of one kernel in a round, on the leading line. Other lines get half.
 const BATCH: usize = 8;
 /// A kernel with less than this share of the predicted time gets half too, and only one round.
@@ -104,11 +104,16 @@ impl<'s, 'c> Search<'s, 'c> {
         self.make(self.moves(|line, kernel| {
             self.along(kernel, &self.lines[line].shared).map(|it| it.schedule.clone()).collect()
         }))?;
-        self.rank_lines(1.0)?;
+        self.rank_lines(f64::INFINITY)?;
         self.climb()
     }
 
     fn climb(&mut self) -> Result<(), Setback> {
+        if let Some((best, us)) = self.contest.leader() {
+            let shared = self.shared_of(&best);
+            let tried = self.lines.drain(..).find(|line| line.shared == shared).map(|line| line.tried);
+            self.lines.push(Line { shared, best, us, tried: tried.unwrap_or_default() });
+        }
         self.lines.truncate(1);
         for _ in 0..CLIMBS {
             let before = self.lines[0].us;

@@ -87,13 +87,17 @@ impl<'a> Session<'a> {
         if let Err(Setback::OutOfTime) = heat { Err(Setback::OutOfTime) } else { Ok(heat) }
     }
 
-    /// The times of candidates that are right, as they take turns.
-    pub fn alternate(&mut self, candidates: Vec<Candidate>) -> Result<Vec<Vec<f64>>, Setback> {
+    /// The times of candidates that are right, as they take turns: a few brief ones, unless it is the final.
+    pub fn alternate(&mut self, candidates: Vec<Candidate>, is_final: bool) -> Result<Vec<Vec<f64>>, Setback> {
         let worker = lock(self.station);
         self.open(&worker)?;
         let left = self.until.map_or(Duration::MAX, |until| until.saturating_duration_since(Instant::now()));
         let patience = self.patience().saturating_mul(2 * candidates.len() as u32).saturating_add(LONGEST_FINAL);
-        self.ask(&worker, Step::Alternate { candidates, within: LONGEST_FINAL.min(left / 2) }, patience)
+        self.ask(
+            &worker,
+            Step::Alternate { candidates, within: is_final.then(|| LONGEST_FINAL.min(left / 2)) },
+            patience,
+        )
     }
 
     fn patience(&self) -> Duration {

@@ -106,11 +106,17 @@ impl OpenRow {
         Ok(if is_behind(us, 2) { us } else { median(&[us, timer.replay()?, timer.replay()?]) })
     }
 
-    fn alternate(&mut self, jit: &Jit, candidates: Vec<Candidate>, within: Duration) -> Result<Vec<Vec<f64>>, Error> {
-        let timer = |candidate| self.workload.timer(&self.op.compile(jit, &Choice::Exact(candidate))?);
+    fn alternate(
+        &mut self,
+        jit: &Jit,
+        candidates: Vec<Candidate>,
+        within: Option<Duration>,
+    ) -> Result<Vec<Vec<f64>>, Error> {
+        let make = if within.is_some() { Workload::timer } else { Workload::brief_timer };
+        let timer = |candidate| make(&mut self.workload, &self.op.compile(jit, &Choice::Exact(candidate))?);
         let (start, timers) = (Instant::now(), candidates.into_iter().map(timer).collect::<Result<Vec<_>, _>>()?);
         let mut times = vec![Vec::new(); timers.len()];
-        for turn in (0..TURNS).take_while(|&turn| turn < FEWEST_TURNS || start.elapsed() < within) {
+        for turn in (0..TURNS).take_while(|&turn| turn < FEWEST_TURNS || start.elapsed() < within.unwrap_or_default()) {
             for place in (0..timers.len()).map(|place| (place + turn) % timers.len()) {
                 times[place].push(timers[place].replay()?);
             }

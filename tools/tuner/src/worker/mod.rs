@@ -44,10 +44,11 @@ pub enum Step {
         best_us: Option<f64>,
         plant: Option<Plant>,
     },
-    /// Lets candidates that are right take turns, and gives each one's times.
+    /// Lets candidates that are right take turns for about that long, and gives each one's times. With no time given,
+    /// they take the fewest and briefest turns.
     Alternate {
         candidates: Vec<Candidate>,
-        within: Duration,
+        within: Option<Duration>,
     },
     Close,
 }
