@@ -159,3 +159,22 @@ fn the_report_is_one_page_in_which_names_stay_text() {
     assert!(["<b>", "http", "<script", "NaN"].iter().all(|text| !page.contains(text)), "{page}");
     sandbox.refuses("tune hasty.tile --set m=1 n=64 k=512 --report nowhere/page.html", &["nowhere/page.html"]);
 }
+
+#[test]
+fn a_gain_that_the_model_cannot_see_is_taken_and_a_loss_is_found_by_an_audit() {
+    let sandbox = Sandbox::new();
+    sandbox.write("dawdle.tile", include_str!("kernels/dawdle.tile"));
+    let tuning = sandbox.json("tune dawdle.tile --tokens 1");
+    let (row, table) = (&tuning["rows"][0], tuning["table"].as_str().unwrap());
+    assert!(
+        candidates(row)[0]["schedules"]["dawdle"]["HIDDEN"] == 1 && row["schedules"]["dawdle"]["HIDDEN"] == 0,
+        "{row}"
+    );
+    assert!(row["default_us"].as_f64().unwrap() > 2.0 * row["us"].as_f64().unwrap(), "{row}");
+    sandbox.write(table, sandbox.read(table).replace("HIDDEN = 0", "HIDDEN = 200"));
+    let audited = sandbox.json("tables audit")["rows"][0].take();
+    assert!(
+        audited["status"] == "slower" && audited["reasons"].to_string().contains("the default's time"),
+        "{audited}"
+    );
+}
