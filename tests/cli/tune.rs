@@ -171,7 +171,7 @@ fn a_gain_that_the_model_cannot_see_is_taken_and_a_loss_is_found_by_an_audit() {
         "{row}"
     );
     assert!(row["default_us"].as_f64().unwrap() > 2.0 * row["us"].as_f64().unwrap(), "{row}");
-    sandbox.write(table, sandbox.read(table).replace("HIDDEN = 0", "HIDDEN = 200"));
+    sandbox.write(table, sandbox.read(table).replace("HIDDEN = 0", "HIDDEN = 20"));
     let audited = sandbox.json("tables audit")["rows"][0].take();
     assert!(
         audited["status"] == "slower" && audited["reasons"].to_string().contains("the default's time"),
