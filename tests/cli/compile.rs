@@ -70,3 +70,25 @@ fn the_cache_misses_on_anything_that_decides_the_binary() {
     sandbox.write("scaled.tile", sandbox.read("scaled.tile").replace("acc * scale", "acc / scale"));
     assert_eq!(cache("--set k=64 --cache a"), "miss");
 }
+
+#[test]
+fn quirks_are_shown_override_the_schedule_and_can_be_switched_off() {
+    let sandbox = Sandbox::new();
+    let compile = |flags: &str| {
+        let gemm = "compile gemm --set m=64 n=128 k=512 format=fp8_block a_scale=true --target gfx1250";
+        let ran =
+            sandbox.ok(&format!("{gemm} --schedule BM=64,BN=64,BK=128,stages=3 --emit asm -o out --json {flags}"));
+        (ran.json()["kernels"][0].take(), ran.stderr, sandbox.read("out/gemm.s").contains("fp8_fp8"))
+    };
+    let (kernel, said, is_native) = compile("");
+    assert_eq!(kernel["quirks"], serde_json::json!(["single-stage", "bf16-contraction", "no-modulo-offsets"]));
+    assert!(kernel["schedule"]["stages"] == 1 && !is_native, "{kernel}");
+    assert!(said.contains("stages=1, not 3") && said.contains("no-modulo-offsets"), "{said}");
+
+    let (kernel, _, is_native) = compile("--no-quirk single-stage --no-quirk BF16-contraction");
+    assert_eq!(kernel["quirks"], serde_json::json!(["no-modulo-offsets"]));
+    assert!(kernel["schedule"]["stages"] == 3 && kernel["cache"] == "miss" && is_native, "{kernel}");
+    assert_eq!(compile("--no-quirk no-modulo-offsets").0["cache"], "miss");
+    assert_eq!(compile("").0["cache"], "hit");
+    sandbox.refuses(&format!("{GEMM} --target gfx1250 --no-quirk stages"), &["`stages`", "single-stage"]);
+}

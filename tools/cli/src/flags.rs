@@ -176,7 +176,9 @@ pub fn say_schedules(jit: &Jit, kernels: &[Chosen]) {
             (Origin::Model, _) => "the cost model".into(),
             (Origin::Flag, _) => "--schedule".into(),
         };
-        say(format!("{}: {} (from {origin})", report.name, report.schedule));
+        let quirks = report.quirks.iter().map(|quirk| quirk.name()).collect::<Vec<_>>().join(", ");
+        let quirks = if quirks.is_empty() { quirks } else { format!("; quirks: {quirks}") };
+        say(format!("{}: {} (from {origin}{quirks})", report.name, report.schedule));
     }
 }
 

@@ -18,7 +18,7 @@ pub struct Options {
     pub seed: u64,
     /// Whether tensors lie between guard bands. Without them, a memory checker sees every stray read.
     pub guards: bool,
-    /// Whether to keep to the sizes that an interpreter gets, for a simulator that poses as a GPU.
+    /// Whether to keep to small sizes, for a simulator that poses as a GPU.
     pub small: bool,
 }
 

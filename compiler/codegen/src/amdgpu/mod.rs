@@ -20,8 +20,9 @@ use tilewright_passes::decisions::COPY_BYTES;
 use tilewright_passes::{Gpu, GpuLaunch, Param, Scheduled};
 
 /// Packed `f32` instructions cannot run beside matrix instructions, as single ones can. Halves of registers, which
-/// only gfx11 would use, gain nothing here.
-pub const FEATURES: &str = "-packed-fp32-ops,-real-true16";
+/// only gfx11 would use, gain nothing here. And gfx1250's registers past 256 take a switch of banks, which LLVM 22 puts
+/// one instruction too early beside a barrier, so that the instruction gets the wrong operands.
+pub const FEATURES: &str = "-packed-fp32-ops,-real-true16,-1024-addressable-vgprs";
 
 /// One that every ROCm from 6.0 on loads.
 const CODE_OBJECT_VERSION: &str = r#"[#llvm.mlir.module_flag<error, "amdhsa_code_object_version", 500 : i32>]"#;

@@ -4,7 +4,7 @@ use super::Isa;
 use super::role::{Registers, RoleEmitter};
 use super::threads::held_width;
 use crate::mlir::{Predicate, Type, Value};
-use tilewright_ir::{self as ir, Buffer, BufferData, Layout, Ring, Slot};
+use tilewright_ir::{self as ir, Buffer, BufferData, Layout, Ring, RingData, Slot};
 use tilewright_passes::decisions::COPY_BYTES;
 
 /// The neighbours in a row that stay together in a buffer.
@@ -26,8 +26,11 @@ impl<I: Isa> RoleEmitter<'_, I> {
     pub fn advance(&self, ring: Ring, cursor: Cursor) -> (Value, Value) {
         let (b, cell) = (self.b, self.cursors[ring.as_u32() as usize][cursor as usize]);
         let slot = b.load(Type::I32, cell, 4);
-        let wraps = b.compare(Predicate::Eq, slot, self.int(self.kernel.rings[ring].slots - 1));
-        b.store(b.select(wraps, self.int(0), b.add_const(slot, 1)), cell, 4);
+        let RingData { slots, local, .. } = self.kernel.rings[ring];
+        let (wraps, next) = (b.compare(Predicate::Eq, slot, self.int(slots - 1)), b.add_const(slot, 1));
+        // Between roles the comparison is needed anyway.
+        let is_masked = local && slots.is_power_of_two();
+        b.store(if is_masked { b.and(next, self.int(slots - 1)) } else { b.select(wraps, self.int(0), next) }, cell, 4);
         (slot, wraps)
     }
 

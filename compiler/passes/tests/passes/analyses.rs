@@ -27,7 +27,7 @@ fn copies_fill_a_slot_once_and_without_bank_conflicts() {
             offset: 0,
             stride: 0,
         };
-        let layout = copy_layout(&buffer, 2, 32, 4);
+        let layout = copy_layout(&buffer, 2, crate::target("sm_90a").gpu().unwrap(), 4);
         let mut written = HashSet::new();
         for (warp, register) in
             (0..4).flat_map(|warp| (0..layout.registers() as usize).step_by(8).map(move |r| (warp, r)))
@@ -92,6 +92,6 @@ proptest! {
     fn simplifying_changes_no_integer(expression in integer_expression(), n in prop_oneof![-9..9, any::<i32>()]) {
         let source = format!("dyn ROWS\nkernel k(out: mut [ROWS, 8] i32, n: i32) {{ for i in tiles(ROWS) {{ out[i, :] = {expression} }} }}");
         let schedule = parse_schedule("");
-        prop_assert_eq!(output(&prepared(&source, &schedule).unwrap(), n), output(&specialized(&source, &schedule), n));
+        prop_assert_eq!(output(&prepared(&source, &schedule).unwrap().kernel, n), output(&specialized(&source, &schedule), n));
     }
 }

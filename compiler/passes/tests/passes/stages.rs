@@ -1,25 +1,9 @@
 //! What the passes make of typical kernels.
 
-use crate::{GEMM, parse_schedule, prepared, scheduled};
+use crate::{ATTENTION, GEMM, parse_schedule, prepared, scheduled};
 use insta::assert_snapshot;
 use tilewright_ir::{Engine, Op};
 use tilewright_passes::{Target, most_stages};
-
-const ATTENTION: &str = "
-dyn S
-kernel attend(q: [S, 64] f16, k: [S, 64] f16, v: [S, 64] f16, slots: [S] i32, out: mut [S, 64] f16) {
-    for m in tiles(S by 128) {
-        let rows = q[m, :]
-        var total: [128] f32 = 0
-        var acc: [128, 64] f32 = 0
-        for n in range(S by 64) {
-            let weight = exp2(rows @ k[slots[n], :].T)
-            total += sum(weight, 1)
-            acc += f16(weight) @ v[slots[n], :]
-        }
-        out[m, :] = f16(acc / total[:, None])
-    }
-}";
 
 const BLOCK_SCALED: &str = "
 dyn M
@@ -88,7 +72,7 @@ fn simplifying_shares_hoists_and_fuses() {
             out[m, :] = x[m, :] * (factor[0] * factor[1]) + x[span(m.start * 1 + 0, 16), :]
         }
     }";
-    assert_snapshot!(prepared(source, &parse_schedule("")).unwrap());
+    assert_snapshot!(prepared(source, &parse_schedule("")).unwrap().kernel);
 }
 
 #[test]

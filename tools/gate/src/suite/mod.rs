@@ -13,7 +13,7 @@ mod moe;
 mod route;
 mod sample;
 
-use crate::rig::{Rig, Tried};
+use crate::rig::{Rig, Stop, Tried};
 use case::Case;
 use tilewright_device::{Device, Kind};
 use tilewright_passes::Gpu;
@@ -90,6 +90,9 @@ pub(crate) fn checks(device: &Device, small: bool) -> Vec<Check> {
     // These compare a device with the tile interpreter, which that could not fail.
     if device.info().kind != Kind::Interpreter {
         language::add(&mut suite);
+    }
+    for check in suite.checks.iter_mut().filter(|check| small && check.name.ends_with("/large-offsets")) {
+        check.body = Box::new(|_| Err(Stop::Skipped("it needs gigabytes, and `small` is set".into())));
     }
     suite.checks
 }

@@ -75,15 +75,15 @@ fn audit_op(jit: &Jit, op: &Op) -> Result<(), String> {
     Ok(())
 }
 
-fn assembling() -> Jit {
+pub fn assembling(target: Target) -> Jit {
     let how = "`make test` installs it; or `pip install nvidia-cuda-nvcc`, and put it on PATH or name it in";
     assert!(Assembler::find_ptxas().unwrap().is_some(), "this test needs ptxas: {how} {PTXAS_VARIABLE}");
-    Jit::for_target(Target::sm_90a(), None, None, isolated())
+    Jit::for_target(target, None, None, isolated())
 }
 
 #[test]
 fn the_library_assembles_with_no_spills_and_no_serialised_wgmma() {
-    let jit = assembling();
+    let jit = assembling(Target::sm_90a());
     let ops = SHAPES
         .iter()
         .flat_map(|(name, sizes, counts)| counts.iter().map(move |n| op(name, &format!("{sizes} tokens={n}"))));
@@ -96,7 +96,7 @@ fn the_library_assembles_with_no_spills_and_no_serialised_wgmma() {
 /// The interpreter cannot tell whether the back end takes a program, and a GPU is not always there to.
 #[test]
 fn the_language_programs_assemble() {
-    let jit = assembling();
+    let jit = assembling(Target::sm_90a());
     let faults = in_parallel(crate::suite::PROGRAMS, |program| match program.op() {
         Ok(op) => op.compile(&jit, &Choice::Model).err().map(|error| format!("{}: {error}\n", op.name())),
         Err(stop) => Some(format!("{stop:?}\n")),

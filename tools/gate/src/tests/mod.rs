@@ -1,7 +1,8 @@
-//! The suite on each device that needs no GPU, proof that it can fail, and the audit of `sm_90a` code.
+//! The suite on each device that needs no GPU, proof that it can fail, and the audit of each GPU's code.
 
 mod assembly;
 mod sensitivity;
+mod targets;
 
 use crate::{Options, Status, run};
 use regex::Regex;
@@ -24,7 +25,11 @@ fn only(pattern: &str) -> Options {
 
 /// Only a check whose subject is size may skip.
 fn conforms(device: &Device) {
-    let report = run(&Jit::new(device, isolated()), &Options::default(), &|progress| eprintln!("{progress}"));
+    conforms_with(device, &Options::default());
+}
+
+fn conforms_with(device: &Device, options: &Options) {
+    let report = run(&Jit::new(device, isolated()), options, &|progress| eprintln!("{progress}"));
     let mut skipped = report.checks.iter().filter(|check| check.status == Status::Skip);
     assert!(report.passed() && skipped.all(|check| check.name.ends_with("/large-offsets")), "{report}");
 }

@@ -1,0 +1,122 @@
+//! Loops on the targets that have no roles.
+
+use crate::{ATTENTION, GEMM, outputs, scheduled_for, target};
+use insta::assert_snapshot;
+use tilewright_ir::{Kernel, Layout, Op, Operand, Region};
+use tilewright_passes::decisions::{Context, mma_tiling};
+
+const TILE: &str = "BM=64,BN=64,BK=64";
+
+#[test]
+fn direct_copies_run_ahead_behind_one_barrier() {
+    assert_snapshot!(scheduled_for(&target("gfx950"), GEMM, &format!("{TILE},stages=3,across=2")).unwrap().kernel);
+}
+
+#[test]
+fn an_accumulator_feeds_the_next_dot_and_its_other_operand_is_turned_on_the_way_in() {
+    for name in ["sm_80", "gfx942", "gfx950", "gfx1201", "gfx1250"] {
+        let kernel = scheduled_for(&target(name), ATTENTION, "stages=2").unwrap().kernel;
+        assert!(!kernel.ops(kernel.body).any(|op| matches!(op, Op::Convert(_) | Op::Fetch(_))), "{name}");
+    }
+    assert_snapshot!(scheduled_for(&target("gfx942"), ATTENTION, "stages=2").unwrap().kernel);
+}
+
+#[test]
+fn tiles_are_all_visited_in_any_order_among_chiplets() {
+    let run = |fields| {
+        let kernel = scheduled_for(&target("gfx942"), GEMM, &format!("BM=16,BN=64,BK=256,{fields}")).unwrap().kernel;
+        outputs(&kernel, 5 * 16).unwrap()
+    };
+    assert!(run("chiplet_run=2,band=2") == run("") && run("chiplet_run=3") == run(""));
+}
+
+/// The body of the loop that multiplies.
+fn main_loop(kernel: &Kernel) -> Region {
+    let multiplies = |region: &Region| {
+        kernel.regions[*region].insts.iter().any(|&inst| matches!(kernel.insts[inst].op, Op::Mma { .. }))
+    };
+    kernel.nested_regions(kernel.body).into_iter().find(multiplies).unwrap()
+}
+
+#[test]
+fn the_interpreter_misses_no_barrier_of_a_loop_and_no_wait_for_a_copy() {
+    for (name, stages, barriers) in [("gfx950", 1, 2), ("gfx950", 3, 1), ("gfx942", 2, 2), ("gfx942", 3, 1)] {
+        let kernel = scheduled_for(&target(name), GEMM, &format!("{TILE},stages={stages}")).unwrap().kernel;
+        assert!(outputs(&kernel, 64).is_ok());
+        let body = main_loop(&kernel);
+        let mut found = kernel.regions[body].insts.clone();
+        found.retain(|&inst| matches!(kernel.insts[inst].op, Op::RingBarrier { .. }));
+        assert_eq!(found.len(), barriers, "{name} {stages}");
+        for inst in found {
+            let (mut without, mut hasty) = (kernel.clone(), kernel.clone());
+            without.regions[body].insts.retain(|&other| other != inst);
+            assert!(outputs(&without, 64).unwrap_err().contains("no barrier has shown"));
+            if let Op::RingBarrier { pending: Some(pending), .. } = &mut hasty.insts[inst].op {
+                *pending += 1;
+                assert!(outputs(&hasty, 64).unwrap_err().contains("that the slot is full"));
+            }
+        }
+    }
+}
+
+/// The bytes of all banks together, and the lanes whose 16-byte reads shared memory serves at once.
+fn phases(name: &str) -> (u32, Vec<Vec<u32>>) {
+    let (bytes, fours): (u32, &[&[u32]]) = match name {
+        "gfx942" => (128, &[&[0, 5], &[1, 4], &[2, 7], &[3, 6]]),
+        "gfx950" => (256, &[&[0, 3, 5, 6], &[1, 2, 4, 7]]),
+        _ => (128, &[&[0, 1], &[2, 3], &[4, 5], &[6, 7]]),
+    };
+    let halves = (0..target(name).gpu().unwrap().lanes).step_by(32);
+    let lanes =
+        |half: u32, fours: &[u32]| fours.iter().flat_map(|four| (0..4).map(move |i| half + 4 * four + i)).collect();
+    (bytes, halves.flat_map(|half| fours.iter().map(move |fours| lanes(half, fours))).collect())
+}
+
+/// Whether two lanes of a phase read different bytes of one bank, given the place of `[row, column]`.
+fn conflicts(name: &str, layout: &Layout, per_read: usize, place: impl Fn(u32, u32) -> u32) -> bool {
+    let (banks, phases) = phases(name);
+    layout.register_coordinates().into_iter().step_by(per_read).any(|own| {
+        phases.iter().any(|lanes| {
+            let at = |&lane: &u32| {
+                place(own[0] + layout.thread_offset(0, 1, lane), own[1] + layout.thread_offset(1, 1, lane))
+            };
+            let places: Vec<u32> = lanes.iter().map(at).collect();
+            places.iter().any(|a| places.iter().any(|b| a != b && a % banks == b % banks))
+        })
+    })
+}
+
+#[test]
+fn operands_are_read_without_bank_conflicts() {
+    for name in ["gfx942", "gfx950", "gfx1151", "gfx1201"] {
+        for (elem, depth) in [("bf16", 32), ("bf16", 64), ("bf16", 128), ("e4m3", 64), ("e4m3", 128)] {
+            let (target, source) = (target(name), GEMM.replace("256] bf16", &format!("256] {elem}")));
+            let scheduled = scheduled_for(&target, &source, &format!("BM=64,BN=64,BK={depth},across=2")).unwrap();
+            let (kernel, cx) =
+                (&scheduled.kernel, Context { gpu: target.gpu().unwrap(), schedule: &scheduled.schedule });
+            let Some(Op::Mma { a, b, acc } | Op::ScaledMma { a, b, acc, .. }) =
+                kernel.ops(kernel.body).find(|op| !op.slots_read().is_empty())
+            else {
+                panic!("{kernel}")
+            };
+            for (side, operand) in [a, b].into_iter().enumerate() {
+                let Operand::Shared { slot, transposed: false } = operand else { panic!("{kernel}") };
+                let (buffer, layout) =
+                    (&kernel.buffers[slot.buffer], mma_tiling(kernel, cx, [a, b], *acc).operand(side, false));
+                let per_read = 16 / buffer.elem.bytes();
+                assert!(layout.run(1).is_multiple_of(per_read));
+                let case = format!("{name} {elem} {depth} {side}");
+                assert!(!conflicts(name, &layout, per_read as usize, |row, at| buffer.byte_offset(row, at)), "{case}");
+                assert!(conflicts(name, &layout, per_read as usize, |row, at| buffer.plain_offset(row, at)), "{case}");
+            }
+        }
+    }
+}
+
+#[test]
+fn hoppers_knobs_are_refused_by_name() {
+    for knob in ["lag=1", "queue=1", "cluster=2", "split=2", "stream=1", "chiplet_run=2"] {
+        let refusal = scheduled_for(&target("sm_80"), GEMM, &format!("{TILE},stages=2,{knob}")).unwrap_err();
+        assert!(refusal.reason.contains(&format!("`{}`", &knob[..knob.len() - 2])), "{refusal}");
+    }
+}

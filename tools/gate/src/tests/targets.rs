@@ -1,0 +1,138 @@
+//! The targets with skewed loops: the suite in the scheduled interpreter, and an audit of the library's code.
+
+use super::assembly::assembling;
+use super::{conforms_with, op};
+use crate::Options;
+use crate::runner::in_parallel;
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::process::{Command, Stdio};
+use tilewright_codegen::{BinaryKind, Stage};
+use tilewright_device::Device;
+use tilewright_jit::{Choice, Jit, KernelSpec, Report};
+use tilewright_passes::{Gpu, Target, Vendor};
+
+const LAYER: &str = "experts=32 top_k=4 hidden=2048 intermediate=768";
+const MIMO: &str = "experts=384 top_k=8 hidden=6144 intermediate=512 format=fp8_block";
+
+/// Every kernel of the library, and every format.
+const OPS: &[(&str, &[&str])] = &[
+    ("gemm", &["m=4096 n=4096 k=4096"]),
+    ("gemm", &["m=3 n=4096 k=4096 format=f16 bias=true"]),
+    ("gemm", &["m=4096 n=7168 k=2048 format=fp8_block a_scale=true"]),
+    ("gemm", &["m=16 n=4096 k=4096 format=mxfp8"]),
+    ("gemm", &["m=16 n=4096 k=4096 format=nvfp4"]),
+    ("moe", &["tokens=2048", LAYER]),
+    ("moe", &["tokens=128", MIMO]),
+    ("moe", &["tokens=1 experts=8 top_k=2 hidden=12288 intermediate=512 format=mxfp4"]),
+    ("moe", &["tokens=128 format=mxfp4 activations=native", LAYER]),
+    ("attention_prefill", &["tokens=4096 kv_heads=4 group=8 head_dim=128"]),
+    ("attention_decode", &["tokens=8 kv_heads=4 group=8 head_dim=80 context=2048"]),
+    ("route", &["tokens=64 experts=256 top_k=8 scoring=sigmoid bias=true groups=8 top_groups=4"]),
+    ("rms_norm", &["tokens=64 h=4096 branch=true scale=1 eps=1e-6"]),
+    ("rope", &["tokens=64 heads=32 kv_heads=4 d=128 slots=4096 positions=4096"]),
+    ("embedding", &["tokens=64 vocab=4096 h=1024 scale=1"]),
+    ("gather_rows", &["tokens=64 picks=4 h=1024"]),
+    ("argmax", &["tokens=1 vocab=151936"]),
+];
+
+/// The instructions that a matrix kernel must have, given its type of inputs.
+fn expected(target: &str, input: &str) -> Vec<&'static str> {
+    let (matrix, copy) = match (target, input) {
+        ("sm_80", _) => ("mma.sync.aligned.m16n8k16", "ldmatrix"),
+        ("gfx942", "e4m3") => ("v_mfma_f32_16x16x32_fp8_fp8", "buffer_load_dwordx4"),
+        ("gfx942", _) => ("v_mfma_f32_16x16x16", "buffer_load_dwordx4"),
+        ("gfx950", "e4m3") => ("v_mfma_f32_16x16x128_f8f6f4", "offen lds"),
+        ("gfx950", "u8") => ("v_mfma_scale_f32_16x16x128_f8f6f4", "offen lds"),
+        ("gfx950", _) => ("v_mfma_f32_16x16x32", "ds_read_b128"),
+        ("gfx1201", "e4m3") => ("v_wmma_f32_16x16x16_fp8_fp8", "buffer_load_b128"),
+        ("gfx1151" | "gfx1201", _) => ("v_wmma_f32_16x16x16", "ds_load_b128"),
+        (_, "e4m3") => ("v_wmma_f32_16x16x32_bf16", "ds_load_b128"),
+        _ => ("v_wmma_f32_16x16x32", "ds_load_b128"),
+    };
+    vec![matrix, copy]
+}
+
+/// LLVM can emit an instruction that its own assembler knows the chip to lack.
+fn assemble(text: &str, gpu: &Gpu) -> Result<(), String> {
+    let mut command = Command::new(concat!(env!("LLVM_SYS_221_PREFIX"), "/bin/llvm-mc"));
+    command.args(["-triple=amdgcn-amd-amdhsa", "-filetype=null", &format!("-mcpu={}", gpu.processor)]);
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(text.as_bytes()).unwrap();
+    let output = command.arg(file.path()).stdin(Stdio::null()).output().unwrap();
+    if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
+}
+
+fn audit(jit: &Jit, kernel: &KernelSpec, report: &Report) -> Result<(), String> {
+    let target = &jit.hardware().target;
+    let (gpu, built) = (target.gpu().unwrap(), jit.build(kernel, &report.schedule).unwrap());
+    let compiled = built.compiled().unwrap();
+    let resources = compiled.resources.ok_or("it was not assembled")?;
+    if resources.spill_bytes + resources.stack_bytes > 0 {
+        return Err(format!("it uses local memory: {resources:?}"));
+    }
+    let text = jit.emit(kernel, &report.schedule, Stage::Asm).unwrap();
+    if gpu.vendor == Vendor::Amd {
+        assemble(&text, gpu)?;
+        let figure =
+            |key| text.split_once(key).and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<u32>().ok());
+        let is_linked = compiled.kind == BinaryKind::Hsaco && compiled.binary[16] == 3;
+        if !is_linked || figure(".private_segment_fixed_size:") != Some(0) || figure(".vgpr_spill_count:") != Some(0) {
+            return Err("it is not linked, or it spills".into());
+        }
+        figure(".group_segment_fixed_size:").filter(|&bytes| bytes <= gpu.shared_bytes).ok_or("it has too much LDS")?;
+    }
+    let input = kernel.bindings.types.get("Input").map_or("", |elem| elem.name());
+    if !report.quirks.is_empty() && text.contains("fp8_fp8") {
+        return Err("it has an FP8 matrix instruction in spite of its quirks".into());
+    }
+    if text.contains("s_set_vgpr_msb") {
+        return Err("it switches banks of registers".into());
+    }
+    let has_dot = report.schedule.params.contains_key("BN");
+    let wanted = if has_dot { expected(target.name, input) } else { vec![] };
+    wanted.iter().find(|&name| !text.contains(name)).map_or(Ok(()), |name| Err(format!("it has no {name}")))
+}
+
+fn the_library_compiles(name: &str) {
+    let jit = assembling(Target::gpu_named(name).unwrap());
+    let audited = in_parallel(OPS, |(name, settings)| {
+        let op = op(name, &settings.join(" "));
+        let reports = op.compile(&jit, &Choice::Model).unwrap_or_else(|error| panic!("{op:?}: {error}")).reports();
+        for (kernel, report) in op.work(&jit).kernels.iter().zip(&reports) {
+            audit(&jit, kernel, report)
+                .unwrap_or_else(|why| panic!("{op:?}, {} {}: {why}", kernel.name, report.schedule));
+        }
+        reports.into_iter().map(|report| report.name).collect::<Vec<_>>()
+    });
+    let files = tilewright_dsl::library::names().filter_map(tilewright_dsl::library::module);
+    let all: BTreeSet<_> = files.flat_map(|file| file.kernels()).map(|kernel| kernel.name.clone()).collect();
+    assert_eq!(BTreeSet::from_iter(audited.concat()), all);
+}
+
+macro_rules! for_targets {
+    ($($name:ident),*) => {$(
+        mod $name {
+            use super::*;
+
+            #[test]
+            fn conforms_in_the_scheduled_interpreter() {
+                let device = Device::simulator(Target::gpu_named(stringify!($name)).unwrap(), 4, 0);
+                conforms_with(&device, &Options { small: true, ..Options::default() });
+            }
+
+            #[test]
+            fn takes_the_whole_library() {
+                the_library_compiles(stringify!($name));
+            }
+        }
+    )*};
+}
+
+for_targets!(sm_80, gfx942, gfx950, gfx1151, gfx1201, gfx1250);
+
+#[test]
+fn the_assembler_rejects_an_instruction_that_the_chip_lacks() {
+    let on = |name| assemble("v_cvt_scalef32_pk_bf16_fp4 v0, v1, v2", Target::gpu_named(name).unwrap().gpu().unwrap());
+    assert!(on("gfx950").is_ok() && on("gfx942").is_err());
+}
