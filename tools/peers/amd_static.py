@@ -1,4 +1,4 @@
-"""Compares our AMD code for a bf16 GEMM with Triton's for the same tile, by counting. It needs no GPU, only `triton`."""
+"""Compares our AMD code for a bf16 GEMM with Triton's for the same tile. It needs `triton`, and no GPU."""
 
 import argparse
 import re

@@ -222,7 +222,7 @@ fn check_knobs(kernel: &Kernel, cx: Context, inner_rings: &[Ring]) -> Result<(),
     let schedule = cx.schedule;
     let has_mma = kernel.ops(kernel.body).any(|op| matches!(op, Op::Dot { .. }));
     let reason = if (schedule.swap == 1 || schedule.across > 1) && !has_mma {
-        "`swap` and `across` need a dot that fits a matrix instruction".to_owned()
+        format!("`{}` needs a dot that fits a matrix instruction", if schedule.swap == 1 { "swap" } else { "across" })
     } else if schedule.stages > 1 && kernel.rings.is_empty() {
         "`stages` must be 1: no load goes straight to a matrix instruction, so there is nothing to stage".to_owned()
     } else if schedule.stages > 1 && inner_rings.is_empty() {

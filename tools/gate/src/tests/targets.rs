@@ -33,6 +33,7 @@ const OPS: &[(&str, &[&str])] = &[
     ("rope", &["tokens=64 heads=32 kv_heads=4 d=128 slots=4096 positions=4096"]),
     ("embedding", &["tokens=64 vocab=4096 h=1024 scale=1"]),
     ("gather_rows", &["tokens=64 picks=4 h=1024"]),
+    ("sample", &["tokens=1 vocab=151936"]),
     ("argmax", &["tokens=1 vocab=151936"]),
 ];
 
