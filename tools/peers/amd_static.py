@@ -3,7 +3,7 @@
 import argparse
 import re
 import subprocess
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -25,7 +25,16 @@ class Count(NamedTuple):
         return f"{self.per_matrix:.2f} | {self.registers} | {self.lds}"
 
 
-def gemm(a: Any, w: Any, out: Any, m: Any, n: Any, k: Any, side: tl.constexpr, depth: tl.constexpr) -> None:
+def gemm(
+    a: tl.tensor,
+    w: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    side: tl.constexpr,
+    depth: tl.constexpr,
+) -> None:
     across = tl.cdiv(n, side)
     rows = tl.program_id(0) // across * side + tl.arange(0, side)
     columns = tl.program_id(0) % across * side + tl.arange(0, side)
