@@ -120,6 +120,13 @@ impl Jit {
         jobs.map(|(key, (kernel, schedule))| made.remove(key).unwrap_or_else(|| self.build(kernel, schedule))).collect()
     }
 
+    /// A binary from elsewhere, which is loaded once for all who give this key.
+    pub(crate) fn adopt(&self, key: Key, compiled: impl FnOnce() -> Compiled) -> Built {
+        let product =
+            lock(&self.binaries.products).entry(key).or_insert_with(|| Arc::new(self.binary(compiled()))).clone();
+        Built { cache: CacheUse::Hit, product }
+    }
+
     /// The text of one stage of the compiler.
     pub fn emit(&self, kernel: &KernelSpec, schedule: &Schedule, stage: Stage) -> Result<String> {
         let schedule = &kernel.canonical(schedule)?;

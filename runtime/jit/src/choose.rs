@@ -25,6 +25,9 @@ type Outcome = (Decision, Vec<Built>);
 impl Jit {
     /// Schedules and builds an op's kernels, in order.
     pub fn choose(&self, work: &Work, choice: &Choice) -> Result<Vec<Chosen>> {
+        if let Some(bundle) = &self.bundle {
+            return bundle.choose(self, work);
+        }
         let mut entry = None;
         let (decision, built) = match choice {
             Choice::Exact(schedules) => {

@@ -5,7 +5,7 @@ use crate::choose::Decision;
 use crate::error::Result;
 use crate::notes::Notes;
 use crate::store::{Key, Store};
-use crate::{Error, Hardware, OpKey, Tables};
+use crate::{Bundle, Error, Hardware, OpKey, Tables};
 use serde::Serialize;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -40,6 +40,7 @@ pub struct Jit {
     pub(crate) binaries: Binaries,
     pub(crate) decisions: Mutex<HashMap<Key, Decision>>,
     pub(crate) notes: Notes,
+    pub(crate) bundle: Option<Bundle>,
 }
 
 impl Jit {
@@ -84,6 +85,7 @@ impl Jit {
             binaries: Binaries::default(),
             decisions: Mutex::default(),
             notes: Notes::default(),
+            bundle: None,
         }
     }
 

@@ -7,6 +7,7 @@
 mod atomic;
 mod bucket;
 mod built;
+mod bundle;
 mod choice;
 mod choose;
 mod context;
@@ -25,6 +26,7 @@ mod work;
 pub use atomic::write_atomically;
 pub use bucket::{bucket, bucket_distance};
 pub use built::{Built, CacheUse, Counters};
+pub use bundle::Bundle;
 pub use choice::{Choice, Chosen, Origin, Report};
 pub use context::{Jit, Options};
 pub use error::Error;
