@@ -6,7 +6,7 @@ use serde_json::{Map, json};
 
 const WORDS: [&str; 8] = ["zero", "one", "two", "three", "four", "five", "six", "end"];
 
-fn counting_model() -> Sandbox {
+pub fn counting_model() -> Sandbox {
     let sandbox = Sandbox::new();
     let config = json!({
         "model_type": "granitemoe", "vocab_size": 8, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1,

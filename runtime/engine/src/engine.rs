@@ -82,7 +82,7 @@ impl Engine {
     }
 
     /// One for each row of a tuning table that it would use.
-    pub fn ops(&self) -> Vec<&Ready> {
+    pub fn ops(&self) -> Vec<Ready> {
         self.decoder.kernels.distinct()
     }
 

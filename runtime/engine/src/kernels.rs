@@ -57,9 +57,9 @@ impl Kernels {
     }
 
     /// One for each row of a tuning table.
-    pub fn distinct(&self) -> Vec<&Ready> {
+    pub fn distinct(&self) -> Vec<Ready> {
         let mut rows = HashSet::new();
-        self.all().filter(|ready| rows.insert((ready.op().key(), bucket(ready.op().tokens())))).collect()
+        self.all().filter(|ready| rows.insert((ready.op().key(), bucket(ready.op().tokens())))).cloned().collect()
     }
 }
 

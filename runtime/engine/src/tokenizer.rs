@@ -4,17 +4,25 @@ use crate::files::{bad_file, read_text};
 use crate::{Error, ModelFiles, template};
 use std::sync::Arc;
 
+const FILE: &str = "tokenizer.json";
+
 #[derive(Clone)]
 pub struct Tokenizer(Arc<tokenizers::Tokenizer>);
 
 impl Tokenizer {
     pub fn load(files: &ModelFiles) -> Result<Tokenizer, Error> {
-        let path = files.require(&["tokenizer.json"], &template::FILES)?;
+        let path = files.require(&[FILE], &template::FILES)?;
         let broken = |error| bad_file(&path, format!("not a tokenizer: {error}"));
         let mut tokenizer: tokenizers::Tokenizer = read_text(&path)?.parse().map_err(broken)?;
         // Left over from training, these would cut or pad a prompt in silence.
         tokenizer.with_padding(None).with_truncation(None).map_err(broken)?;
         Ok(Tokenizer(Arc::new(tokenizer)))
+    }
+
+    /// `None` for a folder that has none.
+    pub fn find(files: &ModelFiles) -> Result<Option<Tokenizer>, Error> {
+        let is_absent = matches!(files, ModelFiles::Folder(_)) && files.present(FILE).is_none();
+        (!is_absent).then(|| Tokenizer::load(files)).transpose()
     }
 
     /// Plain text, with the special tokens that the tokenizer puts around a text.
@@ -30,6 +38,17 @@ impl Tokenizer {
     fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, Error> {
         let encoding = self.0.encode_fast(text, add_special_tokens);
         Ok(encoding.map_err(|error| Error::Input(format!("cannot tokenize the prompt: {error}")))?.get_ids().to_vec())
+    }
+
+    /// Special tokens included. An id that the tokenizer lacks has no text.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        self.0.decode(ids, false).unwrap_or_default()
+    }
+
+    /// A token's text in the middle of others, where it keeps a leading space.
+    pub fn token(&self, id: u32) -> String {
+        let once = self.decode(&[id]);
+        self.decode(&[id, id]).strip_prefix(&once).map(str::to_owned).unwrap_or(once)
     }
 
     pub fn stream(&self) -> TextStream {

@@ -1,7 +1,7 @@
 //! `tilewright generate`: continues a prompt with a model, and streams the text.
 
 use crate::flags::Global;
-use crate::model::{ModelFlags, origins};
+use crate::model::{BundleFlag, ModelFlags, origins};
 use crate::outcome::{Error, Outcome, print, say};
 use serde_json::json;
 use std::hash::{BuildHasher, RandomState};
@@ -42,6 +42,8 @@ pub struct Args {
     /// Save the logits of each generated token
     #[arg(long, value_name = "FILE.safetensors")]
     logits: Option<PathBuf>,
+    #[command(flatten)]
+    bundle: BundleFlag,
 }
 
 fn token_id(text: &str) -> Result<u32, std::num::ParseIntError> {
@@ -56,6 +58,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         return Err(Error::Input(format!("--logits {} should be a file in a folder that exists", path.display())));
     }
     let (device, jit) = global.open(None)?;
+    let jit = args.bundle.apply(jit)?;
     let files = args.model.files()?;
     // First, so that an unsupported model is refused before anything large is downloaded.
     Config::load(&files)?;
@@ -77,7 +80,8 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         max_batch: 1,
         context: Some(prompt.len().saturating_add(args.max_tokens.max(1)).min(config.context)),
         batch_invariant: args.model.batch_invariant,
-        only_prompt: Some(prompt.len()),
+        // A bundle has the kernels of a server, not those of one length.
+        only_prompt: args.bundle.bundle.is_none().then_some(prompt.len()),
         ..Options::for_target(device.target())
     };
     let mut engine = Engine::new(&jit, &model, &options)?;
@@ -142,7 +146,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
             "decode_seconds": decode_seconds,
             "decode_tokens_per_second": speed,
         },
-        "kernels": engine.ops().into_iter().flat_map(|ready| ready.kernels()).map(|kernel| &kernel.report).collect::<Vec<_>>(),
+        "kernels": engine.ops().iter().flat_map(|ready| ready.kernels()).map(|kernel| &kernel.report).collect::<Vec<_>>(),
     });
     Ok(Outcome::new(report, String::new()))
 }

@@ -5,6 +5,8 @@
 //! 1 for a failed check or a failure at run time, and 2 for bad input.
 
 mod bench;
+mod bench_serve;
+mod bundle;
 mod cache;
 mod check;
 mod compile;
@@ -15,6 +17,7 @@ mod measuring;
 mod model;
 mod outcome;
 mod run;
+mod serve;
 mod tables;
 mod tune;
 mod tuning;
@@ -54,6 +57,12 @@ enum Command {
     Worker(measuring::WorkerArgs),
     /// Continue a prompt with a model
     Generate(generate::Args),
+    /// Serve a model over HTTP, with OpenAI's API
+    Serve(serve::Args),
+    /// Compile all that a model needs into one file, for a target that need not be present
+    Bundle(bundle::Args),
+    /// Serve a model on the loopback interface, and measure it under load
+    BenchServe(bench_serve::Args),
     /// Compare every op with a float64 reference
     Check(check::Args),
     /// Check and time the benchmark's cases
@@ -71,6 +80,9 @@ fn dispatch(Cli { command, global }: &Cli) -> Result<Outcome, Error> {
         Command::Cache(command) => cache::run(command, global),
         Command::Worker(args) => measuring::work(args, global),
         Command::Generate(args) => generate::run(args, global),
+        Command::Serve(args) => serve::run(args, global),
+        Command::Bundle(args) => bundle::run(args, global),
+        Command::BenchServe(args) => bench_serve::run(args, global),
         Command::Check(args) => check::run(args, global),
         Command::Bench(args) => bench::run(args, global),
         Command::Doctor(args) => doctor::run(args, global),

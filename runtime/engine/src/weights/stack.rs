@@ -89,6 +89,8 @@ impl Stack {
             }
             parts.iter().for_each(|part| part.codes.release());
         }
+        // Again, since reading a page maps its neighbours too.
+        self.parts().for_each(|part| part.codes.release());
         uploads.into_iter().map(Upload::finish).collect()
     }
 }

@@ -7,9 +7,12 @@ use crate::tiny::{Saved, Tiny};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
+use tilewright_device::Device;
 use tilewright_engine::{Config, Engine, Model, Options, Request};
 use tilewright_ir::Elem;
+use tilewright_jit::Jit;
 use tilewright_ops::HostTensor;
+use tilewright_passes::Target;
 
 /// Logits spread by about 1, and eight roundings of f16 are 0.004 of that. The rest is room for the worst of hundreds.
 const TOLERANCE: f32 = 0.016;
@@ -55,14 +58,15 @@ impl Recorded {
         Tiny { config: self.config.clone(), tensors: self.tensors.iter().map(tensor).collect() }
     }
 
-    /// The largest error in a log-probability. The prompt is read in chunks of eight, and its last token decoded.
+    /// The largest error in a log-probability. The prompt is read in chunks of 20, on the kernels
+    /// for 24, and its last token decoded.
     fn error(&self, model: &Tiny) -> f32 {
-        self.error_of(&model.save().open())
+        self.error_of(&JIT, &model.save().open())
     }
 
-    fn error_of(&self, model: &Model) -> f32 {
-        let options = Options { max_batch: 8, chunk: 8, ..alone(8) };
-        let mut engine = Engine::new(&JIT, model, &options).unwrap();
+    fn error_of(&self, jit: &Jit, model: &Model) -> f32 {
+        let options = Options { max_batch: 20, chunk: 24, ..alone(24) };
+        let mut engine = Engine::new(jit, model, &options).unwrap();
         let request = Request { score_prompt: true, logits: true, ..Request::greedy(self.prompt.clone(), 1) };
         let out = run(&mut engine, &[request]).unwrap().remove(0);
         let total = out.logits[0].iter().map(|logit| logit.exp()).sum::<f32>().ln();
@@ -82,8 +86,16 @@ fn every_family_gives_the_answers_of_transformers() {
 fn a_checkpoint_in_bf16_can_run_in_f16() {
     let recorded = recorded("gpt_oss");
     let model = recorded.model(Elem::Bf16).save().open().with_dtype("F16").unwrap();
-    assert_eq!(recorded.error_of(&model), recorded.error(&recorded.model(Elem::F16)));
+    assert_eq!(recorded.error_of(&JIT, &model), recorded.error(&recorded.model(Elem::F16)));
     assert_refused(model.with_dtype("f64"), &["--dtype", "f64"]);
+}
+
+#[test]
+fn the_kernels_of_a_gpu_give_them_too() {
+    let (recorded, device) = (recorded("mimo_v2_flash"), Device::simulator(Target::sm_90a(), 4, 0));
+    let jit = Jit::new(&device, tilewright_jit::Options { isolated: true, ..Default::default() });
+    let error = recorded.error_of(&jit, &recorded.model(Elem::F16).save().open());
+    assert!(error < TOLERANCE, "{error}");
 }
 
 #[test]

@@ -1,0 +1,19 @@
+//! An OpenAI-compatible HTTP server.
+//!
+//! One thread owns the [`Engine`](tilewright_engine::Engine) and does nothing but step it. Parsing, tokenising and
+//! turning tokens into text happen on others, and a request that is dropped there is cancelled at the next step.
+
+mod choice;
+mod error;
+mod load;
+mod metrics;
+mod params;
+mod prompts;
+mod reply;
+mod routes;
+mod server;
+mod stops;
+mod worker;
+
+pub use load::{Load, Measured};
+pub use server::{Server, Settings};

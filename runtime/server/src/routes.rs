@@ -1,0 +1,161 @@
+//! The routes, and what a request passes before it reaches the engine.
+
+use crate::choice::Choice;
+use crate::error::{ApiError, json_response};
+use crate::params::{Api, Body, MOST_CHOICES, Params};
+use crate::prompts::{self, Prompt, too_long};
+use crate::reply::Reply;
+use crate::server::App;
+use axum::Router;
+use axum::extract::{Path, Request, State};
+use axum::http::{StatusCode, header};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use futures_util::StreamExt;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+const LARGEST_BODY: usize = 16 << 20;
+/// A body that is too large is read on to here, since a client that is cut off while it writes sees no answer.
+const MOST_DISCARDED: usize = 4 * LARGEST_BODY;
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+
+type Shared = State<Arc<App>>;
+
+pub fn router(app: Arc<App>) -> Router {
+    Router::new()
+        .route("/v1/chat/completions", post(|State(app), request| complete(app, Api::Chat, request)))
+        .route("/v1/completions", post(|State(app), request| complete(app, Api::Completions, request)))
+        .route(
+            "/v1/models",
+            get(async |State(app): Shared| json_response(&json!({ "object": "list", "data": [model(&app)] }))),
+        )
+        .route("/v1/models/{*name}", get(one_model))
+        .route_layer(from_fn_with_state(app.clone(), guard))
+        .route(
+            "/health",
+            get(async |State(app): Shared| {
+                app.worker.status.health().map(|()| json_response(&json!({ "status": "ok" })))
+            }),
+        )
+        .route("/metrics", get(metrics))
+        .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "there is no such route"))
+        .method_not_allowed_fallback(async || {
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
+        })
+        .with_state(app)
+}
+
+/// Checks the key, and counts the response.
+async fn guard(State(app): Shared, request: Request, next: Next) -> Response {
+    let header = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    let given = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
+    // Digests, so that the time that a comparison takes says nothing of the key.
+    let response = match &app.settings.api_key {
+        Some(key) if given.map(Sha256::digest) != Some(Sha256::digest(key)) => {
+            let error = ApiError::new(StatusCode::UNAUTHORIZED, "the API key is missing or wrong");
+            error.with_code("invalid_api_key").into_response()
+        }
+        _ => next.run(request).await,
+    };
+    app.metrics.response(response.status().as_u16());
+    response
+}
+
+async fn metrics(State(app): Shared) -> Response {
+    let status = &app.worker.status;
+    let text = app.metrics.render(status.stats(), app.limits, status.health().is_ok());
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text).into_response()
+}
+
+fn model(app: &App) -> Value {
+    let (id, created, context) = (&app.settings.name, app.started, app.limits.context);
+    json!({ "id": id, "object": "model", "created": created, "owned_by": "tilewright", "max_model_len": context })
+}
+
+async fn one_model(State(app): Shared, Path(name): Path<String>) -> Result<Response, ApiError> {
+    check_model(&app, &name).map(|()| json_response(&model(&app)))
+}
+
+fn check_model(app: &App, name: &str) -> Result<(), ApiError> {
+    if name == app.settings.name {
+        return Ok(());
+    }
+    let message = format!("there is no model `{name:.200}`; this server has `{}`", app.settings.name);
+    Err(ApiError::new(StatusCode::NOT_FOUND, message).with_code("model_not_found"))
+}
+
+async fn read_body(request: Request) -> Result<Vec<u8>, ApiError> {
+    let (mut chunks, mut bytes, mut length) = (request.into_body().into_data_stream(), Vec::new(), 0);
+    while length <= MOST_DISCARDED
+        && let Some(chunk) = chunks.next().await
+    {
+        let chunk =
+            chunk.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, format!("cannot read the body: {error}")))?;
+        length += chunk.len();
+        if length <= LARGEST_BODY {
+            bytes.extend_from_slice(&chunk);
+        }
+    }
+    if length > LARGEST_BODY {
+        return Err(ApiError::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("the body is past the limit of {} MiB", LARGEST_BODY >> 20),
+        ));
+    }
+    Ok(bytes)
+}
+
+async fn complete(app: Arc<App>, api: Api, request: Request) -> Result<Response, ApiError> {
+    let late =
+        |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {} s", BODY_TIMEOUT.as_secs()));
+    let bytes = tokio::time::timeout(BODY_TIMEOUT, read_body(request)).await.map_err(late)??;
+    let (arrived, own) = (Instant::now(), app.clone());
+    let bug = |_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "a bug in Tilewright; please report it");
+    let (params, prompts, requests) =
+        tokio::task::spawn_blocking(move || prepare(&own, api, &bytes)).await.map_err(bug)??;
+
+    let choice = |(index, events)| {
+        Choice::new(index, events, &prompts[index / params.n], &params, app.settings.tokenizer.as_ref())
+    };
+    let choices = app.worker.submit(requests)?.into_iter().enumerate().map(choice).collect();
+    let prompt_tokens = prompts.into_iter().map(|prompt| prompt.ids.len()).sum();
+    Reply::new(app, api, params, choices, prompt_tokens, arrived).respond().await
+}
+
+/// With the engine's request for each choice.
+fn prepare(
+    app: &App,
+    api: Api,
+    bytes: &[u8],
+) -> Result<(Params, Vec<Prompt>, Vec<tilewright_engine::Request>), ApiError> {
+    let (mut body, context) = (Body::parse(bytes)?, app.limits.context);
+    body.take::<String>("model", "a string")?.iter().try_for_each(|name| check_model(app, name))?;
+    let params = body.params(api)?;
+    let prompts = prompts::read(api, &mut body, &app.settings, context)?;
+    body.finish()?;
+    let (choices, most) = (prompts.len() * params.n, MOST_CHOICES.min(app.places()));
+    if choices > most {
+        return Err(ApiError::bad("n", format!("the request has {choices} choices, and the limit is {most}")));
+    }
+    let mut requests = Vec::new();
+    for Prompt { ids, .. } in &prompts {
+        let (length, wanted) = (ids.len(), params.max_tokens.unwrap_or(0).max(1));
+        if length + wanted > context {
+            return Err(too_long(
+                api,
+                format!("{length} tokens of prompt and {wanted} more do not fit the context of {context}"),
+            ));
+        }
+        let max_tokens = params.max_tokens.unwrap_or(context - length);
+        let request = tilewright_engine::Request { prompt: ids.clone(), max_tokens, ..params.request.clone() };
+        request.check(app.settings.vocabulary, context)?;
+        // Far apart, so that neighbouring seeds share no choice.
+        let seeds = (0..params.n as u64).map(|choice| request.seed ^ choice << 40);
+        requests.extend(seeds.map(|seed| tilewright_engine::Request { seed, ..request.clone() }));
+    }
+    Ok((params, prompts, requests))
+}

@@ -1,0 +1,139 @@
+//! Starts the server, and stops it.
+
+use crate::metrics::Metrics;
+use crate::routes::router;
+use crate::worker::{Status, Worker};
+use axum::serve::ListenerExt;
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+use tilewright_engine::{ChatTemplate, Engine, Error, Limits, Stats, Tokenizer};
+use tokio::runtime::{Builder, Runtime};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::oneshot;
+
+/// Threads for connections, and as many for parsing and tokenising, which bounds the memory that those take.
+const THREADS: usize = 4;
+
+pub struct Settings {
+    /// What clients call the model.
+    pub name: String,
+    pub vocabulary: usize,
+    /// Without one, prompts and texts are token ids.
+    pub tokenizer: Option<Tokenizer>,
+    pub template: Option<ChatTemplate>,
+    pub api_key: Option<String>,
+    /// How many sequences may wait beyond a full batch.
+    pub max_queue: usize,
+    pub step_timeout: Duration,
+}
+
+pub(crate) struct App {
+    pub settings: Settings,
+    pub limits: Limits,
+    pub worker: Worker,
+    pub metrics: Metrics,
+    pub started: u64,
+}
+
+impl App {
+    /// How many sequences may be running or waiting.
+    pub fn places(&self) -> usize {
+        self.limits.sequences + self.settings.max_queue
+    }
+}
+
+/// Seconds since 1970.
+pub(crate) fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
+}
+
+/// Serves from when it is started.
+pub struct Server {
+    runtime: Runtime,
+    address: SocketAddr,
+    status: Arc<Status>,
+    engine: std::thread::JoinHandle<()>,
+    serving: tokio::task::JoinHandle<io::Result<()>>,
+    drain: oneshot::Sender<()>,
+    signals: Option<[Signal; 2]>,
+}
+
+impl Server {
+    /// `on_failure` is told if a step fails or hangs.
+    pub fn start(
+        listener: TcpListener,
+        engine: Engine,
+        settings: Settings,
+        on_failure: fn(&str),
+    ) -> io::Result<Server> {
+        let runtime =
+            Builder::new_multi_thread().worker_threads(THREADS).max_blocking_threads(THREADS).enable_all().build()?;
+        let entered = runtime.enter();
+        let (address, limits, step_timeout) = (listener.local_addr()?, engine.limits(), settings.step_timeout);
+        listener.set_nonblocking(true)?;
+        // A token is a small packet, which must not wait for the next.
+        let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| drop(stream.set_nodelay(true)));
+        let (worker, engine) = Worker::start(engine, limits.sequences + settings.max_queue);
+        let (status, watched) = (worker.status.clone(), worker.status.clone());
+        runtime.spawn(async move { on_failure(&watched.watch(step_timeout).await) });
+
+        let app = App { settings, limits, worker, metrics: Metrics::default(), started: now() };
+        let (drain, draining) = oneshot::channel();
+        let serving =
+            axum::serve(listener, router(Arc::new(app))).with_graceful_shutdown(async { drop(draining.await) });
+        let serving = runtime.spawn(serving.into_future());
+        drop(entered);
+        Ok(Server { runtime, address, status, engine, serving, drain, signals: None })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.status.stats()
+    }
+
+    /// Calls `ready` once SIGTERM and SIGINT no longer end the process, and waits for either.
+    pub fn wait_for_signal(&mut self, ready: impl FnOnce()) -> io::Result<()> {
+        let signals = &mut self.signals;
+        self.runtime.block_on(async {
+            *signals = Some([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
+            ready();
+            next_signal(signals).await;
+            Ok(())
+        })
+    }
+
+    /// Takes no more connections, and lets the requests under way finish: for at most `limit`, or until another signal.
+    pub fn drain(self, limit: Duration) -> Result<(), Error> {
+        let Server { runtime, status, engine, serving, drain, mut signals, .. } = self;
+        drop(drain);
+        let is_drained = runtime.block_on(async {
+            tokio::select! {
+                _ = serving => true,
+                () = tokio::time::sleep(limit) => false,
+                () = next_signal(&mut signals) => false,
+            }
+        });
+        if let Some(why) = status.failure() {
+            return Err(Error::Failed(format!("the engine had stopped: {why}")));
+        }
+        let Stats { running, waiting, .. } = status.stats();
+        if !is_drained && running + waiting > 0 {
+            return Err(Error::Failed(format!("stopped with {} sequences unfinished", running + waiting)));
+        }
+        drop(runtime);
+        engine.join().map_err(|_| Error::Failed("the engine's thread panicked".into()))
+    }
+}
+
+async fn next_signal(signals: &mut Option<[Signal; 2]>) {
+    let Some([terminate, interrupt]) = signals else { return std::future::pending().await };
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+}

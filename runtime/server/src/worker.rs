@@ -1,0 +1,157 @@
+//! The thread that steps the engine, and the watch that is kept on it.
+//!
+//! A step that fails, panics or outlasts its limit leaves the device in an unknown state. Every request then fails,
+//! present and future, and `/health` stays red for whatever restarts the server.
+
+use crate::error::ApiError;
+use axum::http::StatusCode;
+use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+use tilewright_engine::{Engine, Error, Event, Request, Stats};
+use tilewright_jit::lock;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+
+pub struct Worker {
+    submissions: mpsc::Sender<(Request, Client)>,
+    /// One for each request that may be running or waiting.
+    places: Arc<Semaphore>,
+    pub status: Arc<Status>,
+}
+
+#[derive(Default)]
+pub struct Status {
+    stats: Mutex<Stats>,
+    step_started: Mutex<Option<Instant>>,
+    failure: watch::Sender<Option<String>>,
+}
+
+struct Client {
+    /// Unbounded, so that a slow reader holds nobody up. It never holds more than the request's tokens.
+    events: UnboundedSender<Event>,
+    _place: OwnedSemaphorePermit,
+}
+
+/// One request's events. Dropping it cancels the request.
+pub struct Events {
+    events: UnboundedReceiver<Event>,
+    failure: watch::Receiver<Option<String>>,
+}
+
+fn unavailable(why: &str) -> ApiError {
+    ApiError::new(StatusCode::SERVICE_UNAVAILABLE, format!("the engine has stopped: {why}"))
+}
+
+impl Worker {
+    /// The thread ends when this is dropped and its requests are over.
+    pub fn start(engine: Engine, places: usize) -> (Worker, JoinHandle<()>) {
+        let ((submissions, received), status) = (mpsc::channel(), Arc::new(Status::default()));
+        let own = status.clone();
+        let thread = std::thread::spawn(move || {
+            // Out here, so that no client sees its events end before the failure is known.
+            let mut clients = HashMap::new();
+            match catch_unwind(AssertUnwindSafe(|| work(engine, &received, &mut clients, &own))) {
+                Ok(Ok(())) => {}
+                Ok(Err(error)) => own.fail(error.to_string()),
+                Err(_) => own.fail("a bug in Tilewright; please report it".into()),
+            }
+        });
+        (Worker { submissions, places: Arc::new(Semaphore::new(places)), status }, thread)
+    }
+
+    /// Takes all of the requests or none.
+    pub fn submit(&self, requests: Vec<Request>) -> Result<Vec<Events>, ApiError> {
+        self.status.health()?;
+        let full = |_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full; try again later");
+        let places = requests.iter().map(|_| self.places.clone().try_acquire_owned().map_err(full));
+        let places = places.collect::<Result<Vec<_>, _>>()?;
+        let submit = |(request, _place)| {
+            let (sender, events) = unbounded_channel();
+            // If the thread is gone, the events say why.
+            let _ = self.submissions.send((request, Client { events: sender, _place }));
+            Events { events, failure: self.status.failure.subscribe() }
+        };
+        Ok(requests.into_iter().zip(places).map(submit).collect())
+    }
+}
+
+fn work(
+    mut engine: Engine,
+    submissions: &mpsc::Receiver<(Request, Client)>,
+    clients: &mut HashMap<tilewright_engine::Ticket, Client>,
+    status: &Status,
+) -> Result<(), Error> {
+    while status.health().is_ok() {
+        let first = match engine.is_idle().then(|| submissions.recv()) {
+            Some(Err(mpsc::RecvError)) => break,
+            first => first.and_then(Result::ok),
+        };
+        for (request, client) in first.into_iter().chain(submissions.try_iter()) {
+            match engine.add(request) {
+                Ok(ticket) => drop(clients.insert(ticket, client)),
+                Err(error) => drop(client.events.send(Event::Failed(error.to_string()))),
+            }
+        }
+        clients.extract_if(|_, client| client.events.is_closed()).for_each(|(ticket, _)| engine.cancel(ticket));
+
+        *lock(&status.step_started) = Some(Instant::now());
+        let events = engine.step()?;
+        *lock(&status.step_started) = None;
+        *lock(&status.stats) = engine.stats();
+        for (ticket, event) in events {
+            let Some(events) = clients.get(&ticket).map(|client| client.events.clone()) else { continue };
+            // Its place is free by the time its client can ask again.
+            if matches!(event, Event::Finished(_) | Event::Failed(_)) {
+                clients.remove(&ticket);
+            }
+            let _ = events.send(event);
+        }
+    }
+    Ok(())
+}
+
+impl Status {
+    pub fn stats(&self) -> Stats {
+        *lock(&self.stats)
+    }
+
+    pub fn failure(&self) -> Option<String> {
+        self.failure.borrow().clone()
+    }
+
+    pub fn health(&self) -> Result<(), ApiError> {
+        self.failure().map_or(Ok(()), |why| Err(unavailable(&why)))
+    }
+
+    fn fail(&self, why: String) {
+        self.failure.send_modify(|failure| _ = failure.get_or_insert(why));
+    }
+
+    /// Gives the failure, once there is one. A step that takes longer than `limit` is one.
+    pub async fn watch(&self, limit: Duration) -> String {
+        loop {
+            if lock(&self.step_started).is_some_and(|start| start.elapsed() > limit) {
+                self.fail(format!("a step took longer than --step-timeout ({} s)", limit.as_secs_f64()));
+            }
+            if let Some(why) = self.failure() {
+                return why;
+            }
+            tokio::time::sleep((limit / 4).min(Duration::from_millis(100))).await;
+        }
+    }
+}
+
+impl Events {
+    pub async fn next(&mut self) -> Result<Event, ApiError> {
+        tokio::select! {
+            biased;
+            Some(event) = self.events.recv() => Ok(event),
+            failure = self.failure.wait_for(Option::is_some) => {
+                Err(unavailable(failure.as_ref().ok().and_then(|why| why.as_deref()).unwrap_or("it was shut down")))
+            }
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! `tilewright serve`: an OpenAI-compatible server.
+
+use crate::flags::Global;
+use crate::model::{EngineFlags, ModelFlags};
+use crate::outcome::{Error, Outcome, say};
+use serde_json::json;
+use std::net::TcpListener;
+use std::time::Duration;
+use tilewright_engine::{ChatTemplate, Config, Tokenizer};
+use tilewright_server::{Server, Settings};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelFlags,
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// 0 takes any free port
+    #[arg(long, default_value_t = 8000)]
+    port: u16,
+    /// The bearer token that requests under /v1 must have
+    #[arg(long, value_name = "KEY", env = "TILEWRIGHT_API_KEY", hide_env_values = true, value_parser = key)]
+    api_key: Option<String>,
+    /// What clients call the model [default: --model]
+    #[arg(long, value_name = "NAME")]
+    served_name: Option<String>,
+    /// How many sequences may wait beyond a full batch; more get status 429
+    #[arg(long, value_name = "N", default_value_t = 1024)]
+    max_queue: u16,
+    /// A step that takes longer has hung
+    #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
+    step_timeout: Duration,
+    /// How long requests have to finish after SIGTERM
+    #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
+    drain_timeout: Duration,
+    #[command(flatten)]
+    engine: EngineFlags,
+}
+
+fn key(text: &str) -> Result<String, &'static str> {
+    let is_sendable = !text.trim().is_empty() && text.trim().bytes().all(|byte| byte.is_ascii_graphic());
+    is_sendable.then(|| text.trim().to_owned()).ok_or("expected printable ASCII with no spaces")
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.trim().parse().ok().filter(|seconds| (1e-3..=1e6).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected a number from 0.001 to 1000000")
+}
+
+pub fn start(listener: TcpListener, engine: tilewright_engine::Engine, settings: Settings) -> Result<Server, Error> {
+    let on_failure = |why: &str| say(format!("error: the engine has stopped, and every request will fail: {why}"));
+    Server::start(listener, engine, settings, on_failure)
+        .map_err(|error| Error::Failed(format!("cannot serve: {error}")))
+}
+
+pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
+    // First, so that a port that is taken shows before minutes of loading.
+    let listener = TcpListener::bind((args.host.trim(), args.port))
+        .map_err(|error| Error::Input(format!("cannot listen on {} port {}: {error}", args.host, args.port)))?;
+    let files = args.model.files()?;
+    let vocabulary = Config::load(&files)?.vocabulary;
+    let tokenizer = Tokenizer::find(&files)?;
+    if tokenizer.is_none() {
+        say("note: the model has no tokenizer.json, so prompts and texts are token ids");
+    }
+    let settings = Settings {
+        name: args.served_name.clone().unwrap_or_else(|| args.model.model.clone()),
+        vocabulary,
+        template: ChatTemplate::load(&files)?,
+        tokenizer,
+        api_key: args.api_key.clone(),
+        max_queue: args.max_queue.into(),
+        step_timeout: args.step_timeout,
+    };
+    let (_, jit) = global.open(None)?;
+    let mut server = start(listener, args.engine.start(jit, &args.model, &files)?, settings)?;
+    let address = server.address();
+    let waited = server.wait_for_signal(|| say(format!("ready at http://{address}")));
+    waited.map_err(|error| Error::Failed(format!("cannot wait for signals: {error}")))?;
+    say("draining: no new requests are taken; another signal stops at once");
+    server.drain(args.drain_timeout)?;
+    Ok(Outcome::new(json!({ "address": address.to_string() }), String::new()))
+}
