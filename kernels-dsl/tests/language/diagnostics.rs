@@ -220,7 +220,7 @@ fn names() {
     1 | kernel k(x: [4] float) { }
       |                 ^^^^^
       |
-      = help: the types are `bf16`, `bool`, `e4m3`, `f16`, `f32`, `i32` and `u8`; declare a parameter as `type float = bf16`
+      = help: the types are `bf16`, `bool`, `e4m3`, `e4m3fnuz`, `f16`, `f32`, `i32` and `u8`; declare a parameter as `type float = bf16`
     ");
     assert_snapshot!(file("dyn M\nconst M = 1\nkernel k() { }"), @r"
     `M` is declared twice
@@ -274,7 +274,7 @@ fn names() {
     1 | tune Warps in [4]
       |      ^^^^^
       |
-      = help: a tuning parameter cannot be named `warps`, `stages`, `lag`, `cluster`, `cluster_axis`, `band`, `swap`, `resident`, `split`, `prefetch`, `stream` or `queue`
+      = help: a tuning parameter cannot be named `warps`, `stages`, `lag`, `cluster`, `cluster_axis`, `band`, `swap`, `resident`, `split`, `prefetch`, `stream`, `queue`, `across` or `chiplet_run`
     ");
     assert_snapshot!(file("dyn M\nkernel k(x: [2 * M] f32) { }"), @r"
     `M` is `dyn`, so no size can be computed from it

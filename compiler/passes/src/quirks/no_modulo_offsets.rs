@@ -16,6 +16,7 @@ use tilewright_ir::{Builder, CompareOp, Fact, Facts, Inst, Kernel, MAX_DIM, Op, 
 
 /// Past this many subtractions, the rewrite would be a division by another name.
 const MOST_STEPS: u32 = 12;
+const MOST_TERMS: usize = 64;
 
 pub fn rewrite(kernel: &mut Kernel) -> Result<(), Refusal> {
     let (facts, wrapped) = (Facts::of(kernel), wrapped_indices(kernel));
@@ -76,20 +77,10 @@ fn unwrapped(b: &mut Builder, facts: &Facts, index: Value, period: Value) -> Opt
     let steps = |quotient: i64| Some(i64::BITS - quotient.leading_zeros()).filter(|&steps| steps <= MOST_STEPS);
     let least = size.min.max(1);
     let direct = Some(facts.get(index)).filter(|index| index.min >= 0).and_then(|index| steps(index.max / least));
-    let (mut rest, steps) = match (direct, start_and_offsets(b.kernel, facts, index), uniform(b.kernel, period)) {
+    let (mut rest, steps) = match (direct, Terms::of(b.kernel, facts, index), uniform(b.kernel, period)) {
         (Some(steps @ ..=1), ..) => (index, steps),
-        (_, Some((start, offsets)), Some(period)) => {
-            let Fact { max: farthest, .. } = facts.get(offsets);
-            let mut rest = reduced(b, start, offsets, period);
-            if facts.get(start).max + farthest > i32::MAX.into() {
-                // Past the wrap, the positions count on from the least integer.
-                let (least, start) = (b.constant(i32::MIN), b.broadcast(start, &[], &shape));
-                let (beyond, has_wrapped) =
-                    (b.binary_const(Sub, index, i32::MIN), b.compare(CompareOp::Lt, index, start));
-                let other = reduced(b, least, beyond, period);
-                rest = b.select(has_wrapped, other, rest);
-            }
-            (rest, steps((least - 1 + farthest) / least)?)
+        (_, Some(terms), Some(period)) => {
+            (terms.reduced(b, index, period), steps((least - 1 + terms.farthest) / least)?)
         }
         _ => (index, direct?),
     };
@@ -101,16 +92,49 @@ fn unwrapped(b: &mut Builder, facts: &Facts, index: Value, period: Value) -> Opt
     Some(Op::Bitcast(rest))
 }
 
-/// An index as a scalar plus a tile of numbers that are not negative.
-fn start_and_offsets(kernel: &Kernel, facts: &Facts, index: Value) -> Option<(Value, Value)> {
-    let Op::Binary(Add, x, y) = *kernel.op_of(index)? else { return None };
-    let split = |start, offsets| Some((uniform(kernel, start)?, offsets)).filter(|_| facts.get(offsets).min >= 0);
-    split(x, y).or_else(|| split(y, x))
+/// An index as a sum of scalars, and of tiles of numbers that are not negative.
+#[derive(Default)]
+struct Terms {
+    scalars: Vec<Value>,
+    /// The most that the tiles add up to.
+    farthest: i64,
+    may_wrap: bool,
 }
 
-/// `start % period + offsets`, for scalars `start` and `period`.
-fn reduced(b: &mut Builder, start: Value, offsets: Value, period: Value) -> Value {
-    let first = b.binary(Rem, start, period);
-    let first = b.broadcast(first, &[], &b.ty(offsets).shape);
-    b.binary(Add, first, offsets)
+impl Terms {
+    fn of(kernel: &Kernel, facts: &Facts, index: Value) -> Option<Terms> {
+        let (mut terms, mut left) = (Terms::default(), vec![index]);
+        // Values can be shared, so a sum can have far more terms than operations.
+        for _ in 0..MOST_TERMS {
+            let Some(term) = left.pop() else { break };
+            match (uniform(kernel, term), kernel.op_of(term)) {
+                (Some(scalar), _) => terms.scalars.push(scalar),
+                (_, Some(&Op::Binary(Add, x, y))) => left.extend([x, y]),
+                _ => terms.farthest += Some(facts.get(term)).filter(|fact| fact.min >= 0)?.max,
+            }
+        }
+        let bound = |end: fn(Fact) -> i64| terms.scalars.iter().map(|&scalar| end(facts.get(scalar))).sum::<i64>();
+        terms.may_wrap =
+            bound(|fact| fact.min) < i32::MIN.into() || bound(|fact| fact.max) + terms.farthest > i32::MAX.into();
+        left.is_empty().then_some(terms)
+    }
+
+    /// What has the same remainder as `index`, and is less than `period + farthest`.
+    fn reduced(&self, b: &mut Builder, index: Value, period: Value) -> Value {
+        let (shape, zero) = (b.ty(index).shape, b.constant(0));
+        let counted_from = |b: &mut Builder, start: Value| {
+            let [start, first] = [start, b.binary(Rem, start, period)].map(|scalar| b.broadcast(scalar, &[], &shape));
+            let offsets = b.binary(Sub, index, start);
+            (start, b.binary(Add, first, offsets))
+        };
+        let start = self.scalars.iter().fold(zero, |sum, &scalar| b.binary(Add, sum, scalar));
+        let (start, rest) = counted_from(b, start);
+        if !self.may_wrap {
+            return rest;
+        }
+        // Past the wrap, the positions count on from the least integer.
+        let (least, has_wrapped) = (b.constant(i32::MIN), b.compare(CompareOp::Lt, index, start));
+        let (_, beyond) = counted_from(b, least);
+        b.select(has_wrapped, beyond, rest)
+    }
 }

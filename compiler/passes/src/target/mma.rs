@@ -168,7 +168,6 @@ const fn square(operand: Elem, columns: &'static [Digit], fragments: Fragments) 
     Mma {
         column_step: 16,
         max_columns: 16,
-        depth: 32 / operand.bytes(),
         flexible: false,
         accumulator: [SIXTEEN_LANES, columns],
         fragments: Some(fragments),

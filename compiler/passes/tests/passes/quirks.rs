@@ -76,6 +76,7 @@ proptest! {
         index in prop::sample::select(&[
             "(start + iota(64)) % N",
             "(iota(64) * 3 + start) % N",
+            "(start + iota(64) + 1 + iota(64) / 8 + start) % N",
             "(start + iota(64)) % 96",
             "(start + iota(64)) % 7",
             "(start - iota(64)) % 32",

@@ -37,6 +37,7 @@ const SHORTLIST: usize = 3;
 const SHARED_SHORTLIST: usize = 2;
 /// The same for a kernel with only one choice.
 const LONE_SHORTLIST: usize = 6;
+const MANY_WARPS: u32 = 16;
 /// The most schedules that are put to the passes for one value of the shared parameters.
 const MOST_TRIALS: usize = 48;
 
@@ -110,8 +111,12 @@ pub fn rank(
         let schedule = fit(hardware, kernel, &sound, fixed)
             .or_else(|error| fit(hardware, kernel, &plain, fixed).map_err(|_| refusal.unwrap_or(error)))?;
         found.push(Estimate { seconds: estimate(hardware, kernel, &schedule).unwrap_or(1.0), schedule });
-    } else if let Ok(schedule) = fit(hardware, kernel, &plain, fixed) {
-        // The best guesses are alike, and the assembler may refuse them all.
+        return Ok(found);
+    }
+    // The best guesses are alike, and the assembler may refuse them all. Many warps need the fewest registers each.
+    let thin = space.with_fixed(Schedule { warps: MANY_WARPS, ..plain.clone() })?;
+    for last_resort in [plain].into_iter().chain(has_one_tiling.then_some(thin)) {
+        let Ok(schedule) = fit(hardware, kernel, &last_resort, fixed) else { continue };
         let slowest = found.iter().map(|it| it.seconds).fold(0.0, f64::max);
         found.push(Estimate { seconds: estimate(hardware, kernel, &schedule).unwrap_or(1.0).max(slowest), schedule });
     }
