@@ -2,11 +2,11 @@
 
 use super::copies::APART_FROM_COPIES;
 use super::generation::Generation;
-use crate::gpu::{Approximation, Block, Decode, Fragment, Isa, Registers, RoleEmitter, Source, WordPlace};
+use crate::gpu::{Approximation, Block, Fragment, Isa, Registers, RoleEmitter, Source, WordPlace};
 use crate::mlir::{Builder, Guard, Lane, Type, Value};
 use std::cell::RefCell;
 use std::collections::HashMap;
-use tilewright_ir::{Buffer, InstData, Op};
+use tilewright_ir::{self as ir, Buffer, InstData, Op};
 use tilewright_passes::{Numbers, Param};
 
 pub struct Amd {
@@ -46,7 +46,6 @@ pub fn bytes_of(ty: Type) -> u32 {
 impl Isa for Amd {
     type State = Copies;
     const STACK: u8 = 5;
-    const DECODE: Option<Decode<Self>> = Some(|e, parts, range| e.dequantize(parts, range));
 
     fn start_role(_: &Block<Self>) -> Copies {
         Copies::default()
@@ -136,6 +135,10 @@ impl Isa for Amd {
         }
         let pairs = [false, true].map(|high| e.call("cvt.pk.f32.fp8", &[word, e.b.bool(high)], Type::F32.vector(2)));
         [0, 1, 2, 3].map(|byte| e.b.extract(pairs[byte / 2], byte as u32 % 2))
+    }
+
+    fn dequantize(e: &RoleEmitter<Self>, parts: [ir::Value; 2], codes: &[Value], scales: &[Value]) -> Registers {
+        e.dequantize(parts, codes, scales)
     }
 
     fn read_operand(e: &RoleEmitter<Self>, source: &Source, place: WordPlace) -> Vec<(WordPlace, Value)> {

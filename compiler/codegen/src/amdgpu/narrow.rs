@@ -4,7 +4,6 @@ use super::generation::Generation;
 use super::isa::Amd;
 use crate::gpu::{Registers, RoleEmitter};
 use crate::mlir::{Predicate, Type, Value};
-use std::ops::Range;
 use tilewright_ir::{self as ir, Elem};
 
 /// The upper bytes of the `f16`s that E2M1's eight magnitudes stand for, the last first. Their lower bytes are zero.
@@ -40,15 +39,11 @@ impl RoleEmitter<'_, Amd> {
         (0..8).map(move |i| nibbles[i % 2][i / 2])
     }
 
-    pub fn dequantize(&self, parts: [ir::Value; 2], range: Range<usize>) -> Registers {
-        let (b, [bytes, scales]) = (self.b, parts.map(|tile| self.registers(tile)));
-        let [code, scale] = parts.map(|tile| self.kernel.ty(tile).elem);
-        let per_byte = if code == Elem::U8 { 2 } else { 1 };
-        let (per_scale, count) = (bytes.len() * per_byte / scales.len(), range.len());
-        let (bytes, first) = (&bytes[range.start / per_byte..range.end / per_byte], range.start / per_scale);
-        let scales = &scales[first..range.end.div_ceil(per_scale)];
+    pub fn dequantize(&self, parts: [ir::Value; 2], bytes: &[Value], scales: &[Value]) -> Registers {
+        let (b, [code, scale]) = (self.b, parts.map(|tile| self.kernel.ty(tile).elem));
         let scales: Registers = scales.iter().map(|&it| self.math.widen_scale(it, scale)).collect();
-        let (scale_of, words) = (|i: usize| scales[(range.start + i) / per_scale - first], b.words(bytes, Type::I32));
+        let count = bytes.len() * if code == Elem::U8 { 2 } else { 1 };
+        let (scale_of, words) = (|i: usize| scales[i / (count / scales.len())], b.words(bytes, Type::I32));
         if (code, scale, self.isa.generation) == (Elem::U8, Elem::U8, Generation::Cdna4) {
             let pair = |i: usize| {
                 let operands = [words[i / 4], scale_of(2 * i), self.int(i as u32 % 4)];

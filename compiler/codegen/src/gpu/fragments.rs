@@ -1,13 +1,14 @@
 //! `Mma` and `ScaledMma` where a warp multiplies fragments that it holds in registers.
 //!
 //! An operand in shared memory is read as its instructions need it, one step of the depth at a time. One in a
-//! quantised format can be decoded so too, and then never takes its registers all at once.
+//! quantised format is decoded so too, and then never takes its registers all at once.
 
 use super::Isa;
 use super::role::{Registers, RoleEmitter};
 use super::threads::register_sources;
 use crate::mlir::{Type, Value};
 use std::collections::HashMap;
+use std::ops::Range;
 use tilewright_ir::{self as ir, Digit, Layout, Op, Operand, Owner, Slot};
 use tilewright_passes::Numbers;
 use tilewright_passes::decisions::{Tiling, mma_tiling};
@@ -74,9 +75,7 @@ impl<I: Isa> RoleEmitter<'_, I> {
                 Some(&Op::Dequantize { codes, scales }) if tiling.mma.operand == Numbers::Mxfp4 => {
                     (Supply::Held, words_of(codes), self.registers(scales))
                 }
-                Some(&Op::Dequantize { codes, scales }) if I::DECODE.is_some() => {
-                    (Supply::Coded([codes, scales]), vec![], vec![])
-                }
+                Some(&Op::Dequantize { codes, scales }) => (Supply::Coded([codes, scales]), vec![], vec![]),
                 _ => (Supply::Held, words_of(tile), vec![]),
             },
         };
@@ -86,27 +85,38 @@ impl<I: Isa> RoleEmitter<'_, I> {
 
     /// One word of an operand, and whichever others come with it.
     fn supplied(&self, side: &Side, [row, word]: WordPlace) -> Vec<(WordPlace, Value)> {
-        match (&side.supply, I::DECODE) {
-            (Supply::Shared(source), _) => I::read_operand(self, source, [row, word]),
-            (&Supply::Coded(parts), Some(decode)) => {
+        match side.supply {
+            Supply::Held => Vec::new(),
+            Supply::Shared(ref source) => I::read_operand(self, source, [row, word]),
+            Supply::Coded(parts) => {
                 let count = 1 << (side.row_words | 4).trailing_zeros();
-                let first = word / count * count;
-                let start = 2 * (row * side.row_words + first) as usize;
-                let numbers = decode(self, parts, start..start + 2 * count as usize);
+                let (first, all) = (word / count * count, side.tiles * side.rows * side.row_words);
+                let start = row * side.row_words + first;
+                let numbers = self.decode_share(parts, start..start + count, all);
                 (first..).map(|word| [row, word]).zip(self.b.words(&numbers, Type::I32)).collect()
             }
-            _ => Vec::new(),
         }
     }
 
-    /// A `Dequantize`, on a target that can decode part of one. What only matrix instructions take is left to them.
+    /// Some of `all` equal shares of a thread's part of a `Dequantize`.
+    fn decode_share(&self, parts: [ir::Value; 2], shares: Range<u32>, all: u32) -> Registers {
+        let [codes, scales] = parts.map(|tile| {
+            let (registers, all) = (self.registers(tile), all as usize);
+            let [start, end] = [shares.start, shares.end].map(|share| share as usize * registers.len());
+            registers[start / all..end.div_ceil(all)].to_vec()
+        });
+        I::dequantize(self, parts, &codes, &scales)
+    }
+
+    /// A `Dequantize`. What only a warp's matrix instructions take is left to them.
     pub(super) fn decoded(&self, parts: [ir::Value; 2], result: ir::Value) -> Registers {
         let (kernel, count) = (self.kernel, self.layout(result).registers() as usize);
         let is_used = |op: &Op| !matches!(op, Op::Mma { .. } | Op::ScaledMma { .. }) && op.operands().contains(&result);
         let is_yielded = |region| kernel.regions[region].yields.contains(&result);
-        if kernel.ops(self.role.body).any(is_used) || kernel.nested_regions(self.role.body).into_iter().any(is_yielded)
-        {
-            I::DECODE.expect("other targets decode by themselves")(self, parts, 0..count)
+        let is_needed = kernel.ops(self.role.body).any(is_used)
+            || kernel.nested_regions(self.role.body).into_iter().any(is_yielded);
+        if is_needed || self.cx.gpu.mma[0].fragments.is_none() {
+            self.decode_share(parts, 0..1, 1)
         } else {
             vec![self.b.poison(Type::BF16); count]
         }

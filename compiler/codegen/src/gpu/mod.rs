@@ -21,7 +21,6 @@ pub use threads::register_sources;
 
 use crate::elementwise::{Elementwise, Hardware};
 use crate::mlir::{Builder, Guard, Type, Value};
-use std::ops::Range;
 use tilewright_ir::{self as ir, Arg, Facts, InstData, Kernel, Tensor};
 use tilewright_passes::decisions::Context;
 use tilewright_passes::{Gpu, Numbers, Param, Scheduled};
@@ -30,17 +29,12 @@ use tilewright_passes::{Gpu, Numbers, Param, Scheduled};
 pub const GLOBAL: u8 = 1;
 pub const SHARED: u8 = 3;
 
-/// Gives some of the registers of a `Dequantize`, from its codes and scales.
-pub type Decode<I> = fn(&RoleEmitter<I>, [ir::Value; 2], Range<usize>) -> Registers;
-
 /// What differs from one vendor's instructions to the other's.
 pub trait Isa: Sized {
     /// What it keeps for each role.
     type State;
     /// The address space of stack slots.
     const STACK: u8;
-
-    const DECODE: Option<Decode<Self>> = None;
 
     fn start_role(block: &Block<Self>) -> Self::State;
 
@@ -75,6 +69,9 @@ pub trait Isa: Sized {
     fn widen_e4m3(e: &RoleEmitter<Self>, word: Value) -> [Value; 4] {
         e.widen_e4m3_word(word)
     }
+
+    /// The `bf16`s of a `Dequantize` of `parts`, for some of a thread's codes and the scales that they have.
+    fn dequantize(e: &RoleEmitter<Self>, parts: [ir::Value; 2], codes: &[Value], scales: &[Value]) -> Registers;
 
     /// Reads one word of an operand, and whichever others the same instruction can.
     fn read_operand(e: &RoleEmitter<Self>, source: &Source, place: WordPlace) -> Vec<(WordPlace, Value)>;

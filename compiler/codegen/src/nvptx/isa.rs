@@ -4,7 +4,7 @@ use super::scaled::Strips;
 use crate::gpu::{Approximation, Block, Fragment, Isa, Registers, RoleEmitter, Source, WordPlace};
 use crate::mlir::{Guard, Type, Value};
 use std::cell::{Cell, RefCell};
-use tilewright_ir::{InstData, Op};
+use tilewright_ir::{self as ir, InstData, Op};
 use tilewright_passes::Numbers;
 
 pub struct Nvidia {
@@ -44,7 +44,6 @@ impl Isa for Nvidia {
             Op::BlockId => return Some(vec![ptx.special("ctaid.x")]),
             Op::BlockCount => return Some(vec![ptx.special("nctaid.x")]),
             Op::Load(view) => return Some(e.load(view, results[0])),
-            Op::Dequantize { codes, scales } => return Some(e.dequantize(*codes, *scales, results[0])),
             Op::Fetch(slot) => return e.fetch_at_once(*slot, results[0]),
             Op::Cast(value) => return e.narrow_in_pairs(*value, results[0]),
             Op::Store(view, value) => e.store(view, *value),
@@ -101,6 +100,10 @@ impl Isa for Nvidia {
             Approximation::Quotient => "div.full",
         };
         e.ptx().approximate(name, operands)
+    }
+
+    fn dequantize(e: &RoleEmitter<Self>, parts: [ir::Value; 2], codes: &[Value], scales: &[Value]) -> Registers {
+        e.dequantize(parts, codes, scales)
     }
 
     fn read_operand(e: &RoleEmitter<Self>, source: &Source, place: WordPlace) -> Vec<(WordPlace, Value)> {

@@ -79,8 +79,8 @@ impl RoleEmitter<'_, Nvidia> {
 
     /// Each pair of numbers with the places of its halves. A whole word of codes takes 13 instructions, because
     /// numbers four apart already lie in its two halves. A lone byte must be spread first, and takes four.
-    fn pairs(&self, codes: ir::Value) -> Vec<([usize; 2], Value)> {
-        let (b, layout, registers) = (self.b, self.layout(codes), self.registers(codes));
+    fn pairs(&self, codes: ir::Value, registers: &[Value]) -> Vec<([usize; 2], Value)> {
+        let (b, layout) = (self.b, self.layout(codes));
         let neighbours = |(i, pair)| ([2 * i, 2 * i + 1], pair);
         if self.kernel.ty(codes).elem == Elem::E4m3 {
             return registers
@@ -99,7 +99,7 @@ impl RoleEmitter<'_, Nvidia> {
             (0..4)
                 .map(move |i| ([8 * number + i, 8 * number + i + 4], self.tiny_pair(halves[i / 2], 4 * (i as u32 % 2))))
         };
-        self.b.words(&registers, Type::I32).into_iter().enumerate().flat_map(four).collect()
+        self.b.words(registers, Type::I32).into_iter().enumerate().flat_map(four).collect()
     }
 
     /// An E8M0 scale in both halves. The maximum makes byte 0 the subnormal 2^-127, and the product with zero makes
@@ -111,10 +111,11 @@ impl RoleEmitter<'_, Nvidia> {
         self.packed("fma.rn", &[power, self.int(0), power])
     }
 
-    pub fn dequantize(&self, codes: ir::Value, scales: ir::Value, result: ir::Value) -> Registers {
+    pub fn dequantize(&self, parts: [ir::Value; 2], codes: &[Value], scales: &[Value]) -> Registers {
         let b = self.b;
-        let [is_tiny, in_powers] = [codes, scales].map(|value| self.kernel.ty(value).elem == Elem::U8);
-        let (pairs, scales) = (self.pairs(codes), self.registers(scales));
+        let [is_tiny, in_powers] = parts.map(|value| self.kernel.ty(value).elem == Elem::U8);
+        let (pairs, is_whole) =
+            (self.pairs(parts[0], codes), codes.len() == self.layout(parts[0]).registers() as usize);
         let times = |numbers: Registers, factors: Registers| -> Registers {
             let each = numbers.len() / factors.len();
             numbers.iter().enumerate().map(|(i, &pair)| self.product(pair, factors[i / each])).collect()
@@ -127,8 +128,9 @@ impl RoleEmitter<'_, Nvidia> {
                 |&scale: &Value| if in_powers { self.widen_e8m0(scale) } else { self.widen_e4m3_pair([scale; 2]) };
             times(numbers, scales.iter().map(widen).collect())
         };
-        let products = if is_tiny && in_powers {
-            // A scale of 1 or less, as nearly all are, can take the factor of 2^126 into its own exponent.
+        let products = if is_tiny && in_powers && is_whole {
+            // A scale of 1 or less, as nearly all are, can take the factor of 2^126 into its own exponent. That is
+            // worth a branch for a whole tile.
             let folded = |&scale| b.add_const(b.mul_const(b.zext(scale, Type::I32), twice(1 << 7)), twice(126 << 7));
             let word = |part: &[Value]| {
                 if part.len() == 4 {
@@ -149,7 +151,7 @@ impl RoleEmitter<'_, Nvidia> {
         } else {
             in_two_steps()
         };
-        let mut registers = vec![b.zero(Type::BF16); self.layout(result).registers() as usize];
+        let mut registers = vec![b.zero(Type::BF16); 2 * pairs.len()];
         for (&([low, high], _), product) in pairs.iter().zip(products) {
             [registers[low], registers[high]] = self.halves(product, Elem::Bf16);
         }

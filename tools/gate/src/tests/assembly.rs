@@ -93,12 +93,16 @@ fn the_library_assembles_with_no_spills_and_no_serialised_wgmma() {
     assert!(faults.concat().is_empty(), "{}", faults.concat());
 }
 
-/// The interpreter cannot tell whether the back end takes a program, and a GPU is not always there to.
 #[test]
 fn the_language_programs_assemble() {
-    let jit = assembling(Target::sm_90a());
+    assemble_programs(&assembling(Target::sm_90a()), "");
+}
+
+/// The interpreter cannot tell whether the back end takes a program, and a GPU is not always there to.
+pub fn assemble_programs(jit: &Jit, prefix: &str) {
     let faults = in_parallel(crate::suite::PROGRAMS, |program| match program.op() {
-        Ok(op) => op.compile(&jit, &Choice::Model).err().map(|error| format!("{}: {error}\n", op.name())),
+        Ok(op) if !op.name().starts_with(prefix) => None,
+        Ok(op) => op.compile(jit, &Choice::Model).err().map(|error| format!("{}: {error}\n", op.name())),
         Err(stop) => Some(format!("{stop:?}\n")),
     });
     let faults: String = faults.into_iter().flatten().collect();

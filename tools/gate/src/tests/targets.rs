@@ -1,6 +1,6 @@
 //! The targets with skewed loops: the suite in the scheduled interpreter, and an audit of the library's code.
 
-use super::assembly::assembling;
+use super::assembly::{assemble_programs, assembling};
 use super::{conforms_with, op};
 use crate::Options;
 use crate::runner::in_parallel;
@@ -131,6 +131,14 @@ macro_rules! for_targets {
 }
 
 for_targets!(sm_80, gfx942, gfx950, gfx1151, gfx1201, gfx1250);
+
+/// Their tiles are fixed, and these two targets are the shortest of registers.
+#[test]
+fn the_programs_with_dots_fit_the_registers() {
+    for name in ["sm_80", "gfx1151"] {
+        assemble_programs(&assembling(Target::gpu_named(name).unwrap()), "dot_");
+    }
+}
 
 #[test]
 fn the_assembler_rejects_an_instruction_that_the_chip_lacks() {
