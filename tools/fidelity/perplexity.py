@@ -37,19 +37,9 @@ def main() -> None:
     texts = [
         "\n".join(it for it in json.loads(line).values() if isinstance(it, str)) for line in lines[: options.texts]
     ]
+    command = [str(options.binary), "serve", "--model", options.model, "--port", "0", "--step-timeout", "3600"]
     # A step scores as many positions as the batch has room for.
-    command = [
-        str(options.binary),
-        "serve",
-        "--model",
-        options.model,
-        "--port",
-        "0",
-        "--max-batch",
-        "256",
-        "--chunk",
-        "256",
-    ]
+    command += ["--max-batch", "256", "--chunk", "256"]
     for flags in ([], ["--quantize", "fp8_block"], ["--quantize", "mxfp4"]):
         values = logprobs(command + flags, texts)
         perplexity = math.exp(-sum(values) / len(values))
