@@ -82,3 +82,12 @@ fn bad_input_is_named() {
     std::fs::remove_file(sandbox.path("m/chat_template.jinja")).unwrap();
     sandbox.refuses("generate --model m --prompt one", &["no chat template", "--raw"]);
 }
+
+#[test]
+fn granite_runs_in_f16_on_the_cpu_unless_told_otherwise() {
+    let sandbox = counting_model();
+    let untuned =
+        |flags: &str| sandbox.ok(&format!("bundle --model m -o m.bundle --max-batch 1 --chunk 1 {flags}")).stderr;
+    assert!(untuned("--target cpu").contains("format=f16"));
+    assert!(!untuned("--target cpu --dtype bf16").contains("format=f16"));
+}

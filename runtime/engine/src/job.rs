@@ -69,8 +69,11 @@ impl Job {
     ) -> Result<Option<Event>, Error> {
         let (request, config) = (&self.request, &decoder.config);
         let Some(id) = drawn else {
-            let why =
-                format!("a logit is not finite: either a weight is not, or an activation overflows {}", config.elem);
+            let cure = if config.elem == tilewright_ir::Elem::F16 { ", which `--dtype bf16` avoids" } else { "" };
+            let why = format!(
+                "a logit is not finite: either a weight is not, or an activation overflows {}{cure}",
+                config.elem
+            );
             return Ok(Some(Event::Failed(why)));
         };
         self.unanswered += 1;

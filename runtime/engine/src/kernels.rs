@@ -10,6 +10,7 @@ use std::collections::HashSet;
 use tilewright_ir::Elem;
 use tilewright_jit::{Choice, Jit, bucket};
 use tilewright_ops::{Op, Ready};
+use tilewright_passes::Target;
 
 /// `tune --model` takes a count up to this for a batch of sequences too, and a larger one only for a prompt.
 const MOST_TUNED_SEQUENCES: usize = 256;
@@ -65,9 +66,16 @@ impl Kernels {
 
 /// The distinct ops that a model runs at each of these token counts, on one of `tp` ranks. Reads `config.json` alone.
 /// `format` is a type for all the weights, or a quantised format for those that `--quantize` would give it.
-pub fn model_ops(model: &str, tp: u32, format: Option<&str>, tokens: &[u32]) -> Result<Vec<Op>, Error> {
+pub fn model_ops(
+    model: &str,
+    target: &Target,
+    tp: u32,
+    format: Option<&str>,
+    tokens: &[u32],
+) -> Result<Vec<Op>, Error> {
     let mut config = Config::load(&ModelFiles::locate(model, Hub::from_env())?)?;
     config.shard(tp as usize)?;
+    config.suit(target);
     if let Some(name) = format {
         let elem = plain_type(name);
         config.set_format(if elem.is_some() { Format::Plain } else { name.parse()? });

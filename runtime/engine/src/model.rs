@@ -3,6 +3,7 @@
 use crate::format::plain_type;
 use crate::weights::Weights;
 use crate::{Config, Error, Format, ModelFiles};
+use tilewright_passes::Target;
 
 pub struct Model {
     pub config: Config,
@@ -40,6 +41,12 @@ impl Model {
         self.config.elem =
             plain_type(name).ok_or_else(|| Error::Input(format!("--dtype takes bf16 or f16, not `{name}`")))?;
         Ok(self)
+    }
+
+    /// Has it run in the type that serves it best on a target.
+    pub fn suited_to(mut self, target: &Target) -> Model {
+        self.config.suit(target);
+        self
     }
 
     /// What the user should know of the checkpoint.

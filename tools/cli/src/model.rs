@@ -15,7 +15,7 @@ pub struct ModelFlags {
     /// A Hugging Face id or a folder
     #[arg(long)]
     pub model: String,
-    /// Run in bf16 or f16, which rounds eight times as finely but can overflow [default: the checkpoint's]
+    /// Run in bf16 or f16, which rounds eight times as finely but can overflow [default: the checkpoint's; f16 for Granite on the CPU]
     #[arg(long, value_name = "TYPE")]
     dtype: Option<String>,
     /// Round the weights to fp8_block or mxfp4 as they are loaded
@@ -34,12 +34,12 @@ impl ModelFlags {
         Ok(ModelFiles::locate(&self.model, Hub::from_env())?)
     }
 
-    pub fn open(&self, files: &ModelFiles) -> Result<Model, Error> {
+    pub fn open(&self, files: &ModelFiles, target: &Target) -> Result<Model, Error> {
         let format = self.quantize.as_deref().map(str::parse).transpose()?;
         let model = if self.dummy_weights { Model::dummy(files) } else { Model::open(files) }?;
         model.notes().for_each(|note| say(format!("note: {note}")));
-        let model = if let Some(name) = &self.dtype { model.with_dtype(name)? } else { model };
-        Ok(if let Some(format) = format { model.quantize(format)? } else { model })
+        let model = if let Some(format) = format { model.quantize(format)? } else { model };
+        Ok(if let Some(name) = &self.dtype { model.with_dtype(name)? } else { model.suited_to(target) })
     }
 
     /// Lists the shapes whose schedules are the cost model's, with the command that tunes them.
@@ -122,7 +122,8 @@ pub struct EngineFlags {
 
 impl EngineFlags {
     pub fn start(&self, jit: Jit, flags: &ModelFlags, files: &ModelFiles) -> Result<Engine, Error> {
-        let (jit, model, start) = (self.bundle.apply(jit)?, flags.open(files)?, Instant::now());
+        let jit = self.bundle.apply(jit)?;
+        let (model, start) = (flags.open(files, &jit.hardware().target)?, Instant::now());
         let &EngineFlags { context, kv_tokens, memory_share, .. } = self;
         let options = Options { context, kv_tokens, memory_share, ..self.batch.options(&jit.hardware().target, flags) };
         say(format!("compiling kernels and loading weights for {}", jit.hardware().device));

@@ -9,6 +9,7 @@ use regex::Regex;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 use tilewright_ops::Op;
+use tilewright_passes::Target;
 use tilewright_tuner::{Import, Task, cases};
 
 /// SGLang's and vLLM's.
@@ -58,21 +59,21 @@ fn token_count(text: &str) -> Result<u32, &'static str> {
 
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let (start, folder) = (Instant::now(), global.own_tables()?);
-    let ops = ops(args, &folder)?;
+    let (jit, workers) = args.measuring.open(global, start)?;
+    let ops = ops(args, &folder, &jit.hardware().target)?;
     if args.routing.is_some() && ops.iter().all(|op| op.name() != "moe") {
         return Err(Error::Input("--routing is for `moe`, and none of the ops is one".into()));
     }
     let tasks = ops.into_iter().map(|op| Task::new(op, args.input.as_deref(), args.routing.as_deref()));
     let tasks = tasks.collect::<Result<_, _>>()?;
-    let (jit, workers) = args.measuring.open(global, start)?;
     args.tuning.run(&jit, &workers, tasks, folder, start)
 }
 
-fn ops(args: &Args, tables: &Path) -> Result<Vec<Op>, Error> {
+fn ops(args: &Args, tables: &Path, target: &Target) -> Result<Vec<Op>, Error> {
     let name = args.op.as_deref().unwrap_or_default();
     let tokens = if args.tokens.is_empty() { &USUAL_TOKENS[..] } else { &args.tokens };
     if let Some(model) = &args.model {
-        Ok(tilewright_engine::model_ops(model, args.tp, args.format.as_deref(), tokens)?)
+        Ok(tilewright_engine::model_ops(model, target, args.tp, args.format.as_deref(), tokens)?)
     } else if let Some(only) = &args.bench {
         let ops: Vec<_> =
             cases(|name| only.is_match(name), false)?.into_iter().filter_map(|case| case.tunable()).collect();

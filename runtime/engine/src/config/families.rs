@@ -71,6 +71,7 @@ fn dense(fields: &Fields, defaults: Defaults) -> Result<Config, Error> {
             Some("float16") => Elem::F16,
             _ => Elem::Bf16,
         },
+        fits_f16: false,
         mx_activations: false,
         stop_tokens: fields.stop_tokens()?.unwrap_or_default(),
     })
@@ -131,7 +132,7 @@ fn llama(fields: &Fields) -> Result<Config, Error> {
 
 fn granite_moe(fields: &Fields) -> Result<Config, Error> {
     fields.only("position_embedding_type", &[json!("rope")])?;
-    let mut config = rotating(fields, LLAMA, None)?;
+    let mut config = Config { fits_f16: true, ..rotating(fields, LLAMA, None)? };
     config.scales = Scales {
         embedding: fields.positive("embedding_multiplier", 1.0)?,
         residual: fields.positive("residual_multiplier", 1.0)?,

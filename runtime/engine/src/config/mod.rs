@@ -15,6 +15,7 @@ use fields::Fields;
 pub(crate) use rotary::Rotary;
 use serde_json::Value;
 use tilewright_ir::Elem;
+use tilewright_passes::Target;
 
 /// A pre-norm decoder with rotary grouped-query attention and gated experts.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,6 +31,8 @@ pub struct Config {
     pub(crate) head: Option<Format>,
     /// The type of the activations, and of the weights that are not quantised.
     pub(crate) elem: Elem,
+    /// Whether the family's activations have been seen to stay within `f16`'s range.
+    pub(crate) fits_f16: bool,
     /// Whether activations are rounded to the format of MX weights.
     pub(crate) mx_activations: bool,
     /// The tokens that end a text.
@@ -143,6 +146,14 @@ impl Config {
             let mut all = shared.iter().chain([experts]).map(|it| it.projections).chain([attention.qkv, attention.out]);
             all.any(|projection| projection.format != Format::Plain)
         })
+    }
+
+    /// A CPU computes in `f32` whatever it stores, so there a model that fits `f16` gets its three more bits. With
+    /// `bf16`, rounding sends some tokens to other experts.
+    pub(crate) fn suit(&mut self, target: &Target) {
+        if self.fits_f16 && target.gpu().is_none() && !self.is_quantized() {
+            self.elem = Elem::F16;
+        }
     }
 
     /// One rank's part: its share of the heads and of each expert's width. With fewer KV heads than ranks, several

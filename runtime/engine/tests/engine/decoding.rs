@@ -162,11 +162,14 @@ fn a_weight_that_is_not_finite_is_an_error_and_not_text() {
 #[test]
 fn a_table_of_the_models_ops_covers_every_kernel_that_it_runs() {
     let saved = Tiny::new(Elem::Bf16, true).save();
-    let rows = model_ops(saved.path().to_str().unwrap(), 1, None, &[1, 24]).unwrap().into_iter().map(|op| {
-        let reports = op.compile(&JIT, &Choice::Model).unwrap().reports();
-        let schedules: Vec<_> = reports.into_iter().map(|report| report.schedule).collect();
-        Row::new(&op.work(&JIT), &schedules, 1.0, 1.0, 0.0)
-    });
+    let rows = model_ops(saved.path().to_str().unwrap(), &tilewright_passes::Target::sm_90a(), 1, None, &[1, 24])
+        .unwrap()
+        .into_iter()
+        .map(|op| {
+            let reports = op.compile(&JIT, &Choice::Model).unwrap().reports();
+            let schedules: Vec<_> = reports.into_iter().map(|report| report.schedule).collect();
+            Row::new(&op.work(&JIT), &schedules, 1.0, 1.0, 0.0)
+        });
     let tables = saved.path().join("tables");
     Table { id: JIT.hardware().table_id(), rows: rows.collect() }.merge_into(&tables).unwrap();
 
