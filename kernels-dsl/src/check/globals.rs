@@ -10,7 +10,7 @@ use tilewright_ir::Elem;
 const MAX_NAMES: usize = 1024;
 
 /// The fields of a schedule, which shares its names with the tuning parameters.
-const KNOBS: [&str; 12] = [
+const KNOBS: [&str; 14] = [
     "warps",
     "stages",
     "lag",
@@ -23,6 +23,8 @@ const KNOBS: [&str; 12] = [
     "prefetch",
     "stream",
     "queue",
+    "across",
+    "chiplet_run",
 ];
 
 #[derive(Default)]

@@ -243,7 +243,7 @@ impl Op {
         let mut values = self.0.values.bucketed();
         let arrangement = (recipe.arrange)(&mut values, jit.hardware());
         let signatures: Vec<_> = kernels.iter().filter(|it| !arrangement.skipped.contains(&it.name.as_str())).collect();
-        let mut pins = (recipe.pins)(&values, jit.hardware().target.gpu().is_some());
+        let mut pins = (recipe.pins)(&values, jit.hardware().target.gpu());
         pins.retain(|_| invariance::is_asked(&values));
         // As with `--schedule`, a parameter is for the kernels that have it, and a knob for the matrix kernels if any.
         let tunes = |kernel: &Signature, name: &str| kernel.tuning.iter().any(|param| param.name == name);

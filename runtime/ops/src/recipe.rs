@@ -5,6 +5,7 @@ use crate::values::Values;
 use crate::{Result, Settings, TensorSpec};
 use tilewright_dsl::Signature;
 use tilewright_jit::{Hardware, Hints};
+use tilewright_passes::Gpu;
 
 pub struct Recipe {
     pub name: &'static str,
@@ -33,7 +34,7 @@ pub struct Recipe {
     /// From bucketed values and the hardware: what to compile.
     pub arrange: fn(&mut Values, &Hardware) -> Arrangement,
     /// The fields of schedules that batch invariance fixes, on a GPU or not.
-    pub pins: fn(&Values, bool) -> Pins,
+    pub pins: fn(&Values, Option<&Gpu>) -> Pins,
     /// Adds the values that only kernels have, from the arranged ones and the tuning parameters that are shared.
     pub finish: fn(&mut Values, &Values, &[u32]) -> Result<()>,
     /// Floating-point operations, and the bytes that are touched of the `sparse` tensors.

@@ -48,3 +48,10 @@ fn a_launch_whose_count_of_tiles_would_wrap_around_is_noticed() {
     assert!(overflows(1 << 16, 1 << 16) && overflows(1 << 15, (1 << 15) + 1));
     assert!(!overflows(1 << 15, 1 << 15) && !overflows(-1 << 16, -1 << 16) && !overflows(i32::MAX, 0));
 }
+
+#[test]
+fn the_language_keeps_every_knobs_name_from_tuning_parameters() {
+    let parses =
+        |name: &str| tilewright_dsl::Module::parse("test.tile", &format!("tune {name} in [1]\n{GEMM}")).is_ok();
+    assert!(parses("other") && !tilewright_passes::Schedule::KNOBS.into_iter().any(parses));
+}

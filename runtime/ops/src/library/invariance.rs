@@ -4,6 +4,9 @@
 use super::formats::{Format, is_native};
 use crate::values::Values;
 use tilewright_dsl::{ConstParam, Constant, Signature};
+use tilewright_ir::Elem;
+use tilewright_passes::Gpu;
+use tilewright_passes::decisions::multiplied_as;
 
 const NAME: &str = "BATCH_INVARIANT";
 
@@ -20,13 +23,16 @@ pub fn is_asked(values: &Values) -> bool {
 /// For `gemm` and `moe`. A CPU's way to multiply follows from BM and BK. Matrix instructions add in the order of K
 /// whatever the tile, and a kernel with `swap` is sure to use them. FP8 sums are scaled once for each slice, and BK decides
 /// whether an instruction can take MXFP4 as it is.
-pub fn products(values: &Values, is_gpu: bool) -> Pins {
+pub fn products(values: &Values, gpu: Option<&Gpu>) -> Pins {
     if ["K", "H", "I"].iter().any(|depth| values.get(depth) == Some(0)) {
         Vec::new()
-    } else if !is_gpu {
+    } else if gpu.is_none() {
         vec![("BM", 4), ("BK", 512)]
     } else if Format::of(values).is_some_and(Format::has_fp8_inputs) || is_native(values) {
-        vec![("swap", 1), ("split", 1), ("BK", 128)]
+        // Widened, two blocks of 128 by 128 weights would fill a small shared memory.
+        let is_tight =
+            gpu.is_some_and(|gpu| multiplied_as(gpu, Elem::E4m3) == Elem::Bf16 && gpu.shared_bytes <= 64 << 10);
+        vec![("swap", 1), ("split", 1), ("BK", if is_tight { 64 } else { 128 })]
     } else {
         vec![("swap", 1), ("split", 1)]
     }
@@ -34,11 +40,11 @@ pub fn products(values: &Values, is_gpu: bool) -> Pins {
 
 /// The same for prefill and decode, so that the two agree. BN sets the steps of the softmax, and the rest how a row
 /// of scores is shared among threads.
-pub fn attention(_: &Values, is_gpu: bool) -> Pins {
-    vec![("BM", if is_gpu { 64 } else { 4 }), ("BN", 64), ("warps", 4), ("swap", 0)]
+pub fn attention(_: &Values, gpu: Option<&Gpu>) -> Pins {
+    vec![("BM", if gpu.is_some() { 64 } else { 4 }), ("BN", 64), ("warps", 4), ("swap", 0)]
 }
 
 /// For a kernel that sums along a row.
-pub fn rows(_: &Values, _: bool) -> Pins {
+pub fn rows(_: &Values, _: Option<&Gpu>) -> Pins {
     vec![("ROWS", 4), ("warps", 4)]
 }

@@ -78,8 +78,8 @@ const ROPE: Recipe = Recipe {
     alike: &[("DV", "D"), ("R", "D")],
     deduce: |request| Some(("R", 2 * request.tensor("rotation")?.shape.last()?)),
     // Only a norm has a sum whose order a schedule could change.
-    pins: |values, is_gpu| {
-        if values.0.bindings.present.contains("gain") { invariance::rows(values, is_gpu) } else { Vec::new() }
+    pins: |values, gpu| {
+        if values.0.bindings.present.contains("gain") { invariance::rows(values, gpu) } else { Vec::new() }
     },
     sparse: &["rotation", "keys", "values"],
     complete: |values| {
@@ -108,6 +108,6 @@ const SAMPLE: Recipe = Recipe {
     name: "sample",
     file: "sample",
     kernels: &["sample"],
-    pins: |_, is_gpu| vec![("CHUNK", 2048), ("warps", if is_gpu { 8 } else { 4 })],
+    pins: |_, gpu| vec![("CHUNK", 2048), ("warps", if gpu.is_some() { 8 } else { 4 })],
     ..Recipe::FILE
 };
