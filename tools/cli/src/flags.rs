@@ -29,6 +29,9 @@ pub struct Global {
     /// Make standard output one JSON object
     #[arg(long, global = true)]
     pub json: bool,
+    /// The command line that starts this program again.
+    #[arg(skip)]
+    pub program: Vec<OsString>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -1,103 +1,11 @@
-//! The `tilewright` command.
-//!
-//! Each command is a module with its `Args` and a `run` that gives an [`Outcome`]. Standard output carries the
-//! result alone, as one JSON object under `--json`; all else goes to standard error. The exit status is 0 for done,
-//! 1 for a failed check or a failure at run time, and 2 for bad input.
+//! The `tilewright` binary.
 
-mod bench;
-mod bench_serve;
-mod bundle;
-mod cache;
-mod check;
-mod compile;
-mod doctor;
-mod flags;
-mod generate;
-mod measuring;
-mod model;
-mod outcome;
-mod run;
-mod serve;
-mod tables;
-mod tune;
-mod tuning;
-
-use clap::{Parser, Subcommand};
-use flags::Global;
-use outcome::{Error, Outcome, say};
-use std::ffi::OsString;
-use std::panic;
+use std::env;
 use std::process::ExitCode;
 
-/// Compiles tile programs into fast kernels, tunes them, and runs models with them.
-#[derive(Parser)]
-#[command(name = "tilewright", version)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-    #[command(flatten, next_help_heading = "Options of every command")]
-    global: Global,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Compile an op for a target, which need not be present
-    Compile(compile::Args),
-    /// Run an op on the tensors of a safetensors file
-    Run(run::Args),
-    /// Measure schedules of an op, or of a model's ops, and write the best to a table
-    Tune(tune::Args),
-    /// Work with tuning tables
-    #[command(subcommand)]
-    Tables(tables::Command),
-    /// List, clear or limit the cache of compiled kernels
-    #[command(subcommand)]
-    Cache(cache::Command),
-    #[command(hide = true)]
-    Worker(measuring::WorkerArgs),
-    /// Continue a prompt with a model
-    Generate(generate::Args),
-    /// Serve a model over HTTP, with OpenAI's API
-    Serve(serve::Args),
-    /// Compile all that a model needs into one file, for a target that need not be present
-    Bundle(bundle::Args),
-    /// Serve a model on the loopback interface, and measure it under load
-    BenchServe(bench_serve::Args),
-    /// Compare every op with a float64 reference
-    Check(check::Args),
-    /// Check and time the benchmark's cases
-    Bench(bench::Args),
-    /// Explain this machine: devices, toolchains, tables, and what is missing
-    Doctor(doctor::Args),
-}
-
-fn dispatch(Cli { command, global }: &Cli) -> Result<Outcome, Error> {
-    match command {
-        Command::Compile(args) => compile::run(args, global),
-        Command::Run(args) => run::run(args, global),
-        Command::Tune(args) => tune::run(args, global),
-        Command::Tables(command) => tables::run(command, global),
-        Command::Cache(command) => cache::run(command, global),
-        Command::Worker(args) => measuring::work(args, global),
-        Command::Generate(args) => generate::run(args, global),
-        Command::Serve(args) => serve::run(args, global),
-        Command::Bundle(args) => bundle::run(args, global),
-        Command::BenchServe(args) => bench_serve::run(args, global),
-        Command::Check(args) => check::run(args, global),
-        Command::Bench(args) => bench::run(args, global),
-        Command::Doctor(args) => doctor::run(args, global),
-    }
-}
-
 fn main() -> ExitCode {
-    let words: Vec<OsString> = flags::spread_settings(std::env::args_os());
-    let cli = match Cli::try_parse_from(&words) {
-        Ok(cli) => cli,
-        Err(error) => return outcome::usage(&error, words.iter().any(|word| word == "--json")),
-    };
-    // A bug of ours still ends as scripts expect: with a message, a JSON object and a status of 1.
-    panic::set_hook(Box::new(|info| say(format!("internal error: {info}"))));
-    let result = panic::catch_unwind(|| dispatch(&cli));
-    let bug = |_| Err(Error::Failed("a bug in Tilewright stopped the command; please report it".into()));
-    outcome::finish(result.unwrap_or_else(bug), cli.global.json)
+    let mut words = env::args_os();
+    let name = words.next();
+    let program = env::current_exe().ok().map(Into::into).or(name).unwrap_or_default();
+    tilewright_cli::main(vec![program], words).into()
 }

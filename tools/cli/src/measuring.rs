@@ -30,12 +30,10 @@ impl Measuring {
     /// With a worker for the device and for each other of its name. The budget counts from `start`.
     pub fn open(&self, global: &Global, start: Instant) -> Result<(Jit, Workers), Error> {
         let (device, jit) = global.open_for_timing(self.target.as_deref())?;
-        let program =
-            std::env::current_exe().map_err(|error| Error::Failed(format!("cannot find this program: {error}")))?;
         let (kind, target) = (device.info().kind, device.target().name);
         let command = |gpu: usize| {
             let words = format!("worker --device {kind} --target {target} --gpu {gpu}");
-            [program.clone().into()].into_iter().chain(words.split(' ').map(OsString::from)).collect()
+            global.program.iter().cloned().chain(words.split(' ').map(OsString::from)).collect()
         };
         let is_twin = |&gpu: &usize| Device::gpu(kind, gpu).is_ok_and(|other| other.info().name == device.info().name);
         let others = (1..if kind == Kind::Cpu { 1 } else { Device::count(kind) }).filter(is_twin);

@@ -3,7 +3,6 @@
 use serde_json::{Value, json};
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 /// The result of a command that ran to its end.
 pub struct Outcome {
@@ -65,13 +64,13 @@ pub fn print(text: &str) -> Result<(), Error> {
     }
 }
 
-pub fn finish(result: Result<Outcome, Error>, json: bool) -> ExitCode {
+pub fn finish(result: Result<Outcome, Error>, json: bool) -> u8 {
     let printed = result.and_then(|outcome| {
         print(&if json { format!("{:#}\n", outcome.json) } else { outcome.text })?;
         Ok(outcome.passed)
     });
     match printed {
-        Ok(passed) => ExitCode::from(u8::from(!passed)),
+        Ok(passed) => u8::from(!passed),
         Err(error) => {
             say(format!("error: {error}"));
             fail(&error, json)
@@ -80,16 +79,16 @@ pub fn finish(result: Result<Outcome, Error>, json: bool) -> ExitCode {
 }
 
 /// Ends with the help, the version, or what is wrong with the command line.
-pub fn usage(error: &clap::Error, json: bool) -> ExitCode {
+pub fn usage(error: &clap::Error, json: bool) -> u8 {
     let _ = error.print();
-    if error.use_stderr() { fail(&Error::Input(error.to_string()), json) } else { ExitCode::SUCCESS }
+    if error.use_stderr() { fail(&Error::Input(error.to_string()), json) } else { 0 }
 }
 
-fn fail(error: &Error, json: bool) -> ExitCode {
+fn fail(error: &Error, json: bool) -> u8 {
     if json {
         let _ = print(&format!("{:#}\n", json!({ "error": error.to_string() })));
     }
-    ExitCode::from(if matches!(error, Error::Input(_)) { 2 } else { 1 })
+    if matches!(error, Error::Input(_)) { 2 } else { 1 }
 }
 
 /// Lines of cells as aligned columns. A column of figures is aligned to the right.
