@@ -6,21 +6,26 @@
 use crate::batch::{Indices, Limits, Sequence, Sizes, VIEW_STEP, WORD, tail};
 use crate::kernels::Kernels;
 use crate::memory::{Largest, choices_stride, tensor};
-use crate::program::{LOGITS, Place, Program, SAMPLED};
+use crate::program::{Call, LOGITS, Place, Program, SAMPLED};
 use crate::traffic::{StepTraffic, Traffic};
 use crate::weights::Wanted;
-use crate::{Config, Error, Model};
+use crate::{Config, Error, Meter, Model};
 use std::collections::HashMap;
-use tilewright_device::{Buffer, Device, Graph, Launch};
+use tilewright_device::{Buffer, Device, Graph, Launch, Tensor};
+use tilewright_ops::Op;
 
 /// A step that is not a graph starts this many launches at a time, so that the device works while the rest are bound.
 const LAUNCHES_AT_ONCE: usize = 32;
+
+/// A call, with its op at a step's sizes and its tensors.
+type Bound<'a> = (&'a Call, &'a Op, &'a [(&'a str, Tensor)]);
 
 pub(crate) struct Decoder {
     device: Device,
     pub config: Config,
     pub limits: Limits,
     pub kernels: Kernels,
+    pub meter: Option<Meter>,
     program: Program,
     memory: HashMap<Place, Buffer>,
     indices: Indices,
@@ -71,6 +76,7 @@ impl Decoder {
             config,
             limits,
             kernels,
+            meter: None,
             program,
             memory,
             traffic,
@@ -82,7 +88,7 @@ impl Decoder {
         self.kernels.all().flat_map(|ready| ready.kernels()).try_for_each(|kernel| kernel.built.program().map(drop))?;
         for sizes in (1..=self.limits.sequences).map(|count| self.limits.decoding(count)) {
             if !self.graphs.contains_key(&sizes.tokens) {
-                let launches = self.bind(&sizes, |_| Ok(()))?;
+                let launches = self.bind(&sizes, |_, _| Ok(()))?;
                 self.graphs.insert(sizes.tokens, self.device.graph(launches)?);
             }
         }
@@ -94,10 +100,16 @@ impl Decoder {
     pub fn step(&mut self, batch: &[Sequence]) -> Result<Vec<Option<u32>>, Error> {
         let sizes = Sizes::of(batch, self.limits);
         self.indices.write(batch, &sizes)?;
-        if sizes.readers == 0 {
+        if let Some(mut meter) = self.meter.take() {
+            self.bind(&sizes, |launches, (call, op, views)| {
+                self.device.run(&std::mem::take(launches))?;
+                meter.read((call, self.program.templates[call.template].extent), op, views, batch)
+            })?;
+            self.meter = Some(meter);
+        } else if sizes.readers == 0 {
             self.graphs[&sizes.tokens].run()?;
         } else {
-            let rest = self.bind(&sizes, |launches| match launches.len() {
+            let rest = self.bind(&sizes, |launches, _| match launches.len() {
                 LAUNCHES_AT_ONCE.. => Ok(self.device.run(&std::mem::take(launches))?),
                 _ => Ok(()),
             })?;
@@ -134,7 +146,11 @@ impl Decoder {
 
     /// A step's launches, less those that `take` takes as they come. An op sees the front of each place, in the type
     /// and shape that it declares.
-    fn bind(&self, sizes: &Sizes, take: impl Fn(&mut Vec<Launch>) -> Result<(), Error>) -> Result<Vec<Launch>, Error> {
+    fn bind(
+        &self,
+        sizes: &Sizes,
+        mut take: impl FnMut(&mut Vec<Launch>, Bound) -> Result<(), Error>,
+    ) -> Result<Vec<Launch>, Error> {
         let (ops, mut launches) = (self.kernels.at(&self.program, sizes)?, Vec::new());
         for call in &self.program.calls {
             let Some(ready) = &ops[call.template] else { continue };
@@ -146,7 +162,7 @@ impl Decoder {
             launches.extend(
                 ready.bind(&views.iter().map(|(name, view)| (*name, view)).collect::<Vec<_>>(), &self.scratch)?,
             );
-            take(&mut launches)?;
+            take(&mut launches, (call, ready.op(), &views))?;
         }
         Ok(launches)
     }

@@ -9,7 +9,7 @@ use crate::job::Job;
 use crate::kernels::Kernels;
 use crate::pages::Pages;
 use crate::program::Program;
-use crate::{Error, Event, Finish, Limits, MemoryPlan, Model, Options, Request, Stats, memory};
+use crate::{Error, Event, Finish, Limits, MemoryPlan, Meter, Model, Options, Request, Stats, memory};
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 use tilewright_jit::Jit;
@@ -89,6 +89,18 @@ impl Engine {
     pub fn stats(&self) -> Stats {
         let pages_used = self.limits().pages - self.pages.available();
         Stats { running: self.running.len(), waiting: self.waiting.len(), pages_used, ..self.stats }
+    }
+
+    /// Meters every step from now on, which is slow. An idle engine forgets its prefixes, so that none is passed over.
+    pub fn start_meter(&mut self) {
+        if self.is_idle() {
+            self.pages = Pages::new(self.limits().pages);
+        }
+        self.decoder.meter = Some(Meter::default());
+    }
+
+    pub fn stop_meter(&mut self) -> Option<Meter> {
+        self.decoder.meter.take()
     }
 
     pub fn is_idle(&self) -> bool {

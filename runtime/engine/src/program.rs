@@ -96,6 +96,8 @@ pub(crate) enum Place {
 }
 
 pub(crate) struct Call {
+    /// As `3.qkv`, with the layer first.
+    pub label: String,
     pub template: usize,
     pub tensors: Vec<(String, Place)>,
 }
@@ -158,7 +160,7 @@ impl Writer<'_> {
         let weights = self.inputs[template].iter().filter(|input| tensors.iter().all(|(name, _)| name != input));
         let weights = weights.map(|input| (input.clone(), Place::Weight(format!("{label}.{input}"))));
         let tensors = tensors.iter().map(|(name, place)| ((*name).to_owned(), place.clone())).chain(weights).collect();
-        self.program.calls.push(Call { template, tensors });
+        self.program.calls.push(Call { label: label.into(), template, tensors });
         Ok(())
     }
 

@@ -42,6 +42,9 @@ pub struct Args {
     /// Save the logits of each generated token
     #[arg(long, value_name = "FILE.safetensors")]
     logits: Option<PathBuf>,
+    /// Count the infinities and NaNs that each op writes, and name the first. Slow
+    #[arg(long)]
+    meter: bool,
     #[command(flatten)]
     bundle: BundleFlag,
 }
@@ -95,6 +98,9 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         if global.json { Ok(()) } else { print(&piece) }
     };
     let (mut finish, mut asked) = (None, Instant::now());
+    if args.meter {
+        engine.start_meter();
+    }
     engine.add(request)?;
     while !engine.is_idle() {
         for (_, event) in engine.step()? {
@@ -111,7 +117,10 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
                     asked = Instant::now();
                 }
                 Event::Finished(reason) => finish = Some(reason),
-                Event::Failed(why) => return Err(Error::Failed(why)),
+                Event::Failed(why) => {
+                    let more = engine.stop_meter().map_or("`--meter` finds where".into(), |meter| meter.to_string());
+                    return Err(Error::Failed(format!("{why}; {more}")));
+                }
                 Event::Scored(_) => {}
             }
         }
@@ -133,7 +142,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         let tensor = HostTensor::from_f32(Elem::F32, &[ids.len(), config.vocabulary], &logits);
         write_safetensors(path, &[("logits".to_owned(), tensor)].into())?;
     }
-    let report = json!({
+    let mut report = json!({
         "prompt_ids": prompt,
         "token_ids": ids,
         "text": tokenizer.is_some().then_some(text),
@@ -148,7 +157,12 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         },
         "kernels": engine.ops().iter().flat_map(|ready| ready.kernels()).map(|kernel| &kernel.report).collect::<Vec<_>>(),
     });
-    Ok(Outcome::new(report, String::new()))
+    let meter = engine.stop_meter();
+    if let Some(meter) = &meter {
+        say(format!("meter: {meter}"));
+        report["meter"] = json!(meter);
+    }
+    Ok(Outcome { json: report, text: String::new(), passed: meter.is_none_or(|it| it.first_bad.is_none()) })
 }
 
 fn read_prompt(args: &Args, files: &ModelFiles) -> Result<(Option<Tokenizer>, Vec<u32>), Error> {

@@ -6,6 +6,7 @@ mod download;
 mod families;
 mod formats;
 mod loading;
+mod meter;
 mod reference;
 mod running;
 mod text;
