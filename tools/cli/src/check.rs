@@ -4,7 +4,7 @@ use crate::flags::{Global, pattern, say_notes};
 use crate::outcome::{Error, Outcome, say};
 use regex::Regex;
 use serde_json::json;
-use tilewright_gate::Options;
+use tilewright_conformance::Options;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,7 +27,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         options.set(key.trim(), value.trim()).map_err(Error::Input)?;
     }
     let (_, jit) = global.open(args.target.as_deref())?;
-    let report = tilewright_gate::run(&jit, &options, &|progress| say(progress));
+    let report = tilewright_conformance::run(&jit, &options, &|progress| say(progress));
     say_notes(&jit);
     if let Some(only) = args.only.as_ref().filter(|_| report.checks.is_empty()) {
         return Err(Error::Input(format!("--only `{only}` matches no check")));

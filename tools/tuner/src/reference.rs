@@ -7,7 +7,7 @@
 use crate::compare::{row_bytes, row_errors, tolerance};
 use crate::interpreted::Interpreted;
 use std::collections::BTreeMap;
-use tilewright_gate::Rows;
+use tilewright_conformance::Rows;
 use tilewright_ir::Elem;
 use tilewright_jit::{Error, Jit};
 use tilewright_ops::{HostTensor, HostTensors, Op};
@@ -22,7 +22,7 @@ const TOKEN_INPUTS: [&str; 3] = ["x", "topk_ids", "topk_weights"];
 
 enum Authority {
     /// With the outputs that are inputs too.
-    Float64(tilewright_gate::Reference, HostTensors),
+    Float64(tilewright_conformance::Reference, HostTensors),
     Interpreter(Interpreted),
 }
 
@@ -41,14 +41,17 @@ impl Reference {
     pub fn new(jit: &Jit, op: &Op, inputs: &HostTensors) -> Result<Reference, Error> {
         let tokens = (PRODUCTS / (op.flops() / 2.0 / f64::from(op.tokens())).max(1.0)).clamp(TOKENS[0], TOKENS[1]);
         let rows = Rows::Sample(tokens as usize);
-        let authority = match op.source().is_none().then(|| tilewright_gate::Reference::new(op, inputs, rows)).flatten()
-        {
-            Some(reference) => {
-                let updated = inputs.iter().filter(|(name, _)| op.outputs().iter().any(|spec| spec.name == **name));
-                Authority::Float64(reference, updated.map(|(name, tensor)| (name.clone(), tensor.clone())).collect())
-            }
-            None => Authority::Interpreter(Interpreted::new(op, &op.work(jit).kernels, inputs)?),
-        };
+        let authority =
+            match op.source().is_none().then(|| tilewright_conformance::Reference::new(op, inputs, rows)).flatten() {
+                Some(reference) => {
+                    let updated = inputs.iter().filter(|(name, _)| op.outputs().iter().any(|spec| spec.name == **name));
+                    Authority::Float64(
+                        reference,
+                        updated.map(|(name, tensor)| (name.clone(), tensor.clone())).collect(),
+                    )
+                }
+                None => Authority::Interpreter(Interpreted::new(op, &op.work(jit).kernels, inputs)?),
+            };
         let agreement = match &authority {
             Authority::Float64(..) => agreement(op),
             Authority::Interpreter(interpreted) => interpreted.tolerance,
@@ -114,7 +117,7 @@ impl Reference {
         // The weights are too large to copy, so the tokens join them.
         weights.extend(tokens.iter().map(|(name, tensor)| (name.clone(), picked(tensor))));
         let few = self.op.with_tokens(disputed.len() as u32).ok();
-        let reference = few.and_then(|few| tilewright_gate::Reference::new(&few, weights, Rows::All));
+        let reference = few.and_then(|few| tilewright_conformance::Reference::new(&few, weights, Rows::All));
         let reference = reference.ok_or_else(|| format!("tokens {disputed:?} differ from the first schedule's"))?;
         let verdict = reference.judge(&[(name.to_owned(), picked(output))].into());
         verdict.map(drop).map_err(|why| format!("of the tokens {disputed:?}, {why}"))
@@ -135,8 +138,8 @@ fn agreement(op: &Op) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use tilewright_conformance::{make_exact, random_inputs};
     use tilewright_device::Device;
-    use tilewright_gate::{make_exact, random_inputs};
     use tilewright_jit::{Choice, Options};
     use tilewright_ops::Settings;
 
