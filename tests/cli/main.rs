@@ -2,6 +2,9 @@
 
 mod bad_input;
 mod cache;
+mod check;
+mod check_model;
+mod check_server;
 mod compile;
 mod contract;
 mod generate;

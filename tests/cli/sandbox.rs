@@ -51,7 +51,7 @@ impl Sandbox {
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tilewright"));
         command.args(line.split_whitespace()).current_dir(self.0.path()).env("HOME", self.path("home"));
-        for name in ["XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"] {
+        for name in ["XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"] {
             command.env_remove(name);
         }
         command.env("CUDA_VISIBLE_DEVICES", "").env("HIP_VISIBLE_DEVICES", "-1");
@@ -103,6 +103,16 @@ impl Sandbox {
             _ => words.map(|&bytes| f32::from_le_bytes(bytes)).collect(),
         };
         Tensor { dtype: view.dtype(), shape: view.shape().to_vec(), values }
+    }
+
+    /// Changes the values of one tensor in a file.
+    pub fn edit(&self, name: &str, tensor: &str, change: impl Fn(usize, f32) -> f32) {
+        let bytes = fs::read(self.path(name)).unwrap();
+        let file = SafeTensors::deserialize(&bytes).unwrap();
+        let mut all: Vec<_> = file.names().into_iter().map(|each| (each, self.load(name, each))).collect();
+        let values = &mut all.iter_mut().find(|(each, _)| *each == tensor).unwrap().1.values;
+        values.iter_mut().enumerate().for_each(|(at, value)| *value = change(at, *value));
+        self.save(name, &Vec::from_iter(all.iter().map(|(each, tensor)| (*each, tensor))));
     }
 
     /// Saves `a` and `w` as `in.st`, and gives `a @ w.T` in `dtype`. With K up to 64 it is exact in every type.

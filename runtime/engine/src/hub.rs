@@ -51,12 +51,22 @@ impl Hub {
     }
 
     pub(crate) fn cached(&self, id: &str, name: &str) -> Option<PathBuf> {
-        Cache::new(self.cache.clone()).model(id.into()).get(name)
+        Cache::new(self.cache.clone()).repo(repo(id)).get(name)
+    }
+
+    /// A file of a data set, which is downloaded unless it is in the cache.
+    pub fn dataset_file(&self, id: &str, name: &str) -> Result<PathBuf, Error> {
+        let id = format!("datasets/{id}");
+        match self.cached(&id, name) {
+            Some(path) => Ok(path),
+            None if self.offline => Err(Error::Input(format!("{id} is not in the cache, and HF_HUB_OFFLINE is set"))),
+            None => self.download(&id, name)?.ok_or_else(|| Error::Failed(format!("the hub has no {name} of {id}"))),
+        }
     }
 
     /// Puts a file in the cache. `None` if the hub has no such file.
     pub(crate) fn download(&self, id: &str, name: &str) -> Result<Option<PathBuf>, Error> {
-        let folder = Repo::model(id.into()).folder_name();
+        let folder = repo(id).folder_name();
         let root = self.cache.join(&folder);
         let pinned = fs::read_to_string(root.join("refs/main")).ok().filter(|commit| is_hash(commit));
         let Some(remote) = self.describe(id, pinned.as_deref().unwrap_or("main"), name)? else { return Ok(None) };
@@ -64,7 +74,8 @@ impl Hub {
         let publish = || -> io::Result<PathBuf> {
             let (locks, snapshot) =
                 (self.cache.join(".locks").join(&folder), root.join("snapshots").join(&remote.commit));
-            for directory in [&locks, &snapshot, &root.join("blobs"), &root.join("refs")] {
+            let link = snapshot.join(name);
+            for directory in [&locks, link.parent().unwrap_or(&snapshot), &root.join("blobs"), &root.join("refs")] {
                 fs::create_dir_all(directory)?;
             }
             let lock = File::create(locks.join(format!("{}.lock", remote.etag)))?;
@@ -73,7 +84,8 @@ impl Hub {
             if !blob.exists() {
                 self.transfer(&self.url(id, &remote.commit, name), name, &remote, &blob)?;
             }
-            match std::os::unix::fs::symlink(Path::new("../../blobs").join(&remote.etag), snapshot.join(name)) {
+            let blobs = "../".repeat(1 + name.split('/').count()) + "blobs";
+            match std::os::unix::fs::symlink(Path::new(&blobs).join(&remote.etag), &link) {
                 Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
                 _ => {}
             }
@@ -81,7 +93,7 @@ impl Hub {
                 // hf-hub's `create_ref` empties the file first, which another process would read as no commit.
                 write_atomically(&root.join("refs/main"), remote.commit.as_bytes())?;
             }
-            Ok(snapshot.join(name))
+            Ok(link)
         };
         publish().map(Some).map_err(|error| {
             Error::Failed(format!("cannot download {name} of {id} into {}: {error}", self.cache.display()))
@@ -174,6 +186,12 @@ impl Hub {
             None => request.call(),
         }
     }
+}
+
+/// An id is as the hub's URLs have it: `owner/name` for a model, with `datasets/` before that for a data set.
+fn repo(id: &str) -> Repo {
+    let dataset = id.strip_prefix("datasets/").filter(|rest| rest.contains('/'));
+    dataset.map_or_else(|| Repo::model(id.into()), |id| Repo::dataset(id.into()))
 }
 
 fn agent(redirects: u32) -> Agent {

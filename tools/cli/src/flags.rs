@@ -32,6 +32,9 @@ pub struct Global {
     /// The command line that starts this program again.
     #[arg(skip)]
     pub program: Vec<OsString>,
+    /// This command line, as a user would type it.
+    #[arg(skip)]
+    pub words: Vec<OsString>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

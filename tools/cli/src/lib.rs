@@ -62,7 +62,7 @@ enum Command {
     Bundle(bundle::Args),
     /// Serve a model on the loopback interface, and measure it under load
     BenchServe(bench_serve::Args),
-    /// Compare every op with a float64 reference
+    /// Check kernels, tables and a model against references and a baseline
     Check(check::Args),
     /// Check and time the benchmark's cases
     Bench(bench::Args),
@@ -97,7 +97,7 @@ pub fn main(program: Vec<OsString>, arguments: impl IntoIterator<Item = OsString
         Ok(cli) => cli,
         Err(error) => return outcome::usage(&error, words.iter().any(|word| word == "--json")),
     };
-    cli.global.program = program;
+    (cli.global.program, cli.global.words) = (program, words);
     // A bug of ours still ends as scripts expect: with a message, a JSON object and a status of 1.
     panic::set_hook(Box::new(|info| say(format!("internal error: {info}"))));
     let result = panic::catch_unwind(|| dispatch(&cli));

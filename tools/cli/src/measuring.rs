@@ -27,20 +27,25 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 impl Measuring {
-    /// With a worker for the device and for each other of its name. The budget counts from `start`.
+    /// The budget counts from `start`.
     pub fn open(&self, global: &Global, start: Instant) -> Result<(Jit, Workers), Error> {
         let (device, jit) = global.open_for_timing(self.target.as_deref())?;
-        let (kind, target) = (device.info().kind, device.target().name);
-        let command = |gpu: usize| {
-            let words = format!("worker --device {kind} --target {target} --gpu {gpu}");
-            global.program.iter().cloned().chain(words.split(' ').map(OsString::from)).collect()
-        };
-        let is_twin = |&gpu: &usize| Device::gpu(kind, gpu).is_ok_and(|other| other.info().name == device.info().name);
-        let others = (1..if kind == Kind::Cpu { 1 } else { Device::count(kind) }).filter(is_twin);
-        let commands = [0].into_iter().chain(others).map(command).collect();
         let deadline = self.budget.and_then(|budget| start.checked_add(budget));
-        Ok((jit, Workers { commands, are_gpus: kind != Kind::Cpu, deadline, timeout: self.timeout }))
+        Ok((jit, Workers { deadline, timeout: self.timeout, ..workers(global, &device) }))
     }
+}
+
+/// One for the device, and one for each other of its name.
+pub fn workers(global: &Global, device: &Device) -> Workers {
+    let (kind, target) = (device.info().kind, device.target().name);
+    let command = |gpu: usize| {
+        let words = format!("worker --device {kind} --target {target} --gpu {gpu}");
+        global.program.iter().cloned().chain(words.split(' ').map(OsString::from)).collect()
+    };
+    let is_twin = |&gpu: &usize| Device::gpu(kind, gpu).is_ok_and(|other| other.info().name == device.info().name);
+    let others = (1..if kind == Kind::Cpu { 1 } else { Device::count(kind) }).filter(is_twin);
+    let commands = [0].into_iter().chain(others).map(command).collect();
+    Workers { commands, are_gpus: kind != Kind::Cpu, deadline: None, timeout: None }
 }
 
 #[derive(clap::Args)]

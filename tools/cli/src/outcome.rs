@@ -42,6 +42,15 @@ impl From<tilewright_jit::Error> for Error {
     }
 }
 
+impl From<Error> for tilewright_jit::Error {
+    fn from(error: Error) -> tilewright_jit::Error {
+        match error {
+            Error::Input(message) => tilewright_jit::Error::Input(message),
+            Error::Failed(message) => tilewright_jit::Error::Failed(message),
+        }
+    }
+}
+
 impl From<tilewright_device::Error> for Error {
     fn from(error: tilewright_device::Error) -> Error {
         Error::new(error.is_bad_input(), error)

@@ -10,7 +10,7 @@ mod suite;
 pub use inputs::{make_exact, random_inputs, random_inputs_where};
 pub use reference::{Mismatch, Reference, Rows};
 pub use report::{Counts, Outcome, Progress, Report, Status};
-pub use runner::{Options, run};
+pub use runner::{Options, run, run_guarded};
 
 #[cfg(test)]
 mod tests;

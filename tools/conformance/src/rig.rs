@@ -19,7 +19,10 @@ const GUARD_BYTES: usize = 4096;
 #[derive(Debug)]
 pub(crate) enum Stop {
     Failed(String),
+    /// It does not apply to this device.
     Skipped(String),
+    /// It applies, and shows nothing.
+    Blind(String),
 }
 
 impl<E: std::error::Error> From<E> for Stop {

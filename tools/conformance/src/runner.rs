@@ -3,53 +3,53 @@
 use crate::rig::{Rig, Stop};
 use crate::suite::{self, Check};
 use crate::{Outcome, Progress, Report, Status};
-use regex::Regex;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
+use tilewright_ir::Elem;
 use tilewright_jit::Jit;
+use tilewright_ops::{HostTensors, Ready};
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// Runs just the checks whose name has a match.
-    pub only: Option<Regex>,
     /// With a check's name, decides its inputs and what it draws.
     pub seed: u64,
     /// Whether tensors lie between guard bands. Without them, a memory checker sees every stray read.
     pub guards: bool,
     /// Whether to keep to small sizes, for a simulator that poses as a GPU.
     pub small: bool,
+    /// The type of the sums in the canaries of sums. Any but `F32` plants their fault.
+    pub accumulate: Elem,
 }
 
 impl Default for Options {
     fn default() -> Options {
-        Options { only: None, seed: 0, guards: true, small: false }
+        Options { seed: 0, guards: true, small: false, accumulate: Elem::F32 }
     }
 }
 
-impl Options {
-    /// Sets `seed`, `guards` or `small` from text, or says why not.
-    pub fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
-        let value = value.trim().to_ascii_lowercase();
-        let wrong = |expected| format!("`{key}` should be {expected}, but is `{value}`");
-        match key.trim().to_ascii_lowercase().as_str() {
-            "seed" => self.seed = value.parse().map_err(|_| wrong("a whole number"))?,
-            "guards" => self.guards = value.parse().map_err(|_| wrong("`true` or `false`"))?,
-            "small" => self.small = value.parse().map_err(|_| wrong("`true` or `false`"))?,
-            _ => return Err(format!("the checks have no setting `{key}`; they have `seed`, `guards` and `small`")),
-        }
-        Ok(())
-    }
+/// Runs the checks that are `wanted`, by name, on the JIT's device. With no device, no check runs.
+pub fn run(
+    jit: &Jit,
+    options: &Options,
+    wanted: &dyn Fn(&str) -> bool,
+    progress: &(dyn Fn(Progress) + Sync),
+) -> Report {
+    let mut checks = jit.device().map(|device| suite::checks(device, options.small)).unwrap_or_default();
+    checks.retain(|check| wanted(&check.name));
+    run_these(jit, options, &checks, progress)
 }
 
-/// Runs the suite on the JIT's device. With no device, no check runs.
-pub fn run(jit: &Jit, options: &Options, progress: &(dyn Fn(Progress) + Sync)) -> Report {
+pub(crate) fn run_these(
+    jit: &Jit,
+    options: &Options,
+    checks: &[Check],
+    progress: &(dyn Fn(Progress) + Sync),
+) -> Report {
     let Some(device) = jit.device() else { return Report::new(Vec::new()) };
-    let mut checks = suite::checks(device, options.small);
-    checks.retain(|check| options.only.as_ref().is_none_or(|only| only.is_match(&check.name)));
     let turn = Mutex::new(());
-    Report::new(in_parallel(&checks, |check| {
+    Report::new(in_parallel(checks, |check| {
         let rig = Rig::new(jit, device, options, &check.name, &turn, progress);
         let outcome = attempt(check, &rig);
         progress(Progress::Finished(&outcome));
@@ -57,14 +57,22 @@ pub fn run(jit: &Jit, options: &Options, progress: &(dyn Fn(Progress) + Sync)) -
     }))
 }
 
-fn attempt(check: &Check, rig: &Rig) -> Outcome {
-    let (status, detail) = match catch_unwind(AssertUnwindSafe(|| (check.body)(rig))) {
-        Ok(Ok(detail)) => (Status::Pass, detail),
-        Ok(Err(Stop::Failed(why))) => (Status::Fail, why),
-        Ok(Err(Stop::Skipped(why))) => (Status::Skip, why),
-        Err(_) => (Status::Fail, "it panicked; standard error has the message".into()),
-    };
-    Outcome { name: check.name.clone(), status, detail }
+/// Runs an op once, as the suite's checks do: outputs that `inputs` lacks and scratch memory start as poison, and it is an
+/// error if a guard band or an input is written.
+pub fn run_guarded(jit: &Jit, ready: &Ready, inputs: &HostTensors, guards: bool) -> Result<HostTensors, String> {
+    let (options, turn) = (Options { guards, ..Options::default() }, Mutex::new(()));
+    let rig = Rig::new(jit, jit.device().ok_or("there is no device")?, &options, "", &turn, &|_| {});
+    rig.run(ready.op(), ready, inputs).map_err(|(Stop::Failed(why) | Stop::Skipped(why) | Stop::Blind(why))| why)
+}
+
+fn attempt(Check { name, body }: &Check, rig: &Rig) -> Outcome {
+    match catch_unwind(AssertUnwindSafe(|| body(rig))) {
+        Ok(Ok(detail)) => Outcome::new(name, Status::Pass, detail),
+        Ok(Err(Stop::Failed(why))) => Outcome::new(name, Status::Fail, why),
+        Ok(Err(Stop::Blind(why))) => Outcome::new(name, Status::Skip, why),
+        Ok(Err(Stop::Skipped(why))) => Outcome::excused(name, why),
+        Err(_) => Outcome::new(name, Status::Fail, "it panicked; standard error has the message"),
+    }
 }
 
 /// Maps on threads of their own. One of rayon's would take on other work while it waits for the CPU device or a

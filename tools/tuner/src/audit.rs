@@ -51,6 +51,8 @@ pub struct Audited {
     pub recorded_us: Option<f64>,
     pub us: Option<f64>,
     pub default_us: Option<f64>,
+    /// The worst against the reference, as a share of its tolerance.
+    pub error: Option<f64>,
 }
 
 impl Audited {
@@ -77,8 +79,9 @@ pub fn audit(
         for (row, &line) in found.table.as_ref().map_err(Error::clone)?.rows.iter().zip(&found.lines) {
             let (table, op, shape) = (found.path.clone(), row.key.op.clone(), row.key.shape.clone());
             let (tokens, status, reasons, recorded_us) = (row.tokens, Verdict::Ok, Vec::new(), row.us);
+            let (us, default_us, error) = (None, None, None);
             let mut audited =
-                Audited { table, line, op, shape, tokens, status, reasons, recorded_us, us: None, default_us: None };
+                Audited { table, line, op, shape, tokens, status, reasons, recorded_us, us, default_us, error };
             match (&unused, jit.tables().key_of(row).map(|key| (key, Task::of_row(row)))) {
                 (Some(_), _) if current.contains(&row.identity()) => continue,
                 (Some(why), _) => audited.note(Verdict::Stale, format!("its table is not used: {why}")),
@@ -120,12 +123,12 @@ fn run(session: &mut Session, row: &Row, audited: &mut Audited) -> Result<(), Se
     // As the witness, it covers what the reference's sample leaves out.
     let default_is_right = session.heat(&default, None)?.is_ok();
     let checked = match compile(session, row, &default) {
-        Ok(candidate) => session.heat(&candidate, None)?.map(|_| candidate),
+        Ok(candidate) => session.heat(&candidate, None)?.map(|heat| (candidate, heat.error)),
         Err(Setback::OutOfTime) => return Err(Setback::OutOfTime),
         Err(setback) => Err(setback),
     };
-    let candidate = match checked {
-        Ok(candidate) => candidate,
+    let (candidate, error) = match checked {
+        Ok(checked) => checked,
         Err(setback) => {
             // A run passes over such a row, where it would stop at one that was never right.
             let is_outdated = !setback.is_alarming() && row.has_other_source(&session.work);
@@ -133,6 +136,7 @@ fn run(session: &mut Session, row: &Row, audited: &mut Audited) -> Result<(), Se
             return Ok(());
         }
     };
+    audited.error = Some(error);
     let is_default = candidate == default;
     let rivals = [candidate].into_iter().chain((default_is_right && !is_default).then_some(default));
     let times = session.alternate(rivals.collect(), true)?;

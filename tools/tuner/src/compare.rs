@@ -4,6 +4,9 @@ use rayon::prelude::*;
 use tilewright_ir::{Elem, Scalar};
 use tilewright_ops::HostTensor;
 
+/// How many wrong elements a message names.
+const NAMED: usize = 3;
+
 /// The relative error that a row may have, where the narrowest float type on the way to it is `elem`.
 pub fn tolerance(elem: Elem) -> f64 {
     match elem {
@@ -76,7 +79,18 @@ pub fn row_errors(
     let errors: Vec<_> = rows.iter().map(|(off, size, _)| (off / size.max(floor)).sqrt()).collect();
     match errors.iter().copied().enumerate().max_by(|a, b| a.1.total_cmp(&b.1)) {
         Some((number, error)) if error > tolerance => {
-            Err(format!("row {number} of `{name}` has a relative error of {error:.2e}; the limit is {tolerance:.0e}"))
+            let cells =
+                |tensor: &HostTensor| elements(elem, &tensor.bytes[number * step..][..step]).collect::<Vec<_>>();
+            let (blank, pairs) = (unknown.map(cells), cells(got).into_iter().zip(cells(want)).enumerate());
+            let mut pairs: Vec<_> =
+                pairs.filter(|(at, it)| blank.as_ref().is_none_or(|row| row[*at] != it.1)).collect();
+            let off = |(a, b): (Scalar, Scalar)| (a.to_f32() - b.to_f32()).abs().max(0.0);
+            pairs.sort_by(|a, b| off(b.1).total_cmp(&off(a.1)));
+            let worst = pairs.iter().take(NAMED).map(|(at, (got, want))| format!("column {at} is {got}, not {want}"));
+            Err(format!(
+                "row {number} of `{name}` has a relative error of {error:.2e}, and the limit is {tolerance:.0e}: {}",
+                worst.collect::<Vec<_>>().join("; ")
+            ))
         }
         _ => Ok(errors),
     }
@@ -96,7 +110,8 @@ mod tests {
     fn one_bad_row_or_one_unwritten_element_fails() {
         let check = |got| compare("out", &got, &tensor(|_| {}), None, 1e-2);
         assert!((check(tensor(|values| values[9] = 1.01)).unwrap() - 0.005).abs() < 1e-6);
-        assert!(check(tensor(|values| values[9] = 1.1)).unwrap_err().starts_with("row 2 of `out`"));
+        let why = check(tensor(|values| values[9] = 1.5)).unwrap_err();
+        assert!(why.starts_with("row 2 of `out`") && why.contains("1e-2: column 1 is 1.5, not 1"), "{why}");
         assert!(check(tensor(|values| values[9] = f32::NAN)).unwrap_err().contains("NaN in row 2, column 1"));
     }
 

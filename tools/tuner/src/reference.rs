@@ -69,6 +69,15 @@ impl Reference {
         }
     }
 
+    /// What it is, for a message.
+    pub fn authority(&self) -> &'static str {
+        match &self.authority {
+            Authority::Float64(..) => "float64",
+            Authority::Interpreter(interpreted) if interpreted.sampled => "the interpreter, on a sample of its tiles",
+            Authority::Interpreter(_) => "the interpreter",
+        }
+    }
+
     /// The tuning parameters that it was worked out with, if any.
     pub fn params(&self) -> Option<&BTreeMap<String, u32>> {
         match &self.authority {

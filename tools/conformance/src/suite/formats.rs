@@ -68,16 +68,6 @@ fn fp8(suite: &mut Suite) {
     });
     suite.add("moe/fp8_block/nan-token", |rig| moe(37, RAGGED).with(FP8).check_isolation(rig, "x", 5));
     suite.add("gemm/fp8_block/one-step-of-two-blocks", two_blocks);
-    // The layer of MiMo-V2.5-Pro at TP4, with which other libraries met the faults behind gfx1250's quirks.
-    let (experts, counts): (u32, &[u32]) = match (suite.interprets, suite.slow) {
-        (true, _) => (0, &[]),
-        (false, true) => (8, &[1]),
-        (false, false) => (16, &[1, 17, 400]),
-    };
-    for &tokens in counts {
-        let layer = moe(tokens, &format!("experts={experts} top_k=8 hidden=6144 intermediate=512"));
-        suite.case(&format!("fp8_block/mimo/tokens={tokens}"), layer.with(FP8).edit(whole_numbers).sample(4));
-    }
     let layer = moe(600, "experts=8 top_k=2").with(FP8).edit(whole_numbers);
     if suite.slow {
         let layer = layer.with("hidden=128 intermediate=32");

@@ -38,16 +38,7 @@ pub(super) fn add(suite: &mut Suite) {
     }
     suite.add("gemm/nan-token", |rig| gemm("m=131 n=200 k=136 bias=true").check_isolation(rig, "a", 64));
     suite.case("repeatable", gemm("m=131 n=200 k=136 bias=true").runs(suite.repeats(100)));
-    suite.case("f16-sums", overflowing_sums());
     races(suite);
-}
-
-/// The partial sums reach four million, far past `f16`, and the whole is 512.
-fn overflowing_sums() -> Case {
-    gemm("m=16 n=32 k=128 format=f16").edit(|_, inputs, _| {
-        change(inputs, "a", |_, row| row.fill(256.0));
-        change(inputs, "w", |_, row| row.copy_from_slice(&[&[256.0; 63][..], &[-256.0; 63], &[1.0; 2]].concat()));
-    })
 }
 
 /// Small integers make every sum exact, so a slot that is read early or late changes the result.

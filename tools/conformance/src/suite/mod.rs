@@ -1,6 +1,7 @@
 //! The checks. A name starts with its op or its kind, as in `gemm/odd/bf16`, `drawn/moe/3` or `language/scatter`.
 
 mod attention;
+mod canary;
 mod case;
 mod drawn;
 mod experts;
@@ -10,6 +11,7 @@ mod invariance;
 mod language;
 mod layers;
 mod moe;
+mod regression;
 mod route;
 mod sample;
 
@@ -74,6 +76,7 @@ pub(crate) fn checks(device: &Device, small: bool) -> Vec<Check> {
     let mut suite =
         Suite { checks: Vec::new(), slow: small || interprets, interprets, small, gpu: device.target().gpu().cloned() };
     for add in [
+        canary::add,
         gemm::add,
         moe::add,
         experts::add,
@@ -84,6 +87,7 @@ pub(crate) fn checks(device: &Device, small: bool) -> Vec<Check> {
         attention::add,
         invariance::add,
         drawn::add,
+        regression::add,
     ] {
         add(&mut suite);
     }

@@ -5,7 +5,6 @@ mod sensitivity;
 mod targets;
 
 use crate::{Options, Status, run};
-use regex::Regex;
 use tilewright_device::Device;
 use tilewright_jit::Jit;
 use tilewright_ops::{Op, Settings};
@@ -19,17 +18,13 @@ fn op(name: &str, settings: &str) -> Op {
     Op::new(name, &Settings::parse(&settings.split_whitespace().collect::<Vec<_>>()).unwrap()).unwrap()
 }
 
-fn only(pattern: &str) -> Options {
-    Options { only: Some(Regex::new(pattern).unwrap()), ..Options::default() }
-}
-
 /// Only a check whose subject is size may skip.
 fn conforms(device: &Device) {
     conforms_with(device, &Options::default());
 }
 
 fn conforms_with(device: &Device, options: &Options) {
-    let report = run(&Jit::new(device, isolated()), options, &|progress| eprintln!("{progress}"));
+    let report = run(&Jit::new(device, isolated()), options, &|_| true, &|progress| eprintln!("{progress}"));
     let mut skipped = report.checks.iter().filter(|check| check.status == Status::Skip);
     assert!(report.passed() && skipped.all(|check| check.name.ends_with("/large-offsets")), "{report}");
 }
@@ -52,26 +47,27 @@ fn the_cpu_conforms() {
 
 #[test]
 fn a_run_of_no_checks_fails() {
-    let report = run(&Jit::new(&Device::interpreter(), isolated()), &only("^nothing$"), &|_| {});
+    let report = run(&Jit::new(&Device::interpreter(), isolated()), &Options::default(), &|_| false, &|_| {});
     assert_eq!(report.to_string(), "FAIL: 0 passed, 0 failed, 0 skipped; no check ran");
 }
 
 #[test]
 fn a_skipped_check_is_no_pass() {
-    let report = run(&Jit::new(&Device::cpu(), isolated()), &only("^moe/large-offsets$"), &|_| {});
+    let report =
+        run(&Jit::new(&Device::cpu(), isolated()), &Options::default(), &|name| name == "moe/large-offsets", &|_| {});
     let expected = serde_json::json!({
         "verdict": "FAIL",
         "counts": { "pass": 0, "fail": 0, "skip": 1 },
-        "checks": [{ "name": "moe/large-offsets", "status": "SKIP", "detail": "it needs a GPU with 16 GiB" }],
+        "checks": [{ "name": "moe/large-offsets", "status": "SKIP", "required": false, "detail": "it needs a GPU with 16 GiB" }],
     });
     assert_eq!(serde_json::to_value(report).unwrap(), expected);
 }
 
 #[test]
-fn options_are_set_from_text() {
-    let mut options = Options::default();
-    assert_eq!((options.set("Seed", " 7"), options.set("guards", "False")), (Ok(()), Ok(())));
-    assert_eq!((options.seed, options.guards), (7, false));
-    assert_eq!(options.set("seed", "x").unwrap_err(), "`seed` should be a whole number, but is `x`");
-    assert!(options.set("speed", "1").unwrap_err().contains("no setting `speed`"));
+fn short_sums_fail_the_canaries_of_sums_and_no_other() {
+    let options = Options { accumulate: tilewright_ir::Elem::F16, ..Options::default() };
+    let report = run(&Jit::new(&Device::cpu(), isolated()), &options, &|name| name.starts_with("canary/"), &|_| {});
+    let failed = report.checks.iter().filter(|check| check.status != Status::Pass);
+    let failed: Vec<_> = failed.map(|check| (&*check.name, check.detail.contains(" is inf, not 512.0"))).collect();
+    assert_eq!(failed, [("canary/f16-overflow", true), ("canary/small-terms", false)], "{report}");
 }

@@ -1,0 +1,90 @@
+//! `check --server`, against a stand-in that answers as each test tells it to.
+
+use crate::check::Checked;
+use crate::sandbox::Sandbox;
+use serde_json::{Value, json};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+
+/// With `None` it keeps the connection open, and says nothing more.
+type Answer = fn(&str) -> Option<String>;
+
+/// Gives its URL.
+fn server(answer: Answer) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        let _silent: Vec<_> = listener.incoming().filter_map(|stream| respond(stream.unwrap(), answer)).collect();
+    });
+    url
+}
+
+fn respond(mut stream: TcpStream, answer: Answer) -> Option<TcpStream> {
+    let mut reader = BufReader::new(&stream);
+    let head: Vec<_> = (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let length = head.iter().find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
+    let request: Value = serde_json::from_reader(reader.take(length.unwrap_or(0))).unwrap_or_default();
+    let body = match request["messages"][0]["content"].as_str().map(answer) {
+        None => json!({ "data": [{ "id": "stand-in" }] }).to_string(),
+        Some(None) => return Some(stream),
+        Some(Some(text)) => {
+            format!("data: {}\n\n", json!({ "choices": [{ "delta": { "content": text }, "finish_reason": "stop" }] }))
+        }
+    };
+    let _ = write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{body}");
+    None
+}
+
+fn number(question: &str) -> u32 {
+    question.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+/// Each of the 40 questions is a number, which is its answer too.
+fn check(sandbox: &Sandbox, answer: Answer, flags: &str, verdict: &str) -> Checked {
+    let line = |n| format!("{}\n", json!({ "question": format!("{n} ?"), "answer": format!("So.\n#### {n}") }));
+    sandbox.write("test.jsonl", (1..=40).map(line).collect::<String>());
+    Checked::run(sandbox, &format!("--server {} --data . {flags}", server(answer)), verdict)
+}
+
+fn right_if(question: &str, is_right: impl Fn(u32) -> bool) -> Option<String> {
+    Some(format!("Answer: {}", if is_right(number(question)) { number(question) } else { 0 }))
+}
+
+#[test]
+fn a_loss_that_is_no_chance_fails_though_the_score_holds() {
+    let (sandbox, only) = (Sandbox::new(), "--only ^accuracy --set accuracy.threshold=0.5");
+    check(&sandbox, |it| right_if(it, |n| n <= 32), &format!("{only} --record"), "PASS");
+    check(&sandbox, |it| right_if(it, |n| n > 8), only, "PASS").has(
+        "accuracy/gsm8k-",
+        "PASS",
+        "8 of 40 were lost and 8",
+    );
+    let worse = check(&sandbox, |it| right_if(it, |n| n <= 24), only, "FAIL");
+    worse.has("accuracy/gsm8k", "PASS", "24 of 40").has("accuracy/gsm8k-", "FAIL", "and 0 gained: p = 0.004");
+    check(&sandbox, |it| right_if(it, |n| n <= 19), only, "FAIL").has("accuracy/gsm8k", "FAIL", "19 of 40");
+    let hotter = check(&sandbox, |it| right_if(it, |_| true), &format!("{only} --set accuracy.temperature=1"), "FAIL");
+    hotter.has("accuracy/gsm8k-", "SKIP", "sampled otherwise");
+}
+
+#[test]
+fn a_server_that_stalls_fails_and_says_after_how_many_questions() {
+    let flags = "--only gsm8k$ --set timeout=3 --set accuracy.streams=1";
+    let stalled = check(&Sandbox::new(), |it| right_if(it, |_| true).filter(|_| number(it) <= 7), flags, "FAIL");
+    stalled.has("accuracy/gsm8k", "FAIL", "stalled after 7 of 40 questions");
+}
+
+#[test]
+fn ones_own_prompts_have_floors() {
+    let sandbox = Sandbox::new();
+    let prompts =
+        r#"prompt = [{ text = '{"a": 1}', json = true }, { text = '{"b": 2', json = true, contains = ["b"] }]"#;
+    sandbox.write("p.toml", prompts);
+    let (echo, flags): (Answer, _) = (|it| Some(it.into()), "--profile p.toml --only ^prompts");
+    check(&sandbox, echo, flags, "FAIL").has("prompts/json", "FAIL", "prompt 2 is not JSON").has(
+        "prompts/c",
+        "PASS",
+        "",
+    );
+    check(&sandbox, echo, &format!("{flags} --set floors.json=0.5"), "PASS");
+    check(&sandbox, |_| Some("{}".into()), flags, "FAIL").has("prompts/contains", "FAIL", "lacks \"b\"");
+}

@@ -1,0 +1,185 @@
+//! `accuracy/*` and `prompts/*`: what a model answers through a server.
+
+use super::baseline_of;
+use crate::baseline::{Graded, Sampling};
+use crate::client::Client;
+use crate::gate::{Finding, Gate, Stop};
+use crate::gsm8k::{self, Question};
+use crate::profile::Prompt;
+use tilewright_jit::{Error, lock};
+
+const SCORE: &str = "accuracy/gsm8k";
+const PAIRED: &str = "accuracy/gsm8k-paired";
+const JSON: &str = "prompts/json";
+const CONTAINS: &str = "prompts/contains";
+
+pub type Questions = Result<Vec<Question>, Stop>;
+
+pub fn names(gate: &Gate) -> Vec<&'static str> {
+    let prompts = &gate.plan.profile.prompt;
+    let json = prompts.iter().any(|prompt| prompt.json).then_some(JSON);
+    let contains = prompts.iter().any(|prompt| !prompt.contains.is_empty()).then_some(CONTAINS);
+    [SCORE, PAIRED].into_iter().chain(json).chain(contains).collect()
+}
+
+/// A bad file of the user's is an error. A hub that cannot be reached only makes the checks skip.
+pub fn read(gate: &Gate) -> Result<Questions, Error> {
+    let has_subject = gate.plan.model.is_some() || gate.plan.server.is_some();
+    if !has_subject || !(gate.will_run(SCORE) || gate.will_run(PAIRED)) {
+        return Ok(Ok(Vec::new()));
+    }
+    let unreachable = |error| Stop::Skipped(format!("there are no questions: {error}; `--data FILE` gives them"));
+    let questions = match gate.plan.data {
+        Some(path) => Ok(gsm8k::read(path)?),
+        None => gsm8k::download().map_err(unreachable),
+    };
+    Ok(questions.map(|all| all.into_iter().take(gate.plan.profile.accuracy.samples.0 as usize).collect()))
+}
+
+/// `model` is its name and its description, if not the server's. False if the server broke down.
+pub fn check(
+    gate: &Gate,
+    connect: &dyn Fn() -> Result<Client, Stop>,
+    model: Option<(String, String)>,
+    questions: &Questions,
+) -> bool {
+    let names: Vec<_> = names(gate).into_iter().filter(|name| gate.admits(name)).collect();
+    if names.is_empty() {
+        return true;
+    }
+    let (profile, mut client) = (gate.plan.profile, connect());
+    let settings = &profile.accuracy;
+    let sampling =
+        Sampling { temperature: settings.temperature.0, top_p: settings.top_p.0, max_tokens: settings.max_tokens.0 };
+    let served = client.as_ref().map(|client| client.model.clone()).unwrap_or_default();
+    let (name, of) = model.unwrap_or((served.clone(), served));
+    // Once it has broken down, it is not waited for again.
+    let mut ask = |check: &str, prompts: Vec<String>| {
+        let progress =
+            |done| (gate.plan.progress)(crate::Progress::Launching(&format!("{check}: {done} of {}", prompts.len())));
+        let answers = client.clone()?.ask(&prompts, sampling, (profile.seed, settings.streams.0), progress);
+        answers.inspect_err(|stop| client = Err(stop.clone()))
+    };
+
+    let baseline = baseline_of(gate, &gate.plan.baseline.gsm8k, &name);
+    let graded = match &baseline {
+        _ if !names.contains(&SCORE) && !names.contains(&PAIRED) => Err(Stop::Excused(String::new())),
+        Err(stop) if !names.contains(&SCORE) && !gate.plan.is_recording => Err(stop.clone()),
+        _ => questions.as_ref().map_err(Stop::clone).and_then(|questions| {
+            let answers = ask(SCORE, questions.iter().map(Question::prompt).collect())?;
+            let right =
+                questions.iter().zip(&answers).map(|(question, it)| (question.id(), question.is_right(&it.text)));
+            Ok((Graded { of, sampling, right: right.collect() }, answers.iter().filter(|it| it.is_cut).count()))
+        }),
+    };
+    if let Some((graded, _)) = graded.as_ref().ok().filter(|_| gate.plan.is_recording) {
+        lock(&gate.measured).gsm8k.insert(name, graded.clone());
+    }
+    let mut answers = None;
+    for &check in &names {
+        let finding = match check {
+            SCORE => graded.clone().and_then(|(graded, cut)| score(&graded, cut, settings.threshold.0)),
+            PAIRED => graded.clone().and_then(|(graded, _)| match gate.plan.is_recording {
+                true => Ok(format!("recorded {} answers", graded.right.len())),
+                false => paired(&graded, baseline.clone()?, settings.significance.0),
+            }),
+            _ => {
+                let prompts = || profile.prompt.iter().map(|prompt| prompt.text.clone()).collect();
+                answers.get_or_insert_with(|| ask("prompts", prompts())).clone().and_then(|answers| {
+                    let pairs = profile.prompt.iter().zip(answers.iter().map(|answer| answer.text.as_str()));
+                    if check == JSON {
+                        floor(pairs, is_json, profile.floors.json.0)
+                    } else {
+                        floor(pairs, contains, profile.floors.contains.0)
+                    }
+                })
+            }
+        };
+        gate.conclude(check, finding);
+    }
+    !matches!(client, Err(Stop::Failed(_)))
+}
+
+fn score(graded: &Graded, cut: usize, threshold: f64) -> Finding {
+    let (right, all) = (graded.right.values().filter(|&&right| right).count(), graded.right.len());
+    let share = right as f64 / all as f64;
+    let said =
+        format!("{right} of {all} are right, {share:.3}, and the threshold is {threshold}; {cut} met the token limit");
+    if share >= threshold { Ok(said) } else { Err(Stop::Failed(said)) }
+}
+
+fn paired(graded: &Graded, baseline: &Graded, significance: f64) -> Finding {
+    let Graded { of, sampling, right: before } = baseline;
+    let (all, new) = (graded.right.len(), graded.right.keys().filter(|id| !before.contains_key(*id)).count());
+    if *sampling != graded.sampling {
+        let Sampling { temperature, top_p, max_tokens } = sampling;
+        let had = format!("temperature={temperature} top_p={top_p} max_tokens={max_tokens}");
+        return Err(Stop::Skipped(format!("the baseline was sampled otherwise, with {had}")));
+    } else if new > 0 {
+        return Err(Stop::Skipped(format!(
+            "the baseline lacks {new} of the {all} questions: `--record` makes a new one"
+        )));
+    } else if mcnemar(graded.right.keys().filter(|id| before[*id]).count(), 0) >= significance {
+        return Err(Stop::Skipped(
+            "the baseline has so few right answers that even the loss of all could be chance".into(),
+        ));
+    }
+    let turned = |to: bool| graded.right.iter().filter(|&(id, &now)| now == to && before[id] != to).count();
+    let (lost, gained) = (turned(false), turned(true));
+    let chance = mcnemar(lost, gained);
+    let said = format!(
+        "against {of}, {lost} of {all} were lost and {gained} gained: p = {chance:.3}, and the limit is {significance}"
+    );
+    if chance >= significance { Ok(said) } else { Err(Stop::Failed(said)) }
+}
+
+/// McNemar's exact test, one-sided: the chance of losing this many or more, if each answer that changed were as likely
+/// to have gone either way.
+fn mcnemar(lost: usize, gained: usize) -> f64 {
+    let (changed, factorial) = (lost + gained, |n: usize| libm::lgamma(n as f64 + 1.0));
+    let chance = |k| {
+        (factorial(changed) - factorial(k) - factorial(changed - k) - changed as f64 * std::f64::consts::LN_2).exp()
+    };
+    (lost..=changed).map(chance).sum::<f64>().min(1.0)
+}
+
+/// `None` if the prompt does not ask for it.
+type Test = fn(&Prompt, &str) -> Option<Result<(), String>>;
+
+fn is_json(prompt: &Prompt, answer: &str) -> Option<Result<(), String>> {
+    let parsed = || serde_json::from_str::<serde::de::IgnoredAny>(answer).map(drop);
+    prompt.json.then(|| parsed().map_err(|error| format!("is not JSON ({error})")))
+}
+
+fn contains(prompt: &Prompt, answer: &str) -> Option<Result<(), String>> {
+    let missing = prompt.contains.iter().find(|wanted| !answer.contains(*wanted));
+    (!prompt.contains.is_empty()).then(|| missing.map_or(Ok(()), |wanted| Err(format!("lacks {wanted:?}"))))
+}
+
+fn floor<'a>(pairs: impl Iterator<Item = (&'a Prompt, &'a str)>, test: Test, floor: f64) -> Finding {
+    let tested: Vec<_> = (1..)
+        .zip(pairs)
+        .filter_map(|(number, (prompt, answer))| Some((number, answer, test(prompt, answer)?)))
+        .collect();
+    let (good, all) = (tested.iter().filter(|(.., result)| result.is_ok()).count(), tested.len());
+    let first = tested.iter().find_map(|(number, answer, result): &(u32, _, _)| {
+        let start: String = answer.chars().take(200).collect();
+        Some(format!("; the answer to prompt {number} {}: {start:?}", result.as_ref().err()?))
+    });
+    let said = format!("{good} of {all} answers are good, and the floor is {floor}{}", first.unwrap_or_default());
+    if good as f64 / all as f64 >= floor { Ok(said) } else { Err(Stop::Failed(said)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::mcnemar;
+
+    #[test]
+    fn mcnemars_test_is_the_tail_of_a_fair_coin() {
+        for (lost, gained, chance) in [(0, 0, 1.0), (7, 0, 1.0 / 128.0), (8, 2, 56.0 / 1024.0), (2, 8, 1013.0 / 1024.0)]
+        {
+            assert!((mcnemar(lost, gained) - chance).abs() < 1e-12, "{lost} {gained}");
+        }
+        assert!((mcnemar(1000, 1000) - 0.5089).abs() < 1e-4);
+    }
+}

@@ -1,0 +1,155 @@
+//! The checks that need a model. It is loaded once: first they step its engine, and then a server does.
+
+use super::accuracy::{self, Questions};
+use super::fidelity;
+use crate::client::Client;
+use crate::gate::{Finding, Gate, Stop, Subject};
+use serde_json::json;
+use std::net::{Ipv4Addr, TcpListener};
+use std::time::Duration;
+use tilewright_engine::{ChatTemplate, Config, Engine, Event, Request, Tokenizer};
+use tilewright_jit::Error;
+use tilewright_server::{Server, Settings};
+
+const OF_THE_ENGINE: [&str; 3] = ["fidelity", "meter", "draft"];
+/// Separated by empty lines.
+const PROMPTS: &str = include_str!("prompts.txt");
+/// The tokens that follow each prompt.
+pub const STEPS: usize = 32;
+const METERED_PROMPTS: usize = 4;
+const METERED_STEPS: usize = 4;
+
+fn names(gate: &Gate) -> Vec<&'static str> {
+    let has_draft = gate.plan.model.as_ref().is_some_and(|model| model.has_draft);
+    let of_the_engine = OF_THE_ENGINE.into_iter().filter(|&name| name != "draft" || has_draft);
+    of_the_engine.chain(if gate.plan.server.is_some() { Vec::new() } else { accuracy::names(gate) }).collect()
+}
+
+pub fn inspect(gate: &Gate) -> Result<(), Error> {
+    let needed = gate.plan.model.as_ref().filter(|_| names(gate).iter().any(|name| gate.will_run(name)));
+    needed.map_or(Ok(()), |model| (model.inspect)())
+}
+
+pub fn check(gate: &Gate, questions: Questions) {
+    let names = names(gate);
+    let loaded = match &gate.plan.model {
+        None => Err(Stop::Excused("no --model was given".into())),
+        Some(_) if !names.iter().any(|name| gate.will_run(name)) => Err(Stop::Excused(String::new())),
+        Some(model) => Loaded::new(model).map_err(|error| Stop::Failed(format!("the model did not load: {error}"))),
+    };
+    match loaded {
+        Err(stop) => names.iter().for_each(|name| gate.tell(name, Err(stop.clone()))),
+        Ok(mut loaded) => {
+            gate.check("fidelity", || fidelity::check(gate, &mut loaded));
+            gate.check("meter", || loaded.meter(gate));
+            if gate.plan.server.is_none() {
+                loaded.serve(gate, &questions);
+            }
+        }
+    }
+    if let Some(remote) = &gate.plan.server {
+        let description = gate.plan.model.as_ref().map(|model| (model.name.clone(), model.description.clone()));
+        accuracy::check(gate, &|| Client::find(remote, gate.patience()), description, &questions);
+    }
+}
+
+pub struct Loaded<'a> {
+    pub model: &'a Subject<'a>,
+    pub engine: Engine,
+    pub vocabulary: usize,
+    tokenizer: Option<Tokenizer>,
+    template: Option<ChatTemplate>,
+}
+
+impl<'a> Loaded<'a> {
+    fn new(model: &'a Subject) -> Result<Loaded<'a>, Error> {
+        let (vocabulary, tokenizer) = (Config::load(model.files)?.vocabulary, Tokenizer::find(model.files)?);
+        Ok(Loaded {
+            model,
+            vocabulary,
+            tokenizer,
+            template: ChatTemplate::load(model.files)?,
+            engine: (model.start)()?,
+        })
+    }
+
+    /// Prose, code, sums and several languages, so that most experts are asked; and last all of them as one, which
+    /// fills many pages. Each leaves room for [`STEPS`] tokens, where the context has that.
+    pub fn prompts(&self) -> Result<Vec<Vec<u32>>, Error> {
+        let room = self.engine.limits().context.saturating_sub(STEPS + 1).max(1);
+        let texts = PROMPTS.trim_end().split("\n\n").chain([PROMPTS]);
+        texts.map(|text| Ok(self.encode(text)?.into_iter().take(room).collect())).collect()
+    }
+
+    fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
+        match (&self.tokenizer, &self.template) {
+            (Some(tokenizer), Some(template)) => {
+                let message = json!({ "role": "user", "content": text });
+                tokenizer.encode_rendered(&template.render(&[message], &Default::default())?)
+            }
+            (Some(tokenizer), None) => tokenizer.encode(text),
+            // Any ids will do, if they vary.
+            (None, _) => {
+                let id =
+                    |bytes: &[u8]| bytes.iter().fold(0, |id, &byte| (id * 257 + usize::from(byte)) % self.vocabulary);
+                Ok(text.as_bytes().chunks(4).map(|bytes| id(bytes) as u32).collect())
+            }
+        }
+    }
+
+    /// Runs requests to their ends. Gives the first failure, if there is one.
+    fn finish(&mut self, gate: &Gate, requests: impl Iterator<Item = Request>) -> Result<Option<String>, Error> {
+        let mut failure = None;
+        for request in requests {
+            self.engine.add(request)?;
+        }
+        while !self.engine.is_idle() {
+            for (_, event) in self.engine.step()? {
+                if let Event::Failed(why) = event {
+                    failure.get_or_insert(why);
+                }
+            }
+            gate.tick();
+        }
+        Ok(failure)
+    }
+
+    /// On some of our prompts, and all of the user's.
+    fn meter(&mut self, gate: &Gate) -> Finding {
+        let mut prompts = self.prompts()?;
+        prompts.truncate(METERED_PROMPTS);
+        for prompt in &gate.plan.profile.prompt {
+            prompts.push(self.encode(&prompt.text)?);
+        }
+        self.engine.start_meter();
+        let failure = self.finish(gate, prompts.into_iter().map(|prompt| Request::greedy(prompt, METERED_STEPS)));
+        let meter = self.engine.stop_meter().unwrap_or_default();
+        match failure? {
+            _ if meter.first_bad.is_some() || meter.readings.is_empty() => Err(Stop::Failed(meter.to_string())),
+            Some(why) => Err(Stop::Failed(why)),
+            None => Ok(meter.to_string()),
+        }
+    }
+
+    fn serve(self, gate: &Gate, questions: &Questions) {
+        let Loaded { model, engine, vocabulary, tokenizer, template } = self;
+        let (is_chat, has_text) = (template.is_some(), tokenizer.is_some());
+        let (name, step_timeout) = (model.name.clone(), gate.patience());
+        let settings = Settings { name, vocabulary, tokenizer, template, api_key: None, max_queue: 512, step_timeout };
+        let server =
+            TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|it| Server::start(it, engine, settings, |_| {}));
+        let client = || match &server {
+            _ if !has_text => Err(Stop::Skipped("the model has no tokenizer".into())),
+            Ok(server) => {
+                Ok(Client::new(&format!("http://{}", server.address()), &model.name, is_chat, gate.patience()))
+            }
+            Err(error) => Err(Stop::Failed(format!("the server did not start: {error}"))),
+        };
+        let is_sound = accuracy::check(gate, &client, Some((model.name.clone(), model.description.clone())), questions);
+        match server {
+            Ok(server) if is_sound => drop(server.drain(Duration::from_secs(1))),
+            // To stop it would be to wait for a step that may never end.
+            server => std::mem::forget(server),
+        }
+    }
+}

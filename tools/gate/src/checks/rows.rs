@@ -1,0 +1,125 @@
+//! `table/*`: every row that a run could use, against its reference. The same pass times them, for [`speed`].
+
+use super::speed;
+use crate::gate::{Finding, Gate, Stop};
+use std::collections::BTreeMap;
+use tilewright_jit::{Error, Found, Jit, Row, Table, bucket};
+use tilewright_tuner::{Audited, Verdict, audit};
+
+/// A row, with where it is.
+#[derive(Clone)]
+pub struct Placed {
+    pub row: Row,
+    pub table: String,
+    pub line: usize,
+}
+
+/// By [`label`].
+pub type Rows = BTreeMap<String, Placed>;
+
+/// As `gemm/format=bf16,k=64,n=128/16`. An edit to a user's file keeps it, and so keeps its baseline.
+pub fn label(jit: &Jit, row: &Row) -> String {
+    let key = jit.tables().key_of(row).unwrap_or_else(|_| row.key.clone());
+    let shape: Vec<_> = key.shape.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    let op = key.op.rsplit_once('@').map_or(&*key.op, |(file, _)| file);
+    format!("{op}/{}/{}", shape.join(","), bucket(row.tokens))
+}
+
+pub fn check(gate: &Gate) {
+    let rows = in_use(gate);
+    let timed = speed::subjects(gate, &rows);
+    let is_checked = |label: &String| rows.contains_key(label) && gate.will_run(&format!("table/{label}"));
+    let mut wanted = timed.clone();
+    wanted.extend(
+        rows.iter().filter(|(label, _)| gate.admits(&format!("table/{label}"))).map(|(a, b)| (a.clone(), b.clone())),
+    );
+    let first = measure(gate, &wanted, |label, audited| {
+        if is_checked(label) {
+            gate.conclude(&format!("table/{label}"), finding(audited));
+        }
+    });
+    speed::check(gate, &timed, first);
+}
+
+/// The rows that look-up can give. Each table that it passes over is reported.
+fn in_use(gate: &Gate) -> Rows {
+    let (jit, mut rows) = (gate.plan.jit, Rows::new());
+    let id = jit.hardware().table_id();
+    let tables: Vec<_> = jit.tables().survey().into_iter().filter(|found| found.concerns(&id)).collect();
+    let has_current = tables.iter().any(|found| found.unused(&id).is_none());
+    for found in &tables {
+        let name = format!("table/{}", found.place.toolchain);
+        match (&found.table, found.unused(&id)) {
+            (Ok(table), None) => {
+                for (row, &line) in table.rows.iter().zip(&found.lines) {
+                    let placed = Placed { row: row.clone(), table: found.path.clone(), line };
+                    // The rows for earlier texts of a file are not used, and must not hide the one that is.
+                    match rows.get(&label(jit, row)) {
+                        Some(first) if first.row.key.op == row.key.op || is_current(&first.row) => {}
+                        _ => drop(rows.insert(label(jit, row), placed)),
+                    }
+                }
+            }
+            (_, Some(why)) if found.place.same(&id) || found.misplaced().is_some() => {
+                gate.tell(&name, Err(Stop::Failed(format!("{} cannot be used: {why}", found.path))));
+            }
+            _ if has_current => {}
+            (_, why) => {
+                let cure = jit.tables().upgrade_command(found.folder.as_deref());
+                let why = format!("{} is not used: {}; run `{cure}`", found.path, why.unwrap_or_default());
+                gate.tell(&name, Err(if gate.plan.strict_tables { Stop::Skipped(why) } else { Stop::Excused(why) }));
+            }
+        }
+    }
+    if tables.iter().all(|found| found.table.as_ref().is_ok_and(|table| table.rows.is_empty())) {
+        gate.tell("table", Err(Stop::Excused("no table has rows for this device".into())));
+    }
+    rows
+}
+
+fn is_current(row: &Row) -> bool {
+    tilewright_tuner::Task::of_row(row).is_ok_and(|task| task.op.key().op == row.key.op)
+}
+
+/// Checks and times rows in new worker processes, and hands each to `done`.
+pub fn measure(
+    gate: &Gate,
+    rows: &Rows,
+    done: impl Fn(&String, &Result<Audited, Error>),
+) -> BTreeMap<String, Result<Audited, Error>> {
+    let (jit, mut results) = (gate.plan.jit, BTreeMap::new());
+    let (id, labels) = (jit.hardware().table_id(), Vec::from_iter(rows.keys()));
+    // A row's line stands for its place in `rows`, and is put back.
+    let table = Ok(Table { id: id.clone(), rows: rows.values().map(|it| it.row.clone()).collect() });
+    let found = Found { path: String::new(), folder: None, place: id, table, lines: (0..rows.len()).collect() };
+    let mut take = |index: usize, result: Result<Audited, Error>| {
+        let (label, placed) = (labels[index], &rows[labels[index]]);
+        if !results.contains_key(label) {
+            let result = result.map(|audited| Audited { table: placed.table.clone(), line: placed.line, ..audited });
+            done(label, &result);
+            results.insert(label.clone(), result);
+        }
+    };
+    let all = match gate.plan.workers {
+        _ if rows.is_empty() => Ok(Vec::new()),
+        Some(workers) => audit(jit, &[found], workers, |audited| take(audited.line, Ok(audited.clone()))),
+        None => Err(Error::Input("an interpreter runs no rows".into())),
+    };
+    match all {
+        Ok(all) => all.into_iter().for_each(|audited| take(audited.line, Ok(audited))),
+        Err(error) => (0..rows.len()).for_each(|index| take(index, Err(error.clone()))),
+    }
+    results
+}
+
+/// A row passes if it was right. Being slower or older than it might be is not a fault of this kind.
+pub fn finding(audited: &Result<Audited, Error>) -> Finding {
+    let audited = audited.as_ref().map_err(|error| Stop::Skipped(error.to_string()))?;
+    let why = format!("{}:{}: {}", audited.table, audited.line, audited.reasons.join("; "));
+    match (audited.status, audited.error) {
+        (Verdict::Wrong, _) => Err(Stop::Failed(why)),
+        (Verdict::Unchecked, _) => Err(Stop::Skipped(why)),
+        (_, None) => Err(Stop::Excused(why)),
+        (_, Some(share)) => Ok(format!("within {:.0}% of the tolerance", (100.0 * share).ceil())),
+    }
+}

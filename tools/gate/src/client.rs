@@ -1,0 +1,150 @@
+//! Asks an OpenAI-compatible server many questions at once, and does not wait for ever.
+//!
+//! Answers are streamed, so that a slow server can be told from one that has stalled.
+
+use crate::baseline::Sampling;
+use crate::gate::{Remote, Stop};
+use serde_json::{Value, json};
+use std::io::{BufRead, BufReader, Read};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+const LONGEST_REPLY: u64 = 256 << 20;
+const REPORTS: usize = 10;
+
+#[derive(Clone)]
+pub struct Client {
+    pub model: String,
+    /// Up to and with `/v1`.
+    url: String,
+    api_key: Option<String>,
+    /// Whether the model has a chat template.
+    is_chat: bool,
+    patience: Duration,
+}
+
+#[derive(Clone, Default)]
+pub struct Answer {
+    pub text: String,
+    /// Whether it ended at the token limit.
+    pub is_cut: bool,
+}
+
+/// `None` only says that more text has come.
+type News = Option<(usize, Result<Answer, String>)>;
+
+impl Client {
+    pub fn new(url: &str, model: &str, is_chat: bool, patience: Duration) -> Client {
+        let url = format!("{}/v1", url.trim().trim_end_matches('/').trim_end_matches("/v1"));
+        Client { model: model.into(), url, api_key: None, is_chat, patience }
+    }
+
+    /// For the first model that a server lists.
+    pub fn find(remote: &Remote, patience: Duration) -> Result<Client, Stop> {
+        let client =
+            Client { api_key: remote.api_key.map(String::from), ..Client::new(remote.url, "", true, patience) };
+        let failed = |why| Stop::Failed(format!("the server does not list its models: {why}"));
+        let list: Value = serde_json::from_reader(client.send("models", None).map_err(failed)?).unwrap_or_default();
+        let model = list["data"][0]["id"].as_str().ok_or_else(|| failed("its answer has none".into()))?;
+        Ok(Client { model: model.into(), ..client })
+    }
+
+    fn send(&self, route: &str, body: Option<&Value>) -> Result<impl BufRead, String> {
+        // What is answered as a stream is watched by `ask`.
+        let config = ureq::Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
+        let agent = config.timeout_global(body.is_none().then_some(self.patience)).build().new_agent();
+        let mut request = ureq::http::Request::builder().uri(format!("{}/{route}", self.url));
+        if let Some(key) = &self.api_key {
+            request = request.header("Authorization", format!("Bearer {key}"));
+        }
+        let request =
+            request.method(if body.is_some() { "POST" } else { "GET" }).header("Content-Type", "application/json");
+        let request =
+            request.body(body.map(Value::to_string).unwrap_or_default()).map_err(|error| error.to_string())?;
+        let response = agent.run(request).map_err(|error| error.to_string())?;
+        let (status, reader) =
+            (response.status(), BufReader::new(response.into_body().into_reader().take(LONGEST_REPLY)));
+        if status.is_success() {
+            return Ok(reader);
+        }
+        let error: Value = serde_json::from_reader(reader).unwrap_or_default();
+        Err(format!("it answers {status}: {:.300}", error["error"]["message"].as_str().unwrap_or("no reason is given")))
+    }
+
+    /// Each prompt has a seed of its own, from `seed` on. `progress` is told now and then how many are done.
+    pub fn ask(
+        self,
+        prompts: &[String],
+        sampling: Sampling,
+        (seed, streams): (u64, u32),
+        progress: impl Fn(usize),
+    ) -> Result<Vec<Answer>, Stop> {
+        let (all, patience) = (prompts.len(), self.patience);
+        let (shared, (sender, news)) =
+            (Arc::new((self, prompts.to_vec(), AtomicUsize::new(0))), mpsc::channel::<News>());
+        for _ in 0..all.min(streams as usize) {
+            let (shared, sender) = (shared.clone(), sender.clone());
+            // Not joined, since it may be stuck. It ends when it has news that nobody takes.
+            std::thread::Builder::new().spawn(move || {
+                let (client, prompts, next) = &*shared;
+                while let index = next.fetch_add(1, Relaxed)
+                    && let Some(prompt) = prompts.get(index)
+                {
+                    let answer = client.answer(prompt, sampling, seed.wrapping_add(index as u64), &sender);
+                    if sender.send(Some((index, answer))).is_err() {
+                        return;
+                    }
+                }
+            })?;
+        }
+        let (mut answers, mut done) = (vec![Answer::default(); all], 0);
+        while done < all {
+            let after = format!("after {done} of {all} questions");
+            match news.recv_timeout(patience) {
+                Ok(None) => {}
+                Ok(Some((index, Ok(answer)))) => {
+                    (answers[index], done) = (answer, done + 1);
+                    if done.is_multiple_of(all.div_ceil(REPORTS)) {
+                        progress(done);
+                    }
+                }
+                Ok(Some((_, Err(why)))) => return Err(Stop::Failed(format!("the server failed {after}: {why}"))),
+                Err(_) => {
+                    return Err(Stop::Failed(format!("the server stalled {after}: no text came for {patience:?}")));
+                }
+            }
+        }
+        Ok(answers)
+    }
+
+    fn answer(&self, prompt: &str, sampling: Sampling, seed: u64, news: &mpsc::Sender<News>) -> Result<Answer, String> {
+        let mut body = json!(sampling);
+        (body["model"], body["seed"], body["stream"]) = (json!(self.model), json!(seed), json!(true));
+        if self.is_chat {
+            body["messages"] = json!([{ "role": "user", "content": prompt }]);
+        } else {
+            (body["prompt"], body["stop"]) = (json!(format!("Question: {prompt}\nAnswer:")), json!("\nQuestion:"));
+        }
+        let mut text = String::new();
+        for line in self.send(if self.is_chat { "chat/completions" } else { "completions" }, Some(&body))?.lines() {
+            let line = line.map_err(|error| error.to_string())?;
+            let event: Value = serde_json::from_str(line.trim_start_matches("data:")).unwrap_or_default();
+            if let Some(why) = event["error"]["message"].as_str() {
+                return Err(format!("{why:.300}"));
+            }
+            let (choice, delta) = (&event["choices"][0], &event["choices"][0]["delta"]);
+            let piece = delta["content"].as_str().or(choice["text"].as_str()).unwrap_or_default();
+            text += piece;
+            // Some servers set a model's thoughts apart. They are progress, but not the answer.
+            let is_thinking = ["reasoning_content", "reasoning"].iter().any(|field| delta[field].is_string());
+            if !piece.is_empty() || is_thinking {
+                news.send(None).map_err(|error| error.to_string())?;
+            }
+            if let Some(reason) = choice["finish_reason"].as_str() {
+                return Ok(Answer { text, is_cut: reason == "length" });
+            }
+        }
+        Err("an answer broke off".into())
+    }
+}

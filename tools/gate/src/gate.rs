@@ -1,0 +1,200 @@
+//! One run: which checks it has, what they found, and the watch for one that stalls.
+
+use crate::profile::Profile;
+use crate::{Baseline, Outcome, Progress, Report, Status, checks};
+use regex::Regex;
+use std::path::Path;
+use std::sync::{Mutex, mpsc};
+use std::time::{Duration, Instant};
+use tilewright_engine::{Engine, ModelFiles};
+use tilewright_jit::{Error, Jit, lock};
+use tilewright_tuner::Workers;
+
+pub struct Plan<'a> {
+    pub jit: &'a Jit,
+    pub profile: &'a Profile,
+    pub only: Option<&'a Regex>,
+    pub baseline: &'a Baseline,
+    /// Whether to measure a new baseline.
+    pub is_recording: bool,
+    /// An interpreter has none.
+    pub workers: Option<&'a Workers>,
+    pub strict_tables: bool,
+    pub model: Option<Subject<'a>>,
+    /// Answers in place of a server that is started for `model`.
+    pub server: Option<Remote<'a>>,
+    pub data: Option<&'a Path>,
+    pub progress: &'a (dyn Fn(Progress) + Sync),
+    /// Is given the report if a check stalls, and should end the process: the check cannot be stopped.
+    pub on_stall: &'a (dyn Fn(Report) + Sync),
+}
+
+/// The model under test.
+pub struct Subject<'a> {
+    /// What its baselines are filed under.
+    pub name: String,
+    /// The name, with how it is run.
+    pub description: String,
+    pub files: &'a ModelFiles,
+    pub has_draft: bool,
+    /// Checks its files, and loads nothing.
+    pub inspect: &'a (dyn Fn() -> Result<(), Error> + Sync),
+    pub start: &'a (dyn Fn() -> Result<Engine, Error> + Sync),
+}
+
+pub struct Remote<'a> {
+    pub url: &'a str,
+    pub api_key: Option<&'a str>,
+}
+
+/// Why a check did not pass.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Stop {
+    Failed(String),
+    /// It should have run, and could not.
+    Skipped(String),
+    /// It does not apply.
+    Excused(String),
+}
+
+impl<E: std::error::Error> From<E> for Stop {
+    fn from(error: E) -> Stop {
+        Stop::Failed(error.to_string())
+    }
+}
+
+/// What a check that passed has to say.
+pub(crate) type Finding = Result<String, Stop>;
+
+pub(crate) struct Gate<'a> {
+    pub plan: &'a Plan<'a>,
+    /// What is to be recorded.
+    pub measured: Mutex<Baseline>,
+    chosen: Vec<Regex>,
+    required: Vec<Regex>,
+    waived: Vec<(Regex, &'a str)>,
+    outcomes: Mutex<Vec<Outcome>>,
+    /// The check under way and its last sign of life, unless it keeps its own time.
+    watched: Mutex<Option<(String, Instant)>>,
+}
+
+/// Gives the report, and the baseline that was measured. Bad input is refused before any check runs.
+pub fn run(plan: &Plan) -> Result<(Report, Baseline), Error> {
+    let Profile { checks: chosen, require, waive, .. } = plan.profile;
+    let gate = &Gate {
+        plan,
+        chosen: chosen.iter().map(|pattern| pattern.regex()).collect(),
+        required: require.iter().map(|pattern| pattern.regex()).collect(),
+        waived: waive.iter().map(|(pattern, why)| (pattern.regex(), why.as_str())).collect(),
+        measured: Mutex::default(),
+        outcomes: Mutex::default(),
+        watched: Mutex::default(),
+    };
+    let (alive, ended) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        let _alive = alive;
+        scope.spawn(move || {
+            while ended.recv_timeout(gate.patience() / 8) == Err(mpsc::RecvTimeoutError::Timeout) {
+                gate.look_for_stall();
+            }
+        });
+        checks::all(gate)
+    })?;
+    for pattern in gate.required.iter().filter(|_| plan.only.is_none()) {
+        if !lock(&gate.outcomes).iter().any(|outcome| pattern.is_match(&outcome.name)) {
+            gate.add(Outcome::new("profile", Status::Skip, format!("it requires `{pattern}`, which matches no check")));
+        }
+    }
+    Ok((gate.report(), lock(&gate.measured).clone()))
+}
+
+impl Gate<'_> {
+    fn is_chosen(&self, name: &str) -> bool {
+        self.plan.only.is_none_or(|only| only.is_match(name))
+            && (self.chosen.is_empty() || self.chosen.iter().any(|pattern| pattern.is_match(name)))
+    }
+
+    fn waiver(&self, name: &str) -> Option<&str> {
+        self.waived.iter().find(|(pattern, _)| pattern.is_match(name)).map(|(_, why)| *why)
+    }
+
+    pub fn will_run(&self, name: &str) -> bool {
+        self.is_chosen(name) && self.waiver(name).is_none()
+    }
+
+    /// As [`Gate::will_run`], and reports a waived check. Call it once for each.
+    pub fn admits(&self, name: &str) -> bool {
+        if let Some(why) = self.waiver(name).filter(|_| self.is_chosen(name)) {
+            self.add(Outcome::excused(name, format!("the profile waives it: {why}")));
+        }
+        self.will_run(name)
+    }
+
+    /// Runs a check under the watch, if it is to run.
+    pub fn check(&self, name: &str, body: impl FnOnce() -> Finding) {
+        if self.admits(name) {
+            self.watch(name);
+            (self.plan.progress)(Progress::Launching(name));
+            let finding = body();
+            self.look_away();
+            self.conclude(name, finding);
+        }
+    }
+
+    /// Reports what is known already, if the check is to run.
+    pub fn tell(&self, name: &str, finding: Finding) {
+        if self.admits(name) {
+            self.conclude(name, finding);
+        }
+    }
+
+    pub fn conclude(&self, name: &str, finding: Finding) {
+        self.add(match finding {
+            Ok(detail) => Outcome::new(name, Status::Pass, detail),
+            Err(Stop::Failed(why)) => Outcome::new(name, Status::Fail, why),
+            Err(Stop::Skipped(why)) => Outcome::new(name, Status::Skip, why),
+            Err(Stop::Excused(why)) => Outcome::excused(name, why),
+        });
+    }
+
+    pub fn add(&self, mut outcome: Outcome) {
+        let is_required = self.required.iter().any(|pattern| pattern.is_match(&outcome.name));
+        outcome.required |= is_required && self.waiver(&outcome.name).is_none();
+        (self.plan.progress)(Progress::Finished(&outcome));
+        lock(&self.outcomes).push(outcome);
+        self.tick();
+    }
+
+    pub fn patience(&self) -> Duration {
+        Duration::from_secs(self.plan.profile.timeout.0.into())
+    }
+
+    pub fn watch(&self, name: &str) {
+        *lock(&self.watched) = Some((name.into(), Instant::now()));
+    }
+
+    /// Says that the check under way has got somewhere.
+    pub fn tick(&self) {
+        lock(&self.watched).iter_mut().for_each(|(_, since)| *since = Instant::now());
+    }
+
+    pub fn look_away(&self) {
+        *lock(&self.watched) = None;
+    }
+
+    fn look_for_stall(&self) {
+        let stalled = lock(&self.watched).take_if(|(_, since)| since.elapsed() > self.patience());
+        if let Some((name, _)) = stalled {
+            let why = format!("it made no progress for {:?}, so no later check ran", self.patience());
+            self.add(Outcome::new(&name, Status::Fail, why));
+            (self.plan.on_stall)(self.report());
+        }
+    }
+
+    /// In an order that does not depend on which finished first.
+    fn report(&self) -> Report {
+        let mut outcomes = lock(&self.outcomes).clone();
+        outcomes.sort_by(|a, b| a.name.cmp(&b.name));
+        Report::new(outcomes)
+    }
+}

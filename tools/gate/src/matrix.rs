@@ -1,0 +1,142 @@
+//! The support matrix: records as Markdown tables.
+
+use crate::{Outcome, Record, Status};
+use std::collections::BTreeMap;
+use tilewright_passes::Target;
+
+const START: &str = "<!-- matrix -->";
+const END: &str = "<!-- end of matrix -->";
+
+const FORMATS: [&str; 4] = ["fp8_block", "mxfp4", "mxfp8", "nvfp4"];
+const COLUMNS: [&str; 11] = [
+    "bf16, f16",
+    FORMATS[0],
+    FORMATS[1],
+    FORMATS[2],
+    FORMATS[3],
+    "Attention",
+    "Other ops",
+    "Language",
+    "Canaries",
+    "Table rows",
+    "Speed",
+];
+
+/// `None` for a check of a model.
+fn column(name: &str) -> Option<&'static str> {
+    let parts: Vec<_> = name.split('/').collect();
+    let has = |wanted: &str| parts.iter().any(|part| part.starts_with(wanted));
+    Some(match parts[0] {
+        "fidelity" | "meter" | "draft" | "accuracy" | "prompts" => return None,
+        "language" => "Language",
+        "canary" => "Canaries",
+        "table" => "Table rows",
+        "speed" => "Speed",
+        _ if has("attention") => "Attention",
+        _ => match FORMATS.into_iter().find(|format| has(format)) {
+            Some(format) => format,
+            None if has("gemm") || has("moe") || has("regression") => COLUMNS[0],
+            None => "Other ops",
+        },
+    })
+}
+
+/// A row for each device and toolchain, and below that the checks of models.
+///
+/// A run may be made in parts, so a row has the latest outcome of each check. Only records of the same Tilewright as its
+/// latest count: what an older one passed says nothing of this one.
+pub fn matrix(records: &[Record]) -> String {
+    let mut groups = BTreeMap::<_, Vec<&Record>>::new();
+    for record in records {
+        let order = Target::NAMES.iter().position(|name| *name == record.target);
+        groups.entry((order, &record.device, &record.toolchain, record.ran_on)).or_default().push(record);
+    }
+    let (mut devices, mut models) = (Vec::new(), Vec::new());
+    for mut group in groups.into_values() {
+        group.sort_by_key(|record| &record.time);
+        let latest = group[group.len() - 1];
+        let (mut kernels, mut of_models) = (BTreeMap::new(), BTreeMap::new());
+        for record in group.iter().filter(|record| record.tilewright == latest.tilewright) {
+            // That a run did not finish is news only until a later one has.
+            kernels.remove("run");
+            for check in &record.report.checks {
+                match (column(&check.name), &record.model) {
+                    (Some(_), _) => drop(kernels.insert(check.name.as_str(), check)),
+                    (None, Some(model)) => drop(of_models.insert((model, &check.name), check)),
+                    (None, None) => {}
+                }
+            }
+        }
+        let (ran_on, day) = (format!("{:?}", latest.ran_on), latest.time.split('T').next().unwrap_or_default());
+        let place = [&latest.target, &latest.device, &latest.toolchain, &ran_on, day].map(plain);
+        let cell = |heading| tally(kernels.values().copied().filter(|check| column(&check.name) == Some(heading)));
+        devices.push([&place[..], &COLUMNS.map(cell)].concat());
+        models.extend(of_models.into_iter().map(|((model, name), check)| {
+            [model, &latest.target, name, &check.status.to_string(), &check.detail].map(|it| plain(it)).to_vec()
+        }));
+    }
+    let text = table(&[&["Target", "Device", "Toolchain", "Ran on", "Date"][..], &COLUMNS].concat(), &devices);
+    if models.is_empty() {
+        text
+    } else {
+        text + "\n" + &table(&["Model", "Target", "Check", "Status", "Found"], &models)
+    }
+}
+
+fn tally<'a>(checks: impl Iterator<Item = &'a Outcome> + Clone) -> String {
+    let count = |is_counted: fn(&Outcome) -> bool| checks.clone().filter(|check| is_counted(check)).count();
+    let parts = [
+        (count(|check| check.status == Status::Pass), "", " passed"),
+        (count(|check| check.status == Status::Fail), "**", " failed**"),
+        (count(|check| check.status == Status::Skip && check.required), "**", " skipped**"),
+        (count(|check| !check.required), "", " skipped"),
+    ];
+    let parts: Vec<_> = parts
+        .iter()
+        .filter(|part| part.0 > 0)
+        .map(|(count, before, after)| format!("{before}{count}{after}"))
+        .collect();
+    if parts.is_empty() { "not run".into() } else { parts.join(", ") }
+}
+
+/// So that it stays text in a cell.
+fn plain(text: &str) -> String {
+    let escape = |c: char| match c {
+        '\\' | '|' | '<' | '>' | '[' | ']' | '*' | '`' | '&' | '~' => format!("\\{c}"),
+        _ if c.is_control() => " ".into(),
+        _ => c.into(),
+    };
+    text.chars().map(escape).collect()
+}
+
+fn table(headings: &[&str], rows: &[Vec<String>]) -> String {
+    let rows: String = rows.iter().map(|cells| format!("| {} |\n", cells.join(" | "))).collect();
+    format!("| {} |\n|{}\n{rows}", headings.join(" | "), "---|".repeat(headings.len()))
+}
+
+/// A page with a matrix in place of what it has between the two marks, or what is wrong with it.
+pub fn splice(page: &str, matrix: &str) -> Result<String, String> {
+    let parts = page.split_once(START).and_then(|(before, rest)| Some((before, rest.split_once(END)?.1)));
+    let (before, after) = parts.ok_or(format!("it should have a line `{START}`, and a later one `{END}`"))?;
+    let middle = format!("{START}\n{matrix}{END}");
+    Ok(format!("{before}{}{after}", if page.contains("\r\n") { middle.replace('\n', "\r\n") } else { middle }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Report;
+    use crate::record::tests::fixture;
+
+    #[test]
+    fn a_later_run_mends_a_check_and_another_version_starts_afresh() {
+        let mut later = fixture().finished(Report::new(vec![Outcome::new("moe/mxfp4/edges", Status::Pass, "")]));
+        later.time = "2026-12-26T00:00:00Z".into();
+        let row = |records: &[Record]| matrix(records).lines().nth(2).unwrap().to_owned();
+        let start = r"| gfx950 | A \| \<b\>card\</b\> | rocm-7.2 | Simulator | 2026-12-25 | 1 passed, 1 skipped | not run | **1 failed** |";
+        assert!(row(&[fixture()]).starts_with(start), "{}", row(&[fixture()]));
+        assert!(row(&[later.clone(), fixture()]).contains("26 | 1 passed, 1 skipped | not run | 1 passed |"));
+        later.tilewright = "0.2.0".into();
+        assert!(row(&[later, fixture()]).contains("26 | not run | not run | 1 passed |"));
+    }
+}

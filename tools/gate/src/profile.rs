@@ -1,0 +1,359 @@
+//! Which checks run, and their limits.
+//!
+//! Each of these overrides those before it: the defaults, a file's top level, its section for the arch, its section for
+//! the arch and the toolchain, and `--set`.
+
+use crate::stored;
+use regex::Regex;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use tilewright_ir::Elem;
+use tilewright_jit::{Error, TableId};
+use tilewright_passes::Target;
+use toml::{Table, Value};
+
+const VERSION: i64 = 1;
+const LARGEST_FILE: usize = 4 << 20;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Profile {
+    /// Only checks that match one of these run, unless there are none.
+    pub(crate) checks: Vec<Pattern>,
+    /// Each must match a check, and none that it matches may skip.
+    pub(crate) require: Vec<Pattern>,
+    /// Checks that are not to run, and why.
+    pub(crate) waive: BTreeMap<Pattern, String>,
+    pub(crate) seed: u64,
+    pub(crate) guards: bool,
+    pub(crate) small: bool,
+    /// Says that the GPU is not a real one, where that cannot be seen.
+    pub(crate) simulator: bool,
+    #[serde(deserialize_with = "sum_type")]
+    pub(crate) accumulate: Elem,
+    /// The seconds without progress after which a check has stalled.
+    pub(crate) timeout: Whole<86_400>,
+    /// The model whose baseline counts, if not the one that runs.
+    pub(crate) against: Option<String>,
+    pub(crate) own: BTreeMap<String, Own>,
+    pub(crate) speed: Speed,
+    pub(crate) fidelity: Fidelity,
+    pub(crate) accuracy: Accuracy,
+    pub(crate) prompt: Vec<Prompt>,
+    pub(crate) floors: Floors,
+    pub(crate) draft: Draft,
+    #[serde(rename = "version")]
+    _version: i64,
+    on: BTreeMap<Section, Profile>,
+    /// What its paths start from.
+    #[serde(skip)]
+    pub(crate) folder: PathBuf,
+}
+
+impl Default for Profile {
+    fn default() -> Profile {
+        let (checks, require, waive, own, speed, fidelity, accuracy, prompt, floors, draft, on, folder) =
+            Default::default();
+        Profile {
+            seed: 0,
+            guards: true,
+            small: false,
+            simulator: false,
+            accumulate: Elem::F32,
+            timeout: Whole(300),
+            against: None,
+            _version: VERSION,
+            checks,
+            require,
+            waive,
+            own,
+            speed,
+            fidelity,
+            accuracy,
+            prompt,
+            floors,
+            draft,
+            on,
+            folder,
+        }
+    }
+}
+
+/// A table of the profile, with a default for each field.
+macro_rules! section {
+    ($name:ident { $($(#[$doc:meta])* $field:ident: $type:ty = $default:expr,)* }) => {
+        #[derive(Clone, Debug, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub(crate) struct $name { $($(#[$doc])* pub $field: $type,)* }
+
+        impl Default for $name {
+            fn default() -> $name {
+                $name { $($field: $default,)* }
+            }
+        }
+    };
+}
+
+section!(Speed {
+    /// The least slowdown that counts, however quiet the baseline was.
+    margin: Number<1> = Number(0.1),
+});
+
+section!(Fidelity {
+    divergence: Number<100> = Number(0.05),
+    agreement: Number<1> = Number(0.9),
+});
+
+section!(Accuracy {
+    threshold: Number<1> = Number(0.1),
+    samples: Whole<100_000> = Whole(200),
+    temperature: Number<100> = Number(0.0),
+    top_p: Number<1> = Number(1.0),
+    max_tokens: Whole<1_000_000> = Whole(512),
+    streams: Whole<512> = Whole(64),
+    /// A loss against the baseline fails if chance would give it less often than this.
+    significance: Number<1> = Number(0.01),
+});
+
+section!(Floors {
+    json: Number<1> = Number(1.0),
+    contains: Number<1> = Number(1.0),
+});
+
+section!(Draft {
+    accept_length: Number<1000> = Number(1.2),
+    /// The least share of the baseline's.
+    share: Number<1> = Number(0.9),
+});
+
+/// A check of the user's own.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Own {
+    /// A library op or a `.tile` file.
+    pub op: String,
+    #[serde(default)]
+    pub set: BTreeMap<String, Value>,
+    pub input: Option<PathBuf>,
+    /// What `run` once wrote for that input.
+    pub output: Option<PathBuf>,
+    pub tolerance: Option<Number<1>>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Prompt {
+    pub text: String,
+    #[serde(default)]
+    pub json: bool,
+    #[serde(default)]
+    pub contains: Vec<String>,
+}
+
+/// From 0 to `MOST`.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "f64")]
+pub(crate) struct Number<const MOST: u32>(pub f64);
+
+impl<const MOST: u32> TryFrom<f64> for Number<MOST> {
+    type Error = String;
+
+    fn try_from(value: f64) -> Result<Self, String> {
+        (0.0..=MOST.into())
+            .contains(&value)
+            .then_some(Number(value))
+            .ok_or(format!("expected 0 to {MOST}, not {value}"))
+    }
+}
+
+/// From 1 to `MOST`.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "i64")]
+pub(crate) struct Whole<const MOST: u32>(pub u32);
+
+impl<const MOST: u32> TryFrom<i64> for Whole<MOST> {
+    type Error = String;
+
+    fn try_from(value: i64) -> Result<Self, String> {
+        let is_within = (1..=MOST.into()).contains(&value);
+        is_within.then_some(Whole(value as u32)).ok_or(format!("expected 1 to {MOST}, not {value}"))
+    }
+}
+
+/// A regular expression that is known to be well formed.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Pattern(pub String);
+
+impl TryFrom<String> for Pattern {
+    type Error = regex::Error;
+
+    fn try_from(text: String) -> Result<Pattern, regex::Error> {
+        Regex::new(&text).map(|_| Pattern(text))
+    }
+}
+
+impl Pattern {
+    pub fn regex(&self) -> Regex {
+        Regex::new(&self.0).expect("it compiled when it was read")
+    }
+}
+
+/// `arch` or `arch/toolchain`, as the folders of tables are named.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+struct Section(String);
+
+impl TryFrom<String> for Section {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Section, String> {
+        let name = name.trim().to_ascii_lowercase();
+        let (arch, toolchain) = name.split_once('/').map_or((&*name, None), |(arch, rest)| (arch, Some(rest)));
+        let arch = if arch == "cpu" { std::env::consts::ARCH } else { arch };
+        let is_toolchain = |text: &str| ["cuda-", "rocm-", "hip-", "llvm-"].iter().any(|kind| text.starts_with(kind));
+        if arch != std::env::consts::ARCH && !Target::NAMES.contains(&arch) {
+            Err(format!("`{arch}` is not one of the targets, {}", Target::NAMES.join(", ")))
+        } else if let Some(toolchain) = toolchain.filter(|text| !is_toolchain(text)) {
+            Err(format!("`{toolchain}` is not a toolchain, such as rocm-7.2 or cuda-13.0"))
+        } else {
+            Ok(Section([Some(arch), toolchain].into_iter().flatten().collect::<Vec<_>>().join("/")))
+        }
+    }
+}
+
+fn sum_type<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Elem, D::Error> {
+    let name = String::deserialize(deserializer)?;
+    let found = [Elem::F32, Elem::F16, Elem::Bf16].into_iter().find(|elem| elem.name().eq_ignore_ascii_case(&name));
+    found.ok_or_else(|| D::Error::custom(format!("expected f32, f16 or bf16, not `{name}`")))
+}
+
+impl Profile {
+    /// `settings` are as `accuracy.samples=100`.
+    pub fn load(file: Option<&Path>, device: &TableId, settings: &[String]) -> Result<Profile, Error> {
+        let text = file.map(|path| stored::text(path, LARGEST_FILE)).transpose()?.unwrap_or_default();
+        let name = file.unwrap_or(Path::new(""));
+        let mut table = for_device(&text, device).map_err(|why| Error::Input(format!("{}:{why}", name.display())))?;
+        for pair in settings {
+            table = with_setting(&table, pair).map_err(|why| Error::Input(format!("--set {pair}: {why}")))?;
+        }
+        let profile: Profile =
+            table.try_into().map_err(|error| Error::Input(format!("{}: {error}", name.display())))?;
+        let idle = profile.prompt.iter().find(|prompt| !prompt.json && prompt.contains.is_empty());
+        if let Some(Prompt { text, .. }) = idle {
+            return Err(Error::Input(format!("{}: the prompt {text:.60?} needs `json` or `contains`", name.display())));
+        }
+        Ok(Profile { folder: name.parent().unwrap_or(name).into(), ..profile })
+    }
+
+    /// Whether the process runs in AMD's simulator, or the profile says that it runs in one.
+    pub fn is_simulated(&self) -> bool {
+        self.simulator || std::fs::read_to_string("/proc/self/maps").is_ok_and(|maps| maps.contains("/librocjitsu"))
+    }
+}
+
+/// A file's top level, under its sections for a device. An error starts with its line.
+fn for_device(text: &str, device: &TableId) -> Result<Table, String> {
+    let located = |error: toml::de::Error| {
+        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+        format!("{}: {}", before.matches('\n').count() + 1, error.message())
+    };
+    let mut table: Table = text.parse().map_err(located)?;
+    if let Some(version) = table.get("version").filter(|version| version.as_integer() != Some(VERSION)) {
+        return Err(format!("1: it is a profile of version {version}, and this Tilewright reads {VERSION}"));
+    }
+    // All of it, so that a slip in another machine's section shows on this one too.
+    if toml::from_str::<Profile>(text).map_err(located)?.on.values().any(|section| !section.on.is_empty()) {
+        return Err("1: a section of `on` cannot have an `on` of its own; write [on.\"ARCH/TOOLCHAIN\"]".into());
+    }
+    let Some(Value::Table(sections)) = table.remove("on") else { return Ok(table) };
+    for wanted in [device.arch.clone(), format!("{}/{}", device.arch, device.toolchain)] {
+        for (name, section) in &sections {
+            if Section::try_from(name.clone()).is_ok_and(|it| it.0 == wanted) {
+                overlay(&mut table, section.as_table().cloned().unwrap_or_default());
+            }
+        }
+    }
+    Ok(table)
+}
+
+/// The setting's value is TOML, or else plain text.
+fn with_setting(profile: &Table, pair: &str) -> Result<Table, String> {
+    let (key, text) = pair.split_once('=').ok_or("expected KEY=VALUE")?;
+    // The names of one's own checks, and patterns, keep their case.
+    let is_named = ["own.", "waive."].iter().any(|start| key.trim().starts_with(start));
+    let (key, text) = (if is_named { key.trim().into() } else { key.trim().to_ascii_lowercase() }, text.trim());
+    if key.split('.').count() > 4 || ["on", "version"].contains(&key.split('.').next().unwrap_or_default()) {
+        return Err("only a profile can say that".into());
+    }
+    let nested = |value: Value| {
+        let value = key.rsplit('.').fold(value, |value, name| Value::Table(Table::from_iter([(name.into(), value)])));
+        let mut table = profile.clone();
+        overlay(&mut table, value.as_table().cloned().unwrap_or_default());
+        table.clone().try_into::<Profile>().map(|_| table).map_err(|error| error.message().to_owned())
+    };
+    let typed = text.parse::<Value>().or_else(|_| text.to_ascii_lowercase().parse()).ok().map(nested);
+    match typed {
+        Some(Err(why)) => nested(text.into()).map_err(|_| why),
+        typed => typed.unwrap_or_else(|| nested(text.into())),
+    }
+}
+
+/// Tables are merged, and all else is replaced.
+fn overlay(under: &mut Table, over: Table) {
+    for (key, value) in over {
+        match (under.get_mut(&key), value) {
+            (Some(Value::Table(old)), Value::Table(new)) => overlay(old, new),
+            (_, value) => drop(under.insert(key, value)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/fixtures/profile-v1.toml");
+
+    fn device(arch: &str, toolchain: &str) -> TableId {
+        TableId { arch: arch.into(), toolchain: toolchain.into(), device: String::new() }
+    }
+
+    #[test]
+    fn the_most_particular_section_wins_and_a_setting_beats_it() {
+        let accuracy = |arch, toolchain, settings: &[String]| {
+            let profile = Profile::load(Some(FIXTURE.as_ref()), &device(arch, toolchain), settings).unwrap();
+            (profile.accuracy.threshold.0, profile.accuracy.samples.0, profile.waive.len())
+        };
+        assert_eq!(accuracy("sm_90a", "cuda-13.0", &[]), (0.9, 500, 0));
+        assert_eq!(accuracy("gfx950", "rocm-7.1", &[]), (0.88, 500, 0));
+        assert_eq!(accuracy("gfx950", "rocm-7.2", &[]), (0.88, 1319, 1));
+        assert_eq!(accuracy("gfx950", "rocm-7.2", &["Accuracy.Threshold = 1".into()]), (1.0, 1319, 1));
+    }
+
+    #[test]
+    fn a_slip_is_named_with_its_line_in_any_section() {
+        for (text, cause) in [
+            ("seed = 1\n[on.gfx950.accuracy]\ntreshold = 0.9", "3: unknown field `treshold`"),
+            ("\r\n[accuracy]\r\nthreshold = 90", "3: expected 0 to 1, not 90"),
+            ("[on.gfx905]", "1: `gfx905` is not one of the targets"),
+            ("[on.'gfx950/7.2']", "1: `7.2` is not a toolchain"),
+            ("\nrequire = ['(']", "2: regex parse error"),
+            ("version = 2\nnew = true", "1: it is a profile of version 2"),
+        ] {
+            let why = for_device(text, &device("sm_80", "cuda-13.0")).unwrap_err();
+            assert!(why.starts_with(cause), "{why}");
+        }
+    }
+
+    #[test]
+    fn settings_are_typed_by_their_keys() {
+        let settings = ["guards=False", "accumulate=F16", "against=7"].map(String::from);
+        let profile = Profile::load(None, &device("x86_64", "llvm-22"), &settings).unwrap();
+        assert_eq!((profile.guards, profile.accumulate, profile.against.as_deref()), (false, Elem::F16, Some("7")));
+        let setting = |pair| with_setting(&Table::new(), pair);
+        assert!(setting("seed=x").is_err() && setting("colour=red").unwrap_err().contains("`colour`"));
+    }
+}
