@@ -39,6 +39,8 @@ pub(crate) struct Texts {
     /// What made them, for messages.
     pub of: String,
     pub vocabulary: usize,
+    /// How far its logits diverged from themselves in another batch.
+    pub noise: f64,
     pub texts: Vec<Text>,
 }
 

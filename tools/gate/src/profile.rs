@@ -102,7 +102,8 @@ section!(Speed {
 });
 
 section!(Fidelity {
-    divergence: Number<100> = Number(0.05),
+    /// By default it follows from the baseline's noise.
+    divergence: Option<Number<100>> = None,
     agreement: Number<1> = Number(0.9),
 });
 

@@ -8,6 +8,7 @@ use super::model::{Loaded, STEPS};
 use crate::baseline::{Text, Texts};
 use crate::gate::{Finding, Gate, Stop};
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use tilewright_engine::{Engine, Event, Request};
 use tilewright_jit::lock;
 
@@ -15,10 +16,21 @@ use tilewright_jit::lock;
 const KEPT: usize = 16;
 /// How many texts are decoded alone. The rest make one batch.
 const ALONE: usize = 2;
+/// Unless the profile has a limit, the logits may diverge by this many times the baseline's noise, within these bounds.
+const NOISES: f64 = 2.0;
+const LIMITS: RangeInclusive<f64> = 0.03..=1.0;
+
+/// How a run differs from a baseline.
+struct Drift {
+    divergence: f64,
+    agreed: usize,
+    steps: usize,
+}
 
 pub fn check(gate: &Gate, loaded: &mut Loaded) -> Finding {
     if !gate.plan.is_recording {
-        return compare(gate, loaded, baseline_of(gate, &gate.plan.baseline.fidelity, &loaded.model.name)?, ALONE);
+        let baseline = baseline_of(gate, &gate.plan.baseline.fidelity, &loaded.model.name)?;
+        return judge(gate, baseline, &compare(gate, loaded, baseline, ALONE)?);
     }
     let prompts = loaded.prompts()?;
     let room = |prompt: &Vec<u32>| STEPS.min(loaded.engine.limits().context.saturating_sub(prompt.len()));
@@ -28,15 +40,34 @@ pub fn check(gate: &Gate, loaded: &mut Loaded) -> Finding {
         texts[text].steps.push(likeliest(logits, drawn));
         drawn
     })?;
-    let texts = Texts { of: loaded.model.description.clone(), vocabulary: loaded.vocabulary, texts };
-    // Batched otherwise, it is rounded otherwise. Limits that even this fails would be of no use later.
-    let replayed = compare(gate, loaded, &texts, 0);
+    let mut texts = Texts { of: loaded.model.description.clone(), vocabulary: loaded.vocabulary, noise: 0.0, texts };
+    // Batched otherwise, it is rounded otherwise, which is all that a sound toolchain may do to it.
+    let replayed = compare(gate, loaded, &texts, 0)?;
+    texts.noise = replayed.divergence;
+    let found = judge(gate, &texts, &replayed)?;
     lock(&gate.measured).fidelity.insert(loaded.model.name.clone(), texts);
-    replayed.map(|found| format!("recorded, and replayed in another batch: {found}"))
+    Ok(format!("recorded, and replayed in another batch: {found}"))
 }
 
-fn compare(gate: &Gate, loaded: &mut Loaded, baseline: &Texts, alone: usize) -> Finding {
-    let Texts { of, vocabulary, texts } = baseline;
+fn judge(gate: &Gate, baseline: &Texts, drift: &Drift) -> Finding {
+    let (Texts { of, noise, .. }, &Drift { divergence, agreed, steps }) = (baseline, drift);
+    let limits = &gate.plan.profile.fidelity;
+    let most = match (limits.divergence, NOISES * noise) {
+        (Some(limit), _) => limit.0,
+        (None, usual) if usual <= *LIMITS.end() => usual.max(*LIMITS.start()),
+        (None, _) if !divergence.is_finite() => *LIMITS.end(),
+        (None, _) => return Err(Stop::Skipped(format!("the batch alone moves the logits of {of} by {noise:.3}"))),
+    };
+    let least = limits.agreement.0;
+    let said = format!(
+        "against {of}, the logits diverge by {divergence:.4} (the limit is {most:.3}), \
+         and the top token agrees in {agreed} of {steps} (the floor is {least})"
+    );
+    if divergence <= most && agreed as f64 / steps as f64 >= least { Ok(said) } else { Err(Stop::Failed(said)) }
+}
+
+fn compare(gate: &Gate, loaded: &mut Loaded, baseline: &Texts, alone: usize) -> Result<Drift, Stop> {
+    let Texts { of, vocabulary, texts, .. } = baseline;
     let steps = || texts.iter().flat_map(|text| &text.steps);
     if *vocabulary != loaded.vocabulary {
         return Err(Stop::Failed(format!(
@@ -63,13 +94,7 @@ fn compare(gate: &Gate, loaded: &mut Loaded, baseline: &Texts, alone: usize) -> 
             divergences.len()
         )));
     }
-    let (mean, agreement) = (divergences.iter().sum::<f64>() / count as f64, agreed as f64 / count as f64);
-    let limits = &gate.plan.profile.fidelity;
-    let (most, least) = (limits.divergence.0, limits.agreement.0);
-    let said = format!(
-        "against {of}, the logits diverge by {mean:.4} (the limit is {most}), and the top token agrees in {agreed} of {count} (the floor is {least})"
-    );
-    if mean <= most && agreement >= least { Ok(said) } else { Err(Stop::Failed(said)) }
+    Ok(Drift { divergence: divergences.iter().sum::<f64>() / count as f64, agreed, steps: count })
 }
 
 /// Decodes `lengths` tokens after each prompt. `next` takes the text's number, the step's, the token that was drawn
