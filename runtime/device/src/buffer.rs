@@ -18,6 +18,8 @@ enum Memory {
     Host(MmapRaw),
     File(MappedFile),
     Gpu(gpu::Allocation),
+    /// Another library's, at this address.
+    Borrowed(usize),
 }
 
 /// A range of bytes on a device. The memory lives as long as any buffer, tensor or launch refers to it.
@@ -63,6 +65,18 @@ impl Device {
         buffer.write(bytes)?;
         file.release(range);
         Ok(buffer)
+    }
+
+    /// Memory that another library owns, for kernels alone: it cannot be read or written from here.
+    ///
+    /// # Safety
+    /// Whenever a launch on it runs, the range is memory of this device, holds whole aligned elements, and is
+    /// touched by nothing else in a way that conflicts.
+    pub unsafe fn borrow(&self, address: usize, len: usize) -> Result<Buffer> {
+        if matches!(self.backend(), Backend::Gpu(_)) && len > 0 && !address.is_multiple_of(ALIGNMENT) {
+            return Err(Error::Input(format!("its address is not a multiple of {ALIGNMENT}")));
+        }
+        Ok(Buffer { device: self.clone(), memory: Arc::new(Memory::Borrowed(address)), offset: 0, len })
     }
 }
 
@@ -132,6 +146,7 @@ impl Buffer {
     /// If that is more than the buffer.
     pub fn read_into(&self, bytes: &mut [u8]) -> Result<()> {
         assert!(bytes.len() <= self.len);
+        self.check_own()?;
         if let Memory::Gpu(allocation) = &*self.memory {
             return allocation.read(self.offset, bytes);
         }
@@ -149,6 +164,13 @@ impl Buffer {
         if self.is_read_only() {
             return Err(Error::Input("the buffer is part of a file, and cannot be written".into()));
         }
+        self.check_own()
+    }
+
+    fn check_own(&self) -> Result<()> {
+        if matches!(*self.memory, Memory::Borrowed(_)) {
+            return Err(Error::Input("the buffer is borrowed, and only kernels can touch it".into()));
+        }
         Ok(())
     }
 
@@ -159,6 +181,7 @@ impl Buffer {
                 Memory::Host(pages) => pages.as_mut_ptr().expose_provenance(),
                 Memory::File(file) => file.bytes().as_ptr().expose_provenance(),
                 Memory::Gpu(allocation) => allocation.address() as usize,
+                Memory::Borrowed(address) => *address,
             }
     }
 

@@ -53,7 +53,7 @@ impl Device {
         Ok(Graph { replay, launches, device: self.clone() })
     }
 
-    fn check_own(&self, launches: &[Launch]) -> Result<()> {
+    pub(crate) fn check_own(&self, launches: &[Launch]) -> Result<()> {
         match launches.iter().find(|launch| !launch.device().is(self)) {
             Some(launch) => Err(Error::Input(format!("kernel `{}` was loaded on another device", launch.name()))),
             None => Ok(()),
@@ -83,6 +83,6 @@ fn cpu_calls(launches: &[Launch]) -> Arc<[cpu::Call]> {
     launches.iter().flat_map(|launch| &launch.0.cpu).cloned().collect()
 }
 
-fn gpu_calls(launches: &[Launch]) -> impl Iterator<Item = &gpu::Call> {
+pub(crate) fn gpu_calls(launches: &[Launch]) -> impl Iterator<Item = &gpu::Call> {
     launches.iter().flat_map(|launch| &launch.0.gpu)
 }

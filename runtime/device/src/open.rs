@@ -2,7 +2,7 @@
 
 use crate::device::Backend;
 use crate::error::Result;
-use crate::gpu::{Context, Opened};
+use crate::gpu::{Context, Opened, as_guest};
 use crate::interpreter::Interpreter;
 use crate::{Device, Error, Info, Kind, cpu, cuda, hip};
 use tilewright_codegen::Assembler;
@@ -25,9 +25,16 @@ impl Device {
         let Some(&ordinal) = ordinals.get(index) else {
             return Err(Error::Input(format!("there is no {kind} GPU {index}; the last is {}", ordinals.len() - 1)));
         };
-        let Opened { driver, targets, info, assembler } =
-            if kind == Kind::Cuda { cuda::open(ordinal) } else { hip::open(ordinal) }?;
-        Ok(Device::new(Backend::Gpu(Context::new(driver)?), targets, info, assembler))
+        open(kind, ordinal)
+    }
+
+    /// The GPU that the driver gives this number, as do other libraries in the process.
+    pub fn gpu_numbered(kind: Kind, ordinal: usize) -> Result<Device> {
+        match survey(kind)?.into_iter().nth(ordinal) {
+            None => Err(Error::Input(format!("the {kind} driver has no GPU {ordinal}"))),
+            Some(Some(why)) => Err(Error::Unavailable(why)),
+            Some(None) => open(kind, ordinal as i32),
+        }
     }
 
     /// A GPU if the machine has one, and otherwise the CPU. One that is there but fails to open is an error, so
@@ -73,13 +80,25 @@ impl Device {
     }
 }
 
+fn open(kind: Kind, ordinal: i32) -> Result<Device> {
+    let Opened { driver, targets, info, assembler } =
+        if kind == Kind::Cuda { cuda::open(ordinal) } else { hip::open(ordinal) }?;
+    let context = as_guest(&*driver, || Context::new(driver.clone()))??;
+    Ok(Device::new(Backend::Gpu(context), targets, info, assembler))
+}
+
+/// For each GPU, why it cannot be used, unless it can.
+fn survey(kind: Kind) -> Result<Vec<Option<String>>> {
+    match kind {
+        Kind::Cuda => cuda::survey(),
+        Kind::Hip => hip::survey(),
+        _ => Err(Error::Input(format!("`{kind}` is not a kind of GPU"))),
+    }
+}
+
 /// The driver's numbers of the GPUs that there is a target for: at least one.
 fn ordinals(kind: Kind) -> Result<Vec<i32>> {
-    let survey = match kind {
-        Kind::Cuda => cuda::survey()?,
-        Kind::Hip => hip::survey()?,
-        _ => return Err(Error::Input(format!("`{kind}` is not a kind of GPU"))),
-    };
+    let survey = survey(kind)?;
     let ordinals: Vec<_> = (0..).zip(&survey).filter(|(_, why)| why.is_none()).map(|(ordinal, _)| ordinal).collect();
     match survey.into_iter().next() {
         Some(Some(why)) if ordinals.is_empty() => Err(Error::Unavailable(why)),

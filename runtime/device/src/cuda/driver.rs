@@ -54,8 +54,18 @@ impl Driver for Gpu {
     }
 
     fn make_current(&self) -> Result<()> {
-        // SAFETY: the context is retained while `self` lives.
-        check("cuCtxSetCurrent", unsafe { sys::cuCtxSetCurrent(self.context.0.cast()) })
+        self.restore(self.context)
+    }
+
+    fn current(&self) -> Result<Handle> {
+        let mut context = ptr::null_mut();
+        // SAFETY: the driver is initialised, and the pointer is to a live local.
+        check("cuCtxGetCurrent", unsafe { sys::cuCtxGetCurrent(&mut context) }).map(|()| Handle(context.cast()))
+    }
+
+    fn restore(&self, context: Handle) -> Result<()> {
+        // SAFETY: the context is null, or ours, which is retained while `self` lives, or was current just now.
+        check("cuCtxSetCurrent", unsafe { sys::cuCtxSetCurrent(context.0.cast()) })
     }
 
     /// Takes a cubin, or PTX for the driver to assemble.
@@ -95,6 +105,9 @@ impl Driver for Gpu {
         let config = config(call.shape, stream, &mut overlap[..call.dependent.into()]);
         let mut pointers: Vec<*mut c_void> =
             call.parameters.iter().map(|parameter| parameter.bytes().as_ptr().cast_mut().cast()).collect();
+        if let Some(index) = call.queue {
+            pointers[index] = (&raw const stream.queue).cast_mut().cast();
+        }
         // SAFETY: there is a pointer for each of the plan's parameters, which the driver only reads, and before it
         // returns. The arguments were checked against the plan, and memory is freed only once the stream has drained.
         check(&call.name, unsafe {

@@ -7,7 +7,7 @@
 use super::{Gpu, Release, check};
 use crate::Error;
 use crate::error::Result;
-use crate::gpu::{Driver, text};
+use crate::gpu::{as_guest, text};
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUjit_option as Setting};
 use std::ffi::{CStr, CString, c_void};
 use std::ptr;
@@ -28,7 +28,9 @@ pub fn assembler(gpu: &Arc<Gpu>) -> Result<(Assembler, String)> {
         return Ok((ptxas.clone(), ptxas_release.to_string()));
     }
     let owner = gpu.clone();
-    let link = Arc::new(move |ptx: &str, arch: &str| assemble(&owner, ptx, arch).map_err(|error| error.to_string()));
+    let link = Arc::new(move |ptx: &str, arch: &str| {
+        as_guest(&*owner, || assemble(ptx, arch)).flatten().map_err(|error| error.to_string())
+    });
     Ok((Assembler::Driver { version: gpu.driver(), link }, gpu.release().to_string()))
 }
 
@@ -44,8 +46,8 @@ fn jit_target(arch: &str) -> Option<usize> {
     Some(base + capability.parse::<usize>().ok()?)
 }
 
-fn assemble(gpu: &Gpu, ptx: &str, arch: &str) -> Result<Assembled> {
-    gpu.make_current()?;
+/// The context must be current.
+fn assemble(ptx: &str, arch: &str) -> Result<Assembled> {
     let target = jit_target(arch).ok_or_else(|| Error::Failed(format!("the driver cannot assemble for `{arch}`")))?;
     let once = |ptx: &str| {
         let source = CString::new(ptx).map_err(|_| Error::Failed("the PTX holds a NUL".into()))?;

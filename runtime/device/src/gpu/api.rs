@@ -76,6 +76,10 @@ calls! {
 
     begin_capture(stream: Handle, mode: c_uint) = "cuStreamBeginCapture_v2", "hipStreamBeginCapture";
     end_capture(stream: Handle, graph: *mut Handle) = "cuStreamEndCapture", "hipStreamEndCapture";
+    capture_info(stream: Handle, status: *mut c_uint, id: *mut u64)
+        = "cuStreamGetCaptureInfo", "hipStreamGetCaptureInfo";
+    exchange_capture_mode(mode: *mut c_uint)
+        = "cuThreadExchangeStreamCaptureMode", "hipThreadExchangeStreamCaptureMode";
     instantiate(executable: *mut Handle, graph: Handle, flags: u64)
         = "cuGraphInstantiateWithFlags", "hipGraphInstantiateWithFlags";
     destroy_graph(graph: Handle) = "cuGraphDestroy", "hipGraphDestroy";

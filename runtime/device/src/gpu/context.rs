@@ -1,7 +1,8 @@
-//! An open GPU, and the one stream that all its work goes through.
+//! An open GPU, and its own stream.
 
 use super::{Api, Driver, Handle};
 use crate::error::Result;
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// A stream's flag: it does not wait for the default stream.
@@ -11,20 +12,24 @@ pub struct Context {
     pub driver: Arc<dyn Driver>,
     pub api: &'static Api,
     stream: Mutex<Handle>,
-    /// The counter from which kernels take tiles. Each leaves it zero, and one stream runs one at a time.
-    pub queue: u64,
+    queue: u64,
+    /// The counters of other libraries' streams, by the stream and the capture that it is part of.
+    pub(super) guest_queues: Mutex<HashMap<(usize, Option<u64>), u64>>,
 }
 
-/// Proof that the GPU is current on this thread, and that no other thread is using its stream. Dropping an
-/// allocation, module or graph takes the stream too, so none may be dropped while this is held.
+/// Proof that the GPU is current on this thread, and that no other thread is using the context's own stream if this is
+/// it. Dropping an allocation, module or graph takes that stream too, so none may be dropped while it is held.
 pub struct Stream<'a> {
-    handle: MutexGuard<'a, Handle>,
-    api: &'static Api,
+    pub(super) handle: Handle,
+    /// The address of the counter from which kernels take tiles. Each leaves it zero, and a stream runs one at a time.
+    pub queue: u64,
+    pub(super) api: &'static Api,
+    pub(super) _held: Option<MutexGuard<'a, Handle>>,
 }
 
 impl Stream<'_> {
     pub fn raw(&self) -> Handle {
-        *self.handle
+        self.handle
     }
 
     pub fn synchronize(&self) -> Result<()> {
@@ -43,12 +48,13 @@ impl Context {
             api.alloc(&mut queue, 4)?;
             api.fill(queue, 0, 4, stream)?;
         }
-        Ok(Arc::new(Context { driver, api, stream: Mutex::new(stream), queue }))
+        Ok(Arc::new(Context { driver, api, stream: Mutex::new(stream), queue, guest_queues: Mutex::default() }))
     }
 
     pub fn stream(&self) -> Result<Stream<'_>> {
         self.driver.make_current()?;
-        Ok(Stream { handle: self.stream.lock().unwrap_or_else(PoisonError::into_inner), api: self.api })
+        let held = self.stream.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(Stream { handle: *held, queue: self.queue, api: self.api, _held: Some(held) })
     }
 
     /// Frees something once the work that may be using it is over. If the GPU has faulted, the next call that can
@@ -64,7 +70,9 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         let stream = *self.stream.get_mut().unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: all that was made in the context holds it, so nothing is left to use the queue or the stream.
-        self.retire(|api| unsafe { api.free(self.queue).and(api.destroy_stream(stream)) });
+        let guests = std::mem::take(self.guest_queues.get_mut().unwrap_or_else(PoisonError::into_inner));
+        let mut queues = guests.into_values().chain([self.queue]);
+        // SAFETY: all that was made in the context holds it, so nothing is left to use the queues or the stream.
+        self.retire(|api| unsafe { queues.try_for_each(|queue| api.free(queue)).and(api.destroy_stream(stream)) });
     }
 }

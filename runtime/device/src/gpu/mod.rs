@@ -6,12 +6,14 @@
 mod api;
 mod context;
 mod graph;
+mod guest;
 mod memory;
 mod module;
 
 pub use api::{Api, Handle, Status, symbol, text};
 pub use context::{Context, Stream};
 pub use graph::{Graph, time};
+pub use guest::as_guest;
 pub use memory::Allocation;
 pub use module::{Call, Module, Parameter, Shape};
 
@@ -27,6 +29,11 @@ pub trait Driver: Send + Sync {
     fn api(&self) -> &'static Api;
 
     fn make_current(&self) -> Result<()>;
+
+    /// Whatever is current on the calling thread, in a form that [`Driver::restore`] takes.
+    fn current(&self) -> Result<Handle>;
+
+    fn restore(&self, current: Handle) -> Result<()>;
 
     /// Makes a module of a binary that is aligned to 8 bytes, ends in a NUL and outlives the module.
     fn load(&self, image: &[u8]) -> Result<Handle>;

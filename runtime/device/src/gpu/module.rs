@@ -4,14 +4,17 @@ use super::{Allocation, Context, Handle};
 use crate::Error;
 use crate::arguments::Arguments;
 use crate::error::Result;
+use std::collections::hash_map::{Entry, HashMap};
 use std::ffi::CString;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use tilewright_passes::{GpuLaunch, Launch, Param, Plan};
 
 pub struct Module {
     context: Arc<Context>,
     module: Handle,
     functions: Vec<Function>,
+    /// What the descriptors of empty tensors point at.
+    stand_ins: Mutex<HashMap<tilewright_ir::Tensor, Allocation>>,
     /// A driver may read the binary again while it is loaded.
     _image: Vec<u64>,
 }
@@ -31,8 +34,8 @@ pub struct Call {
     pub shape: Shape,
     pub dependent: bool,
     pub parameters: Vec<Parameter>,
-    /// What the descriptors of empty tensors point at.
-    _stand_ins: Vec<Allocation>,
+    /// The parameter that stands for the stream's counter of tiles.
+    pub queue: Option<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -69,7 +72,8 @@ impl Module {
         // Assembling PTX takes long, so the stream is not held for it.
         context.driver.make_current()?;
         let handle = context.driver.load(bytemuck::cast_slice(&image))?;
-        let mut module = Module { context: context.clone(), module: handle, functions: Vec::new(), _image: image };
+        let (context, stand_ins) = (context.clone(), Mutex::default());
+        let mut module = Module { context, module: handle, functions: Vec::new(), stand_ins, _image: image };
         for launch in &plan.launches {
             let Launch::Gpu(launch) = launch else {
                 return Err(Error::Input(format!("kernel `{}` was compiled for the CPU", plan.kernel)));
@@ -99,50 +103,51 @@ impl Module {
             }
             let blocks = launch.grid.blocks(&arguments.scalars, processors).min(*most_blocks);
             if blocks > 0 {
-                let mut stand_ins = Vec::new();
-                let parameters =
-                    launch.params.iter().map(|param| self.encode(plan, param, arguments, blocks, &mut stand_ins));
+                let parameters = launch.params.iter().map(|param| self.encode(plan, param, arguments, blocks));
                 calls.push(Call {
                     name: format!("the launch of `{}`", launch.entry),
                     function: *function,
                     shape: Shape { blocks, threads: launch.threads, shared_bytes: launch.shared_bytes },
                     dependent: launch.dependent,
                     parameters: parameters.collect::<Result<_>>()?,
-                    _stand_ins: stand_ins,
+                    queue: launch.params.iter().position(|param| *param == Param::Queue),
                 });
             }
         }
         Ok(calls)
     }
 
-    fn encode(
-        &self,
-        plan: &Plan,
-        param: &Param,
-        arguments: &Arguments,
-        blocks: u32,
-        stand_ins: &mut Vec<Allocation>,
-    ) -> Result<Parameter> {
+    fn encode(&self, plan: &Plan, param: &Param, arguments: &Arguments, blocks: u32) -> Result<Parameter> {
         let tensor = |tensor: tilewright_ir::Tensor| &arguments.tensors[tensor.as_u32() as usize];
         match param {
             Param::Pointer(id) => Ok(Parameter::new(&(tensor(*id).buffer().address() as u64).to_le_bytes())),
             Param::Arg(arg) => Ok(Parameter::new(&arguments.scalars[arg.as_u32() as usize].bits.to_le_bytes())),
             Param::Blocks => Ok(Parameter::new(&blocks.to_le_bytes())),
-            Param::Queue => Ok(Parameter::new(&self.context.queue.to_le_bytes())),
+            Param::Queue => Ok(Parameter::new(&0u64.to_le_bytes())),
             Param::Map(map) => {
                 let tensor = tensor(map.tensor);
                 let (mut shape, mut address) = (tensor.shape().to_vec(), tensor.buffer().address() as u64);
-                // A descriptor cannot be empty. One zero of its own reads as an empty tensor does, and takes writes.
                 if tensor.buffer().is_empty() {
-                    let stand_in = Allocation::new(&self.context, 256)?;
-                    (shape, address) = (vec![1; shape.len()], stand_in.address());
-                    stand_ins.push(stand_in);
+                    (shape, address) = (vec![1; shape.len()], self.stand_in(map.tensor)?);
                 }
                 self.context.driver.make_current()?;
                 self.context.driver.tensor_map(map, tensor.elem(), &shape, address).map_err(|error| {
                     let name = &plan.tensors[map.tensor.as_u32() as usize].name;
                     Error::Failed(format!("kernel `{}`, tensor `{name}`: {error}", plan.kernel))
                 })
+            }
+        }
+    }
+
+    /// A descriptor cannot be empty. One zero of its own reads as an empty tensor does, and takes writes.
+    fn stand_in(&self, tensor: tilewright_ir::Tensor) -> Result<u64> {
+        match self.stand_ins.lock().unwrap_or_else(PoisonError::into_inner).entry(tensor) {
+            Entry::Occupied(known) => Ok(known.get().address()),
+            Entry::Vacant(place) => {
+                let zero = Allocation::new(&self.context, 256)?;
+                // It may be read on another stream than the one that cleared it.
+                self.context.stream()?.synchronize()?;
+                Ok(place.insert(zero).address())
             }
         }
     }

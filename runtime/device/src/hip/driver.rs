@@ -20,8 +20,20 @@ impl Driver for Gpu {
     }
 
     fn make_current(&self) -> Result<()> {
+        self.restore(Handle(ptr::without_provenance_mut(self.ordinal as usize)))
+    }
+
+    /// The GPU's number.
+    fn current(&self) -> Result<Handle> {
+        let mut ordinal = 0;
+        // SAFETY: the runtime is started, and the pointer is to a live local.
+        self.api().check("hipGetDevice", unsafe { (self.hip.get_device)(&mut ordinal) })?;
+        Ok(Handle(ptr::without_provenance_mut(ordinal as usize)))
+    }
+
+    fn restore(&self, ordinal: Handle) -> Result<()> {
         // SAFETY: the runtime is started.
-        self.api().check("hipSetDevice", unsafe { (self.hip.set_device)(self.ordinal) })
+        self.api().check("hipSetDevice", unsafe { (self.hip.set_device)(ordinal.0.addr() as i32) })
     }
 
     /// Takes a linked code object.

@@ -9,7 +9,7 @@ use libloading::Library;
 use std::env;
 use std::error::Error as _;
 use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
-use std::fs::OpenOptions;
+use std::fs::{self, OpenOptions};
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -45,6 +45,7 @@ pub struct Hip {
     /// The GPUs that it sees: at least one.
     pub count: c_int,
     pub properties: unsafe extern "C" fn(*mut Properties, c_int) -> Status,
+    pub get_device: unsafe extern "C" fn(*mut c_int) -> Status,
     pub set_device: unsafe extern "C" fn(c_int) -> Status,
     pub load: unsafe extern "C" fn(*mut Handle, *const u8) -> Status,
     pub start: Start,
@@ -71,13 +72,22 @@ fn unusable(why: &str) -> Error {
     }
 }
 
+/// The HIP library that this process has loaded already, such as PyTorch's own. Streams mean nothing to any other.
+pub fn loaded_hip() -> Option<PathBuf> {
+    let maps = fs::read("/proc/self/maps").ok()?;
+    let paths =
+        maps.split(|&byte| byte == b'\n').filter_map(|line| line.get(line.iter().position(|&byte| byte == b'/')?..));
+    let mut paths = paths.map(|path| Path::new(OsStr::from_bytes(path)));
+    paths.find(|path| path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"libamdhip64"))).map(Into::into)
+}
+
 fn find() -> Result<Library> {
     // SAFETY: this runs the initialisers of AMD's library, which is made to be loaded so.
     let open = |path: &Path| {
         unsafe { Library::new(path) }
             .map_err(|error| error.source().map_or_else(|| error.to_string(), ToString::to_string))
     };
-    if let Some(path) = variable(HIP_VARIABLE) {
+    if let Some(path) = loaded_hip().or_else(|| variable(HIP_VARIABLE)) {
         return open(&path).map_err(|why| unusable(&why));
     }
     // The empty folder stands for the loader's own path.
@@ -106,6 +116,7 @@ fn start() -> Result<Hip> {
         let get_version: Number = symbol(library, "hipRuntimeGetVersion").map_err(old)?;
         // The plain name fills ROCm 5's structure.
         let properties = symbol(library, "hipGetDevicePropertiesR0600").map_err(old)?;
+        let get_device = symbol(library, "hipGetDevice").map_err(old)?;
         let set_device = symbol(library, "hipSetDevice").map_err(old)?;
         let load = symbol(library, "hipModuleLoadData").map_err(old)?;
         let start = symbol(library, "hipModuleLaunchKernel").map_err(old)?;
@@ -125,7 +136,7 @@ fn start() -> Result<Hip> {
         }
         api.check("hipRuntimeGetVersion", get_version(&mut number))?;
         let version = Version::new(number, file_of(init as *const c_void).as_deref());
-        Ok(Hip { api, version, count, properties, set_device, load, start })
+        Ok(Hip { api, version, count, properties, get_device, set_device, load, start })
     }
 }
 

@@ -7,4 +7,4 @@ mod library;
 mod version;
 
 pub use card::{open, survey};
-pub use library::HIP_VARIABLE;
+pub use library::{HIP_VARIABLE, loaded_hip};
