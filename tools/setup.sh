@@ -1,14 +1,19 @@
 #!/bin/sh
-# Installs what is missing: `build` for building, `test` for building, linting and testing.
-# With nothing missing it does nothing, and needs neither root nor a network.
+# Installs what is missing: `build` for building, `dist` for the wheel too, `test` for building, linting and testing.
+# `conda` takes LLVM from conda-forge even where apt has it. With nothing missing, none needs root or a network.
 set -eu
 cd "$(dirname "$0")/.."
 
 # LLVM's static libraries link against Polly, zstd and zlib; libclang generates the bindings to MLIR.
 PACKAGES="g++ ca-certificates llvm-22-dev libmlir-22-dev liblld-22-dev libpolly-22-dev libclang-22-dev libzstd-dev zlib1g-dev"
+CONDA_LLVM=22.1.0
+
+say() {
+    printf 'setup: %s\n' "$@" >&2
+}
 
 fail() {
-    printf 'setup: %s\n' "$@" >&2
+    say "$@"
     exit 1
 }
 
@@ -16,8 +21,9 @@ has() {
     command -v "$1" >/dev/null 2>&1
 }
 
-# Installs those of the named Debian packages that are not installed.
+# Installs those of the named Debian packages that are not installed, or says why it cannot and returns 1.
 apt_install() {
+    has apt-get || { say "this system has no apt-get"; return 1; }
     missing=
     for package; do
         dpkg-query -W -f '${Status}\n' "$package" 2>/dev/null | grep -q 'ok installed' || missing="$missing $package"
@@ -25,16 +31,45 @@ apt_install() {
     [ -n "$missing" ] || return 0
     sudo=
     if [ "$(id -u)" != 0 ]; then
-        has sudo || fail "there is no sudo. As root, run: apt-get install$missing"
+        { has sudo && sudo true; } || { say "only root can run: apt-get install$missing"; return 1; }
         sudo=sudo
     fi
-    echo "setup: installing$missing" >&2
+    say "installing$missing"
     # One unreachable third-party source fails the update, and need not stop the install.
     $sudo apt-get update -qq || true
     # shellcheck disable=SC2086 # $missing is a list of words
     $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing ||
-        fail "apt could not install$missing." \
-            "Debian 12 has LLVM 22 in bookworm-security, and apt.llvm.org has it for other releases."
+        { say "apt could not install$missing"; return 1; }
+}
+
+# Puts LLVM in .llvm, with the C++ compiler that its libraries need, and points cargo at both.
+from_conda() {
+    has micromamba || fail "LLVM 22 can come from conda-forge, with no root, once micromamba is on PATH." \
+        "docs/install.md has that, and the other ways to get it."
+    [ "$(uname -sm)" = "Linux x86_64" ] || fail "LLVM comes from conda-forge only on x86-64 Linux"
+    say "installing LLVM $CONDA_LLVM from conda-forge in .llvm"
+    prefix=$PWD/.llvm
+    micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
+        "llvmdev=$CONDA_LLVM" "lld=$CONDA_LLVM" "libclang=$CONDA_LLVM" gxx_linux-64=14 libffi libxml2-devel zlib zstd
+    # Named by its address, MLIR's package comes without the shared library that it depends on, which nothing here links.
+    mlir=$(micromamba search --override-channels --channel conda-forge "mlir=$CONDA_LLVM" | awk '$1 == "URL" { print $2 }')
+    [ -n "$mlir" ] || fail "conda-forge has no mlir $CONDA_LLVM"
+    micromamba install --quiet --yes --prefix "$prefix" "$mlir"
+    tools=$prefix/bin/x86_64-conda-linux-gnu
+    cat >.cargo/conda.toml <<EOF
+[env]
+MLIR_SYS_220_PREFIX = "$prefix"
+TABLEGEN_220_PREFIX = "$prefix"
+LLVM_SYS_221_PREFIX = "$prefix"
+LIBCLANG_PATH = "$prefix/lib"
+BINDGEN_EXTRA_CLANG_ARGS = "'--sysroot=$("$tools-gcc" -print-sysroot)' '-isystem$("$tools-gcc" -print-file-name=include)'"
+CC = "$tools-gcc"
+CXX = "$tools-g++"
+AR = "$tools-ar"
+
+[target.x86_64-unknown-linux-gnu]
+linker = "$tools-gcc"
+EOF
 }
 
 for_build() {
@@ -42,13 +77,29 @@ for_build() {
     if [ -n "${MLIR_SYS_220_PREFIX:-}" ]; then
         [ -x "$MLIR_SYS_220_PREFIX/bin/llvm-config" ] ||
             fail "MLIR_SYS_220_PREFIX is $MLIR_SYS_220_PREFIX, which has no bin/llvm-config"
-    elif has apt-get; then
-        # shellcheck disable=SC2086
-        apt_install $PACKAGES
+    elif [ -e .cargo/conda.toml ]; then
+        # A conda folder that was moved does not work.
+        { grep -qF "\"$PWD/.llvm\"" .cargo/conda.toml && [ -e .llvm/lib/libMLIRIR.a ]; } || from_conda
     else
-        fail "this system has no apt-get. Install a C++ compiler, zstd, zlib, and LLVM, MLIR, lld and libclang 22" \
-            "with their static libraries, then set the variables that .cargo/config.toml lists."
+        # shellcheck disable=SC2086
+        apt_install $PACKAGES || from_conda
     fi
+}
+
+make_venv() {
+    [ ! -x .venv/bin/pip ] || return 0
+    python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv ||
+        fail "this needs Python 3.11 or later, with its venv module"
+    python3 -m venv .venv
+}
+
+pip_install() {
+    .venv/bin/pip install --quiet --disable-pip-version-check "$@"
+}
+
+for_dist() {
+    make_venv
+    pip_install 'maturin[patchelf]==1.17.0'
 }
 
 for_test() {
@@ -60,13 +111,15 @@ for_test() {
     if cmp -s tools/requirements.txt .venv/requirements.txt; then
         return
     fi
-    if ! python3 -c 'import ensurepip' 2>/dev/null; then
-        has apt-get || fail "the tests need Python 3.11 or later, with its venv module"
-        apt_install python3-venv
-    fi
-    python3 -m venv .venv
-    .venv/bin/pip install --quiet --disable-pip-version-check -r tools/requirements.txt
-    ptxas=$(find "$PWD/.venv/lib" -type f -name ptxas | head -n 1)
+    make_venv
+    say "installing the tests' Python packages in .venv"
+    # uv unpacks PyTorch's 5 GB several times as fast as pip does. It reads none of pip's settings, such as a mirror.
+    pip_install uv==0.13.15
+    .venv/bin/uv pip install --quiet --no-cache --python .venv/bin/python -r tools/requirements.txt ||
+        pip_install --no-compile -r tools/requirements.txt
+    # The tests only read its source.
+    pip_install --no-compile --no-deps sglang==1.0.1
+    ptxas=$(find "$PWD/.venv/lib" -type f -name ptxas -path '*/site-packages/nvidia/*' | head -n 1)
     [ -n "$ptxas" ] || fail "nvidia-cuda-nvcc brought no ptxas"
     ln -sf "$ptxas" .venv/bin/ptxas
     cp tools/requirements.txt .venv/requirements.txt
@@ -75,17 +128,22 @@ for_test() {
 # A real HIP runtime for the tests to load. Without it, that test says that it skipped.
 for_hip_test() {
     [ ! -e .venv/rocm/lib/libamdhip64.so.6 ] && has micromamba || return 0
-    echo "setup: installing a HIP runtime" >&2
+    say "installing a HIP runtime"
     micromamba create --quiet --yes --prefix "$PWD/.venv/rocm" --channel conda-forge hip-runtime-amd=6.3.3 ||
-        echo "setup: micromamba could not install it, so its test will be skipped" >&2
+        say "micromamba could not install it, so its test will be skipped"
 }
 
 case "${1:-}" in
 build) for_build ;;
+conda) from_conda ;;
+dist)
+    for_build
+    for_dist
+    ;;
 test)
     for_build
     for_test
     for_hip_test
     ;;
-*) fail "usage: tools/setup.sh build|test" ;;
+*) fail "usage: tools/setup.sh build|conda|dist|test" ;;
 esac

@@ -3,6 +3,9 @@
 //! An [`Op`] is a library op or a user's file with all its sizes known. It says what tensors it takes and what it
 //! needs compiled; compiling it gives a [`Ready`], which binds tensors to launches. Every tool and the engine go
 //! through these two, and a library op differs from a user's file only by the data in `library/`.
+//!
+//! This is also the crate for other programs to use. Its root has all that they need, `docs/rust.md` lists what is
+//! stable, and `examples/launch.rs` goes from source to result.
 
 mod host;
 mod interface;
@@ -19,6 +22,8 @@ pub use host::{HostTensor, HostTensors, TensorSpec, read_safetensors, write_safe
 pub use op::Op;
 pub use ready::Ready;
 pub use settings::Settings;
-pub use tilewright_jit::Error;
+pub use tilewright_device::{Buffer, Device, Launch, Tensor};
+pub use tilewright_ir::Elem;
+pub use tilewright_jit::{Choice, Error, Jit, Options, Source};
 
 type Result<T> = std::result::Result<T, Error>;

@@ -22,7 +22,7 @@ mod tables;
 mod tune;
 mod tuning;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use flags::Global;
 use outcome::{Error, Outcome, say};
 use std::ffi::OsString;
@@ -68,6 +68,8 @@ enum Command {
     Bench(bench::Args),
     /// Explain this machine: devices, toolchains, tables, and what is missing
     Doctor(doctor::Args),
+    /// Print the script that completes this command in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 fn dispatch(Cli { command, global }: &Cli) -> Result<Outcome, Error> {
@@ -85,7 +87,15 @@ fn dispatch(Cli { command, global }: &Cli) -> Result<Outcome, Error> {
         Command::Check(args) => check::run(args, global),
         Command::Bench(args) => bench::run(args, global),
         Command::Doctor(args) => doctor::run(args, global),
+        Command::Completions { shell } => Ok(completions(*shell)),
     }
+}
+
+fn completions(shell: clap_complete::Shell) -> Outcome {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "tilewright", &mut script);
+    let script = String::from_utf8_lossy(&script).into_owned();
+    Outcome::new(serde_json::json!({ "script": script }), script)
 }
 
 /// Runs the command with these `arguments`, and gives its exit status. It takes over the process's panic hook.

@@ -1,0 +1,47 @@
+//! `tilewright._native`: runs ops on PyTorch's tensors, and holds the command.
+//!
+//! It reaches PyTorch only through Python, so one build serves every version. A call reads its tensors ([`torch`]),
+//! finds the [`plan`] for their shapes and the launches for their addresses in the [`session`], and starts those.
+
+#![allow(unsafe_code)]
+
+mod op;
+mod plan;
+mod session;
+mod torch;
+
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+use tilewright_jit::Error;
+
+fn exception(error: impl Into<Error>) -> PyErr {
+    let error = error.into();
+    // Here a setting is a keyword.
+    let message = error.to_string().replace("--set ", "");
+    if error.is_bad_input() { PyValueError::new_err(message) } else { PyRuntimeError::new_err(message) }
+}
+
+#[pymodule]
+mod _native {
+    use pyo3::prelude::*;
+    use std::ffi::OsString;
+    use std::path::PathBuf;
+
+    #[pymodule_export]
+    use crate::op::{NativeOp, save};
+    #[pymodule_export]
+    use crate::session::{after_fork, configure, folders, reload};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyfunction]
+    fn main(py: Python, program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
+        py.detach(|| tilewright_cli::main(program, arguments))
+    }
+
+    #[pyfunction]
+    fn loaded_hip() -> Option<PathBuf> {
+        tilewright_device::loaded_hip()
+    }
+}

@@ -1,0 +1,273 @@
+//! A library op or a user's file, as Python calls it.
+
+use crate::exception;
+use crate::plan::{IDS, Plan};
+use crate::session::Session;
+use crate::torch::{self, Blank, Place, Torch};
+use pyo3::exceptions::{PyRuntimeWarning, PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use tilewright_device::ALIGNMENT;
+use tilewright_dsl::Size;
+use tilewright_ir::Elem;
+use tilewright_jit::{Chosen, Error, Jit, Source};
+use tilewright_ops::{HostTensor, HostTensors, Op, Settings, TensorSpec, write_safetensors};
+
+/// A tensor's name, whether it is written, and the name of each axis that is dynamic.
+type Parameter = (String, bool, Vec<Option<String>>);
+/// A tensor's name, `torch.dtype` and shape.
+type Described<'py> = (String, Bound<'py, PyAny>, Vec<usize>);
+
+#[pyclass(frozen, name = "Op", module = "tilewright._native")]
+pub struct NativeOp {
+    number: usize,
+    /// A library op's name, or a file's name and hash.
+    #[pyo3(get)]
+    name: String,
+    source: Option<Source>,
+    /// In the order that `run` takes them.
+    #[pyo3(get)]
+    tensors: Vec<Parameter>,
+    #[pyo3(get)]
+    scalars: Vec<String>,
+}
+
+/// All that decides a [`Call`].
+#[derive(PartialEq, Eq, Hash)]
+pub struct Question {
+    op: usize,
+    place: Place,
+    /// For each tensor that is given: its position, its type, its rank and its sizes.
+    tensors: Vec<usize>,
+    settings: Vec<String>,
+}
+
+/// A plan, and the tensors that PyTorch allocates for each run of it.
+pub struct Call {
+    number: usize,
+    plan: Plan,
+    outputs: Vec<Blank>,
+    scratch: Option<Blank>,
+}
+
+fn next_number() -> usize {
+    static COUNT: AtomicUsize = AtomicUsize::new(0);
+    COUNT.fetch_add(1, Ordering::Relaxed)
+}
+
+#[pymethods]
+impl NativeOp {
+    #[staticmethod]
+    fn library(name: String, tensors: Vec<Parameter>) -> NativeOp {
+        NativeOp { number: next_number(), name, source: None, tensors, scalars: Vec::new() }
+    }
+
+    /// With this text, or else the file's.
+    #[staticmethod]
+    fn file(py: Python, path: PathBuf, text: Option<&str>) -> PyResult<NativeOp> {
+        let read = || text.map_or_else(|| Source::read(&path), |text| Source::parse(&path.to_string_lossy(), text));
+        let source = Session::current(py)?.apart(py, read)?;
+        let (mut tensors, mut scalars) = (Vec::<Parameter>::new(), Vec::new());
+        for kernel in source.module().kernels() {
+            for param in &kernel.tensors {
+                let dynamic = |size: &Size| if let Size::Dynamic(name) = size { Some(name.clone()) } else { None };
+                match tensors.iter_mut().find(|known| known.0 == param.name) {
+                    Some(known) => known.1 |= param.mutable,
+                    None => tensors.push((param.name.clone(), param.mutable, param.dims.iter().map(dynamic).collect())),
+                }
+            }
+            let new: Vec<_> =
+                kernel.scalars.iter().map(|it| it.name.clone()).filter(|it| !scalars.contains(it)).collect();
+            scalars.extend(new);
+        }
+        let name = format!("{}@{}", path.file_name().unwrap_or_default().display(), &source.hash()[..16]);
+        Ok(NativeOp { number: next_number(), name, source: Some(source), tensors, scalars })
+    }
+
+    #[getter]
+    fn text(&self) -> Option<&str> {
+        self.source.as_ref().map(|source| source.module().text())
+    }
+
+    /// The outputs that go with such tensors, and the settings that give `tune` their shapes. Nothing is compiled.
+    fn describe<'py>(
+        &self,
+        tensors: Vec<Described<'py>>,
+        settings: &Bound<'py, PyDict>,
+    ) -> PyResult<(Vec<Described<'py>>, BTreeMap<String, String>)> {
+        let (py, torch) = (settings.py(), Torch::get(settings.py())?);
+        let specs = tensors.iter().map(|(name, dtype, shape)| self.spec(name, torch.elem(name, dtype)?, shape));
+        let op = self.op(&pairs(settings)?, &specs.collect::<PyResult<Vec<_>>>()?).map_err(exception)?;
+        let outputs = op.outputs().iter().map(|it| Ok((it.name.clone(), torch.dtype(py, it.elem)?, it.shape.clone())));
+        let mut shape = op.key().shape;
+        shape.extend(op.arguments().into_iter().chain(op.setting("tokens").map(|count| ("tokens".into(), count))));
+        Ok((outputs.collect::<PyResult<_>>()?, shape))
+    }
+
+    /// Runs it on a tensor or `None` for each parameter, and gives its outputs. Unless the call `is_seen` by PyTorch
+    /// already, it gives `None` in place of running one that PyTorch has to see.
+    fn run<'py>(
+        &self,
+        arguments: &Bound<'py, PyTuple>,
+        settings: &Bound<'py, PyDict>,
+        is_seen: bool,
+    ) -> PyResult<Option<Bound<'py, PyTuple>>> {
+        let (py, torch) = (arguments.py(), Torch::get(arguments.py())?);
+        if !is_seen && torch.must_see(arguments)? {
+            return Ok(None);
+        }
+        let session = Session::current(py)?;
+        let (question, mut given) = self.ask(torch, arguments, settings)?;
+        let place = question.place;
+        let call = session.calls.get_or_make(question, |question| self.prepare(torch, &session, question, &given))?;
+
+        let mut key = Vec::with_capacity(call.plan.tensors.len() + 2);
+        key.push(call.number);
+        for ((_, is_written, _), tensor) in &mut given {
+            let mut address = torch::address(tensor)?;
+            if place.is_some() && !address.is_multiple_of(ALIGNMENT) && !*is_written {
+                *tensor = tensor.call_method0("clone")?;
+                address = torch::address(tensor)?;
+            }
+            key.push(address);
+        }
+        let outputs = if call.outputs.is_empty() {
+            let written: Vec<_> = given.iter().filter(|(parameter, _)| parameter.1).map(|it| &it.1).collect();
+            PyTuple::new(py, written).and_then(|written| torch.mark_written(&written).map(|()| written))?
+        } else {
+            // The library's kernels write all of their outputs, and a user's may not.
+            let fresh = call.outputs.iter().map(|blank| torch.allocate(py, blank, self.source.is_some()));
+            let fresh = fresh.collect::<PyResult<Vec<_>>>()?;
+            fresh.iter().try_for_each(|tensor| torch::address(tensor).map(|address| key.push(address)))?;
+            PyTuple::new(py, fresh)?
+        };
+        let scratch = call.scratch.as_ref().map(|blank| torch.allocate(py, blank, false)).transpose()?;
+        key.push(scratch.as_ref().map_or(Ok(0), torch::address)?);
+
+        let (plan, stream) = (&call.plan, torch.stream(py, place)?);
+        let launches = session.launches.get_or_make(key, |key| {
+            // SAFETY: the launches are found again only by a call that has this plan and these addresses.
+            let bound = plan.device.as_guest(|| unsafe { plan.bind(&key[1..]) });
+            Ok(bound.map_err(exception)?.map_err(exception)?.into())
+        })?;
+        // SAFETY: kernels and devices are kept for good. The tensors are held until the launches have been started,
+        // and PyTorch gives their memory only to later work of the stream, or keeps it for a graph that is captured.
+        py.detach(|| unsafe { plan.device.run_on(stream, &launches) }).map_err(exception)?;
+        Ok(Some(outputs))
+    }
+}
+
+type Given<'a, 'py> = Vec<(&'a Parameter, Bound<'py, PyAny>)>;
+
+impl NativeOp {
+    /// Checks each tensor on its own, and that all are on one device.
+    fn ask<'py>(
+        &self,
+        torch: &Torch,
+        arguments: &Bound<'py, PyTuple>,
+        settings: &Bound<PyDict>,
+    ) -> PyResult<(Question, Given<'_, 'py>)> {
+        let (mut tensors, mut given) = (Vec::with_capacity(6 * arguments.len()), Vec::with_capacity(arguments.len()));
+        let mut first = None;
+        for (position, (parameter, tensor)) in self.tensors.iter().zip(arguments).enumerate() {
+            if tensor.is_none() {
+                continue;
+            }
+            let name = &parameter.0;
+            let (elem, axes, device) =
+                (torch.dense_elem(name, &tensor)?, torch::axes(&tensor)?, torch::device(&tensor)?);
+            tensors.extend([position, elem.map_or(usize::MAX, |elem| elem as usize), axes.len()]);
+            axes.iter_borrowed().try_for_each(|size| size.extract().map(|size| tensors.push(size)))?;
+            match &first {
+                None => first = Some((name, torch::place(name, &tensor, &device)?, device)),
+                Some((_, _, usual)) if device.eq(usual)? => {}
+                Some((other, _, usual)) => {
+                    let message = format!("tensor `{name}` is on the device {device}, but `{other}` is on {usual}");
+                    return Err(PyValueError::new_err(message));
+                }
+            }
+            given.push((parameter, tensor));
+        }
+        let none = || PyTypeError::new_err(format!("`{}` needs a tensor, which says where it runs", self.name));
+        let (_, place, _) = first.ok_or_else(none)?;
+        Ok((Question { op: self.number, place, tensors, settings: pairs(settings)? }, given))
+    }
+
+    fn prepare(&self, torch: &Torch, session: &Session, question: &Question, given: &Given) -> PyResult<Arc<Call>> {
+        let (device, mut specs, mut has_wide_ids) = (torch::device(&given[0].1)?, Vec::new(), false);
+        for ((name, ..), tensor) in given {
+            let elem = torch.dense_elem(name, tensor)?;
+            has_wide_ids |= elem.is_none();
+            specs.push(self.spec(name, elem, &torch::shape(tensor)?)?);
+        }
+        let (py, gpu) = (device.py(), torch.gpu);
+        let (jit, plan) = session.apart(py, || {
+            let (op, jit) = (self.op(&question.settings, &specs)?, session.jit(gpu, question.place)?);
+            Ok((jit, Plan::new(jit, &op, specs, has_wide_ids)?))
+        })?;
+        tell(py, jit, &plan)?;
+        let outputs = plan.tensors[given.len()..].iter().map(|spec| torch.blank(spec.elem, &spec.shape, &device));
+        let scratch = Some(plan.scratch_bytes()).filter(|&bytes| bytes > 0);
+        let scratch = scratch.map(|bytes| torch.blank(Elem::U8, &[bytes], &device)).transpose()?;
+        Ok(Arc::new(Call { number: next_number(), outputs: outputs.collect::<PyResult<_>>()?, plan, scratch }))
+    }
+
+    /// A tensor as the op is to see it.
+    fn spec(&self, name: &str, elem: Option<Elem>, shape: &[usize]) -> PyResult<TensorSpec> {
+        spec(name, elem.or((self.source.is_none() && name == IDS).then_some(Elem::I32)), shape)
+    }
+
+    fn op(&self, settings: &[String], tensors: &[TensorSpec]) -> Result<Op, Error> {
+        let settings = Settings::parse(settings)?;
+        let op = match &self.source {
+            Some(source) => Op::from_source(source, &settings, tensors),
+            None => Op::infer(&self.name, &settings, tensors),
+        };
+        // Of two tensors whose sizes disagree, the one that is blamed may be the right one.
+        op.map_err(|error| match error {
+            Error::Input(message) if message.starts_with("tensor `") => {
+                let all: Vec<_> = tensors.iter().map(|spec| format!("{} {spec}", spec.name)).collect();
+                Error::Input(format!("{message}\n = note: the call has {}", all.join(", ")))
+            }
+            other => other,
+        })
+    }
+}
+
+/// Writes tensors, each with its bytes, as a safetensors file.
+#[pyfunction]
+pub fn save(py: Python, path: PathBuf, tensors: Vec<(Described, Vec<u8>)>) -> PyResult<()> {
+    let mut all = HostTensors::new();
+    for ((name, dtype, shape), bytes) in tensors {
+        let TensorSpec { name, elem, shape } = spec(&name, Torch::get(py)?.elem(&name, &dtype)?, &shape)?;
+        all.insert(name, HostTensor { elem, shape, bytes });
+    }
+    py.detach(|| write_safetensors(&path, &all)).map_err(exception)
+}
+
+/// One with no axis counts as having one element.
+fn spec(name: &str, elem: Option<Elem>, shape: &[usize]) -> PyResult<TensorSpec> {
+    let wide = || PyTypeError::new_err(format!("tensor `{name}` is torch.int64, and a kernel's integers are int32"));
+    Ok(TensorSpec::new(name, elem.ok_or_else(wide)?, if shape.is_empty() { &[1] } else { shape }))
+}
+
+/// As `--set` takes them.
+fn pairs(settings: &Bound<PyDict>) -> PyResult<Vec<String>> {
+    settings.iter().map(|(key, value)| Ok([key.str()?.to_str()?, "=", value.str()?.to_str()?].concat())).collect()
+}
+
+/// Logs where each schedule came from, and warns of what the JIT has had to say.
+fn tell(py: Python, jit: &Jit, plan: &Plan) -> PyResult<()> {
+    let logger = py.import("logging")?.call_method1("getLogger", ("tilewright",))?;
+    for Chosen { report, table, .. } in plan.kernels() {
+        let origin = table.as_ref().map_or("the cost model".into(), |table| format!("the table {table}"));
+        let line = format!("{:?}: {}: {} (from {origin})", plan.op(), report.name, report.schedule);
+        logger.call_method1("info", ("%s", line))?;
+    }
+    let (warnings, category) = (py.import("warnings")?, py.get_type::<PyRuntimeWarning>());
+    jit.take_notes().into_iter().try_for_each(|note| warnings.call_method1("warn", (note, &category)).map(drop))
+}

@@ -1,0 +1,146 @@
+//! What the process keeps between calls: its devices, their kernels, and recent plans and launches.
+//!
+//! No kernel is ever unloaded, because nothing says when the last CUDA graph that captured it is gone.
+
+use crate::exception;
+use crate::op::{Call, Question};
+use crate::torch::Place;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::mem;
+use std::path::{self, PathBuf};
+use std::sync::{Arc, Mutex};
+use tilewright_device::{Device, Kind, Launch};
+use tilewright_jit::{Error, Jit, Options, Tables, lock};
+use tilewright_ops::Op;
+
+/// Of each kind. A MoE layer's launches take some 15 KB.
+const MOST_REMEMBERED: usize = 2048;
+/// As a main thread has, which the limits on a source's nesting count on.
+const STACK_BYTES: usize = 8 << 20;
+
+/// Locked only by a thread that holds the GIL, and so never at a fork.
+static STATE: Mutex<State> = Mutex::new(State { options: None, machine: None, session: None });
+
+struct State {
+    options: Option<Options>,
+    machine: Option<&'static Machine>,
+    session: Option<Arc<Session>>,
+}
+
+/// What does not survive a fork. That is why the threads are not rayon's global ones, which cannot be started again.
+struct Machine {
+    threads: ThreadPool,
+    devices: Mutex<HashMap<Place, Device>>,
+}
+
+/// What depends on the tables.
+pub struct Session {
+    machine: &'static Machine,
+    options: Options,
+    jits: Mutex<HashMap<Place, &'static Jit>>,
+    pub calls: Recent<Question, Call>,
+    /// By a plan's number and its tensors' addresses, which tensor maps hold.
+    pub launches: Recent<Vec<usize>, [Launch]>,
+}
+
+impl State {
+    fn options(&self) -> Options {
+        Options { library_key: Some(Op::library_key), ..self.options.clone().unwrap_or_default() }
+    }
+}
+
+impl Session {
+    pub fn current(_: Python) -> PyResult<Arc<Session>> {
+        let mut state = lock(&STATE);
+        if let Some(session) = &state.session {
+            return Ok(session.clone());
+        }
+        let machine = state.machine.map_or_else(Machine::start, Ok).map_err(exception)?;
+        let (options, jits, calls, launches) = (state.options(), Mutex::default(), Recent::new(), Recent::new());
+        state.machine = Some(machine);
+        Ok(state.session.insert(Arc::new(Session { machine, options, jits, calls, launches })).clone())
+    }
+
+    /// Does slow `work` on the compiler's threads, without the GIL.
+    pub fn apart<T: Send>(&self, py: Python, work: impl FnOnce() -> Result<T, Error> + Send) -> PyResult<T> {
+        py.detach(|| self.machine.threads.install(work)).map_err(exception)
+    }
+
+    /// To be called [`Session::apart`].
+    pub fn jit(&self, gpu: Kind, place: Place) -> Result<&'static Jit, Error> {
+        let mut devices = lock(&self.machine.devices);
+        let open = || place.map_or_else(|| Ok(Device::cpu()), |index| Device::gpu_numbered(gpu, index));
+        let device = devices.get(&place).cloned().map_or_else(open, Ok)?;
+        let device = devices.entry(place).or_insert(device);
+        Ok(lock(&self.jits).entry(place).or_insert_with(|| Box::leak(Box::new(Jit::new(device, self.options.clone())))))
+    }
+}
+
+impl Machine {
+    fn start() -> Result<&'static Machine, Error> {
+        let threads = ThreadPoolBuilder::new().stack_size(STACK_BYTES).thread_name(|i| format!("tilewright-{i}"));
+        let threads = threads.build().map_err(|error| Error::Failed(format!("cannot start threads: {error}")))?;
+        Ok(Box::leak(Box::new(Machine { threads, devices: Mutex::default() })))
+    }
+}
+
+/// A map that starts afresh when it is full.
+pub struct Recent<K, V: ?Sized>(Mutex<HashMap<K, Arc<V>>>);
+
+impl<K: Eq + Hash, V: ?Sized> Recent<K, V> {
+    fn new() -> Self {
+        Recent(Mutex::default())
+    }
+
+    /// `make` may let other threads run, so nothing is locked meanwhile.
+    pub fn get_or_make(&self, key: K, make: impl FnOnce(&K) -> PyResult<Arc<V>>) -> PyResult<Arc<V>> {
+        if let Some(value) = lock(&self.0).get(&key) {
+            return Ok(value.clone());
+        }
+        let value = make(&key)?;
+        let mut map = lock(&self.0);
+        if map.len() == MOST_REMEMBERED {
+            map.clear();
+        }
+        Ok(map.entry(key).or_insert(value).clone())
+    }
+}
+
+#[pyfunction]
+pub fn configure(tables: Option<PathBuf>, cache: Option<PathBuf>, strict_tables: bool) -> PyResult<()> {
+    let folder = |name: &str, path: Option<PathBuf>| match path {
+        Some(file) if file.is_file() => {
+            Err(PyValueError::new_err(format!("`{name}` should be a folder, but {} is a file", file.display())))
+        }
+        path => Ok(path.map(path::absolute).transpose()?),
+    };
+    let (tables, cache) = (folder("tables", tables)?, folder("cache", cache)?);
+    lock(&STATE).options = Some(Options { tables, cache, strict_tables, ..Options::default() });
+    reload();
+    Ok(())
+}
+
+/// Where tables are written, and the cache unless it is the usual one.
+#[pyfunction]
+pub fn folders() -> (Option<PathBuf>, Option<PathBuf>) {
+    let Options { tables, cache, .. } = lock(&STATE).options();
+    (tables.or_else(Tables::user_dir), cache)
+}
+
+/// Makes later calls read the tables again.
+#[pyfunction]
+pub fn reload() {
+    let old = lock(&STATE).session.take();
+    drop(old);
+}
+
+/// In a child, the parent's threads are gone, perhaps with locks held.
+#[pyfunction]
+pub fn after_fork() {
+    let mut state = lock(&STATE);
+    mem::forget((state.machine.take(), state.session.take()));
+}

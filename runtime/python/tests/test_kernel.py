@@ -1,0 +1,99 @@
+"""A user's own kernel: loading, calling and tuning it."""
+
+import json
+import logging
+import re
+
+import pytest
+import torch
+from support import AXPY, DEVICE, HISTOGRAM, ROOT, assert_close, python, randn
+
+import tilewright
+
+
+def test_a_file_as_an_editor_may_save_it(tmp_path):
+    path = tmp_path / "my {kernel}.TILE"
+    path.write_bytes(b"\xef\xbb\xbf" + (ROOT / "examples/softmax.tile").read_bytes().replace(b"\n", b"\r\n"))
+    x = randn(5, 300, dtype=torch.float32)
+    for name in (path, str(path)):
+        assert_close(tilewright.kernel(name)(x), x.double().softmax(1), 1e-5)
+
+
+def test_arguments_in_order_or_by_name():
+    axpy, x, y = tilewright.kernel(AXPY), randn(5, 8).float(), randn(5, 8).float()
+    assert torch.equal(axpy(x, 2), 2 * x)
+    assert torch.equal(axpy(x, 0.5, y), x / 2 + y)
+    out = torch.empty_like(x)
+    assert axpy(y=y, out=out, alpha=4, x=x) is out
+    assert torch.equal(out, 4 * x + y)
+    for call, error, words in [
+        (lambda: axpy(x), ValueError, "needs a value for `alpha`"),
+        (lambda: axpy(x, 1, x=x), TypeError, "`x` is given twice"),
+        (lambda: axpy(x, 1, 2), TypeError, "too many"),
+        (lambda: axpy(x, 1, z=y), TypeError, "`z` is none of the tensors"),
+        (lambda: axpy(x, 1, beta=2), ValueError, "no setting `beta`"),
+        (lambda: axpy(x, 1, out=x), ValueError, "`x` and `out` overlap"),
+        (lambda: axpy(alpha=1), TypeError, "needs a tensor"),
+    ]:
+        with pytest.raises(error, match=words):
+            call()
+
+
+def test_outputs_start_as_zeros_or_as_given():
+    histogram, values = tilewright.kernel(HISTOGRAM), torch.randint(5, (100,), dtype=torch.int32, device=DEVICE)
+    for _ in range(3):
+        counts, total = histogram(values, bins=5)
+        assert counts.tolist() == values.bincount().tolist() and total.item() == 100
+    histogram(values, counts, total)
+    assert counts.sum().item() == total.item() == 200
+    with pytest.raises(ValueError, match="`counts` is given, so `total` must be"):
+        histogram(values, counts)
+
+
+def test_bad_source_is_shown_with_its_line():
+    with pytest.raises(ValueError, match=r"(?s)kernel\.tile:2.*\^"):
+        tilewright.kernel("dyn M\nkernel broken(x: [M] f33) {}")
+    with pytest.raises(ValueError, match=r"cannot read nowhere\.tile"):
+        tilewright.kernel("nowhere.tile")
+    with pytest.raises(ValueError, match="128"):
+        tilewright.kernel("kernel deep(x: mut [1] f32) { x[0] = " + "(" * 5000)
+
+
+def origins(caplog, call):
+    caplog.clear()
+    with caplog.at_level(logging.INFO, "tilewright"):
+        call()
+    return {re.search(r"from the (table|cost model)", message)[1] for message in caplog.messages}
+
+
+def test_calls_use_what_tune_finds(tables, caplog):
+    axpy, x = tilewright.kernel(AXPY), randn(64, 8).float()
+    assert origins(caplog, lambda: axpy(x, 2)) == {"cost model"}
+    result = axpy.tune(x, 2, tokens=[4, 64])
+    assert [(row["tokens"], row["status"]) for row in result["rows"]] == [(4, "tuned"), (64, "tuned")]
+    assert origins(caplog, lambda: axpy(x, 2)) == {"table"}
+    assert torch.equal(axpy(x, 2), 2 * x)
+    with pytest.warns(RuntimeWarning, match="uncovered at 4096 tokens"):
+        axpy(randn(4096, 8).float(), 2)
+    # The row names a file that is still there.
+    shown = json.loads(python("-m", "tilewright", "tune", *tables.glob("kernels/*/kernel.tile"), *KEPT, tables))
+    assert [row["status"] for row in shown["rows"]] == ["kept"]
+
+
+KEPT = ["--set", "m=64", "n=8", "alpha=2", "--json", "--tables"]
+
+
+def test_a_kernel_that_takes_indices_is_tuned_on_them(tables, caplog, tmp_path):
+    (tmp_path / "histogram.tile").write_text(HISTOGRAM)
+    histogram = tilewright.kernel(tmp_path / "histogram.tile")
+    (tmp_path / "histogram.tile").write_text("// edited since")
+    values = torch.randint(5, (100,), dtype=torch.int32, device=DEVICE)
+    assert histogram.tune(values, bins=5)["rows"][0]["status"] == "tuned"
+    assert origins(caplog, lambda: histogram(values, bins=5)) == {"table"}
+
+
+def test_a_library_op_is_tuned_by_its_settings(tables, caplog):
+    tilewright.tune("gemm", n=64, k=64, tokens=[2], budget=4)
+    assert origins(caplog, lambda: tilewright.gemm(randn(2, 64), randn(64, 64))) == {"table"}
+    with pytest.raises(ValueError, match="no setting `q`"):
+        tilewright.tune("gemm", n=64, k=64, q=1)

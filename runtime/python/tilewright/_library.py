@@ -1,0 +1,76 @@
+"""The library's ops. Their formats follow from the types of the weights and scales."""
+
+import torch
+
+from . import _native
+from ._op import Op
+from ._tuning import Setting
+
+
+def library_op(name: str, inputs: str, per_token: str) -> Op:
+    """Its one output is `out`. That, and each of the `per_token` inputs, has a row for each token."""
+    rows = [*per_token.split(), "out"]
+    tensors = [*inputs.split(), "out"]
+    return Op(_native.Op.library(name, [(it, it == "out", ["tokens"] if it in rows else []) for it in tensors]))
+
+
+GEMM = library_op("gemm", "a w a_scale w_scale w_scale_2 bias", "a a_scale")
+MOE = library_op(
+    "moe",
+    "x w13 w2 topk_weights topk_ids w13_scale w2_scale w13_scale_2 w2_scale_2 w13_bias w2_bias expert_map",
+    "x topk_weights topk_ids",
+)
+
+
+def gemm(
+    a: torch.Tensor,
+    w: torch.Tensor,
+    *,
+    a_scale: torch.Tensor | None = None,
+    w_scale: torch.Tensor | None = None,
+    w_scale_2: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    **settings: Setting,
+) -> torch.Tensor:
+    """`a @ w.T + bias`, for `a` [M, K] and `w` [N, K]. `out` may be float32, and may overlap no other argument."""
+    return GEMM.run((a, w, a_scale, w_scale, w_scale_2, bias, out), settings)[0]
+
+
+def fused_experts(
+    x: torch.Tensor,
+    w13: torch.Tensor,
+    w2: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    *,
+    w13_scale: torch.Tensor | None = None,
+    w2_scale: torch.Tensor | None = None,
+    activation: str = "swiglu",
+    w13_scale_2: torch.Tensor | None = None,
+    w2_scale_2: torch.Tensor | None = None,
+    w13_bias: torch.Tensor | None = None,
+    w2_bias: torch.Tensor | None = None,
+    expert_map: torch.Tensor | None = None,
+    **settings: Setting,
+) -> torch.Tensor:
+    """A mixture-of-experts layer, for `x` [T, H], `w13` [E, 2I, H] with the gate's rows first, and `w2` [E, H, I].
+
+    `topk_weights` [T, k] is float32, and `topk_ids` int32 or int64. An id that names no expert adds zero.
+    """
+    settings["activation"] = activation
+    scales = w13_scale, w2_scale, w13_scale_2, w2_scale_2
+    return MOE.run((x, w13, w2, topk_weights, topk_ids, *scales, w13_bias, w2_bias, expert_map, None), settings)[0]
+
+
+def prepare(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of gpt-oss's `gate_up_proj` blocks, scales or bias, with the gate's rows first.
+
+    As published, gate and up rows alternate. Blocks of [E, 2I, H/32, 16] become [E, 2I, H/2].
+    """
+    if not 2 <= tensor.dim() <= 4 or tensor.shape[1] % 2:
+        raise ValueError(f"`tensor` is {list(tensor.shape)}, but should be [E, 2I] with up to two more axes")
+    rows = (tensor.flatten(2) if tensor.dim() == 4 else tensor).view(
+        torch.uint8 if tensor.itemsize == 1 else tensor.dtype
+    )
+    return torch.cat((rows[:, 0::2], rows[:, 1::2]), 1).contiguous().view(tensor.dtype)

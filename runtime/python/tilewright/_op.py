@@ -1,0 +1,138 @@
+"""The two ways to run an op: straight through the extension, or as a custom op where PyTorch has to see the call.
+
+Two custom ops serve every kernel, which they take by name. One allocates the outputs, and the other is given them.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from . import _native
+from ._tuning import Setting
+
+Settings: TypeAlias = dict[str, Setting]
+Tensors: TypeAlias = tuple[torch.Tensor | None, ...]
+
+
+class Op:
+    def __init__(self, native: _native.Op) -> None:
+        self.native, self.name, self.tensors, self.scalars = native, native.name, native.tensors, native.scalars
+        self.names = [name for name, _, _ in self.tensors]
+        OPS[self.name] = self
+
+    def run(self, tensors: Tensors, settings: Settings) -> Sequence[torch.Tensor]:
+        """Takes a tensor or `None` for each of the op's, and gives those that it writes."""
+        if not is_dynamo_compiling() and (outputs := self.native.run(tensors, settings, False)) is not None:
+            return outputs
+        read, written = {}, {}
+        for (name, is_written, _), tensor in zip(self.tensors, tensors, strict=True):
+            if isinstance(tensor, torch.Tensor) and is_written:
+                written[name] = tensor
+            elif isinstance(tensor, torch.Tensor):
+                read[name] = tensor
+            elif tensor is not None:
+                raise TypeError(f"`{name}` should be a tensor, not {type(tensor).__name__}")
+        # Numbers may be symbolic, so they stay numbers. All else goes in one text, which any tracer can carry.
+        numbers = {key: value for key, value in settings.items() if isinstance(value, NUMBERS)}
+        texts = [f"{key}={value}" for key, value in settings.items() if key not in numbers]
+        names = ",".join([*read, *written, *numbers, *texts])
+        if not written:
+            return list(torch.ops.tilewright.call(self.name, names, list(read.values()), list(numbers.values())))
+        for name, tensor in {**read, **written}.items():
+            if tensor.requires_grad and torch.is_grad_enabled():
+                raise ValueError(f"tensor `{name}` requires a gradient, which a call that is given its outputs loses")
+        arguments = list(read.values()), list(written.values()), list(numbers.values())
+        torch.ops.tilewright.call_into(self.name, names, *arguments)
+        return list(written.values())
+
+
+NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+OPS: dict[str, Op] = {}
+
+
+def unpack(op: str, names: str, tensors: list[torch.Tensor], numbers: list[Any]) -> tuple[Op, Tensors, Settings]:
+    if op not in OPS:
+        raise ValueError(f"this process has no kernel {op}; load it with `tilewright.kernel` first")
+    words = names.split(",")
+    given, keys = dict(zip(words, tensors, strict=False)), words[len(tensors) :]
+    settings: Settings = dict(zip(keys, numbers, strict=False))
+    settings.update(text.partition("=")[::2] for text in keys[len(numbers) :])
+    return OPS[op], tuple(map(given.get, OPS[op].names)), settings
+
+
+def call(name: str, names: str, inputs: list[torch.Tensor], numbers: list[Any]) -> list[torch.Tensor]:
+    op, tensors, settings = unpack(name, names, inputs, numbers)
+    return list(op.native.run(tensors, settings, True) or ())
+
+
+def call_into(
+    name: str, names: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor], numbers: list[Any]
+) -> None:
+    call(name, names, inputs + outputs, numbers)
+
+
+def fake_call(name: str, names: str, inputs: list[torch.Tensor], numbers: list[Any]) -> list[torch.Tensor]:
+    """A dynamic axis keeps its symbol. Any other size is compiled into the kernel, and so fixes the graph too."""
+    op, tensors, settings = unpack(name, names, inputs, numbers)
+    scalars = {scalar.lower() for scalar in op.scalars}
+    settings = {key: plain(value) for key, value in settings.items() if key.lower() not in scalars}
+    fixed = {key.lower() for key in settings}
+    axes = {
+        name: {index: axis for index, axis in enumerate(own) if axis and not fixed & {axis.lower(), "tokens"}}
+        for name, _, own in op.tensors
+    }
+    symbols: dict[str | None, Any] = {}
+    described = []
+    for name, tensor in zip(op.names, tensors, strict=True):
+        if tensor is not None:
+            shape = [1 if index in axes[name] else int(size) for index, size in enumerate(tensor.shape)]
+            described.append((name, tensor.dtype, shape))
+            for index, size in enumerate(tensor.shape):
+                if index in axes[name]:
+                    symbols.setdefault(axes[name][index], size)
+    return [
+        inputs[0].new_empty([symbols.get(axes[name].get(index), size) for index, size in enumerate(shape)], dtype=dtype)
+        for name, dtype, shape in op.native.describe(described, settings)[0]
+    ]
+
+
+def plain(value: Any) -> Any:
+    return (
+        int(value) if isinstance(value, torch.SymInt) else float(value) if isinstance(value, torch.SymFloat) else value
+    )
+
+
+def keep_types(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    ctx.op, ctx.types = inputs[0], [(tensor.shape, tensor.dtype) for tensor in inputs[2]]
+
+
+def backward(ctx: Any, gradients: list[torch.Tensor]) -> tuple[Any, ...]:
+    """It fails when it runs, and not when it is traced, so that a model with parameters compiles for inference."""
+    wanted = zip(ctx.types, ctx.needs_input_grad[2], strict=True)
+    missing = torch.ops.tilewright.no_gradient
+    results = [missing(ctx.op, gradients[0], *kind) if is_wanted else None for kind, is_wanted in wanted]
+    # PyTorch takes an empty list of numbers for one of tensors.
+    return None, None, results, [] if ctx.needs_input_grad[3] == [] else None
+
+
+def no_gradient(op: str, gradient: torch.Tensor, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+    raise RuntimeError(f"Tilewright's `{op}` has no backward pass")
+
+
+def define(schema: str, real: Any, fake: Any) -> None:
+    LIBRARY.define(real.__name__ + schema, tags=(torch.Tag.needs_fixed_stride_order,))
+    LIBRARY.impl(real.__name__, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tilewright::{real.__name__}", fake, lib=LIBRARY)
+
+
+LIBRARY = torch.library.Library("tilewright", "DEF")
+define("(str op, str names, Tensor[] inputs, Scalar[] numbers) -> Tensor[]", call, fake_call)
+define("(str op, str names, Tensor[] inputs, Tensor(a!)[] outputs, Scalar[] numbers) -> ()", call_into, lambda *_: None)
+define(
+    "(str op, Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor",
+    no_gradient,
+    lambda _, gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype),
+)
+torch.library.register_autograd("tilewright::call", backward, setup_context=keep_types, lib=LIBRARY)
