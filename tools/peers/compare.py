@@ -1,18 +1,16 @@
-"""Compares `tilewright bench` with the peers on one card, in alternating rounds.
+"""Compares Tilewright with the peers in one process, on the same tensors, taking turns case by case.
 
-The card's speed drifts, so only figures from one run compare. The peers are built once, and stay in this process.
-A ratio is the peer's median time over ours: above 1, Tilewright is faster. The exit status is 1 if a case failed.
+The card's speed drifts, so only figures from one run compare. A ratio is the peer's median time over ours: above 1,
+Tilewright is faster. The exit status is 1 if a case failed.
 """
 
 import argparse
 import json
 import re
 import statistics
-import subprocess
 import sys
 import time
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,89 +21,81 @@ from gemm import start_compiling_fp8
 from method import Case
 from peers import all_cases, best_configs, machine, read_tb_s
 
+import tilewright
 
-@dataclass
-class Tally:
-    """One case's times, a figure for each round."""
 
-    peer: Case | None = None
-    ours: list[float] = field(default_factory=list)
-    theirs: list[float] = field(default_factory=list)
-    # The rest of what `tilewright bench` says of it.
-    details: dict[str, Any] = field(default_factory=dict)
-    failed: str | None = None
+class Contest:
+    """One case, with both sides checked, and their times: a figure for each round."""
+
+    def __init__(self, case: Case) -> None:
+        self.case, self.timer = case, case.ours()
+        self.ours: list[float] = []
+        self.theirs: list[float] = []
+
+    def play_round(self) -> None:
+        """Whichever side runs first finds the card cooler, so that changes from round to round."""
+        sides = [(self.timer, self.ours), (self.case.timer, self.theirs)]
+        for timer, times in reversed(sides) if len(self.ours) % 2 else sides:
+            times.append(timer.us())
 
     def row(self) -> dict[str, Any]:
-        if self.failed or not self.ours:
-            return {"failed": self.failed or "tilewright has no such case"}
-        ours = statistics.median(self.ours)
-        row = {**self.details, "us": ours, "rounds_us": self.ours}
-        if self.peer:
-            theirs = statistics.median(self.theirs)
-            row.update(peer=self.peer.peer, peer_us=theirs, ratio=round(theirs / ours, 3), peer_rounds_us=self.theirs)
-        return row
+        case, ours, theirs = self.case, statistics.median(self.ours), statistics.median(self.theirs)
+        row = {
+            "flops": case.flops,
+            "bytes": case.bytes,
+            "us": round(ours, 2),
+            "rounds_us": self.ours,
+            "peer": case.peer,
+        }
+        return row | {"peer_us": round(theirs, 2), "ratio": round(theirs / ours, 3), "peer_rounds_us": self.theirs}
 
 
-def build_peers(only: str, tallies: dict[str, Tally]) -> None:
-    """DeepGEMM's kernels compile in other processes meanwhile. All have ended before anything is timed."""
-    builders = {key: build for key, build in all_cases(best_configs()).items() if re.search(only, key)}
+def build(builders: dict[str, Callable[[], Case]]) -> tuple[dict[str, Contest], summary.Rows]:
+    """The contests, and the rows of the cases that failed.
+
+    DeepGEMM's kernels compile in other processes meanwhile. All have ended before anything is timed.
+    """
     fp8 = {key: (m, n, k) for m, n, k in GEMM_FP8 if (key := f"gemm-fp8/{m}x{n}x{k}") in builders}
     workers = start_compiling_fp8(list(fp8.values()))
-    tallies.update({key: Tally() for key in builders})
+    contests, failed = {}, {}
     for key in sorted(builders, key=fp8.__contains__):
         while key in fp8 and workers:
             workers.pop().join()
         try:
-            tallies[key].peer = builders[key]()
-        except Exception as error:  # one broken peer must not cost the other rows
-            tallies[key].failed = f"peer: {error!r}"[:400]
+            contests[key] = Contest(builders[key]())
+        except Exception as error:  # one broken case must not cost the other rows
+            failed[key] = {"failed": repr(error)[:400]}
     torch.cuda.empty_cache()
+    return contests, failed
 
 
-def our_round(command: list[str], tallies: dict[str, Tally]) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    cases = json.loads(done.stdout or "{}").get("cases")
-    if not cases:
-        sys.exit(f"{' '.join(command)} gave no cases (exit status {done.returncode}):\n{done.stderr}")
-    for key, result in cases.items():
-        if "us" in result:
-            tallies[key].ours.append(result["us"])
-            tallies[key].details = result
-        else:
-            tallies[key].failed = f"tilewright: {result['failed']}"
-
-
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tilewright", default="target/release/tilewright", help="the binary to run")
     parser.add_argument("--only", default="", help="compare the cases whose name matches this pattern")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--tables", help="the folder of tuning tables for `tilewright bench`")
+    parser.add_argument("--rounds", type=int, default=4, help="with an even number, each side goes first as often")
+    parser.add_argument("--tables", help="a folder of tuning tables, searched before the user's and the built-in ones")
     parser.add_argument("--out", default="compare.json")
     args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    command = [args.tilewright, "bench", "--device", "cuda", "--json"]
-    command += [f"--{name}={value}" for name in ("only", "tables") if (value := getattr(args, name))]
+    builders = {key: builder for key, builder in all_cases(best_configs()).items() if re.search(args.only, key)}
+    if args.rounds < 1 or not builders:
+        parser.error("--rounds must be at least 1" if builders else "--only matches no case")
+    tilewright.configure(tables=args.tables)
     torch.manual_seed(0)
     start = time.monotonic()
-    tallies: dict[str, Tally] = defaultdict(Tally)
-    build_peers(args.only, tallies)
-    print(f"peers built after {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
+    contests, failed = build(builders)
+    print(f"built after {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
     bandwidths = []
     for done in range(1, args.rounds + 1):
-        our_round(command, tallies)
-        for tally in tallies.values():
-            if tally.peer and not tally.failed:
-                tally.theirs.append(tally.peer.timer.us())
+        for contest in contests.values():
+            contest.play_round()
         bandwidths.append(read_tb_s())
-        cases, bandwidth = {key: tally.row() for key, tally in tallies.items()}, statistics.median(bandwidths)
-        report = {**machine(), "rounds": done, "read_tb_s": bandwidth, "groups": summary.groups(cases), "cases": cases}
-        Path(args.out).write_text(json.dumps(report, indent=1))
+        cases = {key: failed.get(key) or contests[key].row() for key in builders}
+        report = {**machine(), "rounds": done, "read_tb_s": statistics.median(bandwidths)}
+        Path(args.out).write_text(json.dumps(report | {"groups": summary.groups(cases), "cases": cases}, indent=1))
         print(f"round {done} of {args.rounds} done after {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
-    print(summary.text(cases, bandwidth))
-    sys.exit(int(any("failed" in row for row in cases.values())))
+    print(summary.text(cases))
+    return int(bool(failed))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

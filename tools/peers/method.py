@@ -55,6 +55,8 @@ class Case:
 
     peer: str
     timer: Timer
+    # Checks Tilewright on the same tensors, by the same reference and limit, and gives its timer.
+    ours: Callable[[], Timer]
     flops: int
     bytes: int
     # Figures for orientation that do less than the whole op. They are built only when asked for.
@@ -65,6 +67,12 @@ def check(name: str, out: torch.Tensor, ref: torch.Tensor, limit: float) -> None
     error = ((out.float() - ref).norm() / ref.norm()).item()
     if not error < limit:
         raise AssertionError(f"{name}: relative error {error:.4f}, limit {limit}")
+
+
+def checked(calls: Sequence[Callable[[], torch.Tensor]], reference: Callable[[], torch.Tensor], limit: float) -> Timer:
+    """A timer of Tilewright's `calls`, of which the first must give the `reference`."""
+    check("tilewright", calls[0](), reference(), limit)
+    return Timer(calls)
 
 
 def randn(*shape: int, scale: float = 1.0) -> torch.Tensor:

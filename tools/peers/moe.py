@@ -9,9 +9,11 @@ import torch
 import triton
 import triton.language as tl
 from cases import MOE
-from method import BF16, FP8, Call, Case, Timer, check, jit, randn
+from method import BF16, FP8, Call, Case, Timer, check, checked, jit, randn
 from packages import load_deep_gemm, load_sglang
 from quantize import block_dequantize, block_quantize, group_quantize
+
+import tilewright
 
 Config = dict[str, Any]
 # The weights and the ids of each token's experts.
@@ -170,10 +172,16 @@ def moe_case(moe: Moe, m: int, configs: list[Config]) -> Case:
     pipelines = [moe.stages(x, routing, *configs) for routing in routings]
     calls = [functools.partial(in_order, steps) for steps, _ in pipelines]
     calls[0]()
-    check("sglang", pipelines[0][1], moe.reference(x, routings[0]), 6e-2 if moe.fp8 else 1e-2)
+    reference, limit = functools.partial(moe.reference, x, routings[0]), 6e-2 if moe.fp8 else 1e-2
+    check("sglang", pipelines[0][1], reference(), limit)
+
+    def ours() -> Timer:
+        layer = functools.partial(tilewright.fused_experts, x, moe.w1, moe.w2, w13_scale=moe.s1, w2_scale=moe.s2)
+        return checked([functools.partial(layer, *routing) for routing in routings], reference, limit)
+
     touched = statistics.mean(len(ids.unique()) for _, ids in routings)
     moved = int(touched * 3 * moe.n * moe.k * (1 if moe.fp8 else 2) + 4 * m * moe.k)
-    case = Case("sglang", Timer(calls), 6 * m * moe.top_k * moe.n * moe.k, moved)
+    case = Case("sglang", Timer(calls), ours, 6 * m * moe.top_k * moe.n * moe.k, moved)
     if m >= 8192:
         case.partial["deepgemm_gemms_alone"] = lambda: grouped_gemms_alone(moe, routings)
     return case

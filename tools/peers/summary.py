@@ -1,4 +1,4 @@
-"""Sums up a comparison: its cases, their means by group, and the cases that have no peer."""
+"""Sums up a comparison: its cases, and their means by group."""
 
 import re
 import statistics
@@ -6,11 +6,10 @@ from typing import Any
 
 Rows = dict[str, dict[str, Any]]
 
-PEER_LAYERS = r"moe/(?!gpt-oss)[^/]+/"
 GROUPS = {
-    "MoE against SGLang": PEER_LAYERS,
-    "  at 8192 tokens": PEER_LAYERS + "8192$",
-    "  at 1 token": PEER_LAYERS + "1$",
+    "MoE against SGLang": "moe/",
+    "  at 8192 tokens": "moe/.*/8192$",
+    "  at 1 token": "moe/.*/1$",
     "bf16 GEMM against cuBLAS": "gemm-bf16/",
     "FP8 GEMM against DeepGEMM": "gemm-fp8/",
 }
@@ -34,21 +33,16 @@ def groups(cases: Rows) -> Rows:
     return found
 
 
-def text(cases: Rows, read_tb_s: float) -> str:
+def text(cases: Rows) -> str:
     paired = [f"{'case':28} {'ours, us':>10} {'peer, us':>10} {'ratio':>6}  peer"]
-    alone = [f"{'no peer':28} {'ours, us':>10} {'TFLOP/s':>10} {'GB/s':>6}  of the {read_tb_s} TB/s that Triton reads"]
     failed = []
     for key, row in cases.items():
         if "failed" in row:
             failed.append(f"{key:28} FAILED: {row['failed']}")
-        elif "peer" in row:
-            paired.append(f"{key:28} {row['us']:10.1f} {row['peer_us']:10.1f} {row['ratio']:6.3f}  {row['peer']}")
         else:
-            rate, bandwidth = row["flops"] / row["us"] / 1e6, row["bytes"] / row["us"] / 1e3
-            rates = f" {rate:10.1f} {bandwidth:6.0f}  {bandwidth / read_tb_s / 1e3:.1%}" if row["bytes"] else ""
-            alone.append(f"{key:28} {row['us']:10.1f}{rates}")
+            paired.append(f"{key:28} {row['us']:10.1f} {row['peer_us']:10.1f} {row['ratio']:6.3f}  {row['peer']}")
     means = [f"{'group':28} {'cases':>10} {'geo. mean':>10} {'worst':>6}"]
     for name, group in groups(cases).items():
         figures = f"{group['cases']:10} {group['geometric_mean']:10.3f} {group['worst']:6.3f}  {group['worst_case']}"
         means.append(f"{name:28} {figures}" + (f" ({group['failed']} more FAILED)" if group["failed"] else ""))
-    return "\n\n".join("\n".join(lines) for lines in (paired, means, alone, ["failures", *failed]) if lines[1:])
+    return "\n\n".join("\n".join(lines) for lines in (paired, means, ["failures", *failed]) if lines[1:])
