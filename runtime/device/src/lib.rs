@@ -7,6 +7,7 @@
 
 mod arguments;
 mod buffer;
+mod collective;
 mod cpu;
 mod cuda;
 mod device;
@@ -24,6 +25,7 @@ mod tensor;
 mod tests;
 
 pub use buffer::{ALIGNMENT, Buffer};
+pub use collective::{Group, Health, Meeting, Rank, Recording, Task};
 pub use device::{Device, Info, Kind};
 pub use error::Error;
 pub use file::MappedFile;

@@ -1,6 +1,6 @@
 //! Graphs and timing: the two uses of a stream besides running things.
 
-use super::{Call, Context, Handle};
+use super::{Call, Context, Handle, Stream};
 use crate::error::Result;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,13 +17,18 @@ pub struct Graph {
 impl Graph {
     /// Capture turns a dependent launch into a programmatic edge, so kernels overlap in a graph as in the stream.
     pub fn capture<'a>(context: &Arc<Context>, mut calls: impl Iterator<Item = &'a Call>) -> Result<Graph> {
+        Graph::record(context, |stream| calls.try_for_each(|call| context.driver.start(stream, call)))
+    }
+
+    /// Of whatever `start` puts in the stream.
+    pub fn record(context: &Arc<Context>, start: impl FnOnce(&Stream) -> Result<()>) -> Result<Graph> {
         let (api, stream) = (context.api, context.stream()?);
         let (mut graph, mut executable) = (Handle::NULL, Handle::NULL);
         // SAFETY: the context is current and its stream is held throughout. The capture is ended on every path, and
         // the captured graph is destroyed once, after its last use.
         unsafe {
             api.begin_capture(stream.raw(), THREAD_LOCAL)?;
-            let started = calls.try_for_each(|call| context.driver.start(&stream, call));
+            let started = start(&stream);
             let ended = api.end_capture(stream.raw(), &mut graph);
             let made = started.and(ended).and_then(|()| api.instantiate(&mut executable, graph, 0));
             if !graph.0.is_null() {

@@ -38,6 +38,14 @@ pub struct Call {
     pub queue: Option<usize>,
 }
 
+impl Call {
+    /// The same, started only once all before it is over. It is valid while this is.
+    pub fn independent(&self) -> Call {
+        let (name, parameters) = (self.name.clone(), self.parameters.clone());
+        Call { name, parameters, dependent: false, _stand_ins: Vec::new(), ..*self }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub blocks: u32,
@@ -46,6 +54,7 @@ pub struct Shape {
 }
 
 /// One kernel parameter, at the front of room for the largest: a tensor map, which CUDA 13 aligns so.
+#[derive(Clone)]
 #[repr(C, align(128))]
 pub struct Parameter {
     room: [u8; 128],

@@ -1,0 +1,198 @@
+//! Runs launches on one device, with sums over all ranks between them.
+
+use super::Group;
+use super::nccl::{Communicator, Id, Nccl};
+use crate::device::Backend;
+use crate::error::Result;
+use crate::gpu::{self, Context, Stream};
+use crate::{Device, Error, Kind, Launch, Tensor};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+use tilewright_ir::Elem;
+
+/// NCCL connects the ranks when it first uses each of its algorithms, which it picks by size. These many elements
+/// bring that about before any graph is recorded.
+const TRIAL_SIZES: [usize; 4] = [1 << 8, 1 << 15, 1 << 19, 1 << 23];
+
+pub enum Task {
+    Launch(Launch),
+    /// Writes the sum of all ranks' first tensor to each one's second. They are alike, and `f32`, `f16` or `bf16`.
+    Sum(Tensor, Tensor),
+}
+
+/// A device, alone or in a group. All ranks must run the same sums in the same order.
+pub struct Rank {
+    device: Device,
+    communicator: Option<Arc<Communicator>>,
+    group: Option<Group>,
+}
+
+/// Tasks that are cheap to repeat: on a GPU a graph, sums included.
+pub struct Recording {
+    // Declared first so that it is destroyed before what it refers to.
+    graph: Option<gpu::Graph>,
+    tasks: Vec<Task>,
+    _communicator: Option<Arc<Communicator>>,
+}
+
+impl Rank {
+    pub fn alone(device: &Device) -> Rank {
+        Rank { device: device.clone(), communicator: None, group: None }
+    }
+
+    /// Whether a device could join a group. This loads NCCL or RCCL.
+    pub fn check(device: &Device) -> Result<()> {
+        let kind = device.info().kind;
+        if [Kind::Cuda, Kind::Hip].contains(&kind) { Nccl::get(kind).map(drop) } else { Ok(()) }
+    }
+
+    /// All ranks must call it together.
+    pub fn join(device: &Device, group: Group) -> Result<Rank> {
+        let communicator = match device.backend() {
+            Backend::Gpu(context) => Some(connect(device, context, &group).map_err(|error| group.fail(error))?),
+            _ => None,
+        };
+        Ok(Rank { device: device.clone(), communicator, group: Some(group) })
+    }
+
+    pub fn group(&self) -> Option<&Group> {
+        self.group.as_ref()
+    }
+
+    /// As [`Device::run`]. Results count only if the group is still in health after they were read.
+    pub fn run(&self, tasks: &[Task]) -> Result<()> {
+        self.check_own(tasks)?;
+        if let Backend::Gpu(context) = self.device.backend() {
+            return self.start(context, &context.stream()?, tasks);
+        }
+        let mut launches = Vec::new();
+        for task in tasks {
+            match task {
+                Task::Launch(launch) => launches.push(launch.clone()),
+                Task::Sum(from, to) => {
+                    self.device.run(&std::mem::take(&mut launches))?;
+                    let (own, elem) = (from.buffer().read()?, from.elem());
+                    let group = self.group.as_ref().ok_or_else(no_group)?;
+                    to.write(&group.agree(own, |parts| add(&parts, elem))?)?;
+                }
+            }
+        }
+        self.device.run(&launches)
+    }
+
+    /// Runs nothing.
+    pub fn record(&self, tasks: Vec<Task>) -> Result<Recording> {
+        self.check_own(&tasks)?;
+        let graph = match self.device.backend() {
+            Backend::Gpu(context) => Some(gpu::Graph::record(context, |stream| self.start(context, stream, &tasks))?),
+            _ => None,
+        };
+        Ok(Recording { graph, tasks, _communicator: self.communicator.clone() })
+    }
+
+    /// Runs what this rank has recorded.
+    pub fn replay(&self, recording: &Recording) -> Result<()> {
+        self.group.iter().try_for_each(|group| group.health().check())?;
+        recording.graph.as_ref().map_or_else(|| self.run(&recording.tasks), gpu::Graph::start)
+    }
+
+    fn check_own(&self, tasks: &[Task]) -> Result<()> {
+        let is_own = |tensor: &Tensor| tensor.buffer().device().is(&self.device);
+        let is_good = |task: &Task| match task {
+            Task::Launch(launch) => launch.device().is(&self.device),
+            Task::Sum(from, to) => {
+                let is_alike = (from.elem(), from.shape()) == (to.elem(), to.shape());
+                is_alike && is_own(from) && is_own(to) && [Elem::F32, Elem::F16, Elem::Bf16].contains(&to.elem())
+            }
+        };
+        let why = "a rank takes launches of its own device, and sums of two of its tensors of floats that are alike";
+        if tasks.iter().all(is_good) { Ok(()) } else { Err(Error::Input(why.into())) }
+    }
+
+    fn start(&self, context: &Context, stream: &Stream, tasks: &[Task]) -> Result<()> {
+        // The tasks before these may have ended with one.
+        let mut follows_sum = self.communicator.is_some();
+        for task in tasks {
+            match task {
+                Task::Launch(launch) => {
+                    for call in &launch.0.gpu {
+                        // A kernel may start early only behind one of ours, which knows of that.
+                        let patient = std::mem::take(&mut follows_sum).then(|| call.independent());
+                        context.driver.start(stream, patient.as_ref().unwrap_or(call))?;
+                    }
+                }
+                Task::Sum(from, to) => {
+                    self.communicator.as_ref().ok_or_else(no_group)?.sum(stream, from, to)?;
+                    follows_sum = true;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn no_group() -> Error {
+    Error::Input("a rank that is alone cannot sum".into())
+}
+
+/// Also proves the communicator, on sums whose results are known.
+fn connect(device: &Device, context: &Arc<Context>, group: &Group) -> Result<Arc<Communicator>> {
+    let (nccl, rank, size) = (Nccl::get(device.info().kind)?, group.rank, group.size);
+    // Allocating or freeing can wait for every GPU of the process, and so for a sum that waits for this rank. Hence all
+    // ranks allocate before they agree here, and free after they have agreed again.
+    let trial = |count: usize| {
+        let from = device.upload(Elem::F32, &[count], bytemuck::cast_slice(&vec![rank as f32 + 1.0; count]))?;
+        Ok((count, from, device.zeros(Elem::F32, &[count])?))
+    };
+    let trials = TRIAL_SIZES.into_iter().map(trial).collect::<Result<Vec<_>>>()?;
+    let id = group.agree(Vec::new(), |_| Ok(nccl.new_id()?.0.into()))?;
+    let id = Id(id.try_into().map_err(|_| Error::Failed("rank 0 sent no id for NCCL".into()))?);
+    let (tensors, context, health) = (trials.clone(), context.clone(), group.health().clone());
+    let work = move || {
+        let communicator = Arc::new(nccl.join(context.clone(), id, rank, size)?);
+        let weak = Arc::downgrade(&communicator);
+        health.on_failure(move |_| drop(std::thread::spawn(move || Weak::upgrade(&weak).map(|it| it.abort()))));
+        for (count, from, to) in tensors {
+            communicator.sum(&context.stream()?, &from, &to)?;
+            if to.read::<f32>()?.iter().any(|&sum| sum != (size * (size + 1) / 2) as f32) {
+                return Err(Error::Failed(format!("a trial sum of {count} numbers over the ranks came out wrong")));
+            }
+        }
+        Ok(communicator)
+    };
+    // NCCL would wait for ever for a rank that dies now, so another thread does the waiting.
+    let (done, result) = channel();
+    std::thread::spawn(move || done.send(work()).ok());
+    loop {
+        match result.recv_timeout(Duration::from_millis(100)) {
+            Ok(result) => return result.and_then(|joined| group.barrier().map(|()| joined)),
+            Err(RecvTimeoutError::Timeout) => group.health().check()?,
+            Err(RecvTimeoutError::Disconnected) => return Err(Error::Failed("joining the ranks panicked".into())),
+        }
+    }
+}
+
+/// In `f32` and in the order of the ranks, with one rounding, so that an element's sum depends on nothing else.
+fn add(parts: &[Vec<u8>], elem: Elem) -> Result<Vec<u8>> {
+    let mut total = vec![0f32; parts[0].len() / elem.bytes() as usize];
+    for part in parts {
+        if part.len() != parts[0].len() {
+            return Err(Error::Failed("the ranks are out of step".into()));
+        }
+        let words = || part.as_chunks().0.iter().copied();
+        let numbers = match elem {
+            Elem::F16 => words().map(f16::from_le_bytes).collect::<Vec<_>>().to_f32_vec(),
+            Elem::Bf16 => words().map(|word| bf16::from_le_bytes(word).to_f32()).collect(),
+            _ => part.as_chunks().0.iter().map(|&word| f32::from_le_bytes(word)).collect(),
+        };
+        total.iter_mut().zip(numbers).for_each(|(total, number)| *total += number);
+    }
+    Ok(match elem {
+        Elem::F16 => total.iter().flat_map(|&sum| f16::from_f32(sum).to_le_bytes()).collect(),
+        Elem::Bf16 => total.iter().flat_map(|&sum| bf16::from_f32(sum).to_le_bytes()).collect(),
+        _ => bytemuck::cast_slice(&total).to_vec(),
+    })
+}
