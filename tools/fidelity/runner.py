@@ -30,6 +30,8 @@ class Run:
     report: dict[str, Any]
     logits: torch.Tensor
     peak_bytes: int
+    # What a draft network proposed: `anchors`, `ids`, `logits` and `confidence`.
+    draft: dict[str, torch.Tensor]
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -51,7 +53,9 @@ def generate(options: argparse.Namespace, model: str, device: str, flags: list[s
         if done.returncode != 0:
             sys.exit(f"tilewright failed:\n{done.stderr}")
         report, peak = done.stdout.rstrip().rsplit("\n", 1)
-        return Run(json.loads(report), load_file(logits)["logits"].clone(), int(peak))
+        saved = {name: tensor.clone() for name, tensor in load_file(logits).items()}
+        own = saved.pop("logits")
+        return Run(json.loads(report), own, int(peak), {name.removeprefix("draft_"): it for name, it in saved.items()})
 
 
 def forced_logits(model: Any, run: Run) -> torch.Tensor:

@@ -1,10 +1,12 @@
 //! What a forward step is given: a batch of sequences, each with its page table.
 //!
-//! A batch becomes the index tensors that the kernels read. These lie in one buffer, so that a step costs one copy to
-//! the device. Sequences with one token, the *decoders*, take the first rows, and the others, the *readers*, follow.
+//! The sequences that are *decoders* take the first rows, and the *readers* of prompts follow. A decoder has one row, or
+//! one more for each token that a draft proposes. Each of those rows attends on its own, so that a step which verifies
+//! proposals is just a step of more decoders, whatever each sequence's share of them.
 
 use crate::Error;
-use tilewright_device::{ALIGNMENT, Buffer, Device};
+use std::borrow::Cow;
+use tilewright_device::{ALIGNMENT, Buffer};
 
 /// The positions in one page of the KV cache.
 pub(crate) const PAGE: usize = 16;
@@ -14,17 +16,48 @@ pub(crate) const WORD: usize = size_of::<u32>();
 /// A view of 32-bit elements starts at a multiple of this many.
 pub(crate) const VIEW_STEP: usize = ALIGNMENT / WORD;
 
+/// As an index it is out of bounds, which reads zeros and writes nothing.
+pub(crate) const NONE: u32 = u32::MAX;
+
 /// The most that an engine is built for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     /// Tokens in one step.
     pub tokens: usize,
-    /// Sequences in one step, and rows of logits.
+    /// Sequences in one step.
     pub sequences: usize,
     /// Positions in one sequence.
     pub context: usize,
     /// Pages in the KV cache.
     pub pages: usize,
+    /// Rows of decoders in one step, and rows of logits.
+    pub(crate) rows: usize,
+    pub(crate) block: Option<Block>,
+}
+
+/// What a draft network is given for one sequence: its last token, the *anchor*, and then masks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Block {
+    /// Its rows.
+    pub queries: usize,
+    /// The row that proposes the token after the anchor.
+    pub offset: usize,
+}
+
+impl Block {
+    pub fn proposals(self) -> usize {
+        self.queries - self.offset
+    }
+}
+
+/// Rounded up, so that few graphs serve all batches.
+pub(crate) fn padded(count: usize, most: usize) -> usize {
+    let step = match count {
+        ..=8 => 1,
+        9..=128 => 8,
+        _ => 32,
+    };
+    count.next_multiple_of(step).min(most)
 }
 
 impl Limits {
@@ -37,56 +70,81 @@ impl Limits {
         self.context.div_ceil(PAGE).next_multiple_of(VIEW_STEP)
     }
 
-    /// No less than any step in each of its sizes.
-    pub(crate) fn largest(self) -> Sizes {
-        let Limits { tokens, sequences, .. } = self;
-        Sizes {
-            tokens,
-            decoders: sequences,
-            readers: sequences,
-            most_queries: tokens,
-            answers: sequences,
-            limits: self,
-        }
+    /// The sequences in one pass of a draft network.
+    pub(crate) fn blocks(&self) -> usize {
+        self.block.map_or(0, |block| (self.rows / block.queries).min(self.sequences))
     }
 
-    /// A step of decoders alone, with rows of padding so that few graphs serve all batches.
-    pub(crate) fn decoding(self, count: usize) -> Sizes {
-        let rows = if count <= 8 { count } else { count.next_multiple_of(8).min(self.sequences) };
-        Sizes { tokens: rows, decoders: rows, readers: 0, most_queries: 0, answers: rows, limits: self }
+    /// What a draft network has for each proposal lies in *slabs* of this many rows: the first proposals of all
+    /// sequences, then the second.
+    pub(crate) fn slab(&self) -> usize {
+        self.blocks().next_multiple_of(VIEW_STEP)
+    }
+
+    /// The rows of all slabs.
+    pub(crate) fn slab_rows(&self) -> usize {
+        self.block.map_or(0, |block| block.proposals() * self.slab())
+    }
+
+    /// No less than any step in each of its sizes.
+    pub(crate) fn largest(self) -> Sizes {
+        let Limits { tokens, sequences: readers, rows, .. } = self;
+        let blocks = self.blocks();
+        Sizes { tokens, decoders: rows, readers, most_queries: tokens, answers: rows, blocks, limits: self }
+    }
+
+    /// A step of decoders alone, with rows of padding.
+    pub(crate) fn decoding(self, rows: usize) -> Sizes {
+        let rows = padded(rows, self.rows);
+        Sizes { tokens: rows, decoders: rows, readers: 0, most_queries: 0, answers: rows, blocks: 0, limits: self }
+    }
+
+    /// A pass of the draft network, with blocks of padding.
+    pub(crate) fn drafting(self, blocks: usize) -> Sizes {
+        let (blocks, block) = (padded(blocks, self.blocks()), self.block.unwrap_or(Block { queries: 0, offset: 0 }));
+        let (rows, answers) = (blocks * block.queries, blocks * block.proposals());
+        Sizes { tokens: rows, decoders: rows, answers, blocks, ..self.decoding(1) }
     }
 }
 
-/// How to draw a token from a row of logits, as the op `sample` takes it.
+/// How to draw a token from a row of logits, as the ops `sample` and `verify` take it.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Draw {
     pub temperature: f32,
     pub top_k: u32,
     pub top_p: f32,
     pub uniform: f32,
+    /// For a row that `verify` judges: the token after it, with the row of the draft's logits that gave it.
+    pub proposed: Option<(u32, u32)>,
+    pub depth: u32,
+    pub trial: f32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Decoder,
+    Reader,
+    /// A draft's [`Block`], whose rows all see each other.
+    Block,
 }
 
 /// One sequence's part in a step.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Sequence<'a> {
+    pub role: Role,
     /// How many of its positions are in the cache already.
     pub past: usize,
     /// The tokens that follow those.
-    pub tokens: &'a [u32],
+    pub tokens: Cow<'a, [u32]>,
     /// Position `p` lies in page `pages[p / PAGE]`. No page that the step writes may be another sequence's.
     pub pages: &'a [u32],
-    /// How many of its last tokens need logits.
-    pub answers: usize,
-    pub draw: Draw,
+    /// For each of its last tokens that needs logits.
+    pub draws: Vec<Draw>,
 }
 
 impl Sequence<'_> {
     pub fn length(&self) -> usize {
         self.past + self.tokens.len()
-    }
-
-    pub fn is_decoder(&self) -> bool {
-        self.tokens.len() == 1
     }
 }
 
@@ -94,125 +152,39 @@ impl Sequence<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Sizes {
     pub tokens: usize,
+    /// In rows. Beside readers, a decoder has only one.
     pub decoders: usize,
     pub readers: usize,
     pub most_queries: usize,
     pub answers: usize,
+    /// If there are any, this is a pass of the draft network.
+    pub blocks: usize,
     pub limits: Limits,
 }
 
 impl Sizes {
-    /// The batch must have its decoders first.
-    pub fn of(batch: &[Sequence], limits: Limits) -> Sizes {
-        let readers = &batch[batch.partition_point(Sequence::is_decoder)..];
-        if readers.is_empty() {
-            return limits.decoding(batch.len());
-        }
+    /// Without padding. The batch must have its readers last.
+    pub fn exactly(batch: &[Sequence], limits: Limits) -> Sizes {
+        let (decoders, readers) = batch.split_at(batch.partition_point(|sequence| sequence.role != Role::Reader));
+        let rows = |sequences: &[Sequence]| sequences.iter().map(|sequence| sequence.tokens.len()).sum();
         Sizes {
-            tokens: batch.iter().map(|sequence| sequence.tokens.len()).sum(),
-            decoders: batch.len() - readers.len(),
+            tokens: rows(batch),
+            decoders: rows(decoders),
             readers: readers.len(),
             most_queries: readers.iter().map(|sequence| sequence.tokens.len()).max().unwrap_or(0),
-            answers: batch.iter().map(|sequence| sequence.answers).sum(),
+            answers: batch.iter().map(|sequence| sequence.draws.len()).sum(),
+            blocks: batch.iter().filter(|sequence| sequence.role == Role::Block).count(),
             limits,
         }
     }
 
-    /// Each index tensor's name, its length with room to align the next, and what fills its rows of padding.
-    fn fields(&self) -> [(&'static str, usize, u32); 12] {
-        let &Sizes { tokens, decoders, readers, answers, .. } = self;
-        // Out of bounds, which reads zeros and writes nothing.
-        const NONE: u32 = u32::MAX;
-        [
-            ("ids", tokens, NONE),
-            ("positions", tokens, 0),
-            ("slots", tokens, NONE),
-            ("decoder_lengths", decoders, 0),
-            ("reader_lengths", readers, 0),
-            ("query_starts", readers, 0),
-            ("query_counts", readers, 0),
-            ("picks", answers, NONE),
-            ("temperature", answers, 0),
-            ("top_k", answers, 0),
-            ("top_p", answers, 0),
-            ("uniform", answers, 0),
-        ]
-        .map(|(name, length, filler)| (name, length.next_multiple_of(VIEW_STEP), filler))
-    }
-}
-
-/// The index tensors and the page tables on the device.
-pub(crate) struct Indices {
-    fields: Buffer,
-    tables: Buffer,
-    width: usize,
-    /// What each row of `tables` holds. Between two steps few entries change, and only those are copied.
-    mirror: Vec<Vec<u32>>,
-}
-
-impl Indices {
-    pub fn bytes(limits: Limits) -> [usize; 2] {
-        let fields = limits.largest().fields().iter().map(|(_, length, _)| length).sum();
-        [fields, limits.sequences * limits.table_width()].map(|words: usize| words * WORD)
-    }
-
-    pub fn new(device: &Device, limits: Limits) -> Result<Indices, Error> {
-        let [fields, tables] = Indices::bytes(limits).map(|bytes| device.alloc(bytes));
-        Ok(Indices {
-            fields: fields?,
-            tables: tables?,
-            width: limits.table_width(),
-            mirror: vec![Vec::new(); limits.sequences],
-        })
-    }
-
-    pub fn field(&self, name: &str, sizes: &Sizes) -> Result<Buffer, Error> {
-        let before = sizes.fields().into_iter().take_while(|field| field.0 != name);
-        tail(&self.fields, before.map(|(_, length, _)| length).sum())
-    }
-
-    /// The page tables from one row on.
-    pub fn tables(&self, row: usize) -> Result<Buffer, Error> {
-        tail(&self.tables, row * self.width)
-    }
-
-    pub fn write(&mut self, batch: &[Sequence], sizes: &Sizes) -> Result<(), Error> {
-        let mut parts: [Vec<u32>; 12] = Default::default();
-        let [ids, positions, slots, decoder_lengths, reader_lengths, starts, counts, picks, draws @ ..] = &mut parts;
-        for (row, sequence) in batch.iter().enumerate() {
-            if sequence.is_decoder() {
-                decoder_lengths.push(sequence.length() as u32);
-            } else {
-                reader_lengths.push(sequence.length() as u32);
-                starts.push(ids.len() as u32);
-                counts.push(sequence.tokens.len() as u32);
-            }
-            ids.extend(sequence.tokens);
-            for position in sequence.past..sequence.length() {
-                positions.push(position as u32);
-                slots.push(sequence.pages[position / PAGE] * PAGE as u32 + (position % PAGE) as u32);
-            }
-            picks.extend((ids.len() - sequence.answers..ids.len()).map(|row| row as u32));
-            let Draw { temperature, top_k, top_p, uniform } = sequence.draw;
-            for (field, word) in
-                draws.iter_mut().zip([temperature.to_bits(), top_k, top_p.to_bits(), uniform.to_bits()])
-            {
-                field.resize(picks.len(), word);
-            }
-            self.write_table(row, &sequence.pages[..sequence.length().div_ceil(PAGE)])?;
+    /// With padding, unless it has readers: such a step is no graph.
+    pub fn of(batch: &[Sequence], limits: Limits) -> Sizes {
+        match Sizes::exactly(batch, limits) {
+            Sizes { blocks: blocks @ 1.., .. } => limits.drafting(blocks),
+            Sizes { readers: 0, tokens, .. } => limits.decoding(tokens),
+            sizes => sizes,
         }
-        parts.iter_mut().zip(sizes.fields()).for_each(|(part, (_, length, filler))| part.resize(length, filler));
-        Ok(self.fields.write(bytemuck::cast_slice(&parts.concat()))?)
-    }
-
-    fn write_table(&mut self, row: usize, pages: &[u32]) -> Result<(), Error> {
-        let same = pages.iter().zip(&self.mirror[row]).take_while(|(new, old)| new == old).count();
-        if same < pages.len() {
-            let first = same / VIEW_STEP * VIEW_STEP;
-            tail(&self.tables, row * self.width + first)?.write(bytemuck::cast_slice(&pages[first..]))?;
-            pages.clone_into(&mut self.mirror[row]);
-        }
-        Ok(())
     }
 }
 

@@ -1,18 +1,20 @@
-//! Runs a program's steps on a device.
+//! Runs a program's steps on one rank's device.
 //!
 //! A step's launches depend on its sizes alone; tokens, positions, page tables and what sampling needs are data on the
-//! device. So a step of decoders is one copy in, one graph, and one copy out.
+//! device. So a step of decoders is one copy in, one graph, and one copy out. Rank 0 is given batches, and passes each
+//! on to the others as an order.
 
-use crate::batch::{Indices, Limits, Sequence, Sizes, VIEW_STEP, WORD, tail};
+use crate::batch::{Limits, Sequence, Sizes, VIEW_STEP, WORD, tail};
+use crate::indices::{Indices, Order, Orders};
 use crate::kernels::Kernels;
-use crate::memory::{Largest, choices_stride, tensor};
-use crate::program::{Call, LOGITS, Place, Program, SAMPLED};
+use crate::memory::{Largest, choices_stride, row_bytes, tensor};
+use crate::program::{Call, LOGITS, Place, Program};
 use crate::traffic::{StepTraffic, Traffic};
 use crate::weights::Wanted;
-use crate::{Config, Error, Meter, Model};
+use crate::{Config, Error, Meter};
 use std::collections::HashMap;
-use tilewright_device::{Buffer, Device, Graph, Launch, Tensor};
-use tilewright_ops::Op;
+use tilewright_device::{Buffer, Device, Group, Rank, Recording, Task, Tensor};
+use tilewright_ops::{Op, TensorSpec};
 
 /// A step that is not a graph starts this many launches at a time, so that the device works while the rest are bound.
 const LAUNCHES_AT_ONCE: usize = 32;
@@ -21,59 +23,67 @@ const LAUNCHES_AT_ONCE: usize = 32;
 type Bound<'a> = (&'a Call, &'a Op, &'a [(&'a str, Tensor)]);
 
 pub(crate) struct Decoder {
-    device: Device,
+    /// By their rows and their blocks.
+    graphs: HashMap<[usize; 2], Recording>,
+    pub rank: Rank,
+    /// This rank's part.
     pub config: Config,
     pub limits: Limits,
     pub kernels: Kernels,
     pub meter: Option<Meter>,
     program: Program,
     memory: HashMap<Place, Buffer>,
+    orders: Orders,
     indices: Indices,
     choices: Buffer,
     /// Ops run one after another, so they all share it.
     scratch: Buffer,
-    /// By their number of rows.
-    graphs: HashMap<usize, Graph>,
     traffic: Traffic,
 }
 
+/// Tells the other ranks, if there are any, and gives the failure that came first.
+pub(crate) fn shared(group: Option<&Group>, error: Error) -> Error {
+    let Some(group) = group else { return error };
+    let kind = if error.is_bad_input() { tilewright_device::Error::Input } else { tilewright_device::Error::Failed };
+    group.fail(kind(error.to_string())).into()
+}
+
 impl Decoder {
-    /// Loads the weights and allocates all else.
+    /// Has `load` place the weights, and allocates all else.
     pub fn load(
         device: &Device,
-        model: &Model,
-        program: Program,
-        kernels: Kernels,
-        limits: Limits,
+        config: &Config,
+        (program, kernels, limits): (Program, Kernels, Limits),
+        load: impl FnOnce(&Wanted) -> Result<HashMap<String, Buffer>, Error>,
     ) -> Result<Decoder, Error> {
         let largest = Largest::new(&program, limits)?;
         let (mut memory, mut weights) = (HashMap::new(), Wanted::new());
-        for (place, (op, spec)) in largest.places() {
+        for (place, (op, spec, bytes)) in largest.places() {
             let floats = |numbers: Vec<f32>| -> Result<_, Error> {
                 Ok(device.upload(spec.elem, &spec.shape, bytemuck::cast_slice(&numbers))?.buffer().clone())
             };
             let buffer = match place {
-                Place::Work(_) | Place::Cache(..) => device.alloc(spec.bytes())?,
+                Place::Work(_) | Place::Cache(..) => device.alloc(bytes)?,
                 Place::Ones => floats(vec![1.0; spec.elements()])?,
                 Place::Rotation(index) => floats(program.rotaries[*index].table(limits.context))?,
                 Place::Weight(name) => {
                     weights.insert(name, (op, spec));
                     continue;
                 }
-                Place::Index(_) | Place::DecoderPages | Place::ReaderPages | Place::Choices(_) => continue,
+                _ => continue,
             };
             memory.insert(place.clone(), buffer);
         }
-        let config = model.config.clone();
-        let traffic = Traffic::new(&config, &weights);
-        memory.extend(model.weights.place(device, &weights)?.into_iter().map(|(name, it)| (Place::Weight(name), it)));
+        let traffic = Traffic::new(config, &weights);
+        memory.extend(load(&weights)?.into_iter().map(|(name, buffer)| (Place::Weight(name), buffer)));
         Ok(Decoder {
-            device: device.clone(),
+            rank: Rank::alone(device),
+            orders: Orders::new(limits),
             indices: Indices::new(device, limits)?,
-            choices: device.alloc(config.layers.len() * choices_stride(&config, &limits.largest()) * WORD)?,
+            choices: device.alloc(config.layers.len() * choices_stride(config, &limits.largest()) * WORD)?,
             scratch: device.alloc(kernels.scratch_bytes())?,
             graphs: HashMap::new(),
-            config,
+            config: config.clone(),
             limits,
             kernels,
             meter: None,
@@ -83,48 +93,77 @@ impl Decoder {
         })
     }
 
-    /// Loads every kernel on the device, and records the graph of every step of decoders.
+    /// Loads every kernel on the device, and records the graph of every step of decoders and every pass of the draft.
     pub fn prepare(&mut self) -> Result<(), Error> {
         self.kernels.all().flat_map(|ready| ready.kernels()).try_for_each(|kernel| kernel.built.program().map(drop))?;
-        for sizes in (1..=self.limits.sequences).map(|count| self.limits.decoding(count)) {
-            if !self.graphs.contains_key(&sizes.tokens) {
-                let launches = self.bind(&sizes, |_, _| Ok(()))?;
-                self.graphs.insert(sizes.tokens, self.device.graph(launches)?);
+        let limits = self.limits;
+        let steps = (1..=limits.rows).map(|rows| limits.decoding(rows));
+        for sizes in steps.chain((1..=limits.blocks()).map(|blocks| limits.drafting(blocks))) {
+            if !self.graphs.contains_key(&[sizes.tokens, sizes.blocks]) {
+                let tasks = self.bind(&sizes, |_, _| Ok(()))?;
+                self.graphs.insert([sizes.tokens, sizes.blocks], self.rank.record(tasks)?);
             }
         }
         Ok(())
     }
 
-    /// Files a batch's keys and values, and draws a token for each answer: `None` if its logits are not finite. The
-    /// batch must be within the limits, and have its decoders first.
-    pub fn step(&mut self, batch: &[Sequence]) -> Result<Vec<Option<u32>>, Error> {
-        let sizes = Sizes::of(batch, self.limits);
-        self.indices.write(batch, &sizes)?;
-        if let Some(mut meter) = self.meter.take() {
-            self.bind(&sizes, |launches, (call, op, views)| {
-                self.device.run(&std::mem::take(launches))?;
-                meter.read((call, self.program.templates[call.template].extent), op, views, batch)
-            })?;
-            self.meter = Some(meter);
-        } else if sizes.readers == 0 {
-            self.graphs[&sizes.tokens].run()?;
-        } else {
-            let rest = self.bind(&sizes, |launches, _| match launches.len() {
-                LAUNCHES_AT_ONCE.. => Ok(self.device.run(&std::mem::take(launches))?),
-                _ => Ok(()),
-            })?;
-            self.device.run(&rest)?;
+    /// Starts a step on all ranks. The batch must be within the limits, and have its readers last.
+    pub fn step(&mut self, batch: &[Sequence]) -> Result<(), Error> {
+        let mut order = self.orders.next(batch);
+        order.is_graph &= self.meter.is_none();
+        self.rank.group().into_iter().try_for_each(|group| group.send(&order.to_bytes()))?;
+        let Some(mut meter) = self.meter.take_if(|_| order.sizes.blocks == 0) else { return self.run(&order) };
+        self.indices.write(&order)?;
+        self.bind(&order.sizes, |tasks, (call, op, views)| {
+            self.rank.run(&std::mem::take(tasks))?;
+            meter.read((call, self.program.templates[call.template].extent), op, views, (batch, self.limits))
+        })?;
+        self.meter = Some(meter);
+        Ok(())
+    }
+
+    /// Carries out rank 0's orders, until it has no more.
+    pub fn follow(&self, device: &Device) -> Result<(), Error> {
+        while let Some(bytes) = self.rank.group().map(Group::receive).transpose()?.flatten() {
+            self.run(&Order::from_bytes(&bytes, self.limits).ok_or_else(out_of_step)?)?;
+            // Or a fault would not be known until the next order, which rank 0 would never send.
+            device.synchronize()?;
         }
-        let answers = batch.iter().map(|sequence| sequence.answers).sum();
-        Ok(words(&self.memory[&SAMPLED], answers)?.into_iter().map(|id| (id != u32::MAX).then_some(id)).collect())
+        Ok(())
+    }
+
+    fn run(&self, order: &Order) -> Result<(), Error> {
+        self.indices.write(order)?;
+        let sizes = &order.sizes;
+        if order.is_graph {
+            return Ok(self.rank.replay(self.graphs.get(&[sizes.tokens, sizes.blocks]).ok_or_else(out_of_step)?)?);
+        }
+        let rest = self.bind(sizes, |tasks, _| match tasks.len() {
+            LAUNCHES_AT_ONCE.. => Ok(self.rank.run(&std::mem::take(tasks))?),
+            _ => Ok(()),
+        })?;
+        Ok(self.rank.run(&rest)?)
+    }
+
+    /// The first words of a place, once the last step is over.
+    pub fn read(&self, place: &Place, count: usize) -> Result<Vec<u32>, Error> {
+        let words = words(&self.memory[place], count)?;
+        // A sum that was given up leaves anything.
+        self.rank.group().into_iter().try_for_each(|group| group.health().check())?;
+        Ok(words)
     }
 
     /// Of one of the last step's answers.
     pub fn logits(&self, answer: usize) -> Result<Vec<f32>, Error> {
-        let start = answer * self.config.vocabulary;
+        Ok(self.row(&LOGITS, answer)?.into_iter().map(|logit| logit * self.config.scales.logits as f32).collect())
+    }
+
+    /// Of a place that has a number for each token of the vocabulary.
+    pub fn row(&self, place: &Place, row: usize) -> Result<Vec<f32>, Error> {
+        let start = row * self.config.vocabulary;
         let early = start % VIEW_STEP;
-        let row = words(&tail(&self.memory[&LOGITS], start - early)?, early + self.config.vocabulary)?;
-        Ok(row[early..].iter().map(|&bits| f32::from_bits(bits) * self.config.scales.logits as f32).collect())
+        let row = words(&tail(&self.memory[place], start - early)?, early + self.config.vocabulary)?;
+        Ok(row[early..].iter().copied().map(f32::from_bits).collect())
     }
 
     /// What the last step had to read, if it was this batch of decoders.
@@ -134,38 +173,52 @@ impl Decoder {
         Ok(self.traffic.of(&self.config, batch, |layer| &choices[layer * stride..]))
     }
 
-    fn buffer(&self, place: &Place, sizes: &Sizes) -> Result<Buffer, Error> {
-        match place {
-            Place::Index(name) => self.indices.field(name, sizes),
-            Place::DecoderPages => self.indices.tables(0),
-            Place::ReaderPages => self.indices.tables(sizes.decoders),
-            Place::Choices(layer) => tail(&self.choices, layer * choices_stride(&self.config, sizes)),
-            _ => Ok(self.memory[place].clone()),
-        }
+    /// An op sees the front of each place, in the type and shape that it declares.
+    fn view(&self, place: &Place, spec: &TensorSpec, sizes: &Sizes) -> Result<Tensor, Error> {
+        let (place, slabs) = place.whole();
+        let whole = match place {
+            Place::Index(name) => self.indices.field(name, sizes)?,
+            Place::DecoderPages => self.indices.tables(0)?,
+            Place::ReaderPages => self.indices.tables(sizes.decoders)?,
+            Place::Choices(layer) => tail(&self.choices, layer * choices_stride(&self.config, sizes))?,
+            _ => self.memory[place].clone(),
+        };
+        Ok(whole.slice(slabs * self.limits.slab() * row_bytes(spec), spec.bytes())?.tensor(spec.elem, &spec.shape)?)
     }
 
-    /// A step's launches, less those that `take` takes as they come. An op sees the front of each place, in the type
-    /// and shape that it declares.
+    /// A step's tasks, less those that `take` takes as they come.
     fn bind(
         &self,
         sizes: &Sizes,
-        mut take: impl FnMut(&mut Vec<Launch>, Bound) -> Result<(), Error>,
-    ) -> Result<Vec<Launch>, Error> {
-        let (ops, mut launches) = (self.kernels.at(&self.program, sizes)?, Vec::new());
-        for call in &self.program.calls {
-            let Some(ready) = &ops[call.template] else { continue };
+        mut take: impl FnMut(&mut Vec<Task>, Bound) -> Result<(), Error>,
+    ) -> Result<Vec<Task>, Error> {
+        let calls = if sizes.blocks > 0 { &self.program.draft_calls } else { &self.program.calls };
+        let (mut ops, mut tasks) = (vec![None; self.program.templates.len()], Vec::new());
+        for call in calls {
+            let op = &mut ops[call.template];
+            if op.is_none() {
+                *op = self.kernels.at(&self.program, call.template, sizes)?;
+            }
+            let Some(ready) = op else { continue };
             let mut views = Vec::new();
             for (name, place) in &call.tensors {
-                let spec = tensor(ready.op(), name);
-                views.push((name.as_str(), self.buffer(place, sizes)?.tensor(spec.elem, &spec.shape)?));
+                views.push((name.as_str(), self.view(place, tensor(ready.op(), name), sizes)?));
             }
-            launches.extend(
-                ready.bind(&views.iter().map(|(name, view)| (*name, view)).collect::<Vec<_>>(), &self.scratch)?,
-            );
-            take(&mut launches, (call, ready.op(), &views))?;
+            let named: Vec<_> = views.iter().map(|(name, view)| (*name, view)).collect();
+            tasks.extend(ready.bind(&named, &self.scratch)?.into_iter().map(Task::Launch));
+            // The meter then reads the sum, in which it sees every rank's part.
+            if let Some((place, (_, out))) = call.sum.as_ref().zip(views.iter_mut().find(|(name, _)| *name == "out")) {
+                let sum = self.view(place, tensor(ready.op(), "out"), sizes)?;
+                tasks.push(Task::Sum(std::mem::replace(out, sum.clone()), sum));
+            }
+            take(&mut tasks, (call, ready.op(), &views))?;
         }
-        Ok(launches)
+        Ok(tasks)
     }
+}
+
+fn out_of_step() -> Error {
+    Error::Failed("rank 0 sent an order that this rank is not built for".into())
 }
 
 fn words(buffer: &Buffer, count: usize) -> Result<Vec<u32>, Error> {

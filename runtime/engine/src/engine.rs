@@ -3,13 +3,15 @@
 //! Requests start in the order they came. When the KV cache runs out, the youngest gives up its pages and waits at the
 //! front of the queue; what is no longer filed by then is computed again.
 
-use crate::batch::PAGE;
-use crate::decoder::Decoder;
+use crate::batch::{PAGE, Role};
+use crate::decoder::{Decoder, shared};
+use crate::draft::Speculation;
 use crate::job::Job;
 use crate::kernels::Kernels;
 use crate::pages::Pages;
-use crate::program::Program;
-use crate::{Error, Event, Finish, Limits, MemoryPlan, Meter, Model, Options, Request, Stats, memory};
+use crate::program::{Program, SAMPLED};
+use crate::ranks::{self, Followers, Started};
+use crate::{Error, Event, Finish, Health, Limits, MemoryPlan, Meter, Model, Options, Request, Stats};
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 use tilewright_jit::Jit;
@@ -17,8 +19,10 @@ use tilewright_ops::Ready;
 
 pub struct Engine {
     decoder: Decoder,
-    plan: MemoryPlan,
-    loading: Duration,
+    /// After the decoder, whose end dismisses them.
+    _followers: Followers,
+    started: Started,
+    speculation: Option<Speculation>,
     pages: Pages,
     waiting: VecDeque<Job>,
     /// The oldest first.
@@ -35,31 +39,27 @@ pub struct Ticket(u64);
 impl Engine {
     /// Compiles every kernel that an engine with these options will run. `jit` needs no device.
     pub fn compile(jit: &Jit, model: &Model, options: &Options) -> Result<Vec<Ready>, Error> {
-        options.check(model.config.context)?;
-        let program = Program::new(&model.config, options.batch_invariant)?;
-        Ok(Kernels::compile(jit, &program, &options.ladder(), options.max_batch)?.all().cloned().collect())
+        options.check(model)?;
+        let program = Program::new(&model.design(options.batch_invariant)?, true)?;
+        Ok(Kernels::compile(jit, &program, options, model)?.all().cloned().collect())
     }
 
     /// Plans the memory, compiles, loads the weights and records the graphs. Nothing is compiled or allocated later.
+    /// A model that is split takes the machine's first GPUs, of which `jit` must have the very first.
     pub fn new(jit: &Jit, model: &Model, options: &Options) -> Result<Engine, Error> {
-        let device = jit.device().ok_or_else(|| Error::Input("running a model needs a device".into()))?;
-        options.check(model.config.context)?;
-        let program = Program::new(&model.config, options.batch_invariant)?;
-        let plan = |scratch| memory::plan(device.info(), &model.config, &program, options, scratch);
-        // What cannot fit at all is refused before the wait for the compiler.
-        plan(0)?;
-        let kernels = Kernels::compile(jit, &program, &options.ladder(), options.max_batch)?;
-        let (plan, limits) = plan(kernels.scratch_bytes())?;
-        let start = Instant::now();
-        let mut decoder = Decoder::load(device, model, program, kernels, limits)?;
-        let loading = start.elapsed();
-        decoder.prepare()?;
+        if options.meeting.as_ref().is_some_and(|meeting| meeting.node > 0) {
+            return Err(Error::Input("only node 0 takes requests".into()));
+        }
+        let verification = model.design(options.batch_invariant)?.verification;
+        let (leader, _followers) = ranks::start(jit, model, options)?;
+        let (decoder, started) = leader.expect("node 0 has rank 0");
         let (waiting, running, events, stats) = Default::default();
         Ok(Engine {
+            pages: Pages::new(decoder.limits.pages),
+            speculation: model.draft.as_ref().zip(verification).map(|(draft, how)| Speculation::new(draft, how)),
             decoder,
-            plan,
-            loading,
-            pages: Pages::new(limits.pages),
+            _followers,
+            started,
             waiting,
             running,
             events,
@@ -68,8 +68,30 @@ impl Engine {
         })
     }
 
+    /// What a node other than 0 does in place of [`Engine::new`]. It calls `ready`, and then runs its ranks until node
+    /// 0's engine is dropped, or any rank fails.
+    pub fn follow(jit: &Jit, model: &Model, options: &Options, ready: impl FnOnce()) -> Result<(), Error> {
+        if options.meeting.as_ref().is_none_or(|meeting| meeting.node == 0) {
+            return Err(Error::Input("node 0 leads, and cannot follow".into()));
+        }
+        let (_, followers) = ranks::start(jit, model, options)?;
+        ready();
+        followers.wait()
+    }
+
+    /// Of rank 0.
     pub fn plan(&self) -> MemoryPlan {
-        self.plan
+        self.started.plan
+    }
+
+    /// What each rank holds, a draft's weights included.
+    pub fn rank_weight_bytes(&self) -> &[usize] {
+        &self.started.rank_weight_bytes
+    }
+
+    /// Tells any thread when a rank has died, also between steps.
+    pub fn health(&self) -> Health {
+        self.decoder.rank.group().map(|group| group.health().clone()).unwrap_or_default()
     }
 
     pub fn limits(&self) -> Limits {
@@ -78,7 +100,7 @@ impl Engine {
 
     /// How long the weights took to load.
     pub fn loading(&self) -> Duration {
-        self.loading
+        self.started.loading
     }
 
     /// One for each row of a tuning table that it would use.
@@ -134,7 +156,8 @@ impl Engine {
             self.admit();
         }
         if !self.running.is_empty() {
-            self.advance()?;
+            let stepped = self.speculate().and_then(|()| self.advance());
+            stepped.map_err(|error| shared(self.decoder.rank.group(), error))?;
         }
         Ok(std::mem::take(&mut self.events))
     }
@@ -176,11 +199,23 @@ impl Engine {
         }
     }
 
+    /// Has the draft propose, unless the step reads a prompt: rows are not cheap then. No page is taken from others.
+    fn speculate(&mut self) -> Result<(), Error> {
+        let (limits, others) = (self.limits(), self.running.len() - 1);
+        let speculation = self.speculation.as_mut().filter(|_| self.running.iter().all(|job| job.pending() == 1));
+        let Some(speculation) = speculation else { return Ok(()) };
+        for job in &mut self.running {
+            let positions = limits.context.min(job.tokens.len() + speculation.reach(limits));
+            self.pages.extend(&mut job.table, positions, others);
+        }
+        speculation.propose(&mut self.decoder, &mut self.running)
+    }
+
     /// How many tokens each running job has in the next step, with its index: first those that have one.
     fn shares(&self) -> Vec<(usize, usize)> {
         let (limits, count) = (self.limits(), self.running.len());
         // Each has a token and a row of logits. The oldest take what is left of both.
-        let (mut tokens, mut answers) = (limits.tokens - count, limits.sequences - count);
+        let (mut tokens, mut answers) = (limits.tokens - count, limits.rows - count);
         let share = |(index, job): (usize, &Job)| {
             let silent = job.unanswered - job.past;
             let more = (job.pending() - 1).min(tokens).min(silent + answers);
@@ -196,29 +231,50 @@ impl Engine {
         let (shares, start) = (self.shares(), Instant::now());
         let scale = self.decoder.config.scales.logits;
         let batch: Vec<_> = shares.iter().map(|&(index, count)| self.running[index].sequence(count, scale)).collect();
-        let drawn = self.decoder.step(&batch)?;
-        self.stats.record(&self.decoder, &batch, start.elapsed())?;
+        let answers: Vec<_> = batch.iter().map(|sequence| sequence.draws.len()).collect();
+        self.decoder.step(&batch)?;
+        let (drawn, time) = (self.decoder.read(&SAMPLED, answers.iter().sum())?, start.elapsed());
+        self.stats.record(&self.decoder, &batch, time)?;
+        if let Some(speculation) = &mut self.speculation
+            && batch.iter().all(|sequence| sequence.role == Role::Decoder)
+        {
+            speculation.time(batch.iter().map(|sequence| sequence.tokens.len()).sum(), self.decoder.limits, time);
+        }
 
-        let (mut answers, mut ended) = (drawn.into_iter().enumerate(), Vec::new());
-        for (index, count) in shares {
-            let job = &mut self.running[index];
-            self.stats.prefill_tokens += count.min(job.prompt_length.saturating_sub(job.past)) as u64;
-            job.past += count;
-            self.pages.file(&mut job.table, &job.tokens[..job.past]);
-            let mut end = None;
-            for (row, id) in answers.by_ref().take(job.past.saturating_sub(job.unanswered)) {
-                if end.is_none() {
-                    let before = job.tokens.len();
-                    end = job.answer(&self.decoder, row, id, &mut self.events)?;
-                    self.stats.generated_tokens += (job.tokens.len() - before) as u64;
-                }
-            }
-            ended.extend(end.map(|event| (job.ticket, event)));
+        let (mut row, mut ended) = (0, Vec::new());
+        for ((index, count), answers) in shares.into_iter().zip(answers) {
+            let end = self.settle(index, count, row, &drawn[row..][..answers])?;
+            ended.extend(end.map(|event| (self.running[index].ticket, event)));
+            row += answers;
         }
         for job in self.running.extract_if(.., |job| ended.iter().any(|(ticket, _)| *ticket == job.ticket)) {
             self.pages.release(job.table);
         }
         self.events.extend(ended);
         Ok(())
+    }
+
+    /// Takes a job past `count` of its tokens, given the `ids` of its rows of logits from `first` on. Gives its last
+    /// event, if that ends it.
+    fn settle(&mut self, index: usize, count: usize, first: usize, ids: &[u32]) -> Result<Option<Event>, Error> {
+        let job = &mut self.running[index];
+        let (mut proposal, before) = (std::mem::take(&mut job.proposal), job.tokens.len());
+        self.events.extend(proposal.report.take().map(|report| (job.ticket, Event::Proposed(report))));
+        let (accepted, mut end) = (proposal.accepted(ids), None);
+        let own = &ids[accepted..ids.len() - (proposal.depth - accepted)];
+        for (row, &id) in (first..).zip(proposal.tokens[..accepted].iter().chain(own)) {
+            if end.is_none() {
+                end = job.answer(&self.decoder, row, id, &mut self.events)?;
+            }
+        }
+        self.stats.prefill_tokens += count.min(job.prompt_length.saturating_sub(job.past)) as u64;
+        self.stats.generated_tokens += (job.tokens.len() - before) as u64;
+        self.stats.drafts += u64::from(proposal.depth > 0);
+        self.stats.proposed_tokens += proposal.depth as u64;
+        self.stats.accepted_tokens += accepted as u64;
+        job.past = (job.past + count + accepted).min(job.tokens.len());
+        self.pages.file(&mut job.table, &job.tokens[..job.past]);
+        self.speculation.iter_mut().for_each(|speculation| speculation.learn(&proposal, &job.tokens[before..]));
+        Ok(end)
     }
 }

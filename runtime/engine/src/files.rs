@@ -7,9 +7,12 @@ use crate::{Error, Hub};
 use serde_json::{Map, Value};
 use std::path::{Path, PathBuf};
 
+#[derive(Clone)]
 pub enum ModelFiles {
     Folder(PathBuf),
     Hub(Hub, String),
+    /// A folder of a model on the hub.
+    HubFolder(Hub, String, &'static str),
 }
 
 impl ModelFiles {
@@ -27,11 +30,31 @@ impl ModelFiles {
         }
     }
 
+    /// The first of the model's `folders` that has a `config.json`.
+    pub(crate) fn within(&self, folders: &[&'static str]) -> Result<ModelFiles, Error> {
+        let configs: Vec<_> = folders.iter().map(|folder| format!("{folder}/config.json")).collect();
+        let found = self.require(&configs.iter().map(String::as_str).collect::<Vec<_>>(), &[])?;
+        let folder = folders[configs.iter().position(|config| found.ends_with(config)).unwrap_or(0)];
+        Ok(match self {
+            ModelFiles::Folder(root) => ModelFiles::Folder(root.join(folder)),
+            ModelFiles::Hub(hub, id) | ModelFiles::HubFolder(hub, id, _) => {
+                ModelFiles::HubFolder(hub.clone(), id.clone(), folder)
+            }
+        })
+    }
+
+    /// Whether the two are one model.
+    pub(crate) fn is(&self, other: &ModelFiles) -> bool {
+        let [a, b] = [self, other].map(|files| files.present("config.json")?.parent()?.canonicalize().ok());
+        a.is_some() && a == b
+    }
+
     /// A file that is on this machine already.
     pub(crate) fn present(&self, name: &str) -> Option<PathBuf> {
         match self {
             ModelFiles::Folder(folder) => Some(folder.join(name)).filter(|path| path.exists()),
             ModelFiles::Hub(hub, id) => hub.cached(id, name),
+            ModelFiles::HubFolder(hub, id, folder) => hub.cached(id, &format!("{folder}/{name}")),
         }
     }
 
@@ -43,6 +66,11 @@ impl ModelFiles {
         let wanted = names.join(" or ");
         Err(Error::Input(match self {
             ModelFiles::Folder(folder) => format!("{} has no {wanted}", folder.display()),
+            ModelFiles::HubFolder(hub, id, folder) => {
+                let names: Vec<_> = names.iter().map(|name| format!("{folder}/{name}")).collect();
+                let names: Vec<_> = names.iter().map(String::as_str).collect();
+                return ModelFiles::Hub(hub.clone(), id.clone()).require(&names, &[]);
+            }
             ModelFiles::Hub(hub, id) if hub.offline => {
                 format!(
                     "{id} is not a folder, its {wanted} is not in {}, and HF_HUB_OFFLINE is set",

@@ -31,6 +31,16 @@ pub(crate) fn plain_type(name: &str) -> Option<Elem> {
 }
 
 impl Format {
+    /// How many of a row's weights share a scale.
+    pub(crate) fn block_columns(self) -> usize {
+        match self {
+            Format::Plain => 1,
+            Format::Fp8Block => FP8_BLOCK,
+            Format::Mxfp4 | Format::Mxfp8 => MX_BLOCK,
+            Format::Nvfp4 => NVFP4_BLOCK,
+        }
+    }
+
     pub(crate) fn has_four_bits(self) -> bool {
         matches!(self, Format::Mxfp4 | Format::Nvfp4)
     }

@@ -1,11 +1,16 @@
 //! A request under way.
 
-use crate::batch::{Draw, Sequence};
+use crate::batch::{Draw, PAGE, Role, Sequence};
 use crate::decoder::Decoder;
+use crate::draft::Proposal;
 use crate::pages::Table;
 use crate::{Error, Event, Finish, Logprobs, Request, Ticket};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
+use std::borrow::Cow;
+
+/// Any bits, so that a draft's seed is not that of a request nearby.
+const DRAFT_STREAM: u64 = 0x6a09_e667_f3bc_c908;
 
 pub(crate) struct Job {
     pub ticket: Ticket,
@@ -18,10 +23,14 @@ pub(crate) struct Job {
     pub past: usize,
     pub unanswered: usize,
     pub table: Table,
+    /// For the next step.
+    pub proposal: Proposal,
     /// Named, since `StdRng` may give other numbers for a seed in its next version.
     random: Xoshiro256PlusPlus,
     /// For the next token. One is drawn for each token, so that a seed gives the same however steps fall.
     uniform: f32,
+    /// What a draft takes comes from here, so that it leaves those as they are.
+    draft_random: Xoshiro256PlusPlus,
 }
 
 impl Job {
@@ -34,6 +43,8 @@ impl Job {
             past: 0,
             unanswered: if request.score_prompt { 0 } else { tokens.len() - 1 },
             table: Table::default(),
+            proposal: Proposal::default(),
+            draft_random: Xoshiro256PlusPlus::seed_from_u64(request.seed ^ DRAFT_STREAM),
             uniform: random.random(),
             random,
             tokens,
@@ -46,17 +57,51 @@ impl Job {
         self.tokens.len() - self.past
     }
 
-    /// Its next `count` tokens. The device's logits lack the model's `scale`, so the temperature takes it up.
+    pub fn temperature(&self) -> f32 {
+        self.request.temperature as f32
+    }
+
+    pub fn wants_proposals(&self) -> bool {
+        self.request.proposals
+    }
+
+    pub fn draft_uniforms(&mut self, count: usize) -> Vec<f32> {
+        (0..count).map(|_| self.draft_random.random()).collect()
+    }
+
+    /// How many proposals its pages have room for. Its first token waits for none, and its last has no use for any.
+    pub fn room(&self, context: usize) -> usize {
+        let made = self.tokens.len() - self.prompt_length;
+        if made == 0 || made + 1 >= self.request.max_tokens {
+            0
+        } else {
+            (self.table.pages.len() * PAGE).min(context) - self.tokens.len()
+        }
+    }
+
+    /// Its next `count` tokens, and then its proposals. The device's logits lack the model's `scale`, so the
+    /// temperature takes it up.
     pub fn sequence(&self, count: usize, scale: f64) -> Sequence<'_> {
         let Request { temperature, top_k, top_p, .. } = self.request;
-        let top_k = top_k.min(i32::MAX as usize) as u32;
-        Sequence {
-            past: self.past,
-            tokens: &self.tokens[self.past..][..count],
-            pages: &self.table.pages,
-            answers: (self.past + count).saturating_sub(self.unanswered),
-            draw: Draw { temperature: (temperature / scale) as f32, top_k, top_p: top_p as f32, uniform: self.uniform },
+        let (temperature, top_k) = ((temperature / scale) as f32, top_k.min(i32::MAX as usize) as u32);
+        let own = Draw { temperature, top_k, top_p: top_p as f32, uniform: self.uniform, ..Draw::default() };
+        let mut draws = vec![own; (self.past + count).saturating_sub(self.unanswered)];
+        let mut tokens = Cow::from(&self.tokens[self.past..][..count]);
+        let proposed = &self.proposal.tokens[..self.proposal.depth];
+        if !proposed.is_empty() {
+            tokens.to_mut().extend(proposed);
+            // Each row draws with the number that its position would have had in a step of its own.
+            let mut ahead = self.random.clone();
+            draws.extend(proposed.iter().map(|_| Draw { uniform: ahead.random(), ..own }));
         }
+        if let Some(sampled) = &self.proposal.sampled {
+            for (row, draw) in draws.iter_mut().enumerate() {
+                draw.proposed = proposed.get(row).map(|&token| (token, sampled.sources[row]));
+                (draw.depth, draw.trial) = (row as u32, sampled.trials[row]);
+            }
+        }
+        let role = if count == 1 { Role::Decoder } else { Role::Reader };
+        Sequence { role, past: self.past, tokens, pages: &self.table.pages, draws }
     }
 
     /// Takes the answer in row `row` of the last step. Gives its last event, if that ends it.
@@ -64,18 +109,18 @@ impl Job {
         &mut self,
         decoder: &Decoder,
         row: usize,
-        drawn: Option<u32>,
+        id: u32,
         events: &mut Vec<(Ticket, Event)>,
     ) -> Result<Option<Event>, Error> {
         let (request, config) = (&self.request, &decoder.config);
-        let Some(id) = drawn else {
+        if id as usize >= config.vocabulary {
             let cure = if config.elem == tilewright_ir::Elem::F16 { ", which `--dtype bf16` avoids" } else { "" };
             let why = format!(
                 "a logit is not finite: either a weight is not, or an activation overflows {}{cure}",
                 config.elem
             );
             return Ok(Some(Event::Failed(why)));
-        };
+        }
         self.unanswered += 1;
         if let Some(&next) = self.tokens.get(self.unanswered) {
             let scored = Logprobs::new(&decoder.logits(row)?, next, request.logprobs.unwrap_or(0));

@@ -3,8 +3,9 @@
 
 use crate::batch::Sizes;
 use crate::format::plain_type;
+use crate::options::MOST_DRAFTED_ROWS;
 use crate::program::{Extent, Program};
-use crate::{Config, Error, Format, Hub, ModelFiles};
+use crate::{Drafting, Error, Format, Hub, Model, ModelFiles, Options};
 use rayon::prelude::{IntoParallelIterator, IntoParallelRefIterator, ParallelIterator};
 use std::collections::HashSet;
 use tilewright_ir::Elem;
@@ -18,34 +19,35 @@ const MOST_TUNED_SEQUENCES: usize = 256;
 /// For each of the program's templates, in order of size.
 pub(crate) struct Kernels(Vec<Vec<Ready>>);
 
-/// The sizes of `ladder`, which rises, that ops of an extent need.
-fn rungs(extent: Extent, ladder: &[usize], sequences: usize) -> Vec<usize> {
+/// The sizes of `ladder`, which rises, that ops of an extent need, given the most rows of decoders and blocks.
+fn rungs(extent: Extent, ladder: &[usize], [rows, blocks]: [usize; 2]) -> Vec<usize> {
+    let up_to = |most| ladder.iter().copied().filter(|&count| count < most).chain([most]).collect();
     match extent {
-        Extent::Tokens | Extent::Filing => ladder.to_vec(),
+        Extent::Tokens => ladder.to_vec(),
         Extent::Readers => ladder.iter().copied().filter(|&count| count > 1).collect(),
-        _ => ladder.iter().copied().filter(|&count| count < sequences).chain([sequences]).collect(),
+        Extent::Decoders | Extent::Picking | Extent::Answers => up_to(rows),
+        Extent::Blocks => up_to(blocks),
     }
 }
 
 impl Kernels {
-    pub fn compile(jit: &Jit, program: &Program, ladder: &[usize], sequences: usize) -> Result<Kernels, Error> {
+    pub fn compile(jit: &Jit, program: &Program, options: &Options, model: &Model) -> Result<Kernels, Error> {
+        let (limits, ladder) = (options.limits(model), options.ladder(model));
         let each = program.templates.par_iter().map(|template| {
-            let counts = rungs(template.extent, ladder, sequences).into_par_iter();
+            let counts = rungs(template.extent, &ladder, [limits.rows, limits.blocks()]).into_par_iter();
             counts.map(|count| template.typical(count)?.compile(jit, &Choice::Best)).collect()
         });
         each.collect::<Result<_, _>>().map(Kernels)
     }
 
-    /// Each template's op for one step, unless the step has nothing for it.
-    pub fn at(&self, program: &Program, sizes: &Sizes) -> Result<Vec<Option<Ready>>, Error> {
-        let each = program.templates.iter().zip(&self.0).map(|(template, ladder)| {
-            let count = template.extent.count(sizes);
-            (count > 0).then(|| match ladder.iter().find(|ready| ready.op().tokens() as usize >= count) {
-                Some(rung) => template.at(sizes)?.reuse(rung),
-                None => Err(Error::Failed(format!("no kernel was compiled for a step of {count} tokens"))),
-            })
-        });
-        each.map(Option::transpose).collect()
+    /// A template's op for one step, unless the step has nothing for it.
+    pub fn at(&self, program: &Program, index: usize, sizes: &Sizes) -> Result<Option<Ready>, Error> {
+        let count = program.templates[index].extent.count(sizes);
+        match self.0[index].iter().find(|ready| ready.op().tokens() as usize >= count) {
+            _ if count == 0 => Ok(None),
+            Some(rung) => program.templates[index].at(sizes)?.reuse(rung).map(Some),
+            None => Err(Error::Failed(format!("no kernel was compiled for a step of {count} tokens"))),
+        }
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Ready> {
@@ -64,30 +66,32 @@ impl Kernels {
     }
 }
 
-/// The distinct ops that a model runs at each of these token counts, on one of `tp` ranks. Reads `config.json` alone.
-/// `format` is a type for all the weights, or a quantised format for those that `--quantize` would give it.
+/// The distinct ops that a model and its draft run at each of these token counts, on one of `tp` ranks. Of the model
+/// it reads `config.json` alone. `format` is a type for all the weights, or a quantised format for those that
+/// `--quantize` would give it.
 pub fn model_ops(
-    model: &str,
+    (model, draft): (&str, Option<&Drafting>),
     target: &Target,
     tp: u32,
     format: Option<&str>,
     tokens: &[u32],
 ) -> Result<Vec<Op>, Error> {
-    let mut config = Config::load(&ModelFiles::locate(model, Hub::from_env())?)?;
-    config.shard(tp as usize)?;
-    config.suit(target);
+    let model = Model::dummy(&ModelFiles::locate(model, Hub::from_env())?)?;
+    let mut model = draft.into_iter().try_fold(model, Model::with_draft)?.suited_to(target);
     if let Some(name) = format {
         let elem = plain_type(name);
-        config.set_format(if elem.is_some() { Format::Plain } else { name.parse()? });
-        config.elem = elem.unwrap_or(Elem::Bf16);
+        model.set_format(if elem.is_some() { Format::Plain } else { name.parse()? });
+        model.config.elem = elem.unwrap_or(Elem::Bf16);
     }
-    let (program, mut rows, mut ops) = (Program::new(&config, false)?, HashSet::new(), Vec::new());
+    let model = if tp == 1 { model } else { model.split(tp as usize)? };
+    let (program, mut known, mut ops) = (Program::new(&model.design(false)?, true)?, HashSet::new(), Vec::new());
+    let most_rows = if draft.is_some() { MOST_DRAFTED_ROWS } else { MOST_TUNED_SEQUENCES };
     for count in tokens.iter().map(|&count| count as usize).filter(|&count| count > 0) {
-        let sequences = if count <= MOST_TUNED_SEQUENCES { count } else { 1 };
+        let sizes = [most_rows, MOST_TUNED_SEQUENCES].map(|most| if count <= most { count } else { 1 });
         for template in &program.templates {
-            for count in rungs(template.extent, &[count], sequences) {
+            for count in rungs(template.extent, &[count], sizes) {
                 let op = template.typical(count)?;
-                if rows.insert((op.key(), bucket(op.tokens()))) {
+                if known.insert((op.key(), bucket(op.tokens()))) {
                     ops.push(op);
                 }
             }

@@ -1,6 +1,7 @@
 //! The memory plan: what the weights, the activations and the KV cache will take, settled before anything is loaded.
 
-use crate::batch::{Indices, Limits, PAGE, Sizes, VIEW_STEP, WORD};
+use crate::batch::{Limits, PAGE, Sizes, VIEW_STEP, WORD};
+use crate::indices::Indices;
 use crate::program::{Place, Program};
 use crate::{Config, Error, Options};
 use serde::Serialize;
@@ -13,7 +14,7 @@ use tilewright_ops::{Op, TensorSpec};
 /// Unless told otherwise, the KV cache takes no more than this share of a host's memory, which others need too.
 const HOST_CACHE_SHARE: f64 = 0.125;
 
-/// In bytes.
+/// Of one rank, in bytes. A draft's part is in each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct MemoryPlan {
     pub weights: usize,
@@ -36,28 +37,34 @@ impl fmt::Display for MemoryPlan {
 pub(crate) struct Largest<'a> {
     program: &'a Program,
     ops: Vec<Op>,
+    slab: usize,
 }
 
 impl<'a> Largest<'a> {
     pub fn new(program: &'a Program, limits: Limits) -> Result<Largest<'a>, Error> {
         let ops = program.templates.iter().map(|template| template.at(&limits.largest()));
-        Ok(Largest { program, ops: ops.collect::<Result<_, _>>()? })
+        Ok(Largest { program, ops: ops.collect::<Result<_, _>>()?, slab: limits.slab() })
     }
 
-    /// Each place, with the largest tensor that lies in it and an op that takes that.
-    pub fn places(&self) -> HashMap<&Place, (&Op, &TensorSpec)> {
-        let mut places = HashMap::<_, (&Op, &TensorSpec)>::new();
-        for call in &self.program.calls {
+    /// Each whole place, with the tensor that reaches farthest in it, an op that takes that, and how far in bytes.
+    pub fn places(&self) -> HashMap<&Place, (&Op, &TensorSpec, usize)> {
+        let mut places = HashMap::<_, (&Op, &TensorSpec, usize)>::new();
+        for call in self.program.all_calls() {
             let op = &self.ops[call.template];
             for (name, place) in &call.tensors {
-                let spec = tensor(op, name);
-                if places.get(place).is_none_or(|(_, other)| other.bytes() < spec.bytes()) {
-                    places.insert(place, (op, spec));
+                let (spec, (whole, slabs)) = (tensor(op, name), place.whole());
+                let bytes = if whole == place { spec.bytes() } else { (slabs + 1) * self.slab * row_bytes(spec) };
+                if places.get(whole).is_none_or(|other| other.2 < bytes) {
+                    places.insert(whole, (op, spec, bytes));
                 }
             }
         }
         places
     }
+}
+
+pub(crate) fn row_bytes(spec: &TensorSpec) -> usize {
+    spec.shape.iter().skip(1).product::<usize>() * spec.elem.bytes() as usize
 }
 
 pub(crate) fn tensor<'a>(op: &'a Op, name: &str) -> &'a TensorSpec {
@@ -71,29 +78,29 @@ pub(crate) fn choices_stride(config: &Config, sizes: &Sizes) -> usize {
     (sizes.tokens * top_k).next_multiple_of(VIEW_STEP)
 }
 
-/// Divides the device's memory, given the most scratch memory that an op needs, and settles the limits that follow.
+/// Divides a rank's share of a device's memory, given the most scratch memory that an op needs, and settles the limits
+/// that follow.
 pub(crate) fn plan(
-    device: &Info,
+    (device, sharers): (&Info, usize),
     config: &Config,
     program: &Program,
-    options: &Options,
+    (options, one_page): (&Options, Limits),
     op_scratch: usize,
 ) -> Result<(MemoryPlan, Limits), Error> {
-    let context = options.context.unwrap_or(config.context);
-    let one_page = Limits { tokens: options.step_tokens(), sequences: options.max_batch, context, pages: 1 };
+    let context = one_page.context;
     let (mut weights, mut page) = (0, 0);
     let choices = config.layers.len() * choices_stride(config, &one_page.largest()) * WORD;
     let mut scratch = op_scratch + choices + Indices::bytes(one_page).iter().sum::<usize>();
-    for (place, (_, spec)) in Largest::new(program, one_page)?.places() {
+    for (place, (.., bytes)) in Largest::new(program, one_page)?.places() {
         match place {
-            Place::Weight(_) => weights += spec.bytes(),
-            Place::Cache(..) => page += spec.bytes(),
-            Place::Work(_) | Place::Ones | Place::Rotation(_) => scratch += spec.bytes(),
-            Place::Index(_) | Place::DecoderPages | Place::ReaderPages | Place::Choices(_) => {}
+            Place::Weight(_) => weights += bytes,
+            Place::Cache(..) => page += bytes,
+            Place::Work(_) | Place::Ones | Place::Rotation(_) => scratch += bytes,
+            Place::Index(_) | Place::DecoderPages | Place::ReaderPages | Place::Choices(_) | Place::Slab(..) => {}
         }
     }
 
-    let share = |share: f64| (device.memory_bytes as f64 * share) as usize;
+    let share = |share: f64| (device.memory_bytes as f64 * share) as usize / sharers;
     let budget = share(options.memory_share);
     // A context that was asked for must fit; the model's own is cut down to what does.
     let least = options.context.unwrap_or(1).div_ceil(PAGE);

@@ -4,7 +4,7 @@
 //! one does none of it.
 
 use crate::Error;
-use crate::batch::{PAGE, Sequence};
+use crate::batch::{Limits, PAGE, Sequence, Sizes};
 use crate::program::{Call, Extent, Place};
 use serde::Serialize;
 use std::collections::HashMap;
@@ -45,13 +45,13 @@ impl Meter {
         (call, extent): (&Call, Extent),
         op: &Op,
         views: &[(&str, Tensor)],
-        batch: &[Sequence],
+        (batch, limits): (&[Sequence], Limits),
     ) -> Result<(), Error> {
         for ((name, tensor), (_, place)) in views.iter().zip(&call.tensors) {
             if tensor.elem().is_float() && op.outputs().iter().any(|output| output.name == *name) {
                 let index = self.place(&call.label, name);
                 let reading = &mut self.readings[index];
-                for rows in written(place, extent, batch) {
+                for rows in written(place, extent, batch, limits) {
                     reading.count(&download(tensor, rows)?.to_f32());
                 }
                 if self.first_bad.is_none() && reading.is_bad() {
@@ -73,7 +73,7 @@ impl Meter {
 }
 
 /// The rows that hold this step's results. The others are padding, or were written earlier.
-fn written(place: &Place, extent: Extent, batch: &[Sequence]) -> Vec<Range<usize>> {
+fn written(place: &Place, extent: Extent, batch: &[Sequence], limits: Limits) -> Vec<Range<usize>> {
     if matches!(place, Place::Cache(..)) {
         let slot =
             |sequence: &Sequence, position: usize| sequence.pages[position / PAGE] as usize * PAGE + position % PAGE;
@@ -81,14 +81,8 @@ fn written(place: &Place, extent: Extent, batch: &[Sequence]) -> Vec<Range<usize
         let slots: Vec<_> = slots.collect();
         return slots.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..run[0] + run.len()).collect();
     }
-    let tokens = batch.iter().map(|sequence| sequence.tokens.len()).sum();
-    let decoders = batch.partition_point(Sequence::is_decoder);
-    let rows = match extent {
-        Extent::Tokens | Extent::Filing => 0..tokens,
-        Extent::Decoders => 0..decoders,
-        Extent::Readers => decoders..tokens,
-        Extent::Picking | Extent::Answers => 0..batch.iter().map(|sequence| sequence.answers).sum(),
-    };
+    let sizes = Sizes::exactly(batch, limits);
+    let rows = if extent == Extent::Readers { sizes.decoders..sizes.tokens } else { 0..extent.count(&sizes) };
     vec![rows]
 }
 

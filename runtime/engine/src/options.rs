@@ -1,11 +1,15 @@
 //! How an engine is sized.
 
-use crate::Error;
+use crate::{Error, Limits, Model};
+use tilewright_device::Meeting;
 use tilewright_ir::MAX_DIM;
 use tilewright_passes::Target;
 
 const MOST_SEQUENCES: usize = 4096;
 const MOST_STEP_TOKENS: usize = 1 << 16;
+
+/// Proposals take a step of decoders to no more rows than this. By then rows cost what tokens of a prompt do.
+pub(crate) const MOST_DRAFTED_ROWS: usize = 512;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -23,6 +27,8 @@ pub struct Options {
     pub batch_invariant: bool,
     /// The length of the only prompt, if there will be just one. Fewer kernels are then compiled.
     pub only_prompt: Option<usize>,
+    /// If the model's ranks are on several machines.
+    pub meeting: Option<Meeting>,
 }
 
 impl Options {
@@ -36,14 +42,15 @@ impl Options {
             memory_share: 0.9,
             batch_invariant: false,
             only_prompt: None,
+            meeting: None,
         }
     }
 
-    pub(crate) fn check(&self, model_context: usize) -> Result<(), Error> {
+    pub(crate) fn check(&self, model: &Model) -> Result<(), Error> {
         for (name, value, most) in [
             ("--max-batch", Some(self.max_batch), MOST_SEQUENCES),
             ("--chunk", Some(self.chunk), MOST_STEP_TOKENS),
-            ("--context", self.context, model_context),
+            ("--context", self.context, model.config.context),
             ("--kv-tokens", self.kv_tokens, MAX_DIM as usize),
         ] {
             if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
@@ -56,19 +63,28 @@ impl Options {
         Ok(())
     }
 
-    /// Every running sequence has a place in every step.
-    pub(crate) fn step_tokens(&self) -> usize {
-        self.chunk.min(self.only_prompt.unwrap_or(usize::MAX)).max(self.max_batch)
+    /// Before the memory is planned, with one page.
+    pub(crate) fn limits(&self, model: &Model) -> Limits {
+        let block = model.draft.as_ref().and_then(|draft| Some(draft.network.as_ref()?.block));
+        let each = model.draft.as_ref().map_or(1, |draft| draft.depth() + 1).max(block.map_or(1, |it| it.queries));
+        let rows = (self.max_batch * each).min(MOST_DRAFTED_ROWS).max(self.max_batch);
+        // Every running sequence has a place in every step.
+        let tokens = self.chunk.min(self.only_prompt.unwrap_or(usize::MAX)).max(rows);
+        let context = self.context.unwrap_or(model.config.context);
+        Limits { tokens, sequences: self.max_batch, context, pages: 1, rows, block }
     }
 
     /// The numbers of tokens that kernels are compiled for, rising.
-    pub(crate) fn ladder(&self) -> Vec<usize> {
-        let most = self.step_tokens();
+    pub(crate) fn ladder(&self, model: &Model) -> Vec<usize> {
+        let Limits { tokens, rows, .. } = self.limits(model);
+        let powers = |below: usize| (0..).map(|power| 1 << power).take_while(move |&count| count < below);
         let mut ladder: Vec<_> = match self.only_prompt {
-            Some(length) => vec![1, (length % most).max(1)],
-            None => (0..).map(|power| 1 << power).take_while(|&count| count < most).collect(),
+            Some(length) if model.draft.is_some() => powers(rows).chain([rows, (length % tokens).max(1)]).collect(),
+            Some(length) => vec![1, (length % tokens).max(1)],
+            None => powers(tokens).collect(),
         };
-        ladder.push(most);
+        ladder.push(tokens);
+        ladder.sort_unstable();
         ladder.dedup();
         ladder
     }

@@ -22,6 +22,8 @@ pub struct Request {
     pub score_prompt: bool,
     /// Gives the logits that each token was drawn from.
     pub logits: bool,
+    /// Gives what each pass of a draft network proposed, with its logits.
+    pub proposals: bool,
 }
 
 impl Request {
@@ -38,6 +40,7 @@ impl Request {
             logprobs: None,
             score_prompt: false,
             logits: false,
+            proposals: false,
         }
     }
 
@@ -72,8 +75,23 @@ pub enum Event {
         logprobs: Option<Logprobs>,
         logits: Option<Vec<f32>>,
     },
+    /// Of the tokens after the last one so far.
+    Proposed(Proposed),
     Finished(Finish),
     Failed(String),
+}
+
+/// One pass of a draft network, of which a step may verify fewer tokens. Rejection hides a broken draft from any test of
+/// the text, and this does not.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Proposed {
+    /// The position of the token before them.
+    pub anchor: usize,
+    pub tokens: Vec<u32>,
+    /// For each token, with the Markov head's bias.
+    pub logits: Vec<Vec<f32>>,
+    /// For each token, if there is a confidence head.
+    pub confidence: Option<Vec<f32>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

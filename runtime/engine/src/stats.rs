@@ -1,7 +1,7 @@
 //! What an engine counts.
 
 use crate::Error;
-use crate::batch::Sequence;
+use crate::batch::{Role, Sequence};
 use crate::decoder::Decoder;
 use std::time::Duration;
 
@@ -20,6 +20,10 @@ pub struct Stats {
     pub cached_tokens: u64,
     pub generated_tokens: u64,
     pub preemptions: u64,
+    /// How often a step verified proposals for a sequence, how many in all, and how many of those stood.
+    pub drafts: u64,
+    pub proposed_tokens: u64,
+    pub accepted_tokens: u64,
     /// Of the steps that read a prompt.
     pub prefill_seconds: f64,
     pub decode_steps: u64,
@@ -33,8 +37,14 @@ pub struct Stats {
 }
 
 impl Stats {
+    /// The tokens that a sequence gets from a step that verifies proposals, the model's own included. It is 1 until
+    /// there has been such a step.
+    pub fn accept_length(&self) -> f64 {
+        1.0 + self.accepted_tokens as f64 / self.drafts.max(1) as f64
+    }
+
     pub(crate) fn record(&mut self, decoder: &Decoder, batch: &[Sequence], time: Duration) -> Result<(), Error> {
-        if !batch.iter().all(Sequence::is_decoder) {
+        if batch.iter().any(|sequence| sequence.role == Role::Reader) {
             self.prefill_seconds += time.as_secs_f64();
             return Ok(());
         }

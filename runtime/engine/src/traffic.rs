@@ -2,6 +2,7 @@
 
 use crate::Config;
 use crate::batch::Sequence;
+use crate::program::DRAFT;
 use crate::weights::Wanted;
 use std::collections::HashSet;
 
@@ -23,7 +24,8 @@ impl Traffic {
         let bytes = |prefix: &str| -> usize {
             weights.iter().filter(|(name, _)| name.starts_with(prefix)).map(|(_, (_, spec))| spec.bytes()).sum()
         };
-        let (mut always, mut expert) = (bytes("") - config.head.map_or(0, |_| bytes("embedding.")), Vec::new());
+        let (mut always, mut expert) =
+            (bytes("") - bytes(DRAFT) - config.head.map_or(0, |_| bytes("embedding.")), Vec::new());
         for (index, layer) in config.layers.iter().enumerate() {
             let routed = layer.experts.router.map_or(0, |_| bytes(&format!("{index}.experts.")));
             always -= routed;
@@ -35,13 +37,14 @@ impl Traffic {
     /// `choices` gives a layer's `topk_ids`.
     pub fn of<'a>(&self, config: &Config, batch: &[Sequence], choices: impl Fn(usize) -> &'a [u32]) -> StepTraffic {
         let (mut bytes, mut experts, mut layers) = (self.always, 0, 0);
+        let rows: usize = batch.iter().map(|sequence| sequence.tokens.len()).sum();
         for (index, layer) in config.layers.iter().enumerate() {
             let attention = &layer.attention;
             let keys: usize = batch.iter().map(|it| it.length().min(attention.window.unwrap_or(usize::MAX))).sum();
             bytes +=
                 keys * attention.kv_heads * (attention.head_dim + attention.value_dim) * config.elem.bytes() as usize;
             if let Some(router) = layer.experts.router {
-                let distinct = choices(index)[..batch.len() * router.top_k].iter().collect::<HashSet<_>>().len();
+                let distinct = choices(index)[..rows * router.top_k].iter().collect::<HashSet<_>>().len();
                 (bytes, experts, layers) = (bytes + distinct * self.expert[index], experts + distinct, layers + 1);
             }
         }

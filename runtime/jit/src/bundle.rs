@@ -177,7 +177,7 @@ impl Jit {
                 theirs.target, ours.target
             )));
         }
-        self.bundle = Some(bundle);
+        self.bundle = Some(bundle.into());
         Ok(self)
     }
 }

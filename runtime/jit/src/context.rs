@@ -9,7 +9,7 @@ use crate::{Bundle, Error, Hardware, OpKey, Tables};
 use serde::Serialize;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use tilewright_codegen::{Assembler, COMPILER, llvm_version};
 use tilewright_device::Device;
 use tilewright_passes::{Target, Vendor};
@@ -40,12 +40,18 @@ pub struct Jit {
     pub(crate) binaries: Binaries,
     pub(crate) decisions: Mutex<HashMap<Key, Decision>>,
     pub(crate) notes: Notes,
-    pub(crate) bundle: Option<Bundle>,
+    pub(crate) bundle: Option<Arc<Bundle>>,
+    options: Options,
 }
 
 impl Jit {
     pub fn new(device: &Device, options: Options) -> Jit {
         Jit::with(Some(device.clone()), Hardware::of(device), Ok(device.assembler().clone()), options)
+    }
+
+    /// With the same cache, tables and bundle, for another device of the same target.
+    pub fn on(&self, device: &Device) -> Jit {
+        Jit { bundle: self.bundle.clone(), ..Jit::new(device, self.options.clone()) }
     }
 
     /// A context that compiles but cannot run. `toolchain` and `device_name` pick a table; without them it compiles
@@ -86,6 +92,7 @@ impl Jit {
             decisions: Mutex::default(),
             notes: Notes::default(),
             bundle: None,
+            options,
         }
     }
 

@@ -91,6 +91,7 @@ impl Choice {
                     None => id_text(id),
                 }
             }
+            Event::Proposed(_) => String::new(),
             Event::Finished(finish) => {
                 piece.finish = Some(if finish == Finish::Stop { "stop" } else { "length" });
                 self.text.take().map(TextStream::finish).transpose()?.unwrap_or_default()

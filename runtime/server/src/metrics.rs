@@ -34,7 +34,7 @@ impl Metrics {
             text.extend(samples.iter().map(|(suffix, value)| format!("tilewright_{name}{suffix} {value}\n")));
         };
         for (name, help, value) in [
-            ("healthy", "1 until a step fails or hangs.", f64::from(u8::from(is_healthy))),
+            ("healthy", "1 until a step fails or hangs, or a rank dies.", f64::from(u8::from(is_healthy))),
             ("sequences_running", "Sequences in the batch.", stats.running as f64),
             ("sequences_waiting", "Sequences in the queue.", stats.waiting as f64),
             ("kv_pages", "Pages in the KV cache.", limits.pages as f64),
@@ -43,6 +43,10 @@ impl Metrics {
             ("cached_tokens_total", "Tokens that were found in the KV cache.", stats.cached_tokens as f64),
             ("generated_tokens_total", "Tokens generated.", stats.generated_tokens as f64),
             ("preemptions_total", "Sequences that gave up their pages.", stats.preemptions as f64),
+            ("drafts_total", "Times that a step verified a sequence's proposals.", stats.drafts as f64),
+            ("proposed_tokens_total", "Those proposals.", stats.proposed_tokens as f64),
+            ("accepted_tokens_total", "Those of them that stood.", stats.accepted_tokens as f64),
+            ("accept_length", "Tokens from each of those times, with the model's own.", stats.accept_length()),
             ("prefill_seconds_total", "Time in steps that read a prompt.", stats.prefill_seconds),
             ("decode_steps_total", "Steps that only decoded.", stats.decode_steps as f64),
             ("sampled_steps_total", "Decode steps that were sampled.", stats.sampled_steps as f64),

@@ -16,6 +16,10 @@ use tokio::sync::oneshot;
 /// Threads for connections, and as many for parsing and tokenising, which bounds the memory that those take.
 const THREADS: usize = 4;
 
+/// How often the ranks are looked at, and how long clients then have to take the news of a dead one.
+const RANK_PERIOD: Duration = Duration::from_millis(100);
+const LAST_WORDS: Duration = Duration::from_secs(2);
+
 pub struct Settings {
     /// What clients call the model.
     pub name: String,
@@ -96,13 +100,13 @@ impl Server {
         self.status.stats()
     }
 
-    /// Calls `ready` once SIGTERM and SIGINT no longer end the process, and waits for either.
+    /// Calls `ready` once SIGTERM and SIGINT no longer end the process, and waits for either, or for a rank to die.
     pub fn wait_for_signal(&mut self, ready: impl FnOnce()) -> io::Result<()> {
-        let signals = &mut self.signals;
+        let (signals, ranks) = (&mut self.signals, &self.status.ranks);
         self.runtime.block_on(async {
             *signals = Some([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
             ready();
-            next_signal(signals).await;
+            while ranks.check().is_ok() && tokio::time::timeout(RANK_PERIOD, next_signal(signals)).await.is_err() {}
             Ok(())
         })
     }
@@ -111,6 +115,7 @@ impl Server {
     pub fn drain(self, limit: Duration) -> Result<(), Error> {
         let Server { runtime, status, engine, serving, drain, mut signals, .. } = self;
         drop(drain);
+        let limit = if status.ranks.check().is_ok() { limit } else { limit.min(LAST_WORDS) };
         let is_drained = runtime.block_on(async {
             tokio::select! {
                 _ = serving => true,
@@ -118,7 +123,7 @@ impl Server {
                 () = next_signal(&mut signals) => false,
             }
         });
-        if let Some(why) = status.failure() {
+        if let Some(why) = status.failure().or(status.ranks.check().err().map(|error| error.to_string())) {
             return Err(Error::Failed(format!("the engine had stopped: {why}")));
         }
         let Stats { running, waiting, .. } = status.stats();

@@ -10,7 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
-use tilewright_engine::{Engine, Error, Event, Request, Stats};
+use tilewright_engine::{Engine, Error, Event, Health, Request, Stats};
 use tilewright_jit::lock;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
@@ -27,6 +27,7 @@ pub struct Status {
     stats: Mutex<Stats>,
     step_started: Mutex<Option<Instant>>,
     failure: watch::Sender<Option<String>>,
+    pub ranks: Health,
 }
 
 struct Client {
@@ -48,7 +49,8 @@ fn unavailable(why: &str) -> ApiError {
 impl Worker {
     /// The thread ends when this is dropped and its requests are over.
     pub fn start(engine: Engine, places: usize) -> (Worker, JoinHandle<()>) {
-        let ((submissions, received), status) = (mpsc::channel(), Arc::new(Status::default()));
+        let ((submissions, received), status) =
+            (mpsc::channel(), Arc::new(Status { ranks: engine.health(), ..Status::default() }));
         let own = status.clone();
         let thread = std::thread::spawn(move || {
             // Out here, so that no client sees its events end before the failure is known.
@@ -130,9 +132,10 @@ impl Status {
         self.failure.send_modify(|failure| _ = failure.get_or_insert(why));
     }
 
-    /// Gives the failure, once there is one. A step that takes longer than `limit` is one.
+    /// Gives the failure, once there is one. A step that takes longer than `limit` is one, and so is a dead rank.
     pub async fn watch(&self, limit: Duration) -> String {
         loop {
+            self.ranks.check().err().into_iter().for_each(|error| self.fail(error.to_string()));
             if lock(&self.step_started).is_some_and(|start| start.elapsed() > limit) {
                 self.fail(format!("a step took longer than --step-timeout ({} s)", limit.as_secs_f64()));
             }

@@ -47,6 +47,9 @@ fn measure_bandwidth(jit: &Jit) -> Result<f64, Error> {
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let (device, jit) = global.open_for_timing(None)?;
     let files = args.model.files()?;
+    if args.engine.nodes.follows() {
+        return args.engine.follow(jit, &args.model, &files);
+    }
     let vocabulary = Config::load(&files)?.vocabulary;
     let bandwidth = args.bandwidth.map_or_else(|| measure_bandwidth(&jit), |given| Ok(f64::from(given) * 1e9))?;
     let start = Instant::now();
@@ -72,6 +75,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         Load { streams: streams.into(), prompt_tokens, output_tokens }.run(&server, vocabulary, seed)
     };
     let loads = (1..).zip(&args.streams).map(measure).collect::<Result<Vec<_>, _>>()?;
+    let accept_length = args.model.draft.draft.as_ref().map(|_| server.stats().accept_length());
     server.drain(step_timeout)?;
 
     let floor_share = |it: &Measured| Some(it.step_bytes? / bandwidth / it.step_seconds?);
@@ -106,7 +110,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     });
     let report = json!({
         "device": device.info(), "bandwidth": bandwidth, "memory": plan, "load_seconds": loading.as_secs_f64(),
-        "ready_seconds": ready_seconds, "loads": loads.collect::<Vec<_>>(),
+        "ready_seconds": ready_seconds, "loads": loads.collect::<Vec<_>>(), "accept_length": accept_length,
     });
     Ok(Outcome::new(report, format!("{}the floor is at {:.0} GB/s\n", columns(&rows), bandwidth / 1e9)))
 }

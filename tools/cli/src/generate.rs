@@ -1,15 +1,17 @@
 //! `tilewright generate`: continues a prompt with a model, and streams the text.
 
 use crate::flags::Global;
-use crate::model::{BundleFlag, ModelFlags, origins};
+use crate::model::{BundleFlag, ModelFlags, NodeFlags, origins};
 use crate::outcome::{Error, Outcome, print, say};
 use serde_json::json;
 use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
-use tilewright_engine::{ChatTemplate, Config, Engine, Event, Finish, ModelFiles, Options, Request, Tokenizer};
+use tilewright_engine::{
+    ChatTemplate, Config, Drafting, Engine, Event, Finish, ModelFiles, Options, Proposed, Request, Stats, Tokenizer,
+};
 use tilewright_ir::Elem;
-use tilewright_ops::{HostTensor, write_safetensors};
+use tilewright_ops::{HostTensor, HostTensors, write_safetensors};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,7 +41,7 @@ pub struct Args {
     /// Makes sampling repeatable [default: a new one each run]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// Save the logits of each generated token
+    /// Save the logits of each generated token, and those of a draft network
     #[arg(long, value_name = "FILE.safetensors")]
     logits: Option<PathBuf>,
     /// Count the infinities and NaNs that each op writes, and name the first. Slow
@@ -47,6 +49,8 @@ pub struct Args {
     meter: bool,
     #[command(flatten)]
     bundle: BundleFlag,
+    #[command(flatten)]
+    nodes: NodeFlags,
 }
 
 fn token_id(text: &str) -> Result<u32, std::num::ParseIntError> {
@@ -76,17 +80,28 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         top_p: args.top_p,
         seed,
         logits: args.logits.is_some(),
+        proposals: args.logits.is_some(),
         ..Request::greedy(prompt.clone(), args.max_tokens)
     };
     request.check(config.vocabulary, config.context)?;
+    // The last proposals reach past the text's end.
+    let more =
+        args.max_tokens.max(1).saturating_add(args.model.draft.draft.as_ref().map_or(0, |_| Drafting::MOST_ROWS));
     let options = Options {
         max_batch: 1,
-        context: Some(prompt.len().saturating_add(args.max_tokens.max(1)).min(config.context)),
+        context: Some(prompt.len().saturating_add(more).min(config.context)),
         batch_invariant: args.model.batch_invariant,
         // A bundle has the kernels of a server, not those of one length.
         only_prompt: args.bundle.bundle.is_none().then_some(prompt.len()),
+        meeting: args.nodes.meeting(),
         ..Options::for_target(device.target())
     };
+    if args.seed.is_some() && args.temperature > 0.0 && !model.repeats_seeds(options.batch_invariant) {
+        say("note: with this draft, a seed repeats its text only given --draft-depth or --draft-verify match");
+    }
+    if args.nodes.follows() {
+        return args.nodes.follow(&jit, &model, options);
+    }
     let mut engine = Engine::new(&jit, &model, &options)?;
     let load_seconds = start.elapsed().as_secs_f64();
     say(format!("ready on {} in {load_seconds:.1} s; {}", device.info().name, origins(&jit, &engine)));
@@ -97,7 +112,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         text += &piece;
         if global.json { Ok(()) } else { print(&piece) }
     };
-    let (mut finish, mut asked) = (None, Instant::now());
+    let (mut finish, mut passes, mut asked) = (None, Vec::new(), Instant::now());
     if args.meter {
         engine.start_meter();
     }
@@ -116,6 +131,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
                     ids.push(id);
                     asked = Instant::now();
                 }
+                Event::Proposed(pass) => passes.push(pass),
                 Event::Finished(reason) => finish = Some(reason),
                 Event::Failed(why) => {
                     let more = engine.stop_meter().map_or("`--meter` finds where".into(), |meter| meter.to_string());
@@ -139,8 +155,9 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         say(format!("note: the text ends here because the model's context of {} tokens is full", config.context));
     }
     if let Some(path) = &args.logits {
-        let tensor = HostTensor::from_f32(Elem::F32, &[ids.len(), config.vocabulary], &logits);
-        write_safetensors(path, &[("logits".to_owned(), tensor)].into())?;
+        let mut tensors = draft_tensors(&passes, config.vocabulary);
+        tensors.insert("logits".into(), HostTensor::from_f32(Elem::F32, &[ids.len(), config.vocabulary], &logits));
+        write_safetensors(path, &tensors)?;
     }
     let mut report = json!({
         "prompt_ids": prompt,
@@ -157,12 +174,42 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         },
         "kernels": engine.ops().iter().flat_map(|ready| ready.kernels()).map(|kernel| &kernel.report).collect::<Vec<_>>(),
     });
+    if args.model.draft.draft.is_some() {
+        let stats @ Stats { drafts, proposed_tokens, accepted_tokens, .. } = engine.stats();
+        let length = stats.accept_length();
+        say(format!(
+            "draft: {accepted_tokens} of {proposed_tokens} accepted in {drafts} steps; accept length {length:.2}"
+        ));
+        report["accept_length"] = json!(length);
+        report["draft"] = json!({ "steps": drafts, "proposed": proposed_tokens, "accepted": accepted_tokens });
+    }
+    if args.model.tp.is_some() {
+        report["rank_weight_bytes"] = json!(engine.rank_weight_bytes());
+    }
     let meter = engine.stop_meter();
     if let Some(meter) = &meter {
         say(format!("meter: {meter}"));
         report["meter"] = json!(meter);
     }
     Ok(Outcome { json: report, text: String::new(), passed: meter.is_none_or(|it| it.first_bad.is_none()) })
+}
+
+/// With a row for each token that a draft network proposed, if it did.
+fn draft_tensors(passes: &[Proposed], vocabulary: usize) -> HostTensors {
+    let rows = passes.iter().map(|pass| pass.tokens.len()).sum();
+    let ints = |of: fn(&Proposed, u32) -> i32| {
+        let each = passes.iter().flat_map(|pass| pass.tokens.iter().map(move |&token| of(pass, token)));
+        HostTensor::from_i32(&[rows], &each.collect::<Vec<_>>())
+    };
+    let logits: Vec<_> = passes.iter().flat_map(|pass| pass.logits.concat()).collect();
+    let confidence: Vec<_> = passes.iter().flat_map(|pass| pass.confidence.iter().flatten().copied()).collect();
+    let tensors = [
+        ("draft_anchors", ints(|pass, _| pass.anchor as i32)),
+        ("draft_ids", ints(|_, token| token as i32)),
+        ("draft_logits", HostTensor::from_f32(Elem::F32, &[rows, vocabulary], &logits)),
+        ("draft_confidence", HostTensor::from_f32(Elem::F32, &[confidence.len()], &confidence)),
+    ];
+    tensors.into_iter().filter(|(_, tensor)| !tensor.bytes.is_empty()).map(|(name, it)| (name.into(), it)).collect()
 }
 
 fn read_prompt(args: &Args, files: &ModelFiles) -> Result<(Option<Tokenizer>, Vec<u32>), Error> {

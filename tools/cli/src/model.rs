@@ -1,16 +1,19 @@
 //! The flags of the commands that run a model, and what they say as it starts.
 
 use crate::flags::say_notes;
-use crate::outcome::{Error, say};
+use crate::outcome::{Error, Outcome, say};
+use serde_json::json;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Instant;
-use tilewright_engine::{Engine, Hub, Model, ModelFiles, Options};
+use tilewright_engine::{Drafting, Engine, Hub, Meeting, Model, ModelFiles, Options};
 use tilewright_jit::{Bundle, Jit};
 use tilewright_ops::Ready;
 use tilewright_passes::Target;
 
+// clap leaves the group of a struct that flattens another empty, and `check` asks it whether there is a model.
 #[derive(clap::Args)]
+#[group(args = ["model", "dtype", "quantize", "dummy_weights", "batch_invariant", "tp", "collectives"])]
 pub struct ModelFlags {
     /// A Hugging Face id or a folder
     #[arg(long)]
@@ -27,6 +30,79 @@ pub struct ModelFlags {
     /// Give a position the same logits, bit for bit, however it is batched. Slower
     #[arg(long)]
     pub batch_invariant: bool,
+    /// Share the attention heads and the experts' width among this many GPUs, or CPU ranks
+    #[arg(long, value_name = "N")]
+    pub tp: Option<usize>,
+    /// Go through the collectives (NCCL, RCCL) even with one rank, to check them
+    #[arg(long)]
+    collectives: bool,
+    #[command(flatten)]
+    pub draft: DraftFlags,
+}
+
+#[derive(clap::Args)]
+pub struct DraftFlags {
+    /// Decode speculatively: `ngram`, `bundled`, or the folder or Hugging Face id of a DSpark or DFlash draft
+    #[arg(long, value_name = "ngram|DIR", requires = "model")]
+    pub draft: Option<String>,
+    /// Verify this many proposals in every step [default: as many as pay]
+    #[arg(long, value_name = "N", requires = "draft")]
+    draft_depth: Option<usize>,
+    /// How sampled proposals are judged: block, token or match [default: block; match with --batch-invariant]
+    #[arg(long, value_name = "RULE", requires = "draft")]
+    draft_verify: Option<String>,
+    /// The rows that a draft network is given: the last token, and masks [default: its block_size]
+    #[arg(long, value_name = "N", requires = "draft")]
+    draft_queries: Option<usize>,
+    /// The row that proposes the first token [default: 0 as DeepSpec saves drafts, 1 for DFlashDraftModel]
+    #[arg(long, value_name = "ROW", requires = "draft")]
+    draft_offset: Option<usize>,
+}
+
+impl DraftFlags {
+    pub fn drafting(&self) -> Result<Option<Drafting>, Error> {
+        let verification = self.draft_verify.as_deref().map(str::parse).transpose()?;
+        let (depth, queries, offset) = (self.draft_depth, self.draft_queries, self.draft_offset);
+        Ok(self.draft.clone().map(|source| Drafting { source, depth, verification, queries, offset }))
+    }
+
+    /// Those that decide which ops run.
+    fn shapes(&self) -> impl Iterator<Item = (&str, Option<String>)> {
+        let numbers = [("draft-queries", self.draft_queries), ("draft-offset", self.draft_offset)];
+        let texts = [("draft", self.draft.clone()), ("draft-verify", self.draft_verify.clone())];
+        texts.into_iter().chain(numbers.map(|(flag, number)| (flag, number.map(|it| it.to_string()))))
+    }
+}
+
+/// For ranks on several machines, which all run the same command but for --node.
+#[derive(clap::Args)]
+pub struct NodeFlags {
+    /// The machines that the ranks of --tp are shared among
+    #[arg(long, value_name = "N", requires_all = ["tp", "node", "meet"])]
+    nodes: Option<usize>,
+    /// Which of them this is. Node 0 takes the requests
+    #[arg(long, value_name = "I", requires = "nodes")]
+    node: Option<usize>,
+    /// Where node 0 listens for the others. Nothing is authenticated: keep it on a private network
+    #[arg(long, value_name = "HOST:PORT", requires = "nodes")]
+    meet: Option<String>,
+}
+
+impl NodeFlags {
+    pub fn meeting(&self) -> Option<Meeting> {
+        Some(Meeting { address: self.meet.as_ref()?.trim().into(), nodes: self.nodes?, node: self.node? })
+    }
+
+    pub fn follows(&self) -> bool {
+        self.node.is_some_and(|node| node > 0)
+    }
+
+    /// All that a node other than 0 does.
+    pub fn follow(&self, jit: &Jit, model: &Model, options: Options) -> Result<Outcome, Error> {
+        say(format!("meeting node 0 at {}", self.meet.as_deref().unwrap_or_default()));
+        Engine::follow(jit, model, &Options { meeting: self.meeting(), ..options }, || say("ready, following node 0"))?;
+        Ok(Outcome::new(json!({ "node": self.node }), String::new()))
+    }
 }
 
 impl ModelFlags {
@@ -37,9 +113,13 @@ impl ModelFlags {
     pub fn open(&self, files: &ModelFiles, target: &Target) -> Result<Model, Error> {
         let format = self.quantize.as_deref().map(str::parse).transpose()?;
         let model = if self.dummy_weights { Model::dummy(files) } else { Model::open(files) }?;
+        let model = self.draft.drafting()?.iter().try_fold(model, Model::with_draft)?;
+        let model = format.into_iter().try_fold(model, Model::quantize)?;
+        let model = if let Some(name) = &self.dtype { model.with_dtype(name)? } else { model.suited_to(target) };
+        let tp = Some(self.tp.unwrap_or(1)).filter(|&tp| tp != 1 || self.collectives);
+        let model = tp.into_iter().try_fold(model, Model::split)?;
         model.notes().for_each(|note| say(format!("note: {note}")));
-        let model = if let Some(format) = format { model.quantize(format)? } else { model };
-        Ok(if let Some(name) = &self.dtype { model.with_dtype(name)? } else { model.suited_to(target) })
+        Ok(model)
     }
 
     /// Lists the shapes whose schedules are the cost model's, with the command that tunes them.
@@ -51,19 +131,20 @@ impl ModelFlags {
         let list = |counts: &BTreeSet<u32>| counts.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
         untuned.iter().for_each(|(key, counts)| say(format!("no tuned row: {key} tokens={}", list(counts))));
         if !untuned.is_empty() && !self.batch_invariant {
-            let format = self
-                .quantize
-                .as_ref()
-                .or(self.dtype.as_ref())
-                .map(|format| format!(" --format {format}"))
-                .unwrap_or_default();
-            let tokens = list(&untuned.into_values().flatten().collect());
-            say(format!(
-                "to tune them: tilewright tune --model '{}'{format} --tokens {tokens}",
-                self.model.replace('\'', r"'\''")
-            ));
+            let own =
+                [("format", self.quantize.clone().or(self.dtype.clone())), ("tp", self.tp.map(|tp| tp.to_string()))];
+            let tokens = ("tokens", Some(list(&untuned.into_values().flatten().collect())));
+            let word = |(flag, value): (&str, Option<String>)| Some(format!(" --{flag} {}", quoted(&value?)));
+            let flags: String = own.into_iter().chain(self.draft.shapes()).chain([tokens]).filter_map(word).collect();
+            say(format!("to tune them: tilewright tune --model '{}'{flags}", self.model.replace('\'', r"'\''")));
         }
     }
+}
+
+/// As one word of a shell's.
+fn quoted(text: &str) -> String {
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "_,./".contains(c));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
 /// What decides which kernels an engine has.
@@ -118,20 +199,32 @@ pub struct EngineFlags {
     memory_share: f64,
     #[command(flatten)]
     bundle: BundleFlag,
+    #[command(flatten)]
+    pub nodes: NodeFlags,
 }
 
 impl EngineFlags {
+    fn open(&self, jit: Jit, flags: &ModelFlags, files: &ModelFiles) -> Result<(Jit, Model, Options), Error> {
+        let (jit, &EngineFlags { context, kv_tokens, memory_share, .. }) = (self.bundle.apply(jit)?, self);
+        let (target, meeting) = (&jit.hardware().target, self.nodes.meeting());
+        let options = Options { context, kv_tokens, memory_share, meeting, ..self.batch.options(target, flags) };
+        flags.open(files, target).map(|model| (jit, model, options))
+    }
+
+    pub fn follow(&self, jit: Jit, flags: &ModelFlags, files: &ModelFiles) -> Result<Outcome, Error> {
+        let (jit, model, options) = self.open(jit, flags, files)?;
+        self.nodes.follow(&jit, &model, options)
+    }
+
     pub fn start(&self, jit: Jit, flags: &ModelFlags, files: &ModelFiles) -> Result<Engine, Error> {
-        let jit = self.bundle.apply(jit)?;
-        let (model, start) = (flags.open(files, &jit.hardware().target)?, Instant::now());
-        let &EngineFlags { context, kv_tokens, memory_share, .. } = self;
-        let options = Options { context, kv_tokens, memory_share, ..self.batch.options(&jit.hardware().target, flags) };
+        let ((jit, model, options), start) = (self.open(jit, flags, files)?, Instant::now());
+        self.nodes.meeting().into_iter().for_each(|it| say(format!("meeting the other nodes at {}", it.address)));
         say(format!("compiling kernels and loading weights for {}", jit.hardware().device));
         let engine = Engine::new(&jit, &model, &options)?;
         let (limits, loading) = (engine.limits(), engine.loading());
         say(format!("{}; {} compiled", origins(&jit, &engine), jit.counters().compiled));
         flags.say_untuned(&engine.ops());
-        say(format!("memory: {}", engine.plan()));
+        say(format!("memory{}: {}", if flags.tp.is_some() { " of rank 0" } else { "" }, engine.plan()));
         say(format!("the KV cache holds {} tokens, and a context {}", limits.slots(), limits.context));
         let rest = start.elapsed() - loading;
         say(format!(

@@ -55,6 +55,9 @@ pub fn start(listener: TcpListener, engine: tilewright_engine::Engine, settings:
 }
 
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
+    if args.engine.nodes.follows() {
+        return args.engine.follow(global.open(None)?.1, &args.model, &args.model.files()?);
+    }
     // First, so that a port that is taken shows before minutes of loading.
     let listener = TcpListener::bind((args.host.trim(), args.port))
         .map_err(|error| Error::Input(format!("cannot listen on {} port {}: {error}", args.host, args.port)))?;
@@ -74,11 +77,14 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         step_timeout: args.step_timeout,
     };
     let (_, jit) = global.open(None)?;
-    let mut server = start(listener, args.engine.start(jit, &args.model, &files)?, settings)?;
+    let engine = args.engine.start(jit, &args.model, &files)?;
+    let (ranks, mut server) = (engine.health(), start(listener, engine, settings)?);
     let address = server.address();
     let waited = server.wait_for_signal(|| say(format!("ready at http://{address}")));
     waited.map_err(|error| Error::Failed(format!("cannot wait for signals: {error}")))?;
-    say("draining: no new requests are taken; another signal stops at once");
+    if ranks.check().is_ok() {
+        say("draining: no new requests are taken; another signal stops at once");
+    }
     server.drain(args.drain_timeout)?;
     Ok(Outcome::new(json!({ "address": address.to_string() }), String::new()))
 }

@@ -2,6 +2,7 @@
 
 use crate::flags::{Global, Set, pattern};
 use crate::measuring::Measuring;
+use crate::model::DraftFlags;
 use crate::outcome::{Error, Outcome, say};
 use crate::run::read_op;
 use crate::tuning::Tuning;
@@ -38,6 +39,8 @@ pub struct Args {
     /// The ranks that the model is split over
     #[arg(long, default_value_t = 1, value_name = "N")]
     tp: u32,
+    #[command(flatten)]
+    draft: DraftFlags,
     /// The format of the model's weights [default: as its config says]
     #[arg(long)]
     format: Option<String>,
@@ -73,7 +76,10 @@ fn ops(args: &Args, tables: &Path, target: &Target) -> Result<Vec<Op>, Error> {
     let name = args.op.as_deref().unwrap_or_default();
     let tokens = if args.tokens.is_empty() { &USUAL_TOKENS[..] } else { &args.tokens };
     if let Some(model) = &args.model {
-        Ok(tilewright_engine::model_ops(model, target, args.tp, args.format.as_deref(), tokens)?)
+        let (draft, format) = (args.draft.drafting()?, args.format.as_deref());
+        Ok(tilewright_engine::model_ops((model, draft.as_ref()), target, args.tp, format, tokens)?)
+    } else if args.draft.draft.is_some() {
+        Err(Error::Input("--draft needs --model".into()))
     } else if let Some(only) = &args.bench {
         let ops: Vec<_> =
             cases(|name| only.is_match(name), false)?.into_iter().filter_map(|case| case.tunable()).collect();

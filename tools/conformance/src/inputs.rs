@@ -107,8 +107,22 @@ fn input(op: &Op, spec: &TensorSpec, random: &mut Random) -> HostTensor {
         ("sample", "logits") => normal(3.0, random),
         ("sample", "temperature") => drawn(spec, random, |it| [0.0, 0.3, 1.0, 1.7][it.random_range(0..4)]),
         ("sample", "top_k") => drawn(spec, random, |it| [0.0, 0.0, 2.0, 20.0][it.random_range(0..4)]),
-        ("sample", "top_p") => drawn(spec, random, |it| it.random_range(0.3..1.5f32).min(1.0)),
-        ("sample", "uniform") => drawn(spec, random, |it| it.random()),
+        ("sample" | "verify", "top_p") => drawn(spec, random, |it| it.random_range(0.3..1.5f32).min(1.0)),
+        ("sample" | "verify", "uniform" | "trial") => drawn(spec, random, |it| it.random()),
+        ("verify", "temperature") => drawn(spec, random, |it| it.random_range(0.7..2.0)),
+        ("verify", "top_k") => drawn(spec, random, |it| [0.0, 0.0, 0.0, 200.0][it.random_range(0..4)]),
+        // Sequences of three proposals each.
+        ("verify", "depths") => ints(&spec.shape, (0..count as i32).map(|row| row % 4)),
+        ("verify", "proposed") => {
+            let ids = below(setting(op, "vocab"), random).to_i32().into_iter().enumerate();
+            ints(&spec.shape, ids.map(|(row, id)| if row % 4 == 3 { -1 } else { id }))
+        }
+        ("verify", "drawn") | ("markov" | "confidence", "previous") => below(setting(op, "vocab"), random),
+        ("verify", "sources") => below(shape(op, "drafted")[0], random),
+        ("confidence", "weight") => normal((width as f32).sqrt().recip(), random),
+        ("gather_pages", "owners") => below(shape(op, "tables")[0], random),
+        ("gather_pages", "tables") => below(1 << 20, random),
+        ("rope", "squares") => drawn(spec, random, |it| it.random_range(0.5..2.0)),
         ("embedding", "ids") => below(shape(op, "table")[0], random),
         ("gather_rows", "rows") => below(shape(op, "x")[0], random),
         ("rope", "positions") => below(shape(op, "rotation")[0], random),

@@ -170,7 +170,7 @@ fn qwen(fields: &Fields, defaults: Defaults, first_window: usize) -> Result<Conf
     Ok(config)
 }
 
-fn qwen3(fields: &Fields) -> Result<Config, Error> {
+pub fn qwen3(fields: &Fields) -> Result<Config, Error> {
     let first_window = fields.get("max_window_layers").and_then(Value::as_u64).unwrap_or(28);
     qwen(fields, Defaults { kv_heads: Some(32), head_dim: Some(128), ..LLAMA }, first_window as usize)
 }

@@ -5,15 +5,19 @@
 
 mod families;
 mod fields;
+mod network;
 mod quantization;
 mod rotary;
+mod shard;
 
 use crate::files::bad_file;
 use crate::{Error, Format, ModelFiles};
 use families::FAMILIES;
 use fields::Fields;
+pub(crate) use network::Network;
 pub(crate) use rotary::Rotary;
 use serde_json::Value;
+use std::path::Path;
 use tilewright_ir::Elem;
 use tilewright_passes::Target;
 
@@ -118,8 +122,11 @@ impl Config {
         fields.only("architectures", &[[family.architecture].into()])?;
         let mut config = (family.describe)(&fields)?;
         quantization::apply(&fields, &mut config)?;
-        config.layers.iter().try_for_each(Layer::check).map_err(|why| bad_file(&path, why))?;
-        Ok(config)
+        config.check(&path).map(|()| config)
+    }
+
+    fn check(&self, path: &Path) -> Result<(), Error> {
+        self.layers.iter().try_for_each(Layer::check).map_err(|why| bad_file(path, why))
     }
 
     /// Takes the tokens that `generation_config.json` says end a text, if the model has that file.
@@ -154,25 +161,6 @@ impl Config {
         if self.fits_f16 && target.gpu().is_none() && !self.is_quantized() {
             self.elem = Elem::F16;
         }
-    }
-
-    /// One rank's part: its share of the heads and of each expert's width. With fewer KV heads than ranks, several
-    /// ranks hold the same one.
-    pub(crate) fn shard(&mut self, tp: usize) -> Result<(), Error> {
-        let share = |name: &str, size: usize| {
-            (tp > 0 && size.is_multiple_of(tp))
-                .then(|| size / tp)
-                .ok_or_else(|| Error::Input(format!("--tp {tp} does not divide the model's {name} ({size})")))
-        };
-        for Layer { attention, experts, shared } in &mut self.layers {
-            attention.heads = share("num_attention_heads", attention.heads)?;
-            let kv_heads = if tp.is_multiple_of(attention.kv_heads) { tp } else { attention.kv_heads };
-            attention.kv_heads = share("num_key_value_heads", kv_heads)?;
-            for experts in shared.iter_mut().chain([experts]) {
-                experts.intermediate = share("intermediate_size", experts.intermediate)?;
-            }
-        }
-        Ok(())
     }
 }
 

@@ -11,6 +11,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use tilewright_device::MappedFile;
 
+const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
 const STATIC_INPUTS: Option<&str> = Some("the checkpoint's fixed scales for activations are not used");
@@ -60,8 +61,13 @@ impl Stored {
 }
 
 impl Checkpoint {
+    /// Whether it is on this machine.
+    pub fn is_present(files: &ModelFiles) -> bool {
+        [SINGLE, INDEX].iter().any(|name| files.present(name).is_some())
+    }
+
     pub fn open(files: &ModelFiles) -> Result<Checkpoint, Error> {
-        let path = files.require(&["model.safetensors", INDEX], &["generation_config.json"])?;
+        let path = files.require(&[SINGLE, INDEX], &["generation_config.json"])?;
         let mut checkpoint = Checkpoint { path: path.clone(), tensors: BTreeMap::new() };
         if path.ends_with(INDEX) {
             let homes = read_index(&path)?;
@@ -108,6 +114,10 @@ impl Checkpoint {
 
     pub fn has(&self, name: &str) -> bool {
         self.tensors.contains_key(name)
+    }
+
+    pub fn dtype(&self, name: &str) -> Result<Dtype, Error> {
+        self.tensors.get(name).map(|stored| stored.dtype).ok_or_else(|| self.missing(&[name.into()]))
     }
 
     /// Removes the first of these tensors that there is.

@@ -5,6 +5,7 @@ use super::view::View;
 use crate::format::{E2M1, FP8_BLOCK, MX_BLOCK, NVFP4_BLOCK};
 use crate::{Error, Format};
 use safetensors::Dtype;
+use std::ops::Range;
 
 /// What follows a weight's name in the names of its codes, and of the scales of its blocks.
 const CODES: [&str; 3] = ["", "_packed", "_blocks"];
@@ -17,6 +18,8 @@ pub struct Matrix {
     pub scales: Option<(View, [usize; 2])>,
     /// The scale of the whole.
     pub factor: f32,
+    /// The rows and columns of its first block of scales that were cut away.
+    skipped: [usize; 2],
 }
 
 /// Matrices of one size, in one tensor.
@@ -54,7 +57,7 @@ pub fn take(checkpoint: &mut Checkpoint, name: &str, shape: &Shape, plain: Dtype
         codes.check_shape(&whole(&sides))?;
         let views =
             each(&codes, sides[0]).into_iter().map(|view| if shape.transposed { view.transposed() } else { view });
-        return Ok(views.map(|codes| Matrix { codes, scales: None, factor: 1.0 }).collect());
+        return Ok(views.map(Matrix::plain).collect());
     }
     let packed = if codes.dtype == Dtype::U8 { columns.div_ceil(2) } else { columns };
     if codes.shape != whole(&[rows, columns / MX_BLOCK, MX_BLOCK / 2])
@@ -95,7 +98,8 @@ pub fn take(checkpoint: &mut Checkpoint, name: &str, shape: &Shape, plain: Dtype
         factors = numbers.cycle().take(count).collect();
     }
     let parts = each(&codes, rows).into_iter().zip(each(&scales, grid(block)[0])).zip(factors);
-    Ok(parts.map(|((codes, scales), factor)| Matrix { codes, scales: Some((scales, *block)), factor }).collect())
+    let matrix = |((codes, scales), factor)| Matrix { scales: Some((scales, *block)), factor, ..Matrix::plain(codes) };
+    Ok(parts.map(matrix).collect())
 }
 
 pub fn check_float(stored: &Stored, plain: Dtype) -> Result<(), Error> {
@@ -106,14 +110,43 @@ pub fn check_float(stored: &Stored, plain: Dtype) -> Result<(), Error> {
 }
 
 impl Matrix {
+    pub fn plain(codes: View) -> Matrix {
+        Matrix { codes, scales: None, factor: 1.0, skipped: [0, 0] }
+    }
+
     pub fn rows(&self) -> usize {
         self.codes.rows
+    }
+
+    /// Weights in one code.
+    fn packing(&self) -> usize {
+        if self.codes.dtype == Dtype::U8 { 2 } else { 1 }
+    }
+
+    pub fn columns(&self) -> usize {
+        self.codes.columns * self.packing()
+    }
+
+    /// Some rows and columns of a whole matrix.
+    pub fn cut(&self, ranges: [Range<usize>; 2]) -> Matrix {
+        let covering = |[height, width]: [usize; 2]| {
+            [(&ranges[0], height), (&ranges[1], width)]
+                .map(|(range, size)| range.start / size..range.end.div_ceil(size))
+        };
+        let block = self.scales.as_ref().map_or([1, 1], |(_, block)| *block);
+        Matrix {
+            codes: self.codes.cut(covering([1, self.packing()])),
+            scales: self.scales.as_ref().map(|(view, _)| (view.cut(covering(block)), block)),
+            factor: self.factor,
+            skipped: [0, 1].map(|axis| ranges[axis].start % block[axis]),
+        }
     }
 
     /// `None` if no kernel takes it as it is.
     pub fn format(&self) -> Option<Format> {
         let Some((scales, block)) = &self.scales else { return Some(Format::Plain) };
         match (self.codes.dtype, scales.dtype, *block) {
+            _ if self.skipped != [0, 0] => None,
             (Dtype::U8, Dtype::F8_E4M3, _) => Some(Format::Nvfp4),
             (Dtype::U8, ..) => Some(Format::Mxfp4),
             (_, Dtype::U8 | Dtype::F8_E8M0, [1, MX_BLOCK]) => Some(Format::Mxfp8),
@@ -126,7 +159,7 @@ impl Matrix {
     pub fn alternate_rows(&self) -> Option<Vec<Matrix>> {
         let half = |first| {
             let scales = self.scales.as_ref().map(|(view, block)| (view.select(first, 2, view.rows / 2), *block));
-            Matrix { codes: self.codes.select(first, 2, self.rows() / 2), scales, factor: self.factor }
+            Matrix { codes: self.codes.select(first, 2, self.rows() / 2), scales, ..*self }
         };
         self.scales.as_ref().is_none_or(|(_, block)| block[0] == 1).then(|| vec![half(0), half(1)])
     }
@@ -142,7 +175,11 @@ impl Matrix {
             self.codes.numbers(row)
         };
         if let Some((scales, [height, width])) = &self.scales {
-            for (block, scale) in numbers.chunks_mut(*width).zip(scales.numbers(row / height)) {
+            let [above, before] = self.skipped;
+            let first = (width - before).min(numbers.len());
+            let (first, rest) = numbers.split_at_mut(first);
+            let blocks = [first].into_iter().chain(rest.chunks_mut(*width));
+            for (block, scale) in blocks.zip(scales.numbers((above + row) / height)) {
                 block.iter_mut().for_each(|number| *number *= scale * self.factor);
             }
         }

@@ -3,16 +3,19 @@
 //! Every tensor is checked before any is read. What the kernels take decides each weight's type and format.
 
 mod checkpoint;
+pub mod cuts;
 mod dummy;
 mod encode;
 mod matrix;
 mod names;
+mod network;
 mod stack;
 mod upload;
 mod view;
 
 use crate::{Config, Error, Format, ModelFiles};
-use checkpoint::Checkpoint;
+pub(crate) use checkpoint::Checkpoint;
+use cuts::Cuts;
 use indicatif::{ProgressBar, ProgressStyle};
 use stack::Stack;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -29,6 +32,7 @@ pub(crate) struct Weights {
     pub notes: BTreeSet<&'static str>,
 }
 
+#[derive(Clone)]
 enum Weight {
     /// A stack also fills the tensors of its scales.
     Matrices(Stack),
@@ -45,9 +49,24 @@ impl Weights {
         names::find(Checkpoint::open(files)?, config)
     }
 
-    pub fn place(&self, device: &Device, wanted: &Wanted) -> Result<HashMap<String, Buffer>, Error> {
+    pub fn are_random(&self) -> bool {
+        self.stored.is_empty()
+    }
+
+    /// A few numbers that tell one checkpoint from another.
+    pub fn sample(&self) -> Vec<f32> {
+        if let Some(Weight::Numbers(views)) = self.stored.get("norm.weight") { numbers(views) } else { Vec::new() }
+    }
+
+    pub fn place(
+        &self,
+        device: &Device,
+        (wanted, cuts): (&Wanted, &Cuts),
+        shows_progress: bool,
+    ) -> Result<HashMap<String, Buffer>, Error> {
         let style = ProgressStyle::with_template("loading {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
-        let bar = ProgressBar::new(wanted.values().map(|(_, spec)| spec.bytes() as u64).sum());
+        let bytes = wanted.values().map(|(_, spec)| spec.bytes() as u64).sum();
+        let bar = if shows_progress { ProgressBar::new(bytes) } else { ProgressBar::hidden() };
         let bar = bar.with_style(style.map_err(|error| Error::Failed(error.to_string()))?);
         let mut placed = HashMap::new();
         // In this order, a matrix comes before its scales.
@@ -57,14 +76,14 @@ impl Weights {
                     let names = ["", "_scale", "_scale_2"].map(|suffix| format!("{name}{suffix}"));
                     let specs: Vec<_> = names.iter().filter_map(|name| Some(wanted.get(name.as_str())?.1)).collect();
                     let format = op.setting("format").and_then(|name| name.parse().ok()).unwrap_or(Format::Plain);
-                    placed.extend(names.into_iter().zip(stack.place(device, format, &specs)?));
+                    let part = cuts.get(name).map(|cut| cut.stack(stack));
+                    placed.extend(names.into_iter().zip(part.as_ref().unwrap_or(stack).place(device, format, &specs)?));
                 }
                 Some(Weight::Numbers(views)) => {
-                    let numbers: Vec<_> =
-                        views.iter().flat_map(|it| (0..it.rows).flat_map(|row| it.numbers(row))).collect();
+                    let numbers = cuts.get(name).into_iter().fold(numbers(views), |all, cut| cut.numbers(all));
                     placed.insert(name.to_owned(), Upload::whole(device, &encode::plain(&numbers, spec.elem))?);
                 }
-                None if self.stored.is_empty() => {
+                None if self.are_random() => {
                     drop(placed.insert(name.to_owned(), dummy::place(device, name, op, spec)?))
                 }
                 None => {}
@@ -77,4 +96,8 @@ impl Weights {
         bar.finish_and_clear();
         Ok(placed)
     }
+}
+
+fn numbers(views: &[View]) -> Vec<f32> {
+    views.iter().flat_map(|view| (0..view.rows).flat_map(|row| view.numbers(row))).collect()
 }

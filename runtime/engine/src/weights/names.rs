@@ -13,48 +13,34 @@ use safetensors::Dtype;
 use tilewright_ir::Elem;
 
 const HEAD: &str = "lm_head.weight";
+const EMBEDDINGS: &str = "model.embed_tokens.weight";
 
-struct Finder {
-    checkpoint: Checkpoint,
-    weights: Weights,
+pub struct Finder {
+    pub checkpoint: Checkpoint,
+    pub weights: Weights,
     plain: Dtype,
     hidden: usize,
 }
 
 /// Takes all the tensors, and gives `config` the type and the formats that they have.
-pub fn find(mut checkpoint: Checkpoint, config: &mut Config) -> Result<Weights, Error> {
+pub fn find(checkpoint: Checkpoint, config: &mut Config) -> Result<Weights, Error> {
     let &mut Config { vocabulary, hidden, .. } = config;
-    let table = checkpoint.take(&["model.embed_tokens.weight".into()])?;
+    let mut finder = Finder::new(checkpoint, EMBEDDINGS, hidden)?;
+    let table = finder.checkpoint.take(&[EMBEDDINGS.into()])?;
     config.elem = match table.dtype {
         Dtype::BF16 => Elem::Bf16,
         Dtype::F16 => Elem::F16,
         other => return Err(table.bad(format!("is {other}; expected BF16 or F16"))),
     };
     table.check_shape(&[vocabulary, hidden])?;
-    let mut finder = Finder { checkpoint, weights: Weights::default(), plain: table.dtype, hidden };
-    let table = Matrix { codes: View::of(&table, vocabulary), scales: None, factor: 1.0 };
-    finder.stacks([("embedding.table".into(), vec![vec![table]])]);
-
-    for (index, Layer { attention, experts, shared }) in config.layers.iter_mut().enumerate() {
-        let layer = format!("model.layers.{index}");
-        for (own, name) in [("attention_norm", "input_layernorm"), ("experts_norm", "post_attention_layernorm")] {
-            finder.vector(format!("{index}.{own}.weight"), &[format!("{layer}.{name}.weight")], hidden)?;
-        }
-        finder.attention(index, &format!("{layer}.self_attn"), attention)?;
-        finder.router(index, &layer, experts)?;
-        finder.experts(&format!("{index}.experts"), &blocks(&layer), experts)?;
-        if let Some(shared) = shared {
-            finder.experts(&format!("{index}.shared"), &[format!("{layer}.shared_mlp")], shared)?;
-        }
-    }
-    finder.vector("norm.weight".into(), &["model.norm.weight".into()], hidden)?;
+    finder.stacks([("embedding.table".into(), vec![vec![Matrix::plain(View::of(&table, vocabulary))]])]);
+    finder.layers("model.", config)?;
     // A tied head may be saved all the same, and transformers then uses it.
     if config.head.is_some() || is_stored(&finder.checkpoint, HEAD) {
         let head = finder.matrices(HEAD, None, [vocabulary, hidden], false)?;
         config.head = Some(finder.stacks([("head.w".into(), vec![head])]));
     }
-    finder.weights.notes.extend(finder.checkpoint.finish()?);
-    Ok(finder.weights)
+    finder.finish()
 }
 
 /// The modules that may hold a layer's router and experts.
@@ -67,20 +53,48 @@ fn within(modules: &[String], names: &[&str]) -> Vec<String> {
 }
 
 impl Finder {
-    fn numbers(&mut self, names: &[String], shape: &[usize]) -> Result<View, Error> {
+    /// Unquantised tensors must be f32, or of the type that the tensor `typical` has.
+    pub fn new(checkpoint: Checkpoint, typical: &str, hidden: usize) -> Result<Finder, Error> {
+        let plain = Some(checkpoint.dtype(typical)?).filter(|&dtype| dtype == Dtype::F16).unwrap_or(Dtype::BF16);
+        Ok(Finder { checkpoint, weights: Weights::default(), plain, hidden })
+    }
+
+    /// Takes the layers and the last norm, whose tensors' names start with `root`.
+    pub fn layers(&mut self, root: &str, config: &mut Config) -> Result<(), Error> {
+        for (index, Layer { attention, experts, shared }) in config.layers.iter_mut().enumerate() {
+            let layer = format!("{root}layers.{index}");
+            for (own, name) in [("attention_norm", "input_layernorm"), ("experts_norm", "post_attention_layernorm")] {
+                self.vector(format!("{index}.{own}.weight"), &[format!("{layer}.{name}.weight")], self.hidden)?;
+            }
+            self.attention(index, &format!("{layer}.self_attn"), attention)?;
+            self.router(index, &layer, experts)?;
+            self.experts(&format!("{index}.experts"), &blocks(&layer), experts)?;
+            if let Some(shared) = shared {
+                self.experts(&format!("{index}.shared"), &[format!("{layer}.shared_mlp")], shared)?;
+            }
+        }
+        self.vector("norm.weight".into(), &[format!("{root}norm.weight")], self.hidden)
+    }
+
+    pub fn finish(mut self) -> Result<Weights, Error> {
+        self.weights.notes.extend(self.checkpoint.finish()?);
+        Ok(self.weights)
+    }
+
+    pub fn numbers(&mut self, names: &[String], shape: &[usize]) -> Result<View, Error> {
         let stored = self.checkpoint.take(names)?;
         check_float(&stored, self.plain)?;
         stored.check_shape(shape)?;
         Ok(View::of(&stored, shape[..shape.len() - 1].iter().product()))
     }
 
-    fn vector(&mut self, own: String, names: &[String], length: usize) -> Result<(), Error> {
+    pub fn vector(&mut self, own: String, names: &[String], length: usize) -> Result<(), Error> {
         let view = self.numbers(names, &[length])?;
         self.weights.stored.insert(own, Weight::Numbers(vec![view]));
         Ok(())
     }
 
-    fn matrices(
+    pub fn matrices(
         &mut self,
         name: &str,
         count: Option<usize>,
@@ -92,7 +106,7 @@ impl Finder {
     }
 
     /// Files the matrices of one op, and gives the format in which it can take them all.
-    fn stacks<const N: usize>(&mut self, named: [(String, Vec<Vec<Matrix>>); N]) -> Format {
+    pub fn stacks<const N: usize>(&mut self, named: [(String, Vec<Vec<Matrix>>); N]) -> Format {
         let stacks =
             named.map(|(name, experts)| (Stack { experts, factors: 1 + usize::from(name.ends_with("w13")) }, name));
         let common = stacks[0].0.format().filter(|&format| stacks.iter().all(|it| it.0.format() == Some(format)));
@@ -108,7 +122,7 @@ impl Finder {
     fn attention(&mut self, index: usize, module: &str, attention: &mut Attention) -> Result<(), Error> {
         let &mut Attention { heads, kv_heads, head_dim, value_dim, .. } = attention;
         let (mut parts, mut biases) = (Vec::new(), Vec::new());
-        for (name, rows) in [("q", heads * head_dim), ("k", kv_heads * head_dim), ("v", kv_heads * value_dim)] {
+        for (name, rows) in ["q", "k", "v"].into_iter().zip(attention.rows()) {
             parts.extend(self.matrices(&format!("{module}.{name}_proj.weight"), None, [rows, self.hidden], false)?);
             if attention.qkv.bias {
                 biases.push(self.numbers(&[format!("{module}.{name}_proj.bias")], &[rows])?);

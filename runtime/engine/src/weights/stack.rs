@@ -17,6 +17,7 @@ use tilewright_ops::TensorSpec;
 /// How many weights are converted at once.
 const BATCH: usize = 1 << 25;
 
+#[derive(Clone)]
 pub struct Stack {
     pub experts: Vec<Vec<Matrix>>,
     /// How many of NVFP4's second scales the kernel takes for each expert.

@@ -36,6 +36,11 @@ impl View {
         View { rows: count, start: self.start + first * row, strides: [row * step, column], ..self.clone() }
     }
 
+    pub fn cut(&self, [rows, columns]: [Range<usize>; 2]) -> View {
+        let start = self.start + rows.start * self.strides[0] + columns.start * self.strides[1];
+        View { rows: rows.len(), columns: columns.len(), start, ..self.clone() }
+    }
+
     pub fn transposed(self) -> View {
         View { rows: self.columns, columns: self.rows, strides: [self.strides[1], self.strides[0]], ..self }
     }

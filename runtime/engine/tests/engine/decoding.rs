@@ -1,6 +1,8 @@
 //! The decoder and generation, on the CPU, against the float64 reference.
 
 use crate::assert_refused;
+use crate::drafts::{drafting, dspark};
+use crate::families::recorded;
 use crate::reference::{Answer, dot, forward, softmax};
 use crate::running::{JIT, Output, alone, jit, run, tokens};
 use crate::tiny::{Saved, Tiny};
@@ -9,6 +11,7 @@ use tilewright_engine::{Engine, Error, Event, Finish, Model, Options, Request, m
 use tilewright_ir::Elem;
 use tilewright_jit::{Choice, Jit, Origin, Row, Table};
 use tilewright_ops::HostTensor;
+use tilewright_passes::Target;
 
 /// Its 18 tokens compile no kernel that the last chunk of the long prompt does not.
 fn request(max_tokens: usize) -> Request {
@@ -161,23 +164,26 @@ fn a_weight_that_is_not_finite_is_an_error_and_not_text() {
 
 #[test]
 fn a_table_of_the_models_ops_covers_every_kernel_that_it_runs() {
-    let saved = Tiny::new(Elem::Bf16, true).save();
-    let rows = model_ops(saved.path().to_str().unwrap(), &tilewright_passes::Target::sm_90a(), 1, None, &[1, 24])
-        .unwrap()
-        .into_iter()
-        .map(|op| {
+    let (tiny, qwen, draft) =
+        (Tiny::new(Elem::Bf16, true).save(), recorded("qwen3").model(Elem::F16).save(), dspark().draft().save());
+    for (saved, draft, tp, tokens) in [(tiny, None, 1, &[1, 24][..]), (qwen, Some(drafting(&draft)), 4, &[1, 4])] {
+        let ops = model_ops((saved.path().to_str().unwrap(), draft.as_ref()), &Target::sm_90a(), tp, None, tokens);
+        let rows = ops.unwrap().into_iter().map(|op| {
             let reports = op.compile(&JIT, &Choice::Model).unwrap().reports();
             let schedules: Vec<_> = reports.into_iter().map(|report| report.schedule).collect();
             Row::new(&op.work(&JIT), &schedules, 1.0, 1.0, 0.0)
         });
-    let tables = saved.path().join("tables");
-    Table { id: JIT.hardware().table_id(), rows: rows.collect() }.merge_into(&tables).unwrap();
+        let tables = saved.path().join("tables");
+        Table { id: JIT.hardware().table_id(), rows: rows.collect() }.merge_into(&tables).unwrap();
 
-    let origins = |jit: &Jit| -> Vec<Origin> {
-        let kernels = Engine::compile(jit, &saved.open(), &alone(18)).unwrap();
-        kernels.iter().flat_map(|ready| ready.reports()).map(|report| report.schedule_from).collect()
-    };
-    let (tuned, untuned) = (origins(&jit(Some(&tables))), origins(&JIT));
-    assert!(untuned.contains(&Origin::Model));
-    assert_eq!(tuned, vec![Origin::Table; untuned.len()]);
+        let model = draft.iter().try_fold(saved.open(), Model::with_draft).unwrap();
+        let (model, prompt) = if tp > 1 { (model.split(tp as usize).unwrap(), 4) } else { (model, 18) };
+        let origins = |jit: &Jit| -> Vec<Origin> {
+            let kernels = Engine::compile(jit, &model, &alone(prompt)).unwrap();
+            kernels.iter().flat_map(|ready| ready.reports()).map(|report| report.schedule_from).collect()
+        };
+        let (tuned, untuned) = (origins(&jit(Some(&tables))), origins(&JIT));
+        assert!(untuned.contains(&Origin::Model));
+        assert_eq!(tuned, vec![Origin::Table; untuned.len()]);
+    }
 }

@@ -15,12 +15,14 @@ use tilewright_ops::HostTensor;
 use tilewright_passes::Target;
 
 /// Logits spread by about 1, and eight roundings of f16 are 0.004 of that. The rest is room for the worst of hundreds.
-const TOLERANCE: f32 = 0.016;
+pub const TOLERANCE: f32 = 0.016;
+
+pub type Shapes = BTreeMap<String, Vec<usize>>;
 
 #[derive(Deserialize)]
 pub struct Recorded {
-    config: Value,
-    tensors: BTreeMap<String, Vec<usize>>,
+    pub config: Value,
+    pub tensors: Shapes,
     prompt: Vec<u32>,
     /// The log-probability of each of the prompt's later tokens, and of every token after its last.
     next: Vec<f32>,
@@ -43,19 +45,24 @@ pub fn six_bits(name: &str, index: usize) -> u8 {
     (mix(mix(start)) >> 58) as u8
 }
 
+/// With weights that follow from their names.
+pub fn from_names(config: &Value, shapes: &Shapes, elem: Elem) -> Tiny {
+    let tensor = |(name, shape): (&String, &Vec<usize>)| {
+        let units = (0..shape.iter().product()).map(|index| (f32::from(six_bits(name, index)) - 31.5) / 32.0);
+        let (offset, factor) = match shape.len() {
+            _ if name.contains("norm") => (1.0, 0.5),
+            1 if !name.contains("correction") => (0.0, 1.0),
+            _ => (0.0, 0.125),
+        };
+        let values: Vec<_> = units.map(|unit| offset + factor * unit).collect();
+        (name.clone(), HostTensor::from_f32(elem, shape, &values))
+    };
+    Tiny { config: config.clone(), tensors: shapes.iter().map(tensor).collect() }
+}
+
 impl Recorded {
     pub fn model(&self, elem: Elem) -> Tiny {
-        let tensor = |(name, shape): (&String, &Vec<usize>)| {
-            let units = (0..shape.iter().product()).map(|index| (f32::from(six_bits(name, index)) - 31.5) / 32.0);
-            let (offset, factor) = match shape.len() {
-                _ if name.contains("norm") => (1.0, 0.5),
-                1 if !name.contains("correction") => (0.0, 1.0),
-                _ => (0.0, 0.125),
-            };
-            let values: Vec<_> = units.map(|unit| offset + factor * unit).collect();
-            (name.clone(), HostTensor::from_f32(elem, shape, &values))
-        };
-        Tiny { config: self.config.clone(), tensors: self.tensors.iter().map(tensor).collect() }
+        from_names(&self.config, &self.tensors, elem)
     }
 
     /// The largest error in a log-probability. The prompt is read in chunks of 20, on the kernels
@@ -64,7 +71,7 @@ impl Recorded {
         self.error_of(&JIT, &model.save().open())
     }
 
-    fn error_of(&self, jit: &Jit, model: &Model) -> f32 {
+    pub fn error_of(&self, jit: &Jit, model: &Model) -> f32 {
         let options = Options { max_batch: 20, chunk: 24, ..alone(24) };
         let mut engine = Engine::new(jit, model, &options).unwrap();
         let request = Request { score_prompt: true, logits: true, ..Request::greedy(self.prompt.clone(), 1) };

@@ -2,7 +2,7 @@
 
 use crate::assert_refused;
 use crate::families::{recorded, six_bits};
-use crate::running::{JIT, alone, run, tokens};
+use crate::running::{JIT, alone, relative_error, run, tokens};
 use crate::tiny::Tiny;
 use serde_json::json;
 use tilewright_engine::{Engine, Format, Model, Request};
@@ -12,12 +12,12 @@ use tilewright_ops::HostTensor;
 const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 
 /// Quantising activations to e4m3 costs a few hundredths. A misread scale costs several times that.
-const FP8_ACTIVATIONS: f32 = 0.15;
+pub const FP8_ACTIVATIONS: f32 = 0.15;
 /// Otherwise only the order of sums differs, and with it a few roundings to bf16.
-const SAME_WEIGHTS: f32 = 0.01;
+pub const SAME_WEIGHTS: f32 = 0.01;
 
 #[derive(Clone, Copy)]
-struct Layout {
+pub struct Layout {
     /// The type and the suffix of the codes and of the scales, and the rows and columns that share a scale.
     codes: (Elem, &'static str),
     scales: (Elem, &'static str),
@@ -26,11 +26,11 @@ struct Layout {
     second: Option<(&'static str, f32)>,
 }
 
-const FP8: Layout = Layout { codes: (E4m3, ""), scales: (F32, "_scale_inv"), block: [128, 128], second: None };
+pub const FP8: Layout = Layout { codes: (E4m3, ""), scales: (F32, "_scale_inv"), block: [128, 128], second: None };
 const FP8_ROWS: Layout = Layout { scales: (F32, "_scale"), block: [1, 1 << 20], ..FP8 };
 const MXFP8: Layout = Layout { scales: (U8, "_scale_inv"), block: [1, 32], ..FP8 };
-const QUARK: Layout = Layout { codes: (U8, ""), scales: (U8, "_scale"), ..MXFP8 };
-const GPT_OSS: Layout = Layout { codes: (U8, "_blocks"), scales: (U8, "_scales"), ..MXFP8 };
+pub const QUARK: Layout = Layout { codes: (U8, ""), scales: (U8, "_scale"), ..MXFP8 };
+pub const GPT_OSS: Layout = Layout { codes: (U8, "_blocks"), scales: (U8, "_scales"), ..MXFP8 };
 const MODELOPT: Layout = Layout { scales: (E4m3, "_scale"), block: [1, 16], second: Some(("_scale_2", 0.5)), ..QUARK };
 const COMPRESSED: Layout = Layout { codes: (U8, "_packed"), second: Some(("_global_scale", 2.0)), ..MODELOPT };
 
@@ -72,9 +72,13 @@ fn rewrite(name: &str, layout: Layout, plain: &mut Tiny, quantised: &mut Tiny) {
     layout.second.into_iter().for_each(|(suffix, value)| add((F32, suffix), &[], vec![value; count]));
 }
 
-/// The plain model and the quantised one. A weight gets the layout of the first text that its name holds.
 fn pair(family: &str, layouts: &[(&str, Layout)]) -> [Tiny; 2] {
-    let [mut plain, mut quantised] = [(); 2].map(|()| recorded(family).model(Bf16));
+    rewritten(|| recorded(family).model(Bf16), layouts)
+}
+
+/// The plain model and the quantised one. A weight gets the layout of the first text that its name holds.
+pub fn rewritten(model: impl Fn() -> Tiny, layouts: &[(&str, Layout)]) -> [Tiny; 2] {
+    let (mut plain, mut quantised) = (model(), model());
     let names: Vec<_> = plain.tensors.keys().filter(|name| !name.ends_with("bias")).cloned().collect();
     for name in names {
         if let Some(&(_, layout)) = layouts.iter().find(|(part, _)| name.contains(part)) {
@@ -85,15 +89,11 @@ fn pair(family: &str, layouts: &[(&str, Layout)]) -> [Tiny; 2] {
 }
 
 /// The median over some prompts of the RMS difference of the logits, as a share of their size.
-fn difference(a: &Model, b: &Model) -> f32 {
+pub fn difference(a: &Model, b: &Model) -> f32 {
     let requests: Vec<_> =
         (0..9).map(|stride| Request { logits: true, ..Request::greedy(tokens(4, stride), 1) }).collect();
     let [a, b] = [a, b].map(|model| run(&mut Engine::new(&JIT, model, &alone(1)).unwrap(), &requests).unwrap());
-    let each = a.iter().zip(&b).map(|(a, b)| {
-        let squares: f32 = a.logits[0].iter().zip(&b.logits[0]).map(|(a, b)| (a - b).powi(2)).sum();
-        (squares / a.logits[0].iter().map(|a| a * a).sum::<f32>()).sqrt()
-    });
-    let mut each: Vec<_> = each.collect();
+    let mut each: Vec<_> = a.iter().zip(&b).map(|(a, b)| relative_error(&b.logits[0], &a.logits[0])).collect();
     each.sort_by(f32::total_cmp);
     each[each.len() / 2]
 }

@@ -111,7 +111,13 @@ fn a_wrong_tensor_is_named() {
 fn a_config_alone_gives_the_shapes_of_one_rank() {
     let saved = Saved::with_config(&model().config);
     let ops = |tp, format| {
-        model_ops(saved.path().to_str().unwrap(), &tilewright_passes::Target::sm_90a(), tp, format, &[1, 20, 24])
+        model_ops(
+            (saved.path().to_str().unwrap(), None),
+            &tilewright_passes::Target::sm_90a(),
+            tp,
+            format,
+            &[1, 20, 24],
+        )
     };
     let halves = ops(2, Some("f16")).unwrap();
     let settings = |op: &str, keys: [&str; 2]| -> Vec<_> {
@@ -138,7 +144,7 @@ fn qwen3_30b_has_its_shapes_in_each_format() {
     });
     let products = |config: &Value, tp, format| -> Vec<String> {
         let ops = model_ops(
-            Saved::with_config(config).path().to_str().unwrap(),
+            (Saved::with_config(config).path().to_str().unwrap(), None),
             &tilewright_passes::Target::sm_90a(),
             tp,
             format,

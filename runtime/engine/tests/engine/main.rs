@@ -3,12 +3,15 @@
 mod batching;
 mod decoding;
 mod download;
+mod drafts;
 mod families;
 mod formats;
 mod loading;
 mod meter;
+mod ranks;
 mod reference;
 mod running;
+mod speculation;
 mod text;
 mod tiny;
 

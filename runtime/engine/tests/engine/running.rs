@@ -4,7 +4,7 @@ use crate::tiny::VOCABULARY;
 use std::path::Path;
 use std::sync::LazyLock;
 use tilewright_device::Device;
-use tilewright_engine::{Engine, Error, Event, Logprobs, Options, Request};
+use tilewright_engine::{Engine, Error, Event, Logprobs, Options, Proposed, Request};
 use tilewright_jit::Jit;
 
 /// Shared, so that the tests compile each kernel once.
@@ -26,11 +26,19 @@ pub fn alone(length: usize) -> Options {
     Options { max_batch: 1, only_prompt: Some(length), ..Options::for_target(&JIT.hardware().target) }
 }
 
+/// The RMS of the difference, as a share of the truth's.
+pub fn relative_error(found: &[f32], truth: &[f32]) -> f32 {
+    assert_eq!(found.len(), truth.len());
+    let squares: f32 = found.iter().zip(truth).map(|(a, b)| (a - b).powi(2)).sum();
+    (squares / truth.iter().map(|a| a * a).sum::<f32>()).sqrt()
+}
+
 #[derive(Debug, PartialEq)]
 pub struct Output {
     pub scores: Vec<Logprobs>,
     pub tokens: Vec<u32>,
     pub logits: Vec<Vec<f32>>,
+    pub proposals: Vec<Proposed>,
     pub end: Event,
 }
 
@@ -42,10 +50,12 @@ pub fn run(engine: &mut Engine, requests: &[Request]) -> Result<Vec<Output>, Err
     }
     let output = |ticket| {
         let mut own: Vec<_> = events.iter().filter(|(own, _)| *own == ticket).map(|(_, event)| event.clone()).collect();
-        let mut out = Output { scores: Vec::new(), tokens: Vec::new(), logits: Vec::new(), end: own.pop().unwrap() };
+        let (scores, tokens, logits, proposals) = Default::default();
+        let mut out = Output { scores, tokens, logits, proposals, end: own.pop().unwrap() };
         for event in own {
             match event {
                 Event::Scored(logprobs) => out.scores.push(logprobs),
+                Event::Proposed(pass) => out.proposals.push(pass),
                 Event::Token { id, logits, .. } => {
                     out.tokens.push(id);
                     out.logits.extend(logits);

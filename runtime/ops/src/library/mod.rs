@@ -1,6 +1,7 @@
 //! The library's ops. Those of one kernel are little more than its name.
 
 mod attention;
+mod draft;
 pub mod formats;
 mod gemm;
 pub mod invariance;
@@ -21,6 +22,12 @@ pub const RECIPES: &[Recipe] = &[
     SAMPLE,
     attention::PREFILL,
     attention::DECODE,
+    MEAN_SQUARES,
+    draft::GATHER_PAGES,
+    draft::TAP,
+    draft::MARKOV,
+    draft::CONFIDENCE,
+    draft::VERIFY,
 ];
 
 /// Of an element of any format that is not quantised.
@@ -99,6 +106,14 @@ const GATHER_ROWS: Recipe = Recipe {
     complete: |values| values.set_default("PICKS", values.size("TOKENS")),
     arrange: |values, _| gathering(values, "rows", "PICKS"),
     cost: |values| (0.0, BYTES * values.product(&["PICKS", "H"])),
+    ..LAYER
+};
+
+const MEAN_SQUARES: Recipe = Recipe {
+    name: "mean_squares",
+    kernels: &["mean_squares"],
+    defaults: &[("scale", "1")],
+    pins: |_, _| vec![("WIDTH", 1024), ("warps", 4)],
     ..LAYER
 };
 

@@ -1,6 +1,6 @@
 //! The small ops of a decoder.
 
-use super::bounds::{Expected, F32};
+use super::bounds::{Expected, F32, sum};
 use super::{Matrix, Part, Problem, Rows};
 use tilewright_ir::Elem;
 
@@ -57,6 +57,18 @@ pub(super) fn rms_norm(problem: &Problem) -> Vec<Part> {
     vec![out, Part::compute("residual", &rows, stream)]
 }
 
+pub(super) fn mean_squares(problem: &Problem) -> Part {
+    let [queries, keys] = ["queries", "keys"].map(|name| problem.number(name) as usize);
+    Part::compute("out", &problem.rows("out"), |token| {
+        let mean = |part: &[f64]| {
+            let mean = part.iter().map(|x| x * x).sum::<f64>() / part.len() as f64 * problem.number("scale");
+            sum(mean, mean, part.len()).after(4.0)
+        };
+        let row = problem.matrix("qkv").row(token);
+        vec![mean(&row[..queries]), mean(&row[queries..][..keys])]
+    })
+}
+
 /// With all rows asked for, a slot that no token has must keep the NaN that outputs start as.
 pub(super) fn rope(problem: &Problem) -> Vec<Part> {
     let (qkv, rotation, rows) = (problem.matrix("qkv"), problem.matrix("rotation"), problem.rows("q"));
@@ -71,7 +83,11 @@ pub(super) fn rope(problem: &Problem) -> Vec<Part> {
         let (queries, keys) = row[..(heads + kv_heads) * width].split_at(heads * width);
         let all = if number < heads { queries } else { keys };
         let together = if problem.is("norm_over", "head") { own } else { all };
-        let root = (together.iter().map(|x| x * x).sum::<f64>() / together.len() as f64 + problem.number("eps")).sqrt();
+        let mean = match problem.inputs.get("squares") {
+            Some(given) => Matrix::of(given).row(token)[usize::from(number >= heads)],
+            None => together.iter().map(|x| x * x).sum::<f64>() / together.len() as f64,
+        };
+        let root = (mean + problem.number("eps")).sqrt();
         let normalised = own.iter().zip(Matrix::of(gain).row(number)).map(|(x, gain)| x / root * gain);
         (normalised.collect(), 16.0 + 2.0 * (together.len() as f64).sqrt())
     };

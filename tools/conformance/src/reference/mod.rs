@@ -6,6 +6,7 @@
 mod attention;
 mod bounds;
 mod dots;
+mod draft;
 mod formats;
 mod judge;
 mod layers;
@@ -130,10 +131,17 @@ impl Reference {
             "gather_rows" => vec![layers::gather_rows(&problem)],
             "argmax" => vec![layers::argmax(&problem)],
             "sample" => vec![sample::sample(&problem)],
+            "mean_squares" => vec![layers::mean_squares(&problem)],
+            "gather_pages" => vec![draft::gather_pages(&problem)],
+            "tap" => vec![draft::tap(&problem)],
+            "markov" => vec![draft::markov(&problem)],
+            "confidence" => vec![draft::confidence(&problem)],
+            "verify" => vec![draft::verify(&problem)],
             _ => return None,
         };
         let distinct = (op.name() == "route").then(|| ("topk_ids", problem.shape("logits")[1]));
-        let sampled = parts[0].rows.len() < problem.shape(&parts[0].name)[0];
+        // `tap` writes only a part of each row.
+        let sampled = op.name() != "tap" && parts[0].rows.len() < problem.shape(&parts[0].name)[0];
         Some(Reference { parts, distinct, sampled })
     }
 

@@ -1,4 +1,4 @@
-//! `embedding/*`, `rms_norm/*`, `rope/*`, `gather_rows/*` and `argmax/*`.
+//! `embedding/*`, `rms_norm/*`, `rope/*`, `mean_squares/*`, `gather_rows/*` and `argmax/*`.
 
 use super::Suite;
 use super::case::{Case, change};
@@ -9,7 +9,7 @@ use tilewright_ir::Elem;
 use tilewright_jit::Choice;
 
 /// Makes the first entries of an index tensor the ends of its range `0..limit`, and numbers outside it.
-fn straying(case: Case, name: &'static str, limit: f32) -> Case {
+pub(super) fn straying(case: Case, name: &'static str, limit: f32) -> Case {
     let entries = [-1.0, limit, limit - 1.0, 0.0, i32::MIN as f32, i32::MAX as f32];
     case.edit(move |_, inputs, _| change(inputs, name, |i, entry| entry[0] = *entries.get(i).unwrap_or(&entry[0])))
 }
@@ -47,6 +47,9 @@ pub(super) fn add(suite: &mut Suite) {
     suite.case("head-norm", rope("tokens=5 heads=8 kv_heads=2 d=128 gain=true eps=0.1 projected=f32"));
     suite.case("token-norm", rope("tokens=5 heads=6 kv_heads=2 d=32 rotary_dim=16 gain=true norm_over=token"));
     suite.case("narrow-values", unfiled(rope("tokens=5 heads=4 kv_heads=2 d=48 rotary_dim=16 value_dim=32")));
+    suite.case("given-squares", rope("tokens=5 heads=3 kv_heads=1 d=32 gain=true norm_over=token squares=true"));
+    suite.case("no-queries", rope("tokens=5 heads=0 kv_heads=2 d=32 gain=true"));
+    suite.case("unaligned", Case::new("mean_squares", "tokens=5 n=1200 queries=1100 keys=50 scale=0.25"));
     suite.case("zero-tokens", rope("tokens=0 heads=16 kv_heads=8 d=64"));
 
     for (label, vocabulary) in [("vocabulary", 49155), ("short", 37), ("one-id", 1)] {

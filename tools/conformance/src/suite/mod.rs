@@ -3,6 +3,7 @@
 mod attention;
 mod canary;
 mod case;
+mod draft;
 mod drawn;
 mod experts;
 mod formats;
@@ -84,6 +85,7 @@ pub(crate) fn checks(device: &Device, small: bool) -> Vec<Check> {
         route::add,
         layers::add,
         sample::add,
+        draft::add,
         attention::add,
         invariance::add,
         drawn::add,

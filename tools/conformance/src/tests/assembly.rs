@@ -13,7 +13,7 @@ const GRANITE: &str = "experts=32 top_k=8 hidden=1024 intermediate=512";
 const QWEN: &str = "experts=128 top_k=8 hidden=2048 intermediate=768";
 const MIXTRAL: &str = "experts=8 top_k=2 hidden=4096 intermediate=14336";
 
-const SHAPES: [(&str, &str, &[u32]); 21] = [
+const SHAPES: [(&str, &str, &[u32]); 23] = [
     ("gemm", "n=4096 k=4096", &[1, 128, 4096]),
     ("gemm", "n=8192 k=8192 format=f16 bias=true", &[8192]),
     ("gemm", "n=49155 k=1024 out=f32", &[1]),
@@ -35,6 +35,8 @@ const SHAPES: [(&str, &str, &[u32]); 21] = [
     ("attention_decode", "kv_heads=8 group=8 head_dim=64 window=128 sinks=true", &[16]),
     ("sample", "vocab=151936", &[1]),
     ("argmax", "vocab=151936", &[1]),
+    ("markov", "block=7 vocab=151936 rank=256", &[1]),
+    ("verify", "vocab=151936", &[8]),
 ];
 
 /// The instructions that a kernel must have.

@@ -151,6 +151,23 @@ fn the_small_ops_cannot_be_slightly_off() {
 }
 
 #[test]
+fn a_verifier_cannot_misjudge_either_distribution() {
+    let plants: [Plant; 3] = [
+        ("a draft that is 20% sharper", "drafted", |_, row| row.iter_mut().for_each(|x| *x *= 1.2)),
+        ("an ignored top-p", "top_p", |_, p| p[0] = 1.0),
+        ("a fixed trial", "trial", |_, trial| trial[0] = 0.0),
+    ];
+    for rule in ["block", "token"] {
+        let verify = op("verify", &format!("tokens=4 vocab=3000 rule={rule}"));
+        let mut inputs = random_inputs(&verify, 1);
+        [("top_p", 0.9), ("trial", 0.95)]
+            .into_iter()
+            .for_each(|(name, x)| change(&mut inputs, name, |_, it| it[0] = x));
+        notices_in(&verify, inputs, &plants);
+    }
+}
+
+#[test]
 fn sums_in_f16_fail() {
     let text = "kernel narrow(a: [4, 512] f16, w: [64, 512] f16, out: mut [4, 64] f16) {
         for _ in tiles(1) {

@@ -35,6 +35,12 @@ const OPS: &[(&str, &[&str])] = &[
     ("gather_rows", &["tokens=64 picks=4 h=1024"]),
     ("sample", &["tokens=1 vocab=151936"]),
     ("argmax", &["tokens=1 vocab=151936"]),
+    ("mean_squares", &["tokens=64 n=2048 queries=1536 keys=256"]),
+    ("gather_pages", &["tokens=64"]),
+    ("tap", &["tokens=64 h=4096 taps=5"]),
+    ("markov", &["tokens=8 block=7 vocab=151936 rank=256"]),
+    ("confidence", &["tokens=8 block=7 vocab=151936 rank=256 h=4096"]),
+    ("verify", &["tokens=8 vocab=151936"]),
 ];
 
 /// The instructions that a matrix kernel must have, given its type of inputs.

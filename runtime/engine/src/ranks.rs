@@ -1,0 +1,204 @@
+//! Starts this machine's ranks: plans their memory, compiles, loads, and has all but rank 0 follow it on threads.
+//!
+//! Each rank has a GPU of its own. On any other device the ranks share it, and take turns with all its cores.
+
+use crate::batch::PAGE;
+use crate::decoder::{Decoder, shared};
+use crate::kernels::Kernels;
+use crate::program::{Design, Program};
+use crate::{Error, Limits, MemoryPlan, Model, Options, memory};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+use tilewright_device::{Device, Group, Health, Kind, Meeting, Rank};
+use tilewright_jit::Jit;
+
+/// What each rank tells the others before any loads.
+#[derive(Serialize, Deserialize)]
+struct Offer {
+    /// A hash of all that they must have in common. With other kernels their states would drift apart.
+    fingerprint: Vec<u8>,
+    pages: usize,
+    weight_bytes: usize,
+}
+
+/// What the user is told of a start.
+pub(crate) struct Started {
+    pub plan: MemoryPlan,
+    pub loading: Duration,
+    pub rank_weight_bytes: Vec<usize>,
+}
+
+/// The threads of the ranks that follow.
+#[derive(Default)]
+pub(crate) struct Followers(Vec<(JoinHandle<()>, Health)>);
+
+impl Followers {
+    /// Until all have been dismissed, or any rank has failed. One that is stuck on its device is left behind.
+    pub fn wait(&self) -> Result<(), Error> {
+        loop {
+            let are_done = self.0.iter().all(|(thread, _)| thread.is_finished());
+            self.0.iter().try_for_each(|(_, health)| health.check())?;
+            if are_done {
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+}
+
+impl Drop for Followers {
+    fn drop(&mut self) {
+        let _ = self.wait();
+    }
+}
+
+struct Start<'a> {
+    model: &'a Model,
+    options: &'a Options,
+    design: Design,
+    /// How many ranks share one device's memory.
+    sharers: usize,
+}
+
+/// Gives rank 0, if it is on this machine.
+pub(crate) fn start(
+    jit: &Jit,
+    model: &Model,
+    options: &Options,
+) -> Result<(Option<(Decoder, Started)>, Followers), Error> {
+    let first = jit.device().ok_or_else(|| Error::Input("running a model needs a device".into()))?;
+    let tp = model.ranks.unwrap_or(1);
+    options.check(model)?;
+    if options.batch_invariant && tp > 2 && is_gpu(first) {
+        let why = "the order in which NCCL and RCCL add more than two ranks depends on the batch";
+        return Err(Error::Input(format!("--batch-invariant cannot be used with --tp {tp} on GPUs: {why}")));
+    }
+    let ranks = Meeting::ranks(options.meeting.as_ref(), tp)?;
+    let others = other_gpus(jit, first, ranks.len())?;
+    model.ranks.iter().try_for_each(|_| Rank::check(first))?;
+    let (design, sharers) = (model.design(options.batch_invariant)?, ranks.len() - others.len());
+    let start = Start { model, options, design, sharers };
+
+    let mut members = Vec::new();
+    for (rank, jit) in ranks.clone().zip([jit].into_iter().chain(&others).cycle()) {
+        let (program, device) = (Program::new(&start.design, rank == 0)?, jit.device().unwrap_or(first));
+        // What cannot fit at all is refused before the wait for the compiler.
+        start.plan(device, &program, options, 0)?;
+        members.push((jit, device, program));
+    }
+    let groups = model.ranks.map(|tp| Group::form(tp, options.meeting.as_ref())).transpose()?.unwrap_or_default();
+    // One after another, so that all but the first find their kernels in the cache.
+    let compile = |(jit, _, program): &(&Jit, _, Program)| Kernels::compile(jit, program, options, model);
+    let kernels = members.iter().map(compile).collect::<Result<Vec<_>, _>>();
+    let kernels = kernels.map_err(|error| shared(groups.first(), error))?;
+
+    let mut groups = groups.into_iter();
+    let loaded = std::thread::scope(|scope| {
+        let spawn = |(index, ((_, device, program), kernels))| {
+            let (start, group) = (&start, groups.next());
+            scope.spawn(move || Ok::<_, Error>((start.rank(device, program, kernels, group, index == 0)?, device)))
+        };
+        let threads: Vec<_> = members.into_iter().zip(kernels).enumerate().map(spawn).collect();
+        let join = |thread: std::thread::ScopedJoinHandle<_>| thread.join();
+        threads.into_iter().map(|it| join(it).unwrap_or_else(|why| std::panic::resume_unwind(why))).collect::<Vec<_>>()
+    });
+    let mut loaded = loaded.into_iter().collect::<Result<Vec<_>, _>>()?.into_iter();
+    let leader = (ranks.start == 0).then(|| loaded.next()).flatten().map(|(leader, _)| leader);
+    let follow = |((decoder, _), device): ((Decoder, _), &Device)| {
+        let (health, device) = (decoder.rank.group().map(|it| it.health().clone()).unwrap_or_default(), device.clone());
+        let work = move || drop(decoder.follow(&device).map_err(|error| shared(decoder.rank.group(), error)));
+        (std::thread::spawn(work), health)
+    };
+    Ok((leader, Followers(loaded.map(follow).collect())))
+}
+
+fn is_gpu(device: &Device) -> bool {
+    [Kind::Cuda, Kind::Hip].contains(&device.info().kind)
+}
+
+/// A context for each of this machine's ranks after the first, if they need GPUs.
+fn other_gpus(jit: &Jit, first: &Device, ranks: usize) -> Result<Vec<Jit>, Error> {
+    if ranks == 1 || !is_gpu(first) {
+        return Ok(Vec::new());
+    }
+    let kind = first.info().kind;
+    let found = Device::count(kind);
+    if found < ranks {
+        return Err(Error::Input(format!("--tp needs {ranks} {kind} GPUs on this machine, and it has {found}")));
+    }
+    (1..ranks).map(|index| Ok(jit.on(&Device::gpu(kind, index)?.with_target(first.target().name)?))).collect()
+}
+
+impl Start<'_> {
+    fn plan(
+        &self,
+        device: &Device,
+        program: &Program,
+        options: &Options,
+        scratch: usize,
+    ) -> Result<(MemoryPlan, Limits), Error> {
+        let room = (device.info(), self.sharers);
+        memory::plan(room, &self.design.config, program, (options, options.limits(self.model)), scratch)
+    }
+
+    /// One rank's part of the start, in step with all others.
+    fn rank(
+        &self,
+        device: &Device,
+        program: Program,
+        kernels: Kernels,
+        group: Option<Group>,
+        shows_progress: bool,
+    ) -> Result<(Decoder, Started), Error> {
+        let load = || {
+            let (mut plan, mut limits) = self.plan(device, &program, self.options, kernels.scratch_bytes())?;
+            let mut rank_weight_bytes = vec![plan.weights];
+            if let Some(group) = &group {
+                let fingerprint = self.fingerprint(&kernels, device);
+                let offers = exchange(group, &Offer { fingerprint, pages: limits.pages, weight_bytes: plan.weights })?;
+                rank_weight_bytes = offers.iter().map(|offer| offer.weight_bytes).collect();
+                let kv_tokens = offers.iter().map(|offer| offer.pages * PAGE).min();
+                let options = Options { kv_tokens, ..self.options.clone() };
+                (plan, limits) = self.plan(device, &program, &options, kernels.scratch_bytes())?;
+            }
+            let (cuts, began) = (self.model.cuts(&self.design, group.as_ref().map_or(0, Group::rank)), Instant::now());
+            let decoder = Decoder::load(device, &self.design.config, (program, kernels, limits), |wanted| {
+                self.model.weights.place(device, (wanted, &cuts), shows_progress)
+            })?;
+            Ok((decoder, Started { plan, loading: began.elapsed(), rank_weight_bytes }))
+        };
+        let (mut decoder, started) = load().map_err(|error| shared(group.as_ref(), error))?;
+        if let Some(group) = group {
+            decoder.rank = Rank::join(device, group)?;
+        }
+        decoder.prepare().map_err(|error| shared(decoder.rank.group(), error))?;
+        // Rank 0 is ready only when all are.
+        decoder.rank.group().into_iter().try_for_each(Group::barrier)?;
+        Ok((decoder, started))
+    }
+
+    fn fingerprint(&self, kernels: &Kernels, device: &Device) -> Vec<u8> {
+        let schedules = kernels.all().flat_map(|ready| ready.kernels()).map(|kernel| &kernel.report.schedule);
+        let (schedules, limits) = (schedules.collect::<Vec<_>>(), self.options.limits(self.model));
+        let (version, target) = (env!("CARGO_PKG_VERSION"), device.target().name);
+        let context = self.options.context;
+        let all = (version, target, &self.design, self.model.weights.sample(), limits, context, schedules);
+        Sha256::digest(format!("{all:?}")).to_vec()
+    }
+}
+
+/// All ranks' offers, if they agree.
+fn exchange(group: &Group, own: &Offer) -> Result<Vec<Offer>, Error> {
+    let garbled = |error: serde_json::Error| Error::Input(format!("the nodes run different versions: {error}"));
+    let list = |offers: Vec<Vec<u8>>| Ok([&b"["[..], &offers.join(&b','), b"]"].concat());
+    let all = group.agree(serde_json::to_vec(own).map_err(garbled)?, list)?;
+    let offers: Vec<Offer> = serde_json::from_slice(&all).map_err(garbled)?;
+    match offers.iter().position(|offer| offer.fingerprint != offers[0].fingerprint) {
+        Some(rank) => Err(Error::Input(format!(
+            "ranks 0 and {rank} differ: all nodes need the same model, flags, tuning tables and kind of device"
+        ))),
+        None => Ok(offers),
+    }
+}

@@ -1,0 +1,97 @@
+//! Which part of each stored weight a rank takes. Nothing else of it is read.
+
+use super::matrix::Matrix;
+use super::stack::Stack;
+use crate::Config;
+use crate::config::Layer;
+use std::collections::HashMap;
+use std::ops::Range;
+
+/// A stretch of rows or columns, and the part of it that is kept.
+#[derive(Clone)]
+pub struct Share {
+    whole: usize,
+    own: Range<usize>,
+}
+
+#[derive(Clone)]
+pub enum Cut {
+    /// Stretches that follow each other, and start again with each expert. A vector's numbers count as rows.
+    Rows(Vec<Share>),
+    Columns(Share),
+    /// A bias on a sum over the ranks, which rank 0 adds.
+    Zeros,
+}
+
+/// By the weight's name. A weight that is not here is taken whole.
+pub type Cuts = HashMap<String, Cut>;
+
+/// For the layers whose weights' names start with `prefix`. `part` is `whole`'s shard among `tp` ranks.
+pub fn of_layers(prefix: &str, [whole, part]: [&Config; 2], rank: usize, tp: usize) -> Cuts {
+    // Where there are fewer pieces than ranks, neighbours have the same.
+    let share = |whole: usize, own: usize| {
+        let start = rank * (whole / own) / tp * own;
+        Share { whole, own: start..start + own }
+    };
+    let mut cuts = Cuts::new();
+    for (index, (whole, Layer { attention, experts, shared })) in whole.layers.iter().zip(&part.layers).enumerate() {
+        let mut cut = |names: &[&str], cut: Cut| {
+            cuts.extend(names.iter().map(|name| (format!("{prefix}{index}.{name}"), cut.clone())));
+        };
+        let [q, k, v] = [0, 1, 2].map(|which| share(whole.attention.rows()[which], attention.rows()[which]));
+        let no_q = Share { own: 0..0, ..q };
+        cut(&["kv.w", "kv.bias"], Cut::Rows(vec![no_q.clone(), k.clone(), v.clone()]));
+        cut(&["kv_rope.gain"], Cut::Rows(vec![no_q, k.clone()]));
+        if tp == 1 {
+            continue;
+        }
+        cut(&["rope.gain"], Cut::Rows(vec![q.clone(), k.clone()]));
+        cut(&["qkv.w", "qkv.bias"], Cut::Rows(vec![q, k, v]));
+        let (all_heads, heads, width) = (whole.attention.heads, attention.heads, attention.value_dim);
+        cut(&["attention.sinks"], Cut::Rows(vec![share(all_heads, heads)]));
+        cut(&["out.w"], Cut::Columns(share(all_heads * width, heads * width)));
+        for (name, own) in [("experts", Some(experts)), ("shared", shared.as_ref())] {
+            let Some(inner) = own.map(|own| share(own.intermediate * tp, own.intermediate)) else { continue };
+            cut(&[&format!("{name}.w13"), &format!("{name}.w13_bias")], Cut::Rows(vec![inner.clone()]));
+            cut(&[&format!("{name}.w2")], Cut::Columns(inner));
+        }
+        if rank > 0 {
+            cut(&["out.bias", "experts.w2_bias", "shared.w2_bias"], Cut::Zeros);
+        }
+    }
+    cuts
+}
+
+/// The kept ranges of the next `length` rows, which must be whole stretches.
+fn kept<'a>(shares: &mut impl Iterator<Item = &'a Share>, length: usize) -> Vec<Range<usize>> {
+    let (mut ranges, mut start) = (Vec::new(), 0);
+    while start < length
+        && let Some(Share { whole, own }) = shares.next()
+    {
+        ranges.extend((!own.is_empty()).then(|| start + own.start..start + own.end));
+        start += whole;
+    }
+    ranges
+}
+
+impl Cut {
+    pub fn numbers(&self, all: Vec<f32>) -> Vec<f32> {
+        let Cut::Rows(shares) = self else { return vec![0.0; all.len()] };
+        kept(&mut shares.iter().cycle(), all.len()).into_iter().flat_map(|range| &all[range]).copied().collect()
+    }
+
+    pub fn stack(&self, whole: &Stack) -> Stack {
+        let expert = |parts: &Vec<Matrix>| match self {
+            Cut::Rows(shares) => {
+                let mut shares = shares.iter().cycle();
+                let pieces = parts.iter().flat_map(|part| {
+                    kept(&mut shares, part.rows()).into_iter().map(|rows| part.cut([rows, 0..part.columns()]))
+                });
+                pieces.collect()
+            }
+            Cut::Columns(share) => parts.iter().map(|part| part.cut([0..part.rows(), share.own.clone()])).collect(),
+            Cut::Zeros => parts.clone(),
+        };
+        Stack { experts: whole.experts.iter().map(expert).collect(), factors: whole.factors }
+    }
+}

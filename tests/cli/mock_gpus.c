@@ -1,0 +1,180 @@
+// A stand-in for NVIDIA's driver and for NCCL, with two H100s. Memory, graphs and f32 sums work; kernels do nothing.
+// It aborts at a call that the real ones forbid, or could hang on. MOCK_FAULT=graph has the second GPU fail its third
+// graph, and MOCK_FAULT=sum has sums come out wrong.
+
+#include <pthread.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef uint64_t u64;
+enum { GPUS = 2, MOST = 4096, F16 = 6, F32 = 7, BF16 = 9, INFO_LOG = 3, FAULT = 700 };
+
+typedef struct { u64 context; int rank, size, is_aborted; } Communicator;
+typedef struct { Communicator *by; float *from, *to; u64 count; int type, is_in_graph; } Sum;
+typedef struct { u64 context; int count; Sum sums[64]; } Graph;
+typedef struct { u64 context; Graph *capture; int ends_with_sum; } Stream;
+typedef struct { char bytes[128]; } Id;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t news = PTHREAD_COND_INITIALIZER;
+static struct { u64 context, start, length; } allocations[MOST];
+static Sum posted[GPUS];
+static int allocated, waiting, rounds, sums_in_graphs, is_broken;
+static __thread u64 context;
+static __thread int is_capturing, graphs_run;
+
+#define NEED(rule) ((rule) || (fprintf(stderr, "mock: %s needs %s\n", __func__, #rule), abort(), 0))
+#define NEW(type, ...) memcpy(malloc(sizeof(type)), &(type){__VA_ARGS__}, sizeof(type))
+#define DONE(name) int name() { return 0; }
+#define UNUSED(name) int name() { return 999; }
+DONE(cuInit) DONE(cuFuncSetAttribute) DONE(cuStreamDestroy_v2) DONE(cuModuleUnload) DONE(cuDevicePrimaryCtxRelease_v2)
+DONE(cuGraphDestroy) DONE(cuGraphExecDestroy)
+UNUSED(cuLinkCreate_v2) UNUSED(cuEventCreate) UNUSED(cuEventRecord) UNUSED(cuEventElapsedTime) UNUSED(cuEventDestroy_v2)
+UNUSED(cuStreamGetCaptureInfo) UNUSED(cuThreadExchangeStreamCaptureMode)
+
+__attribute__((destructor)) static void report(void) { fprintf(stderr, "mock: %d sums in graphs\n", sums_in_graphs); }
+
+static int has_fault(const char *name) { return getenv("MOCK_FAULT") && !strcmp(getenv("MOCK_FAULT"), name); }
+
+static int is_own(const void *start, u64 length) {
+    for (int i = 0; i < MOST; i++) {
+        u64 offset = (u64)start - allocations[i].start;
+        if (offset < allocations[i].length) return allocations[i].context == context && offset + length <= allocations[i].length;
+    }
+    return 0;
+}
+
+// What may wait for every GPU of the process must not come while one of them waits in a sum.
+static int may_wait(void) { return context && !is_capturing && (!waiting || is_broken); }
+
+int cuDriverGetVersion(int *version) { *version = 13000; return 0; }
+int cuDeviceGetCount(int *count) { *count = GPUS; return 0; }
+int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
+int cuDeviceGetName(char *name) { strcpy(name, "Mock H100"); return 0; }
+int cuDeviceTotalMem_v2(u64 *bytes) { *bytes = 80ull << 30; return 0; }
+int cuDeviceGetAttribute(int *value, int attribute) {
+    static const int values[128] = {[16] = 132, [38] = 50 << 20, [75] = 9, [81] = 233472, [97] = 232448};
+    *value = values[attribute];
+    return 0;
+}
+int cuDevicePrimaryCtxRetain(u64 *retained, int device) { *retained = 1 + device; return 0; }
+int cuCtxSetCurrent(u64 current) { context = current; return 0; }
+
+int cuMemAlloc_v2(u64 *address, u64 length) {
+    int index = __atomic_fetch_add(&allocated, 1, __ATOMIC_SEQ_CST);
+    NEED(may_wait() && length > 0 && index < MOST);
+    allocations[index].start = *address = (u64)malloc(length);
+    allocations[index].context = context;
+    __atomic_store_n(&allocations[index].length, length, __ATOMIC_SEQ_CST);
+    return 0;
+}
+int cuMemFree_v2(u64 address) {
+    NEED(may_wait() && is_own((void *)address, 1));
+    for (int i = 0; i < MOST; i++) if (allocations[i].start == address) allocations[i].length = 0;
+    return 0;
+}
+
+int cuStreamCreate(Stream **stream) { *stream = NEW(Stream, context); return 0; }
+int cuStreamSynchronize(Stream *stream) { return !NEED(stream->context == context && !stream->capture); }
+int cuMemsetD8Async(void *to, char byte, u64 length, Stream *stream) {
+    NEED(is_own(to, length));
+    memset(to, byte, length);
+    return cuStreamSynchronize(stream);
+}
+int cuMemcpyHtoDAsync_v2(void *to, void *from, u64 length, Stream *stream) {
+    NEED(is_own(to, length));
+    memcpy(to, from, length);
+    return cuStreamSynchronize(stream);
+}
+int cuMemcpyDtoHAsync_v2(void *to, void *from, u64 length, Stream *stream) {
+    NEED(is_own(from, length));
+    memcpy(to, from, length);
+    return cuStreamSynchronize(stream);
+}
+
+// A module and its functions are the context that they were loaded in.
+int cuModuleLoadDataEx(u64 *module, const char *ptx, int count, const int *options, char **values) {
+    NEED(may_wait() && options[0] == INFO_LOG);
+    strcpy(values[0], "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads\nUsed 168 registers\n");
+    *module = context;
+    return 0;
+}
+int cuModuleGetFunction(u64 *function, u64 module) { *function = module; return !NEED(module == context); }
+int cuOccupancyMaxActiveClusters(int *clusters) { *clusters = 16; return 0; }
+int cuTensorMapEncodeTiled(void *map, int type, int rank, void *start, u64 *sizes, u64 *strides) {
+    NEED((u64)start % 16 == 0 && is_own(start, rank > 1 ? strides[rank - 2] * (sizes[rank - 1] - 1) + 1 : 1));
+    for (int axis = 0; axis < rank; axis++) NEED(sizes[axis] > 0 && (axis == 0 || strides[axis - 1] % 16 == 0));
+    return 0;
+}
+
+// Its only attribute lets it start early, which in a graph is an edge that must come from a kernel.
+int cuLaunchKernelEx(const struct { unsigned shape[8]; Stream *stream; void *attributes; } *config, u64 function) {
+    NEED(function == context && config->stream->context == context);
+    NEED(!(config->attributes && config->stream->ends_with_sum));
+    return config->stream->ends_with_sum = 0;
+}
+
+static void run(Sum sum) {
+    Communicator *by = sum.by;
+    pthread_mutex_lock(&lock);
+    int round = rounds;
+    posted[by->rank] = sum;
+    sums_in_graphs += sum.is_in_graph;
+    if (++waiting == by->size) {
+        for (Sum *each = posted; each < posted + by->size; each++) {
+            NEED(each->count == sum.count && each->type == sum.type && each->is_in_graph == sum.is_in_graph);
+            for (u64 i = 0; i < sum.count && sum.type == F32; i++) each->to[i] = posted[0].from[i] + (by->size > 1 ? posted[1].from[i] : 0);
+            each->to[0] += has_fault("sum");
+        }
+        waiting = 0, rounds++;
+        pthread_cond_broadcast(&news);
+    }
+    while (round == rounds && !by->is_aborted) pthread_cond_wait(&news, &lock);
+    pthread_mutex_unlock(&lock);
+}
+
+int cuStreamBeginCapture_v2(Stream *stream) {
+    cuStreamSynchronize(stream);
+    *stream = (Stream){context, NEW(Graph, context)};
+    is_capturing = 1;
+    return 0;
+}
+int cuStreamEndCapture(Stream *stream, Graph **graph) {
+    *graph = stream->capture;
+    *stream = (Stream){context};
+    return is_capturing = 0;
+}
+int cuGraphInstantiateWithFlags(Graph **executable, Graph *graph) { *executable = graph; return !NEED(may_wait()); }
+int cuGraphLaunch(Graph *graph, Stream *stream) {
+    NEED(graph->context == context && stream->context == context);
+    if (context == 2 && ++graphs_run == 3 && has_fault("graph")) return is_broken = FAULT;
+    for (int i = 0; i < graph->count; i++) run(graph->sums[i]);
+    return 0;
+}
+
+int ncclGetVersion(int *version) { *version = 22700; return 0; }
+const char *ncclGetErrorString() { return "mock"; }
+const char *ncclGetLastError() { return ""; }
+int ncclGetUniqueId(Id *id) { memset(id, 'x', sizeof(Id)); return 0; }
+int ncclCommInitRank(Communicator **made, int size, Id id, int rank) {
+    NEED(id.bytes[0] == 'x' && id.bytes[127] == 'x' && rank < size && context == 1u + rank);
+    *made = NEW(Communicator, context, rank, size);
+    return 0;
+}
+int ncclAllReduce(float *from, float *to, u64 count, int type, int op, Communicator *by, Stream *stream) {
+    u64 length = count * (type == F32 ? 4 : 2);
+    NEED(op == 0 && (type == F16 || type == F32 || type == BF16) && is_own(from, length) && is_own(to, length));
+    NEED(by->context == context && stream->context == context);
+    Sum sum = {by, from, to, count, type, stream->capture != NULL};
+    if (stream->capture) stream->capture->sums[stream->capture->count++] = sum; else run(sum);
+    stream->ends_with_sum = 1;
+    return 0;
+}
+int ncclCommAbort(Communicator *communicator) {
+    pthread_mutex_lock(&lock);
+    NEED(!communicator->is_aborted++);
+    pthread_cond_broadcast(&news);
+    return pthread_mutex_unlock(&lock);
+}

@@ -1,0 +1,102 @@
+"""What a DSpark or DFlash draft proposes, in float64 and from its checkpoint alone, with no cache and no batching."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+
+@dataclass
+class Pass:
+    """A row for each proposal."""
+
+    logits: torch.Tensor
+    confidence: torch.Tensor | None
+
+
+def residual_streams(model: Any, tokens: list[int]) -> list[torch.Tensor]:
+    """A transformers model's stream before its first layer, and after each. Its own list would norm the last."""
+    streams: list[torch.Tensor] = []
+    readers = [*model.model.layers, model.model.norm]
+    hooks = [it.register_forward_pre_hook(lambda _, given: streams.append(given[0][0].double())) for it in readers]
+    with torch.inference_mode():
+        model(torch.tensor([tokens]), use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    return streams
+
+
+class Oracle:
+    def __init__(self, folder: Path, model: Any) -> None:
+        config = json.loads((folder / "config.json").read_text())
+        self.config: dict[str, Any] = config | config.get("dflash_config", {})
+        self.model = model
+        shared = {"embed_tokens.weight": model.model.embed_tokens.weight, "lm_head.weight": model.lm_head.weight}
+        saved = shared | load_file(folder / "model.safetensors")
+        self.weights = {name: tensor.detach().double() for name, tensor in saved.items()}
+        self.offset = int(config["architectures"] == ["DFlashDraftModel"])
+        rotary = config.get("rope_parameters") or config.get("rope_scaling") or config
+        if rotary.get("rope_type", "default") != "default":
+            raise ValueError("the oracle has plain rotary embeddings only")
+        self.theta = rotary["rope_theta"]
+
+    def linear(self, name: str, x: torch.Tensor) -> torch.Tensor:
+        return x @ self.weights[f"{name}.weight"].T + self.weights.get(f"{name}.bias", 0)
+
+    def norm(self, name: str, x: torch.Tensor) -> torch.Tensor:
+        mean = x.square().mean(-1, keepdim=True)
+        return x / (mean + self.config["rms_norm_eps"]).sqrt() * self.weights[f"{name}.weight"]
+
+    def rotate(self, heads: torch.Tensor, first: int) -> torch.Tensor:
+        """Of [positions, heads, channels], from the position `first` on."""
+        low, high = heads.chunk(2, -1)
+        rates = self.theta ** -(torch.arange(low.shape[-1]).double() / low.shape[-1])
+        angles = (first + torch.arange(len(heads)))[:, None, None] * rates
+        turned = torch.complex(low, high) * torch.exp(1j * angles)
+        return torch.cat([turned.real, turned.imag], -1)
+
+    def attention(self, name: str, context: torch.Tensor, block: torch.Tensor) -> torch.Tensor:
+        """Each row of the block sees all the context and all the block."""
+        seen, width = torch.cat([context, block]), self.config["head_dim"]
+        q, k, v = (
+            self.linear(f"{name}.{part}_proj", rows).unflatten(1, (-1, width))
+            for part, rows in (("q", block), ("k", seen), ("v", seen))
+        )
+        q, k = self.rotate(self.norm(f"{name}.q_norm", q), len(context)), self.rotate(self.norm(f"{name}.k_norm", k), 0)
+        scores = torch.einsum("qhgc,khc->qhgk", q.unflatten(1, (k.shape[1], -1)), k) / width**0.5
+        return self.linear(f"{name}.o_proj", torch.einsum("qhgk,khc->qhgc", scores.softmax(-1), v).flatten(1))
+
+    def states(self, tokens: list[int]) -> torch.Tensor:
+        """The final state of each row of the block whose anchor is the last of `tokens`."""
+        streams = residual_streams(self.model, tokens[:-1])
+        taps = torch.cat([streams[layer + 1] for layer in self.config["target_layer_ids"]], 1)
+        context = self.norm("hidden_norm", self.linear("fc", taps))
+        masks = [self.config["mask_token_id"]] * (self.config["block_size"] - 1)
+        x = self.weights["embed_tokens.weight"][[tokens[-1], *masks]]
+        for layer in (f"layers.{index}" for index in range(self.config["num_hidden_layers"])):
+            x = x + self.attention(f"{layer}.self_attn", context, self.norm(f"{layer}.input_layernorm", x))
+            normed = self.norm(f"{layer}.post_attention_layernorm", x)
+            gate, up = (self.linear(f"{layer}.mlp.{part}_proj", normed) for part in ("gate", "up"))
+            x = x + self.linear(f"{layer}.mlp.down_proj", gate * gate.sigmoid() * up)
+        return self.norm("norm", x)
+
+    def propose(self, tokens: list[int], proposed: list[int] | None = None, shift: int = 0) -> Pass:
+        """Each row follows the one before it in `proposed`, or else the likeliest. `shift` plants a wrong offset."""
+        states = self.states(tokens).roll(-shift, 0)[self.offset :]
+        logits, before, chain = self.linear("lm_head", states), tokens[-1], []
+        for row in range(len(states)):
+            chain.append(before)
+            if self.config.get("markov_rank"):
+                logits[row] += self.linear("markov_head.markov_w2", self.markov_vectors([before])[0])
+            before = proposed[row] if proposed else int(logits[row].argmax())
+        if not self.config.get("enable_confidence_head"):
+            return Pass(logits, None)
+        if self.config["confidence_head_with_markov"]:
+            states = torch.cat([states, self.markov_vectors(chain)], 1)
+        return Pass(logits, self.linear("confidence_head.proj", states)[:, 0].sigmoid())
+
+    def markov_vectors(self, tokens: list[int]) -> torch.Tensor:
+        return self.weights["markov_head.markov_w1.weight"][tokens]
