@@ -1,6 +1,7 @@
 //! `check --model`, on the model that counts, with experts that add a little.
 
 use crate::check::Checked;
+use crate::drafts::with_perfect_draft;
 use crate::generate::counting_model;
 use crate::sandbox::Sandbox;
 use serde_json::json;
@@ -40,6 +41,20 @@ fn fidelity_sees_a_mis_scaled_expert_that_the_score_does_not_and_the_meter_a_nan
 
     sandbox.edit(WEIGHTS, DOWN, |at, value| if at == 3 { f32::NAN } else { value });
     Checked::run(&sandbox, &format!("{FLAGS} ^meter"), "FAIL").has("meter", "FAIL", "layer 0");
+}
+
+#[test]
+fn a_draft_that_is_a_row_late_fails_by_its_baseline_or_its_floor() {
+    let sandbox = with_perfect_draft(counting_model());
+    sandbox.write("m/generation_config.json", json!({ "eos_token_id": [] }).to_string());
+    let perfect = "--model m --max-batch 2 --chunk 8 --context 48 --baseline b.json --only ^draft --draft d";
+    let late = format!("{perfect} --draft-offset 0 --draft-queries 7");
+    Checked::run(&sandbox, perfect, "FAIL").has("draft", "SKIP", "no baseline");
+    Checked::run(&sandbox, &format!("{late} --record --set draft.accept_length=2"), "FAIL")
+        .has("draft", "FAIL", "floor");
+    Checked::run(&sandbox, &format!("{perfect} --record"), "PASS");
+    Checked::run(&sandbox, perfect, "PASS").has("draft", "PASS", "against the baseline's");
+    Checked::run(&sandbox, &format!("{late} --set draft.accept_length=1"), "FAIL").has("draft", "FAIL", "baseline's");
 }
 
 #[test]

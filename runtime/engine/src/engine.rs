@@ -125,6 +125,11 @@ impl Engine {
         self.decoder.meter.take()
     }
 
+    /// While set, the accept length depends on the draft and the texts alone, and not on what steps are seen to cost.
+    pub fn verify_every_proposal(&mut self, is_set: bool) {
+        self.speculation.iter_mut().for_each(|speculation| speculation.is_on_trial = is_set);
+    }
+
     pub fn is_idle(&self) -> bool {
         self.running.is_empty() && self.waiting.is_empty() && self.events.is_empty()
     }

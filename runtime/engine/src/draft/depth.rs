@@ -26,6 +26,8 @@ pub(crate) struct Speculation {
     /// The most proposals of a sequence in a step, and whether all are verified whatever it costs.
     depth: usize,
     is_fixed: bool,
+    /// Has the same effect, for as long as the draft is being measured.
+    pub is_on_trial: bool,
     odds: Odds,
     /// Of the model's steps by their rows, and of the draft's passes by their blocks.
     steps: Costs,
@@ -44,7 +46,7 @@ impl Speculation {
             None => Box::new(Ngram::new(depth)),
         };
         let (odds, steps, passes) = Default::default();
-        Speculation { drafter, depth, is_fixed, odds, steps, passes, turns: 0 }
+        Speculation { drafter, depth, is_fixed, is_on_trial: false, odds, steps, passes, turns: 0 }
     }
 
     /// How many positions past its last token a sequence could use.
@@ -61,7 +63,7 @@ impl Speculation {
         }
         self.turns += 1;
         let is_probe = self.turns <= FIRST_PROBES || self.turns.is_multiple_of(PROBE_PERIOD);
-        let is_full = self.is_fixed || (forecast.is_some() && is_probe);
+        let is_full = self.is_fixed || self.is_on_trial || (forecast.is_some() && is_probe);
 
         let (mut budget, mut pass) = (limits.rows - count, 0.0);
         if let Some(classes) = forecast.as_deref().filter(|_| !is_full) {

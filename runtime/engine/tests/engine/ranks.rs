@@ -41,7 +41,6 @@ fn quantised_shards_give_the_logits_of_the_whole() {
     for (model, tp, tolerance) in [(fp8.save(), 2, of_fp8), (mxfp4.save(), 4, SAME_WEIGHTS)] {
         let split = model.open().split(tp).unwrap();
         let error = difference(&model.open(), &split);
-        eprintln!("tp {tp} {error} {of_fp8}");
         assert!(error < tolerance && split.notes().count() == 0, "{tp} ranks are off by {error}");
     }
     assert_refused(fp8.save().open().split(4), &["--tp 4 would cut a scale block", "128"]);

@@ -151,7 +151,6 @@ fn sampling_keeps_the_models_distribution_and_blocks_accept_more() {
         };
         let biased = surprise(outputs.iter().enumerate().map(careless), &chances);
         assert!(honest.abs() < 4.0 && biased > 4.0, "{verification:?}: {honest}, and with a bias {biased}");
-        eprintln!("{verification:?} {honest} {biased} {:?}", engine.stats());
         engine.stats().accept_length()
     };
     let [token, block] = [Verification::Token, Verification::Block].map(accept_length);

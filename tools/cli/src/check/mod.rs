@@ -92,7 +92,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         name: command::name(&flags.model),
         description: format!("{description} on {}", device.target().name),
         files,
-        has_draft: false,
+        has_draft: flags.draft.draft.is_some(),
         inspect: &inspect,
         start: &start,
     });

@@ -1,6 +1,7 @@
 //! The checks, in the order that they run.
 
 mod accuracy;
+mod draft;
 mod fidelity;
 mod model;
 mod own;

@@ -1,7 +1,7 @@
 //! The checks that need a model. It is loaded once: first they step its engine, and then a server does.
 
 use super::accuracy::{self, Questions};
-use super::fidelity;
+use super::{draft, fidelity};
 use crate::client::Client;
 use crate::gate::{Finding, Gate, Stop, Subject};
 use serde_json::json;
@@ -42,6 +42,9 @@ pub fn check(gate: &Gate, questions: Questions) {
         Ok(mut loaded) => {
             gate.check("fidelity", || fidelity::check(gate, &mut loaded));
             gate.check("meter", || loaded.meter(gate));
+            if loaded.model.has_draft {
+                gate.check("draft", || draft::check(gate, &mut loaded));
+            }
             if gate.plan.server.is_none() {
                 loaded.serve(gate, &questions);
             }
@@ -81,6 +84,10 @@ impl<'a> Loaded<'a> {
         texts.map(|text| Ok(self.encode(text)?.into_iter().take(room).collect())).collect()
     }
 
+    pub fn own_prompts(&self, gate: &Gate) -> Result<Vec<Vec<u32>>, Error> {
+        gate.plan.profile.prompt.iter().map(|prompt| self.encode(&prompt.text)).collect()
+    }
+
     fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
         match (&self.tokenizer, &self.template) {
             (Some(tokenizer), Some(template)) => {
@@ -98,7 +105,7 @@ impl<'a> Loaded<'a> {
     }
 
     /// Runs requests to their ends. Gives the first failure, if there is one.
-    fn finish(&mut self, gate: &Gate, requests: impl Iterator<Item = Request>) -> Result<Option<String>, Error> {
+    pub fn finish(&mut self, gate: &Gate, requests: impl Iterator<Item = Request>) -> Result<Option<String>, Error> {
         let mut failure = None;
         for request in requests {
             self.engine.add(request)?;
@@ -118,9 +125,7 @@ impl<'a> Loaded<'a> {
     fn meter(&mut self, gate: &Gate) -> Finding {
         let mut prompts = self.prompts()?;
         prompts.truncate(METERED_PROMPTS);
-        for prompt in &gate.plan.profile.prompt {
-            prompts.push(self.encode(&prompt.text)?);
-        }
+        prompts.extend(self.own_prompts(gate)?);
         self.engine.start_meter();
         let failure = self.finish(gate, prompts.into_iter().map(|prompt| Request::greedy(prompt, METERED_STEPS)));
         let meter = self.engine.stop_meter().unwrap_or_default();
