@@ -42,7 +42,7 @@ impl Call {
     /// The same, started only once all before it is over. It is valid while this is.
     pub fn independent(&self) -> Call {
         let (name, parameters) = (self.name.clone(), self.parameters.clone());
-        Call { name, parameters, dependent: false, _stand_ins: Vec::new(), ..*self }
+        Call { name, parameters, dependent: false, ..*self }
     }
 }
 
