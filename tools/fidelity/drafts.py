@@ -95,11 +95,14 @@ def check(options: argparse.Namespace, label: str, model: Path, draft: Path) -> 
     runs = [generate(options, str(model), options.device, [*flags, "--temperature", t, "--seed", "1"]) for t in "04"]
     ours = {name: torch.cat([run.draft[name] for run in runs]) for name in runs[0].draft}
     right, shifted = ([it for run in runs for it in expected(oracle, run, shift)] for shift in (0, 1))
-    errors, shifted_errors = (step_errors(ours["logits"], torch.cat([it.logits for it in passes])) for passes in (right, shifted))
+    errors, shifted_errors = (
+        step_errors(ours["logits"], torch.cat([it.logits for it in passes])) for passes in (right, shifted)
+    )
     greedy, accepted = runs[0].draft, sum(run.report["draft"]["accepted"] for run in runs)
     checks = {
         f"{len(right)} passes are off by at most {errors.max():.4f}, within {tolerance:.4f}": errors.max() < tolerance,
-        f"shifted by a row, every row would fail, by {shifted_errors.min():.4f} or more": shifted_errors.min() > tolerance,
+        f"shifted by a row, every row would fail, by {shifted_errors.min():.4f} or more": shifted_errors.min()
+        > tolerance,
         "each greedy proposal is the best of its logits": greedy["ids"].tolist() == greedy["logits"].argmax(1).tolist(),
         f"some passes followed accepted proposals ({accepted})": accepted > 0,
     }
