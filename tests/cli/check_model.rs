@@ -46,7 +46,6 @@ fn fidelity_sees_a_mis_scaled_expert_that_the_score_does_not_and_the_meter_a_nan
 #[test]
 fn a_draft_that_is_a_row_late_fails_by_its_baseline_or_its_floor() {
     let sandbox = with_perfect_draft(counting_model());
-    sandbox.write("m/generation_config.json", json!({ "eos_token_id": [] }).to_string());
     let perfect = "--model m --max-batch 2 --chunk 8 --context 48 --baseline b.json --only ^draft --draft d";
     let late = format!("{perfect} --draft-offset 0 --draft-queries 7");
     Checked::run(&sandbox, perfect, "FAIL").has("draft", "SKIP", "no baseline");

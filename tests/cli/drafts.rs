@@ -51,12 +51,14 @@ fn a_perfect_draft_has_an_accept_length_of_eight_and_a_late_one_only_the_same_te
     let sandbox = with_perfect_draft(counting_model());
     // After `end` all logits are equal, and the count starts again.
     sandbox.write("m/generation_config.json", json!({ "eos_token_id": [] }).to_string());
-    let generate = |flags: &str| sandbox.json(&format!("generate --model m --prompt-ids 0 --max-tokens 100 {flags}"));
-    let counted = json!((1..=100).map(|id| id % 8).collect::<Vec<_>>());
-    let [perfect, late] =
-        ["--draft d --logits logits.st", "--draft d --draft-offset 0 --draft-queries 7"].map(generate);
-    assert_eq!([&perfect["token_ids"], &perfect["accept_length"]], [&counted, &json!(8.0)]);
-    assert!(late["token_ids"] == counted && late["accept_length"].as_f64().unwrap() < 2.0, "{}", late["draft"]);
+    let generate = |flags: &str| sandbox.json(&format!("generate --model m --prompt-ids 0 --draft d {flags}"));
+    let counted = |length: u32| json!((1..=length).map(|id| id % 8).collect::<Vec<_>>());
+    let perfect = generate("--max-tokens 100 --draft-depth 7 --logits logits.st");
+    assert_eq!([&perfect["token_ids"], &perfect["accept_length"]], [&counted(100), &json!(8.0)]);
+    // It stops short of an anchor of 7, which is the mask too, and so would hide the shift.
+    let late = generate("--max-tokens 7 --draft-offset 0 --draft-queries 7");
+    assert_eq!([&late["token_ids"], &late["draft"]["accepted"]], [&counted(7), &json!(0)]);
+    assert_eq!(late["draft"]["steps"], 5);
     assert_eq!(sandbox.load("logits.st", "draft_ids").values[..7], [2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 0.0]);
 
     sandbox.refuses("generate --model m --prompt one --draft ./absent", &["--draft", "./absent"]);

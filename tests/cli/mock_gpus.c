@@ -15,6 +15,7 @@ typedef struct { u64 context; int rank, size, is_aborted; } Communicator;
 typedef struct { Communicator *by; float *from, *to; u64 count; int type, is_in_graph; } Sum;
 typedef struct { u64 context; int count; Sum sums[64]; } Graph;
 typedef struct { u64 context; Graph *capture; int ends_with_sum; } Stream;
+typedef struct { unsigned shape[8]; Stream *stream; void *attributes; } Launch;
 typedef struct { char bytes[128]; } Id;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -30,9 +31,9 @@ static __thread int is_capturing, graphs_run;
 #define DONE(name) int name() { return 0; }
 #define UNUSED(name) int name() { return 999; }
 DONE(cuInit) DONE(cuFuncSetAttribute) DONE(cuStreamDestroy_v2) DONE(cuModuleUnload) DONE(cuDevicePrimaryCtxRelease_v2)
-DONE(cuGraphDestroy) DONE(cuGraphExecDestroy)
+DONE(cuGraphDestroy) DONE(cuGraphExecDestroy) DONE(cuThreadExchangeStreamCaptureMode)
 UNUSED(cuLinkCreate_v2) UNUSED(cuEventCreate) UNUSED(cuEventRecord) UNUSED(cuEventElapsedTime) UNUSED(cuEventDestroy_v2)
-UNUSED(cuStreamGetCaptureInfo) UNUSED(cuThreadExchangeStreamCaptureMode)
+UNUSED(cuStreamGetCaptureInfo)
 
 __attribute__((destructor)) static void report(void) { fprintf(stderr, "mock: %d sums in graphs\n", sums_in_graphs); }
 
@@ -60,6 +61,7 @@ int cuDeviceGetAttribute(int *value, int attribute) {
     return 0;
 }
 int cuDevicePrimaryCtxRetain(u64 *retained, int device) { *retained = 1 + device; return 0; }
+int cuCtxGetCurrent(u64 *current) { *current = context; return 0; }
 int cuCtxSetCurrent(u64 current) { context = current; return 0; }
 
 int cuMemAlloc_v2(u64 *address, u64 length) {
@@ -110,7 +112,7 @@ int cuTensorMapEncodeTiled(void *map, int type, int rank, void *start, u64 *size
 }
 
 // Its only attribute lets it start early, which in a graph is an edge that must come from a kernel.
-int cuLaunchKernelEx(const struct { unsigned shape[8]; Stream *stream; void *attributes; } *config, u64 function) {
+int cuLaunchKernelEx(const Launch *config, u64 function) {
     NEED(function == context && config->stream->context == context);
     NEED(!(config->attributes && config->stream->ends_with_sum));
     return config->stream->ends_with_sum = 0;

@@ -97,7 +97,7 @@ const PROMPT: [u32; 2] = [1, 2];
 const TEMPERATURE: f64 = 1.5;
 const TOP_K: usize = 3;
 const LENGTH: usize = 5;
-const TEXTS: usize = 3000;
+const TEXTS: usize = 6000;
 
 /// The chance of every text, from the logits of plain decoding.
 fn chances(model: &Model) -> BTreeMap<Vec<u32>, f64> {

@@ -43,7 +43,8 @@ fn every_op_is_the_same_from_settings_as_from_its_tensors_and_runs() {
             let op = sample.with_tokens(tokens).unwrap();
             assert_eq!((op.key().to_string(), op.tokens()), (key.into(), tokens));
             let tensors = [op.inputs(), op.outputs()].concat();
-            let inferred = Op::infer(name, &settings(if *name == "route" { text } else { "" }), &tensors).unwrap();
+            let unseen = if ["route", "mean_squares"].contains(name) { text } else { "" };
+            let inferred = Op::infer(name, &settings(unseen), &tensors).unwrap();
             assert_eq!((inferred.key(), inferred.tokens(), inferred.outputs()), (op.key(), tokens, op.outputs()));
 
             let zeros =

@@ -30,7 +30,11 @@ fn notices(op: &Op, plants: &[Plant]) {
 
 #[track_caller]
 fn notices_in(op: &Op, inputs: HostTensors, plants: &[Plant]) {
-    let reference = Reference::new(op, &inputs, Rows::Sample(4)).unwrap();
+    notices_among(Rows::Sample(4), op, inputs, plants);
+}
+
+fn notices_among(rows: Rows, op: &Op, inputs: HostTensors, plants: &[Plant]) {
+    let reference = Reference::new(op, &inputs, rows).unwrap();
     let run = runner(op);
     reference.judge(&run(&inputs)).unwrap();
     for (fault, name, plant) in plants {
@@ -158,12 +162,12 @@ fn a_verifier_cannot_misjudge_either_distribution() {
         ("a fixed trial", "trial", |_, trial| trial[0] = 0.0),
     ];
     for rule in ["block", "token"] {
-        let verify = op("verify", &format!("tokens=4 vocab=3000 rule={rule}"));
+        let verify = op("verify", &format!("tokens=64 vocab=3000 rule={rule}"));
         let mut inputs = random_inputs(&verify, 1);
         [("top_p", 0.9), ("trial", 0.95)]
             .into_iter()
             .for_each(|(name, x)| change(&mut inputs, name, |_, it| it[0] = x));
-        notices_in(&verify, inputs, &plants);
+        notices_among(Rows::All, &verify, inputs, &plants);
     }
 }
 
