@@ -22,6 +22,10 @@ pub struct Response {
     pub body: String,
 }
 
+pub fn terminate(child: &Child) {
+    assert!(Command::new("sh").args(["-c", &format!("kill -TERM {}", child.id())]).status().unwrap().success());
+}
+
 impl Server {
     pub fn start(sandbox: &Sandbox, flags: &str) -> Server {
         let mut command = sandbox.command(&format!("serve --port 0 {flags}"));
@@ -87,9 +91,7 @@ impl Server {
     }
 
     pub fn terminate(&self) {
-        assert!(
-            Command::new("sh").args(["-c", &format!("kill -TERM {}", self.child.id())]).status().unwrap().success()
-        );
+        terminate(&self.child);
     }
 
     pub fn exit_status(&mut self) -> Option<i32> {

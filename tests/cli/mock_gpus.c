@@ -1,12 +1,14 @@
 // A stand-in for NVIDIA's driver and for NCCL, with two H100s. Memory, graphs and f32 sums work; kernels do nothing.
 // It aborts at a call that the real ones forbid, or could hang on. MOCK_FAULT=graph has the second GPU fail its third
-// graph, and MOCK_FAULT=sum has sums come out wrong.
+// graph, MOCK_FAULT=hang has it never end that, MOCK_FAULT=sum has sums come out wrong, and with MOCK_FAULT=full
+// another process holds the memory.
 
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 typedef uint64_t u64;
 enum { GPUS = 2, MOST = 4096, F16 = 6, F32 = 7, BF16 = 9, INFO_LOG = 3, FAULT = 700 };
@@ -55,6 +57,7 @@ int cuDeviceGetCount(int *count) { *count = GPUS; return 0; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
 int cuDeviceGetName(char *name) { strcpy(name, "Mock H100"); return 0; }
 int cuDeviceTotalMem_v2(u64 *bytes) { *bytes = 80ull << 30; return 0; }
+int cuMemGetInfo_v2(u64 *free, u64 *total) { *free = has_fault("full") ? 5e8 : 8e10; return !NEED(context) + cuDeviceTotalMem_v2(total); }
 int cuDeviceGetAttribute(int *value, int attribute) {
     static const int values[128] = {[16] = 132, [38] = 50 << 20, [75] = 9, [81] = 233472, [97] = 232448};
     *value = values[attribute];
@@ -152,6 +155,7 @@ int cuGraphInstantiateWithFlags(Graph **executable, Graph *graph) { *executable 
 int cuGraphLaunch(Graph *graph, Stream *stream) {
     NEED(graph->context == context && stream->context == context);
     if (context == 2 && ++graphs_run == 3 && has_fault("graph")) return is_broken = FAULT;
+    while (graphs_run == 3 && has_fault("hang")) is_broken = FAULT, pause();
     for (int i = 0; i < graph->count; i++) run(graph->sums[i]);
     return 0;
 }

@@ -1,6 +1,7 @@
 //! `--tp`: processes that meet on the loopback interface, and GPUs that are stood in for.
 
-use crate::http::Server;
+use crate::generate::counting_model;
+use crate::http::{Server, terminate};
 use crate::sandbox::{Ran, Sandbox};
 use serde_json::json;
 use std::net::TcpListener;
@@ -54,7 +55,10 @@ fn two_nodes_answer_as_one_does_and_the_death_of_either_ends_the_other() {
         assert_eq!(server.complete(&body).text(), expected);
         (server, follower)
     };
+    // A cluster's manager signals all nodes, and node 0 still needs the others.
     let (mut server, mut follower) = start();
+    terminate(&follower.0);
+    assert_eq!(server.complete(&body).text(), expected);
     server.terminate();
     assert_eq!([server.exit_status(), follower.0.wait().unwrap().code()], [Some(0); 2]);
 
@@ -66,6 +70,31 @@ fn two_nodes_answer_as_one_does_and_the_death_of_either_ends_the_other() {
     let (server, mut follower) = start();
     drop(server);
     assert_eq!(follower.0.wait().unwrap().code(), Some(1));
+}
+
+#[test]
+fn nodes_whose_weights_differ_are_refused() {
+    let sandboxes = [counting_model(), counting_model()];
+    for sandbox in &sandboxes {
+        sandbox.write("m/config.json", sandbox.read("m/config.json").replace("heads\":1", "heads\":2"));
+    }
+    sandboxes[1].edit("m/model.safetensors", "model.layers.0.self_attn.o_proj.weight", |_, value| value + 1.0);
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let line = format!("generate --model m --prompt-ids 1 --tp 2 --nodes 2 --meet {address} --node");
+    std::thread::scope(|scope| {
+        for (node, sandbox) in sandboxes.iter().enumerate() {
+            let line = format!("{line} {node}");
+            scope.spawn(move || sandbox.refuses(&line, &["ranks 0 and 1 differ"]));
+        }
+    });
+}
+
+#[test]
+fn tuning_for_ranks_leaves_a_server_of_those_no_shape_without_a_row() {
+    let (sandbox, flags) = (configs(), format!("{MODEL} {SMALL} --tp 4 --tables tables"));
+    sandbox.ok("tune --model m --tp 4 --tokens 1,2 --tables tables --budget 60");
+    let log = Server::start(&sandbox, &flags).log.clone();
+    assert!(log.contains("from the table") && !log.contains("no tuned row") && !log.contains("cost model"), "{log}");
 }
 
 /// The stand-in runs no kernel. It ends the process at any call that the real libraries forbid, or could hang on.
@@ -95,7 +124,9 @@ fn gpus_sum_inside_graphs_by_the_rules_of_cuda_and_nccl() {
         ("--tp 2 --draft d --draft-depth 1", "", 0, "28 sums in graphs"),
         ("--tp 2 --meter", "", 0, " 0 sums in graphs"),
         ("--tp 2", "graph", 1, "rank 1: cuGraphLaunch failed"),
+        ("--tp 2", "hang", 1, "its GPU or its link hangs"),
         ("--tp 2", "sum", 1, "trial sum"),
+        ("", "full", 2, "0.50 GB of it is free"),
         ("--tp 4", "", 2, "needs 4 cuda GPUs on this machine, and it has 2"),
     ] {
         let ran = generate(flags, fault);

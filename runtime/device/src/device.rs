@@ -101,6 +101,15 @@ impl Device {
         &self.shared.info
     }
 
+    /// On a GPU, the memory that no process holds now.
+    pub fn free_bytes(&self) -> Result<Option<usize>> {
+        let Backend::Gpu(context) = self.backend() else { return Ok(None) };
+        let (mut free, mut total) = (0, 0);
+        context.driver.make_current()?;
+        // SAFETY: the GPU is current, and the pointers are to live locals.
+        unsafe { context.api.memory(&mut free, &mut total) }.map(|()| Some(free))
+    }
+
     /// What turns this device's PTX into binaries.
     pub fn assembler(&self) -> &Assembler {
         &self.shared.assembler

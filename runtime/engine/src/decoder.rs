@@ -12,6 +12,7 @@ use crate::program::{Call, LOGITS, Place, Program};
 use crate::traffic::{StepTraffic, Traffic};
 use crate::weights::Wanted;
 use crate::{Config, Error, Meter};
+use rayon::prelude::{IntoParallelRefIterator, ParallelIterator};
 use std::collections::HashMap;
 use tilewright_device::{Buffer, Device, Group, Rank, Recording, Task, Tensor};
 use tilewright_ops::{Op, TensorSpec};
@@ -95,7 +96,9 @@ impl Decoder {
 
     /// Loads every kernel on the device, and records the graph of every step of decoders and every pass of the draft.
     pub fn prepare(&mut self) -> Result<(), Error> {
-        self.kernels.all().flat_map(|ready| ready.kernels()).try_for_each(|kernel| kernel.built.program().map(drop))?;
+        // Side by side, since a driver that is given PTX assembles it now.
+        let kernels: Vec<_> = self.kernels.all().flat_map(|ready| ready.kernels()).collect();
+        kernels.par_iter().try_for_each(|kernel| kernel.built.program().map(drop))?;
         let limits = self.limits;
         let steps = (1..=limits.rows).map(|rows| limits.decoding(rows));
         for sizes in steps.chain((1..=limits.blocks()).map(|blocks| limits.drafting(blocks))) {
@@ -128,6 +131,7 @@ impl Decoder {
             self.run(&Order::from_bytes(&bytes, self.limits).ok_or_else(out_of_step)?)?;
             // Or a fault would not be known until the next order, which rank 0 would never send.
             device.synchronize()?;
+            self.rank.settle()?;
         }
         Ok(())
     }
@@ -148,22 +152,19 @@ impl Decoder {
     /// The first words of a place, once the last step is over.
     pub fn read(&self, place: &Place, count: usize) -> Result<Vec<u32>, Error> {
         let words = words(&self.memory[place], count)?;
-        // A sum that was given up leaves anything.
-        self.rank.group().into_iter().try_for_each(|group| group.health().check())?;
+        self.rank.settle()?;
         Ok(words)
     }
 
-    /// Of one of the last step's answers.
-    pub fn logits(&self, answer: usize) -> Result<Vec<f32>, Error> {
-        Ok(self.row(&LOGITS, answer)?.into_iter().map(|logit| logit * self.config.scales.logits as f32).collect())
+    /// Reads those of one of the last step's answers, on any thread.
+    pub fn logits(&self) -> impl Fn(usize) -> Result<Vec<f32>, Error> + Sync {
+        let (all, &Config { vocabulary, scales, .. }) = (&self.memory[&LOGITS], &self.config);
+        move |answer| Ok(floats(all, answer, vocabulary)?.into_iter().map(|it| it * scales.logits as f32).collect())
     }
 
     /// Of a place that has a number for each token of the vocabulary.
     pub fn row(&self, place: &Place, row: usize) -> Result<Vec<f32>, Error> {
-        let start = row * self.config.vocabulary;
-        let early = start % VIEW_STEP;
-        let row = words(&tail(&self.memory[place], start - early)?, early + self.config.vocabulary)?;
-        Ok(row[early..].iter().copied().map(f32::from_bits).collect())
+        floats(&self.memory[place], row, self.config.vocabulary)
     }
 
     /// What the last step had to read, if it was this batch of decoders.
@@ -219,6 +220,12 @@ impl Decoder {
 
 fn out_of_step() -> Error {
     Error::Failed("rank 0 sent an order that this rank is not built for".into())
+}
+
+fn floats(buffer: &Buffer, row: usize, width: usize) -> Result<Vec<f32>, Error> {
+    let early = row * width % VIEW_STEP;
+    let words = words(&tail(buffer, row * width - early)?, early + width)?;
+    Ok(words[early..].iter().copied().map(f32::from_bits).collect())
 }
 
 fn words(buffer: &Buffer, count: usize) -> Result<Vec<u32>, Error> {

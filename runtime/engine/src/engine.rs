@@ -6,13 +6,14 @@
 use crate::batch::{PAGE, Role};
 use crate::decoder::{Decoder, shared};
 use crate::draft::Speculation;
-use crate::job::Job;
+use crate::job::{Answer, Job};
 use crate::kernels::Kernels;
 use crate::pages::Pages;
 use crate::program::{Program, SAMPLED};
 use crate::ranks::{self, Followers, Started};
-use crate::{Error, Event, Finish, Health, Limits, MemoryPlan, Meter, Model, Options, Request, Stats};
-use std::collections::VecDeque;
+use crate::{Error, Event, Finish, Health, Limits, Logprobs, MemoryPlan, Meter, Model, Options, Request, Stats};
+use rayon::prelude::{IntoParallelIterator, ParallelIterator};
+use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 use tilewright_jit::Jit;
 use tilewright_ops::Ready;
@@ -89,9 +90,9 @@ impl Engine {
         &self.started.rank_weight_bytes
     }
 
-    /// Tells any thread when a rank has died, also between steps.
-    pub fn health(&self) -> Health {
-        self.decoder.rank.group().map(|group| group.health().clone()).unwrap_or_default()
+    /// If it has ranks, this tells any thread when one has died, also between steps.
+    pub fn health(&self) -> Option<Health> {
+        self.decoder.rank.group().map(|group| group.health().clone())
     }
 
     pub fn limits(&self) -> Limits {
@@ -191,8 +192,10 @@ impl Engine {
         {
             let mut table = self.pages.share(&job.tokens[..job.unanswered]);
             job.past = table.pages.len() * PAGE;
+            // The choices of one prompt come together, and all but the first then find it filed.
+            let is_early = self.running.iter().any(|other| other.will_file_for(&job));
             // With a page to spare for each of the others, it will not be pre-empted at once.
-            if !self.pages.extend(&mut table, job.tokens.len(), self.running.len()) {
+            if is_early || !self.pages.extend(&mut table, job.tokens.len(), self.running.len()) {
                 self.pages.release(table);
                 self.waiting.push_front(job);
                 return;
@@ -246,11 +249,20 @@ impl Engine {
             speculation.time(batch.iter().map(|sequence| sequence.tokens.len()).sum(), self.decoder.limits, time);
         }
 
-        let (mut row, mut ended) = (0, Vec::new());
-        for ((index, count), answers) in shares.into_iter().zip(answers) {
-            let end = self.settle(index, count, row, &drawn[row..][..answers])?;
+        let (mut first, mut given, mut wanted) = (0, Vec::new(), Vec::new());
+        for (&(index, _), answers) in shares.iter().zip(answers) {
+            let job = &self.running[index];
+            let (accepted, ids) = job.proposal.outcome(&drawn[first..][..answers]);
+            let wants = |(ahead, &id): (usize, &u32)| Some((first + ahead, job.wants_logprobs(ahead, id)?));
+            wanted.extend(ids.iter().enumerate().filter_map(wants));
+            given.push((accepted, first, ids));
+            first += answers;
+        }
+        let (mut logprobs, mut ended) = (self.logprobs(wanted)?, Vec::new());
+        for ((index, count), (accepted, first, ids)) in shares.into_iter().zip(given) {
+            let answers = (first..).zip(ids).map(|(row, id)| Answer { row, id, logprobs: logprobs.remove(&row) });
+            let end = self.settle(index, count, accepted, answers)?;
             ended.extend(end.map(|event| (self.running[index].ticket, event)));
-            row += answers;
         }
         for job in self.running.extract_if(.., |job| ended.iter().any(|(ticket, _)| *ticket == job.ticket)) {
             self.pages.release(job.table);
@@ -259,17 +271,32 @@ impl Engine {
         Ok(())
     }
 
-    /// Takes a job past `count` of its tokens, given the `ids` of its rows of logits from `first` on. Gives its last
-    /// event, if that ends it.
-    fn settle(&mut self, index: usize, count: usize, first: usize, ids: &[u32]) -> Result<Option<Event>, Error> {
+    /// By their rows. Each takes about a millisecond, for which every stream waits, so they share all cores.
+    fn logprobs(&self, wanted: Vec<(usize, (u32, usize))>) -> Result<HashMap<usize, Logprobs>, Error> {
+        if wanted.is_empty() {
+            return Ok(HashMap::new());
+        }
+        let (logits, vocabulary) = (self.decoder.logits(), self.decoder.config.vocabulary);
+        let sound = wanted.into_par_iter().filter(|(_, (id, _))| (*id as usize) < vocabulary);
+        sound.map(|(row, (id, count))| Ok((row, Logprobs::new(&logits(row)?, id, count)))).collect()
+    }
+
+    /// Takes a job past `count` of its tokens and the proposals that were `accepted`. Gives its last event, if one of
+    /// the answers ends it.
+    fn settle(
+        &mut self,
+        index: usize,
+        count: usize,
+        accepted: usize,
+        answers: impl Iterator<Item = Answer>,
+    ) -> Result<Option<Event>, Error> {
         let job = &mut self.running[index];
         let (mut proposal, before) = (std::mem::take(&mut job.proposal), job.tokens.len());
         self.events.extend(proposal.report.take().map(|report| (job.ticket, Event::Proposed(report))));
-        let (accepted, mut end) = (proposal.accepted(ids), None);
-        let own = &ids[accepted..ids.len() - (proposal.depth - accepted)];
-        for (row, &id) in (first..).zip(proposal.tokens[..accepted].iter().chain(own)) {
+        let mut end = None;
+        for answer in answers {
             if end.is_none() {
-                end = job.answer(&self.decoder, row, id, &mut self.events)?;
+                end = job.answer(&self.decoder, answer, &mut self.events)?;
             }
         }
         self.stats.prefill_tokens += count.min(job.prompt_length.saturating_sub(job.past)) as u64;

@@ -33,6 +33,13 @@ pub(crate) struct Job {
     draft_random: Xoshiro256PlusPlus,
 }
 
+/// A token that a step gives a job, from one of its rows of logits.
+pub(crate) struct Answer {
+    pub row: usize,
+    pub id: u32,
+    pub logprobs: Option<Logprobs>,
+}
+
 impl Job {
     pub fn new(ticket: Ticket, mut request: Request) -> Job {
         let tokens = std::mem::take(&mut request.prompt);
@@ -55,6 +62,12 @@ impl Job {
     /// How many of its tokens are not in the cache.
     pub fn pending(&self) -> usize {
         self.tokens.len() - self.past
+    }
+
+    /// Whether it has yet to file the page that `other`, which starts alike, would compute next.
+    pub fn will_file_for(&self, other: &Job) -> bool {
+        let end = other.past + PAGE;
+        end <= other.unanswered && self.past < end && self.tokens.starts_with(&other.tokens[..end])
     }
 
     pub fn temperature(&self) -> f32 {
@@ -104,12 +117,19 @@ impl Job {
         Sequence { role, past: self.past, tokens, pages: &self.table.pages, draws }
     }
 
-    /// Takes the answer in row `row` of the last step. Gives its last event, if that ends it.
+    /// For its answer `ahead` of the next, which is `id`: the token whose log-probability it wants, if it wants one, and
+    /// of how many of the likeliest.
+    pub fn wants_logprobs(&self, ahead: usize, id: u32) -> Option<(u32, usize)> {
+        let scored =
+            self.tokens.get(self.unanswered + ahead + 1).map(|&next| (next, self.request.logprobs.unwrap_or(0)));
+        scored.or(self.request.logprobs.map(|count| (id, count)))
+    }
+
+    /// Takes an answer of the last step. Gives its last event, if that ends it.
     pub fn answer(
         &mut self,
         decoder: &Decoder,
-        row: usize,
-        id: u32,
+        Answer { row, id, logprobs }: Answer,
         events: &mut Vec<(Ticket, Event)>,
     ) -> Result<Option<Event>, Error> {
         let (request, config) = (&self.request, &decoder.config);
@@ -122,18 +142,16 @@ impl Job {
             return Ok(Some(Event::Failed(why)));
         }
         self.unanswered += 1;
-        if let Some(&next) = self.tokens.get(self.unanswered) {
-            let scored = Logprobs::new(&decoder.logits(row)?, next, request.logprobs.unwrap_or(0));
-            events.push((self.ticket, Event::Scored(scored)));
+        if self.unanswered < self.tokens.len() {
+            events.extend(logprobs.map(|scored| (self.ticket, Event::Scored(scored))));
             return Ok(None);
         }
         if request.max_tokens == 0 {
             return Ok(Some(Event::Finished(Finish::Length)));
         }
-        let logits = (request.logits || request.logprobs.is_some()).then(|| decoder.logits(row)).transpose()?;
-        let logprobs = logits.as_ref().zip(request.logprobs).map(|(logits, count)| Logprobs::new(logits, id, count));
+        let logits = request.logits.then(|| decoder.logits()(row)).transpose()?;
         let is_stop = !request.ignore_eos && config.stop_tokens.contains(&id);
-        events.push((self.ticket, Event::Token { id, is_stop, logprobs, logits: logits.filter(|_| request.logits) }));
+        events.push((self.ticket, Event::Token { id, is_stop, logprobs, logits }));
         self.tokens.push(id);
         self.uniform = self.random.random();
         let ends = [

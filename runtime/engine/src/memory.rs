@@ -7,12 +7,30 @@ use crate::{Config, Error, Options};
 use serde::Serialize;
 use std::collections::HashMap;
 use std::fmt;
-use tilewright_device::{Info, Kind};
+use tilewright_device::{Device, Kind};
 use tilewright_ir::MAX_DIM;
 use tilewright_ops::{Op, TensorSpec};
 
 /// Unless told otherwise, the KV cache takes no more than this share of a host's memory, which others need too.
 const HOST_CACHE_SHARE: f64 = 0.125;
+
+/// Of a GPU's free memory, this much is left for kernels' code, graphs and the collectives' buffers.
+const DRIVER_BYTES: usize = 1 << 30;
+
+/// A rank's device, as it was before anything was loaded.
+#[derive(Clone, Copy)]
+pub(crate) struct Room<'a> {
+    pub device: &'a Device,
+    free: Option<usize>,
+    /// How many ranks share its memory.
+    sharers: usize,
+}
+
+impl Room<'_> {
+    pub fn of(device: &Device, sharers: usize) -> Result<Room<'_>, Error> {
+        Ok(Room { device, free: device.free_bytes()?, sharers })
+    }
+}
 
 /// Of one rank, in bytes. A draft's part is in each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -21,7 +39,7 @@ pub struct MemoryPlan {
     /// Activations, scratch memory, and the tables of pages and of rotations.
     pub scratch: usize,
     pub kv_cache: usize,
-    /// The share of the device's memory that may be used.
+    /// The share of the device's memory that may be used, as far as it is free.
     pub budget: usize,
 }
 
@@ -81,13 +99,13 @@ pub(crate) fn choices_stride(config: &Config, sizes: &Sizes) -> usize {
 /// Divides a rank's share of a device's memory, given the most scratch memory that an op needs, and settles the limits
 /// that follow.
 pub(crate) fn plan(
-    (device, sharers): (&Info, usize),
+    Room { device, free, sharers }: Room,
     config: &Config,
     program: &Program,
     (options, one_page): (&Options, Limits),
     op_scratch: usize,
 ) -> Result<(MemoryPlan, Limits), Error> {
-    let context = one_page.context;
+    let (device, context) = (device.info(), one_page.context);
     let (mut weights, mut page) = (0, 0);
     let choices = config.layers.len() * choices_stride(config, &one_page.largest()) * WORD;
     let mut scratch = op_scratch + choices + Indices::bytes(one_page).iter().sum::<usize>();
@@ -101,7 +119,7 @@ pub(crate) fn plan(
     }
 
     let share = |share: f64| (device.memory_bytes as f64 * share) as usize / sharers;
-    let budget = share(options.memory_share);
+    let budget = share(options.memory_share).min(free.unwrap_or(usize::MAX).saturating_sub(DRIVER_BYTES));
     // A context that was asked for must fit; the model's own is cut down to what does.
     let least = options.context.unwrap_or(1).div_ceil(PAGE);
     let pages = options.kv_tokens.map_or_else(
@@ -119,8 +137,9 @@ pub(crate) fn plan(
         return Err(Error::Input(format!("a KV cache of {} tokens cannot hold a context of {context}", pages * PAGE)));
     }
     if plan.kv_cache.saturating_add(weights + scratch) > budget {
+        let free = free.map(|bytes| format!("; {:.2} GB of it is free", bytes as f64 / 1e9)).unwrap_or_default();
         return Err(Error::Input(format!(
-            "the model does not fit on {}: {plan}, with a KV cache of {} tokens and {:.0}% of the memory",
+            "the model does not fit on {}: {plan}, with a KV cache of {} tokens and {:.0}% of the memory{free}",
             device.name,
             pages * PAGE,
             100.0 * options.memory_share

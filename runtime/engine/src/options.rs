@@ -46,7 +46,7 @@ impl Options {
         }
     }
 
-    pub(crate) fn check(&self, model: &Model) -> Result<(), Error> {
+    pub fn check(&self, model: &Model) -> Result<(), Error> {
         for (name, value, most) in [
             ("--max-batch", Some(self.max_batch), MOST_SEQUENCES),
             ("--chunk", Some(self.chunk), MOST_STEP_TOKENS),

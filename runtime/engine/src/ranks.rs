@@ -5,6 +5,7 @@
 use crate::batch::PAGE;
 use crate::decoder::{Decoder, shared};
 use crate::kernels::Kernels;
+use crate::memory::Room;
 use crate::program::{Design, Program};
 use crate::{Error, Limits, MemoryPlan, Model, Options, memory};
 use serde::{Deserialize, Serialize};
@@ -58,8 +59,6 @@ struct Start<'a> {
     model: &'a Model,
     options: &'a Options,
     design: Design,
-    /// How many ranks share one device's memory.
-    sharers: usize,
 }
 
 /// Gives rank 0, if it is on this machine.
@@ -79,14 +78,15 @@ pub(crate) fn start(
     let others = other_gpus(jit, first, ranks.len())?;
     model.ranks.iter().try_for_each(|_| Rank::check(first))?;
     let (design, sharers) = (model.design(options.batch_invariant)?, ranks.len() - others.len());
-    let start = Start { model, options, design, sharers };
+    let start = Start { model, options, design };
 
     let mut members = Vec::new();
     for (rank, jit) in ranks.clone().zip([jit].into_iter().chain(&others).cycle()) {
-        let (program, device) = (Program::new(&start.design, rank == 0)?, jit.device().unwrap_or(first));
+        let (program, room) =
+            (Program::new(&start.design, rank == 0)?, Room::of(jit.device().unwrap_or(first), sharers)?);
         // What cannot fit at all is refused before the wait for the compiler.
-        start.plan(device, &program, options, 0)?;
-        members.push((jit, device, program));
+        start.plan(room, &program, options, 0)?;
+        members.push((jit, room, program));
     }
     let groups = model.ranks.map(|tp| Group::form(tp, options.meeting.as_ref())).transpose()?.unwrap_or_default();
     // One after another, so that all but the first find their kernels in the cache.
@@ -96,9 +96,9 @@ pub(crate) fn start(
 
     let mut groups = groups.into_iter();
     let loaded = std::thread::scope(|scope| {
-        let spawn = |(index, ((_, device, program), kernels))| {
-            let (start, group) = (&start, groups.next());
-            scope.spawn(move || Ok::<_, Error>((start.rank(device, program, kernels, group, index == 0)?, device)))
+        let spawn = |(index, ((_, room, program), kernels))| {
+            let (start, group, Room { device, .. }) = (&start, groups.next(), room);
+            scope.spawn(move || Ok::<_, Error>((start.rank(room, program, kernels, group, index == 0)?, device)))
         };
         let threads: Vec<_> = members.into_iter().zip(kernels).enumerate().map(spawn).collect();
         let join = |thread: std::thread::ScopedJoinHandle<_>| thread.join();
@@ -134,26 +134,26 @@ fn other_gpus(jit: &Jit, first: &Device, ranks: usize) -> Result<Vec<Jit>, Error
 impl Start<'_> {
     fn plan(
         &self,
-        device: &Device,
+        room: Room,
         program: &Program,
         options: &Options,
         scratch: usize,
     ) -> Result<(MemoryPlan, Limits), Error> {
-        let room = (device.info(), self.sharers);
         memory::plan(room, &self.design.config, program, (options, options.limits(self.model)), scratch)
     }
 
     /// One rank's part of the start, in step with all others.
     fn rank(
         &self,
-        device: &Device,
+        room: Room,
         program: Program,
         kernels: Kernels,
         group: Option<Group>,
         shows_progress: bool,
     ) -> Result<(Decoder, Started), Error> {
+        let device = room.device;
         let load = || {
-            let (mut plan, mut limits) = self.plan(device, &program, self.options, kernels.scratch_bytes())?;
+            let (mut plan, mut limits) = self.plan(room, &program, self.options, kernels.scratch_bytes())?;
             let mut rank_weight_bytes = vec![plan.weights];
             if let Some(group) = &group {
                 let fingerprint = self.fingerprint(&kernels, device);
@@ -161,7 +161,7 @@ impl Start<'_> {
                 rank_weight_bytes = offers.iter().map(|offer| offer.weight_bytes).collect();
                 let kv_tokens = offers.iter().map(|offer| offer.pages * PAGE).min();
                 let options = Options { kv_tokens, ..self.options.clone() };
-                (plan, limits) = self.plan(device, &program, &options, kernels.scratch_bytes())?;
+                (plan, limits) = self.plan(room, &program, &options, kernels.scratch_bytes())?;
             }
             let (cuts, began) = (self.model.cuts(&self.design, group.as_ref().map_or(0, Group::rank)), Instant::now());
             let decoder = Decoder::load(device, &self.design.config, (program, kernels, limits), |wanted| {
@@ -184,8 +184,8 @@ impl Start<'_> {
         let (schedules, limits) = (schedules.collect::<Vec<_>>(), self.options.limits(self.model));
         let (version, target) = (env!("CARGO_PKG_VERSION"), device.target().name);
         let context = self.options.context;
-        let all = (version, target, &self.design, self.model.weights.sample(), limits, context, schedules);
-        Sha256::digest(format!("{all:?}")).to_vec()
+        let all = (version, target, &self.design, limits, context, schedules);
+        Sha256::new_with_prefix(format!("{all:?}")).chain_update(self.model.weights.sample()).finalize().to_vec()
     }
 }
 

@@ -16,4 +16,4 @@ mod stops;
 mod worker;
 
 pub use load::{Load, Measured};
-pub use server::{Server, Settings};
+pub use server::{Server, Settings, outlast_signal};

@@ -14,6 +14,8 @@ pub struct Load {
     pub streams: usize,
     pub prompt_tokens: usize,
     pub output_tokens: usize,
+    pub temperature: f64,
+    pub top_p: f64,
 }
 
 /// What is of decode steps comes from the engine's sample of them, and is absent if there were too few.
@@ -46,9 +48,11 @@ impl Load {
             (Xoshiro256PlusPlus::seed_from_u64(seed), format!("http://{}/v1/completions", server.address()));
         let mut body = || {
             let prompt: Vec<_> = (0..self.prompt_tokens).map(|_| random.random_range(0..vocabulary)).collect();
-            let tokens = self.output_tokens;
-            json!({ "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": true, "stream": true })
-                .to_string()
+            let body = json!({
+                "prompt": prompt, "max_tokens": self.output_tokens, "temperature": self.temperature, "top_p": self.top_p,
+                "ignore_eos": true, "stream": true,
+            });
+            body.to_string()
         };
         let bodies: Vec<_> = (0..self.streams).map(|_| body()).collect();
         let (before, start) = (server.stats(), Instant::now());

@@ -101,13 +101,18 @@ impl Server {
     }
 
     /// Calls `ready` once SIGTERM and SIGINT no longer end the process, and waits for either, or for a rank to die.
-    pub fn wait_for_signal(&mut self, ready: impl FnOnce()) -> io::Result<()> {
-        let (signals, ranks) = (&mut self.signals, &self.status.ranks);
+    /// True for a signal.
+    pub fn wait_for_signal(&mut self, ready: impl FnOnce()) -> io::Result<bool> {
+        let (signals, status) = (&mut self.signals, &self.status);
         self.runtime.block_on(async {
-            *signals = Some([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
+            *signals = Some(catch_signals()?);
             ready();
-            while ranks.check().is_ok() && tokio::time::timeout(RANK_PERIOD, next_signal(signals)).await.is_err() {}
-            Ok(())
+            while status.dead_rank().is_none() {
+                if tokio::time::timeout(RANK_PERIOD, next_signal(signals)).await.is_ok() {
+                    return Ok(true);
+                }
+            }
+            Ok(false)
         })
     }
 
@@ -115,7 +120,7 @@ impl Server {
     pub fn drain(self, limit: Duration) -> Result<(), Error> {
         let Server { runtime, status, engine, serving, drain, mut signals, .. } = self;
         drop(drain);
-        let limit = if status.ranks.check().is_ok() { limit } else { limit.min(LAST_WORDS) };
+        let limit = if status.dead_rank().is_none() { limit } else { limit.min(LAST_WORDS) };
         let is_drained = runtime.block_on(async {
             tokio::select! {
                 _ = serving => true,
@@ -123,7 +128,7 @@ impl Server {
                 () = next_signal(&mut signals) => false,
             }
         });
-        if let Some(why) = status.failure().or(status.ranks.check().err().map(|error| error.to_string())) {
+        if let Some(why) = status.failure().or(status.dead_rank()) {
             return Err(Error::Failed(format!("the engine had stopped: {why}")));
         }
         let Stats { running, waiting, .. } = status.stats();
@@ -133,6 +138,24 @@ impl Server {
         drop(runtime);
         engine.join().map_err(|_| Error::Failed("the engine's thread panicked".into()))
     }
+}
+
+/// For a node that follows, which a cluster's manager signals together with node 0, and which node 0 needs while it
+/// drains. From now on `end` is called `limit` after a first SIGTERM or SIGINT, or at a second.
+pub fn outlast_signal(limit: Duration, first: fn(), end: fn()) -> io::Result<()> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let mut signals = Some(runtime.block_on(async { catch_signals() })?);
+    let wait = async move {
+        next_signal(&mut signals).await;
+        first();
+        let _ = tokio::time::timeout(limit, next_signal(&mut signals)).await;
+        end();
+    };
+    std::thread::Builder::new().spawn(move || runtime.block_on(wait)).map(drop)
+}
+
+fn catch_signals() -> io::Result<[Signal; 2]> {
+    Ok([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?])
 }
 
 async fn next_signal(signals: &mut Option<[Signal; 2]>) {

@@ -27,7 +27,7 @@ pub struct Status {
     stats: Mutex<Stats>,
     step_started: Mutex<Option<Instant>>,
     failure: watch::Sender<Option<String>>,
-    pub ranks: Health,
+    ranks: Option<Health>,
 }
 
 struct Client {
@@ -128,14 +128,20 @@ impl Status {
         self.failure().map_or(Ok(()), |why| Err(unavailable(&why)))
     }
 
+    pub fn dead_rank(&self) -> Option<String> {
+        self.ranks.as_ref()?.check().err().map(|error| error.to_string())
+    }
+
+    /// Ranks end with it, or they would hold their GPUs in sums that never finish.
     fn fail(&self, why: String) {
+        self.ranks.iter().for_each(|ranks| ranks.give_up(&why));
         self.failure.send_modify(|failure| _ = failure.get_or_insert(why));
     }
 
     /// Gives the failure, once there is one. A step that takes longer than `limit` is one, and so is a dead rank.
     pub async fn watch(&self, limit: Duration) -> String {
         loop {
-            self.ranks.check().err().into_iter().for_each(|error| self.fail(error.to_string()));
+            self.dead_rank().into_iter().for_each(|why| self.fail(why));
             if lock(&self.step_started).is_some_and(|start| start.elapsed() > limit) {
                 self.fail(format!("a step took longer than --step-timeout ({} s)", limit.as_secs_f64()));
             }

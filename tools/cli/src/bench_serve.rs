@@ -6,7 +6,7 @@ use crate::outcome::{Error, Outcome, columns};
 use serde_json::json;
 use std::net::{Ipv4Addr, TcpListener};
 use std::time::{Duration, Instant};
-use tilewright_engine::Config;
+use tilewright_engine::{Config, Request};
 use tilewright_jit::{Choice, Jit};
 use tilewright_server::{Load, Measured, Settings};
 
@@ -23,6 +23,12 @@ pub struct Args {
     /// The tokens to generate for each
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     output_tokens: u32,
+    /// Of each request. Sampling costs more than 0, the likeliest token, does
+    #[arg(long, value_name = "T", default_value_t = 0.0)]
+    temperature: f64,
+    /// Of each request
+    #[arg(long, value_name = "P", default_value_t = 1.0)]
+    top_p: f64,
     /// The device's memory bandwidth [default: measured, as `bench --only read-bandwidth` does]
     #[arg(long, value_name = "GB/S", value_parser = clap::value_parser!(u32).range(1..))]
     bandwidth: Option<u32>,
@@ -48,9 +54,11 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let (device, jit) = global.open_for_timing(None)?;
     let files = args.model.files()?;
     if args.engine.nodes.follows() {
-        return args.engine.follow(jit, &args.model, &files);
+        return args.engine.follow(jit, &args.model, &files, || {});
     }
     let vocabulary = Config::load(&files)?.vocabulary;
+    let &Args { temperature, top_p, .. } = args;
+    Request { temperature, top_p, ..Request::greedy(vec![0], 1) }.check(vocabulary, usize::MAX)?;
     let bandwidth = args.bandwidth.map_or_else(|| measure_bandwidth(&jit), |given| Ok(f64::from(given) * 1e9))?;
     let start = Instant::now();
     let engine = args.engine.start(jit, &args.model, &files)?;
@@ -70,10 +78,10 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         Settings { name, vocabulary, tokenizer: None, template: None, api_key: None, max_queue: 512, step_timeout };
     let server = crate::serve::start(listener, engine, settings)?;
     // One short answer first, so that no measurement pays for a first use.
-    Load { streams: 1, prompt_tokens, output_tokens: output_tokens.min(2) }.run(&server, vocabulary, 0)?;
-    let measure = |(seed, &streams): (u64, &u16)| {
-        Load { streams: streams.into(), prompt_tokens, output_tokens }.run(&server, vocabulary, seed)
-    };
+    let load = Load { streams: 1, prompt_tokens, output_tokens, temperature, top_p };
+    Load { output_tokens: output_tokens.min(2), ..load }.run(&server, vocabulary, 0)?;
+    let measure =
+        |(seed, &streams): (u64, &u16)| Load { streams: streams.into(), ..load }.run(&server, vocabulary, seed);
     let loads = (1..).zip(&args.streams).map(measure).collect::<Result<Vec<_>, _>>()?;
     let accept_length = args.model.draft.draft.as_ref().map(|_| server.stats().accept_length());
     server.drain(step_timeout)?;

@@ -100,7 +100,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         say("note: with this draft, a seed repeats its text only given --draft-depth or --draft-verify match");
     }
     if args.nodes.follows() {
-        return args.nodes.follow(&jit, &model, options);
+        return args.nodes.follow(&jit, &model, options, || {});
     }
     let mut engine = Engine::new(&jit, &model, &options)?;
     let load_seconds = start.elapsed().as_secs_f64();

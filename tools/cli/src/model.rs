@@ -98,9 +98,12 @@ impl NodeFlags {
     }
 
     /// All that a node other than 0 does.
-    pub fn follow(&self, jit: &Jit, model: &Model, options: Options) -> Result<Outcome, Error> {
+    pub fn follow(&self, jit: &Jit, model: &Model, options: Options, ready: impl FnOnce()) -> Result<Outcome, Error> {
         say(format!("meeting node 0 at {}", self.meet.as_deref().unwrap_or_default()));
-        Engine::follow(jit, model, &Options { meeting: self.meeting(), ..options }, || say("ready, following node 0"))?;
+        Engine::follow(jit, model, &Options { meeting: self.meeting(), ..options }, || {
+            ready();
+            say("ready, following node 0");
+        })?;
         Ok(Outcome::new(json!({ "node": self.node }), String::new()))
     }
 }
@@ -198,7 +201,7 @@ pub struct EngineFlags {
     #[arg(long, value_name = "SHARE", default_value_t = 0.9)]
     memory_share: f64,
     #[command(flatten)]
-    bundle: BundleFlag,
+    pub bundle: BundleFlag,
     #[command(flatten)]
     pub nodes: NodeFlags,
 }
@@ -211,9 +214,21 @@ impl EngineFlags {
         flags.open(files, target).map(|model| (jit, model, options))
     }
 
-    pub fn follow(&self, jit: Jit, flags: &ModelFlags, files: &ModelFiles) -> Result<Outcome, Error> {
+    /// Refuses bad flags and files, and loads nothing.
+    pub fn inspect(&self, jit: Jit, flags: &ModelFlags, files: &ModelFiles) -> Result<(), Error> {
+        let (_, model, options) = self.open(jit, flags, files)?;
+        Ok(options.check(&model)?)
+    }
+
+    pub fn follow(
+        &self,
+        jit: Jit,
+        flags: &ModelFlags,
+        files: &ModelFiles,
+        ready: impl FnOnce(),
+    ) -> Result<Outcome, Error> {
         let (jit, model, options) = self.open(jit, flags, files)?;
-        self.nodes.follow(&jit, &model, options)
+        self.nodes.follow(&jit, &model, options, ready)
     }
 
     pub fn start(&self, jit: Jit, flags: &ModelFlags, files: &ModelFiles) -> Result<Engine, Error> {

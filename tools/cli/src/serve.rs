@@ -7,7 +7,7 @@ use serde_json::json;
 use std::net::TcpListener;
 use std::time::Duration;
 use tilewright_engine::{ChatTemplate, Config, Tokenizer};
-use tilewright_server::{Server, Settings};
+use tilewright_server::{Server, Settings, outlast_signal};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -56,7 +56,7 @@ pub fn start(listener: TcpListener, engine: tilewright_engine::Engine, settings:
 
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     if args.engine.nodes.follows() {
-        return args.engine.follow(global.open(None)?.1, &args.model, &args.model.files()?);
+        return follow(args, global);
     }
     // First, so that a port that is taken shows before minutes of loading.
     let listener = TcpListener::bind((args.host.trim(), args.port))
@@ -78,13 +78,26 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     };
     let (_, jit) = global.open(None)?;
     let engine = args.engine.start(jit, &args.model, &files)?;
-    let (ranks, mut server) = (engine.health(), start(listener, engine, settings)?);
+    let mut server = start(listener, engine, settings)?;
     let address = server.address();
     let waited = server.wait_for_signal(|| say(format!("ready at http://{address}")));
-    waited.map_err(|error| Error::Failed(format!("cannot wait for signals: {error}")))?;
-    if ranks.check().is_ok() {
+    if waited.map_err(|error| Error::Failed(format!("cannot wait for signals: {error}")))? {
         say("draining: no new requests are taken; another signal stops at once");
     }
     server.drain(args.drain_timeout)?;
     Ok(Outcome::new(json!({ "address": address.to_string() }), String::new()))
+}
+
+fn follow(args: &Args, global: &Global) -> Result<Outcome, Error> {
+    let first = || say("draining: following until node 0 ends; another signal stops at once");
+    let end = || {
+        say("error: stopped before node 0 had ended");
+        std::process::exit(1)
+    };
+    let ready = || {
+        if let Err(error) = outlast_signal(args.drain_timeout, first, end) {
+            say(format!("note: a signal will end this node at once: {error}"));
+        }
+    };
+    args.engine.follow(global.open(None)?.1, &args.model, &args.model.files()?, ready)
 }

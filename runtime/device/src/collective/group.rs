@@ -5,7 +5,7 @@ use crate::Error;
 use crate::error::Result;
 use std::net::TcpStream;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 type Reaction = Box<dyn FnOnce(&Error) + Send>;
 
@@ -18,6 +18,8 @@ struct State {
     /// The first failure, or `None` if the group was dropped without one.
     end: OnceLock<Option<Error>>,
     reactions: Mutex<Vec<Reaction>>,
+    /// When this rank started a graph that is not yet known to be over.
+    graph_started: Mutex<Option<Instant>>,
 }
 
 impl Health {
@@ -27,6 +29,24 @@ impl Health {
 
     pub(super) fn fail(&self, error: Error) {
         self.end(Some(error));
+    }
+
+    /// Ends all ranks, for a reason that lies outside them.
+    pub fn give_up(&self, why: &str) {
+        self.fail(Error::Failed(why.into()));
+    }
+
+    pub(super) fn set_graph_started(&self, time: Option<Instant>) {
+        *self.0.graph_started.lock().unwrap_or_else(PoisonError::into_inner) = time;
+    }
+
+    /// A rank whose GPU hangs still beats, and the others would wait in their sums for ever.
+    pub(super) fn look_for_hang(&self, limit: Duration) {
+        let started = *self.0.graph_started.lock().unwrap_or_else(PoisonError::into_inner);
+        if started.is_some_and(|started| started.elapsed() > limit) {
+            let seconds = limit.as_secs_f64();
+            self.give_up(&format!("a rank is dead: its GPU or its link hangs, since a step has taken {seconds} s"));
+        }
     }
 
     /// Only the first end counts.

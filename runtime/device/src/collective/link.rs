@@ -10,7 +10,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-/// A rank that has said nothing for this long is dead.
+/// A rank that has said nothing for this long is dead, and so is one that holds up a graph for this long.
 pub const SILENCE: Duration = Duration::from_secs(15);
 const BEATS_IN_A_SILENCE: u32 = 8;
 
@@ -46,8 +46,10 @@ impl Link {
             failure.into_iter().for_each(|error| watched.fail(error));
             let _ = listener.arrivals.send(None);
         })?;
+        let own = health.clone();
         thread("beat").spawn(move || {
             while beater.write(BEAT, &[]).is_ok() {
+                own.look_for_hang(silence);
                 std::thread::sleep(silence / BEATS_IN_A_SILENCE);
             }
         })?;

@@ -10,7 +10,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tilewright_ir::Elem;
 
 /// NCCL connects the ranks when it first uses each of its algorithms, which it picks by size. These many elements
@@ -62,7 +62,7 @@ impl Rank {
         self.group.as_ref()
     }
 
-    /// As [`Device::run`]. Results count only if the group is still in health after they were read.
+    /// As [`Device::run`]. Results count only after [`Rank::settle`].
     pub fn run(&self, tasks: &[Task]) -> Result<()> {
         self.check_own(tasks)?;
         if let Backend::Gpu(context) = self.device.backend() {
@@ -93,10 +93,20 @@ impl Rank {
         Ok(Recording { graph, tasks, _communicator: self.communicator.clone() })
     }
 
-    /// Runs what this rank has recorded.
+    /// Runs what this rank has recorded. A graph is watched until [`Rank::settle`], and must be short.
     pub fn replay(&self, recording: &Recording) -> Result<()> {
         self.group.iter().try_for_each(|group| group.health().check())?;
-        recording.graph.as_ref().map_or_else(|| self.run(&recording.tasks), gpu::Graph::start)
+        let Some(graph) = &recording.graph else { return self.run(&recording.tasks) };
+        self.group.iter().for_each(|group| group.health().set_graph_started(Some(Instant::now())));
+        graph.start()
+    }
+
+    /// To be called once the device has been waited for. An error voids what was read: a sum that was given up leaves
+    /// anything.
+    pub fn settle(&self) -> Result<()> {
+        let Some(health) = self.group.as_ref().map(Group::health) else { return Ok(()) };
+        health.set_graph_started(None);
+        health.check()
     }
 
     fn check_own(&self, tasks: &[Task]) -> Result<()> {

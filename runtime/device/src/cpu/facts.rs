@@ -10,11 +10,19 @@ pub fn info() -> Info {
         kind: Kind::Cpu,
         name,
         processors: rayon::current_num_threads() as u32,
-        memory_bytes: field("/proc/meminfo", "MemTotal").as_deref().and_then(kibibytes).unwrap_or(u64::MAX),
+        memory_bytes: memory_bytes(),
         l2_bytes: l2.as_deref().and_then(kibibytes).unwrap_or(1 << 20),
         driver: None,
         toolchain: format!("llvm-{}", tilewright_codegen::llvm_version().split('.').next().unwrap_or_default()),
     }
+}
+
+/// The machine's, or less in a container that has a limit.
+fn memory_bytes() -> u64 {
+    let limit = |path| fs::read_to_string(path).ok()?.trim().parse().ok();
+    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"].map(limit);
+    let total = field("/proc/meminfo", "MemTotal").as_deref().and_then(kibibytes);
+    limits.into_iter().chain([total]).flatten().min().unwrap_or(u64::MAX)
 }
 
 /// The value of the first `name: value` line.

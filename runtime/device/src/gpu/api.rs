@@ -58,6 +58,7 @@ macro_rules! calls {
 calls! {
     alloc(address: *mut u64, len: usize) = "cuMemAlloc_v2", "hipMalloc";
     free(address: u64) = "cuMemFree_v2", "hipFree";
+    memory(free: *mut usize, total: *mut usize) = "cuMemGetInfo_v2", "hipMemGetInfo";
     fill(to: u64, byte: u8, len: usize, stream: Handle) = "cuMemsetD8Async", "hipMemsetD8Async";
     write(to: u64, from: *const u8, len: usize, stream: Handle) = "cuMemcpyHtoDAsync_v2", "hipMemcpyHtoDAsync";
     read(to: *mut u8, from: u64, len: usize, stream: Handle) = "cuMemcpyDtoHAsync_v2", "hipMemcpyDtoHAsync";

@@ -57,8 +57,11 @@ impl Speculation {
     /// Gives jobs their proposals for the next step, in which all only decode.
     pub fn propose(&mut self, decoder: &mut Decoder, jobs: &mut [Job]) -> Result<(), Error> {
         let (limits, count, forecast) = (decoder.limits, jobs.len(), self.drafter.forecast());
+        // A pass holds only so many blocks, and those are the oldest sequences'.
+        let jobs = &mut jobs[..if forecast.is_some() { count.min(limits.blocks()) } else { count }];
+        let blocks = padded(jobs.len(), limits.blocks());
         let rooms: Vec<_> = jobs.iter().map(|job| job.room(limits.context).min(self.depth)).collect();
-        if rooms.iter().all(|&room| room == 0) || (forecast.is_some() && count > limits.blocks()) {
+        if rooms.iter().all(|&room| room == 0) {
             return Ok(());
         }
         self.turns += 1;
@@ -67,7 +70,7 @@ impl Speculation {
 
         let (mut budget, mut pass) = (limits.rows - count, 0.0);
         if let Some(classes) = forecast.as_deref().filter(|_| !is_full) {
-            pass = self.passes.curve()(padded(count, limits.blocks()));
+            pass = self.passes.curve()(blocks);
             budget = self.best(&self.rank(rooms.iter().map(|&room| &classes[..room])), count, limits, [0.0, pass]);
             if budget == 0 {
                 return Ok(());
@@ -75,8 +78,11 @@ impl Speculation {
         }
         let start = Instant::now();
         let proposals = self.drafter.propose(decoder, jobs)?;
-        if forecast.is_some() {
-            self.passes.record(padded(count, limits.blocks()), start.elapsed());
+        if let Some(classes) = &forecast {
+            self.passes.record(blocks, start.elapsed());
+            // A row that could propose nothing is a miss, or a broken network would be paid for in every step.
+            let missed = proposals.iter().filter_map(|proposal| classes.get(proposal.tokens.len()));
+            missed.for_each(|&class| self.odds.record(class, false));
         }
 
         let classes = proposals.iter().zip(rooms).map(|(it, room)| &it.classes[..room.min(it.classes.len())]);

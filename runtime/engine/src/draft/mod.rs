@@ -119,13 +119,14 @@ pub(crate) struct Sampled {
 const GOES_ON: u32 = -2i32 as u32;
 
 impl Proposal {
-    /// How many tokens stand, given the ids of the rows that verified them. That row's id is the token after those.
-    pub fn accepted(&self, ids: &[u32]) -> usize {
+    /// Given the ids of a sequence's rows: how many tokens stand, and those with what the model puts after them.
+    pub fn outcome(&self, ids: &[u32]) -> (usize, Vec<u32>) {
         let found = match self.sampled.as_ref().map(|sampled| sampled.verification) {
             Some(Verification::Token) => ids.iter().position(|&id| id != GOES_ON),
             Some(Verification::Block) => ids.iter().rposition(|&id| id != GOES_ON),
             _ => ids.iter().zip(&self.tokens[..self.depth]).position(|(id, token)| id != token),
         };
-        found.unwrap_or(self.depth)
+        let accepted = found.unwrap_or(self.depth);
+        (accepted, [&self.tokens[..accepted], &ids[accepted..ids.len() - (self.depth - accepted)]].concat())
     }
 }

@@ -53,9 +53,16 @@ impl Weights {
         self.stored.is_empty()
     }
 
-    /// A few numbers that tell one checkpoint from another.
-    pub fn sample(&self) -> Vec<f32> {
-        if let Some(Weight::Numbers(views)) = self.stored.get("norm.weight") { numbers(views) } else { Vec::new() }
+    /// A row of every weight, which tells one checkpoint from another: a fine-tune may leave any of them as it was.
+    pub fn sample(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        for weight in BTreeMap::from_iter(&self.stored).into_values() {
+            match weight {
+                Weight::Matrices(stack) => stack.experts[0].iter().for_each(|it| it.codes.append_row(0, &mut bytes)),
+                Weight::Numbers(views) => views.iter().take(1).for_each(|view| view.append_row(0, &mut bytes)),
+            }
+        }
+        bytes
     }
 
     pub fn place(

@@ -60,6 +60,10 @@ fn a_repeated_prompt_is_computed_once_and_a_cancelled_one_frees_its_pages() {
     // A long prompt takes the place of the pages that were unused the longest.
     assert_eq!([tokens(250, 2), tokens(70, 1)].map(&mut computed), [250, 70]);
 
+    let before = engine.stats().prefill_tokens;
+    run(&mut engine, &vec![Request::greedy(tokens(18, 3), 4); 4]).unwrap();
+    assert_eq!(engine.stats().prefill_tokens - before, 18 + 3 * 2, "prompts that come together share too");
+
     let tickets = [0, 1].map(|stride| engine.add(Request::greedy(tokens(200, stride + 5), 9)).unwrap());
     engine.step().unwrap();
     assert_eq!((engine.stats().running, engine.stats().waiting, engine.stats().pages_used), (1, 1, 13));

@@ -156,3 +156,16 @@ fn sampling_keeps_the_models_distribution_and_blocks_accept_more() {
     let [token, block] = [Verification::Token, Verification::Block].map(accept_length);
     assert!(1.5 < token && token < block, "{token} and {block}");
 }
+
+#[test]
+fn a_batch_too_large_for_one_pass_of_the_draft_still_verifies() {
+    let [model, draft] = pair();
+    let drafting = Drafting { depth: Some(3), queries: Some(64), ..drafting(&draft) };
+    let options = Options { max_batch: 9, chunk: 16, kv_tokens: Some(1024), context: Some(96), ..alone(16) };
+    let mut engine = Engine::new(&JIT, &model.open().with_draft(&drafting).unwrap(), &options).unwrap();
+    for _ in 0..9 {
+        engine.add(Request { ignore_eos: true, ..Request::greedy(vec![1], 20) }).unwrap();
+    }
+    (0..2).for_each(|_| drop(engine.step().unwrap()));
+    assert_eq!((engine.stats().running, engine.stats().drafts), (9, 8));
+}
