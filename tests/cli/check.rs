@@ -49,11 +49,15 @@ fn a_wrong_row_a_slow_row_and_a_missing_baseline_are_red() {
     let tuned = sandbox.json("tune hasty.tile --set m=16 n=64 k=512 --tables tables");
     let (table, flags) = (tuned["table"].as_str().unwrap(), "--tables tables --baseline b.json --only");
     Checked::run(&sandbox, &format!("{flags} ^table"), "PASS").has("table/hasty", "PASS", "tolerance");
-    let both = Checked::run(&sandbox, &format!("{flags} ^table|^speed"), "FAIL");
+    let both = Checked::run(&sandbox, &format!("{flags} ^table/|^speed/"), "FAIL");
     assert_eq!(both.has("speed", "SKIP", "no baseline").0["counts"], json!({ "pass": 1, "fail": 0, "skip": 1 }));
 
     // Other tests run meanwhile, so the times that count are set here.
-    sandbox.run(&format!("check {flags} ^speed --record"));
+    let is_recorded = |_| {
+        sandbox.run(&format!("check {flags} ^speed --record --set speed.margin=1"));
+        sandbox.path("b.json").exists()
+    };
+    assert!((0..20).any(is_recorded), "the times were never steady enough");
     let mut baseline: Value = serde_json::from_str(&sandbox.read("b.json")).unwrap();
     for (factor, verdict) in [(1e3, "PASS"), (1e-6, "FAIL")] {
         let row = &mut baseline["speed"].as_object_mut().unwrap().values_mut().next().unwrap()[0];
@@ -68,6 +72,31 @@ fn a_wrong_row_a_slow_row_and_a_missing_baseline_are_red() {
     assert_eq!(sandbox.read("b.json"), before);
     sandbox.write(table, good.replace("llvm-22", "llvm-21"));
     Checked::run(&sandbox, &format!("{flags} ^table"), "FAIL").has("table/llvm-22", "FAIL", "cannot be used");
+
+    // An edit makes the row stale, and what then runs is still held to the baseline.
+    sandbox.write(table, good);
+    sandbox.write("hasty.tile", sandbox.read("hasty.tile").replace("[0, 1, 6]", "[0]"));
+    Checked::run(&sandbox, &format!("{flags} ^table|^speed"), "FAIL").has("speed/hasty", "FAIL", "the limit is");
+
+    // As when the GPU is lost, and the CPU is the best device.
+    sandbox.write("b.json", before.replace("x86_64/", "sm_90a/"));
+    Checked::run(&sandbox, "--baseline b.json --only ^speed/|last-term", "FAIL").has("speed", "SKIP", "is of sm_90a/");
+    Checked::run(&sandbox, "--tables typo --strict-tables --only ^table/", "FAIL").has("table", "SKIP", "typo");
+}
+
+#[test]
+fn two_kernels_of_one_name_are_both_checked() {
+    let sandbox = Sandbox::new();
+    sandbox.write("other/hasty.tile", sandbox.read("hasty.tile").replace("[0, 1, 6]", "[0, 2]"));
+    let tune = |file| sandbox.json(&format!("tune {file} --set m=16 n=64 k=512 --tables tables"))["table"].take();
+    let [table, _] = ["hasty.tile", "other/hasty.tile"].map(tune);
+    let (table, good) = (table.as_str().unwrap(), sandbox.read(table.as_str().unwrap()));
+    for (at, _) in good.match_indices("SKIP = 0") {
+        sandbox.write(table, format!("{}{}", &good[..at], good[at..].replacen("SKIP = 0", "SKIP = 2", 1)));
+        let checked = Checked::run(&sandbox, "--tables tables --only ^table", "FAIL");
+        assert_eq!(checked.0["counts"], json!({ "pass": 1, "fail": 1, "skip": 0 }));
+    }
+    assert_eq!(good.matches("SKIP = 0").count(), 2);
 }
 
 #[test]
@@ -95,6 +124,12 @@ fn a_kernel_of_ones_own_is_held_to_the_interpreter_or_to_its_recorded_output() {
         .has("own/drawn", "PASS", "")
         .has("own/racy", "FAIL", "");
     sandbox.refuses(&format!("check {flags} --set own.kept.output=../in.st"), &["own/kept", "`out`"]);
+
+    sandbox
+        .write("a/b/nan.tile", "kernel k(x: [M] f32, y: mut [M] f32) { for m in tiles(M) { y[m] = sqrt(x[m] - 99) } }");
+    let nan = "--only ^own -o out --set own.nan.op=a/b/nan.tile own.nan.set.m=8";
+    Checked::run(&sandbox, nan, "FAIL").has("own/nan", "SKIP", "no finite number");
+    assert!(sandbox.read(&format!("out/{}", sandbox.list("out")[0])).contains("own.nan.op=nan.tile"));
 }
 
 #[test]
@@ -110,6 +145,7 @@ fn a_run_that_shows_nothing_does_not_pass() {
     with(some, "PASS");
     with(&format!("{some}[on.'cpu/llvm-22']\nrequire = ['^fidelity']"), "FAIL");
     with(&format!("{some}[on.'cpu/llvm-21']\nrequire = ['^fidelity']"), "PASS");
+    with(&format!("{some}require = ['^fidelity']\n[on.cpu]\nrequire = ['last-term']"), "FAIL");
     with(&format!("{some}require = ['^fidelty']"), "FAIL").has("profile", "SKIP", "matches no check");
     with(&format!("{some}waive.canary = 'not today'"), "FAIL").has("canary/last-term", "SKIP", "not today");
 
@@ -118,7 +154,10 @@ fn a_run_that_shows_nothing_does_not_pass() {
     sandbox.refuses("check --set colour=red", &["colour"]);
     sandbox.refuses("check --profile absent.toml", &["absent.toml"]);
     sandbox.refuses("check --baseline p.toml", &["p.toml", "not a baseline"]);
-    assert_eq!((records.len(), &records), (14, &sandbox.list("home/.local/state/tilewright/records")));
+    let record = format!("home/.local/state/tilewright/records/{}", records[0]);
+    sandbox.refuses(&format!("check --baseline {record} --record"), &["not a baseline"]);
+    sandbox.refuses("check --set prompt=[{text='a',contains=['']}]", &["empty string"]);
+    assert_eq!((records.len(), &records), (16, &sandbox.list("home/.local/state/tilewright/records")));
 }
 
 #[test]

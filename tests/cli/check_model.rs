@@ -59,6 +59,8 @@ fn a_draft_that_is_a_row_late_fails_by_its_baseline_or_its_floor() {
 #[test]
 fn a_bad_model_or_bad_questions_are_refused_before_any_check() {
     let sandbox = sandbox();
+    sandbox.refuses(&format!("check {FLAGS} . --memory-share 5"), &["--memory-share is 5"]);
+    sandbox.refuses(&format!("check {FLAGS} . --set accuracy.samples=13"), &["only 12 questions"]);
     sandbox.write("q.jsonl", "\u{feff}{\"question\": \"1\", \"answer\": \"#### 6\"}\n\n{\"question\": \"2\"}\n");
     sandbox.refuses(&format!("check {FLAGS} ."), &["q.jsonl:3", "`answer`"]);
     sandbox.write(WEIGHTS, "short");

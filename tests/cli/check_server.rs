@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-/// With `None` it keeps the connection open, and says nothing more.
+/// With `None` it keeps the connection open, and says nothing more. An empty answer is aborted.
 type Answer = fn(&str) -> Option<String>;
 
 /// Gives its URL.
@@ -25,10 +25,11 @@ fn respond(mut stream: TcpStream, answer: Answer) -> Option<TcpStream> {
     let length = head.iter().find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
     let request: Value = serde_json::from_reader(reader.take(length.unwrap_or(0))).unwrap_or_default();
     let body = match request["messages"][0]["content"].as_str().map(answer) {
-        None => json!({ "data": [{ "id": "stand-in" }] }).to_string(),
+        None => json!({ "data": [{ "id": "stand-in" }, { "id": "org/M" }] }).to_string(),
         Some(None) => return Some(stream),
         Some(Some(text)) => {
-            format!("data: {}\n\n", json!({ "choices": [{ "delta": { "content": text }, "finish_reason": "stop" }] }))
+            let reason = if text.is_empty() { "abort" } else { "stop" };
+            format!("data: {}\n\n", json!({ "choices": [{ "delta": { "content": text }, "finish_reason": reason }] }))
         }
     };
     let _ = write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{body}");
@@ -71,6 +72,16 @@ fn a_server_that_stalls_fails_and_says_after_how_many_questions() {
     let flags = "--only gsm8k$ --set timeout=3 --set accuracy.streams=1";
     let stalled = check(&Sandbox::new(), |it| right_if(it, |_| true).filter(|_| number(it) <= 7), flags, "FAIL");
     stalled.has("accuracy/gsm8k", "FAIL", "stalled after 7 of 40 questions");
+}
+
+#[test]
+fn the_named_model_is_asked_and_neither_an_aborted_answer_nor_a_useless_baseline_counts() {
+    let (sandbox, right): (_, Answer) = (crate::generate::counting_model(), |it| right_if(it, |_| true));
+    check(&sandbox, right, "--only gsm8k$ --model m", "PASS").has("accuracy/gsm8k", "PASS", "server's org/M");
+    let aborts: Answer = |it| if number(it) == 9 { Some(String::new()) } else { right_if(it, |_| true) };
+    check(&sandbox, aborts, "--only gsm8k$", "FAIL").has("accuracy/gsm8k", "FAIL", "ended with `abort`");
+    check(&sandbox, |it| right_if(it, |n| n < 4), "--only paired --record --baseline b.json", "FAIL");
+    assert!(!sandbox.path("b.json").exists());
 }
 
 #[test]

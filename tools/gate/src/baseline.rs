@@ -12,7 +12,7 @@ use tilewright_jit::{Error, Setup, write_atomically};
 const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, deny_unknown_fields)]
 pub struct Baseline {
     version: u32,
     /// By `arch/device`.

@@ -40,14 +40,22 @@ impl Client {
         Client { model: model.into(), url, api_key: None, is_chat, patience }
     }
 
-    /// For the first model that a server lists.
-    pub fn find(remote: &Remote, patience: Duration) -> Result<Client, Stop> {
+    /// For the first model that a server lists. If it lists several, `name` is the last part of the one that is meant.
+    pub fn find(remote: &Remote, name: Option<&str>, patience: Duration) -> Result<Client, Stop> {
         let client =
             Client { api_key: remote.api_key.map(String::from), ..Client::new(remote.url, "", true, patience) };
         let failed = |why| Stop::Failed(format!("the server does not list its models: {why}"));
         let list: Value = serde_json::from_reader(client.send("models", None).map_err(failed)?).unwrap_or_default();
-        let model = list["data"][0]["id"].as_str().ok_or_else(|| failed("its answer has none".into()))?;
-        Ok(Client { model: model.into(), ..client })
+        let ids: Vec<_> = list["data"].as_array().into_iter().flatten().filter_map(|it| it["id"].as_str()).collect();
+        let model = match (&ids[..], name) {
+            ([], _) => return Err(failed("its answer has none".into())),
+            ([id], _) | ([id, ..], None) => id,
+            (_, Some(name)) => {
+                let named = ids.iter().find(|id| id.rsplit('/').next().is_some_and(|it| it.eq_ignore_ascii_case(name)));
+                named.ok_or_else(|| Stop::Failed(format!("the server has no {name}, but {:.300}", ids.join(", "))))?
+            }
+        };
+        Ok(Client { model: (*model).into(), ..client })
     }
 
     fn send(&self, route: &str, body: Option<&Value>) -> Result<impl BufRead, String> {
@@ -137,12 +145,14 @@ impl Client {
             let piece = delta["content"].as_str().or(choice["text"].as_str()).unwrap_or_default();
             text += piece;
             // Some servers set a model's thoughts apart. They are progress, but not the answer.
-            let is_thinking = ["reasoning_content", "reasoning"].iter().any(|field| delta[field].is_string());
-            if !piece.is_empty() || is_thinking {
+            let thoughts = ["reasoning_content", "reasoning"].map(|field| delta[field].as_str().unwrap_or_default());
+            if !piece.is_empty() || thoughts != [""; 2] {
                 news.send(None).map_err(|error| error.to_string())?;
             }
-            if let Some(reason) = choice["finish_reason"].as_str() {
-                return Ok(Answer { text, is_cut: reason == "length" });
+            match choice["finish_reason"].as_str() {
+                Some(reason @ ("abort" | "error")) => return Err(format!("an answer ended with `{reason}`")),
+                Some(reason) => return Ok(Answer { text, is_cut: reason == "length" }),
+                None => {}
             }
         }
         Err("an answer broke off".into())

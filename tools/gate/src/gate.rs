@@ -19,6 +19,8 @@ pub struct Plan<'a> {
     pub is_recording: bool,
     /// An interpreter has none.
     pub workers: Option<&'a Workers>,
+    /// The folder that `--tables` names.
+    pub tables: Option<&'a Path>,
     pub strict_tables: bool,
     pub model: Option<Subject<'a>>,
     /// Answers in place of a server that is started for `model`.
@@ -37,7 +39,7 @@ pub struct Subject<'a> {
     pub description: String,
     pub files: &'a ModelFiles,
     pub has_draft: bool,
-    /// Checks its files, and loads nothing.
+    /// Checks its files and its flags, and loads nothing.
     pub inspect: &'a (dyn Fn() -> Result<(), Error> + Sync),
     pub start: &'a (dyn Fn() -> Result<Engine, Error> + Sync),
 }
@@ -74,8 +76,8 @@ pub(crate) struct Gate<'a> {
     required: Vec<Regex>,
     waived: Vec<(Regex, &'a str)>,
     outcomes: Mutex<Vec<Outcome>>,
-    /// The check under way and its last sign of life, unless it keeps its own time.
-    watched: Mutex<Option<(String, Instant)>>,
+    /// The check under way, its last sign of life and how long it may go without one, unless it keeps its own time.
+    watched: Mutex<Option<(String, Instant, Duration)>>,
 }
 
 /// Gives the report, and the baseline that was measured. Bad input is refused before any check runs.
@@ -148,6 +150,16 @@ impl Gate<'_> {
         }
     }
 
+    /// As [`Gate::tell`], for all the checks `GROUP/...`, which cannot even be listed. A pattern for those chooses it.
+    pub fn tell_for_all(&self, group: &str, stop: Stop) {
+        let members = format!("{group}/");
+        match [group, &members].into_iter().find_map(|name| self.waiver(name)) {
+            _ if !self.is_chosen(group) && !self.is_chosen(&members) => {}
+            Some(why) => self.add(Outcome::excused(group, format!("the profile waives it: {why}"))),
+            None => self.conclude(group, Err(stop)),
+        }
+    }
+
     pub fn conclude(&self, name: &str, finding: Finding) {
         self.add(match finding {
             Ok(detail) => Outcome::new(name, Status::Pass, detail),
@@ -170,12 +182,16 @@ impl Gate<'_> {
     }
 
     pub fn watch(&self, name: &str) {
-        *lock(&self.watched) = Some((name.into(), Instant::now()));
+        self.watch_for(name, self.patience());
+    }
+
+    pub fn watch_for(&self, name: &str, patience: Duration) {
+        *lock(&self.watched) = Some((name.into(), Instant::now(), patience));
     }
 
     /// Says that the check under way has got somewhere.
     pub fn tick(&self) {
-        lock(&self.watched).iter_mut().for_each(|(_, since)| *since = Instant::now());
+        lock(&self.watched).iter_mut().for_each(|(_, since, _)| *since = Instant::now());
     }
 
     pub fn look_away(&self) {
@@ -183,9 +199,9 @@ impl Gate<'_> {
     }
 
     fn look_for_stall(&self) {
-        let stalled = lock(&self.watched).take_if(|(_, since)| since.elapsed() > self.patience());
-        if let Some((name, _)) = stalled {
-            let why = format!("it made no progress for {:?}, so no later check ran", self.patience());
+        let stalled = lock(&self.watched).take_if(|(_, since, patience)| since.elapsed() > *patience);
+        if let Some((name, _, patience)) = stalled {
+            let why = format!("it made no progress for {patience:?}, so no later check ran");
             self.add(Outcome::new(&name, Status::Fail, why));
             (self.plan.on_stall)(self.report());
         }

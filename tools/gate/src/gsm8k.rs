@@ -43,6 +43,9 @@ pub fn read(path: &Path) -> Result<Vec<Question>, Error> {
     let (mut questions, mut seen) = (Vec::new(), HashSet::new());
     for (line, entry) in if is_parquet { parquet_rows(path)? } else { json_lines(path)? } {
         let question = entry.and_then(|Entry { question, answer }| {
+            if question.trim().is_empty() {
+                return Err("`question` is empty".into());
+            }
             let last = answer.rsplit("####").next().unwrap_or_default();
             let answer = numbers(last).last().filter(|_| numbers(last).count() == 1);
             Ok(Question { text: question, answer: answer.ok_or("`answer` should end in `#### NUMBER`")? })
@@ -59,7 +62,9 @@ type Entries = Vec<(usize, Result<Entry, String>)>;
 fn json_lines(path: &Path) -> Result<Entries, Error> {
     let text = stored::text(path, LARGEST_FILE)?;
     let entry = |line| {
-        serde_json::from_str(line).map_err(|error| format!("expected an object with `question` and `answer`: {error}"))
+        let why = |error| format!("expected an object with `question` and `answer`: {error}");
+        // The parser sees one line, which it takes for the first.
+        serde_json::from_str(line).map_err(|error| why(error).replace(" at line 1 column ", " at column "))
     };
     Ok((1..)
         .zip(text.lines())

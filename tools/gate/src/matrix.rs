@@ -55,21 +55,24 @@ pub fn matrix(records: &[Record]) -> String {
     for mut group in groups.into_values() {
         group.sort_by_key(|record| &record.time);
         let latest = group[group.len() - 1];
-        let (mut kernels, mut of_models) = (BTreeMap::new(), BTreeMap::new());
+        let (mut kernels, mut of_models) = (BTreeMap::<_, (&Record, &Outcome)>::new(), BTreeMap::new());
         for record in group.iter().filter(|record| record.tilewright == latest.tilewright) {
-            // That a run did not finish is news only until a later one has.
-            kernels.remove("run");
+            kernels.retain(|_, &mut (earlier, check)| !outdates(record, earlier, check));
             for check in &record.report.checks {
-                match (column(&check.name), &record.model) {
-                    (Some(_), _) => drop(kernels.insert(check.name.as_str(), check)),
-                    (None, Some(model)) => drop(of_models.insert((model, &check.name), check)),
-                    (None, None) => {}
+                let (name, model) = (check.name.as_str(), record.model.as_deref().unwrap_or("Another server's"));
+                // A check that did not apply leaves what is known.
+                match column(name) {
+                    Some(_) if check.required => drop(kernels.insert(name, (*record, check))),
+                    Some(_) => drop(kernels.entry(name).or_insert((*record, check))),
+                    None if check.required => drop(of_models.insert((model, name), check)),
+                    None => {}
                 }
             }
         }
         let (ran_on, day) = (format!("{:?}", latest.ran_on), latest.time.split('T').next().unwrap_or_default());
         let place = [&latest.target, &latest.device, &latest.toolchain, &ran_on, day].map(plain);
-        let cell = |heading| tally(kernels.values().copied().filter(|check| column(&check.name) == Some(heading)));
+        let cell =
+            |heading| tally(kernels.values().map(|it| it.1).filter(|check| column(&check.name) == Some(heading)));
         devices.push([&place[..], &COLUMNS.map(cell)].concat());
         models.extend(of_models.into_iter().map(|((model, name), check)| {
             [model, &latest.target, name, &check.status.to_string(), &check.detail].map(|it| plain(it)).to_vec()
@@ -80,6 +83,16 @@ pub fn matrix(records: &[Record]) -> String {
         text
     } else {
         text + "\n" + &table(&["Model", "Target", "Check", "Status", "Found"], &models)
+    }
+}
+
+/// Whether a later run settles an outcome that stood for a whole run, or for a group of checks that could not be listed.
+fn outdates(later: &Record, earlier: &Record, check: &Outcome) -> bool {
+    let is_member = |other: &Outcome| other.name.split_once('/').is_some_and(|(group, _)| group == check.name);
+    match check.name.as_str() {
+        "run" | "profile" | "compiler" => later.only.is_none() || later.only == earlier.only,
+        "table" | "speed" => later.report.checks.iter().any(is_member),
+        _ => false,
     }
 }
 
@@ -127,6 +140,28 @@ mod tests {
     use super::*;
     use crate::Report;
     use crate::record::tests::fixture;
+
+    #[test]
+    fn only_a_run_that_repeats_a_check_clears_its_failure() {
+        let run = |day: u32, only: Option<&str>, check: Outcome| {
+            let mut record = fixture().finished(Report::new(vec![check]));
+            (record.time, record.only, record.model) = (format!("2027-01-0{day}T"), only.map(String::from), None);
+            record
+        };
+        let [failed, passed] = [Status::Fail, Status::Pass].map(|status| move |name| Outcome::new(name, status, ""));
+        for (first, only, second, is_cleared) in [
+            (failed("gemm/edges"), None, Outcome::excused("gemm/edges", "waived"), false),
+            (failed("gemm/edges"), Some("gemm"), passed("gemm/edges"), true),
+            (failed("run"), Some("gemm"), passed("gemm/edges"), false),
+            (failed("run"), None, passed("gemm/edges"), true),
+            (failed("speed"), None, passed("gemm/edges"), false),
+            (failed("speed"), Some("speed"), passed("speed/gemm/1"), true),
+            (failed("accuracy/gsm8k"), None, passed("gemm/edges"), false),
+        ] {
+            let text = matrix(&[run(1, None, first), run(2, only, second)]);
+            assert_eq!(!text.to_lowercase().contains("fail"), is_cleared, "{text}");
+        }
+    }
 
     #[test]
     fn a_later_run_mends_a_check_and_another_version_starts_afresh() {

@@ -109,7 +109,8 @@ section!(Fidelity {
 
 section!(Accuracy {
     threshold: Number<1> = Number(0.1),
-    samples: Whole<100_000> = Whole(200),
+    /// If it is given, there must be that many questions.
+    samples: Option<Whole<100_000>> = None,
     temperature: Number<100> = Number(0.0),
     top_p: Number<1> = Number(1.0),
     max_tokens: Whole<1_000_000> = Whole(512),
@@ -214,11 +215,11 @@ impl TryFrom<String> for Section {
         let name = name.trim().to_ascii_lowercase();
         let (arch, toolchain) = name.split_once('/').map_or((&*name, None), |(arch, rest)| (arch, Some(rest)));
         let arch = if arch == "cpu" { std::env::consts::ARCH } else { arch };
-        let is_toolchain = |text: &str| ["cuda-", "rocm-", "hip-", "llvm-"].iter().any(|kind| text.starts_with(kind));
+        let form = Regex::new(r"^((cuda|rocm|hip)-[0-9]+\.|llvm-)[0-9]+$").expect("it is well formed");
         if arch != std::env::consts::ARCH && !Target::NAMES.contains(&arch) {
             Err(format!("`{arch}` is not one of the targets, {}", Target::NAMES.join(", ")))
-        } else if let Some(toolchain) = toolchain.filter(|text| !is_toolchain(text)) {
-            Err(format!("`{toolchain}` is not a toolchain, such as rocm-7.2 or cuda-13.0"))
+        } else if let Some(toolchain) = toolchain.filter(|text| !form.is_match(text)) {
+            Err(format!("`{toolchain}` is not a toolchain, such as rocm-7.2, cuda-13.0 or llvm-22"))
         } else {
             Ok(Section([Some(arch), toolchain].into_iter().flatten().collect::<Vec<_>>().join("/")))
         }
@@ -242,11 +243,21 @@ impl Profile {
         }
         let profile: Profile =
             table.try_into().map_err(|error| Error::Input(format!("{}: {error}", name.display())))?;
-        let idle = profile.prompt.iter().find(|prompt| !prompt.json && prompt.contains.is_empty());
-        if let Some(Prompt { text, .. }) = idle {
-            return Err(Error::Input(format!("{}: the prompt {text:.60?} needs `json` or `contains`", name.display())));
+        for Prompt { text, json, contains } in &profile.prompt {
+            let why = match &contains[..] {
+                [] if !json => "needs `json` or `contains`",
+                _ if contains.iter().any(String::is_empty) => "expects an empty string, which every answer contains",
+                _ => continue,
+            };
+            return Err(Error::Input(format!("{}: the prompt {text:.60?} {why}", name.display())));
         }
         Ok(Profile { folder: name.parent().unwrap_or(name).into(), ..profile })
+    }
+
+    /// The files that it names, as it names them and from the working folder.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        let of = |own: &Own| [Some(own.op.clone().into()), own.input.clone(), own.output.clone()];
+        self.own.values().flat_map(of).flatten().flat_map(|path| [self.folder.join(&path), path]).collect()
     }
 
     /// Whether the process runs in AMD's simulator, or the profile says that it runs in one.
@@ -273,7 +284,14 @@ fn for_device(text: &str, device: &TableId) -> Result<Table, String> {
     for wanted in [device.arch.clone(), format!("{}/{}", device.arch, device.toolchain)] {
         for (name, section) in &sections {
             if Section::try_from(name.clone()).is_ok_and(|it| it.0 == wanted) {
-                overlay(&mut table, section.as_table().cloned().unwrap_or_default());
+                let mut section = section.as_table().cloned().unwrap_or_default();
+                // What is required of every machine is still required of this one.
+                if let (Some(Value::Array(all)), Some(Value::Array(own))) =
+                    (table.get("require"), section.get_mut("require"))
+                {
+                    own.extend(all.iter().cloned());
+                }
+                overlay(&mut table, section);
             }
         }
     }
@@ -326,7 +344,7 @@ mod tests {
     fn the_most_particular_section_wins_and_a_setting_beats_it() {
         let accuracy = |arch, toolchain, settings: &[String]| {
             let profile = Profile::load(Some(FIXTURE.as_ref()), &device(arch, toolchain), settings).unwrap();
-            (profile.accuracy.threshold.0, profile.accuracy.samples.0, profile.waive.len())
+            (profile.accuracy.threshold.0, profile.accuracy.samples.unwrap().0, profile.waive.len())
         };
         assert_eq!(accuracy("sm_90a", "cuda-13.0", &[]), (0.9, 500, 0));
         assert_eq!(accuracy("gfx950", "rocm-7.1", &[]), (0.88, 500, 0));
@@ -341,6 +359,7 @@ mod tests {
             ("\r\n[accuracy]\r\nthreshold = 90", "3: expected 0 to 1, not 90"),
             ("[on.gfx905]", "1: `gfx905` is not one of the targets"),
             ("[on.'gfx950/7.2']", "1: `7.2` is not a toolchain"),
+            ("[on.'gfx950/rocm-7.2.4']", "1: `rocm-7.2.4` is not a toolchain"),
             ("\nrequire = ['(']", "2: regex parse error"),
             ("version = 2\nnew = true", "1: it is a profile of version 2"),
         ] {

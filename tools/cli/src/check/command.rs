@@ -39,7 +39,8 @@ pub fn repeating(check: &Outcome, words: &[OsString]) -> Option<String> {
     if check.status != Status::Fail || check.name == "compiler" {
         return None;
     }
-    let [_, mut words] = split(words, &[("--only", true), ("--output", true), ("-o", true), ("--json", false)]);
+    let left_out = [("--only", true), ("--output", true), ("-o", true), ("--json", false), ("--record", false)];
+    let [_, mut words] = split(words, &left_out);
     words.extend(["--only".into(), format!("^{}$", regex::escape(&check.name).replace(r"\-", "-"))]);
     shlex::try_join(words.iter().map(String::as_str)).ok()
 }

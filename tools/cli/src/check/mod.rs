@@ -79,11 +79,15 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let mut record = Record::begin(&device, &jit, &profile);
     (record.model, record.only, record.set) =
         (description.clone(), args.only.as_ref().map(Regex::to_string), args.set.clone());
-    let keeper = Keeper::open(args.output.as_deref(), record, secrets(args, global))?;
+    let keeper = Keeper::open(args.output.as_deref(), record, secrets(args, global, &profile))?;
     let conclude = |report: Report| conclude(&keeper, report, global);
 
     let model = args.model.as_ref().zip(files.as_ref());
-    let inspect = || model.map_or(Ok(()), |(flags, files)| Ok(flags.open(files, device.target()).map(drop)?));
+    let inspect = || {
+        model.map_or(Ok(()), |(flags, files)| {
+            Ok(args.engine.inspect(Jit::new(&device, global.options()?), flags, files)?)
+        })
+    };
     let start = || {
         let (flags, files) = model.ok_or_else(|| Error::Input("there is no --model".into()))?;
         Ok(args.engine.start(Jit::new(&device, global.options()?), flags, files)?)
@@ -105,6 +109,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         baseline: &baseline,
         is_recording: args.record,
         workers: workers.as_ref(),
+        tables: global.tables.as_deref(),
         strict_tables: global.strict_tables,
         model: subject,
         server: args.server.as_deref().map(|url| Remote { url, api_key: api_key.as_deref().map(str::trim) }),
@@ -139,12 +144,14 @@ fn first_worker(global: &Global, device: &Device) -> Option<tilewright_tuner::Wo
     Some(workers)
 }
 
-fn secrets(args: &Args, global: &Global) -> Secrets {
+fn secrets(args: &Args, global: &Global, profile: &Profile) -> Secrets {
     let mut secrets = Secrets::default();
-    let model = args.model.as_ref().map(|flags| PathBuf::from(&flags.model)).filter(|path| path.exists());
-    let paths = [&args.profile, &args.baseline, &args.data, &global.tables, &global.cache, &model];
-    paths.into_iter().flatten().for_each(|path| secrets.path(path));
-    args.server.iter().chain(&std::env::var("HF_ENDPOINT")).for_each(|url| secrets.url(url));
+    let models = args.model.iter().flat_map(|flags| [&flags.model].into_iter().chain(&flags.draft.draft));
+    let folders = models.map(PathBuf::from).filter(|path| path.exists());
+    let paths = [&args.profile, &args.baseline, &args.data, &global.tables, &global.cache, &args.engine.bundle.bundle];
+    paths.into_iter().flatten().cloned().chain(folders).chain(profile.paths()).for_each(|path| secrets.path(&path));
+    let meeting = args.engine.nodes.meeting().map(|meeting| meeting.address);
+    args.server.iter().chain(&meeting).chain(&std::env::var("HF_ENDPOINT")).for_each(|url| secrets.url(url));
     secrets
 }
 

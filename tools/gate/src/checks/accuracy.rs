@@ -12,6 +12,7 @@ const SCORE: &str = "accuracy/gsm8k";
 const PAIRED: &str = "accuracy/gsm8k-paired";
 const JSON: &str = "prompts/json";
 const CONTAINS: &str = "prompts/contains";
+const USUAL_SAMPLES: usize = 200;
 
 pub type Questions = Result<Vec<Question>, Stop>;
 
@@ -33,16 +34,16 @@ pub fn read(gate: &Gate) -> Result<Questions, Error> {
         Some(path) => Ok(gsm8k::read(path)?),
         None => gsm8k::download().map_err(unreachable),
     };
-    Ok(questions.map(|all| all.into_iter().take(gate.plan.profile.accuracy.samples.0 as usize).collect()))
+    match (questions, gate.plan.profile.accuracy.samples.map(|samples| samples.0 as usize)) {
+        (Ok(all), Some(samples)) if all.len() < samples => {
+            Err(Error::Input(format!("accuracy.samples is {samples}, and there are only {} questions", all.len())))
+        }
+        (all, samples) => Ok(all.map(|all| all.into_iter().take(samples.unwrap_or(USUAL_SAMPLES)).collect())),
+    }
 }
 
-/// `model` is its name and its description, if not the server's. False if the server broke down.
-pub fn check(
-    gate: &Gate,
-    connect: &dyn Fn() -> Result<Client, Stop>,
-    model: Option<(String, String)>,
-    questions: &Questions,
-) -> bool {
+/// False if the server broke down.
+pub fn check(gate: &Gate, connect: &dyn Fn() -> Result<Client, Stop>, questions: &Questions) -> bool {
     let names: Vec<_> = names(gate).into_iter().filter(|name| gate.admits(name)).collect();
     if names.is_empty() {
         return true;
@@ -52,7 +53,10 @@ pub fn check(
     let sampling =
         Sampling { temperature: settings.temperature.0, top_p: settings.top_p.0, max_tokens: settings.max_tokens.0 };
     let served = client.as_ref().map(|client| client.model.clone()).unwrap_or_default();
-    let (name, of) = model.unwrap_or((served.clone(), served));
+    let name = gate.plan.model.as_ref().map_or(&served, |model| &model.name).clone();
+    // The flags of the model say nothing of how another server runs it.
+    let remote = gate.plan.server.as_ref().map(|_| format!("another server's {served}"));
+    let of = remote.clone().or(gate.plan.model.as_ref().map(|model| model.description.clone())).unwrap_or_default();
     // Once it has broken down, it is not waited for again.
     let mut ask = |check: &str, prompts: Vec<String>| {
         let progress =
@@ -72,7 +76,10 @@ pub fn check(
             Ok((Graded { of, sampling, right: right.collect() }, answers.iter().filter(|it| it.is_cut).count()))
         }),
     };
-    if let Some((graded, _)) = graded.as_ref().ok().filter(|_| gate.plan.is_recording) {
+    if let Ok((graded, _)) = &graded
+        && gate.plan.is_recording
+        && has_power(graded.right.values(), settings.significance.0).is_ok()
+    {
         lock(&gate.measured).gsm8k.insert(name, graded.clone());
     }
     let mut answers = None;
@@ -80,7 +87,8 @@ pub fn check(
         let finding = match check {
             SCORE => graded.clone().and_then(|(graded, cut)| score(&graded, cut, settings.threshold.0)),
             PAIRED => graded.clone().and_then(|(graded, _)| match gate.plan.is_recording {
-                true => Ok(format!("recorded {} answers", graded.right.len())),
+                true => has_power(graded.right.values(), settings.significance.0)
+                    .map(|()| format!("recorded {} answers", graded.right.len())),
                 false => paired(&graded, baseline.clone()?, settings.significance.0),
             }),
             _ => {
@@ -95,7 +103,7 @@ pub fn check(
                 })
             }
         };
-        gate.conclude(check, finding);
+        gate.conclude(check, finding.map(|said| remote.iter().fold(said, |said, of| format!("{said}; from {of}"))));
     }
     !matches!(client, Err(Stop::Failed(_)))
 }
@@ -119,11 +127,8 @@ fn paired(graded: &Graded, baseline: &Graded, significance: f64) -> Finding {
         return Err(Stop::Skipped(format!(
             "the baseline lacks {new} of the {all} questions: `--record` makes a new one"
         )));
-    } else if mcnemar(graded.right.keys().filter(|id| before[*id]).count(), 0) >= significance {
-        return Err(Stop::Skipped(
-            "the baseline has so few right answers that even the loss of all could be chance".into(),
-        ));
     }
+    has_power(graded.right.keys().map(|id| &before[id]), significance)?;
     let turned = |to: bool| graded.right.iter().filter(|&(id, &now)| now == to && before[id] != to).count();
     let (lost, gained) = (turned(false), turned(true));
     let chance = mcnemar(lost, gained);
@@ -131,6 +136,16 @@ fn paired(graded: &Graded, baseline: &Graded, significance: f64) -> Finding {
         "against {of}, {lost} of {all} were lost and {gained} gained: p = {chance:.3}, and the limit is {significance}"
     );
     if chance >= significance { Ok(said) } else { Err(Stop::Failed(said)) }
+}
+
+/// Whether any later run could fail against a baseline's answers.
+fn has_power<'a>(right: impl Iterator<Item = &'a bool>, significance: f64) -> Result<(), Stop> {
+    let why = "the baseline has so few right answers that even the loss of all could be chance";
+    if mcnemar(right.filter(|&&right| right).count(), 0) < significance {
+        Ok(())
+    } else {
+        Err(Stop::Skipped(why.into()))
+    }
 }
 
 /// McNemar's exact test, one-sided: the chance of losing this many or more, if each answer that changed were as likely

@@ -18,6 +18,8 @@ const PROMPTS: &str = include_str!("prompts.txt");
 pub const STEPS: usize = 32;
 const METERED_PROMPTS: usize = 4;
 const METERED_STEPS: usize = 4;
+/// Loading gives no signs of life, so it has the time of this many.
+const LOADING_TIMEOUTS: u32 = 10;
 
 fn names(gate: &Gate) -> Vec<&'static str> {
     let has_draft = gate.plan.model.as_ref().is_some_and(|model| model.has_draft);
@@ -35,8 +37,13 @@ pub fn check(gate: &Gate, questions: Questions) {
     let loaded = match &gate.plan.model {
         None => Err(Stop::Excused("no --model was given".into())),
         Some(_) if !names.iter().any(|name| gate.will_run(name)) => Err(Stop::Excused(String::new())),
-        Some(model) => Loaded::new(model).map_err(|error| Stop::Failed(format!("the model did not load: {error}"))),
+        Some(model) => {
+            let first = names.iter().find(|name| gate.will_run(name));
+            first.into_iter().for_each(|name| gate.watch_for(name, LOADING_TIMEOUTS * gate.patience()));
+            Loaded::new(model).map_err(|error| Stop::Failed(format!("the model did not load: {error}")))
+        }
     };
+    gate.look_away();
     match loaded {
         Err(stop) => names.iter().for_each(|name| gate.tell(name, Err(stop.clone()))),
         Ok(mut loaded) => {
@@ -51,8 +58,8 @@ pub fn check(gate: &Gate, questions: Questions) {
         }
     }
     if let Some(remote) = &gate.plan.server {
-        let description = gate.plan.model.as_ref().map(|model| (model.name.clone(), model.description.clone()));
-        accuracy::check(gate, &|| Client::find(remote, gate.patience()), description, &questions);
+        let name = gate.plan.model.as_ref().map(|model| model.name.as_str());
+        accuracy::check(gate, &|| Client::find(remote, name, gate.patience()), &questions);
     }
 }
 
@@ -150,7 +157,7 @@ impl<'a> Loaded<'a> {
             }
             Err(error) => Err(Stop::Failed(format!("the server did not start: {error}"))),
         };
-        let is_sound = accuracy::check(gate, &client, Some((model.name.clone(), model.description.clone())), questions);
+        let is_sound = accuracy::check(gate, &client, questions);
         match server {
             Ok(server) if is_sound => drop(server.drain(Duration::from_secs(1))),
             // To stop it would be to wait for a step that may never end.

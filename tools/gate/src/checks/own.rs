@@ -6,7 +6,7 @@ use std::path::Path;
 use tilewright_conformance::{random_inputs, run_guarded};
 use tilewright_ir::Elem;
 use tilewright_jit::{Choice, Error};
-use tilewright_ops::{HostTensors, Op, Settings, read_safetensors};
+use tilewright_ops::{HostTensor, HostTensors, Op, Settings, read_safetensors};
 use tilewright_tuner::{Reference, compare, tolerance};
 
 pub struct Case {
@@ -64,11 +64,7 @@ impl Case {
         let mut reference = self.outputs.is_none().then(|| Reference::new(jit, op, &inputs)).transpose()?;
         for spec in op.outputs() {
             // `run` starts an output as zeros. A reference says what must be kept, and all else starts as poison.
-            let zeros = || tilewright_ops::HostTensor {
-                elem: spec.elem,
-                shape: spec.shape.clone(),
-                bytes: vec![0; spec.bytes()],
-            };
+            let zeros = || HostTensor { elem: spec.elem, shape: spec.shape.clone(), bytes: vec![0; spec.bytes()] };
             let initial = reference.as_ref().map_or_else(|| Some(zeros()), |it| it.initial(&spec.name).cloned());
             if let Some(initial) = initial {
                 inputs.entry(spec.name.clone()).or_insert(initial);
@@ -78,8 +74,11 @@ impl Case {
         let wrong = |why: String| Stop::Failed(format!("{why} [{} tokens={}{kernels}]", op.key(), op.tokens()));
         let outputs = run_guarded(jit, &ready, &inputs, profile.guards).map_err(wrong)?;
         if let Some(reference) = &mut reference {
-            let share = reference.judge(&outputs, &mut inputs).map_err(wrong)?;
-            return Ok(format!("within {:.0}% of the tolerance of {}", (100.0 * share).ceil(), reference.authority()));
+            let share = 100.0 * reference.judge(&outputs, &mut inputs).map_err(wrong)?;
+            return agreed(
+                format!("within {:.0}% of the tolerance of {}", share.ceil(), reference.authority()),
+                &outputs,
+            );
         }
         let mut worst = 0.0;
         for (name, output) in &outputs {
@@ -87,6 +86,16 @@ impl Case {
             let limit = self.tolerance.unwrap_or_else(|| tolerance(output.elem));
             worst = compare(name, output, recorded, None, limit).map_err(wrong)?.max(worst);
         }
-        Ok(format!("within a relative error of {worst:.1e} of its recorded output"))
+        agreed(format!("within a relative error of {worst:.1e} of its recorded output"), &outputs)
+    }
+}
+
+/// To agree on NaNs shows nothing, and random inputs often give them.
+fn agreed(said: String, outputs: &HostTensors) -> Finding {
+    let numbers: Vec<_> = outputs.values().flat_map(HostTensor::to_f32).collect();
+    match numbers.iter().filter(|number| number.is_finite()).count() {
+        0 => Err(Stop::Skipped("its outputs hold no finite number to compare: give an `input` that makes some".into())),
+        finite if finite < numbers.len() => Ok(format!("{said}; {finite} of {} elements are finite", numbers.len())),
+        _ => Ok(said),
     }
 }

@@ -7,7 +7,7 @@ use tilewright_jit::{Error, Found, Jit, Row, Table, bucket};
 use tilewright_tuner::{Audited, Verdict, audit};
 
 /// A row, with where it is.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Placed {
     pub row: Row,
     pub table: String,
@@ -26,24 +26,24 @@ pub fn label(jit: &Jit, row: &Row) -> String {
 }
 
 pub fn check(gate: &Gate) {
-    let rows = in_use(gate);
-    let timed = speed::subjects(gate, &rows);
-    let is_checked = |label: &String| rows.contains_key(label) && gate.will_run(&format!("table/{label}"));
-    let mut wanted = timed.clone();
-    wanted.extend(
-        rows.iter().filter(|(label, _)| gate.admits(&format!("table/{label}"))).map(|(a, b)| (a.clone(), b.clone())),
-    );
-    let first = measure(gate, &wanted, |label, audited| {
-        if is_checked(label) {
-            gate.conclude(&format!("table/{label}"), finding(audited));
-        }
-    });
+    let (mut checked, namesakes) = in_use(gate);
+    let timed = speed::subjects(gate, &checked);
+    checked.extend(namesakes);
+    checked.retain(|label, _| gate.admits(&format!("table/{label}")));
+    let mut first =
+        measure(gate, &checked, |label, audited| gate.conclude(&format!("table/{label}"), finding(audited)));
+    // Under the label of a stale row, what is timed is the schedule that took its place.
+    let mut rest = timed.clone();
+    rest.retain(|label, placed| checked.get(label) != Some(placed));
+    first.extend(measure(gate, &rest, |_, _| {}));
     speed::check(gate, &timed, first);
 }
 
-/// The rows that look-up can give. Each table that it passes over is reported.
-fn in_use(gate: &Gate) -> Rows {
-    let (jit, mut rows) = (gate.plan.jit, Rows::new());
+/// The rows that look-up can give: the first of each label, and then any others, with a number after theirs. Two
+/// kernels can have one name, and a key can be spelt in two ways. Each table that look-up passes over is reported.
+fn in_use(gate: &Gate) -> (Rows, Rows) {
+    let (jit, mut rows, mut namesakes) = (gate.plan.jit, Rows::new(), Rows::new());
+    let unused = |why| if gate.plan.strict_tables { Stop::Skipped(why) } else { Stop::Excused(why) };
     let id = jit.hardware().table_id();
     let tables: Vec<_> = jit.tables().survey().into_iter().filter(|found| found.concerns(&id)).collect();
     let has_current = tables.iter().any(|found| found.unused(&id).is_none());
@@ -53,10 +53,16 @@ fn in_use(gate: &Gate) -> Rows {
             (Ok(table), None) => {
                 for (row, &line) in table.rows.iter().zip(&found.lines) {
                     let placed = Placed { row: row.clone(), table: found.path.clone(), line };
-                    // The rows for earlier texts of a file are not used, and must not hide the one that is.
-                    match rows.get(&label(jit, row)) {
-                        Some(first) if first.row.key.op == row.key.op || is_current(&first.row) => {}
-                        _ => drop(rows.insert(label(jit, row), placed)),
+                    let label = label(jit, row);
+                    match rows.get(&label) {
+                        Some(first) if first.row.key.op == row.key.op && first.table != placed.table => {}
+                        // The rows for earlier texts of a file are not used, and must not hide the one that is.
+                        Some(first) if is_current(&first.row) && !is_current(row) => {}
+                        Some(first) if is_current(&first.row) => {
+                            let mut names = (2..).map(|number| format!("{label}#{number}"));
+                            namesakes.extend(names.find(|name| !namesakes.contains_key(name)).zip(Some(placed)));
+                        }
+                        _ => drop(rows.insert(label, placed)),
                     }
                 }
             }
@@ -67,14 +73,16 @@ fn in_use(gate: &Gate) -> Rows {
             (_, why) => {
                 let cure = jit.tables().upgrade_command(found.folder.as_deref());
                 let why = format!("{} is not used: {}; run `{cure}`", found.path, why.unwrap_or_default());
-                gate.tell(&name, Err(if gate.plan.strict_tables { Stop::Skipped(why) } else { Stop::Excused(why) }));
+                gate.tell(&name, Err(unused(why)));
             }
         }
     }
-    if tables.iter().all(|found| found.table.as_ref().is_ok_and(|table| table.rows.is_empty())) {
-        gate.tell("table", Err(Stop::Excused("no table has rows for this device".into())));
+    if let Some(folder) = gate.plan.tables.filter(|folder| !folder.is_dir()) {
+        gate.tell_for_all("table", unused(format!("there is no folder of tables at {}", folder.display())));
+    } else if tables.iter().all(|found| found.table.as_ref().is_ok_and(|table| table.rows.is_empty())) {
+        gate.tell_for_all("table", Stop::Excused("no table has rows for this device".into()));
     }
-    rows
+    (rows, namesakes)
 }
 
 fn is_current(row: &Row) -> bool {

@@ -44,17 +44,22 @@ pub fn subjects(gate: &Gate, in_use: &Rows) -> Rows {
             rows.insert(label.clone(), Placed { row: bare_row(timed), table: "the cost model".into(), line: 0 });
         }
     }
-    let stop = if gate.plan.workers.is_none() || gate.plan.profile.is_simulated() {
-        Stop::Excused("a simulator's times mean nothing".into())
+    let lacks_baseline = recorded.is_empty() && !gate.plan.is_recording;
+    let others = Vec::from_iter(gate.plan.baseline.speed.keys().map(String::as_str)).join(", ");
+    if gate.plan.workers.is_none() || gate.plan.profile.is_simulated() {
+        gate.tell_for_all("speed", Stop::Excused("a simulator's times mean nothing".into()));
+    } else if lacks_baseline && !others.is_empty() {
+        // This is what a lost GPU looks like, since the best device is then the CPU.
+        gate.tell_for_all("speed", Stop::Skipped(format!("this is {}, and the baseline is of {others}", device(gate))));
     } else if rows.is_empty() {
-        Stop::Excused("no table has rows for this device".into())
-    } else if recorded.is_empty() && !gate.plan.is_recording {
-        Stop::Skipped("there is no baseline for this device: `--record` makes one".into())
+        gate.tell_for_all("speed", Stop::Excused("no table has rows for this device".into()));
     } else {
         rows.retain(|label, _| gate.admits(&format!("speed/{label}")));
-        return rows;
-    };
-    gate.tell("speed", Err(stop));
+        if !lacks_baseline || rows.is_empty() {
+            return rows;
+        }
+        gate.conclude("speed", Err(Stop::Skipped("there is no baseline for this device: `--record` makes one".into())));
+    }
     Rows::new()
 }
 
@@ -90,14 +95,21 @@ pub fn check(gate: &Gate, rows: &Rows, first: BTreeMap<String, Result<Audited, E
             if !is_recording {
                 return judge(&times, recorded.get(label).copied(), least);
             }
-            kept.push(summary(&rows[label].row, times));
-            let timed = &kept[kept.len() - 1];
-            margin(timed, least)
-                .map(|_| format!("recorded {:.2} µs, with {:.1}% of noise", timed.us, 100.0 * timed.noise))
+            let timed = summary(&rows[label].row, times);
+            margin(&timed, least)?;
+            let said = format!("recorded {:.2} µs, with {:.1}% of noise", timed.us, 100.0 * timed.noise);
+            kept.push(timed);
+            Ok(said)
         });
+        let old = recorded.get(label).copied();
+        let finding = finding.map_err(|stop| match stop {
+            Stop::Excused(why) if old.is_some() && !is_recording => Stop::Skipped(why),
+            stop => stop,
+        });
+        kept.extend(old.filter(|_| matches!(finding, Err(Stop::Skipped(_)))).cloned());
         gate.conclude(&format!("speed/{label}"), finding);
     }
-    if is_recording && !rows.is_empty() {
+    if is_recording && !rows.is_empty() && !kept.is_empty() {
         lock(&gate.measured).speed.insert(device(gate), kept);
     }
 }
@@ -114,7 +126,7 @@ fn margin(baseline: &Timed, least: f64) -> Result<f64, Stop> {
         return Ok(least.max(NOISES * baseline.noise));
     }
     let noise = 100.0 * baseline.noise;
-    Err(Stop::Skipped(format!("its baseline's times lay {noise:.0}% apart: record again on a quiet device")))
+    Err(Stop::Skipped(format!("the times for its baseline lay {noise:.0}% apart: record again on a quiet device")))
 }
 
 fn judge(times: &[f64], baseline: Option<&Timed>, least: f64) -> Finding {
