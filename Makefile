@@ -3,7 +3,7 @@ PROMPT ?= In three sentences, what is a mixture-of-experts model?
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 TILEWRIGHT := $(TARGET)/release/tilewright
 
-.PHONY: build run dist test test-python
+.PHONY: build run dist test test-python test-wheel
 
 # Naming the extension's package gives the crates the features that the wheel has, so `dist` builds them only once.
 build:
@@ -17,7 +17,7 @@ run: build
 
 export MODEL PROMPT
 
-dist test test-python: export PATH := $(CURDIR)/.venv/bin:$(PATH)
+dist test test-python test-wheel: export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 dist: build
 	@tools/setup.sh dist
@@ -41,3 +41,10 @@ test-python:
 	cargo build --workspace --lib --tests --locked
 	ln -sf "$$(realpath $(TARGET))/debug/lib_native.so" runtime/python/tilewright/_native.abi3.so
 	PYTHONPATH="$(CURDIR)/runtime/python" pytest
+
+# The same tests, on the wheel as pip installs it. It is not part of `test`, which a second, optimised build would make too slow.
+test-wheel: dist
+	@tools/setup.sh test
+	rm -rf $(TARGET)/wheel
+	pip install --quiet --disable-pip-version-check --no-deps --target $(TARGET)/wheel dist/tilewright-*.whl
+	export PYTHONPATH="$$(realpath $(TARGET))/wheel" && $(TARGET)/wheel/bin/tilewright check --only '^canary/' -o $(TARGET)/wheel && pytest

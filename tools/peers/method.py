@@ -33,7 +33,17 @@ class Timer:
         self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.graph):
             for call in calls:
-                call()
+                self.last = call()
+
+    def replays_truly(self) -> bool:
+        """Whether the graph, run again, gives its last call's result: one that skips work would seem fast."""
+        expected = self.calls[-1]()
+        assert isinstance(expected, torch.Tensor) and isinstance(self.last, torch.Tensor)
+        expected = expected.clone()
+        for _ in range(2):
+            self.last.fill_(torch.nan)
+            self.graph.replay()
+        return torch.equal(self.last, expected)
 
     def us(self, replays: int = 15, rest: float = REST_SECONDS) -> float:
         """Median microseconds per call."""
@@ -72,7 +82,10 @@ def check(name: str, out: torch.Tensor, ref: torch.Tensor, limit: float) -> None
 def checked(calls: Sequence[Callable[[], torch.Tensor]], reference: Callable[[], torch.Tensor], limit: float) -> Timer:
     """A timer of Tilewright's `calls`, of which the first must give the `reference`."""
     check("tilewright", calls[0](), reference(), limit)
-    return Timer(calls)
+    timer = Timer(calls)
+    if not timer.replays_truly():
+        raise AssertionError("tilewright: the graph that is timed gives another result than a plain call")
+    return timer
 
 
 def randn(*shape: int, scale: float = 1.0) -> torch.Tensor:

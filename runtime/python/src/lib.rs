@@ -35,6 +35,9 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+    #[pymodule_export]
+    const IS_DEBUG: bool = cfg!(debug_assertions);
+
     #[pyfunction]
     fn main(py: Python, program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
         py.detach(|| tilewright_cli::main(program, arguments))

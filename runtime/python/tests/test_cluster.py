@@ -63,6 +63,7 @@ def test_a_lost_workers_shard_is_tried_again(tables, tmp_path):
     assert sorted((row["tokens"], row["status"]) for row in result["rows"]) == [(n, "tuned") for n in (1, 4, 16)]
     assert Path(result["table"]).is_relative_to(tables) and Path(result["table"]).read_text().count("[[row]]") == 3
     assert [row["status"] for row in tilewright.tune(**job)["rows"]] == ["kept"] * 3
+    assert Path(result["table"]).read_text().count(f'"{job["op"]}"') == 3
 
 
 def test_a_models_rows_are_shared_out_and_merged(tables, tmp_path):

@@ -34,6 +34,17 @@ def test_inductor_takes_every_kind_of_call_in_one_graph():
     assert counter.frame_count == 1
 
 
+@torch._inductor.config.patch(
+    {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "disable_padding_cpu": False}
+)
+def test_inductor_neither_transposes_nor_pads_an_argument():
+    def model(x, a, w):
+        return tilewright.gemm(x.T.contiguous(), w), tilewright.gemm(a * 2, w)
+
+    tensors = randn(1368, 7), randn(7, 1368), randn(8, 1368)
+    assert all(map(torch.equal, torch.compile(model, fullgraph=True)(*tensors), model(*tensors)))
+
+
 def test_scalars_settings_and_several_outputs():
     axpy, histogram = tilewright.kernel(AXPY), tilewright.kernel(HISTOGRAM)
 

@@ -108,6 +108,7 @@ def test_a_call_runs_where_its_tensors_are():
     assert torch.cuda.current_device() == 0
 
 
+@pytest.mark.skipif(tilewright._native.IS_DEBUG, reason="needs the optimised extension of `make test-wheel`")
 @pytest.mark.parametrize("case", ["gemm", "bf16/1", "fp8_block/1", "bf16/16", "fp8_block/16"])
 def test_host_time(case):
     """The GPU is kept busy, and its queue short of full, so that only the host is timed."""

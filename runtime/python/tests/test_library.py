@@ -52,6 +52,7 @@ def test_gpt_oss_layer_after_prepare():
     layer, bias = Layer("mxfp4"), randn(4, 256)
     inputs, given = layer.inputs(7), dict(layer.weights)
     given["w13"] = tilewright.prepare(published(given["w13"]).view(4, 256, 8, 16))
+    given["w2"] = given["w2"].view(4, 256, -1, 16)
     given["w13_scale"] = tilewright.prepare(published(given["w13_scale"]))
     given["w13_bias"] = tilewright.prepare(published(bias))
     out = tilewright.fused_experts(**inputs, **given, activation="swiglu_oai")

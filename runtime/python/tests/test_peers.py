@@ -36,6 +36,9 @@ def compare(monkeypatch, tmp_path):
         def __init__(self, calls):
             self.calls = calls
 
+        def replays_truly(self):
+            return True
+
         def us(self):
             runs.clear()
             for call in self.calls:

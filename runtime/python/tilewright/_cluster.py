@@ -1,5 +1,6 @@
 """Tuning over a Ray cluster. Files travel with the tasks, so the nodes need share no file system."""
 
+import json
 import tempfile
 import time
 import warnings
@@ -26,13 +27,14 @@ def tune(
     if not ray.is_initialized():
         ray.init(address="auto")
     needs, devices = resources([node["Resources"] for node in ray.nodes() if node["Alive"]], device)
+    home = Path(subject).absolute().parent
     subject, files = pack(subject, is_model)
     files |= read_tables(tables)
     words = [*words, *([] if device or "num_gpus" in needs else ["--device=cpu"])]
     words += [f"--model={subject}"] if is_model else ["--", subject]
     task = ray.remote(max_retries=RETRIES, retry_exceptions=[_command.KilledError], **needs)(tune_shard)
     count, shipped = shards or devices, ray.put(files)
-    waiting = {task.remote([f"--shard={i}/{count}", *words], shipped): i for i in range(1, count + 1)}
+    waiting = {task.remote([f"--shard={i}/{count}", *words], shipped, home): i for i in range(1, count + 1)}
     rows, errors, written = [], [], set()
     try:
         while waiting:
@@ -87,11 +89,15 @@ def unpack(files: Files, folder: str) -> Path:
     return Path(folder)
 
 
-def tune_shard(words: list[str], files: Files) -> tuple[dict[str, Any], Files]:
-    """Runs on a worker, and gives the command's JSON and the table that it wrote."""
+def tune_shard(words: list[str], files: Files, home: Path) -> tuple[dict[str, Any], Files]:
+    """Runs on a worker, and gives the command's JSON and the table that it wrote.
+
+    The rows of a user's file name it in `home`, where `tables audit` will find it.
+    """
     with tempfile.TemporaryDirectory() as folder:
         result = _command.run(["tune", "--tables=tables", *words], folder=unpack(files, folder))
-        return result, {name: Path(folder, name).read_bytes() for name in [result["table"]] if name}
+        here, there = (json.dumps(f"{it}/", ensure_ascii=False)[:-1].encode() for it in (Path(folder).resolve(), home))
+        return result, {it: Path(folder, it).read_bytes().replace(here, there) for it in [result["table"]] if it}
 
 
 def merge(files: Files, tables: Path) -> set[str]:

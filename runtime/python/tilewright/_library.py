@@ -59,6 +59,9 @@ def fused_experts(
     `topk_weights` [T, k] is float32, and `topk_ids` int32 or int64. An id that names no expert adds zero.
     """
     settings["activation"] = activation
+    # gpt-oss's `down_proj_blocks`, which would be a wrong result if `prepare` were used to flatten them.
+    if isinstance(w2, torch.Tensor) and w2.ndim == 4 and w2.itemsize == 1 and w2.is_contiguous():
+        w2 = w2.flatten(2)
     scales = w13_scale, w2_scale, w13_scale_2, w2_scale_2
     return MOE.run((x, w13, w2, topk_weights, topk_ids, *scales, w13_bias, w2_bias, expert_map, None), settings)[0]
 
@@ -66,7 +69,8 @@ def fused_experts(
 def prepare(tensor: torch.Tensor) -> torch.Tensor:
     """A copy of gpt-oss's `gate_up_proj` blocks, scales or bias, with the gate's rows first.
 
-    As published, gate and up rows alternate. Blocks of [E, 2I, H/32, 16] become [E, 2I, H/2].
+    As published, gate and up rows alternate. Blocks of [E, 2I, H/32, 16] become [E, 2I, H/2]. It is not
+    for `down_proj`, which `fused_experts` takes as published.
     """
     if not 2 <= tensor.dim() <= 4 or tensor.shape[1] % 2:
         raise ValueError(f"`tensor` is {list(tensor.shape)}, but should be [E, 2I] with up to two more axes")

@@ -11,6 +11,7 @@ _Described: TypeAlias = tuple[str, torch.dtype, list[int]]
 _Settings: TypeAlias = dict[str, int | float | str]
 
 VERSION: str
+IS_DEBUG: bool
 
 @final
 class Op:

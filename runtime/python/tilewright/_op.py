@@ -122,7 +122,8 @@ def no_gradient(op: str, gradient: torch.Tensor, shape: list[int], dtype: torch.
 
 
 def define(schema: str, real: Any, fake: Any) -> None:
-    LIBRARY.define(real.__name__ + schema, tags=(torch.Tag.needs_fixed_stride_order,))
+    # Inductor applies the other tags for strides to no tensor that is in a list.
+    LIBRARY.define(real.__name__ + schema, tags=(torch.Tag.needs_contiguous_strides,))
     LIBRARY.impl(real.__name__, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"tilewright::{real.__name__}", fake, lib=LIBRARY)
 
