@@ -43,7 +43,7 @@ class Timer:
         for _ in range(2):
             self.last.fill_(torch.nan)
             self.graph.replay()
-        return torch.equal(self.last, expected)
+        return bool(torch.equal(self.last, expected))
 
     def us(self, replays: int = 15, rest: float = REST_SECONDS) -> float:
         """Median microseconds per call."""

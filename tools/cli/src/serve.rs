@@ -92,7 +92,7 @@ fn follow(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let first = || say("draining: following until node 0 ends; another signal stops at once");
     let end = || {
         say("error: stopped before node 0 had ended");
-        std::process::exit(1)
+        tilewright_device::exit_at_once(1)
     };
     let ready = || {
         if let Err(error) = outlast_signal(args.drain_timeout, first, end) {

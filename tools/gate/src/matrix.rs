@@ -75,7 +75,7 @@ pub fn matrix(records: &[Record]) -> String {
             |heading| tally(kernels.values().map(|it| it.1).filter(|check| column(&check.name) == Some(heading)));
         devices.push([&place[..], &COLUMNS.map(cell)].concat());
         models.extend(of_models.into_iter().map(|((model, name), check)| {
-            [model, &latest.target, name, &check.status.to_string(), &check.detail].map(|it| plain(it)).to_vec()
+            [model, &latest.target, name, &check.status.to_string(), &check.detail].map(plain).to_vec()
         }));
     }
     let text = table(&[&["Target", "Device", "Toolchain", "Ran on", "Date"][..], &COLUMNS].concat(), &devices);

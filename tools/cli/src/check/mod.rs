@@ -115,7 +115,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         server: args.server.as_deref().map(|url| Remote { url, api_key: api_key.as_deref().map(str::trim) }),
         data: args.data.as_deref(),
         progress: &|progress| say(progress),
-        on_stall: &|report| std::process::exit(finish(conclude(report), global.json).into()),
+        on_stall: &|report| tilewright_device::exit_at_once(finish(conclude(report), global.json)),
     });
     say_notes(&jit);
     let ran = ran.map_err(Error::from).and_then(|(report, measured)| match &args.only {
