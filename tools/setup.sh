@@ -7,6 +7,8 @@ cd "$(dirname "$0")/.."
 # LLVM's static libraries link against Polly, zstd and zlib; libclang generates the bindings to MLIR.
 PACKAGES="g++ ca-certificates llvm-22-dev libmlir-22-dev liblld-22-dev libpolly-22-dev libclang-22-dev libzstd-dev zlib1g-dev"
 CONDA_LLVM=22.1.0
+# As old as that of PyTorch's own wheels.
+CONDA_GLIBC=2.28
 
 say() {
     printf 'setup: %s\n' "$@" >&2
@@ -50,12 +52,16 @@ from_conda() {
     say "installing LLVM $CONDA_LLVM from conda-forge in .llvm"
     prefix=$PWD/.llvm
     micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
-        "llvmdev=$CONDA_LLVM" "lld=$CONDA_LLVM" "libclang=$CONDA_LLVM" gxx_linux-64=14 libffi libxml2-devel zlib zstd
+        "llvmdev=$CONDA_LLVM" "lld=$CONDA_LLVM" "libclang=$CONDA_LLVM" gxx_linux-64=14 \
+        "sysroot_linux-64=$CONDA_GLIBC" libffi libxml2-devel zlib zstd
     # Named by its address, MLIR's package comes without the shared library that it depends on, which nothing here links.
     mlir=$(micromamba search --override-channels --channel conda-forge "mlir=$CONDA_LLVM" | awk '$1 == "URL" { print $2 }')
     [ -n "$mlir" ] || fail "conda-forge has no mlir $CONDA_LLVM"
     micromamba install --quiet --yes --prefix "$prefix" "$mlir"
     tools=$prefix/bin/x86_64-conda-linux-gnu
+    # The distributions that lack LLVM 22 often have too old a libstdc++ for it too, so the linker is left only the static one.
+    ln -sf "$("$tools-gcc" -print-file-name=libstdc++.a)" "$prefix/lib/libstdc++.a"
+    rm -f "$prefix/lib/libstdc++.so"
     cat >.cargo/conda.toml <<EOF
 [env]
 MLIR_SYS_220_PREFIX = "$prefix"

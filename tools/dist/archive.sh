@@ -15,6 +15,8 @@ completion() {
 }
 
 install -D "$binary" "$stage/$name/bin/tilewright"
+# conda-forge's compiler has the binary look for libraries in the clone first. On another machine that path may be anyone's.
+patchelf --remove-rpath "$stage/$name/bin/tilewright"
 completion bash bash-completion/completions/tilewright
 completion fish fish/vendor_completions.d/tilewright.fish
 completion zsh zsh/site-functions/_tilewright
