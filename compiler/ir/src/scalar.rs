@@ -37,10 +37,12 @@ impl Scalar {
     }
 
     /// Floats round towards zero and saturate, with NaN as 0.
+    #[inline(always)]
     pub fn to_i32(self) -> i32 {
         if self.elem.is_float() { self.to_f32() as i32 } else { self.bits.cast_signed() }
     }
 
+    #[inline(always)]
     pub fn to_f32(self) -> f32 {
         match self.elem {
             Elem::F32 => f32::from_bits(self.bits),
@@ -57,6 +59,7 @@ impl Scalar {
     }
 
     /// Converts through `f32` or `i32`: floats round to nearest even, 8-bit ones saturate, and `u8` keeps the low byte.
+    #[inline(always)]
     pub fn cast(self, elem: Elem) -> Scalar {
         let bits = match elem {
             Elem::Bool => self.to_bool().into(),
@@ -114,6 +117,7 @@ impl Scalar {
     }
 
     /// The operands' type must be one that `op` [accepts](BinaryOp::accepts).
+    #[inline(always)]
     pub fn binary(self, op: BinaryOp, other: Scalar) -> Scalar {
         if self.elem == Elem::F32 {
             let (a, b) = (self.to_f32(), other.to_f32());
@@ -149,6 +153,7 @@ impl Scalar {
         Scalar { elem: self.elem, bits: result.cast_unsigned() }
     }
 
+    #[inline(always)]
     pub fn compare(self, op: CompareOp, other: Scalar) -> Scalar {
         let order = match self.elem {
             Elem::F32 => self.to_f32().partial_cmp(&other.to_f32()),

@@ -1,7 +1,7 @@
 //! The instructions whose result depends on their operands alone. A tile is its elements' bits in row-major order.
 
 use super::dot::{Rows, dot};
-use crate::{BinaryOp, Kernel, Op, Scalar, Type, Value};
+use crate::{BinaryOp, Elem, Kernel, Op, Scalar, Type, Value};
 
 /// What `UDiv` and `URem` give where a pass was wrong about the signs. It is no fault yet, because the instruction may
 /// have been hoisted out of a loop that does not run.
@@ -17,6 +17,9 @@ pub(super) fn compute<'v>(kernel: &Kernel, op: &Op, ty: &Type, bits: impl Fn(Val
     Some(match *op {
         Op::Iota => (0..ty.shape[0]).collect(),
         Op::Unary(op, value) => each(value).map(|x| x.unary(op).bits).collect(),
+        // The commonest cases stand apart, so that their loops are vectorised.
+        Op::Binary(BinaryOp::Add, a, b) if ty.elem == Elem::F32 => floats(BinaryOp::Add, bits(a), bits(b)),
+        Op::Binary(BinaryOp::Mul, a, b) if ty.elem == Elem::F32 => floats(BinaryOp::Mul, bits(a), bits(b)),
         Op::Binary(op, a, b) => each(a).zip(each(b)).map(|(a, b)| binary(op, a, b)).collect(),
         Op::Compare(op, a, b) => each(a).zip(each(b)).map(|(a, b)| a.compare(op, b).bits).collect(),
         Op::Fma(a, b, c) => {
@@ -60,6 +63,15 @@ pub(super) fn binary(op: BinaryOp, a: Scalar, b: Scalar) -> u32 {
     }
 }
 
+#[inline(always)]
+fn floats(op: BinaryOp, a: &[u32], b: &[u32]) -> Vec<u32> {
+    let (float, mut result) = (|bits| Scalar { elem: Elem::F32, bits }, a.to_vec());
+    for (a, &b) in result.iter_mut().zip(b) {
+        *a = float(*a).binary(op, float(b)).bits;
+    }
+    result
+}
+
 /// The length of an axis, and the distance between its elements.
 fn split(shape: &[u32], axis: usize) -> (usize, usize) {
     (shape[axis] as usize, shape[axis + 1..].iter().product::<u32>() as usize)
@@ -88,7 +100,11 @@ fn rearrange(bits: &[u32], from: &[u32], axes: &[usize], to: &[u32]) -> Vec<u32>
     });
     let mut result = Vec::with_capacity(starts.len() * width);
     for start in starts {
-        result.extend((0..width).map(|i| bits[start + i * step]));
+        match step {
+            0 => result.resize(result.len() + width, bits[start]),
+            1 => result.extend_from_slice(&bits[start..][..width]),
+            _ => result.extend((0..width).map(|i| bits[start + i * step])),
+        }
     }
     result
 }

@@ -33,26 +33,37 @@ impl Rows {
     /// The rows that can change a sum with those of `other`. Tiles of small tensors are mostly zeros, which do so
     /// only against an infinity or a NaN.
     fn live(&self, other: &Rows) -> Vec<(usize, &[f32])> {
-        let finite = other.values.iter().all(|value| value.is_finite());
+        let finite = other.values.iter().fold(true, |finite, value| finite & value.is_finite());
         let rows = self.values.chunks_exact(self.depth).enumerate();
         rows.filter(|(_, row)| !finite || row.iter().any(|&value| value != 0.0)).collect()
     }
 }
 
+/// How many sums are taken side by side, in vector registers.
+const LANES: usize = 16;
+
 /// `acc[M, N] + a[M, K] @ b[N, K]ᵀ`, with each sum taken in the order of K.
 pub(super) fn dot(a: &Rows, b: &Rows, acc: &[u32]) -> Vec<u32> {
-    let mut sums = acc.to_vec();
-    let (width, columns) = (b.len(), b.live(a));
-    for (m, row) in a.live(b) {
-        let sums = &mut sums[m * width..][..width];
-        // Four sums at a time hide the latency of an addition. A short last group repeats its last column.
-        for group in columns.chunks(4) {
-            let [(n0, b0), (n1, b1), (n2, b2), (n3, b3)] = [0, 1, 2, 3].map(|i| group[i.min(group.len() - 1)]);
-            let [mut s0, mut s1, mut s2, mut s3] = [n0, n1, n2, n3].map(|n| f32::from_bits(sums[n]));
-            for ((((x, y0), y1), y2), y3) in row.iter().zip(b0).zip(b1).zip(b2).zip(b3) {
-                (s0, s1, s2, s3) = (s0 + x * y0, s1 + x * y1, s2 + x * y2, s3 + x * y3);
-            }
-            [sums[n0], sums[n1], sums[n2], sums[n3]] = [s0, s1, s2, s3].map(f32::to_bits);
+    let (mut sums, width, rows) = (acc.to_vec(), b.len(), a.live(b));
+    let mut panel = vec![[0.0; LANES]; b.depth];
+    // In a short last group, the spare lanes work on stale values and are not stored.
+    for group in b.live(a).chunks(LANES) {
+        for (lane, (_, column)) in group.iter().enumerate() {
+            panel.iter_mut().zip(*column).for_each(|(lanes, &value)| lanes[lane] = value);
+        }
+        for &(m, row) in &rows {
+            let sums = &mut sums[m * width..][..width];
+            let start = std::array::from_fn(|lane| group.get(lane).map_or(0.0, |&(n, _)| f32::from_bits(sums[n])));
+            group.iter().zip(accumulate(start, row, &panel)).for_each(|(&(n, _), sum)| sums[n] = sum.to_bits());
+        }
+    }
+    sums
+}
+
+fn accumulate(mut sums: [f32; LANES], row: &[f32], panel: &[[f32; LANES]]) -> [f32; LANES] {
+    for (x, lanes) in row.iter().zip(panel) {
+        for lane in 0..LANES {
+            sums[lane] += x * lanes[lane];
         }
     }
     sums
