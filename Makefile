@@ -40,7 +40,7 @@ test-python:
 	@tools/setup.sh test
 	cargo build --workspace --lib --tests --locked
 	ln -sf "$$(realpath $(TARGET))/debug/lib_native.so" runtime/python/tilewright/_native.abi3.so
-	PYTHONPATH="$(CURDIR)/runtime/python" pytest
+	PYTHONPATH="$(CURDIR)/runtime/python" pytest --numprocesses 2 --dist worksteal
 
 # The same tests, on the wheel as pip installs it. It is not part of `test`, which a second, optimised build would make too slow.
 test-wheel: dist

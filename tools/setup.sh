@@ -117,7 +117,6 @@ for_test() {
     if cmp -s tools/requirements.txt .venv/requirements.txt; then
         return
     fi
-    make_venv
     say "installing the tests' Python packages in .venv"
     # uv unpacks PyTorch's 5 GB several times as fast as pip does. It reads none of pip's settings, such as a mirror.
     pip_install uv==0.13.15
@@ -147,9 +146,12 @@ dist)
     for_dist
     ;;
 test)
+    # Making the venv may need apt, so it comes first. Filling it does not, and goes on while LLVM is installed.
+    make_venv
+    { for_test; for_hip_test; } &
+    trap wait EXIT
     for_build
-    for_test
-    for_hip_test
+    wait $!
     ;;
 *) fail "usage: tools/setup.sh build|conda|dist|test" ;;
 esac
