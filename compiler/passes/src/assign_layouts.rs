@@ -9,12 +9,18 @@
 use crate::context::Context;
 use crate::copies::{copy_layout, turning_layout};
 use crate::tiling::mma_tiling;
-use std::collections::{BTreeSet, HashMap, HashSet};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::BTreeSet;
 use tilewright_ir::{Builder, Index, Inst, InstData, Kernel, Layout, Op, Operand, Region, Role, Slot, Value, View};
 
 pub fn assign_layouts(kernel: &mut Kernel, cx: Context, role: &Role) {
-    let mut plan =
-        Layouts { cx, warps: role.warps, awkward: HashSet::new(), anchors: HashMap::new(), demands: HashMap::new() };
+    let mut plan = Layouts {
+        cx,
+        warps: role.warps,
+        awkward: FxHashSet::default(),
+        anchors: FxHashMap::default(),
+        demands: FxHashMap::default(),
+    };
     loop {
         // The second walk carries what the first learnt at the ends of loops back to their starts. The third
         // leaves loops as they are, so that every other anchor follows from the final ones.
@@ -28,7 +34,7 @@ pub fn assign_layouts(kernel: &mut Kernel, cx: Context, role: &Role) {
         plan.awkward.insert(value);
         (plan.anchors, plan.demands) = Default::default();
     }
-    plan.supply(kernel, role.body, &[], &mut HashMap::new());
+    plan.supply(kernel, role.body, &[], &mut FxHashMap::default());
 }
 
 #[derive(Clone)]
@@ -42,9 +48,9 @@ struct Layouts<'a> {
     cx: Context<'a>,
     warps: u32,
     /// Dequantised tiles that are asked for in a layout that they cannot be made in.
-    awkward: HashSet<Value>,
-    anchors: HashMap<Value, Anchor>,
-    demands: HashMap<Value, BTreeSet<Layout>>,
+    awkward: FxHashSet<Value>,
+    anchors: FxHashMap<Value, Anchor>,
+    demands: FxHashMap<Value, BTreeSet<Layout>>,
 }
 
 impl Layouts<'_> {
@@ -257,7 +263,7 @@ impl Layouts<'_> {
 }
 
 /// The value that holds a tile in a layout, where that is not the tile's own value.
-type Versions = HashMap<(Value, Layout), Value>;
+type Versions = FxHashMap<(Value, Layout), Value>;
 
 fn add_version(mut b: Builder, op: Op, of: Value, layout: Layout, made: &mut Versions) {
     let version = b.value(op, b.ty(of));

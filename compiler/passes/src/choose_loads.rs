@@ -13,7 +13,8 @@ use crate::dependence::Dependents;
 use crate::edit::{Uses, uses, written_tensors};
 use crate::stage_loads::scaled_use;
 use crate::tiling::dot_tiling;
-use std::collections::{BTreeMap, HashSet};
+use rustc_hash::FxHashSet;
+use std::collections::BTreeMap;
 use tilewright_ir::{Buffer, Engine, Facts, Inst, Kernel, Op, Region, Value};
 
 #[derive(Clone, Copy)]
@@ -36,7 +37,7 @@ pub fn choose_loads(kernel: &mut Kernel, cx: Context) -> BTreeMap<Inst, Staged> 
     let sources = sources.filter(|data| matches!(data.op, Op::Dot { .. }) || touches_written(&data.op));
     let computed = Dependents::of(kernel, sources.flat_map(|data| data.results.clone()));
     let regions = kernel.nested_regions(kernel.body).into_iter();
-    let for_dots: HashSet<Value> = regions.flat_map(|region| needed_by_dots(kernel, &uses, region)).collect();
+    let for_dots: FxHashSet<Value> = regions.flat_map(|region| needed_by_dots(kernel, &uses, region)).collect();
     let mut staged = BTreeMap::new();
     for &inst in &insts {
         let data = &kernel.insts[inst];
@@ -77,7 +78,7 @@ pub fn choose_loads(kernel: &mut Kernel, cx: Context) -> BTreeMap<Inst, Staged> 
 
 /// The values of a region from which the operands and scales of its own dots are computed.
 fn needed_by_dots(kernel: &Kernel, uses: &Uses, region: Region) -> Vec<Value> {
-    let mut needed = HashSet::new();
+    let mut needed = FxHashSet::default();
     for &inst in &kernel.regions[region].insts {
         if let Op::Dot { a, b, .. } = kernel.insts[inst].op {
             needed.extend([a, b].into_iter().chain(scaled_use(kernel, uses, region, inst).map(|scaled| scaled.scale)));

@@ -2,12 +2,12 @@
 //!
 //! The caller says which effects count, so the same pass cuts one role out of a copy of the whole kernel.
 
-use std::collections::{HashMap, HashSet};
+use rustc_hash::{FxHashMap, FxHashSet};
 use tilewright_ir::{Def, Inst, Kernel, Op, Region, Value};
 
 pub fn remove_dead_code(kernel: &mut Kernel, region: Region, counts: impl Fn(&Op) -> bool) {
     let mut marker =
-        Marker { kernel, owner: HashMap::new(), home: HashMap::new(), live: Live::default(), work: vec![] };
+        Marker { kernel, owner: FxHashMap::default(), home: FxHashMap::default(), live: Live::default(), work: vec![] };
     let insts = kernel.walk(region);
     for &inst in &insts {
         for inner in kernel.insts[inst].op.regions() {
@@ -31,14 +31,14 @@ pub fn remove_dead_code(kernel: &mut Kernel, region: Region, counts: impl Fn(&Op
 
 #[derive(Default)]
 struct Live {
-    insts: HashSet<Inst>,
-    values: HashSet<Value>,
+    insts: FxHashSet<Inst>,
+    values: FxHashSet<Value>,
 }
 
 struct Marker<'k> {
     kernel: &'k Kernel,
-    owner: HashMap<Region, Inst>,
-    home: HashMap<Inst, Region>,
+    owner: FxHashMap<Region, Inst>,
+    home: FxHashMap<Inst, Region>,
     live: Live,
     work: Vec<Value>,
 }

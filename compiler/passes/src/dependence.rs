@@ -1,12 +1,12 @@
 //! What depends on a set of values, through data or through control.
 
-use std::collections::HashSet;
+use rustc_hash::FxHashSet;
 use tilewright_ir::{Inst, Kernel, Op, Region, Value};
 
 pub struct Dependents {
-    values: HashSet<Value>,
+    values: FxHashSet<Value>,
     /// Instructions for which it depends on the sources whether they run, or how often.
-    controlled: HashSet<Inst>,
+    controlled: FxHashSet<Inst>,
 }
 
 impl Dependents {
@@ -15,7 +15,7 @@ impl Dependents {
     }
 
     pub fn within(kernel: &Kernel, region: Region, sources: impl IntoIterator<Item = Value>) -> Dependents {
-        let mut found = Dependents { values: sources.into_iter().collect(), controlled: HashSet::new() };
+        let mut found = Dependents { values: sources.into_iter().collect(), controlled: FxHashSet::default() };
         loop {
             let before = found.values.len();
             found.spread(kernel, region, false);

@@ -1,12 +1,12 @@
 //! What the passes share to read and change a kernel.
 
 use cranelift_entity::SecondaryMap;
-use std::collections::{HashMap, HashSet};
+use rustc_hash::{FxHashMap, FxHashSet};
 use tilewright_ir::{Builder, Inst, Kernel, Op, Region, Tensor, Type, Value};
 
 /// Values that stand for others from here on.
 #[derive(Default)]
-pub struct Renames(HashMap<Value, Value>);
+pub struct Renames(FxHashMap<Value, Value>);
 
 impl Renames {
     pub fn add(&mut self, old: Value, new: Value) {
@@ -103,7 +103,7 @@ pub fn ops_within(kernel: &Kernel, inst: Inst) -> impl Iterator<Item = &Op> {
     [op].into_iter().chain(op.regions().into_iter().flat_map(|region| kernel.ops(region)))
 }
 
-pub fn written_tensors(kernel: &Kernel) -> HashSet<Tensor> {
+pub fn written_tensors(kernel: &Kernel) -> FxHashSet<Tensor> {
     kernel.ops(kernel.body).filter(|op| op.writes_tensor()).filter_map(Op::view).map(|view| view.tensor).collect()
 }
 

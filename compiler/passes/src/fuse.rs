@@ -9,14 +9,14 @@
 
 use crate::dead_code::remove_dead_code;
 use crate::edit::{rebuild, uses};
-use std::collections::HashSet;
+use rustc_hash::FxHashSet;
 use tilewright_ir::{BinaryOp, Elem, Kernel, Op, Scalar, UnaryOp, Value};
 
 pub fn fuse_products(kernel: &mut Kernel) {
     let uses = uses(kernel, kernel.body);
     for region in kernel.nested_regions(kernel.body) {
         // A product from an outer region stays there: fusing would repeat it in the loop.
-        let mut fusable = HashSet::<Value>::new();
+        let mut fusable = FxHashSet::<Value>::default();
         rebuild(kernel, region, |b, inst| {
             let data = b.kernel.insts[inst].clone();
             fusable.extend(data.results.iter().filter(|&&result| uses[result].len() == 1));

@@ -11,7 +11,7 @@ use crate::Gpu;
 use crate::edit::{rebuild_all, uses};
 use crate::simplify::simplify;
 use crate::stage_loads::scaled_use;
-use std::collections::{HashMap, HashSet};
+use rustc_hash::{FxHashMap, FxHashSet};
 use tilewright_ir::{BinaryOp, Builder, Elem, Kernel, Op, Value};
 
 /// The type in which a target multiplies operands of type `elem`.
@@ -43,7 +43,7 @@ pub fn widen_dots(kernel: &mut Kernel, elem: Elem) {
 
 fn halve_dots(kernel: &mut Kernel) {
     let uses = uses(kernel, kernel.body);
-    let (mut scaled, mut plain) = (HashMap::new(), HashSet::new());
+    let (mut scaled, mut plain) = (FxHashMap::default(), FxHashSet::default());
     for region in kernel.nested_regions(kernel.body) {
         for &inst in kernel.regions[region].insts.iter().filter(|&&inst| is_dot_of(kernel, inst, Elem::E4m3)) {
             match scaled_use(kernel, &uses, region, inst) {
@@ -80,9 +80,9 @@ fn convert_operands(kernel: &mut Kernel, from: Elem, to: Elem, conversion: fn(Va
         _ => operand,
     };
     let operands = dots.iter().flat_map(|&dot| kernel.insts[dot].op.operands().into_iter().take(2));
-    let loaded: HashSet<_> = operands.map(|operand| source(kernel, operand)).collect();
+    let loaded: FxHashSet<_> = operands.map(|operand| source(kernel, operand)).collect();
     let convert = |b: &mut Builder, value| b.value(conversion(value), b.ty(value).with_elem(to));
-    let mut converted = HashMap::new();
+    let mut converted = FxHashMap::default();
     // A region's own instructions come before those of the regions in it, so a load is met before its dots.
     rebuild_all(kernel, kernel.body, |b, inst| {
         if let (Op::Dot { a, b: other, acc }, true) = (b.kernel.insts[inst].op.clone(), dots.contains(&inst)) {

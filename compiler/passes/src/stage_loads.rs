@@ -17,7 +17,8 @@ use crate::copies::{buffer, swizzle_for};
 use crate::dependence::Dependents;
 use crate::edit::{Uses, rebuild, tiles, uses};
 use crate::tiling::dot_tiling;
-use std::collections::{BTreeMap, HashMap};
+use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
 use tilewright_ir::{
     Builder, Elem, Engine, Inst, Kernel, Op, Operand, Region, Ring, RingData, Scalar, Slot, Type, Value, View,
 };
@@ -64,11 +65,11 @@ pub fn stage_loads(kernel: &mut Kernel, cx: Context) -> Result<Vec<Ring>, Refusa
         }
     }
     check_knobs(kernel, cx, &inner_rings)?;
-    let mut full_slots = HashMap::new();
+    let mut full_slots = FxHashMap::default();
     let uses = uses(kernel, kernel.body);
     for region in kernel.nested_regions(kernel.body) {
         let mut slots = None;
-        let mut scaled = HashMap::new();
+        let mut scaled = FxHashMap::default();
         for &inst in &kernel.regions[region].insts {
             scaled.extend(scaled_use(kernel, &uses, region, inst).map(|found| (found.user, (inst, found))));
         }
@@ -121,7 +122,7 @@ fn through_registers(b: &mut Builder, from: View, tile: Value, turned: bool) -> 
 }
 
 /// The slot that holds each staged tile, and whether it does so transposed.
-type FullSlots = HashMap<Value, (Slot, bool)>;
+type FullSlots = FxHashMap<Value, (Slot, bool)>;
 
 /// The only use of a dot from zero: `user` is `dot * scale + acc`.
 pub struct Scaled {

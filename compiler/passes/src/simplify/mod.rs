@@ -9,7 +9,7 @@ mod rules;
 use crate::dead_code::remove_dead_code;
 use crate::edit::{Renames, written_tensors};
 use cranelift_entity::SecondaryMap;
-use std::collections::{HashMap, HashSet};
+use rustc_hash::{FxHashMap, FxHashSet};
 use tilewright_ir::{Dim, Facts, Index, Inst, Kernel, Line, Op, Region, Tensor, Type, Value, View};
 
 pub fn simplify(kernel: &mut Kernel) {
@@ -29,12 +29,12 @@ pub fn simplify(kernel: &mut Kernel) {
 
 struct Scope {
     region: Region,
-    known: HashMap<(Op, Type), Value>,
+    known: FxHashMap<(Op, Type), Value>,
 }
 
 struct Simplifier<'k> {
     kernel: &'k mut Kernel,
-    written: HashSet<Tensor>,
+    written: FxHashSet<Tensor>,
     facts: Facts,
     renames: Renames,
     scopes: Vec<Scope>,
@@ -48,7 +48,7 @@ impl Simplifier<'_> {
         for &param in &self.kernel.regions[region].params {
             self.depth[param] = self.scopes.len();
         }
-        self.scopes.push(Scope { region, known: HashMap::new() });
+        self.scopes.push(Scope { region, known: FxHashMap::default() });
         self.insts_of(region);
         self.scopes.pop();
     }

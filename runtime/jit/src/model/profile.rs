@@ -5,7 +5,7 @@
 
 use super::Params;
 use crate::Hints;
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 use tilewright_ir::{BinaryOp, Dim, Elem, Index, Kernel, MAX_DIM, Op, Region, Scalar, Tensor, UnaryOp, Value, View};
 
 /// What a loop and an axis of `tiles` are taken to count where that comes from memory and no hint covers it.
@@ -108,7 +108,8 @@ impl Profile {
             _ => [None, None],
         });
         let operands = operands.flatten().collect();
-        let mut reader = Reader { kernel, hints, params, operands, known: HashMap::new(), profile: Profile::default() };
+        let mut reader =
+            Reader { kernel, hints, params, operands, known: FxHashMap::default(), profile: Profile::default() };
         reader.region(kernel.body, 1.0, false);
         reader.profile
     }
@@ -170,7 +171,7 @@ struct Reader<'a> {
     params: &'a Params,
     /// The loads that dots take.
     operands: Vec<Value>,
-    known: HashMap<Value, Known>,
+    known: FxHashMap<Value, Known>,
     profile: Profile,
 }
 

@@ -10,6 +10,10 @@ use tilewright_jit::Jit;
 use tilewright_ops::{Op, Settings};
 use tilewright_passes::Target;
 
+/// These tests compile thousands of kernels, and with glibc's allocator a fifth of that time goes on allocating.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 pub(crate) fn isolated() -> tilewright_jit::Options {
     tilewright_jit::Options { isolated: true, ..Default::default() }
 }
