@@ -21,7 +21,7 @@ pub use threads::register_sources;
 
 use crate::elementwise::{Elementwise, Hardware};
 use crate::mlir::{Builder, Guard, Type, Value};
-use tilewright_ir::{self as ir, Arg, Facts, InstData, Kernel, Tensor};
+use tilewright_ir::{self as ir, Arg, Facts, InstData, Kernel, ReduceOp, Tensor};
 use tilewright_passes::decisions::Context;
 use tilewright_passes::{Gpu, Numbers, Param, Scheduled};
 
@@ -54,6 +54,11 @@ pub trait Isa: Sized {
 
     /// The value of the lane whose number differs in the one bit of `mask`.
     fn butterfly(e: &RoleEmitter<Self>, value: Value, mask: u32) -> Value;
+
+    /// Combines the values of all a warp's lanes, if that is faster than by butterflies.
+    fn reduce_warp(_: &RoleEmitter<Self>, _: ReduceOp, _: Value) -> Option<Value> {
+        None
+    }
 
     /// Reads `count` neighbours in one access, or gives zeros where the guard fails.
     fn load_shared(e: &RoleEmitter<Self>, guard: Guard, element: Type, count: u32, pointer: Value) -> Registers;

@@ -36,8 +36,15 @@ impl<I: Isa> RoleEmitter<'_, I> {
         }
         let mut results: Registers = parts.iter().map(|part| tree(part, &combine)).collect();
 
-        for bit in layout.digits(axis).iter().copied().flat_map(lane_bits) {
-            results = results.into_iter().map(|own| combine(own, I::butterfly(self, own, bit))).collect();
+        let bits: Vec<u32> = layout.digits(axis).iter().copied().flat_map(lane_bits).collect();
+        let is_whole_warp = 1 << bits.len() == self.cx.gpu.lanes;
+        match results.iter().map(|&own| is_whole_warp.then(|| I::reduce_warp(self, op, own))?).collect() {
+            Some(reduced) => results = reduced,
+            None => {
+                for bit in bits {
+                    results = results.into_iter().map(|own| combine(own, I::butterfly(self, own, bit))).collect();
+                }
+            }
         }
 
         let warps = warps_along(&layout, axis);

@@ -4,7 +4,7 @@ use super::scaled::Strips;
 use crate::gpu::{Approximation, Block, Fragment, Isa, Registers, RoleEmitter, Source, WordPlace};
 use crate::mlir::{Guard, Type, Value};
 use std::cell::{Cell, RefCell};
-use tilewright_ir::{self as ir, InstData, Op};
+use tilewright_ir::{self as ir, InstData, Op, ReduceOp};
 use tilewright_passes::Numbers;
 
 pub struct Nvidia {
@@ -74,6 +74,10 @@ impl Isa for Nvidia {
 
     fn butterfly(e: &RoleEmitter<Self>, value: Value, mask: u32) -> Value {
         e.ptx().butterfly(value, mask)
+    }
+
+    fn reduce_warp(e: &RoleEmitter<Self>, op: ReduceOp, value: Value) -> Option<Value> {
+        e.ptx().reduce_warp(op, value)
     }
 
     fn load_shared(e: &RoleEmitter<Self>, guard: Guard, element: Type, count: u32, pointer: Value) -> Registers {

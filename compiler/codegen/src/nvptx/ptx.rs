@@ -2,7 +2,8 @@
 //! operations and LLVM's loads and stores cannot take: a branch around each would stop ptxas from batching them.
 
 use crate::gpu::SHARED;
-use crate::mlir::{Builder, Guard, Lane, Type, Value};
+use crate::mlir::{Builder, Guard, Lane, Predicate, Type, Value};
+use tilewright_ir::ReduceOp;
 
 #[derive(Clone, Copy)]
 pub struct Ptx<'a>(pub &'a Builder);
@@ -67,6 +68,25 @@ impl Ptx<'_> {
     /// The value of the lane whose number differs in the bits of `mask`.
     pub fn butterfly(self, value: Value, mask: u32) -> Value {
         self.shuffle("bfly", value, mask)
+    }
+
+    /// One instruction for five butterflies. It takes only integers, so a float goes as one that ranks alike, and a NaN
+    /// as the one that loses to all, which is a NaN again on the way back.
+    pub fn reduce_warp(self, op: ReduceOp, value: Value) -> Option<Value> {
+        let b = self.0;
+        let (name, loser) = match op {
+            ReduceOp::Sum if value.ty.is_float() => return None,
+            ReduceOp::Sum => ("add", 0),
+            ReduceOp::Min => ("min", i32::MAX),
+            ReduceOp::Max => ("max", i32::MIN),
+        };
+        let reduce = |own| b.intrinsic(&format!("llvm.nvvm.redux.sync.{name}"), &[own, b.i32(-1)], &[Type::I32])[0];
+        if !value.ty.is_float() {
+            return Some(reduce(value));
+        }
+        let ranked = |bits| b.xor(bits, b.select(b.compare(Predicate::Lt, bits, b.i32(0)), b.i32(i32::MAX), b.i32(0)));
+        let own = b.select(b.compare(Predicate::Eq, value, value), ranked(b.bitcast(value, Type::I32)), b.i32(loser));
+        Some(b.bitcast(ranked(reduce(own)), value.ty))
     }
 
     /// True in one lane of the warp, always the same.

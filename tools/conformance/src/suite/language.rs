@@ -84,6 +84,7 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("dot_wrapped", "m=70 n=20"),
     program!("dot_mxfp4", ""),
     program!("dot_carried", "m=40"),
+    program!("warp_reductions", ""),
 ];
 
 /// What `approximate` is allowed: eight units in the last place.
