@@ -256,8 +256,8 @@ pub enum Op {
         count: Value,
         body: Region,
     },
-    /// Blocks until the kernel launched before this one has finished. Each role does so once; what it loads earlier
-    /// may be out of date, and it must write nothing.
+    /// Blocks until the kernel launched before this one has finished. Each role does so before it ends; what it loads
+    /// earlier may be out of date, and it must write nothing.
     AwaitPrevious,
     /// Asks the cache to fetch what a bulk `Copy` into `buffer` would read. It changes no result.
     Prefetch {

@@ -63,13 +63,18 @@ pub(super) struct Thread<'k> {
     who: Who,
     /// Whether any value has been a promise.
     promised: bool,
+    /// Whether it has an `AwaitPrevious` and has not yet come to one, and whether it has a `Prefetch`.
+    is_early: bool,
+    prefetches: bool,
 }
 
 impl<'k> Thread<'k> {
     pub fn new(kernel: &'k Kernel, region: Region, unit: u32) -> Thread<'k> {
         let values = SecondaryMap::with_default(Data::Scalar(0));
         let who = Who { unit, barriers: kernel.is_scheduled().then_some(0) };
-        let mut thread = Thread { kernel, values, frames: Vec::new(), who, promised: false };
+        let is_early = kernel.ops(region).any(|op| matches!(op, Op::AwaitPrevious));
+        let prefetches = kernel.ops(region).any(|op| matches!(op, Op::Prefetch { .. }));
+        let mut thread = Thread { kernel, values, frames: Vec::new(), who, promised: false, is_early, prefetches };
         thread.start(region, unit);
         thread
     }
@@ -138,6 +143,9 @@ impl<'k> Thread<'k> {
                 return Ok(Some(inst));
             }
         }
+        if self.is_early {
+            return Err(Fault::new(self.kernel, "a role ends without waiting for the kernel before"));
+        }
         Ok(None)
     }
 
@@ -191,6 +199,10 @@ impl<'k> Thread<'k> {
         if self.promised {
             self.check_promises(op)?;
         }
+        let is_guess = self.prefetches && matches!(op, Op::Load(_));
+        if self.is_early && !is_guess && (op.view().is_some() || matches!(op, Op::Claim { .. })) {
+            return Err("it touches memory that the kernel before may still be using".into());
+        }
         let bits = |value| self.get(value).bits();
         let result: Data = match *op {
             Op::Const(scalar) => scalar.bits.into(),
@@ -206,7 +218,11 @@ impl<'k> Thread<'k> {
             Op::Store(ref view, value) | Op::BulkStore { to: ref view, value, .. } => {
                 return memory.store(&self.window(view, memory), bits(value), self.who).map(|()| true);
             }
-            Op::AwaitPrevious | Op::Prefetch { .. } => return Ok(true),
+            Op::AwaitPrevious => {
+                self.is_early = false;
+                return Ok(true);
+            }
+            Op::Prefetch { .. } => return Ok(true),
             Op::Claim { .. } => {
                 self.repeat_or_finish(inst, 0, &[]);
                 return Ok(true);

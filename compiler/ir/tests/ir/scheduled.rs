@@ -26,6 +26,8 @@ enum Plant {
     DifferentViews,
     SameOutput,
     NoBarrierBetweenAccesses,
+    LateAwait,
+    SkippedAwait,
 }
 
 /// Block `i` computes `out[8i..+8] = a[8i..+8] @ w.T`. Its cluster shares `w` through a ring, and it stashes `a`.
@@ -73,6 +75,7 @@ impl Product {
             self.only(Plant::CopyAfterCommit, b, copy);
             vec![]
         });
+        self.only(Plant::LateAwait, b, Op::AwaitPrevious);
     }
 
     fn step(&self, b: &mut Builder, row: Value, step: Value, acc: Value) -> Value {
@@ -104,6 +107,12 @@ impl Product {
     }
 
     fn consume(&self, b: &mut Builder) {
+        if self.plant == Plant::SkippedAwait {
+            return drop(repeat(b, 0, &[], |b, _| {
+                b.effect(Op::AwaitPrevious);
+                vec![]
+            }));
+        }
         let (block, zero) = (b.value(Op::BlockId, INT), b.constant(0));
         let (row, acc) = (b.binary_const(BinaryOp::Mul, block, 8), b.splat(0.0, &[8, 8]));
         let sum = repeat(b, STEPS, &[acc], |b, params| vec![self.step(b, row, params[0], params[1])])[0];
@@ -198,6 +207,8 @@ fn each_planted_fault_is_found_with_every_seed() {
         (Plant::DifferentViews, "multicast different views"),
         (Plant::NoBarrierBetweenAccesses, "no barrier between two accesses to `out["),
         (Plant::SameOutput, "a race: block"),
+        (Plant::LateAwait, "the kernel before may still be using"),
+        (Plant::SkippedAwait, "ends without waiting"),
     ];
     for (plant, reason) in faults {
         (0..10).for_each(|seed| assert_fault(outcome(plant, seed), reason));
