@@ -1,6 +1,8 @@
 //! Appends instructions to a region, and works out their result types. It checks nothing: the verifier does.
 
-use crate::{Arg, BinaryOp, CompareOp, Dim, Elem, Inst, Kernel, Line, Op, ReduceOp, Region, Scalar, Type, UnaryOp};
+use crate::{
+    Arg, BinaryOp, CompareOp, Dim, Elem, Few, Inst, Kernel, Line, Op, ReduceOp, Region, Scalar, Type, UnaryOp,
+};
 use crate::{Value, View};
 
 pub struct Builder<'k> {
@@ -25,7 +27,7 @@ impl<'k> Builder<'k> {
         self.kernel.regions[self.region].insts.push(inst);
     }
 
-    pub fn inst(&mut self, op: Op, results: &[Type]) -> Vec<Value> {
+    pub fn inst(&mut self, op: Op, results: &[Type]) -> Few<Value> {
         let inst = self.kernel.new_inst(op, results, self.line);
         self.append(inst);
         self.kernel.insts[inst].results.clone()

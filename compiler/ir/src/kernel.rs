@@ -1,6 +1,6 @@
 //! The arena that holds one kernel.
 
-use crate::{Buffer, BufferData, Elem, Index, Layout, Op, Ring, RingData, Scalar, Type, View};
+use crate::{Buffer, BufferData, Elem, Few, Index, Layout, Op, Ring, RingData, Scalar, Type, View};
 use cranelift_entity::{PrimaryMap, entity_impl};
 use serde::{Deserialize, Serialize};
 
@@ -73,7 +73,7 @@ struct ValueData {
 #[derive(Clone, Debug)]
 pub struct InstData {
     pub op: Op,
-    pub results: Vec<Value>,
+    pub results: Few<Value>,
     pub line: Line,
 }
 
@@ -156,11 +156,11 @@ impl Kernel {
     /// The type of the tile that a view reads or writes.
     pub fn view_type(&self, view: &View) -> Type {
         let shape = view.index.iter().flat_map(|index| match index {
-            Index::At(_) => vec![],
-            Index::Span { len, .. } => vec![*len],
-            Index::Gather(positions) => self.ty(*positions).shape.clone(),
+            Index::At(_) => &[],
+            Index::Span { len, .. } => std::slice::from_ref(len),
+            Index::Gather(positions) => &self.ty(*positions).shape,
         });
-        Type { elem: self.tensors[view.tensor].elem, shape: shape.collect() }
+        Type { elem: self.tensors[view.tensor].elem, shape: shape.copied().collect() }
     }
 
     pub fn is_scheduled(&self) -> bool {
@@ -170,18 +170,18 @@ impl Kernel {
     /// Makes an empty region that no instruction owns yet.
     pub fn new_region(&mut self, params: &[Type]) -> Region {
         let region = self.regions.push(RegionData::default());
-        self.regions[region].params = self.new_values(params, |i| Def::Param(region, i));
+        self.regions[region].params = self.new_values(params, |i| Def::Param(region, i)).into_vec();
         region
     }
 
     /// Makes an instruction that no region holds yet.
     pub fn new_inst(&mut self, op: Op, results: &[Type], line: Line) -> Inst {
-        let inst = self.insts.push(InstData { op, results: Vec::new(), line });
+        let inst = self.insts.push(InstData { op, results: Few::new(), line });
         self.insts[inst].results = self.new_values(results, |i| Def::Result(inst, i));
         inst
     }
 
-    fn new_values(&mut self, types: &[Type], def: impl Fn(usize) -> Def) -> Vec<Value> {
+    fn new_values(&mut self, types: &[Type], def: impl Fn(usize) -> Def) -> Few<Value> {
         let data = types.iter().enumerate().map(|(i, ty)| ValueData { ty: ty.clone(), def: def(i), layout: None });
         data.map(|data| self.values.push(data)).collect()
     }
@@ -191,7 +191,7 @@ impl Kernel {
         for (i, &value) in results.iter().enumerate() {
             self.values[value].def = Def::Result(inst, i);
         }
-        self.insts[inst].results = results;
+        self.insts[inst].results = results.into();
     }
 
     /// As [`Kernel::set_results`], for a region's parameters.
@@ -205,13 +205,18 @@ impl Kernel {
     /// The instructions of a region and of all inside it, each before those that it holds.
     pub fn walk(&self, region: Region) -> Vec<Inst> {
         let mut found = Vec::new();
+        self.walk_into(region, &mut found);
+        found
+    }
+
+    fn walk_into(&self, region: Region, found: &mut Vec<Inst>) {
+        found.reserve(self.regions[region].insts.len());
         for &inst in &self.regions[region].insts {
             found.push(inst);
             for inner in self.insts[inst].op.regions() {
-                found.extend(self.walk(inner));
+                self.walk_into(inner, found);
             }
         }
-        found
     }
 
     /// The operations of [`Kernel::walk`].

@@ -10,8 +10,10 @@ mod interpret;
 mod kernel;
 mod layout;
 mod op;
+mod operands;
 mod print;
 mod scalar;
+mod shape;
 mod shared;
 mod types;
 mod verify;
@@ -24,9 +26,13 @@ pub use kernel::{Arg, ArgData, Def, Dim, Inst, InstData, Kernel, Line, Region, R
 pub use layout::{Digit, Layout, Owner};
 pub use op::{BinaryOp, CompareOp, Engine, Index, Op, Operand, ReduceOp, Role, Slot, UnaryOp, View};
 pub use scalar::Scalar;
+pub use shape::Shape;
 pub use shared::{Buffer, BufferData, Ring, RingData};
 pub use types::{Elem, Type};
 pub use verify::verify;
+
+/// A list that is nearly always short, and then needs no allocation.
+pub type Few<T> = smallvec::SmallVec<[T; 4]>;
 
 /// The largest size of one tensor axis. Indices along an axis are `i32`; offsets into a tensor are 64-bit.
 pub const MAX_DIM: u32 = 1 << 30;

@@ -334,66 +334,9 @@ impl View {
     pub fn new(tensor: Tensor, index: Vec<Index>) -> View {
         View { tensor, index, only_if: None }
     }
-
-    fn operands_mut(&mut self) -> Vec<&mut Value> {
-        let each = self.index.iter_mut().flat_map(|index| match index {
-            Index::At(value) | Index::Gather(value) => [Some(value), None],
-            Index::Span { start, end, .. } => [Some(start), end.as_mut()],
-        });
-        each.chain([self.only_if.as_mut()]).flatten().collect()
-    }
-
-    /// The values that the indices use, and the condition.
-    pub fn operands(&self) -> Vec<Value> {
-        self.clone().operands_mut().into_iter().map(|value| *value).collect()
-    }
-}
-
-impl Operand {
-    fn value_mut(&mut self) -> Option<&mut Value> {
-        match self {
-            Operand::Registers(value) => Some(value),
-            Operand::Shared { slot, .. } => slot.slot.as_mut(),
-        }
-    }
 }
 
 impl Op {
-    /// Every value that the instruction itself uses; not those that its regions use.
-    pub fn operands_mut(&mut self) -> Vec<&mut Value> {
-        match self {
-            Op::Const(_) | Op::Arg(_) | Op::Iota | Op::BlockId | Op::BlockCount | Op::Roles(_) | Op::Barrier => vec![],
-            Op::Acquire(_) | Op::Commit(_) | Op::Wait(_) | Op::Release(_) | Op::RingBarrier { .. } => vec![],
-            Op::Unary(_, value) | Op::Cast(value) | Op::Bitcast(value) | Op::Reshape(value) => vec![value],
-            Op::Broadcast { value, .. } | Op::Transpose { value, .. } | Op::Convert(value) => vec![value],
-            Op::Reduce { value, .. } | Op::Scan { value, .. } | Op::Halve(value) => vec![value],
-            Op::Stash { value, to } => [value].into_iter().chain(&mut to.slot).collect(),
-            Op::If { condition, .. } => vec![condition],
-            Op::Binary(_, a, b) | Op::Compare(_, a, b) | Op::Dequantize { codes: a, scales: b } => vec![a, b],
-            Op::Fma(a, b, c) | Op::Select(a, b, c) | Op::Dot { a, b, acc: c } => vec![a, b, c],
-            Op::Claim { first, stride, count, .. } => vec![first, stride, count],
-            Op::AwaitPrevious => vec![],
-            Op::Load(view) | Op::Prefetch { from: view, .. } => view.operands_mut(),
-            Op::Store(view, value) | Op::AtomicAdd(view, value) | Op::BulkStore { to: view, value, .. } => {
-                view.operands_mut().into_iter().chain([value]).collect()
-            }
-            Op::Copy { from, to, .. } => from.operands_mut().into_iter().chain(&mut to.slot).collect(),
-            Op::Mma { a, b, acc } => [a.value_mut(), b.value_mut(), Some(acc)].into_iter().flatten().collect(),
-            Op::ScaledMma { a, b, scale, acc } => {
-                [a.value_mut(), b.value_mut(), Some(scale), Some(acc)].into_iter().flatten().collect()
-            }
-            Op::Fetch(slot) => slot.slot.iter_mut().collect(),
-            Op::For { count, init, .. } => [count].into_iter().chain(init).collect(),
-            Op::Tiles { counts: values, .. } | Op::MmaWait { values, .. } | Op::ClusterSum(values) => {
-                values.iter_mut().collect()
-            }
-        }
-    }
-
-    pub fn operands(&self) -> Vec<Value> {
-        self.clone().operands_mut().into_iter().map(|value| *value).collect()
-    }
-
     pub fn regions_mut(&mut self) -> Vec<&mut Region> {
         match self {
             Op::For { body, .. } | Op::Tiles { body, .. } | Op::Claim { body, .. } => vec![body],
@@ -403,6 +346,7 @@ impl Op {
         }
     }
 
+    #[inline]
     pub fn regions(&self) -> Vec<Region> {
         match self {
             Op::For { body, .. } | Op::Tiles { body, .. } | Op::Claim { body, .. } => vec![*body],

@@ -74,6 +74,16 @@ impl Scalar {
         Scalar { elem, bits }
     }
 
+    /// The little-endian bytes of numbers that are [cast](Scalar::cast) to `elem`.
+    pub fn encode(elem: Elem, values: &[f32]) -> Vec<u8> {
+        let bits = values.iter().map(|&value| Scalar::from(value).cast(elem).bits);
+        match elem.bytes() {
+            1 => bits.map(|bits| bits as u8).collect(),
+            2 => bits.flat_map(|bits| (bits as u16).to_le_bytes()).collect(),
+            _ => bits.flat_map(u32::to_le_bytes).collect(),
+        }
+    }
+
     /// Half of an `e4m3`, as an `e4m3fnuz`.
     pub fn halve(self) -> Scalar {
         Scalar::from(self.to_f32() / 2.0).cast(Elem::E4m3Fnuz)

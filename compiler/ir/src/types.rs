@@ -1,5 +1,6 @@
 //! Element and tile types.
 
+use crate::Shape;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -74,16 +75,16 @@ impl fmt::Display for Elem {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Type {
     pub elem: Elem,
-    pub shape: Vec<u32>,
+    pub shape: Shape,
 }
 
 impl Type {
-    pub fn scalar(elem: Elem) -> Type {
-        Type { elem, shape: Vec::new() }
+    pub const fn scalar(elem: Elem) -> Type {
+        Type { elem, shape: Shape::SCALAR }
     }
 
     pub fn tile(elem: Elem, shape: &[u32]) -> Type {
-        Type { elem, shape: shape.to_vec() }
+        Type { elem, shape: shape.into() }
     }
 
     pub fn is_scalar(&self) -> bool {

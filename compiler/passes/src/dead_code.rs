@@ -2,17 +2,17 @@
 //!
 //! The caller says which effects count, so the same pass cuts one role out of a copy of the whole kernel.
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use cranelift_entity::{EntitySet, SecondaryMap};
 use tilewright_ir::{Def, Inst, Kernel, Op, Region, Value};
 
 pub fn remove_dead_code(kernel: &mut Kernel, region: Region, counts: impl Fn(&Op) -> bool) {
     let mut marker =
-        Marker { kernel, owner: FxHashMap::default(), home: FxHashMap::default(), live: Live::default(), work: vec![] };
+        Marker { kernel, owner: SecondaryMap::new(), parent: SecondaryMap::new(), live: Live::default(), work: vec![] };
     let insts = kernel.walk(region);
     for &inst in &insts {
         for inner in kernel.insts[inst].op.regions() {
-            marker.owner.insert(inner, inst);
-            marker.home.extend(kernel.regions[inner].insts.iter().map(|&child| (child, inner)));
+            marker.owner[inner] = Some(inst);
+            kernel.regions[inner].insts.iter().for_each(|&child| marker.parent[child] = Some(inst));
         }
     }
     for &inst in &insts {
@@ -31,14 +31,14 @@ pub fn remove_dead_code(kernel: &mut Kernel, region: Region, counts: impl Fn(&Op
 
 #[derive(Default)]
 struct Live {
-    insts: FxHashSet<Inst>,
-    values: FxHashSet<Value>,
+    insts: EntitySet<Inst>,
+    values: EntitySet<Value>,
 }
 
 struct Marker<'k> {
     kernel: &'k Kernel,
-    owner: FxHashMap<Region, Inst>,
-    home: FxHashMap<Inst, Region>,
+    owner: SecondaryMap<Region, Option<Inst>>,
+    parent: SecondaryMap<Inst, Option<Inst>>,
     live: Live,
     work: Vec<Value>,
 }
@@ -52,8 +52,8 @@ impl Marker<'_> {
             Op::For { count, .. } => self.work.push(*count),
             op => self.work.extend(op.operands()),
         }
-        if let Some(region) = self.home.get(&inst) {
-            self.keep(self.owner[region]);
+        if let Some(parent) = self.parent[inst] {
+            self.keep(parent);
         }
     }
 
@@ -73,7 +73,7 @@ impl Marker<'_> {
             }
             Def::Param(region, i) => {
                 // The region may lie around the one that is being cut down.
-                let Some(owner) = self.owner.get(&region).map(|&owner| &kernel.insts[owner]) else { return };
+                let Some(owner) = self.owner[region].map(|owner| &kernel.insts[owner]) else { return };
                 if matches!(owner.op, Op::For { .. }) && i > 0 {
                     self.work.push(owner.results[i - 1]);
                 }
@@ -83,7 +83,7 @@ impl Marker<'_> {
 }
 
 fn sweep(kernel: &mut Kernel, region: Region, live: &Live) {
-    kernel.regions[region].insts.retain(|inst| live.insts.contains(inst));
+    kernel.regions[region].insts.retain(|&inst| live.insts.contains(inst));
     for inst in kernel.regions[region].insts.clone() {
         let regions = kernel.insts[inst].op.regions();
         if regions.is_empty() {
@@ -91,7 +91,7 @@ fn sweep(kernel: &mut Kernel, region: Region, live: &Live) {
         }
         let results = kernel.insts[inst].results.clone();
         let kept = |values: &[Value]| -> Vec<Value> {
-            values.iter().zip(&results).filter(|(_, result)| live.values.contains(result)).map(|(v, _)| *v).collect()
+            values.iter().zip(&results).filter(|&(_, &result)| live.values.contains(result)).map(|(v, _)| *v).collect()
         };
         kernel.set_results(inst, kept(&results));
         if let Op::For { init, body, .. } = &mut kernel.insts[inst].op {

@@ -2,7 +2,7 @@
 
 use cranelift_entity::SecondaryMap;
 use rustc_hash::{FxHashMap, FxHashSet};
-use tilewright_ir::{Builder, Inst, Kernel, Op, Region, Tensor, Type, Value};
+use tilewright_ir::{Builder, Few, Inst, Kernel, Op, Region, Tensor, Type, Value};
 
 /// Values that stand for others from here on.
 #[derive(Default)]
@@ -80,7 +80,7 @@ pub fn copy_region(kernel: &mut Kernel, region: Region, renames: &mut Renames) -
 }
 
 /// The uses of each value: an instruction, or `None` for a yield.
-pub type Uses = SecondaryMap<Value, Vec<Option<Inst>>>;
+pub type Uses = SecondaryMap<Value, Few<Option<Inst>>>;
 
 pub fn uses(kernel: &Kernel, region: Region) -> Uses {
     let mut uses = Uses::new();

@@ -21,7 +21,7 @@ pub fn expand_dots(kernel: &mut Kernel, cx: Context) -> Result<(), Refusal> {
         if let Op::Dot { a, b, acc } = builder.kernel.insts[inst].op
             && let Err(why) = dot_tiling(builder.kernel, cx, [a, b], acc)
         {
-            let shape = [builder.ty(acc).shape, vec![builder.ty(a).shape[1]]].concat();
+            let shape = [&builder.ty(acc).shape[..], &[builder.ty(a).shape[1]]].concat();
             let most = MAX_PRODUCTS * u64::from(cx.schedule.warps * cx.gpu.lanes);
             let products: u64 = shape.iter().copied().map(u64::from).product();
             if products > most && outcome.is_ok() {

@@ -68,7 +68,7 @@ impl Lagging {
             {
                 (value, chain) = (kernel.insts[user].results[0], chain + 1);
             }
-            if chain > 0 && uses[value] == [None] && data.yields[i] == value {
+            if chain > 0 && *uses[value] == [None] && data.yields[i] == value {
                 mmas += chain;
                 accumulators.push(kernel.insts[inst].results[i]);
             }

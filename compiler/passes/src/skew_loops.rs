@@ -178,7 +178,7 @@ fn skew(b: &mut Builder, inst: Inst, ring: Ring) {
         late.into_iter().chain(stashes).for_each(|inst| b.append(inst));
         consumer.yields.iter().map(|&value| renames.get(value)).chain(yields).collect()
     });
-    let skewed = b.kernel.new_inst(Op::For { count, init: [init, start].concat(), body }, &carried, b.line);
+    let skewed = b.kernel.new_inst(Op::For { count, init: [&init[..], &start].concat(), body }, &carried, b.line);
     let (results, new) = (b.kernel.insts[inst].results.clone(), b.kernel.insts[skewed].results.clone());
     b.kernel.set_results(skewed, [&results, &new[results.len()..]].concat());
     b.append(skewed);

@@ -51,7 +51,7 @@ pub fn split_loop(kernel: &mut Kernel, cx: Context) -> Result<(), Refusal> {
                 inner.append(inst);
             }
             let parts = b.inst(Op::For { count: own, init: init.clone(), body }, &types(b.kernel, &init));
-            b.kernel.insts[inst].op = Op::ClusterSum(parts);
+            b.kernel.insts[inst].op = Op::ClusterSum(parts.to_vec());
             b.append(inst);
         }
         _ => b.append(inst),
@@ -76,7 +76,7 @@ fn only_adds(kernel: &Kernel, inst: Inst) -> bool {
             value = kernel.insts[user].results[0];
         }
         value == yielded
-            && uses[value] == [None]
+            && *uses[value] == [None]
             && !kernel.ty(value).is_scalar()
             && kernel.constant(start) == Some(Scalar::zero(Elem::F32))
     };

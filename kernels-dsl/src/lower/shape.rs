@@ -5,7 +5,7 @@ use super::value::{Num, Operand, Val};
 use crate::ast::Subscript;
 use crate::diagnostic::{Loc, Result, counted};
 use crate::{Diagnostic, MAX_RANK};
-use tilewright_ir::{Elem, MAX_TILE_ELEMENTS, Op, Type};
+use tilewright_ir::{Elem, MAX_TILE_ELEMENTS, Op, Shape, Type};
 
 /// Every new shape passes through here.
 pub(super) fn check_shape(shape: &[u32], loc: Loc) -> Result<()> {
@@ -21,21 +21,17 @@ pub(super) fn check_shape(shape: &[u32], loc: Loc) -> Result<()> {
 }
 
 /// NumPy's rule: shapes line up at their last axes, and an axis that is missing or 1 long is repeated.
-pub(super) fn common_shape(a: &[u32], b: &[u32]) -> Option<Vec<u32>> {
-    let (mut shape, short) = if a.len() < b.len() { (b.to_vec(), a) } else { (a.to_vec(), b) };
-    for (size, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
-        if *size != other && *size != 1 && other != 1 {
-            return None;
-        }
-        *size = other.max(*size);
-    }
-    Some(shape)
+pub(super) fn common_shape(a: &[u32], b: &[u32]) -> Option<Shape> {
+    let (long, short) = if a.len() < b.len() { (b, a) } else { (a, b) };
+    let padded = std::iter::repeat_n(&1, long.len() - short.len()).chain(short);
+    long.iter().zip(padded).map(|(&a, &b)| (a == b || a == 1 || b == 1).then_some(a.max(b))).collect()
 }
 
 impl Lowering<'_> {
     /// The shape that all operands broadcast to.
-    pub(super) fn joint_shape(&self, operands: &[Operand], loc: Loc) -> Result<Vec<u32>> {
-        let joint = operands.iter().try_fold(Vec::new(), |shape, next| common_shape(&shape, &self.ty(next.num).shape));
+    pub(super) fn joint_shape(&self, operands: &[Operand], loc: Loc) -> Result<Shape> {
+        let joint =
+            operands.iter().try_fold(Shape::SCALAR, |shape, next| common_shape(&shape, &self.ty(next.num).shape));
         let Some(shape) = joint else {
             let shapes = operands.iter().map(|operand| self.ty(operand.num).shape).filter(|shape| !shape.is_empty());
             let shapes: Vec<_> = shapes.map(|shape| format!("{shape:?}")).collect();

@@ -46,7 +46,7 @@ impl<'a> Lowering<'a> {
         }
         check_shape(&shape, written.loc)?;
         let ty = match self.name(&written.elem)? {
-            Val::Type(elem) => Type { elem, shape },
+            Val::Type(elem) => Type::tile(elem, &shape),
             other => return Err(self.expected("a type", &other, written.elem.ident.loc)),
         };
         self.at(written.loc);

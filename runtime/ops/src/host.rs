@@ -58,10 +58,7 @@ pub type HostTensors = BTreeMap<String, HostTensor>;
 impl HostTensor {
     /// Converts as a cast in a kernel does.
     pub fn from_f32(elem: Elem, shape: &[usize], values: &[f32]) -> HostTensor {
-        let size = elem.bytes() as usize;
-        let bytes =
-            values.iter().flat_map(|&value| Scalar::from(value).cast(elem).bits.to_le_bytes().into_iter().take(size));
-        HostTensor { elem, shape: shape.to_vec(), bytes: bytes.collect() }
+        HostTensor { elem, shape: shape.to_vec(), bytes: Scalar::encode(elem, values) }
     }
 
     pub fn from_i32(shape: &[usize], values: &[i32]) -> HostTensor {

@@ -63,7 +63,8 @@ pub fn emit(b: &Builder, kernel: &Kernel, cpu: &Cpu, schedule: &Schedule) -> Res
         return Err(Refusal::new("the kernel does not end in a `tiles` loop"));
     };
 
-    let longest = kernel.ops(kernel.body).filter_map(Op::view).flat_map(|view| kernel.view_type(view).shape).max();
+    let longest =
+        kernel.ops(kernel.body).filter_map(Op::view).flat_map(|view| kernel.view_type(view).shape.to_vec()).max();
     b.zeroed_global(ZEROS, 4 * longest.unwrap_or(1));
     let analysis = Analysis::of(kernel);
     let params = [(Type::PTR, "llvm.noalias"), (Type::PTR, "llvm.noalias, llvm.align = 64")];

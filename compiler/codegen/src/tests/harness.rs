@@ -88,14 +88,16 @@ impl Case {
     /// The tensors after `run`, which must leave the bytes around them alone.
     fn after(&self, run: impl FnOnce(Vec<&mut [u8]>)) -> Vec<Vec<Scalar>> {
         let encode = |tensor: &Vec<Scalar>| {
-            let bytes = tensor.iter().flat_map(|x| x.bits.to_le_bytes().into_iter().take(x.elem.bytes() as usize));
-            [0xff; GUARD].into_iter().chain(bytes).chain([0xff; GUARD]).collect::<Vec<u8>>()
+            let mut bytes = vec![0xff; GUARD];
+            tensor.iter().for_each(|x| bytes.extend_from_slice(&x.bits.to_le_bytes()[..x.elem.bytes() as usize]));
+            bytes.extend_from_slice(&[0xff; GUARD]);
+            bytes
         };
         let mut memory: Vec<_> = self.tensors.iter().map(encode).collect();
         run(memory.iter_mut().map(|bytes| bytes[GUARD..].split_last_chunk_mut::<GUARD>().unwrap().0).collect());
         let decode = |(bytes, elem): (&Vec<u8>, Elem)| {
             let (inside, behind) = bytes[GUARD..].split_last_chunk::<GUARD>().unwrap();
-            assert!(bytes[..GUARD].iter().chain(behind).all(|&byte| byte == 0xff), "a guard band was written");
+            assert!(bytes[..GUARD] == [0xff; GUARD] && *behind == [0xff; GUARD], "a guard band was written");
             let bits = |bytes: &[u8]| bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u32::from(byte));
             inside.chunks(elem.bytes() as usize).map(|bytes| Scalar { elem, bits: bits(bytes) }).collect()
         };

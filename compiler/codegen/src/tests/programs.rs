@@ -150,7 +150,7 @@ impl Author {
 
     fn statement(&mut self, b: &mut Builder, depth: u32) -> Vec<Value> {
         let like = self.recent();
-        let shape = if self.random.random_bool(0.7) { b.ty(like).shape } else { self.shape() };
+        let shape = if self.random.random_bool(0.7) { b.ty(like).shape.to_vec() } else { self.shape() };
         let ty = Type::tile(Elem::I32, &shape);
         let storage = self.any(&[Elem::U8, Elem::I32, Elem::E4m3, Elem::F16, Elem::Bf16, Elem::F32]);
         let value = match self.random.random_range(0..14) {
@@ -201,13 +201,13 @@ impl Author {
         if self.random.random_bool(0.3) {
             let condition = self.condition(b, &[]);
             let [then, otherwise] = [(); 2].map(|()| b.nest(&[], |b, _| self.block(b, &[], depth + 1, &types)));
-            return b.inst(Op::If { condition, then, otherwise }, &types);
+            return b.inst(Op::If { condition, then, otherwise }, &types).to_vec();
         }
         let count = b.constant(self.any(&[-1, 1, 2, 3, 3]));
         let init = types.iter().map(|ty| self.shaped(b, &ty.shape)).collect();
         let params = [&[Type::scalar(Elem::I32)], &types[..]].concat();
         let body = b.nest(&params, |b, params| self.block(b, params, depth + 1, &types));
-        b.inst(Op::For { count, init, body }, &types)
+        b.inst(Op::For { count, init, body }, &types).to_vec()
     }
 }
 

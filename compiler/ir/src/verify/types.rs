@@ -2,9 +2,9 @@
 
 use super::shared;
 use crate::fault::{Checked, require};
-use crate::{Elem, Index, InstData, Kernel, Op, Region, Type, UnaryOp, Value, View};
+use crate::{Elem, Index, InstData, Kernel, Op, Region, Shape, Type, UnaryOp, Value, View};
 
-const INT: Type = Type { elem: Elem::I32, shape: Vec::new() };
+const INT: Type = Type::scalar(Elem::I32);
 
 pub(super) fn check(kernel: &Kernel, inst: &InstData) -> Checked {
     let found = types_of(kernel, &inst.results);
@@ -167,7 +167,7 @@ fn result(kernel: &Kernel, op: &Op, declared: &Type) -> Checked<Type> {
         Op::Transpose { value, ref axes } => {
             let from = ty(value);
             let source = |to: usize| from.shape.get(axes.iter().position(|&axis| axis == to)?).copied();
-            let shape: Option<Vec<u32>> = (0..axes.len().max(from.shape.len())).map(source).collect();
+            let shape: Option<Shape> = (0..axes.len().max(from.shape.len())).map(source).collect();
             Type { elem: from.elem, shape: shape.ok_or_else(|| format!("the axes do not permute those of {from}"))? }
         }
         Op::Reshape(value) => {

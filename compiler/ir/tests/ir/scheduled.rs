@@ -4,7 +4,7 @@ use crate::{assert_fault, run, span, tensor};
 use tilewright_ir::{BinaryOp, Buffer, BufferData, Builder, Digit, Elem, Engine, Fault, Kernel, Layout, Op, Operand};
 use tilewright_ir::{Index, ReduceOp, Ring, RingData, Role, Slot, Tensor, Trial, Type, Value, View, verify};
 
-const INT: Type = Type { elem: Elem::I32, shape: Vec::new() };
+const INT: Type = Type::scalar(Elem::I32);
 const STEPS: i32 = 3;
 const BLOCKS: i32 = 4;
 
@@ -47,7 +47,7 @@ fn repeat(
 ) -> Vec<Value> {
     let carried: Vec<_> = init.iter().map(|&value| b.ty(value)).collect();
     let (count, body) = (b.constant(trips), b.nest(&[&[INT], &carried[..]].concat(), |b, params| fill(b, params)));
-    b.inst(Op::For { count, init: init.to_vec(), body }, &carried)
+    b.inst(Op::For { count, init: init.to_vec(), body }, &carried).to_vec()
 }
 
 impl Product {

@@ -4,7 +4,7 @@ use crate::{assert_fault, run, span, tensor};
 use tilewright_ir::{BinaryOp, Builder, Bytes, CompareOp, Elem, Index, Kernel, Line, Op, ReduceOp, Tensor, Trial};
 use tilewright_ir::{Type, Value, View, interpret, verify};
 
-const INT: Type = Type { elem: Elem::I32, shape: Vec::new() };
+const INT: Type = Type::scalar(Elem::I32);
 const X: [i32; 6] = [1, 2, 3, 4, 5, 6];
 
 /// A kernel of `tiles` tiles over `x: [2, 3] i32` and `out: mut [length] i32`.

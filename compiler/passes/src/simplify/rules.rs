@@ -1,7 +1,7 @@
 //! The simplifier's rewrites. None changes a result's bits.
 
 use super::Simplifier;
-use tilewright_ir::{BinaryOp, CompareOp, Elem, Op, Scalar, Type, Value};
+use tilewright_ir::{BinaryOp, CompareOp, Elem, Op, Scalar, Shape, Type, Value};
 
 impl Simplifier<'_> {
     pub(super) fn apply_rules(&mut self, op: &Op, ty: &Type) -> Option<Value> {
@@ -105,7 +105,7 @@ impl Simplifier<'_> {
     /// `f(broadcast(a), broadcast(b))` is `broadcast(f(a, b))`, which does the work once.
     fn before_broadcast(&mut self, op: &Op, ty: &Type) -> Option<Value> {
         let mut sources = Vec::new();
-        let mut common: Option<(Vec<usize>, Vec<u32>)> = None;
+        let mut common: Option<(Vec<usize>, Shape)> = None;
         for operand in op.operands() {
             let Op::Broadcast { value, axes } = self.kernel.op_of(operand)? else { return None };
             let this = (axes.clone(), self.kernel.ty(*value).shape.clone());

@@ -37,18 +37,17 @@ pub fn recorded(family: &str) -> Recorded {
     all().find(|recorded| recorded.config["model_type"] == family).unwrap()
 }
 
-/// Uniform from 0 to 63.
-pub fn six_bits(name: &str, index: usize) -> u8 {
+/// For each index, a number that is uniform from 0 to 63.
+pub fn six_bits(name: &str) -> impl Fn(usize) -> u8 {
     let seed = name.bytes().fold(0, |seed: u64, byte| seed.wrapping_mul(257).wrapping_add(byte.into()));
-    let start = (index as u64).wrapping_mul(0x2545_F491_4F6C_DD1D).wrapping_add(seed);
     let mix = |state: u64| state.wrapping_mul(0x9E37_79B9_7F4A_7C15) ^ state.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32;
-    (mix(mix(start)) >> 58) as u8
+    move |index| (mix(mix((index as u64).wrapping_mul(0x2545_F491_4F6C_DD1D).wrapping_add(seed))) >> 58) as u8
 }
 
 /// With weights that follow from their names.
 pub fn from_names(config: &Value, shapes: &Shapes, elem: Elem) -> Tiny {
     let tensor = |(name, shape): (&String, &Vec<usize>)| {
-        let units = (0..shape.iter().product()).map(|index| (f32::from(six_bits(name, index)) - 31.5) / 32.0);
+        let units = (0..shape.iter().product()).map(six_bits(name)).map(|bits| (f32::from(bits) - 31.5) / 32.0);
         let (offset, factor) = match shape.len() {
             _ if name.contains("norm") => (1.0, 0.5),
             1 if !name.contains("correction") => (0.0, 1.0),

@@ -41,11 +41,14 @@ fn rewrite(name: &str, layout: Layout, plain: &mut Tiny, quantised: &mut Tiny) {
     let (outer, &[a, b]) = stored.split_last_chunk().unwrap();
     let ([rows, columns], [height, width]) = (if is_transposed { [b, a] } else { [a, b] }, layout.block);
     let (count, grid) = (outer.iter().product::<usize>(), [rows.div_ceil(height), columns.div_ceil(width)]);
-    let codes: Vec<_> = (0..count * rows * columns).map(|index| six_bits(name, index) % 16).collect();
+    let codes: Vec<_> = (0..count * rows * columns).map(six_bits(name)).map(|bits| bits % 16).collect();
     let numbers: Vec<_> =
         codes.iter().map(|&code| E2M1[usize::from(code % 8)] * if code < 8 { 1.0 } else { -1.0 }).collect();
-    let exponents: Vec<_> =
-        (0..count * grid[0] * grid[1]).map(|index| f32::from(six_bits(name, !index) % 3) - 7.0).collect();
+    let exponents: Vec<_> = (0..count * grid[0] * grid[1])
+        .map(|index| !index)
+        .map(six_bits(name))
+        .map(|bits| f32::from(bits % 3) - 7.0)
+        .collect();
 
     let mut meant = vec![0.0; numbers.len()];
     for (index, number) in numbers.iter().enumerate() {

@@ -22,7 +22,8 @@ pub use floor::floor;
 use crate::{Error, Hardware, KernelSpec};
 use profile::Profile;
 use space::Space;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use tilewright_ir::Few;
 use tilewright_passes::decisions::Context;
 use tilewright_passes::{Refusal, Schedule};
 
@@ -62,13 +63,11 @@ pub fn rank(
         // No search can mend a knob that is out of range.
         Context::new(gpu, &plain).map_err(|refusal| kernel.refused(&plain, &refusal))?;
     }
-    let group = |params: &Params| shared.iter().filter_map(|name| params.get(name).copied()).collect::<Vec<_>>();
+    let group = |params: &Params| shared.iter().filter_map(|name| params.get(name).copied()).collect::<Few<_>>();
     let wanted = if group(&plain.params).is_empty() { SHORTLIST } else { SHARED_SHORTLIST };
 
     space.scan(QUICK_SCAN);
-    let mut distinct = BTreeSet::new();
-    let ranked = space.ranked().into_iter().map(|guess| &guess.estimate.schedule.params);
-    let mut starts: Vec<_> = ranked.filter(|&params| distinct.insert(params)).cloned().collect();
+    let mut starts = space.choices();
     starts.push(plain.params.clone());
     let has_one_tiling = starts.iter().all(|params| *params == plain.params);
     let mut started = BTreeMap::new();
@@ -82,23 +81,20 @@ pub fn rank(
 
     let (mut found, mut refusal) = (Vec::<Estimate>::new(), None);
     let mut tallies = BTreeMap::new();
-    for guess in space.ranked() {
-        let Estimate { schedule, seconds } = &guess.estimate;
-        let (accepted, tried) = tallies.entry(group(&schedule.params)).or_insert((0, 0));
+    for (params, guess) in space.ranked() {
+        let (accepted, tried) = tallies.entry(group(params)).or_insert((0, 0));
         // A fall-back with the same tiles would most likely fail in the same way. If there are no others, warps may help.
-        let is_alike = |other: &Schedule| {
-            other.params == schedule.params
-                && (!has_one_tiling || [other.warps, other.across] == [schedule.warps, schedule.across])
-        };
+        let is_alike = |other: &Schedule| other.params == *params && (!has_one_tiling || guess.has_warps_of(other));
         let wanted = if has_one_tiling { LONE_SHORTLIST } else { wanted };
         if *accepted == wanted || *tried == MOST_TRIALS || found.iter().any(|it| is_alike(&it.schedule)) {
             continue;
         }
         *tried += 1;
-        match fit(hardware, kernel, schedule, fixed) {
+        let Estimate { schedule, seconds } = guess.estimate(params);
+        match fit(hardware, kernel, &schedule, fixed) {
             Ok(schedule) => {
                 *accepted += 1;
-                found.push(Estimate { schedule, seconds: *seconds });
+                found.push(Estimate { schedule, seconds });
             }
             Err(error) => refusal = refusal.or(Some(error)),
         }
@@ -128,10 +124,10 @@ pub fn candidates(hardware: &Hardware, kernel: &KernelSpec, fixed: &[(String, u3
     let fixed = &[&kernel.pinned, fixed].concat();
     let mut space = Space::new(hardware, kernel, fixed);
     space.scan(FULL_SCAN);
-    if let Some(best) = space.ranked().first().map(|guess| guess.estimate.schedule.params.clone()) {
-        space.descend(&best, &[]);
+    if let Some(best) = space.choices().first() {
+        space.descend(best, &[]);
     }
-    space.ranked().into_iter().map(|guess| guess.estimate.clone()).collect()
+    space.ranked().into_iter().map(|(params, guess)| guess.estimate(params)).collect()
 }
 
 /// Puts a schedule to the passes. Unless `stages` is fixed, a ring is first cut down to what fits, and

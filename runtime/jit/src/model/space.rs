@@ -14,11 +14,22 @@ const RELUCTANCE: f64 = 0.004;
 const PROBE: u32 = 64;
 
 /// A schedule that has not been put to the passes. Its ring may be deeper than fits.
-#[derive(Clone)]
 pub struct Guess {
-    pub estimate: Estimate,
+    /// With no parameters: a search makes thousands of guesses and takes a few, and copying them costs more than a guess.
+    knobs: Schedule,
+    seconds: f64,
     /// What it is ranked by.
-    pub score: f64,
+    score: f64,
+}
+
+impl Guess {
+    pub fn estimate(&self, params: &Params) -> Estimate {
+        Estimate { schedule: Schedule { params: params.clone(), ..self.knobs.clone() }, seconds: self.seconds }
+    }
+
+    pub fn has_warps_of(&self, other: &Schedule) -> bool {
+        [other.warps, other.across] == [self.knobs.warps, self.knobs.across]
+    }
 }
 
 pub struct Space<'a> {
@@ -108,10 +119,19 @@ impl<'a> Space<'a> {
     }
 
     /// All guesses so far, the best first.
-    pub fn ranked(&self) -> Vec<&Guess> {
-        let mut all: Vec<_> = self.seen.values().flatten().collect();
-        all.sort_by(|a, b| a.score.total_cmp(&b.score));
+    pub fn ranked(&self) -> Vec<(&Params, &Guess)> {
+        let all = self.seen.iter().flat_map(|(params, guesses)| guesses.iter().map(move |guess| (params, guess)));
+        let mut all: Vec<_> = all.collect();
+        all.sort_by(|a, b| a.1.score.total_cmp(&b.1.score));
         all
+    }
+
+    /// The choices so far that have a guess, the best first.
+    pub fn choices(&self) -> Vec<Params> {
+        let mut all: Vec<_> =
+            self.seen.iter().filter_map(|(params, guesses)| Some((params, guesses.first()?))).collect();
+        all.sort_by(|a, b| a.1.score.total_cmp(&b.1.score));
+        all.into_iter().map(|(params, _)| params.clone()).collect()
     }
 
     fn guesses(&self, params: &Params, profile: &Profile) -> Vec<Guess> {
@@ -128,7 +148,6 @@ impl<'a> Space<'a> {
     fn settings(&self, params: &Params, profile: &Profile, knobs: Vec<(&str, Vec<u32>)>) -> Vec<Guess> {
         let knobs: Vec<_> = knobs.into_iter().map(|(name, values)| (name, pinned(self.fixed, name, &values))).collect();
         let moved = self.params.iter().filter(|(name, values)| params[name] != values[0]).count();
-        // The parameters are left out until a setting proves possible, since copying them costs more than the estimate.
         let plain = Schedule { params: params.clone(), ..Schedule::default() };
         let Ok(mut schedule) = self.with_fixed(plain) else { return Vec::new() };
         schedule.params.clear();
@@ -145,8 +164,8 @@ impl<'a> Space<'a> {
                 turns &= pick == 0;
             }
             if let Some(seconds) = seconds(self.hardware, profile, &schedule) {
-                let estimate = Estimate { schedule: Schedule { params: params.clone(), ..schedule.clone() }, seconds };
-                guesses.push(Guess { estimate, score: seconds * (1.0 + RELUCTANCE * moved as f64) });
+                let score = seconds * (1.0 + RELUCTANCE * moved as f64);
+                guesses.push(Guess { knobs: schedule.clone(), seconds, score });
             }
         }
         guesses.sort_by(|a, b| a.score.total_cmp(&b.score));

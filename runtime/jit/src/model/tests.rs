@@ -1,5 +1,6 @@
 use super::*;
 use crate::{Hints, PaddedGroups, Source, bucket};
+use std::collections::BTreeSet;
 use tilewright_dsl::Bindings;
 use tilewright_passes::Target;
 

@@ -1,0 +1,83 @@
+//! The values that an instruction uses. The passes ask for them more than for anything else, so this does not allocate.
+
+use crate::{Few, Index, Op, Operand, Slot, Value, View};
+
+/// Defines the two listings for one kind of reference.
+macro_rules! listings {
+    ($of_view:ident, $of_op:ident, $iter:ident $(, $mut:tt)?) => {
+        fn $of_view(View { index, only_if, .. }: &$($mut)? View) -> Few<&$($mut)? Value> {
+            let mut found = Few::new();
+            for index in index {
+                match index {
+                    Index::At(value) | Index::Gather(value) | Index::Span { start: value, end: None, .. } => found.push(value),
+                    Index::Span { start, end: Some(end), .. } => found.extend([start, end]),
+                }
+            }
+            found.extend(only_if);
+            found
+        }
+
+        #[inline]
+        fn $of_op(op: &$($mut)? Op) -> Few<&$($mut)? Value> {
+            fn held(operand: &$($mut)? Operand) -> Option<&$($mut)? Value> {
+                match operand {
+                    Operand::Registers(value) => Some(value),
+                    Operand::Shared { slot: Slot { slot, .. }, .. } => slot.$iter().next(),
+                }
+            }
+            let mut found = Few::new();
+            match op {
+                Op::Const(_) | Op::Arg(_) | Op::Iota | Op::BlockId | Op::BlockCount | Op::Roles(_) | Op::Barrier => {}
+                Op::Acquire(_) | Op::Commit(_) | Op::Wait(_) | Op::Release(_) | Op::RingBarrier { .. } => {}
+                Op::AwaitPrevious => {}
+                Op::Unary(_, value) | Op::Cast(value) | Op::Bitcast(value) | Op::Reshape(value) => found.push(value),
+                Op::Broadcast { value, .. } | Op::Transpose { value, .. } | Op::Convert(value) => found.push(value),
+                Op::Reduce { value, .. } | Op::Scan { value, .. } | Op::Halve(value) => found.push(value),
+                Op::Stash { value, to } => found.extend([value].into_iter().chain(to.slot.$iter())),
+                Op::If { condition, .. } => found.push(condition),
+                Op::Binary(_, a, b) | Op::Compare(_, a, b) | Op::Dequantize { codes: a, scales: b } => found.extend([a, b]),
+                Op::Fma(a, b, c) | Op::Select(a, b, c) | Op::Dot { a, b, acc: c } => found.extend([a, b, c]),
+                Op::Claim { first, stride, count, .. } => found.extend([first, stride, count]),
+                Op::Load(view) | Op::Prefetch { from: view, .. } => found = $of_view(view),
+                Op::Store(view, value) | Op::AtomicAdd(view, value) | Op::BulkStore { to: view, value, .. } => {
+                    found = $of_view(view);
+                    found.push(value);
+                }
+                Op::Copy { from, to, .. } => {
+                    found = $of_view(from);
+                    found.extend(to.slot.$iter());
+                }
+                Op::Mma { a, b, acc } => found.extend([held(a), held(b), Some(acc)].into_iter().flatten()),
+                Op::ScaledMma { a, b, scale, acc } => {
+                    found.extend([held(a), held(b), Some(scale), Some(acc)].into_iter().flatten())
+                }
+                Op::Fetch(slot) => found.extend(slot.slot.$iter()),
+                Op::For { count, init, .. } => found.extend([count].into_iter().chain(init)),
+                Op::Tiles { counts: values, .. } | Op::MmaWait { values, .. } | Op::ClusterSum(values) => found.extend(values),
+            }
+            found
+        }
+    };
+}
+
+listings!(of_view, of_op, iter);
+listings!(of_view_mut, of_op_mut, iter_mut, mut);
+
+impl View {
+    /// The values that the indices use, and the condition.
+    pub fn operands(&self) -> Few<Value> {
+        of_view(self).into_iter().copied().collect()
+    }
+}
+
+impl Op {
+    /// Every value that the instruction itself uses; not those that its regions use.
+    pub fn operands(&self) -> Few<Value> {
+        of_op(self).into_iter().copied().collect()
+    }
+
+    /// The same, in the same order.
+    pub fn operands_mut(&mut self) -> Few<&mut Value> {
+        of_op_mut(self)
+    }
+}
