@@ -35,16 +35,21 @@ test:
 	cargo test --workspace --locked --no-fail-fast
 	@$(MAKE) --no-print-directory test-python
 
-# With `--tests`, the crates have the features that `cargo test` gives them, so only the extension is left to build.
+# Installs the one wheel in a folder as pip would for a user, and tests its command and its package.
+define test_wheel
+	rm -rf $(TARGET)/wheel
+	pip install --quiet --disable-pip-version-check --no-deps --target $(TARGET)/wheel $(1)/tilewright-*.whl
+	export PYTHONPATH="$$(realpath $(TARGET))/wheel" && $(TARGET)/wheel/bin/tilewright check --only '^canary/' -o $(TARGET)/wheel && pytest $(2)
+endef
+
+# An unoptimised wheel, which shares its crates with `cargo test`.
 test-python:
 	@tools/setup.sh test
-	cargo build --workspace --lib --tests --locked
-	ln -sf "$$(realpath $(TARGET))/debug/lib_native.so" runtime/python/tilewright/_native.abi3.so
-	PYTHONPATH="$(CURDIR)/runtime/python" pytest --numprocesses 2 --dist worksteal
+	rm -rf $(TARGET)/debug/wheel
+	maturin build --auditwheel skip --compression-method stored --out $(TARGET)/debug/wheel
+	$(call test_wheel,$(TARGET)/debug/wheel,--numprocesses 2 --dist worksteal)
 
-# The same tests, on the wheel as pip installs it. It is not part of `test`, which a second, optimised build would make too slow.
+# The wheel that is shipped. One test at a time, because on a GPU some of them measure the host's time.
 test-wheel: dist
 	@tools/setup.sh test
-	rm -rf $(TARGET)/wheel
-	pip install --quiet --disable-pip-version-check --no-deps --target $(TARGET)/wheel dist/tilewright-*.whl
-	export PYTHONPATH="$$(realpath $(TARGET))/wheel" && $(TARGET)/wheel/bin/tilewright check --only '^canary/' -o $(TARGET)/wheel && pytest
+	$(call test_wheel,dist)

@@ -9,6 +9,7 @@ PACKAGES="g++ ca-certificates llvm-22-dev libmlir-22-dev liblld-22-dev libpolly-
 CONDA_LLVM=22.1.0
 # As old as that of PyTorch's own wheels.
 CONDA_GLIBC=2.28
+MATURIN=1.17.0
 
 say() {
     printf 'setup: %s\n' "$@" >&2
@@ -105,7 +106,7 @@ pip_install() {
 
 for_dist() {
     make_venv
-    pip_install 'maturin[patchelf]==1.17.0'
+    [ "$(.venv/bin/maturin --version 2>/dev/null)" = "maturin $MATURIN" ] || pip_install "maturin[patchelf]==$MATURIN"
 }
 
 for_test() {
@@ -148,7 +149,7 @@ dist)
 test)
     # Making the venv may need apt, so it comes first. Filling it does not, and goes on while LLVM is installed.
     make_venv
-    { for_test; for_hip_test; } &
+    { for_dist; for_test; for_hip_test; } &
     trap wait EXIT
     for_build
     wait $!
