@@ -2,10 +2,26 @@
 
 use crate::device::Backend;
 use crate::error::Result;
-use crate::gpu::{self, Handle};
+use crate::gpu::{self, GuestGraph, Handle};
 use crate::graph::gpu_calls;
-use crate::{Device, Launch};
+use crate::{Device, Kind, Launch};
 use std::ptr;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+/// After this many runs, launches have cost the host about as much more than a graph's replays as making one does.
+const RUNS_BEFORE_GRAPH: usize = 16;
+
+/// Launches for another library's streams. On an NVIDIA GPU, several that are run often become one graph, which costs
+/// the host as much as one launch.
+pub struct Sequence {
+    // Declared first so that it is destroyed before what it refers to.
+    graph: OnceLock<GuestGraph>,
+    runs: AtomicUsize,
+    is_worth_a_graph: bool,
+    launches: Vec<Launch>,
+    device: Device,
+}
 
 impl Device {
     /// Does `work`, which may load and bind, so that the other library does not notice: a stream that it is
@@ -17,16 +33,37 @@ impl Device {
         }
     }
 
+    pub fn sequence(&self, launches: Vec<Launch>) -> Result<Sequence> {
+        self.check_own(&launches)?;
+        // CUDA lets a graph be destroyed while it runs, and HIP does not say that it does.
+        let is_worth_a_graph = self.info().kind == Kind::Cuda && gpu_calls(&launches).count() > 1;
+        Ok(Sequence { graph: OnceLock::new(), runs: 0.into(), is_worth_a_graph, launches, device: self.clone() })
+    }
+}
+
+impl Sequence {
     /// As [`Device::run`], on a `CUstream` or a `hipStream_t`, which may be under capture. The CPU ignores it.
     ///
     /// # Safety
-    /// The stream is 0 or a live one of this GPU. The launches' programs, this device and the tensors' memory outlive
+    /// The stream is 0 or a live one of this GPU. The launches' programs, the device and the tensors' memory outlive
     /// the run, and every replay of a graph that captures it: nothing here waits for that stream.
-    pub unsafe fn run_on(&self, stream: usize, launches: &[Launch]) -> Result<()> {
-        let Backend::Gpu(context) = self.backend() else { return self.run(launches) };
-        self.check_own(launches)?;
-        let stream = Handle(ptr::with_exposed_provenance_mut(stream));
-        // SAFETY: the caller vouches for both.
-        self.as_guest(|| unsafe { context.start_on(stream, gpu_calls(launches)) })?
+    pub unsafe fn run_on(&self, stream: usize) -> Result<()> {
+        let Backend::Gpu(context) = self.device.backend() else { return self.device.run(&self.launches) };
+        let (stream, calls) = (Handle(ptr::with_exposed_provenance_mut(stream)), || gpu_calls(&self.launches));
+        // SAFETY: the caller vouches for the stream and the launches.
+        self.device.as_guest(|| unsafe {
+            if self.is_worth_a_graph && context.capture_of(stream)?.is_none() {
+                // One that cannot be made costs only time.
+                if self.runs.fetch_add(1, Ordering::Relaxed) == RUNS_BEFORE_GRAPH
+                    && let Ok(graph) = GuestGraph::new(context, stream, calls())
+                {
+                    self.graph.get_or_init(|| graph);
+                }
+                if let Some(graph) = self.graph.get().filter(|graph| graph.is_for(stream)) {
+                    return graph.start();
+                }
+            }
+            context.start_on(stream, calls())
+        })?
     }
 }

@@ -32,6 +32,7 @@ pub use error::Error;
 pub use exit::exit_at_once;
 pub use file::MappedFile;
 pub use graph::Graph;
+pub use guest::Sequence;
 pub use hip::{HIP_VARIABLE, loaded_hip};
 pub use program::{Launch, Program};
 pub use tensor::{Tensor, tensor_bytes};

@@ -1,10 +1,11 @@
 //! `tilewright._native`: runs ops on PyTorch's tensors, and holds the command.
 //!
-//! It reaches PyTorch only through Python, so one build serves every version. A call reads its tensors ([`torch`]),
+//! It reaches PyTorch only through Python and DLPack, so one build serves every version. A call reads its tensors ([`torch`]),
 //! finds the [`plan`] for their shapes and the launches for their addresses in the [`session`], and starts those.
 
 #![allow(unsafe_code)]
 
+mod dlpack;
 mod op;
 mod plan;
 mod session;

@@ -40,8 +40,7 @@ pub struct NativeOp {
 #[derive(PartialEq, Eq, Hash)]
 pub struct Question {
     op: usize,
-    place: Place,
-    /// For each tensor that is given: its position, its type, its rank and its sizes.
+    /// For each tensor that is given: its position, and what [`Torch::read`] says of it.
     tensors: Vec<usize>,
     settings: Vec<String>,
 }
@@ -49,6 +48,7 @@ pub struct Question {
 /// A plan, and the tensors that PyTorch allocates for each run of it.
 pub struct Call {
     number: usize,
+    place: Place,
     plan: Plan,
     outputs: Vec<Blank>,
     scratch: Option<Blank>,
@@ -122,98 +122,89 @@ impl NativeOp {
         }
         let session = Session::current(py)?;
         let (question, mut given) = self.ask(torch, arguments, settings)?;
-        let place = question.place;
         let call = session.calls.get_or_make(question, |question| self.prepare(torch, &session, question, &given))?;
 
-        let mut key = Vec::with_capacity(call.plan.tensors.len() + 2);
+        let (place, mut key) = (call.place, Vec::with_capacity(call.plan.tensors.len() + 2));
         key.push(call.number);
-        for ((_, is_written, _), tensor) in &mut given {
-            let mut address = torch::address(tensor)?;
+        for ((_, is_written, _), tensor, address) in &mut given {
             if place.is_some() && !address.is_multiple_of(ALIGNMENT) && !*is_written {
                 *tensor = tensor.call_method0("clone")?;
-                address = torch::address(tensor)?;
+                *address = torch::address(tensor)?;
             }
-            key.push(address);
+            key.push(*address);
         }
         let outputs = if call.outputs.is_empty() {
-            let written: Vec<_> = given.iter().filter(|(parameter, _)| parameter.1).map(|it| &it.1).collect();
+            let written: Vec<_> = given.iter().filter(|(parameter, ..)| parameter.1).map(|it| &it.1).collect();
             PyTuple::new(py, written).and_then(|written| torch.mark_written(&written).map(|()| written))?
         } else {
             // The library's kernels write all of their outputs, and a user's may not.
-            let fresh = call.outputs.iter().map(|blank| torch.allocate(py, blank, self.source.is_some()));
+            let fresh = call.outputs.iter().map(|blank| torch.allocate(py, blank, place, self.source.is_some()));
             let fresh = fresh.collect::<PyResult<Vec<_>>>()?;
             fresh.iter().try_for_each(|tensor| torch::address(tensor).map(|address| key.push(address)))?;
             PyTuple::new(py, fresh)?
         };
-        let scratch = call.scratch.as_ref().map(|blank| torch.allocate(py, blank, false)).transpose()?;
+        let scratch = call.scratch.as_ref().map(|blank| torch.allocate(py, blank, place, false)).transpose()?;
         key.push(scratch.as_ref().map_or(Ok(0), torch::address)?);
 
         let (plan, stream) = (&call.plan, torch.stream(py, place)?);
         let launches = session.launches.get_or_make(key, |key| {
             // SAFETY: the launches are found again only by a call that has this plan and these addresses.
             let bound = plan.device.as_guest(|| unsafe { plan.bind(&key[1..]) });
-            Ok(bound.map_err(exception)?.map_err(exception)?.into())
+            plan.device.sequence(bound.map_err(exception)?.map_err(exception)?).map(Arc::new).map_err(exception)
         })?;
         // SAFETY: kernels and devices are kept for good. The tensors are held until the launches have been started,
         // and PyTorch gives their memory only to later work of the stream, or keeps it for a graph that is captured.
-        py.detach(|| unsafe { plan.device.run_on(stream, &launches) }).map_err(exception)?;
+        py.detach(|| unsafe { launches.run_on(stream) }).map_err(exception)?;
         Ok(Some(outputs))
     }
 }
 
-type Given<'a, 'py> = Vec<(&'a Parameter, Bound<'py, PyAny>)>;
+/// Each tensor, with its address.
+type Given<'a, 'py> = Vec<(&'a Parameter, Bound<'py, PyAny>, usize)>;
 
 impl NativeOp {
-    /// Checks each tensor on its own, and that all are on one device.
     fn ask<'py>(
         &self,
         torch: &Torch,
         arguments: &Bound<'py, PyTuple>,
         settings: &Bound<PyDict>,
     ) -> PyResult<(Question, Given<'_, 'py>)> {
-        let (mut tensors, mut given) = (Vec::with_capacity(6 * arguments.len()), Vec::with_capacity(arguments.len()));
-        let mut first = None;
+        let (mut tensors, mut given) = (Vec::with_capacity(12 * arguments.len()), Vec::with_capacity(arguments.len()));
         for (position, (parameter, tensor)) in self.tensors.iter().zip(arguments).enumerate() {
-            if tensor.is_none() {
-                continue;
+            if !tensor.is_none() {
+                tensors.push(position);
+                let address = torch.read(&parameter.0, &tensor, &mut tensors)?;
+                given.push((parameter, tensor, address));
             }
-            let name = &parameter.0;
-            let (elem, axes, device) =
-                (torch.dense_elem(name, &tensor)?, torch::axes(&tensor)?, torch::device(&tensor)?);
-            tensors.extend([position, elem.map_or(usize::MAX, |elem| elem as usize), axes.len()]);
-            axes.iter_borrowed().try_for_each(|size| size.extract().map(|size| tensors.push(size)))?;
-            match &first {
-                None => first = Some((name, torch::place(name, &tensor, &device)?, device)),
-                Some((_, _, usual)) if device.eq(usual)? => {}
-                Some((other, _, usual)) => {
-                    let message = format!("tensor `{name}` is on the device {device}, but `{other}` is on {usual}");
-                    return Err(PyValueError::new_err(message));
-                }
-            }
-            given.push((parameter, tensor));
         }
-        let none = || PyTypeError::new_err(format!("`{}` needs a tensor, which says where it runs", self.name));
-        let (_, place, _) = first.ok_or_else(none)?;
-        Ok((Question { op: self.number, place, tensors, settings: pairs(settings)? }, given))
+        Ok((Question { op: self.number, tensors, settings: pairs(settings)? }, given))
     }
 
+    /// Checks the tensors, which only the first call with such a question needs, and compiles.
     fn prepare(&self, torch: &Torch, session: &Session, question: &Question, given: &Given) -> PyResult<Arc<Call>> {
-        let (device, mut specs, mut has_wide_ids) = (torch::device(&given[0].1)?, Vec::new(), false);
-        for ((name, ..), tensor) in given {
-            let elem = torch.dense_elem(name, tensor)?;
+        let none = || PyTypeError::new_err(format!("`{}` needs a tensor, which says where it runs", self.name));
+        let ((first, ..), tensor, _) = given.first().ok_or_else(none)?;
+        let (device, mut specs, mut has_wide_ids) = (torch::device(tensor)?, Vec::new(), false);
+        let place = torch::place(first, tensor, &device)?;
+        for ((name, ..), tensor, _) in given {
+            let (elem, own) = (torch.dense_elem(name, tensor)?, torch::device(tensor)?);
+            if !own.eq(&device)? {
+                let message = format!("tensor `{name}` is on the device {own}, but `{first}` is on {device}");
+                return Err(PyValueError::new_err(message));
+            }
             has_wide_ids |= elem.is_none();
             specs.push(self.spec(name, elem, &torch::shape(tensor)?)?);
         }
         let (py, gpu) = (device.py(), torch.gpu);
         let (jit, plan) = session.apart(py, || {
-            let (op, jit) = (self.op(&question.settings, &specs)?, session.jit(gpu, question.place)?);
+            let (op, jit) = (self.op(&question.settings, &specs)?, session.jit(gpu, place)?);
             Ok((jit, Plan::new(jit, &op, specs, has_wide_ids)?))
         })?;
         tell(py, jit, &plan)?;
         let outputs = plan.tensors[given.len()..].iter().map(|spec| torch.blank(spec.elem, &spec.shape, &device));
         let scratch = Some(plan.scratch_bytes()).filter(|&bytes| bytes > 0);
         let scratch = scratch.map(|bytes| torch.blank(Elem::U8, &[bytes], &device)).transpose()?;
-        Ok(Arc::new(Call { number: next_number(), outputs: outputs.collect::<PyResult<_>>()?, plan, scratch }))
+        Ok(Arc::new(Call { number: next_number(), place, outputs: outputs.collect::<PyResult<_>>()?, plan, scratch }))
     }
 
     /// A tensor as the op is to see it.

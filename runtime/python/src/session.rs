@@ -8,12 +8,13 @@ use crate::torch::Place;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
+use rustc_hash::FxHashMap;
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::mem;
 use std::path::{self, PathBuf};
 use std::sync::{Arc, Mutex};
-use tilewright_device::{Device, Kind, Launch};
+use tilewright_device::{Device, Kind, Sequence};
 use tilewright_jit::{Error, Jit, Options, Tables, lock};
 use tilewright_ops::Op;
 
@@ -44,7 +45,7 @@ pub struct Session {
     jits: Mutex<HashMap<Place, &'static Jit>>,
     pub calls: Recent<Question, Call>,
     /// By a plan's number and its tensors' addresses, which tensor maps hold.
-    pub launches: Recent<Vec<usize>, [Launch]>,
+    pub launches: Recent<Vec<usize>, Sequence>,
 }
 
 impl State {
@@ -89,9 +90,9 @@ impl Machine {
 }
 
 /// A map that starts afresh when it is full.
-pub struct Recent<K, V: ?Sized>(Mutex<HashMap<K, Arc<V>>>);
+pub struct Recent<K, V>(Mutex<FxHashMap<K, Arc<V>>>);
 
-impl<K: Eq + Hash, V: ?Sized> Recent<K, V> {
+impl<K: Eq + Hash, V> Recent<K, V> {
     fn new() -> Self {
         Recent(Mutex::default())
     }

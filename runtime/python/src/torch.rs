@@ -1,5 +1,6 @@
 //! All that is asked of PyTorch: what a tensor is and where, new tensors, and the current stream.
 
+use crate::dlpack::Exchange;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -31,7 +32,10 @@ pub struct Torch {
     no_dispatch: Py<PyAny>,
     /// Those of [`DTYPES`] that this version has.
     dtypes: Vec<(Py<PyAny>, Option<Elem>)>,
+    exchange: Exchange,
     empty: Py<PyAny>,
+    /// Inductor's way to allocate on the current GPU, which passes the dispatcher by, and which GPU that is.
+    empty_on_gpu: Option<(Py<PyAny>, Py<PyAny>)>,
     zeros: Py<PyAny>,
     is_grad_enabled: Py<PyAny>,
     /// Each is true while calls are being recorded.
@@ -43,8 +47,14 @@ pub struct Torch {
     pub gpu: Kind,
 }
 
-/// The arguments of `torch.empty` for one tensor.
-pub struct Blank(Py<PyTuple>, Py<PyDict>);
+/// How to allocate one tensor.
+pub struct Blank {
+    /// For `torch.empty`.
+    arguments: Py<PyTuple>,
+    keywords: Py<PyDict>,
+    /// Its sizes, strides and type.
+    strided: Py<PyTuple>,
+}
 
 impl Torch {
     pub fn get(py: Python<'_>) -> PyResult<&'static Torch> {
@@ -57,7 +67,9 @@ impl Torch {
                 tensor: find("Tensor")?.cast_into()?.unbind(),
                 no_dispatch: get("Tensor.__torch_dispatch__")?,
                 dtypes: DTYPES.iter().filter_map(|&(name, elem)| Some((get(name).ok()?, elem))).collect(),
+                exchange: Exchange::of(&find("Tensor")?)?,
                 empty: get("empty")?,
+                empty_on_gpu: get("_C._dynamo.guards._empty_strided_cuda").ok().zip(get("_C._cuda_getDevice").ok()),
                 zeros: get("zeros")?,
                 is_grad_enabled: get("is_grad_enabled")?,
                 recorders: [get("_C._len_torch_dispatch_stack")?, get("_C._is_tracing")?],
@@ -93,12 +105,23 @@ impl Torch {
         unsafe { pyo3::ffi::PyObject_TypeCheck(value.as_ptr(), self.tensor.as_ptr().cast()) != 0 }
     }
 
-    /// Checks that the argument `name` is a dense tensor, and gives its type: `None` for `int64`.
-    pub fn dense_elem(&self, name: &str, value: &Bound<PyAny>) -> PyResult<Option<Elem>> {
-        let py = value.py();
+    /// Appends to `words` all that [`Torch::dense_elem`], [`shape`] and [`place`] depend on, and gives the address.
+    pub fn read(&self, name: &str, value: &Bound<PyAny>, words: &mut Vec<usize>) -> PyResult<usize> {
         if !self.is_tensor(value) {
             return Err(PyTypeError::new_err(format!("`{name}` should be a tensor, not {}", value.get_type().name()?)));
         }
+        words.push(value.call_method0(intern!(value.py(), "is_neg"))?.is_truthy()?.into());
+        // SAFETY: it is a tensor.
+        unsafe { self.exchange.read(value, words) }.or_else(|error| {
+            self.dense_elem(name, value)?;
+            place(name, value, &device(value)?)?;
+            Err(PyValueError::new_err(format!("tensor `{name}` has no memory: {}", error.value(value.py()))))
+        })
+    }
+
+    /// Checks that the tensor `name` is dense, and gives its type: `None` for `int64`.
+    pub fn dense_elem(&self, name: &str, value: &Bound<PyAny>) -> PyResult<Option<Elem>> {
+        let py = value.py();
         // A sparse tensor may not even answer.
         if !value.call_method0(intern!(py, "is_contiguous")).is_ok_and(|answer| answer.is_truthy().unwrap_or(false)) {
             let (shape, layout) = (shape(value)?, value.getattr("layout")?.to_string());
@@ -124,15 +147,33 @@ impl Torch {
     }
 
     pub fn blank(&self, elem: Elem, shape: &[usize], device: &Bound<PyAny>) -> PyResult<Blank> {
-        let (py, options) = (device.py(), PyDict::new(device.py()));
-        options.set_item(intern!(py, "dtype"), self.dtype(py, elem)?)?;
-        options.set_item(intern!(py, "device"), device)?;
-        Ok(Blank(PyTuple::new(py, [PyTuple::new(py, shape)?])?.unbind(), options.unbind()))
+        let (py, keywords) = (device.py(), PyDict::new(device.py()));
+        let (dtype, sizes) = (self.dtype(py, elem)?, PyTuple::new(py, shape)?);
+        keywords.set_item(intern!(py, "dtype"), &dtype)?;
+        keywords.set_item(intern!(py, "device"), device)?;
+        let stride = |axis: usize| shape[axis + 1..].iter().map(|size| size.max(&1)).product::<usize>();
+        let strides = PyTuple::new(py, (0..shape.len()).map(stride))?;
+        Ok(Blank {
+            arguments: PyTuple::new(py, [&sizes])?.unbind(),
+            keywords: keywords.unbind(),
+            strided: (sizes, strides, dtype).into_pyobject(py)?.unbind(),
+        })
     }
 
-    pub fn allocate<'py>(&self, py: Python<'py>, blank: &Blank, is_zero: bool) -> PyResult<Bound<'py, PyAny>> {
+    pub fn allocate<'py>(
+        &self,
+        py: Python<'py>,
+        blank: &Blank,
+        place: Place,
+        is_zero: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        if let (Some((empty, current)), Some(index), false) = (&self.empty_on_gpu, place, is_zero)
+            && current.bind(py).call0()?.extract::<usize>()? == index
+        {
+            return empty.bind(py).call1(blank.strided.bind(py));
+        }
         let make = if is_zero { &self.zeros } else { &self.empty };
-        make.bind(py).call(blank.0.bind(py), Some(blank.1.bind(py)))
+        make.bind(py).call(blank.arguments.bind(py), Some(blank.keywords.bind(py)))
     }
 
     /// Lets autograd notice if it had saved what the tensors held.
@@ -146,12 +187,8 @@ impl Torch {
     }
 }
 
-pub fn axes<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyTuple>> {
-    Ok(tensor.getattr(intern!(tensor.py(), "shape"))?.cast_into()?)
-}
-
 pub fn shape(tensor: &Bound<PyAny>) -> PyResult<Vec<usize>> {
-    axes(tensor)?.extract()
+    tensor.getattr(intern!(tensor.py(), "shape"))?.extract()
 }
 
 pub fn address(tensor: &Bound<PyAny>) -> PyResult<usize> {

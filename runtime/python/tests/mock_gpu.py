@@ -26,6 +26,7 @@ def empty(shape, dtype=torch.bfloat16, device=OnGpu.device, real=torch.empty):
 
 
 torch.empty, torch._C._cuda_getCurrentRawStream = empty, lambda index: {1: stream}[index]
+torch._C._cuda_getDevice = lambda: 0
 
 tilewright._native.main([], ["compile", "gemm", "--target=sm_90a", "--set", "m=4096", "n=28672", "k=4096", "-o", "."])
 plan = json.loads(Path("gemm.plan.json").read_text())

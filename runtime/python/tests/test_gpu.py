@@ -72,6 +72,34 @@ def test_a_graph_replays_for_new_tokens_and_routings(format, tokens):
         assert all((tensor == -1).all() for tensor in litter)
 
 
+@pytest.mark.parametrize("format, tokens", [("bf16", 1), ("fp8_block", 300)])
+def test_a_call_that_is_repeated_sees_new_contents_and_can_still_be_captured(format, tokens):
+    """After some repeats its launches become a graph of their own."""
+    layer, stream, graph = Layer(format), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    versions = [layer.inputs(tokens) for _ in range(3)]
+    expected = [tilewright.fused_experts(**inputs, **layer.weights) for inputs in versions]
+    inputs, same = layer.inputs(tokens), torch.zeros(80, dtype=torch.bool, device="cuda")
+    for on in (torch.cuda.default_stream(), stream):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(on):
+            same.fill_(False)
+            torch.cuda._sleep(BUSY_CYCLES)
+            for turn in range(len(same)):
+                for name, tensor in versions[turn % 3].items():
+                    inputs[name].copy_(tensor)
+                same[turn] = (tilewright.fused_experts(**inputs, **layer.weights) == expected[turn % 3]).all()
+            # This drops the graph, which may still be running.
+            tilewright.configure()
+            assert same.all()
+    with torch.cuda.graph(graph):
+        for _ in range(40):
+            out = tilewright.fused_experts(**inputs, **layer.weights)
+    for name, tensor in versions[0].items():
+        inputs[name].copy_(tensor)
+    graph.replay()
+    assert torch.equal(out, expected[0])
+
+
 FIRST_CALL = """
 import os, sys, torch, tilewright
 os.environ["TILEWRIGHT_PTXAS"] = sys.argv[1]

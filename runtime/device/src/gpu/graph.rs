@@ -22,21 +22,7 @@ impl Graph {
 
     /// Of whatever `start` puts in the stream.
     pub fn record(context: &Arc<Context>, start: impl FnOnce(&Stream) -> Result<()>) -> Result<Graph> {
-        let (api, stream) = (context.api, context.stream()?);
-        let (mut graph, mut executable) = (Handle::NULL, Handle::NULL);
-        // SAFETY: the context is current and its stream is held throughout. The capture is ended on every path, and
-        // the captured graph is destroyed once, after its last use.
-        unsafe {
-            api.begin_capture(stream.raw(), THREAD_LOCAL)?;
-            let started = start(&stream);
-            let ended = api.end_capture(stream.raw(), &mut graph);
-            let made = started.and(ended).and_then(|()| api.instantiate(&mut executable, graph, 0));
-            if !graph.0.is_null() {
-                let _ = api.destroy_graph(graph);
-            }
-            made?;
-        }
-        Ok(Graph { context: context.clone(), executable })
+        Ok(Graph { context: context.clone(), executable: instantiate(context, context.stream()?, start)? })
     }
 
     pub fn start(&self) -> Result<()> {
@@ -51,6 +37,29 @@ impl Drop for Graph {
         // SAFETY: the graph is this one's, and is not running.
         self.context.retire(|api| unsafe { api.destroy_executable(self.executable) });
     }
+}
+
+/// Makes an executable graph of whatever `start` puts in the context's own `stream`.
+pub(super) fn instantiate(
+    context: &Context,
+    stream: Stream,
+    start: impl FnOnce(&Stream) -> Result<()>,
+) -> Result<Handle> {
+    let api = context.api;
+    let (mut graph, mut executable) = (Handle::NULL, Handle::NULL);
+    // SAFETY: the context is current and its stream is held throughout. The capture is ended on every path, and
+    // the captured graph is destroyed once, after its last use.
+    unsafe {
+        api.begin_capture(stream.raw(), THREAD_LOCAL)?;
+        let started = start(&stream);
+        let ended = api.end_capture(stream.raw(), &mut graph);
+        let made = started.and(ended).and_then(|()| api.instantiate(&mut executable, graph, 0));
+        if !graph.0.is_null() {
+            let _ = api.destroy_graph(graph);
+        }
+        made?;
+    }
+    Ok(executable)
 }
 
 /// The GPU's time from before the first thing that `work` starts to the end of the last.

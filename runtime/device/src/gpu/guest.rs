@@ -1,9 +1,10 @@
 //! Sharing a GPU with another library in the process, which has streams of its own and may be capturing them.
 
+use super::graph::instantiate;
 use super::{Call, Context, Driver, Handle, Stream};
 use crate::error::Result;
 use std::collections::hash_map::Entry;
-use std::sync::PoisonError;
+use std::sync::{Arc, PoisonError};
 
 /// A thread's capture mode: it may allocate and load while a stream is captured.
 const RELAXED: u32 = 2;
@@ -37,17 +38,27 @@ impl Context {
         Ok(())
     }
 
-    /// Kernels that may run together must not share a counter. So each stream has one, and so has each part of a
-    /// graph that was captured from one stream, since graphs can be replayed anywhere.
-    unsafe fn queue_of(&self, stream: Handle) -> Result<u64> {
+    /// The number of the capture that a stream is part of.
+    ///
+    /// # Safety
+    /// The stream is null or a live one of this GPU.
+    pub unsafe fn capture_of(&self, stream: Handle) -> Result<Option<u64>> {
         let (mut status, mut capture) = (NOT_CAPTURED, 0);
         // The default stream cannot be captured, and HIP takes the question for an error.
         if !stream.0.is_null() {
             // SAFETY: the stream is live, and the pointers are to live locals.
             unsafe { self.api.capture_info(stream, &mut status, &mut capture) }?;
         }
+        Ok((status != NOT_CAPTURED).then_some(capture))
+    }
+
+    /// Kernels that may run together must not share a counter. So each stream has one, and so has each part of a
+    /// graph that was captured from one stream, since graphs can be replayed anywhere.
+    unsafe fn queue_of(&self, stream: Handle) -> Result<u64> {
+        // SAFETY: the caller vouches for the stream.
+        let capture = unsafe { self.capture_of(stream) }?;
         let mut queues = self.guest_queues.lock().unwrap_or_else(PoisonError::into_inner);
-        match queues.entry((stream.0.addr(), (status != NOT_CAPTURED).then_some(capture))) {
+        match queues.entry((stream.0.addr(), capture)) {
             Entry::Occupied(known) => Ok(*known.get()),
             Entry::Vacant(place) => {
                 let mut queue = 0;
@@ -56,5 +67,47 @@ impl Context {
                 Ok(*place.insert(queue))
             }
         }
+    }
+}
+
+/// A graph for one of another library's streams, whose counter of tiles it uses.
+pub struct GuestGraph {
+    context: Arc<Context>,
+    executable: Handle,
+    stream: Handle,
+}
+
+impl GuestGraph {
+    /// To be called [`as_guest`].
+    ///
+    /// # Safety
+    /// The stream is null or a live one of this GPU, and is not being captured.
+    pub unsafe fn new<'a>(
+        context: &Arc<Context>,
+        stream: Handle,
+        mut calls: impl Iterator<Item = &'a Call>,
+    ) -> Result<GuestGraph> {
+        // SAFETY: the caller vouches for the stream.
+        let own = Stream { queue: unsafe { context.queue_of(stream) }?, ..context.stream()? };
+        let executable = instantiate(context, own, |own| calls.try_for_each(|call| context.driver.start(own, call)))?;
+        Ok(GuestGraph { context: context.clone(), executable, stream })
+    }
+
+    pub fn is_for(&self, stream: Handle) -> bool {
+        self.stream.0 == stream.0
+    }
+
+    /// # Safety
+    /// As for [`Context::start_on`].
+    pub unsafe fn start(&self) -> Result<()> {
+        // SAFETY: the graph is live, and the caller vouches for the rest.
+        unsafe { self.context.api.replay(self.executable, self.stream) }
+    }
+}
+
+impl Drop for GuestGraph {
+    fn drop(&mut self) {
+        // SAFETY: the graph is this one's. If it is running, CUDA frees it afterwards.
+        let _ = as_guest(&*self.context.driver, || unsafe { self.context.api.destroy_executable(self.executable) });
     }
 }

@@ -13,7 +13,7 @@ mod module;
 pub use api::{Api, Handle, Status, symbol, text};
 pub use context::{Context, Stream};
 pub use graph::{Graph, time};
-pub use guest::as_guest;
+pub use guest::{GuestGraph, as_guest};
 pub use memory::Allocation;
 pub use module::{Call, Module, Parameter, Shape};
 
