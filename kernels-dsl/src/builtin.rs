@@ -25,10 +25,14 @@ pub enum Builtin {
     Expand,
     /// Each element's position along an axis.
     Indices,
+    /// The bound of a span, or the largest size if it has none.
+    End,
+    /// A power of two that is known at compile time to divide an integer.
+    Alignment,
 }
 
-/// With their parameters; one in brackets may be left out. Only the prelude sees a name that starts with `_`.
-pub const BUILTINS: [(&str, Builtin, &[&str]); 27] = [
+/// With their parameters; one in brackets may be left out. Only the library sees a name that starts with `_`.
+pub const BUILTINS: [(&str, Builtin, &[&str]); 29] = [
     ("abs", Builtin::Unary(UnaryOp::Abs), &["x"]),
     ("floor", Builtin::Unary(UnaryOp::Floor), &["x"]),
     ("round", Builtin::Unary(UnaryOp::Round), &["x"]),
@@ -56,6 +60,8 @@ pub const BUILTINS: [(&str, Builtin, &[&str]); 27] = [
     ("where", Builtin::Where, &["condition", "a", "b"]),
     ("_expand", Builtin::Expand, &["x", "axis"]),
     ("_indices", Builtin::Indices, &["x", "axis"]),
+    ("_end", Builtin::End, &["span"]),
+    ("_alignment", Builtin::Alignment, &["x"]),
 ];
 
 impl Builtin {

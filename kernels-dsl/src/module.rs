@@ -46,6 +46,11 @@ impl Module {
         &self.program.imports
     }
 
+    /// The names of all kernels' tensors and scalars, in the order of the source.
+    pub fn parameters(&self) -> impl Iterator<Item = &str> {
+        self.program.kernels.iter().flat_map(|kernel| &kernel.params).map(|name| name.text.as_str())
+    }
+
     /// In the order of the source. There is at least one.
     pub fn kernels(&self) -> &[Signature] {
         &self.program.signatures

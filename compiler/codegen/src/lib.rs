@@ -92,10 +92,11 @@ pub fn compile(kernel: Kernel, target: &Target, schedule: &Schedule, assembler: 
         let resources = Some(amdgpu::audit(&object)?);
         return Ok(Compiled { binary: lld::link(&object)?, kind: BinaryKind::Hsaco, plan, resources });
     }
-    let ptx = llvm.compile(module, Output::Assembly)?;
-    let (binary, resources) = match assembler.assemble(&String::from_utf8_lossy(&ptx), &gpu.processor)? {
+    let ptx =
+        nvptx::separate_stale_reads(String::from_utf8_lossy(&llvm.compile(module, Output::Assembly)?).into_owned());
+    let (binary, resources) = match assembler.assemble(&ptx, &gpu.processor)? {
         Some((binary, resources)) => (binary, Some(resources)),
-        None => (ptx, None),
+        None => (ptx.into_bytes(), None),
     };
     let kind = if binary.starts_with(b"\x7fELF") { BinaryKind::Cubin } else { BinaryKind::Ptx };
     Ok(Compiled { binary, kind, plan, resources })
@@ -113,7 +114,8 @@ pub fn emit(kernel: Kernel, target: &Target, schedule: &Schedule, stage: Stage) 
         Stage::Llvm => Output::Ir,
         Stage::Asm => Output::Assembly,
     };
-    Ok(String::from_utf8_lossy(&llvm.compile(module, output)?).into_owned())
+    let text = String::from_utf8_lossy(&llvm.compile(module, output)?).into_owned();
+    Ok(if stage == Stage::Asm { nvptx::separate_stale_reads(text) } else { text })
 }
 
 /// A kernel as its back end took it, and the MLIR that came of it.

@@ -29,6 +29,7 @@ impl<'a> Context<'a> {
             ("resident", schedule.resident, 1..=4),
             ("across", schedule.across, 1..=gpu.max_warps),
             ("chiplet_run", schedule.chiplet_run, 1..=with_chiplets),
+            ("early", schedule.early, 0..=gpu.overlaps_launches.into()),
         ];
         match limits.into_iter().find(|(_, value, range)| !range.contains(value)) {
             Some((name, value, range)) if range.start() == range.end() => {

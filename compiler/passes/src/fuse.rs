@@ -5,7 +5,8 @@
 //! c + a * b         =>  fma(a, b, c)
 //! ```
 //!
-//! This is the one place where rounding changes, so every back end and the interpreter agree on where it does.
+//! This is the one place where rounding changes, so every back end and the interpreter of scheduled kernels agree on
+//! where it does.
 
 use crate::dead_code::remove_dead_code;
 use crate::edit::{rebuild, uses};

@@ -1,6 +1,6 @@
 //! Lets a kernel start while the one before it finishes.
 //!
-//! Every role waits for that kernel before it touches memory. Memory would then stand idle until the first loads are
+//! Every role waits for that kernel before it touches memory, and no sooner. Memory would then stand idle until the first loads are
 //! under way, so with `prefetch` the producer first runs a cut-down copy of itself, which only warms the cache:
 //!
 //! ```text
@@ -14,8 +14,8 @@ use crate::Refusal;
 use crate::context::Context;
 use crate::copies::is_weight;
 use crate::dead_code::remove_dead_code;
-use crate::edit::{Renames, copy_region, rebuild};
-use tilewright_ir::{BinaryOp, Builder, Engine, Kernel, Op, Region, Role};
+use crate::edit::{Renames, copy_region, ops_within, rebuild};
+use tilewright_ir::{BinaryOp, Builder, CompareOp, Engine, Kernel, Op, Region, Role, Value};
 
 pub fn overlap_launch(kernel: &mut Kernel, cx: Context, roles: &[Role]) -> Result<(), Refusal> {
     let copies_weight =
@@ -28,11 +28,44 @@ pub fn overlap_launch(kernel: &mut Kernel, cx: Context, roles: &[Role]) -> Resul
             (0, _) | (_, 0) => kernel.new_region(&[]),
             (_, steps) => prefetching_copy(kernel, role.body, steps),
         };
-        Builder::new(kernel, early).effect(Op::AwaitPrevious);
+        wait_late(kernel, role.body);
         let early = kernel.regions[early].insts.clone();
         kernel.regions[role.body].insts.splice(0..0, early);
     }
     Ok(())
+}
+
+/// The place of a region's first instruction that must come after the wait, or its length.
+fn first_to_wait(kernel: &Kernel, region: Region) -> usize {
+    // All kernels of a stream take their tiles from one counter.
+    let waits = |op: &Op| op.view().is_some() || op.has_effect() || matches!(op, Op::Claim { .. });
+    kernel.regions[region].insts.iter().take_while(|&&inst| !ops_within(kernel, inst).any(waits)).count()
+}
+
+/// In a loop over tiles, the first step waits, once it has worked out which tile is its own. A block with no tile waits
+/// too, since the next kernel takes this one's end for the end of all before it.
+fn wait_late(kernel: &mut Kernel, role: Region) {
+    let place = first_to_wait(kernel, role);
+    match kernel.regions[role].insts.get(place).map(|&inst| &kernel.insts[inst].op) {
+        Some(&Op::For { count, body, .. }) => {
+            let step = kernel.regions[body].params[0];
+            insert(kernel, body, first_to_wait(kernel, body), |b| wait_unless_positive(b, step));
+            insert(kernel, role, place, |b| wait_unless_positive(b, count));
+        }
+        _ => insert(kernel, role, place, |b| b.effect(Op::AwaitPrevious)),
+    }
+}
+
+fn wait_unless_positive(b: &mut Builder, value: Value) {
+    let zero = b.constant(0);
+    let waits = b.compare(CompareOp::Le, value, zero);
+    b.when(waits, |b| b.effect(Op::AwaitPrevious));
+}
+
+fn insert(kernel: &mut Kernel, region: Region, place: usize, build: impl FnOnce(&mut Builder)) {
+    let rest = kernel.regions[region].insts.split_off(place);
+    build(&mut Builder::new(kernel, region));
+    kernel.regions[region].insts.extend(rest);
 }
 
 fn prefetching_copy(kernel: &mut Kernel, producer: Region, steps: u32) -> Region {

@@ -43,6 +43,8 @@ pub struct Schedule {
     pub across: u32,
     /// Tiles in a row that go to the same chiplet, and so share its cache.
     pub chiplet_run: u32,
+    /// 1 to let the next kernel start as soon as this one has, and not only once the one before this has ended.
+    pub early: u32,
 }
 
 impl Default for Schedule {
@@ -64,13 +66,14 @@ impl Default for Schedule {
             queue: 0,
             across: 1,
             chiplet_run: 1,
+            early: 0,
         }
     }
 }
 
 impl Schedule {
     /// The fields that every schedule has. A tuning parameter cannot take one of these names.
-    pub const KNOBS: [&str; 14] = [
+    pub const KNOBS: [&str; 15] = [
         "warps",
         "stages",
         "lag",
@@ -85,9 +88,10 @@ impl Schedule {
         "queue",
         "across",
         "chiplet_run",
+        "early",
     ];
 
-    fn knobs_mut(&mut self) -> [&mut u32; 14] {
+    fn knobs_mut(&mut self) -> [&mut u32; 15] {
         let Schedule {
             params: _,
             warps,
@@ -104,6 +108,7 @@ impl Schedule {
             queue,
             across,
             chiplet_run,
+            early,
         } = self;
         [
             warps,
@@ -120,6 +125,7 @@ impl Schedule {
             queue,
             across,
             chiplet_run,
+            early,
         ]
     }
 

@@ -10,7 +10,7 @@ use tilewright_ir::Elem;
 const MAX_NAMES: usize = 1024;
 
 /// The fields of a schedule, which shares its names with the tuning parameters.
-const KNOBS: [&str; 14] = [
+const KNOBS: [&str; 15] = [
     "warps",
     "stages",
     "lag",
@@ -25,9 +25,10 @@ const KNOBS: [&str; 14] = [
     "queue",
     "across",
     "chiplet_run",
+    "early",
 ];
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Globals {
     meanings: BTreeMap<String, Meaning>,
     /// Where the file's own names are declared.
@@ -92,6 +93,14 @@ impl Globals {
             _ => (name.clone(), meaning),
         });
         Globals { meanings: meanings.collect(), params: self.params.clone(), ..Globals::default() }
+    }
+
+    /// What the functions of a `use` see.
+    pub fn with_private(&self) -> Globals {
+        let mut globals = self.clone();
+        let private = BUILTINS.into_iter().filter(|(name, ..)| name.starts_with('_'));
+        globals.meanings.extend(private.map(|(name, builtin, _)| (name.to_owned(), Meaning::Builtin(builtin))));
+        globals
     }
 
     fn declare(&mut self, name: &Ident, meaning: Meaning) -> Result<()> {

@@ -23,7 +23,10 @@ fn is_exact(num: Num, elem: Elem) -> bool {
 
 /// Whether a number in the source rounds to an `elem`, and does not overflow it.
 fn rounds_to(scalar: Scalar, elem: Elem) -> bool {
-    elem.is_float() && matches!(scalar.elem, Elem::I32 | Elem::F32) && scalar.cast(elem).to_f32().is_finite()
+    // The 8-bit types saturate, and rounding alone moves a number by 1/16 at most.
+    let (exact, rounded) = (scalar.cast(Elem::F32).to_f32().abs(), scalar.cast(elem).to_f32().abs());
+    let is_saturated = exact > 1.0 && exact > rounded * 1.07;
+    elem.is_float() && matches!(scalar.elem, Elem::I32 | Elem::F32) && rounded.is_finite() && !is_saturated
 }
 
 impl Lowering<'_> {
@@ -98,6 +101,25 @@ impl Lowering<'_> {
         let less = self.apply(BinaryOp::Sub, b, Num::of(1));
         let padded = self.apply(BinaryOp::Add, a, less);
         self.apply(BinaryOp::Div, padded, b)
+    }
+
+    /// How many of an integer's low bits are zero, as far as `depth` operations show.
+    pub(super) fn low_zeros(&self, num: Num, depth: u32) -> u32 {
+        let op = match num {
+            Num::Const(scalar) => return scalar.to_i32().trailing_zeros(),
+            Num::Value(value) => self.kernel.op_of(value).filter(|_| depth > 0),
+        };
+        let of = |value| self.low_zeros(Num::Value(value), depth - 1);
+        match op {
+            Some(&Op::Const(scalar)) => scalar.to_i32().trailing_zeros(),
+            Some(&Op::Binary(BinaryOp::Mul, a, b)) => (of(a) + of(b)).min(i32::BITS),
+            Some(&Op::Binary(BinaryOp::And, a, b)) => of(a).max(of(b)),
+            Some(
+                &(Op::Binary(BinaryOp::Add | BinaryOp::Sub | BinaryOp::Min | BinaryOp::Max, a, b)
+                | Op::Select(_, a, b)),
+            ) => of(a).min(of(b)),
+            _ => 0,
+        }
     }
 
     /// Brings two operands to one shape and the type `elem`.

@@ -7,7 +7,10 @@ use crate::ast::{CallExpr, Function, Meaning};
 use crate::builtin::Builtin;
 use crate::diagnostic::{Loc, Result};
 use crate::{Diagnostic, library};
-use tilewright_ir::{BinaryOp, Elem, Op, ReduceOp, Scalar, Type};
+use tilewright_ir::{BinaryOp, Elem, MAX_DIM, Op, ReduceOp, Scalar, Type};
+
+/// How many operations back an integer's alignment is followed.
+const ALIGNMENT_DEPTH: u32 = 10;
 
 /// An argument, and its place.
 type Argument<'a> = (Val<'a>, Loc);
@@ -104,7 +107,12 @@ impl<'a> Lowering<'a> {
                 let offsets = Num::Value(self.emit().iota(span.len));
                 self.apply(BinaryOp::Add, offsets, span.start)
             }
-            (Builtin::Positions, _) => return Err(self.expected("a span", first, first_loc)),
+            (Builtin::End, Val::Span(span)) => span.end.unwrap_or(Num::of(MAX_DIM.cast_signed())),
+            (Builtin::Alignment, _) => {
+                let integer = self.integer(first, first_loc)?;
+                Num::of(1 << self.low_zeros(integer, ALIGNMENT_DEPTH).min(20))
+            }
+            (Builtin::Positions | Builtin::End, _) => return Err(self.expected("a span", first, first_loc)),
             (Builtin::Iota, _) => {
                 let len = self.length(first, first_loc)?;
                 Num::Value(self.emit().iota(len))

@@ -31,7 +31,7 @@ impl Parser<'_> {
     }
 
     /// A line that starts with an operator does not continue the one before. With `-` it would still parse, and
-    /// drop a term in silence, so there the indentation tells what was meant.
+    /// drop a term in silence, so there the spacing tells what was meant.
     fn refuse_continuation(&self, previous: Option<&Stmt>) -> Result<()> {
         let token = self.peek();
         let indent = |loc: Loc| {
@@ -41,7 +41,9 @@ impl Parser<'_> {
         if let Some(previous) = previous
             && self.tokens[self.next - 1].kind == Kind::LineEnd
             && operator(token.text, token.loc).is_some()
-            && (token.text != "-" || indent(token.loc) > indent(previous.loc()))
+            && (token.text != "-"
+                || self.source[token.loc.start as usize..].starts_with("- ")
+                || indent(token.loc) > indent(previous.loc()))
         {
             let error = Diagnostic::at(token.loc, format!("this `{}` does not continue the line before", token.text));
             return Err(error.help("end that line with the operator, or put the whole expression in parentheses"));

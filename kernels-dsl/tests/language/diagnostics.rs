@@ -274,7 +274,7 @@ fn names() {
     1 | tune Warps in [4]
       |      ^^^^^
       |
-      = help: a tuning parameter cannot be named `warps`, `stages`, `lag`, `cluster`, `cluster_axis`, `band`, `swap`, `resident`, `split`, `prefetch`, `stream`, `queue`, `across` or `chiplet_run`
+      = help: a tuning parameter cannot be named `warps`, `stages`, `lag`, `cluster`, `cluster_axis`, `band`, `swap`, `resident`, `split`, `prefetch`, `stream`, `queue`, `across`, `chiplet_run` or `early`
     ");
     assert_snapshot!(file("dyn M\nkernel k(x: [2 * M] f32) { }"), @r"
     `M` is `dyn`, so no size can be computed from it
@@ -563,4 +563,11 @@ fn imports() {
     // The fault is inside the library's function, and is shown where the user's file calls it.
     let inside = file("use formats\nuse formats\nkernel k() {\n    let k = slice(1, 0)\n}");
     assert!(inside.contains("test.tile:4:13") && inside.contains("in this call of `slice`"), "{inside}");
+}
+
+#[test]
+fn what_would_be_a_wrong_number_is_refused() {
+    assert!(body("let y = 1\n    - 2").contains("does not continue"));
+    assert!(compile_text("kernel k(out: mut [1] e4m3) { out[0] = 450 }").is_ok());
+    assert!(file("kernel k(out: mut [1] e4m3) { out[0] = 1000 }").contains("e4m3"));
 }

@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::Arc;
 use tilewright_codegen::CpuKernel;
 use tilewright_ir::{Kernel, Scalar};
-use tilewright_passes::{Plan, Schedule};
+use tilewright_passes::{Grid, Plan, Schedule};
 
 /// A loaded kernel. Its code stays loaded as long as any clone or launch of it lives.
 #[derive(Clone)]
@@ -23,7 +23,8 @@ struct Loaded {
 enum Code {
     Cpu(Vec<Arc<CpuKernel>>),
     Gpu(gpu::Module),
-    Ir(Box<Kernel>),
+    /// With its grid, if it has been scheduled.
+    Ir(Box<Kernel>, Option<Grid>),
 }
 
 /// A kernel with checked arguments, which it keeps alive. It can be run any number of times.
@@ -62,13 +63,14 @@ impl Device {
         if !self.interprets() {
             return Err(Error::Input(format!("{} takes a binary, not IR", self.info().kind)));
         }
-        let mut quirks = Vec::new();
+        let (mut quirks, mut grid) = (Vec::new(), None);
         if let Some(gpu) = self.target().gpu() {
             let prepared = tilewright_passes::prepare(kernel, self.target(), schedule)?;
-            (kernel, quirks) = (tilewright_passes::schedule(&prepared, gpu)?.kernel, prepared.quirks);
+            let scheduled = tilewright_passes::schedule(&prepared, gpu)?;
+            (kernel, grid, quirks) = (scheduled.kernel, Some(scheduled.grid), prepared.quirks);
         }
         let plan = Plan::new(&kernel, Vec::new(), quirks);
-        Ok(Program(Arc::new(Loaded { device: self.clone(), plan, code: Code::Ir(Box::new(kernel)) })))
+        Ok(Program(Arc::new(Loaded { device: self.clone(), plan, code: Code::Ir(Box::new(kernel), grid) })))
     }
 }
 
@@ -87,7 +89,10 @@ impl Program {
                 cpu.extend(kernels.iter().map(|kernel| cpu::Call::new(&plan.kernel, kernel, &arguments)))
             }
             Code::Gpu(module) => gpu = module.bind(plan, &arguments, device.info().processors)?,
-            Code::Ir(_) => {}
+            Code::Ir(_, Some(grid)) if grid.overflows(&arguments.scalars) => {
+                return Err(Error::too_many_tiles(&plan.kernel));
+            }
+            Code::Ir(..) => {}
         }
         Ok(Launch(Arc::new(Bound { program: self.clone(), arguments, cpu, gpu })))
     }
@@ -104,7 +109,7 @@ impl Launch {
     }
 
     pub(crate) fn ir(&self) -> Option<&Kernel> {
-        if let Code::Ir(kernel) = &self.0.program.0.code { Some(kernel) } else { None }
+        if let Code::Ir(kernel, _) = &self.0.program.0.code { Some(kernel) } else { None }
     }
 }
 

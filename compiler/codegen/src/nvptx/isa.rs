@@ -141,8 +141,9 @@ impl RoleEmitter<'_, Nvidia> {
             Op::AwaitPrevious => {
                 self.state.early.set(false);
                 ptx.run("griddepcontrol.wait;", &[]);
-                // No sooner: what the kernel after this one reads early is then at most one launch old.
-                ptx.run("griddepcontrol.launch_dependents;", &[]);
+                if self.cx.schedule.early == 0 {
+                    ptx.run("griddepcontrol.launch_dependents;", &[]);
+                }
             }
             Op::Claim { first, stride, count, body } => {
                 self.claim([first, stride, count].map(|&value| self.scalar(value)), |number| {

@@ -4,7 +4,7 @@ use super::Nvidia;
 use super::ptx::operand_list;
 use crate::gpu::{Registers, RoleEmitter, as_tile};
 use crate::mlir::{Type, Value};
-use tilewright_ir::{self as ir, BufferData, Elem, Op, Operand, Scalar, Slot};
+use tilewright_ir::{self as ir, BufferData, Def, Elem, Op, Operand, Scalar, Slot};
 use tilewright_passes::decisions::{Tiling, mma_tiling};
 
 /// The bits of an address that are its offset in the block's own shared memory.
@@ -123,7 +123,7 @@ impl RoleEmitter<'_, Nvidia> {
     pub fn mma(&self, first: &Operand, second: &Operand, acc: ir::Value) -> Registers {
         let tiling = mma_tiling(self.kernel, self.cx, [first, second], acc);
         let issue = self.issuer(first, second, &tiling);
-        let fresh = self.kernel.constant(acc) == Some(Scalar::zero(Elem::F32));
+        let fresh = self.is_zero(acc);
         let mut sums = self.as_instruction(acc, &tiling);
         if !fresh && !matches!(self.kernel.op_of(acc), Some(Op::Mma { .. })) {
             sums = self.ptx().pin("", &sums);
@@ -135,6 +135,20 @@ impl RoleEmitter<'_, Nvidia> {
         }
         self.b.op("nvvm.wgmma.commit.group.sync.aligned", &[], &[], &[]);
         as_tile(sums, &tiling)
+    }
+
+    /// Also if a loop of one step starts it so. LLVM would clear it between two dots, and ptxas then waits for the first.
+    fn is_zero(&self, acc: ir::Value) -> bool {
+        let kernel = self.kernel;
+        let start = |op: &Op| match (op, kernel.def(acc)) {
+            (Op::For { count, init, body }, Def::Param(region, place))
+                if *body == region && kernel.constant(*count) == Some(1.into()) =>
+            {
+                Some(init[place - 1])
+            }
+            _ => None,
+        };
+        kernel.constant(kernel.ops(kernel.body).find_map(start).unwrap_or(acc)) == Some(Scalar::zero(Elem::F32))
     }
 
     pub fn mma_wait(&self, pending: u32, registers: &[Value]) -> Registers {

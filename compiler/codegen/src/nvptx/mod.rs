@@ -12,6 +12,9 @@ mod queue;
 mod rings;
 mod scaled;
 mod slots;
+mod stale_reads;
+
+pub use stale_reads::separate_stale_reads;
 
 use crate::gpu::{Block, RoleEmitter, SHARED, entry_name, own_params, param_type};
 use crate::mlir::{Builder, Predicate, Type};
@@ -52,6 +55,9 @@ pub fn emit(b: &Builder, scheduled: &Scheduled, gpu: &Gpu) -> GpuLaunch {
 
     b.function(&entry, &signature.collect::<Vec<_>>(), &attributes, |values| {
         let (ptx, lanes) = (Ptx(b), b.i32(gpu.lanes.cast_signed()));
+        if scheduled.schedule.early == 1 {
+            ptx.run("griddepcontrol.launch_dependents;", &[]);
+        }
         let thread = ptx.special("tid.x");
         let shared = b.external_global("shared_memory", 0, 1024, SHARED);
         let warp = b.rem(ptx.uniform(b.div(thread, lanes)), b.i32(gpu.max_warps.cast_signed()));

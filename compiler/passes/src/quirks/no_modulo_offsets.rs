@@ -96,6 +96,7 @@ fn unwrapped(b: &mut Builder, facts: &Facts, index: Value, period: Value) -> Opt
 #[derive(Default)]
 struct Terms {
     scalars: Vec<Value>,
+    subtracted: Vec<Value>,
     /// The most that the tiles add up to.
     farthest: i64,
     may_wrap: bool,
@@ -110,12 +111,17 @@ impl Terms {
             match (uniform(kernel, term), kernel.op_of(term)) {
                 (Some(scalar), _) => terms.scalars.push(scalar),
                 (_, Some(&Op::Binary(Add, x, y))) => left.extend([x, y]),
+                (_, Some(&Op::Binary(Sub, x, y))) if let Some(scalar) = uniform(kernel, y) => {
+                    terms.subtracted.push(scalar);
+                    left.push(x);
+                }
                 _ => terms.farthest += Some(facts.get(term)).filter(|fact| fact.min >= 0)?.max,
             }
         }
-        let bound = |end: fn(Fact) -> i64| terms.scalars.iter().map(|&scalar| end(facts.get(scalar))).sum::<i64>();
-        terms.may_wrap =
-            bound(|fact| fact.min) < i32::MIN.into() || bound(|fact| fact.max) + terms.farthest > i32::MAX.into();
+        let sum = |scalars: &[Value], end: fn(Fact) -> i64| scalars.iter().map(|&it| end(facts.get(it))).sum::<i64>();
+        let least = sum(&terms.scalars, |fact| fact.min) - sum(&terms.subtracted, |fact| fact.max);
+        let most = sum(&terms.scalars, |fact| fact.max) - sum(&terms.subtracted, |fact| fact.min);
+        terms.may_wrap = least < i32::MIN.into() || most + terms.farthest > i32::MAX.into();
         left.is_empty().then_some(terms)
     }
 
@@ -128,6 +134,7 @@ impl Terms {
             (start, b.binary(Add, first, offsets))
         };
         let start = self.scalars.iter().fold(zero, |sum, &scalar| b.binary(Add, sum, scalar));
+        let start = self.subtracted.iter().fold(start, |sum, &scalar| b.binary(Sub, sum, scalar));
         let (start, rest) = counted_from(b, start);
         if !self.may_wrap {
             return rest;

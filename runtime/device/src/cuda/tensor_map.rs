@@ -38,6 +38,15 @@ impl Geometry {
     }
 }
 
+/// How much the L2 fetches at a time. A piece that two rows share is fetched twice if it is evicted between the start of
+/// one and the end of the other, so rows that are not whole pieces get smaller ones.
+fn promotion(row_bytes: u64) -> sys::CUtensorMapL2promotion {
+    match row_bytes % 256 {
+        0 => sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        _ => sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+    }
+}
+
 /// Describes a tensor with no empty axis. The context must be current.
 pub fn encode(map: &TensorMap, elem: Elem, shape: &[usize], address: u64) -> Result<Parameter> {
     let refuse = |why: String| {
@@ -76,7 +85,7 @@ pub fn encode(map: &TensorMap, elem: Elem, shape: &[usize], address: u64) -> Res
             [1; MAX_RANK].as_ptr(),
             sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
             swizzle,
-            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            promotion(geometry.strides[0]),
             // "None" fills with zeros; the other choice is NaN.
             sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

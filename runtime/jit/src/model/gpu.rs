@@ -32,8 +32,9 @@ pub fn work_time(work: f64, warps: u32) -> f64 {
 }
 
 /// The values worth trying for each knob, the plainest first.
-pub fn knobs() -> Vec<(&'static str, Vec<u32>)> {
-    vec![("warps", vec![4, 1, 2, 8, 16, 32])]
+pub fn knobs(gpu: &Gpu) -> Vec<(&'static str, Vec<u32>)> {
+    // Such a kernel takes few resources, and is often over sooner than the next can be launched.
+    vec![("warps", vec![4, 1, 2, 8, 16, 32]), ("early", vec![gpu.overlaps_launches.into()])]
 }
 
 /// `None` for a schedule that needs a ring, or whose tiles would not stay in registers.

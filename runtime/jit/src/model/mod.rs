@@ -111,7 +111,11 @@ pub fn rank(
     }
     // The best guesses are alike, and the assembler may refuse them all. Many warps need the fewest registers each.
     let thin = space.with_fixed(Schedule { warps: MANY_WARPS, ..plain.clone() })?;
-    for last_resort in [plain].into_iter().chain(has_one_tiling.then_some(thin)) {
+    // A deep ring costs a skewed loop registers, and with a loop of one step ptxas may refuse to overlap the dots.
+    let deep = found.iter().filter(|it| it.schedule.stages > 1);
+    let unstaged = deep.map(|it| space.with_fixed(Schedule { stages: 1, lag: 0, ..it.schedule.clone() }));
+    let unstaged = unstaged.collect::<Result<Vec<_>, _>>()?;
+    for last_resort in unstaged.into_iter().chain([plain]).chain(has_one_tiling.then_some(thin)) {
         let Ok(schedule) = fit(hardware, kernel, &last_resort, fixed) else { continue };
         let slowest = found.iter().map(|it| it.seconds).fold(0.0, f64::max);
         found.push(Estimate { seconds: estimate(hardware, kernel, &schedule).unwrap_or(1.0).max(slowest), schedule });

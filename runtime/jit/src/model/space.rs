@@ -141,7 +141,7 @@ impl<'a> Space<'a> {
             false => skewed::suits(gpu, profile).then(|| skewed::knobs(gpu, profile)),
         };
         let staged = knobs.map(|knobs| self.settings(params, profile, knobs));
-        staged.filter(|guesses| !guesses.is_empty()).unwrap_or_else(|| self.settings(params, profile, gpu::knobs()))
+        staged.filter(|guesses| !guesses.is_empty()).unwrap_or_else(|| self.settings(params, profile, gpu::knobs(gpu)))
     }
 
     /// A guess for each possible setting of the knobs, the best first.

@@ -38,6 +38,8 @@ const SPARE_REGISTERS: u32 = 32;
 const PREFETCH_BYTES: f64 = 49152.0;
 /// The share of memory's time that is left when weights displace nothing from the cache.
 const STREAMED: f64 = 0.98;
+/// What a kernel is slowed by if a computed operand passes through shared memory, where the other `swap` would spare that.
+const STASHED: f64 = 3.0;
 /// The widest strip of a scaled dot.
 const STRIP: u32 = 192;
 /// The shared memory that each warp's stores pass through.
@@ -241,6 +243,8 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
     });
     // Nothing hides the first step's loads, or the last tile's stores.
     let ends = LATENCY + slot / HOPPER.processor + epilogue / 2.0;
+    let is_stashed = |dot: &Dot| dot.computed == if schedule.swap == 1 { [true, false] } else { [false, true] };
+    let waves = if profile.dots.iter().any(is_stashed) { waves * STASHED } else { waves };
     Some(LAUNCH + ends + waves + if cluster * split > 1.0 { CLUSTER_START } else { 0.0 })
 }
 

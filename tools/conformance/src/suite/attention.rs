@@ -3,6 +3,9 @@
 use super::Suite;
 use super::case::{Case, change};
 use crate::inputs::{Sequence, set_sequences};
+use crate::rig::{Rig, Stop, Tried};
+use tilewright_jit::Choice;
+use tilewright_ops::HostTensor;
 
 /// The cache of sequences of these lengths, with pages to spare.
 fn cache(lengths: impl Iterator<Item = usize> + Clone, page: usize) -> String {
@@ -38,6 +41,21 @@ fn peaked(case: Case) -> Case {
     case.edit(|_, inputs, _| change(inputs, "q", |_, row| row.iter_mut().for_each(|x| *x *= 64.0)))
 }
 
+/// A sequence that is longer than its pages gives NaN, and not what page 0 holds. The others are none the worse.
+fn past_the_table(rig: &Rig) -> Tried<String> {
+    let case = decode("kv_heads=1 group=1 head_dim=32", 16, &[16, 16]);
+    let op = case.op()?;
+    let mut inputs = case.inputs(&op, &mut rig.random());
+    inputs.insert("lengths".into(), HostTensor::from_i32(&[2], &[33, 16]));
+    let out = rig.run(&op, &op.compile(rig.jit, &Choice::Best)?, &inputs)?["out"].to_f32();
+    match out.iter().enumerate().find(|(at, x)| x.is_nan() != (*at < 32)) {
+        Some((at, x)) => {
+            Err(Stop::Failed(format!("element {at} of `out` is {x}, and only the first sequence should be NaN")))
+        }
+        None => Ok("NaN for that sequence alone".into()),
+    }
+}
+
 pub(super) fn add(suite: &mut Suite) {
     const GROUPED: &str = "kv_heads=2 group=2 head_dim=64";
     const NARROW: &str = "kv_heads=1 group=2 head_dim=192 value_dim=128 window=129";
@@ -67,6 +85,20 @@ pub(super) fn add(suite: &mut Suite) {
     suite.case("narrow-values", decode(NARROW, 16, &[300, 129, 5]));
     suite.case("zero-tokens", decode(GROUPED, 16, &[]));
     suite.add("attention_decode/nan-token", move |rig| batch().check_isolation(rig, "q", 2));
+
+    suite.case(
+        "nan-before-the-window",
+        decode(GROUPED, 16, &[75]).with("window=8").edit(|_, inputs, _| {
+            let pages = inputs["pages"].to_i32();
+            let is_early = |row: usize| {
+                pages[..4].contains(&((row / 2 / 16) as i32)) || (0..3).any(|it| row / 2 == pages[4] as usize * 16 + it)
+            };
+            change(inputs, "values", |row, values| {
+                values.iter_mut().filter(|_| is_early(row)).for_each(|x| *x = f32::NAN)
+            });
+        }),
+    );
+    suite.add("attention_decode/past-the-page-table", past_the_table);
 
     if !suite.slow {
         const GRANITE: &str = "kv_heads=8 group=2 head_dim=64";

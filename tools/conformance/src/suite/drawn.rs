@@ -18,7 +18,7 @@ const SHAPES: usize = 12;
 const SCHEDULES: usize = 40;
 
 /// Values that the search space need not have. A kernel keeps each of its own with the chance `KEEP`.
-const KNOBS: [(&str, &[u32]); 14] = [
+const KNOBS: [(&str, &[u32]); 15] = [
     ("warps", &[4, 8, 12, 2, 1]),
     ("stages", &[1, 2, 3, 4, 5]),
     ("lag", &[0, 1]),
@@ -33,11 +33,12 @@ const KNOBS: [(&str, &[u32]); 14] = [
     ("split", &[1, 2, 3, 8]),
     ("across", &[1, 2, 4]),
     ("chiplet_run", &[1, 2, 3]),
+    ("early", &[0, 1]),
 ];
 const KEEP: f64 = 0.7;
 
 /// Knobs that a GPU's GEMM must honour for some shape, if its target has them, so that refusals cannot leave one untried.
-const INSISTED: [&[(&str, u32)]; 19] = [
+const INSISTED: [&[(&str, u32)]; 20] = [
     &[("warps", 8)],
     &[("warps", 12)],
     &[("stages", 1)],
@@ -57,6 +58,7 @@ const INSISTED: [&[(&str, u32)]; 19] = [
     &[("split", 2)],
     &[("split", 5)],
     &[("prefetch", 3), ("stream", 1)],
+    &[("early", 1), ("queue", 1)],
 ];
 /// The same for a quantised one.
 const INSISTED_QUANTIZED: [&[(&str, u32)]; 4] = [&[("swap", 0)], &[("swap", 1)], &[("cluster", 2)], &[("split", 2)]];
@@ -88,6 +90,7 @@ pub(super) fn add(suite: &mut Suite) {
 fn has(gpu: &Gpu, (name, value): (&str, u32)) -> bool {
     match name {
         "lag" | "queue" | "cluster" | "cluster_axis" | "split" | "prefetch" | "stream" => gpu.has_roles,
+        "early" => gpu.overlaps_launches,
         "chiplet_run" => gpu.chiplets > 1,
         "warps" => value.is_multiple_of(gpu.mma[0].warps),
         _ => true,

@@ -73,6 +73,7 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("dot_before_tiles", "m=300"),
     program!("dot_counted_tiles", ""),
     program!("dot_earlier_sums", ""),
+    program!("dot_read_twice", "m=70 gain=3"),
     program!("e4m3_casts", ""),
     program!("dequantize", "m=100"),
     program!("dot_decoded", "m=100"),

@@ -13,13 +13,14 @@ const GRANITE: &str = "experts=32 top_k=8 hidden=1024 intermediate=512";
 const QWEN: &str = "experts=128 top_k=8 hidden=2048 intermediate=768";
 const MIXTRAL: &str = "experts=8 top_k=2 hidden=4096 intermediate=14336";
 
-const SHAPES: [(&str, &str, &[u32]); 23] = [
+const SHAPES: [(&str, &str, &[u32]); 24] = [
     ("gemm", "n=4096 k=4096", &[1, 128, 4096]),
     ("gemm", "n=8192 k=8192 format=f16 bias=true", &[8192]),
     ("gemm", "n=49155 k=1024 out=f32", &[1]),
     ("gemm", "n=7168 k=2048 format=fp8_block a_scale=true", &[64, 4096]),
     ("moe", "experts=256 top_k=8 hidden=7168 intermediate=256 format=fp8_block", &[1, 8192]),
     ("moe", "experts=32 top_k=4 hidden=2880 intermediate=2880 format=mxfp4 w13_bias=true w2_bias=true", &[16, 8192]),
+    ("moe", "experts=8 top_k=2 hidden=64 intermediate=64", &[1]),
     ("moe", GRANITE, &[1, 512]),
     ("moe", QWEN, &[16, 4096]),
     ("moe", MIXTRAL, &[64, 2048]),

@@ -28,6 +28,7 @@ const OPS: &[(&str, &[&str])] = &[
     ("moe", &["tokens=128 format=mxfp4 activations=native", LAYER]),
     ("attention_prefill", &["tokens=4096 kv_heads=4 group=8 head_dim=128"]),
     ("attention_decode", &["tokens=8 kv_heads=4 group=8 head_dim=80 context=2048"]),
+    ("attention_decode", &["tokens=1 kv_heads=4 group=4 head_dim=256 context=2048"]),
     ("route", &["tokens=64 experts=256 top_k=8 scoring=sigmoid bias=true groups=8 top_groups=4"]),
     ("rms_norm", &["tokens=64 h=4096 branch=true scale=1 eps=1e-6"]),
     ("rope", &["tokens=64 heads=32 kv_heads=4 d=128 slots=4096 positions=4096"]),
