@@ -49,6 +49,7 @@ fn a_users_file_is_tuned_into_the_users_folder_until_it_changes() {
     assert_eq!(sandbox.load("out.st", "out").values, expected);
     sandbox.write("scaled.tile", sandbox.read("scaled.tile").replace("acc * scale", "acc + scale"));
     assert_eq!(kernel()["schedule_from"], "model");
+    sandbox.refuses(&format!("run scaled.tile {FILES} --set scale=3 --strict-tables"), &["edited or renamed"]);
 }
 
 #[test]
@@ -177,4 +178,22 @@ fn a_gain_that_the_model_cannot_see_is_taken_and_a_loss_is_found_by_an_audit() {
         audited["status"] == "slower" && audited["reasons"].to_string().contains("the default's time"),
         "{audited}"
     );
+}
+
+#[test]
+fn the_first_value_of_a_parameter_says_what_is_right_where_the_reference_does_not_look() {
+    let sandbox = Sandbox::new();
+    let source = "dyn M
+    tune ROWS in [1, 16]
+    kernel edge(x: [M, 16] f32, out: mut [M, 16] f32) {
+        for m in tiles(M by ROWS) {
+            var y = x[m, :]
+            for _ in range(64) { y = tanh(y) + 0.5 * y }
+            out[m, :] = if ROWS > 1 { where(m.start == 16, y, 2 * y) } else { 2 * y }
+        }
+    }";
+    sandbox.write("edge.tile", source);
+    let row = sandbox.json("tune edge.tile --set m=32768 --tables tables")["rows"][0].take();
+    assert_eq!([&row["schedules"]["edge"]["ROWS"], &candidates(&row)[0]["schedules"]["edge"]["ROWS"]], [1, 16]);
+    assert!(candidates(&row)[0]["failed"].as_str().unwrap().contains("the first schedule that passed"), "{row}");
 }

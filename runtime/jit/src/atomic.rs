@@ -15,7 +15,11 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {
     if fs::metadata(&path).is_ok_and(|metadata| !metadata.is_file()) {
         return fs::write(path, bytes);
     }
-    replace(&path, |file| file.write_all(bytes).and_then(|()| file.sync_all()))
+    replace(&path, |file| {
+        // Some file systems have no permissions.
+        let _ = fs::metadata(&path).and_then(|old| file.set_permissions(old.permissions()));
+        file.write_all(bytes).and_then(|()| file.sync_all())
+    })
 }
 
 pub(crate) fn replace(path: &Path, write: impl FnOnce(&mut fs::File) -> io::Result<()>) -> io::Result<()> {

@@ -92,6 +92,9 @@ fn say_row(row: &Row) {
                 "{name}: {us:.1} us by {search}, of {tried} candidates; the usual winner is {behind:.1}% slower"
             ));
         }
+        Status::Tuned(Finding { us, cut_short: true, .. }) => {
+            say(format!("{name}: {us:.1} us so far; the budget cut its search short"))
+        }
         Status::Tuned(found) => say(format!("{name}: {:.1} us", found.us)),
         Status::Kept(_) | Status::Skipped => {}
         Status::Failed { reason } => say(format!("{name}: FAILED: {reason}")),

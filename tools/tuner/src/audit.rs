@@ -88,6 +88,9 @@ pub fn audit(
                 (_, Err(why)) => audited.note(Verdict::Wrong, why),
                 (_, Ok((_, Err(why)))) => audited.note(Verdict::Unchecked, why),
                 (_, Ok((key, Ok(task)))) if key.op != task.op.key().op => {
+                    if current.contains(&(&task.op.key(), row.identity().1)) {
+                        continue;
+                    }
                     audited.note(Verdict::Stale, "its file has changed, so it is not used")
                 }
                 (_, Ok((key, Ok(task)))) if key != task.op.key() => {
@@ -121,7 +124,12 @@ pub fn audit(
 fn run(session: &mut Session, row: &Row, audited: &mut Audited) -> Result<(), Setback> {
     let default = session.begin()?;
     // As the witness, it covers what the reference's sample leaves out.
-    let default_is_right = session.heat(&default, None)?.is_ok();
+    let default_setback = session.heat(&default, None)?.err();
+    let default_is_right = default_setback.is_none();
+    // A file's author answers for its parameters, but no schedule of the library may be wrong.
+    if let Some(setback) = default_setback.filter(|it| it.is_alarming() && !row.key.is_file()) {
+        audited.note(Verdict::Wrong, format!("the cost model's schedule for it fails: {setback}"));
+    }
     let checked = match compile(session, row, &default) {
         Ok(candidate) => session.heat(&candidate, None)?.map(|heat| (candidate, heat.error)),
         Err(Setback::OutOfTime) => return Err(Setback::OutOfTime),

@@ -6,6 +6,11 @@ use tilewright_ops::HostTensor;
 
 /// How many wrong elements a message names.
 const NAMED: usize = 3;
+/// One element may be off by this many times a row's tolerance, of its own size or of the row's typical one. In a long
+/// row, a few that are wholly wrong would otherwise pass.
+const OUTLIER: f64 = 16.0;
+/// One in so many of a row's 8-bit floats may have been rounded the other way.
+const FLIPS: usize = 16;
 
 /// The relative error that a row may have, where the narrowest float type on the way to it is `elem`.
 pub fn tolerance(elem: Elem) -> f64 {
@@ -24,6 +29,32 @@ pub fn elements(elem: Elem, bytes: &[u8]) -> impl Iterator<Item = Scalar> {
 /// The bytes of one row, which is a run along the last axis.
 pub fn row_bytes(tensor: &HostTensor) -> usize {
     tensor.shape.last().map_or(1, |&len| len.max(1)) * tensor.elem.bytes() as usize
+}
+
+/// Over the finite elements of a row.
+#[derive(Default)]
+struct Sums {
+    count: f64,
+    /// Of the squares of the errors, and of the right values.
+    off: f64,
+    size: f64,
+    /// The largest error that its own element's size does not excuse.
+    worst: f64,
+}
+
+impl Sums {
+    fn add(&mut self, got: f64, want: f64, tolerance: f64) {
+        let off = (got - want).abs();
+        (self.count, self.off, self.size) = (self.count + 1.0, self.off + off * off, self.size + want * want);
+        if off > OUTLIER * tolerance * want.abs() {
+            self.worst = self.worst.max(off);
+        }
+    }
+
+    fn error(&self, least_size: f64) -> f64 {
+        let outlier = self.count * (self.worst / OUTLIER).powi(2);
+        (self.off.max(outlier) / self.size.max(least_size)).sqrt()
+    }
 }
 
 /// The largest of the [`row_errors`], or what is wrong.
@@ -47,26 +78,29 @@ pub fn row_errors(
     tolerance: f64,
 ) -> Result<Vec<f64>, String> {
     let (elem, step) = (want.elem, row_bytes(want));
-    let row = |number: usize| -> Result<(f64, f64, f64), String> {
+    let pairs = |number: usize| {
         let range = number * step..(number + 1) * step;
-        let (got, want) = (&got.bytes[range.clone()], &want.bytes[range.clone()]);
-        let unknown = unknown.map(|unknown| &unknown.bytes[range]);
-        if unknown == Some(want) {
-            return Ok((0.0, 0.0, 0.0));
+        let mut skipped = elements(elem, unknown.map_or(&[], |unknown| &unknown.bytes[range.clone()]));
+        let all = elements(elem, &got.bytes[range.clone()]).zip(elements(elem, &want.bytes[range])).enumerate();
+        all.filter(move |(_, (_, want))| skipped.next() != Some(*want))
+    };
+    let row = |number: usize| -> Result<Sums, String> {
+        let is_unknown = |it: &HostTensor| it.bytes[number * step..][..step] == want.bytes[number * step..][..step];
+        let (mut sums, mut flips) = (Sums::default(), 1 + step / FLIPS);
+        if unknown.is_some_and(is_unknown) {
+            return Ok(sums);
         }
-        let mut skipped = elements(elem, unknown.unwrap_or_default());
-        let (mut off, mut size, mut count) = (0.0, 0.0, 0.0);
-        for (column, (got, want)) in elements(elem, got).zip(elements(elem, want)).enumerate() {
+        for (column, (got, want)) in pairs(number) {
             let (a, b) = (f64::from(got.to_f32()), f64::from(want.to_f32()));
-            if skipped.next() == Some(want) {
-                continue;
-            } else if elem.is_float() && a.is_finite() && b.is_finite() {
-                (off, size, count) = (off + (a - b) * (a - b), size + b * b, count + 1.0);
+            if elem.is_float() && a.is_finite() && b.is_finite() {
+                let is_flip = elem.bytes() == 1 && got.bits.abs_diff(want.bits) == 1 && flips > 0;
+                flips -= usize::from(is_flip);
+                sums.add(if is_flip { b } else { a }, b, tolerance);
             } else if got != want && !(a.is_nan() && b.is_nan()) {
                 return Err(format!("`{name}` has {got} in row {number}, column {column}, where {want} is right"));
             }
         }
-        Ok((off, size, count))
+        Ok(sums)
     };
     if got.bytes == want.bytes {
         return Ok(vec![0.0; want.bytes.len() / step]);
@@ -74,16 +108,12 @@ pub fn row_errors(
     let rows: Vec<_> = (0..want.bytes.len() / step).into_par_iter().map(row).collect();
     let rows = rows.into_iter().collect::<Result<Vec<_>, _>>()?;
     // A short row may cancel to nearly nothing, so it is measured against a few typical elements at least.
-    let (total, count) = rows.iter().fold((0.0, 0.0), |(total, count), row| (total + row.1, count + row.2));
+    let (total, count) = rows.iter().fold((0.0, 0.0), |(total, count), row| (total + row.size, count + row.count));
     let floor = (total / f64::max(count, 1.0)).max(f64::MIN_POSITIVE);
-    let errors: Vec<_> = rows.iter().map(|(off, size, _)| (off / size.max(floor)).sqrt()).collect();
+    let errors: Vec<_> = rows.iter().map(|row| row.error(floor)).collect();
     match errors.iter().copied().enumerate().max_by(|a, b| a.1.total_cmp(&b.1)) {
         Some((number, error)) if error > tolerance => {
-            let cells =
-                |tensor: &HostTensor| elements(elem, &tensor.bytes[number * step..][..step]).collect::<Vec<_>>();
-            let (blank, pairs) = (unknown.map(cells), cells(got).into_iter().zip(cells(want)).enumerate());
-            let mut pairs: Vec<_> =
-                pairs.filter(|(at, it)| blank.as_ref().is_none_or(|row| row[*at] != it.1)).collect();
+            let mut pairs: Vec<_> = pairs(number).collect();
             let off = |(a, b): (Scalar, Scalar)| (a.to_f32() - b.to_f32()).abs().max(0.0);
             pairs.sort_by(|a, b| off(b.1).total_cmp(&off(a.1)));
             let worst = pairs.iter().take(NAMED).map(|(at, (got, want))| format!("column {at} is {got}, not {want}"));
@@ -120,6 +150,23 @@ mod tests {
         let (unknown, want) = (tensor(|values| values.fill(f32::NAN)), tensor(|values| values[6..].fill(f32::NAN)));
         assert_eq!(compare("out", &tensor(|values| values[6] = 9.0), &want, Some(&unknown), 1e-2), Ok(0.0));
         assert!(compare("out", &tensor(|values| values[5] = 9.0), &want, Some(&unknown), 1e-2).is_err());
+    }
+
+    #[test]
+    fn a_wrong_tail_fails_in_a_long_row() {
+        let row = |tail| HostTensor::from_f32(Elem::Bf16, &[49155], &[vec![2.0; 49152], vec![tail; 3]].concat());
+        assert!(compare("out", &row(1.0), &row(2.0), None, 1e-2).unwrap_err().contains("column 49152 is 1"));
+        assert!(compare("out", &row(2.1), &row(2.0), None, 1e-2).is_ok());
+    }
+
+    #[test]
+    fn a_few_8_bit_floats_may_be_one_code_off() {
+        let check = |count: usize, value| {
+            let row =
+                |value| HostTensor::from_f32(Elem::E4m3, &[64], &[vec![value; count], vec![1.0; 64 - count]].concat());
+            compare("out", &row(value), &row(1.0), None, 1e-4).is_ok()
+        };
+        assert_eq!([check(2, 1.125), check(2, 1.25), check(20, 1.125)], [true, false, false]);
     }
 
     #[test]

@@ -105,7 +105,8 @@ impl<'a> Contest<'a> {
             format!("{}: {}", trial.describe(), why.collect::<String>())
         });
         let (task, row) = (self.session.task, Row::new(&self.session.work, candidate, us, default_us, *error));
-        let row = Row { tokens: task.op.tokens(), setup: task.setup.clone(), dropped: dropped.collect(), ..row };
+        let row =
+            Row { tokens: task.op.tokens(), setup: task.setup.clone(), dropped: dropped.collect(), cut_short, ..row };
         Ok((Finding { schedules: row.schedules.clone(), default_us, us, error: *error, usual_us, cut_short }, row))
     }
 
@@ -114,8 +115,7 @@ impl<'a> Contest<'a> {
     fn start(&mut self) -> Result<Candidate, Setback> {
         let default = self.session.begin()?;
         if self.attempt(None, &default)?.is_none()
-            && let Some(params) = self.session.reference_params.clone()
-            && let Ok(plain) = self.session.choose(params.into_iter().collect())
+            && let Some(plain) = self.session.plain()
             && self.attempt(None, &plain)?.is_some()
         {
             return Ok(plain);

@@ -23,6 +23,7 @@ mod search;
 mod seeds;
 mod session;
 mod shortlist;
+mod surrogate;
 mod task;
 mod timer;
 mod tune;

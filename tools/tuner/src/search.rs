@@ -1,15 +1,17 @@
 //! Which candidates enter the contest for a row.
 //!
 //! A *line* is one value of the parameters that the op's kernels share. Along each promising line the kernels take
-//! turns: some of one kernel's schedules are each tried in the whole op, with the best so far for the others. Lines that
-//! fall behind are given up, and the leader climbs from neighbour to neighbour.
+//! turns: some of one kernel's schedules are each tried in the whole op, with the best so far for the others. The first are
+//! the model's, and later ones what the measurements make [`promising`]. Lines that fall behind are given up, and the
+//! leader climbs from neighbour to neighbour.
 
 use crate::contest::{Contest, LEAST_GAIN};
 use crate::seeds::Seed;
 use crate::shortlist::{diverse, neighbours};
+use crate::surrogate::promising;
 use crate::worker::{Candidate, Setback};
 use rayon::prelude::*;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use tilewright_jit::model::{self, Estimate};
 use tilewright_passes::Schedule;
 
@@ -22,7 +24,10 @@ const ROUNDS: [f64; 3] = [1.08, 1.03, 1.03];
 const BATCH: usize = 8;
 /// A kernel with less than this share of the predicted time gets half too, and only one round.
 const MINOR: f64 = 0.03;
-const CLIMBS: usize = 3;
+/// On a GPU, the leading line then has more rounds of this many, until the row has had so many candidates.
+const LATE_BATCH: usize = 16;
+const ENOUGH: usize = 56;
+const CLIMBS: usize = 4;
 /// The schedules that are tried for a kernel to open a line, if the first are refused.
 const OPENINGS: usize = 3;
 /// The most compiles that are queued ahead of a GPU's measurements.
@@ -35,8 +40,20 @@ struct Line {
     shared: Shared,
     best: Candidate,
     us: f64,
-    /// Each kernel's place with a schedule that it has had.
-    tried: BTreeSet<(usize, Schedule)>,
+    /// Each kernel's place with a schedule that it has had, and how many µs that was behind the kernel's best.
+    tried: BTreeMap<(usize, Schedule), Option<f64>>,
+}
+
+impl Line {
+    /// Takes the time of a `candidate` that differs from the best in one kernel's schedule, which was `wanted`.
+    fn note(&mut self, kernel: usize, wanted: Schedule, candidate: Candidate, us: Option<f64>) {
+        if let Some(us) = us.filter(|&us| us < self.us) {
+            let own = self.tried.iter_mut().filter(|((other, _), _)| *other == kernel);
+            own.filter_map(|(_, behind)| behind.as_mut()).for_each(|behind| *behind += self.us - us);
+            (self.best, self.us) = (candidate, us);
+        }
+        self.tried.insert((kernel, wanted), us.map(|us| us - self.us));
+    }
 }
 
 /// A schedule to try, after the places of its line and its kernel.
@@ -80,22 +97,41 @@ impl<'s, 'c> Search<'s, 'c> {
         for (round, behind) in ROUNDS.into_iter().enumerate() {
             let before = self.rank_lines(f64::INFINITY)?;
             self.make(self.moves(|line, kernel| {
-                let is_minor = self.is_minor(kernel);
-                let count = if is_minor && round > 0 {
-                    0
-                } else if is_minor || line > 0 {
-                    BATCH / 2
-                } else {
-                    BATCH
-                };
-                let shortlist = diverse(self.along(kernel, &self.lines[line].shared), ROUNDS.len() * BATCH);
+                let count = if self.is_minor(kernel) || line > 0 { BATCH / 2 } else { BATCH };
+                if round > 0 {
+                    return self.promising(line, kernel, count);
+                }
+                let shortlist = diverse(self.along(kernel, &self.lines[line].shared), 2 * BATCH);
                 shortlist.into_iter().filter(|it| self.is_new(line, kernel, it)).take(count).collect()
             }))?;
             if self.rank_lines(behind)? * LEAST_GAIN > before && round > 0 {
                 break;
             }
         }
+        self.lines.truncate(1);
+        while self.contest.session.crew.workers.are_gpus
+            && self.lines[0].tried.len().max(self.contest.trials.len()) < ENOUGH
+            && let moves = self.moves(|line, kernel| self.promising(line, kernel, LATE_BATCH))
+            && !moves.is_empty()
+        {
+            self.make(moves)?;
+        }
         self.climb()
+    }
+
+    /// A kernel's own time is not measured. The best one's is taken to be its predicted share of the line's.
+    fn promising(&self, line: usize, kernel: usize, count: usize) -> Vec<Schedule> {
+        let Line { shared, us, tried, .. } = &self.lines[line];
+        let Some(first) = self.along(kernel, shared).next().filter(|_| !self.is_minor(kernel)) else {
+            return Vec::new();
+        };
+        let own = us * first.seconds / self.predicted(shared);
+        if !own.is_normal() {
+            let shortlist = diverse(self.along(kernel, shared), ROUNDS.len() * BATCH).into_iter();
+            return shortlist.filter(|it| self.is_new(line, kernel, it)).take(count).collect();
+        }
+        let measured = |it: &Schedule| Some(tried.get(&(kernel, it.clone()))?.map(|behind| (own + behind) * 1e-6));
+        promising(self.along(kernel, shared), measured, (own - us * (LEAST_GAIN - 1.0)) * 1e-6, count)
     }
 
     /// Tries every schedule of each kernel, on every line.
@@ -151,14 +187,16 @@ impl<'s, 'c> Search<'s, 'c> {
             for ((line, kernel, wanted), built) in batch.iter().cloned().zip(awaited.into_iter().chain(built)) {
                 self.contest.check_time()?;
                 let line = &mut self.lines[line];
-                line.tried.insert((kernel, wanted.clone()));
                 let mut candidate = line.best.clone();
-                candidate[kernel] = built.clone().unwrap_or(wanted);
-                if let Err(setback) = built {
-                    self.contest.record(Some(kernel), &candidate, Err(setback));
-                } else if let Some(us) = self.contest.attempt(Some(kernel), &candidate)?.filter(|&us| us < line.us) {
-                    (line.best, line.us) = (candidate, us);
-                }
+                candidate[kernel] = built.clone().unwrap_or(wanted.clone());
+                let us = match built {
+                    Ok(_) => self.contest.attempt(Some(kernel), &candidate)?,
+                    Err(setback) => {
+                        self.contest.record(Some(kernel), &candidate, Err(setback));
+                        None
+                    }
+                };
+                line.note(kernel, wanted, candidate, us);
             }
         }
         Ok(())
@@ -220,7 +258,7 @@ impl<'s, 'c> Search<'s, 'c> {
         match self.lines.iter_mut().find(|line| line.shared == shared) {
             Some(line) if us < line.us => (line.best, line.us) = (candidate, us),
             Some(_) => {}
-            None => self.lines.push(Line { shared, best: candidate, us, tried: BTreeSet::new() }),
+            None => self.lines.push(Line { shared, best: candidate, us, tried: BTreeMap::new() }),
         }
         Ok(())
     }
@@ -258,7 +296,7 @@ impl<'s, 'c> Search<'s, 'c> {
     }
 
     fn is_new(&self, line: usize, kernel: usize, schedule: &Schedule) -> bool {
-        !self.lines[line].tried.contains(&(kernel, schedule.clone()))
+        !self.lines[line].tried.contains_key(&(kernel, schedule.clone()))
     }
 }
 

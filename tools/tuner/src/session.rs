@@ -23,7 +23,7 @@ pub struct Session<'a> {
     pub task: &'a Task,
     pub work: Work,
     /// The tuning parameters that the reference was worked out with, if any.
-    pub reference_params: Option<BTreeMap<String, u32>>,
+    reference_params: Option<BTreeMap<String, u32>>,
     /// When the row's share of the budget ends.
     pub until: Option<Instant>,
     /// How long the first right candidate took to check and time.
@@ -36,13 +36,28 @@ pub struct Session<'a> {
     /// The worker's life in which the row was opened.
     opened_in: Option<u64>,
     witness: Option<Candidate>,
+    default: Candidate,
 }
 
 impl<'a> Session<'a> {
     pub fn new(crew: &'a Crew<'a>, station: &'a Station, number: usize, task: &'a Task, shares: u32) -> Session<'a> {
         let (work, spec) = (task.op.work(crew.jit), task.spec());
-        let (reference_params, until, pace, opened_in, witness) = Default::default();
-        Session { crew, task, work, reference_params, until, pace, station, number, spec, shares, opened_in, witness }
+        let (reference_params, until, pace, opened_in, witness, default) = Default::default();
+        Session {
+            crew,
+            task,
+            work,
+            reference_params,
+            until,
+            pace,
+            station,
+            number,
+            spec,
+            shares,
+            opened_in,
+            witness,
+            default,
+        }
     }
 
     /// Opens the row while its default compiles, and gives that. The row's share of the time starts only then, since
@@ -56,7 +71,27 @@ impl<'a> Session<'a> {
         });
         let now = Instant::now();
         self.until = crew.workers.deadline.map(|end| now + end.saturating_duration_since(now) / self.shares.max(1));
-        default.and_then(|default| opened.map(|()| default))
+        self.default = default.and_then(|default| opened.map(|()| default))?;
+        self.swear_in().map(|()| self.default.clone())
+    }
+
+    /// Makes the parameters that the reference was worked out with the witness, since those define what is right where
+    /// the reference is only a sample.
+    fn swear_in(&mut self) -> Result<(), Setback> {
+        let Some(params) = &self.reference_params else { return Ok(()) };
+        // Tile sizes that the file does not declare have no first value.
+        let mut declared =
+            self.work.kernels.iter().flat_map(|kernel| kernel.params()).filter(|(_, values)| !values.is_empty());
+        let differs = |(name, _): (String, _)| {
+            self.default.iter().any(|it| it.params.get(&name).is_some_and(|own| *own != params[&name]))
+        };
+        let plain = declared.any(differs).then(|| self.plain()).flatten();
+        plain.map_or(Ok(()), |plain| self.heat(&plain, None).map(drop))
+    }
+
+    /// The candidate with the reference's parameters.
+    pub fn plain(&self) -> Option<Candidate> {
+        self.choose(self.reference_params.clone()?.into_iter().collect()).ok()
     }
 
     /// The cost model's choice among the candidates that have these fields.
@@ -79,7 +114,10 @@ impl<'a> Session<'a> {
     pub fn heat(&mut self, candidate: &Candidate, best_us: Option<f64>) -> Result<Result<Heat, Setback>, Setback> {
         let worker = lock(self.station);
         self.open(&worker)?;
-        let (plant, start) = (self.witness.as_ref().and_then(|_| self.crew.plants.take(false)), Instant::now());
+        let (plant, start) = (
+            self.witness.as_ref().filter(|_| *candidate != self.default).and_then(|_| self.crew.plants.take(false)),
+            Instant::now(),
+        );
         let heat = self.ask(&worker, Step::Try { candidate: candidate.clone(), best_us, plant }, self.patience());
         if heat.is_ok() && self.witness.is_none() {
             (self.witness, self.pace) = (Some(candidate.clone()), start.elapsed());

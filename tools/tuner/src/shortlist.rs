@@ -10,7 +10,7 @@ const SAMENESS: f64 = 1.05;
 /// What the model expects to be this much slower than its best is not tried, unless there are only a few.
 const HOPELESS: f64 = 2.0;
 const FEW: usize = 3;
-/// The most neighbours with other tiles, and with another knob.
+/// The most neighbours with other tiles.
 const NEAR: usize = 6;
 
 /// At most `count` of the `ranked` schedules, in the order to try them.
@@ -33,15 +33,34 @@ pub fn neighbours<'a>(best: &Schedule, ranked: impl Iterator<Item = &'a Estimate
     let mut sizes = BTreeSet::new();
     let resized =
         others.clone().filter(|other| differences(&other.params, &best.params) == 1 && sizes.insert(&other.params));
-    // A ring's depth follows from the rest.
-    let knobs = |schedule: &Schedule| Schedule { stages: 1, ..schedule.clone() }.fields().into_iter().collect();
-    let turned = others.filter(|other| other.params == best.params && differences(&knobs(other), &knobs(best)) == 1);
+    // The model holds these fixed, or they follow from the rest. A cluster's size and axis are one choice.
+    let knobs = |it: &Schedule| {
+        let cluster = it.cluster + it.cluster_axis;
+        let plain = Schedule {
+            stages: 1,
+            band: 1,
+            prefetch: 0,
+            stream: 0,
+            queue: 0,
+            early: 0,
+            cluster,
+            cluster_axis: 0,
+            ..it.clone()
+        };
+        plain.fields().into_iter().collect::<BTreeMap<_, _>>()
+    };
+    let (own, mut settings) = (knobs(best), BTreeSet::new());
+    let has_early = others.clone().any(|other| other.early == 1) && best.stages == 1;
+    let turned = others.filter(|other| {
+        other.params == best.params && differences(&knobs(other), &own) == 1 && settings.insert(knobs(other))
+    });
 
     let depths =
         [best.stages.saturating_sub(1), best.stages * 2 / 3, best.stages / 2].into_iter().filter(|&stages| stages >= 2);
     let bands = [1, 4, 16].into_iter().filter(|_| best.band > 1);
     let prefetches = [0, best.prefetch / 2, best.prefetch * 2].into_iter().filter(|_| best.prefetch > 0);
-    (turned.take(NEAR).chain(resized.take(NEAR)).cloned())
+    (has_early.then(|| Schedule { early: (best.early == 0).into(), ..best.clone() }).into_iter())
+        .chain(turned.chain(resized.take(NEAR)).cloned())
         .chain(depths.map(|stages| Schedule { stages, ..best.clone() }))
         .chain(bands.map(|band| Schedule { band, ..best.clone() }))
         .chain(prefetches.map(|prefetch| Schedule { prefetch, ..best.clone() }))
@@ -67,5 +86,13 @@ mod tests {
             });
         let order: Vec<_> = diverse(&ranked, 9).iter().map(Schedule::to_string).collect();
         assert_eq!(order, ["BM=64", "BM=128", "BM=64,warps=8"]);
+    }
+
+    #[test]
+    fn no_cluster_is_a_neighbour_of_one_along_either_axis_whatever_the_model_thinks() {
+        let with = |cluster, cluster_axis| Schedule { cluster, cluster_axis, ..Schedule::default() };
+        let ranked = [(2, 1, 1.0), (2, 0, 1.1), (1, 0, 9.0)]
+            .map(|(size, axis, seconds)| Estimate { schedule: with(size, axis), seconds });
+        assert_eq!(neighbours(&with(2, 1), ranked.iter()), [with(2, 0), with(1, 0)]);
     }
 }

@@ -88,6 +88,10 @@ pub fn tune(jit: &Jit, job: &Job, workers: &Workers, mut done: impl FnMut(&Outco
         }
     }
     outcomes.values().for_each(&mut done);
+    // Otherwise one budget after another could go on the same rows.
+    let is_begun =
+        |(key, tokens): (OpKey, u32)| old.iter().any(|row| row.cut_short && row.identity() == (&key, tokens));
+    places.sort_by_cached_key(|&place| is_begun(tasks[place].identity()));
 
     let others = jit.tables().survey().into_iter().filter_map(|found| found.table.ok());
     let known = others.filter(|other| other.id.arch.eq_ignore_ascii_case(&table.id.arch)).flat_map(|other| other.rows);
@@ -164,5 +168,5 @@ fn finished(jit: &Jit, task: &Task, rows: &[Row]) -> Option<Finding> {
     let is_same = Setup { file: task.setup.file.clone(), ..row.setup.clone() } == task.setup;
     let (schedules, default_us, us, error) = (row.schedules.clone(), row.default_us?, row.us?, row.error?);
     let finding = Finding { schedules, default_us, us, error, usual_us: None, cut_short: false };
-    (is_same && row.staleness(&task.op.work(jit)).is_none()).then_some(finding)
+    (is_same && !row.cut_short && row.staleness(&task.op.work(jit)).is_none()).then_some(finding)
 }

@@ -4,7 +4,8 @@ use super::{Row, Setup, Table, TableId};
 use crate::error::Result;
 use crate::{Error, OpKey};
 use serde::Deserialize;
-use std::collections::BTreeMap;
+use sha2::{Digest, Sha256};
+use std::collections::{BTreeMap, BTreeSet};
 use tilewright_ir::MAX_DIM;
 use tilewright_passes::Schedule;
 use toml::{Spanned, Value};
@@ -43,6 +44,7 @@ struct StoredRow {
     error: Option<f64>,
     source: Option<String>,
     compiler: Option<String>,
+    measured: Option<String>,
     file: Option<String>,
     input: Option<String>,
     routing: Option<String>,
@@ -50,6 +52,8 @@ struct StoredRow {
     set: BTreeMap<String, Value>,
     #[serde(default)]
     dropped: Vec<String>,
+    #[serde(default)]
+    cut_short: bool,
 }
 
 impl Table {
@@ -62,7 +66,7 @@ impl Table {
     }
 
     /// As [`Table::to_toml`], in place of a file with that text. What was written by hand stays: the text of each row
-    /// that is unchanged, and the comments of the others.
+    /// that is unchanged, and of the others the comments. Their lines that were written or remarked on by hand become comments too.
     pub(super) fn to_toml_over(&self, old_text: &str) -> String {
         let old_text = old_text.trim_start_matches(BOM);
         let kept = parse("", old_text).map(|(old, lines)| self.over(old_text, &old.rows, &lines));
@@ -93,8 +97,13 @@ impl Table {
             match old.get(&row.identity()) {
                 Some((same, lines)) if *same == row => text += &joined(lines),
                 replaced => {
-                    let comments = replaced.iter().flat_map(|(_, lines)| lines.iter()).filter(is_comment);
-                    text.extend(comments.map(|comment| format!("{comment}\n")));
+                    for (old, line) in replaced.iter().flat_map(|(old, lines)| lines.iter().map(move |it| (old, it))) {
+                        if is_comment(&line) {
+                            text += &format!("{line}\n");
+                        } else if line.contains('#') || old.us.is_none() && line.trim_start().starts_with("schedule") {
+                            text += &format!("# was: {line}\n");
+                        }
+                    }
                     text += &row.to_toml();
                 }
             }
@@ -105,7 +114,7 @@ impl Table {
 
 impl Row {
     fn to_toml(&self) -> String {
-        let Row { key, tokens, schedules, us, default_us, error, source, compiler, setup, dropped } = self;
+        let Row { key, tokens, schedules, us, default_us, error, source, compiler, setup, dropped, cut_short } = self;
         let settings =
             |pairs: &BTreeMap<String, String>| inline(pairs.iter().map(|(name, it)| (name.clone(), literal(it))));
         let mut text =
@@ -123,6 +132,8 @@ impl Row {
             ("error", error.map(|error| format!("{error:.2e}").to_lowercase())),
             ("source", source.as_deref().map(quoted)),
             ("compiler", compiler.as_deref().map(quoted)),
+            ("measured", compiler.as_ref().map(|_| quoted(&digest(schedules)))),
+            ("cut_short", cut_short.then(|| "true".into())),
             ("file", setup.file.as_deref().map(quoted)),
             ("input", setup.input.as_deref().map(quoted)),
             ("routing", setup.routing.as_deref().map(quoted)),
@@ -184,8 +195,32 @@ impl StoredRow {
             }
         }
         let schedules = schedule.into_iter().map(|(kernel, fields)| (kernel, schedule_of(fields))).collect();
-        Ok(Row { key, tokens, schedules, us, default_us, error, source, compiler, setup, dropped })
+        // What was measured says nothing of schedules that have been edited since.
+        let is_edited = self.measured.is_some_and(|measured| measured != digest(&schedules));
+        let (us, error, source, compiler) = if is_edited { Default::default() } else { (us, error, source, compiler) };
+        Ok(Row {
+            key,
+            tokens,
+            schedules,
+            us,
+            default_us,
+            error,
+            source,
+            compiler,
+            setup,
+            dropped,
+            cut_short: self.cut_short,
+        })
     }
+}
+
+/// Only the fields that are written count, so that a new knob changes no row's.
+fn digest(schedules: &BTreeMap<String, Schedule>) -> String {
+    let fields = schedules.iter().flat_map(|(kernel, it)| {
+        it.chosen_fields().into_iter().map(move |(name, value)| format!("{kernel}.{name}={value}\n"))
+    });
+    let hash = Sha256::digest(fields.collect::<BTreeSet<_>>().into_iter().collect::<String>());
+    hash[..4].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Settings as `--set` would spell them.

@@ -1,7 +1,8 @@
 //! Finds the row for an op among the tables of `--tables`, of the user's folder and of the binary, in that order.
 //!
 //! A table applies only if both its place and its contents name this device and toolchain. One that does not is
-//! reported when an op goes without a row that it has, so an old table is no news once it has been carried forward.
+//! reported when it has a row for an op and no other table of the user's does, so an old table is no news once it has been
+//! carried forward.
 
 use super::places::File;
 use super::{Found, Row, TableId};
@@ -64,28 +65,35 @@ impl Tables {
         let entries = rows.get(&work.key).map_or(&[][..], Vec::as_slice);
         let near = entries.iter().filter_map(|entry| Some((bucket_distance(entry.row.tokens, work.tokens)?, entry)));
         let nearest = near.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, entry)| entry);
-        if nearest.is_some() {
+        if nearest.is_some_and(|entry| entry.folder.is_some()) {
             return Ok(nearest);
         }
         if work.key.is_file() {
             let mut same_file = rows.values().flatten().filter(|entry| entry.row.key.op == work.key.op);
             same_file.try_for_each(|entry| self.check_names(entry, work, notes))?;
+            if entries.is_empty() {
+                self.check_namesakes(rows.values().flatten(), work, notes)?;
+            }
         }
         let serves = |row: &Row| {
             bucket_distance(row.tokens, work.tokens).is_some()
                 && row.key.op == work.key.op
                 && self.key_of(row).is_ok_and(|key| key == work.key)
         };
-        let mut others = self.others.get_or_init(|| self.load_others()).iter();
+        let mut others = self
+            .others
+            .get_or_init(|| self.load_others())
+            .iter()
+            .filter(|found| nearest.is_none() || found.folder.is_some() && found.concerns(&self.id));
         if let Some(found) = others.find(|found| found.table.as_ref().is_ok_and(|table| table.rows.iter().any(serves)))
         {
             self.pass_over_table(found, notes)?;
-        } else if !entries.is_empty() {
+        } else if nearest.is_none() && !entries.is_empty() {
             let Work { key, tokens, .. } = work;
             let why = "its table has no row near that, so the cost model chooses";
             notes.add(format!("{key} is uncovered at {tokens} tokens: {why}; `tune --tokens {tokens}` adds one"));
         }
-        Ok(None)
+        Ok(nearest)
     }
 
     fn load(&self, notes: &Notes) -> Result<HashMap<OpKey, Vec<Entry>>> {
@@ -149,6 +157,19 @@ impl Tables {
             format!("{}: not using the row: `{}` has no setting `{name}`", entry.place(), work.key.op),
             notes,
         )
+    }
+
+    /// Reports a row that would serve, had its file not been edited or renamed.
+    fn check_namesakes<'a>(&self, entries: impl Iterator<Item = &'a Entry>, work: &Work, notes: &Notes) -> Result<()> {
+        let is_namesake = |Entry { row, .. }: &&Entry| {
+            let parts = row.key.op.rsplit_once('@').zip(work.key.op.rsplit_once('@'));
+            parts.is_some_and(|(own, other)| own.0 == other.0 || own.1 == other.1)
+                && row.key.shape == work.key.shape
+                && row.schedules.keys().all(|name| work.kernels.iter().any(|kernel| kernel.name == *name))
+        };
+        let Some(entry) = entries.filter(is_namesake).min_by_key(|entry| entry.place()) else { return Ok(()) };
+        let why = format!("it is for {}, and the file has been edited or renamed; tune it again", entry.row.key.op);
+        self.pass_over(format!("{}: not using the row: {why}", entry.place()), notes)
     }
 
     fn pass_over_table(&self, found: &Found, notes: &Notes) -> Result<()> {

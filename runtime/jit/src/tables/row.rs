@@ -26,6 +26,8 @@ pub struct Row {
     pub setup: Setup,
     /// Candidates that crashed, hung, faulted or were wrong, each with its reason.
     pub dropped: Vec<String>,
+    /// Whether the budget ended its search.
+    pub cut_short: bool,
 }
 
 /// What it takes, besides a row's key and token count, to measure it again.
@@ -55,6 +57,7 @@ impl Row {
             compiler: Some(COMPILER.to_owned()),
             setup: Setup::default(),
             dropped: Vec::new(),
+            cut_short: false,
         }
     }
 

@@ -3,6 +3,7 @@
 use super::refused;
 use crate::{Jit, Options, Row, Table, TableId, bucket};
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use tempfile::tempdir;
 use tilewright_passes::Target;
@@ -30,14 +31,14 @@ fn a_fault_is_named_by_file_and_line() {
     refused(edited("version = 1", "version = 2\nnew = true"), "t.toml:1: the table has format version 2");
     refused(edited("stages = 8", "stages = -8"), "t.toml:10: ");
     refused(edited("stages = 8", "stages = \"deep\""), "t.toml:10: ");
-    refused(edited("tokens = 4096", "tokens = 0"), "t.toml:17: `tokens`");
+    refused(edited("tokens = 4096", "tokens = 0"), "t.toml:18: `tokens`");
     refused(edited("us = 7.250", "us = nan"), "t.toml:6: `us`");
     refused(edited("us = 7.250", "ms = 7.250"), "t.toml:11: unknown field `ms`");
-    refused(edited("tokens = 4096\n", ""), "t.toml:17: missing field `tokens`");
+    refused(edited("tokens = 4096\n", ""), "t.toml:18: missing field `tokens`");
     refused(edited("k = 4096", "k = [4096]"), "t.toml:6: `shape.k`");
     refused(edited("[[row]]", "[[row"), "t.toml:6: ");
     let twice = VERSION_1.to_owned() + &VERSION_1[VERSION_1.find("[[row]]").unwrap()..];
-    refused(Table::parse("t.toml", &twice), "t.toml:41: line 6 already has a row");
+    refused(Table::parse("t.toml", &twice), "t.toml:44: line 6 already has a row");
 }
 
 #[test]
@@ -115,4 +116,20 @@ fn the_built_in_tables_are_well_formed_and_in_their_places() {
         assert!(found.path.starts_with(table.id.path(Path::new("tuning-tables")).to_str().unwrap()), "{}", found.path);
         assert!(table.rows.iter().all(|row| bucket(row.tokens) == row.tokens), "{}", found.path);
     }
+}
+
+#[test]
+fn an_edited_schedule_was_never_measured_and_stays_as_a_comment_when_it_is_replaced() {
+    let (folder, table) = (tempdir().unwrap(), fixture());
+    let path = table.merge_into(folder.path()).unwrap();
+    fs::write(&path, VERSION_1.replacen("stages = 8", "stages = 7", 1)).unwrap();
+    let Row { us, compiler, .. } = &Table::read(&path).unwrap().rows[0];
+    assert_eq!((us, compiler), (&None, &None));
+
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
+    assert_eq!(Table::read(&table.merge_into(folder.path()).unwrap()).unwrap(), table);
+    assert!(
+        fs::read_to_string(&path).unwrap().lines().any(|it| it.starts_with("# was: ") && it.contains("stages = 7"))
+    );
+    assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
 }

@@ -6,7 +6,7 @@ use crate::outcome::{Error, Outcome};
 use serde_json::json;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use tilewright_jit::{Row, Table};
+use tilewright_jit::{Row, Setup, Table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,8 +29,10 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     Ok(Outcome::new(json!({ "tables": tables }), text))
 }
 
-/// One that this compiler measured, and then the faster.
+/// One that this compiler measured, and then the faster. Times with other routings or inputs say nothing, so then the old
+/// one stays.
 fn is_better(new: &Row, old: &Row) -> bool {
-    let rank = |row: &Row| (!row.has_this_compiler(), row.us.unwrap_or(f64::INFINITY));
+    let is_comparable = old.us.is_none() || Setup { file: old.setup.file.clone(), ..new.setup.clone() } == old.setup;
+    let rank = |row: &Row| (!row.has_this_compiler(), row.us.filter(|_| is_comparable).unwrap_or(f64::INFINITY));
     rank(new) < rank(old)
 }

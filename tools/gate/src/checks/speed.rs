@@ -25,9 +25,20 @@ fn device(gate: &Gate) -> String {
 /// With the model's schedules, and for its file as that is now.
 fn bare_row(timed: &Timed) -> Row {
     let Timed { op, shape, tokens, setup, .. } = timed.clone();
-    let (schedules, us, default_us, error, source, compiler, dropped) = Default::default();
-    let row =
-        Row { key: OpKey { op, shape }, tokens, setup, schedules, us, default_us, error, source, compiler, dropped };
+    let (schedules, us, default_us, error, source, compiler, dropped, cut_short) = Default::default();
+    let row = Row {
+        key: OpKey { op, shape },
+        tokens,
+        setup,
+        schedules,
+        us,
+        default_us,
+        error,
+        source,
+        compiler,
+        dropped,
+        cut_short,
+    };
     Task::of_row(&row).map_or(row.clone(), |task| Row { key: task.op.key(), ..row })
 }
 
