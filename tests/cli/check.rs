@@ -68,7 +68,7 @@ fn a_wrong_row_a_slow_row_and_a_missing_baseline_are_red() {
 
     let (good, before) = (sandbox.read(table), sandbox.read("b.json"));
     sandbox.write(table, good.replace("SKIP = 0", "SKIP = 1"));
-    Checked::run(&sandbox, &format!("{flags} ^table|^speed --record"), "FAIL").has("table/", "FAIL", ":6: wrong");
+    Checked::run(&sandbox, &format!("{flags} ^table|^speed --record"), "FAIL").has("table/", "FAIL", "wrong result");
     assert_eq!(sandbox.read("b.json"), before);
     sandbox.write(table, good.replace("llvm-22", "llvm-21"));
     Checked::run(&sandbox, &format!("{flags} ^table"), "FAIL").has("table/llvm-22", "FAIL", "cannot be used");
@@ -143,10 +143,12 @@ fn a_run_that_shows_nothing_does_not_pass() {
     with("checks = ['^fidelity']", "FAIL").has("fidelity", "SKIP", "no --model");
     let some = "checks = ['last-term', '^fidelity']\n";
     with(some, "PASS");
+    Checked::run(&sandbox, "--profile p.toml --baseline absent.json", "FAIL").has("baseline", "SKIP", "absent.json");
     with(&format!("{some}[on.'cpu/llvm-22']\nrequire = ['^fidelity']"), "FAIL");
     with(&format!("{some}[on.'cpu/llvm-21']\nrequire = ['^fidelity']"), "PASS");
     with(&format!("{some}require = ['^fidelity']\n[on.cpu]\nrequire = ['last-term']"), "FAIL");
     with(&format!("{some}require = ['^fidelty']"), "FAIL").has("profile", "SKIP", "matches no check");
+    with("checks = ['last-term', '^tabel/']", "FAIL").has("profile", "SKIP", "`^tabel/`");
     with(&format!("{some}waive.canary = 'not today'"), "FAIL").has("canary/last-term", "SKIP", "not today");
 
     let records = sandbox.list("home/.local/state/tilewright/records");
@@ -157,7 +159,7 @@ fn a_run_that_shows_nothing_does_not_pass() {
     let record = format!("home/.local/state/tilewright/records/{}", records[0]);
     sandbox.refuses(&format!("check --baseline {record} --record"), &["not a baseline"]);
     sandbox.refuses("check --set prompt=[{text='a',contains=['']}]", &["empty string"]);
-    assert_eq!((records.len(), &records), (16, &sandbox.list("home/.local/state/tilewright/records")));
+    assert_eq!((records.len(), &records), (20, &sandbox.list("home/.local/state/tilewright/records")));
 }
 
 #[test]
@@ -196,7 +198,12 @@ fn a_record_names_what_ran_it_and_no_path_and_makes_a_matrix() {
     sandbox.ok("check matrix out --into page.md");
     sandbox.ok("check matrix out --into page.md --verify");
     let page = sandbox.read("page.md");
-    assert!(page.contains("| 1 passed | **1 failed** | not run |\r\n") && page.ends_with("After\r\n"), "{page}");
+    assert!(
+        page.contains("| 1 passed | **1 failed** | not run | 0.")
+            && page.contains("|\r\n")
+            && page.ends_with("After\r\n"),
+        "{page}"
+    );
     sandbox.refuses("check matrix out --into hasty.tile", &["hasty.tile", "<!-- matrix -->"]);
     sandbox.refuses("check matrix page.md", &["page.md", "not a record"]);
 }

@@ -41,3 +41,20 @@ fn a_library_that_is_missing_or_is_not_hip_is_named() {
     let message = refusal(&[("TILEWRIGHT_HIP", Path::new("libm.so.6"))]);
     assert!(message.contains("libm.so.6") && message.contains("has no `hipInit`"), "{message}");
 }
+
+#[test]
+fn the_gate_does_not_pass_on_the_cpu_in_place_of_a_gpu_that_is_lost() {
+    let sandbox = Sandbox::new();
+    std::fs::create_dir_all(sandbox.path("rocm/lib")).unwrap();
+    sandbox.write("rocm/lib/libamdhip64.so.7", "cut short");
+    let check = |flags: &str| {
+        let mut command = sandbox.command("");
+        let words = format!("check --only last-term {flags}");
+        command.args(words.split_whitespace()).env("ROCM_PATH", sandbox.path("rocm")).env_remove("TILEWRIGHT_HIP");
+        let output = command.output().unwrap();
+        (output.status.code(), String::from_utf8(output.stdout).unwrap())
+    };
+    let (status, said) = check("");
+    assert!(status == Some(1) && said.contains("ROCm's library cannot be used"), "{said}");
+    assert_eq!(check("--device cpu").0, Some(0));
+}

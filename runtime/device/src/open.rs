@@ -44,6 +44,16 @@ impl Device {
         gpus.find(|gpu| !matches!(gpu, Err(Error::Unavailable(_)))).unwrap_or_else(|| Ok(Device::cpu()))
     }
 
+    /// Why there is no GPU to use, on a machine that has a driver or a runtime for one.
+    pub fn lost_gpu() -> Option<String> {
+        [(Kind::Cuda, cuda::NO_DRIVER), (Kind::Hip, hip::NO_ROCM)].into_iter().find_map(|(kind, absent)| {
+            match Device::gpu(kind, 0) {
+                Err(Error::Unavailable(why)) if !why.starts_with(absent) => Some(why),
+                _ => None,
+            }
+        })
+    }
+
     /// The first device that runs a target of that name, set to its own form of it.
     pub fn for_target(target: &Target) -> Result<Device> {
         let kind = match target.gpu().map(|gpu| gpu.vendor) {

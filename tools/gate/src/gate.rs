@@ -15,6 +15,8 @@ pub struct Plan<'a> {
     pub profile: &'a Profile,
     pub only: Option<&'a Regex>,
     pub baseline: &'a Baseline,
+    /// The file that `--baseline` names.
+    pub baseline_file: Option<&'a Path>,
     /// Whether to measure a new baseline.
     pub is_recording: bool,
     /// An interpreter has none.
@@ -22,6 +24,8 @@ pub struct Plan<'a> {
     /// The folder that `--tables` names.
     pub tables: Option<&'a Path>,
     pub strict_tables: bool,
+    /// Why the CPU is being checked, if it was not asked for and a GPU's software is installed.
+    pub lost_gpu: Option<String>,
     pub model: Option<Subject<'a>>,
     /// Answers in place of a server that is started for `model`.
     pub server: Option<Remote<'a>>,
@@ -102,10 +106,25 @@ pub fn run(plan: &Plan) -> Result<(Report, Baseline), Error> {
         });
         checks::all(gate)
     })?;
-    for pattern in gate.required.iter().filter(|_| plan.only.is_none()) {
-        if !lock(&gate.outcomes).iter().any(|outcome| pattern.is_match(&outcome.name)) {
-            gate.add(Outcome::new("profile", Status::Skip, format!("it requires `{pattern}`, which matches no check")));
+    for (verb, patterns) in [("requires", &gate.required), ("chooses", &gate.chosen)] {
+        for pattern in patterns.iter().filter(|_| plan.only.is_none()) {
+            let matches =
+                |name: &str| pattern.is_match(name) || verb == "chooses" && pattern.is_match(&format!("{name}/"));
+            if !lock(&gate.outcomes).iter().any(|outcome| matches(&outcome.name)) {
+                gate.add(Outcome::new(
+                    "profile",
+                    Status::Skip,
+                    format!("it {verb} `{pattern}`, which matches no check"),
+                ));
+            }
         }
+    }
+    if let Some(path) = plan.baseline_file.filter(|path| plan.only.is_none() && !plan.is_recording && !path.exists()) {
+        let why = format!("there is no baseline at {}: `--record` makes one", path.display());
+        gate.add(Outcome::new("baseline", Status::Skip, why));
+    }
+    if let Some(why) = &plan.lost_gpu {
+        gate.add(Outcome::new("device", Status::Skip, format!("{why}; `--device cpu` says that the CPU is meant")));
     }
     Ok((gate.report(), lock(&gate.measured).clone()))
 }

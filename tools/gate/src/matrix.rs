@@ -44,7 +44,7 @@ fn column(name: &str) -> Option<&'static str> {
 /// A row for each device and toolchain, and below that the checks of models.
 ///
 /// A run may be made in parts, so a row has the latest outcome of each check. Only records of the same Tilewright as its
-/// latest count: what an older one passed says nothing of this one.
+/// latest count: what an older one passed says nothing of this one. Nor does a run with other settings clear a failure.
 pub fn matrix(records: &[Record]) -> String {
     let mut groups = BTreeMap::<_, Vec<&Record>>::new();
     for record in records {
@@ -61,7 +61,10 @@ pub fn matrix(records: &[Record]) -> String {
             for check in &record.report.checks {
                 let (name, model) = (check.name.as_str(), record.model.as_deref().unwrap_or("Another server's"));
                 // A check that did not apply leaves what is known.
+                let has_failed_otherwise =
+                    |&(earlier, it): &(&Record, &Outcome)| it.status == Status::Fail && !record.is_like(earlier);
                 match column(name) {
+                    Some(_) if kernels.get(name).is_some_and(has_failed_otherwise) => {}
                     Some(_) if check.required => drop(kernels.insert(name, (*record, check))),
                     Some(_) => drop(kernels.entry(name).or_insert((*record, check))),
                     None if check.required => drop(of_models.insert((model, name), check)),
@@ -73,12 +76,19 @@ pub fn matrix(records: &[Record]) -> String {
         let place = [&latest.target, &latest.device, &latest.toolchain, &ran_on, day].map(plain);
         let cell =
             |heading| tally(kernels.values().map(|it| it.1).filter(|check| column(&check.name) == Some(heading)));
-        devices.push([&place[..], &COLUMNS.map(cell)].concat());
+        let cells = COLUMNS.map(cell);
+        // A record of a model alone has no cell to fill.
+        if !kernels.is_empty() {
+            devices.push([&place[..], &cells, &[plain(&latest.tilewright)]].concat());
+        }
         models.extend(of_models.into_iter().map(|((model, name), check)| {
             [model, &latest.target, name, &check.status.to_string(), &check.detail].map(plain).to_vec()
         }));
     }
-    let text = table(&[&["Target", "Device", "Toolchain", "Ran on", "Date"][..], &COLUMNS].concat(), &devices);
+    let text = table(
+        &[&["Target", "Device", "Toolchain", "Ran on", "Date"][..], &COLUMNS, &["Tilewright"]].concat(),
+        &devices,
+    );
     if models.is_empty() {
         text
     } else {
@@ -90,7 +100,8 @@ pub fn matrix(records: &[Record]) -> String {
 fn outdates(later: &Record, earlier: &Record, check: &Outcome) -> bool {
     let is_member = |other: &Outcome| other.name.split_once('/').is_some_and(|(group, _)| group == check.name);
     match check.name.as_str() {
-        "run" | "profile" | "compiler" => later.only.is_none() || later.only == earlier.only,
+        "profile" | "device" | "baseline" => later.only.is_none() || later.only == earlier.only,
+        "run" | "compiler" => later.is_like(earlier) && (later.only.is_none() || later.only == earlier.only),
         "table" | "speed" => later.report.checks.iter().any(is_member),
         _ => false,
     }
@@ -161,6 +172,23 @@ mod tests {
             let text = matrix(&[run(1, None, first), run(2, only, second)]);
             assert_eq!(!text.to_lowercase().contains("fail"), is_cleared, "{text}");
         }
+    }
+
+    #[test]
+    fn a_pass_with_other_settings_clears_no_failure() {
+        let run = |time: &str, status, set: &str, profile: Option<&str>| {
+            let mut record = fixture().finished(Report::new(vec![Outcome::new("gemm/edges", status, "")]));
+            (record.time, record.set, record.profile) = (time.into(), vec![set.into()], profile.map(String::from));
+            record
+        };
+        let fails = |set, profile| {
+            matrix(&[run("1", Status::Fail, "timeout=1", None), run("2", Status::Pass, set, profile)])
+                .contains("failed")
+        };
+        assert_eq!(
+            [fails("timeout=9", None), fails("seed=3", None), fails("timeout=1", Some("ab"))],
+            [false, true, true]
+        );
     }
 
     #[test]

@@ -50,6 +50,9 @@ pub struct Profile {
     /// What its paths start from.
     #[serde(skip)]
     pub(crate) folder: PathBuf,
+    /// Of the file's text.
+    #[serde(skip)]
+    pub(crate) hash: Option<String>,
 }
 
 impl Default for Profile {
@@ -57,6 +60,7 @@ impl Default for Profile {
         let (checks, require, waive, own, speed, fidelity, accuracy, prompt, floors, draft, on, folder) =
             Default::default();
         Profile {
+            hash: None,
             seed: 0,
             guards: true,
             small: false,
@@ -251,7 +255,11 @@ impl Profile {
             };
             return Err(Error::Input(format!("{}: the prompt {text:.60?} {why}", name.display())));
         }
-        Ok(Profile { folder: name.parent().unwrap_or(name).into(), ..profile })
+        Ok(Profile {
+            hash: file.map(|_| stored::sha256(&text)),
+            folder: name.parent().unwrap_or(name).into(),
+            ..profile
+        })
     }
 
     /// The files that it names, as it names them and from the working folder.

@@ -27,6 +27,9 @@ pub struct Record {
     /// What narrowed or changed the run: the pattern of `--only`, and the pairs of `--set`.
     pub only: Option<String>,
     pub set: Vec<String>,
+    /// The SHA-256 of its profile's file, if it had one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) profile: Option<String>,
     #[serde(flatten)]
     pub(crate) report: Report,
 }
@@ -77,8 +80,16 @@ impl Record {
             model: None,
             only: None,
             set: Vec::new(),
+            profile: profile.hash.clone(),
             report: Report::new(vec![Outcome::new("run", Status::Fail, "it did not finish")]),
         }
+    }
+
+    /// Whether another run's checks are the same experiments. More patience changes none.
+    pub(crate) fn is_like(&self, other: &Record) -> bool {
+        let [own, others] =
+            [self, other].map(|it| Vec::from_iter(it.set.iter().filter(|pair| !pair.starts_with("timeout="))));
+        own == others && self.profile == other.profile
     }
 
     pub fn finished(&self, report: Report) -> Record {

@@ -9,6 +9,7 @@ use std::sync::LazyLock;
 use std::{fmt, ptr};
 use tilewright_passes::Vendor;
 
+pub const NO_DRIVER: &str = "there is no NVIDIA driver";
 pub const NO_GPU: &str = "the NVIDIA driver is installed, but sees no GPU";
 
 /// A release of CUDA.
@@ -52,7 +53,7 @@ fn start() -> Result<Cuda> {
     let unavailable = |why: String| Err(Error::Unavailable(why));
     // SAFETY: this runs the initialisers of NVIDIA's library, which is made to be loaded so.
     if !unsafe { sys::is_culib_present() } {
-        return unavailable("there is no NVIDIA driver: libcuda.so.1 was not found".into());
+        return unavailable(format!("{NO_DRIVER}: libcuda.so.1 was not found"));
     }
     // SAFETY: the library is present, and every version of it has this function.
     match unsafe { sys::cuInit(0) } {

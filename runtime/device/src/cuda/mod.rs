@@ -9,4 +9,5 @@ mod tensor_map;
 pub use card::{open, survey};
 
 use driver::Gpu;
+pub use library::NO_DRIVER;
 use library::{Release, check};

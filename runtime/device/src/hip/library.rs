@@ -16,6 +16,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use tilewright_passes::Vendor;
 
+pub const NO_ROCM: &str = "there is no ROCm";
 /// The environment variable that names the HIP library to use.
 pub const HIP_VARIABLE: &str = "TILEWRIGHT_HIP";
 
@@ -102,7 +103,7 @@ fn find() -> Result<Library> {
         }
     }
     let places = "on the loader's path, under ROCM_PATH or in /opt/rocm";
-    Err(broken.unwrap_or_else(|| Error::Unavailable(format!("there is no ROCm: libamdhip64.so is not {places}"))))
+    Err(broken.unwrap_or_else(|| Error::Unavailable(format!("{NO_ROCM}: libamdhip64.so is not {places}"))))
 }
 
 fn start() -> Result<Hip> {

@@ -7,4 +7,5 @@ mod library;
 mod version;
 
 pub use card::{open, survey};
+pub use library::NO_ROCM;
 pub use library::{HIP_VARIABLE, loaded_hip};

@@ -107,10 +107,14 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         profile: &profile,
         only: args.only.as_ref(),
         baseline: &baseline,
+        baseline_file: args.baseline.as_deref(),
         is_recording: args.record,
         workers: workers.as_ref(),
         tables: global.tables.as_deref(),
         strict_tables: global.strict_tables,
+        lost_gpu: (global.device.is_none() && args.target.is_none() && device.target().gpu().is_none())
+            .then(Device::lost_gpu)
+            .flatten(),
         model: subject,
         server: args.server.as_deref().map(|url| Remote { url, api_key: api_key.as_deref().map(str::trim) }),
         data: args.data.as_deref(),

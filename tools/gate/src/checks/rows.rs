@@ -78,7 +78,7 @@ fn in_use(gate: &Gate) -> (Rows, Rows) {
         }
     }
     if let Some(folder) = gate.plan.tables.filter(|folder| !folder.is_dir()) {
-        gate.tell_for_all("table", unused(format!("there is no folder of tables at {}", folder.display())));
+        gate.tell_for_all("table", Stop::Skipped(format!("there is no folder of tables at {}", folder.display())));
     } else if tables.iter().all(|found| found.table.as_ref().is_ok_and(|table| table.rows.is_empty())) {
         gate.tell_for_all("table", Stop::Excused("no table has rows for this device".into()));
     }
