@@ -81,9 +81,9 @@ fn a_text_can_end_inside_an_accepted_run() {
             answer["usage"]["completion_tokens"]
         ])
     };
-    assert_eq!(complete("max_tokens", json!(4)), json!(["one two three four", "length", 4]));
-    assert_eq!(complete("stop", json!("ee fo")), json!(["one two thr", "stop", 4]));
-    assert_eq!(complete("logprobs", json!(1)), json!(["one two three four five six", "stop", 7]));
+    assert_eq!(complete("max_tokens", json!(4)), json!([" one two three four", "length", 4]));
+    assert_eq!(complete("stop", json!("ee fo")), json!([" one two thr", "stop", 4]));
+    assert_eq!(complete("logprobs", json!(1)), json!([" one two three four five six", "stop", 7]));
     server.wait_for("kv_pages_used", 0.0);
     assert_eq!(["drafts_total", "accept_length"].map(|name| server.metric(name)), [3.0, 8.0]);
 }

@@ -52,7 +52,7 @@ fn it_streams_text_and_reports_tokens_logits_and_tables() {
     let report = sandbox.json("generate --model m --prompt one");
     let fields = ["prompt_ids", "token_ids", "text", "finish_reason"].map(|name| &report[name]);
     assert_eq!(json!(fields), json!([[1, 3], [4, 5, 6, 7], "four five six", "stop"]));
-    assert_eq!(sandbox.json("generate --model m --prompt one --raw --max-tokens 2")["text"], "two three");
+    assert_eq!(sandbox.json("generate --model m --prompt one --raw --max-tokens 2")["text"], " two three");
 
     let sampled = sandbox.json("generate --model m --prompt one --temperature 5");
     let again = sandbox.json(&format!("generate --model m --prompt one --temperature 5 --seed {}", sampled["seed"]));

@@ -56,13 +56,13 @@ fn completions(server: &Server) {
         // Across tokens; the earlier of two; and a start that leads nowhere.
         assert_eq!(
             [json!("ee fo"), json!(["four", "e f"]), json!("six!")].map(text),
-            ["two thr", "two thre", "two three four five six"]
+            [" two thr", " two thre", " two three four five six"]
         );
     }
     let two = server.complete(&json!({ "prompt": [[1], [4, 5]], "max_tokens": 1, "temperature": 0 })).json();
     assert_eq!(
         [&two["choices"][0]["text"], &two["choices"][1]["text"], &two["choices"][1]["finish_reason"]],
-        ["two", "six", "length"]
+        [" two", " six", "length"]
     );
 
     let scored =
@@ -83,6 +83,9 @@ fn completions(server: &Server) {
             .collect::<Vec<_>>()
     };
     assert!(sampled(-1) == sampled(-1) && sampled(-1) != sampled(2) && sampled(2)[0] != sampled(2)[1]);
+    let twice =
+        server.complete(&json!({ "prompt": ["one", "one"], "temperature": 9, "seed": 2, "ignore_eos": true })).json();
+    assert_ne!(twice["choices"][0]["text"], twice["choices"][1]["text"]);
 }
 
 fn refusals(server: &Server) {
@@ -158,7 +161,7 @@ fn a_bundle_serves_with_nothing_compiled() {
     let sandbox = counting_model();
     sandbox.ok(&format!("bundle {SMALL} --target cpu -o model.bundle"));
     let server = Server::start(&sandbox, &format!("{SMALL} --bundle model.bundle --cache empty"));
-    assert_eq!(server.complete(&json!({ "prompt": "one two three", "temperature": 0 })).text(), "four five six");
+    assert_eq!(server.complete(&json!({ "prompt": "one two three", "temperature": 0 })).text(), " four five six");
     assert!(server.log.contains("0 compiled") && !sandbox.path("empty").exists(), "{}", server.log);
 
     let serve = |flags: &str| format!("serve --model m --port 0 --max-batch 2 {flags}");

@@ -61,6 +61,10 @@ impl ModelFiles {
     /// The first of `names` that the model has.
     pub(crate) fn require(&self, names: &[&str], companions: &[&str]) -> Result<PathBuf, Error> {
         if let Some(path) = names.iter().find_map(|name| self.present(name)) {
+            if let ModelFiles::Hub(hub, id) = self {
+                // A cached model needs no network.
+                let _ = companions.iter().try_for_each(|name| hub.complete(id, name));
+            }
             return Ok(path);
         }
         let wanted = names.join(" or ");
@@ -78,9 +82,7 @@ impl ModelFiles {
                 )
             }
             ModelFiles::Hub(hub, id) => {
-                for name in companions.iter().filter(|name| self.present(name).is_none()) {
-                    hub.download(id, name)?;
-                }
+                companions.iter().try_for_each(|name| hub.complete(id, name))?;
                 for name in names {
                     if let Some(path) = hub.download(id, name)? {
                         return Ok(path);

@@ -64,6 +64,22 @@ impl Hub {
         }
     }
 
+    /// Adds a file that a model may have to a cache that another program may have filled. The hub is asked once: as
+    /// in the Python client, a mark remembers that there is no such file.
+    pub(crate) fn complete(&self, id: &str, name: &str) -> Result<(), Error> {
+        let root = self.cache.join(repo(id).folder_name());
+        let commit = fs::read_to_string(root.join("refs/main")).ok().filter(|commit| is_hash(commit));
+        let mark = commit.map(|commit| root.join(".no_exist").join(commit).join(name));
+        if self.offline || self.cached(id, name).is_some() || mark.as_ref().is_some_and(|mark| mark.exists()) {
+            return Ok(());
+        }
+        if let (None, Some(mark)) = (self.download(id, name)?, mark) {
+            // Without it, the question is only asked again.
+            let _ = fs::create_dir_all(mark.parent().unwrap_or(&root)).and_then(|()| File::create(&mark));
+        }
+        Ok(())
+    }
+
     /// Puts a file in the cache. `None` if the hub has no such file.
     pub(crate) fn download(&self, id: &str, name: &str) -> Result<Option<PathBuf>, Error> {
         let folder = repo(id).folder_name();

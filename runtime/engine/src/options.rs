@@ -54,7 +54,8 @@ impl Options {
             ("--kv-tokens", self.kv_tokens, MAX_DIM as usize),
         ] {
             if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
-                return Err(Error::Input(format!("{name} is {value}; expected 1 to {most}")));
+                let source = if name == "--context" { ", which is max_position_embeddings in config.json" } else { "" };
+                return Err(Error::Input(format!("{name} is {value}; expected 1 to {most}{source}")));
             }
         }
         if !(self.memory_share > 0.0 && self.memory_share <= 1.0) {

@@ -3,7 +3,7 @@
 use crate::files::{bad_file, read_object, read_text};
 use crate::{Error, ModelFiles};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
+use minijinja::value::{Kwargs, Serde};
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value, json};
 use std::path::PathBuf;
@@ -69,9 +69,50 @@ fn environment() -> Result<Environment<'static>, minijinja::Error> {
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_fuel(Some(MOST_INSTRUCTIONS));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", to_json);
     environment.add_function("raise_exception", move |why: String| Err::<String, _>(invalid(why)));
     environment.add_function("strftime_now", move |format: String| {
         jiff::fmt::strtime::format(&format, &jiff::ZonedDateTime::now()).map_err(|error| invalid(error.to_string()))
     });
     Ok(environment)
+}
+
+/// Python's `json.dumps`, which transformers has in place of Jinja's filter: it escapes no HTML and keeps the keys' order.
+fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, minijinja::Error> {
+    let mut json = serde_json::to_value(&value)
+        .map_err(|error| minijinja::Error::new(ErrorKind::BadSerialization, error.to_string()))?;
+    if options.get::<Option<bool>>("sort_keys")? == Some(true) {
+        json.sort_all_objects();
+    }
+    let indent = options.get::<Option<u8>>("indent")?;
+    let separators = options.get::<Option<Vec<String>>>("separators")?;
+    let [comma, colon] = match separators.as_deref() {
+        Some([comma, colon]) => [comma.as_str(), colon],
+        _ => [if indent.is_some() { "," } else { ", " }, ": "],
+    };
+    let mut text = dumped(&json, [comma, colon], indent.map(usize::from), 0);
+    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
+        let escaped = |unit: u16| {
+            u8::try_from(unit)
+                .ok()
+                .filter(u8::is_ascii)
+                .map_or_else(|| format!("\\u{unit:04x}"), |it| char::from(it).into())
+        };
+        text = text.encode_utf16().map(escaped).collect();
+    }
+    options.assert_all_used().map(|()| text)
+}
+
+fn dumped(value: &Value, [comma, colon]: [&str; 2], indent: Option<usize>, depth: usize) -> String {
+    let inner = |value| dumped(value, [comma, colon], indent, depth + 1);
+    let (open, items, close): (_, Vec<_>, _) = match value {
+        Value::Array(items) if !items.is_empty() => ('[', items.iter().map(inner).collect(), ']'),
+        Value::Object(fields) if !fields.is_empty() => {
+            ('{', fields.iter().map(|(key, it)| format!("{}{colon}{}", json!(key), inner(it))).collect(), '}')
+        }
+        _ => return value.to_string(),
+    };
+    let [own, deeper] = [depth, depth + 1]
+        .map(|depth| indent.map(|width| format!("\n{}", " ".repeat(width * depth))).unwrap_or_default());
+    format!("{open}{deeper}{}{own}{close}", items.join(&format!("{comma}{deeper}")))
 }

@@ -5,6 +5,8 @@ use crate::{Error, ModelFiles, template};
 use std::sync::Arc;
 
 const FILE: &str = "tokenizer.json";
+/// The tokens before a text that are looked at, for the last whole character.
+const LONGEST_CONTEXT: usize = 8;
 
 #[derive(Clone)]
 pub struct Tokenizer(Arc<tokenizers::Tokenizer>);
@@ -51,14 +53,42 @@ impl Tokenizer {
         self.decode(&[id, id]).strip_prefix(&once).map(str::to_owned).unwrap_or(once)
     }
 
-    pub fn stream(&self) -> TextStream {
-        TextStream { tokenizer: self.0.clone(), ids: Vec::new(), shown: String::new(), shown_ids: 0 }
+    /// The same as bytes, which need not be whole characters.
+    pub fn bytes(&self, id: u32) -> Vec<u8> {
+        let text = self.token(id);
+        let name = self.0.id_to_token(id).filter(|_| text.contains(char::REPLACEMENT_CHARACTER));
+        let of_name = |name: String| match name.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>')) {
+            Some(digits) => u8::from_str_radix(digits, 16).ok().map(|byte| vec![byte]),
+            None => name.chars().map(byte_of).collect(),
+        };
+        name.and_then(of_name).unwrap_or_else(|| text.into_bytes())
+    }
+
+    /// For the text that goes on from the tokens `before`, which decide whether it starts with a space.
+    pub fn stream(&self, before: &[u32], skips_special: bool) -> TextStream {
+        let text = |ids: &[u32]| self.0.decode(ids, skips_special).unwrap_or_default();
+        let mut tails = (1..=before.len().min(LONGEST_CONTEXT)).map(|count| &before[before.len() - count..]);
+        let is_whole = |tail: &&[u32]| !text(tail).is_empty() && !text(tail).contains(char::REPLACEMENT_CHARACTER);
+        let ids = tails.find(is_whole).unwrap_or_default();
+        TextStream {
+            tokenizer: self.0.clone(),
+            skips_special,
+            ids: ids.to_vec(),
+            shown: text(ids),
+            shown_ids: ids.len(),
+        }
+    }
+
+    pub fn is_special(&self, id: u32) -> bool {
+        self.0.id_to_token(id).is_some_and(|name| self.0.get_added_vocabulary().is_special_token(&name))
     }
 }
 
-/// Turns tokens into pieces of text that end on whole characters. Special tokens give no text.
+/// Turns tokens into pieces of text that end on whole characters.
 pub struct TextStream {
     tokenizer: Arc<tokenizers::Tokenizer>,
+    /// Whether special tokens give no text.
+    skips_special: bool,
     /// The tokens of the last piece, since a token's text can depend on the one before it, and then those held back.
     ids: Vec<u32>,
     shown: String,
@@ -68,15 +98,24 @@ pub struct TextStream {
 impl TextStream {
     /// The text that this token completes; empty while a character is unfinished.
     pub fn push(&mut self, id: u32) -> Result<String, Error> {
-        let TextStream { tokenizer, ids, shown, shown_ids } = self;
-        let piece = tokenizers::step_decode_stream(tokenizer, vec![id], true, ids, shown, shown_ids);
+        let TextStream { tokenizer, skips_special, ids, shown, shown_ids } = self;
+        let piece = tokenizers::step_decode_stream(tokenizer, vec![id], *skips_special, ids, shown, shown_ids);
         Ok(piece.map_err(undecodable)?.unwrap_or_default())
     }
 
     /// What was held back. A character that was never finished becomes U+FFFD.
     pub fn finish(self) -> Result<String, Error> {
-        let text = self.tokenizer.decode(&self.ids, true).map_err(undecodable)?;
+        let text = self.tokenizer.decode(&self.ids, self.skips_special).map_err(undecodable)?;
         Ok(text.strip_prefix(&self.shown).unwrap_or_default().to_owned())
+    }
+}
+
+/// A byte-level vocabulary spells a printable byte as itself, and the others in order from U+0100.
+fn byte_of(letter: char) -> Option<u8> {
+    let is_printable = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xA1..=0xAC | 0xAE..);
+    match u8::try_from(letter) {
+        Ok(byte) => Some(byte).filter(is_printable),
+        Err(_) => (0..=u8::MAX).filter(|byte| !is_printable(byte)).nth(letter as usize - 0x100),
     }
 }
 

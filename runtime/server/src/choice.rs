@@ -1,7 +1,7 @@
 //! One of a request's answers, from the engine's events to pieces of text.
 
 use crate::error::ApiError;
-use crate::params::Params;
+use crate::params::{Api, Params};
 use crate::prompts::Prompt;
 use crate::stops::Stops;
 use crate::worker::Events;
@@ -27,6 +27,7 @@ pub struct Choice {
     /// Without a tokenizer, a token's text is its id.
     text: Option<TextStream>,
     stops: Stops,
+    special_stops: Vec<u32>,
     /// The prompt, if it is to be echoed, and its tokens whose scores are still to come.
     echo: Option<Piece>,
     unscored: VecDeque<u32>,
@@ -36,10 +37,17 @@ pub fn id_text(id: u32) -> String {
     format!("{id} ")
 }
 
+/// The special tokens that are among the stop strings, and have no text to be matched.
+fn special_stops(tokenizer: &Tokenizer, stops: &[String]) -> Vec<u32> {
+    let lone = |stop: &String| <[u32; 1]>::try_from(tokenizer.encode_rendered(stop).ok()?).ok();
+    stops.iter().filter_map(lone).flatten().filter(|&id| tokenizer.is_special(id)).collect()
+}
+
 impl Choice {
     pub fn new(
         index: usize,
         events: Events,
+        api: Api,
         prompt: &Prompt,
         params: &Params,
         tokenizer: Option<&Tokenizer>,
@@ -55,7 +63,10 @@ impl Choice {
         Choice {
             index,
             events,
-            text: tokenizer.map(Tokenizer::stream),
+            text: tokenizer.map(|it| it.stream(if api == Api::Chat { &[] } else { &prompt.ids }, params.skips_special)),
+            special_stops: tokenizer
+                .filter(|_| params.skips_special)
+                .map_or_else(Vec::new, |it| special_stops(it, &params.stops)),
             stops: Stops::new(params.stops.clone()),
             echo,
             unscored,
@@ -87,6 +98,10 @@ impl Choice {
                 piece.tokens.extend(logprobs.map(|logprobs| (id, Some(logprobs))));
                 match &mut self.text {
                     _ if is_stop => String::new(),
+                    _ if self.special_stops.contains(&id) => {
+                        piece.finish = Some("stop");
+                        self.text.take().map(TextStream::finish).transpose()?.unwrap_or_default()
+                    }
                     Some(stream) => stream.push(id)?,
                     None => id_text(id),
                 }

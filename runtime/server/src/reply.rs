@@ -27,6 +27,7 @@ pub struct Reply {
     completion_tokens: usize,
     /// For each choice, how many characters its tokens have had so far; `None` until it is first written.
     offsets: Vec<Option<usize>>,
+    _open: Arc<()>,
 }
 
 impl Reply {
@@ -45,6 +46,7 @@ impl Reply {
             offsets: vec![None; choices.len()],
             pieces: choices.into_iter().map(|choice| choice.pieces().boxed()).collect(),
             completion_tokens: 0,
+            _open: app.replies.clone(),
             app,
             api,
             params,
@@ -136,13 +138,13 @@ impl Reply {
         self.app.settings.tokenizer.as_ref().map_or_else(|| id_text(id), |tokenizer| tokenizer.token(id))
     }
 
+    fn bytes(&self, id: u32) -> Vec<u8> {
+        self.app.settings.tokenizer.as_ref().map_or_else(|| id_text(id).into_bytes(), |tokenizer| tokenizer.bytes(id))
+    }
+
     fn chat_logprobs(&self, piece: &Piece) -> Value {
-        let entry = |id: u32, logprob: f32| {
-            let token = self.token(id);
-            // Part of a character has no bytes that its text could give.
-            let bytes = Some(token.as_bytes()).filter(|_| !token.contains(char::REPLACEMENT_CHARACTER));
-            json!({ "token": token, "logprob": logprob, "bytes": bytes })
-        };
+        let entry =
+            |id: u32, logprob: f32| json!({ "token": self.token(id), "logprob": logprob, "bytes": self.bytes(id) });
         let each = piece.tokens.iter().filter_map(|(id, logprobs)| {
             let Logprobs { chosen, top } = logprobs.as_ref()?;
             let mut own = entry(*id, *chosen);
@@ -155,10 +157,10 @@ impl Reply {
     fn completion_logprobs(&self, piece: &Piece, offset: &mut usize) -> Value {
         let (mut tokens, mut chosen, mut tops, mut offsets) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for (id, logprobs) in &piece.tokens {
-            let token = self.token(*id);
             offsets.push(*offset);
-            *offset += token.chars().count();
-            tokens.push(token);
+            // A character counts where it starts.
+            *offset += self.bytes(*id).iter().filter(|&byte| byte & 0xC0 != 0x80).count();
+            tokens.push(self.token(*id));
             chosen.push(logprobs.as_ref().map(|logprobs| logprobs.chosen));
             // The likeliest last, so that it wins where two tokens have one text.
             let top =

@@ -119,7 +119,7 @@ async fn complete(app: Arc<App>, api: Api, request: Request) -> Result<Response,
         tokio::task::spawn_blocking(move || prepare(&own, api, &bytes)).await.map_err(bug)??;
 
     let choice = |(index, events)| {
-        Choice::new(index, events, &prompts[index / params.n], &params, app.settings.tokenizer.as_ref())
+        Choice::new(index, events, api, &prompts[index / params.n], &params, app.settings.tokenizer.as_ref())
     };
     let choices = app.worker.submit(requests)?.into_iter().enumerate().map(choice).collect();
     let prompt_tokens = prompts.into_iter().map(|prompt| prompt.ids.len()).sum();
@@ -154,7 +154,7 @@ fn prepare(
         let request = tilewright_engine::Request { prompt: ids.clone(), max_tokens, ..params.request.clone() };
         request.check(app.settings.vocabulary, context)?;
         // Far apart, so that neighbouring seeds share no choice.
-        let seeds = (0..params.n as u64).map(|choice| request.seed ^ choice << 40);
+        let seeds = (requests.len()..).take(params.n).map(|choice| request.seed ^ (choice as u64) << 40);
         requests.extend(seeds.map(|seed| tilewright_engine::Request { seed, ..request.clone() }));
     }
     Ok((params, prompts, requests))

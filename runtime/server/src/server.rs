@@ -6,7 +6,7 @@ use crate::worker::{Status, Worker};
 use axum::serve::ListenerExt;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 use tilewright_engine::{ChatTemplate, Engine, Error, Limits, Stats, Tokenizer};
 use tokio::runtime::{Builder, Runtime};
@@ -39,6 +39,8 @@ pub(crate) struct App {
     pub worker: Worker,
     pub metrics: Metrics,
     pub started: u64,
+    /// Each reply holds a clone until all of it is written.
+    pub replies: Arc<()>,
 }
 
 impl App {
@@ -61,6 +63,7 @@ pub struct Server {
     engine: std::thread::JoinHandle<()>,
     serving: tokio::task::JoinHandle<io::Result<()>>,
     drain: oneshot::Sender<()>,
+    replies: Weak<()>,
     signals: Option<[Signal; 2]>,
 }
 
@@ -83,13 +86,15 @@ impl Server {
         let (status, watched) = (worker.status.clone(), worker.status.clone());
         runtime.spawn(async move { on_failure(&watched.watch(step_timeout).await) });
 
-        let app = App { settings, limits, worker, metrics: Metrics::default(), started: now() };
+        let app =
+            App { settings, limits, worker, metrics: Metrics::default(), started: now(), replies: Arc::default() };
+        let replies = Arc::downgrade(&app.replies);
         let (drain, draining) = oneshot::channel();
         let serving =
             axum::serve(listener, router(Arc::new(app))).with_graceful_shutdown(async { drop(draining.await) });
         let serving = runtime.spawn(serving.into_future());
         drop(entered);
-        Ok(Server { runtime, address, status, engine, serving, drain, signals: None })
+        Ok(Server { runtime, address, status, engine, serving, drain, replies, signals: None })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -118,7 +123,7 @@ impl Server {
 
     /// Takes no more connections, and lets the requests under way finish: for at most `limit`, or until another signal.
     pub fn drain(self, limit: Duration) -> Result<(), Error> {
-        let Server { runtime, status, engine, serving, drain, mut signals, .. } = self;
+        let Server { runtime, status, engine, serving, drain, replies, mut signals, .. } = self;
         drop(drain);
         let limit = if status.dead_rank().is_none() { limit } else { limit.min(LAST_WORDS) };
         let is_drained = runtime.block_on(async {
@@ -134,6 +139,10 @@ impl Server {
         let Stats { running, waiting, .. } = status.stats();
         if !is_drained && running + waiting > 0 {
             return Err(Error::Failed(format!("stopped with {} sequences unfinished", running + waiting)));
+        }
+        // One is the app's own.
+        if !is_drained && replies.strong_count() > 1 {
+            return Err(Error::Failed(format!("stopped with {} replies not fully sent", replies.strong_count() - 1)));
         }
         drop(runtime);
         engine.join().map_err(|_| Error::Failed("the engine's thread panicked".into()))

@@ -106,7 +106,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let load_seconds = start.elapsed().as_secs_f64();
     say(format!("ready on {} in {load_seconds:.1} s; {}", device.info().name, origins(&jit, &engine)));
 
-    let mut stream = tokenizer.as_ref().map(Tokenizer::stream);
+    let mut stream = tokenizer.as_ref().map(|it| it.stream(if args.raw { &prompt } else { &[] }, true));
     let (mut ids, mut text, mut logits, mut times) = (Vec::new(), String::new(), Vec::new(), Vec::new());
     let mut show = |piece: String| {
         text += &piece;

@@ -177,6 +177,10 @@ pub fn qwen3(fields: &Fields) -> Result<Config, Error> {
 
 fn qwen3_moe(fields: &Fields) -> Result<Config, Error> {
     let mut config = qwen(fields, Defaults { kv_heads: Some(4), ..LLAMA }, 0)?;
+    // transformers gives the window to all layers, whatever the list says.
+    if fields.flag("use_sliding_window", false)? && config.layers.iter().any(|layer| layer.attention.window.is_none()) {
+        fields.only("layer_types", &[])?;
+    }
     let (experts, router) = routed(fields, fields.size("moe_intermediate_size", Some(768))?, [128, 8])?;
     let router = Some(Router { renormalize: fields.flag("norm_topk_prob", false)?, ..router });
     let step = fields.size("decoder_sparse_step", Some(1))?;
@@ -273,7 +277,8 @@ fn mimo_v2(fields: &Fields) -> Result<Config, Error> {
         value_dim,
         rotary: rotary("full_attention", "rope_theta", 5e6)?,
         sinks: fields.flag("add_full_attention_sink_bias", false)?,
-        value_scale: fields.positive("attention_value_scale", 0.707)?,
+        value_scale: fields
+            .positive("attention_value_scale", if fields.is_null("attention_value_scale") { 1.0 } else { 0.707 })?,
         out: PLAIN,
         ..plain.clone()
     };

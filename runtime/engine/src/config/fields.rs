@@ -25,6 +25,11 @@ impl Fields<'_> {
         parts.try_fold(outer, |value, part| value.get(part)).filter(|value| !value.is_null())
     }
 
+    /// For the rare field of which null does not mean the default.
+    pub fn is_null(&self, name: &str) -> bool {
+        self.object.get(name).is_some_and(Value::is_null)
+    }
+
     /// The first of a field's spellings that the file has, or else the first.
     pub fn spelling<'n>(&self, names: &[&'n str]) -> &'n str {
         names.iter().find(|name| self.get(name).is_some()).unwrap_or(&names[0])

@@ -50,7 +50,11 @@ impl Rotary {
             Some("default") => (plain, &[]),
             Some("linear") => (Rotary { factor: number("factor", None)?, ..plain }, &["factor"]),
             Some("llama3") => {
-                let slowest = TAU / number(ORIGINAL, None)?;
+                let slowest = TAU
+                    / fields.positive(
+                        if fields.get(ORIGINAL).is_some() { ORIGINAL.into() } else { key(ORIGINAL) }.as_str(),
+                        None,
+                    )?;
                 let [high, low] = [number("high_freq_factor", None)?, number("low_freq_factor", None)?];
                 let ramp = Ramp::Frequencies(slowest * high, slowest * low);
                 let keys = &["factor", "high_freq_factor", "low_freq_factor", ORIGINAL];
@@ -58,7 +62,8 @@ impl Rotary {
             }
             Some("yarn") => {
                 let factor = number("factor", None)?;
-                let original = fields.positive(fields.spelling(&[&key(ORIGINAL), "max_position_embeddings"]), None)?;
+                let original =
+                    fields.positive(fields.spelling(&[ORIGINAL, &key(ORIGINAL), "max_position_embeddings"]), None)?;
                 // The pair that makes this many turns over the original context.
                 let pair = |turns: f64| channels as f64 * (original / (turns * TAU)).ln() / (2.0 * theta.ln());
                 let (mut low, mut high) =

@@ -115,6 +115,15 @@ fn a_model_is_downloaded_once_into_pythons_layout() {
 }
 
 #[test]
+fn a_cache_that_lacks_the_stop_tokens_is_completed() {
+    let (mock, name) = (Mock::new(), "generation_config.json");
+    fs::write(mock.cache.path().join("served").join(name), r#"{"eos_token_id": [5, 6]}"#).unwrap();
+    let whole = mock.load().unwrap().config.clone();
+    fs::remove_file(mock.cache.path().join("models--owner--tiny/snapshots").join(COMMIT).join(name)).unwrap();
+    assert_eq!(mock.load().unwrap().config, whole);
+}
+
+#[test]
 fn a_broken_download_is_never_used() {
     let mock = Mock::new();
     let broken = |fault: fn(&mut Vec<u8>)| {

@@ -133,6 +133,12 @@ fn mimo_reads_the_same_as_its_makers_spell_it() {
     });
     config.as_object_mut().unwrap().extend(published.as_object().unwrap().clone());
     assert_eq!(Saved::with_config(&config).config(), saved);
+    let scaled = |scale| {
+        let mut config = config.clone();
+        config["attention_value_scale"] = scale;
+        Saved::with_config(&config).config()
+    };
+    assert_eq!(scaled(json!(null)), scaled(json!(1.0)));
     config["attention_projection_layout"] = json!("fused_qkv");
     assert_refused(Config::load(&Saved::with_config(&config).files), &["attention_projection_layout", "fused_qkv"]);
 }

@@ -24,6 +24,11 @@ fn a_template_has_what_transformers_gives_it() {
     check("  {% if add_generation_prompt %}\r\nyes\r\n  {% endif %}\r\nend\r\n", "yes\nend");
     check("{% if tools is none and not documents and 'a' not in controls %}plain{% endif %}", "plain");
     check("{% for m in messages * 2 %}{{ m.role }}{% break %}{% endfor %}", "user");
+    check("{{ messages[0] | tojson }}", r#"{"role": "user", "content": " <b> & {{ x }} "}"#);
+    check(
+        "{{ {'z': ['é'], 'a': []} | tojson(indent=1, ensure_ascii=true, sort_keys=true) }}",
+        "{\n \"a\": [],\n \"z\": [\n  \"\\u00e9\"\n ]\n}",
+    );
 
     let date = render(&with_template("{{ strftime_now('%B %d, %Y') }}")).unwrap().unwrap();
     let days_ago = jiff::ZonedDateTime::now().date() - jiff::civil::Date::strptime("%B %d, %Y", &date).unwrap();
@@ -86,11 +91,21 @@ fn a_prompt_is_never_cut_and_gets_one_start_token() {
 fn text_streams_in_whole_characters() {
     let tokenizer = byte_tokenizer();
     let pieces = |ids: &[u32]| {
-        let mut stream = tokenizer.stream();
+        let mut stream = tokenizer.stream(&[], true);
         let mut pieces: Vec<String> = ids.iter().map(|&id| stream.push(id).unwrap()).collect();
         pieces.push(stream.finish().unwrap());
         pieces
     };
     assert_eq!(pieces(&tokenizer.encode("é🏯!").unwrap()), ["", "", "é", "", "", "", "🏯", "!", ""]);
     assert_eq!(pieces(&[0xC3]), ["", "\u{FFFD}"]);
+}
+
+#[test]
+fn a_stream_goes_on_from_its_prompt_and_may_keep_special_tokens() {
+    let tokenizer = byte_tokenizer();
+    for (skips_special, expected) in [(true, ["", "a", ""]), (false, ["<s>", "a", ""])] {
+        let mut stream = tokenizer.stream(&tokenizer.encode("é🏯").unwrap(), skips_special);
+        assert_eq!([stream.push(256).unwrap(), stream.push(97).unwrap(), stream.finish().unwrap()], expected);
+    }
+    assert_eq!([tokenizer.bytes(0xC3), tokenizer.bytes(256)], [&[0xC3][..], b"<s>"]);
 }
