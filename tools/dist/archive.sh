@@ -24,5 +24,7 @@ mkdir -p "$share/doc/tilewright" "$dir"
 for part in README.md LICENSE NOTICE licenses docs examples; do
     cp -R "$root/$part" "$share/doc/tilewright"
 done
+# The manual links to these.
+(cd "$root" && cp -R --parents kernels-dsl/kernels .cargo/debian.toml "$share/doc/tilewright")
 tar --create --gzip --owner=0 --group=0 --sort=name --exclude=__pycache__ -f "$dir/$name.tar.gz" -C "$stage" "$name"
 echo "Built $dir/$name.tar.gz"

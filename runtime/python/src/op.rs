@@ -93,6 +93,12 @@ impl NativeOp {
         self.source.as_ref().map(|source| source.module().text())
     }
 
+    /// A file's tensors and scalars in the order of its source, with repeats.
+    #[getter]
+    fn parameters(&self) -> Vec<&str> {
+        self.source.iter().flat_map(|source| source.module().parameters()).collect()
+    }
+
     /// The outputs that go with such tensors, and the settings that give `tune` their shapes. Nothing is compiled.
     fn describe<'py>(
         &self,

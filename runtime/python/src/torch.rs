@@ -40,6 +40,7 @@ pub struct Torch {
     is_grad_enabled: Py<PyAny>,
     /// Each is true while calls are being recorded.
     recorders: [Py<PyAny>; 2],
+    forward_ad: Py<PyAny>,
     increment_version: Py<PyAny>,
     /// A build for the CPU has none.
     raw_stream: Option<Py<PyAny>>,
@@ -73,6 +74,7 @@ impl Torch {
                 zeros: get("zeros")?,
                 is_grad_enabled: get("is_grad_enabled")?,
                 recorders: [get("_C._len_torch_dispatch_stack")?, get("_C._is_tracing")?],
+                forward_ad: py.import("torch.autograd.forward_ad")?.into_any().unbind(),
                 increment_version: get("_C._increment_version")?,
                 raw_stream: get("_C._cuda_getCurrentRawStream").ok(),
                 gpu: if find("version.hip")?.is_none() { Kind::Cuda } else { Kind::Hip },
@@ -83,6 +85,16 @@ impl Torch {
     /// Whether PyTorch has to see a call on these tensors: to record it, for autograd, or for a subclass's sake.
     pub fn must_see(&self, tensors: &Bound<PyTuple>) -> PyResult<bool> {
         let py = tensors.py();
+        let forward_ad = self.forward_ad.bind(py);
+        if forward_ad.getattr(intern!(py, "_current_level"))?.extract::<i64>()? >= 0 {
+            for tensor in tensors.iter().filter(|it| self.is_tensor(it)) {
+                if !forward_ad.call_method1("unpack_dual", (tensor,))?.getattr("tangent")?.is_none() {
+                    return Err(PyValueError::new_err(
+                        "a tensor has a tangent, and Tilewright has no forward-mode gradients",
+                    ));
+                }
+            }
+        }
         for recorder in &self.recorders {
             if recorder.bind(py).call0()?.is_truthy()? {
                 return Ok(true);

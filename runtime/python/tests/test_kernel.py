@@ -1,12 +1,15 @@
 """A user's own kernel: loading, calling and tuning it."""
 
+import copy
 import json
 import logging
 import re
 
+import numpy
 import pytest
 import torch
 from support import AXPY, DEVICE, HISTOGRAM, ROOT, assert_close, python, randn
+from torch.autograd import forward_ad
 
 import tilewright
 
@@ -29,7 +32,8 @@ def test_arguments_in_order_or_by_name():
     for call, error, words in [
         (lambda: axpy(x), ValueError, "needs a value for `alpha`"),
         (lambda: axpy(x, 1, x=x), TypeError, "`x` is given twice"),
-        (lambda: axpy(x, 1, 2), TypeError, "too many"),
+        (lambda: axpy(x, 1, y, out, 2), TypeError, "too many"),
+        (lambda: axpy(x, 1, 2), TypeError, "`y` should be a tensor"),
         (lambda: axpy(x, 1, z=y), TypeError, "`z` is none of the tensors"),
         (lambda: axpy(x, 1, beta=2), ValueError, "no setting `beta`"),
         (lambda: axpy(x, 1, out=x), ValueError, "`x` and `out` overlap"),
@@ -37,6 +41,49 @@ def test_arguments_in_order_or_by_name():
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+def test_an_output_is_not_taken_for_an_optional_tensor_that_was_left_out():
+    scale = tilewright.kernel("kernel k(x: [4] f32, y?: [4] f32, a: f32, out: mut [4] f32) { out[:] = a * x[:] }")
+    x, out = randn(4).float(), randn(4).float()
+    with pytest.raises(TypeError, match="`a` is none of the tensors"):
+        scale(x, 2.0, out)
+    assert copy.deepcopy(scale)(x, None, numpy.float32(2), out) is out and torch.equal(out, 2 * x)
+
+
+def test_a_tangent_is_refused_and_not_dropped():
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="forward-mode"):
+        tilewright.kernel(AXPY)(forward_ad.make_dual(randn(5, 8).float(), randn(5, 8).float()), 2)
+
+
+PRODUCT = """use formats
+kernel part(
+    a: [16, 256] Input, a_scale: [16, cdiv(256, SCALE_COLUMNS)] InputScale, w: [1, 256, 256] Code,
+    w_scale: [1, cdiv(256, SCALE_ROWS), cdiv(256, SCALE_COLUMNS)] Scale, out: mut [16, 256] f32,
+) {
+    for n in tiles(96..256 by BN) {
+        var acc: [16, BN] f32 = 0
+        for step in range(FROM..200 by BK) {
+            for j in unroll(slices()) {
+                let k = slice(step, j)
+                acc += product(inputs(a, a_scale, span(0, 16), k), w, w_scale, 0, 0, n, k)
+            }
+        }
+        out[:, n] = acc
+    }
+}
+const FROM = 0"""
+
+
+def test_formats_serve_a_part_of_a_product_or_refuse():
+    part, blocks = tilewright.kernel(PRODUCT), {"scale_rows": 128, "scale_columns": 128}
+    a, w = (torch.ones(shape, device=DEVICE).to(torch.float8_e4m3fn) for shape in [(16, 256), (1, 256, 256)])
+    a_scale, w_scale = torch.ones(16, 2, device=DEVICE), torch.tensor([[[1.0, 1.0], [4.0, 4.0]]], device=DEVICE)
+    assert part(a, a_scale, w, w_scale, **blocks)[0].tolist() == [0] * 96 + [200] * 32 + [800] * 128
+    with pytest.raises(ValueError, match="known multiple"):
+        part(a, a_scale, w, w_scale, **blocks, FROM=3)
+    with pytest.raises(ValueError, match="must be f32"):
+        part(a, a_scale.byte(), w, w_scale.byte(), **blocks)
 
 
 def test_outputs_start_as_zeros_or_as_given():

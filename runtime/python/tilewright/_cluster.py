@@ -1,6 +1,7 @@
 """Tuning over a Ray cluster. Files travel with the tasks, so the nodes need share no file system."""
 
 import json
+import math
 import tempfile
 import time
 import warnings
@@ -16,7 +17,13 @@ RETRIES = 3
 
 
 def tune(
-    subject: str, is_model: bool, words: list[str], tables: Path, device: str | None, shards: int | None
+    subject: str,
+    is_model: bool,
+    words: list[str],
+    tables: Path,
+    device: str | None,
+    shards: int | None,
+    budget: float | None,
 ) -> dict[str, Any]:
     """Merges each shard's rows as soon as they arrive, so that a job that is stopped goes on from there."""
     try:
@@ -34,6 +41,8 @@ def tune(
     words += [f"--model={subject}"] if is_model else ["--", subject]
     task = ray.remote(max_retries=RETRIES, retry_exceptions=[_command.KilledError], **needs)(tune_shard)
     count, shipped = shards or devices, ray.put(files)
+    # Shards that wait for a device take turns at the budget.
+    words = [*([] if budget is None else [f"--budget={budget / math.ceil(count / devices)}"]), *words]
     waiting = {task.remote([f"--shard={i}/{count}", *words], shipped, home): i for i in range(1, count + 1)}
     rows, errors, written = [], [], set()
     try:

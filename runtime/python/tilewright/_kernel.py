@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import os
 from collections.abc import Iterable
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,16 @@ class Kernel:
     def __init__(self, source_or_path: StrPath) -> None:
         given = os.fspath(source_or_path)
         is_text = isinstance(source_or_path, str) and any(mark in given for mark in "{\n") and not os.path.isfile(given)
-        self._path = None if is_text else Path(given).absolute()
-        self._op = Op(_native.Op.file(TEXT_NAME, given) if is_text else _native.Op.file(given, None))
+        if is_text:
+            self._take(None, _native.Op.file(TEXT_NAME, given))
+        else:
+            self._take(Path(given).absolute(), _native.Op.file(given, None))
+
+    def _take(self, path: Path | None, native: _native.Op) -> None:
+        self._path, self._op, self._order = path, Op(native), list(dict.fromkeys(native.parameters))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (self._path, self._op.native.text)
 
     def __repr__(self) -> str:
         return f"<tilewright.Kernel {self._op.name}>"
@@ -76,20 +85,20 @@ class Kernel:
         return _tuning.tune_here(words, tables, variables)
 
     def _sort(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Tensors, Settings]:
-        """Numbers fill the scalars in order, and all else the tensors."""
-        names, scalars = self._op.names, self._op.scalars
-        numbers = [it for it in arguments if isinstance(it, NUMBERS)]
-        others = [it for it in arguments if not isinstance(it, NUMBERS)]
-        if len(others) > len(names) or len(numbers) > len(scalars):
-            raise TypeError(f"too many arguments: {self._op.name} takes the tensors {names} and the scalars {scalars}")
-        for name, value in [*zip(names, others, strict=False), *zip(scalars, numbers, strict=False)]:
+        names = self._op.names
+        if len(arguments) > len(self._order):
+            raise TypeError(f"too many arguments: {self._op.name} takes {self._order}")
+        for name, value in zip(self._order, arguments, strict=False):
             if name in named:
                 raise TypeError(f"`{name}` is given twice")
             named[name] = value
         tensors = tuple([named.pop(name, None) for name in names])
         for name, value in named.items():
-            if not isinstance(value, (*NUMBERS, str)):
+            if isinstance(value, (*NUMBERS, str)):
+                continue
+            if not isinstance(value, Real):
                 raise TypeError(f"`{name}` is none of the tensors {names}, so it should be a number or a string")
+            named[name] = int(value) if isinstance(value, Integral) else float(value)
         return tensors, named
 
     def _file(self, tables: Path) -> Path:
@@ -104,6 +113,13 @@ class Kernel:
         draft = copy.with_name(f".{os.getpid()}")
         draft.write_bytes(text.encode())
         return draft.replace(copy)
+
+
+def restore(path: Path | None, text: str) -> Kernel:
+    """A copy, which keeps its text whatever has become of the file."""
+    copy = Kernel.__new__(Kernel)
+    copy._take(path, _native.Op.file(path or TEXT_NAME, text))
+    return copy
 
 
 def kept(tables: Path, name: str, *contents: bytes) -> Path:

@@ -23,6 +23,8 @@ def tune(
     tp: int | None = None,
     tokens: Iterable[int] | None = None,
     budget: float | None = None,
+    routing: StrPath | None = None,
+    force: bool = False,
     device: str | None = None,
     tables: StrPath | None = None,
     ray: bool = False,
@@ -40,11 +42,13 @@ def tune(
     if shards is not None and not (ray and shards > 0):
         raise ValueError("`shards` should be 1 or more, and needs `ray=True`")
     format = settings.pop("format", None) if op is None else None
-    words = flags(tp=tp, format=format, tokens=listed(tokens), budget=budget, device=device) + pairs(settings)
+    words = flags(tp=tp, format=format, tokens=listed(tokens), routing=routing, device=device) + pairs(settings)
+    words += ["--force"] if force else []
     folder = Path(tables).absolute() if tables is not None else tables_folder()
     subject = os.fspath(op if op is not None else model or "")
     if ray:
-        return finished(_cluster.tune(subject, op is None, words, folder, device, shards))
+        return finished(_cluster.tune(subject, op is None, words, folder, device, shards, budget))
+    words += flags(budget=budget)
     return tune_here([*words, *([f"--model={subject}"] if op is None else ["--", subject])], folder)
 
 
