@@ -111,7 +111,7 @@ pub fn rank(
     }
     // The best guesses are alike, and the assembler may refuse them all. Many warps need the fewest registers each.
     let thin = space.with_fixed(Schedule { warps: MANY_WARPS, ..plain.clone() })?;
-    // A deep ring costs a skewed loop registers, and with a loop of one step ptxas may refuse to overlap the dots.
+    // A deep ring costs registers, most of all in a skewed loop.
     let deep = found.iter().filter(|it| it.schedule.stages > 1);
     let unstaged = deep.map(|it| space.with_fixed(Schedule { stages: 1, lag: 0, ..it.schedule.clone() }));
     let unstaged = unstaged.collect::<Result<Vec<_>, _>>()?;
