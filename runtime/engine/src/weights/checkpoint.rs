@@ -116,6 +116,10 @@ impl Checkpoint {
         self.tensors.contains_key(name)
     }
 
+    pub fn has_shape(&self, name: &str, shape: &[usize]) -> bool {
+        self.tensors.get(name).is_some_and(|stored| stored.shape == shape)
+    }
+
     pub fn dtype(&self, name: &str) -> Result<Dtype, Error> {
         self.tensors.get(name).map(|stored| stored.dtype).ok_or_else(|| self.missing(&[name.into()]))
     }

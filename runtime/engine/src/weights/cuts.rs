@@ -62,9 +62,9 @@ pub fn of_layers(prefix: &str, [whole, part]: [&Config; 2], rank: usize, tp: usi
     cuts
 }
 
-/// The kept ranges of the next `length` rows, which must be whole stretches.
-fn kept<'a>(shares: &mut impl Iterator<Item = &'a Share>, length: usize) -> Vec<Range<usize>> {
-    let (mut ranges, mut start) = (Vec::new(), 0);
+/// The kept ranges of `length` rows, which must be whole stretches.
+fn kept(shares: &[Share], length: usize) -> Vec<Range<usize>> {
+    let (mut shares, mut ranges, mut start) = (shares.iter().cycle(), Vec::new(), 0);
     while start < length
         && let Some(Share { whole, own }) = shares.next()
     {
@@ -77,17 +77,21 @@ fn kept<'a>(shares: &mut impl Iterator<Item = &'a Share>, length: usize) -> Vec<
 impl Cut {
     pub fn numbers(&self, all: Vec<f32>) -> Vec<f32> {
         let Cut::Rows(shares) = self else { return vec![0.0; all.len()] };
-        kept(&mut shares.iter().cycle(), all.len()).into_iter().flat_map(|range| &all[range]).copied().collect()
+        kept(shares, all.len()).into_iter().flat_map(|range| &all[range]).copied().collect()
     }
 
     pub fn stack(&self, whole: &Stack) -> Stack {
         let expert = |parts: &Vec<Matrix>| match self {
             Cut::Rows(shares) => {
-                let mut shares = shares.iter().cycle();
-                let pieces = parts.iter().flat_map(|part| {
-                    kept(&mut shares, part.rows()).into_iter().map(|rows| part.cut([rows, 0..part.columns()]))
-                });
-                pieces.collect()
+                let ranges = kept(shares, parts.iter().map(Matrix::rows).sum());
+                let (mut pieces, mut start) = (Vec::new(), 0);
+                for part in parts {
+                    let within = |row: usize| row.saturating_sub(start).min(part.rows());
+                    let own = ranges.iter().map(|range| within(range.start)..within(range.end));
+                    pieces.extend(own.filter(|rows| !rows.is_empty()).map(|rows| part.cut([rows, 0..part.columns()])));
+                    start += part.rows();
+                }
+                pieces
             }
             Cut::Columns(share) => parts.iter().map(|part| part.cut([0..part.rows(), share.own.clone()])).collect(),
             Cut::Zeros => parts.clone(),

@@ -98,7 +98,7 @@ pub fn take(checkpoint: &mut Checkpoint, name: &str, shape: &Shape, plain: Dtype
         factors = numbers.cycle().take(count).collect();
     }
     let parts = each(&codes, rows).into_iter().zip(each(&scales, grid(block)[0])).zip(factors);
-    let matrix = |((codes, scales), factor)| Matrix { scales: Some((scales, *block)), factor, ..Matrix::plain(codes) };
+    let matrix = |((codes, scales), factor)| Matrix { factor, ..Matrix::scaled(codes, scales, *block) };
     Ok(parts.map(matrix).collect())
 }
 
@@ -112,6 +112,10 @@ pub fn check_float(stored: &Stored, plain: Dtype) -> Result<(), Error> {
 impl Matrix {
     pub fn plain(codes: View) -> Matrix {
         Matrix { codes, scales: None, factor: 1.0, skipped: [0, 0] }
+    }
+
+    pub fn scaled(codes: View, scales: View, block: [usize; 2]) -> Matrix {
+        Matrix { scales: Some((scales, block)), ..Matrix::plain(codes) }
     }
 
     pub fn rows(&self) -> usize {

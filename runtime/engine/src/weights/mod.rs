@@ -6,6 +6,7 @@ mod checkpoint;
 pub mod cuts;
 mod dummy;
 mod encode;
+mod headwise;
 mod matrix;
 mod names;
 mod network;

@@ -6,7 +6,7 @@ use super::checkpoint::Checkpoint;
 use super::matrix::{self, Matrix, Shape, check_float, is_stored};
 use super::stack::Stack;
 use super::view::View;
-use super::{Weight, Weights};
+use super::{Weight, Weights, headwise};
 use crate::config::{Attention, Experts, Layer};
 use crate::{Config, Error, Format};
 use safetensors::Dtype;
@@ -122,12 +122,16 @@ impl Finder {
     fn attention(&mut self, index: usize, module: &str, attention: &mut Attention) -> Result<(), Error> {
         let &mut Attention { heads, kv_heads, head_dim, value_dim, .. } = attention;
         let (mut parts, mut biases) = (Vec::new(), Vec::new());
+        let by_head = headwise::take(&mut self.checkpoint, module, attention, self.hidden, self.plain)?;
         for (name, rows) in ["q", "k", "v"].into_iter().zip(attention.rows()) {
-            parts.extend(self.matrices(&format!("{module}.{name}_proj.weight"), None, [rows, self.hidden], false)?);
+            if name == "q" || by_head.is_none() {
+                parts.extend(self.matrices(&format!("{module}.{name}_proj.weight"), None, [rows, self.hidden], false)?);
+            }
             if attention.qkv.bias {
                 biases.push(self.numbers(&[format!("{module}.{name}_proj.bias")], &[rows])?);
             }
         }
+        parts.extend(by_head.into_iter().flatten());
         attention.qkv.format = self.stacks([(format!("{index}.qkv.w"), vec![parts])]);
         self.weights.stored.insert(format!("{index}.qkv.bias"), Weight::Numbers(biases));
 

@@ -156,3 +156,49 @@ fn a_wrong_scale_is_named_and_an_unused_one_is_reported() {
     model.tensors.extend(ones(F32, &[]).map(|scale| ("model.layers.0.self_attn.k_proj.k_scale".to_owned(), scale)));
     assert!(model.save().open().notes().any(|note| note.contains("KV cache is not quantised")));
 }
+
+/// MiMo-V2-Flash with its published heads. In the full layer, each head's keys and values are quantised as one matrix.
+fn headwise() -> [Tiny; 2] {
+    const KEYS: usize = 192;
+    const VALUES: usize = 128;
+    let mut recorded = recorded("mimo_v2_flash");
+    (recorded.config["head_dim"], recorded.config["v_head_dim"]) = (json!(KEYS), json!(VALUES));
+    for (name, shape) in recorded.tensors.iter_mut().filter(|(name, _)| name.contains("attn") && name.contains("proj")) {
+        shape[usize::from(name.contains("o_proj"))] *= 4;
+    }
+    let mut models = [(); 2].map(|()| recorded.model(Bf16));
+    let module = "model.layers.0.self_attn";
+    for head in ["first", "second"] {
+        let [plain, quantised] = &mut models;
+        quantised.tensors.insert(head.into(), HostTensor::from_f32(Bf16, &[KEYS + VALUES, 128], &[0.0; 320 * 128]));
+        rewrite(head, FP8, plain, quantised);
+    }
+    for (model, suffix, key_rows) in [(0, "", KEYS), (1, "", KEYS), (1, "_scale_inv", 2)] {
+        let tensors = &mut models[model].tensors;
+        let heads = ["first", "second"].map(|head| tensors.remove(&format!("{head}{suffix}")).unwrap());
+        let (rows, columns, elem) = (heads[0].shape[0], heads[0].shape[1], heads[0].elem);
+        for (name, own) in [("k_proj", 0..key_rows), ("v_proj", key_rows..rows)] {
+            let numbers = heads.iter().flat_map(|head| head.to_f32()[own.start * columns..own.end * columns].to_vec());
+            let tensor = HostTensor::from_f32(elem, &[2 * own.len(), columns], &numbers.collect::<Vec<_>>());
+            tensors.insert(format!("{module}.{name}.weight{suffix}"), tensor);
+        }
+    }
+    models
+}
+
+#[test]
+fn a_block_that_runs_from_keys_into_values_scales_both() {
+    let [plain, mut quantised] = headwise();
+    let plain = plain.save();
+    for tp in [1, 2] {
+        let model = quantised.save().open().split(tp).unwrap();
+        assert!(model.notes().any(|note| note.contains("widened")));
+        assert_eq!(difference(&plain.open().split(tp).unwrap(), &model), 0.0);
+    }
+
+    let name = "model.layers.0.self_attn.v_proj.weight_scale_inv";
+    quantised.tensors.insert(name.into(), HostTensor::from_f32(F32, &[2, 1], &[1.0; 2]));
+    assert!(difference(&plain.open(), &quantised.save().open()) > SAME_WEIGHTS);
+    quantised.tensors.insert(name.into(), HostTensor::from_f32(F32, &[4, 1], &[1.0; 4]));
+    assert_refused(Model::open(&quantised.save().files), &[name, "implies [2, 1]"]);
+}
