@@ -322,7 +322,7 @@ pub enum Op {
     /// Every block of the cluster gives `f32` tiles. In the first block the results are their sums, taken in the order
     /// of the blocks; in the others they hold anything.
     ClusterSum(Vec<Value>),
-    /// A `Store` in pieces that pass through `staging` and leave by bulk copies. A span ends between pieces.
+    /// A `Store` in pieces that pass through `staging` and leave by bulk copies. Only its rows may have an end.
     BulkStore {
         to: View,
         value: Value,

@@ -64,16 +64,11 @@ pub fn store_tiling(kernel: &Kernel, cx: Context, value: Value) -> Option<Tiling
 fn staging_for(kernel: &Kernel, facts: &Facts, cx: Context, to: &View, value: Value) -> Option<BufferData> {
     let (tiling, elem) = (store_tiling(kernel, cx, value)?, kernel.ty(value).elem);
     let own = tiling.mma.rows / tiling.mma.warps;
-    let mut along = swizzle_for(elem, tiling.group_columns())? / elem.bytes();
-    // Rows may end between pieces.
+    let along = swizzle_for(elem, tiling.group_columns())? / elem.bytes();
+    // Threads store the piece in which the rows end.
     let mut to = to.clone();
-    if let Some(Index::Span { start, end: end @ Some(_), .. }) =
-        to.index.iter_mut().find(|index| !matches!(index, Index::At(_)))
-    {
-        let ends = [facts.get(*start), facts.get(end.take()?)];
-        let cuts = |rows: &u32| ends.iter().all(|end| end.is_multiple_of(*rows));
-        let rows = [64, 32, own].into_iter().find(cuts)?;
-        along = if tiling.swap { along.min(rows) } else { along };
+    if let Some(Index::Span { end, .. }) = to.index.iter_mut().find(|index| !matches!(index, Index::At(_))) {
+        *end = None;
     }
     let piece = if tiling.swap { [along, own] } else { [own, along] };
     // A bulk store cannot start at a negative index, so such a piece must lie wholly outside and be skipped.

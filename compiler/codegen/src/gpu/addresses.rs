@@ -125,8 +125,12 @@ impl<I: Isa> RoleEmitter<'_, I> {
 
     /// A whole pointer for each access.
     pub fn pieces(&self, view: &View, layout: &Layout, width: u32) -> Vec<Piece> {
-        let (b, Addresses { base, common, places }) =
-            (self.b, self.addresses(view, layout, width, &self.origins(layout), false));
+        self.pieces_from(view, layout, width, &self.origins(layout))
+    }
+
+    /// The same for a part of the view, in which this thread's first register is at `origins`.
+    pub fn pieces_from(&self, view: &View, layout: &Layout, width: u32, origins: &[Value]) -> Vec<Piece> {
+        let (b, Addresses { base, common, places }) = (self.b, self.addresses(view, layout, width, origins, false));
         let piece = |Place { first, offsets, constant, in_bounds }| {
             let pointer = offsets.into_iter().fold(base, |pointer, offset| b.offset(pointer, offset));
             Piece { first, pointer: b.offset_const(pointer, constant), in_bounds: b.both(common, in_bounds) }

@@ -2,6 +2,7 @@
 
 mod access;
 mod bulk;
+mod bulk_store;
 mod cluster_sum;
 mod isa;
 mod mma;

@@ -83,6 +83,7 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("fnuz_casts", ""),
     program!("dot_fp8_codes", ""),
     program!("dot_wrapped", "m=70 n=20"),
+    program!("dot_cut_rows", ""),
     program!("dot_mxfp4", ""),
     program!("dot_carried", "m=40"),
     program!("warp_reductions", ""),
