@@ -23,6 +23,7 @@ mod plan;
 mod quirks;
 mod refusal;
 mod schedule;
+mod share_lookups;
 mod simplify;
 mod skew_loops;
 mod split_loop;

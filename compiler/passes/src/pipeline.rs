@@ -13,6 +13,7 @@ use crate::order_accesses::order_accesses;
 use crate::overlap_launch::overlap_launch;
 use crate::place_waits::place_waits;
 use crate::quirks::triggered;
+use crate::share_lookups::share_lookups;
 use crate::simplify::simplify;
 use crate::skew_loops::skew_loops;
 use crate::split_loop::split_loop;
@@ -119,6 +120,7 @@ fn arrange(mut kernel: Kernel, cx: Context) -> Result<(Scheduled, Vec<Ring>), Re
     order_accesses(&mut kernel);
     let inner_rings = stage_loads(&mut kernel, cx)?;
     place_waits(&mut kernel, cx)?;
+    share_lookups(&mut kernel, cx);
     if !cx.gpu.has_roles {
         skew_loops(&mut kernel, if cx.schedule.stages > 1 { &inner_rings } else { &[] });
     }

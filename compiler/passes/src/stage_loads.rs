@@ -14,8 +14,8 @@ use crate::Refusal;
 use crate::choose_loads::{Staged, choose_loads};
 use crate::context::Context;
 use crate::copies::{buffer, swizzle_for};
-use crate::dependence::Dependents;
 use crate::edit::{Uses, rebuild, tiles, uses};
+use crate::share_lookups::ClusterAxis;
 use crate::tiling::dot_tiling;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -31,7 +31,7 @@ pub fn stage_loads(kernel: &mut Kernel, cx: Context) -> Result<Vec<Ring>, Refusa
     let mut staged = choose_loads(kernel, cx);
     let mut inner_rings = Vec::new();
     let mut groups = Vec::new();
-    let across_cluster = differences_across_cluster(kernel, cx)?;
+    let across_cluster = cluster_axis(kernel, cx)?;
     let (stages, local) = (cx.schedule.stages, !cx.gpu.has_roles);
     let body_of = |op: &Op| if let Op::For { body, .. } = op { Some(*body) } else { None };
     let loops: Vec<Region> = kernel.ops(kernel.body).filter_map(body_of).collect();
@@ -50,7 +50,8 @@ pub fn stage_loads(kernel: &mut Kernel, cx: Context) -> Result<Vec<Ring>, Refusa
             let ring = kernel.rings.push(RingData { slots, clustered: false, local });
             for load in &loads {
                 let Some(Staged { buffer, engine, .. }) = staged.get_mut(load) else { continue };
-                let same = across_cluster.as_ref().is_some_and(|differences| !differences.reach(kernel, *load));
+                let same = across_cluster.as_ref().zip(kernel.insts[*load].op.view());
+                let same = same.is_some_and(|(axis, view)| axis.may_share(kernel, *load, view));
                 let buffer = &mut kernel.buffers[*buffer];
                 (buffer.ring, buffer.slots) = (Some(ring), slots);
                 // Each block's share must be whole periods of the swizzle.
@@ -208,14 +209,12 @@ fn runs_of_loads(kernel: &Kernel, region: Region, staged: &BTreeMap<Inst, Staged
     (pieces.into_iter().filter(|loads| !loads.is_empty()).collect(), innermost)
 }
 
-/// What differs between the blocks of a cluster, if there are clusters.
-fn differences_across_cluster(kernel: &Kernel, cx: Context) -> Result<Option<Dependents>, Refusal> {
-    let indices = tiles(kernel).map_or(&[][..], |(.., body)| &kernel.regions[body].params);
-    let axis = cx.schedule.cluster_axis;
-    let Some(&index) = indices.get(axis as usize) else {
-        return Err(Refusal::new(format!("`cluster_axis` is {axis}, but `tiles` has {} axes", indices.len())));
-    };
-    Ok((cx.schedule.cluster > 1).then(|| Dependents::of(kernel, [index])))
+fn cluster_axis(kernel: &Kernel, cx: Context) -> Result<Option<ClusterAxis>, Refusal> {
+    let (axis, axes) = (cx.schedule.cluster_axis, tiles(kernel).map_or(0, |(_, counts, _)| counts.len()));
+    if axis as usize >= axes {
+        return Err(Refusal::new(format!("`cluster_axis` is {axis}, but `tiles` has {axes} axes")));
+    }
+    Ok(ClusterAxis::of(kernel, cx))
 }
 
 /// Refuses a knob that this kernel gives nothing to act on.

@@ -6,6 +6,7 @@
 use super::Nvidia;
 use crate::gpu::{Block, Cursor, RoleEmitter};
 use crate::mlir::{Predicate, Type, Value};
+use std::collections::HashSet;
 use tilewright_ir::{Buffer, Engine, Op, Ring};
 use tilewright_passes::Param;
 use tilewright_passes::decisions::BARRIER_BYTES;
@@ -24,9 +25,11 @@ struct Filling {
 impl Block<'_, Nvidia> {
     fn filling(&self, ring: Ring) -> Filling {
         let (kernel, mut filling) = (&self.scheduled.kernel, Filling::default());
+        // Either of two branches may fill a buffer.
+        let mut filled = HashSet::new();
         for op in kernel.ops(kernel.body) {
             match *op {
-                Op::Copy { to, .. } if kernel.buffers[to.buffer].ring != Some(ring) => {}
+                Op::Copy { to, .. } if kernel.buffers[to.buffer].ring != Some(ring) || !filled.insert(to.buffer) => {}
                 Op::Copy { to, engine: Engine::Bulk { .. }, .. } => {
                     filling.bulk_bytes += kernel.buffers[to.buffer].slot_bytes();
                 }

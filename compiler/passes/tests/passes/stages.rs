@@ -1,6 +1,6 @@
 //! What the passes make of typical kernels.
 
-use crate::{ATTENTION, GEMM, parse_schedule, prepared, scheduled};
+use crate::{ATTENTION, GEMM, outputs, parse_schedule, prepared, scheduled};
 use insta::assert_snapshot;
 use tilewright_ir::{Engine, Op};
 use tilewright_passes::{Target, most_stages};
@@ -83,4 +83,26 @@ fn the_most_stages_fit_and_one_more_does_not() {
         assert!(scheduled(GEMM, &format!("{tile},stages={most}")).is_ok(), "{tile}");
         assert!(scheduled(GEMM, &format!("{tile},stages={}", most + 1)).is_err(), "{tile}");
     }
+}
+
+/// Some neighbours look up one matrix, some two, and some none. The last cluster has spare blocks.
+#[test]
+fn a_cluster_shares_a_copy_just_where_it_looks_up_one_place() {
+    let source = "
+    dyn B
+    kernel grouped(a: [B, 64, 64] bf16, w: [3, 64, 64] bf16, owner: [B] i32, out: mut [B, 64, 64] f32) {
+        for b in tiles(B) {
+            var acc: [64, 64] f32 = 0
+            for k in range(64 by 32) { acc += a[b, :, k] @ w[owner[b / 5 + 1], :, k].T }
+            out[b, :, :] = acc
+        }
+    }";
+    let expected = outputs(&prepared(source, &parse_schedule("")).unwrap().kernel, 21).unwrap();
+    for schedule in ["stages=3,lag=1,cluster=2,prefetch=1", "stages=2,cluster=4,queue=1"] {
+        let kernel = scheduled(source, schedule).unwrap().kernel;
+        assert!(kernel.to_string().contains("copy.multicast w["), "{kernel}");
+        assert!(outputs(&kernel, 21).unwrap() == expected, "{schedule}");
+    }
+    let apart = scheduled(&source.replace("owner[b / 5 + 1]", "owner[b] + b"), "cluster=2").unwrap_err();
+    assert!(apart.reason.contains("no bulk copy in common"), "{apart}");
 }

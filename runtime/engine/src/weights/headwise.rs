@@ -47,9 +47,8 @@ pub fn take(
     let [keys, key_scales] = views("k_proj", head_dim, key_blocks)?;
     let [values, value_scales] = views("v_proj", value_dim, value_blocks)?;
 
-    let of_keys = (0..kv_heads).map(|head| {
-        (keys.select(head * head_dim, 1, head_dim), key_scales.select(head * key_blocks, 1, key_blocks))
-    });
+    let of_keys = (0..kv_heads)
+        .map(|head| (keys.select(head * head_dim, 1, head_dim), key_scales.select(head * key_blocks, 1, key_blocks)));
     let of_values = (0..kv_heads).flat_map(|head| {
         let first = head * value_dim;
         let own_scales = value_scales.select(head * value_blocks, 1, value_blocks);

@@ -125,7 +125,12 @@ impl Finder {
         let by_head = headwise::take(&mut self.checkpoint, module, attention, self.hidden, self.plain)?;
         for (name, rows) in ["q", "k", "v"].into_iter().zip(attention.rows()) {
             if name == "q" || by_head.is_none() {
-                parts.extend(self.matrices(&format!("{module}.{name}_proj.weight"), None, [rows, self.hidden], false)?);
+                parts.extend(self.matrices(
+                    &format!("{module}.{name}_proj.weight"),
+                    None,
+                    [rows, self.hidden],
+                    false,
+                )?);
             }
             if attention.qkv.bias {
                 biases.push(self.numbers(&[format!("{module}.{name}_proj.bias")], &[rows])?);

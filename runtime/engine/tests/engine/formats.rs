@@ -163,7 +163,8 @@ fn headwise() -> [Tiny; 2] {
     const VALUES: usize = 128;
     let mut recorded = recorded("mimo_v2_flash");
     (recorded.config["head_dim"], recorded.config["v_head_dim"]) = (json!(KEYS), json!(VALUES));
-    for (name, shape) in recorded.tensors.iter_mut().filter(|(name, _)| name.contains("attn") && name.contains("proj")) {
+    for (name, shape) in recorded.tensors.iter_mut().filter(|(name, _)| name.contains("attn") && name.contains("proj"))
+    {
         shape[usize::from(name.contains("o_proj"))] *= 4;
     }
     let mut models = [(); 2].map(|()| recorded.model(Bf16));

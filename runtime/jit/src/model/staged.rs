@@ -30,6 +30,8 @@ const CACHE_LATENCY: f64 = 900.0;
 /// The start of a cluster, whose blocks wait for each other, and what it takes them to add up a tile.
 const CLUSTER_START: f64 = 350.0;
 const CLUSTER_SUM: f64 = 400.0;
+/// Blocks that share a load less often than this only hold each other up.
+const SELDOM_SHARED: f64 = 0.25;
 /// The registers of a copying thread; the most of a computing one, and those that it needs beside accumulators.
 const COPY_REGISTERS: u32 = 40;
 const MOST_REGISTERS: u32 = 232;
@@ -103,6 +105,20 @@ fn is_bulk(load: &Access) -> bool {
     load.is_staged && load.is_box && load.unit == 16 && load.row_bytes > 16.0 && load.bytes >= 8.0 * load.row_bytes
 }
 
+/// The share of a load's runs in which neighbours along an axis of `tiles` want the same box.
+fn multicast_share(profile: &Profile, load: &Access, axis: u32) -> f64 {
+    if !is_bulk(load) {
+        0.0
+    } else if !load.depends_on(axis) {
+        1.0
+    } else if load.looked_up.checked_shr(axis).is_some_and(|bits| bits & 1 == 1) {
+        // Tiles that look up one place are taken to come in runs.
+        1.0 - (profile.distinct(load) / (load.moved() * profile.tiles())).min(1.0)
+    } else {
+        0.0
+    }
+}
+
 /// The clocks of one dot; if it is scaled, also the registers that a strip takes, and a group's strips. `None` if its shape
 /// does not divide among the groups of warps.
 fn dot_cost(mma: &Mma, dot: &Dot, schedule: &Schedule) -> Option<(f64, u32, u32)> {
@@ -168,8 +184,9 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
         && schedule.warps.is_multiple_of(mma.warps);
     let [resident, cluster, split] = [schedule.resident, schedule.cluster, schedule.split].map(f64::from);
     let axis = schedule.cluster_axis;
-    let multicast = |load: &Access| is_bulk(load) && !load.depends_on(axis);
-    let clustered = if cluster > 1.0 { split == 1.0 && profile.loads().any(multicast) } else { axis == 0 };
+    let multicast = |load: &Access| multicast_share(profile, load, axis);
+    let gains = |load| multicast(load) > SELDOM_SHARED;
+    let clustered = if cluster > 1.0 { split == 1.0 && profile.loads().any(gains) } else { axis == 0 };
     if !possible || resident * cluster * split == 0.0 || !clustered || split > profile.steps.max(1.0) {
         return None;
     }
@@ -227,7 +244,7 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
     };
     let loading = share * profile.loads().map(|load| lines(load) / rate(load)).sum::<f64>();
 
-    let sharers = |access: &Access| split * if multicast(access) { cluster } else { 1.0 };
+    let sharers = |access: &Access| split / (1.0 - multicast(access) * (1.0 - 1.0 / cluster));
     let from_l2: f64 = profile.accesses.iter().map(|access| access.moved() / sharers(access)).sum();
     let processors = usable(hardware.processors, schedule.cluster * schedule.split);
     let along = profile.axes.get(axis as usize).copied()?;

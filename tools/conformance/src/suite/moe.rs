@@ -49,6 +49,14 @@ pub(super) fn add(suite: &mut Suite) {
     suite.add("moe/nan-token", |rig| moe(37, SMALL).check_isolation(rig, "x", 5));
     suite.case("repeatable", moe(37, SMALL).runs(suite.repeats(100)));
     suite.add("moe/dirty-scratch", dirty_scratch);
+    if suite.gpu.as_ref().is_some_and(|gpu| gpu.has_roles) {
+        // Some neighbouring blocks have one expert, and some have two.
+        let schedule = "BM=16,BN=64,BK=64,warps=4,swap=1,split=1,cluster=2,cluster_axis=0";
+        suite.case(
+            "shared-weights",
+            moe(75, "experts=5 top_k=3 hidden=192 intermediate=128").schedule(schedule).runs(3),
+        );
+    }
 
     for (label, ids) in [
         ("negative-ids", &[0, -1, -1, -1, 3, 1][..]),
