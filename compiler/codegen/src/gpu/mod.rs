@@ -41,7 +41,12 @@ pub trait Isa: Sized {
     /// Emits an instruction and gives its results' registers, unless the common code is to.
     fn instruction(e: &RoleEmitter<Self>, inst: &InstData) -> Option<Registers>;
 
-    /// Comes before each instruction, and with `None` at the end of a region.
+    /// Whether a later instruction will emit this one, in the midst of its own code.
+    fn defers(_: &RoleEmitter<Self>, _inst: ir::Inst) -> bool {
+        false
+    }
+
+    /// Comes before each other instruction, and with `None` at the end of a region.
     fn before(_: &RoleEmitter<Self>, _next: Option<&InstData>) {}
 
     /// Tells the compiler that all lanes have the same value.

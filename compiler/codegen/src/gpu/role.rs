@@ -89,18 +89,21 @@ impl<'a, I: Isa> RoleEmitter<'a, I> {
 
     /// Gives the registers of what the region yields.
     pub fn region(&self, region: Region) -> Registers {
-        for &inst in &self.kernel.regions[region].insts {
-            let inst = &self.kernel.insts[inst];
-            I::before(self, Some(inst));
-            let mut registers = I::instruction(self, inst).unwrap_or_else(|| self.instruction(inst));
-            let is_fetched = inst.op.view().is_some() || matches!(inst.op, Op::Reduce { .. } | Op::Reshape(_));
-            if is_fetched && inst.results.first().is_some_and(|&result| self.kernel.ty(result).is_scalar()) {
-                registers[0] = I::uniform(self, registers[0]);
-            }
-            self.bind(&inst.results, &registers);
+        for &inst in self.kernel.regions[region].insts.iter().filter(|&&inst| !I::defers(self, inst)) {
+            I::before(self, Some(&self.kernel.insts[inst]));
+            self.emit(&self.kernel.insts[inst]);
         }
         I::before(self, None);
         self.all_registers(&self.kernel.regions[region].yields)
+    }
+
+    pub fn emit(&self, inst: &InstData) {
+        let mut registers = I::instruction(self, inst).unwrap_or_else(|| self.instruction(inst));
+        let is_fetched = inst.op.view().is_some() || matches!(inst.op, Op::Reduce { .. } | Op::Reshape(_));
+        if is_fetched && inst.results.first().is_some_and(|&result| self.kernel.ty(result).is_scalar()) {
+            registers[0] = I::uniform(self, registers[0]);
+        }
+        self.bind(&inst.results, &registers);
     }
 
     fn instruction(&self, inst: &InstData) -> Registers {

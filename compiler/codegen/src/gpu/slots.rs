@@ -22,10 +22,14 @@ pub enum Cursor {
 }
 
 impl<I: Isa> RoleEmitter<'_, I> {
+    pub fn slot_at(&self, ring: Ring, cursor: Cursor) -> Value {
+        self.b.load(Type::I32, self.cursors[ring.as_u32() as usize][cursor as usize], 4)
+    }
+
     /// Moves a cursor on. Gives the slot that it was at, and whether it has wrapped around.
     pub fn advance(&self, ring: Ring, cursor: Cursor) -> (Value, Value) {
         let (b, cell) = (self.b, self.cursors[ring.as_u32() as usize][cursor as usize]);
-        let slot = b.load(Type::I32, cell, 4);
+        let slot = self.slot_at(ring, cursor);
         let RingData { slots, local, .. } = self.kernel.rings[ring];
         let (wraps, next) = (b.compare(Predicate::Eq, slot, self.int(slots - 1)), b.add_const(slot, 1));
         // Between roles the comparison is needed anyway.

@@ -1,6 +1,6 @@
 //! What NVIDIA's instructions do their own way.
 
-use super::scaled::Strips;
+use super::scaled::{Strips, late_scales};
 use crate::gpu::{Approximation, Block, Fragment, Isa, Registers, RoleEmitter, Source, WordPlace};
 use crate::mlir::{Guard, Type, Value};
 use std::cell::{Cell, RefCell};
@@ -15,6 +15,8 @@ pub struct Nvidia {
 pub struct State {
     /// For each ring, a counter with the parity of the lap that the role is on.
     pub laps: Vec<Value>,
+    /// For each ring, a counter that is 1 if its next slot has been seen to be full.
+    pub seen_full: Vec<Value>,
     /// A counter of the role's `ClusterSum`s.
     pub sums_done: Value,
     /// Whether the kernel before this one may still be running.
@@ -22,6 +24,8 @@ pub struct State {
     /// Stores of copies by threads that wait for their ring's commit: guard, values and address.
     pub held_back: RefCell<Vec<(Guard, Registers, Value)>>,
     pub strips: RefCell<Strips>,
+    /// See [`late_scales`].
+    pub late_scales: Vec<(ir::Inst, ir::Value)>,
 }
 
 impl Isa for Nvidia {
@@ -31,10 +35,12 @@ impl Isa for Nvidia {
     fn start_role(block: &Block<Self>) -> State {
         State {
             laps: block.scheduled.kernel.rings.keys().map(|_| block.counter()).collect(),
+            seen_full: block.scheduled.kernel.rings.keys().map(|_| block.counter()).collect(),
             sums_done: block.counter(),
             early: block.cx.gpu.overlaps_launches.into(),
             held_back: RefCell::default(),
             strips: RefCell::default(),
+            late_scales: late_scales(&block.scheduled.kernel, block.cx),
         }
     }
 
@@ -58,6 +64,10 @@ impl Isa for Nvidia {
             _ => return None,
         }
         Some(vec![])
+    }
+
+    fn defers(e: &RoleEmitter<Self>, inst: ir::Inst) -> bool {
+        e.state.late_scales.iter().any(|&(late, _)| late == inst)
     }
 
     fn before(e: &RoleEmitter<Self>, next: Option<&InstData>) {

@@ -100,7 +100,11 @@ impl Ptx<'_> {
 
     /// Orders this thread's ordinary accesses to shared memory with those of bulk copies and matrix instructions.
     pub fn fence_async_proxy(self) {
-        self.run("fence.proxy.async.shared::cta;", &[]);
+        self.fence_async_proxy_if(None);
+    }
+
+    pub fn fence_async_proxy_if(self, guard: Guard) {
+        self.run_if(guard, "fence.proxy.async.shared::cta;", &[]);
     }
 
     pub fn init_barrier(self, guard: Guard, barrier: Value, arrivals: u32) {
@@ -112,6 +116,11 @@ impl Ptx<'_> {
         let text = "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; \
                     @!done bra again; }";
         self.run(text, &[barrier, parity]);
+    }
+
+    /// Whether [`Ptx::await_phase`] would return at once. If so, this does all that it would.
+    pub fn test_phase(self, barrier: Value, parity: Value) -> Value {
+        self.asm("mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2;", &[Type::I1], 0, &[barrier, parity])[0]
     }
 
     /// The address of the same place in the shared memory of another block of the cluster.

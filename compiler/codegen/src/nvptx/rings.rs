@@ -5,7 +5,7 @@
 
 use super::Nvidia;
 use crate::gpu::{Block, Cursor, RoleEmitter};
-use crate::mlir::{Predicate, Type, Value};
+use crate::mlir::{Guard, Predicate, Type, Value};
 use std::collections::HashSet;
 use tilewright_ir::{Buffer, Engine, Op, Ring};
 use tilewright_passes::Param;
@@ -161,13 +161,29 @@ impl RoleEmitter<'_, Nvidia> {
     }
 
     pub fn wait(&self, ring: Ring) -> Value {
-        let (slot, lap) = self.next_slot(ring);
-        self.ptx().await_phase(self.full_barrier(ring, slot), lap);
-        // The producer cannot fence a copy that it never sees complete.
-        if self.filling(ring).async_operand {
-            self.ptx().fence_async_proxy();
-        }
+        let (b, (slot, lap), seen) = (self.b, self.next_slot(ring), self.state.seen_full[ring.as_u32() as usize]);
+        b.when(b.compare(Predicate::Eq, b.load(Type::I32, seen, 4), self.int(0)), || {
+            self.ptx().await_phase(self.full_barrier(ring, slot), lap);
+            self.fence_operands(ring, None);
+        });
+        b.store(self.int(0), seen, 4);
         slot
+    }
+
+    /// Spares the next `wait` its work, if its slot is full already.
+    pub fn look_ahead(&self, ring: Ring) {
+        let (b, number) = (self.b, ring.as_u32() as usize);
+        let (slot, lap) = (self.slot_at(ring, Cursor::Leading), b.load(Type::I32, self.state.laps[number], 4));
+        let is_full = self.ptx().test_phase(self.full_barrier(ring, slot), lap);
+        self.fence_operands(ring, Some(is_full));
+        b.store(b.zext(is_full, Type::I32), self.state.seen_full[number], 4);
+    }
+
+    /// The producer cannot fence a copy that it never sees complete.
+    fn fence_operands(&self, ring: Ring, guard: Guard) {
+        if self.filling(ring).async_operand {
+            self.ptx().fence_async_proxy_if(guard);
+        }
     }
 
     /// Lane `i` tells block `i` of the cluster.

@@ -3,13 +3,21 @@
 //! While a group of warps adds, its tensor cores have only the other groups' work. With `lag`, strips are half as
 //! wide and take turns in two sets of registers, so that one runs while the last is added. That carries on into the
 //! next `ScaledMma`, and ends at the first instruction that could tell.
+//!
+//! The time from one strip's end to the next one's start must fit in the other groups' strips. So what can be done
+//! while a long strip runs is done then: reading its scales, and looking whether the ring's next slot is full.
 
 use super::Nvidia;
 use super::mma::Strip;
 use crate::gpu::{Registers, RoleEmitter, register_sources};
 use crate::mlir::{Type, Value};
-use tilewright_ir::{self as ir, InstData, Op, Operand, Slot};
-use tilewright_passes::decisions::{Tiling, mma_tiling};
+use tilewright_ir::{self as ir, Inst, InstData, Kernel, Op, Operand, Slot};
+use tilewright_passes::decisions::{Context, Tiling, mma_tiling, reshapes_in_place};
+
+/// The columns from which a strip takes longer than a read of shared memory does.
+const LONG_STRIP: u32 = 96;
+/// In a shallower ring, the next slot is seldom full yet.
+const LOOK_AHEAD_SLOTS: u32 = 3;
 
 #[derive(Default)]
 pub struct Strips {
@@ -24,11 +32,37 @@ pub struct Strips {
 /// A strip whose products have yet to be added.
 struct Running {
     products: Registers,
+    is_long: bool,
     set: usize,
     scales: Registers,
     /// The tiles that lack them, and in which registers.
     sums: Vec<ir::Value>,
     places: Vec<usize>,
+}
+
+/// The instructions that can wait until the first strip of the `ScaledMma` after them has started, in order and each
+/// with that one's result: those just before it that give it nothing but its scales, and need no other thread.
+pub fn late_scales(kernel: &Kernel, cx: Context) -> Vec<(Inst, ir::Value)> {
+    let mut late = Vec::new();
+    for region in kernel.nested_regions(kernel.body) {
+        let mut user: Option<(ir::Value, Vec<ir::Value>)> = None;
+        for &inst in kernel.regions[region].insts.iter().rev() {
+            let InstData { op, results, .. } = &kernel.insts[inst];
+            let is_own = match *op {
+                Op::ScaledMma { a, b, acc, .. } => {
+                    let is_long = mma_tiling(kernel, cx, [&a, &b], acc).strip_columns() >= LONG_STRIP;
+                    user = is_long.then(|| (results[0], Op::Mma { a, b, acc }.operands().to_vec()));
+                    continue;
+                }
+                Op::Reshape(value) => reshapes_in_place(kernel, value, results[0]),
+                _ => matches!(op, Op::Fetch(_) | Op::Broadcast { .. }) || op.is_elementwise(),
+            };
+            user = user.filter(|(_, early)| is_own && !early.contains(&results[0]));
+            late.extend(user.as_ref().map(|&(sums, _)| (inst, sums)));
+        }
+    }
+    late.reverse();
+    late
 }
 
 impl RoleEmitter<'_, Nvidia> {
@@ -40,7 +74,7 @@ impl RoleEmitter<'_, Nvidia> {
         result: ir::Value,
     ) -> Registers {
         let (b, tiling, layout) = (self.b, mma_tiling(self.kernel, self.cx, [first, second], acc), self.layout(acc));
-        let (issue, scales) = (self.issuer(first, second, &tiling), self.registers(scale));
+        let (issue, mut scales) = (self.issuer(first, second, &tiling), None);
         let axes = if tiling.swap { [1, 0] } else { [0, 1] };
         let place_of: Vec<_> = register_sources(&layout.transposed(&axes), &axes, &layout.register_shape()).collect();
         self.bind(&[result], &self.registers(acc));
@@ -50,6 +84,9 @@ impl RoleEmitter<'_, Nvidia> {
             running.sums.push(result);
         }
         for strip in Strip::all(&tiling, tiling.strip_columns()) {
+            if self.cx.schedule.lag == 0 {
+                self.add_products(0);
+            }
             let rows = self.rows_in_registers(if tiling.swap { second } else { first }, &tiling, strip);
             let set = self.state.strips.borrow().running.as_ref().map_or(0, |running| 1 - running.set);
             let stale =
@@ -58,13 +95,15 @@ impl RoleEmitter<'_, Nvidia> {
             let products = issue(strip, Some(stale), false, rows.as_deref());
             b.op("nvvm.wgmma.commit.group.sync.aligned", &[], &[], &[]);
             self.add_products(1);
+            let scales = scales.get_or_insert_with(|| {
+                let own = self.state.late_scales.iter().filter(|&&(_, sums)| sums == result);
+                own.for_each(|&(inst, _)| self.emit(&self.kernel.insts[inst]));
+                self.registers(scale)
+            });
             let places: Vec<usize> = strip.registers().map(|i| place_of[i]).collect();
             let scales = places.iter().map(|&i| scales[i]).collect();
             self.state.strips.borrow_mut().running =
-                Some(Running { products, set, scales, sums: vec![result], places });
-            if self.cx.schedule.lag == 0 {
-                self.add_products(0);
-            }
+                Some(Running { products, is_long: strip.width >= LONG_STRIP, set, scales, sums: vec![result], places });
         }
         self.registers(result)
     }
@@ -77,7 +116,13 @@ impl RoleEmitter<'_, Nvidia> {
             Some((_, others)) if matches!(next.op, Op::ScaledMma { .. }) => !others.iter().any(unfinished),
             _ => !next.op.has_effect() && next.op.regions().is_empty() && !next.op.operands().iter().any(unfinished),
         });
-        if !goes_ahead {
+        if !goes_ahead || self.cx.schedule.lag == 0 {
+            if let Some(&InstData { op: Op::Release(ring), .. }) = next
+                && self.kernel.rings[ring].slots >= LOOK_AHEAD_SLOTS
+                && self.state.strips.borrow().running.as_ref().is_some_and(|it| it.is_long)
+            {
+                self.look_ahead(ring);
+            }
             self.add_products(0);
             self.state.strips.borrow_mut().rows = None;
         }
@@ -85,7 +130,7 @@ impl RoleEmitter<'_, Nvidia> {
 
     /// Waits for the running strip, with `pending` later ones under way, and adds it.
     fn add_products(&self, pending: u32) {
-        let Some(Running { products, set, scales, sums, places }) = self.state.strips.borrow_mut().running.take()
+        let Some(Running { products, set, scales, sums, places, .. }) = self.state.strips.borrow_mut().running.take()
         else {
             return;
         };

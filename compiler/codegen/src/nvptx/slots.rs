@@ -25,12 +25,12 @@ impl RoleEmitter<'_, Nvidia> {
             let bytes = width * buffer.elem.bytes();
             // A narrow copy goes through the L1 cache, where the next steps find the rest of its sector. They find
             // more of the row in the L2.
-            let cache = if bytes == COPY_BYTES { "cg" } else { "ca" };
+            let name = if bytes == COPY_BYTES { "cg.shared.global" } else { "ca.shared.global.L2::256B" };
             for piece in pieces {
                 // Reading no bytes writes zeros.
                 let read =
                     piece.in_bounds.map_or(self.int(bytes), |within| b.select(within, self.int(bytes), self.int(0)));
-                let text = format!("cp.async.{cache}.shared.global.L2::256B [$0], [$1], {bytes}, $2;");
+                let text = format!("cp.async.{name} [$0], [$1], {bytes}, $2;");
                 self.ptx().run_if(inside[piece.first], &text, &[address(piece.first), piece.pointer, read]);
             }
             return;
