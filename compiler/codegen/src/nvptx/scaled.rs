@@ -44,7 +44,7 @@ struct Running {
 /// with that one's result: those just before it that give it nothing but its scales, and need no other thread.
 pub fn late_scales(kernel: &Kernel, cx: Context) -> Vec<(Inst, ir::Value)> {
     let mut late = Vec::new();
-    for region in kernel.nested_regions(kernel.body) {
+    for region in kernel.nested_regions(kernel.body).into_iter().filter(|_| cx.gpu.has_roles) {
         let mut user: Option<(ir::Value, Vec<ir::Value>)> = None;
         for &inst in kernel.regions[region].insts.iter().rev() {
             let InstData { op, results, .. } = &kernel.insts[inst];
