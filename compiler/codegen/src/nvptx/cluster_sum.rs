@@ -17,11 +17,10 @@ impl Block<'_, Nvidia> {
         Some([0, 1, 2].map(|i| self.shared_at(self.int(start + i * BARRIER_BYTES))))
     }
 
-    pub fn set_up_inbox(&self, thread: Value) {
+    pub fn set_up_inbox(&self) {
         let Some([arrived, read, _]) = self.inbox() else { return };
-        let first = Some(self.b.compare(Predicate::Eq, thread, self.int(0)));
-        self.ptx().init_barrier(first, arrived, 1);
-        self.ptx().init_barrier(first, read, self.scheduled.roles[0].warps);
+        self.ptx().init_barrier(arrived, 1);
+        self.ptx().init_barrier(read, self.scheduled.roles[0].warps);
     }
 }
 

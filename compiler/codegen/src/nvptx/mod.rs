@@ -66,9 +66,7 @@ pub fn emit(b: &Builder, scheduled: &Scheduled, gpu: &Gpu) -> GpuLaunch {
         let isa = Nvidia { rank: b.rem(ptx.special("ctaid.x"), b.i32(grid.cluster.cast_signed())) };
         let params = params.iter().cloned().zip(values.iter().copied()).collect();
         let block = Block::new(b, isa, (scheduled, gpu), params, [shared, warp, lane]);
-        block.set_up_inbox(thread);
-        block.set_up_mailbox(thread);
-        block.set_up_rings(thread);
+        block.set_up_barriers(thread);
         block.run_roles();
         None
     });

@@ -107,8 +107,9 @@ impl Ptx<'_> {
         self.run_if(guard, "fence.proxy.async.shared::cta;", &[]);
     }
 
-    pub fn init_barrier(self, guard: Guard, barrier: Value, arrivals: u32) {
-        self.run_if(guard, &format!("mbarrier.init.shared::cta.b64 [$0], {arrivals};"), &[barrier]);
+    /// One thread should do this for all barriers: where lanes have different addresses, each takes a fence of its own.
+    pub fn init_barrier(self, barrier: Value, arrivals: u32) {
+        self.run(&format!("mbarrier.init.shared::cta.b64 [$0], {arrivals};"), &[barrier]);
     }
 
     /// Waits until the barrier's phase of that parity is complete. The one before its first counts as complete.

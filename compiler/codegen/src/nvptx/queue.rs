@@ -27,12 +27,12 @@ impl Block<'_, Nvidia> {
         Some(Letter { full, empty, number, lap: b.and_const(b.div(turn, slots), 1) })
     }
 
-    pub fn set_up_mailbox(&self, thread: Value) {
-        let Some(Letter { full, empty, .. }) = self.letter(thread) else { return };
-        let owns_slot = Some(self.b.compare(Predicate::Below, thread, self.int(MAILBOX_SLOTS)));
+    pub fn set_up_mailbox(&self) {
         let warps: u32 = self.scheduled.roles.iter().map(|role| role.warps).sum();
-        self.ptx().init_barrier(owns_slot, full, 1);
-        self.ptx().init_barrier(owns_slot, empty, warps * self.scheduled.kernel.cluster);
+        for Letter { full, empty, .. } in (0..MAILBOX_SLOTS).filter_map(|slot| self.letter(self.int(slot))) {
+            self.ptx().init_barrier(full, 1);
+            self.ptx().init_barrier(empty, warps * self.scheduled.kernel.cluster);
+        }
     }
 }
 

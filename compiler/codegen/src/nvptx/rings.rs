@@ -67,7 +67,7 @@ impl Block<'_, Nvidia> {
         if kernel.rings[ring].clustered { kernel.cluster } else { 1 }
     }
 
-    pub fn set_up_rings(&self, thread: Value) {
+    pub fn set_up_barriers(&self, thread: Value) {
         let (b, kernel) = (self.b, &self.scheduled.kernel);
         let (consumer, producer) = match &self.scheduled.roles[..] {
             [consumer, producer] => (consumer, producer),
@@ -79,20 +79,23 @@ impl Block<'_, Nvidia> {
                 self.ptx().run("prefetch.tensormap [$0];", &[*map]);
             }
         });
-        for (ring, data) in &kernel.rings {
-            let Filling { bulk_bytes, by_async, by_threads, .. } = self.filling(ring);
-            let each_thread = u32::from(by_async) + u32::from(by_threads);
-            let fillers = u32::from(bulk_bytes > 0) + each_thread * producer.warps * self.cx.gpu.lanes;
-            let owns_slot = Some(b.compare(Predicate::Below, thread, self.int(data.slots)));
-            let readers = consumer.warps * self.sharers(ring);
-            for (at, count) in [(self.full_barrier(ring, thread), fillers), (self.empty_barrier(ring, thread), readers)]
-            {
-                self.ptx().init_barrier(owns_slot, at, count);
+        b.when(b.compare(Predicate::Eq, thread, self.int(0)), || {
+            self.set_up_inbox();
+            self.set_up_mailbox();
+            for (ring, data) in &kernel.rings {
+                let Filling { bulk_bytes, by_async, by_threads, .. } = self.filling(ring);
+                let each_thread = u32::from(by_async) + u32::from(by_threads);
+                let fillers = u32::from(bulk_bytes > 0) + each_thread * producer.warps * self.cx.gpu.lanes;
+                for slot in (0..data.slots).map(|slot| self.int(slot)) {
+                    self.ptx().init_barrier(self.full_barrier(ring, slot), fillers);
+                    self.ptx().init_barrier(self.empty_barrier(ring, slot), consumer.warps * self.sharers(ring));
+                }
             }
-        }
+        });
         self.ptx().run("fence.mbarrier_init.release.cluster;", &[]);
         if kernel.cluster > 1 {
-            self.ptx().run("barrier.cluster.arrive.aligned;", &[]);
+            // The fence has released all that there is to release. An arrival that did so would flush to the whole GPU.
+            self.ptx().run("barrier.cluster.arrive.relaxed.aligned;", &[]);
             self.ptx().run("barrier.cluster.wait.aligned;", &[]);
         } else {
             self.ptx().run("bar.sync 0;", &[]);
