@@ -29,7 +29,11 @@ const STORE_RATE: f64 = 60.0;
 const CACHE_LATENCY: f64 = 900.0;
 /// The start of a cluster, whose blocks wait for each other, and what it takes them to add up a tile.
 const CLUSTER_START: f64 = 350.0;
-const CLUSTER_SUM: f64 = 400.0;
+const CLUSTER_SUM: f64 = 300.0;
+/// Bytes of the other blocks' sums that the first takes in and adds in a nanosecond.
+const SUM_RATE: f64 = 30.0;
+/// What a store is slowed by if its rows are not aligned, so that a lane's pair is two stores. With `swap` lanes lie along a row.
+const UNPAIRED: f64 = 4.0;
 /// Blocks that share a load less often than this only hold each other up.
 const SELDOM_SHARED: f64 = 0.25;
 /// The registers of a copying thread; the most of a computing one, and those that it needs beside accumulators.
@@ -227,8 +231,9 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
             + stalls;
     let stored: f64 = profile.stores().map(Access::moved).sum();
     let all_staged = room - stages * slot + STAGING_BYTES * f64::from(schedule.warps) >= stored;
-    let stored = if all_staged { stored / 2.0 } else { stored };
-    let summing = if split > 1.0 { CLUSTER_SUM + inbox / HOPPER.processor } else { 0.0 };
+    let unpaired: f64 = profile.stores().filter(|store| store.unit <= 4 && schedule.swap == 0).map(Access::moved).sum();
+    let stored = if all_staged { stored / 2.0 } else { stored } + unpaired * (UNPAIRED - 1.0);
+    let summing = if split > 1.0 { CLUSTER_SUM + inbox / SUM_RATE } else { 0.0 };
     let epilogue = work_time(profile.straight_work, schedule.warps) + stored / STORE_RATE + summing;
     // Slots that the dots hold are not in flight, and the rest take a whole latency to fill.
     let ahead = (stages - f64::from(schedule.lag) - 0.5).max(0.5);
