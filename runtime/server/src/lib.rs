@@ -4,6 +4,7 @@
 //! turning tokens into text happen on others, and a request that is dropped there is cancelled at the next step.
 
 mod choice;
+mod connections;
 mod error;
 mod load;
 mod metrics;

@@ -1,9 +1,9 @@
 //! Starts the server, and stops it.
 
+use crate::connections::serve;
 use crate::metrics::Metrics;
 use crate::routes::router;
 use crate::worker::{Status, Worker};
-use axum::serve::ListenerExt;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Weak};
@@ -15,6 +15,9 @@ use tokio::sync::oneshot;
 
 /// Threads for connections, and as many for parsing and tokenising, which bounds the memory that those take.
 const THREADS: usize = 4;
+
+/// Longer than the minute for which proxies commonly keep an idle connection, so that they are the ones to close it.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(75);
 
 /// How often the ranks are looked at, and how long clients then have to take the news of a dead one.
 const RANK_PERIOD: Duration = Duration::from_millis(100);
@@ -61,7 +64,7 @@ pub struct Server {
     address: SocketAddr,
     status: Arc<Status>,
     engine: std::thread::JoinHandle<()>,
-    serving: tokio::task::JoinHandle<io::Result<()>>,
+    serving: tokio::task::JoinHandle<()>,
     drain: oneshot::Sender<()>,
     replies: Weak<()>,
     signals: Option<[Signal; 2]>,
@@ -80,8 +83,7 @@ impl Server {
         let entered = runtime.enter();
         let (address, limits, step_timeout) = (listener.local_addr()?, engine.limits(), settings.step_timeout);
         listener.set_nonblocking(true)?;
-        // A token is a small packet, which must not wait for the next.
-        let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| drop(stream.set_nodelay(true)));
+        let listener = tokio::net::TcpListener::from_std(listener)?;
         let (worker, engine) = Worker::start(engine, limits.sequences + settings.max_queue);
         let (status, watched) = (worker.status.clone(), worker.status.clone());
         runtime.spawn(async move { on_failure(&watched.watch(step_timeout).await) });
@@ -90,9 +92,7 @@ impl Server {
             App { settings, limits, worker, metrics: Metrics::default(), started: now(), replies: Arc::default() };
         let replies = Arc::downgrade(&app.replies);
         let (drain, draining) = oneshot::channel();
-        let serving =
-            axum::serve(listener, router(Arc::new(app))).with_graceful_shutdown(async { drop(draining.await) });
-        let serving = runtime.spawn(serving.into_future());
+        let serving = runtime.spawn(serve(listener, router(Arc::new(app)), HEADER_TIMEOUT, draining));
         drop(entered);
         Ok(Server { runtime, address, status, engine, serving, drain, replies, signals: None })
     }
