@@ -60,12 +60,18 @@ def unknown(key: str) -> MagicMock:
 
 
 def unpack_deep_gemm() -> None:
-    """A process that is spawned inherits `sys.path`, and so does not write over the files that others are using."""
-    site = str(Path(tempfile.gettempdir(), "deep_gemm_site"))
-    if site not in sys.path:
+    """Files are replaced, not written over, which would crash another process that has one of the libraries loaded."""
+    site = Path(tempfile.gettempdir(), "deep_gemm_site")
+    if str(site) in sys.path:
+        return
+    with tempfile.TemporaryDirectory() as scratch:
         for wheel in HERE.glob("*.whl"):
-            zipfile.ZipFile(wheel).extractall(site)
-        sys.path.insert(0, site)
+            zipfile.ZipFile(wheel).extractall(scratch)
+        for file in [path for path in Path(scratch).rglob("*") if path.is_file()]:
+            target = site / file.relative_to(scratch)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.replace(target)
+    sys.path.insert(0, str(site))
 
 
 def load_deep_gemm() -> Any:
