@@ -6,7 +6,7 @@ use crate::library::{RECIPES, invariance};
 use crate::ready::Kernels;
 use crate::recipe::{Arrangement, Recipe, Request};
 use crate::values::Values;
-use crate::{Error, Ready, Result, Settings, TensorSpec};
+use crate::{Error, HostTensors, Ready, Result, Settings, TensorSpec};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
@@ -228,6 +228,10 @@ impl Op {
             return Err(Error::Input(format!("{self:?} cannot run on the kernels of {:?}", other.op())));
         }
         self.ready(kernels.clone())
+    }
+
+    pub(crate) fn admit(&self, inputs: &HostTensors) -> Result<()> {
+        (self.recipe().admit)(&self.0.values, inputs)
     }
 
     fn ready(&self, kernels: Arc<Kernels>) -> Result<Ready> {

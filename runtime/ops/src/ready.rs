@@ -144,7 +144,10 @@ impl Ready {
             tensors.insert(&spec.name, device.zeros(spec.elem, &spec.shape)?);
         }
         let named: Vec<_> = tensors.iter().map(|(&name, tensor)| (name, tensor)).collect();
-        device.run(&self.bind(&named, &device.alloc(self.scratch_bytes())?)?)?;
+        let scratch = device.alloc(self.scratch_bytes())?;
+        let launches = self.bind(&named, &scratch)?;
+        self.op.admit(inputs)?;
+        device.run(&launches)?;
         let download = |spec: &TensorSpec| Ok((spec.name.clone(), HostTensor::download(&tensors[spec.name.as_str()])?));
         self.op.outputs().iter().map(download).collect()
     }

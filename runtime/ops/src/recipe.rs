@@ -2,7 +2,7 @@
 
 use crate::library::invariance::Pins;
 use crate::values::Values;
-use crate::{Result, Settings, TensorSpec};
+use crate::{HostTensors, Result, Settings, TensorSpec};
 use tilewright_dsl::Signature;
 use tilewright_jit::{Hardware, Hints};
 use tilewright_passes::Gpu;
@@ -31,6 +31,8 @@ pub struct Recipe {
     pub deduce: fn(&Request) -> Option<(&'static str, usize)>,
     /// Checks the values, and fills in the defaults that depend on others.
     pub complete: fn(&mut Values) -> Result<()>,
+    /// Checks the values against the inputs' contents, for a caller that has those on the host.
+    pub admit: fn(&Values, &HostTensors) -> Result<()>,
     /// From bucketed values and the hardware: what to compile.
     pub arrange: fn(&mut Values, &Hardware) -> Arrangement,
     /// The fields of schedules that batch invariance fixes, on a GPU or not.
@@ -82,6 +84,7 @@ impl Recipe {
         interface: |_, _| Ok(()),
         deduce: |_| None,
         complete: |_| Ok(()),
+        admit: |_, _| Ok(()),
         arrange: |values, _| Arrangement::new(values.hints()),
         pins: |_, _| Vec::new(),
         finish: |_, _, _| Ok(()),

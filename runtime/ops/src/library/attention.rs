@@ -35,6 +35,15 @@ pub const PREFILL: Recipe = Recipe {
         values.set_default("most_queries", values.size("TOKENS"))?;
         complete(values, queries(values))
     },
+    admit: |values, inputs| {
+        let most = values.size("most_queries");
+        match inputs.get("query_counts").and_then(|counts| counts.to_i32().into_iter().max()) {
+            Some(count) if i64::from(count) > most as i64 => {
+                Err(Error::Input(format!("`query_counts` has {count}, but `most_queries` is {most}")))
+            }
+            _ => Ok(()),
+        }
+    },
     arrange: |values, _| {
         let mut arrangement = arrange(values);
         arrangement.hints = arrangement.hints.with_loaded("query_counts", queries(values) as f64);
