@@ -160,8 +160,8 @@ fn mixtral(fields: &Fields) -> Result<Config, Error> {
 /// The layers from `first_window` on have a window, if the config uses one.
 fn qwen(fields: &Fields, defaults: Defaults, first_window: usize) -> Result<Config, Error> {
     let mut config = rotating(fields, Defaults { context: 32_768, ..defaults }, None)?;
-    let window =
-        fields.optional_size("sliding_window")?.filter(|_| fields.flag("use_sliding_window", false) == Ok(true));
+    let is_used = fields.flag("use_sliding_window", false)? && !fields.is_null("sliding_window");
+    let window = if is_used { Some(fields.size("sliding_window", Some(4096))?) } else { None };
     let kinds = windowed(fields, &config, |index| index >= first_window)?;
     for (layer, is_windowed) in config.layers.iter_mut().zip(kinds) {
         layer.attention.norm_over = Some("head");

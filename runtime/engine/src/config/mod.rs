@@ -120,6 +120,7 @@ impl Config {
             return Err(fields.expected("model_type", &format!("a supported family: {known}")));
         };
         fields.only("architectures", &[[family.architecture].into()])?;
+        fields.only("is_causal", &[true.into()])?;
         let mut config = (family.describe)(&fields)?;
         quantization::apply(&fields, &mut config)?;
         config.check(&path).map(|()| config)

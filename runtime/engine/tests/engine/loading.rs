@@ -32,6 +32,7 @@ fn a_bad_or_unsupported_field_is_named() {
         ("architectures", json!(["GraniteMoeForSequenceClassification"]), "not supported"),
         ("hidden_act", json!("relu"), "\"relu\" is not supported"),
         ("sliding_window", json!(128), "not supported"),
+        ("is_causal", json!(false), "not supported"),
         ("layer_types", json!(["full_attention", "mamba"]), "not supported"),
         ("quantization_config", json!({ "quant_method": "awq" }), "awq"),
         ("quantization_config", json!({ "quant_method": "fp8" }), "weight_block_size is missing"),
@@ -131,6 +132,22 @@ fn a_config_alone_gives_the_shapes_of_one_rank() {
     assert_refused(ops(4, None), &["--tp 4", "num_attention_heads (6)"]);
     assert_refused(ops(0, None), &["--tp 0"]);
     assert_refused(ops(1, Some("int3")), &["int3"]);
+}
+
+#[test]
+fn qwens_window_has_a_default_length() {
+    let mut config = json!({
+        "model_type": "qwen3", "vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 32,
+        "intermediate_size": 64, "max_window_layers": 1, "use_sliding_window": true,
+    });
+    let windows = |config: &Value| {
+        Vec::from_iter(Saved::with_config(config).config().layers.iter().map(|layer| layer.attention.window))
+    };
+    assert_eq!(windows(&config), [None, Some(4096)]);
+    for (given, window) in [(json!(16), Some(16)), (json!(null), None)] {
+        config["sliding_window"] = given;
+        assert_eq!(windows(&config), [None, window]);
+    }
 }
 
 #[test]
