@@ -85,6 +85,22 @@ fn a_wrong_row_a_slow_row_and_a_missing_baseline_are_red() {
 }
 
 #[test]
+fn a_current_table_elsewhere_hides_no_rows_that_an_upgrade_left_behind() {
+    let sandbox = Sandbox::new();
+    let tune = |flags: &str| sandbox.json(&format!("tune hasty.tile --set m=16 k=512 {flags}"))["table"].take();
+    let table = tune("n=64 --tables tables");
+    let table = table.as_str().unwrap();
+    sandbox.write(&table.replace("llvm-22", "llvm-21"), sandbox.read(table).replace("llvm-22", "llvm-21"));
+    let flags = "--tables tables --strict-tables --only ^table/";
+    Checked::run(&sandbox, flags, "PASS");
+    fs::remove_file(sandbox.path(table)).unwrap();
+    tune("n=32");
+    Checked::run(&sandbox, flags, "FAIL").has("table/llvm-21", "SKIP", "tables upgrade");
+    tune("n=64");
+    Checked::run(&sandbox, flags, "PASS");
+}
+
+#[test]
 fn two_kernels_of_one_name_are_both_checked() {
     let sandbox = Sandbox::new();
     sandbox.write("other/hasty.tile", sandbox.read("hasty.tile").replace("[0, 1, 6]", "[0, 2]"));

@@ -2,7 +2,7 @@
 
 use super::speed;
 use crate::gate::{Finding, Gate, Stop};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use tilewright_jit::{Error, Found, Jit, Row, Table, bucket};
 use tilewright_tuner::{Audited, Verdict, audit};
 
@@ -46,7 +46,7 @@ fn in_use(gate: &Gate) -> (Rows, Rows) {
     let unused = |why| if gate.plan.strict_tables { Stop::Skipped(why) } else { Stop::Excused(why) };
     let id = jit.hardware().table_id();
     let tables: Vec<_> = jit.tables().survey().into_iter().filter(|found| found.concerns(&id)).collect();
-    let has_current = tables.iter().any(|found| found.unused(&id).is_none());
+    let current = Vec::from_iter(tables.iter().filter(|found| found.unused(&id).is_none()));
     for found in &tables {
         let name = format!("table/{}", found.place.toolchain);
         match (&found.table, found.unused(&id)) {
@@ -69,7 +69,7 @@ fn in_use(gate: &Gate) -> (Rows, Rows) {
             (_, Some(why)) if found.place.same(&id) || found.misplaced().is_some() => {
                 gate.tell(&name, Err(Stop::Failed(format!("{} cannot be used: {why}", found.path))));
             }
-            _ if has_current => {}
+            _ if is_superseded(jit, found, &current) => {}
             (_, why) => {
                 let cure = jit.tables().upgrade_command(found.folder.as_deref());
                 let why = format!("{} is not used: {}; run `{cure}`", found.path, why.unwrap_or_default());
@@ -83,6 +83,16 @@ fn in_use(gate: &Gate) -> (Rows, Rows) {
         gate.tell_for_all("table", Stop::Excused("no table has rows for this device".into()));
     }
     (rows, namesakes)
+}
+
+/// Whether a table of another toolchain is only a leftover. A current one elsewhere, built in perhaps, stands for a
+/// user's only if it has all of its rows.
+fn is_superseded(jit: &Jit, old: &Found, current: &[&Found]) -> bool {
+    let labels = |found: &Found| {
+        BTreeSet::from_iter(found.table.iter().flat_map(|table| &table.rows).map(|row| label(jit, row)))
+    };
+    current.iter().any(|found| old.folder.is_none() || found.folder == old.folder)
+        || !current.is_empty() && labels(old).is_subset(&current.iter().flat_map(|found| labels(found)).collect())
 }
 
 fn is_current(row: &Row) -> bool {
