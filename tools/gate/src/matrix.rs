@@ -22,6 +22,9 @@ const COLUMNS: [&str; 11] = [
     "Speed",
 ];
 
+/// Outcomes, each with the record that it is from.
+type Latest<'a, Key> = BTreeMap<Key, (&'a Record, &'a Outcome)>;
+
 /// `None` for a check of a model.
 fn column(name: &str) -> Option<&'static str> {
     let parts: Vec<_> = name.split('/').collect();
@@ -44,7 +47,7 @@ fn column(name: &str) -> Option<&'static str> {
 /// A row for each device and toolchain, and below that the checks of models.
 ///
 /// A run may be made in parts, so a row has the latest outcome of each check. Only records of the same Tilewright as its
-/// latest count: what an older one passed says nothing of this one. Nor does a run with other settings clear a failure.
+/// latest count: what an older one passed says nothing of this one. A failure stays until it is repeated.
 pub fn matrix(records: &[Record]) -> String {
     let mut groups = BTreeMap::<_, Vec<&Record>>::new();
     for record in records {
@@ -55,19 +58,20 @@ pub fn matrix(records: &[Record]) -> String {
     for mut group in groups.into_values() {
         group.sort_by_key(|record| &record.time);
         let latest = group[group.len() - 1];
-        let (mut kernels, mut of_models) = (BTreeMap::<_, (&Record, &Outcome)>::new(), BTreeMap::new());
+        let (mut kernels, mut of_models) = (Latest::new(), Latest::new());
         for record in group.iter().filter(|record| record.tilewright == latest.tilewright) {
             kernels.retain(|_, &mut (earlier, check)| !outdates(record, earlier, check));
             for check in &record.report.checks {
                 let (name, model) = (check.name.as_str(), record.model.as_deref().unwrap_or("Another server's"));
-                // A check that did not apply leaves what is known.
                 let has_failed_otherwise =
-                    |&(earlier, it): &(&Record, &Outcome)| it.status == Status::Fail && !record.is_like(earlier);
+                    |&(earlier, it): &(&Record, &Outcome)| it.status == Status::Fail && !repeats(record, earlier, name);
+                // A check that did not apply leaves what is known.
                 match column(name) {
                     Some(_) if kernels.get(name).is_some_and(has_failed_otherwise) => {}
                     Some(_) if check.required => drop(kernels.insert(name, (*record, check))),
                     Some(_) => drop(kernels.entry(name).or_insert((*record, check))),
-                    None if check.required => drop(of_models.insert((model, name), check)),
+                    None if of_models.get(&(model, name)).is_some_and(has_failed_otherwise) => {}
+                    None if check.required => drop(of_models.insert((model, name), (*record, check))),
                     None => {}
                 }
             }
@@ -81,8 +85,11 @@ pub fn matrix(records: &[Record]) -> String {
         if !kernels.is_empty() {
             devices.push([&place[..], &cells, &[plain(&latest.tilewright)]].concat());
         }
-        models.extend(of_models.into_iter().map(|((model, name), check)| {
-            [model, &latest.target, name, &check.status.to_string(), &check.detail].map(plain).to_vec()
+        models.extend(of_models.into_iter().map(|((model, name), (_, check))| {
+            let status = check.status.to_string();
+            [model, &latest.target, &latest.device, name, &status, &check.detail, &latest.tilewright]
+                .map(plain)
+                .to_vec()
         }));
     }
     let text = table(
@@ -92,8 +99,14 @@ pub fn matrix(records: &[Record]) -> String {
     if models.is_empty() {
         text
     } else {
-        text + "\n" + &table(&["Model", "Target", "Check", "Status", "Found"], &models)
+        text + "\n" + &table(&["Model", "Target", "Device", "Check", "Status", "Found", "Tilewright"], &models)
     }
+}
+
+/// Whether a later run made the same experiment. One that records a baseline compares with none.
+fn repeats(later: &Record, earlier: &Record, name: &str) -> bool {
+    let compares = name.starts_with("speed/") || ["fidelity", "draft", "accuracy/gsm8k-paired"].contains(&name);
+    later.is_like(earlier) && !(compares && later.is_recording && !earlier.is_recording)
 }
 
 /// Whether a later run settles an outcome that stood for a whole run, or for a group of checks that could not be listed.
@@ -189,6 +202,24 @@ mod tests {
             [fails("timeout=9", None), fails("seed=3", None), fails("timeout=1", Some("ab"))],
             [false, true, true]
         );
+    }
+
+    #[test]
+    fn neither_a_looser_limit_nor_a_new_baseline_clears_a_failure() {
+        let fails = |name, set: &[&str], is_recording| {
+            let [first, mut second] = [("1", Status::Fail), ("2", Status::Pass)].map(|(time, status)| {
+                let mut record = fixture().finished(Report::new(vec![Outcome::new(name, status, "")]));
+                record.time = time.into();
+                record
+            });
+            second.set.extend(set.iter().map(|&pair| pair.into()));
+            second.is_recording = is_recording;
+            matrix(&[first, second]).to_lowercase().contains("fail")
+        };
+        for (name, compares) in [("fidelity", true), ("speed/gemm/1", true), ("meter", false), ("gemm/edges", false)] {
+            let found = [fails(name, &[], false), fails(name, &["seed=3"], false), fails(name, &[], true)];
+            assert_eq!(found, [false, true, compares], "{name}");
+        }
     }
 
     #[test]

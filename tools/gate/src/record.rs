@@ -27,6 +27,9 @@ pub struct Record {
     /// What narrowed or changed the run: the pattern of `--only`, and the pairs of `--set`.
     pub only: Option<String>,
     pub set: Vec<String>,
+    /// It was run with `--record`, and so compared nothing with a baseline.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_recording: bool,
     /// The SHA-256 of its profile's file, if it had one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) profile: Option<String>,
@@ -80,6 +83,7 @@ impl Record {
             model: None,
             only: None,
             set: Vec::new(),
+            is_recording: false,
             profile: profile.hash.clone(),
             report: Report::new(vec![Outcome::new("run", Status::Fail, "it did not finish")]),
         }

@@ -79,6 +79,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let mut record = Record::begin(&device, &jit, &profile);
     (record.model, record.only, record.set) =
         (description.clone(), args.only.as_ref().map(Regex::to_string), args.set.clone());
+    record.is_recording = args.record;
     let keeper = Keeper::open(args.output.as_deref(), record, secrets(args, global, &profile))?;
     let conclude = |report: Report| conclude(&keeper, report, global);
 
