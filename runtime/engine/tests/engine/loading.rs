@@ -140,14 +140,15 @@ fn qwens_window_has_a_default_length() {
         "model_type": "qwen3", "vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 32,
         "intermediate_size": 64, "max_window_layers": 1, "use_sliding_window": true,
     });
-    let windows = |config: &Value| {
-        Vec::from_iter(Saved::with_config(config).config().layers.iter().map(|layer| layer.attention.window))
-    };
-    assert_eq!(windows(&config), [None, Some(4096)]);
-    for (given, window) in [(json!(16), Some(16)), (json!(null), None)] {
-        config["sliding_window"] = given;
-        assert_eq!(windows(&config), [None, window]);
-    }
+    let by_default = Saved::with_config(&config).config();
+    let [same, shorter, none] = [json!(4096), json!(16), json!(null)].map(|window| {
+        config["sliding_window"] = window;
+        Saved::with_config(&config).config()
+    });
+    assert_eq!(by_default, same);
+    assert!(by_default != shorter && by_default != none);
+    config["use_sliding_window"] = json!(false);
+    assert_eq!(Saved::with_config(&config).config(), none);
 }
 
 #[test]
