@@ -21,6 +21,8 @@ pub struct File {
     pub types: Vec<(Ident, Ident)>,
     pub dynamic_dims: Vec<Ident>,
     pub consts: Vec<(Ident, ConstParam)>,
+    /// The `const`s whose default is an [`ExprKind::Pattern`].
+    pub patterns: Vec<String>,
     pub tuning: Vec<(Ident, TuneParam)>,
     pub functions: Vec<Function>,
     /// Each with the types of its parameters.
@@ -121,6 +123,8 @@ pub struct Expr {
 
 pub enum ExprKind {
     Literal(Scalar),
+    /// A hexadecimal number that has the sign bit set.
+    Pattern(Scalar),
     Text(String),
     Name(Name),
     /// `(a, b)` or `[a, b]`.

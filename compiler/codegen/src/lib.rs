@@ -16,7 +16,7 @@ mod ptxas;
 
 pub use cpu::{CpuArguments, CpuKernel, MAX_SCRATCH_BYTES};
 pub use llvm::llvm_version;
-pub use ptxas::{Assembled, Assembler, Link, PTXAS_VARIABLE, Resources};
+pub use ptxas::{Assembled, Assembler, Link, PTXAS_VARIABLE, Release, Resources};
 
 use llvm::{Llvm, Output};
 use mlir::Builder;
@@ -78,6 +78,12 @@ pub struct Compiled {
 /// The target of one of [`Target::NAMES`], in any letter case. `cpu` is this machine's processor.
 pub fn target_named(name: &str) -> Option<Target> {
     if name.eq_ignore_ascii_case("cpu") { Some(Target::cpu(cpu::HOST.clone())) } else { Target::gpu_named(name) }
+}
+
+/// The oldest release of CUDA whose assembler takes the PTX of all these targets.
+pub fn oldest_assembler<'t>(targets: impl IntoIterator<Item = &'t Target>) -> Release {
+    let releases = targets.into_iter().filter_map(Target::gpu).map(|gpu| nvptx::ptx_version(gpu).0);
+    releases.max().unwrap_or_default()
 }
 
 pub fn compile(kernel: Kernel, target: &Target, schedule: &Schedule, assembler: &Assembler) -> Result<Compiled, Error> {
@@ -145,7 +151,9 @@ fn lower(kernel: Kernel, target: &Target, schedule: &Schedule) -> Result<Lowered
                 return Err(Error::Internal(format!("the pattern that the quirk `{quirk}` removes is still there")));
             }
             let llvm = match gpu.vendor {
-                Vendor::Nvidia => Llvm::new("nvptx64-nvidia-cuda", target.arch, nvptx::features(gpu), "default<O2>")?,
+                Vendor::Nvidia => {
+                    Llvm::new("nvptx64-nvidia-cuda", target.arch, nvptx::ptx_version(gpu).1, "default<O2>")?
+                }
                 Vendor::Amd => Llvm::new("amdgcn-amd-amdhsa", target.arch, amdgpu::FEATURES, "default<O2>")?,
             };
             let module = llvm.builder();

@@ -14,6 +14,27 @@ use tilewright_passes::Refusal;
 /// The environment variable that names the `ptxas` to use.
 pub const PTXAS_VARIABLE: &str = "TILEWRIGHT_PTXAS";
 
+/// A release of CUDA.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Release {
+    pub major: i32,
+    pub minor: i32,
+}
+
+impl Release {
+    /// Of `13.0` or `13.0.88`.
+    pub fn parse(version: &str) -> Option<Release> {
+        let mut numbers = version.split('.').map(|number| number.parse().ok());
+        Some(Release { major: numbers.next()??, minor: numbers.next()?? })
+    }
+}
+
+impl fmt::Display for Release {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.major, self.minor)
+    }
+}
+
 /// A cubin with the assembler's verbose log. A driver that keeps its cubin to itself gives back the PTX instead.
 pub struct Assembled {
     pub cubin: Vec<u8>,
@@ -70,26 +91,30 @@ impl fmt::Display for Assembler {
 
 impl Assembler {
     /// The `ptxas` that [`PTXAS_VARIABLE`] names, which must work; else the first that works on `PATH`, under
-    /// `CUDA_HOME` or under `/usr/local/cuda`; else `None`, which the value `none` also asks for.
-    pub fn find_ptxas() -> Result<Option<Assembler>, Error> {
+    /// `CUDA_HOME` or under `/usr/local/cuda`; else `None`, which the value `none` also asks for. One that is older
+    /// than `oldest` does not work.
+    pub fn find_ptxas(oldest: Release) -> Result<Option<Assembler>, Error> {
         if let Some(path) = env::var_os(PTXAS_VARIABLE).filter(|path| !path.is_empty()) {
             if path == "none" {
                 return Ok(None);
             }
             let named = |error| Error::Assembler(format!("{error} (set by {PTXAS_VARIABLE})"));
-            return Assembler::ptxas_at(Path::new(&path)).map(Some).map_err(named);
+            return Assembler::ptxas_at(Path::new(&path), oldest).map(Some).map_err(named);
         }
         let path = env::var_os("PATH").unwrap_or_default();
         let toolkits = env::var_os("CUDA_HOME").map(PathBuf::from).into_iter().chain(["/usr/local/cuda".into()]);
         let folders = env::split_paths(&path).chain(toolkits.map(|toolkit| toolkit.join("bin")));
         let mut files = folders.map(|folder| folder.join("ptxas")).filter(|file| file.is_file());
-        Ok(files.find_map(|file| Assembler::ptxas_at(&file).ok()))
+        Ok(files.find_map(|file| Assembler::ptxas_at(&file, oldest).ok()))
     }
 
-    fn ptxas_at(path: &Path) -> Result<Assembler, String> {
+    fn ptxas_at(path: &Path, oldest: Release) -> Result<Assembler, String> {
         let banner = run(Command::new(path).arg("--version"))?;
         let version = banner.split_once(", V").and_then(|(_, rest)| rest.split_whitespace().next());
         let version = version.ok_or_else(|| format!("`{}` does not answer as ptxas does", path.display()))?;
+        if Release::parse(version).is_none_or(|release| release < oldest) {
+            return Err(format!("`{}` is of CUDA {version}, and the target needs {oldest} or newer", path.display()));
+        }
         Ok(Assembler::Ptxas { path: path.to_owned(), version: version.to_owned() })
     }
 

@@ -25,7 +25,7 @@ fn gcd(a: u64, b: u64) -> u64 {
 }
 
 impl Fact {
-    fn exactly(value: i64) -> Fact {
+    pub fn exactly(value: i64) -> Fact {
         Fact { min: value, max: value, divisor: value.unsigned_abs() }
     }
 
@@ -121,7 +121,8 @@ impl Facts {
         }
     }
 
-    fn learn_indices(&mut self, kernel: &Kernel, body: Region, counts: &[Value], most: i64) {
+    /// Adds the ranges of a loop's indices, for a caller that has not yet made the loop.
+    pub fn learn_indices(&mut self, kernel: &Kernel, body: Region, counts: &[Value], most: i64) {
         for (&index, &count) in kernel.regions[body].params.iter().zip(counts) {
             self.0[index] = Fact::between(0, (self.get(count).max.min(most) - 1).max(0));
         }

@@ -231,6 +231,8 @@ pub enum Op {
         then: Region,
         otherwise: Region,
     },
+    /// Fails the launch unless the scalar condition holds, which says that a loop's count is within its limit.
+    CheckCount(Value),
     /// Runs `body(i, j, ...)` once for each point of `0..counts[0]` × `0..counts[1]` × ..., in any order and at any
     /// time: no iteration may read or write what another writes, except atomically. There are at most `MAX_DIM`
     /// iterations, and none if a count is below 1. A tile-level kernel ends in its only `Tiles`, and what precedes
@@ -396,6 +398,7 @@ impl Op {
     /// Whether the instruction matters even if its results are unused. Its regions are not considered.
     pub fn has_effect(&self) -> bool {
         self.writes_tensor()
+            || matches!(self, Op::CheckCount(_))
             || matches!(self, Op::Acquire(_) | Op::Copy { .. } | Op::Commit(_) | Op::Wait(_) | Op::Release(_))
             || matches!(self, Op::Barrier | Op::RingBarrier { .. } | Op::Stash { .. })
             || matches!(self, Op::Mma { .. } | Op::MmaWait { .. })

@@ -34,7 +34,7 @@ macro_rules! listings {
                 Op::Broadcast { value, .. } | Op::Transpose { value, .. } | Op::Convert(value) => found.push(value),
                 Op::Reduce { value, .. } | Op::Scan { value, .. } | Op::Halve(value) => found.push(value),
                 Op::Stash { value, to } => found.extend([value].into_iter().chain(to.slot.$iter())),
-                Op::If { condition, .. } => found.push(condition),
+                Op::If { condition, .. } | Op::CheckCount(condition) => found.push(condition),
                 Op::Binary(_, a, b) | Op::Compare(_, a, b) | Op::Dequantize { codes: a, scales: b } => found.extend([a, b]),
                 Op::Fma(a, b, c) | Op::Select(a, b, c) | Op::Dot { a, b, acc: c } => found.extend([a, b, c]),
                 Op::Claim { first, stride, count, .. } => found.extend([first, stride, count]),

@@ -127,6 +127,7 @@ impl<'k> Printer<'k> {
             Op::AtomicAdd(view, value) => format!("atomic_add {}, {}", self.view(view), self.name(*value)),
             Op::For { body, .. } => format!("for {}", self.loop_head(*body, &operands, 1)),
             Op::If { .. } => plain("if"),
+            Op::CheckCount(_) => plain("check_count"),
             Op::Tiles { body, counts } => format!("tiles {}", self.loop_head(*body, counts, counts.len())),
             Op::BlockId => plain("block_id"),
             Op::BlockCount => plain("block_count"),

@@ -21,6 +21,7 @@ mod pipeline;
 mod place_waits;
 mod plan;
 mod quirks;
+mod races;
 mod refusal;
 mod schedule;
 mod share_lookups;
@@ -32,6 +33,7 @@ mod stage_loads;
 mod target;
 mod tiling;
 
+pub use dependence::Dependents;
 pub use pipeline::{Prepared, Scheduled, most_stages, prepare, schedule, simplified};
 pub use plan::{Count, GpuLaunch, Grid, Launch, Param, Plan, TensorMap};
 pub use quirks::Quirk;

@@ -8,8 +8,8 @@
 use crate::context::Context;
 use crate::edit::{Renames, rebuild_all, tiles, written_tensors};
 use crate::{Count, Refusal};
-use tilewright_ir::BinaryOp::{Add, Max, Min, Mul, Sub, UDiv, URem};
-use tilewright_ir::{Builder, CompareOp, Elem, Kernel, Op, Region, Type, Value};
+use tilewright_ir::BinaryOp::{Add, And, Max, Min, Mul, Sub, UDiv, URem};
+use tilewright_ir::{Builder, CompareOp, Elem, Facts, Kernel, MAX_DIM, Op, Region, Type, Value};
 
 /// Returns how many clusters have work, if the host can tell.
 pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Result<Option<Count>, Refusal> {
@@ -24,17 +24,29 @@ pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Result<Option<Count>, Re
         return Err(Refusal::new("`cluster` and `split` must be 1 in a kernel that reads what it writes"));
     }
     kernel.cluster = cx.schedule.cluster * cx.schedule.split;
-    let top = kernel.body;
+    let (top, facts) = (kernel.body, Facts::of(kernel));
+    let most = counts.iter().fold(1i64, |product, &count| product.saturating_mul(facts.get(count).max.max(0)));
+    let may_overflow = most > MAX_DIM.into();
     // A slot that was filled before the tiles is released after them.
     let place = kernel.regions[top].insts.iter().position(|&other| other == inst).expect("`Tiles` is at the top");
     let after: Vec<_> = kernel.regions[top].insts.drain(place..).skip(1).collect();
     let mut b = Builder::new(kernel, top);
+    b.line = b.kernel.insts[inst].line;
     let int = Type::scalar(Elem::I32);
 
     let mut sizes: Vec<Value> = counts.iter().map(|&count| b.binary_const(Max, count, 0)).collect();
-    let rounded = b.binary_const(Add, sizes[axis], cluster - 1);
-    sizes[axis] = b.binary_const(UDiv, rounded, cluster);
-    let total = sizes[1..].iter().fold(sizes[0], |product, &size| b.binary(Mul, product, size));
+    let unrounded = sizes.clone();
+    if cluster > 1 {
+        // A count that is past the limit stays so, and does not wrap around.
+        let capped = b.binary_const(Min, sizes[axis], MAX_DIM.cast_signed() + 1);
+        let rounded = b.binary_const(Add, capped, cluster - 1);
+        sizes[axis] = b.binary_const(UDiv, rounded, cluster);
+    }
+    let total = product(&mut b, &sizes);
+    let busy = Count::of(b.kernel, total);
+    if busy.is_none() && may_overflow {
+        check_count(&mut b, &unrounded);
+    }
     let (block, blocks) = (b.value(Op::BlockId, int.clone()), b.value(Op::BlockCount, int.clone()));
     let (first, stride) = [block, blocks].map(|value| b.binary_const(UDiv, value, cluster * blocks_per_tile)).into();
     let left = b.binary(Sub, total, first);
@@ -74,7 +86,22 @@ pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Result<Option<Count>, Re
         _ => Op::Claim { first, stride, count: total, body: steps },
     });
     kernel.regions[top].insts.extend(after);
-    Ok(Count::of(kernel, total))
+    Ok(busy)
+}
+
+fn product(b: &mut Builder, factors: &[Value]) -> Value {
+    factors[1..].iter().fold(factors[0], |product, &factor| b.binary(Mul, product, factor))
+}
+
+/// The device's own check of a count that the host cannot know. The product in `f32` shows whether the exact one has
+/// wrapped around.
+fn check_count(b: &mut Builder, sizes: &[Value]) {
+    let floats: Vec<_> = sizes.iter().map(|&size| b.cast(size, Elem::F32)).collect();
+    let (exact, rough) = (product(b, sizes), product(b, &floats));
+    let (limit, rough_limit) = (b.constant(MAX_DIM.cast_signed()), b.constant(1.5 * MAX_DIM as f32));
+    let (is_within, is_near) = (b.compare(CompareOp::Le, exact, limit), b.compare(CompareOp::Le, rough, rough_limit));
+    let holds = b.binary(And, is_within, is_near);
+    b.effect(Op::CheckCount(holds));
 }
 
 pub fn rank_in_cluster(b: &mut Builder, blocks: i32) -> Value {

@@ -13,6 +13,7 @@ use crate::order_accesses::order_accesses;
 use crate::overlap_launch::overlap_launch;
 use crate::place_waits::place_waits;
 use crate::quirks::triggered;
+use crate::races::refuse_races;
 use crate::share_lookups::share_lookups;
 use crate::simplify::simplify;
 use crate::skew_loops::skew_loops;
@@ -63,6 +64,7 @@ pub fn prepare(kernel: Kernel, target: &Target, schedule: &Schedule) -> Result<P
             return Err(Refusal::at(line, "`band` must be 1 where `tiles` has only one axis"));
         }
     }
+    refuse_races(&kernel)?;
     let Some(gpu) = target.gpu() else { return Ok(Prepared { kernel, schedule, quirks: Vec::new() }) };
     let quirks = triggered(&kernel, gpu);
     for quirk in &quirks {

@@ -97,7 +97,7 @@ pub struct Grid {
 impl Grid {
     /// Whether these arguments ask for more work than the kernel can count.
     pub fn overflows(&self, args: &[Scalar]) -> bool {
-        self.busy.as_ref().is_some_and(|count| count.product(args) > MAX_DIM.into())
+        self.busy.as_ref().is_some_and(|count| count.product(args) > (MAX_DIM / self.cluster).into())
     }
 
     /// The blocks to start on a device that has `processors` multiprocessors. With 0 there is nothing to do.

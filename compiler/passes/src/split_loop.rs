@@ -65,13 +65,21 @@ fn steers(kernel: &Kernel, inst: Inst) -> bool {
     kernel.walk(kernel.body).into_iter().any(|inst| dependents.control(inst))
 }
 
+fn adds_to(op: &Op, sum: Value) -> bool {
+    match *op {
+        Op::Dot { acc, .. } | Op::Fma(_, _, acc) => acc == sum,
+        Op::Binary(Add, ..) => true,
+        _ => false,
+    }
+}
+
 fn only_adds(kernel: &Kernel, inst: Inst) -> bool {
     let Op::For { init, body, .. } = &kernel.insts[inst].op else { return false };
     let (uses, region) = (uses(kernel, *body), &kernel.regions[*body]);
     let is_sum = |((&start, &param), &yielded): ((&Value, &Value), &Value)| {
         let mut value = param;
         while let [Some(user)] = uses[value][..]
-            && matches!(kernel.insts[user].op, Op::Dot { acc, .. } | Op::Fma(_, _, acc) if acc == value)
+            && adds_to(&kernel.insts[user].op, value)
         {
             value = kernel.insts[user].results[0];
         }

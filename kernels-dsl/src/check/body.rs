@@ -201,7 +201,7 @@ impl Checker<'_> {
 
     fn expr(&mut self, expr: &mut Expr) -> Result<()> {
         match &mut expr.kind {
-            ExprKind::Literal(_) | ExprKind::Text(_) => Ok(()),
+            ExprKind::Literal(_) | ExprKind::Pattern(_) | ExprKind::Text(_) => Ok(()),
             ExprKind::Name(name) => self.value_name(name),
             ExprKind::Tuple(items) => items.iter_mut().try_for_each(|item| self.expr(item)),
             ExprKind::Negate(operand) | ExprKind::Not(operand) => self.expr(operand),

@@ -80,8 +80,8 @@ impl Globals {
         let builtins = BUILTINS.map(|(name, builtin, _)| (name, Meaning::Builtin(builtin)));
         let elems = Elem::ALL.map(|elem| (elem.name(), Meaning::Elem(elem)));
         let sizes = TILE_SIZES.map(|name| (name, Meaning::Tuning));
-        let all =
-            builtins.into_iter().chain(elems).chain(sizes).chain([("INF", Meaning::Constant(f32::INFINITY.into()))]);
+        let floats = [("INF", f32::INFINITY), ("NAN", f32::NAN)].map(|(name, it)| (name, Meaning::Constant(it.into())));
+        let all = builtins.into_iter().chain(elems).chain(sizes).chain(floats);
         Globals { meanings: all.map(|(name, meaning)| (name.to_owned(), meaning)).collect(), ..Globals::default() }
     }
 

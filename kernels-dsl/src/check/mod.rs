@@ -17,6 +17,8 @@ pub struct Program {
     /// One for each kernel.
     pub signatures: Vec<Signature>,
     pub imports: Vec<&'static str>,
+    /// The `const`s that are bit patterns.
+    pub patterns: Vec<String>,
     globals: Globals,
 }
 
@@ -36,5 +38,12 @@ pub fn check(mut file: File, prelude: Option<&Program>) -> Result<Program> {
         signatures.push(signature::complete(signature, &kernel, used, &file, &globals)?);
         kernels.push(kernel);
     }
-    Ok(Program { functions: file.functions, kernels, signatures, imports: file.imports, globals })
+    Ok(Program {
+        functions: file.functions,
+        kernels,
+        signatures,
+        imports: file.imports,
+        patterns: file.patterns,
+        globals,
+    })
 }

@@ -44,7 +44,7 @@ fn size(expr: &Expr, globals: &Globals, whole: bool, terms: &mut u32) -> Result<
     }
     match &expr.kind {
         ExprKind::Literal(scalar) if scalar.elem == Elem::I32 && scalar.bits <= MAX_DIM => Ok(Size::Fixed(scalar.bits)),
-        ExprKind::Literal(_) => refuse(format!("a size is an integer from 0 to {MAX_DIM}")),
+        ExprKind::Literal(_) | ExprKind::Pattern(_) => refuse(format!("a size is an integer from 0 to {MAX_DIM}")),
         ExprKind::Name(name) => match (&name.ident.text, globals.get(&name.ident.text)) {
             (name, Some(Meaning::StaticDim | Meaning::Const)) => Ok(Size::Static(name.clone())),
             (name, Some(Meaning::DynamicDim)) if whole => Ok(Size::Dynamic(name.clone())),

@@ -1,6 +1,7 @@
 //! Operators and conversions. Widening is implicit and narrowing never is; constants are folded as the IR defines.
 
 use super::Lowering;
+use super::marks::check_fits;
 use super::shape::{check_shape, common_shape};
 use super::value::{Num, Operand};
 use crate::Diagnostic;
@@ -52,6 +53,9 @@ impl Lowering<'_> {
         let help = if common_shape(&own.shape, &ty.shape).is_none_or(|shape| shape != ty.shape) {
             "shapes line up at their last axes, and only an axis that is missing or 1 long is repeated".to_owned()
         } else if widens || adapts {
+            if ty.elem.is_float() {
+                from.as_float()?;
+            }
             return Ok(self.convert(from.num, ty));
         } else {
             format!("a conversion that can lose something is written out: `{cast}(...)`")
@@ -72,15 +76,19 @@ impl Lowering<'_> {
         }
     }
 
-    pub(super) fn unary(&mut self, op: UnaryOp, num: Num) -> Num {
+    pub(super) fn unary(&mut self, op: UnaryOp, operand: Operand) -> Result<Num> {
+        let num = operand.num;
+        if matches!(op, UnaryOp::Neg | UnaryOp::Abs) && num == Num::of(i32::MIN) {
+            check_fits(1 << 31, &[operand], operand.loc)?;
+        }
         let elem = match op {
             UnaryOp::Neg | UnaryOp::Abs => widened(&[self.elem(num)]),
             _ => Elem::F32,
         };
-        match self.cast(num, elem) {
+        Ok(match self.cast(num, elem) {
             Num::Const(scalar) => Num::Const(scalar.unary(op)),
             Num::Value(value) => Num::Value(self.emit().unary(op, value)),
-        }
+        })
     }
 
     /// On operands of one element type, which `op` accepts. `b` broadcasts to `a`.
@@ -94,13 +102,6 @@ impl Lowering<'_> {
                 Num::Value(self.emit().binary(op, a, b))
             }
         }
-    }
-
-    /// `(a + b - 1) / b`, on operands as for [`Self::apply`].
-    pub(super) fn cdiv(&mut self, a: Num, b: Num) -> Num {
-        let less = self.apply(BinaryOp::Sub, b, Num::of(1));
-        let padded = self.apply(BinaryOp::Add, a, less);
-        self.apply(BinaryOp::Div, padded, b)
     }
 
     /// How many of an integer's low bits are zero, as far as `depth` operations show.
@@ -128,7 +129,12 @@ impl Lowering<'_> {
         Ok((self.convert(a.num, &ty), self.convert(b.num, &ty)))
     }
 
-    pub(super) fn binary(&mut self, operator: Operator, a: Operand, b: Operand) -> Result<Num> {
+    pub(super) fn binary(&mut self, operator: Operator, a: Operand, b: Operand) -> Result<Operand> {
+        let num = self.operate(operator, a, b)?;
+        Ok(Operand { num, mark: self.mark_binary(operator, a, b, num)?, loc: b.loc })
+    }
+
+    fn operate(&mut self, operator: Operator, a: Operand, b: Operand) -> Result<Num> {
         let Operator { symbol, kind, loc } = operator;
         self.at(loc);
         let elems = [self.elem(a.num), self.elem(b.num)];

@@ -3,7 +3,7 @@
 
 use super::Lowering;
 use super::shape::{check_shape, common_shape};
-use super::value::{Num, Val};
+use super::value::{Num, Operand, Val};
 use crate::Diagnostic;
 use crate::ast::{Expr, If};
 use crate::diagnostic::{Loc, Result};
@@ -14,7 +14,7 @@ struct Side<'a> {
     region: Region,
     val: Val<'a>,
     /// Those that the `if` assigns.
-    variables: Vec<Num>,
+    variables: Vec<Operand>,
 }
 
 impl<'a> Lowering<'a> {
@@ -37,7 +37,7 @@ impl<'a> Lowering<'a> {
     fn condition(&mut self, expr: &'a Expr) -> Result<Num> {
         let operand = self.operand(expr)?;
         if !self.ty(operand.num).is_scalar() {
-            let error = self.expected("a scalar condition", &Val::Num(operand.num), expr.loc);
+            let error = self.expected("a scalar condition", &operand.into(), expr.loc);
             return Err(error.help("choose element by element with `where(condition, a, b)`"));
         }
         self.require_bool(operand).map(|()| operand.num)
@@ -46,7 +46,7 @@ impl<'a> Lowering<'a> {
     /// Leaves the variables as they were before.
     fn side(&mut self, node: &If, loc: Loc, fill: impl FnOnce(&mut Self) -> Result<Val<'a>>) -> Result<Side<'a>> {
         self.spend(node.assigned.len(), loc)?;
-        let variables = |this: &Self| node.assigned.iter().map(|&local| this.variable(local)).collect::<Vec<_>>();
+        let variables = |this: &Self| this.variables(&node.assigned, loc);
         let (before, region) = (variables(self), self.kernel.new_region(&[]));
         let side = Side { region, val: self.inside(region, loc, fill)?, variables: variables(self) };
         self.set_variables(&node.assigned, before);
@@ -59,9 +59,9 @@ impl<'a> Lowering<'a> {
         pairs.extend(self.pair_up(&then.val, &otherwise.val, loc)?);
         self.at(loc);
         let mut types = Vec::new();
-        for &(a, b) in pairs.iter().filter(|(a, b)| a != b) {
+        for (a, b) in pairs.iter().map(|(a, b)| (a.num, b.num)).filter(|(a, b)| a != b) {
             let shape = common_shape(&self.ty(a).shape, &self.ty(b).shape);
-            let shape = shape.ok_or_else(|| self.unlike(&Val::Num(a), &Val::Num(b), loc))?;
+            let shape = shape.ok_or_else(|| self.unlike(&a.into(), &b.into(), loc))?;
             check_shape(&shape, loc)?;
             let ty = Type { elem: self.either_elem(a, b), shape };
             for (region, num) in [(then.region, a), (otherwise.region, b)] {
@@ -75,18 +75,22 @@ impl<'a> Lowering<'a> {
         }
         let op = Op::If { condition, then: then.region, otherwise: otherwise.region };
         let mut results = self.emit().inst(op, &types).into_iter().map(Num::Value);
-        let mut joined = pairs.into_iter().filter_map(|(a, b)| if a == b { Some(a) } else { results.next() });
+        let joined = pairs.into_iter().filter_map(|(a, b)| {
+            let num = if a.num == b.num { a.num } else { results.next()? };
+            Some(self.inherit(&[a, b], num).map(|mark| Operand { num, mark, loc }))
+        });
+        let mut joined = joined.collect::<Result<Vec<_>>>()?.into_iter();
         self.set_variables(&node.assigned, joined.by_ref().take(node.assigned.len()));
         Ok(match (then.val, otherwise.val) {
-            (Val::Tuple(_), Val::Tuple(_)) => Val::Tuple(joined.map(Val::Num).collect()),
-            _ => joined.next().map_or(Val::Nothing, Val::Num),
+            (Val::Tuple(_), Val::Tuple(_)) => Val::Tuple(joined.map(Val::from).collect()),
+            _ => joined.next().map_or(Val::Nothing, Val::from),
         })
     }
 
     /// The numbers that the two sides give, pair by pair.
-    fn pair_up(&self, a: &Val, b: &Val, loc: Loc) -> Result<Vec<(Num, Num)>> {
+    fn pair_up(&self, a: &Val, b: &Val, loc: Loc) -> Result<Vec<(Operand, Operand)>> {
         let pair = |(a, b): (&Val, &Val)| match (a, b) {
-            (Val::Num(a), Val::Num(b)) => Ok((*a, *b)),
+            (Val::Num(..), Val::Num(..)) => Ok((self.operand_of(a, loc)?, self.operand_of(b, loc)?)),
             _ => Err(self.unlike(a, b, loc)),
         };
         match (a, b) {

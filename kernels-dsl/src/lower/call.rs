@@ -7,7 +7,7 @@ use crate::ast::{CallExpr, Function, Meaning};
 use crate::builtin::Builtin;
 use crate::diagnostic::{Loc, Result};
 use crate::{Diagnostic, library};
-use tilewright_ir::{BinaryOp, Elem, MAX_DIM, Op, ReduceOp, Scalar, Type};
+use tilewright_ir::{BinaryOp, Elem, MAX_DIM, Op, ReduceOp, Scalar, Type, UnaryOp};
 
 /// How many operations back an integer's alignment is followed.
 const ALIGNMENT_DEPTH: u32 = 10;
@@ -18,7 +18,7 @@ type Argument<'a> = (Val<'a>, Loc);
 impl<'a> Lowering<'a> {
     pub(super) fn call(&mut self, call: &'a CallExpr, loc: Loc) -> Result<Val<'a>> {
         if call.callee.meaning == Meaning::Builtin(Builtin::AtomicAdd) {
-            return self.atomic_add(&call.args[0], &call.args[1]).map(Val::Num);
+            return self.atomic_add(&call.args[0], &call.args[1]).map(Val::from);
         }
         let mut args = Vec::new();
         for arg in &call.args {
@@ -68,7 +68,7 @@ impl<'a> Lowering<'a> {
 
     fn cast_call(&mut self, call: &CallExpr, arg: &Argument) -> Result<Val<'a>> {
         match self.name(&call.callee)? {
-            Val::Type(elem) => Ok(Val::Num(self.cast(self.number(arg)?.num, elem))),
+            Val::Type(elem) => Ok(self.cast(self.number(arg)?.num, elem).into()),
             other => Err(self.expected("a function or a type", &other, call.callee.ident.loc)),
         }
     }
@@ -85,7 +85,7 @@ impl<'a> Lowering<'a> {
     /// A shape in which one length may be -1, for what the others leave of `tile`.
     fn shape_for(&self, tile: &Type, shape: &Argument) -> Result<Vec<u32>> {
         let mut lengths = self.list(shape, |val, loc| match val {
-            Val::Num(num) if *num == Num::of(-1) => Ok(None),
+            Val::Num(num, _) if *num == Num::of(-1) => Ok(None),
             _ => self.length(val, loc).map(Some),
         })?;
         let known = lengths.iter().flatten().fold(1_u64, |product, &length| product.saturating_mul(length.into()));
@@ -119,7 +119,16 @@ impl<'a> Lowering<'a> {
             }
             _ => self.numeric(builtin, self.number(&args[0])?, &args[1..], loc)?,
         };
-        Ok(Val::Num(num))
+        // How many of the arguments give the result its values. Either meaning of a quotient has the same `floor`.
+        let sources = match builtin {
+            Builtin::Where | Builtin::Binary(_) => args.len(),
+            Builtin::Unary(UnaryOp::Floor) => 0,
+            Builtin::Unary(_) | Builtin::Reduce(_) | Builtin::Cumsum => 1,
+            Builtin::Reshape | Builtin::Transpose | Builtin::Expand => 1,
+            _ => 0,
+        };
+        let sources = args[..sources].iter().map(|arg| self.number(arg)).collect::<Result<Vec<_>>>()?;
+        Ok(Val::Num(num, self.inherit(&sources, num)?))
     }
 
     /// The built-in functions whose first argument, `x`, is a number or a tile.
@@ -127,7 +136,7 @@ impl<'a> Lowering<'a> {
         let ty = self.ty(x.num);
         let rank = ty.shape.len();
         match builtin {
-            Builtin::Unary(op) => Ok(self.unary(op, x.num)),
+            Builtin::Unary(op) => self.unary(op, x),
             Builtin::Binary(_) | Builtin::Cdiv => {
                 let y = self.number(&rest[0])?;
                 let elem = widened(&[ty.elem, self.elem(y.num)]);
@@ -201,8 +210,8 @@ impl<'a> Lowering<'a> {
         let ((condition, loc), (message, message_loc)) = (&args[0], &args[1]);
         let Val::Text(message) = message else { return Err(self.expected("a string", message, *message_loc)) };
         match condition {
-            Val::Num(num) if *num == Num::of(true) => Ok(()),
-            Val::Num(num) if *num == Num::of(false) => {
+            Val::Num(num, _) if *num == Num::of(true) => Ok(()),
+            Val::Num(num, _) if *num == Num::of(false) => {
                 let tuning = self.signature.tuning.iter().filter_map(|param| self.params.get_key_value(&param.name));
                 let values = tuning.fold(self.bindings.clone(), |values, (name, &value)| values.with(name, value));
                 let error = Diagnostic::at(*loc, *message).label("this is false");

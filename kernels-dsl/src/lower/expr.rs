@@ -1,6 +1,7 @@
 //! Expressions.
 
 use super::Lowering;
+use super::marks::Mark;
 use super::value::{Num, Val};
 use crate::ast::{Expr, ExprKind, Meaning, Name, Operator, OperatorKind, Suffix, SuffixKind};
 use crate::diagnostic::{Loc, Result};
@@ -11,7 +12,8 @@ impl<'a> Lowering<'a> {
     pub(super) fn expr(&mut self, expr: &'a Expr) -> Result<Val<'a>> {
         self.spend(1, expr.loc)?;
         match &expr.kind {
-            ExprKind::Literal(scalar) => Ok(Val::Num(Num::Const(*scalar))),
+            ExprKind::Literal(scalar) => Ok(Num::Const(*scalar).into()),
+            ExprKind::Pattern(scalar) => Ok(Val::Num(Num::Const(*scalar), Some(Mark::Pattern(expr.loc)))),
             ExprKind::Text(text) => Ok(Val::Text(text)),
             ExprKind::Name(name) => self.name(name),
             ExprKind::Tuple(items) => self.tuple(items),
@@ -44,7 +46,7 @@ impl<'a> Lowering<'a> {
                 None => return Err(self.signature.unset(text).moved_to(loc)),
             },
         };
-        Ok(Val::Num(num))
+        Ok(Val::Num(num, self.program.patterns.contains(text).then_some(Mark::Pattern(loc))))
     }
 
     fn tuning(&self, name: &str) -> Result<i32> {
@@ -70,37 +72,40 @@ impl<'a> Lowering<'a> {
     fn negate(&mut self, operand: &'a Expr, loc: Loc) -> Result<Val<'a>> {
         let operand = self.operand(operand)?;
         self.at(loc);
-        Ok(Val::Num(self.unary(UnaryOp::Neg, operand.num)))
+        let num = self.unary(UnaryOp::Neg, operand)?;
+        Ok(Val::Num(num, self.inherit(&[operand], num)?))
     }
 
     fn not(&mut self, operand: &'a Expr, loc: Loc) -> Result<Val<'a>> {
         let operand = self.operand(operand)?;
         self.require_bool(operand)?;
         self.at(loc);
-        Ok(Val::Num(self.apply(BinaryOp::Xor, operand.num, Num::of(true))))
+        Ok(self.apply(BinaryOp::Xor, operand.num, Num::of(true)).into())
     }
 
     fn chain(&mut self, first: &'a Expr, links: &'a [(Operator, Expr)]) -> Result<Val<'a>> {
         let (mut left, mut loc) = (self.expr(first)?, first.loc);
         for (operator, operand) in links {
             let right = self.expr(operand)?;
-            left = Val::Num(self.link(*operator, (&left, loc), (&right, operand.loc))?);
+            left = self.link(*operator, (&left, loc), (&right, operand.loc))?;
             loc = loc.to(operand.loc);
         }
         Ok(left)
     }
 
     /// Strings and types can be compared for equality; all else takes numbers.
-    fn link(&mut self, operator: Operator, left: (&Val, Loc), right: (&Val, Loc)) -> Result<Num> {
+    fn link(&mut self, operator: Operator, left: (&Val, Loc), right: (&Val, Loc)) -> Result<Val<'a>> {
         let equal = match (left.0, right.0) {
             (Val::Text(a), Val::Text(b)) => Some(a == b),
             (Val::Type(a), Val::Type(b)) => Some(a == b),
             _ => None,
         };
         match (operator.kind, equal) {
-            (OperatorKind::Compare(CompareOp::Eq), Some(equal)) => Ok(Num::of(equal)),
-            (OperatorKind::Compare(CompareOp::Ne), Some(equal)) => Ok(Num::of(!equal)),
-            _ => self.binary(operator, self.operand_of(left.0, left.1)?, self.operand_of(right.0, right.1)?),
+            (OperatorKind::Compare(CompareOp::Eq), Some(equal)) => Ok(Num::of(equal).into()),
+            (OperatorKind::Compare(CompareOp::Ne), Some(equal)) => Ok(Num::of(!equal).into()),
+            _ => self
+                .binary(operator, self.operand_of(left.0, left.1)?, self.operand_of(right.0, right.1)?)
+                .map(Val::from),
         }
     }
 
@@ -111,7 +116,8 @@ impl<'a> Lowering<'a> {
                 (SuffixKind::Index(subscripts), Val::Tensor(param)) => self.load(*param, subscripts, suffix.loc),
                 _ => self.suffix(&val, loc, suffix),
             };
-            (val, loc) = (Val::Num(num?), suffix.loc);
+            let mark = if let Val::Num(_, mark) = val { mark } else { None };
+            (val, loc) = (Val::Num(num?, mark), suffix.loc);
         }
         Ok(val)
     }

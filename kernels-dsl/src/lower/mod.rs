@@ -6,7 +6,9 @@
 mod arithmetic;
 mod branch;
 mod call;
+mod counts;
 mod expr;
+mod marks;
 mod shape;
 mod stmt;
 mod value;
@@ -17,7 +19,7 @@ use crate::check::Program;
 use crate::diagnostic::{Loc, Result};
 use crate::{Bindings, Diagnostic, Signature, Size, TensorParam};
 use std::collections::BTreeMap;
-use tilewright_ir::{Arg, ArgData, Builder, Dim, Elem, Kernel, Line, Op, Region, Tensor, TensorData};
+use tilewright_ir::{Arg, ArgData, Builder, Dim, Elem, Facts, Kernel, Line, Op, Region, Tensor, TensorData};
 use value::{Num, Val};
 
 /// Inlining and unrolling can grow a short source without bound. These stop it within a moment.
@@ -42,6 +44,9 @@ struct Lowering<'a> {
     /// Whether that function is from the prelude or from a `use`, where the user cannot see it.
     in_library: bool,
     steps: usize,
+    /// What is known of the integers that the first `learnt` instructions give.
+    facts: Facts,
+    learnt: usize,
 }
 
 pub fn lower(program: &Program, index: usize, bindings: &Bindings, params: &BTreeMap<String, u32>) -> Result<Kernel> {
@@ -61,6 +66,8 @@ pub fn lower(program: &Program, index: usize, bindings: &Bindings, params: &BTre
         in_prelude: false,
         in_library: false,
         steps: 0,
+        facts: Facts::default(),
+        learnt: 0,
     };
     lowering.parameters(function)?;
     lowering.body(function)?;
@@ -80,7 +87,7 @@ impl<'a> Lowering<'a> {
         }
         for param in &signature.scalars {
             let arg = self.kernel.args.push(ArgData { name: param.name.clone(), elem: param.elem, is_dim: false });
-            self.locals[local(&param.name)] = Val::Num(Num::Value(self.emit().arg(arg)));
+            self.locals[local(&param.name)] = Num::Value(self.emit().arg(arg)).into();
         }
         Ok(())
     }

@@ -33,7 +33,8 @@ impl<'a> Lowering<'a> {
     fn declaration(&mut self, node: &'a Let) -> Result<()> {
         let mut val = self.expr(&node.value)?;
         if let Some(ty) = &node.ty {
-            val = Val::Num(self.annotate(self.operand_of(&val, node.value.loc)?, ty)?);
+            let operand = self.operand_of(&val, node.value.loc)?;
+            val = Operand { num: self.annotate(operand, ty)?, ..operand }.into();
         }
         self.bind(node, &val)
     }
@@ -66,7 +67,7 @@ impl<'a> Lowering<'a> {
             }
         };
         for (i, part) in parts.iter().enumerate() {
-            if node.mutable && !matches!(part, Val::Num(_)) {
+            if node.mutable && !matches!(part, Val::Num(..)) {
                 return Err(self.expected("a number or a tile for a `var`", part, loc).help("use `let`"));
             }
             self.locals[node.pattern.first_local + i] = part.clone();
@@ -74,9 +75,9 @@ impl<'a> Lowering<'a> {
         self.spend(names, loc)
     }
 
-    pub(super) fn variable(&self, local: usize) -> Num {
+    pub(super) fn variable(&self, local: usize, loc: Loc) -> Operand {
         match self.locals[local] {
-            Val::Num(num) => num,
+            Val::Num(num, mark) => Operand { num, mark, loc },
             _ => unreachable!("`bind` gives a `var` a number before anything can assign it"),
         }
     }
@@ -86,11 +87,11 @@ impl<'a> Lowering<'a> {
             return self.store(node);
         };
         let mut operand = self.operand(&node.value)?;
-        let (old, place) = (self.variable(local), node.target.loc);
+        let (old, place) = (self.variable(local, node.target.loc), node.target.loc);
         if let Some(operator) = node.operator {
-            operand.num = self.binary(operator, old.at(place), operand)?;
+            operand = self.binary(operator, old, operand)?;
         }
-        let ty = self.ty(old);
+        let ty = self.ty(old.num);
         self.at(place);
         let new = self.coerce(operand, &ty, ty.elem.name(), place).map_err(|error| match self.ty(operand.num) {
             // `var total = 0` is more likely at fault than this line.
@@ -99,7 +100,7 @@ impl<'a> Lowering<'a> {
             }
             _ => error,
         });
-        self.locals[local] = Val::Num(new?);
+        self.locals[local] = Val::Num(new?, operand.mark);
         Ok(())
     }
 
@@ -109,16 +110,18 @@ impl<'a> Lowering<'a> {
         self.integer(&val, expr.loc)
     }
 
-    fn range(&mut self, axis: &'a Axis) -> Result<Range> {
+    fn range(&mut self, axis: &'a Axis, node: &For) -> Result<Range> {
         let from = axis.from.as_ref().map_or(Ok(Num::of(0)), |from| self.bound(from))?;
-        let mut range = Range { from, to: self.bound(&axis.to)?, step: None, count: from };
-        range.count = self.apply(BinaryOp::Sub, range.to, from);
-        if let Some(step) = &axis.step {
-            let val = self.expr(step)?;
-            let step = self.length(&val, step.loc)?;
-            (range.step, range.count) = (Some(step), self.cdiv(range.count, Num::of(step.cast_signed())));
-        }
-        Ok(range)
+        let to = self.bound(&axis.to)?;
+        let step = axis.step.as_ref().map(|step| self.expr(step).and_then(|val| self.length(&val, step.loc)));
+        let step = step.transpose()?;
+        let stride = step.map_or(1, u32::cast_signed);
+        // The launch checks the product of the counts of `tiles`.
+        let count = match node.kind {
+            LoopKind::Tiles => self.count(from, to, stride),
+            _ => self.checked_count([from, to], stride, node.loc)?,
+        };
+        Ok(Range { from, to, step, count })
     }
 
     /// Gives the loop's names their values for the iteration whose numbers are `counters`.
@@ -130,13 +133,13 @@ impl<'a> Lowering<'a> {
             let start = self.apply(BinaryOp::Add, offset, range.from);
             self.locals[node.pattern.first_local + i] = match range.step {
                 Some(len) => Val::Span(Span { start, len, end: Some(range.to) }),
-                None => Val::Num(start),
+                None => start.into(),
             };
         }
     }
 
     fn for_loop(&mut self, node: &'a For) -> Result<()> {
-        let ranges = node.axes.iter().map(|axis| self.range(axis)).collect::<Result<Vec<_>>>()?;
+        let ranges = node.axes.iter().map(|axis| self.range(axis, node)).collect::<Result<Vec<_>>>()?;
         self.spend(node.assigned.len(), node.loc)?;
         if node.kind == LoopKind::Unroll { self.unroll(node, ranges[0]) } else { self.emit_loop(node, &ranges) }
     }
@@ -159,16 +162,18 @@ impl<'a> Lowering<'a> {
             check_iterations(ranges, node.loc)?;
         }
         let counts: Vec<_> = ranges.iter().map(|range| self.value(range.count)).collect();
-        let init = self.variable_values(&node.assigned);
+        let (before, init) = (self.variables(&node.assigned, node.loc), self.variable_values(node));
         let carried: Vec<_> = init.iter().map(|&value| self.kernel.ty(value).clone()).collect();
         let body = self.kernel.new_region(&[&vec![Type::scalar(Elem::I32); ranges.len()][..], &carried].concat());
+        self.learn_loop(body, &counts);
         self.inside(body, node.loc, |this| {
             let params = this.kernel.regions[body].params.clone();
             let (counters, current) = params.split_at(ranges.len());
             this.enter(node, ranges, &counters.iter().copied().map(Num::Value).collect::<Vec<_>>());
-            this.set_variables(&node.assigned, current.iter().copied().map(Num::Value));
+            let current = current.iter().zip(&before).map(|(&value, &old)| Operand { num: Num::Value(value), ..old });
+            this.set_variables(&node.assigned, current);
             this.block(&node.body)?;
-            this.kernel.regions[body].yields = this.variable_values(&node.assigned);
+            this.kernel.regions[body].yields = this.variable_values(node);
             Ok(())
         })?;
         let op = if node.kind == LoopKind::Tiles {
@@ -177,16 +182,22 @@ impl<'a> Lowering<'a> {
             Op::For { count: counts[0], init, body }
         };
         let results = self.at(node.loc).inst(op, &carried);
-        self.set_variables(&node.assigned, results.into_iter().map(Num::Value));
+        let after = self.variables(&node.assigned, node.loc).into_iter().zip(before).zip(results);
+        let after = after.map(|((new, old), value)| Val::Num(Num::Value(value), new.mark.or(old.mark)));
+        node.assigned.iter().zip(after).for_each(|(&local, val)| self.locals[local] = val);
         Ok(())
     }
 
-    fn variable_values(&mut self, locals: &[usize]) -> Vec<Value> {
-        locals.iter().map(|&local| self.value(self.variable(local))).collect()
+    pub(super) fn variables(&self, locals: &[usize], loc: Loc) -> Vec<Operand> {
+        locals.iter().map(|&local| self.variable(local, loc)).collect()
     }
 
-    pub(super) fn set_variables(&mut self, locals: &[usize], nums: impl IntoIterator<Item = Num>) {
-        locals.iter().zip(nums).for_each(|(&local, num)| self.locals[local] = Val::Num(num));
+    fn variable_values(&mut self, node: &For) -> Vec<Value> {
+        self.variables(&node.assigned, node.loc).into_iter().map(|operand| self.value(operand.num)).collect()
+    }
+
+    pub(super) fn set_variables(&mut self, locals: &[usize], operands: impl IntoIterator<Item = Operand>) {
+        locals.iter().zip(operands).for_each(|(&local, operand)| self.locals[local] = operand.into());
     }
 }
 

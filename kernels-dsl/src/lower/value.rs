@@ -1,6 +1,7 @@
 //! What an expression gives at compile time, and the demands that the language makes of it.
 
 use super::Lowering;
+use super::marks::Mark;
 use crate::Diagnostic;
 use crate::ast::Expr;
 use crate::diagnostic::{Loc, Result};
@@ -18,6 +19,7 @@ pub enum Num {
 #[derive(Clone, Copy)]
 pub struct Operand {
     pub num: Num,
+    pub mark: Option<Mark>,
     pub loc: Loc,
 }
 
@@ -31,7 +33,7 @@ pub struct Span {
 
 #[derive(Clone)]
 pub enum Val<'a> {
-    Num(Num),
+    Num(Num, Option<Mark>),
     Span(Span),
     /// By its place in the signature.
     Tensor(usize),
@@ -49,7 +51,19 @@ impl Num {
     }
 
     pub fn at(self, loc: Loc) -> Operand {
-        Operand { num: self, loc }
+        Operand { num: self, mark: None, loc }
+    }
+}
+
+impl From<Num> for Val<'_> {
+    fn from(num: Num) -> Self {
+        Val::Num(num, None)
+    }
+}
+
+impl From<Operand> for Val<'_> {
+    fn from(operand: Operand) -> Self {
+        Val::Num(operand.num, operand.mark)
     }
 }
 
@@ -78,9 +92,9 @@ impl<'a> Lowering<'a> {
 
     pub(super) fn describe(&self, val: &Val) -> String {
         match val {
-            Val::Num(Num::Const(scalar)) => format!("`{scalar}`"),
-            Val::Num(num) if self.ty(*num).is_scalar() => format!("a run-time `{}`", self.ty(*num)),
-            Val::Num(num) => format!("a `{}` tile", self.ty(*num)),
+            Val::Num(Num::Const(scalar), _) => format!("`{scalar}`"),
+            Val::Num(num, _) if self.ty(*num).is_scalar() => format!("a run-time `{}`", self.ty(*num)),
+            Val::Num(num, _) => format!("a `{}` tile", self.ty(*num)),
             Val::Span(_) => "a span".to_owned(),
             Val::Tensor(index) => format!("the tensor `{}`", self.signature.tensors[*index].name),
             Val::Type(elem) => format!("the type `{elem}`"),
@@ -97,7 +111,7 @@ impl<'a> Lowering<'a> {
     pub(super) fn operand_of(&self, val: &Val, loc: Loc) -> Result<Operand> {
         let error = || self.expected("a number or a tile", val, loc);
         match val {
-            Val::Num(num) => Ok(num.at(loc)),
+            &Val::Num(num, mark) => Ok(Operand { num, mark, loc }),
             Val::Span(_) => Err(error().help("`positions(s)` is a span's tile of positions, and `s.start` the first")),
             Val::Tensor(_) => Err(error().help("load a tile by indexing it, as in `a[m, k]`")),
             Val::Nothing => Err(error().help("a block gives its last expression; an `if` needs an `else` to give one")),
@@ -113,14 +127,16 @@ impl<'a> Lowering<'a> {
     /// An `i32` scalar, known or not.
     pub(super) fn integer(&mut self, val: &Val, loc: Loc) -> Result<Num> {
         match *val {
-            Val::Num(num) if self.ty(num).is_scalar() && !self.elem(num).is_float() => Ok(self.cast(num, Elem::I32)),
+            Val::Num(num, mark) if self.ty(num).is_scalar() && !self.elem(num).is_float() => {
+                Operand { num, mark, loc }.as_signed().map(|()| self.cast(num, Elem::I32))
+            }
             _ => Err(self.expected("an integer", val, loc)),
         }
     }
 
     pub(super) fn known_integer(&self, val: &Val, loc: Loc) -> Result<i32> {
         match val {
-            Val::Num(Num::Const(scalar)) if scalar.elem == Elem::I32 => Ok(scalar.to_i32()),
+            Val::Num(Num::Const(scalar), _) if scalar.elem == Elem::I32 => Ok(scalar.to_i32()),
             _ => Err(self.expected("an integer that is known at compile time", val, loc)),
         }
     }

@@ -27,7 +27,7 @@ impl<'a> Lowering<'a> {
         let mut operand = self.operand(&node.value)?;
         if let Some(operator) = node.operator {
             let old = Num::Value(self.at(target.loc).load(target.view.clone()));
-            operand.num = self.binary(operator, old.at(target.loc), operand)?;
+            operand = self.binary(operator, old.at(target.loc), operand)?;
         }
         let value = self.fit(operand, &target)?;
         self.emit().effect(Op::Store(target.view, value));
@@ -111,7 +111,7 @@ impl<'a> Lowering<'a> {
                 Err(error.help("load first, as in `bias[m][:, None]`"))
             }
             (_, Dim::Static(size)) => {
-                let len = self.length(&Val::Num(Num::of(size.cast_signed())), loc)?;
+                let len = self.length(&Num::of(size.cast_signed()).into(), loc)?;
                 Ok(Val::Span(Span { start: Num::of(0), len, end: None }))
             }
             (_, Dim::Dynamic(arg)) => {
@@ -128,7 +128,7 @@ impl<'a> Lowering<'a> {
             Val::Span(Span { start, len, end }) => {
                 Ok(Index::Span { start: self.value(start), len, end: end.map(|end| self.value(end)) })
             }
-            Val::Num(num) if self.elem(num).arithmetic() == Elem::I32 => {
+            Val::Num(num, _) if self.elem(num).arithmetic() == Elem::I32 => {
                 let num = self.cast(num, Elem::I32);
                 let value = self.value(num);
                 Ok(if self.ty(num).is_scalar() { Index::At(value) } else { Index::Gather(value) })

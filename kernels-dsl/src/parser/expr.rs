@@ -152,7 +152,9 @@ impl Parser<'_> {
         match (self.peek().kind, self.peek().text) {
             (Kind::Number, text) => {
                 self.advance();
-                number(text, negative).map(ExprKind::Literal).map_err(|why| Diagnostic::at(self.since(start), why))
+                let scalar = number(text, negative).map_err(|why| Diagnostic::at(self.since(start), why))?;
+                let is_pattern = text.starts_with("0x") && !negative && scalar.to_i32() < 0;
+                Ok(if is_pattern { ExprKind::Pattern(scalar) } else { ExprKind::Literal(scalar) })
             }
             (Kind::Text, _) => Ok(ExprKind::Text(self.advance().text.trim_matches('"').to_owned())),
             (_, "true" | "false") => Ok(ExprKind::Literal((self.advance().text == "true").into())),

@@ -58,7 +58,7 @@ impl Parser<'_> {
                 file.dynamic_dims.push(self.ident("the name of a dimension")?);
             }
         } else if self.eat("const") {
-            file.consts.push(self.constant()?);
+            self.constant(file)?;
         } else if self.eat("tune") {
             let name = self.ident("a name for the tuning parameter")?;
             self.expect("in").map_err(|error| error.help("give the candidates: `tune ROWS in [4, 8]`"))?;
@@ -117,7 +117,7 @@ impl Parser<'_> {
         Ok(TypeExpr { loc: self.since(start), shape, elem })
     }
 
-    fn constant(&mut self) -> Result<(Ident, ConstParam)> {
+    fn constant(&mut self, file: &mut File) -> Result<()> {
         let name = self.ident("a name for the constant")?;
         let mut param = ConstParam { name: name.text.clone(), default: None, choices: Vec::new() };
         if self.eat("in") {
@@ -125,7 +125,8 @@ impl Parser<'_> {
             param.default = Some(param.choices[0].as_str().into());
         } else if self.eat("=") {
             let value = self.expr()?;
-            let ExprKind::Literal(scalar) = value.kind else {
+            file.patterns.extend(matches!(value.kind, ExprKind::Pattern(_)).then(|| name.text.clone()));
+            let (ExprKind::Literal(scalar) | ExprKind::Pattern(scalar)) = value.kind else {
                 let error = Diagnostic::at(value.loc, "the default of a `const` is a number, `true` or `false`");
                 return Err(error.help("compute a value with `let`; list texts as `const MODE in [\"a\", \"b\"]`"));
             };
@@ -135,7 +136,8 @@ impl Parser<'_> {
                 _ => Constant::from(scalar.to_f32()),
             });
         }
-        Ok((name, param))
+        file.consts.push((name, param));
+        Ok(())
     }
 
     fn choices<T>(&mut self, item: fn(&mut Self) -> Result<T>) -> Result<Vec<T>> {

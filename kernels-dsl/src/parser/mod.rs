@@ -1,6 +1,7 @@
 //! Tokens to a syntax tree, by recursive descent. It stops at the first error. This file holds the cursor.
 
 mod expr;
+mod floor_division;
 mod item;
 mod stmt;
 
@@ -13,7 +14,9 @@ use crate::{Diagnostic, MAX_NESTING};
 const MAX_LIST: usize = 256;
 
 pub fn parse(source: &str) -> Result<File> {
-    Parser::new(source)?.file()
+    let parser = Parser::new(source)?;
+    floor_division::refuse(source, &parser.tokens)?;
+    parser.file()
 }
 
 struct Parser<'s> {

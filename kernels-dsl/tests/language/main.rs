@@ -3,6 +3,7 @@
 mod diagnostics;
 mod docs;
 mod harness;
+mod integers;
 mod library;
 mod limits;
 mod mutation;

@@ -28,14 +28,13 @@ fn tile(expr: &str, expected: &[f64]) {
 fn scalars_fold_as_they_run() {
     let cases = [
         ("1 + 2 * n - 4 - 1", 2.0),
-        ("-7 / n", -3.0),
+        ("i32(-7 / n)", -3.0),
         ("-7 % n", 2.0),
         ("7 % -n", -2.0),
-        ("n / (n - 3)", 0.0),
-        ("n / 2 * 1.0 + n / 2.0", 2.5),
+        ("i32(n / (n - 3))", 0.0),
+        ("f32(n / 2) + n / 2.0", 2.5),
         ("1 << n + 1 | n & 6 ^ 1", 19.0),
         ("-16 >> n", -2.0),
-        ("0x7fffffff + n == -2147483648 + 2", 1.0),
         ("n > 2 && !(n >= 4) || n < 0", 1.0),
         ("(n == 3) + (n != 4) + true", 3.0),
         ("cdiv(7, n) * 10 + cdiv(6, n)", 32.0),
@@ -47,6 +46,7 @@ fn scalars_fold_as_they_run() {
         ("if n < 3 { 1 } else if n == 3 { 2.5 } else { 3 }", 2.5),
         ("where(n == 3, f16(n), 0.1) + sqrt(n + 1) + rsqrt(n + 1) + log2(exp2(n))", 8.5),
     ];
+    check("out[0] = 0x7fffffff + n == -2147483648 + 2", &[1.0]);
     for (expr, value) in cases {
         check(&format!("out[0] = {expr}\nlet n = 3\nout[1] = {expr}"), &[value; 2]);
     }

@@ -10,7 +10,7 @@ use serde::Serialize;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use tilewright_codegen::{Assembler, COMPILER, llvm_version};
+use tilewright_codegen::{Assembler, COMPILER, llvm_version, oldest_assembler};
 use tilewright_device::Device;
 use tilewright_passes::{Target, Vendor};
 
@@ -63,7 +63,8 @@ impl Jit {
                 (Hardware::typical(target, "rocm-unknown".into()), Ok(Assembler::None))
             }
             None => {
-                let found = Assembler::find_ptxas().map_err(|error| Error::Input(error.to_string()));
+                let found =
+                    Assembler::find_ptxas(oldest_assembler([&target])).map_err(|error| Error::Input(error.to_string()));
                 let release = match &found {
                     Ok(Some(Assembler::Ptxas { version, .. })) => version.split('.').take(2).collect(),
                     _ => vec!["unknown"],

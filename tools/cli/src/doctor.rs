@@ -4,7 +4,7 @@ use crate::flags::Global;
 use crate::outcome::{Error, Outcome, columns};
 use crate::tables;
 use serde_json::json;
-use tilewright_codegen::{Assembler, COMPILER, PTXAS_VARIABLE, llvm_version};
+use tilewright_codegen::{Assembler, COMPILER, PTXAS_VARIABLE, llvm_version, oldest_assembler};
 use tilewright_device::{Device, HIP_VARIABLE, Info, Kind};
 use tilewright_jit::{Jit, Tables};
 
@@ -52,7 +52,8 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let (kind, target) = (device.info().kind.to_string(), device.target().name);
     line("in use", format!("{kind}, target {target}, toolchain {}", jit.hardware().toolchain));
 
-    let ptxas = Assembler::find_ptxas().map(|found| found.map(|assembler| assembler.to_string()));
+    let ptxas = Assembler::find_ptxas(oldest_assembler([device.target()]))
+        .map(|found| found.map(|assembler| assembler.to_string()));
     let ptxas = ptxas.unwrap_or_else(|error| Some(error.to_string()));
     line("ptxas", ptxas.clone().unwrap_or_else(|| "not found; a GPU's driver assembles without it".into()));
     if ptxas.is_none() && device.target().gpu().is_none() {

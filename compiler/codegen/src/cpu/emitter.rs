@@ -53,6 +53,8 @@ pub struct Emitter<'a> {
     pub zeros: Reg,
     pub scratch: RefCell<Scratch>,
     scratch_base: Reg,
+    /// The address of the word that gets the line of a failed [`Op::CheckCount`].
+    failed_line: Reg,
     scalars: RefCell<SecondaryMap<Value, Option<Reg>>>,
     buffers: RefCell<SecondaryMap<Value, Option<Buffer>>>,
 }
@@ -63,8 +65,7 @@ impl<'a> Emitter<'a> {
         kernel: &'a Kernel,
         cpu: &'a Cpu,
         analysis: &'a Analysis,
-        arguments: Reg,
-        scratch_base: Reg,
+        [arguments, scratch_base, failed_line]: [Reg; 3],
     ) -> Emitter<'a> {
         let math = Elementwise::new(b, host::hardware(cpu));
         let types =
@@ -85,6 +86,7 @@ impl<'a> Emitter<'a> {
             zeros: b.address_of(ZEROS, 0),
             scratch: RefCell::default(),
             scratch_base,
+            failed_line,
             scalars: RefCell::default(),
             buffers: RefCell::default(),
         }
@@ -98,6 +100,11 @@ impl<'a> Emitter<'a> {
             match op {
                 Op::For { count, init, body } => self.for_loop(*count, init, *body, results),
                 Op::If { condition, then, otherwise } => self.branch(*condition, [*then, *otherwise], results),
+                Op::CheckCount(condition) => {
+                    let b = self.b;
+                    let fails = b.compare(Predicate::Eq, self.scalar(*condition), b.int(mlir::Type::I1, 0));
+                    b.when(fails, || b.store(b.i32(line.0.cast_signed()), self.failed_line, 4));
+                }
                 Op::Store(view, value) => self.store(view, *value),
                 Op::AtomicAdd(view, value) => self.define(op, results[0], 1, |at| self.atomic_add(view, *value, at)),
                 Op::Reduce { op: how, value, axis } => self.reduce(op, *how, *value, *axis, results[0]),

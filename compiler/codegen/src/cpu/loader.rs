@@ -1,7 +1,8 @@
 //! Links a CPU object into this process and calls it.
 //!
-//! The object exports `count(arguments, scratch) -> u64` and `entry(arguments, scratch, first: u64, end: u64)`, and
-//! imports nothing. `arguments` holds one 64-bit word for each tensor's address, then one for each scalar's bits.
+//! The object exports `count(arguments, scratch, failed) -> u64` and `entry(arguments, scratch, failed, first, end)`,
+//! and imports nothing. `arguments` holds one 64-bit word for each tensor's address, then one for each scalar's bits.
+//! `failed` points to a word that gets the source line of a loop that is past its limit.
 
 use crate::Error;
 use inkwell::llvm_sys::core::LLVMCreateMemoryBufferWithMemoryRangeCopy;
@@ -11,11 +12,11 @@ use std::cell::RefCell;
 use std::ffi::{CStr, CString};
 use std::ops::Range;
 use std::{mem, ptr};
-use tilewright_ir::Scalar;
+use tilewright_ir::{Line, Scalar};
 use tilewright_passes::Launch;
 
-type CountFn = unsafe extern "C" fn(*const u64, *mut u8) -> u64;
-type EntryFn = unsafe extern "C" fn(*const u64, *mut u8, u64, u64);
+type CountFn = unsafe extern "C" fn(*const u64, *mut u8, *mut u32) -> u64;
+type EntryFn = unsafe extern "C" fn(*const u64, *mut u8, *mut u32, u64, u64);
 
 /// The arguments of one launch.
 #[derive(Clone, Debug)]
@@ -117,11 +118,14 @@ impl CpuKernel {
     }
 
     /// Lends the calling thread's scratch memory. It starts as NaNs, because no kernel may count on what it holds.
-    fn with_scratch<R>(&self, call: impl FnOnce(*mut u8) -> R) -> R {
+    /// The error is the line of a loop that is past its limit.
+    fn with_scratch<R>(&self, call: impl FnOnce(*mut u8, *mut u32) -> R) -> Result<R, Line> {
         SCRATCH.with_borrow_mut(|scratch| {
             let lines = self.scratch_bytes.div_ceil(size_of::<CacheLine>()).max(scratch.len());
             scratch.resize(lines, CacheLine([0xff; 64]));
-            call(scratch.as_mut_ptr().cast())
+            let mut failed = u32::MAX;
+            let result = call(scratch.as_mut_ptr().cast(), &raw mut failed);
+            if failed == u32::MAX { Ok(result) } else { Err(Line(failed)) }
         })
     }
 
@@ -131,17 +135,19 @@ impl CpuKernel {
     /// # Safety
     /// The object was compiled for this processor. `arguments` match its plan, and each tensor is as large as its
     /// dimensions say and stays valid during the call.
-    pub unsafe fn count(&self, arguments: &CpuArguments) -> u64 {
+    pub unsafe fn count(&self, arguments: &CpuArguments) -> Result<u64, Line> {
         // SAFETY: the caller vouches for the arguments, and the scratch memory is as large as the plan asks.
-        self.with_scratch(|scratch| unsafe { (self.count)(arguments.0.as_ptr(), scratch) })
+        self.with_scratch(|scratch, failed| unsafe { (self.count)(arguments.0.as_ptr(), scratch, failed) })
     }
 
     /// Runs a part of `0..count` on this thread. Neighbouring tiles share operands, so long runs are best.
     ///
     /// # Safety
     /// As for [`CpuKernel::count`]. Meanwhile only other tiles of this launch touch the mutable tensors.
-    pub unsafe fn run(&self, arguments: &CpuArguments, tiles: Range<u64>) {
+    pub unsafe fn run(&self, arguments: &CpuArguments, tiles: Range<u64>) -> Result<(), Line> {
         // SAFETY: as in `count`.
-        self.with_scratch(|scratch| unsafe { (self.entry)(arguments.0.as_ptr(), scratch, tiles.start, tiles.end) });
+        self.with_scratch(|scratch, failed| unsafe {
+            (self.entry)(arguments.0.as_ptr(), scratch, failed, tiles.start, tiles.end)
+        })
     }
 }

@@ -67,10 +67,11 @@ pub fn emit(b: &Builder, kernel: &Kernel, cpu: &Cpu, schedule: &Schedule) -> Res
         kernel.ops(kernel.body).filter_map(Op::view).flat_map(|view| kernel.view_type(view).shape.to_vec()).max();
     b.zeroed_global(ZEROS, 4 * longest.unwrap_or(1));
     let analysis = Analysis::of(kernel);
-    let params = [(Type::PTR, "llvm.noalias"), (Type::PTR, "llvm.noalias, llvm.align = 64")];
+    let params =
+        [(Type::PTR, "llvm.noalias"), (Type::PTR, "llvm.noalias, llvm.align = 64"), (Type::PTR, "llvm.noalias")];
     let attributes = [("no_unwind", "unit")];
     let start = |params: &[_]| {
-        let emitter = Emitter::new(b, kernel, cpu, &analysis, params[0], params[1]);
+        let emitter = Emitter::new(b, kernel, cpu, &analysis, [params[0], params[1], params[2]]);
         emitter.insts(preamble);
         emitter
     };
@@ -80,7 +81,7 @@ pub fn emit(b: &Builder, kernel: &Kernel, cpu: &Cpu, schedule: &Schedule) -> Res
     let mut scratch_bytes = Ok(0);
     b.function(&entry, &[&params[..], &[(Type::I64, ""); 2]].concat(), &attributes, |params| {
         let emitter = start(params);
-        emitter.run_tiles(counts, *body, schedule.band, params[2], params[3]);
+        emitter.run_tiles(counts, *body, schedule.band, params[3], params[4]);
         scratch_bytes = emitter.scratch.borrow().bytes();
         None
     });

@@ -146,6 +146,9 @@ impl<'a, I: Isa> RoleEmitter<'a, I> {
                 let types: Vec<_> = types.collect();
                 b.if_else(self.scalar(*condition), &types, || self.region(*then), || self.region(*otherwise))
             }
+            Op::CheckCount(condition) => {
+                b.if_else(self.scalar(*condition), &[], Vec::new, || b.intrinsic("llvm.trap", &[], &[]))
+            }
             Op::Dequantize { codes, scales } => self.decoded([*codes, *scales], results[0]),
             Op::Halve(value) => self.halve(&self.registers(*value)),
             Op::Cast(value) if [*value, results[0]].map(|it| self.kernel.ty(it).elem) == [Elem::E4m3, Elem::Bf16] => {

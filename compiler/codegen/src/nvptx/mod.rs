@@ -17,6 +17,7 @@ mod stale_reads;
 
 pub use stale_reads::separate_stale_reads;
 
+use crate::Release;
 use crate::gpu::{Block, RoleEmitter, SHARED, entry_name, own_params, param_type};
 use crate::mlir::{Builder, Predicate, Type};
 use isa::Nvidia;
@@ -27,9 +28,10 @@ use tilewright_passes::{Gpu, GpuLaunch, Param, Scheduled};
 /// A tensor map is passed by value, and used where it lies in constant memory.
 const TENSOR_MAP: &str = "llvm.byval = !llvm.array<128 x i8>, llvm.align = 64 : i64, nvvm.grid_constant";
 
-/// The version of PTX, which decides how old a driver may be.
-pub fn features(gpu: &Gpu) -> &'static str {
-    if gpu.has_roles { "+ptx83" } else { "+ptx80" }
+/// The oldest release of CUDA that assembles a GPU's code, and LLVM's name for that release's version of PTX.
+pub fn ptx_version(gpu: &Gpu) -> (Release, &'static str) {
+    let (minor, feature) = if gpu.has_roles { (3, "+ptx83") } else { (0, "+ptx80") };
+    (Release { major: 12, minor }, feature)
 }
 
 pub fn emit(b: &Builder, scheduled: &Scheduled, gpu: &Gpu) -> GpuLaunch {

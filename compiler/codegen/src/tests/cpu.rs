@@ -60,7 +60,7 @@ fn tiles_are_visited_in_bands() {
     let (mut clock, mut when) = ([0], [-1; 12]);
     let arguments = CpuArguments::new([clock.as_mut_ptr().cast(), when.as_mut_ptr().cast()], &[]);
     // SAFETY: the arrays have the kernel's shapes.
-    unsafe { code.run(&arguments, 0..code.count(&arguments)) };
+    unsafe { code.run(&arguments, 0..code.count(&arguments).unwrap()) }.unwrap();
     assert_eq!(when, [0, 2, 1, 3, 4, 5, 6, 8, 7, 9, 10, 11]);
 }
 
@@ -70,8 +70,9 @@ fn the_count_of_tiles_never_wraps() {
     let code = link(&kernel(source), &Schedule::default());
     let mut out = [0];
     // SAFETY: the array has the kernel's shape.
-    let mut count =
-        |args: [i32; 2]| unsafe { code.count(&CpuArguments::new([out.as_mut_ptr().cast()], &args.map(Scalar::from))) };
+    let mut count = |args: [i32; 2]| {
+        unsafe { code.count(&CpuArguments::new([out.as_mut_ptr().cast()], &args.map(Scalar::from))) }.unwrap()
+    };
     assert_eq!([count([3, 2]), count([-3, -2]), count([1 << 30, 0])], [54, 0, 0]);
     assert!(count([1 << 16, 1 << 16]) > tilewright_ir::MAX_DIM.into());
 }
@@ -91,7 +92,7 @@ fn offsets_pass_four_gibibytes() {
     x[last] = 7;
     let code = link(&kernel(source), &Schedule::default());
     // SAFETY: the arrays have the kernel's shapes.
-    unsafe { code.run(&CpuArguments::new([x.as_mut_ptr(), out.as_mut_ptr().cast()], &[]), 0..1) };
+    unsafe { code.run(&CpuArguments::new([x.as_mut_ptr(), out.as_mut_ptr().cast()], &[]), 0..1) }.unwrap();
     assert_eq!([out[0][0], out[1][19], out[2][0], x[last + 20]], [7, 7, 7, 9]);
 }
 

@@ -117,9 +117,9 @@ impl Case {
             let arguments = CpuArguments::new(tensors.into_iter().map(<[u8]>::as_mut_ptr), &self.args);
             // SAFETY: the interpreter accepts the same tensors and arguments.
             unsafe {
-                let count = code.count(&arguments);
-                code.run(&arguments, count / 2..count);
-                code.run(&arguments, 0..count / 2);
+                let count = code.count(&arguments).unwrap();
+                code.run(&arguments, count / 2..count).unwrap();
+                code.run(&arguments, 0..count / 2).unwrap();
             }
         })
     }

@@ -222,7 +222,10 @@ impl<'k> Thread<'k> {
                 self.is_early = false;
                 return Ok(true);
             }
-            Op::Prefetch { .. } => return Ok(true),
+            Op::CheckCount(condition) if self.int(condition) == 0 => {
+                return Err("a loop has more iterations than its limit".into());
+            }
+            Op::Prefetch { .. } | Op::CheckCount(_) => return Ok(true),
             Op::Claim { .. } => {
                 self.repeat_or_finish(inst, 0, &[]);
                 return Ok(true);

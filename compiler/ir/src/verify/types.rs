@@ -105,6 +105,7 @@ fn results(kernel: &Kernel, op: &Op, declared: Option<&Type>) -> Checked<Vec<Typ
             roles.iter().try_for_each(|role| signature(kernel, role.body, &[], &[]))?;
             shared::roles(roles).map(|()| vec![])
         }
+        Op::CheckCount(condition) => expect(kernel, condition, &Type::scalar(Elem::Bool)).map(|()| vec![]),
         Op::Barrier | Op::AwaitPrevious => Ok(vec![]),
         Op::Prefetch { ref from, .. } => view(kernel, from).map(|_| vec![]),
         Op::Acquire(ring) | Op::Wait(ring) => shared::ring(kernel, ring).map(|()| vec![INT]),

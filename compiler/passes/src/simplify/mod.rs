@@ -78,6 +78,7 @@ impl Simplifier<'_> {
                 self.insts_of(taken);
                 self.renames.add_all(&data.results, &self.kernel.regions[taken].yields);
             }
+            Op::CheckCount(condition) if self.kernel.constant(condition) == Some(true.into()) => {}
             Op::For { count, ref init, .. } if self.facts.get(count).max <= 0 => {
                 self.renames.add_all(&data.results, init);
             }

@@ -55,3 +55,40 @@ fn the_language_keeps_every_knobs_name_from_tuning_parameters() {
         |name: &str| tilewright_dsl::Module::parse("test.tile", &format!("tune {name} in [1]\n{GEMM}")).is_ok();
     assert!(parses("other") && !tilewright_passes::Schedule::KNOBS.into_iter().any(parses));
 }
+
+#[test]
+fn a_race_that_can_be_shown_is_refused() {
+    let verdict = |body: &str| {
+        let tensors = "x: [M, 64] f32, at: [M] i32, out: mut [M] f32, square: mut [64, 64] f32";
+        scheduled(&format!("dyn M\nkernel k({tensors}) {{\n{body}\n}}"), "").map(drop).map_err(|refusal| refusal.reason)
+    };
+    for body in [
+        "for m in tiles(M) { out[0] += sum(x[m, :], 0) }",
+        "for m in tiles(M) { out[0] += 1 }",
+        "for m in tiles(M) { out[at[0]] = x[m, 0] }",
+        "for (m, n) in tiles(M by 8, 64 by 16) { out[m] = sum(x[m, n], 1) }",
+        "for (m, _) in tiles(M by 8, at[0]) { out[positions(m)] += 1 }",
+        "for m in tiles(M) { out[m / 2] = x[m, 0] }",
+        "for m in tiles(M) { out[span(m, 2)] = x[m, 0] }",
+        "for m in tiles(M) { out[m] -= out[m + 1] }",
+        "for m in tiles(M) { if m == 0 { out[0] = 0 }; atomic_add(out[0], x[m, 0]) }",
+        "for m in tiles(M) { for k in range(at[0]) { if at[1] > 0 { square[k, :] += x[m, :] } } }",
+        "for m in tiles(64) { square[m, :] = square[63 - m, :] }",
+        "for (m, n) in tiles(64 by 16, 64 by 16) { square[m, n] = square[n, m].T }",
+    ] {
+        assert!(verdict(body).expect_err(body).contains("`atomic_add`"), "{body}");
+    }
+    for body in [
+        "for m in tiles(M) { atomic_add(out[0], sum(x[m, :], 0)) }",
+        "for m in tiles(M) { out[m] += 1; square[0, :] = x[0, :] }",
+        "for m in tiles(M) { out[at[m]] += 1 }",
+        "for m in tiles(M) { if m == at[0] { out[0] = x[m, 0] } }",
+        "for m in tiles(M) { if M == 1 { out[0] += x[m, 0] } }",
+        "for m in tiles(M) { out[where(m == M - 1, iota(2), -1)] = x[m, 0] }",
+        "for (m, n) in tiles(M by 8, 64 by 16) { if n.start == 0 { out[m] = sum(x[m, n], 1) } }",
+        "for (m, n) in tiles(M by 8, 64 by 64) { out[m] = sum(x[m, n], 1) }",
+        "for (b, m) in tiles(4, M by 8) { out[span(b * 8 + m.start, 8)] = x[m, b] }",
+    ] {
+        assert_eq!(verdict(body), Ok(()), "{body}");
+    }
+}

@@ -60,7 +60,7 @@ fn each_load_gets_the_fastest_engine_that_can_take_it() {
 
 #[test]
 fn a_load_of_what_the_kernel_writes_is_not_staged() {
-    assert_eq!(engines(&GEMM.replace("a[m, k]", "out[m, k]")).len(), 1);
+    assert_eq!(engines(&GEMM.replace("a[m, k]", "out[m, span(n.start + k.start, BK)]")).len(), 1);
 }
 
 #[test]

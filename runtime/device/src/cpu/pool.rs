@@ -5,7 +5,7 @@
 //! The caller waits only for tiles that have been taken, never for a thread, so one that is asleep or descheduled
 //! holds nothing up.
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -15,7 +15,7 @@ use std::sync::{Arc, OnceLock};
 /// Independent tiles. Their number may depend on what earlier jobs wrote.
 pub trait Job: Send + Sync + 'static {
     fn tiles(&self) -> Result<u64>;
-    fn run(&self, tiles: Range<u64>);
+    fn run(&self, tiles: Range<u64>) -> Result<()>;
 }
 
 pub struct Pool {
@@ -32,7 +32,8 @@ impl Pool {
     /// Runs each job to its end before the next one starts.
     pub fn run<J: Job>(&self, jobs: Arc<[J]>) -> Result<()> {
         let progress = jobs.iter().map(|_| Progress::default()).collect();
-        let run = Arc::new(Run { jobs, progress, current: AtomicUsize::new(WAITING), threads: self.threads as u64 });
+        let (current, failure) = (AtomicUsize::new(WAITING), OnceLock::new());
+        let run = Arc::new(Run { jobs, progress, current, failure, threads: self.threads as u64 });
         let result = self.lead(&run);
         run.current.store(OVER, Release);
         result
@@ -42,7 +43,7 @@ impl Pool {
         for (index, (job, progress)) in run.jobs.iter().zip(&run.progress).enumerate() {
             match job.tiles()? {
                 0 => {}
-                1 => job.run(0..1),
+                1 => job.run(0..1)?,
                 tiles => {
                     progress.tiles.store(tiles, Relaxed);
                     if run.current.swap(index, Release) == WAITING {
@@ -50,6 +51,7 @@ impl Pool {
                     }
                     run.work(index);
                     spin_until(|| progress.done.load(Acquire) == tiles);
+                    run.failure.get().cloned().map_or(Ok(()), Err)?;
                 }
             }
         }
@@ -73,6 +75,8 @@ struct Run<J> {
     progress: Vec<Progress>,
     /// The job that is open. Storing it publishes all that earlier jobs wrote.
     current: AtomicUsize,
+    /// The first error of any thread.
+    failure: OnceLock<Error>,
     threads: u64,
 }
 
@@ -105,7 +109,9 @@ impl<J: Job> Run<J> {
         let end = |start: u64| start + (tiles - start).div_ceil(2 * self.threads);
         while let Ok(start) = progress.taken.fetch_update(Relaxed, Relaxed, |start| (start < tiles).then(|| end(start)))
         {
-            self.jobs[index].run(start..end(start));
+            if let Err(error) = self.jobs[index].run(start..end(start)) {
+                self.failure.get_or_init(|| error);
+            }
             progress.done.fetch_add(end(start) - start, Release);
         }
     }
@@ -140,8 +146,9 @@ mod tests {
             Ok(self.cells.len() as u64)
         }
 
-        fn run(&self, tiles: Range<u64>) {
+        fn run(&self, tiles: Range<u64>) -> Result<()> {
             tiles.for_each(|tile| _ = self.cells[tile as usize].fetch_add(1, Relaxed));
+            Ok(())
         }
     }
 

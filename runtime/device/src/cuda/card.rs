@@ -7,6 +7,7 @@ use crate::gpu::{Opened, text};
 use crate::{Error, Info, Kind};
 use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute};
 use std::sync::Arc;
+use tilewright_codegen::oldest_assembler;
 use tilewright_passes::{Card, Target};
 
 /// For each of at least one GPU, why it cannot be used, unless it can.
@@ -32,7 +33,7 @@ pub fn open(ordinal: i32) -> Result<Opened> {
     let (cuda, device) = (Cuda::get()?, device(ordinal)?);
     let card = card(device)?;
     let gpu = Arc::new(Gpu::new(cuda, device, card.capability)?);
-    let (assembler, release) = link::assembler(&gpu)?;
+    let (assembler, release) = link::assembler(&gpu, oldest_assembler(&targets(card)))?;
     let mut memory = 0;
     // SAFETY: the device is valid, and the pointer is to a live local.
     check("cuDeviceTotalMem", unsafe { sys::cuDeviceTotalMem_v2(&mut memory, device) })?;

@@ -3,12 +3,13 @@
 //! Clusters, dependent launches and tensor maps are asked for only by plans that have them, which are Hopper's.
 
 use super::library::Cuda;
-use super::{Release, check, link, tensor_map};
+use super::{check, link, tensor_map};
 use crate::error::Result;
 use crate::gpu::{Api, Call, Driver, Handle, Parameter, Shape, Stream};
 use cudarc::driver::sys::{self, CUlaunchAttributeID as AttributeId};
 use std::ffi::c_void;
 use std::ptr;
+use tilewright_codegen::Release;
 use tilewright_ir::Elem;
 use tilewright_passes::{GpuLaunch, TensorMap};
 

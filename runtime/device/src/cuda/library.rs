@@ -5,36 +5,16 @@ use crate::error::Result;
 use crate::gpu::{Api, Status, symbol};
 use cudarc::driver::sys::{self, CUresult};
 use std::ffi::{CStr, c_char};
+use std::ptr;
 use std::sync::LazyLock;
-use std::{fmt, ptr};
+use tilewright_codegen::Release;
 use tilewright_passes::Vendor;
 
 pub const NO_DRIVER: &str = "there is no NVIDIA driver";
 pub const NO_GPU: &str = "the NVIDIA driver is installed, but sees no GPU";
 
-/// A release of CUDA.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Release {
-    pub major: i32,
-    pub minor: i32,
-}
-
-impl Release {
-    /// It brought tensor maps. cudarc panics on a missing symbol, so nothing newer is ever called.
-    pub const OLDEST: Release = Release { major: 12, minor: 0 };
-
-    /// Of `13.0` or `13.0.88`.
-    pub fn parse(version: &str) -> Option<Release> {
-        let mut numbers = version.split('.').map(|number| number.parse().ok());
-        Some(Release { major: numbers.next()??, minor: numbers.next()?? })
-    }
-}
-
-impl fmt::Display for Release {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.major, self.minor)
-    }
-}
+/// It brought tensor maps. cudarc panics on a missing symbol, so nothing newer is ever called.
+const OLDEST_DRIVER: Release = Release { major: 12, minor: 0 };
 
 pub struct Cuda {
     pub api: Api,
@@ -64,7 +44,7 @@ fn start() -> Result<Cuda> {
     let mut version = 0;
     // SAFETY: as above, and the pointer is to a live local.
     check("cuDriverGetVersion", unsafe { sys::cuDriverGetVersion(&mut version) })?;
-    let (release, oldest) = (Release { major: version / 1000, minor: version % 1000 / 10 }, Release::OLDEST);
+    let (release, oldest) = (Release { major: version / 1000, minor: version % 1000 / 10 }, OLDEST_DRIVER);
     if release < oldest {
         return unavailable(format!("the NVIDIA driver is for CUDA {release}, and {oldest} or newer is needed"));
     }

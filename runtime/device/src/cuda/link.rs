@@ -4,7 +4,7 @@
 //! A kernel that uses it is compiled whole, by loading it: that gives the log to audit, but the binary stays PTX,
 //! and later loads rely on the driver's own cache.
 
-use super::{Gpu, Release, check};
+use super::{Gpu, check};
 use crate::Error;
 use crate::error::Result;
 use crate::gpu::{as_guest, text};
@@ -13,19 +13,27 @@ use std::ffi::{CStr, CString, c_void};
 use std::ptr;
 use std::sync::Arc;
 use std::time::SystemTime;
-use tilewright_codegen::{Assembled, Assembler};
+use tilewright_codegen::{Assembled, Assembler, Release};
 
 const LOG_BYTES: usize = 64 << 10;
 
 /// The `ptxas` that is installed, if the driver can load its cubins and it knows the card; otherwise the driver.
-/// With it comes its CUDA release, as `13.0`.
-pub fn assembler(gpu: &Arc<Gpu>) -> Result<(Assembler, String)> {
-    let found = Assembler::find_ptxas().map_err(|error| Error::Input(error.to_string()))?;
+/// With it comes its CUDA release, as `13.0`, which is no older than `oldest`.
+pub fn assembler(gpu: &Arc<Gpu>, oldest: Release) -> Result<(Assembler, String)> {
+    let found = Assembler::find_ptxas(oldest).map_err(|error| Error::Input(error.to_string()))?;
     if let Some(ptxas @ Assembler::Ptxas { version, .. }) = &found
         && let Some(ptxas_release) = Release::parse(version)
         && suits(ptxas_release, gpu.release(), gpu.capability)
     {
         return Ok((ptxas.clone(), ptxas_release.to_string()));
+    }
+    if gpu.release() < oldest {
+        return Err(Error::Input(format!(
+            "the NVIDIA driver is for CUDA {}, which cannot assemble this GPU's kernels: install a driver for CUDA \
+             {oldest} or newer, or put on PATH a ptxas of CUDA {}, from {oldest} on",
+            gpu.release(),
+            oldest.major
+        )));
     }
     let owner = gpu.clone();
     let link = Arc::new(move |ptx: &str, arch: &str| {
@@ -36,7 +44,7 @@ pub fn assembler(gpu: &Arc<Gpu>) -> Result<(Assembler, String)> {
 
 /// CUDA 12.0 knows every card up to Hopper. Of a later card, all that is sure is that the driver's release knows it.
 fn suits(ptxas: Release, driver: Release, capability: u32) -> bool {
-    ptxas >= (if capability <= 90 { Release::OLDEST } else { driver }) && ptxas.major <= driver.major
+    (capability <= 90 || ptxas >= driver) && ptxas.major <= driver.major
 }
 
 /// The `CUjit_target` of `sm_89` or `sm_90a`: the compute capability, plus a base for an architecture-specific one.
@@ -168,6 +176,6 @@ mod tests {
             suits(Release::parse(ptxas).unwrap(), Release::parse(driver).unwrap(), capability)
         };
         assert!(suits("12.4.131", "13.0", 90) && suits("12.9.41", "12.4", 80) && suits("13.0.88", "13.0", 120));
-        assert!(!suits("11.8.89", "13.0", 80) && !suits("13.0.88", "12.8", 90) && !suits("12.4.131", "12.8", 120));
+        assert!(!suits("13.0.88", "12.8", 90) && !suits("12.4.131", "12.8", 120));
     }
 }

@@ -10,4 +10,4 @@ pub use card::{open, survey};
 
 use driver::Gpu;
 pub use library::NO_DRIVER;
-use library::{Release, check};
+use library::check;

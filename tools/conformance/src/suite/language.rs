@@ -87,6 +87,7 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("dot_mxfp4", ""),
     program!("dot_carried", "m=40"),
     program!("warp_reductions", ""),
+    program!("far_counts", "far=2147483647"),
 ];
 
 /// What `approximate` is allowed: eight units in the last place.

@@ -80,7 +80,10 @@ fn audit_op(jit: &Jit, op: &Op) -> Result<(), String> {
 
 pub fn assembling(target: Target) -> Jit {
     let how = "`make test` installs it; or `pip install nvidia-cuda-nvcc`, and put it on PATH or name it in";
-    assert!(Assembler::find_ptxas().unwrap().is_some(), "this test needs ptxas: {how} {PTXAS_VARIABLE}");
+    assert!(
+        Assembler::find_ptxas(Default::default()).unwrap().is_some(),
+        "this test needs ptxas: {how} {PTXAS_VARIABLE}"
+    );
     Jit::for_target(target, None, None, isolated())
 }
 

@@ -1,0 +1,117 @@
+//! Integers that may not be the number that their author meant.
+//!
+//! `1 / N` is 0 here and a fraction in Python, and `1 << 31` is negative here and positive there. Such an integer is
+//! marked, the mark follows it through integer arithmetic, and it enters float arithmetic only through a cast. Any
+//! other constant that does not fit in `i32` is an error at once.
+
+use super::Lowering;
+use super::value::{Num, Operand};
+use crate::Diagnostic;
+use crate::ast::{Operator, OperatorKind};
+use crate::diagnostic::{Loc, Result};
+use tilewright_ir::{BinaryOp, CompareOp, Elem};
+
+/// With the place where it arose.
+#[derive(Clone, Copy)]
+pub enum Mark {
+    /// It comes from `/` on integers.
+    Quotient(Loc),
+    /// A constant that is written as 32 bits with the top one set, or is made from one. As in a hash, it may wrap.
+    Pattern(Loc),
+}
+
+impl Operand {
+    /// Checks that it may become a float with no cast.
+    pub fn as_float(self) -> Result<()> {
+        match self.mark {
+            Some(Mark::Quotient(origin)) => Err(Diagnostic::at(
+                origin,
+                "this `/` divides integers and rounds down, but its result is used as a float: write `f32(a) / b` for \
+                 the fraction, or `f32(a / b)` for the rounded quotient",
+            )
+            .also(self.loc, "used as a float here")),
+            _ => self.as_signed(),
+        }
+    }
+
+    /// Checks that it may be used where its sign matters.
+    pub fn as_signed(self) -> Result<()> {
+        match (self.mark, self.num) {
+            (Some(Mark::Pattern(origin)), Num::Const(scalar)) if scalar.to_i32() < 0 => {
+                let (unsigned, signed) = (scalar.bits, scalar.to_i32());
+                let message = format!(
+                    "{unsigned} does not fit in `i32`, where its bits mean {signed}: write `{unsigned}.0` for the \
+                     float, or `{signed}` for the integer"
+                );
+                Err(Diagnostic::at(origin, message).also(self.loc, "used as a number here"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn constant(self) -> Option<i64> {
+        if let Num::Const(scalar) = self.num { Some(scalar.to_i32().into()) } else { None }
+    }
+}
+
+/// Checks that the exact result of arithmetic on constants is an `i32`, unless one of them is a bit pattern.
+pub(super) fn check_fits(exact: i64, operands: &[Operand], loc: Loc) -> Result<()> {
+    if i32::try_from(exact).is_ok() || operands.iter().any(|it| matches!(it.mark, Some(Mark::Pattern(_)))) {
+        return Ok(());
+    }
+    let help =
+        format!("for a float, cast an operand with `f32(...)`; for the low 32 bits, write {:#010x}", exact as u32);
+    Err(Diagnostic::at(loc, format!("this constant is {exact}, which does not fit in `i32`")).help(help))
+}
+
+impl Lowering<'_> {
+    /// The mark of a `result` that is made from the values of `operands`. If it is a float, they may have none.
+    pub(super) fn inherit(&self, operands: &[Operand], result: Num) -> Result<Option<Mark>> {
+        if self.elem(result).is_float() {
+            return operands.iter().try_for_each(|operand| operand.as_float()).map(|()| None);
+        }
+        let lasts = |mark: &Mark| matches!((mark, result), (Mark::Quotient(_), _) | (_, Num::Const(_)));
+        Ok(operands.iter().filter_map(|operand| operand.mark).find(lasts))
+    }
+
+    /// The mark of the `result` of `a operator b`.
+    pub(super) fn mark_binary(&self, operator: Operator, a: Operand, b: Operand, result: Num) -> Result<Option<Mark>> {
+        let (operands, loc) = ([a, b], a.loc.to(b.loc));
+        if operands.iter().any(|operand| self.elem(operand.num).is_float()) {
+            return operands.iter().try_for_each(|operand| operand.as_float()).map(|()| None);
+        }
+        let op = match operator.kind {
+            OperatorKind::Arithmetic(op) => op,
+            OperatorKind::Compare(CompareOp::Lt | CompareOp::Le) | OperatorKind::Reversed(_) => {
+                return a.as_signed().and(b.as_signed()).map(|()| None);
+            }
+            _ => return Ok(None),
+        };
+        if matches!(op, BinaryOp::Div | BinaryOp::Rem) {
+            a.as_signed().and(b.as_signed())?;
+        }
+        if let (BinaryOp::Shl | BinaryOp::Shr, Some(count @ (..0 | 32..))) = (op, b.constant()) {
+            return Err(Diagnostic::at(b.loc, format!("an `i32` is shifted by 0 to 31 bits, and this is {count}")));
+        }
+        let exact = a.constant().zip(b.constant()).and_then(|(a, b)| match op {
+            BinaryOp::Add => Some(a + b),
+            BinaryOp::Sub => Some(a - b),
+            BinaryOp::Mul => Some(a * b),
+            BinaryOp::Div => a.checked_div(b),
+            BinaryOp::Shl => Some(a << b),
+            _ => None,
+        });
+        match exact {
+            Some(0x8000_0000..=0xffff_ffff) if op == BinaryOp::Shl => return Ok(Some(Mark::Pattern(loc))),
+            Some(exact) => check_fits(exact, &operands, loc)?,
+            None => {}
+        }
+        let inherited = self.inherit(&operands, result)?.filter(|_| self.elem(result) == Elem::I32);
+        Ok(match op {
+            BinaryOp::Div => Some(Mark::Quotient(operator.loc)),
+            BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul => inherited,
+            // The others take only integers, so their author knew that a quotient is one.
+            _ => inherited.filter(|mark| matches!(mark, Mark::Pattern(_))),
+        })
+    }
+}

@@ -1,0 +1,57 @@
+//! Catches Python's `//`, which here starts a comment, so that `let half = D // 2` would quietly be `D`.
+//!
+//! A comment is taken for a divisor if it follows a value on its line, and reads as an expression of numbers and of
+//! names that the file's code uses. Prose does not parse as one.
+
+use super::Parser;
+use crate::Diagnostic;
+use crate::ast::ExprKind;
+use crate::diagnostic::{Loc, Result};
+use crate::lexer::{Kind, Token};
+use std::collections::BTreeSet;
+use tilewright_ir::Elem;
+
+pub fn refuse(source: &str, tokens: &[Token]) -> Result<()> {
+    let names: BTreeSet<_> = tokens.iter().filter(|token| token.kind == Kind::Name).map(|token| token.text).collect();
+    let (mut open, mut first_word) = (Vec::new(), None);
+    for token in tokens {
+        match token.text {
+            "(" | "[" | "{" => open.push(token.text),
+            ")" | "]" | "}" => drop(open.pop()),
+            _ => {}
+        }
+        first_word = first_word.or(Some(token.text)).filter(|_| token.kind != Kind::LineEnd);
+        let ends_value = matches!(token.kind, Kind::Name | Kind::Number) || matches!(token.text, ")" | "]");
+        if !ends_value || matches!(first_word, Some("dyn" | "type" | "use" | "tune")) {
+            continue;
+        }
+        let rest = source[token.loc.end as usize..].trim_start_matches([' ', '\t']);
+        let Some(comment) = rest.strip_prefix("//").and_then(|text| text.split(['\n', '#']).next()) else { continue };
+        if is_divisor(comment, &names, matches!(open.last(), Some(&"(" | &"["))) {
+            let start = (source.len() - rest.len()) as u32;
+            let loc = Loc { start, end: start + 2, line: token.loc.line };
+            return Err(Diagnostic::at(loc, "`//` starts a comment, but this one reads as a division").help(
+                "to divide integers and round down, write `a / b`; for floats, `floor(a / b)`. If it is a comment, \
+                 put it on a line of its own",
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn is_divisor(comment: &str, names: &BTreeSet<&str>, in_brackets: bool) -> bool {
+    // `x //= 2` is caught too.
+    let Ok(mut parser) = Parser::new(comment.strip_prefix('=').unwrap_or(comment)) else { return false };
+    let Ok(expr) = parser.expr() else { return false };
+    let is_known = |pair: &[Token]| {
+        let (name, is_call) = (pair[0].text, pair[1].text == "(");
+        pair[0].kind != Kind::Name || is_call || (names.contains(name) && Elem::from_name(name).is_none())
+    };
+    let ends_there = match parser.peek().text {
+        "" | ")" | "]" | "{" | "}" | ";" => true,
+        "," | ".." | "by" => in_brackets,
+        _ => false,
+    };
+    let is_number = !matches!(expr.kind, ExprKind::Tuple(_) | ExprKind::Text(_));
+    is_number && ends_there && parser.tokens[..=parser.next].windows(2).all(is_known)
+}
