@@ -10,13 +10,14 @@ pub const PRELUDE: &str = include_str!("../kernels/prelude.tile");
 /// What `use` takes.
 pub(crate) const IMPORTS: [(&str, &str); 1] = [("formats", include_str!("../kernels/formats.tile"))];
 
-const FILES: [(&str, &str); 7] = [
+const FILES: [(&str, &str); 8] = [
     ("attention", include_str!("../kernels/attention.tile")),
     ("draft", include_str!("../kernels/draft.tile")),
     ("gemm", include_str!("../kernels/gemm.tile")),
     ("layers", include_str!("../kernels/layers.tile")),
     ("moe", include_str!("../kernels/moe.tile")),
     ("route", include_str!("../kernels/route.tile")),
+    ("router", include_str!("../kernels/router.tile")),
     ("sample", include_str!("../kernels/sample.tile")),
 ];
 

@@ -1,7 +1,7 @@
 //! Bad input of every kind gets exit status 2, and a message that names the cause.
 
 use crate::sandbox::{Sandbox, Tensor};
-use safetensors::Dtype::{BF16, F16, F32, F64, I32};
+use safetensors::Dtype::{BF16, F16, F32, F64};
 use std::fs;
 
 const GEMM: &str = "compile gemm --set m=256 n=256 k=256";
@@ -23,19 +23,6 @@ fn source() {
     refuses(b"kernel \xff\xff", &["bad.tile", "UTF-8"]);
     refuses(&with("dyn M", &format!("dyn M{}", "\n".repeat(1 << 20))), &["bad.tile", "1 MiB"]);
     refuses(&with("acc * scale", &format!("{}acc{}", "(".repeat(100_000), ")".repeat(100_000))), &["128"]);
-}
-
-#[test]
-fn more_queries_than_prefill_was_told_of() {
-    let sandbox = Sandbox::new();
-    let (q, cache) = (Tensor::small(BF16, &[3, 1, 1, 16]), Tensor::small(BF16, &[16, 1, 16]));
-    let (pages, start) = (Tensor::new(I32, &[1, 1], &[0.0]), Tensor::new(I32, &[1], &[0.0]));
-    let three = Tensor::new(I32, &[1], &[3.0]);
-    let indices = [("pages", &pages), ("lengths", &three), ("query_starts", &start), ("query_counts", &three)];
-    sandbox.save("in.st", &[&[("q", &q), ("keys", &cache), ("values", &cache)], &indices[..]].concat());
-    let run = "run attention_prefill --input in.st --output out.st --set";
-    sandbox.refuses(&format!("{run} most_queries=2"), &["`query_counts` has 3", "`most_queries` is 2"]);
-    sandbox.ok(&format!("{run} most_queries=3"));
 }
 
 #[test]

@@ -116,10 +116,16 @@ fn route_gives_distinct_valid_ids_whatever_a_row_holds() {
 #[test]
 fn embedding_and_gather_pick_rows() {
     let (table, ids) = (numbers(1, 3 * 1030), [2.0, -1.0, 0.0, 3.0]);
-    let rows = [&table[2060..], &[0.0; 1030], &table[..1030], &[0.0; 1030]].concat();
+    let rows = [&table[2060..], &[0.0; 1030], &table[..1030]].concat();
+    // The last id is no row's, and gives NaN.
+    let picked = |out: &[f64], scale: f64| {
+        let (found, lost) = out.split_at(rows.len());
+        found.iter().zip(&rows).all(|(found, x)| *found == x * scale) && lost.iter().all(|x| x.is_nan())
+    };
     let out = layer("embedding", &[("scale", "12")], &[("ids", I32, &[4], &ids), ("table", Bf16, &[3, 1030], &table)]);
-    assert_eq!(out["out"], rows.iter().map(|x| x * 12.0).collect::<Vec<_>>());
-    assert_eq!(layer("gather_rows", &[], &[("rows", I32, &[4], &ids), ("x", F32, &[3, 1030], &table)])["out"], rows);
+    assert!(picked(&out["out"], 12.0));
+    let out = layer("gather_rows", &[], &[("rows", I32, &[4], &ids), ("x", F32, &[3, 1030], &table)]);
+    assert!(picked(&out["out"], 1.0));
 }
 
 #[test]

@@ -73,7 +73,7 @@ impl Orders {
             }
             ids.extend(&*sequence.tokens);
             for position in sequence.past..sequence.length() {
-                positions.push(position as u32);
+                positions.push(position.min(self.limits.context - 1) as u32);
                 let slot = || sequence.pages[position / PAGE] * PAGE as u32 + (position % PAGE) as u32;
                 slots.push(if position < end { slot() } else { NONE });
                 if sequence.role != Role::Reader {

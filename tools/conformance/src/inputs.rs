@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use tilewright_ir::{Elem, Scalar};
 use tilewright_ops::{HostTensor, HostTensors, Op, TensorSpec};
 
-pub(crate) type Random = rand::rngs::Xoshiro256PlusPlus;
+pub type Random = rand::rngs::Xoshiro256PlusPlus;
 
 /// The standard deviations of the codes that quantising normal numbers gives. A card's speed depends on its data.
 const E4M3_DEVIATION: f32 = 112.0;
@@ -91,7 +91,7 @@ fn input(op: &Op, spec: &TensorSpec, random: &mut Random) -> HostTensor {
         ("gemm" | "moe", _) if spec.name.contains("_scale") => scales(op, spec, random),
         ("gemm" | "moe", _) if spec.elem == Elem::E4m3 => normal(E4M3_DEVIATION, random),
         ("gemm" | "moe", _) if spec.elem == Elem::U8 => drawn(spec, random, |it| nibble(it) + 16.0 * nibble(it)),
-        ("gemm", "w") | ("moe", "w13" | "w2") => normal((width as f32).sqrt().recip(), random),
+        ("gemm" | "router", "w") | ("moe", "w13" | "w2") => normal((width as f32).sqrt().recip(), random),
         ("moe", "expert_map") => {
             let mut map = distinct(count, routed_experts(op), random);
             map.shuffle(random);
@@ -174,7 +174,7 @@ pub(crate) fn ints(shape: &[usize], values: impl IntoIterator<Item = i32>) -> Ho
 }
 
 /// A tensor of values from `draw`. Its elements are picked from a few thousand, so that gigabytes take a moment.
-pub(crate) fn drawn(spec: &TensorSpec, random: &mut Random, draw: impl Fn(&mut Random) -> f32) -> HostTensor {
+pub fn drawn(spec: &TensorSpec, random: &mut Random, draw: impl Fn(&mut Random) -> f32) -> HostTensor {
     const PALETTE_BITS: usize = 12;
     const CHUNK: usize = 1 << 18;
     fn fill<const SIZE: usize>(bytes: &mut [u8], palette: &[u32], seed: u64) {

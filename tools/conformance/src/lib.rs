@@ -7,7 +7,7 @@ mod rig;
 mod runner;
 mod suite;
 
-pub use inputs::{make_exact, random_inputs, random_inputs_where};
+pub use inputs::{Random, drawn, make_exact, random_inputs, random_inputs_where};
 pub use reference::{Mismatch, Reference, Rows};
 pub use report::{Counts, Outcome, Progress, Report, Status};
 pub use runner::{Options, run, run_guarded};

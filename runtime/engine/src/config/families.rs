@@ -97,10 +97,20 @@ fn mlp(intermediate: usize) -> Experts {
     Experts { count: 1, intermediate, activation: "swiglu", projections: PLAIN, interleaved: false, router: None }
 }
 
+/// The type in which the config says that unquantised weights are stored.
+fn stored_type(fields: &Fields) -> Elem {
+    match fields.get(fields.spelling(&["dtype", "torch_dtype"])).and_then(|name| name.as_str()) {
+        Some("float16") => Elem::F16,
+        Some("float32") => Elem::F32,
+        _ => Elem::Bf16,
+    }
+}
+
 /// Experts under a renormalised softmax, with the defaults for their number and for top-k.
 fn routed(fields: &Fields, intermediate: usize, [count, top_k]: [usize; 2]) -> Result<(Experts, Router), Error> {
     let count = fields.size(fields.spelling(&["num_local_experts", "num_experts", "n_routed_experts"]), Some(count))?;
     let router = Router {
+        elem: stored_type(fields),
         top_k: fields.size("num_experts_per_tok", Some(top_k))?,
         scoring: "softmax",
         renormalize: true,
@@ -240,7 +250,10 @@ fn minimax_m2(fields: &Fields) -> Result<Config, Error> {
     for layer in &mut config.layers {
         layer.attention.norm_over = Some("token");
         let (experts, router) = routed(fields, layer.experts.intermediate, [256, 8])?;
-        layer.experts = Experts { router: Some(Router { scoring: "sigmoid", choice_bias: true, ..router }), ..experts };
+        layer.experts = Experts {
+            router: Some(Router { elem: Elem::F32, scoring: "sigmoid", choice_bias: true, ..router }),
+            ..experts
+        };
     }
     no_windows(fields, &config).map(|()| config)
 }
@@ -299,6 +312,7 @@ fn mimo_v2(fields: &Fields) -> Result<Config, Error> {
         top_groups: fields.size("topk_group", Some(1))?,
         scale: fields.positive("routed_scaling_factor", 1.0)?,
         choice_bias: true,
+        elem: Elem::F32,
         ..router
     };
 

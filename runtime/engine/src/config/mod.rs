@@ -100,6 +100,8 @@ pub(crate) struct Experts {
 /// The settings of `route`, and of the product before it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Router {
+    /// The type that the checkpoint has its weights in. They are never rounded.
+    pub elem: Elem,
     pub top_k: usize,
     pub scoring: &'static str,
     pub renormalize: bool,

@@ -27,7 +27,7 @@ impl Writer<'_> {
         }
     }
 
-    /// A product whose result is not rounded. Close scores would tie in 16 bits, and the wrong expert or token win.
+    /// A product whose result is not rounded. Close scores would tie in 16 bits, and the wrong token win.
     pub(super) fn product(&self, [n, k]: [usize; 2], Projection { format, bias }: Projection) -> Settings {
         self.formatted(settings!(n = n, k = k, bias = bias, out = Elem::F32), format)
     }
@@ -172,13 +172,16 @@ impl Writer<'_> {
     }
 
     fn experts(&mut self, index: usize, part: &str, experts: &Experts, out: Place) -> Result<(), Error> {
-        let (hidden, extent) = (self.stack.config.hidden, self.stack.extent);
+        let (&Config { hidden, elem, norm_epsilon, .. }, extent) = (self.stack.config, self.stack.extent);
         let &Experts { count, projections: Projection { format, bias }, .. } = experts;
         let mut choice = [("topk_ids", Work("zeros")), ("topk_weights", Place::Ones)];
         if let Some(router) = experts.router {
-            let scores = self.product([count, hidden], Projection { format: Format::Plain, bias: router.logit_bias });
-            let tensors = [("a", NORMED), ("out", Work("scores"))];
-            self.call(&format!("{index}.router"), ("gemm", extent), scores, &tensors)?;
+            let weights = if router.elem == elem { elem } else { Elem::F32 };
+            let scores = settings!(format = elem, weights = weights, experts = count, hidden = hidden);
+            let scores = scores.with("eps", norm_epsilon).with("bias", router.logit_bias);
+            let gain = Place::Weight(format!("{}{index}.experts_norm.weight", self.stack.prefix));
+            let tensors = [("residual", RESIDUAL), ("gain", gain), ("logits", Work("scores"))];
+            self.call(&format!("{index}.router"), ("router", extent), scores, &tensors)?;
             let route = settings!(
                 experts = count,
                 top_k = router.top_k,

@@ -45,7 +45,7 @@ fn pair(name: &str, op: &Op, spec: &TensorSpec, random: &mut Xoshiro256PlusPlus)
     let (matrix, part) = spec.name.split_once('_').unwrap_or((&spec.name, ""));
     let depth = op.setting(if matrix == "w2" {
         "intermediate"
-    } else if matrix == "w13" {
+    } else if matrix == "w13" || op.name() == "router" {
         "hidden"
     } else {
         "k"

@@ -161,12 +161,17 @@ impl Finder {
         Ok(())
     }
 
-    fn router(&mut self, index: usize, layer: &str, experts: &Experts) -> Result<(), Error> {
-        let Some(router) = experts.router else { return Ok(()) };
+    fn router(&mut self, index: usize, layer: &str, experts: &mut Experts) -> Result<(), Error> {
+        let Some(router) = &mut experts.router else { return Ok(()) };
         let names = within(&blocks(layer), &["gate.weight", "router.weight", "router.layer.weight"]);
         let name = names.iter().find(|name| is_stored(&self.checkpoint, name));
         let name = name.ok_or_else(|| self.checkpoint.missing(&names))?;
         let matrix = self.matrices(name, None, [experts.count, self.hidden], false)?;
+        router.elem = match matrix[0].codes.dtype {
+            Dtype::BF16 => Elem::Bf16,
+            Dtype::F16 => Elem::F16,
+            _ => Elem::F32,
+        };
         self.stacks([(format!("{index}.router.w"), vec![matrix])]);
         if router.logit_bias {
             self.vector(format!("{index}.router.bias"), &[name.replace(".weight", ".bias")], experts.count)?;

@@ -47,7 +47,11 @@ impl Stack {
 
     /// Fills the tensors `specs`: the codes, and as far as `format` has them, the scales and the second scales.
     pub fn place(&self, device: &Device, format: Format, specs: &[&TensorSpec]) -> Result<Vec<Buffer>, Error> {
-        let plain = if specs[0].elem == Elem::F16 { Dtype::F16 } else { Dtype::BF16 };
+        let plain = match specs[0].elem {
+            Elem::F32 => Dtype::F32,
+            Elem::F16 => Dtype::F16,
+            _ => Dtype::BF16,
+        };
         if self.format() != Some(format) || self.parts().any(|part| part.scales.is_none() && part.codes.dtype != plain)
         {
             return self.convert(device, format, specs);

@@ -3,7 +3,7 @@
 //! Lengths are read on the device. The `context` setting, a typical length, only guides the choice of a schedule and
 //! the default size of the cache.
 
-use super::{BYTES, invariance};
+use super::{BYTES, ids, invariance};
 use crate::recipe::{Arrangement, Recipe, Request};
 use crate::values::Values;
 use crate::{Error, Result};
@@ -23,6 +23,7 @@ const ATTENTION: Recipe = Recipe {
     defaults: &[("PAGE", "16")],
     sparse: &["keys", "values"],
     interface,
+    admit: ids::sequences,
     pins: invariance::attention,
     ..Recipe::FILE
 };
@@ -34,15 +35,6 @@ pub const PREFILL: Recipe = Recipe {
         values.set_default("SEQS", 1)?;
         values.set_default("most_queries", values.size("TOKENS"))?;
         complete(values, queries(values))
-    },
-    admit: |values, inputs| {
-        let most = values.size("most_queries");
-        match inputs.get("query_counts").and_then(|counts| counts.to_i32().into_iter().max()) {
-            Some(count) if i64::from(count) > most as i64 => {
-                Err(Error::Input(format!("`query_counts` has {count}, but `most_queries` is {most}")))
-            }
-            _ => Ok(()),
-        }
     },
     arrange: |values, _| {
         let mut arrangement = arrange(values);

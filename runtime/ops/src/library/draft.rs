@@ -1,6 +1,6 @@
 //! The ops of speculative decoding.
 
-use super::{BYTES, SAMPLE, gathering};
+use super::{BYTES, SAMPLE, gathering, ids};
 use crate::recipe::Recipe;
 
 const DRAFT: Recipe = Recipe { file: "draft", ..Recipe::FILE };
@@ -11,6 +11,7 @@ const PAGES: u64 = 128;
 pub const GATHER_PAGES: Recipe = Recipe {
     name: "gather_pages",
     kernels: &["gather_pages"],
+    admit: |values, inputs| ids::within_or_padding(values, inputs, "owners", "SEQS"),
     complete: |values| {
         values.set_default("SEQS", values.size("TOKENS"))?;
         values.set_default("MAX_PAGES", PAGES)
@@ -23,27 +24,34 @@ pub const TAP: Recipe = Recipe {
     kernels: &["tap"],
     defaults: &[("index", "0")],
     sparse: &["out"],
+    complete: |values| ids::scalar_within(values, "index", "TAPS"),
     cost: |values| (0.0, BYTES * values.product(&["TOKENS", "H"])),
+    ..DRAFT
+};
+
+/// An op on one `row` of each block, and on the token before it.
+const HEAD: Recipe = Recipe {
+    defaults: &[("row", "0")],
+    complete: |values| ids::scalar_within(values, "row", "BLOCK"),
+    admit: |values, inputs| ids::within_or_padding(values, inputs, "previous", "VOCAB"),
     ..DRAFT
 };
 
 pub const MARKOV: Recipe = Recipe {
     name: "markov",
     kernels: &["markov"],
-    defaults: &[("row", "0")],
     sparse: &["logits", "w1"],
     arrange: |values, _| gathering(values, "previous", "TOKENS"),
     cost: |values| (2.0 * values.product(&["TOKENS", "VOCAB", "RANK"]), 4.0 * values.product(&["TOKENS", "VOCAB"])),
-    ..DRAFT
+    ..HEAD
 };
 
 pub const CONFIDENCE: Recipe = Recipe {
     name: "confidence",
     kernels: &["confidence"],
-    defaults: &[("row", "0")],
     sparse: &["hidden", "w1"],
     cost: |values| (0.0, BYTES * (values.product(&["TOKENS", "H"]) + values.product(&["TOKENS", "RANK"]))),
-    ..DRAFT
+    ..HEAD
 };
 
 pub const VERIFY: Recipe = Recipe {

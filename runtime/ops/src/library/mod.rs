@@ -4,9 +4,12 @@ mod attention;
 mod draft;
 pub mod formats;
 mod gemm;
+mod ids;
 pub mod invariance;
 mod moe;
+mod router;
 
+use crate::Error;
 use crate::recipe::{Arrangement, Recipe};
 use crate::values::Values;
 
@@ -28,6 +31,7 @@ pub const RECIPES: &[Recipe] = &[
     draft::MARKOV,
     draft::CONFIDENCE,
     draft::VERIFY,
+    router::ROUTER,
 ];
 
 /// Of an element of any format that is not quantised.
@@ -63,6 +67,7 @@ const EMBEDDING: Recipe = Recipe {
     kernels: &["embedding"],
     defaults: &[("scale", "1")],
     sparse: &["table"],
+    admit: |values, inputs| ids::within_or_padding(values, inputs, "ids", "VOCAB"),
     arrange: |values, _| gathering(values, "ids", "TOKENS"),
     cost: |values| (0.0, BYTES * values.product(&["TOKENS", "H"])),
     ..LAYER
@@ -89,6 +94,10 @@ const ROPE: Recipe = Recipe {
         if values.0.bindings.present.contains("gain") { invariance::rows(values, gpu) } else { Vec::new() }
     },
     sparse: &["rotation", "keys", "values"],
+    admit: |values, inputs| {
+        ids::within(values, inputs, "positions", "POSITIONS")?;
+        ids::within_or_padding(values, inputs, "slots", "SLOTS")
+    },
     complete: |values| {
         ["SLOTS", "POSITIONS"].iter().try_for_each(|name| values.set_default(name, values.size("TOKENS")))
     },
@@ -103,6 +112,7 @@ const GATHER_ROWS: Recipe = Recipe {
     name: "gather_rows",
     kernels: &["gather_rows"],
     sparse: &["x"],
+    admit: |values, inputs| ids::within_or_padding(values, inputs, "rows", "TOKENS"),
     complete: |values| values.set_default("PICKS", values.size("TOKENS")),
     arrange: |values, _| gathering(values, "rows", "PICKS"),
     cost: |values| (0.0, BYTES * values.product(&["PICKS", "H"])),
@@ -113,6 +123,12 @@ const MEAN_SQUARES: Recipe = Recipe {
     name: "mean_squares",
     kernels: &["mean_squares"],
     defaults: &[("scale", "1")],
+    complete: |values| match ["QUERIES", "KEYS", "N"].map(|name| values.get(name).unwrap_or(0)) {
+        [queries @ 0.., keys @ 0.., columns] if queries + keys <= columns => Ok(()),
+        [queries, keys, columns] => {
+            Err(Error::Input(format!("`queries` and `keys` are {queries} and {keys}, but `qkv` has {columns} columns")))
+        }
+    },
     pins: |_, _| vec![("WIDTH", 1024), ("warps", 4)],
     ..LAYER
 };

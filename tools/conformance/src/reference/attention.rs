@@ -4,6 +4,11 @@ use super::bounds::{Expected, F32};
 use super::dots::{dot, rounded_dot};
 use super::{Matrix, Part, Problem};
 
+/// A row of `out` that is all NaN.
+fn lost(problem: &Problem) -> Vec<Expected> {
+    vec![Expected::exactly(f64::NAN); problem.shape("out")[1..].iter().product()]
+}
+
 /// Every head of row `token` of `q`, over the first `length` positions of `sequence`.
 fn attend(problem: &Problem, token: usize, sequence: usize, length: usize) -> Vec<Expected> {
     let (q, keys, values) = (problem.matrix("q"), problem.matrix("keys"), problem.matrix("values"));
@@ -12,11 +17,14 @@ fn attend(problem: &Problem, token: usize, sequence: usize, length: usize) -> Ve
     let slot = |position: usize| pages[position / page] as i64 * page as i64 + (position % page) as i64;
     let window = problem.number("window") as usize;
     let seen = if window == 0 { 0..length } else { length.saturating_sub(window)..length };
+    if length > pages.len() * page || seen.clone().any(|it| !(0..problem.shape("keys")[0] as i64).contains(&slot(it))) {
+        return lost(problem);
+    }
     let mut out = Vec::new();
     for head in 0..heads {
         let place = |position| slot(position) * heads as i64 + head as i64;
-        let keys: Vec<_> = seen.clone().map(|position| keys.row_or_zeros(place(position))).collect();
-        let values: Vec<_> = seen.clone().map(|position| values.row_or_zeros(place(position))).collect();
+        let keys: Vec<_> = seen.clone().map(|position| keys.picked(place(position))).collect();
+        let values: Vec<_> = seen.clone().map(|position| values.picked(place(position))).collect();
         let channels: Vec<Vec<_>> =
             (0..problem.shape("values")[2]).map(|d| values.iter().map(|value| value[d]).collect()).collect();
         for member in 0..group {
@@ -46,16 +54,23 @@ fn attend(problem: &Problem, token: usize, sequence: usize, length: usize) -> Ve
 /// A row that is no sequence's query is not written, and so keeps the NaN that outputs start as.
 pub(super) fn prefill(problem: &Problem) -> Part {
     let [lengths, starts, counts] = ["lengths", "query_starts", "query_counts"].map(|name| problem.ints(name));
+    let is_sound = |it: usize| {
+        starts[it] >= 0 && starts[it] + counts[it] <= problem.shape("q")[0] as i32 && counts[it] <= lengths[it]
+    };
     Part::compute("out", &problem.rows("q"), |token| {
         let after = |sequence: usize| starts[sequence] + counts[sequence] - 1 - token as i32;
         match (0..lengths.len()).find(|&sequence| (0..counts[sequence]).contains(&after(sequence))) {
-            Some(sequence) => attend(problem, token, sequence, (lengths[sequence] - after(sequence)).max(0) as usize),
-            None => vec![Expected::exactly(f64::NAN); problem.shape("out")[1..].iter().product()],
+            Some(sequence) if is_sound(sequence) => {
+                attend(problem, token, sequence, (lengths[sequence] - after(sequence)) as usize)
+            }
+            _ => lost(problem),
         }
     })
 }
 
 pub(super) fn decode(problem: &Problem) -> Part {
     let lengths = problem.ints("lengths");
-    Part::compute("out", &problem.rows("q"), |token| attend(problem, token, token, lengths[token].max(0) as usize))
+    Part::compute("out", &problem.rows("q"), |token| {
+        usize::try_from(lengths[token]).map_or_else(|_| lost(problem), |length| attend(problem, token, token, length))
+    })
 }

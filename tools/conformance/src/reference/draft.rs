@@ -16,7 +16,9 @@ fn affine(a: &[f64], b: &[f64], more: f64) -> Expected {
 pub(super) fn gather_pages(problem: &Problem) -> Part {
     let (owners, tables) = (problem.ints("owners"), problem.matrix("tables"));
     Part::compute("out", &problem.rows("out"), |row| {
-        tables.row_or_zeros(owners[row].into()).into_iter().map(Expected::exactly).collect()
+        let owner = usize::try_from(owners[row]).ok().filter(|&owner| owner < tables.rows);
+        let pages = owner.map_or_else(|| vec![-1.0; tables.columns], |owner| tables.row(owner));
+        pages.into_iter().map(Expected::exactly).collect()
     })
 }
 
@@ -37,7 +39,12 @@ pub(super) fn tap(problem: &Problem) -> Part {
 /// The setting `row` of a block of the tensor `name`, and the Markov head's vector for the token before it.
 fn block_row(problem: &Problem, name: &str, block: usize) -> [Vec<f64>; 2] {
     let row = block * problem.shape(name)[1] + problem.number("row") as usize;
-    [problem.matrix(name).row(row), problem.matrix("w1").row_or_zeros(problem.ints("previous")[block].into())]
+    let (previous, mut own) = (problem.ints("previous")[block], problem.matrix(name).row(row));
+    // With a rank of 0, `w1` has no number to carry the NaN.
+    if !(-1..problem.shape("w1")[0] as i32).contains(&previous) {
+        own.fill(f64::NAN);
+    }
+    [own, problem.matrix("w1").picked(previous.into())]
 }
 
 pub(super) fn markov(problem: &Problem) -> Part {
@@ -81,9 +88,13 @@ pub(super) fn verify(problem: &Problem) -> Part {
         if is_judged(row) { p_and_q(row).map(of) } else { Some(0.0) }
     };
     let judge = |row: usize| {
-        let depth = if is_block { depths[row].max(0) as usize } else { 0 };
-        let standing =
-            (row.saturating_sub(depth)..row).try_fold(1.0, |so_far, it| Some(f64::min(so_far * ratio(it)?, 1.0)))?;
+        let [vocabulary, drafted] = [problem.shape("logits")[1], problem.shape("drafted")[0]].map(|it| 0..it as i32);
+        let is_sound = proposed[row] == -1 || (vocabulary.contains(&proposed[row]) && drafted.contains(&sources[row]));
+        if !is_sound || !(0..=row as i32).contains(&depths[row]) {
+            return Some(Expected::exactly(-1.0));
+        }
+        let depth = if is_block { depths[row] as usize } else { 0 };
+        let standing = (row - depth..row).try_fold(1.0, |so_far, it| Some(f64::min(so_far * ratio(it)?, 1.0)))?;
         let slack = 4.0 * SLACK * (depth + 1) as f64;
         let falls_below = |chance: f64| ((trial[row] - chance).abs() > slack).then_some(trial[row] < chance);
         if !is_judged(row) {

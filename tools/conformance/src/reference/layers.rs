@@ -1,6 +1,7 @@
 //! The small ops of a decoder.
 
 use super::bounds::{Expected, F32, sum};
+use super::dots::dot;
 use super::{Matrix, Part, Problem, Rows};
 use tilewright_ir::Elem;
 
@@ -8,13 +9,13 @@ pub(super) fn embedding(problem: &Problem) -> Part {
     let (ids, table, scale) = (problem.ints("ids"), problem.matrix("table"), problem.number("scale"));
     let scaled = |value: f64| Expected::exactly(value * scale).rounded(Elem::F32);
     Part::compute("out", &problem.rows("out"), |token| {
-        table.row_or_zeros(ids[token].into()).into_iter().map(scaled).collect()
+        table.picked(ids[token].into()).into_iter().map(scaled).collect()
     })
 }
 
 pub(super) fn gather_rows(problem: &Problem) -> Part {
     let (picks, x) = (problem.ints("rows"), problem.matrix("x"));
-    Part::compute("out", &problem.rows("out"), |i| exactly(&x.row_or_zeros(picks[i].into())))
+    Part::compute("out", &problem.rows("out"), |i| exactly(&x.picked(picks[i].into())))
 }
 
 fn exactly(values: &[f64]) -> Vec<Expected> {
@@ -57,6 +58,20 @@ pub(super) fn rms_norm(problem: &Problem) -> Vec<Part> {
     vec![out, Part::compute("residual", &rows, stream)]
 }
 
+pub(super) fn router(problem: &Problem) -> Part {
+    let (gain, w, bias) = (problem.matrix("gain").row(0), problem.matrix("w"), problem.optional("bias"));
+    Part::compute("logits", &problem.rows("logits"), |token| {
+        let (x, width) = (problem.matrix("residual").row(token), gain.len() as f64);
+        let factor = (x.iter().map(|x| x * x).sum::<f64>() / width + problem.number("eps")).sqrt().recip();
+        let normed: Vec<_> = x.iter().zip(&gain).map(|(x, gain)| x * factor * gain).collect();
+        let logit = |expert: usize| {
+            let product = dot(&normed, &w.row(expert)).after(16.0 + 2.0 * width.sqrt());
+            Expected { value: product.value + bias.as_ref().map_or(0.0, |bias| bias[expert]), ..product }.after(1.0)
+        };
+        (0..w.rows).map(logit).collect()
+    })
+}
+
 pub(super) fn mean_squares(problem: &Problem) -> Part {
     let [queries, keys] = ["queries", "keys"].map(|name| problem.number(name) as usize);
     Part::compute("out", &problem.rows("out"), |token| {
@@ -92,7 +107,9 @@ pub(super) fn rope(problem: &Problem) -> Vec<Part> {
         (normalised.collect(), 16.0 + 2.0 * (together.len() as f64).sqrt())
     };
     let rotated = |token: usize, number: usize| {
-        let [cosine, sine] = [0, 1].map(|part| rotation.row_or_zeros(2 * i64::from(positions[token]) + part));
+        let is_sound = positions[token] >= 0 && (-1..problem.shape("keys")[0] as i32).contains(&slots[token]);
+        let row = |part| if is_sound { 2 * i64::from(positions[token]) + part } else { i64::MAX };
+        let [cosine, sine] = [0, 1].map(|part| rotation.picked(row(part)));
         let (x, roundings) = head(token, number);
         (0..width).map(move |i| {
             let (own, other) = match i / half {

@@ -71,12 +71,12 @@ impl<'a> Matrix<'a> {
         }
     }
 
-    /// Zeros where there is no such row.
-    pub fn row_or_zeros(&self, row: i64) -> Vec<f64> {
-        usize::try_from(row)
-            .ok()
-            .filter(|&row| row < self.rows)
-            .map_or_else(|| vec![0.0; self.columns], |row| self.row(row))
+    /// Zeros for the -1 that marks padding, and NaN for any other row that is not there.
+    pub fn picked(&self, row: i64) -> Vec<f64> {
+        match usize::try_from(row) {
+            Ok(row) if row < self.rows => self.row(row),
+            _ => vec![if row == -1 { 0.0 } else { f64::NAN }; self.columns],
+        }
     }
 }
 

@@ -127,6 +127,7 @@ impl Reference {
             "attention_decode" => vec![attention::decode(&problem)],
             "embedding" => vec![layers::embedding(&problem)],
             "rms_norm" => layers::rms_norm(&problem),
+            "router" => vec![layers::router(&problem)],
             "rope" => layers::rope(&problem),
             "gather_rows" => vec![layers::gather_rows(&problem)],
             "argmax" => vec![layers::argmax(&problem)],

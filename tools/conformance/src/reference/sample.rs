@@ -41,10 +41,11 @@ pub(super) fn among(ids: impl IntoIterator<Item = usize>) -> Expected {
 
 fn choose(logits: &[f64], [temperature, top_k, top_p, uniform]: [f64; 4]) -> Expected {
     let top = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    if !top.is_finite() || logits.iter().any(|logit| logit.is_nan()) {
+    let can_draw = temperature > 0.0 && top_p >= 0.0 && (0.0..=1.0).contains(&uniform);
+    if !(can_draw || temperature == 0.0) || !top.is_finite() || logits.iter().any(|logit| logit.is_nan()) {
         return Expected::exactly(-1.0);
     }
-    if temperature <= 0.0 {
+    if temperature == 0.0 {
         return Expected::exactly(logits.iter().position(|&logit| logit == top).unwrap_or(0) as f64);
     }
     let each = |kept: Vec<f64>| [-SLACK, SLACK].map(|slack| reach(&kept, uniform + slack));

@@ -2,10 +2,7 @@
 
 use super::Suite;
 use super::case::{Case, change};
-use crate::inputs::{Sequence, set_sequences};
-use crate::rig::{Rig, Stop, Tried};
-use tilewright_jit::Choice;
-use tilewright_ops::HostTensor;
+use crate::inputs::{Sequence, ints, set_sequences};
 
 /// The cache of sequences of these lengths, with pages to spare.
 fn cache(lengths: impl Iterator<Item = usize> + Clone, page: usize) -> String {
@@ -22,8 +19,9 @@ pub(super) fn prefill(settings: &str, page: usize, sizes: &[(usize, usize)]) -> 
     let sequences: Vec<_> = sizes.iter().scan(0, place).collect();
     let tokens = sequences.last().map_or(0, |last| last.start + last.queries);
     let most = sizes.iter().map(|&(queries, _)| queries).max().unwrap_or(0);
+    let most = if settings.contains("most_queries") { String::new() } else { format!("most_queries={most}") };
     Case::new("attention_prefill", settings)
-        .with(&format!("tokens={tokens} seqs={} most_queries={most}", sizes.len()))
+        .with(&format!("tokens={tokens} seqs={} {most}", sizes.len()))
         .with(&cache(sizes.iter().map(|&(_, length)| length), page))
         .edit(move |op, inputs, random| set_sequences(op, inputs, &sequences, random))
 }
@@ -41,19 +39,33 @@ fn peaked(case: Case) -> Case {
     case.edit(|_, inputs, _| change(inputs, "q", |_, row| row.iter_mut().for_each(|x| *x *= 64.0)))
 }
 
-/// A sequence that is longer than its pages gives NaN, and not what page 0 holds. The others are none the worse.
-fn past_the_table(rig: &Rig) -> Tried<String> {
-    let case = decode("kv_heads=1 group=1 head_dim=32", 16, &[16, 16]);
-    let op = case.op()?;
-    let mut inputs = case.inputs(&op, &mut rig.random());
-    inputs.insert("lengths".into(), HostTensor::from_i32(&[2], &[33, 16]));
-    let out = rig.run(&op, &op.compile(rig.jit, &Choice::Best)?, &inputs)?["out"].to_f32();
-    match out.iter().enumerate().find(|(at, x)| x.is_nan() != (*at < 32)) {
-        Some((at, x)) => {
-            Err(Stop::Failed(format!("element {at} of `out` is {x}, and only the first sequence should be NaN")))
-        }
-        None => Ok("NaN for that sequence alone".into()),
-    }
+/// Sets some elements of an index tensor, given by their row-major places.
+fn with_entries(case: Case, name: &'static str, entries: &'static [(usize, i32)]) -> Case {
+    case.edit(move |_, inputs, _| {
+        let mut ids = inputs[name].to_i32();
+        entries.iter().for_each(|&(place, id)| ids[place] = id);
+        inputs.insert(name.into(), ints(&inputs[name].shape, ids));
+    })
+}
+
+/// Page ids, lengths and counts that are out of range. Each spoils the rows that depend on it, and no others.
+fn add_strays(suite: &mut Suite) {
+    const HEADS: &str = "kv_heads=1 group=2 head_dim=32";
+    // Four sequences have 8 entries each in a table over 31 pages. Times 16, the third id wraps around to page 1.
+    const PAGES: [(usize, i32); 3] = [(2, -1), (8 + 2, 31), (16 + 2, (1 << 28) + 1)];
+    suite.case("stray-pages", with_entries(prefill(HEADS, 16, &[(100, 100); 4]), "pages", &PAGES));
+    suite.case("stray-pages", with_entries(decode(HEADS, 16, &[100; 4]), "pages", &PAGES));
+    // An engine may free the pages that lie before the window.
+    suite.case("freed-pages", with_entries(prefill(HEADS, 16, &[(9, 100); 4]), "pages", &PAGES).with("window=44"));
+    suite.case("freed-pages", with_entries(decode(HEADS, 16, &[100; 4]), "pages", &PAGES).with("window=52 splits=2"));
+
+    const LENGTHS: [(usize, i32); 4] = [(0, i32::MAX), (1, 49), (2, -1), (3, i32::MIN)];
+    suite
+        .case("stray-lengths", with_entries(prefill(HEADS, 16, &[(1, 20); 5]), "lengths", &LENGTHS).with("sinks=true"));
+    suite.case("stray-lengths", with_entries(decode(HEADS, 16, &[20; 5]), "lengths", &LENGTHS));
+    let starts = with_entries(prefill(HEADS, 16, &[(5, 20); 3]), "query_starts", &[(0, -1), (2, 13)]);
+    suite.case("stray-starts", starts);
+    suite.case("more-than-most-queries", prefill(&format!("{HEADS} most_queries=10"), 16, &[(300, 310), (7, 7)]));
 }
 
 pub(super) fn add(suite: &mut Suite) {
@@ -98,7 +110,7 @@ pub(super) fn add(suite: &mut Suite) {
             });
         }),
     );
-    suite.add("attention_decode/past-the-page-table", past_the_table);
+    add_strays(suite);
 
     if !suite.slow {
         const GRANITE: &str = "kv_heads=8 group=2 head_dim=64";

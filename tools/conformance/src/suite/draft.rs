@@ -23,4 +23,11 @@ pub(super) fn add(suite: &mut Suite) {
         });
         suite.case(rule, case.runs(2));
     }
+    let stray = Case::new("verify", "tokens=16 drafted=7 vocab=301 rule=token").edit(|_, inputs, _| {
+        for (name, row, id) in [("proposed", 0, 301.0), ("proposed", 1, -2.0), ("sources", 4, 7.0), ("depths", 8, 9.0)]
+        {
+            change(inputs, name, |own, entry| entry[0] = if own == row { id } else { entry[0] });
+        }
+    });
+    suite.case("ids-out-of-range", stray);
 }

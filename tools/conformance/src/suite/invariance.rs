@@ -23,6 +23,8 @@ pub(super) fn add(suite: &mut Suite) {
         let case = Case::new("moe", &format!("experts=4 top_k=2 {layer} format={format}")).edit(cancelling);
         suite.add(format!("invariant/moe/{format}"), move |rig| check(rig, &case, true));
     }
+    let router = Case::new("router", "experts=32 hidden=512");
+    suite.add("invariant/router", move |rig| check(rig, &router, true));
     for op in ["attention_prefill", "attention_decode"] {
         suite.add(format!("invariant/{op}"), move |rig| check(rig, &attention(op), true));
     }

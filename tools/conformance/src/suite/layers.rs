@@ -44,6 +44,7 @@ pub(super) fn add(suite: &mut Suite) {
     };
     suite.both("grouped", unfiled(rope("tokens=19 heads=16 kv_heads=8 d=64")));
     suite.case("unaligned", unfiled(rope("tokens=5 heads=9 kv_heads=3 d=10")));
+    suite.case("stray-positions", straying(rope("tokens=9 heads=3 kv_heads=1 d=16"), "positions", 100.0));
     suite.case("head-norm", rope("tokens=5 heads=8 kv_heads=2 d=128 gain=true eps=0.1 projected=f32"));
     suite.case("token-norm", rope("tokens=5 heads=6 kv_heads=2 d=32 rotary_dim=16 gain=true norm_over=token"));
     suite.case("narrow-values", unfiled(rope("tokens=5 heads=4 kv_heads=2 d=48 rotary_dim=16 value_dim=32")));

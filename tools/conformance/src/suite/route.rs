@@ -1,4 +1,4 @@
-//! `route/*`: each rule on ordinary rows, and on rows of ties, infinities and NaN.
+//! `router/*`, and `route/*`: each rule on ordinary rows, and on rows of ties, infinities and NaN.
 
 use super::Suite;
 use super::case::{Case, change};
@@ -33,6 +33,13 @@ pub(super) fn hostile(case: Case) -> Case {
 }
 
 pub(super) fn add(suite: &mut Suite) {
+    // On a GPU, the two sizes take different kernels.
+    for (size, sizes) in [("few", "tokens=3 experts=9 hidden=333"), ("many", "tokens=70 experts=40 hidden=200")] {
+        suite.both(size, Case::new("router", sizes));
+        suite.case(&format!("{size}/f32"), Case::new("router", sizes).with("weights=f32 bias=true eps=0.1"));
+    }
+    suite.case("long-rows", Case::new("router", "tokens=2 experts=3 hidden=8200"));
+    suite.case("zero-tokens", Case::new("router", "tokens=0 experts=9 hidden=64"));
     for (label, settings) in [
         ("softmax", "experts=32 top_k=8"),
         ("softmax-plain", "experts=60 top_k=4 renormalize=false"),

@@ -18,6 +18,10 @@ pub(super) fn add(suite: &mut Suite) {
     suite.case("one-id", warm(rows(3, 1)));
     suite.case("zero-tokens", rows(0, 301));
 
+    let stray = cycling(rows(24, 301), "temperature", &[1.0, -1.0, f32::NAN, 0.0]);
+    let stray = cycling(stray, "uniform", &[0.5, 1.5, -0.1, f32::NAN, 0.2]);
+    suite.case("settings-out-of-range", cycling(stray, "top_p", &[1.0, 0.5, f32::NAN]));
+
     let ends = cycling(rows(if suite.slow { 15 } else { 420 }, 301), "temperature", &[1e-30, 1.0, 1e30]);
     let ends = cycling(ends, "uniform", &[0.0, 0.3, 0.6, 1.0 - f32::EPSILON / 2.0]);
     let ends = cycling(ends, "top_k", &[1.0, 300.0, 301.0, -1.0, 7.0]);

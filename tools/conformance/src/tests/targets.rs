@@ -30,6 +30,8 @@ const OPS: &[(&str, &[&str])] = &[
     ("attention_decode", &["tokens=8 kv_heads=4 group=8 head_dim=80 context=2048"]),
     ("attention_decode", &["tokens=1 kv_heads=4 group=4 head_dim=256 context=2048"]),
     ("route", &["tokens=64 experts=256 top_k=8 scoring=sigmoid bias=true groups=8 top_groups=4"]),
+    ("router", &["tokens=1 experts=128 hidden=2048"]),
+    ("router", &["tokens=512 experts=256 hidden=3072 weights=f32"]),
     ("rms_norm", &["tokens=64 h=4096 branch=true scale=1 eps=1e-6"]),
     ("rope", &["tokens=64 heads=32 kv_heads=4 d=128 slots=4096 positions=4096"]),
     ("embedding", &["tokens=64 vocab=4096 h=1024 scale=1"]),

@@ -1,0 +1,79 @@
+//! Checks of an op's indices, for a caller that has them on the host. On a device, a bad one gives NaN.
+
+use crate::values::Values;
+use crate::{Error, HostTensors, Result};
+
+/// Marks a row that is there only to fill a batch.
+const PADDING: i32 = -1;
+
+fn refuse(name: &str, place: &str, id: i32, allowed: &str) -> Result<()> {
+    Err(Error::Input(format!("`{name}[{place}]` is {id}, but should be {allowed}")))
+}
+
+fn below(limit: u64) -> String {
+    format!("at least 0 and below {limit}")
+}
+
+/// That each element of the tensor `name` is below the dimension `dim`.
+pub fn within(values: &Values, inputs: &HostTensors, name: &str, dim: &str) -> Result<()> {
+    check(inputs, name, 0, values.size(dim))
+}
+
+/// The same, where an element may also be padding.
+pub fn within_or_padding(values: &Values, inputs: &HostTensors, name: &str, dim: &str) -> Result<()> {
+    check(inputs, name, PADDING, values.size(dim))
+}
+
+fn check(inputs: &HostTensors, name: &str, least: i32, limit: u64) -> Result<()> {
+    let mut ids = inputs[name].to_i32().into_iter().enumerate();
+    let Some((place, id)) = ids.find(|&(_, id)| id < least || i64::from(id) >= limit as i64) else { return Ok(()) };
+    let padding = if least == PADDING { ", or -1 for padding" } else { "" };
+    refuse(name, &place.to_string(), id, &(below(limit) + padding))
+}
+
+/// That the scalar `name` is below the dimension `dim`.
+pub fn scalar_within(values: &Values, name: &str, dim: &str) -> Result<()> {
+    match values.get(name) {
+        Some(value) if !(0..values.size(dim) as i64).contains(&value) => {
+            Err(Error::Input(format!("`{name}` is {value}, but should be {}", below(values.size(dim)))))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// That attention's queries are rows of `q`, and that each page that they see is in the cache.
+pub fn sequences(values: &Values, inputs: &HostTensors) -> Result<()> {
+    let [page, width, window, slots, tokens] =
+        ["PAGE", "MAX_PAGES", "WINDOW", "SLOTS", "TOKENS"].map(|name| values.size(name) as i64);
+    let [starts, counts] = ["query_starts", "query_counts"].map(|name| inputs.get(name).map(|it| it.to_i32()));
+    let pages = inputs["pages"].to_i32();
+    for (sequence, length) in inputs["lengths"].to_i32().into_iter().enumerate() {
+        let (place, count) = (sequence.to_string(), counts.as_ref().map_or(1, |counts| counts[sequence]));
+        if length < 0 {
+            return refuse("lengths", &place, length, "at least 0");
+        }
+        if let Some(start) = starts.as_ref().map(|starts| starts[sequence]).filter(|_| count != 0) {
+            if !(0..=length).contains(&count) {
+                return refuse("query_counts", &place, count, &format!("from 0 to the sequence's length, {length}"));
+            }
+            if start < 0 || i64::from(start) + i64::from(count) > tokens {
+                return refuse(
+                    "query_starts",
+                    &place,
+                    start,
+                    &format!("where {count} of the {tokens} rows of `q` start"),
+                );
+            }
+        }
+        let length = i64::from(length);
+        let first = if window > 0 { (length - i64::from(count) + 1 - window).max(0) } else { 0 };
+        for column in (first / page..width).take_while(|column| count > 0 && column * page < length) {
+            let id = pages[sequence * width as usize + column as usize];
+            if id < 0 || i64::from(id) * page + (length - column * page).min(page) > slots {
+                let allowed = format!("a page of the cache, which has {slots} slots in pages of {page}");
+                return refuse("pages", &format!("{sequence}, {column}"), id, &allowed);
+            }
+        }
+    }
+    Ok(())
+}

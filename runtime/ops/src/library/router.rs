@@ -1,0 +1,32 @@
+//! The routing logits of a mixture of experts, in `f32` throughout.
+
+use super::invariance::{self, Pins};
+use crate::recipe::{Arrangement, Recipe};
+use crate::values::Values;
+use tilewright_passes::Gpu;
+
+/// Up to this many logits, a GPU is faster without matrix instructions, whose tiles would be mostly padding.
+const FEW_LOGITS: u64 = 2048;
+
+pub const ROUTER: Recipe = Recipe {
+    name: "router",
+    file: "router",
+    kernels: &["router_rows", "router_tiles"],
+    keys: &[("experts", "E"), ("hidden", "H"), ("weights", "W")],
+    defaults: &[("eps", "1e-6")],
+    arrange: |values, hardware| {
+        let is_few = values.size("TOKENS") * values.size("E") <= FEW_LOGITS && !invariance::is_asked(values);
+        let skipped = if is_few || hardware.target.gpu().is_none() { "router_tiles" } else { "router_rows" };
+        Arrangement { skipped: vec![skipped], ..Arrangement::new(values.hints()) }
+    },
+    pins,
+    cost: |values| (2.0 * values.product(&["TOKENS", "E", "H"]), 0.0),
+    ..Recipe::FILE
+};
+
+/// The tile decides how a row's squares are shared among threads, so batch invariance fixes all of it.
+fn pins(_: &Values, gpu: Option<&Gpu>) -> Pins {
+    let Some(gpu) = gpu else { return vec![("EXPERTS", 2)] };
+    let split = if gpu.has_roles { 4 } else { 1 };
+    vec![("BM", 64), ("BN", 32), ("BK", 32), ("warps", 4), ("across", 1), ("swap", 0), ("split", split)]
+}
