@@ -1,5 +1,6 @@
 //! Token counts in buckets, so that a new count seldom means a new schedule.
 
+use std::ops::RangeInclusive;
 use tilewright_ir::MAX_DIM;
 
 /// The smallest bucket that holds a count: 1, 2, 4, 8, and from 16 on each power of two and one and a half times it.
@@ -13,4 +14,33 @@ pub fn bucket(tokens: u32) -> u32 {
 pub fn bucket_distance(a: u32, b: u32) -> Option<f64> {
     let (a, b) = (bucket(a), bucket(b));
     Some(f64::from(a.max(b)) / f64::from(a.min(b))).filter(|&ratio| ratio <= 2.0)
+}
+
+/// The counts that share a bucket with this one.
+pub fn bucket_range(tokens: u32) -> RangeInclusive<u32> {
+    let top = bucket(tokens);
+    let below = [top / 4 * 3, top / 3 * 2, top / 2].into_iter().find(|&it| it > 0 && bucket(it) == it);
+    below.map_or(1, |below| below + 1)..=top
+}
+
+/// The counts that a row for this one may serve.
+pub fn served_range(tokens: u32) -> RangeInclusive<u32> {
+    *bucket_range(bucket(tokens).div_ceil(2)).start()..=bucket(2 * bucket(tokens))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ranges_hold_exactly_the_counts_that_they_describe() {
+        for (tokens, other) in (1..200).flat_map(|tokens| (1..600).map(move |other| (tokens, other))) {
+            assert_eq!(bucket_range(tokens).contains(&other), bucket(tokens) == bucket(other), "{tokens} {other}");
+            assert_eq!(
+                served_range(tokens).contains(&other),
+                bucket_distance(tokens, other).is_some(),
+                "{tokens} {other}"
+            );
+        }
+    }
 }

@@ -24,7 +24,7 @@ mod tests;
 mod work;
 
 pub use atomic::write_atomically;
-pub use bucket::{bucket, bucket_distance};
+pub use bucket::{bucket, bucket_distance, bucket_range, served_range};
 pub use built::{Built, CacheUse, Counters};
 pub use bundle::Bundle;
 pub use choice::{Choice, Chosen, Origin, Report};

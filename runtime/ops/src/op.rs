@@ -69,6 +69,15 @@ impl Op {
         Op::complete(interface.clone(), given)
     }
 
+    /// The same op with each of its other dynamic dimensions changed.
+    pub fn with_other_sizes(&self, size: impl Fn(u32) -> u32) -> Result<Op> {
+        let (interface, mut given) = (&self.0.interface, self.0.given.clone());
+        for name in interface.signature.dynamic_dims.iter().filter(|&name| Some(name) != interface.tokens.as_ref()) {
+            given.set(name, size(self.0.values.size(name) as u32).into())?;
+        }
+        Op::complete(interface.clone(), given)
+    }
+
     fn with((recipe, source): (&'static Recipe, Source), request: &Request) -> Result<Op> {
         let interface = Interface::new(recipe, source, request)?;
         let given = interface.given(request)?;

@@ -56,12 +56,14 @@ class Kernel:
         *arguments: torch.Tensor | float | None,
         tokens: Iterable[int] | None = None,
         budget: float | None = None,
+        check: StrPath | None = None,
         **named: torch.Tensor | Setting | None,
     ) -> dict[str, Any]:
         """Tunes it for a call with these arguments, on their device. Later calls use the rows, in any process.
 
         `tokens` lists other sizes of the first dynamic dimension to tune it at. No argument is changed. The data is
         random, unless a tensor is int32: then it is theirs, and is kept beside the tables for `tables audit`.
+        `check` is the file or the source of a check, for a kernel that has many right results.
         """
         tensors, settings = self._sort(arguments, named)
         given = {name: tensor for name, tensor in zip(self._op.names, tensors, strict=True) if tensor is not None}
@@ -72,14 +74,14 @@ class Kernel:
         _, shape = self._op.native.describe(described, settings)
         tables = _tuning.tables_folder()
         if any(tensor.dtype == torch.int32 for tensor in given.values()):
-            if tokens is not None:
-                raise ValueError("a kernel that takes int32 tensors is tuned on their values, and so takes no `tokens`")
             contents = [bytes_of(tensor) for tensor in given.values()]
             file = kept(tables, "input.safetensors", repr(described).encode(), *contents)
             _native.save(file, list(zip(described, contents, strict=True)))
             words = [f"--input={file}", *_tuning.pairs(settings)]
         else:
-            words = _tuning.pairs(shape) + _tuning.flags(tokens=_tuning.listed(tokens))
+            words = _tuning.pairs(shape)
+        checker = None if check is None else Kernel(check)._file(tables)
+        words += _tuning.flags(tokens=_tuning.listed(tokens), check=checker)
         kind, variables = only(devices.pop())
         words += [*_tuning.flags(budget=budget, device=kind), str(self._file(tables))]
         return _tuning.tune_here(words, tables, variables)

@@ -23,9 +23,12 @@ pub struct Args {
     op: Option<String>,
     #[command(flatten)]
     set: Set,
-    /// Tune on these tensors, and at their shapes. A file whose kernel takes indices needs them
-    #[arg(long, value_name = "IN.safetensors", conflicts_with_all = ["model", "tokens", "routing"])]
+    /// Tune on these tensors, at their shapes or at --tokens. A file whose kernel takes indices needs them
+    #[arg(long, value_name = "IN.safetensors", conflicts_with_all = ["model", "routing"])]
     input: Option<PathBuf>,
+    /// For a kernel with many right results: a file that reads its tensors, and writes what is to be compared
+    #[arg(long, value_name = "CHECK.tile", conflicts_with_all = ["model", "bench", "imported"])]
+    check: Option<PathBuf>,
     /// Tune every op of a model: a Hugging Face id, or a folder with its config.json
     #[arg(long, conflicts_with = "pairs")]
     model: Option<String>,
@@ -67,7 +70,9 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     if args.routing.is_some() && ops.iter().all(|op| op.name() != "moe") {
         return Err(Error::Input("--routing is for `moe`, and none of the ops is one".into()));
     }
-    let tasks = ops.into_iter().map(|op| Task::new(op, args.input.as_deref(), args.routing.as_deref()));
+    let tasks = ops
+        .into_iter()
+        .map(|op| Task::new(op, args.input.as_deref(), args.routing.as_deref())?.with_check(args.check.as_deref()));
     let tasks = tasks.collect::<Result<_, _>>()?;
     args.tuning.run(&jit, &workers, tasks, folder, start)
 }
@@ -90,7 +95,9 @@ fn ops(args: &Args, tables: &Path, target: &Target) -> Result<Vec<Op>, Error> {
     } else if args.imported {
         imported(tables, &args.tokens)
     } else if let Some(input) = &args.input {
-        Ok(vec![read_op(name, &args.set, input)?.0])
+        let op = read_op(name, &args.set, input)?.0;
+        let tokens = if args.tokens.is_empty() { &[op.tokens()][..] } else { tokens };
+        Ok(tokens.iter().map(|&tokens| op.with_tokens(tokens)).collect::<Result<_, _>>()?)
     } else {
         let settings = args.set.settings()?;
         let op = match Op::new(name, &settings) {

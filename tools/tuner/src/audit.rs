@@ -131,7 +131,10 @@ fn run(session: &mut Session, row: &Row, audited: &mut Audited) -> Result<(), Se
         audited.note(Verdict::Wrong, format!("the cost model's schedule for it fails: {setback}"));
     }
     let checked = match compile(session, row, &default) {
-        Ok(candidate) => session.heat(&candidate, None)?.map(|heat| (candidate, heat.error)),
+        Ok(candidate) => match session.heat(&candidate, None)? {
+            Ok(heat) => session.check_ragged(&candidate)?.map(|()| (candidate, heat.error)),
+            Err(setback) => Err(setback),
+        },
         Err(Setback::OutOfTime) => return Err(Setback::OutOfTime),
         Err(setback) => Err(setback),
     };

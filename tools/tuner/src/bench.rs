@@ -1,9 +1,8 @@
 //! The benchmark: checks and times [cases](crate::cases) as tools/peers does the peers.
 
 use crate::cases::Case;
-use crate::routing::Routing;
 use crate::timer::rounded;
-use crate::workload::{Stock, Workload};
+use crate::workload::{Material, Stock, Workload};
 use serde::Serialize;
 use std::time::Duration;
 use tilewright_jit::{Choice, Error, Jit, Report};
@@ -36,7 +35,7 @@ pub fn bench(jit: &Jit, cases: &[Case], choice: &Choice, mut done: impl FnMut(&C
             if let Some(latency) = case.latency {
                 return Ok(Measured { us: rounded(latency.us(jit, &ready)?), ..Measured::default() });
             }
-            let mut workload = Workload::new(jit, &case.op, None, &Routing::Uniform, &mut stock)?;
+            let mut workload = Workload::new(jit, &case.op, Material::RANDOM, &mut stock)?;
             let error =
                 workload.check(&ready, &mut stock)?.map_err(|why| Error::Failed(format!("wrong result: {why}")))?;
             let timer = workload.timer(&ready)?;

@@ -1,7 +1,8 @@
 //! The contest for one row of a table: one op at one token count.
 //!
 //! The default enters first, then whatever [`Search`] proposes. An entry is timed only if its result is right. At the
-//! end the fastest few and the default take turns on the device, so that neither heat nor luck picks the winner.
+//! end the fastest few and the default take turns on the device, so that neither heat nor luck picks the winner,
+//! which must also be right at ragged sizes of the range that the row serves.
 
 use crate::search::Search;
 use crate::seeds::Seed;
@@ -9,7 +10,7 @@ use crate::session::Session;
 use crate::timer::{median, rounded};
 use crate::worker::{Candidate, Heat, Setback};
 use serde::Serialize;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Instant;
 use tilewright_jit::{Error, Row, model};
 use tilewright_passes::Schedule;
@@ -21,7 +22,7 @@ const FINALISTS: usize = 4;
 /// A smaller gain is noise.
 pub const LEAST_GAIN: f64 = 1.01;
 /// The time that is kept for the shortest final, in heats.
-const FINAL_HEATS: u32 = 6;
+const FINAL_HEATS: u32 = 8;
 /// The most failures that a row lists, and the most characters of each reason.
 const MOST_DROPPED: usize = 8;
 const LONGEST_REASON: usize = 160;
@@ -71,13 +72,15 @@ pub struct Contest<'a> {
     /// Those that are right. The first is the default, or stands in for it.
     contenders: Vec<(Candidate, Heat)>,
     times: BTreeMap<Candidate, Option<f64>>,
+    /// The tuning parameters of those that were right at ragged sizes too.
+    sound_params: BTreeSet<Vec<BTreeMap<String, u32>>>,
     estimates: HashMap<(usize, Schedule), Option<f64>>,
 }
 
 impl<'a> Contest<'a> {
     pub fn new(session: Session<'a>) -> Contest<'a> {
-        let (trials, contenders, times, estimates) = Default::default();
-        Contest { session, trials, contenders, times, estimates }
+        let (trials, contenders, times, sound_params, estimates) = Default::default();
+        Contest { session, trials, contenders, times, sound_params, estimates }
     }
 
     pub fn run(&mut self, seeds: &[Seed], exhaustive: bool) -> Result<(Finding, Row), Setback> {
@@ -91,14 +94,27 @@ impl<'a> Contest<'a> {
             }
             Ok(())
         });
-        let cut_short = matches!(searched, Err(Setback::OutOfTime));
-        let Some((winner, [us, default_us], usual_us)) = self.final_round(usual) else {
-            let why = self.trials[0].failed.clone().unwrap_or_default();
-            return Err(Error::Failed(format!("no candidate was right; the default: {why}")).into());
-        };
+        let mut cut_short = matches!(searched, Err(Setback::OutOfTime));
+        if self.contenders.is_empty() {
+            return Err(self.none_right().into());
+        }
         if !cut_short {
             searched?;
         }
+        let (winner, [us, default_us], usual_us) = loop {
+            let (winner, times, usual_us) = self.final_round(usual).ok_or_else(|| self.none_right())?;
+            let candidate = self.contenders[winner].0.clone();
+            // The first contender was checked as it entered.
+            match if winner == 0 { Ok(Ok(())) } else { self.session.check_ragged(&candidate) } {
+                Ok(Ok(())) => break (winner, times, usual_us),
+                Ok(Err(setback)) => self.disqualify(winner, &setback),
+                Err(Setback::OutOfTime) => {
+                    cut_short = true;
+                    break (0, [times[1]; 2], None);
+                }
+                Err(setback) => return Err(setback),
+            }
+        };
         let (candidate, Heat { error, .. }) = &self.contenders[winner];
         let dropped = self.trials.iter().filter(|trial| trial.is_alarming).take(MOST_DROPPED).map(|trial| {
             let why = trial.failed.iter().flat_map(|why| why.lines().take(1)).flat_map(str::chars).take(LONGEST_REASON);
@@ -108,6 +124,41 @@ impl<'a> Contest<'a> {
         let row =
             Row { tokens: task.op.tokens(), setup: task.setup.clone(), dropped: dropped.collect(), cut_short, ..row };
         Ok((Finding { schedules: row.schedules.clone(), default_us, us, error: *error, usual_us, cut_short }, row))
+    }
+
+    fn none_right(&self) -> Error {
+        let (why, task) = (self.trials[0].failed.clone().unwrap_or_default(), self.session.task);
+        let advice = match task.op.source().is_some() && task.setup.check.is_none() {
+            true => {
+                "\nIf several results are right, as where atomics decide an order, say what they share with --check"
+            }
+            false => "",
+        };
+        Error::Failed(format!("no candidate was right; the default: {why}{advice}"))
+    }
+
+    /// Takes a contender out of the running, and marks its trial as failed.
+    fn disqualify(&mut self, place: usize, setback: &Setback) {
+        let (candidate, heat) = &mut self.contenders[place];
+        heat.us = f64::INFINITY;
+        let names = self.session.work.kernels.iter().map(|kernel| kernel.name.clone());
+        let schedules: BTreeMap<_, _> = names.zip(candidate.iter().cloned()).collect();
+        for trial in self.trials.iter_mut().filter(|trial| trial.schedules == schedules) {
+            (trial.us, trial.failed, trial.is_alarming) = (None, Some(setback.to_string()), true);
+        }
+    }
+
+    /// Checks the first contender at ragged sizes, since it is what the row falls back on. So is a leader with new
+    /// values of a file's parameters, or the search would go on around a wrong one.
+    fn screen(&mut self, candidate: &Candidate, heat: Heat) -> Result<Result<Heat, Setback>, Setback> {
+        let params: Vec<_> = candidate.iter().map(|schedule| schedule.params.clone()).collect();
+        let is_new = self.session.task.op.source().is_some() && !self.sound_params.contains(&params);
+        if self.best_us().is_some_and(|best| !is_new || heat.us >= best) {
+            return Ok(Ok(heat));
+        }
+        let verdict = self.session.check_ragged(candidate)?;
+        self.sound_params.extend(verdict.is_ok().then_some(params));
+        Ok(verdict.map(|()| heat))
     }
 
     /// Measures the default, and gives what the search starts from. Where a kernel's result depends on its parameters
@@ -131,7 +182,8 @@ impl<'a> Contest<'a> {
         let heat = match self.session.heat(candidate, self.best_us())? {
             // As when a scalar has no value: no candidate would fare better.
             Err(Setback::Error(error)) if self.trials.is_empty() && error.is_bad_input() => return Err(error.into()),
-            heat => heat,
+            Ok(heat) => self.screen(candidate, heat)?,
+            failed => failed,
         };
         let us = heat.as_ref().ok().map(|heat| heat.us);
         self.times.insert(candidate.clone(), us);

@@ -3,11 +3,12 @@
 //! It runs the kernel with its default parameters. Where all the tiles would take too long, it runs a sample of them,
 //! and only what those write is known.
 
-use crate::compare::{compare, tolerance};
+use crate::check::Check;
+use crate::compare::{compare, elements, row_bytes, tolerance};
 use std::collections::BTreeMap;
 use tilewright_ir::BinaryOp::{Add, Div, Max, Min, Mul, Rem, Sub};
 use tilewright_ir::{Builder, Bytes, Elem, Kernel, Op as Inst, Scalar, Trial, Type, interpret};
-use tilewright_jit::{Error, KernelSpec, model};
+use tilewright_jit::{Error, Jit, KernelSpec, model};
 use tilewright_ops::{HostTensor, HostTensors, Op};
 
 /// The operations that the interpreter gets through in about a second.
@@ -18,44 +19,96 @@ const FEWEST_TILES: f64 = 4.0;
 /// The sizes to try for a tile size that has no default. A small one divides more dimensions.
 const TILE_SIZES: [u32; 3] = [32, 64, 128];
 
+/// How much of a large kernel is worth interpreting.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Effort {
+    Full,
+    /// For a size that is only checked, and only for its edges.
+    Brief,
+}
+
+/// A file's kernels at the first value of each tuning parameter, which define what is right.
+pub struct Program {
+    specs: Vec<KernelSpec>,
+    params: BTreeMap<String, u32>,
+    pub kernels: Vec<Kernel>,
+}
+
+impl Program {
+    pub fn of(jit: &Jit, op: &Op) -> Result<Program, Error> {
+        let specs = op.work(jit).kernels;
+        with_defaults(&specs).map(|(params, kernels)| Program { specs, params, kernels })
+    }
+}
+
 pub struct Interpreted {
     pub params: BTreeMap<String, u32>,
-    /// What the outputs hold before a run: a poison, unless a kernel reads them.
+    /// What the outputs hold before a run.
     pub initial: HostTensors,
     pub sampled: bool,
     pub tolerance: f64,
+    pub check: Option<Check>,
+    /// After the check, if there is one.
     outputs: HostTensors,
 }
 
 impl Interpreted {
-    pub fn new(op: &Op, specs: &[KernelSpec], inputs: &HostTensors) -> Result<Interpreted, Error> {
-        let (params, mut kernels) = with_defaults(specs)?;
+    /// `tensors` has the op's inputs, and its outputs as they are before a run.
+    pub fn new(
+        op: &Op,
+        Program { specs, params, kernels }: &Program,
+        tensors: &HostTensors,
+        check: Option<Check>,
+        effort: Effort,
+    ) -> Result<Interpreted, Error> {
+        let mut kernels = kernels.clone();
         let types = |kernel: &Kernel| {
             let values = kernel.insts.values().flat_map(|inst| &inst.results);
             values.map(|&value| kernel.ty(value).elem).collect::<Vec<_>>()
         };
         let tolerance = kernels.iter().flat_map(types).map(tolerance).fold(0.0, f64::max);
-        let initial = initial_outputs(op, &kernels, inputs);
+        let initial: HostTensors = op.outputs().iter().map(|it| (it.name.clone(), tensors[&it.name].clone())).collect();
 
-        let sizes = specs.iter().map(|spec| model::workload(spec, &params)).collect::<Result<Vec<_>, _>>()?;
+        let sizes = specs.iter().map(|spec| model::workload(spec, params)).collect::<Result<Vec<_>, _>>()?;
         let operations: f64 = sizes.iter().map(|(tiles, each)| tiles * each).sum();
-        // A later kernel reads what all tiles of an earlier one wrote, and an atomic sum needs all its terms.
+        // A later kernel or a check reads what all tiles wrote, and an atomic sum needs all its terms.
         let is_atomic = |op: &Inst| matches!(op, Inst::AtomicAdd(..));
-        let separable = matches!(&kernels[..], [only] if !only.ops(only.body).any(is_atomic));
-        let affordable = (PATIENCE / sizes[0].1).max(FEWEST_TILES);
+        let separable = check.is_none() && matches!(&kernels[..], [only] if !only.ops(only.body).any(is_atomic));
+        let patience = if effort == Effort::Full { PATIENCE } else { PATIENCE / 8.0 };
+        let affordable = (patience / sizes[0].1).max(FEWEST_TILES);
         let sampled = separable && sizes[0].0 > affordable;
         if sampled {
             sample_tiles(&mut kernels[0], affordable as i32);
-        } else if !separable && operations > PATIENCE * MOST_PATIENCE {
+        } else if !separable && effort == Effort::Full && operations > PATIENCE * MOST_PATIENCE {
             return Err(Error::Input(format!(
-                "cannot check `{}`: a file with atomics or several kernels is interpreted whole, and at this size \
-                 that would take minutes; tune it at a smaller one",
+                "cannot check `{}`: a file with atomics, several kernels or a --check is interpreted whole, and at \
+                 this size that would take minutes; tune it at a smaller one",
                 op.name()
             )));
         }
         let mut outputs = initial.clone();
-        kernels.iter().try_for_each(|kernel| run(op, kernel, inputs, &mut outputs, !sampled))?;
-        Ok(Interpreted { params, initial, sampled, tolerance, outputs })
+        kernels.iter().try_for_each(|kernel| run(op, kernel, tensors, &mut outputs, !sampled))?;
+        if let Some(check) = &check {
+            outputs = check.apply(&outputs)?;
+        }
+        Ok(Interpreted { params: params.clone(), initial, sampled, tolerance, check, outputs })
+    }
+
+    /// The share of finite numbers among the elements that it wrote, in the output that has the least.
+    pub fn finite_share(&self) -> f64 {
+        let share = |(name, tensor): (&String, &HostTensor)| {
+            let before = self.initial.get(name).map_or(&[][..], |it| &it.bytes);
+            let mut before = before.chunks(row_bytes(tensor));
+            let rows = tensor.bytes.chunks(row_bytes(tensor)).map(|row| (row, before.next().unwrap_or_default()));
+            let written = rows.filter(|(row, before)| row != before).flat_map(|(row, before)| {
+                let mut before = elements(tensor.elem, before);
+                elements(tensor.elem, row).filter(move |&element| before.next() != Some(element))
+            });
+            let (finite, all) =
+                written.fold((0, 0), |(finite, all), it| (finite + u64::from(it.to_f32().is_finite()), all + 1u64));
+            if all == 0 { 1.0 } else { finite as f64 / all as f64 }
+        };
+        self.outputs.iter().map(share).fold(1.0, f64::min)
     }
 
     /// The worst error as a share of the tolerance, or what is wrong.
@@ -86,20 +139,6 @@ fn run(op: &Op, kernel: &Kernel, inputs: &HostTensors, outputs: &mut HostTensors
     let args: Vec<_> = kernel.args.values().map(|arg| argument(op, &arg.name, arg.elem)).collect::<Result<_, _>>()?;
     interpret(kernel, &mut bytes.collect::<Vec<_>>(), &args, &Trial { races, ..Trial::default() })
         .map_err(|fault| Error::Input(format!("`{}` has no one right result: {fault}", op.name())))
-}
-
-fn initial_outputs(op: &Op, kernels: &[Kernel], inputs: &HostTensors) -> HostTensors {
-    let mut read = Vec::new();
-    for kernel in kernels {
-        let reads = kernel.ops(kernel.body).filter(|op| !matches!(op, Inst::Store(..))).filter_map(Inst::view);
-        read.extend(reads.map(|view| &kernel.tensors[view.tensor].name));
-    }
-    let initial = op.outputs().iter().map(|spec| {
-        let byte = if read.contains(&&spec.name) { 0 } else { 0xff };
-        let fresh = || HostTensor { elem: spec.elem, shape: spec.shape.clone(), bytes: vec![byte; spec.bytes()] };
-        (spec.name.clone(), inputs.get(&spec.name).cloned().unwrap_or_else(fresh))
-    });
-    initial.collect()
 }
 
 fn argument(op: &Op, name: &str, elem: Elem) -> Result<Scalar, Error> {

@@ -5,9 +5,10 @@
 //! tokens that do differ get a float64 reference of their own.
 
 use crate::compare::{row_bytes, row_errors, tolerance};
-use crate::interpreted::Interpreted;
+use crate::data::FileData;
+use crate::interpreted::{Effort, Interpreted};
 use std::collections::BTreeMap;
-use tilewright_conformance::Rows;
+use tilewright_conformance::{Rows, random_inputs};
 use tilewright_ir::Elem;
 use tilewright_jit::{Error, Jit};
 use tilewright_ops::{HostTensor, HostTensors, Op};
@@ -23,7 +24,7 @@ const TOKEN_INPUTS: [&str; 3] = ["x", "topk_ids", "topk_weights"];
 enum Authority {
     /// With the outputs that are inputs too.
     Float64(tilewright_conformance::Reference, HostTensors),
-    Interpreter(Interpreted),
+    Interpreter(Box<Interpreted>),
 }
 
 pub struct Reference {
@@ -38,27 +39,43 @@ pub struct Reference {
 }
 
 impl Reference {
-    pub fn new(jit: &Jit, op: &Op, inputs: &HostTensors) -> Result<Reference, Error> {
+    /// The reference for any op on the `given` tensors or else random ones, and the tensors to run the op on.
+    pub fn with_inputs(
+        jit: &Jit,
+        op: &Op,
+        given: Option<&HostTensors>,
+        seed: u64,
+    ) -> Result<(Reference, HostTensors), Error> {
+        if op.source().is_some() {
+            let data = FileData::new(jit, op, (given.unwrap_or(&HostTensors::new()), seed), None, Effort::Full)?;
+            return Ok((Reference::of_file(op, data.reference), data.tensors));
+        }
+        let inputs = given.cloned().unwrap_or_else(|| random_inputs(op, seed));
+        Ok((Reference::of_library(op, &inputs, Effort::Full)?, inputs))
+    }
+
+    pub(crate) fn of_file(op: &Op, interpreted: Interpreted) -> Reference {
+        Reference::new(op, Authority::Interpreter(Box::new(interpreted)), &HostTensors::new())
+    }
+
+    pub(crate) fn of_library(op: &Op, inputs: &HostTensors, effort: Effort) -> Result<Reference, Error> {
         let tokens = (PRODUCTS / (op.flops() / 2.0 / f64::from(op.tokens())).max(1.0)).clamp(TOKENS[0], TOKENS[1]);
-        let rows = Rows::Sample(tokens as usize);
-        let authority =
-            match op.source().is_none().then(|| tilewright_conformance::Reference::new(op, inputs, rows)).flatten() {
-                Some(reference) => {
-                    let updated = inputs.iter().filter(|(name, _)| op.outputs().iter().any(|spec| spec.name == **name));
-                    Authority::Float64(
-                        reference,
-                        updated.map(|(name, tensor)| (name.clone(), tensor.clone())).collect(),
-                    )
-                }
-                None => Authority::Interpreter(Interpreted::new(op, &op.work(jit).kernels, inputs)?),
-            };
+        let rows = Rows::Sample(if effort == Effort::Full { tokens as usize } else { 2 });
+        let reference = tilewright_conformance::Reference::new(op, inputs, rows);
+        let reference = reference.ok_or_else(|| Error::Input(format!("an input of `{}` is missing", op.name())))?;
+        let updated = inputs.iter().filter(|(name, _)| op.outputs().iter().any(|spec| spec.name == **name));
+        let updated = updated.map(|(name, tensor)| (name.clone(), tensor.clone())).collect();
+        Ok(Reference::new(op, Authority::Float64(reference, updated), inputs))
+    }
+
+    fn new(op: &Op, authority: Authority, inputs: &HostTensors) -> Reference {
         let agreement = match &authority {
             Authority::Float64(..) => agreement(op),
             Authority::Interpreter(interpreted) => interpreted.tolerance,
         };
         let is_loose = op.source().is_none() && agreement > tolerance(Elem::Bf16);
         let tokens = is_loose.then(|| TOKEN_INPUTS.map(|name| (name.to_owned(), inputs[name].clone())).into());
-        Ok(Reference { op: op.clone(), authority, agreement, tokens, witness: None })
+        Reference { op: op.clone(), authority, agreement, tokens, witness: None }
     }
 
     /// What an output must hold before a run, unless that is poison.
@@ -88,6 +105,12 @@ impl Reference {
 
     /// The worst error as a share of its tolerance, or what is wrong. `weights` are the op's, and stay so.
     pub fn judge(&mut self, outputs: &HostTensors, weights: &mut HostTensors) -> Result<f64, String> {
+        let checked = match &self.authority {
+            Authority::Interpreter(interpreted) => interpreted.check.as_ref().map(|check| check.apply(outputs)),
+            Authority::Float64(..) => None,
+        };
+        let checked = checked.transpose().map_err(|error| format!("its check failed: {error}"))?;
+        let outputs = checked.as_ref().unwrap_or(outputs);
         let same = |witness: &HostTensors| witness.values().zip(outputs.values()).all(|(a, b)| a.bytes == b.bytes);
         if let Some((_, error)) = self.witness.as_ref().filter(|(witness, _)| same(witness)) {
             return Ok(*error);
@@ -147,7 +170,7 @@ fn agreement(op: &Op) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use tilewright_conformance::{make_exact, random_inputs};
+    use tilewright_conformance::make_exact;
     use tilewright_device::Device;
     use tilewright_jit::{Choice, Options};
     use tilewright_ops::Settings;
@@ -160,7 +183,7 @@ mod tests {
         let mut inputs = random_inputs(&op, 0);
         inputs.iter_mut().for_each(|(name, tensor)| _ = make_exact(&op, name, tensor, 1));
         let right = op.compile(&jit, &Choice::Model).unwrap().run(&device, &inputs).unwrap();
-        let mut reference = Reference::new(&jit, &op, &inputs).unwrap();
+        let mut reference = Reference::of_library(&op, &inputs, Effort::Full).unwrap();
         reference.judge(&right, &mut inputs).unwrap();
         for (token, why) in [(79, "in rows 79 to 79"), (78, "of the tokens [78]")] {
             let mut values = right["out"].to_f32();

@@ -125,6 +125,16 @@ impl<'a> Session<'a> {
         if let Err(Setback::OutOfTime) = heat { Err(Setback::OutOfTime) } else { Ok(heat) }
     }
 
+    /// Checks a candidate at other sizes that the row serves. Only the inner setback is its own doing.
+    pub fn check_ragged(&mut self, candidate: &Candidate) -> Result<Result<(), Setback>, Setback> {
+        let worker = lock(self.station);
+        self.open(&worker)?;
+        match self.ask(&worker, Step::CheckRagged { candidate: candidate.clone() }, self.patience()) {
+            Err(Setback::OutOfTime) => Err(Setback::OutOfTime),
+            verdict => Ok(verdict),
+        }
+    }
+
     /// The times of candidates that are right, as they take turns: a few brief ones, unless it is the final.
     pub fn alternate(&mut self, candidates: Vec<Candidate>, is_final: bool) -> Result<Vec<Vec<f64>>, Setback> {
         let worker = lock(self.station);

@@ -1,5 +1,6 @@
 //! What one row measures: an op at one token count, and its data.
 
+use crate::check::check_op;
 use crate::routing::Routing;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -25,16 +26,20 @@ pub struct Spec {
     tensors: Vec<(String, Elem, Vec<usize>)>,
 }
 
+fn whole(path: &Path) -> String {
+    path::absolute(path).unwrap_or_else(|_| path.into()).display().to_string()
+}
+
 impl Task {
     /// With the tensors of the file `input`, or else random ones. `routing` is `uniform`, `skewed` or a recording's
     /// path, and matters only to a MoE layer.
     pub fn new(op: Op, input: Option<&Path>, routing: Option<&str>) -> Result<Task, Error> {
-        let whole = |path: &Path| path::absolute(path).unwrap_or_else(|_| path.into()).display().to_string();
         let routing = routing.filter(|name| op.name() == "moe" && !name.trim().eq_ignore_ascii_case("uniform"));
         let is_skewed = |name: &str| name.trim().eq_ignore_ascii_case(Routing::SKEWED);
         let setup = Setup {
             file: op.source().map(|source| whole(source.module().file_name().as_ref())),
             input: input.map(whole),
+            check: None,
             routing: routing.map(|name| if is_skewed(name) { Routing::SKEWED.into() } else { whole(name.as_ref()) }),
             set: op.arguments(),
         };
@@ -43,6 +48,15 @@ impl Task {
         }
         Routing::open(setup.routing.as_deref(), &op)?;
         Ok(Task { op, setup })
+    }
+
+    /// With a [check](crate::check) of the user's own.
+    pub fn with_check(mut self, check: Option<&Path>) -> Result<Task, Error> {
+        if let Some(path) = check {
+            check_op(&Source::read(path)?, &self.op)?;
+            self.setup.check = Some(whole(path));
+        }
+        Ok(self)
     }
 
     /// What a row was measured on. Its file may have changed since, and the op's key with it.
@@ -60,7 +74,7 @@ impl Task {
         let input = setup.input.as_deref().map(Path::new);
         let tensors = input.map(read_safetensors).transpose()?.unwrap_or_default();
         spec.tensors = tensors.into_iter().map(|(name, tensor)| (name, tensor.elem, tensor.shape)).collect();
-        Task::new(spec.op()?, input, setup.routing.as_deref())
+        Task::new(spec.op()?, input, setup.routing.as_deref())?.with_check(setup.check.as_deref().map(Path::new))
     }
 
     /// A table has one row for each of these.
@@ -106,8 +120,9 @@ impl Spec {
             None => Op::infer(&self.name, settings, &tensors),
         };
         let settings = self.settings.iter().fold(Settings::default(), |all, (name, value)| all.with(name, value));
-        // A file with no dynamic dimension takes no token count.
-        make(&settings.clone().with("tokens", self.tokens)).or_else(|error| make(&settings).map_err(|_| error))
+        // A file with no dynamic dimension takes no token count, and given tensors may be of another.
+        make(&settings.clone().with("tokens", self.tokens))
+            .or_else(|error| make(&settings).and_then(|op| op.with_tokens(self.tokens)).map_err(|_| error))
     }
 }
 

@@ -1,5 +1,7 @@
 //! An op's tensors on the device, in enough sets that no call finds its weights in cache, and its right answer.
 
+use crate::data::{FileData, POISON};
+use crate::interpreted::Effort;
 use crate::reference::Reference;
 use crate::routing::Routing;
 use crate::timer::Timer;
@@ -8,7 +10,7 @@ use std::time::{Duration, Instant};
 use tilewright_conformance::{make_exact, random_inputs_where};
 use tilewright_device::{Buffer, Device, Kind, Launch, Tensor};
 use tilewright_ir::Elem;
-use tilewright_jit::{Error, Jit, OpKey};
+use tilewright_jit::{Error, Jit, OpKey, Source};
 use tilewright_ops::{HostTensor, HostTensors, Op, Ready, TensorSpec};
 
 /// Weights are copied until they take this much, as the peers' are.
@@ -17,8 +19,6 @@ const FEWEST_COPIES: usize = 4;
 const MOST_COPIES: usize = 32;
 /// A replay has fewer calls if it would take longer than this. To so slow a call, what is in cache cannot matter.
 const LONGEST_REPLAY: Duration = Duration::from_millis(100);
-/// NaN in every float type, and -1 as an integer.
-const POISON: u8 = 0xff;
 
 /// The last workload's weights, on the host and on the device. The next may want the same.
 #[derive(Default)]
@@ -34,25 +34,31 @@ pub struct Stock {
 
 impl Stock {
     /// Makes `host` the op's inputs, and drops the copies of all that changed.
-    fn refill(&mut self, op: &Op, given: Option<&HostTensors>) -> Result<(), Error> {
+    fn refill(&mut self, op: &Op, given: Option<HostTensors>) {
         // Weights and their scales belong together, so all are kept or none.
         let same = self.key.replace(op.key()) == Some(op.key()) && given.is_none();
         let is_kept = |spec: &TensorSpec| same && op.inputs().contains(spec) && is_weight(op, spec);
         self.host.retain(|name, tensor| is_kept(&tensor.spec(name)));
         self.copies.retain(|name, _| self.host.contains_key(name));
-        self.exact.retain(|name, _| self.host.contains_key(name));
-        let indices = op.inputs().iter().find(|spec| op.source().is_some() && spec.elem == Elem::I32);
-        let fresh = match (given, indices) {
-            (Some(given), _) => given.clone(),
-            (None, None) => random_inputs_where(op, 0, |spec| !self.host.contains_key(&spec.name)),
-            (None, Some(TensorSpec { name, .. })) => {
-                let advice = "and random ones would mean nothing: give the op's tensors with --input";
-                return Err(Error::Input(format!("`{name}` holds integers, {advice}")));
-            }
-        };
+        self.exact.retain(|name, _| self.host.contains_key(name) || op.source().is_some());
+        let fresh = given.unwrap_or_else(|| random_inputs_where(op, 0, |spec| !self.host.contains_key(&spec.name)));
         self.host.extend(fresh);
-        Ok(())
     }
+}
+
+/// What a workload is made from, besides its op.
+pub struct Material<'a> {
+    /// Tensors in the place of random ones, at the op's sizes.
+    pub given: Option<HostTensors>,
+    pub routing: &'a Routing,
+    pub check: Option<&'a Source>,
+    /// With [`Effort::Brief`] it is only checked, and so needs no cold copies.
+    pub effort: Effort,
+}
+
+impl Material<'_> {
+    pub const RANDOM: Material<'static> =
+        Material { given: None, routing: &Routing::Uniform, check: None, effort: Effort::Full };
 }
 
 pub struct Workload {
@@ -72,25 +78,37 @@ pub struct Workload {
 }
 
 impl Workload {
-    /// With random inputs, unless they are `given`.
-    pub fn new(
-        jit: &Jit,
-        op: &Op,
-        given: Option<&HostTensors>,
-        routing: &Routing,
-        stock: &mut Stock,
-    ) -> Result<Workload, Error> {
+    pub fn new(jit: &Jit, op: &Op, material: Material, stock: &mut Stock) -> Result<Workload, Error> {
+        let Material { mut given, routing, check, effort } = material;
         let device = jit.device().ok_or_else(|| Error::Input("measuring needs a device".into()))?.clone();
         let cold: Vec<_> = op.inputs().iter().filter(|spec| is_weight(op, spec) || is_history(op, spec)).collect();
         let cold_bytes: usize = cold.iter().map(|spec| spec.bytes()).sum();
         let copies = match COLD_BYTES / cold_bytes.max(1) {
+            _ if effort == Effort::Brief => 1,
             0 => 1,
             fit => (fit + 1).clamp(FEWEST_COPIES, MOST_COPIES),
         };
-        let draws = if given.is_some() { 1 } else { routings(op) };
+        let draws = if given.is_some() || effort == Effort::Brief { 1 } else { routings(op) };
         check_memory(&device, op, copies.saturating_mul(cold_bytes))?;
 
-        stock.refill(op, given)?;
+        // A file's data follows from its kernels, so no other row shares it. What the user gave is what is timed.
+        let (mut own, mut interpreted) = (Stock::default(), None);
+        let stock = if op.source().is_some() { &mut own } else { stock };
+        if op.source().is_some() {
+            let timed = given.get_or_insert_default();
+            let data = FileData::new(jit, op, (timed, 0), check, effort)?;
+            let FileData { mut tensors, reference } = if effort == Effort::Full { data.telling(op)? } else { data };
+            for (name, checked) in op.inputs().iter().filter_map(|spec| tensors.remove_entry(&spec.name)) {
+                match timed.get(&name) {
+                    None => drop(timed.insert(name, checked)),
+                    Some(tensor) if *tensor != checked => drop(stock.exact.insert(name, checked.upload(&device)?)),
+                    Some(_) => {}
+                }
+            }
+            interpreted = Some(reference);
+        }
+        let is_random = given.is_none();
+        stock.refill(op, given);
         stock.host.extend(routing.draw(op, 0).map(|ids| (Routing::TENSOR.to_owned(), ids)));
         let mut tensors = BTreeMap::new();
         for spec in op.inputs() {
@@ -109,7 +127,7 @@ impl Workload {
                 let drawn = || routing.draw(op, copy).filter(|_| spec.name == Routing::TENSOR).or_else(uniform);
                 made.push((is_routing && copy > 0).then(drawn).flatten().as_ref().unwrap_or(host).upload(&device)?);
             }
-            if is_new && given.is_none() && make_exact(op, &spec.name, host, 1) {
+            if is_new && is_random && make_exact(op, &spec.name, host, 1) {
                 stock.exact.insert(spec.name.clone(), host.upload(&device)?);
             }
             tensors.insert(spec.name.clone(), made[..wanted].to_vec());
@@ -117,7 +135,10 @@ impl Workload {
         for spec in op.outputs() {
             tensors.insert(spec.name.clone(), vec![device.zeros(spec.elem, &spec.shape)?]);
         }
-        let reference = Reference::new(jit, op, &stock.host)?;
+        let reference = match interpreted {
+            Some(interpreted) => Reference::of_file(op, interpreted),
+            None => Reference::of_library(op, &stock.host, effort)?,
+        };
         let blank = |it: &TensorSpec| HostTensor { elem: it.elem, shape: it.shape.clone(), bytes: vec![0; it.bytes()] };
         let outputs = op.outputs().iter().map(|spec| (spec.name.clone(), blank(spec))).collect();
         let calls = if draws > 1 { copies.max(draws) } else { copies.max(FEWEST_COPIES) };

@@ -47,6 +47,7 @@ struct StoredRow {
     measured: Option<String>,
     file: Option<String>,
     input: Option<String>,
+    check: Option<String>,
     routing: Option<String>,
     #[serde(default)]
     set: BTreeMap<String, Value>,
@@ -136,6 +137,7 @@ impl Row {
             ("cut_short", cut_short.then(|| "true".into())),
             ("file", setup.file.as_deref().map(quoted)),
             ("input", setup.input.as_deref().map(quoted)),
+            ("check", setup.check.as_deref().map(quoted)),
             ("routing", setup.routing.as_deref().map(quoted)),
             ("set", (!setup.set.is_empty()).then(|| settings(&setup.set))),
             ("dropped", (!dropped.is_empty()).then(|| format!("[\n{}]", list()))),
@@ -175,7 +177,13 @@ pub(super) fn parse(file_name: &str, text: &str) -> Result<(Table, Vec<usize>)> 
 impl StoredRow {
     fn check(self) -> std::result::Result<Row, String> {
         let StoredRow { op, shape, tokens, us, default_us, error, source, compiler, schedule, dropped, .. } = self;
-        let setup = Setup { file: self.file, input: self.input, routing: self.routing, set: texts("set", self.set)? };
+        let setup = Setup {
+            file: self.file,
+            input: self.input,
+            check: self.check,
+            routing: self.routing,
+            set: texts("set", self.set)?,
+        };
         if !(1..=MAX_DIM).contains(&tokens) {
             return Err(format!("`tokens` must be from 1 to {MAX_DIM}, not {tokens}"));
         }

@@ -37,6 +37,9 @@ pub struct Setup {
     pub file: Option<String>,
     /// The path of the tensors that took the place of random ones.
     pub input: Option<String>,
+    /// The path of the `.tile` file that says what right results have in common.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub check: Option<String>,
     /// `skewed`, or the path of a recording. `None` is uniform.
     pub routing: Option<String>,
     /// Run-time arguments, such as an attention's `context`.

@@ -2,12 +2,10 @@
 
 use crate::gate::{Finding, Gate, Stop};
 use crate::profile::Own;
-use std::path::Path;
-use tilewright_conformance::{random_inputs, run_guarded};
-use tilewright_ir::Elem;
+use tilewright_conformance::run_guarded;
 use tilewright_jit::{Choice, Error};
 use tilewright_ops::{HostTensor, HostTensors, Op, Settings, read_safetensors};
-use tilewright_tuner::{Reference, compare, tolerance};
+use tilewright_tuner::{Reference, compare, index_tensors, tolerance};
 
 pub struct Case {
     name: String,
@@ -21,11 +19,12 @@ pub fn read(gate: &Gate) -> Result<Vec<Case>, Error> {
     let profile = gate.plan.profile;
     let named = profile.own.iter().map(|(name, own)| (format!("own/{name}"), own));
     let admitted = named.filter(|(name, _)| gate.admits(name));
-    admitted.map(|(name, own)| Case::read(&name, own, &profile.folder).map_err(|error| error.within(name))).collect()
+    admitted.map(|(name, own)| Case::read(gate, &name, own).map_err(|error| error.within(name))).collect()
 }
 
 impl Case {
-    fn read(name: &str, own: &Own, folder: &Path) -> Result<Case, Error> {
+    fn read(gate: &Gate, name: &str, own: &Own) -> Result<Case, Error> {
+        let folder = &gate.plan.profile.folder;
         let text = |value: &toml::Value| value.as_str().map_or_else(|| value.to_string(), String::from);
         let settings = own.set.iter().fold(Settings::default(), |all, (key, value)| all.with(key, text(value)));
         let is_file = own.op.contains(['.', '/']);
@@ -36,7 +35,7 @@ impl Case {
         let specs: Option<Vec<_>> = inputs.as_ref().map(|all| all.iter().map(|(name, it)| it.spec(name)).collect());
         let op = specs.map_or_else(|| Op::new(&op, &settings), |specs| Op::infer(&op, &settings, &specs))?;
 
-        let indices = op.inputs().iter().find(|spec| is_file && inputs.is_none() && spec.elem == Elem::I32);
+        let indices = if is_file && inputs.is_none() { index_tensors(gate.plan.jit, &op)? } else { Vec::new() };
         let differs = |all: &HostTensors| {
             op.outputs().iter().find(|&spec| all.get(&spec.name).is_none_or(|it| it.spec(&spec.name) != *spec)).cloned()
         };
@@ -44,8 +43,8 @@ impl Case {
             "`output` needs the `input` that it was made from".into()
         } else if outputs.is_none() && own.tolerance.is_some() {
             "`tolerance` is for a recorded `output`; a reference has its own".into()
-        } else if let Some(spec) = indices {
-            format!("`{}` holds integers, and random ones would mean nothing: give an `input`", spec.name)
+        } else if let Some(name) = indices.first() {
+            format!("`{name}` holds integers, and random ones would mean nothing: give an `input`")
         } else if let Some(spec) = outputs.as_ref().and_then(differs) {
             format!("its `output` should have the tensor `{}`, {spec}", spec.name)
         } else {
@@ -60,8 +59,10 @@ impl Case {
     fn judge(&self, gate: &Gate) -> Finding {
         let (jit, op, profile) = (gate.plan.jit, &self.op, gate.plan.profile);
         let ready = op.compile(jit, &Choice::Best)?;
-        let mut inputs = self.inputs.clone().unwrap_or_else(|| random_inputs(op, profile.seed));
-        let mut reference = self.outputs.is_none().then(|| Reference::new(jit, op, &inputs)).transpose()?;
+        let (mut reference, mut inputs) = match (&self.inputs, &self.outputs) {
+            (Some(inputs), Some(_)) => (None, inputs.clone()),
+            (given, _) => Reference::with_inputs(jit, op, given.as_ref(), profile.seed).map(|it| (Some(it.0), it.1))?,
+        };
         for spec in op.outputs() {
             // `run` starts an output as zeros. A reference says what must be kept, and all else starts as poison.
             let zeros = || HostTensor { elem: spec.elem, shape: spec.shape.clone(), bytes: vec![0; spec.bytes()] };

@@ -2,14 +2,17 @@
 
 use super::process::Answer;
 use super::{Candidate, Heat, Setback, Step};
+use crate::data::{index_tensors, resized};
+use crate::interpreted::Effort;
+use crate::ragged::ragged_ops;
 use crate::routing::Routing;
 use crate::timer::median;
-use crate::workload::{Stock, Workload};
+use crate::workload::{Material, Stock, Workload};
 use serde_json::json;
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 use tilewright_device::Device;
-use tilewright_jit::{Choice, Error, Jit, Options};
+use tilewright_jit::{Choice, Error, Jit, Options, Setup, Source};
 use tilewright_ops::{Op, Ready, read_safetensors};
 
 /// A candidate that is this far behind the best after one replay, or after two, gets no more.
@@ -36,6 +39,10 @@ struct OpenRow {
     op: Op,
     workload: Workload,
     witness: Option<Ready>,
+    /// The op at other sizes that the row serves.
+    ragged: Vec<(Op, Workload)>,
+    /// Whether the witness has run at those.
+    has_ragged_witness: bool,
 }
 
 impl Measurer {
@@ -49,12 +56,9 @@ impl Measurer {
         let unopened = || Setback::Crash("the worker was replaced".into());
         match step {
             Step::Open { op, setup } => {
-                let op = op.op()?;
-                let given = setup.input.map(|path| read_safetensors(path.as_ref())).transpose()?;
-                let routing = Routing::open(setup.routing.as_deref(), &op)?;
-                let workload = Workload::new(jit, &op, given.as_ref(), &routing, stock)?;
-                let params = json!(workload.reference.params());
-                rows.insert(number, OpenRow { op, workload, witness: None });
+                let row = OpenRow::new(jit, op.op()?, &setup, stock)?;
+                let params = json!(row.workload.reference.params());
+                rows.insert(number, row);
                 Ok(params)
             }
             Step::Try { candidate, best_us, plant } => {
@@ -67,6 +71,11 @@ impl Measurer {
                 plant.map(|plant| plant.spring(jit)).transpose().map_err(fault)?;
                 let error = row.check(&ready, stock)?;
                 Ok(json!(Heat { us: row.time(&ready, best_us).map_err(fault)?, error }))
+            }
+            Step::CheckRagged { candidate } => {
+                let row = rows.get_mut(&number).ok_or_else(unopened)?;
+                let ready = row.op.compile(jit, &Choice::Exact(candidate))?;
+                Ok(json!(row.check_ragged(&ready, stock)?))
             }
             Step::Alternate { candidates, within } => {
                 let row = rows.get_mut(&number).ok_or_else(unopened)?;
@@ -83,6 +92,46 @@ fn fault(error: Error) -> Setback {
 }
 
 impl OpenRow {
+    fn new(jit: &Jit, op: Op, setup: &Setup, stock: &mut Stock) -> Result<OpenRow, Error> {
+        let given = setup.input.as_ref().map(|path| read_safetensors(path.as_ref())).transpose()?;
+        let check = setup.check.as_ref().map(|path| Source::read(path.as_ref())).transpose()?;
+        let (routing, indices) = (&Routing::open(setup.routing.as_deref(), &op)?, index_tensors(jit, &op)?);
+        for spec in op.inputs().iter().filter(|spec| indices.contains(&spec.name.as_str())) {
+            if given.as_ref().and_then(|all| all.get(&spec.name)).is_some_and(|it| it.shape != spec.shape) {
+                let (name, tokens) = (&spec.name, op.tokens());
+                return Err(Error::Input(format!(
+                    "`{name}` holds indices for another number of tokens than {tokens}: give an --input for each count"
+                )));
+            }
+        }
+        let mut open = |op: &Op, effort| {
+            // The library's indices can be made up for any size.
+            let given = given.as_ref().filter(|_| effort == Effort::Full || op.source().is_some());
+            let given = given.map(|given| resized(given, op));
+            Workload::new(jit, op, Material { given, routing, check: check.as_ref(), effort }, stock)
+        };
+        let workload = open(&op, Effort::Full)?;
+        let ragged = ragged_ops(&op, !indices.is_empty()).into_iter().map(|other| {
+            let place = format!("at {} tokens, which the row would serve too", other.tokens());
+            open(&other, Effort::Brief).map(|workload| (other, workload)).map_err(|error| error.within(place))
+        });
+        let ragged = ragged.collect::<Result<_, _>>()?;
+        Ok(OpenRow { op, workload, witness: None, ragged, has_ragged_witness: false })
+    }
+
+    fn check_ragged(&mut self, ready: &Ready, stock: &mut Stock) -> Result<(), Setback> {
+        // A file's reference may be a sample, and the witness then shows what is right elsewhere.
+        let is_first = !std::mem::replace(&mut self.has_ragged_witness, true) && self.op.source().is_some();
+        for (op, workload) in &mut self.ragged {
+            if let Some(witness) = self.witness.as_ref().filter(|_| is_first) {
+                workload.check(&op.reuse(witness)?, stock).map(drop).map_err(fault)?;
+            }
+            let verdict = workload.check(&op.reuse(ready)?, stock).map_err(fault)?;
+            verdict.map_err(|why| Setback::Wrong(format!("at {} tokens, {why}", op.tokens())))?;
+        }
+        Ok(())
+    }
+
     fn check(&mut self, ready: &Ready, stock: &mut Stock) -> Result<f64, Setback> {
         let verdict = self.workload.check(ready, stock).map_err(fault)?;
         if let (Err(why), Some(witness)) = (&verdict, &self.witness)

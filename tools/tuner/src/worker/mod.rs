@@ -44,6 +44,10 @@ pub enum Step {
         best_us: Option<f64>,
         plant: Option<Plant>,
     },
+    /// Checks a candidate that is right at the row's own size at [others](crate::ragged) that the row serves.
+    CheckRagged {
+        candidate: Candidate,
+    },
     /// Lets candidates that are right take turns for about that long, and gives each one's times. With no time given,
     /// they take the fewest and briefest turns.
     Alternate {

@@ -1,0 +1,144 @@
+//! The data that a user's file is checked on. It must not hide a fault: zeros are their own double, a tensor of one
+//! value is its own transpose, and any two NaNs agree.
+
+use crate::check::Check;
+use crate::interpreted::{Effort, Interpreted, Program};
+use crate::roles::Roles;
+use rand::{RngExt, SeedableRng};
+use rand_distr::StandardNormal;
+use tilewright_conformance::{Random, drawn};
+use tilewright_ir::Elem;
+use tilewright_jit::{Error, Jit, Source};
+use tilewright_ops::{HostTensor, HostTensors, Op, TensorSpec};
+
+/// NaN in every float type, and -1 as an integer.
+pub const POISON: u8 = 0xff;
+
+pub struct FileData {
+    /// All inputs, and each output as it is before a run.
+    pub tensors: HostTensors,
+    pub reference: Interpreted,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Spread {
+    /// Normal floats, and any bytes.
+    Wide,
+    /// Floats between 0.25 and 0.75, and bytes that are near 1 as E8M0: for logarithms, roots and exponents.
+    Tame,
+}
+
+impl FileData {
+    /// Random tensors stand in for those that are not `given`, and for given floats that are all the same.
+    pub fn new(
+        jit: &Jit,
+        op: &Op,
+        (given, seed): (&HostTensors, u64),
+        check: Option<&Source>,
+        effort: Effort,
+    ) -> Result<FileData, Error> {
+        let program = Program::of(jit, op)?;
+        let roles = Roles::of(&program.kernels);
+        let is_missing = |spec: &&TensorSpec| holds_indices(&roles, spec) && !given.contains_key(&spec.name);
+        if let Some(TensorSpec { name, .. }) = op.inputs().iter().find(is_missing) {
+            let advice = "and random ones would mean nothing: give the op's tensors with --input";
+            return Err(Error::Input(format!("`{name}` holds integers that are not packed codes, {advice}")));
+        }
+        let attempt = |spread: Spread| {
+            let tensors = tensors(op, &roles, (given, seed), spread);
+            let check = check.map(|source| Check::new(jit, source, op, &tensors)).transpose()?;
+            let reference = Interpreted::new(op, &program, &tensors, check, effort)?;
+            Ok::<_, Error>(FileData { tensors, reference })
+        };
+        let wide = attempt(Spread::Wide)?;
+        Ok(match wide.reference.finite_share() {
+            1.0 => wide,
+            share => Some(attempt(Spread::Tame)?).filter(|tame| tame.reference.finite_share() > share).unwrap_or(wide),
+        })
+    }
+
+    /// Refuses data on which any result would pass.
+    pub fn telling(self, op: &Op) -> Result<FileData, Error> {
+        if self.reference.finite_share() > 0.0 {
+            return Ok(self);
+        }
+        Err(Error::Input(format!(
+            "an output of `{}` has no finite number on this data, so a wrong result would pass: give tensors that \
+             make some with --input",
+            op.name()
+        )))
+    }
+}
+
+fn holds_indices(roles: &Roles, spec: &TensorSpec) -> bool {
+    spec.elem == Elem::I32 && roles.holds_indices(&spec.name)
+}
+
+/// The names of an op's tensors whose values mean something only as they were given. Any `i32`s of the library's do.
+pub fn index_tensors<'o>(jit: &Jit, op: &'o Op) -> Result<Vec<&'o str>, Error> {
+    let roles = op.source().map(|_| Program::of(jit, op)).transpose()?.map(|program| Roles::of(&program.kernels));
+    let is_index = |spec: &&TensorSpec| roles.as_ref().map_or(spec.elem == Elem::I32, |it| holds_indices(it, spec));
+    Ok(op.inputs().iter().filter(is_index).map(|spec| spec.name.as_str()).collect())
+}
+
+fn tensors(op: &Op, roles: &Roles, (given, seed): (&HostTensors, u64), spread: Spread) -> HostTensors {
+    let mut random = Random::seed_from_u64(seed);
+    let each = op.inputs().iter().chain(op.outputs()).map(|spec| {
+        let filled = |byte| HostTensor { elem: spec.elem, shape: spec.shape.clone(), bytes: vec![byte; spec.bytes()] };
+        let is_output = op.outputs().contains(spec);
+        let is_loaded = roles.loaded.contains(&spec.name);
+        let tensor = match given.get(&spec.name) {
+            Some(given) if !(is_loaded && spec.elem.is_float() && is_uniform(given)) => given.clone(),
+            _ if is_output && !roles.read.contains(&spec.name) => filled(POISON),
+            // A sum or a counter starts as it does in a call.
+            _ if is_output && (!is_loaded || (!spec.elem.is_float() && roles.steering.contains(&spec.name))) => {
+                filled(0)
+            }
+            _ => random_tensor(spec, roles, spread, &mut random),
+        };
+        (spec.name.clone(), tensor)
+    });
+    each.collect()
+}
+
+fn is_uniform(tensor: &HostTensor) -> bool {
+    let size = tensor.elem.bytes() as usize;
+    tensor.bytes.len() > size && tensor.bytes[size..] == tensor.bytes[..tensor.bytes.len() - size]
+}
+
+fn random_tensor(spec: &TensorSpec, roles: &Roles, spread: Spread, random: &mut Random) -> HostTensor {
+    let between = |least: i32, most: i32, random: &mut Random| random.random_range(least..=most) as f32;
+    match spec.elem {
+        Elem::I32 if roles.holds_indices(&spec.name) => drawn(spec, random, |it| between(1, 99, it)),
+        Elem::I32 => {
+            let mut bytes = vec![0; spec.bytes()];
+            random.fill(&mut bytes[..]);
+            HostTensor { elem: spec.elem, shape: spec.shape.clone(), bytes }
+        }
+        Elem::U8 if roles.exponents.contains(&spec.name) => drawn(spec, random, |it| between(125, 129, it)),
+        Elem::U8 if spread == Spread::Tame => drawn(spec, random, |it| between(120, 134, it)),
+        // A byte may be a flag or a small index too, so many are small.
+        Elem::U8 => drawn(spec, random, |it| between(0, if it.random() { 3 } else { 255 }, it)),
+        _ if spread == Spread::Tame => drawn(spec, random, |it| it.random_range(0.25..0.75)),
+        _ => drawn(spec, random, |it| it.sample(StandardNormal)),
+    }
+}
+
+/// Given tensors at an op's sizes: along each axis, cut short or repeated.
+pub fn resized(given: &HostTensors, op: &Op) -> HostTensors {
+    fn append(from: &[u8], old: &[usize], new: &[usize], size: usize, to: &mut Vec<u8>) {
+        match (old, new) {
+            _ if old == new => to.extend(from),
+            ([rows, old @ ..], [wanted, new @ ..]) if !from.is_empty() => {
+                from.chunks(from.len() / rows).cycle().take(*wanted).for_each(|row| append(row, old, new, size, to));
+            }
+            _ => to.resize(to.len() + size * new.iter().product::<usize>(), 0),
+        }
+    }
+    let each = op.inputs().iter().chain(op.outputs()).filter_map(|spec| {
+        let (old, mut bytes) = (given.get(&spec.name)?, Vec::with_capacity(spec.bytes()));
+        append(&old.bytes, &old.shape, &spec.shape, spec.elem.bytes() as usize, &mut bytes);
+        Some((spec.name.clone(), HostTensor { elem: old.elem, shape: spec.shape.clone(), bytes }))
+    });
+    each.collect()
+}
