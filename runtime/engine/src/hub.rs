@@ -1,9 +1,11 @@
 //! Downloads from the Hugging Face hub, into the cache that its Python client uses.
 //!
 //! A file appears in the cache only when it is whole. All files of a model come from one commit. An interrupted
-//! download resumes, and two processes that want one file take turns.
+//! download resumes, and two processes that want one file take turns. The crate `hf-hub` names the cache's paths, but
+//! its downloads do not verify a checksum.
 
 use crate::Error;
+use crate::retry::{Setback, retry, served};
 use hf_hub::{Cache, Repo};
 use indicatif::{ProgressBar, ProgressStyle};
 use sha2::{Digest, Sha256};
@@ -64,28 +66,22 @@ impl Hub {
         }
     }
 
-    /// Adds a file that a model may have to a cache that another program may have filled. The hub is asked once: as
-    /// in the Python client, a mark remembers that there is no such file.
+    /// Adds a file that a model may have to a cache that another program may have filled. As in the Python
+    /// client, a mark remembers that the hub said there is no such file.
     pub(crate) fn complete(&self, id: &str, name: &str) -> Result<(), Error> {
-        let root = self.cache.join(repo(id).folder_name());
-        let commit = fs::read_to_string(root.join("refs/main")).ok().filter(|commit| is_hash(commit));
-        let mark = commit.map(|commit| root.join(".no_exist").join(commit).join(name));
-        if self.offline || self.cached(id, name).is_some() || mark.as_ref().is_some_and(|mark| mark.exists()) {
+        let mark = self.pinned(id).map(|commit| self.mark(id, &commit, name));
+        if self.offline || self.cached(id, name).is_some() || mark.is_some_and(|mark| mark.exists()) {
             return Ok(());
         }
-        if let (None, Some(mark)) = (self.download(id, name)?, mark) {
-            // Without it, the question is only asked again.
-            let _ = fs::create_dir_all(mark.parent().unwrap_or(&root)).and_then(|()| File::create(&mark));
-        }
-        Ok(())
+        self.download(id, name).map(drop)
     }
 
     /// Puts a file in the cache. `None` if the hub has no such file.
     pub(crate) fn download(&self, id: &str, name: &str) -> Result<Option<PathBuf>, Error> {
         let folder = repo(id).folder_name();
         let root = self.cache.join(&folder);
-        let pinned = fs::read_to_string(root.join("refs/main")).ok().filter(|commit| is_hash(commit));
-        let Some(remote) = self.describe(id, pinned.as_deref().unwrap_or("main"), name)? else { return Ok(None) };
+        let pinned = self.pinned(id);
+        let Some(remote) = self.describe(id, pinned.as_deref(), name)? else { return Ok(None) };
 
         let publish = || -> io::Result<PathBuf> {
             let (locks, snapshot) =
@@ -116,21 +112,51 @@ impl Hub {
         })
     }
 
+    /// The commit that the cache holds of a repository.
+    fn pinned(&self, id: &str) -> Option<String> {
+        let path = self.cache.join(repo(id).folder_name()).join("refs/main");
+        fs::read_to_string(path).ok().filter(|commit| is_hash(commit))
+    }
+
+    /// The empty file which tells every client of the cache, for good, that a commit has no file `name`.
+    fn mark(&self, id: &str, commit: &str, name: &str) -> PathBuf {
+        self.cache.join(repo(id).folder_name()).join(".no_exist").join(commit).join(name)
+    }
+
     fn url(&self, id: &str, revision: &str, name: &str) -> String {
         format!("{}/{id}/resolve/{revision}/{name}", self.endpoint.trim_end_matches('/'))
     }
 
-    fn describe(&self, id: &str, revision: &str, name: &str) -> Result<Option<Remote>, Error> {
+    /// `None` if there is no such file, which is marked in the cache if the hub says that the commit lacks it.
+    fn describe(&self, id: &str, pinned: Option<&str>, name: &str) -> Result<Option<Remote>, Error> {
         let failed = |why: String| Error::Failed(format!("cannot get {name} of {id} from {}: {why}", self.endpoint));
+        let revision = pinned.unwrap_or("main");
         let mut url = self.url(id, revision, name);
         // The headers are on the hub's own answer, not on that of the store to which it redirects. Only a
         // renamed model is followed here.
         for _ in 0..4 {
-            let response = self.send(agent(0).head(&url)).map_err(|error| failed(error.to_string()))?;
+            let response = retry(name, || self.send(agent(0).head(&url))).map_err(|error| failed(error.to_string()))?;
             let header = |name: &str| response.headers().get(name).and_then(|value| value.to_str().ok());
             let status = response.status();
             match status.as_u16() {
-                404 => return Ok(None),
+                404 => {
+                    let lacking = match header("x-error-code") {
+                        Some("EntryNotFound") => {
+                            if let Some(commit) = header("x-repo-commit").filter(|it| is_hash(it)).or(pinned) {
+                                // Without the mark, the question is only asked again.
+                                let mark = self.mark(id, commit, name);
+                                let _ = mark.parent().map(fs::create_dir_all);
+                                let _ = File::create(mark);
+                            }
+                            return Ok(None);
+                        }
+                        Some("RepoNotFound") => "no such repository".into(),
+                        Some("RevisionNotFound") => format!("no revision {revision} of it"),
+                        // A mirror or a proxy may not say what it lacks.
+                        _ => return Ok(None),
+                    };
+                    return Err(Error::Input(format!("{id} is not a folder, and {} has {lacking}", self.endpoint)));
+                }
                 401 | 403 => {
                     return Err(Error::Input(format!(
                         "{id} is not a folder, and {} answers {status} for it: check the name, or set HF_TOKEN \
@@ -166,24 +192,28 @@ impl Hub {
     fn transfer(&self, url: &str, name: &str, remote: &Remote, blob: &Path) -> io::Result<()> {
         let partial = blob.with_extension("incomplete");
         let mut file = File::options().create(true).append(true).open(&partial)?;
-        let have = file.metadata()?.len();
-        let mut request = agent(10).get(url);
-        if have > 0 && remote.size.is_some_and(|size| have < size) {
-            request = request.header("Range", format!("bytes={have}-"));
-        }
-        let response = self.send(request).map_err(ureq::Error::into_io)?;
-        match response.status().as_u16() {
-            206 => {}
-            200 => file.set_len(0)?,
-            _ => return Err(io::Error::other(format!("the hub answers {}", response.status()))),
-        }
-
         let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
-        let bar = ProgressBar::new(remote.size.unwrap_or(0)).with_style(style.map_err(io::Error::other)?);
-        let bar = bar.with_message(name.to_owned()).with_position(file.metadata()?.len());
-        let copied = io::copy(&mut bar.wrap_read(response.into_body().into_reader()), &mut file);
-        bar.finish_and_clear();
-        copied.map_err(|error| io::Error::other(format!("{error}; run the command again to resume")))?;
+        let style = style.map_err(io::Error::other)?;
+        let append_the_rest = || {
+            let have = file.metadata()?.len();
+            let mut request = agent(10).get(url);
+            if have > 0 && remote.size.is_some_and(|size| have < size) {
+                request = request.header("Range", format!("bytes={have}-"));
+            }
+            let response = self.send(request)?;
+            match response.status().as_u16() {
+                206 => {}
+                200 => file.set_len(0)?,
+                _ => return Err(io::Error::other(format!("the hub answers {}", response.status())).into()),
+            }
+            let bar = ProgressBar::new(remote.size.unwrap_or(0)).with_style(style.clone());
+            let bar = bar.with_message(name.to_owned()).with_position(file.metadata()?.len());
+            let copied = io::copy(&mut bar.wrap_read(response.into_body().into_reader()), &mut file);
+            bar.finish_and_clear();
+            Ok(copied?)
+        };
+        retry(name, append_the_rest)
+            .map_err(|error| io::Error::other(format!("{error}; run the command again to resume")))?;
         file.sync_all()?;
 
         let length = file.metadata()?.len();
@@ -196,11 +226,11 @@ impl Hub {
         fs::rename(partial, blob)
     }
 
-    fn send(&self, request: RequestBuilder<ureq::typestate::WithoutBody>) -> Result<Response<Body>, ureq::Error> {
-        match &self.token {
+    fn send(&self, request: RequestBuilder<ureq::typestate::WithoutBody>) -> Result<Response<Body>, Setback> {
+        served(match &self.token {
             Some(token) => request.header("Authorization", format!("Bearer {}", token.trim())).call(),
             None => request.call(),
-        }
+        })
     }
 }
 

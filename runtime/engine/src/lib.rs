@@ -22,6 +22,7 @@ mod pages;
 mod program;
 mod ranks;
 mod request;
+mod retry;
 mod stats;
 mod template;
 mod tokenizer;

@@ -20,6 +20,9 @@ struct State {
     requests: Vec<String>,
     /// What befalls the next body.
     fault: Option<fn(&mut Vec<u8>)>,
+    /// The next requests that start with the first text get the second as their status and headers.
+    /// If that is empty, the mock hangs up.
+    refusals: Vec<(&'static str, &'static str)>,
 }
 
 /// Serves a folder as the model `owner/tiny`, which was once `owner/old`, to those who have the token.
@@ -67,8 +70,14 @@ fn answer(mut stream: TcpStream, folder: &Path, state: &Mutex<State>) {
     let mut state = state.lock().unwrap();
     state.requests.push(if from == 0 { request.into() } else { format!("{request} {from}") });
 
+    let refusal = state.refusals.iter().position(|(start, _)| request.starts_with(start));
+    let refusal = refusal.map(|index| state.refusals.remove(index).1);
+    if refusal == Some("") {
+        return;
+    }
     let mut body = Vec::new();
     let head = match fs::read(folder.join(name)) {
+        _ if refusal.is_some() => refusal.unwrap_or_default().into(),
         Ok(file) if path.starts_with("/store/") => {
             body = file[from..].to_vec();
             format!("{} OK\r\nContent-Length: {}", if from == 0 { 200 } else { 206 }, body.len())
@@ -79,6 +88,9 @@ fn answer(mut stream: TcpStream, folder: &Path, state: &Mutex<State>) {
             let hash: String = Sha256::digest(&file).iter().map(|byte| format!("{byte:02x}")).collect();
             let linked = format!("X-Linked-Etag: \"{hash}\"\r\nX-Linked-Size: {}", file.len());
             format!("302 Found\r\nLocation: /store/{name}\r\nX-Repo-Commit: {COMMIT}\r\n{linked}")
+        }
+        _ if path.starts_with("/owner/tiny/") => {
+            format!("404 Not Found\r\nX-Error-Code: EntryNotFound\r\nX-Repo-Commit: {COMMIT}")
         }
         _ => "404 Not Found".into(),
     };
@@ -126,17 +138,56 @@ fn a_cache_that_lacks_the_stop_tokens_is_completed() {
 #[test]
 fn a_broken_download_is_never_used() {
     let mock = Mock::new();
-    let broken = |fault: fn(&mut Vec<u8>)| {
-        mock.state.lock().unwrap().fault = Some(fault);
-        let error = mock.load().err().unwrap();
-        assert!(!error.is_bad_input() && error.to_string().contains("part-1.safetensors"), "{error}");
-        error.to_string()
-    };
-    assert!(broken(|body| body[5000] ^= 1).contains("checksum"));
-    assert!(broken(|body| body.truncate(5000)).contains("resume"));
-    mock.take_requests();
+    mock.state.lock().unwrap().fault = Some(|body| body[5000] ^= 1);
+    let error = mock.load().err().unwrap();
+    assert!(
+        !error.is_bad_input() && ["part-1.safetensors", "checksum"].iter().all(|it| error.to_string().contains(it))
+    );
+    mock.state.lock().unwrap().fault = Some(|body| body.truncate(5000));
     mock.load().unwrap();
     assert_eq!(mock.take_requests().last().unwrap(), "GET /store/part-1.safetensors 5000");
+}
+
+#[test]
+fn a_busy_hub_is_asked_again_but_not_for_ever() {
+    let (mock, busy) = (Mock::new(), "503 Service Unavailable\r\nRetry-After: 0");
+    let refuse = |refusals: &[_]| mock.state.lock().unwrap().refusals = refusals.into();
+    refuse(&[("HEAD", busy); 7]);
+    let error = mock.load().err().unwrap();
+    assert!(!error.is_bad_input() && error.to_string().contains("503 Service Unavailable, after 5 retries"), "{error}");
+    assert_eq!(mock.take_requests().len(), 6);
+    refuse(&[("HEAD", "429 Too Many Requests\r\nRateLimit: \"resolvers\";r=0;t=4000")]);
+    assert!(mock.load().err().unwrap().to_string().contains("a wait of 4000 s"));
+
+    refuse(&[
+        ("HEAD", "429 Too Many Requests\r\nRetry-After: 0"),
+        ("HEAD", busy),
+        ("GET /owner", "502 Bad Gateway"),
+        ("GET /store/part-0", ""),
+        ("GET /store/part-1", busy),
+    ]);
+    mock.load().unwrap();
+    assert_eq!(mock.state.lock().unwrap().refusals, []);
+}
+
+#[test]
+fn only_a_missing_entry_is_marked_as_missing() {
+    let (mock, name) = (Mock::new(), "generation_config.json");
+    let mark = mock.cache.path().join("models--owner--tiny/.no_exist").join(COMMIT).join(name);
+    mock.load().unwrap();
+    fs::remove_file(&mark).unwrap();
+    for head in [
+        "404 Not Found\r\nX-Error-Code: RepoNotFound",
+        "404 Not Found\r\nX-Error-Code: RevisionNotFound",
+        "404 Not Found",
+        "401 Unauthorized",
+    ] {
+        mock.state.lock().unwrap().refusals = vec![("HEAD", head); 20];
+        mock.load().unwrap();
+        assert!(!mark.exists(), "after {head}");
+    }
+    mock.state.lock().unwrap().refusals = vec![("HEAD", "404 Not Found\r\nX-Error-Code: RepoNotFound"); 20];
+    assert_refused(load("owner/gone", &mock.hub), &["owner/gone", "no such repository"]);
 }
 
 #[test]
