@@ -48,6 +48,8 @@ def generate(options: argparse.Namespace, model: str, device: str, flags: list[s
     with tempfile.TemporaryDirectory() as folder:
         logits = f"{folder}/logits.safetensors"
         command = [str(options.binary.resolve()), "generate", "--model", model, "--device", device, *flags]
+        # The checks judge the likeliest token, whatever penalties the model publishes.
+        command += ["--repetition-penalty", "1"]
         command += ["--json", "--logits", logits, *(["--tables", options.tables] if options.tables else [])]
         done = subprocess.run([sys.executable, "-c", MEASURE, *command], capture_output=True, text=True, check=False)
         if done.returncode != 0:

@@ -24,6 +24,7 @@ pub struct Engine {
     _followers: Followers,
     started: Started,
     speculation: Option<Speculation>,
+    batch_invariant: bool,
     pages: Pages,
     waiting: VecDeque<Job>,
     /// The oldest first.
@@ -58,6 +59,7 @@ impl Engine {
         Ok(Engine {
             pages: Pages::new(decoder.limits.pages),
             speculation: model.draft.as_ref().zip(verification).map(|(draft, how)| Speculation::new(draft, how)),
+            batch_invariant: options.batch_invariant,
             decoder,
             _followers,
             started,
@@ -136,15 +138,24 @@ impl Engine {
     }
 
     pub fn add(&mut self, request: Request) -> Result<Ticket, Error> {
-        request.check(self.decoder.config.vocabulary, self.limits().context)?;
-        self.tickets += 1;
-        let ticket = Ticket(self.tickets);
-        if request.max_tokens == 0 && !request.score_prompt {
-            self.events.push((ticket, Event::Finished(Finish::Length)));
-            return Ok(ticket);
-        }
-        self.waiting.push_back(Job::new(ticket, request));
-        Ok(ticket)
+        self.add_together(vec![request]).map(|tickets| tickets[0])
+    }
+
+    /// Takes all of the requests or none. Those that are repeatable repeat as a whole, and share pages with each other.
+    pub fn add_together(&mut self, requests: Vec<Request>) -> Result<Vec<Ticket>, Error> {
+        requests.iter().try_for_each(|request| request.check(self.decoder.config.vocabulary, self.limits().context))?;
+        let first = Ticket(self.tickets + 1);
+        let add = |request: Request| {
+            self.tickets += 1;
+            let ticket = Ticket(self.tickets);
+            if request.max_tokens == 0 && !request.score_prompt {
+                self.events.push((ticket, Event::Finished(Finish::Length)));
+            } else {
+                self.waiting.push_back(Job::new(ticket, first, request, self.batch_invariant));
+            }
+            ticket
+        };
+        Ok(requests.into_iter().map(add).collect())
     }
 
     /// Ends a request with no further events.
@@ -190,7 +201,7 @@ impl Engine {
             && pending < tokens
             && let Some(mut job) = self.waiting.pop_front()
         {
-            let mut table = self.pages.share(&job.tokens[..job.unanswered]);
+            let mut table = self.pages.share(job.scope, &job.tokens[..job.unanswered]);
             job.past = table.pages.len() * PAGE;
             // The choices of one prompt come together, and all but the first then find it filed.
             let is_early = self.running.iter().any(|other| other.will_file_for(&job));
@@ -241,12 +252,15 @@ impl Engine {
         let batch: Vec<_> = shares.iter().map(|&(index, count)| self.running[index].sequence(count, scale)).collect();
         let answers: Vec<_> = batch.iter().map(|sequence| sequence.draws.len()).collect();
         self.decoder.step(&batch)?;
-        let (drawn, time) = (self.decoder.read(&SAMPLED, answers.iter().sum())?, start.elapsed());
+        let (mut drawn, time) = (self.decoder.read(&SAMPLED, answers.iter().sum())?, start.elapsed());
         self.stats.record(&self.decoder, &batch, time)?;
         if let Some(speculation) = &mut self.speculation
             && batch.iter().all(|sequence| sequence.role == Role::Decoder)
         {
             speculation.time(batch.iter().map(|sequence| sequence.tokens.len()).sum(), self.decoder.limits, time);
+        }
+        if self.running.iter().any(|job| job.draws_on_host) {
+            self.redraw(&shares, &answers, &mut drawn)?;
         }
 
         let (mut first, mut given, mut wanted) = (0, Vec::new(), Vec::new());
@@ -269,6 +283,19 @@ impl Engine {
         }
         self.events.extend(ended);
         Ok(())
+    }
+
+    /// Replaces the device's tokens for the jobs that draw on the host, on all cores. Each share has `answers` rows.
+    fn redraw(&self, shares: &[(usize, usize)], answers: &[usize], mut drawn: &mut [u32]) -> Result<(), Error> {
+        let (logits, vocabulary) = (self.decoder.logits(), self.decoder.config.vocabulary);
+        let (mut first, mut jobs) = (0, Vec::new());
+        for (&(index, _), &rows) in shares.iter().zip(answers) {
+            let (job, ids);
+            (job, (ids, drawn)) = (&self.running[index], drawn.split_at_mut(rows));
+            jobs.extend(job.draws_on_host.then_some((job, first, ids)));
+            first += rows;
+        }
+        jobs.into_par_iter().try_for_each(|(job, first, ids)| job.redraw(ids, vocabulary, |row| logits(first + row)))
     }
 
     /// By their rows. Each takes about a millisecond, for which every stream waits, so they share all cores.

@@ -3,8 +3,9 @@
 use crate::batch::{Draw, PAGE, Role, Sequence};
 use crate::decoder::Decoder;
 use crate::draft::Proposal;
-use crate::pages::Table;
-use crate::{Error, Event, Finish, Logprobs, Request, Ticket};
+use crate::host_draw;
+use crate::pages::{Scope, Table};
+use crate::{Error, Event, Finish, Logprobs, Penalties, Request, Ticket};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use std::borrow::Cow;
@@ -23,6 +24,11 @@ pub(crate) struct Job {
     pub past: usize,
     pub unanswered: usize,
     pub table: Table,
+    pub scope: Scope,
+    /// If its request is repeatable, the first of the requests that it came with.
+    pub group: Option<Ticket>,
+    /// Whether it has a setting that the device's sampler lacks.
+    pub draws_on_host: bool,
     /// For the next step.
     pub proposal: Proposal,
     /// Named, since `StdRng` may give other numbers for a seed in its next version.
@@ -41,7 +47,9 @@ pub(crate) struct Answer {
 }
 
 impl Job {
-    pub fn new(ticket: Ticket, mut request: Request) -> Job {
+    /// `first` is the first of the requests that it comes with.
+    pub fn new(ticket: Ticket, first: Ticket, mut request: Request, batch_invariant: bool) -> Job {
+        let group = request.repeatable.then_some(first);
         let tokens = std::mem::take(&mut request.prompt);
         let mut random = Xoshiro256PlusPlus::seed_from_u64(request.seed);
         Job {
@@ -50,6 +58,10 @@ impl Job {
             past: 0,
             unanswered: if request.score_prompt { 0 } else { tokens.len() - 1 },
             table: Table::default(),
+            scope: Scope { salt: request.cache_salt, owner: group.filter(|_| !batch_invariant) },
+            group,
+            draws_on_host: request.penalties != Penalties::default()
+                || (request.min_p > 0.0 && request.temperature > 0.0),
             proposal: Proposal::default(),
             draft_random: Xoshiro256PlusPlus::seed_from_u64(request.seed ^ DRAFT_STREAM),
             uniform: random.random(),
@@ -67,11 +79,14 @@ impl Job {
     /// Whether it has yet to file the page that `other`, which starts alike, would compute next.
     pub fn will_file_for(&self, other: &Job) -> bool {
         let end = other.past + PAGE;
-        end <= other.unanswered && self.past < end && self.tokens.starts_with(&other.tokens[..end])
+        let is_due = end <= other.unanswered && self.past < end;
+        is_due && self.scope == other.scope && self.tokens.starts_with(&other.tokens[..end])
     }
 
-    pub fn temperature(&self) -> f32 {
-        self.request.temperature as f32
+    /// At which the device draws. For a job that draws on the host it only checks the logits, and a draft proposes
+    /// its likeliest tokens.
+    pub fn temperature(&self) -> f64 {
+        if self.draws_on_host { 0.0 } else { self.request.temperature }
     }
 
     pub fn wants_proposals(&self) -> bool {
@@ -95,8 +110,8 @@ impl Job {
     /// Its next `count` tokens, and then its proposals. The device's logits lack the model's `scale`, so the
     /// temperature takes it up.
     pub fn sequence(&self, count: usize, scale: f64) -> Sequence<'_> {
-        let Request { temperature, top_k, top_p, .. } = self.request;
-        let (temperature, top_k) = ((temperature / scale) as f32, top_k.min(i32::MAX as usize) as u32);
+        let Request { top_k, top_p, .. } = self.request;
+        let (temperature, top_k) = ((self.temperature() / scale) as f32, top_k.min(i32::MAX as usize) as u32);
         let own = Draw { temperature, top_k, top_p: top_p as f32, uniform: self.uniform, ..Draw::default() };
         let mut draws = vec![own; (self.past + count).saturating_sub(self.unanswered)];
         let mut tokens = Cow::from(&self.tokens[self.past..][..count]);
@@ -115,6 +130,29 @@ impl Job {
         }
         let role = if count == 1 { Role::Decoder } else { Role::Reader };
         Sequence { role, past: self.past, tokens, pages: &self.table.pages, draws }
+    }
+
+    /// Replaces `ids`, which the device gave for its rows of the last step, by the host's draws. `logits` reads one of
+    /// those rows.
+    pub fn redraw(
+        &self,
+        ids: &mut [u32],
+        vocabulary: usize,
+        logits: impl Fn(usize) -> Result<Vec<f32>, Error>,
+    ) -> Result<(), Error> {
+        let (prompt, generated) = self.tokens.split_at(self.prompt_length);
+        let (mut generated, mut random, mut uniform) = (generated.to_vec(), self.random.clone(), self.uniform);
+        let (mut proposed, scoring) = (self.proposal.tokens.iter(), self.tokens.len() - 1 - self.unanswered);
+        // An id outside the vocabulary marks logits that are not finite.
+        for (row, id) in ids.iter_mut().enumerate().skip(scoring).take_while(|(_, id)| (**id as usize) < vocabulary) {
+            *id = host_draw::draw(&self.request, logits(row)?, prompt, &generated, uniform);
+            if proposed.next() != Some(id) {
+                break;
+            }
+            generated.push(*id);
+            uniform = random.random();
+        }
+        Ok(())
     }
 
     /// For its answer `ahead` of the next, which is `id`: the token whose log-probability it wants, if it wants one, and

@@ -153,13 +153,6 @@ impl Model {
         self.weights.notes.iter().copied()
     }
 
-    /// False if a draft samples to a depth that follows the clock: a text's distribution is kept then, but not the text.
-    pub fn repeats_seeds(&self, batch_invariant: bool) -> bool {
-        let repeats =
-            |it: &Draft| it.drafting.depth.is_some() || it.verification(batch_invariant) == Verification::Match;
-        self.draft.as_ref().is_none_or(repeats)
-    }
-
     pub(crate) fn design(&self, batch_invariant: bool) -> Result<Design, Error> {
         let tp = self.ranks.unwrap_or(1);
         let part = |network: &Network| {

@@ -1,12 +1,35 @@
 //! Hands out the pages of the KV cache, and lets sequences that start alike share them.
 //!
 //! A full page is filed under its tokens and the *serial number* of the page before it, so a match is exact: nothing
-//! rests on a hash. A page that nobody holds stays filed until it is needed, the longest unused first.
+//! rests on a hash. A first page has its sequence's [`Scope`] in place of that number. A page that nobody holds stays
+//! filed until it is needed, the longest unused first.
 
+use crate::Ticket;
 use crate::batch::PAGE;
 use std::collections::{BTreeMap, HashMap};
 
-type Key = (u64, [u32; PAGE]);
+type Key = (Parent, [u32; PAGE]);
+
+/// Sequences share pages only within one scope.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Scope {
+    pub salt: [u8; 32],
+    /// For requests that share only among themselves, the first of them.
+    pub owner: Option<Ticket>,
+}
+
+/// What comes before a page.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Parent {
+    Start(Scope),
+    Serial(u64),
+}
+
+impl Default for Parent {
+    fn default() -> Parent {
+        Parent::Start(Scope::default())
+    }
+}
 
 #[derive(Clone, Default)]
 struct Page {
@@ -30,9 +53,9 @@ pub(crate) struct Pages {
 #[derive(Default)]
 pub(crate) struct Table {
     pub pages: Vec<u32>,
-    /// How many of them have been looked up or filed, and the last one's serial number.
+    /// How many of them have been looked up or filed, and what comes before the next.
     chained: usize,
-    serial: u64,
+    parent: Parent,
 }
 
 impl Pages {
@@ -51,17 +74,17 @@ impl Pages {
     }
 
     /// A table of the filed pages that hold the start of `tokens`.
-    pub fn share(&mut self, tokens: &[u32]) -> Table {
-        let mut table = Table::default();
+    pub fn share(&mut self, scope: Scope, tokens: &[u32]) -> Table {
+        let mut table = Table { parent: Parent::Start(scope), ..Table::default() };
         for &run in tokens.as_chunks().0 {
-            let Some(&(number, serial)) = self.filed.get(&(table.serial, run)) else { break };
+            let Some(&(number, serial)) = self.filed.get(&(table.parent, run)) else { break };
             let page = &mut self.pages[number as usize];
             if page.holders == 0 {
                 self.idle.remove(&page.released);
             }
             page.holders += 1;
             table.pages.push(number);
-            (table.chained, table.serial) = (table.chained + 1, serial);
+            (table.chained, table.parent) = (table.chained + 1, Parent::Serial(serial));
         }
         table
     }
@@ -86,13 +109,13 @@ impl Pages {
     /// Files the pages that `tokens`, whose keys and values are in the cache, now fill.
     pub fn file(&mut self, table: &mut Table, tokens: &[u32]) {
         for (&run, &number) in tokens.as_chunks().0.iter().zip(&table.pages).skip(table.chained) {
-            let (key, fresh) = ((table.serial, run), self.tick());
+            let (key, fresh) = ((table.parent, run), self.tick());
             // Another sequence may have filed the same first.
             let (owner, serial) = *self.filed.entry(key).or_insert((number, fresh));
             if owner == number {
                 self.pages[number as usize].key = Some(key);
             }
-            (table.chained, table.serial) = (table.chained + 1, serial);
+            (table.chained, table.parent) = (table.chained + 1, Parent::Serial(serial));
         }
     }
 

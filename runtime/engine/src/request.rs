@@ -2,6 +2,7 @@
 
 use crate::Error;
 use serde::Serialize;
+use std::ops::RangeInclusive;
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -13,7 +14,16 @@ pub struct Request {
     pub top_k: usize,
     /// Of those, keeps the likeliest that make up this share of the probability.
     pub top_p: f64,
+    /// Before both, drops the tokens whose probability is below this share of the likeliest's.
+    pub min_p: f64,
+    pub penalties: Penalties,
     pub seed: u64,
+    /// Makes the answer on an idle engine depend on nothing that the engine did before. The size of a step decides
+    /// the last bits of a logit, and those can turn a draw. So the request takes no pages that others computed, unless
+    /// the engine is batch-invariant, and a draft's depth does not follow the clock.
+    pub repeatable: bool,
+    /// Requests share pages of the KV cache only if they agree in this.
+    pub cache_salt: [u8; 32],
     /// Goes on past the tokens that end a text.
     pub ignore_eos: bool,
     /// Gives each token's log-probability, and those of this many of the likeliest.
@@ -26,6 +36,29 @@ pub struct Request {
     pub proposals: bool,
 }
 
+/// What lowers the logits of tokens that have come before. A request with a penalty or `min_p` is drawn on the host.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Penalties {
+    /// Divides a positive logit, and multiplies a negative one, if the token is in the prompt or was generated.
+    pub repetition: f64,
+    /// Is then subtracted for each time that the token was generated.
+    pub frequency: f64,
+    /// Is subtracted once if it was generated at all.
+    pub presence: f64,
+}
+
+impl Default for Penalties {
+    fn default() -> Penalties {
+        Penalties { repetition: 1.0, frequency: 0.0, presence: 0.0 }
+    }
+}
+
+impl Penalties {
+    pub const REPETITION: RangeInclusive<f64> = 0.01..=100.0;
+    /// Of the other two.
+    pub const SUBTRACTED: RangeInclusive<f64> = -2.0..=2.0;
+}
+
 impl Request {
     /// For the likeliest tokens, and nothing else.
     pub fn greedy(prompt: Vec<u32>, max_tokens: usize) -> Request {
@@ -35,7 +68,11 @@ impl Request {
             temperature: 0.0,
             top_k: 0,
             top_p: 1.0,
+            min_p: 0.0,
+            penalties: Penalties::default(),
             seed: 0,
+            repeatable: false,
+            cache_salt: [0; 32],
             ignore_eos: false,
             logprobs: None,
             score_prompt: false,
@@ -46,11 +83,18 @@ impl Request {
 
     /// Refuses what a model of this vocabulary and context cannot answer.
     pub fn check(&self, vocabulary: usize, context: usize) -> Result<(), Error> {
-        let Request { prompt, temperature, top_p, .. } = self;
+        let Request { prompt, temperature, penalties, .. } = self;
+        let ranges = [
+            ("top_p", self.top_p, 0.0..=1.0),
+            ("min_p", self.min_p, 0.0..=1.0),
+            ("repetition_penalty", penalties.repetition, Penalties::REPETITION),
+            ("frequency_penalty", penalties.frequency, Penalties::SUBTRACTED),
+            ("presence_penalty", penalties.presence, Penalties::SUBTRACTED),
+        ];
         Err(Error::Input(if !(temperature.is_finite() && *temperature >= 0.0) {
             format!("the temperature is {temperature}; expected zero or a positive number")
-        } else if !(0.0..=1.0).contains(top_p) {
-            format!("top_p is {top_p}; expected a number from 0 to 1")
+        } else if let Some((name, value, range)) = ranges.iter().find(|(_, value, range)| !range.contains(value)) {
+            format!("{name} is {value}; expected a number from {} to {}", range.start(), range.end())
         } else if prompt.is_empty() {
             "the prompt has no tokens".into()
         } else if prompt.len() >= context {

@@ -1,14 +1,15 @@
 //! `tilewright generate`: continues a prompt with a model, and streams the text.
 
 use crate::flags::Global;
-use crate::model::{BundleFlag, ModelFlags, NodeFlags, origins};
+use crate::model::{BundleFlag, ModelFlags, NodeFlags, load_sampling, origins};
 use crate::outcome::{Error, Outcome, print, say};
 use serde_json::json;
 use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use tilewright_engine::{
-    ChatTemplate, Config, Drafting, Engine, Event, Finish, ModelFiles, Options, Proposed, Request, Stats, Tokenizer,
+    ChatTemplate, Config, Drafting, Engine, Event, Finish, ModelFiles, Options, Penalties, Proposed, Request, Stats,
+    Tokenizer,
 };
 use tilewright_ir::Elem;
 use tilewright_ops::{HostTensor, HostTensors, write_safetensors};
@@ -32,12 +33,18 @@ pub struct Args {
     /// 0 takes the likeliest token; more samples
     #[arg(long, value_name = "T", default_value_t = 0.0, allow_negative_numbers = true)]
     temperature: f64,
-    /// Sample among this many of the likeliest tokens; 0 is all
-    #[arg(long, value_name = "K", default_value_t = 0)]
-    top_k: usize,
-    /// Of those, sample among the likeliest that make up this share of the probability
-    #[arg(long, value_name = "P", default_value_t = 1.0, allow_negative_numbers = true)]
-    top_p: f64,
+    /// Sample among this many of the likeliest tokens; 0 is all [default: the model's, or 0]
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Of those, sample among the likeliest that make up this share of the probability [default: the model's, or 1]
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    top_p: Option<f64>,
+    /// Before both, drop the tokens below this share of the likeliest's probability [default: the model's, or 0]
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    min_p: Option<f64>,
+    /// Lower the logits of tokens that have come before by this factor, in place of the model's penalties; 1 is none
+    #[arg(long, value_name = "FACTOR", allow_negative_numbers = true)]
+    repetition_penalty: Option<f64>,
     /// Makes sampling repeatable [default: a new one each run]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -74,11 +81,17 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let config = &model.config;
     // Of 32 bits, so that any reader of the JSON keeps it exactly.
     let seed = args.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32);
+    let usual = load_sampling(&files)?;
+    let penalty = |repetition| Penalties { repetition, ..Penalties::default() };
     let request = Request {
         temperature: args.temperature,
-        top_k: args.top_k,
-        top_p: args.top_p,
+        top_k: args.top_k.unwrap_or(usual.top_k),
+        top_p: args.top_p.unwrap_or(usual.top_p),
+        min_p: args.min_p.unwrap_or(usual.min_p),
+        penalties: args.repetition_penalty.map_or(usual.penalties, penalty),
         seed,
+        // A seed that was not given is reported, and must repeat the text too.
+        repeatable: args.seed.is_some() || args.temperature > 0.0,
         logits: args.logits.is_some(),
         proposals: args.logits.is_some(),
         ..Request::greedy(prompt.clone(), args.max_tokens)
@@ -96,9 +109,6 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         meeting: args.nodes.meeting(),
         ..Options::for_target(device.target())
     };
-    if args.seed.is_some() && args.temperature > 0.0 && !model.repeats_seeds(options.batch_invariant) {
-        say("note: with this draft, a seed repeats its text only given --draft-depth or --draft-verify match");
-    }
     if args.nodes.follows() {
         return args.nodes.follow(&jit, &model, options, || {});
     }

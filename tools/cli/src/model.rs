@@ -6,7 +6,7 @@ use serde_json::json;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Instant;
-use tilewright_engine::{Drafting, Engine, Hub, Meeting, Model, ModelFiles, Options};
+use tilewright_engine::{Drafting, Engine, Hub, Meeting, Model, ModelFiles, Options, Sampling};
 use tilewright_jit::{Bundle, Jit};
 use tilewright_ops::Ready;
 use tilewright_passes::Target;
@@ -142,6 +142,15 @@ impl ModelFlags {
             say(format!("to tune them: tilewright tune --model '{}'{flags}", self.model.replace('\'', r"'\''")));
         }
     }
+}
+
+/// The model's sampling defaults, with a note of any that are not applied.
+pub fn load_sampling(files: &ModelFiles) -> Result<Sampling, Error> {
+    let sampling = Sampling::load(files)?;
+    if !sampling.unapplied.is_empty() {
+        say(format!("note: these keys of generation_config.json are not applied: {}", sampling.unapplied.join(", ")));
+    }
+    Ok(sampling)
 }
 
 /// As one word of a shell's.

@@ -1,5 +1,7 @@
 //! How many proposals each step verifies: as many as give the most tokens a second, by the odds and the costs that have
 //! been seen. In a large batch that is few or none, since rows are no longer cheap there.
+//!
+//! A repeatable request that runs alone must get the same steps each time, so its depth follows the prior odds only.
 
 use super::costs::Costs;
 use super::network::NetworkDrafter;
@@ -21,6 +23,9 @@ const PROBE_PERIOD: u64 = 128;
 /// A sampled proposal that is less likely than this to stand is not verified.
 const LEAST_CHANCE: f64 = 0.1;
 
+/// The same for any proposal of a repeatable request, by the prior odds.
+const LEAST_PRIOR_CHANCE: f64 = 0.25;
+
 pub(crate) struct Speculation {
     drafter: Box<dyn Drafter>,
     /// The most proposals of a sequence in a step, and whether all are verified whatever it costs.
@@ -37,6 +42,13 @@ pub(crate) struct Speculation {
 
 /// Each proposal's chance to stand, with its sequence: the likeliest first, and so each sequence's in their order.
 type Ranking = Vec<(f64, usize)>;
+
+fn rank<'a>(odds: &Odds, classes: impl Iterator<Item = &'a [Class]>) -> Ranking {
+    let each = |(index, classes)| odds.survival(classes).into_iter().map(move |chance| (chance, index));
+    let mut ranking: Ranking = classes.enumerate().flat_map(each).collect();
+    ranking.sort_by(|a, b| b.0.total_cmp(&a.0));
+    ranking
+}
 
 impl Speculation {
     pub fn new(draft: &Draft, verification: Verification) -> Speculation {
@@ -57,6 +69,7 @@ impl Speculation {
     /// Gives jobs their proposals for the next step, in which all only decode.
     pub fn propose(&mut self, decoder: &mut Decoder, jobs: &mut [Job]) -> Result<(), Error> {
         let (limits, count, forecast) = (decoder.limits, jobs.len(), self.drafter.forecast());
+        let is_repeatable = jobs.iter().all(|job| job.group.is_some() && job.group == jobs[0].group);
         // A pass holds only so many blocks, and those are the oldest sequences'.
         let jobs = &mut jobs[..if forecast.is_some() { count.min(limits.blocks()) } else { count }];
         let blocks = padded(jobs.len(), limits.blocks());
@@ -66,12 +79,13 @@ impl Speculation {
         }
         self.turns += 1;
         let is_probe = self.turns <= FIRST_PROBES || self.turns.is_multiple_of(PROBE_PERIOD);
-        let is_full = self.is_fixed || self.is_on_trial || (forecast.is_some() && is_probe);
+        let is_full = self.is_fixed || self.is_on_trial || (forecast.is_some() && is_probe && !is_repeatable);
 
         let (mut budget, mut pass) = (limits.rows - count, 0.0);
-        if let Some(classes) = forecast.as_deref().filter(|_| !is_full) {
+        if let Some(classes) = forecast.as_deref().filter(|_| !is_full && !is_repeatable) {
             pass = self.passes.curve()(blocks);
-            budget = self.best(&self.rank(rooms.iter().map(|&room| &classes[..room])), count, limits, [0.0, pass]);
+            let ranking = rank(&self.odds, rooms.iter().map(|&room| &classes[..room]));
+            budget = self.best(&ranking, count, limits, [0.0, pass]);
             if budget == 0 {
                 return Ok(());
             }
@@ -86,8 +100,10 @@ impl Speculation {
         }
 
         let classes = proposals.iter().zip(rooms).map(|(it, room)| &it.classes[..room.min(it.classes.len())]);
-        let ranking = self.rank(classes);
-        if !is_full && proposals.iter().any(|proposal| proposal.sampled.is_some()) {
+        let ranking = if is_repeatable { rank(&Odds::default(), classes) } else { rank(&self.odds, classes) };
+        if !is_full && is_repeatable {
+            budget = budget.min(ranking.partition_point(|&(chance, _)| chance >= LEAST_PRIOR_CHANCE));
+        } else if !is_full && proposals.iter().any(|proposal| proposal.sampled.is_some()) {
             // Whether a sampled token is verified must not depend on that token, as the best total would: its
             // successors' classes do. Its rank and its own chance depend only on the tokens before it.
             budget = budget.min(ranking.partition_point(|&(chance, _)| chance >= LEAST_CHANCE));
@@ -97,13 +113,6 @@ impl Speculation {
         jobs.iter_mut().zip(proposals).for_each(|(job, proposal)| job.proposal = proposal);
         ranking.iter().take(budget).for_each(|&(_, index)| jobs[index].proposal.depth += 1);
         Ok(())
-    }
-
-    fn rank<'a>(&self, classes: impl Iterator<Item = &'a [Class]>) -> Ranking {
-        let each = |(index, classes)| self.odds.survival(classes).into_iter().map(move |chance| (chance, index));
-        let mut ranking: Ranking = classes.enumerate().flat_map(each).collect();
-        ranking.sort_by(|a, b| b.0.total_cmp(&a.0));
-        ranking
     }
 
     /// How many of a ranking to verify beside `count` sequences. `extra` is the seconds that a step costs besides, with

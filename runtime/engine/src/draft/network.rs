@@ -22,7 +22,7 @@ impl NetworkDrafter {
     }
 
     fn temperature(&self, job: &Job) -> f32 {
-        if self.verification == Verification::Match { 0.0 } else { job.temperature() }
+        if self.verification == Verification::Match { 0.0 } else { job.temperature() as f32 }
     }
 }
 

@@ -72,6 +72,34 @@ fn a_repeated_prompt_is_computed_once_and_a_cancelled_one_frees_its_pages() {
 }
 
 #[test]
+fn requests_of_different_salts_neither_share_pages_nor_wait_for_each_other() {
+    let mut engine = Engine::new(&JIT, &Tiny::new(Elem::Bf16, false).save().open(), &options(256)).unwrap();
+    let salted = |salt| Request { cache_salt: [salt; 32], ..Request::greedy(tokens(18, 3), 4) };
+    engine.add_together(vec![salted(1), salted(2)]).unwrap();
+    engine.step().unwrap();
+    assert_eq!(engine.stats().running, 2);
+    run(&mut engine, &[salted(3)]).unwrap();
+    assert_eq!(engine.stats().cached_tokens, 0);
+    run(&mut engine, &[salted(2)]).unwrap();
+    assert_eq!(engine.stats().cached_tokens, 16);
+}
+
+#[test]
+fn a_repeatable_request_takes_others_pages_only_where_that_changes_no_bit() {
+    let (model, plain) = (Tiny::new(Elem::Bf16, false).save().open(), request(tokens(49, 1), 3));
+    let repeatable = [Request { repeatable: true, ..plain.clone() }];
+    for (batch_invariant, cached_tokens) in [(false, 0), (true, 48)] {
+        let options = Options { max_batch: 1, batch_invariant, ..options(256) };
+        let mut engine = Engine::new(&JIT, &model, &options).unwrap();
+        let first = run(&mut engine, &repeatable).unwrap();
+        run(&mut engine, std::slice::from_ref(&plain)).unwrap();
+        let before = engine.stats().cached_tokens;
+        assert!(run(&mut engine, &repeatable).unwrap() == first);
+        assert_eq!(engine.stats().cached_tokens - before, cached_tokens);
+    }
+}
+
+#[test]
 fn dummy_weights_spread_tokens_over_the_experts_as_chance_does() {
     let mut config = Tiny::new(Elem::Bf16, true).config;
     for (field, size) in

@@ -11,6 +11,7 @@ mod meter;
 mod ranks;
 mod reference;
 mod running;
+mod sampling;
 mod speculation;
 mod text;
 mod tiny;

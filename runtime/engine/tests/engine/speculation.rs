@@ -7,7 +7,7 @@ use crate::running::{JIT, Output, alone, run};
 use crate::tiny::Saved;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
-use tilewright_engine::{Drafting, Engine, Event, Finish, Model, Options, Request, Verification};
+use tilewright_engine::{Drafting, Engine, Event, Finish, Model, Options, Penalties, Request, Verification};
 use tilewright_ir::Elem;
 
 const VOCABULARY: usize = 4;
@@ -44,6 +44,8 @@ fn requests() -> Vec<Request> {
     let request = |i: usize| Request {
         temperature: [0.0, 3.0][i % 2],
         top_k: i % 4,
+        // These are drawn on the host.
+        penalties: Penalties { frequency: [0.0, 0.0, 0.0, 0.0, 0.05][i % 5], ..Penalties::default() },
         seed: i as u64,
         ignore_eos: !i.is_multiple_of(3),
         score_prompt: i % 7 == 3,
@@ -74,6 +76,37 @@ fn a_draft_changes_no_token_logit_or_ending_whatever_the_batch_and_the_cache() {
         let is_mixed = (20..stats.proposed_tokens).contains(&stats.accepted_tokens);
         assert!(drafting.depth.is_none() || is_mixed, "{stats:?}");
     }
+}
+
+/// Otherwise the depth follows the odds and the costs that the engine has seen, which every run changes.
+#[test]
+fn a_repeatable_request_gets_the_same_steps_whatever_the_draft_has_learnt() {
+    let [model, draft] = pair();
+    let sampled = Request { temperature: 1.5, ignore_eos: true, repeatable: true, ..Request::greedy(vec![1, 2], 60) };
+    let rule = |verification| Drafting { verification: Some(verification), ..drafting(&draft) };
+    for drafting in [Drafting::new("ngram"), rule(Verification::Block), rule(Verification::Token)] {
+        let mut engine = engine(&model.open().with_draft(&drafting).unwrap(), 1024);
+        let mut once = || {
+            let before = engine.stats().proposed_tokens;
+            let tokens = run(&mut engine, std::slice::from_ref(&sampled)).unwrap().remove(0).tokens;
+            let proposed = engine.stats().proposed_tokens - before;
+            run(&mut engine, &requests()[..6]).unwrap();
+            (tokens, proposed)
+        };
+        let first = once();
+        assert!(first.1 > 0 && [once(), once()] == [first.clone(), first], "with {drafting:?}");
+    }
+}
+
+#[test]
+fn a_penalty_holds_under_a_rule_that_samples() {
+    let [model, draft] = pair();
+    let penalties = Penalties { frequency: 0.3, ..Penalties::default() };
+    let request = [Request { temperature: 1.5, penalties, ignore_eos: true, ..Request::greedy(vec![1, 2], 60) }];
+    let drafting = Drafting { depth: Some(3), verification: Some(Verification::Block), ..drafting(&draft) };
+    let mut drafted = engine(&model.open().with_draft(&drafting).unwrap(), 1024);
+    assert_eq!(run(&mut drafted, &request).unwrap(), run(&mut engine(&model.open(), 1024), &request).unwrap());
+    assert!(drafted.stats().accepted_tokens > 0);
 }
 
 /// The draft's context is filed by prompts, by accepted and refused proposals, and by other requests.
