@@ -24,6 +24,9 @@ fn respond(mut stream: TcpStream, answer: Answer) -> Option<TcpStream> {
     let head: Vec<_> = (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let length = head.iter().find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
     let request: Value = serde_json::from_reader(reader.take(length.unwrap_or(0))).unwrap_or_default();
+    // The gate must leave none of these to the model's defaults.
+    let is_sampled = request["temperature"].as_f64().is_some_and(|temperature| temperature > 0.0);
+    assert!(request.is_null() || (request["repetition_penalty"] == 1 && (!is_sampled || request["top_k"] == -1)));
     let body = match request["messages"][0]["content"].as_str().map(answer) {
         None => json!({ "data": [{ "id": "stand-in" }, { "id": "org/M" }] }).to_string(),
         Some(None) => return Some(stream),

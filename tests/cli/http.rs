@@ -28,15 +28,26 @@ pub fn terminate(child: &Child) {
 
 impl Server {
     pub fn start(sandbox: &Sandbox, flags: &str) -> Server {
-        let mut command = sandbox.command(&format!("serve --port 0 {flags}"));
+        Server::spawn(sandbox.command(&format!("serve --port 0 {flags}"))).ready()
+    }
+
+    pub fn spawn(mut command: Command) -> Server {
         // A second thread would only spin, on models this small and beside the clients.
         let mut child =
             command.env("RAYON_NUM_THREADS", "1").stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
         let stderr = BufReader::new(child.stderr.take().unwrap());
-        let mut server = Server { child, stderr, address: String::new(), log: String::new() };
-        server.read_until("ready at http://");
-        server.address = server.log.trim_end().rsplit('/').next().unwrap().to_owned();
-        server
+        Server { child, stderr, address: String::new(), log: String::new() }
+    }
+
+    pub fn ready(mut self) -> Server {
+        self.read_address("ready at http://");
+        self
+    }
+
+    /// Takes the word that follows `text` in its log.
+    pub fn read_address(&mut self, text: &str) {
+        self.read_until(text);
+        self.address = self.log.split_once(text).unwrap().1.split_whitespace().next().unwrap().to_owned();
     }
 
     pub fn read_until(&mut self, text: &str) {
@@ -85,8 +96,17 @@ impl Server {
 
     /// Without the pages of files, such as the program's own.
     pub fn resident_megabytes(&self) -> f64 {
+        self.megabytes("RssAnon:")
+    }
+
+    /// The most that has been resident at once.
+    pub fn peak_megabytes(&self) -> f64 {
+        self.megabytes("VmHWM:")
+    }
+
+    fn megabytes(&self, field: &str) -> f64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
         line.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1e3
     }
 

@@ -16,6 +16,8 @@ mod ranks;
 mod run;
 mod sandbox;
 mod serve;
+mod serve_limits;
+mod serve_requests;
 mod stress;
 mod tables;
 mod tune;

@@ -4,7 +4,7 @@ use crate::generate::counting_model;
 use crate::http::{Response, Server};
 use serde_json::{Value, json};
 
-const SMALL: &str = "--model m --max-batch 2 --chunk 2";
+pub const SMALL: &str = "--model m --max-batch 2 --chunk 2";
 
 #[test]
 fn the_api_answers_as_openais_does() {
@@ -100,7 +100,8 @@ fn refusals(server: &Server) {
         ("top_p", json!(1.5), "`top_p`"),
         ("n", json!(0), "`n`"),
         ("stop", json!([""]), "`stop`"),
-        ("presence_penalty", json!(0.5), "`presence_penalty` is not supported"),
+        ("presence_penalty", json!(2.5), "`presence_penalty` should be"),
+        ("logit_bias", json!({ "1": 5 }), "`logit_bias` is not supported"),
         ("temprature", json!(0), "`temprature` is not supported"),
     ] {
         let mut body = json!({ "prompt": "one" });
@@ -150,9 +151,7 @@ fn a_key_a_full_queue_a_signal_and_a_hang_are_each_met() {
     // Reading this prompt in one step takes far longer than the limit.
     let mut server = Server::start(&sandbox, "--model m --max-batch 1 --chunk 65536 --step-timeout 0.05");
     server.complete(&json!({ "prompt": vec![1; 65_536] })).assert_error(503, "--step-timeout");
-    server.ask("GET /health", "").assert_error(503, "--step-timeout");
-    server.complete(&json!({ "prompt": "one" })).assert_error(503, "stopped");
-    server.terminate();
+    server.read_until("error: the engine had stopped");
     assert_eq!(server.exit_status(), Some(1));
 }
 

@@ -19,7 +19,7 @@ fn request(kind: usize, stream: bool) -> Value {
     json!({ "prompt": prompt, "max_tokens": tokens, "seed": kind, "top_p": 0.9, "stream": stream })
 }
 
-fn random_model() -> Sandbox {
+pub fn random_model() -> Sandbox {
     let sandbox = Sandbox::new();
     let config = json!({
         "model_type": "mixtral", "vocab_size": 200, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2,

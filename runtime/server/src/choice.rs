@@ -24,13 +24,18 @@ pub struct Piece {
 pub struct Choice {
     index: usize,
     events: Events,
-    /// Without a tokenizer, a token's text is its id.
-    text: Option<TextStream>,
-    stops: Stops,
-    special_stops: Vec<u32>,
+    text: Text,
     /// The prompt, if it is to be echoed, and its tokens whose scores are still to come.
     echo: Option<Piece>,
     unscored: VecDeque<u32>,
+}
+
+/// A choice's text, up to its first stop string.
+pub struct Text {
+    /// Without a tokenizer, a token's text is its id.
+    stream: Option<TextStream>,
+    stops: Stops,
+    special_stops: Vec<u32>,
 }
 
 pub fn id_text(id: u32) -> String {
@@ -41,6 +46,35 @@ pub fn id_text(id: u32) -> String {
 fn special_stops(tokenizer: &Tokenizer, stops: &[String]) -> Vec<u32> {
     let lone = |stop: &String| <[u32; 1]>::try_from(tokenizer.encode_rendered(stop).ok()?).ok();
     stops.iter().filter_map(lone).flatten().filter(|&id| tokenizer.is_special(id)).collect()
+}
+
+impl Text {
+    pub fn new(api: Api, prompt: &Prompt, params: &Params, tokenizer: Option<&Tokenizer>) -> Text {
+        let before = if api == Api::Chat { &[][..] } else { &prompt.ids };
+        Text {
+            stream: tokenizer.map(|it| it.stream(before, params.skips_special)),
+            special_stops: tokenizer
+                .filter(|_| params.skips_special)
+                .map_or_else(Vec::new, |it| special_stops(it, &params.stops)),
+            stops: Stops::new(params.stops.clone()),
+        }
+    }
+
+    /// The text that can be shown after a token, and whether a stop string has ended it.
+    pub fn push(&mut self, id: u32) -> Result<(String, bool), ApiError> {
+        if self.special_stops.contains(&id) {
+            return Ok((self.finish()?.0, true));
+        }
+        let text = self.stream.as_mut().map_or_else(|| Ok(id_text(id)), |stream| stream.push(id))?;
+        Ok(self.stops.push(&text))
+    }
+
+    /// The same once no more tokens will come.
+    fn finish(&mut self) -> Result<(String, bool), ApiError> {
+        let rest = self.stream.take().map(TextStream::finish).transpose()?.unwrap_or_default();
+        let (text, is_stopped) = self.stops.push(&rest);
+        Ok((text + &self.stops.finish(), is_stopped))
+    }
 }
 
 impl Choice {
@@ -60,17 +94,7 @@ impl Choice {
             tokens: Vec::from_iter(unscored.pop_front().map(|first| (first, None))),
             ..Piece::default()
         });
-        Choice {
-            index,
-            events,
-            text: tokenizer.map(|it| it.stream(if api == Api::Chat { &[] } else { &prompt.ids }, params.skips_special)),
-            special_stops: tokenizer
-                .filter(|_| params.skips_special)
-                .map_or_else(Vec::new, |it| special_stops(it, &params.stops)),
-            stops: Stops::new(params.stops.clone()),
-            echo,
-            unscored,
-        }
+        Choice { index, events, text: Text::new(api, prompt, params, tokenizer), echo, unscored }
     }
 
     /// Its pieces, up to one that finishes it or an error. The engine's request ends with them.
@@ -88,37 +112,25 @@ impl Choice {
             return Ok(echo);
         }
         let mut piece = Piece { index: self.index, ..Piece::default() };
-        let text = match self.events.next().await? {
-            Event::Scored(logprobs) => {
-                piece.tokens.extend(self.unscored.pop_front().map(|id| (id, Some(logprobs))));
-                String::new()
-            }
+        let mut is_stopped = false;
+        match self.events.next().await? {
+            Event::Scored(logprobs) => piece.tokens.extend(self.unscored.pop_front().map(|id| (id, Some(logprobs)))),
             Event::Token { id, is_stop, logprobs, .. } => {
                 piece.generated = 1;
                 piece.tokens.extend(logprobs.map(|logprobs| (id, Some(logprobs))));
-                match &mut self.text {
-                    _ if is_stop => String::new(),
-                    _ if self.special_stops.contains(&id) => {
-                        piece.finish = Some("stop");
-                        self.text.take().map(TextStream::finish).transpose()?.unwrap_or_default()
-                    }
-                    Some(stream) => stream.push(id)?,
-                    None => id_text(id),
+                if !is_stop {
+                    (piece.text, is_stopped) = self.text.push(id)?;
                 }
             }
-            Event::Proposed(_) => String::new(),
+            Event::Proposed(_) => {}
             Event::Finished(finish) => {
                 piece.finish = Some(if finish == Finish::Stop { "stop" } else { "length" });
-                self.text.take().map(TextStream::finish).transpose()?.unwrap_or_default()
+                (piece.text, is_stopped) = self.text.finish()?;
             }
             Event::Failed(why) => return Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, why)),
-        };
-        let is_stopped;
-        (piece.text, is_stopped) = self.stops.push(&text);
+        }
         if is_stopped {
             piece.finish = Some("stop");
-        } else if piece.finish.is_some() {
-            piece.text += &self.stops.finish();
         }
         Ok(piece)
     }

@@ -1,32 +1,69 @@
 //! Accepts connections and speaks HTTP on them. `axum::serve` would do, but for waiting for ever on a silent client.
 
 use axum::Router;
-use axum::serve::Listener;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
+use std::io::ErrorKind;
 use std::pin::pin;
-use std::time::Duration;
-use tokio::net::TcpListener;
+use std::time::{Duration, Instant};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 
-/// A connection is closed once it has waited `patience` for a request's headers, be that its first or a later one.
-/// After `stop` the port is closed, and this ends with the last reply.
-pub async fn serve(mut listener: TcpListener, router: Router, patience: Duration, stop: impl Future) {
+/// The most that a connection buffers, which is also the limit on a request's headers.
+const BUFFER_BYTES: usize = 64 << 10;
+
+/// While no connection can be accepted, how often that is tried again, and how often it is said.
+const ACCEPT_PERIOD: Duration = Duration::from_millis(50);
+const COMPLAINT_PERIOD: Duration = Duration::from_secs(60);
+
+/// Each request goes to the router that `routers` has by then. A connection is closed once it has waited `patience`
+/// for a request's headers, be that its first or a later one. After `stop` the port is closed, and this ends with the
+/// last reply.
+pub async fn serve(
+    listener: TcpListener,
+    routers: watch::Receiver<Router>,
+    patience: Duration,
+    stop: impl Future,
+    log: fn(&str),
+) {
     let (mut http, open, mut stop) = (http1::Builder::new(), GracefulShutdown::new(), pin!(stop));
-    http.timer(TokioTimer::new()).header_read_timeout(patience);
+    http.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(BUFFER_BYTES);
+    let mut complained = None;
     loop {
-        // The trait's `accept` tries again after an error, such as too many open files.
-        let (stream, _) = tokio::select! {
-            accepted = Listener::accept(&mut listener) => accepted,
+        let stream = tokio::select! {
+            stream = accept(&listener, &mut complained, log) => stream,
             _ = &mut stop => break,
         };
         // A token is a small packet, which must not wait for the next.
         drop(stream.set_nodelay(true));
-        tokio::spawn(open.watch(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()))));
+        let routers = routers.clone();
+        let service = service_fn(move |request| TowerToHyperService::new(routers.borrow().clone()).call(request));
+        tokio::spawn(open.watch(http.serve_connection(TokioIo::new(stream), service)));
     }
     drop(listener);
     open.shutdown().await;
+}
+
+async fn accept(listener: &TcpListener, complained: &mut Option<Instant>, log: fn(&str)) -> TcpStream {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => return stream,
+            // That client has left already.
+            Err(error) if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::ConnectionReset) => {}
+            Err(error) => {
+                if complained.is_none_or(|when| when.elapsed() > COMPLAINT_PERIOD) {
+                    let limit = rlimit::Resource::NOFILE.get_soft();
+                    let limit = limit.map(|most| format!(" (`ulimit -n` is {most})")).unwrap_or_default();
+                    log(&format!("warning: new connections wait, since none can be accepted: {error}{limit}"));
+                    *complained = Some(Instant::now());
+                }
+                tokio::time::sleep(ACCEPT_PERIOD).await;
+            }
+        }
+    }
 }
 
 #[cfg(test)]
@@ -46,7 +83,7 @@ mod tests {
             "late"
         };
         let router = Router::new().route("/", axum::routing::get(slowly));
-        runtime.spawn(serve(listener, router, PATIENCE, std::future::pending::<()>()));
+        runtime.spawn(serve(listener, watch::channel(router).1, PATIENCE, std::future::pending::<()>(), |_| {}));
 
         let heard_before_the_close = |sent: &str| {
             let (mut stream, mut heard) = (TcpStream::connect(address).unwrap(), String::new());

@@ -6,8 +6,11 @@
 mod choice;
 mod connections;
 mod error;
+mod intake;
+mod json;
 mod load;
 mod metrics;
+mod neutral;
 mod params;
 mod prompts;
 mod reply;
@@ -17,4 +20,4 @@ mod stops;
 mod worker;
 
 pub use load::{Load, Measured};
-pub use server::{Server, Settings, outlast_signal};
+pub use server::{Port, Server, Settings, outlast_signal};

@@ -27,7 +27,7 @@ impl Metrics {
         *sum += seconds;
     }
 
-    pub fn render(&self, stats: Stats, limits: Limits, is_healthy: bool) -> String {
+    pub fn render(&self, stats: Stats, limits: Limits, is_healthy: bool, body_bytes: usize) -> String {
         let mut text = String::new();
         let mut add = |name: &str, kind: &str, help: &str, samples: Vec<(String, f64)>| {
             text += &format!("# HELP tilewright_{name} {help}\n# TYPE tilewright_{name} {kind}\n");
@@ -37,6 +37,7 @@ impl Metrics {
             ("healthy", "1 until a step fails or hangs, or a rank dies.", f64::from(u8::from(is_healthy))),
             ("sequences_running", "Sequences in the batch.", stats.running as f64),
             ("sequences_waiting", "Sequences in the queue.", stats.waiting as f64),
+            ("body_bytes", "Bytes of request bodies that are being received or parsed.", body_bytes as f64),
             ("kv_pages", "Pages in the KV cache.", limits.pages as f64),
             ("kv_pages_used", "Pages that a sequence holds.", stats.pages_used as f64),
             ("prefill_tokens_total", "Tokens of prompts that were computed.", stats.prefill_tokens as f64),

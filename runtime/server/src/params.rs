@@ -1,14 +1,16 @@
 //! Reads the body of a request. A field that would change the answer and is not supported is refused by name.
 
 use crate::error::ApiError;
-use axum::http::StatusCode;
+use crate::json::{self, Given};
+use crate::neutral::is_neutral;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
 use std::fmt::Display;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use tilewright_engine::Request;
+use tilewright_engine::{Penalties, Request, Sampling};
 
 const MOST_TOP_LOGPROBS: usize = 20;
 const MOST_STOPS: usize = 16;
@@ -19,6 +21,12 @@ pub const MOST_CHOICES: usize = 128;
 /// OpenAI's default for `/v1/completions`. A chat may fill the context.
 const COMPLETION_TOKENS: usize = 16;
 
+/// The fields by which clients tell their users apart. SGLang's is `extra_key`.
+const CACHE_KEYS: [&str; 5] = ["user", "safety_identifier", "prompt_cache_key", "cache_salt", "extra_key"];
+
+/// Up to here, a float holds every whole number.
+const LARGEST_EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Api {
     Chat,
@@ -26,35 +34,35 @@ pub enum Api {
 }
 
 /// The fields that have not been read yet. Null is the same as absent.
-pub struct Body(Map<String, Value>);
+pub struct Body {
+    fields: Map<String, Value>,
+    pub prompt: Given,
+}
 
 /// All that a request says but its prompts.
 pub struct Params {
     /// With no prompt, and `max_tokens` not set.
     pub request: Request,
     pub max_tokens: Option<usize>,
+    /// Without that, an answer ends here or with the context.
+    pub default_tokens: usize,
     pub n: usize,
     pub stops: Arc<[String]>,
     pub skips_special: bool,
     pub echo: bool,
     pub stream: bool,
     pub stream_usage: bool,
+    /// Whether every event of a stream has the usage so far.
+    pub running_usage: bool,
 }
 
 impl Body {
-    pub fn parse(bytes: &[u8]) -> Result<Body, ApiError> {
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        let bad = |error| {
-            ApiError::new(
-                StatusCode::BAD_REQUEST,
-                format!("the body is not a JSON object: {:.200}", format!("{error}")),
-            )
-        };
-        serde_json::from_slice(bytes).map(Body).map_err(bad)
+    pub fn parse(bytes: &[u8], api: Api, context: usize) -> Result<Body, ApiError> {
+        json::parse(bytes, api, context).map(|(fields, prompt)| Body { fields, prompt })
     }
 
     pub fn take<T: DeserializeOwned>(&mut self, name: &str, what: &str) -> Result<Option<T>, ApiError> {
-        serde_json::from_value(self.0.remove(name).unwrap_or_default()).map_err(|_| expected(name, what))
+        serde_json::from_value(self.fields.remove(name).unwrap_or_default()).map_err(|_| expected(name, what))
     }
 
     fn number<T>(&mut self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>, ApiError>
@@ -62,6 +70,12 @@ impl Body {
         T: DeserializeOwned + PartialOrd + Display,
     {
         let what = format!("a number from {} to {}", range.start(), range.end());
+        // JSON has one type of number, and some clients write 4 as 4.0.
+        if let Some(value) = self.fields.get_mut(name)
+            && let Some(whole) = value.as_f64().filter(|it| it.fract() == 0.0 && it.abs() < LARGEST_EXACT)
+        {
+            *value = (whole as i64).into();
+        }
         match self.take(name, &what)? {
             Some(number) if !range.contains(&number) => Err(expected(name, &what)),
             number => Ok(number),
@@ -84,7 +98,14 @@ impl Body {
         list.filter(fits).map(Arc::from).ok_or_else(|| expected("stop", &what))
     }
 
-    pub fn params(&mut self, api: Api) -> Result<Params, ApiError> {
+    /// A digest of the [`CACHE_KEYS`], in which no two sets of values run together.
+    fn cache_salt(&mut self) -> [u8; 32] {
+        let keys: Value = CACHE_KEYS.iter().map(|&name| self.fields.remove(name).unwrap_or_default()).collect();
+        Sha256::digest(keys.to_string()).into()
+    }
+
+    /// `usual` has the settings that the request leaves out.
+    pub fn params(&mut self, api: Api, usual: &Sampling) -> Result<Params, ApiError> {
         let most = i32::MAX as usize;
         let limits = [self.number("max_completion_tokens", 0..=most)?, self.number("max_tokens", 0..=most)?];
         let (logprobs, echo, default_tokens) = match api {
@@ -92,50 +113,54 @@ impl Body {
                 (false, Some(1..)) => {
                     return Err(ApiError::bad("top_logprobs", "`top_logprobs` needs `logprobs` to be true"));
                 }
-                (wanted, count) => (wanted.then_some(count.unwrap_or(0)), false, None),
+                (wanted, count) => (wanted.then_some(count.unwrap_or(0)), false, usize::MAX),
             },
             Api::Completions => {
-                (self.number("logprobs", 0..=MOST_TOP_LOGPROBS)?, self.flag("echo")?, Some(COMPLETION_TOKENS))
+                // A client that serves both routes may say `false`, as a chat does.
+                self.fields.retain(|name, value| name != "logprobs" || *value != false);
+                (self.number("logprobs", 0..=MOST_TOP_LOGPROBS)?, self.flag("echo")?, COMPLETION_TOKENS)
             }
         };
         let seed = self.number("seed", i128::from(i64::MIN)..=u64::MAX.into())?;
+        let Penalties { repetition, frequency, presence } = usual.penalties;
         let request = Request {
-            temperature: self.number("temperature", 0.0..=100.0)?.unwrap_or(1.0),
-            top_k: self.number("top_k", -1..=i32::MAX)?.unwrap_or(0).max(0) as usize,
-            top_p: self.number("top_p", 0.0..=1.0)?.unwrap_or(1.0),
+            temperature: self.number("temperature", 0.0..=100.0)?.unwrap_or(usual.temperature),
+            top_k: self.number("top_k", -1..=i32::MAX)?.map_or(usual.top_k, |count| count.max(0) as usize),
+            top_p: self.number("top_p", 0.0..=1.0)?.unwrap_or(usual.top_p),
+            min_p: self.number("min_p", 0.0..=1.0)?.unwrap_or(usual.min_p),
+            penalties: Penalties {
+                repetition: self.number("repetition_penalty", Penalties::REPETITION)?.unwrap_or(repetition),
+                frequency: self.number("frequency_penalty", Penalties::SUBTRACTED)?.unwrap_or(frequency),
+                presence: self.number("presence_penalty", Penalties::SUBTRACTED)?.unwrap_or(presence),
+            },
+            repeatable: seed.is_some(),
+            cache_salt: self.cache_salt(),
             seed: seed.map_or_else(|| RandomState::new().hash_one(()), |seed| seed as u64),
             ignore_eos: self.flag("ignore_eos")?,
             logprobs,
             score_prompt: echo && logprobs.is_some(),
             ..Request::greedy(Vec::new(), 0)
         };
+        let fields = self.take("stream_options", "an object")?.unwrap_or_default();
+        let mut stream_options = Body { fields, prompt: Given::Other };
+        let stream_usage = stream_options.flag("include_usage")?;
         Ok(Params {
             request,
-            max_tokens: limits[0].or(limits[1]).or(default_tokens),
+            max_tokens: limits[0].or(limits[1]),
+            default_tokens: default_tokens.min(usual.max_tokens.unwrap_or(usize::MAX)),
             n: self.number("n", 1..=MOST_CHOICES)?.unwrap_or(1),
             stops: self.stops()?,
             skips_special: self.take("skip_special_tokens", "true or false")?.unwrap_or(true),
             echo,
             stream: self.flag("stream")?,
-            stream_usage: Body(self.take("stream_options", "an object")?.unwrap_or_default()).flag("include_usage")?,
+            stream_usage,
+            running_usage: stream_options.flag("continuous_usage_stats")? && stream_usage,
         })
     }
 
     /// Refuses what has not been read, unless it changes nothing.
-    pub fn finish(self) -> Result<(), ApiError> {
-        let is_idle = |name: &str, value: &Value| match name {
-            _ if value.is_null() => true,
-            "user" | "metadata" | "safety_identifier" | "prompt_cache_key" | "parallel_tool_calls" => true,
-            "frequency_penalty" | "presence_penalty" | "min_p" | "min_tokens" => value.as_f64() == Some(0.0),
-            "repetition_penalty" | "best_of" => value.as_f64() == Some(1.0),
-            "store" | "echo" => *value == false,
-            "logit_bias" => *value == json!({}),
-            "tools" => *value == json!([]),
-            "tool_choice" => *value == "none",
-            "response_format" => *value == json!({ "type": "text" }),
-            _ => false,
-        };
-        match self.0.iter().find(|(name, value)| !is_idle(name, value)) {
+    pub fn finish(self, api: Api, n: usize) -> Result<(), ApiError> {
+        match self.fields.iter().find(|(name, value)| !is_neutral(name, value, api, n)) {
             Some((name, _)) => {
                 Err(ApiError::bad(name, format!("`{name:.100}` is not supported")).with_code("unsupported_parameter"))
             }

@@ -2,12 +2,17 @@
 
 use crate::Settings;
 use crate::error::ApiError;
+use crate::json::Given;
 use crate::params::{Api, Body, MOST_CHOICES, expected};
 use serde_json::{Map, Value};
 use tilewright_engine::Tokenizer;
 
 /// Text beyond this many bytes for each position of the context is refused without being tokenised. Prose has about 4.
 const MOST_BYTES_A_TOKEN: usize = 32;
+
+/// A long text is first counted in slices of this many bytes. A cut is taken to add no more than so many tokens.
+const SLICE_BYTES: usize = 64 << 10;
+const TOKENS_A_CUT: usize = 64;
 
 pub struct Prompt {
     pub ids: Vec<u32>,
@@ -19,9 +24,25 @@ pub fn too_long(api: Api, message: String) -> ApiError {
     ApiError::bad(if api == Api::Chat { "messages" } else { "prompt" }, message).with_code("context_length_exceeded")
 }
 
+/// Tokenising takes hundreds of bytes for each token, so this finds most texts that cannot fit without doing it at once.
+fn is_far_too_long(mut text: &str, settings: &Settings, context: usize) -> Result<bool, ApiError> {
+    if text.len() / MOST_BYTES_A_TOKEN > context {
+        return Ok(true);
+    }
+    let is_long = text.len() > SLICE_BYTES.max(2 * context);
+    let Some(tokenizer) = settings.tokenizer.as_ref().filter(|_| is_long) else { return Ok(false) };
+    let mut tokens = 0;
+    while !text.is_empty() && tokens <= context {
+        let slice;
+        (slice, text) = text.split_at(text.floor_char_boundary(SLICE_BYTES));
+        tokens += tokenizer.encode(slice)?.len().saturating_sub(TOKENS_A_CUT);
+    }
+    Ok(tokens > context)
+}
+
 pub fn read(api: Api, body: &mut Body, settings: &Settings, context: usize) -> Result<Vec<Prompt>, ApiError> {
     let tokenizer = |text: &str| -> Result<&Tokenizer, ApiError> {
-        if text.len() / MOST_BYTES_A_TOKEN > context {
+        if is_far_too_long(text, settings, context)? {
             return Err(too_long(
                 api,
                 format!("a prompt of {} bytes is too long for the context of {context} tokens", text.len()),
@@ -34,16 +55,23 @@ pub fn read(api: Api, body: &mut Body, settings: &Settings, context: usize) -> R
         return Ok(vec![Prompt { ids: tokenizer(&text)?.encode_rendered(&text)?, text: None }]);
     }
     let what = format!("a string, a list of token ids, or a list of 1 to {MOST_CHOICES} of either");
-    let prompts = match body.take("prompt", &what)? {
-        Some(Value::Array(list)) if !list.first().is_none_or(Value::is_number) => list,
-        one => vec![one.unwrap_or_default()],
+    let prompts = match std::mem::take(&mut body.prompt) {
+        Given::Several(list) => list,
+        one => vec![one],
     };
-    if prompts.len() > MOST_CHOICES {
-        return Err(expected("prompt", &what));
-    }
-    let each = prompts.into_iter().map(|prompt| match prompt {
-        Value::String(text) => Ok(Prompt { ids: tokenizer(&text)?.encode(&text)?, text: Some(text) }),
-        ids => Ok(Prompt { ids: serde_json::from_value(ids).map_err(|_| expected("prompt", &what))?, text: None }),
+    let each = prompts.into_iter().map(|prompt| {
+        let prompt = match prompt {
+            Given::Text(text) => Prompt { ids: tokenizer(&text)?.encode(&text)?, text: Some(text) },
+            Given::Ids(ids) => Prompt { ids, text: None },
+            _ => return Err(expected("prompt", &what)),
+        };
+        // At once, so that the prompts after it are not tokenised for nothing.
+        match prompt.ids.len() {
+            length if length > context => {
+                Err(too_long(api, format!("{length} tokens of prompt do not fit the context of {context}")))
+            }
+            _ => Ok(prompt),
+        }
     });
     each.collect()
 }

@@ -95,7 +95,7 @@ impl Reply {
         match self.next().await {
             Ok(Some(piece)) => {
                 let choice = self.choice(&piece);
-                (Some(self.object(vec![choice], false)), true)
+                (Some(self.object(vec![choice], self.params.running_usage)), true)
             }
             Ok(None) => (self.params.stream_usage.then(|| self.object(Vec::new(), true)), false),
             Err(error) => (Some(error.body()), false),
@@ -134,22 +134,35 @@ impl Reply {
         json!({ "index": piece.index, field: content, "logprobs": logprobs, "finish_reason": piece.finish })
     }
 
-    fn token(&self, id: u32) -> String {
-        self.app.settings.tokenizer.as_ref().map_or_else(|| id_text(id), |tokenizer| tokenizer.token(id))
-    }
-
     fn bytes(&self, id: u32) -> Vec<u8> {
         self.app.settings.tokenizer.as_ref().map_or_else(|| id_text(id).into_bytes(), |tokenizer| tokenizer.bytes(id))
     }
 
+    /// A token, and then the likeliest at its position, each under a name that no other token there has.
+    fn entries(&self, id: u32, logprobs: Option<&Logprobs>) -> (Entry, Vec<Entry>) {
+        let entry = |id, logprob| {
+            let bytes = self.bytes(id);
+            Entry { name: token_name(id, &bytes), logprob, bytes }
+        };
+        let (own, mut top) = (entry(id, logprobs.map(|it| it.chosen)), Vec::<Entry>::new());
+        for &(other, logprob) in logprobs.iter().flat_map(|it| &it.top) {
+            let mut entry = entry(other, Some(logprob));
+            // A vocabulary with byte fallback spells each ASCII letter twice.
+            if other != id && top.iter().chain([&own]).any(|it| it.name == entry.name) {
+                entry.name = token_name(other, &[]);
+            }
+            top.push(entry);
+        }
+        (own, top)
+    }
+
     fn chat_logprobs(&self, piece: &Piece) -> Value {
-        let entry =
-            |id: u32, logprob: f32| json!({ "token": self.token(id), "logprob": logprob, "bytes": self.bytes(id) });
-        let each = piece.tokens.iter().filter_map(|(id, logprobs)| {
-            let Logprobs { chosen, top } = logprobs.as_ref()?;
-            let mut own = entry(*id, *chosen);
-            own["top_logprobs"] = top.iter().map(|&(id, logprob)| entry(id, logprob)).collect();
-            Some(own)
+        let object = |it: Entry| json!({ "token": it.name, "logprob": it.logprob, "bytes": it.bytes });
+        let each = piece.tokens.iter().map(|(id, logprobs)| {
+            let (own, top) = self.entries(*id, logprobs.as_ref());
+            let mut own = object(own);
+            own["top_logprobs"] = top.into_iter().map(object).collect();
+            own
         });
         json!({ "content": each.collect::<Vec<_>>() })
     }
@@ -157,16 +170,32 @@ impl Reply {
     fn completion_logprobs(&self, piece: &Piece, offset: &mut usize) -> Value {
         let (mut tokens, mut chosen, mut tops, mut offsets) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for (id, logprobs) in &piece.tokens {
+            let (own, top) = self.entries(*id, logprobs.as_ref());
             offsets.push(*offset);
             // A character counts where it starts.
-            *offset += self.bytes(*id).iter().filter(|&byte| byte & 0xC0 != 0x80).count();
-            tokens.push(self.token(*id));
-            chosen.push(logprobs.as_ref().map(|logprobs| logprobs.chosen));
-            // The likeliest last, so that it wins where two tokens have one text.
-            let top =
-                |it: &Logprobs| Map::from_iter(it.top.iter().rev().map(|&(id, value)| (self.token(id), value.into())));
-            tops.push(logprobs.as_ref().map(top));
+            *offset += own.bytes.iter().filter(|&byte| byte & 0xC0 != 0x80).count();
+            tokens.push(own.name);
+            chosen.push(own.logprob);
+            let top = top.into_iter().map(|it| (it.name, json!(it.logprob)));
+            tops.push(logprobs.as_ref().map(|_| Map::from_iter(top)));
         }
         json!({ "tokens": tokens, "token_logprobs": chosen, "top_logprobs": tops, "text_offset": offsets })
+    }
+}
+
+/// A token in a list of log-probabilities.
+struct Entry {
+    name: String,
+    /// The first token of a prompt has none.
+    logprob: Option<f32>,
+    bytes: Vec<u8>,
+}
+
+/// Its text if that is whole characters, and otherwise its bytes. A token with neither goes by its id.
+fn token_name(id: u32, bytes: &[u8]) -> String {
+    match str::from_utf8(bytes) {
+        Ok("") => format!("token_id:{id}"),
+        Ok(text) => text.into(),
+        Err(_) => bytes.iter().fold("bytes:".into(), |name, byte| format!("{name}\\x{byte:02x}")),
     }
 }

@@ -1,7 +1,8 @@
 //! The routes, and what a request passes before it reaches the engine.
 
-use crate::choice::Choice;
+use crate::choice::{Choice, Text};
 use crate::error::{ApiError, json_response};
+use crate::intake::discard;
 use crate::params::{Api, Body, MOST_CHOICES, Params};
 use crate::prompts::{self, Prompt, too_long};
 use crate::reply::Reply;
@@ -12,18 +13,20 @@ use axum::http::{StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use futures_util::StreamExt;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-
-const LARGEST_BODY: usize = 16 << 20;
-/// A body that is too large is read on to here, since a client that is cut off while it writes sees no answer.
-const MOST_DISCARDED: usize = 4 * LARGEST_BODY;
-const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+use std::time::Instant;
 
 type Shared = State<Arc<App>>;
+
+/// What answers until there is an engine.
+pub fn loading() -> Router {
+    Router::new().fallback(async |request: Request| {
+        discard(request.into_body().into_data_stream());
+        ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the model is still loading")
+    })
+}
 
 pub fn router(app: Arc<App>) -> Router {
     Router::new()
@@ -67,7 +70,7 @@ async fn guard(State(app): Shared, request: Request, next: Next) -> Response {
 
 async fn metrics(State(app): Shared) -> Response {
     let status = &app.worker.status;
-    let text = app.metrics.render(status.stats(), app.limits, status.health().is_ok());
+    let text = app.metrics.render(status.stats(), app.limits, status.health().is_ok(), app.intake.held_bytes());
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text).into_response()
 }
 
@@ -88,40 +91,21 @@ fn check_model(app: &App, name: &str) -> Result<(), ApiError> {
     Err(ApiError::new(StatusCode::NOT_FOUND, message).with_code("model_not_found"))
 }
 
-async fn read_body(request: Request) -> Result<Vec<u8>, ApiError> {
-    let (mut chunks, mut bytes, mut length) = (request.into_body().into_data_stream(), Vec::new(), 0);
-    while length <= MOST_DISCARDED
-        && let Some(chunk) = chunks.next().await
-    {
-        let chunk =
-            chunk.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, format!("cannot read the body: {error}")))?;
-        length += chunk.len();
-        if length <= LARGEST_BODY {
-            bytes.extend_from_slice(&chunk);
-        }
-    }
-    if length > LARGEST_BODY {
-        return Err(ApiError::new(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            format!("the body is past the limit of {} MiB", LARGEST_BODY >> 20),
-        ));
-    }
-    Ok(bytes)
-}
-
 async fn complete(app: Arc<App>, api: Api, request: Request) -> Result<Response, ApiError> {
-    let late =
-        |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {} s", BODY_TIMEOUT.as_secs()));
-    let bytes = tokio::time::timeout(BODY_TIMEOUT, read_body(request)).await.map_err(late)??;
+    let body = app.intake.receive(request.into_body()).await?;
     let (arrived, own) = (Instant::now(), app.clone());
     let bug = |_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "a bug in Tilewright; please report it");
     let (params, prompts, requests) =
-        tokio::task::spawn_blocking(move || prepare(&own, api, &bytes)).await.map_err(bug)??;
+        tokio::task::spawn_blocking(move || prepare(&own, api, body.bytes())).await.map_err(bug)??;
 
-    let choice = |(index, events)| {
-        Choice::new(index, events, api, &prompts[index / params.n], &params, app.settings.tokenizer.as_ref())
-    };
-    let choices = app.worker.submit(requests)?.into_iter().enumerate().map(choice).collect();
+    let tokenizer = app.settings.tokenizer.as_ref();
+    // A choice that has met a stop string leaves the batch, which changes how its siblings' logits are rounded. For a
+    // seed to repeat, that must happen at a set step, and not whenever this thread has seen the token.
+    let stops_in_step = params.request.repeatable && requests.len() > 1 && !params.stops.is_empty();
+    let text = |index: usize| Text::new(api, &prompts[index / params.n], &params, tokenizer);
+    let requests = requests.into_iter().enumerate().map(|(index, it)| (it, stops_in_step.then(|| text(index))));
+    let choice = |(index, events)| Choice::new(index, events, api, &prompts[index / params.n], &params, tokenizer);
+    let choices = app.worker.submit(requests.collect())?.into_iter().enumerate().map(choice).collect();
     let prompt_tokens = prompts.into_iter().map(|prompt| prompt.ids.len()).sum();
     Reply::new(app, api, params, choices, prompt_tokens, arrived).respond().await
 }
@@ -132,11 +116,12 @@ fn prepare(
     api: Api,
     bytes: &[u8],
 ) -> Result<(Params, Vec<Prompt>, Vec<tilewright_engine::Request>), ApiError> {
-    let (mut body, context) = (Body::parse(bytes)?, app.limits.context);
+    let context = app.limits.context;
+    let mut body = Body::parse(bytes, api, context)?;
     body.take::<String>("model", "a string")?.iter().try_for_each(|name| check_model(app, name))?;
-    let params = body.params(api)?;
+    let params = body.params(api, &app.settings.sampling)?;
     let prompts = prompts::read(api, &mut body, &app.settings, context)?;
-    body.finish()?;
+    body.finish(api, params.n)?;
     let (choices, most) = (prompts.len() * params.n, MOST_CHOICES.min(app.places()));
     if choices > most {
         return Err(ApiError::bad("n", format!("the request has {choices} choices, and the limit is {most}")));
@@ -150,7 +135,7 @@ fn prepare(
                 format!("{length} tokens of prompt and {wanted} more do not fit the context of {context}"),
             ));
         }
-        let max_tokens = params.max_tokens.unwrap_or(context - length);
+        let max_tokens = params.max_tokens.unwrap_or(params.default_tokens.min(context - length));
         let request = tilewright_engine::Request { prompt: ids.clone(), max_tokens, ..params.request.clone() };
         request.check(app.settings.vocabulary, context)?;
         // Far apart, so that neighbouring seeds share no choice.

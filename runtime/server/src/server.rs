@@ -1,17 +1,19 @@
 //! Starts the server, and stops it.
 
 use crate::connections::serve;
+use crate::intake::Intake;
 use crate::metrics::Metrics;
-use crate::routes::router;
+use crate::routes::{loading, router};
 use crate::worker::{Status, Worker};
+use axum::Router;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
-use tilewright_engine::{ChatTemplate, Engine, Error, Limits, Stats, Tokenizer};
+use tilewright_engine::{ChatTemplate, Engine, Error, Limits, Sampling, Stats, Tokenizer};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 /// Threads for connections, and as many for parsing and tokenising, which bounds the memory that those take.
 const THREADS: usize = 4;
@@ -19,8 +21,8 @@ const THREADS: usize = 4;
 /// Longer than the minute for which proxies commonly keep an idle connection, so that they are the ones to close it.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(75);
 
-/// How often the ranks are looked at, and how long clients then have to take the news of a dead one.
-const RANK_PERIOD: Duration = Duration::from_millis(100);
+/// How often the engine is looked at, and how long clients then have to take the news that it has stopped.
+const HEALTH_PERIOD: Duration = Duration::from_millis(100);
 const LAST_WORDS: Duration = Duration::from_secs(2);
 
 pub struct Settings {
@@ -30,6 +32,8 @@ pub struct Settings {
     /// Without one, prompts and texts are token ids.
     pub tokenizer: Option<Tokenizer>,
     pub template: Option<ChatTemplate>,
+    /// For the settings that a request leaves out.
+    pub sampling: Sampling,
     pub api_key: Option<String>,
     /// How many sequences may wait beyond a full batch.
     pub max_queue: usize,
@@ -40,6 +44,7 @@ pub(crate) struct App {
     pub settings: Settings,
     pub limits: Limits,
     pub worker: Worker,
+    pub intake: Intake,
     pub metrics: Metrics,
     pub started: u64,
     /// Each reply holds a clone until all of it is written.
@@ -58,7 +63,53 @@ pub(crate) fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
 }
 
-/// Serves from when it is started.
+/// A port that answers every request with 503, until it is given an engine.
+pub struct Port {
+    runtime: Runtime,
+    address: SocketAddr,
+    routers: watch::Sender<Router>,
+    serving: tokio::task::JoinHandle<()>,
+    drain: oneshot::Sender<()>,
+    log: fn(&str),
+}
+
+impl Port {
+    /// Raises the process's soft limit of open files to its hard one, since each connection is a file. `log` takes the
+    /// lines that are meant for the operator.
+    pub fn open(listener: TcpListener, log: fn(&str)) -> io::Result<Port> {
+        if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
+            log(&format!("warning: cannot raise the limit of open files: {error}"));
+        }
+        let runtime =
+            Builder::new_multi_thread().worker_threads(THREADS).max_blocking_threads(THREADS).enable_all().build()?;
+        let address = listener.local_addr()?;
+        listener.set_nonblocking(true)?;
+        let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
+        let ((routers, routed), (drain, draining)) = (watch::channel(loading()), oneshot::channel());
+        let serving = runtime.spawn(serve(listener, routed, HEADER_TIMEOUT, draining, log));
+        Ok(Port { runtime, address, routers, serving, drain, log })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn serve(self, engine: Engine, settings: Settings) -> Server {
+        let Port { runtime, address, routers, serving, drain, log } = self;
+        let (limits, step_timeout) = (engine.limits(), settings.step_timeout);
+        let (worker, engine) = Worker::start(engine, limits.sequences + settings.max_queue);
+        let (status, watched) = (worker.status.clone(), worker.status.clone());
+        runtime.spawn(async move { log(&format!("the engine has stopped: {}", watched.watch(step_timeout).await)) });
+
+        let (intake, metrics) = (Intake::new(THREADS / 2), Metrics::default());
+        let app = App { settings, limits, worker, intake, metrics, started: now(), replies: Arc::default() };
+        let replies = Arc::downgrade(&app.replies);
+        drop(routers.send_replace(router(Arc::new(app))));
+        Server { runtime, address, status, engine, serving, drain, replies, signals: None }
+    }
+}
+
+/// A port with its engine.
 pub struct Server {
     runtime: Runtime,
     address: SocketAddr,
@@ -71,32 +122,6 @@ pub struct Server {
 }
 
 impl Server {
-    /// `on_failure` is told if a step fails or hangs.
-    pub fn start(
-        listener: TcpListener,
-        engine: Engine,
-        settings: Settings,
-        on_failure: fn(&str),
-    ) -> io::Result<Server> {
-        let runtime =
-            Builder::new_multi_thread().worker_threads(THREADS).max_blocking_threads(THREADS).enable_all().build()?;
-        let entered = runtime.enter();
-        let (address, limits, step_timeout) = (listener.local_addr()?, engine.limits(), settings.step_timeout);
-        listener.set_nonblocking(true)?;
-        let listener = tokio::net::TcpListener::from_std(listener)?;
-        let (worker, engine) = Worker::start(engine, limits.sequences + settings.max_queue);
-        let (status, watched) = (worker.status.clone(), worker.status.clone());
-        runtime.spawn(async move { on_failure(&watched.watch(step_timeout).await) });
-
-        let app =
-            App { settings, limits, worker, metrics: Metrics::default(), started: now(), replies: Arc::default() };
-        let replies = Arc::downgrade(&app.replies);
-        let (drain, draining) = oneshot::channel();
-        let serving = runtime.spawn(serve(listener, router(Arc::new(app)), HEADER_TIMEOUT, draining));
-        drop(entered);
-        Ok(Server { runtime, address, status, engine, serving, drain, replies, signals: None })
-    }
-
     pub fn address(&self) -> SocketAddr {
         self.address
     }
@@ -105,15 +130,15 @@ impl Server {
         self.status.stats()
     }
 
-    /// Calls `ready` once SIGTERM and SIGINT no longer end the process, and waits for either, or for a rank to die.
-    /// True for a signal.
+    /// Calls `ready` once SIGTERM and SIGINT no longer end the process, and waits for either, or for the engine to
+    /// stop. True for a signal.
     pub fn wait_for_signal(&mut self, ready: impl FnOnce()) -> io::Result<bool> {
         let (signals, status) = (&mut self.signals, &self.status);
         self.runtime.block_on(async {
             *signals = Some(catch_signals()?);
             ready();
-            while status.dead_rank().is_none() {
-                if tokio::time::timeout(RANK_PERIOD, next_signal(signals)).await.is_ok() {
+            while status.stopped().is_none() {
+                if tokio::time::timeout(HEALTH_PERIOD, next_signal(signals)).await.is_ok() {
                     return Ok(true);
                 }
             }
@@ -125,15 +150,21 @@ impl Server {
     pub fn drain(self, limit: Duration) -> Result<(), Error> {
         let Server { runtime, status, engine, serving, drain, replies, mut signals, .. } = self;
         drop(drain);
-        let limit = if status.dead_rank().is_none() { limit } else { limit.min(LAST_WORDS) };
+        let last_words = async {
+            while status.stopped().is_none() {
+                tokio::time::sleep(HEALTH_PERIOD).await;
+            }
+            tokio::time::sleep(LAST_WORDS).await;
+        };
         let is_drained = runtime.block_on(async {
             tokio::select! {
                 _ = serving => true,
                 () = tokio::time::sleep(limit) => false,
+                () = last_words => false,
                 () = next_signal(&mut signals) => false,
             }
         });
-        if let Some(why) = status.failure().or(status.dead_rank()) {
+        if let Some(why) = status.stopped() {
             return Err(Error::Failed(format!("the engine had stopped: {why}")));
         }
         let Stats { running, waiting, .. } = status.stats();

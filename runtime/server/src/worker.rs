@@ -1,8 +1,9 @@
 //! The thread that steps the engine, and the watch that is kept on it.
 //!
 //! A step that fails, panics or outlasts its limit leaves the device in an unknown state. Every request then fails,
-//! present and future, and `/health` stays red for whatever restarts the server.
+//! present and future, and the server ends so that a supervisor can restart it.
 
+use crate::choice::Text;
 use crate::error::ApiError;
 use axum::http::StatusCode;
 use std::collections::HashMap;
@@ -16,7 +17,8 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 pub struct Worker {
-    submissions: mpsc::Sender<(Request, Client)>,
+    /// The choices of a request go together, so that they start in the same step.
+    submissions: mpsc::Sender<Vec<(Request, Client)>>,
     /// One for each request that may be running or waiting.
     places: Arc<Semaphore>,
     pub status: Arc<Status>,
@@ -33,6 +35,8 @@ pub struct Status {
 struct Client {
     /// Unbounded, so that a slow reader holds nobody up. It never holds more than the request's tokens.
     events: UnboundedSender<Event>,
+    /// With this, the request ends in the very step that completes a stop string.
+    text: Option<Text>,
     _place: OwnedSemaphorePermit,
 }
 
@@ -65,24 +69,26 @@ impl Worker {
     }
 
     /// Takes all of the requests or none.
-    pub fn submit(&self, requests: Vec<Request>) -> Result<Vec<Events>, ApiError> {
+    pub fn submit(&self, requests: Vec<(Request, Option<Text>)>) -> Result<Vec<Events>, ApiError> {
         self.status.health()?;
         let full = |_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full; try again later");
         let places = requests.iter().map(|_| self.places.clone().try_acquire_owned().map_err(full));
         let places = places.collect::<Result<Vec<_>, _>>()?;
-        let submit = |(request, _place)| {
+        let client = |((request, text), _place)| {
             let (sender, events) = unbounded_channel();
-            // If the thread is gone, the events say why.
-            let _ = self.submissions.send((request, Client { events: sender, _place }));
-            Events { events, failure: self.status.failure.subscribe() }
+            let events = Events { events, failure: self.status.failure.subscribe() };
+            ((request, Client { events: sender, text, _place }), events)
         };
-        Ok(requests.into_iter().zip(places).map(submit).collect())
+        let (submission, events) = requests.into_iter().zip(places).map(client).unzip();
+        // If the thread is gone, the events say why.
+        let _ = self.submissions.send(submission);
+        Ok(events)
     }
 }
 
 fn work(
     mut engine: Engine,
-    submissions: &mpsc::Receiver<(Request, Client)>,
+    submissions: &mpsc::Receiver<Vec<(Request, Client)>>,
     clients: &mut HashMap<tilewright_engine::Ticket, Client>,
     status: &Status,
 ) -> Result<(), Error> {
@@ -91,10 +97,11 @@ fn work(
             Some(Err(mpsc::RecvError)) => break,
             first => first.and_then(Result::ok),
         };
-        for (request, client) in first.into_iter().chain(submissions.try_iter()) {
-            match engine.add(request) {
-                Ok(ticket) => drop(clients.insert(ticket, client)),
-                Err(error) => drop(client.events.send(Event::Failed(error.to_string()))),
+        for submission in first.into_iter().chain(submissions.try_iter()) {
+            let (requests, own): (_, Vec<_>) = submission.into_iter().unzip();
+            match engine.add_together(requests) {
+                Ok(tickets) => clients.extend(tickets.into_iter().zip(own)),
+                Err(error) => own.iter().for_each(|client| drop(client.events.send(Event::Failed(error.to_string())))),
             }
         }
         clients.extract_if(|_, client| client.events.is_closed()).for_each(|(ticket, _)| engine.cancel(ticket));
@@ -104,9 +111,14 @@ fn work(
         *lock(&status.step_started) = None;
         *lock(&status.stats) = engine.stats();
         for (ticket, event) in events {
-            let Some(events) = clients.get(&ticket).map(|client| client.events.clone()) else { continue };
+            let Some(client) = clients.get_mut(&ticket) else { continue };
+            let (events, is_stopped) = (client.events.clone(), client.is_stopped_by(&event));
+            if is_stopped {
+                engine.cancel(ticket);
+                *lock(&status.stats) = engine.stats();
+            }
             // Its place is free by the time its client can ask again.
-            if matches!(event, Event::Finished(_) | Event::Failed(_)) {
+            if is_stopped || matches!(event, Event::Finished(_) | Event::Failed(_)) {
                 clients.remove(&ticket);
             }
             let _ = events.send(event);
@@ -115,12 +127,19 @@ fn work(
     Ok(())
 }
 
+impl Client {
+    fn is_stopped_by(&mut self, event: &Event) -> bool {
+        let (Some(text), &Event::Token { id, is_stop: false, .. }) = (&mut self.text, event) else { return false };
+        text.push(id).is_ok_and(|(_, is_stopped)| is_stopped)
+    }
+}
+
 impl Status {
     pub fn stats(&self) -> Stats {
         *lock(&self.stats)
     }
 
-    pub fn failure(&self) -> Option<String> {
+    fn failure(&self) -> Option<String> {
         self.failure.borrow().clone()
     }
 
@@ -128,7 +147,12 @@ impl Status {
         self.failure().map_or(Ok(()), |why| Err(unavailable(&why)))
     }
 
-    pub fn dead_rank(&self) -> Option<String> {
+    /// Why the engine can take no more steps, if it cannot.
+    pub fn stopped(&self) -> Option<String> {
+        self.failure().or_else(|| self.dead_rank())
+    }
+
+    fn dead_rank(&self) -> Option<String> {
         self.ranks.as_ref()?.check().err().map(|error| error.to_string())
     }
 

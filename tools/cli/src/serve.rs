@@ -1,13 +1,13 @@
 //! `tilewright serve`: an OpenAI-compatible server.
 
 use crate::flags::Global;
-use crate::model::{EngineFlags, ModelFlags};
-use crate::outcome::{Error, Outcome, say};
+use crate::model::{EngineFlags, ModelFlags, load_sampling};
+use crate::outcome::{Error, Outcome, finish, say};
 use serde_json::json;
 use std::net::TcpListener;
 use std::time::Duration;
-use tilewright_engine::{ChatTemplate, Config, Tokenizer};
-use tilewright_server::{Server, Settings, outlast_signal};
+use tilewright_engine::{ChatTemplate, Config, Penalties, Sampling, Tokenizer};
+use tilewright_server::{Port, Settings, outlast_signal};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,10 +48,8 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("expected a number from 0.001 to 1000000")
 }
 
-pub fn start(listener: TcpListener, engine: tilewright_engine::Engine, settings: Settings) -> Result<Server, Error> {
-    let on_failure = |why: &str| say(format!("error: the engine has stopped, and every request will fail: {why}"));
-    Server::start(listener, engine, settings, on_failure)
-        .map_err(|error| Error::Failed(format!("cannot serve: {error}")))
+pub fn open(listener: TcpListener) -> Result<Port, Error> {
+    Port::open(listener, |line| say(line)).map_err(|error| Error::Failed(format!("cannot serve: {error}")))
 }
 
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
@@ -61,30 +59,49 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     // First, so that a port that is taken shows before minutes of loading.
     let listener = TcpListener::bind((args.host.trim(), args.port))
         .map_err(|error| Error::Input(format!("cannot listen on {} port {}: {error}", args.host, args.port)))?;
+    let port = open(listener)?;
+    say(format!("answering 503 on {} while the model loads", port.address()));
     let files = args.model.files()?;
     let vocabulary = Config::load(&files)?.vocabulary;
     let tokenizer = Tokenizer::find(&files)?;
     if tokenizer.is_none() {
         say("note: the model has no tokenizer.json, so prompts and texts are token ids");
     }
+    let template = ChatTemplate::load(&files)?;
+    // So that a bad file shows before minutes of loading. From the hub it comes only with the weights.
+    Sampling::load(&files)?;
+    let (_, jit) = global.open(None)?;
+    let engine = args.engine.start(jit, &args.model, &files)?;
+    let sampling = load_sampling(&files)?;
+    if sampling != Sampling::default() {
+        let Sampling { temperature, top_k, top_p, min_p, penalties, max_tokens, .. } = &sampling;
+        let Penalties { repetition, frequency, presence } = penalties;
+        let limit = max_tokens.map(|most| format!(" max_tokens={most}")).unwrap_or_default();
+        say(format!(
+            "the model's defaults: temperature={temperature} top_k={top_k} top_p={top_p} min_p={min_p} \
+             repetition_penalty={repetition} frequency_penalty={frequency} presence_penalty={presence}{limit}"
+        ));
+    }
     let settings = Settings {
         name: args.served_name.clone().unwrap_or_else(|| args.model.model.clone()),
         vocabulary,
-        template: ChatTemplate::load(&files)?,
+        template,
         tokenizer,
+        sampling,
         api_key: args.api_key.clone(),
         max_queue: args.max_queue.into(),
         step_timeout: args.step_timeout,
     };
-    let (_, jit) = global.open(None)?;
-    let engine = args.engine.start(jit, &args.model, &files)?;
-    let mut server = start(listener, engine, settings)?;
+    let mut server = port.serve(engine, settings);
     let address = server.address();
     let waited = server.wait_for_signal(|| say(format!("ready at http://{address}")));
     if waited.map_err(|error| Error::Failed(format!("cannot wait for signals: {error}")))? {
         say("draining: no new requests are taken; another signal stops at once");
     }
-    server.drain(args.drain_timeout)?;
+    if let Err(error) = server.drain(args.drain_timeout) {
+        // A step may still be running, and a GPU's runtime would wait for it at an ordinary exit.
+        tilewright_device::exit_at_once(finish(Err(error.into()), global.json));
+    }
     Ok(Outcome::new(json!({ "address": address.to_string() }), String::new()))
 }
 

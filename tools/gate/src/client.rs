@@ -129,6 +129,12 @@ impl Client {
     fn answer(&self, prompt: &str, sampling: Sampling, seed: u64, news: &mpsc::Sender<News>) -> Result<Answer, String> {
         let mut body = json!(sampling);
         (body["model"], body["seed"], body["stream"]) = (json!(self.model), json!(seed), json!(true));
+        // A server fills what is left out from the model's defaults, which a baseline does not record.
+        (body["repetition_penalty"], body["frequency_penalty"], body["presence_penalty"]) =
+            (1.into(), 0.into(), 0.into());
+        if sampling.temperature > 0.0 {
+            (body["top_k"], body["min_p"]) = (json!(-1), json!(0));
+        }
         if self.is_chat {
             body["messages"] = json!([{ "role": "user", "content": prompt }]);
         } else {

@@ -9,7 +9,7 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::time::Duration;
 use tilewright_engine::{ChatTemplate, Config, Engine, Event, Request, Tokenizer};
 use tilewright_jit::Error;
-use tilewright_server::{Server, Settings};
+use tilewright_server::{Port, Settings};
 
 const OF_THE_ENGINE: [&str; 3] = ["fidelity", "meter", "draft"];
 /// Separated by empty lines.
@@ -147,9 +147,12 @@ impl<'a> Loaded<'a> {
         let Loaded { model, engine, vocabulary, tokenizer, template } = self;
         let (is_chat, has_text) = (template.is_some(), tokenizer.is_some());
         let (name, step_timeout) = (model.name.clone(), gate.patience());
-        let settings = Settings { name, vocabulary, tokenizer, template, api_key: None, max_queue: 512, step_timeout };
-        let server =
-            TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|it| Server::start(it, engine, settings, |_| {}));
+        // Not the model's sampling defaults: the profile alone says how the questions are answered.
+        let sampling = tilewright_engine::Sampling::default();
+        let settings =
+            Settings { name, vocabulary, tokenizer, template, sampling, api_key: None, max_queue: 512, step_timeout };
+        let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|listener| Port::open(listener, |_| {}));
+        let server = port.map(|port| port.serve(engine, settings));
         let client = || match &server {
             _ if !has_text => Err(Stop::Skipped("the model has no tokenizer".into())),
             Ok(server) => {
