@@ -9,6 +9,7 @@ mod error;
 mod intake;
 mod json;
 mod load;
+mod messages;
 mod metrics;
 mod neutral;
 mod params;

@@ -1,10 +1,10 @@
 //! From a request's messages or prompts to tokens.
 
-use crate::Settings;
 use crate::error::ApiError;
 use crate::json::Given;
 use crate::params::{Api, Body, MOST_CHOICES, expected};
-use serde_json::{Map, Value};
+use crate::{Settings, messages};
+use serde_json::Value;
 use tilewright_engine::Tokenizer;
 
 /// Text beyond this many bytes for each position of the context is refused without being tokenised. Prose has about 4.
@@ -51,7 +51,7 @@ pub fn read(api: Api, body: &mut Body, settings: &Settings, context: usize) -> R
         settings.tokenizer.as_ref().ok_or_else(|| expected("prompt", "token ids, since the model has no tokenizer"))
     };
     if api == Api::Chat {
-        let text = render(body, settings)?;
+        let text = messages::render(body, settings)?;
         return Ok(vec![Prompt { ids: tokenizer(&text)?.encode_rendered(&text)?, text: None }]);
     }
     let what = format!("a string, a list of token ids, or a list of 1 to {MOST_CHOICES} of either");
@@ -74,29 +74,4 @@ pub fn read(api: Api, body: &mut Body, settings: &Settings, context: usize) -> R
         }
     });
     each.collect()
-}
-
-fn render(body: &mut Body, settings: &Settings) -> Result<String, ApiError> {
-    const MESSAGES: &str = "a list of one or more objects, each with a `role`, and text as its `content`";
-    let messages: Vec<Map<String, Value>> = body.take("messages", MESSAGES)?.unwrap_or_default();
-    let messages: Option<Vec<_>> = messages.into_iter().map(plain).collect();
-    let messages = messages.filter(|list| !list.is_empty()).ok_or_else(|| expected("messages", MESSAGES))?;
-    let mut variables: Map<_, _> = body.take("chat_template_kwargs", "an object")?.unwrap_or_default();
-    let effort: Option<String> = body.take("reasoning_effort", "a string")?;
-    variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
-    let none = || ApiError::bad("messages", "the model has no chat template; use /v1/completions");
-    let rendered = settings.template.as_ref().ok_or_else(none)?.render(&messages, &variables);
-    // Without the file's name, which is not the client's business.
-    let why = |error: String| error.find("the chat template").map(|start| error[start..].to_owned()).unwrap_or(error);
-    rendered.map_err(|error| ApiError::bad("messages", why(error.to_string())))
-}
-
-/// A message with its content as one string, as templates expect.
-fn plain(mut message: Map<String, Value>) -> Option<Value> {
-    message.get("role")?.as_str()?;
-    if let Value::Array(parts) = message.get("content")? {
-        let texts = parts.iter().map(|part| part["text"].as_str().filter(|_| part["type"] == "text"));
-        message.insert("content".into(), texts.collect::<Option<Vec<_>>>()?.join("\n").into());
-    }
-    message["content"].is_string().then(|| message.into())
 }
