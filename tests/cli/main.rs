@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod cache;
+mod chat;
 mod check;
 mod check_model;
 mod check_server;

@@ -7,6 +7,9 @@ use crate::{Error, Hub};
 use serde_json::{Map, Value};
 use std::path::{Path, PathBuf};
 
+/// What PEFT saves.
+const ADAPTER: [&str; 3] = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"];
+
 #[derive(Clone)]
 pub enum ModelFiles {
     Folder(PathBuf),
@@ -49,18 +52,35 @@ impl ModelFiles {
         a.is_some() && a == b
     }
 
-    /// A file that is on this machine already.
+    /// A file that is on this machine already. A link that leads nowhere counts, so that reading it fails by name.
     pub(crate) fn present(&self, name: &str) -> Option<PathBuf> {
-        match self {
-            ModelFiles::Folder(folder) => Some(folder.join(name)).filter(|path| path.exists()),
-            ModelFiles::Hub(hub, id) => hub.cached(id, name),
-            ModelFiles::HubFolder(hub, id, folder) => hub.cached(id, &format!("{folder}/{name}")),
+        let in_cache = |hub: &Hub, id, prefix: String| {
+            let beside_config = || Some(hub.cached(id, &format!("{prefix}config.json"))?.parent()?.join(name));
+            hub.cached(id, &format!("{prefix}{name}")).or_else(beside_config)
+        };
+        let path = match self {
+            ModelFiles::Folder(folder) => Some(folder.join(name)),
+            ModelFiles::Hub(hub, id) => in_cache(hub, id, String::new()),
+            ModelFiles::HubFolder(hub, id, folder) => in_cache(hub, id, format!("{folder}/")),
+        };
+        path.filter(|path| path.is_symlink() || path.exists())
+    }
+
+    /// transformers applies an adapter that lies beside the weights, so without it this would be another model.
+    pub(crate) fn refuse_adapter(&self) -> Result<(), Error> {
+        if let ModelFiles::Hub(..) = self {
+            self.require(&["config.json"], &ADAPTER[..1])?;
         }
+        let why = "adapters such as LoRA are not supported: merge this one into the weights, or move it away";
+        ADAPTER.iter().find_map(|name| self.present(name)).map_or(Ok(()), |path| Err(bad_file(&path, why)))
     }
 
     /// The first of `names` that the model has.
     pub(crate) fn require(&self, names: &[&str], companions: &[&str]) -> Result<PathBuf, Error> {
-        if let Some(path) = names.iter().find_map(|name| self.present(name)) {
+        // A download mends a broken link in the cache.
+        let is_final = |path: &PathBuf| path.exists() || matches!(self, ModelFiles::Folder(_));
+        if let Some(path) = names.iter().find_map(|name| self.present(name).filter(is_final)) {
+            path.metadata().map_err(|error| unreadable(&path, error))?;
             if let ModelFiles::Hub(hub, id) = self {
                 // A cached model needs no network.
                 let _ = companions.iter().try_for_each(|name| hub.complete(id, name));
@@ -69,7 +89,10 @@ impl ModelFiles {
         }
         let wanted = names.join(" or ");
         Err(Error::Input(match self {
-            ModelFiles::Folder(folder) => format!("{} has no {wanted}", folder.display()),
+            ModelFiles::Folder(folder) => {
+                self.refuse_adapter()?;
+                format!("{} has no {wanted}", folder.display())
+            }
             ModelFiles::HubFolder(hub, id, folder) => {
                 let names: Vec<_> = names.iter().map(|name| format!("{folder}/{name}")).collect();
                 let names: Vec<_> = names.iter().map(String::as_str).collect();
@@ -101,12 +124,19 @@ pub(crate) fn is_plain_name(name: &str) -> bool {
 
 /// Without its byte order mark, if an editor gave it one.
 pub(crate) fn read_text(path: &Path) -> Result<String, Error> {
-    let text = std::fs::read_to_string(path).map_err(|error| bad_file(path, error))?;
+    let text = std::fs::read_to_string(path).map_err(|error| unreadable(path, error))?;
     Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
 }
 
 pub(crate) fn read_object(path: &Path) -> Result<Map<String, Value>, Error> {
     serde_json::from_str(&read_text(path)?).map_err(|error| bad_file(path, format!("not a JSON object: {error}")))
+}
+
+fn unreadable(path: &Path, error: std::io::Error) -> Error {
+    match path.read_link() {
+        Ok(target) => bad_file(path, format!("a link to {}, which cannot be read: {error}", target.display())),
+        Err(_) => bad_file(path, error),
+    }
 }
 
 pub(crate) fn bad_file(path: &Path, why: impl std::fmt::Display) -> Error {

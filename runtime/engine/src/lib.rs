@@ -49,4 +49,4 @@ pub use stats::Stats;
 pub use template::ChatTemplate;
 pub use tilewright_device::{Health, Meeting};
 pub use tilewright_jit::Error;
-pub use tokenizer::{TextStream, Tokenizer};
+pub use tokenizer::{Rendered, TextStream, Tokenizer};

@@ -5,7 +5,7 @@ use crate::format::plain_type;
 use crate::program::{DRAFT, Design};
 use crate::weights::cuts::{self, Cuts};
 use crate::weights::{Checkpoint, Weights};
-use crate::{Config, Drafting, Error, Format, Hub, ModelFiles, Verification};
+use crate::{Config, Drafting, Error, Format, Hub, ModelFiles, Tokenizer, Verification};
 use tilewright_passes::Target;
 
 /// Where a checkpoint may keep its draft.
@@ -50,8 +50,10 @@ impl Model {
     /// Checks the config, the index and the header of every shard, downloading what is not on this machine.
     pub fn open(files: &ModelFiles) -> Result<Model, Error> {
         let mut model = Model::dummy(files)?;
+        files.refuse_adapter()?;
         model.weights = Weights::open(files, &mut model.config)?;
         model.config.read_stop_tokens(files)?;
+        model.config.stop_tokens.extend(Tokenizer::stop_tokens(files)?);
         Ok(model)
     }
 
@@ -86,6 +88,7 @@ impl Model {
         };
         let files = if files.is(&self.files) { files.within(&DRAFT_FOLDERS)? } else { files };
         let mut network = Network::load(&files, &self.config, drafting)?;
+        files.refuse_adapter()?;
         if !self.weights.are_random() {
             self.weights.add_network(Checkpoint::open(&files)?, &mut network)?;
         } else if Checkpoint::is_present(&files) {

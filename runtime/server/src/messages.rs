@@ -2,30 +2,35 @@
 
 use crate::Settings;
 use crate::error::ApiError;
-use crate::params::{Body, expected};
+use crate::params::{Api, Body};
+use crate::prompts::{MOST_BYTES_A_TOKEN, too_long};
 use serde_json::{Map, Value};
 
-pub fn render(body: &mut Body, settings: &Settings) -> Result<String, ApiError> {
-    const MESSAGES: &str = "a list of one or more objects, each with a `role`, and text as its `content`";
-    let messages: Vec<Map<String, Value>> = body.take("messages", MESSAGES)?.unwrap_or_default();
-    let messages: Option<Vec<_>> = messages.into_iter().map(plain).collect();
-    let messages = messages.filter(|list| !list.is_empty()).ok_or_else(|| expected("messages", MESSAGES))?;
-    let mut variables: Map<_, _> = body.take("chat_template_kwargs", "an object")?.unwrap_or_default();
+pub fn read(body: &mut Body, settings: &Settings, context: usize) -> Result<Vec<u32>, ApiError> {
+    let messages: Vec<Value> = body.take("messages", "a list of messages")?.unwrap_or_default();
+    let mut options: Map<_, _> = body.take("chat_template_kwargs", "an object")?.unwrap_or_default();
     let effort: Option<String> = body.take("reasoning_effort", "a string")?;
-    variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
-    let none = || ApiError::bad("messages", "the model has no chat template; use /v1/completions");
-    let rendered = settings.template.as_ref().ok_or_else(none)?.render(&messages, &variables);
-    // Without the file's name, which is not the client's business.
-    let why = |error: String| error.find("the chat template").map(|start| error[start..].to_owned()).unwrap_or(error);
-    rendered.map_err(|error| ApiError::bad("messages", why(error.to_string())))
+    options.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
+    let (Some(template), Some(tokenizer)) = (&settings.template, &settings.tokenizer) else {
+        return Err(ApiError::bad("messages", "the model has no chat template or no tokenizer; use /v1/completions"));
+    };
+    let fits = |bytes: usize| {
+        let why = || format!("a chat of {bytes} bytes is too long for the context of {context} tokens");
+        (bytes / MOST_BYTES_A_TOKEN <= context).then_some(()).ok_or_else(|| too_long(Api::Chat, why()))
+    };
+    // Before rendering too, which makes several copies.
+    fits(messages.iter().chain(options.values()).map(size).sum())?;
+    let chat = template.render(&messages, &options).map_err(|error| ApiError::bad("messages", error))?;
+    fits(chat.text.len())?;
+    Ok(tokenizer.encode_chat(&chat)?)
 }
 
-/// A message with its content as one string, as templates expect.
-fn plain(mut message: Map<String, Value>) -> Option<Value> {
-    message.get("role")?.as_str()?;
-    if let Value::Array(parts) = message.get("content")? {
-        let texts = parts.iter().map(|part| part["text"].as_str().filter(|_| part["type"] == "text"));
-        message.insert("content".into(), texts.collect::<Option<Vec<_>>>()?.join("\n").into());
+/// The bytes of a value's strings and keys, and one for each value.
+fn size(value: &Value) -> usize {
+    1 + match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(size).sum(),
+        Value::Object(fields) => fields.iter().map(|(key, value)| key.len() + size(value)).sum(),
+        _ => 0,
     }
-    message["content"].is_string().then(|| message.into())
 }

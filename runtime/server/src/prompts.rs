@@ -8,7 +8,7 @@ use serde_json::Value;
 use tilewright_engine::Tokenizer;
 
 /// Text beyond this many bytes for each position of the context is refused without being tokenised. Prose has about 4.
-const MOST_BYTES_A_TOKEN: usize = 32;
+pub const MOST_BYTES_A_TOKEN: usize = 32;
 
 /// A long text is first counted in slices of this many bytes. A cut is taken to add no more than so many tokens.
 const SLICE_BYTES: usize = 64 << 10;
@@ -51,8 +51,7 @@ pub fn read(api: Api, body: &mut Body, settings: &Settings, context: usize) -> R
         settings.tokenizer.as_ref().ok_or_else(|| expected("prompt", "token ids, since the model has no tokenizer"))
     };
     if api == Api::Chat {
-        let text = messages::render(body, settings)?;
-        return Ok(vec![Prompt { ids: tokenizer(&text)?.encode_rendered(&text)?, text: None }]);
+        return Ok(vec![Prompt { ids: messages::read(body, settings, context)?, text: None }]);
     }
     let what = format!("a string, a list of token ids, or a list of 1 to {MOST_CHOICES} of either");
     let prompts = match std::mem::take(&mut body.prompt) {

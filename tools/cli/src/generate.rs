@@ -21,7 +21,7 @@ pub struct Args {
     /// What the user says
     #[arg(long, value_name = "TEXT", required_unless_present = "prompt_ids", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// The prompt as token ids, with no template. No tokenizer is loaded, and the output is ids too
+    /// The prompt as token ids, with no template. No tokenizer is needed, and the output is ids too
     #[arg(long, value_name = "ID,...", conflicts_with = "prompt", value_delimiter = ',', value_parser = token_id)]
     prompt_ids: Vec<u32>,
     /// Skip the chat template
@@ -231,8 +231,8 @@ fn read_prompt(args: &Args, files: &ModelFiles) -> Result<(Option<Tokenizer>, Ve
         let none =
             || Error::Input(format!("{} has no chat template; pass --raw to continue the text", args.model.model));
         let message = json!({ "role": "user", "content": text });
-        tokenizer
-            .encode_rendered(&ChatTemplate::load(files)?.ok_or_else(none)?.render(&[message], &Default::default())?)?
+        let template = ChatTemplate::load(files, Some(&tokenizer))?.ok_or_else(none)?;
+        tokenizer.encode_chat(&template.render(&[message], &Default::default())?)?
     };
     Ok((Some(tokenizer), ids))
 }

@@ -67,7 +67,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     if tokenizer.is_none() {
         say("note: the model has no tokenizer.json, so prompts and texts are token ids");
     }
-    let template = ChatTemplate::load(&files)?;
+    let template = ChatTemplate::load(&files, tokenizer.as_ref())?;
     // So that a bad file shows before minutes of loading. From the hub it comes only with the weights.
     Sampling::load(&files)?;
     let (_, jit) = global.open(None)?;

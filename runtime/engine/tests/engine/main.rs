@@ -1,6 +1,7 @@
 //! One binary, since each links LLVM. No test needs a network, Python or a real model.
 
 mod batching;
+mod chats;
 mod decoding;
 mod download;
 mod drafts;
@@ -13,6 +14,7 @@ mod reference;
 mod running;
 mod sampling;
 mod speculation;
+mod templates;
 mod text;
 mod tiny;
 

@@ -1,82 +1,33 @@
-//! Chat templates, and text that streams.
+//! Tokenizers, and text that streams.
 
 use crate::assert_refused;
 use crate::tiny::Saved;
 use serde_json::{Value, json};
-use tilewright_engine::{ChatTemplate, Error, Tokenizer};
-
-fn render(saved: &Saved) -> Result<Option<String>, Error> {
-    let message = json!({ "role": "user", "content": " <b> & {{ x }} " });
-    ChatTemplate::load(&saved.files)?.map(|template| template.render(&[message], &Default::default())).transpose()
-}
-
-fn with_template(template: impl Into<Value>) -> Saved {
-    let saved = Saved::with_config(&json!({}));
-    let settings = json!({ "chat_template": template.into(), "bos_token": { "content": "<s>" }, "eos_token": "</s>" });
-    saved.write("tokenizer_config.json", settings);
-    saved
-}
-
-#[test]
-fn a_template_has_what_transformers_gives_it() {
-    let check = |template: &str, text: &str| assert_eq!(render(&with_template(template)).unwrap().unwrap(), text);
-    check("{{ bos_token + messages[0]['content'].strip() + eos_token }}", "<s><b> & {{ x }}</s>");
-    check("  {% if add_generation_prompt %}\r\nyes\r\n  {% endif %}\r\nend\r\n", "yes\nend");
-    check("{% if tools is none and not documents and 'a' not in controls %}plain{% endif %}", "plain");
-    check("{% for m in messages * 2 %}{{ m.role }}{% break %}{% endfor %}", "user");
-    check("{{ messages[0] | tojson }}", r#"{"role": "user", "content": " <b> & {{ x }} "}"#);
-    check(
-        "{{ {'z': ['é'], 'a': []} | tojson(indent=1, ensure_ascii=true, sort_keys=true) }}",
-        "{\n \"a\": [],\n \"z\": [\n  \"\\u00e9\"\n ]\n}",
-    );
-
-    let date = render(&with_template("{{ strftime_now('%B %d, %Y') }}")).unwrap().unwrap();
-    let days_ago = jiff::ZonedDateTime::now().date() - jiff::civil::Date::strptime("%B %d, %Y", &date).unwrap();
-    assert!((0..=1).contains(&days_ago.get_days()), "{date}");
-}
-
-#[test]
-fn a_template_is_found_where_transformers_saves_it() {
-    let saved = with_template(json!([{ "name": "tool_use", "template": "a" }, { "name": "default", "template": "b" }]));
-    assert_eq!(render(&saved).unwrap().unwrap(), "b");
-    saved.write("chat_template.jinja", "\u{feff}c");
-    assert_eq!(render(&saved).unwrap().unwrap(), "c");
-    assert_eq!(render(&with_template(Value::Null)).unwrap(), None);
-}
-
-#[test]
-fn a_template_that_fails_is_named() {
-    let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
-    for (template, message) in [
-        (json!("{{ raise_exception('roles must alternate') }}"), "roles must alternate"),
-        (json!("{% if %}"), "syntax error"),
-        (json!(endless), "fuel"),
-        (json!(3), "should be a string"),
-    ] {
-        assert_refused(render(&with_template(template)), &["tokenizer_config.json", message]);
-    }
-}
+use tilewright_engine::Tokenizer;
 
 /// Token 256 is special and starts a text; the others are bytes. It was saved with truncation on.
-fn byte_tokenizer() -> Tokenizer {
+pub fn byte_tokenizer_json() -> Value {
     let vocab: serde_json::Map<_, _> = (0..256).map(|byte| (format!("<0x{byte:02X}>"), json!(byte))).collect();
     let start = json!({ "id": 256, "content": "<s>", "special": true, "single_word": false, "lstrip": false,
         "rstrip": false, "normalized": false });
     let single =
         json!([{ "SpecialToken": { "id": "<s>", "type_id": 0 } }, { "Sequence": { "id": "A", "type_id": 0 } }]);
-    let tokenizer = json!({
+    json!({
         "added_tokens": [start],
         "truncation": { "max_length": 2, "strategy": "LongestFirst", "stride": 0 },
         "post_processor": { "type": "TemplateProcessing", "single": single, "pair": single,
             "special_tokens": { "<s>": { "id": "<s>", "ids": [256], "tokens": ["<s>"] } } },
         "decoder": { "type": "ByteFallback" },
         "model": { "type": "BPE", "byte_fallback": true, "vocab": vocab, "merges": [] },
-    });
+    })
+}
+
+fn byte_tokenizer() -> Tokenizer {
     let saved = Saved::with_config(&json!({}));
     assert_refused(Tokenizer::load(&saved.files), &["has no tokenizer.json"]);
     saved.write("tokenizer.json", "{}");
     assert_refused(Tokenizer::load(&saved.files), &["tokenizer.json", "not a tokenizer"]);
-    saved.write("tokenizer.json", tokenizer);
+    saved.write("tokenizer.json", byte_tokenizer_json());
     Tokenizer::load(&saved.files).unwrap()
 }
 
@@ -108,4 +59,33 @@ fn a_stream_goes_on_from_its_prompt_and_may_keep_special_tokens() {
         assert_eq!([stream.push(256).unwrap(), stream.push(97).unwrap(), stream.finish().unwrap()], expected);
     }
     assert_eq!([tokenizer.bytes(0xC3), tokenizer.bytes(256)], [&[0xC3][..], b"<s>"]);
+}
+
+#[test]
+fn tokens_that_only_the_other_files_list_get_transformers_ids() {
+    let ids = |files: &[(&str, Value)], text: &str| {
+        let saved = Saved::with_config(&json!({}));
+        saved.write("tokenizer.json", byte_tokenizer_json());
+        files.iter().for_each(|(name, value)| saved.write(name, value));
+        Tokenizer::load(&saved.files).and_then(|tokenizer| tokenizer.encode_rendered(text))
+    };
+    let (settings, map) = ("tokenizer_config.json", "special_tokens_map.json");
+    let listed = json!({
+        "added_tokens_decoder": {
+            "258": { "content": "<b>", "special": false },
+            "257": { "content": "<a>", "special": true, "lstrip": true },
+            "256": { "content": "<s>", "special": true, "rstrip": true },
+        },
+        "additional_special_tokens": ["<d>"],
+        "pad_token": { "content": "<c>" },
+    });
+    assert_eq!(ids(&[(settings, listed.clone())], "<s> x <a><b><c><d>").unwrap(), [256, 120, 257, 258, 259, 260]);
+
+    let old = [(map, json!({ "eos_token": "<e>" })), ("added_tokens.json", json!({ "<g>": 258, "<f>": 257 }))];
+    assert_eq!(ids(&old, "<e><f><g>").unwrap(), [259, 257, 258]);
+    assert_eq!(ids(&[old[0].clone(), (settings, listed)], "<e>").unwrap(), [60, 101, 62]);
+
+    let broken = json!({ "added_tokens_decoder": { "first": { "content": "<a>" } } });
+    assert_refused(ids(&[(settings, broken)], ""), &[settings, "added_tokens_decoder"]);
+    assert_refused(ids(&[(map, json!({ "eos_token": 2 }))], ""), &[map, "eos_token"]);
 }

@@ -77,8 +77,8 @@ impl<'a> Loaded<'a> {
         Ok(Loaded {
             model,
             vocabulary,
+            template: ChatTemplate::load(model.files, tokenizer.as_ref())?,
             tokenizer,
-            template: ChatTemplate::load(model.files)?,
             engine: (model.start)()?,
         })
     }
@@ -99,7 +99,7 @@ impl<'a> Loaded<'a> {
         match (&self.tokenizer, &self.template) {
             (Some(tokenizer), Some(template)) => {
                 let message = json!({ "role": "user", "content": text });
-                tokenizer.encode_rendered(&template.render(&[message], &Default::default())?)
+                tokenizer.encode_chat(&template.render(&[message], &Default::default())?)
             }
             (Some(tokenizer), None) => tokenizer.encode(text),
             // Any ids will do, if they vary.

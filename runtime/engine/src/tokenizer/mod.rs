@@ -1,24 +1,50 @@
 //! Text to tokens, and tokens to text as they arrive.
 
+mod rendered;
+mod settings;
+
 use crate::files::{bad_file, read_text};
 use crate::{Error, ModelFiles, template};
+pub use rendered::Rendered;
+pub(crate) use settings::{SETTINGS, Settings};
 use std::sync::Arc;
+use tokenizers::AddedToken;
 
 const FILE: &str = "tokenizer.json";
 /// The tokens before a text that are looked at, for the last whole character.
 const LONGEST_CONTEXT: usize = 8;
 
 #[derive(Clone)]
-pub struct Tokenizer(Arc<tokenizers::Tokenizer>);
+pub struct Tokenizer(Arc<tokenizers::Tokenizer>, Arc<Settings>);
 
 impl Tokenizer {
     pub fn load(files: &ModelFiles) -> Result<Tokenizer, Error> {
-        let path = files.require(&[FILE], &template::FILES)?;
+        let path = files.require(&[FILE], &[settings::FILES, template::FILES].concat())?;
         let broken = |error| bad_file(&path, format!("not a tokenizer: {error}"));
         let mut tokenizer: tokenizers::Tokenizer = read_text(&path)?.parse().map_err(broken)?;
         // Left over from training, these would cut or pad a prompt in silence.
         tokenizer.with_padding(None).with_truncation(None).map_err(broken)?;
-        Ok(Tokenizer(Arc::new(tokenizer)))
+        let settings = Settings::read(files)?;
+        let missing = settings.missing_tokens(&tokenizer);
+        tokenizer.add_tokens(missing).map_err(broken)?;
+        Ok(Tokenizer(Arc::new(tokenizer), Arc::new(settings)))
+    }
+
+    /// The tokens that the tokenizer's files say end a text, if those files are on this machine.
+    pub(crate) fn stop_tokens(files: &ModelFiles) -> Result<Vec<u32>, Error> {
+        if files.present(FILE).is_none() || Settings::read(files)?.ends.is_empty() {
+            return Ok(Vec::new());
+        }
+        let Tokenizer(tokenizer, settings) = Tokenizer::load(files)?;
+        Ok(settings.ends.iter().filter_map(|name| tokenizer.token_to_id(name)).collect())
+    }
+
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.1
+    }
+
+    pub(crate) fn added_tokens(&self) -> Vec<(u32, AddedToken)> {
+        self.0.get_added_tokens_decoder().into_iter().collect()
     }
 
     /// `None` for a folder that has none.
@@ -32,14 +58,14 @@ impl Tokenizer {
         self.ids(text, true)
     }
 
-    /// The output of a chat template, which has its special tokens already.
+    /// Text that has its special tokens already.
     pub fn encode_rendered(&self, text: &str) -> Result<Vec<u32>, Error> {
         self.ids(text, false)
     }
 
     fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, Error> {
         let encoding = self.0.encode_fast(text, add_special_tokens);
-        Ok(encoding.map_err(|error| Error::Input(format!("cannot tokenize the prompt: {error}")))?.get_ids().to_vec())
+        Ok(encoding.map_err(untokenizable)?.get_ids().to_vec())
     }
 
     /// Special tokens included. An id that the tokenizer lacks has no text.
@@ -117,6 +143,10 @@ fn byte_of(letter: char) -> Option<u8> {
         Ok(byte) => Some(byte).filter(is_printable),
         Err(_) => (0..=u8::MAX).filter(|byte| !is_printable(byte)).nth(letter as usize - 0x100),
     }
+}
+
+fn untokenizable(error: tokenizers::Error) -> Error {
+    Error::Input(format!("cannot tokenize the prompt: {error}"))
 }
 
 fn undecodable(error: tokenizers::Error) -> Error {

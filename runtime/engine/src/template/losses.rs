@@ -1,0 +1,128 @@
+//! Finds what a template would drop of a chat. Templates skip the roles and fields that they do not know, in silence.
+//!
+//! The chat is rendered with a different [mark](Marks) around each of its texts, and every mark must come out.
+
+use super::fails;
+use super::jinja::Program;
+use super::marks::Marks;
+use super::messages::{Chat, Habits, REASONING, ROLES};
+use crate::Error;
+use serde_json::{Map, Value};
+use std::collections::{BTreeSet, HashSet};
+
+/// The fields of a message that say nothing to a model.
+const LABELS: [&str; 4] = ["tool_call_id", "id", "annotations", "cache_control"];
+/// The variables that hold text for the model, and not a setting.
+const MATERIAL: [&str; 2] = ["tools", "documents"];
+
+struct Probe {
+    marks: Marks,
+    /// Each mark, with the message and the field that it is in.
+    expected: Vec<(char, usize, &'static str)>,
+}
+
+fn is_empty(value: &Value) -> bool {
+    match value {
+        Value::String(text) => text.trim().is_empty(),
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.is_empty(),
+        other => other.is_null() || *other == false,
+    }
+}
+
+/// `words` are those that the template spells.
+pub fn check(program: &Program, chat: &Chat, words: &BTreeSet<String>, habits: &Habits) -> Result<(), Error> {
+    let is_unread = |name: &str, value: &Value| !is_empty(value) && !words.contains(name);
+    if let Some(name) = MATERIAL.iter().find(|name| chat.options.get(**name).is_some_and(|it| is_unread(name, it))) {
+        return Err(Error::Input(format!("the chat template would drop the variable `{name}`")));
+    }
+    let dropped = |index: usize, field: &str| {
+        let role = chat.messages[index]["role"].as_str().unwrap_or_default();
+        Error::Input(chat.marks.restore(&format!(
+            "the chat template would drop the `{field:.100}` of `messages`[{index}], whose role is `{role:.100}`"
+        )))
+    };
+
+    let mut probe = Probe { marks: chat.marks.clone(), expected: Vec::new() };
+    let mut messages = chat.messages.clone();
+    let last_question = messages.iter().rposition(|message| message["role"] == "user");
+    for (index, message) in messages.iter_mut().enumerate() {
+        let probed = ["role", "content", "name", "tool_calls"].iter().chain(&REASONING);
+        let is_other = |name: &str| !probed.clone().chain(&LABELS).any(|known| *known == name);
+        if let Some((name, _)) = message.iter().find(|(name, value)| is_other(name) && is_unread(name, value)) {
+            return Err(dropped(index, name));
+        }
+        // Models are trained without the reasoning of earlier turns, so templates drop it on purpose.
+        let is_past = message["role"] == "assistant" && last_question.is_some_and(|last| index < last);
+        probe.message(index, message, is_past, words, habits)?;
+    }
+
+    let text = Chat { messages, options: chat.options.clone(), marks: probe.marks.clone(), defaults: chat.defaults }
+        .render(program);
+    let text = text.map_err(|error| Error::Input(probe.marks.restore(&fails(&error))))?;
+    let seen: HashSet<_> = text.chars().filter(|&letter| probe.marks.meaning(letter).is_some()).collect();
+    let missing = probe.expected.iter().find(|(mark, ..)| !seen.contains(mark));
+    missing.map_or(Ok(()), |&(_, index, field)| Err(dropped(index, field)))
+}
+
+impl Probe {
+    fn message(
+        &mut self,
+        index: usize,
+        message: &mut Map<String, Value>,
+        is_past: bool,
+        words: &BTreeSet<String>,
+        habits: &Habits,
+    ) -> Result<(), Error> {
+        let role = message["role"].as_str().unwrap_or_default().to_owned();
+        if !(is_past && habits.shows_call_content && message.contains_key("tool_calls")) {
+            self.mark(index, "content", message.get_mut("content"))?;
+        }
+        // A role that the template does not name must be printed, or its message passes for another's. Some templates
+        // name the start of a role that goes on with an id, and some take any case.
+        let word = role.split(' ').next().unwrap_or_default();
+        let is_named = words.contains(word) || (words.contains("lower") && words.contains(&word.to_lowercase()));
+        if !ROLES.contains(&role.as_str()) && !is_named {
+            let mark = self.expect(index, "role")?;
+            message["role"] = format!("{role}{mark}").into();
+        }
+        // A result's name only repeats that of its call.
+        if role != "tool" {
+            self.mark(index, "name", message.get_mut("name"))?;
+        }
+        if !is_past && message.get("reasoning_content").is_some_and(|reasoning| !is_empty(reasoning)) {
+            let mark = self.expect(index, "reasoning_content")?;
+            message
+                .iter_mut()
+                .filter(|(name, _)| REASONING.contains(&name.as_str()))
+                .for_each(|(_, it)| wrap(it, mark));
+        }
+        for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
+            self.mark(index, "tool_calls", call["function"].get_mut("name"))?;
+            self.mark(index, "tool_calls", call["function"].get_mut("arguments"))?;
+        }
+        Ok(())
+    }
+
+    fn expect(&mut self, index: usize, field: &'static str) -> Result<char, Error> {
+        let mark = self.marks.add(' ')?;
+        self.expected.push((mark, index, field));
+        Ok(mark)
+    }
+
+    fn mark(&mut self, index: usize, field: &'static str, value: Option<&mut Value>) -> Result<(), Error> {
+        if let Some(value) = value.filter(|value| !is_empty(value)) {
+            wrap(value, self.expect(index, field)?);
+        }
+        Ok(())
+    }
+}
+
+/// Text gets the mark at both ends, since a template may cut off either.
+fn wrap(value: &mut Value, mark: char) {
+    match value {
+        Value::Object(fields) => drop(fields.insert(mark.into(), mark.to_string().into())),
+        Value::String(text) => *text = format!("{mark}{text}{mark}"),
+        other => *other = format!("{mark}{other}").into(),
+    }
+}

@@ -1,0 +1,99 @@
+//! Chat templates. They give the text that transformers gives, with two more rules: nothing in a chat is dropped in
+//! silence, and only the template writes control tokens.
+
+mod jinja;
+mod losses;
+mod marks;
+mod messages;
+mod quoting;
+mod source;
+mod trial;
+
+use crate::files::bad_file;
+use crate::{Error, ModelFiles, Rendered, Tokenizer};
+use jinja::Source;
+use messages::{Chat, Habits};
+use quoting::{Control, Quoting};
+use serde_json::{Map, Value};
+pub(crate) use source::FILES;
+use std::collections::BTreeSet;
+use trial::Trial;
+
+/// The arguments of transformers' `apply_chat_template` that change a prompt and that are no variables.
+const RESERVED: [&str; 3] = ["messages", "chat_template", "continue_final_message"];
+
+pub struct ChatTemplate {
+    source: Source,
+    /// What the template spells out: see [`jinja::Program::words`].
+    words: BTreeSet<String>,
+    /// `bos_token`, `add_generation_prompt` and the like.
+    defaults: Map<String, Value>,
+    habits: Habits,
+    quoting: Quoting,
+}
+
+impl ChatTemplate {
+    /// `None` if the model has no template, or no tokenizer. One that cannot render a plain chat is an error.
+    pub fn load(files: &ModelFiles, tokenizer: Option<&Tokenizer>) -> Result<Option<ChatTemplate>, Error> {
+        let (Some(tokenizer), Some((path, text))) = (tokenizer, source::find(files)?) else { return Ok(None) };
+        ChatTemplate::new(&text, tokenizer).map(Some).map_err(|error| bad_file(&path, error))
+    }
+
+    fn new(text: &str, tokenizer: &Tokenizer) -> Result<ChatTemplate, Error> {
+        let source = Source::new(text).map_err(failed)?;
+        let program = source.compile().map_err(failed)?;
+        if let Some(name) = program.lacking() {
+            return Err(Error::Input(format!("the chat template uses `{name}`, which is not supported")));
+        }
+        let mut defaults = tokenizer.settings().named_tokens();
+        defaults.insert("add_generation_prompt".into(), true.into());
+        defaults.extend(["tools", "documents"].map(|name| (name.into(), Value::Null)));
+
+        let words = program.words();
+        let trial = Trial { program: &program, words: &words, defaults: &defaults };
+        let (samples, habits) = (trial.plain_chats()?, trial.habits());
+        let quoting = Quoting::new(&controls(tokenizer, words.iter().chain(&samples)), &words)?;
+        Ok(ChatTemplate { source, words, defaults, habits, quoting })
+    }
+
+    /// The conversation, up to where the assistant's next turn begins. The messages are as in OpenAI's API, and
+    /// `options` are the template's own variables, such as `enable_thinking`. No error names a file.
+    pub fn render(&self, messages: &[Value], options: &Map<String, Value>) -> Result<Rendered, Error> {
+        if let Some(name) =
+            RESERVED.iter().find(|name| options.get(**name).is_some_and(|it| !it.is_null() && *it != false))
+        {
+            return Err(Error::Input(format!("`{name}` is not supported as a variable of the chat template")));
+        }
+        let program = self.source.compile().map_err(failed)?;
+        let chat = Chat::read(messages, options, &self.defaults, &self.words, &self.habits)?;
+        let chat = self.quoting.quote(&chat, &self.words)?;
+        losses::check(&program, &chat, &self.words, &self.habits)?;
+        self.quoting.render(&program, chat, &self.words)
+    }
+}
+
+/// The special tokens, and the other added tokens that the template writes or looks for.
+fn controls<'a>(tokenizer: &Tokenizer, texts: impl Iterator<Item = &'a String>) -> Vec<Control> {
+    let spelled = texts.map(String::as_str).collect::<Vec<_>>().join("\0");
+    let (added, listed) = (tokenizer.added_tokens(), tokenizer.settings().chat_control_tokens());
+    let names: BTreeSet<_> = added.iter().map(|(_, token)| token.content.as_str()).collect();
+    let has_partner = |name: &str| match name.strip_prefix("</") {
+        Some(rest) => names.contains(format!("<{rest}").as_str()),
+        None => name.strip_prefix('<').is_some_and(|rest| names.contains(format!("</{rest}").as_str())),
+    };
+    let controls = added.iter().filter_map(|(id, token)| {
+        let (name, is_special) = (&token.content, tokenizer.is_special(*id));
+        let is_control = is_special || spelled.contains(name) || listed.contains(&name.as_str());
+        let control = || Control { id: *id, name: name.clone(), is_tag: !is_special && has_partner(name) };
+        (is_control && !name.trim().is_empty()).then(control)
+    });
+    controls.collect()
+}
+
+fn fails(error: &minijinja::Error) -> String {
+    format!("the chat template fails: {error}")
+}
+
+fn failed(error: minijinja::Error) -> Error {
+    Error::Input(fails(&error))
+}

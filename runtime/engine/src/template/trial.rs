@@ -1,0 +1,75 @@
+//! Tries a template on small chats as it is loaded, to find whether it works and what it expects.
+
+use super::jinja::{Program, is_raised};
+use super::messages::{Chat, Habits};
+use super::{failed, losses};
+use crate::Error;
+use minijinja::ErrorKind::{UnknownFilter, UnknownFunction, UnknownTest};
+use serde_json::{Map, Value, json};
+use std::collections::BTreeSet;
+
+pub struct Trial<'a> {
+    pub program: &'a Program<'a>,
+    pub words: &'a BTreeSet<String>,
+    pub defaults: &'a Map<String, Value>,
+}
+
+fn chat_of(roles: &[&str]) -> Vec<Value> {
+    roles.iter().map(|role| json!({ "role": role, "content": "Hello" })).collect()
+}
+
+fn chat_with_call(content: Value) -> [Value; 3] {
+    // Mistral's templates insist on nine letters or digits.
+    let id = "a1b2c3d4e";
+    let call = json!({ "id": id, "type": "function", "function": { "name": "add", "arguments": { "to": "one" } } });
+    [
+        json!({ "role": "user", "content": "Hello" }),
+        json!({ "role": "assistant", "content": content, "tool_calls": [call] }),
+        json!({ "role": "tool", "content": "two", "tool_call_id": id }),
+    ]
+}
+
+impl Trial<'_> {
+    fn read(&self, messages: &[Value], habits: &Habits) -> Result<Chat<'_>, Error> {
+        Chat::read(messages, &Map::new(), self.defaults, self.words, habits)
+    }
+
+    fn keeps(&self, messages: &[Value], habits: &Habits) -> Result<(), Error> {
+        losses::check(self.program, &self.read(messages, habits)?, self.words, habits)
+    }
+
+    /// The texts of the usual chats. A template may refuse some, but it may not break on any, and it must take a
+    /// user's message, if only after a system message.
+    pub fn plain_chats(&self) -> Result<Vec<String>, Error> {
+        let habits = Habits { no_content: Some("".into()), ..Habits::default() };
+        let chats = [&["user"][..], &["system", "user"], &["user", "assistant", "user"]].map(chat_of);
+        let mut texts = Vec::new();
+        for messages in &chats {
+            match self.read(messages, &habits)?.render(self.program) {
+                Err(error) if !is_raised(&error) => return Err(failed(error)),
+                text => texts.extend(text),
+            }
+        }
+        // A template that knows no tools may break on them, but not for want of something in the language.
+        match self.read(&chat_with_call(Value::Null), &habits)?.render(self.program) {
+            Err(error) if [UnknownFilter, UnknownFunction, UnknownTest].contains(&error.kind()) => {
+                return Err(failed(error));
+            }
+            text => texts.extend(text),
+        }
+        self.keeps(&chats[0], &habits).or_else(|error| self.keeps(&chats[1], &habits).or(Err(error))).map(|()| texts)
+    }
+
+    pub fn habits(&self) -> Habits {
+        let with = |no_content| Habits { knows_developer: true, no_content, shows_call_content: false };
+        let keeps = |messages: &[Value], no_content| self.keeps(messages, &with(no_content)).is_ok();
+        // transformers leaves the field out. Older templates need an empty string there, or a null.
+        let mut blanks = [None, Some("".into()), Some(Value::Null)].into_iter();
+        let no_content = blanks.find(|blank| keeps(&chat_with_call(Value::Null), blank.clone()));
+        Habits {
+            knows_developer: self.words.contains("developer") && keeps(&chat_of(&["developer", "user"]), None),
+            no_content: no_content.unwrap_or(Some("".into())),
+            shows_call_content: keeps(&chat_with_call("Wait".into()), None),
+        }
+    }
+}
