@@ -21,10 +21,11 @@ from transformers import AutoTokenizer
 
 Message = dict[str, Any]
 
+TEST = "published_templates_agree_with_transformers"
 SPECIAL = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]>|\[/?[A-Z_]+\]|\]~!?b[\[\]]|\[e~\[")
 NOT_SPECIAL = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 # Each word of this form in a history has to reach the prompt.
-NEEDLE = re.compile(r"Needle\d+")
+NEEDLE = re.compile(r"Needle\d\d")
 ARGUMENTS = {"city": "Zürich <Needle50>", "days": [1, 2.5, 1e-07], "more": {"on": True, "unit": None, "it's": '"\n'}}
 NULLS = dict.fromkeys(["refusal", "audio", "function_call", "tool_calls", "name", "reasoning_content"])
 
@@ -36,6 +37,8 @@ class History:
     options: dict[str, Any] = field(default_factory=dict)
     # Whether it spells special tokens, which are to stay text.
     is_hostile: bool = False
+    # Whether a template may give its text to another speaker, which we refuse.
+    may_refuse: bool = False
 
 
 def says(role: str, content: Any, **more: Any) -> Message:
@@ -53,11 +56,11 @@ def result(number: int, text: str = "") -> Message:
 
 
 def histories(specials: list[str]) -> list[History]:
-    system, developer = says("system", "Be brief, Needle1."), says("developer", "Needle2 rules.")
-    first, second = says("user", "Hello, Needle3!"), says("user", "And Needle4?")
-    answer = says("assistant", "Hi, Needle5.")
-    odd = "\n  <b>a</b> [1] & {{ x }} {% y %} 100%s \"é\" 'e\u0301' 你好 🏯\U000f0000 \\n Needle8\r\n\x1f "
-    parts = [{"type": "text", "text": "Needle9"}, {"type": "text", "text": "Needle10"}]
+    system, developer = says("system", "Be brief, Needle01."), says("developer", "Needle02 rules.")
+    first, second = says("user", "Hello, Needle03!"), says("user", "And Needle04?")
+    answer = says("assistant", "Hi, Needle05.")
+    odd = "\n  <b>a</b> [1] & {{ x }} {% y %} 100%s \"é\" 'e\u0301' 你好 🏯\U000f0000 \\n Needle08\r\n\x1f "
+    parts = [{"type": "text", "text": "Needle09"}, {"type": "text", "text": "Needle10"}]
     schema = {
         "type": "object",
         "properties": {"city": {"type": "string", "description": "Where"}},
@@ -74,7 +77,7 @@ def histories(specials: list[str]) -> list[History]:
         History("late system", [first, answer, system, second]),
         History("turns", [system, first, answer, second]),
         History("assistant last", [first, answer]),
-        History("unknown role", [system, says("User", "Needle12")]),
+        History("unknown role", [system, says("User", "Needle12")], may_refuse=True),
         History("named user", [says("user", "Needle13", name="Needle14")]),
         History("odd text", [says("system", odd), says("user", odd), says("assistant", odd), second]),
         History("parts", [says("user", parts)]),
@@ -111,7 +114,13 @@ def for_transformers(messages: list[Message], template: str) -> list[Message]:
 
 def case(tokenizer: Any, history: History) -> dict[str, Any]:
     needles = NEEDLE.findall(json.dumps([history.messages, history.options]))
-    asked = {"name": history.name, "messages": history.messages, "options": history.options, "needles": needles}
+    asked: dict[str, Any] = {
+        "name": history.name,
+        "messages": history.messages,
+        "options": history.options,
+        "needles": needles,
+    }
+    asked["may_refuse"] = history.may_refuse
     messages = for_transformers(history.messages, tokenizer.get_chat_template())
     options = {"add_generation_prompt": True, "return_dict": False, **history.options}
     try:
@@ -156,17 +165,7 @@ def main() -> None:
             lines.append(json.dumps({"name": path.name, "folder": str(folder), "cases": cases}))
         file = Path(scratch, "cases.jsonl")
         file.write_text("\n".join(lines))
-        command = [
-            "cargo",
-            "test",
-            "--workspace",
-            "--test",
-            "engine",
-            "--",
-            "--ignored",
-            "--nocapture",
-            "published_templates",
-        ]
+        command = ["cargo", "test", "--workspace", "--test", "engine", "--", "--ignored", "--nocapture", TEST]
         environment = {**os.environ, "CHAT_CASES": str(file)}
         sys.exit(subprocess.call(command, cwd=Path(__file__).parents[2], env=environment))
 

@@ -32,10 +32,6 @@ fn is_empty(value: &Value) -> bool {
 
 /// `words` are those that the template spells.
 pub fn check(program: &Program, chat: &Chat, words: &BTreeSet<String>, habits: &Habits) -> Result<(), Error> {
-    let is_unread = |name: &str, value: &Value| !is_empty(value) && !words.contains(name);
-    if let Some(name) = MATERIAL.iter().find(|name| chat.options.get(**name).is_some_and(|it| is_unread(name, it))) {
-        return Err(Error::Input(format!("the chat template would drop the variable `{name}`")));
-    }
     let dropped = |index: usize, field: &str| {
         let role = chat.messages[index]["role"].as_str().unwrap_or_default();
         Error::Input(chat.marks.restore(&format!(
@@ -48,8 +44,9 @@ pub fn check(program: &Program, chat: &Chat, words: &BTreeSet<String>, habits: &
     let last_question = messages.iter().rposition(|message| message["role"] == "user");
     for (index, message) in messages.iter_mut().enumerate() {
         let probed = ["role", "content", "name", "tool_calls"].iter().chain(&REASONING);
-        let is_other = |name: &str| !probed.clone().chain(&LABELS).any(|known| *known == name);
-        if let Some((name, _)) = message.iter().find(|(name, value)| is_other(name) && is_unread(name, value)) {
+        let is_unread =
+            |name: &str| !words.contains(name) && !probed.clone().chain(&LABELS).any(|known| *known == name);
+        if let Some((name, _)) = message.iter().find(|(name, value)| is_unread(name) && !is_empty(value)) {
             return Err(dropped(index, name));
         }
         // Models are trained without the reasoning of earlier turns, so templates drop it on purpose.
@@ -57,10 +54,27 @@ pub fn check(program: &Program, chat: &Chat, words: &BTreeSet<String>, habits: &
         probe.message(index, message, is_past, words, habits)?;
     }
 
-    let text = Chat { messages, options: chat.options.clone(), marks: probe.marks.clone(), defaults: chat.defaults }
-        .render(program);
+    let (mut options, mut material) = (chat.options.clone(), Vec::new());
+    for (name, value) in
+        options.iter_mut().filter(|(name, value)| MATERIAL.contains(&name.as_str()) && !is_empty(value))
+    {
+        let items = match value {
+            Value::Array(items) => items,
+            one => std::slice::from_mut(one),
+        };
+        for item in items {
+            let mark = probe.marks.add(' ')?;
+            material.push((mark, name.clone()));
+            wrap_texts(item, mark);
+        }
+    }
+
+    let text = Chat { messages, options, marks: probe.marks.clone(), defaults: chat.defaults }.render(program);
     let text = text.map_err(|error| Error::Input(probe.marks.restore(&fails(&error))))?;
     let seen: HashSet<_> = text.chars().filter(|&letter| probe.marks.meaning(letter).is_some()).collect();
+    if let Some((_, name)) = material.iter().find(|(mark, _)| !seen.contains(mark)) {
+        return Err(Error::Input(format!("the chat template would drop text of the variable `{name}`")));
+    }
     let missing = probe.expected.iter().find(|(mark, ..)| !seen.contains(mark));
     missing.map_or(Ok(()), |&(_, index, field)| Err(dropped(index, field)))
 }
@@ -124,5 +138,16 @@ fn wrap(value: &mut Value, mark: char) {
         Value::Object(fields) => drop(fields.insert(mark.into(), mark.to_string().into())),
         Value::String(text) => *text = format!("{mark}{text}{mark}"),
         other => *other = format!("{mark}{other}").into(),
+    }
+}
+
+/// The strings of a tool or a document, but for each `type`, which templates compare with words that they know.
+fn wrap_texts(value: &mut Value, mark: char) {
+    match value {
+        Value::String(_) => wrap(value, mark),
+        Value::Object(fields) => {
+            fields.iter_mut().filter(|(name, _)| *name != "type").for_each(|(_, field)| wrap_texts(field, mark));
+        }
+        _ => {}
     }
 }

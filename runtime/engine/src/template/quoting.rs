@@ -56,7 +56,8 @@ impl Quoting {
             AhoCorasick::new(patterns).map_err(|error| Error::Input(format!("too many added tokens: {error}")))
         };
         let tokens = search(&names)?;
-        let ends = names.iter().flat_map(|name| [name.trim().chars().next(), name.trim().chars().last()]).flatten();
+        let ends =
+            names.iter().flat_map(|name| [name.trim().chars().next(), name.trim().chars().next_back()]).flatten();
         let ends: BTreeSet<_> = ends.filter(|letter| !letter.is_alphanumeric()).collect();
         let is_plain_tag = |word: &&String| {
             let inside = word.strip_prefix('<').and_then(|rest| rest.strip_suffix('>')).unwrap_or_default();

@@ -117,6 +117,11 @@ fn what_a_template_would_drop_is_refused() {
 
     let turns = Chatter::new(TURNS);
     assert_refused(turns.tokens_with(&[user("a")], json!({ "documents": [{ "text": "b" }] })), &["`documents`"]);
+    let one_tool = Chatter::new(format!("{CONTENTS}{{{{ tools[0].name if tools }}}}"));
+    let tools =
+        |names: &[&str]| json!({ "tools": names.iter().map(|name| json!({ "name": name })).collect::<Vec<_>>() });
+    assert_eq!(one_tool.tokens_with(&[user("a")], tools(&["f"])).unwrap(), "af");
+    assert_refused(one_tool.tokens_with(&[user("a")], tools(&["f", "g"])), &["`tools`"]);
     assert_refused(turns.tokens_with(&[user("a")], json!({ "messages": [] })), &["`messages`", "variable"]);
     let past = json!({ "role": "assistant", "content": "<think>hm</think>b", "reasoning_content": "hm" });
     assert_eq!(turns.text(&[past, user("c")]).unwrap(), "<|go|>assistant:b<|end|><|go|>user:c<|end|>");

@@ -198,3 +198,16 @@ fn a_model_that_cannot_be_had_says_why() {
     assert_refused(load("owner/tiny", &Hub { token: None, ..mock.hub.clone() }), &["owner/tiny", "401", "HF_TOKEN"]);
     assert_refused(load("owner/absent", &mock.hub), &["owner/absent", "no config.json"]);
 }
+
+#[test]
+fn an_adapter_on_the_hub_and_a_broken_link_in_the_cache_are_refused() {
+    let mock = Mock::new();
+    mock.load().unwrap();
+    let snapshot = mock.cache.path().join("models--owner--tiny/snapshots").join(COMMIT);
+    std::os::unix::fs::symlink("../../blobs/gone", snapshot.join("generation_config.json")).unwrap();
+    assert_refused(mock.load(), &["generation_config.json", "a link to"]);
+
+    let mock = Mock::new();
+    fs::write(mock.cache.path().join("served/adapter_config.json"), "{}").unwrap();
+    assert_refused(mock.load(), &["adapter_config.json", "LoRA"]);
+}

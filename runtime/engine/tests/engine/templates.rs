@@ -108,7 +108,7 @@ fn judge(chatter: Result<&Chatter, String>, case: &Value) -> Result<bool, String
         Ok((chatter.tokenizer.encode_chat(&chat).unwrap(), chat.text))
     });
     let (mut ids, text) = match rendered {
-        Err(_) if case["text"].is_null() => return Ok(false),
+        Err(_) if case["text"].is_null() || case["may_refuse"] == true => return Ok(false),
         rendered => rendered?,
     };
     if let Some(needle) = case["needles"].as_array().unwrap().iter().find(|it| !text.contains(it.as_str().unwrap())) {

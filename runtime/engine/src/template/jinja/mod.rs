@@ -170,7 +170,6 @@ impl Program<'_> {
         let mut text = String::new();
         let mut output = machinery::make_string_output(&mut text);
         machinery::eval(&ENVIRONMENT, &self.instructions, root, &self.blocks, &mut output, AutoEscape::None)?;
-        drop(output);
         Ok(text)
     }
 }
