@@ -161,8 +161,8 @@ impl Reference {
 fn agreement(op: &Op) -> f64 {
     let requantizes = op.name() == "moe";
     match [op.setting("format"), op.setting("activations")].each_ref().map(Option::as_deref) {
-        [Some("mxfp4"), Some("native")] if requantizes => 0.5,
-        [Some("fp8_block"), _] | [_, Some("native")] if requantizes => 0.125,
+        [Some("mxfp4"), Some("native" | "native_even" | "native_ceil")] if requantizes => 0.5,
+        [Some("fp8_block"), _] | [_, Some("native" | "native_even" | "native_ceil")] if requantizes => 0.125,
         _ => tolerance(Elem::Bf16),
     }
 }

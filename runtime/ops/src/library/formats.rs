@@ -117,15 +117,20 @@ pub fn declare(signature: &mut Signature, format: Option<&Format>) {
     }));
 }
 
+/// The setting `activations`, if it has inputs rounded to the weights' format.
+fn native(values: &Values) -> Option<&Constant> {
+    values.0.bindings.constants.get("ACTIVATIONS").filter(|&setting| *setting != Constant::from("given"))
+}
+
 pub fn is_native(values: &Values) -> bool {
-    values.0.bindings.constants.get("ACTIVATIONS") == Some(&Constant::from("native"))
+    native(values).is_some()
 }
 
 /// `input` is the tensor of activations, and `depths` has each tensor of weights with the length of its rows.
 pub fn check(values: &Values, input: &str, depths: &[(&str, &str)]) -> Result<()> {
     let format = Format::of(values);
-    if is_native(values) && format.is_none_or(|format| format.scale != U8) {
-        return Err(Error::Input("`activations=native` needs the format mxfp4 or mxfp8".into()));
+    if let Some(setting) = native(values).filter(|_| format.is_none_or(|format| format.scale != U8)) {
+        return Err(Error::Input(format!("`activations={setting}` needs the format mxfp4 or mxfp8")));
     }
     let Some(&Format { name, block: [_, group], .. }) = format.filter(|it| !it.has_fp8_inputs()) else { return Ok(()) };
     if let Some(elem) = values.0.bindings.types.get("T").filter(|&&elem| elem != Bf16) {

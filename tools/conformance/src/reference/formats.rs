@@ -118,10 +118,38 @@ pub(super) fn quantize_blocks(row: &[Expected]) -> (Vec<Expected>, Vec<Expected>
     (codes, scales)
 }
 
+/// How a block's largest magnitude becomes the power of two that its scale follows from.
+#[derive(Clone, Copy)]
+pub(super) enum ScaleRule {
+    Floor,
+    /// It is first rounded to the digits of an element, with ties going up.
+    Even,
+    Ceil,
+}
+
+impl ScaleRule {
+    /// `None` if the op takes its activations as they are given.
+    pub fn of(problem: &Problem) -> Option<ScaleRule> {
+        let rules = [("native", ScaleRule::Floor), ("native_even", ScaleRule::Even), ("native_ceil", ScaleRule::Ceil)];
+        rules.into_iter().find(|(name, _)| problem.is("activations", name)).map(|(_, rule)| rule)
+    }
+
+    /// The exponent of the scale.
+    fn exponent(self, peak: f64, grid: Grid) -> i32 {
+        let significand = libm::ldexp(peak, -exponent(peak));
+        let goes_up = match self {
+            ScaleRule::Floor => false,
+            ScaleRule::Even => significand >= 2.0 - libm::ldexp(1.0, -grid.fraction_bits - 1),
+            ScaleRule::Ceil => significand > 1.0,
+        };
+        (exponent(peak) + i32::from(goes_up) - exponent(grid.largest)).clamp(-126, 127)
+    }
+}
+
 /// The numbers of a row after it is rounded to `bf16` and then to an MX format with these elements.
-pub(super) fn quantize_mx(row: &[Expected], grid: Grid) -> Vec<Expected> {
+pub(super) fn quantize_mx(row: &[Expected], grid: Grid, rule: ScaleRule) -> Vec<Expected> {
     let quantize = |group: &[Expected]| -> Vec<Expected> {
-        let [least, most] = peak(group).map(|peak| (exponent(to_bf16(peak)) - exponent(grid.largest)).clamp(-126, 127));
+        let [least, most] = peak(group).map(|peak| rule.exponent(to_bf16(peak), grid));
         let results = |value: f64| {
             let scales = (least..=most).map(|exponent| libm::ldexp(1.0, exponent));
             scales.map(move |scale| to_bf16(scale * grid.round(to_bf16(value) / scale)))
@@ -150,6 +178,15 @@ mod tests {
             [tiny, 3.0 * tiny, 17.0, 19.0, -500.0].map(|it| E4M3.round(it)),
             [0.0, 4.0 * tiny, 16.0, 20.0, -448.0]
         );
+    }
+
+    #[test]
+    fn each_rule_doubles_the_scale_at_its_own_peak() {
+        let of_e2m1 = |rule: ScaleRule| [4.0, 4.03125, 6.96875, 7.0, 8.0].map(|peak| rule.exponent(peak, E2M1));
+        assert_eq!(of_e2m1(ScaleRule::Floor), [0, 0, 0, 0, 1]);
+        assert_eq!(of_e2m1(ScaleRule::Even), [0, 0, 0, 1, 1]);
+        assert_eq!(of_e2m1(ScaleRule::Ceil), [0, 1, 1, 1, 1]);
+        assert_eq!([448.0, 494.0, 496.0].map(|peak| ScaleRule::Even.exponent(peak, E4M3)), [0, 0, 1]);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use super::bounds::{Expected, F32};
 use super::dots::{block_dot, dot, quantized_dot, rounded_dot};
-use super::formats::{E2M1, E4M3, Weights, quantize_blocks, quantize_mx};
+use super::formats::{E2M1, E4M3, ScaleRule, Weights, quantize_blocks, quantize_mx};
 use super::{Part, Problem};
 use rayon::prelude::*;
 use std::collections::BTreeMap;
@@ -27,7 +27,7 @@ impl Operand {
             return Some(Operand::Blocks(codes, scales));
         }
         let grid = if problem.is("format", "mxfp4") { E2M1 } else { E4M3 };
-        problem.is("activations", "native").then(|| Operand::Quantized(quantize_mx(row, grid)))
+        ScaleRule::of(problem).map(|rule| Operand::Quantized(quantize_mx(row, grid, rule)))
     }
 
     fn given(problem: &Problem, name: &str, row: usize) -> Operand {

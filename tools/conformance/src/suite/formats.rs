@@ -39,6 +39,13 @@ pub(super) fn add(suite: &mut Suite) {
         suite.case(&format!("{format}/extreme-scales"), extreme_scales(format));
         suite.case(&format!("{format}/native"), hostile(gemm("m=19 n=72 k=160 out=f32").with(&native)));
         suite.case(&format!("{format}/native"), moe(9, "experts=4 top_k=2 hidden=96 intermediate=160").with(&native));
+        for rule in ["even", "ceil"] {
+            let (label, native) = (format!("{format}/native-{rule}"), format!("{native}_{rule}"));
+            suite.case(&label, peaks(hostile(gemm("m=19 n=72 k=160 out=f32").with(&native))));
+            if format == "mxfp4" {
+                suite.case(&label, moe(9, "experts=4 top_k=2 hidden=96 intermediate=160").with(&native));
+            }
+        }
     }
     suite.add("moe/mxfp4/nan-token", |rig| {
         moe(37, RAGGED).with(BIASES).with("activation=swiglu_oai format=mxfp4").check_isolation(rig, "x", 5)
@@ -146,6 +153,19 @@ fn hostile(case: Case) -> Case {
             4 => row[3] = 3000.0,
             5 => row.iter_mut().enumerate().for_each(|(k, x)| *x = (k % 32) as f32 / 4.0),
             _ => {}
+        });
+    })
+}
+
+/// Tokens whose blocks peak on each side of where a rule doubles the scale: just past a power of two, and at the last
+/// tie of E2M1 and of e4m3.
+fn peaks(case: Case) -> Case {
+    const PEAKS: [f32; 6] = [8.0, 8.0625, 13.9375, 14.0, 15.4375, 15.5];
+    case.edit(|_, inputs, _| {
+        change(inputs, "a", |token, row| {
+            if let Some(&peak) = token.checked_sub(8).and_then(|index| PEAKS.get(index)) {
+                row.iter_mut().skip(token).step_by(32).zip([peak, -peak].iter().cycle()).for_each(|(x, to)| *x = *to);
+            }
         });
     })
 }

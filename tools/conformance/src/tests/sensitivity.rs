@@ -117,6 +117,19 @@ fn activations_that_are_not_quantized_fail() {
 }
 
 #[test]
+fn activations_that_are_quantized_by_another_rule_fail() {
+    let rules = ["native", "native_even", "native_ceil"];
+    let ops = rules.map(|rule| op("gemm", &format!("m=4 n=64 k=256 format=mxfp4 activations={rule}")));
+    let inputs = random_inputs(&ops[0], 1);
+    for (ran, results) in ops.iter().map(|op| outputs(op, &inputs)).enumerate() {
+        for (asked, op) in ops.iter().enumerate() {
+            let passes = Reference::new(op, &inputs, Rows::All).unwrap().judge(&results).is_ok();
+            assert_eq!(passes, ran == asked, "{} is judged as {}", rules[ran], rules[asked]);
+        }
+    }
+}
+
+#[test]
 fn attention_cannot_lose_one_key() {
     let plants: [Plant; 2] = [
         ("a dropped position", "lengths", |_, length| length[0] -= 1.0),
