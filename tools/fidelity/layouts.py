@@ -33,6 +33,12 @@ def mxfp4(w: torch.Tensor) -> Quantised:
     return {"": codes, "_scale": (exponent[..., 0] + 127).to(torch.uint8)}, meant
 
 
+def even_inputs(x: torch.Tensor) -> torch.Tensor:
+    """MXFP4 by Quark's usual rule, which doubles a block's scale once its largest number would be 7 or more."""
+    scale = (largest(groups(x, 32)) / 7).log2().floor().exp2() * 2
+    return four_bits(groups(x, 32), scale)[1]
+
+
 def gpt_oss(w: torch.Tensor) -> Quantised:
     tensors, meant = mxfp4(w.mT)
     return {"_blocks": tensors[""].unflatten(-1, (-1, 16)), "_scales": tensors["_scale"]}, meant.mT
@@ -71,6 +77,17 @@ def fp8_rows(w: torch.Tensor) -> Quantised:
     return {"": codes, "_scale": scale[:, 0]}, codes.float() * scale
 
 
+def fp8_tensor(w: torch.Tensor) -> Quantised:
+    scale = w.float().abs().max() / 448
+    codes = (w / scale).to(E4M3)
+    return {"": codes, "_scale": scale}, codes.float() * scale
+
+
+def compressed_block(w: torch.Tensor) -> Quantised:
+    tensors, meant = fp8_block(w)
+    return {"": tensors[""], "_scale": tensors["_scale_inv"]}, meant
+
+
 def fp8_inputs(x: torch.Tensor) -> torch.Tensor:
     scale = largest(groups(x, 128)) / 448
     return ((groups(x, 128) / scale).to(E4M3).float() * scale).flatten(-2)
@@ -92,7 +109,22 @@ FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 QUARK = {"quant_method": "quark", "global_quant_config": {"weight": FP4}, "exclude": ["*self_attn*"]}
 SHARED = {"*shared_mlp*": {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_channel"}}}
 
+
+def compressed_fp8(**weights: Any) -> dict[str, Any]:
+    floats = {"type": "float", "num_bits": 8}
+    group = {"targets": ["Linear"], "weights": floats | weights, "input_activations": floats | {"dynamic": True}}
+    return {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": {"group_0": group}}
+
+
 LAYOUTS = {
+    "FP8 for each tensor": Layout("mixtral", {"quant_method": "fp8"}, {ALL: fp8_tensor}),
+    "FP8 for each tensor, ModelOpt": Layout(
+        "llama", {"quant_method": "modelopt", "quant_algo": "FP8"}, {ALL: fp8_tensor}
+    ),
+    "FP8 for each row": Layout("qwen3_moe", compressed_fp8(strategy="channel"), {ALL: fp8_rows}),
+    "block FP8, compressed-tensors": Layout(
+        "qwen3_moe", compressed_fp8(strategy="block", block_structure=[128, 128]), {ALL: compressed_block}, fp8_inputs
+    ),
     "block FP8": Layout("minimax_m2", FP8, {ALL: fp8_block}, fp8_inputs),
     "block FP8, heads that cut blocks": Layout("mimo_v2_flash", FP8, {ALL: fp8_block}, fp8_inputs),
     "gpt-oss MXFP4": Layout("gpt_oss", {"quant_method": "mxfp4"}, {r"experts\.\w+_proj$": gpt_oss}),
@@ -100,7 +132,7 @@ LAYOUTS = {
         "qwen3_moe",
         {**QUARK, "global_quant_config": {"weight": FP4, "input_tensors": FP4}},
         {r"mlp.*proj\.weight$": mxfp4},
-        lambda x: mxfp4(x)[1],
+        even_inputs,
     ),
     "Quark MXFP4, FP8 shared expert": Layout(
         "granitemoeshared", {**QUARK, "layer_quant_config": SHARED}, {r"moe\.\w+_linear": mxfp4, "shared_mlp": fp8_rows}

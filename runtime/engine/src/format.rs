@@ -13,6 +13,30 @@ pub enum Format {
     Mxfp4,
     Mxfp8,
     Nvfp4,
+    /// MXFP4 whose inputs are rounded to MXFP4 too.
+    Mxfp4Inputs(ScaleRule),
+    /// Quantised in the checkpoint, and plain on the device.
+    Widened,
+}
+
+/// How the largest magnitude of a block of MX inputs is rounded to the power of two that gives the block its scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ScaleRule {
+    Floor,
+    /// To the precision of a code, and then down.
+    Even,
+    Ceil,
+}
+
+impl ScaleRule {
+    /// The value of the ops' setting `activations`.
+    pub(crate) fn setting(self) -> &'static str {
+        match self {
+            ScaleRule::Floor => "native",
+            ScaleRule::Even => "native_even",
+            ScaleRule::Ceil => "native_ceil",
+        }
+    }
 }
 
 const QUANTIZED: [Format; 4] = [Format::Fp8Block, Format::Mxfp4, Format::Mxfp8, Format::Nvfp4];
@@ -31,27 +55,40 @@ pub(crate) fn plain_type(name: &str) -> Option<Elem> {
 }
 
 impl Format {
+    /// How the weights lie on the device.
+    pub(crate) fn stored(self) -> Format {
+        match self {
+            Format::Mxfp4Inputs(_) => Format::Mxfp4,
+            Format::Widened => Format::Plain,
+            _ => self,
+        }
+    }
+
     /// How many of a row's weights share a scale.
     pub(crate) fn block_columns(self) -> usize {
         match self {
-            Format::Plain => 1,
+            Format::Plain | Format::Widened => 1,
             Format::Fp8Block => FP8_BLOCK,
-            Format::Mxfp4 | Format::Mxfp8 => MX_BLOCK,
+            Format::Mxfp4 | Format::Mxfp4Inputs(_) | Format::Mxfp8 => MX_BLOCK,
             Format::Nvfp4 => NVFP4_BLOCK,
         }
     }
 
     pub(crate) fn has_four_bits(self) -> bool {
-        matches!(self, Format::Mxfp4 | Format::Nvfp4)
+        matches!(self.stored(), Format::Mxfp4 | Format::Nvfp4)
+    }
+
+    pub(crate) fn needs_bf16(self) -> bool {
+        self.has_four_bits() || self == Format::Mxfp8
     }
 }
 
 impl fmt::Display for Format {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Format::Plain => "unquantised",
+            Format::Plain | Format::Widened => "unquantised",
             Format::Fp8Block => "fp8_block",
-            Format::Mxfp4 => "mxfp4",
+            Format::Mxfp4 | Format::Mxfp4Inputs(_) => "mxfp4",
             Format::Mxfp8 => "mxfp8",
             Format::Nvfp4 => "nvfp4",
         })

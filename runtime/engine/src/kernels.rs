@@ -8,7 +8,6 @@ use crate::program::{Extent, Program};
 use crate::{Drafting, Error, Format, Hub, Model, ModelFiles, Options};
 use rayon::prelude::{IntoParallelIterator, IntoParallelRefIterator, ParallelIterator};
 use std::collections::HashSet;
-use tilewright_ir::Elem;
 use tilewright_jit::{Choice, Jit, bucket};
 use tilewright_ops::{Op, Ready};
 use tilewright_passes::Target;
@@ -67,7 +66,7 @@ impl Kernels {
 }
 
 /// The distinct ops that a model and its draft run at each of these token counts, on one of `tp` ranks. Of the model
-/// it reads `config.json` alone. `format` is a type for all the weights, or a quantised format for those that
+/// it reads no weights. `format` is a type for all the weights, or a quantised format for those that
 /// `--quantize` would give it.
 pub fn model_ops(
     (model, draft): (&str, Option<&Drafting>),
@@ -81,7 +80,7 @@ pub fn model_ops(
     if let Some(name) = format {
         let elem = plain_type(name);
         model.set_format(if elem.is_some() { Format::Plain } else { name.parse()? });
-        model.config.elem = elem.unwrap_or(Elem::Bf16);
+        model.config.elem = elem.unwrap_or(model.config.elem);
     }
     let model = if tp == 1 { model } else { model.split(tp as usize)? };
     let (program, mut known, mut ops) = (Program::new(&model.design(false)?, true)?, HashSet::new(), Vec::new());

@@ -36,7 +36,7 @@ pub use config::Config;
 pub use draft::{Drafting, Verification};
 pub use engine::{Engine, Ticket};
 pub use files::ModelFiles;
-pub use format::Format;
+pub use format::{Format, ScaleRule};
 pub use hub::Hub;
 pub use kernels::model_ops;
 pub use memory::MemoryPlan;

@@ -4,7 +4,7 @@ use crate::config::Network;
 use crate::format::plain_type;
 use crate::program::{DRAFT, Design};
 use crate::weights::cuts::{self, Cuts};
-use crate::weights::{Checkpoint, Weights};
+use crate::weights::{Checkpoint, WIDENED, Weights};
 use crate::{Config, Drafting, Error, Format, Hub, ModelFiles, Tokenizer, Verification};
 use tilewright_passes::Target;
 
@@ -57,9 +57,10 @@ impl Model {
         Ok(model)
     }
 
-    /// With random weights, from `config.json` alone.
+    /// With random weights, in the formats that its config states.
     pub fn dummy(files: &ModelFiles) -> Result<Model, Error> {
-        let (config, weights) = (Config::load(files)?, Weights::default());
+        let (config, mut weights) = (Config::load(files)?, Weights::default());
+        weights.notes.extend(config.formats().any(|format| format == Format::Widened).then_some(WIDENED));
         Ok(Model { config, weights, draft: None, ranks: None, files: files.clone() })
     }
 
@@ -153,7 +154,8 @@ impl Model {
 
     /// What the user should know of the checkpoint.
     pub fn notes(&self) -> impl Iterator<Item = &str> {
-        self.weights.notes.iter().copied()
+        let inputs = "some activations that the checkpoint's config quantises keep their 16 bits";
+        self.weights.notes.iter().copied().chain(self.config.has_wider_inputs.then_some(inputs))
     }
 
     pub(crate) fn design(&self, batch_invariant: bool) -> Result<Design, Error> {

@@ -54,7 +54,7 @@ impl Options {
             ("--kv-tokens", self.kv_tokens, MAX_DIM as usize),
         ] {
             if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
-                let source = if name == "--context" { ", which is max_position_embeddings in config.json" } else { "" };
+                let source = if name == "--context" { ", which is what config.json allows" } else { "" };
                 return Err(Error::Input(format!("{name} is {value}; expected 1 to {most}{source}")));
             }
         }

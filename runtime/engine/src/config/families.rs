@@ -1,6 +1,7 @@
 //! Each family, as what it changes in a plain dense decoder. Defaults are those of transformers.
 
 use super::fields::Fields;
+use super::rotary::MOST_POSITIONS;
 use super::{Attention, Config, Experts, Layer, Projection, Rotary, Router, Scales};
 use crate::{Error, Format};
 use serde_json::{Value, json};
@@ -61,7 +62,7 @@ fn dense(fields: &Fields, defaults: Defaults) -> Result<Config, Error> {
     let layer = Layer { attention, experts: mlp(fields.size("intermediate_size", None)?), shared: None };
     Ok(Config {
         vocabulary: fields.size("vocab_size", None)?,
-        context: fields.count("max_position_embeddings", Some(defaults.context), 1 << 30)?,
+        context: fields.count("max_position_embeddings", Some(defaults.context), MOST_POSITIONS)?,
         hidden,
         layers: vec![layer; fields.count("num_hidden_layers", None, MOST_LAYERS)?],
         norm_epsilon: fields.positive(fields.spelling(&["rms_norm_eps", "layernorm_epsilon"]), defaults.epsilon)?,
@@ -72,7 +73,8 @@ fn dense(fields: &Fields, defaults: Defaults) -> Result<Config, Error> {
             _ => Elem::Bf16,
         },
         fits_f16: false,
-        mx_activations: false,
+        scale_blocks: Vec::new(),
+        has_wider_inputs: false,
         stop_tokens: fields.stop_tokens()?.unwrap_or_default(),
     })
 }

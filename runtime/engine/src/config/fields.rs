@@ -19,6 +19,10 @@ impl Fields<'_> {
         Ok(Fields { path, object: read_object(path)? })
     }
 
+    pub fn path(&self) -> &Path {
+        self.path
+    }
+
     pub fn get(&self, name: &str) -> Option<&Value> {
         let mut parts = name.split('.');
         let outer = self.object.get(parts.next()?)?;

@@ -37,8 +37,10 @@ pub struct Config {
     pub(crate) elem: Elem,
     /// Whether the family's activations have been seen to stay within `f16`'s range.
     pub(crate) fits_f16: bool,
-    /// Whether activations are rounded to the format of MX weights.
-    pub(crate) mx_activations: bool,
+    /// The rows and columns of FP8 weights that the config says share a scale.
+    pub(crate) scale_blocks: Vec<[usize; 2]>,
+    /// Whether some inputs keep 16 bits that the config has quantised as they come.
+    pub(crate) has_wider_inputs: bool,
     /// The tokens that end a text.
     pub(crate) stop_tokens: Vec<u32>,
 }
@@ -124,7 +126,9 @@ impl Config {
         fields.only("architectures", &[[family.architecture].into()])?;
         fields.only("is_causal", &[true.into()])?;
         let mut config = (family.describe)(&fields)?;
-        quantization::apply(&fields, &mut config)?;
+        config.context = config.layers.iter().map(|it| it.attention.rotary.reach(config.context)).min().unwrap_or(1);
+        quantization::apply(files, &fields, &mut config)?;
+        config.fit_elem();
         config.check(&path).map(|()| config)
     }
 
@@ -149,13 +153,28 @@ impl Config {
             (attention.qkv.format, attention.out.format) = (own, own);
             shared.iter_mut().chain([experts]).for_each(|experts| experts.projections.format = format);
         }
+        // `tune --format bf16` leaves no matrix quantised.
+        self.head = self.head.map(|own| if format == Format::Plain { format } else { own });
+        self.fit_elem();
+    }
+
+    /// Of every product but the routers.
+    pub(crate) fn formats(&self) -> impl Iterator<Item = Format> {
+        let projections = self.layers.iter().flat_map(|Layer { attention, experts, shared }| {
+            shared.iter().chain([experts]).map(|it| it.projections).chain([attention.qkv, attention.out])
+        });
+        projections.map(|projection| projection.format).chain(self.head)
+    }
+
+    /// An f16 model runs in bf16 if one of its formats has no kernel for f16.
+    pub(crate) fn fit_elem(&mut self) {
+        if self.formats().any(Format::needs_bf16) {
+            self.elem = Elem::Bf16;
+        }
     }
 
     pub(crate) fn is_quantized(&self) -> bool {
-        self.layers.iter().any(|Layer { attention, experts, shared }| {
-            let mut all = shared.iter().chain([experts]).map(|it| it.projections).chain([attention.qkv, attention.out]);
-            all.any(|projection| projection.format != Format::Plain)
-        })
+        self.formats().any(|format| format.stored() != Format::Plain)
     }
 
     /// A CPU computes in `f32` whatever it stores, so there a model that fits `f16` gets its three more bits. With

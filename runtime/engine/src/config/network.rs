@@ -44,7 +44,7 @@ impl Network {
         let (_, from_anchor) = known.ok_or_else(|| fields.expected("architectures", &format!("a draft: {names}")))?;
 
         let mut config = Config { head: None, elem: model.elem, ..families::qwen3(&fields)? };
-        quantization::apply(&fields, &mut config)?;
+        quantization::apply(files, &fields, &mut config)?;
         config.check(&path)?;
         fields.only("layer_types", &[json!(vec!["full_attention"; config.layers.len()])])?;
         fields.only("use_sliding_window", &[json!(false)])?;

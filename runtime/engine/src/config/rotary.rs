@@ -16,6 +16,18 @@ pub(crate) struct Rotary {
     ramp: Ramp,
     /// The factor on the cosines and the sines.
     gain: f64,
+    reach: Reach,
+}
+
+/// How many positions the stretched embedding covers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Reach {
+    /// As many as the config states.
+    Stated,
+    /// `factor` times those.
+    Stretched,
+    /// `factor` times this many, or those stated if they are more.
+    From(f64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,12 +39,44 @@ enum Ramp {
     Pairs(f64, f64),
 }
 
+pub(super) const MOST_POSITIONS: u64 = 1 << 30;
+
 const COMMON_KEYS: [&str; 4] = ["rope_type", "type", "rope_theta", "partial_rotary_factor"];
 const ORIGINAL: &str = "original_max_position_embeddings";
+/// `finetuned` matters only to dynamic YaRN.
+const YARN_KEYS: &[&str] = &[
+    "factor",
+    "beta_fast",
+    "beta_slow",
+    "truncate",
+    "attention_factor",
+    "attn_factor",
+    "mscale",
+    "mscale_all_dim",
+    "extrapolation_factor",
+    "finetuned",
+    ORIGINAL,
+];
+
+/// `attention_factor` is the gain itself. `attn_factor`, as SGLang reads it, multiplies the usual one.
+fn yarn_gain(fields: &Fields, outer: &str, factor: f64) -> Result<f64, Error> {
+    let key = |name: &str| format!("{outer}.{name}");
+    let gain = |slope: f64| 1.0 + 0.1 * slope * factor.max(1.0).ln();
+    let slopes = ["mscale", "mscale_all_dim"].map(key);
+    let usual = if slopes.iter().all(|name| fields.get(name).is_some()) {
+        gain(fields.positive(&slopes[0], None)?) / gain(fields.positive(&slopes[1], None)?)
+    } else {
+        // transformers passes over one that stands alone, which cannot be what its author meant.
+        fields.only(&slopes[0], &[1.into()])?;
+        fields.only(&slopes[1], &[0.into()])?;
+        gain(1.0)
+    };
+    fields.positive(&key("attention_factor"), usual * fields.positive(&key("attn_factor"), 1.0)?)
+}
 
 impl Rotary {
     pub(super) fn plain(channels: usize, theta: f64) -> Rotary {
-        Rotary { channels, theta, factor: 1.0, ramp: Ramp::All, gain: 1.0 }
+        Rotary { channels, theta, factor: 1.0, ramp: Ramp::All, gain: 1.0, reach: Reach::Stated }
     }
 
     /// From the object `outer`, which may be absent. `theta` and `share` hold where it does not say otherwise.
@@ -48,7 +92,9 @@ impl Rotary {
         let kind = fields.spelling(&[&key("rope_type"), &key("type")]).to_owned();
         let (rotary, keys): (_, &[&str]) = match fields.get(&kind).map_or(Some("default"), Value::as_str) {
             Some("default") => (plain, &[]),
-            Some("linear") => (Rotary { factor: number("factor", None)?, ..plain }, &["factor"]),
+            Some("linear") => {
+                (Rotary { factor: number("factor", None)?, reach: Reach::Stretched, ..plain }, &["factor"])
+            }
             Some("llama3") => {
                 let slowest = TAU
                     / fields.positive(
@@ -72,14 +118,24 @@ impl Rotary {
                     (low, high) = (low.floor(), high.ceil());
                 }
                 let ramp = Ramp::Pairs(low.max(0.0), high.min(channels as f64 - 1.0));
-                let gain = number("attention_factor", Some(1.0 + 0.1 * factor.max(1.0).ln()))?;
-                let keys = &["factor", "beta_fast", "beta_slow", "truncate", "attention_factor", ORIGINAL];
-                (Rotary { factor, ramp, gain, ..plain }, keys)
+                fields.only(&key("extrapolation_factor"), &[1.into()])?;
+                let gain = yarn_gain(fields, outer, factor)?;
+                (Rotary { factor, ramp, gain, reach: Reach::From(original), ..plain }, YARN_KEYS)
             }
             _ => return Err(fields.unsupported(&kind)),
         };
         let mut others = object.keys().filter(|name| !COMMON_KEYS.iter().chain(keys).any(|known| known == name));
         others.try_for_each(|name| fields.only(&key(name), &[])).map(|()| rotary)
+    }
+
+    /// The most positions of a model whose `max_position_embeddings` is `stated`.
+    pub(super) fn reach(&self, stated: usize) -> usize {
+        let stretched = match self.reach {
+            Reach::Stated => 0.0,
+            Reach::Stretched => stated as f64 * self.factor,
+            Reach::From(original) => original * self.factor,
+        };
+        stated.max(stretched.min(MOST_POSITIONS as f64) as usize)
     }
 
     fn frequency(&self, pair: usize) -> f64 {

@@ -50,4 +50,13 @@ impl Attention {
     pub fn rows(&self) -> [usize; 3] {
         [self.heads * self.head_dim, self.kv_heads * self.head_dim, self.kv_heads * self.value_dim]
     }
+
+    /// Whether a head's last FP8 block of keys has room for some of its values, and the number of the keys' scales
+    /// would show that it holds them.
+    pub fn may_be_headwise(&self) -> bool {
+        let &Attention { kv_heads, head_dim, value_dim, .. } = self;
+        head_dim.next_multiple_of(FP8_BLOCK) - head_dim < value_dim
+            && value_dim < head_dim
+            && kv_heads * head_dim.div_ceil(FP8_BLOCK) != (kv_heads * head_dim).div_ceil(FP8_BLOCK)
+    }
 }

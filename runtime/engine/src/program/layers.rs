@@ -17,11 +17,11 @@ const ROW_PAGES: Place = Work("row_pages");
 
 impl Writer<'_> {
     fn formatted(&self, settings: Settings, format: Format) -> Settings {
-        let &Config { elem, mx_activations, .. } = self.stack.config;
+        let elem = self.stack.config.elem;
         match format {
-            Format::Plain => settings.with("format", elem),
-            Format::Mxfp4 if mx_activations => {
-                settings.with("format", format).with("dtype", elem).with("activations", "native")
+            Format::Plain | Format::Widened => settings.with("format", elem),
+            Format::Mxfp4Inputs(rule) => {
+                settings.with("format", format).with("dtype", elem).with("activations", rule.setting())
             }
             _ => settings.with("format", format).with("dtype", elem),
         }

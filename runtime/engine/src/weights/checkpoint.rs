@@ -19,14 +19,34 @@ const QUANTIZED_CACHE: Option<&str> =
     Some("the KV cache is not quantised, so the checkpoint's scales for it are not used");
 
 /// How the names of tensors that the decoder can do without start or end.
-const SPARE: [(&str, Option<&str>); 6] = [
+const SPARE: &[(&str, Option<&str>)] = &[
     // Old checkpoints hold the rotary frequencies, which follow from the config.
     ("rotary_emb.inv_freq", None),
     ("model.mtp.", Some("the checkpoint's layers for multi-token prediction are not used")),
-    (".input_scale", STATIC_INPUTS),
-    (".input_global_scale", STATIC_INPUTS),
+    // Experts that share a tensor have these after an underscore, and other products after a dot.
+    ("input_scale", STATIC_INPUTS),
+    ("input_scale_2", STATIC_INPUTS),
+    ("input_scale_ub", STATIC_INPUTS),
+    ("input_global_scale", STATIC_INPUTS),
+    ("input_zero_point", STATIC_INPUTS),
+    ("activation_scale", STATIC_INPUTS),
+    (".act_scale", STATIC_INPUTS),
+    (".k_proj.output_scale", QUANTIZED_CACHE),
+    (".v_proj.output_scale", QUANTIZED_CACHE),
+    (".kv_scale", QUANTIZED_CACHE),
     (".k_scale", QUANTIZED_CACHE),
     (".v_scale", QUANTIZED_CACHE),
+    (".k_zero_point", QUANTIZED_CACHE),
+    (".v_zero_point", QUANTIZED_CACHE),
+    // ModelOpt's offsets, which are taken from keys and values only while they are in the cache.
+    (".k_proj.k_bias", QUANTIZED_CACHE),
+    (".v_proj.v_bias", QUANTIZED_CACHE),
+    // The results of other products, queries, and attention's probabilities.
+    ("output_scale", STATIC_INPUTS),
+    ("output_zero_point", STATIC_INPUTS),
+    (".q_scale", STATIC_INPUTS),
+    (".q_zero_point", STATIC_INPUTS),
+    (".prob_scale", STATIC_INPUTS),
 ];
 
 pub(crate) struct Checkpoint {
@@ -140,7 +160,9 @@ impl Checkpoint {
     /// Refuses a tensor that was not taken: without it, the model would not be the one that was saved. Gives what the
     /// user should know of those that may be left.
     pub fn finish(self) -> Result<BTreeSet<&'static str>, Error> {
-        let spare = |name: &str| SPARE.iter().find(|(part, _)| name.ends_with(part) || name.starts_with(part));
+        let spare = |name: &str| {
+            SPARE.iter().find(|(part, _)| name.ends_with(part) || (part.ends_with('.') && name.starts_with(part)))
+        };
         let notes = self.tensors.iter().map(|(name, stored)| match spare(name) {
             Some(&(_, note)) => Ok(note),
             None => Err(stored.bad("has no place in the model that config.json describes")),

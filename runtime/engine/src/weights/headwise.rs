@@ -24,9 +24,7 @@ pub fn take(
     let blocks = |length: usize| length.div_ceil(FP8_BLOCK);
     let (key_blocks, lodged) = (blocks(head_dim), head_dim.next_multiple_of(FP8_BLOCK) - head_dim);
     let grid = |each: usize| [kv_heads * each, blocks(hidden)];
-    let is_headwise = lodged < value_dim
-        && value_dim < head_dim
-        && kv_heads * key_blocks != blocks(kv_heads * head_dim)
+    let is_headwise = attention.may_be_headwise()
         && checkpoint.has_shape(&format!("{module}.k_proj.weight_scale_inv"), &grid(key_blocks));
     if !is_headwise {
         return Ok(None);

@@ -1,15 +1,15 @@
 //! One matrix of a checkpoint, in whichever way it was quantised. Its tensors alone say which.
 
 use super::checkpoint::{Checkpoint, Stored};
+use super::scales::{self, MODELOPT_STACKED};
 use super::view::View;
-use crate::format::{E2M1, FP8_BLOCK, MX_BLOCK, NVFP4_BLOCK};
+use crate::format::{E2M1, FP8_BLOCK, MX_BLOCK};
 use crate::{Error, Format};
 use safetensors::Dtype;
 use std::ops::Range;
 
-/// What follows a weight's name in the names of its codes, and of the scales of its blocks.
+/// What follows a weight's name in the names of its codes.
 const CODES: [&str; 3] = ["", "_packed", "_blocks"];
-const SCALES: [&str; 3] = ["_scale_inv", "_scale", "_scales"];
 
 #[derive(Clone)]
 pub struct Matrix {
@@ -23,16 +23,37 @@ pub struct Matrix {
 }
 
 /// Matrices of one size, in one tensor.
-pub struct Shape {
+pub struct Shape<'a> {
     /// The length of the tensor's first axis, if it has one for that.
     pub count: Option<usize>,
     pub rows: usize,
     pub columns: usize,
-    /// Whether they are stored as `[columns, rows]`, unless they are quantised.
+    /// Whether they are stored as `[columns, rows]`, unless a quantiser has turned them.
     pub transposed: bool,
+    /// The rows and columns of FP8 weights that the config says share a scale.
+    pub blocks: &'a [[usize; 2]],
 }
 
-fn spellings(name: &str, suffixes: &[&str]) -> Vec<String> {
+impl Shape<'_> {
+    fn turned(&self, [rows, columns]: [usize; 2]) -> [usize; 2] {
+        if self.transposed { [columns, rows] } else { [rows, columns] }
+    }
+
+    /// Of a tensor that has this many rows and columns for each matrix.
+    pub fn whole(&self, sides: [usize; 2]) -> Vec<usize> {
+        [self.count.as_slice(), &self.turned(sides)].concat()
+    }
+
+    /// Each matrix's part of such a tensor.
+    pub fn each(&self, stored: &Stored, sides: [usize; 2]) -> Vec<View> {
+        let (count, [rows, _]) = (self.count.unwrap_or(1), self.turned(sides));
+        let all = View::of(stored, count * rows);
+        let parts = (0..count).map(|index| all.select(index * rows, 1, rows));
+        parts.map(|view| if self.transposed { view.transposed() } else { view }).collect()
+    }
+}
+
+pub fn spellings(name: &str, suffixes: &[&str]) -> Vec<String> {
     suffixes.iter().map(|suffix| format!("{name}{suffix}")).collect()
 }
 
@@ -44,62 +65,23 @@ pub fn is_stored(checkpoint: &Checkpoint, name: &str) -> bool {
 pub fn take(checkpoint: &mut Checkpoint, name: &str, shape: &Shape, plain: Dtype) -> Result<Vec<Matrix>, Error> {
     let &Shape { rows, columns, .. } = shape;
     let codes = checkpoint.take_any(&spellings(name, &CODES)).ok_or_else(|| checkpoint.missing(&[name.into()]))?;
-    let count = shape.count.unwrap_or(1);
-    let whole = |inner: &[usize]| [shape.count.as_slice(), inner].concat();
-    let each = |stored: &Stored, rows: usize| -> Vec<View> {
-        let all = View::of(stored, count * rows);
-        (0..count).map(|index| all.select(index * rows, 1, rows)).collect()
-    };
-
     if ![Dtype::F8_E4M3, Dtype::U8].contains(&codes.dtype) {
         check_float(&codes, plain)?;
-        let sides = if shape.transposed { [columns, rows] } else { [rows, columns] };
-        codes.check_shape(&whole(&sides))?;
-        let views =
-            each(&codes, sides[0]).into_iter().map(|view| if shape.transposed { view.transposed() } else { view });
-        return Ok(views.map(Matrix::plain).collect());
+        codes.check_shape(&shape.whole([rows, columns]))?;
+        return Ok(shape.each(&codes, [rows, columns]).into_iter().map(Matrix::plain).collect());
     }
+    // Only ModelOpt keeps quantised matrices transposed, and only it has this name for their scales.
+    let shape =
+        &Shape { transposed: shape.transposed && checkpoint.has(&format!("{name}{MODELOPT_STACKED}")), ..*shape };
     let packed = if codes.dtype == Dtype::U8 { columns.div_ceil(2) } else { columns };
-    if codes.shape != whole(&[rows, columns / MX_BLOCK, MX_BLOCK / 2])
-        || packed * 2 != columns.next_multiple_of(MX_BLOCK)
-    {
-        codes.check_shape(&whole(&[rows, packed]))?;
+    let in_groups = [shape.count.as_slice(), &[rows, columns / MX_BLOCK, MX_BLOCK / 2]].concat();
+    if codes.shape != in_groups || packed * 2 != columns.next_multiple_of(MX_BLOCK) || shape.transposed {
+        codes.check_shape(&shape.whole([rows, packed]))?;
     }
-
-    let scales = checkpoint.take(&spellings(name, &SCALES))?;
-    let blocks: &[[usize; 2]] = match scales.dtype {
-        Dtype::U8 | Dtype::F8_E8M0 if codes.dtype == Dtype::U8 => &[[1, MX_BLOCK]],
-        Dtype::U8 | Dtype::F8_E8M0 => &[[1, MX_BLOCK], [FP8_BLOCK, FP8_BLOCK]],
-        Dtype::F8_E4M3 if codes.dtype == Dtype::U8 => &[[1, NVFP4_BLOCK]],
-        Dtype::F32 | Dtype::BF16 | Dtype::F16 if codes.dtype != Dtype::U8 => {
-            &[[FP8_BLOCK, FP8_BLOCK], [1, columns], [rows, columns]]
-        }
-        other => {
-            return Err(scales.bad(format!("is {other}, which no supported format has with {} codes", codes.dtype)));
-        }
-    };
-    let grid = |block: &[usize; 2]| [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
-    let long_axes = |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
-    let block = blocks.iter().find(|block| long_axes(&whole(&grid(block))) == long_axes(&scales.shape));
-    let block = match block {
-        Some(block) => block,
-        None => scales.check_shape(&whole(&grid(&blocks[0]))).map(|()| &blocks[0])?,
-    };
-
-    let mut factors = vec![1.0; count];
-    if scales.dtype == Dtype::F8_E4M3 {
-        // ModelOpt's multiplies, and compressed-tensors' divides.
-        let names = spellings(name, &["_scale_2", "_global_scale"]);
-        let (multiplies, second) = (checkpoint.has(&names[0]), checkpoint.take(&names)?);
-        if second.dtype != Dtype::F32 || ![1, count].contains(&second.shape.iter().product()) {
-            return Err(second.bad(format!("is {:?} {}; expected one F32 for each matrix", second.shape, second.dtype)));
-        }
-        let numbers = View::of(&second, 1).numbers(0).into_iter().map(|x| if multiplies { x } else { x.recip() });
-        factors = numbers.cycle().take(count).collect();
-    }
-    let parts = each(&codes, rows).into_iter().zip(each(&scales, grid(block)[0])).zip(factors);
-    let matrix = |((codes, scales), factor)| Matrix { factor, ..Matrix::scaled(codes, scales, *block) };
-    Ok(parts.map(matrix).collect())
+    let (scales, block) = scales::take(checkpoint, name, codes.dtype, shape)?;
+    let factors = scales::take_factors(checkpoint, name, scales[0].dtype, scales.len())?;
+    let parts = shape.each(&codes, [rows, packed]).into_iter().zip(scales).zip(factors);
+    Ok(parts.map(|((codes, scales), factor)| Matrix { factor, ..Matrix::scaled(codes, scales, block) }).collect())
 }
 
 pub fn check_float(stored: &Stored, plain: Dtype) -> Result<(), Error> {
@@ -159,13 +141,19 @@ impl Matrix {
         }
     }
 
-    /// Its even rows and its odd rows; `None` if rows share their scales.
+    /// Its even rows and its odd rows; `None` if a block of scales ends between the two of a pair.
     pub fn alternate_rows(&self) -> Option<Vec<Matrix>> {
         let half = |first| {
-            let scales = self.scales.as_ref().map(|(view, block)| (view.select(first, 2, view.rows / 2), *block));
+            let scales = self.scales.as_ref().map(|(view, block)| match *block {
+                [1, _] => (view.select(first, 2, view.rows / 2), *block),
+                [height, width] => (view.clone(), [height / 2, width]),
+            });
             Matrix { codes: self.codes.select(first, 2, self.rows() / 2), scales, ..*self }
         };
-        self.scales.as_ref().is_none_or(|(_, block)| block[0] == 1).then(|| vec![half(0), half(1)])
+        self.scales
+            .as_ref()
+            .is_none_or(|(_, block)| block[0] == 1 || block[0].is_multiple_of(2))
+            .then(|| vec![half(0), half(1)])
     }
 
     /// The weights that a row stands for.

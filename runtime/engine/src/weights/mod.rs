@@ -10,6 +10,7 @@ mod headwise;
 mod matrix;
 mod names;
 mod network;
+mod scales;
 mod stack;
 mod upload;
 mod view;
@@ -24,6 +25,8 @@ use tilewright_device::{Buffer, Device};
 use tilewright_ops::{Op, TensorSpec};
 use upload::Upload;
 use view::View;
+
+pub(crate) const WIDENED: &str = "some quantised matrices are widened to 16 bits, as no kernel takes them as they are";
 
 /// With nothing stored, they are random.
 #[derive(Default)]

@@ -6,7 +6,7 @@ use super::checkpoint::Checkpoint;
 use super::matrix::{self, Matrix, Shape, check_float, is_stored};
 use super::stack::Stack;
 use super::view::View;
-use super::{Weight, Weights, headwise};
+use super::{WIDENED, Weight, Weights, headwise};
 use crate::config::{Attention, Experts, Layer};
 use crate::{Config, Error, Format};
 use safetensors::Dtype;
@@ -20,17 +20,22 @@ pub struct Finder {
     pub weights: Weights,
     plain: Dtype,
     hidden: usize,
+    scale_blocks: Vec<[usize; 2]>,
 }
 
 /// Takes all the tensors, and gives `config` the type and the formats that they have.
 pub fn find(checkpoint: Checkpoint, config: &mut Config) -> Result<Weights, Error> {
     let &mut Config { vocabulary, hidden, .. } = config;
-    let mut finder = Finder::new(checkpoint, EMBEDDINGS, hidden)?;
+    let mut finder = Finder::new(checkpoint, EMBEDDINGS, config)?;
     let table = finder.checkpoint.take(&[EMBEDDINGS.into()])?;
     config.elem = match table.dtype {
         Dtype::BF16 => Elem::Bf16,
         Dtype::F16 => Elem::F16,
-        other => return Err(table.bad(format!("is {other}; expected BF16 or F16"))),
+        Dtype::F32 => {
+            finder.weights.notes.insert("the checkpoint's f32 matrices are rounded to 16 bits");
+            config.elem
+        }
+        other => return Err(table.bad(format!("is {other}; expected BF16, F16 or F32"))),
     };
     table.check_shape(&[vocabulary, hidden])?;
     finder.stacks([("embedding.table".into(), vec![vec![Matrix::plain(View::of(&table, vocabulary))]])]);
@@ -38,8 +43,9 @@ pub fn find(checkpoint: Checkpoint, config: &mut Config) -> Result<Weights, Erro
     // A tied head may be saved all the same, and transformers then uses it.
     if config.head.is_some() || is_stored(&finder.checkpoint, HEAD) {
         let head = finder.matrices(HEAD, None, [vocabulary, hidden], false)?;
-        config.head = Some(finder.stacks([("head.w".into(), vec![head])]));
+        config.head = Some(finder.products(config.head.unwrap_or(Format::Plain), [("head.w".into(), vec![head])]));
     }
+    config.fit_elem();
     finder.finish()
 }
 
@@ -54,9 +60,10 @@ fn within(modules: &[String], names: &[&str]) -> Vec<String> {
 
 impl Finder {
     /// Unquantised tensors must be f32, or of the type that the tensor `typical` has.
-    pub fn new(checkpoint: Checkpoint, typical: &str, hidden: usize) -> Result<Finder, Error> {
+    pub fn new(checkpoint: Checkpoint, typical: &str, config: &Config) -> Result<Finder, Error> {
         let plain = Some(checkpoint.dtype(typical)?).filter(|&dtype| dtype == Dtype::F16).unwrap_or(Dtype::BF16);
-        Ok(Finder { checkpoint, weights: Weights::default(), plain, hidden })
+        let (hidden, scale_blocks) = (config.hidden, config.scale_blocks.clone());
+        Ok(Finder { checkpoint, weights: Weights::default(), plain, hidden, scale_blocks })
     }
 
     /// Takes the layers and the last norm, whose tensors' names start with `root`.
@@ -101,7 +108,7 @@ impl Finder {
         sides: [usize; 2],
         transposed: bool,
     ) -> Result<Vec<Matrix>, Error> {
-        let shape = Shape { count, rows: sides[0], columns: sides[1], transposed };
+        let shape = Shape { count, rows: sides[0], columns: sides[1], transposed, blocks: &self.scale_blocks };
         matrix::take(&mut self.checkpoint, name, &shape, self.plain)
     }
 
@@ -111,12 +118,23 @@ impl Finder {
             named.map(|(name, experts)| (Stack { experts, factors: 1 + usize::from(name.ends_with("w13")) }, name));
         let common = stacks[0].0.format().filter(|&format| stacks.iter().all(|it| it.0.format() == Some(format)));
         if common.is_none() && stacks.iter().any(|(stack, _)| stack.is_quantized()) {
-            self.weights
-                .notes
-                .insert("some quantised matrices are widened to 16 bits, as no kernel takes their scales");
+            self.weights.notes.insert(WIDENED);
         }
         self.weights.stored.extend(stacks.map(|(stack, name)| (name, Weight::Matrices(stack))));
         common.unwrap_or(Format::Plain)
+    }
+
+    /// As [`Finder::stacks`], for an op of which the config has `stated` a format. Tensors cannot say how an op's inputs
+    /// are quantised, so that much is the config's to decide.
+    fn products<const N: usize>(&mut self, stated: Format, named: [(String, Vec<Vec<Matrix>>); N]) -> Format {
+        match (stated, self.stacks(named)) {
+            (Format::Widened, Format::Fp8Block) => {
+                self.weights.notes.insert(WIDENED);
+                stated
+            }
+            (Format::Mxfp4Inputs(_), Format::Mxfp4) => stated,
+            (_, found) => found,
+        }
     }
 
     fn attention(&mut self, index: usize, module: &str, attention: &mut Attention) -> Result<(), Error> {
@@ -137,11 +155,11 @@ impl Finder {
             }
         }
         parts.extend(by_head.into_iter().flatten());
-        attention.qkv.format = self.stacks([(format!("{index}.qkv.w"), vec![parts])]);
+        attention.qkv.format = self.products(attention.qkv.format, [(format!("{index}.qkv.w"), vec![parts])]);
         self.weights.stored.insert(format!("{index}.qkv.bias"), Weight::Numbers(biases));
 
         let out = self.matrices(&format!("{module}.o_proj.weight"), None, [self.hidden, heads * value_dim], false)?;
-        attention.out.format = self.stacks([(format!("{index}.out.w"), vec![out])]);
+        attention.out.format = self.products(attention.out.format, [(format!("{index}.out.w"), vec![out])]);
         if attention.out.bias {
             self.vector(format!("{index}.out.bias"), &[format!("{module}.o_proj.bias")], self.hidden)?;
         }
@@ -186,24 +204,28 @@ impl Finder {
     fn experts(&mut self, own: &str, modules: &[String], experts: &mut Experts) -> Result<(), Error> {
         // A tensor that tells each layout, and the names of its gate, up and down projections, or of the two that are
         // left when gate and up are one.
-        const LAYOUTS: [(&str, &[&str]); 5] = [
+        const LAYOUTS: [(&str, &[&str]); 6] = [
             ("experts.0.gate_proj.weight", &["gate_proj", "up_proj", "down_proj"]),
             ("experts.0.w1.weight", &["w1", "w3", "w2"]),
+            ("experts.0.gate_up_proj.weight", &["gate_up_proj", "down_proj"]),
             ("gate_proj.weight", &["gate_proj", "up_proj", "down_proj"]),
             ("experts.gate_up_proj", &["experts.gate_up_proj", "experts.down_proj"]),
             ("input_linear.weight", &["input_linear.weight", "output_linear.weight"]),
         ];
         let mut layouts = modules.iter().flat_map(|module| LAYOUTS.map(|(sign, names)| (module, sign, names)));
-        let Some((module, _, names)) =
+        let Some((module, sign, names)) =
             layouts.find(|(module, sign, _)| is_stored(&self.checkpoint, &format!("{module}.{sign}")))
         else {
             return Err(self.checkpoint.missing(&within(modules, &LAYOUTS.map(|(sign, _)| sign))));
         };
         let [(w13, w13_bias), (w2, w2_bias)] = match *names {
-            [gate_up, down] => self.stacked(&[gate_up, down].map(|name| format!("{module}.{name}")), experts)?,
+            [gate_up, down] if !sign.starts_with("experts.0.") => {
+                self.stacked(&[gate_up, down].map(|name| format!("{module}.{name}")), experts)?
+            }
             _ => self.apart(module, names, experts)?,
         };
-        experts.projections.format = self.stacks([(format!("{own}.w13"), w13), (format!("{own}.w2"), w2)]);
+        let named = [(format!("{own}.w13"), w13), (format!("{own}.w2"), w2)];
+        experts.projections.format = self.products(experts.projections.format, named);
         for (name, bias) in [("w13_bias", w13_bias), ("w2_bias", w2_bias)] {
             self.weights.stored.insert(format!("{own}.{name}"), Weight::Numbers(bias));
         }
@@ -213,15 +235,23 @@ impl Finder {
     /// Experts with tensors of their own.
     fn apart(&mut self, module: &str, names: &[&str], experts: &Experts) -> Result<[Projections; 2], Error> {
         let mut both: [Projections; 2] = Default::default();
-        let (up, down) = ([experts.intermediate, self.hidden], [self.hidden, experts.intermediate]);
+        let (first, last) = names.split_at(names.len() - 1);
+        let is_joined = first.len() == 1;
+        let up = [2 * experts.intermediate / first.len(), self.hidden];
+        let products =
+            [(first, up, is_joined && experts.interleaved), (last, [self.hidden, experts.intermediate], false)];
         for expert in 0..experts.count {
             let module = if experts.router.is_some() { format!("{module}.experts.{expert}") } else { module.into() };
-            for ((matrices, biases), (names, sides)) in both.iter_mut().zip([(&names[..2], up), (&names[2..], down)]) {
+            for ((matrices, biases), (names, sides, alternates)) in both.iter_mut().zip(products) {
                 let mut parts = Vec::new();
                 for name in names {
-                    parts.extend(self.matrices(&format!("{module}.{name}.weight"), None, sides, false)?);
+                    let weight = format!("{module}.{name}.weight");
+                    for whole in self.matrices(&weight, None, sides, false)? {
+                        parts.extend(gate_first(whole, &weight, alternates)?);
+                    }
                     if experts.projections.bias {
-                        biases.push(self.numbers(&[format!("{module}.{name}.bias")], &sides[..1])?);
+                        let bias = self.numbers(&[format!("{module}.{name}.bias")], &sides[..1])?;
+                        biases.extend(gate_bias_first(bias, alternates));
                     }
                 }
                 matrices.push(parts);
@@ -238,20 +268,29 @@ impl Finder {
         for (index, (matrices, biases)) in both.iter_mut().enumerate() {
             let (name, alternates) = (&names[index], interleaved && index == 0);
             for whole in self.matrices(name, experts.router.map(|_| count), sides[index], interleaved)? {
-                let parts = if alternates { whole.alternate_rows() } else { Some(vec![whole]) };
-                let why = || format!("tensor {name} alternates gate and up rows, so its scales must each be one row's");
-                matrices.push(parts.ok_or_else(|| Error::Input(why()))?);
+                matrices.push(gate_first(whole, name, alternates)?);
             }
             if experts.projections.bias {
                 let all = self.numbers(&[format!("{name}_bias")], &[count, sides[index][0]])?;
-                let ways = 1 + usize::from(alternates);
-                for column in (0..count).map(|expert| all.select(expert, 1, 1).transposed()) {
-                    biases.extend((0..ways).map(|first| column.select(first, ways, column.rows / ways).transposed()));
-                }
+                biases.extend((0..count).flat_map(|expert| gate_bias_first(all.select(expert, 1, 1), alternates)));
             }
         }
         Ok(both)
     }
+}
+
+/// The matrix `name` as it is, or its gate rows and its up rows if those alternate.
+fn gate_first(whole: Matrix, name: &str, alternates: bool) -> Result<Vec<Matrix>, Error> {
+    let parts = if alternates { whole.alternate_rows() } else { Some(vec![whole]) };
+    parts.ok_or_else(|| {
+        Error::Input(format!("tensor {name} alternates gate and up rows, and its blocks part such pairs"))
+    })
+}
+
+/// The same for its bias, which is one row.
+fn gate_bias_first(bias: View, alternates: bool) -> impl Iterator<Item = View> {
+    let (column, ways) = (bias.transposed(), 1 + usize::from(alternates));
+    (0..ways).map(move |first| column.select(first, ways, column.rows / ways).transposed())
 }
 
 /// Each expert's parts of one product, and all their biases.

@@ -12,7 +12,7 @@ impl Weights {
     /// Adds them to the model's, and gives `network` the formats that they have.
     pub fn add_network(&mut self, checkpoint: Checkpoint, network: &mut Network) -> Result<(), Error> {
         let (vocabulary, hidden) = (network.config.vocabulary, network.config.hidden);
-        let mut finder = Finder::new(checkpoint, "norm.weight", hidden)?;
+        let mut finder = Finder::new(checkpoint, "norm.weight", &network.config)?;
         finder.layers("", &mut network.config)?;
         for index in 0..network.config.layers.len() {
             for (whole, part) in [("qkv.w", "kv.w"), ("qkv.bias", "kv.bias"), ("rope.gain", "kv_rope.gain")] {

@@ -97,6 +97,36 @@ fn a_checkpoint_in_bf16_can_run_in_f16() {
 }
 
 #[test]
+fn a_checkpoint_in_f32_runs_in_either_type() {
+    // The first has a tied head, and the second transposed experts.
+    for recorded in ["granitemoe", "gpt_oss"].map(recorded) {
+        let mut model = recorded.model(Elem::F32);
+        model.config["dtype"] = json!("float32");
+        let saved = model.save();
+        assert!(saved.open().notes().any(|note| note.contains("f32")));
+        assert_eq!(recorded.error_of(&JIT, &saved.open()), recorded.error(&recorded.model(Elem::Bf16)));
+        assert!(recorded.error_of(&JIT, &saved.open().with_dtype("f16").unwrap()) < TOLERANCE);
+    }
+}
+
+#[test]
+fn each_way_to_state_yarns_gain_gives_the_answers_of_transformers() {
+    let (recorded, usual) = (recorded("qwen3_moe"), 1.0 + 0.1 * 8f64.ln());
+    let error = |settings: Value| {
+        let mut model = recorded.model(Elem::F16);
+        model.config["rope_parameters"].as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
+        recorded.error(&model)
+    };
+    // The ratio of these two is 1, so the factor alone makes the gain.
+    assert!(error(json!({ "mscale": 0.7, "mscale_all_dim": 0.7, "attn_factor": usual })) < TOLERANCE);
+    assert!(error(json!({ "attn_factor": 1.0, "extrapolation_factor": 1, "finetuned": true })) < TOLERANCE);
+    assert!(error(json!({ "attention_factor": usual, "attn_factor": 0.5 })) < TOLERANCE);
+    // DeepSeek-R1-0528-Qwen3-8B cancels the gain so.
+    let (cancelled, none) = (error(json!({ "attn_factor": 1.0 / usual })), error(json!({ "attention_factor": 1.0 })));
+    assert!(cancelled == none && none > TOLERANCE, "{cancelled} and {none}");
+}
+
+#[test]
 fn the_kernels_of_a_gpu_give_them_too() {
     let (recorded, device) = (recorded("mimo_v2_flash"), Device::simulator(Target::sm_90a(), 4, 0));
     let jit = Jit::new(&device, tilewright_jit::Options { isolated: true, ..Default::default() });

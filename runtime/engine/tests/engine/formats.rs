@@ -19,19 +19,20 @@ pub const SAME_WEIGHTS: f32 = 0.01;
 #[derive(Clone, Copy)]
 pub struct Layout {
     /// The type and the suffix of the codes and of the scales, and the rows and columns that share a scale.
-    codes: (Elem, &'static str),
-    scales: (Elem, &'static str),
-    block: [usize; 2],
+    pub codes: (Elem, &'static str),
+    pub scales: (Elem, &'static str),
+    pub block: [usize; 2],
     /// The suffix of the tensor that halves all weights, and what it holds.
-    second: Option<(&'static str, f32)>,
+    pub second: Option<(&'static str, f32)>,
 }
 
 pub const FP8: Layout = Layout { codes: (E4m3, ""), scales: (F32, "_scale_inv"), block: [128, 128], second: None };
-const FP8_ROWS: Layout = Layout { scales: (F32, "_scale"), block: [1, 1 << 20], ..FP8 };
+pub const FP8_ROWS: Layout = Layout { scales: (F32, "_scale"), block: [1, 1 << 20], ..FP8 };
 const MXFP8: Layout = Layout { scales: (U8, "_scale_inv"), block: [1, 32], ..FP8 };
 pub const QUARK: Layout = Layout { codes: (U8, ""), scales: (U8, "_scale"), ..MXFP8 };
 pub const GPT_OSS: Layout = Layout { codes: (U8, "_blocks"), scales: (U8, "_scales"), ..MXFP8 };
-const MODELOPT: Layout = Layout { scales: (E4m3, "_scale"), block: [1, 16], second: Some(("_scale_2", 0.5)), ..QUARK };
+pub const MODELOPT: Layout =
+    Layout { scales: (E4m3, "_scale"), block: [1, 16], second: Some(("_scale_2", 0.5)), ..QUARK };
 const COMPRESSED: Layout = Layout { codes: (U8, "_packed"), second: Some(("_global_scale", 2.0)), ..MODELOPT };
 
 /// Gives the weight `name` new values: in `plain` as they are, and in `quantised` in the layout.
@@ -75,13 +76,14 @@ fn rewrite(name: &str, layout: Layout, plain: &mut Tiny, quantised: &mut Tiny) {
     layout.second.into_iter().for_each(|(suffix, value)| add((F32, suffix), &[], vec![value; count]));
 }
 
-fn pair(family: &str, layouts: &[(&str, Layout)]) -> [Tiny; 2] {
+pub fn pair(family: &str, layouts: &[(&str, Layout)]) -> [Tiny; 2] {
     rewritten(|| recorded(family).model(Bf16), layouts)
 }
 
 /// The plain model and the quantised one. A weight gets the layout of the first text that its name holds.
 pub fn rewritten(model: impl Fn() -> Tiny, layouts: &[(&str, Layout)]) -> [Tiny; 2] {
     let (mut plain, mut quantised) = (model(), model());
+    (plain.config["dtype"], quantised.config["dtype"]) = (json!("bfloat16"), json!("bfloat16"));
     let names: Vec<_> = plain.tensors.keys().filter(|name| !name.ends_with("bias")).cloned().collect();
     for name in names {
         if let Some(&(_, layout)) = layouts.iter().find(|(part, _)| name.contains(part)) {
@@ -190,6 +192,11 @@ fn headwise() -> [Tiny; 2] {
 #[test]
 fn a_block_that_runs_from_keys_into_values_scales_both() {
     let [plain, mut quantised] = headwise();
+    let mut stated = Tiny { config: quantised.config.clone(), tensors: quantised.tensors.clone() };
+    let others = ["o_proj", "mlp", "layers.1"];
+    stated.config["quantization_config"] =
+        json!({ "quant_method": "fp8", "weight_block_size": [128, 128], "ignored_layers": others });
+    assert_eq!(crate::makers::foreseen_formats(&stated.save(), 1), ["f16"]);
     let plain = plain.save();
     for tp in [1, 2] {
         let model = quantised.save().open().split(tp).unwrap();

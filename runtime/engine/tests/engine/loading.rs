@@ -1,10 +1,11 @@
 //! Configs and checkpoints, good and bad.
 
 use crate::assert_refused;
+use crate::running::alone;
 use crate::tiny::{HIDDEN, Saved, Tiny};
 use serde_json::{Value, json};
 use std::fs;
-use tilewright_engine::{Config, Error, Hub, Model, ModelFiles, model_ops};
+use tilewright_engine::{Config, Error, Hub, Model, ModelFiles, Options, model_ops};
 use tilewright_ir::Elem;
 use tilewright_ops::{HostTensor, Op};
 
@@ -35,7 +36,7 @@ fn a_bad_or_unsupported_field_is_named() {
         ("is_causal", json!(false), "not supported"),
         ("layer_types", json!(["full_attention", "mamba"]), "not supported"),
         ("quantization_config", json!({ "quant_method": "awq" }), "awq"),
-        ("quantization_config", json!({ "quant_method": "fp8" }), "weight_block_size is missing"),
+        ("quantization_config", json!({ "quant_method": "fp8", "weight_block_size": [128] }), "rows and columns"),
         ("rope_scaling", json!({ "factor": 4.0, "type": "dynamic" }), "dynamic"),
         ("rope_scaling", json!({ "factor": 4.0, "type": "yarn", "mscale": 2 }), "mscale = 2 is not supported"),
         ("rope_parameters", json!({ "rope_type": "longrope" }), "longrope"),
@@ -95,7 +96,7 @@ fn a_wrong_tensor_is_named() {
         (norm, None, "is missing"),
         (norm, ones(Elem::Bf16, 71), "has shape [71]; config.json implies [72]"),
         (norm, ones(Elem::F16, HIDDEN), "is F16; expected BF16"),
-        ("model.embed_tokens.weight", ones(Elem::F32, HIDDEN), "is F32; expected BF16 or F16"),
+        ("model.embed_tokens.weight", ones(Elem::I32, HIDDEN), "is I32; expected BF16, F16 or F32"),
         ("model.layers.0.self_attn.o_proj.bias", ones(Elem::Bf16, HIDDEN), "has no place"),
     ] {
         let mut model = model();
@@ -132,6 +133,31 @@ fn a_config_alone_gives_the_shapes_of_one_rank() {
     assert_refused(ops(4, None), &["--tp 4", "num_attention_heads (6)"]);
     assert_refused(ops(0, None), &["--tp 0"]);
     assert_refused(ops(1, Some("int3")), &["int3"]);
+}
+
+#[test]
+fn a_stretched_rotary_embedding_lengthens_the_context() {
+    let yarn = json!({ "rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768 });
+    let llama = json!({
+        "rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    });
+    for (stated, scaling, most) in [
+        (40_960, json!(null), 40_960),
+        (40_960, yarn.clone(), 131_072),
+        (131_072, yarn.clone(), 131_072),
+        (200_000, yarn, 200_000),
+        (32_768, json!({ "type": "yarn", "factor": 2.0 }), 65_536),
+        (4096, json!({ "type": "linear", "factor": 4.0 }), 16_384),
+        (131_072, llama, 131_072),
+    ] {
+        let mut config = model().config;
+        (config["max_position_embeddings"], config["rope_scaling"]) = (json!(stated), scaling);
+        let model = Model::dummy(&Saved::with_config(&config).files).unwrap();
+        let check = |context| Options { context: Some(context), ..alone(1) }.check(&model);
+        check(most).unwrap();
+        assert_refused(check(most + 1), &["--context", &most.to_string()]);
+    }
 }
 
 #[test]

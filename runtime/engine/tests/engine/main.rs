@@ -8,6 +8,7 @@ mod drafts;
 mod families;
 mod formats;
 mod loading;
+mod makers;
 mod meter;
 mod ranks;
 mod reference;

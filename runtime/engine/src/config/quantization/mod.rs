@@ -1,99 +1,130 @@
-//! What `quantization_config` says of each matrix's format.
+//! What a model's files say of each matrix's format.
 //!
-//! Where there is a checkpoint its tensors have the last word. This serves the commands that have only the config,
-//! and refuses the methods whose tensors the loader would misread.
+//! The commands that have no weights go by this alone, so it foresees the format in which the loader will place each
+//! matrix. Where there is a checkpoint, its tensors say how they were quantised, and this says only how their inputs
+//! are. A method whose tensors the loader would misread is refused.
+
+mod compressed;
+mod modelopt;
+mod node;
+mod quark;
+mod rules;
 
 use super::fields::Fields;
-use super::{Config, Layer};
-use crate::{Error, Format};
-use regex::Regex;
+use super::{Attention, Config, Experts, Layer};
+use crate::format::FP8_BLOCK;
+use crate::{Error, Format, ModelFiles};
+use node::Node;
+use rules::Rules;
 use serde_json::{Value, json};
 
-const ROOT: &str = "quantization_config";
+/// Early versions of compressed-tensors wrote the second.
+const ROOTS: [&str; 2] = ["quantization_config", "compression_config"];
+/// ModelOpt's own file, which its early versions wrote in place of that field.
+const MODELOPT_FILE: &str = "hf_quant_config.json";
 
 /// Each maker's name for the list of modules that stay unquantised.
 const EXCLUSIONS: [&str; 5] = ["modules_to_not_convert", "ignored_layers", "exclude", "exclude_modules", "ignore"];
 
-pub fn apply(fields: &Fields, config: &mut Config) -> Result<(), Error> {
-    if fields.get(ROOT).is_none() {
-        return Ok(());
-    }
-    let key = |name: &str| format!("{ROOT}.{name}");
-    let text = |name: &str| fields.get(&key(name)).and_then(Value::as_str).map(str::to_lowercase).unwrap_or_default();
-    let refuse = |name: &str| fields.unsupported(&key(name));
-    // The first rule that matches a module gives its format.
-    let mut rules = Vec::new();
-    let mut add = |name: &str, pattern: Option<&str>, format| {
-        let matcher = pattern.and_then(matcher).ok_or_else(|| fields.expected(&key(name), "patterns of modules"))?;
-        rules.push((matcher, format));
-        Ok::<_, Error>(())
-    };
-    for name in EXCLUSIONS {
-        let patterns = fields.get(&key(name)).and_then(Value::as_array).into_iter().flatten();
-        patterns.into_iter().try_for_each(|pattern| add(name, pattern.as_str(), Format::Plain))?;
-    }
-    let usual = match text("quant_method").as_str() {
-        "fp8" | "mxfp8" => match fields.get(&key("weight_block_size")) {
-            Some(block) if *block == json!([128, 128]) => Format::Fp8Block,
-            Some(block) if *block == json!([1, 32]) => Format::Mxfp8,
-            None if text("quant_method") == "mxfp8" => Format::Mxfp8,
-            _ => return Err(fields.expected(&key("weight_block_size"), "[128, 128] or [1, 32]")),
-        },
-        "mxfp4" => Format::Mxfp4,
-        "modelopt" | "modelopt_fp4" => text("quant_algo").parse().map_err(|_| refuse("quant_algo"))?,
-        "compressed-tensors" => match text("format").split_once('-') {
-            Some((name, "pack-quantized" | "quantized")) => name.parse().map_err(|_| refuse("format"))?,
-            _ => return Err(refuse("format")),
-        },
-        "quark" => {
-            fields.only(&key("algo_config"), &[json!([])])?;
-            for (pattern, own) in
-                fields.get(&key("layer_quant_config")).and_then(Value::as_object).into_iter().flatten()
-            {
-                add("layer_quant_config", Some(pattern), quark(own).ok_or_else(|| refuse("layer_quant_config"))?)?;
-            }
-            config.mx_activations = text("global_quant_config.input_tensors.dtype") == "fp4";
-            fields.get(&key("global_quant_config")).and_then(quark).ok_or_else(|| refuse("global_quant_config"))?
+pub fn apply(files: &ModelFiles, fields: &Fields, config: &mut Config) -> Result<(), Error> {
+    let (root, family) = (Node::of(fields, fields.spelling(&ROOTS)), fields.get("model_type").and_then(Value::as_str));
+    if !root.is_set() || (modelopt::is_method(&root) && !modelopt::settings(&root).at("quant_algo").is_set()) {
+        // The hub is asked only about a model that may need the file.
+        files.require(&["config.json"], &[MODELOPT_FILE])?;
+        if let Some(path) = files.present(MODELOPT_FILE) {
+            let own = Fields::read(&path)?;
+            let settings = Node::of(&own, "quantization");
+            return read(&settings, "modelopt").map(|rules| assign(&rules, family, config));
         }
-        _ => return Err(refuse("quant_method")),
-    };
-    // It rotates weights and activations.
-    fields.only(&key("transform_config"), &[json!({})])?;
-
-    for (index, Layer { attention, experts, shared }) in config.layers.iter_mut().enumerate() {
-        let format = |modules: &[&str]| {
-            let names: Vec<_> = modules.iter().map(|module| format!("model.layers.{index}.{module}")).collect();
-            let rule = rules.iter().find(|(matcher, _)| names.iter().any(|name| matcher.is_match(name)));
-            rule.map_or(usual, |&(_, format)| format)
-        };
-        attention.qkv.format = format(&["self_attn.q_proj"]);
-        attention.out.format = format(&["self_attn.o_proj"]);
-        experts.projections.format = match experts.router {
-            Some(_) => format(&["mlp.experts.0.down_proj", "block_sparse_moe.experts.0.w2"]),
-            None => format(&["mlp.down_proj"]),
-        };
-        shared.iter_mut().for_each(|shared| shared.projections.format = format(&["shared_mlp.output_linear"]));
+    }
+    if modelopt::is_method(&root) {
+        assign(&read(&modelopt::settings(&root), "modelopt")?, family, config);
+    } else if root.is_set() {
+        assign(&read(&root, &root.at("quant_method").text())?, family, config);
     }
     Ok(())
 }
 
-/// FP8 with a scale for each row or for the whole tensor has no kernel of its own, and is widened.
-fn quark(scheme: &Value) -> Option<Format> {
-    let weight = &scheme["weight"];
-    match (weight["dtype"].as_str()?, weight["qscheme"].as_str()?) {
-        ("fp4", "per_group") if weight["group_size"] == 32 => Some(Format::Mxfp4),
-        ("fp8_e4m3", "per_group") if weight["group_size"] == 32 => Some(Format::Mxfp8),
-        ("fp8_e4m3", "per_block") => Some(Format::Fp8Block),
-        ("fp8_e4m3", "per_channel" | "per_tensor") => Some(Format::Plain),
-        _ => None,
+fn read(root: &Node, method: &str) -> Result<Rules, Error> {
+    let mut rules = Rules::default();
+    for list in EXCLUSIONS.map(|name| root.at(name)) {
+        list.items().iter().try_for_each(|pattern| rules.add(pattern.string()?, pattern, Format::Plain))?;
+    }
+    // These tools quantise the head like any other product, unless their list spares it.
+    rules.reaches_head = ["modelopt", "compressed-tensors", "quark"].contains(&method)
+        && EXCLUSIONS.iter().any(|name| root.at(name).is_set());
+    // It rotates weights and activations.
+    root.at("transform_config").only(&[json!({})])?;
+    rules.usual = Some(match method {
+        "fp8" | "mxfp8" => {
+            root.at("fmt").only(&[json!("e4m3"), json!("float8_e4m3fn")])?;
+            match root.at("weight_block_size") {
+                block if block.is_set() => rules.fp8(block.block()?, method == "mxfp8" || block.is(&json!([1, 32]))),
+                _ if method == "mxfp8" => Format::Mxfp8,
+                _ => Format::Widened,
+            }
+        }
+        "fbgemm_fp8" => Format::Widened,
+        "mxfp4" => Format::Mxfp4,
+        "modelopt" => modelopt::read(root, &mut rules)?,
+        "compressed-tensors" => compressed::read(root, &mut rules)?,
+        "quark" => quark::read(root, &mut rules)?,
+        _ => return Err(root.at("quant_method").unsupported()),
+    });
+    Ok(rules)
+}
+
+fn assign(rules: &Rules, family: Option<&str>, config: &mut Config) {
+    for (index, Layer { attention, experts, shared }) in config.layers.iter_mut().enumerate() {
+        let named =
+            |names: &[&str]| names.iter().map(|name| format!("model.layers.{index}.{name}")).collect::<Vec<_>>();
+        let qkv = rules.common(&named(&["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]), &[]);
+        attention.qkv.format = widened_if(cuts_blocks(attention), qkv);
+        attention.out.format = rules.common(&named(&["self_attn.o_proj"]), &[]);
+
+        let (module, parts) = expert_modules(family, experts);
+        // Rules that number no expert treat them all alike.
+        let count = if rules.numbers_experts && module.contains('#') { experts.count } else { 1 };
+        let each = (0..count).map(|expert| module.replace('#', &expert.to_string()));
+        let names =
+            each.flat_map(|module| parts.iter().map(move |part| format!("model.layers.{index}.{module}.{part}")));
+        let aliases = if experts.router.is_some() { named(&EXPERT_ALIASES) } else { Vec::new() };
+        let format = rules.common(&names.collect::<Vec<_>>(), &aliases);
+        let joins_within_a_block = parts.len() == 3 && !experts.intermediate.is_multiple_of(FP8_BLOCK);
+        experts.projections.format = widened_if(experts.interleaved || joins_within_a_block, format);
+
+        if let Some(shared) = shared {
+            let names = named(&["shared_mlp.input_linear", "shared_mlp.output_linear"]);
+            shared.projections.format = rules.common(&names, &[]);
+        }
+    }
+    config.head = config.head.map(|_| rules.head());
+    config.scale_blocks.clone_from(&rules.blocks);
+    config.has_wider_inputs = rules.has_wider_inputs;
+}
+
+/// What transformers 5 calls any family's experts while a tool quantises them.
+const EXPERT_ALIASES: [&str; 2] = ["mlp.experts", "mlp.experts.down_proj"];
+
+/// The module of a family's expert, with `#` for its number, and the products within it.
+fn expert_modules(family: Option<&str>, experts: &Experts) -> (&'static str, &'static [&'static str]) {
+    const APART: &[&str] = &["gate_proj", "up_proj", "down_proj"];
+    match family {
+        _ if experts.router.is_none() => ("mlp", APART),
+        Some("granitemoe" | "granitemoeshared") => ("block_sparse_moe", &["input_linear", "output_linear"]),
+        Some("mixtral" | "minimax_m2") => ("block_sparse_moe.experts.#", &["w1", "w3", "w2"]),
+        Some("gpt_oss") => ("mlp.experts.#", &["gate_up_proj", "down_proj"]),
+        _ => ("mlp.experts.#", APART),
     }
 }
 
-/// A regular expression after `re:`, or else whole parts of a module's name, with `*` for any text.
-fn matcher(pattern: &str) -> Option<Regex> {
-    let expression = match pattern.strip_prefix("re:") {
-        Some(expression) => format!("^(?:{expression})"),
-        None => format!(r"(^|\.){}($|\.)", regex::escape(pattern).replace(r"\*", ".*")),
-    };
-    Regex::new(&expression).ok()
+/// Whether FP8 blocks of the query, key and value projections would not line up with those of the three joined.
+fn cuts_blocks(attention: &Attention) -> bool {
+    let [queries, keys, _] = attention.rows();
+    [queries, keys].iter().any(|rows| !rows.is_multiple_of(FP8_BLOCK))
+        || (attention.window.is_none() && attention.may_be_headwise())
+}
+
+fn widened_if(has_no_kernel: bool, format: Format) -> Format {
+    if has_no_kernel && format == Format::Fp8Block { Format::Widened } else { format }
 }

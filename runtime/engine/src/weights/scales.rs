@@ -1,0 +1,75 @@
+//! The scales of quantised matrices, under each maker's names and in each maker's shapes.
+
+use super::checkpoint::{Checkpoint, Stored};
+use super::matrix::{Shape, spellings};
+use super::view::View;
+use crate::Error;
+use crate::format::{FP8_BLOCK, MX_BLOCK, NVFP4_BLOCK};
+use safetensors::Dtype;
+
+/// ModelOpt's suffix for experts that share a tensor, whose name does not end in `weight`.
+pub const MODELOPT_STACKED: &str = "_weight_scale";
+/// What follows a weight's name in the name of its scales. All of them multiply, even the first.
+const SCALES: [&str; 4] = ["_scale_inv", "_scale", "_scales", MODELOPT_STACKED];
+
+/// Each matrix's scales, and the rows and columns that share one.
+pub fn take(
+    checkpoint: &mut Checkpoint,
+    name: &str,
+    codes: Dtype,
+    shape: &Shape,
+) -> Result<(Vec<View>, [usize; 2]), Error> {
+    let (&Shape { rows, columns, .. }, scales) = (shape, checkpoint.take(&spellings(name, &SCALES))?);
+    if let Some(zeros) = checkpoint.take_any(&spellings(name, &["_zero_point"]))
+        && zeros.file.bytes()[zeros.range.clone()].iter().any(|&byte| byte != 0)
+    {
+        return Err(zeros.bad("is not all zeros, and no supported format has an offset"));
+    }
+    let blocks = match scales.dtype {
+        Dtype::U8 | Dtype::F8_E8M0 if codes == Dtype::U8 => vec![[1, MX_BLOCK]],
+        Dtype::U8 | Dtype::F8_E8M0 => [shape.blocks, &[[1, MX_BLOCK], [FP8_BLOCK; 2]]].concat(),
+        Dtype::F8_E4M3 if codes == Dtype::U8 => vec![[1, NVFP4_BLOCK]],
+        Dtype::F32 | Dtype::BF16 | Dtype::F16 if codes != Dtype::U8 => {
+            // Experts that share a tensor may share its one scale too.
+            if let Some(count) = shape.count.filter(|&count| count > 1 && long_axes(&scales.shape).is_empty()) {
+                return Ok((vec![View::of(&scales, 1); count], [rows, columns]));
+            }
+            [shape.blocks, &[[FP8_BLOCK; 2], [1, columns], [rows, columns]]].concat()
+        }
+        other => return Err(scales.bad(format!("is {other}, which no supported format has with {codes} codes"))),
+    };
+    let grid = |block: [usize; 2]| [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
+    let whole = |block: [usize; 2]| shape.whole(grid(block));
+    // Makers differ in the axes of length 1 that they keep. But with as many axes as the matrix, [1, N] has a scale for
+    // each column, and must not pass for [N, 1].
+    let is_squeezed = |block: [usize; 2]| {
+        whole(block).len() != scales.shape.len() && long_axes(&whole(block)) == long_axes(&scales.shape)
+    };
+    let exact = blocks.iter().find(|&&block| whole(block) == scales.shape);
+    let block = match exact.or_else(|| blocks.iter().find(|&&block| is_squeezed(block))) {
+        Some(&block) => block,
+        None => scales.check_shape(&whole(blocks[0])).map(|()| blocks[0])?,
+    };
+    Ok((shape.each(&scales, grid(block)), block))
+}
+
+fn long_axes(shape: &[usize]) -> Vec<usize> {
+    shape.iter().copied().filter(|&size| size != 1).collect()
+}
+
+/// The factor on each of `count` matrices: NVFP4's second scale if their `scales` are e4m3, and otherwise 1.
+pub fn take_factors(checkpoint: &mut Checkpoint, name: &str, scales: Dtype, count: usize) -> Result<Vec<f32>, Error> {
+    if scales != Dtype::F8_E4M3 {
+        return Ok(vec![1.0; count]);
+    }
+    // ModelOpt's and Quark's multiply, and compressed-tensors' divides.
+    let names = spellings(name, &["_scale_2", "_weight_scale_2", "_global_scale"]);
+    let multiplies = names[..2].iter().any(|name| checkpoint.has(name));
+    let second = checkpoint.take(&names)?;
+    let Stored { shape, dtype, .. } = &second;
+    if ![Dtype::F32, Dtype::BF16, Dtype::F16].contains(dtype) || ![1, count].contains(&shape.iter().product()) {
+        return Err(second.bad(format!("is {shape:?} {dtype}; expected one float for each matrix")));
+    }
+    let numbers = View::of(&second, 1).numbers(0).into_iter().map(|x| if multiplies { x } else { x.recip() });
+    Ok(numbers.cycle().take(count).collect())
+}
