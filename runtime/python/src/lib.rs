@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod dlpack;
+mod marks;
 mod op;
 mod plan;
 mod session;
@@ -29,6 +30,8 @@ mod _native {
     use std::path::PathBuf;
 
     #[pymodule_export]
+    use crate::marks::check_order;
+    #[pymodule_export]
     use crate::op::{NativeOp, save};
     #[pymodule_export]
     use crate::session::{after_fork, configure, folders, reload};
@@ -38,6 +41,9 @@ mod _native {
 
     #[pymodule_export]
     const IS_DEBUG: bool = cfg!(debug_assertions);
+
+    #[pymodule_export]
+    const MARKS: [&str; 3] = crate::marks::MARKS;
 
     #[pyfunction]
     fn main(py: Python, program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {

@@ -1,6 +1,7 @@
 //! A library op or a user's file, as Python calls it.
 
 use crate::exception;
+use crate::marks::check_order;
 use crate::plan::{IDS, Plan};
 use crate::session::Session;
 use crate::torch::{self, Blank, Place, Torch};
@@ -180,6 +181,7 @@ impl NativeOp {
             if !tensor.is_none() {
                 tensors.push(position);
                 let address = torch.read(&parameter.0, &tensor, &mut tensors)?;
+                check_order(&parameter.0, &tensor)?;
                 given.push((parameter, tensor, address));
             }
         }

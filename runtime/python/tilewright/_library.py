@@ -3,7 +3,7 @@
 import torch
 
 from . import _native
-from ._op import Op
+from ._op import Op, check_order
 from ._tuning import Setting
 
 
@@ -61,6 +61,7 @@ def fused_experts(
     settings["activation"] = activation
     # gpt-oss's `down_proj_blocks`, which would be a wrong result if `prepare` were used to flatten them.
     if isinstance(w2, torch.Tensor) and w2.ndim == 4 and w2.itemsize == 1 and w2.is_contiguous():
+        check_order("w2", w2)
         w2 = w2.flatten(2)
     scales = w13_scale, w2_scale, w13_scale_2, w2_scale_2
     return MOE.run((x, w13, w2, topk_weights, topk_ids, *scales, w13_bias, w2_bias, expert_map, None), settings)[0]
@@ -74,6 +75,9 @@ def prepare(tensor: torch.Tensor) -> torch.Tensor:
     """
     if not 2 <= tensor.dim() <= 4 or tensor.shape[1] % 2:
         raise ValueError(f"`tensor` is {list(tensor.shape)}, but should be [E, 2I] with up to two more axes")
+    # A tensor whose only mark says that its rows alternate is what this is for.
+    if getattr(tensor, "is_shuffled", False):
+        check_order("tensor", tensor)
     rows = (tensor.flatten(2) if tensor.dim() == 4 else tensor).view(
         torch.uint8 if tensor.itemsize == 1 else tensor.dtype
     )

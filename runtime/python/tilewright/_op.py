@@ -34,6 +34,8 @@ class Op:
                 read[name] = tensor
             elif tensor is not None:
                 raise TypeError(f"`{name}` should be a tensor, not {type(tensor).__name__}")
+        for name, tensor in {**read, **written}.items():
+            check_order(name, tensor)
         # Numbers may be symbolic, so they stay numbers. All else goes in one text, which any tracer can carry.
         numbers = {key: value for key, value in settings.items() if isinstance(value, NUMBERS)}
         texts = [f"{key}={value}" for key, value in settings.items() if key not in numbers]
@@ -50,6 +52,15 @@ class Op:
 
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 OPS: dict[str, Op] = {}
+
+
+def check_order(name: str, tensor: torch.Tensor) -> None:
+    """Refuses a tensor that an engine has marked as reordered. A view or a copy in a traced graph loses the mark."""
+    if not is_dynamo_compiling():
+        _native.check_order(name, tensor)
+    # Dynamo cannot trace the extension. It can trace this, and then guards on the marks.
+    elif marks := [mark for mark in _native.MARKS for it in (tensor, tensor._base) if getattr(it, mark, False)]:
+        raise ValueError(f"tensor `{name}` has `{marks[0]}` set, so it was reordered for another library's kernels")
 
 
 def unpack(op: str, names: str, tensors: list[torch.Tensor], numbers: list[Any]) -> tuple[Op, Tensors, Settings]:
