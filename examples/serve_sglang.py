@@ -1,5 +1,6 @@
 """SGLang's command, with Tilewright's fused MoE: python serve_sglang.py serve --moe-runner-backend triton ..."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +36,10 @@ def fused_experts(
         w2_scale=more.get("w2_scale"),
         activation=ACTIVATIONS[config.activation],
     )
-    scale = 1.0 if config.routed_scaling_factor is None else config.routed_scaling_factor
+    # Where SGLang sums the experts with AITER's kernel or vLLM's, it applies the routing scale outside this function.
+    flags = inspect.unwrap(theirs).__globals__
+    is_scaled_elsewhere = flags.get("_use_aiter") or flags.get("_has_vllm_ops")
+    scale = 1.0 if is_scaled_elsewhere or config.routed_scaling_factor is None else config.routed_scaling_factor
     return torch.mul(out, scale, out=hidden_states if config.inplace else out)
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import inspect
 import runpy
 import sys
 from pathlib import Path
@@ -71,6 +72,36 @@ def test_usual_layers_run_on_tilewright(hooked, format, inplace, scale):
     out = fused_experts(**given)
     assert_close(out, (scale or 1) * layer.reference(**inputs), 8e-2 if options else 1e-2)
     assert torch.equal(given["hidden_states"], out if inplace else inputs["x"]) and not theirs.called
+
+
+@pytest.mark.parametrize(
+    "flags, applies",
+    [({"_is_cuda"}, True), ({"_is_hip"}, True), ({"_is_hip", "_use_aiter"}, False), ({"_has_vllm_ops"}, False)],
+)
+def test_the_routing_scale_is_applied_where_sglang_would_apply_it(hooked, flags, applies):
+    (fused_experts, _), layer, kernels = hooked, Layer(), MagicMock()
+    module = inspect.unwrap(fused_experts).__globals__
+    every = ["_is_cuda", "_is_musa", "_is_hip", "_is_xpu", "_use_aiter", "_has_vllm_ops"]
+    module |= {flag: flag in flags for flag in every} | {"_use_moe_sum_reduce_torch_compile": lambda _: False}
+    module |= {
+        name: getattr(kernels, name) for name in ["moe_sum", "moe_sum_reduce", "moe_sum_reduce_triton", "vllm_ops"]
+    }
+    combine = definition(f"{RUNNER}.triton_utils.fused_moe", "moe_combine_topk")
+    exec("from __future__ import annotations\n" + ast.unparse(combine), module)
+    module["moe_combine_topk"](torch.zeros(7, 2, 8), None, 2.5)
+    [(_, passed, _)] = kernels.mock_calls
+    assert (passed[2:] == (2.5,)) == applies
+
+    inputs = layer.inputs(7)
+    out = fused_experts(**arguments(layer, inputs, {"routed_scaling_factor": 2.5}))
+    assert_close(out, (2.5 if applies else 1) * layer.reference(**inputs))
+
+
+def test_shuffled_weights_are_refused(hooked):
+    (fused_experts, _), layer = hooked, Layer()
+    layer.weights["w2"].is_shuffled = True
+    with pytest.raises(ValueError, match="`w2` has `is_shuffled` set"):
+        fused_experts(**arguments(layer, layer.inputs(7), {}))
 
 
 @pytest.mark.parametrize(
