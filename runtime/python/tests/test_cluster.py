@@ -67,10 +67,12 @@ def test_a_lost_workers_shard_is_tried_again(tables, tmp_path):
 
 
 def test_a_models_rows_are_shared_out_and_merged(tables, tmp_path):
-    config = {"model_type": "granitemoe", "vocab_size": 8, "hidden_size": 16, "intermediate_size": 8}
+    config = {"model_type": "granitemoe", "vocab_size": 8, "hidden_size": 16, "intermediate_size": 16}
     config |= {"num_hidden_layers": 1, "num_attention_heads": 1, "num_local_experts": 2}
     (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
     result = tilewright.tune(model=tmp_path, tokens=[1], ray=True, shards=2)
+    assert ["nvfp4" in str(row["shape"]) for row in result["rows"] if row["op"] == "moe"] == [True]
     words = ["tune", "--model", tmp_path, "--tokens=1", "--device=cpu", "--tables", tables, "--json"]
     alone = json.loads(python("-m", "tilewright", *words))["rows"]
     assert len(alone) == len(result["rows"]) > 2 and {row["status"] for row in alone} == {"kept"}

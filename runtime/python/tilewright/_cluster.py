@@ -80,10 +80,11 @@ def resources(nodes: list[dict[str, float]], device: str | None) -> tuple[dict[s
 
 
 def pack(subject: str, is_model: bool) -> tuple[str, Files]:
-    """What a worker calls the op or the model, and the file that it needs if that is on this machine."""
+    """What a worker calls the op or the model, and the files that it needs if those are on this machine."""
     path = Path(subject)
     if is_model and path.is_dir():
-        return "./model", {"model/config.json": (path / "config.json").read_bytes()}
+        files = [path / "config.json", *path.glob("hf_quant_config.json")]
+        return "./model", {f"model/{file.name}": file.read_bytes() for file in files}
     return (f"./{path.name}", {path.name: path.read_bytes()}) if path.is_file() else (subject, {})
 
 
