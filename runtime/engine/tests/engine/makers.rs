@@ -311,6 +311,17 @@ fn matrices_that_the_loader_widens_are_foreseen() {
 }
 
 #[test]
+fn each_group_of_compressed_tensors_has_its_own_format() {
+    let of_mlp = ["gate_proj", "up_proj", "down_proj"].map(|name| (name, MODELOPT));
+    let [_, model] = pair("qwen3_moe", &[&of_mlp[..], &[("_proj", FP8_BLOCKS)]].concat());
+    let mut config = compressed_fp8("block", json!([128, 128]), json!({ "dynamic": true }));
+    let weights = json!({ "type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16 });
+    config["config_groups"]["group_1"] = json!({ "targets": ["re:(?!.*self_attn).*_proj$"], "weights": weights });
+    config["format"] = json!("mixed-precision");
+    assert_foreseen(&with_config(model, config).save(), &["bf16", "fp8_block", "nvfp4"]);
+}
+
+#[test]
 fn an_f16_model_takes_the_type_that_its_format_needs() {
     let [plain, quantised] = pair("qwen3", &[("_proj", QUARK)]);
     let in_f16 = |mut model: Tiny| {

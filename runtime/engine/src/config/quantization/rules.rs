@@ -3,7 +3,7 @@
 use super::node::Node;
 use crate::format::{FP8_BLOCK, MX_BLOCK};
 use crate::{Error, Format};
-use regex::Regex;
+use fancy_regex::Regex;
 use std::collections::HashMap;
 
 const HEAD: &str = "lm_head";
@@ -26,7 +26,7 @@ pub struct Rules {
 }
 
 impl Rules {
-    /// `pattern` is a regular expression after `re:`, or else whole parts of a name, with a shell's wildcards.
+    /// `pattern` is a regular expression, as in Python, after `re:`, or else whole parts of a name, with a shell's wildcards.
     pub fn add(&mut self, pattern: &str, source: &Node, format: Format) -> Result<(), Error> {
         let place = self.formats.len();
         self.formats.push(format);
@@ -40,7 +40,7 @@ impl Rules {
                 return Ok(());
             }
         };
-        let regex = Regex::new(&expression).map_err(|_| source.expected("a pattern of modules with no look-around"))?;
+        let regex = Regex::new(&expression).map_err(|_| source.expected("a pattern of modules"))?;
         self.patterns.push((regex, place));
         Ok(())
     }
@@ -62,7 +62,8 @@ impl Rules {
         let starts = [0].into_iter().chain(dots.iter().map(|dot| dot + 1));
         let runs = starts
             .flat_map(|start| dots.iter().copied().chain([module.len()]).filter_map(move |end| module.get(start..end)));
-        let matched = self.patterns.iter().find(|(regex, _)| regex.is_match(module)).map(|(_, place)| place);
+        let matched =
+            self.patterns.iter().find(|(regex, _)| regex.is_match(module).unwrap_or(false)).map(|(_, place)| place);
         runs.filter_map(|run| self.names.get(run)).chain(matched).min().copied()
     }
 
