@@ -21,7 +21,7 @@ completion bash bash-completion/completions/tilewright
 completion fish fish/vendor_completions.d/tilewright.fish
 completion zsh zsh/site-functions/_tilewright
 mkdir -p "$share/doc/tilewright" "$dir"
-for part in README.md LICENSE NOTICE licenses docs examples; do
+for part in README.md CHANGELOG.md LICENSE NOTICE licenses docs examples; do
     cp -R "$root/$part" "$share/doc/tilewright"
 done
 # The manual links to these.

@@ -37,9 +37,6 @@ fn check(device: &Device, plan: &Plan, tensors: &[(&str, &Tensor)], scalars: &[(
         if !tensor.buffer().device().is(device) {
             return Err(format!("tensor `{name}` is on another device"));
         }
-        if data.mutable && tensor.buffer().is_read_only() {
-            return Err(format!("tensor `{name}` is written, but is part of a read-only file"));
-        }
         check_shape(plan, data, tensor, &mut scalars)?;
         for (earlier, other) in plan.tensors.iter().zip(&bound) {
             if (data.mutable || earlier.mutable) && tensor.buffer().overlaps(other.buffer()) {

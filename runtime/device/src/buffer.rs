@@ -14,9 +14,11 @@ use tilewright_ir::Elem;
 /// Kernels may assume that every tensor starts at a multiple of this many bytes.
 pub const ALIGNMENT: usize = 16;
 
+/// How much of a file is copied at a time, and so counts twice towards the process's memory.
+const FILE_PIECE: usize = 16 << 20;
+
 enum Memory {
     Host(MmapRaw),
-    File(MappedFile),
     Gpu(gpu::Allocation),
     /// Another library's, at this address.
     Borrowed(usize),
@@ -50,20 +52,16 @@ impl Device {
         Ok(Buffer { device: self.clone(), memory: Arc::new(memory), offset: 0, len: bytes })
     }
 
-    /// A buffer that holds a range of a file. Where the device works in the host's memory, it is the file's own
-    /// pages, and is read-only.
-    pub fn map(&self, file: &MappedFile, range: Range<usize>) -> Result<Buffer> {
+    /// A copy of a range of a file. The file's own pages would change under a run if the file were saved again.
+    pub fn copy_file(&self, file: &MappedFile, range: Range<usize>) -> Result<Buffer> {
         let Some(bytes) = file.bytes().get(range.clone()) else {
             return Err(Error::Input(format!("bytes {range:?} are not in a file of {}", file.bytes().len())));
         };
-        // CPU code does not align its vector accesses, so it only needs whole elements to be aligned.
-        if !matches!(self.backend(), Backend::Gpu(_)) && range.start.is_multiple_of(size_of::<f32>()) {
-            let memory = Arc::new(Memory::File(file.clone()));
-            return Ok(Buffer { device: self.clone(), memory, offset: range.start, len: bytes.len() });
-        }
         let buffer = self.alloc(bytes.len())?;
-        buffer.write(bytes)?;
-        file.release(range);
+        for (offset, piece) in (0..).step_by(FILE_PIECE).zip(bytes.chunks(FILE_PIECE)) {
+            buffer.slice(offset, piece.len())?.write(piece)?;
+            file.release(range.start + offset..range.start + offset + piece.len());
+        }
         Ok(buffer)
     }
 
@@ -110,7 +108,7 @@ impl Buffer {
 
     /// Overwrites the front of the buffer, after the launches that have been started.
     pub fn write(&self, bytes: &[u8]) -> Result<()> {
-        self.slice(0, bytes.len())?.check_writable()?;
+        self.slice(0, bytes.len())?.check_own()?;
         if let Memory::Gpu(allocation) = &*self.memory {
             return allocation.write(self.offset, bytes);
         }
@@ -123,7 +121,7 @@ impl Buffer {
 
     /// Sets every byte. `0xFF` makes NaN in each float type and -1 in `i32`.
     pub fn fill(&self, byte: u8) -> Result<()> {
-        self.check_writable()?;
+        self.check_own()?;
         if let Memory::Gpu(allocation) = &*self.memory {
             return allocation.fill(self.offset, self.len, byte);
         }
@@ -156,17 +154,6 @@ impl Buffer {
         Ok(())
     }
 
-    pub(crate) fn is_read_only(&self) -> bool {
-        matches!(*self.memory, Memory::File(_))
-    }
-
-    fn check_writable(&self) -> Result<()> {
-        if self.is_read_only() {
-            return Err(Error::Input("the buffer is part of a file, and cannot be written".into()));
-        }
-        self.check_own()
-    }
-
     fn check_own(&self) -> Result<()> {
         if matches!(*self.memory, Memory::Borrowed(_)) {
             return Err(Error::Input("the buffer is borrowed, and only kernels can touch it".into()));
@@ -179,7 +166,6 @@ impl Buffer {
         self.offset
             + match &*self.memory {
                 Memory::Host(pages) => pages.as_mut_ptr().expose_provenance(),
-                Memory::File(file) => file.bytes().as_ptr().expose_provenance(),
                 Memory::Gpu(allocation) => allocation.address() as usize,
                 Memory::Borrowed(address) => *address,
             }

@@ -107,31 +107,20 @@ fn binding_refuses_whatever_the_plan_does_not_say() {
 }
 
 #[test]
-fn a_file_is_used_at_any_offset() {
+fn a_file_is_copied_from_any_offset_and_may_then_change() {
     for device in devices() {
         for offset in [0, 8, 4, 3] {
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, [&vec![0; offset], bytemuck::cast_slice(&counting(3, 1.0))].concat()).unwrap();
             let mapped = MappedFile::open(file.path()).unwrap();
-            refused(device.map(&mapped, offset..offset + 97), "not in a file");
-            let x = device.map(&mapped, offset..offset + 96).unwrap().tensor(Elem::F32, &[3, 8]).unwrap();
+            refused(device.copy_file(&mapped, offset..offset + 97), "not in a file");
+            let x = device.copy_file(&mapped, offset..offset + 96).unwrap().tensor(Elem::F32, &[3, 8]).unwrap();
+            std::fs::write(&file, vec![0; offset + 96]).unwrap();
             let (program, y) = (axpy(&device), rows(&device, 3));
             device.run(&[bind(&program, &x, &y).unwrap()]).unwrap();
             assert_eq!(y.read::<f32>().unwrap(), counting(3, 2.0));
         }
     }
-}
-
-#[test]
-fn the_cpu_reads_a_file_in_place_and_never_writes_it() {
-    let (device, file) = (Device::cpu(), tempfile::NamedTempFile::new().unwrap());
-    std::fs::write(&file, [0; 40]).unwrap();
-    let mapped = MappedFile::open(file.path()).unwrap();
-    let buffer = device.map(&mapped, 8..40).unwrap();
-    assert_eq!(buffer.host().cast_const(), mapped.bytes()[8..].as_ptr());
-    refused(buffer.fill(1), "cannot be written");
-    refused(buffer.write(&[1]), "cannot be written");
-    refused(bind(&axpy(&device), &rows(&device, 1), &buffer.tensor(Elem::F32, &[1, 8]).unwrap()), "read-only");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use crate::Settings;
 use crate::error::ApiError;
 use crate::params::{Api, Body};
-use crate::prompts::{MOST_BYTES_A_TOKEN, too_long};
+use crate::prompts::{MOST_BYTES_A_TOKEN, is_far_too_long, too_long};
 use serde_json::{Map, Value};
 
 pub fn read(body: &mut Body, settings: &Settings, context: usize) -> Result<Vec<u32>, ApiError> {
@@ -14,14 +14,18 @@ pub fn read(body: &mut Body, settings: &Settings, context: usize) -> Result<Vec<
     let (Some(template), Some(tokenizer)) = (&settings.template, &settings.tokenizer) else {
         return Err(ApiError::bad("messages", "the model has no chat template or no tokenizer; use /v1/completions"));
     };
-    let fits = |bytes: usize| {
-        let why = || format!("a chat of {bytes} bytes is too long for the context of {context} tokens");
-        (bytes / MOST_BYTES_A_TOKEN <= context).then_some(()).ok_or_else(|| too_long(Api::Chat, why()))
+    let overflow = |bytes: usize| {
+        too_long(Api::Chat, format!("a chat of {bytes} bytes is too long for the context of {context} tokens"))
     };
     // Before rendering too, which makes several copies.
-    fits(messages.iter().chain(options.values()).map(size).sum())?;
+    let bytes: usize = messages.iter().chain(options.values()).map(size).sum();
+    if bytes / MOST_BYTES_A_TOKEN > context {
+        return Err(overflow(bytes));
+    }
     let chat = template.render(&messages, &options).map_err(|error| ApiError::bad("messages", error))?;
-    fits(chat.text.len())?;
+    if is_far_too_long(&chat.text, settings, context)? {
+        return Err(overflow(chat.text.len()));
+    }
     Ok(tokenizer.encode_chat(&chat)?)
 }
 

@@ -4,7 +4,6 @@ use crate::error::ApiError;
 use crate::json::Given;
 use crate::params::{Api, Body, MOST_CHOICES, expected};
 use crate::{Settings, messages};
-use serde_json::Value;
 use tilewright_engine::Tokenizer;
 
 /// Text beyond this many bytes for each position of the context is refused without being tokenised. Prose has about 4.
@@ -25,7 +24,7 @@ pub fn too_long(api: Api, message: String) -> ApiError {
 }
 
 /// Tokenising takes hundreds of bytes for each token, so this finds most texts that cannot fit without doing it at once.
-fn is_far_too_long(mut text: &str, settings: &Settings, context: usize) -> Result<bool, ApiError> {
+pub fn is_far_too_long(mut text: &str, settings: &Settings, context: usize) -> Result<bool, ApiError> {
     if text.len() / MOST_BYTES_A_TOKEN > context {
         return Ok(true);
     }

@@ -126,13 +126,22 @@ impl TextStream {
     pub fn push(&mut self, id: u32) -> Result<String, Error> {
         let TextStream { tokenizer, skips_special, ids, shown, shown_ids } = self;
         let piece = tokenizers::step_decode_stream(tokenizer, vec![id], *skips_special, ids, shown, shown_ids);
-        Ok(piece.map_err(undecodable)?.unwrap_or_default())
+        piece.map(Option::unwrap_or_default).or_else(|_| self.start_again())
+    }
+
+    /// Decodes the tokens that were held back without those before them. With byte fallback, one stray byte turns a
+    /// whole run of bytes into U+FFFD, those that have been shown included.
+    fn start_again(&mut self) -> Result<String, Error> {
+        let held = std::mem::take(&mut self.ids).split_off(self.shown_ids);
+        self.shown = self.tokenizer.decode(&held, self.skips_special).map_err(undecodable)?;
+        (self.shown_ids, self.ids) = (held.len(), held);
+        Ok(self.shown.clone())
     }
 
     /// What was held back. A character that was never finished becomes U+FFFD.
-    pub fn finish(self) -> Result<String, Error> {
+    pub fn finish(mut self) -> Result<String, Error> {
         let text = self.tokenizer.decode(&self.ids, self.skips_special).map_err(undecodable)?;
-        Ok(text.strip_prefix(&self.shown).unwrap_or_default().to_owned())
+        text.strip_prefix(&self.shown).map(str::to_owned).map_or_else(|| self.start_again(), Ok)
     }
 }
 

@@ -45,7 +45,7 @@ impl Upload {
     }
 }
 
-/// The views' rows, one after another. If they lie so in one file, a CPU uses the file's own pages.
+/// The views' rows, one after another.
 pub fn copy(device: &Device, views: Vec<&View>) -> Result<Buffer, Error> {
     let follows = |pair: &[&View]| {
         std::ptr::eq(pair[0].file.bytes(), pair[1].file.bytes()) && pair[0].extent().end == pair[1].extent().start
@@ -53,7 +53,7 @@ pub fn copy(device: &Device, views: Vec<&View>) -> Result<Buffer, Error> {
     let bytes = views.iter().map(|view| view.len()).sum();
     if views.iter().all(|view| view.is_contiguous()) && views.windows(2).all(follows) {
         let start = views[0].extent().start;
-        return Ok(device.map(&views[0].file, start..start + bytes)?);
+        return Ok(device.copy_file(&views[0].file, start..start + bytes)?);
     }
     let mut upload = Upload::new(device, bytes)?;
     for view in views {

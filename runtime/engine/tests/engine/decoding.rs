@@ -187,3 +187,20 @@ fn a_table_of_the_models_ops_covers_every_kernel_that_it_runs() {
         assert_eq!(tuned, vec![Origin::Table; untuned.len()]);
     }
 }
+
+#[test]
+fn a_router_in_f32_tells_apart_experts_that_bf16_would_not() {
+    let mut tiny = Tiny::new(Elem::Bf16, true);
+    for (_, router) in tiny.tensors.iter_mut().filter(|(name, _)| name.contains("router")) {
+        let (values, hidden) = (router.to_f32(), router.shape[1]);
+        let close = (0..values.len()).map(|at| values[at % hidden] * (1.0 + (at / hidden) as f32 / 16384.0));
+        *router = HostTensor::from_f32(Elem::F32, &router.shape, &close.collect::<Vec<_>>());
+    }
+    let forwards = generate(&tiny.save(), request(1)).unwrap();
+    // The same model with its experts in reverse. Rounded, they would all tie, and the first would win in each.
+    for (_, tensor) in tiny.tensors.iter_mut().filter(|(name, _)| name.contains("block_sparse_moe")) {
+        tensor.bytes = tensor.bytes.chunks(tensor.bytes.len() / tensor.shape[0]).rev().flatten().copied().collect();
+    }
+    let backwards = generate(&tiny.save(), request(1)).unwrap();
+    assert!(crate::running::relative_error(&backwards.logits[0], &forwards.logits[0]) < 0.01);
+}

@@ -49,6 +49,7 @@ fn text_streams_in_whole_characters() {
     };
     assert_eq!(pieces(&tokenizer.encode("é🏯!").unwrap()), ["", "", "é", "", "", "", "🏯", "!", ""]);
     assert_eq!(pieces(&[0xC3]), ["", "\u{FFFD}"]);
+    assert_eq!(pieces(&[97, 0xC3]), ["a", "", "\u{FFFD}"]);
 }
 
 #[test]

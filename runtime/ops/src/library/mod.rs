@@ -124,7 +124,7 @@ const MEAN_SQUARES: Recipe = Recipe {
     kernels: &["mean_squares"],
     defaults: &[("scale", "1")],
     complete: |values| match ["QUERIES", "KEYS", "N"].map(|name| values.get(name).unwrap_or(0)) {
-        [queries @ 0.., keys @ 0.., columns] if queries + keys <= columns => Ok(()),
+        [queries, keys, columns] if queries.min(keys) >= 0 && queries + keys <= columns => Ok(()),
         [queries, keys, columns] => {
             Err(Error::Input(format!("`queries` and `keys` are {queries} and {keys}, but `qkv` has {columns} columns")))
         }
