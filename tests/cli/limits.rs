@@ -21,7 +21,10 @@ fn a_loaded_count_past_its_limit_fails_the_launch() {
             assert_eq!(run([4.0, -4.0]).status, Some(0), "{file} on {device}");
             // The square of the first is 0 in 32 bits.
             let Ran { status, stderr, .. } = run([65536.0, -2e9]);
-            assert!(status != Some(0) && stderr.contains("limit"), "{file} on {device}: {stderr}");
+            assert!(
+                status != Some(0) && ["limit", "more than"].iter().any(|it| stderr.contains(it)),
+                "{file} on {device}: {stderr}"
+            );
         }
     }
     let ptx = sandbox.ok("compile grid.tile --target sm_90a --emit asm").stdout;

@@ -10,6 +10,9 @@ fn drops_64(source: &str, flags: &str, cause: &str) {
     let sandbox = Sandbox::new();
     sandbox.write("k.tile", source);
     sandbox.save("zeros.st", &[("x", &Tensor::new(F32, &[8, 1024], &[0.0; 8192]))]);
+    sandbox.save("counts.st", &[("x", &Tensor::new(I32, &[8, 1024], &[0.0; 8192]))]);
+    let (x, ids) = (Tensor::small(F32, &[4, 16384]), Tensor::new(I32, &[4], &[3.0, 1.0, 0.0, 2.0]));
+    sandbox.save("ids.st", &[("x", &x), ("ids", &ids)]);
     let tuning = sandbox.json(&format!("tune k.tile {flags} --tables tables"));
     let (row, table) = (&tuning["rows"][0], tuning["table"].as_str().unwrap());
     let is_64 = |trial: &&Value| trial["schedules"]["k"]["P"] == 64;
@@ -31,6 +34,14 @@ fn no_data_hides_a_wrong_candidate() {
     drops_64(&in_place("f32"), "--set m=8", "wrong result");
     drops_64(&in_place("f32"), "--input zeros.st", "wrong result");
     drops_64(&in_place("i32"), "--set m=8", "wrong result");
+    drops_64(&in_place("i32"), "--input counts.st", "wrong result");
+    let step = kernel("g: [M, 1024] bf16, x: mut [M, 1024] f32", "x[m, span(0, P)] -= 1e-3 * g[m, span(0, P)]");
+    drops_64(&step, "--set m=8", "still has");
+    // Normal numbers give these nothing to do.
+    for mended in ["clamp(v, -30.0, 30.0)", "where(v == v, v, 0.0)"] {
+        let body = format!("let v = x[m, span(0, P)]; x[m, span(0, P)] = {mended}");
+        drops_64(&kernel("x: mut [M, 1024] f32", &body), "--set m=8", "wrong result");
+    }
     // On normal numbers every sum is NaN.
     let logs = kernel("x: [M, 1024] f32, out: mut [M] f32", "out[m] = sum(log(x[m, span(0, P)]), 0)");
     drops_64(&logs, "--set m=8", "wrong result");
@@ -47,6 +58,19 @@ fn a_winner_is_right_at_the_ragged_sizes_that_its_row_serves() {
     drops_64(&rows, "--set m=65536 n=1", "wrong result: at ");
     let columns = kernel("for (m, i) in tiles(M, N / P) { out[m, span(i * P, P)] = x[m, span(i * P, P)] }");
     drops_64(&columns, "--set m=4 n=16384", "wrong result: at ");
+    let gathered = columns.replace("out: ", "ids: [M] i32, out: ").replace("x[m,", "x[ids[m],");
+    drops_64(&gathered, "--input ids.st", "wrong result: at ");
+    let counted = rows.replace("out: ", "count: i32, out: ").replace("M / P", "count / P");
+    drops_64(&counted, "--set m=65536 n=1 count=65536", "count=65535");
+}
+
+#[test]
+fn a_size_that_a_kernel_is_not_meant_for_does_not_fail_its_row() {
+    let sandbox = Sandbox::new();
+    let source = "dyn M\ntune P in [8, 4]
+    kernel k(x: [M, 8] f32, ring: mut [64, 8] f32) { for (m, n) in tiles(M, 8 by P) { ring[m % 64, n] = x[m, n] } }";
+    sandbox.write("k.tile", source);
+    assert_eq!(sandbox.json("tune k.tile --set m=64 --tables tables")["rows"][0]["tokens"], 64);
 }
 
 #[test]

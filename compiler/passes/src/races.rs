@@ -9,28 +9,29 @@ use crate::dependence::Dependents;
 use crate::edit::{tiles, written_tensors};
 use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashSet;
-use tilewright_ir::{Dim, Index, Inst, Kernel, Op, Region, Scalar, Tensor, Value};
+use tilewright_ir::{Arg, BinaryOp, CompareOp, Dim, Elem, Index, Inst, Kernel, Op, Region, Scalar, Tensor, Value};
 
-/// What every `dyn` dimension is taken to be.
+/// What the first `dyn` dimension is taken to be. Each of the others is a little more.
 const LARGE: i32 = 1 << 20;
 /// The most accesses of one iteration that are compared with another's.
 const MOST_ACCESSES: usize = 64;
+/// Along each axis, the indices up to this one are walked, and so many of those at which an index repeats.
+const NEAR: i32 = 3;
+const MOST_PERIODS: usize = 4;
 
 pub fn refuse_races(kernel: &Kernel) -> Result<(), Refusal> {
     let Some((_, counts, body)) = tiles(kernel) else { return Ok(()) };
-    let written = written_tensors(kernel);
-    let walk = |indices: Vec<i32>| {
-        let mut iteration =
-            Iteration { kernel, written: &written, indices, known: SecondaryMap::new(), accesses: Vec::new() };
+    let (written, sized) = (written_tensors(kernel), sized_values(kernel));
+    let along = |axis: usize, index: i32| {
+        let indices = (0..counts.len()).map(|it| if it == axis { index } else { 0 }).collect();
+        let (known, accesses) = (SecondaryMap::new(), Vec::new());
+        let mut iteration = Iteration { kernel, written: &written, sized: &sized, indices, known, accesses };
         iteration.region(kernel.body, &[]);
         iteration
     };
-    let origin = walk(vec![0; counts.len()]);
-    let along =
-        |axis: usize, index: i32| walk((0..counts.len()).map(|it| if it == axis { index } else { 0 }).collect());
+    let origin = along(0, 0);
     // A count that is loaded, or is an argument, may be more than 1.
-    let axes = (0..counts.len()).filter(|&axis| origin.int(counts[axis]).is_none_or(|count| count > 1));
-    let neighbours: Vec<_> = axes.map(|axis| (axis, along(axis, 1))).collect();
+    let has = |axis: usize, index: i32| origin.int(counts[axis]).is_none_or(|count| count > index.into());
     // What is read from a tensor that the kernel writes may differ between any two iterations.
     let reads = kernel.walk(body).into_iter().map(|inst| &kernel.insts[inst]);
     let reads = reads.filter(|data| data.op.view().is_some_and(|view| written.contains(&view.tensor)));
@@ -40,20 +41,54 @@ pub fn refuse_races(kernel: &Kernel) -> Result<(), Refusal> {
         Dependents::of(kernel, indices.chain(reads.iter().copied()))
     };
     let fixed_count = |axis: usize| kernel.constant(counts[axis]).map(Scalar::to_i32);
-    for (place, (axis, neighbour)) in neighbours.iter().enumerate() {
-        let along_axis = varying(&[*axis]);
-        origin.compare(neighbour, &along_axis)?;
-        if let Some(count) = fixed_count(*axis) {
-            origin.compare(&along(*axis, count - 1), &along_axis)?;
+    let axes: Vec<_> = (0..counts.len()).filter(|&axis| has(axis, 1)).collect();
+    for (place, &axis) in axes.iter().enumerate() {
+        let (along_axis, last) = (varying(&[axis]), fixed_count(axis).map(|count| count - 1));
+        let near: Vec<_> = (0..=NEAR).filter(|&index| has(axis, index)).map(|index| along(axis, index)).collect();
+        for (index, later) in near.iter().enumerate() {
+            near[..index].iter().try_for_each(|earlier| earlier.compare(later, &along_axis, Clashes::All))?;
         }
-        // A kernel may count on a `dyn` axis being short enough not to reach into the next row of tiles.
-        for (other_axis, other) in &neighbours[..place] {
-            if counts[*axis] == counts[*other_axis] || fixed_count(*axis).and(fixed_count(*other_axis)).is_some() {
-                other.compare(neighbour, &varying(&[*axis, *other_axis]))?;
+        // A ring buffer counts on a `dyn` axis being no longer than the ring.
+        let clashes = if last.is_some() { Clashes::All } else { Clashes::WithLoads };
+        for far in periods(kernel, &along_axis).chain(last).filter(|&far| far > NEAR && has(axis, far)) {
+            origin.compare(&along(axis, far), &along_axis, clashes)?;
+        }
+        // Likewise, a kernel may count on a `dyn` axis being short enough not to reach into the next row of tiles.
+        for &other in &axes[..place] {
+            if counts[axis] == counts[other] || last.and(fixed_count(other)).is_some() {
+                along(other, 1).compare(&near[1], &varying(&[axis, other]), Clashes::All)?;
             }
         }
     }
     Ok(())
+}
+
+/// The values that follow from the `dyn` dimensions.
+fn sized_values(kernel: &Kernel) -> Dependents {
+    let insts = kernel.walk(kernel.body).into_iter().map(|inst| &kernel.insts[inst]);
+    let dims = insts.filter(|data| matches!(data.op, Op::Arg(arg) if kernel.args[arg].is_dim));
+    Dependents::of(kernel, dims.map(|data| data.results[0]))
+}
+
+/// The constants after which a remainder or a mask of a `varying` value starts again.
+fn periods<'k>(kernel: &'k Kernel, varying: &'k Dependents) -> impl Iterator<Item = i32> + 'k {
+    let each = kernel.ops(kernel.body).filter_map(|op| match *op {
+        Op::Binary(BinaryOp::Rem | BinaryOp::URem, a, b) if varying.contain(a) => Some(kernel.constant(b)?.to_i32()),
+        Op::Binary(BinaryOp::And, a, b) if varying.contain(a) => kernel.constant(b)?.to_i32().checked_add(1),
+        _ => None,
+    });
+    each.take(MOST_PERIODS)
+}
+
+fn assumed_size(dim: Arg) -> i32 {
+    LARGE + (dim.as_u32() % 64 * (1 << 16)).cast_signed()
+}
+
+/// Which pairs of accesses count.
+#[derive(Clone, Copy, PartialEq)]
+enum Clashes {
+    All,
+    WithLoads,
 }
 
 /// An access to a tensor that the kernel writes.
@@ -67,6 +102,7 @@ struct Access {
 struct Iteration<'k> {
     kernel: &'k Kernel,
     written: &'k FxHashSet<Tensor>,
+    sized: &'k Dependents,
     indices: Vec<i32>,
     known: SecondaryMap<Value, Option<Scalar>>,
     accesses: Vec<Access>,
@@ -129,9 +165,14 @@ impl Iteration<'_> {
         match *op {
             _ if !ty.is_scalar() => None,
             Op::Const(scalar) => Some(scalar),
-            Op::Arg(arg) => self.kernel.args[arg].is_dim.then(|| LARGE.into()),
+            Op::Arg(arg) => self.kernel.args[arg].is_dim.then(|| assumed_size(arg).into()),
             Op::Unary(op, a) => Some(self.known[a]?.unary(op)),
+            Op::Binary(op, a, b) if ty.elem == Elem::I32 && self.is_artefact(op, a, b)? => None,
             Op::Binary(op, a, b) => Some(self.known[a]?.binary(op, self.known[b]?)),
+            // A bound that is an argument, as in `if m < n`, is large too.
+            Op::Compare(CompareOp::Lt | CompareOp::Le, a, b) if self.is_bound(a) || self.is_bound(b) => {
+                self.known[a].or(self.known[b]).map(|_| self.is_bound(b).into())
+            }
             Op::Compare(op, a, b) => Some(self.known[a]?.compare(op, self.known[b]?)),
             Op::Select(condition, a, b) => self.known[if self.known[condition]?.to_bool() { a } else { b }],
             Op::Cast(a) => Some(self.known[a]?.cast(ty.elem)),
@@ -139,9 +180,33 @@ impl Iteration<'_> {
         }
     }
 
+    /// Whether a result would only reflect the assumed sizes: it wraps around, or is the ratio of two of them.
+    fn is_artefact(&self, op: BinaryOp, a: Value, b: Value) -> Option<bool> {
+        let (x, y) = (self.int(a)?, self.int(b)?);
+        let exact = match op {
+            BinaryOp::Add => x + y,
+            BinaryOp::Sub => x - y,
+            BinaryOp::Mul => x * y,
+            BinaryOp::Shl => x << (y & 31),
+            BinaryOp::Div | BinaryOp::UDiv | BinaryOp::Rem | BinaryOp::URem => {
+                return Some(self.sized.contain(b) && x >= (LARGE / 1024).into());
+            }
+            _ => 0,
+        };
+        Some(i32::try_from(exact).is_err())
+    }
+
+    fn is_bound(&self, value: Value) -> bool {
+        let is_argument = matches!(self.kernel.op_of(value), Some(&Op::Arg(arg)) if !self.kernel.args[arg].is_dim);
+        is_argument && self.kernel.ty(value).elem == Elem::I32
+    }
+
     /// The positions of an axis that an index is known to reach.
     fn reach(&self, index: Index, dim: Dim) -> Option<std::ops::Range<i64>> {
-        let size = if let Dim::Static(size) = dim { size.into() } else { LARGE.into() };
+        let size = match dim {
+            Dim::Static(size) => size.into(),
+            Dim::Dynamic(dim) => assumed_size(dim).into(),
+        };
         let (start, len, end) = match index {
             Index::At(at) => (self.int(at)?, 1, size),
             Index::Span { start, len, end } => (self.int(start)?, len, end.map_or(Some(size), |end| self.int(end))?),
@@ -151,13 +216,14 @@ impl Iteration<'_> {
     }
 
     /// `varying` holds the values that may differ between the two iterations.
-    fn compare(&self, other: &Iteration, varying: &Dependents) -> Result<(), Refusal> {
+    fn compare(&self, other: &Iteration, varying: &Dependents, clashes: Clashes) -> Result<(), Refusal> {
         let kernel = self.kernel;
         let pairs = self.accesses.iter().flat_map(|own| other.accesses.iter().map(move |theirs| (own, theirs)));
         for (own, theirs) in pairs {
             let [first, second] = [own, theirs].map(|access| &kernel.insts[access.inst]);
             let is_harmless = match (&first.op, &second.op) {
                 (Op::Load(_), Op::Load(_)) | (Op::AtomicAdd(..), Op::AtomicAdd(..)) => true,
+                (Op::Store(..), Op::Store(..)) if clashes == Clashes::WithLoads => true,
                 // Whichever wins, the same numbers land in the same places.
                 (Op::Store(..), Op::Store(..)) => {
                     first.op == second.op && first.op.operands().into_iter().all(|it| !varying.contain(it))

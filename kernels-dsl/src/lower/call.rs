@@ -68,7 +68,13 @@ impl<'a> Lowering<'a> {
 
     fn cast_call(&mut self, call: &CallExpr, arg: &Argument) -> Result<Val<'a>> {
         match self.name(&call.callee)? {
-            Val::Type(elem) => Ok(self.cast(self.number(arg)?.num, elem).into()),
+            Val::Type(elem) => {
+                let number = self.number(arg)?;
+                if elem.is_float() {
+                    number.as_signed()?;
+                }
+                Ok(self.cast(number.num, elem).into())
+            }
             other => Err(self.expected("a function or a type", &other, call.callee.ident.loc)),
         }
     }
@@ -139,6 +145,7 @@ impl<'a> Lowering<'a> {
             Builtin::Unary(op) => self.unary(op, x),
             Builtin::Binary(_) | Builtin::Cdiv => {
                 let y = self.number(&rest[0])?;
+                x.as_signed().and(y.as_signed())?;
                 let elem = widened(&[ty.elem, self.elem(y.num)]);
                 let (a, b) = self.align(x, y, elem, loc)?;
                 match builtin {

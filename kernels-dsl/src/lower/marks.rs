@@ -18,6 +18,8 @@ pub enum Mark {
     Quotient(Loc),
     /// A constant that is written as 32 bits with the top one set, or is made from one. As in a hash, it may wrap.
     Pattern(Loc),
+    /// A constant that is made from a pattern, and has lost its high bits.
+    Wrapped(Loc),
 }
 
 impl Operand {
@@ -45,18 +47,28 @@ impl Operand {
                 );
                 Err(Diagnostic::at(origin, message).also(self.loc, "used as a number here"))
             }
+            (Some(Mark::Wrapped(origin)), Num::Const(scalar)) => {
+                let message = format!("this constant does not fit in `i32`, and wraps around to {}", scalar.to_i32());
+                Err(Diagnostic::at(origin, message).also(self.loc, "used as a number here"))
+            }
             _ => Ok(()),
         }
     }
 
+    fn is_bits(self) -> bool {
+        matches!(self.mark, Some(Mark::Pattern(_) | Mark::Wrapped(_)))
+    }
+
+    /// A pattern counts as the unsigned number that it spells.
     fn constant(self) -> Option<i64> {
-        if let Num::Const(scalar) = self.num { Some(scalar.to_i32().into()) } else { None }
+        let Num::Const(scalar) = self.num else { return None };
+        Some(if self.is_bits() { scalar.bits.into() } else { scalar.to_i32().into() })
     }
 }
 
 /// Checks that the exact result of arithmetic on constants is an `i32`, unless one of them is a bit pattern.
 pub(super) fn check_fits(exact: i64, operands: &[Operand], loc: Loc) -> Result<()> {
-    if i32::try_from(exact).is_ok() || operands.iter().any(|it| matches!(it.mark, Some(Mark::Pattern(_)))) {
+    if i32::try_from(exact).is_ok() || operands.iter().any(|it| it.is_bits()) {
         return Ok(());
     }
     let help =
@@ -96,13 +108,16 @@ impl Lowering<'_> {
         let exact = a.constant().zip(b.constant()).and_then(|(a, b)| match op {
             BinaryOp::Add => Some(a + b),
             BinaryOp::Sub => Some(a - b),
-            BinaryOp::Mul => Some(a * b),
+            BinaryOp::Mul => Some(a.saturating_mul(b)),
             BinaryOp::Div => a.checked_div(b),
             BinaryOp::Shl => Some(a << b),
             _ => None,
         });
         match exact {
             Some(0x8000_0000..=0xffff_ffff) if op == BinaryOp::Shl => return Ok(Some(Mark::Pattern(loc))),
+            Some(..-0x8000_0000 | 0x1_0000_0000..) if a.is_bits() || b.is_bits() => {
+                return Ok(Some(Mark::Wrapped(loc)));
+            }
             Some(exact) => check_fits(exact, &operands, loc)?,
             None => {}
         }
@@ -111,7 +126,10 @@ impl Lowering<'_> {
             BinaryOp::Div => Some(Mark::Quotient(operator.loc)),
             BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul => inherited,
             // The others take only integers, so their author knew that a quotient is one.
-            _ => inherited.filter(|mark| matches!(mark, Mark::Pattern(_))),
+            _ => inherited.and_then(|mark| match mark {
+                Mark::Quotient(_) => None,
+                Mark::Pattern(origin) | Mark::Wrapped(origin) => Some(Mark::Pattern(origin)),
+            }),
         })
     }
 }

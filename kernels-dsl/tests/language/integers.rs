@@ -56,9 +56,27 @@ fn pythons_floor_division_is_not_taken_for_a_comment() {
         "for i in range(P // 4 by 2) { out[i] = 1 }",
         "var a = n\na //= 2",
         "let a = x[0] // cdiv(n, 2)",
+        "let a = n // 2 * BM",
+        "let a = x[0] // (2 * PI)",
+        "let a = n // half(P)",
+        "let a = n // 2 if n else 1",
     ];
     refuses(&bodies, &["reads as a division", "`a / b`", "a line of its own"]);
-    for comment in ["2 bytes each", "the n rows", "[P, 4]", "(P, n)", "f32", "scale", "n, the count", "0..3", "n's"] {
+    for comment in [
+        "2 bytes each",
+        "the n rows",
+        "[P, 4]",
+        "(P, n)",
+        "f32",
+        "scale",
+        "n, the count",
+        "0..3",
+        "n's",
+        "shape (P, n)",
+        "O(n)",
+        "max",
+        "half",
+    ] {
         gives(&format!("// 2\nout[:] = x[:] * n // {comment}"), 2, [2.0, 4.0, 6.0, 8.0]);
     }
 }
@@ -76,6 +94,10 @@ fn a_constant_that_does_not_fit_is_an_error() {
         "out[:] = x[:] / (1 << 31)",
         "out[:] = x[:] * 0xffffffff",
         "out[:] = x[:] * KEY",
+        "out[:] = x[:] / f32(0xffffffff)",
+        "out[:] = x[:] * ((1 << 31) * 2)",
+        "let a = cdiv(1 << 31, 16)",
+        "let a = minimum(n, 1 << 31)",
         "let a = n % (1 << 31)",
         "for _ in range(1 << 31) { }",
     ];

@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 
 /// What PEFT saves.
 const ADAPTER: [&str; 3] = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"];
+/// The optional files that change what a model computes. Nothing is downloaded until the hub has answered for them.
+const DECIDING: [&str; 3] = [ADAPTER[0], "generation_config.json", "hf_quant_config.json"];
 
 #[derive(Clone)]
 pub enum ModelFiles {
@@ -71,6 +73,10 @@ impl ModelFiles {
         if let ModelFiles::Hub(..) = self {
             self.require(&["config.json"], &ADAPTER[..1])?;
         }
+        self.refuse_present_adapter()
+    }
+
+    fn refuse_present_adapter(&self) -> Result<(), Error> {
         let why = "adapters such as LoRA are not supported: merge this one into the weights, or move it away";
         ADAPTER.iter().find_map(|name| self.present(name)).map_or(Ok(()), |path| Err(bad_file(&path, why)))
     }
@@ -82,8 +88,7 @@ impl ModelFiles {
         if let Some(path) = names.iter().find_map(|name| self.present(name).filter(is_final)) {
             path.metadata().map_err(|error| unreadable(&path, error))?;
             if let ModelFiles::Hub(hub, id) = self {
-                // A cached model needs no network.
-                let _ = companions.iter().try_for_each(|name| hub.complete(id, name));
+                companions.iter().for_each(|name| hub.try_to_complete(id, name));
             }
             return Ok(path);
         }
@@ -105,7 +110,9 @@ impl ModelFiles {
                 )
             }
             ModelFiles::Hub(hub, id) => {
-                companions.iter().try_for_each(|name| hub.complete(id, name))?;
+                let deciding = DECIDING.iter().filter(|_| !names.iter().any(|name| name.contains('/')));
+                deciding.chain(companions).try_for_each(|name| hub.complete(id, name))?;
+                self.refuse_present_adapter()?;
                 for name in names {
                     if let Some(path) = hub.download(id, name)? {
                         return Ok(path);

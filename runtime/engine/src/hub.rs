@@ -5,13 +5,15 @@
 //! its downloads do not verify a checksum.
 
 use crate::Error;
-use crate::retry::{Setback, retry, served};
+use crate::retry::{RETRIES, Setback, retry, served};
 use hf_hub::{Cache, Repo};
 use indicatif::{ProgressBar, ProgressStyle};
 use sha2::{Digest, Sha256};
+use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 use tilewright_jit::write_atomically;
 use ureq::config::RedirectAuthHeaders;
@@ -69,19 +71,39 @@ impl Hub {
     /// Adds a file that a model may have to a cache that another program may have filled. As in the Python
     /// client, a mark remembers that the hub said there is no such file.
     pub(crate) fn complete(&self, id: &str, name: &str) -> Result<(), Error> {
+        self.complete_with(id, name, RETRIES)
+    }
+
+    /// The same for a model that is in the cache, which must start whatever ails the hub. It gets one try in a process.
+    pub(crate) fn try_to_complete(&self, id: &str, name: &str) {
+        static FAILED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+        let (mut failed, model) = (FAILED.lock().unwrap_or_else(PoisonError::into_inner), self.url(id, "", ""));
+        if !failed.contains(&model) && self.complete_with(id, name, 0).is_err() {
+            failed.insert(model);
+            let note =
+                format!("{} did not say whether {id} has {name}, so only its cached files are used", self.endpoint);
+            let _ = writeln!(io::stderr(), "warning: {note}");
+        }
+    }
+
+    fn complete_with(&self, id: &str, name: &str, retries: u32) -> Result<(), Error> {
         let mark = self.pinned(id).map(|commit| self.mark(id, &commit, name));
         if self.offline || self.cached(id, name).is_some() || mark.is_some_and(|mark| mark.exists()) {
             return Ok(());
         }
-        self.download(id, name).map(drop)
+        self.download_with(id, name, retries).map(drop)
     }
 
     /// Puts a file in the cache. `None` if the hub has no such file.
     pub(crate) fn download(&self, id: &str, name: &str) -> Result<Option<PathBuf>, Error> {
+        self.download_with(id, name, RETRIES)
+    }
+
+    fn download_with(&self, id: &str, name: &str, retries: u32) -> Result<Option<PathBuf>, Error> {
         let folder = repo(id).folder_name();
         let root = self.cache.join(&folder);
         let pinned = self.pinned(id);
-        let Some(remote) = self.describe(id, pinned.as_deref(), name)? else { return Ok(None) };
+        let Some(remote) = self.describe(id, pinned.as_deref(), name, retries)? else { return Ok(None) };
 
         let publish = || -> io::Result<PathBuf> {
             let (locks, snapshot) =
@@ -128,14 +150,15 @@ impl Hub {
     }
 
     /// `None` if there is no such file, which is marked in the cache if the hub says that the commit lacks it.
-    fn describe(&self, id: &str, pinned: Option<&str>, name: &str) -> Result<Option<Remote>, Error> {
+    fn describe(&self, id: &str, pinned: Option<&str>, name: &str, retries: u32) -> Result<Option<Remote>, Error> {
         let failed = |why: String| Error::Failed(format!("cannot get {name} of {id} from {}: {why}", self.endpoint));
         let revision = pinned.unwrap_or("main");
         let mut url = self.url(id, revision, name);
         // The headers are on the hub's own answer, not on that of the store to which it redirects. Only a
         // renamed model is followed here.
         for _ in 0..4 {
-            let response = retry(name, || self.send(agent(0).head(&url))).map_err(|error| failed(error.to_string()))?;
+            let response =
+                retry(name, retries, || self.send(agent(0).head(&url))).map_err(|error| failed(error.to_string()))?;
             let header = |name: &str| response.headers().get(name).and_then(|value| value.to_str().ok());
             let status = response.status();
             match status.as_u16() {
@@ -212,7 +235,7 @@ impl Hub {
             bar.finish_and_clear();
             Ok(copied?)
         };
-        retry(name, append_the_rest)
+        retry(name, RETRIES, append_the_rest)
             .map_err(|error| io::Error::other(format!("{error}; run the command again to resume")))?;
         file.sync_all()?;
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use ureq::Body;
 use ureq::http::Response;
 
-const RETRIES: u32 = 5;
+pub(crate) const RETRIES: u32 = 5;
 /// Unless the hub names a wait. It doubles with each retry.
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 /// If the hub names a longer wait, the download fails at once.
@@ -45,8 +45,8 @@ pub(crate) fn served(response: Result<Response<Body>, ureq::Error>) -> Result<Re
     Err(Setback::Transient(io::Error::other(format!("the hub answers {status}")), wait))
 }
 
-/// Makes attempts for the file `name` until one succeeds, one fails for good, or the retries are used up.
-pub(crate) fn retry<T>(name: &str, mut attempt: impl FnMut() -> Result<T, Setback>) -> io::Result<T> {
+/// Makes attempts for the file `name` until one succeeds, one fails for good, or the `most` retries are used up.
+pub(crate) fn retry<T>(name: &str, most: u32, mut attempt: impl FnMut() -> Result<T, Setback>) -> io::Result<T> {
     let mut retries = 0;
     loop {
         let (error, wait) = match attempt() {
@@ -54,11 +54,14 @@ pub(crate) fn retry<T>(name: &str, mut attempt: impl FnMut() -> Result<T, Setbac
             Err(Setback::Lasting(error)) => return Err(error),
             Err(Setback::Transient(error, wait)) => (error, wait.unwrap_or(FIRST_WAIT * (1 << retries))),
         };
+        if most == 0 {
+            return Err(error);
+        }
         if wait > LONGEST_WAIT {
             return Err(io::Error::other(format!("{error}, and asks for a wait of {} s", wait.as_secs())));
         }
-        if retries == RETRIES {
-            return Err(io::Error::other(format!("{error}, after {RETRIES} retries")));
+        if retries == most {
+            return Err(io::Error::other(format!("{error}, after {most} retries")));
         }
         let _ = writeln!(io::stderr(), "{name}: {error}; retrying in {} s", wait.as_secs_f64());
         std::thread::sleep(wait);

@@ -69,6 +69,13 @@ impl Op {
         Op::complete(interface.clone(), given)
     }
 
+    /// The same op with another value of an `i32` scalar.
+    pub fn with_argument(&self, name: &str, value: u32) -> Result<Op> {
+        let mut given = self.0.given.clone();
+        given.set(name, value.into())?;
+        Op::complete(self.0.interface.clone(), given)
+    }
+
     /// The same op with each of its other dynamic dimensions changed.
     pub fn with_other_sizes(&self, size: impl Fn(u32) -> u32) -> Result<Op> {
         let (interface, mut given) = (&self.0.interface, self.0.given.clone());

@@ -11,6 +11,8 @@ const NAMED: usize = 3;
 const OUTLIER: f64 = 16.0;
 /// One in so many of a row's 8-bit floats may have been rounded the other way.
 const FLIPS: usize = 16;
+/// A change of no more units in the last place than this may be lost in rounding.
+const ROUNDINGS: u32 = 2;
 
 /// The relative error that a row may have, where the narrowest float type on the way to it is `elem`.
 pub fn tolerance(elem: Elem) -> f64 {
@@ -124,6 +126,32 @@ pub fn row_errors(
         }
         _ => Ok(errors),
     }
+}
+
+/// Finds an update in place that was left out. It may be far too small, beside the value that it changes, to count as
+/// an error. So an element fails if it is bit for bit what it was, and should have had a change of a typical size.
+pub fn check_updated(name: &str, got: &HostTensor, want: &HostTensor, before: &HostTensor) -> Result<(), String> {
+    if !want.elem.is_float() || got.bytes == want.bytes {
+        return Ok(());
+    }
+    let all = |tensor| elements(want.elem, tensor);
+    let changes = || {
+        all(&want.bytes).zip(all(&before.bytes)).map(|(want, before)| {
+            let change = f64::from(want.to_f32() - before.to_f32()).abs();
+            (change.is_finite() && want.bits.abs_diff(before.bits) > ROUNDINGS).then_some((change, want, before))
+        })
+    };
+    let (total, count) = changes().flatten().fold((0.0, 0.0), |(total, count), it| (total + it.0, count + 1.0));
+    let missed = changes().zip(all(&got.bytes)).enumerate().find_map(|(place, (change, got))| {
+        change.filter(|&(change, _, before)| got == before && change >= total / count / 2.0).map(|it| (place, it))
+    });
+    let Some((place, (_, right, before))) = missed else { return Ok(()) };
+    let columns = row_bytes(want) / want.elem.bytes() as usize;
+    Err(format!(
+        "`{name}` still has {before} in row {}, column {}, where {right} is right",
+        place / columns,
+        place % columns
+    ))
 }
 
 #[cfg(test)]

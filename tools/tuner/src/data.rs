@@ -26,10 +26,12 @@ enum Spread {
     Wide,
     /// Floats between 0.25 and 0.75, and bytes that are near 1 as E8M0: for logarithms, roots and exponents.
     Tame,
+    /// Floats of many magnitudes, with some infinities and NaNs: for kernels that only clamp or mend their data.
+    Wild,
 }
 
 impl FileData {
-    /// Random tensors stand in for those that are not `given`, and for given floats that are all the same.
+    /// Random tensors stand in for those that are not `given`, and for given data that is all one value.
     pub fn new(
         jit: &Jit,
         op: &Op,
@@ -52,21 +54,25 @@ impl FileData {
         };
         let wide = attempt(Spread::Wide)?;
         Ok(match wide.reference.finite_share() {
-            1.0 => wide,
+            1.0 if wide.reference.changed_all() => wide,
+            1.0 => {
+                let is_better = |wild: &FileData| {
+                    wild.reference.changed() > wide.reference.changed() && wild.reference.finite_share() > 0.5
+                };
+                Some(attempt(Spread::Wild)?).filter(is_better).unwrap_or(wide)
+            }
             share => Some(attempt(Spread::Tame)?).filter(|tame| tame.reference.finite_share() > share).unwrap_or(wide),
         })
     }
 
     /// Refuses data on which any result would pass.
     pub fn telling(self, op: &Op) -> Result<FileData, Error> {
-        if self.reference.finite_share() > 0.0 {
-            return Ok(self);
+        let (name, advice) = (op.name(), "on this data, so a wrong result would pass: give other tensors with --input");
+        match (self.reference.changed(), self.reference.finite_share()) {
+            (0, _) if !self.reference.sampled => Err(Error::Input(format!("`{name}` changes nothing {advice}"))),
+            (_, 0.0) => Err(Error::Input(format!("an output of `{name}` has no finite number {advice}"))),
+            _ => Ok(self),
         }
-        Err(Error::Input(format!(
-            "an output of `{}` has no finite number on this data, so a wrong result would pass: give tensors that \
-             make some with --input",
-            op.name()
-        )))
     }
 }
 
@@ -87,8 +93,9 @@ fn tensors(op: &Op, roles: &Roles, (given, seed): (&HostTensors, u64), spread: S
         let filled = |byte| HostTensor { elem: spec.elem, shape: spec.shape.clone(), bytes: vec![byte; spec.bytes()] };
         let is_output = op.outputs().contains(spec);
         let is_loaded = roles.loaded.contains(&spec.name);
+        let is_data = !roles.steering.contains(&spec.name) && (is_output || !holds_indices(roles, spec));
         let tensor = match given.get(&spec.name) {
-            Some(given) if !(is_loaded && spec.elem.is_float() && is_uniform(given)) => given.clone(),
+            Some(given) if !(is_loaded && (spec.elem.is_float() || is_data) && is_uniform(given)) => given.clone(),
             _ if is_output && !roles.read.contains(&spec.name) => filled(POISON),
             // A sum or a counter starts as it does in a call.
             _ if is_output && (!is_loaded || (!spec.elem.is_float() && roles.steering.contains(&spec.name))) => {
@@ -120,6 +127,10 @@ fn random_tensor(spec: &TensorSpec, roles: &Roles, spread: Spread, random: &mut 
         // A byte may be a flag or a small index too, so many are small.
         Elem::U8 => drawn(spec, random, |it| between(0, if it.random() { 3 } else { 255 }, it)),
         _ if spread == Spread::Tame => drawn(spec, random, |it| it.random_range(0.25..0.75)),
+        _ if spread == Spread::Wild => drawn(spec, random, |it| match it.random_range(0..64) {
+            special @ 0..3 => [f32::NAN, f32::INFINITY, f32::NEG_INFINITY][special],
+            _ => it.sample::<f32, _>(StandardNormal) * 10f32.powi(it.random_range(-6..=6)),
+        }),
         _ => drawn(spec, random, |it| it.sample(StandardNormal)),
     }
 }

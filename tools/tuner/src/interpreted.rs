@@ -4,7 +4,7 @@
 //! and only what those write is known.
 
 use crate::check::Check;
-use crate::compare::{compare, elements, row_bytes, tolerance};
+use crate::compare::{check_updated, compare, elements, row_bytes, tolerance};
 use std::collections::BTreeMap;
 use tilewright_ir::BinaryOp::{Add, Div, Max, Min, Mul, Rem, Sub};
 use tilewright_ir::{Builder, Bytes, Elem, Kernel, Op as Inst, Scalar, Trial, Type, interpret};
@@ -16,6 +16,7 @@ const PATIENCE: f64 = 2e8;
 /// What cannot be sampled is refused if it has this many times more.
 const MOST_PATIENCE: f64 = 60.0;
 const FEWEST_TILES: f64 = 4.0;
+const UNDEFINED: &str = "has no one right result";
 /// The sizes to try for a tile size that has no default. A small one divides more dimensions.
 const TILE_SIZES: [u32; 3] = [32, 64, 128];
 
@@ -111,11 +112,22 @@ impl Interpreted {
         self.outputs.iter().map(share).fold(1.0, f64::min)
     }
 
+    /// How many outputs it changed.
+    pub fn changed(&self) -> usize {
+        self.outputs.iter().filter(|&(name, tensor)| self.initial.get(name) != Some(tensor)).count()
+    }
+
+    pub fn changed_all(&self) -> bool {
+        self.changed() == self.outputs.len()
+    }
+
     /// The worst error as a share of the tolerance, or what is wrong.
     pub fn judge(&self, outputs: &HostTensors) -> Result<f64, String> {
         self.outputs.iter().try_fold(0.0, |worst, (name, want)| {
-            let unknown = self.initial.get(name).filter(|_| self.sampled);
-            Ok(f64::max(worst, compare(name, &outputs[name], want, unknown, self.tolerance)? / self.tolerance))
+            let (got, before) = (&outputs[name], self.initial.get(name));
+            let error = compare(name, got, want, before.filter(|_| self.sampled), self.tolerance)?;
+            before.map_or(Ok(()), |before| check_updated(name, got, want, before))?;
+            Ok(f64::max(worst, error / self.tolerance))
         })
     }
 }
@@ -138,7 +150,12 @@ fn run(op: &Op, kernel: &Kernel, inputs: &HostTensors, outputs: &mut HostTensors
     });
     let args: Vec<_> = kernel.args.values().map(|arg| argument(op, &arg.name, arg.elem)).collect::<Result<_, _>>()?;
     interpret(kernel, &mut bytes.collect::<Vec<_>>(), &args, &Trial { races, ..Trial::default() })
-        .map_err(|fault| Error::Input(format!("`{}` has no one right result: {fault}", op.name())))
+        .map_err(|fault| Error::Input(format!("`{}` {UNDEFINED}: {fault}", op.name())))
+}
+
+/// Whether the reference itself raced or passed a limit.
+pub fn is_undefined(error: &Error) -> bool {
+    error.to_string().contains(UNDEFINED)
 }
 
 fn argument(op: &Op, name: &str, elem: Elem) -> Result<Scalar, Error> {

@@ -3,28 +3,39 @@
 //! A row serves a range of token counts, but is measured at one, which is usually a multiple of every tile size. So a
 //! schedule that misses a last, partial tile would pass there.
 
-use tilewright_jit::{bucket, bucket_range, served_range};
+use crate::interpreted::Program;
+use crate::roles::Roles;
+use tilewright_jit::{Error, Jit, bucket, bucket_range, served_range};
 use tilewright_ops::Op;
 
-/// The op at odd sizes within the range of its row. Index tensors can be cut short but not made up, so an op that has
-/// them only gets fewer tokens. A library op is checked at all sorts of sizes by the conformance suite, and gets one.
-pub fn ragged_ops(op: &Op, has_indices: bool) -> Vec<Op> {
+/// The op at odd sizes within the range of its row. A library op is checked at all sorts of sizes by the conformance
+/// suite, and gets one.
+pub fn ragged_ops(jit: &Jit, op: &Op) -> Result<Vec<Op>, Error> {
     let (tokens, served) = (op.tokens(), served_range(op.tokens()));
-    let odd_up_to = |size: u32| if size > 2 { (size - 1) | 1 } else { size };
     let nearby = op.with_tokens(odd_up_to(tokens - 1).max(1));
-    let others = |pick: &dyn Fn(u32) -> u32| op.with_other_sizes(|size| if size == 0 { 0 } else { pick(size) });
-    let ops = match op.source() {
-        None => vec![nearby],
-        Some(_) if has_indices => vec![nearby, op.with_tokens(*served.start())],
-        Some(_) => vec![
-            others(&|size| *bucket_range(size).start()).and_then(|op| op.with_tokens(*served.start())),
-            others(&|size| odd_up_to(bucket(size))).and_then(|op| op.with_tokens(odd_up_to(*served.end()))),
-        ],
-    };
+    let mut ops = vec![nearby];
+    if op.source().is_some() {
+        let roles = Roles::of(&Program::of(jit, op)?.kernels);
+        let others = |pick: &dyn Fn(u32) -> u32| op.with_other_sizes(|size| if size == 0 { 0 } else { pick(size) });
+        // Given tensors are repeated to grow, and a scatter would then write one place twice.
+        if roles.scattering.is_empty() {
+            let larger = others(&|size| odd_up_to(bucket(size)));
+            ops = vec![larger.and_then(|op| op.with_tokens(odd_up_to(*served.end())))];
+        }
+        ops.push(others(&|size| *bucket_range(size).start()).and_then(|op| op.with_tokens(*served.start())));
+        let fewer = |op: Op, name: &String| match op.setting(name).and_then(|count| count.parse::<u32>().ok()) {
+            Some(count @ 2..) => op.with_argument(name, odd_up_to(count - 1)),
+            _ => Ok(op),
+        };
+        ops.push(roles.counts.iter().try_fold(op.clone(), fewer));
+    }
+    let is_other = |other: &Op| sizes(other) != sizes(op) || other.arguments() != op.arguments();
     // A size past a tensor's limits can never be asked for.
-    let mut ops: Vec<_> = ops.into_iter().flatten().filter(|other| sizes(other) != sizes(op)).collect();
-    ops.dedup_by_key(|op| sizes(op));
-    ops
+    Ok(ops.into_iter().flatten().filter(is_other).collect())
+}
+
+fn odd_up_to(size: u32) -> u32 {
+    if size > 2 { (size - 1) | 1 } else { size }
 }
 
 fn sizes(op: &Op) -> Vec<Vec<usize>> {

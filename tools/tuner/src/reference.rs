@@ -4,7 +4,7 @@
 //! witness, and later ones must agree with those everywhere too. Where right results may differ widely, the
 //! tokens that do differ get a float64 reference of their own.
 
-use crate::compare::{row_bytes, row_errors, tolerance};
+use crate::compare::{check_updated, row_bytes, row_errors, tolerance};
 use crate::data::FileData;
 use crate::interpreted::{Effort, Interpreted};
 use std::collections::BTreeMap;
@@ -125,6 +125,9 @@ impl Reference {
                 for (name, want) in witness {
                     let differs = |why| format!("against the first schedule that passed, {why}");
                     let errors = row_errors(name, &outputs[name], want, None, self.agreement).map_err(differs)?;
+                    if let Some(before) = self.initial(name).filter(|_| self.op.source().is_some()) {
+                        check_updated(name, &outputs[name], want, before).map_err(differs)?;
+                    }
                     self.settle(name, &outputs[name], &errors, weights)?;
                 }
             }

@@ -7,7 +7,7 @@ use tilewright_passes::{Dependents, simplified};
 /// An index with no more values than this is a code, such as a 4-bit weight that is looked up in a table.
 const MOST_CODES: i64 = 256;
 
-/// Each is a set of tensors' names.
+/// Each is a set of tensors' names, but for `counts`.
 #[derive(Default)]
 pub struct Roles {
     /// What they hold before a run may matter, since they are loaded or added to.
@@ -15,10 +15,14 @@ pub struct Roles {
     pub loaded: BTreeSet<String>,
     /// Their values decide an address, a loop's count or a branch, directly or through another tensor.
     pub steering: BTreeSet<String>,
+    /// Their values decide where a kernel writes.
+    pub scattering: BTreeSet<String>,
     /// Bytes that are E8M0 scales.
     pub exponents: BTreeSet<String>,
     /// `i32`s that are used as whole numbers, and not only cut into bit fields.
     numbers: BTreeSet<String>,
+    /// The scalar arguments that a number of tiles or of steps follows from.
+    pub counts: BTreeSet<String>,
 }
 
 impl Roles {
@@ -60,16 +64,28 @@ impl Roles {
             };
             let scales =
                 |inst: &&InstData| matches!(inst.op, Op::Dequantize { scales, .. } if dependents.contain(scales));
-            let is_steering = insts.iter().any(steers);
+            let scatters = |inst: &&InstData| matches!(inst.op, Op::Store(..)) && steers(inst);
+            let (is_scattering, is_steering) = (insts.iter().any(scatters), insts.iter().any(steers));
             for (set, is_member) in [
                 (&mut self.read, !values.is_empty()),
                 (&mut self.loaded, reads().any(|inst| matches!(inst.op, Op::Load(_)))),
                 (&mut self.steering, is_steering),
+                (&mut self.scattering, is_scattering),
                 (&mut self.exponents, insts.iter().any(scales)),
                 (&mut self.numbers, !only_bit_fields(kernel, &insts, values)),
             ] {
                 set.extend(is_member.then(|| data.name.clone()));
             }
+        }
+        for (arg, data) in kernel.args.iter().filter(|(_, data)| !data.is_dim && data.elem == Elem::I32) {
+            let values = insts.iter().filter(|inst| inst.op == Op::Arg(arg)).map(|inst| inst.results[0]);
+            let dependents = Dependents::of(kernel, values);
+            let is_count = insts.iter().any(|inst| match &inst.op {
+                Op::For { count, .. } => dependents.contain(*count),
+                Op::Tiles { counts, .. } => counts.iter().any(|&count| dependents.contain(count)),
+                _ => false,
+            });
+            self.counts.extend(is_count.then(|| data.name.clone()));
         }
     }
 }

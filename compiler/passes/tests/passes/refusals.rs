@@ -59,8 +59,11 @@ fn the_language_keeps_every_knobs_name_from_tuning_parameters() {
 #[test]
 fn a_race_that_can_be_shown_is_refused() {
     let verdict = |body: &str| {
-        let tensors = "x: [M, 64] f32, at: [M] i32, out: mut [M] f32, square: mut [64, 64] f32";
-        scheduled(&format!("dyn M\nkernel k({tensors}) {{\n{body}\n}}"), "").map(drop).map_err(|refusal| refusal.reason)
+        let tensors =
+            "x: [M, 64] f32, y: [B, S] f32, at: [M] i32, count: i32, out: mut [M] f32, square: mut [64, 64] f32";
+        scheduled(&format!("dyn M, B, S\nkernel k({tensors}) {{\n{body}\n}}"), "")
+            .map(drop)
+            .map_err(|refusal| refusal.reason)
     };
     for body in [
         "for m in tiles(M) { out[0] += sum(x[m, :], 0) }",
@@ -69,6 +72,11 @@ fn a_race_that_can_be_shown_is_refused() {
         "for (m, n) in tiles(M by 8, 64 by 16) { out[m] = sum(x[m, n], 1) }",
         "for (m, _) in tiles(M by 8, at[0]) { out[positions(m)] += 1 }",
         "for m in tiles(M) { out[m / 2] = x[m, 0] }",
+        "for m in tiles(M) { if m < count { out[0] += x[m, 0] } }",
+        "for m in tiles(M) { if m > 0 && m % 2 == 0 { out[m & 3] += 1 } else { out[0] += 1 } }",
+        "for m in tiles(M) { out[m % 10] += x[m, 0] }",
+        "for m in tiles(200) { out[m & 7] = x[m, 0] }",
+        "for m in tiles(M) { out[m] = out[m - 2] + 1 }",
         "for m in tiles(M) { out[span(m, 2)] = x[m, 0] }",
         "for m in tiles(M) { out[m] -= out[m + 1] }",
         "for m in tiles(M) { if m == 0 { out[0] = 0 }; atomic_add(out[0], x[m, 0]) }",
@@ -82,6 +90,11 @@ fn a_race_that_can_be_shown_is_refused() {
         "for m in tiles(M) { atomic_add(out[0], sum(x[m, :], 0)) }",
         "for m in tiles(M) { out[m] += 1; square[0, :] = x[0, :] }",
         "for m in tiles(M) { out[at[m]] += 1 }",
+        "for m in tiles(M) { out[m % 1024] = x[m, 0] }",
+        "for m in tiles(M) { if m < count && m + 1 >= count { out[0] = x[m, 0] } }",
+        "for (b, m, s) in tiles(B, M, S) { out[(b * M + m) * S + s] = y[b, s] }",
+        "for (b, s) in tiles(B, S) { out[span(b * S * 4096 + s * 4096, 4096)] = y[b, s] }",
+        "for s in tiles(S) { out[span(s * (M / S), 8)] = y[0, s] }",
         "for m in tiles(M) { if m == at[0] { out[0] = x[m, 0] } }",
         "for m in tiles(M) { if M == 1 { out[0] += x[m, 0] } }",
         "for m in tiles(M) { out[where(m == M - 1, iota(2), -1)] = x[m, 0] }",

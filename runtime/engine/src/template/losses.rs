@@ -14,6 +14,8 @@ use std::collections::{BTreeSet, HashSet};
 const LABELS: [&str; 4] = ["tool_call_id", "id", "annotations", "cache_control"];
 /// The variables that hold text for the model, and not a setting.
 const MATERIAL: [&str; 2] = ["tools", "documents"];
+const START_OF_REASONING: &str = "<think>";
+pub const END_OF_REASONING: &str = "</think>";
 
 struct Probe {
     marks: Marks,
@@ -24,10 +26,21 @@ struct Probe {
 fn is_empty(value: &Value) -> bool {
     match value {
         Value::String(text) => text.trim().is_empty(),
-        Value::Array(items) => items.is_empty(),
-        Value::Object(fields) => fields.is_empty(),
+        Value::Array(items) => items.iter().all(is_empty),
+        Value::Object(fields) => fields.values().all(is_empty),
         other => other.is_null() || *other == false,
     }
+}
+
+fn is_usual(field: &str) -> bool {
+    ["role", "content", "name", "tool_calls"].iter().chain(&REASONING).chain(&LABELS).any(|usual| *usual == field)
+}
+
+/// Whether the prompt would be another without this field. A mark will not do, since a template may compare its value.
+fn is_read(program: &Program, chat: &Chat, field: &str) -> bool {
+    let mut without = chat.clone();
+    without.messages.iter_mut().for_each(|message| drop(message.shift_remove(field)));
+    without.render(program).ok() != chat.clone().render(program).ok()
 }
 
 /// `words` are those that the template spells.
@@ -40,14 +53,13 @@ pub fn check(program: &Program, chat: &Chat, words: &BTreeSet<String>, habits: &
     };
 
     let mut probe = Probe { marks: chat.marks.clone(), expected: Vec::new() };
-    let mut messages = chat.messages.clone();
+    let (mut messages, mut unusual) = (chat.messages.clone(), HashSet::new());
     let last_question = messages.iter().rposition(|message| message["role"] == "user");
     for (index, message) in messages.iter_mut().enumerate() {
-        let probed = ["role", "content", "name", "tool_calls"].iter().chain(&REASONING);
-        let is_unread =
-            |name: &str| !words.contains(name) && !probed.clone().chain(&LABELS).any(|known| *known == name);
-        if let Some((name, _)) = message.iter().find(|(name, value)| is_unread(name) && !is_empty(value)) {
-            return Err(dropped(index, name));
+        for (name, _) in message.iter().filter(|(name, value)| !is_usual(name) && !is_empty(value)) {
+            if unusual.insert(name.clone()) && !(words.contains(name) && is_read(program, chat, name)) {
+                return Err(dropped(index, name));
+            }
         }
         // Models are trained without the reasoning of earlier turns, so templates drop it on purpose.
         let is_past = message["role"] == "assistant" && last_question.is_some_and(|last| index < last);
@@ -90,7 +102,12 @@ impl Probe {
     ) -> Result<(), Error> {
         let role = message["role"].as_str().unwrap_or_default().to_owned();
         if !(is_past && habits.shows_call_content && message.contains_key("tool_calls")) {
-            self.mark(index, "content", message.get_mut("content"))?;
+            match message.get_mut("content") {
+                Some(Value::String(text)) if role == "assistant" && text.contains(END_OF_REASONING) => {
+                    *text = self.parts(index, text)?;
+                }
+                content => self.mark(index, "content", content)?,
+            }
         }
         // A role that the template does not name must be printed, or its message passes for another's. Some templates
         // name the start of a role that goes on with an id, and some take any case.
@@ -116,6 +133,19 @@ impl Probe {
             self.mark(index, "tool_calls", call["function"].get_mut("arguments"))?;
         }
         Ok(())
+    }
+
+    /// Templates cut an answer at the tags of its reasoning, so each part gets a mark, but for a leading reasoning.
+    fn parts(&mut self, index: usize, text: &str) -> Result<String, Error> {
+        let mut parts: Vec<_> = text.split(END_OF_REASONING).map(str::to_owned).collect();
+        let before = parts[0].split_once(START_OF_REASONING).map_or("", |(before, _)| before);
+        if !before.trim().is_empty() {
+            parts[0].insert(0, self.expect(index, "content")?);
+        }
+        for part in parts[1..].iter_mut().filter(|part| !part.trim().is_empty()) {
+            part.insert(0, self.expect(index, "content")?);
+        }
+        Ok(parts.join(END_OF_REASONING))
     }
 
     fn expect(&mut self, index: usize, field: &'static str) -> Result<char, Error> {

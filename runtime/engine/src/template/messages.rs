@@ -12,6 +12,12 @@ pub const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"
 /// The names of an assistant's reasoning. transformers takes the first that is there.
 pub const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
+/// A parsed value takes far more memory than its text.
+const MOST_LEXEMES: usize = 1 << 17;
+/// Finds each key and value of a JSON text.
+static LEXEME: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|-?[0-9][-+.0-9eE]*|[\[{]|true|false|null"#).expect("it is valid"));
+
 /// What a template makes of the cases on which templates differ.
 #[derive(Clone, Default)]
 pub struct Habits {
@@ -22,6 +28,7 @@ pub struct Habits {
     pub shows_call_content: bool,
 }
 
+#[derive(Clone)]
 pub struct Chat<'a> {
     pub messages: Vec<Map<String, Value>>,
     /// The client's variables.
@@ -42,6 +49,13 @@ impl<'a> Chat<'a> {
     ) -> Result<Chat<'a>, Error> {
         if messages.is_empty() {
             return Err(Error::Input("`messages` should have at least one message".into()));
+        }
+        let calls = messages.iter().filter_map(|message| message["tool_calls"].as_array()).flatten();
+        let arguments = calls.filter_map(|call| call["function"]["arguments"].as_str());
+        if arguments.flat_map(|json| LEXEME.find_iter(json)).nth(MOST_LEXEMES).is_some() {
+            return Err(Error::Input(format!(
+                "the `arguments` of a chat's tool calls may have {MOST_LEXEMES} JSON keys and values in all"
+            )));
         }
         let each = |(index, message)| {
             read_one(message, habits).map_err(|why| Error::Input(format!("`messages`[{index}] should {why}")))
@@ -112,11 +126,14 @@ fn read_one(message: &Value, habits: &Habits) -> Result<Map<String, Value>, &'st
     };
     message.extend(content.map(|content| ("content".into(), content)));
 
-    if let Some(reasoning) = REASONING.iter().find_map(|name| message.get(*name)).cloned() {
+    let given = || REASONING.iter().filter_map(|name| message.get(*name));
+    if let Some(reasoning) = given().find(|it| *it != "").or(given().next()).cloned() {
         if !reasoning.is_string() {
             return Err("have a string as its reasoning");
         }
-        message.entry("thinking").or_insert(reasoning.clone());
+        if message.get("thinking").is_none_or(|thinking| thinking == "") {
+            message.insert("thinking".into(), reasoning.clone());
+        }
         message.insert("reasoning_content".into(), reasoning);
     }
     Ok(message)
@@ -141,10 +158,10 @@ fn read_call(call: &Value) -> Option<Value> {
 
 /// `None` for other text, and for an object with an integer of over 64 bits, which parsing would round.
 fn exact_object(json: &str) -> Option<Map<String, Value>> {
-    static LEXEME: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|-?[0-9][-+.0-9eE]*"#).expect("it is valid"));
     let is_exact = |lexeme: &str| {
-        lexeme.contains(['"', '.', 'e', 'E']) || lexeme.parse::<i64>().is_ok() || lexeme.parse::<u64>().is_ok()
+        lexeme.contains(['"', '.', 'e', 'E', '[', '{', 'n'])
+            || lexeme.parse::<i64>().is_ok()
+            || lexeme.parse::<u64>().is_ok()
     };
     serde_json::from_str(json).ok().filter(|_| LEXEME.find_iter(json).all(|found| is_exact(found.as_str())))
 }

@@ -9,6 +9,7 @@
 
 use super::fails;
 use super::jinja::Program;
+use super::losses::END_OF_REASONING;
 use super::marks::Marks;
 use super::messages::{Chat, ROLES};
 use crate::{Error, Rendered};
@@ -165,6 +166,10 @@ impl Quoter<'_> {
                 is_quoted[place] = ends.contains(&letter) || (is_core && !letter.is_whitespace());
             }
             tags.into_iter().chain(plain_tags.find_iter(text)).for_each(|tag| is_quoted[tag.range()].fill(false));
+        }
+        // An answer has one reasoning. A template would drop all that comes before a later end.
+        for (place, _) in text.match_indices(END_OF_REASONING).skip(1).filter(|_| is_answer) {
+            is_quoted[place] = true;
         }
         for found in controls {
             is_quoted[found.end() - text[found.range()].trim_start().len()] = true;

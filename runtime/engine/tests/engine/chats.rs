@@ -112,6 +112,10 @@ fn what_a_template_would_drop_is_refused() {
     let first_call = TURNS.replace("m.tool_calls", "(m.tool_calls or [])[:1]");
     refused(&first_call, calls(Value::Null, &[("f", "{}"), ("f", "{}")]), "`tool_calls`");
     refused(&TURNS.replace("call.function.arguments", "0"), calls(Value::Null, &[("f", "{\"x\": 1}")]), "`tool_calls`");
+    // The template has this word, but for a role.
+    refused(TURNS, json!({ "role": "user", "content": "a", "system": "b" }), "`system`");
+    let blank_first = json!({ "role": "assistant", "content": "a", "reasoning_content": "", "reasoning": "hm" });
+    refused(CONTENTS, blank_first, "`reasoning_content`");
     // The text is in the prompt, but only as that of another message.
     refused(&TURNS.replace("'system', ", ""), says("system", "a"), "`content`");
 
@@ -125,13 +129,23 @@ fn what_a_template_would_drop_is_refused() {
     assert_refused(turns.tokens_with(&[user("a")], json!({ "messages": [] })), &["`messages`", "variable"]);
     let past = json!({ "role": "assistant", "content": "<think>hm</think>b", "reasoning_content": "hm" });
     assert_eq!(turns.text(&[past, user("c")]).unwrap(), "<|go|>assistant:b<|end|><|go|>user:c<|end|>");
+    let answer = |content: &str| [says("assistant", content), user("c")];
+    assert!(turns.tokens(&answer("<think>hm</think>End it with </think>.")).contains(":End it with </think>.‹"));
+    assert_refused(turns.text(&answer("a <think>hm</think> b")), &["would drop the `content`"]);
+}
+
+#[test]
+fn the_values_in_a_calls_arguments_are_limited() {
+    let chat = |count: usize| [calls(Value::Null, &[("f", &format!("{{\"a\": [{}1]}}", "[],".repeat(count)))])];
+    assert!(Chatter::new(TURNS).text(&chat(1000)).is_ok());
+    assert_refused(Chatter::new(TURNS).text(&chat(1 << 17)), &["`arguments`", "131072"]);
 }
 
 #[test]
 fn null_fields_are_absent_ones() {
     let dumped = json!({
         "role": "assistant", "content": "b", "tool_calls": null, "function_call": null, "refusal": null, "audio": null,
-        "annotations": [], "name": null, "reasoning_content": null,
+        "provider_specific_fields": { "refusal": null }, "annotations": [], "name": null, "reasoning_content": null,
     });
     let keyed = "{% for m in messages %}{% if 'tool_calls' in m %}{{ m.tool_calls[0].function | tojson }}\
         {% else %}{{ m.content + ';' }}{% endif %}{% endfor %}";

@@ -220,3 +220,17 @@ fn an_adapter_on_the_hub_and_a_broken_link_in_the_cache_are_refused() {
     fs::write(mock.cache.path().join("served/adapter_config.json"), "{}").unwrap();
     assert_refused(mock.load(), &["adapter_config.json", "LoRA"]);
 }
+
+#[test]
+fn an_optional_file_holds_up_a_download_and_never_a_cached_model() {
+    let mock = Mock::new();
+    mock.state.lock().unwrap().refusals = vec![("HEAD /owner/tiny/resolve/main/adapter_config", "403 Forbidden")];
+    assert_refused(mock.load(), &["403"]);
+    mock.load().unwrap();
+
+    fs::remove_dir_all(mock.cache.path().join("models--owner--tiny/.no_exist")).unwrap();
+    mock.take_requests();
+    mock.state.lock().unwrap().refusals = vec![("HEAD", "429 Too Many Requests\r\nRetry-After: 120"); 20];
+    mock.load().unwrap();
+    assert_eq!(mock.take_requests().len(), 1);
+}

@@ -129,7 +129,8 @@ fn a_config_alone_gives_the_shapes_of_one_rank() {
     // 20 and 24 tokens share a row.
     assert_eq!(settings("moe", ["intermediate", "format"]), ["20 f16", "20 f16"]);
     assert_eq!(settings("attention_decode", ["kv_heads", "group"]), ["1 3", "1 3"]);
-    assert_eq!(settings("gemm", ["n", "k"])[..4], ["80 72", "72 48", "5 72", "131 72"]);
+    assert_eq!(settings("gemm", ["n", "k"])[..3], ["80 72", "72 48", "131 72"]);
+    assert_eq!(settings("router", ["experts", "hidden"])[0], "5 72");
     assert_refused(ops(4, None), &["--tp 4", "num_attention_heads (6)"]);
     assert_refused(ops(0, None), &["--tp 0"]);
     assert_refused(ops(1, Some("int3")), &["int3"]);
@@ -198,11 +199,11 @@ fn qwen3_30b_has_its_shapes_in_each_format() {
         let shape = |op: &Op| Some(op.setting("format")? + " " + &op.setting("n").or(op.setting("intermediate"))?);
         ops.iter().filter_map(shape).collect()
     };
-    assert_eq!(products(&config, 1, None), ["bf16 5120", "bf16 2048", "bf16 128", "bf16 768", "bf16 151936"]);
-    let halves = ["fp8_block 2560", "fp8_block 2048", "bf16 128", "fp8_block 384", "bf16 151936"];
+    assert_eq!(products(&config, 1, None), ["bf16 5120", "bf16 2048", "bf16 768", "bf16 151936"]);
+    let halves = ["fp8_block 2560", "fp8_block 2048", "fp8_block 384", "bf16 151936"];
     assert_eq!(products(&config, 2, Some("FP8_block")), halves);
     // With eight ranks, two hold each KV head.
-    let eighths = ["bf16 768", "bf16 2048", "bf16 128", "mxfp4 96", "bf16 151936"];
+    let eighths = ["bf16 768", "bf16 2048", "mxfp4 96", "bf16 151936"];
     assert_eq!(products(&config, 8, Some("mxfp4")), eighths);
 
     config["quantization_config"] =

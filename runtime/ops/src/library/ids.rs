@@ -52,6 +52,14 @@ pub fn sequences(values: &Values, inputs: &HostTensors) -> Result<()> {
         if length < 0 {
             return refuse("lengths", &place, length, "at least 0");
         }
+        if count > 0 && i64::from(length) > width * page {
+            return refuse(
+                "lengths",
+                &place,
+                length,
+                &format!("at most the {width} pages of {page} that `pages` holds"),
+            );
+        }
         if let Some(start) = starts.as_ref().map(|starts| starts[sequence]).filter(|_| count != 0) {
             if !(0..=length).contains(&count) {
                 return refuse("query_counts", &place, count, &format!("from 0 to the sequence's length, {length}"));

@@ -40,6 +40,10 @@ pub const MOE: Recipe = Recipe {
         let w13 = request.tensor("w13").filter(|w13| w13.elem == U8)?;
         Some(("I", w13.shape.get(1)? / 2))
     },
+    admit: |values, inputs| match inputs.contains_key("expert_map") {
+        true => super::ids::within_or_padding(values, inputs, "expert_map", "E"),
+        false => Ok(()),
+    },
     complete,
     arrange,
     finish,

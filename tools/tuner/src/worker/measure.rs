@@ -3,7 +3,7 @@
 use super::process::Answer;
 use super::{Candidate, Heat, Setback, Step};
 use crate::data::{index_tensors, resized};
-use crate::interpreted::Effort;
+use crate::interpreted::{Effort, is_undefined};
 use crate::ragged::ragged_ops;
 use crate::routing::Routing;
 use crate::timer::median;
@@ -91,6 +91,11 @@ fn fault(error: Error) -> Setback {
     if error.is_bad_input() { error.into() } else { Setback::Fault(error.to_string()) }
 }
 
+fn at(op: &Op) -> String {
+    let arguments: String = op.arguments().iter().map(|(name, value)| format!(" and {name}={value}")).collect();
+    format!("at {} tokens{arguments}", op.tokens())
+}
+
 impl OpenRow {
     fn new(jit: &Jit, op: Op, setup: &Setup, stock: &mut Stock) -> Result<OpenRow, Error> {
         let given = setup.input.as_ref().map(|path| read_safetensors(path.as_ref())).transpose()?;
@@ -111,11 +116,15 @@ impl OpenRow {
             Workload::new(jit, op, Material { given, routing, check: check.as_ref(), effort }, stock)
         };
         let workload = open(&op, Effort::Full)?;
-        let ragged = ragged_ops(&op, !indices.is_empty()).into_iter().map(|other| {
-            let place = format!("at {} tokens, which the row would serve too", other.tokens());
-            open(&other, Effort::Brief).map(|workload| (other, workload)).map_err(|error| error.within(place))
-        });
-        let ragged = ragged.collect::<Result<_, _>>()?;
+        let mut ragged = Vec::new();
+        for other in ragged_ops(jit, &op)? {
+            match open(&other, Effort::Brief) {
+                Ok(workload) => ragged.push((other, workload)),
+                // The kernel is not meant for this size, whatever its schedule.
+                Err(error) if is_undefined(&error) => {}
+                Err(error) => return Err(error.within(format!("{}, which the row would serve too", at(&other)))),
+            }
+        }
         Ok(OpenRow { op, workload, witness: None, ragged, has_ragged_witness: false })
     }
 
@@ -127,7 +136,7 @@ impl OpenRow {
                 workload.check(&op.reuse(witness)?, stock).map(drop).map_err(fault)?;
             }
             let verdict = workload.check(&op.reuse(ready)?, stock).map_err(fault)?;
-            verdict.map_err(|why| Setback::Wrong(format!("at {} tokens, {why}", op.tokens())))?;
+            verdict.map_err(|why| Setback::Wrong(format!("{}, {why}", at(op))))?;
         }
         Ok(())
     }
