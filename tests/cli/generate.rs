@@ -84,10 +84,10 @@ fn bad_input_is_named() {
 }
 
 #[test]
-fn granite_runs_in_f16_on_the_cpu_unless_told_otherwise() {
+fn a_model_runs_in_its_checkpoints_type_unless_told_otherwise() {
     let sandbox = counting_model();
     let untuned =
         |flags: &str| sandbox.ok(&format!("bundle --model m -o m.bundle --max-batch 1 --chunk 1 {flags}")).stderr;
-    assert!(untuned("--target cpu").contains("format=f16"));
-    assert!(!untuned("--target cpu --dtype bf16").contains("format=f16"));
+    assert!(untuned("--target cpu --dtype f16").contains("format=f16"));
+    assert!(!untuned("--target cpu").contains("format=f16"));
 }

@@ -10,7 +10,6 @@ use rayon::prelude::{IntoParallelIterator, IntoParallelRefIterator, ParallelIter
 use std::collections::HashSet;
 use tilewright_jit::{Choice, Jit, bucket};
 use tilewright_ops::{Op, Ready};
-use tilewright_passes::Target;
 
 /// `tune --model` takes a count up to this for a batch of sequences too, and a larger one only for a prompt.
 const MOST_TUNED_SEQUENCES: usize = 256;
@@ -70,13 +69,12 @@ impl Kernels {
 /// `--quantize` would give it.
 pub fn model_ops(
     (model, draft): (&str, Option<&Drafting>),
-    target: &Target,
     tp: u32,
     format: Option<&str>,
     tokens: &[u32],
 ) -> Result<Vec<Op>, Error> {
     let model = Model::dummy(&ModelFiles::locate(model, Hub::from_env())?)?;
-    let mut model = draft.into_iter().try_fold(model, Model::with_draft)?.suited_to(target);
+    let mut model = draft.into_iter().try_fold(model, Model::with_draft)?;
     if let Some(name) = format {
         let elem = plain_type(name);
         model.set_format(if elem.is_some() { Format::Plain } else { name.parse()? });

@@ -6,7 +6,6 @@ use crate::program::{DRAFT, Design};
 use crate::weights::cuts::{self, Cuts};
 use crate::weights::{Checkpoint, WIDENED, Weights};
 use crate::{Config, Drafting, Error, Format, Hub, ModelFiles, Tokenizer, Verification};
-use tilewright_passes::Target;
 
 /// Where a checkpoint may keep its draft.
 const DRAFT_FOLDERS: [&str; 3] = ["dspark", "dflash", "draft"];
@@ -129,14 +128,6 @@ impl Model {
         self.config.elem =
             plain_type(name).ok_or_else(|| Error::Input(format!("--dtype takes bf16 or f16, not `{name}`")))?;
         Ok(self)
-    }
-
-    /// Has it run in the type that serves it best on a target.
-    pub fn suited_to(mut self, target: &Target) -> Model {
-        if !self.network().is_some_and(|network| network.config.is_quantized()) {
-            self.config.suit(target);
-        }
-        self
     }
 
     /// Shares it among `tp` ranks, in the formats that it has by now. Even one rank then goes through the collectives.

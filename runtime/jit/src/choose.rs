@@ -134,20 +134,23 @@ impl Jit {
     /// and builds.
     fn complete(&self, work: &Work, fixed: &[Fields], stated: Vec<Option<Schedule>>) -> Result<Outcome> {
         let settled: Fields = stated.iter().flatten().flat_map(|schedule| schedule.params.clone()).collect();
+        let fields = |index: usize| {
+            let shared = work.kernels[index].params().into_iter().filter(|(name, _)| work.shared.contains(name));
+            let shared = shared.filter_map(|(name, _)| settled.iter().find(|(settled, _)| *settled == name).cloned());
+            fixed[index].iter().cloned().chain(shared).collect::<Fields>()
+        };
         let list = |index: usize| {
-            let (kernel, mut fields) = (&work.kernels[index], fixed[index].clone());
+            let kernel = &work.kernels[index];
             if let Some(schedule) = &stated[index] {
                 kernel.check_pins(schedule)?;
                 return Ok(vec![Estimate { schedule: schedule.clone(), seconds: 0.0 }]);
             }
-            for (name, _) in kernel.params().iter().filter(|(name, _)| work.shared.contains(name)) {
-                fields.extend(settled.iter().find(|(settled, _)| settled == name).cloned());
-            }
-            model::rank(self.hardware(), kernel, &fields, &work.shared)
+            model::rank(self.hardware(), kernel, &fields(index), &work.shared)
         };
         let lists: Vec<_> = (0..stated.len()).into_par_iter().map(list).collect();
         let mut lists = lists.into_iter().collect::<Result<Vec<_>>>()?;
 
+        let mut firsts: Vec<_> = lists.iter().map(|list| list.first().map(|it| it.schedule.clone())).collect();
         let (mut refusal, mut missed) = (None, BTreeMap::new());
         while let Some(picks) = fastest(&lists, &work.shared) {
             let schedules: Vec<_> = lists.iter().zip(&picks).map(|(list, &pick)| list[pick].schedule.clone()).collect();
@@ -160,6 +163,9 @@ impl Jit {
                     Err(error @ Error::Refused(_)) if stated[index].is_none() => {
                         refusal.get_or_insert(error);
                         lists[index].remove(picks[index]);
+                        if let Some(best) = firsts[index].take_if(|_| lists[index].is_empty()) {
+                            lists[index] = model::lighter(self.hardware(), &work.kernels[index], &fields(index), &best);
+                        }
                     }
                     Err(error) => return Err(error),
                 }

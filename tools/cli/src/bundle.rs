@@ -35,7 +35,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     }
     let options = args.batch.options(&target, &args.model);
     let jit = Jit::for_target(target, args.toolchain.as_deref(), args.device_name.as_deref(), global.options()?);
-    let ops = Engine::compile(&jit, &args.model.open(&args.model.files()?, &jit.hardware().target)?, &options)?;
+    let ops = Engine::compile(&jit, &args.model.open(&args.model.files()?)?, &options)?;
     say_notes(&jit);
     args.model.say_untuned(&ops);
 

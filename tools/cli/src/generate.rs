@@ -77,7 +77,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     // First, so that an unsupported model is refused before anything large is downloaded.
     Config::load(&files)?;
     let (tokenizer, prompt) = read_prompt(args, &files)?;
-    let model = args.model.open(&files, device.target())?;
+    let model = args.model.open(&files)?;
     let config = &model.config;
     // Of 32 bits, so that any reader of the JSON keeps it exactly.
     let seed = args.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32);

@@ -18,7 +18,7 @@ pub struct ModelFlags {
     /// A Hugging Face id or a folder
     #[arg(long)]
     pub model: String,
-    /// Run in bf16 or f16, which rounds eight times as finely but can overflow [default: the checkpoint's; f16 for Granite on the CPU]
+    /// Run in bf16 or f16, which rounds eight times as finely but can overflow [default: the checkpoint's]
     #[arg(long, value_name = "TYPE")]
     dtype: Option<String>,
     /// Round the weights to fp8_block or mxfp4 as they are loaded
@@ -113,12 +113,12 @@ impl ModelFlags {
         Ok(ModelFiles::locate(&self.model, Hub::from_env())?)
     }
 
-    pub fn open(&self, files: &ModelFiles, target: &Target) -> Result<Model, Error> {
+    pub fn open(&self, files: &ModelFiles) -> Result<Model, Error> {
         let format = self.quantize.as_deref().map(str::parse).transpose()?;
         let model = if self.dummy_weights { Model::dummy(files) } else { Model::open(files) }?;
         let model = self.draft.drafting()?.iter().try_fold(model, Model::with_draft)?;
         let model = format.into_iter().try_fold(model, Model::quantize)?;
-        let model = if let Some(name) = &self.dtype { model.with_dtype(name)? } else { model.suited_to(target) };
+        let model = self.dtype.as_deref().into_iter().try_fold(model, Model::with_dtype)?;
         let tp = Some(self.tp.unwrap_or(1)).filter(|&tp| tp != 1 || self.collectives);
         let model = tp.into_iter().try_fold(model, Model::split)?;
         model.notes().for_each(|note| say(format!("note: {note}")));
@@ -134,8 +134,9 @@ impl ModelFlags {
         let list = |counts: &BTreeSet<u32>| counts.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
         untuned.iter().for_each(|(key, counts)| say(format!("no tuned row: {key} tokens={}", list(counts))));
         if !untuned.is_empty() && !self.batch_invariant {
-            let own =
-                [("format", self.quantize.clone().or(self.dtype.clone())), ("tp", self.tp.map(|tp| tp.to_string()))];
+            let is_quantized = |ready: &Ready| ready.op().inputs().iter().any(|it| it.name.ends_with("_scale"));
+            let dtype = self.dtype.clone().filter(|_| !ops.iter().any(is_quantized));
+            let own = [("format", self.quantize.clone().or(dtype)), ("tp", self.tp.map(|tp| tp.to_string()))];
             let tokens = ("tokens", Some(list(&untuned.into_values().flatten().collect())));
             let word = |(flag, value): (&str, Option<String>)| Some(format!(" --{flag} {}", quoted(&value?)));
             let flags: String = own.into_iter().chain(self.draft.shapes()).chain([tokens]).filter_map(word).collect();
@@ -220,7 +221,7 @@ impl EngineFlags {
         let (jit, &EngineFlags { context, kv_tokens, memory_share, .. }) = (self.bundle.apply(jit)?, self);
         let (target, meeting) = (&jit.hardware().target, self.nodes.meeting());
         let options = Options { context, kv_tokens, memory_share, meeting, ..self.batch.options(target, flags) };
-        flags.open(files, target).map(|model| (jit, model, options))
+        flags.open(files).map(|model| (jit, model, options))
     }
 
     /// Refuses bad flags and files, and loads nothing.

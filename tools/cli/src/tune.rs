@@ -10,7 +10,6 @@ use regex::Regex;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 use tilewright_ops::Op;
-use tilewright_passes::Target;
 use tilewright_tuner::{Import, Task, cases};
 
 /// SGLang's and vLLM's.
@@ -66,7 +65,7 @@ fn token_count(text: &str) -> Result<u32, &'static str> {
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let (start, folder) = (Instant::now(), global.own_tables()?);
     let (jit, workers) = args.measuring.open(global, start)?;
-    let ops = ops(args, &folder, &jit.hardware().target)?;
+    let ops = ops(args, &folder)?;
     if args.routing.is_some() && ops.iter().all(|op| op.name() != "moe") {
         return Err(Error::Input("--routing is for `moe`, and none of the ops is one".into()));
     }
@@ -77,12 +76,12 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     args.tuning.run(&jit, &workers, tasks, folder, start)
 }
 
-fn ops(args: &Args, tables: &Path, target: &Target) -> Result<Vec<Op>, Error> {
+fn ops(args: &Args, tables: &Path) -> Result<Vec<Op>, Error> {
     let name = args.op.as_deref().unwrap_or_default();
     let tokens = if args.tokens.is_empty() { &USUAL_TOKENS[..] } else { &args.tokens };
     if let Some(model) = &args.model {
         let (draft, format) = (args.draft.drafting()?, args.format.as_deref());
-        Ok(tilewright_engine::model_ops((model, draft.as_ref()), target, args.tp, format, tokens)?)
+        Ok(tilewright_engine::model_ops((model, draft.as_ref()), args.tp, format, tokens)?)
     } else if args.draft.draft.is_some() {
         Err(Error::Input("--draft needs --model".into()))
     } else if let Some(only) = &args.bench {

@@ -72,7 +72,6 @@ fn dense(fields: &Fields, defaults: Defaults) -> Result<Config, Error> {
             Some("float16") => Elem::F16,
             _ => Elem::Bf16,
         },
-        fits_f16: false,
         scale_blocks: Vec::new(),
         has_wider_inputs: false,
         stop_tokens: fields.stop_tokens()?.unwrap_or_default(),
@@ -144,7 +143,7 @@ fn llama(fields: &Fields) -> Result<Config, Error> {
 
 fn granite_moe(fields: &Fields) -> Result<Config, Error> {
     fields.only("position_embedding_type", &[json!("rope")])?;
-    let mut config = Config { fits_f16: true, ..rotating(fields, LLAMA, None)? };
+    let mut config = rotating(fields, LLAMA, None)?;
     config.scales = Scales {
         embedding: fields.positive("embedding_multiplier", 1.0)?,
         residual: fields.positive("residual_multiplier", 1.0)?,

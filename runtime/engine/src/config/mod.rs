@@ -19,7 +19,6 @@ pub(crate) use rotary::Rotary;
 use serde_json::Value;
 use std::path::Path;
 use tilewright_ir::Elem;
-use tilewright_passes::Target;
 
 /// A pre-norm decoder with rotary grouped-query attention and gated experts.
 #[derive(Clone, Debug, PartialEq)]
@@ -35,8 +34,6 @@ pub struct Config {
     pub(crate) head: Option<Format>,
     /// The type of the activations, and of the weights that are not quantised.
     pub(crate) elem: Elem,
-    /// Whether the family's activations have been seen to stay within `f16`'s range.
-    pub(crate) fits_f16: bool,
     /// The rows and columns of FP8 weights that the config says share a scale.
     pub(crate) scale_blocks: Vec<[usize; 2]>,
     /// Whether some inputs keep 16 bits that the config has quantised as they come.
@@ -175,14 +172,6 @@ impl Config {
 
     pub(crate) fn is_quantized(&self) -> bool {
         self.formats().any(|format| format.stored() != Format::Plain)
-    }
-
-    /// A CPU computes in `f32` whatever it stores, so there a model that fits `f16` gets its three more bits. With
-    /// `bf16`, rounding sends some tokens to other experts.
-    pub(crate) fn suit(&mut self, target: &Target) {
-        if self.fits_f16 && target.gpu().is_none() && !self.is_quantized() {
-            self.elem = Elem::F16;
-        }
     }
 }
 

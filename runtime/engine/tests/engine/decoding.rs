@@ -11,7 +11,6 @@ use tilewright_engine::{Engine, Error, Event, Finish, Model, Options, Request, m
 use tilewright_ir::Elem;
 use tilewright_jit::{Choice, Jit, Origin, Row, Table};
 use tilewright_ops::HostTensor;
-use tilewright_passes::Target;
 
 /// Its 18 tokens compile no kernel that the last chunk of the long prompt does not.
 fn request(max_tokens: usize) -> Request {
@@ -167,7 +166,7 @@ fn a_table_of_the_models_ops_covers_every_kernel_that_it_runs() {
     let (tiny, qwen, draft) =
         (Tiny::new(Elem::Bf16, true).save(), recorded("qwen3").model(Elem::F16).save(), dspark().draft().save());
     for (saved, draft, tp, tokens) in [(tiny, None, 1, &[1, 24][..]), (qwen, Some(drafting(&draft)), 4, &[1, 4])] {
-        let ops = model_ops((saved.path().to_str().unwrap(), draft.as_ref()), &Target::sm_90a(), tp, None, tokens);
+        let ops = model_ops((saved.path().to_str().unwrap(), draft.as_ref()), tp, None, tokens);
         let rows = ops.unwrap().into_iter().map(|op| {
             let reports = op.compile(&JIT, &Choice::Model).unwrap().reports();
             let schedules: Vec<_> = reports.into_iter().map(|report| report.schedule).collect();

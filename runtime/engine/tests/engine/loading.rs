@@ -112,15 +112,7 @@ fn a_wrong_tensor_is_named() {
 #[test]
 fn a_config_alone_gives_the_shapes_of_one_rank() {
     let saved = Saved::with_config(&model().config);
-    let ops = |tp, format| {
-        model_ops(
-            (saved.path().to_str().unwrap(), None),
-            &tilewright_passes::Target::sm_90a(),
-            tp,
-            format,
-            &[1, 20, 24],
-        )
-    };
+    let ops = |tp, format| model_ops((saved.path().to_str().unwrap(), None), tp, format, &[1, 20, 24]);
     let halves = ops(2, Some("f16")).unwrap();
     let settings = |op: &str, keys: [&str; 2]| -> Vec<_> {
         let named = halves.iter().filter(|one| one.name() == op);
@@ -188,14 +180,7 @@ fn qwen3_30b_has_its_shapes_in_each_format() {
         "rope_theta": 1e6, "rope_scaling": null, "torch_dtype": "bfloat16",
     });
     let products = |config: &Value, tp, format| -> Vec<String> {
-        let ops = model_ops(
-            (Saved::with_config(config).path().to_str().unwrap(), None),
-            &tilewright_passes::Target::sm_90a(),
-            tp,
-            format,
-            &[1],
-        )
-        .unwrap();
+        let ops = model_ops((Saved::with_config(config).path().to_str().unwrap(), None), tp, format, &[1]).unwrap();
         let shape = |op: &Op| Some(op.setting("format")? + " " + &op.setting("n").or(op.setting("intermediate"))?);
         ops.iter().filter_map(shape).collect()
     };

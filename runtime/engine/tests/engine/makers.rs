@@ -21,7 +21,7 @@ fn products(ops: impl Iterator<Item = Op>) -> BTreeSet<String> {
 }
 
 fn tuned(saved: &Saved, tp: u32) -> Vec<Op> {
-    model_ops((saved.path().to_str().unwrap(), None), &JIT.hardware().target, tp, None, &[1]).unwrap()
+    model_ops((saved.path().to_str().unwrap(), None), tp, None, &[1]).unwrap()
 }
 
 /// Those that `tune --model` finds, each with its way of rounding activations if it has one.
@@ -337,7 +337,7 @@ fn an_f16_model_takes_the_type_that_its_format_needs() {
 
     for format in [Format::Fp8Block, Format::Mxfp4] {
         let source = (plain.path().to_str().unwrap(), None);
-        let tuned = model_ops(source, &JIT.hardware().target, 1, Some(&format.to_string()), &[1]).unwrap();
+        let tuned = model_ops(source, 1, Some(&format.to_string()), &[1]).unwrap();
         let served = Engine::compile(&JIT, &plain.open().quantize(format).unwrap(), &alone(1)).unwrap();
         assert_eq!(products(tuned.into_iter()), products(served.iter().map(|ready| ready.op().clone())));
     }

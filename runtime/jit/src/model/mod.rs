@@ -123,6 +123,25 @@ pub fn rank(
     Ok(found)
 }
 
+/// Schedules to try after `refused`, which the assembler found to need too many registers. Each gives a warp about half
+/// as much of a tile as the one before it, and is the best that does.
+pub fn lighter(hardware: &Hardware, kernel: &KernelSpec, fixed: &[(String, u32)], refused: &Schedule) -> Vec<Estimate> {
+    let weight = |schedule: &Schedule| {
+        let tile: f64 = schedule.params.values().map(|&size| f64::from(size.max(1))).product();
+        (tile / f64::from(schedule.warps)).log2().floor() as i32
+    };
+    let mut levels = BTreeMap::<_, Vec<_>>::new();
+    for estimate in candidates(hardware, kernel, fixed).into_iter().filter(|it| weight(&it.schedule) < weight(refused))
+    {
+        levels.entry(weight(&estimate.schedule)).or_default().push(estimate);
+    }
+    let fixed = &[&kernel.pinned, fixed].concat();
+    let accepted = |Estimate { schedule, seconds }| {
+        Some(Estimate { schedule: fit(hardware, kernel, &schedule, fixed).ok()?, seconds })
+    };
+    levels.into_values().rev().filter_map(|level| level.into_iter().take(MOST_TRIALS).find_map(accepted)).collect()
+}
+
 /// Every schedule that the model thinks possible, the best first. Each must still go through [`fit`].
 pub fn candidates(hardware: &Hardware, kernel: &KernelSpec, fixed: &[(String, u32)]) -> Vec<Estimate> {
     let fixed = &[&kernel.pinned, fixed].concat();

@@ -14,10 +14,14 @@ pub const ROUTER: Recipe = Recipe {
     kernels: &["router_rows", "router_tiles"],
     keys: &[("experts", "E"), ("hidden", "H"), ("weights", "W")],
     defaults: &[("eps", "1e-6")],
+    interface: |signature, _| {
+        signature.tensors.retain(|tensor| tensor.name != "gains");
+        Ok(())
+    },
     arrange: |values, hardware| {
         let is_few = values.size("TOKENS") * values.size("E") <= FEW_LOGITS && !invariance::is_asked(values);
         let skipped = if is_few || hardware.target.gpu().is_none() { "router_tiles" } else { "router_rows" };
-        Arrangement { skipped: vec![skipped], ..Arrangement::new(values.hints()) }
+        Arrangement { skipped: vec![skipped], views: vec![("gains", "gain")], hints: values.hints() }
     },
     pins,
     cost: |values| (2.0 * values.product(&["TOKENS", "E", "H"]), 0.0),

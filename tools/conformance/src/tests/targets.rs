@@ -100,7 +100,11 @@ fn audit(jit: &Jit, kernel: &KernelSpec, report: &Report) -> Result<(), String> 
         return Err("it switches banks of registers".into());
     }
     let has_dot = report.schedule.params.contains_key("BN");
-    let wanted = if has_dot { expected(target.name, input) } else { vec![] };
+    let mut wanted = if has_dot { expected(target.name, input) } else { vec![] };
+    // With f32 weights, the router computes both operands in registers.
+    if kernel.bindings.types.get("W") == Some(&tilewright_ir::Elem::F32) {
+        wanted.truncate(1);
+    }
     wanted.iter().find(|&name| !text.contains(name)).map_or(Ok(()), |name| Err(format!("it has no {name}")))
 }
 
