@@ -25,6 +25,8 @@ pub struct Bindings {
     pub types: BTreeMap<String, Elem>,
     /// The optional tensors that are given.
     pub present: BTreeSet<String>,
+    /// For `dyn` dimensions that are the length of a row, the number that the kernel may take each to be a multiple of.
+    pub multiples: BTreeMap<String, u32>,
 }
 
 /// What is known of one use of a kernel. [`crate::Signature::set`] and [`crate::Signature::infer`] fill it in.

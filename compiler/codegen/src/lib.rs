@@ -22,7 +22,7 @@ use llvm::{Llvm, Output};
 use mlir::Builder;
 use serde::{Deserialize, Serialize};
 use tilewright_ir::Kernel;
-use tilewright_passes::{Launch, Machine, Plan, Quirk, Refusal, Schedule, Target, Vendor};
+use tilewright_passes::{Explanation, Launch, Machine, Plan, Quirk, Refusal, Remark, Schedule, Target, Vendor};
 
 /// Changes whenever the sources of the language, the IR, the passes or this crate do. With [`llvm_version`] and the
 /// [`Assembler`] it names the toolchain in a cache key.
@@ -48,6 +48,10 @@ pub enum Stage {
     Tile,
     /// The IR that the back end starts from. For the CPU that is still at the tile level.
     Scheduled,
+    /// The IR after each pass on the way to that.
+    Passes,
+    /// The decisions of those passes, in words.
+    Explanation,
     Mlir,
     /// After optimisation.
     Llvm,
@@ -87,16 +91,23 @@ pub fn oldest_assembler<'t>(targets: impl IntoIterator<Item = &'t Target>) -> Re
 }
 
 pub fn compile(kernel: Kernel, target: &Target, schedule: &Schedule, assembler: &Assembler) -> Result<Compiled, Error> {
-    let Lowered { kernel, llvm, module, launch, quirks } = lower(kernel, target, schedule)?;
-    let plan = Plan::new(&kernel, vec![launch], quirks);
+    let Lowered { kernel, llvm, module, launch, quirks, explanation } = lower(kernel, target, schedule)?;
+    let plan = |resources: Option<Resources>| {
+        let loss = resources.and_then(Resources::loss);
+        let loss = loss.map(|reason| Remark { line: explanation.widest_line, reason, is_serious: true });
+        Plan {
+            remarks: explanation.remarks.into_iter().chain(loss).collect(),
+            ..Plan::new(&kernel, vec![launch], quirks)
+        }
+    };
     let Some(gpu) = target.gpu() else {
         let binary = llvm.compile(module, Output::Object)?;
-        return Ok(Compiled { binary, kind: BinaryKind::Object, plan, resources: None });
+        return Ok(Compiled { binary, kind: BinaryKind::Object, plan: plan(None), resources: None });
     };
     if gpu.vendor == Vendor::Amd {
         let object = llvm.compile(module, Output::Object)?;
         let resources = Some(amdgpu::audit(&object)?);
-        return Ok(Compiled { binary: lld::link(&object)?, kind: BinaryKind::Hsaco, plan, resources });
+        return Ok(Compiled { binary: lld::link(&object)?, kind: BinaryKind::Hsaco, plan: plan(resources), resources });
     }
     let ptx =
         nvptx::separate_stale_reads(String::from_utf8_lossy(&llvm.compile(module, Output::Assembly)?).into_owned());
@@ -105,7 +116,7 @@ pub fn compile(kernel: Kernel, target: &Target, schedule: &Schedule, assembler: 
         None => (ptx.into_bytes(), None),
     };
     let kind = if binary.starts_with(b"\x7fELF") { BinaryKind::Cubin } else { BinaryKind::Ptx };
-    Ok(Compiled { binary, kind, plan, resources })
+    Ok(Compiled { binary, kind, plan: plan(resources), resources })
 }
 
 /// The text of one stage.
@@ -113,9 +124,17 @@ pub fn emit(kernel: Kernel, target: &Target, schedule: &Schedule, stage: Stage) 
     if stage == Stage::Tile {
         return Ok(kernel.to_string());
     }
-    let Lowered { kernel, llvm, module, .. } = lower(kernel, target, schedule)?;
+    if let (Stage::Passes, Some(gpu)) = (stage, target.gpu()) {
+        let (prepared, mut text) = (tilewright_passes::prepare(kernel, target, schedule)?, String::new());
+        tilewright_passes::schedule_traced(&prepared, gpu, &mut |pass, ir| {
+            text += &format!("// after {pass}\n{ir}\n")
+        })?;
+        return Ok(text);
+    }
+    let Lowered { kernel, llvm, module, explanation, .. } = lower(kernel, target, schedule)?;
     let output = match stage {
-        Stage::Tile | Stage::Scheduled => return Ok(kernel.to_string()),
+        Stage::Tile | Stage::Scheduled | Stage::Passes => return Ok(kernel.to_string()),
+        Stage::Explanation => return Ok(target.gpu().map(|_| explanation.to_string()).unwrap_or_default()),
         Stage::Mlir => return Ok(module.text()),
         Stage::Llvm => Output::Ir,
         Stage::Asm => Output::Assembly,
@@ -131,6 +150,7 @@ struct Lowered {
     module: Builder,
     launch: Launch,
     quirks: Vec<Quirk>,
+    explanation: Explanation,
 }
 
 fn lower(kernel: Kernel, target: &Target, schedule: &Schedule) -> Result<Lowered, Error> {
@@ -142,9 +162,10 @@ fn lower(kernel: Kernel, target: &Target, schedule: &Schedule) -> Result<Lowered
             let llvm = Llvm::new("x86_64-unknown-linux-gnu", &cpu.model, &cpu.features, cpu::PIPELINE)?;
             let module = llvm.builder();
             let launch = cpu::emit(&module, &kernel, cpu, schedule)?;
-            Ok(Lowered { kernel, llvm, module, launch, quirks: Vec::new() })
+            Ok(Lowered { kernel, llvm, module, launch, quirks: Vec::new(), explanation: Explanation::default() })
         }
         Machine::Gpu(gpu) => {
+            let gpu = &*gpu.under(schedule);
             let scheduled = tilewright_passes::schedule(&prepared, gpu)?;
             tilewright_ir::verify(&scheduled.kernel).map_err(|fault| Error::Internal(fault.to_string()))?;
             if let Some(quirk) = prepared.quirks.iter().find(|quirk| !quirk.holds(&scheduled.kernel)) {
@@ -159,7 +180,8 @@ fn lower(kernel: Kernel, target: &Target, schedule: &Schedule) -> Result<Lowered
             let module = llvm.builder();
             let emit = if gpu.vendor == Vendor::Amd { amdgpu::emit } else { nvptx::emit };
             let launch = Launch::Gpu(emit(&module, &scheduled, gpu));
-            Ok(Lowered { kernel: scheduled.kernel, llvm, module, launch, quirks: prepared.quirks })
+            let explanation = Explanation::of(&prepared, &scheduled, gpu);
+            Ok(Lowered { kernel: scheduled.kernel, llvm, module, launch, quirks: prepared.quirks, explanation })
         }
     }
 }

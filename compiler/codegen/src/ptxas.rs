@@ -1,7 +1,7 @@
 //! From PTX to a cubin, and the audit of the assembler's log.
 //!
-//! The assembler spills, serialises `wgmma` and ignores `setmaxnreg` with no more than a note. Each ruins a kernel's
-//! speed, so here each refuses the schedule.
+//! The assembler spills, serialises `wgmma` and ignores `setmaxnreg` with no more than a note. Each costs a kernel
+//! speed, so each is reported, and a search for a default schedule looks further.
 
 use crate::Error;
 use serde::{Deserialize, Serialize};
@@ -65,16 +65,20 @@ pub struct Resources {
     pub registers: u32,
     pub spill_bytes: u32,
     pub stack_bytes: u32,
+    /// Whether it serialised `wgmma`s, or ignored a trade of registers.
+    pub is_serialized: bool,
 }
 
 impl Resources {
-    pub(crate) fn without_spills(self) -> Result<Resources, Error> {
-        let Resources { registers, spill_bytes, .. } = self;
-        if spill_bytes == 0 {
-            return Ok(self);
-        }
-        let reason = format!("each thread spills {spill_bytes} bytes beyond its {registers} registers");
-        Err(Refusal::new(reason + "; use smaller tiles or more warps").into())
+    /// How the assembler gave up speed, if it did.
+    pub fn loss(self) -> Option<String> {
+        let Resources { registers, spill_bytes, is_serialized, .. } = self;
+        let cause = match (spill_bytes, is_serialized) {
+            (0, false) => return None,
+            (0, true) => "the assembler serialised the matrix instructions".to_owned(),
+            _ => format!("each thread spills {spill_bytes} bytes beyond its {registers} registers"),
+        };
+        Some(cause + ". Use smaller tiles or more warps")
     }
 }
 
@@ -147,7 +151,7 @@ fn run_ptxas(ptxas: &Path, ptx: &str, arch: &str) -> Result<Assembled, String> {
     Ok(Assembled { cubin: fs::read(&cubin).map_err(no_file)?, log })
 }
 
-/// An instruction that needs more registers than a thread may have is the schedule's fault, as a spill is.
+/// An instruction that needs more registers than a thread may have is the schedule's fault.
 fn blame(log: String) -> Error {
     match log.lines().find_map(|line| line.split_once("(C7602)")) {
         Some((_, note)) => {
@@ -158,19 +162,16 @@ fn blame(log: String) -> Error {
 }
 
 fn audit(log: &str) -> Result<Resources, Error> {
-    if let Some((_, note)) = log.lines().find_map(|line| line.split_once("(C75")) {
-        return Err(Refusal::new(format!("the assembler gave up speed: (C75{}", note.trim_end())).into());
-    }
     // Every figure is the word before its unit.
     let figure = |unit: &str| {
         let before = |(at, _)| log[..at].split_whitespace().next_back()?.parse::<u32>().ok();
         log.match_indices(unit).filter_map(before).max()
     };
     let silent = || Error::Assembler(format!("its log does not say how many registers the kernel uses: {log}"));
-    let resources = Resources {
+    Ok(Resources {
         registers: figure(" registers").ok_or_else(silent)?,
         spill_bytes: figure(" bytes spill stores").unwrap_or(0),
         stack_bytes: figure(" bytes stack frame").unwrap_or(0),
-    };
-    resources.without_spills()
+        is_serialized: log.contains("(C75"),
+    })
 }

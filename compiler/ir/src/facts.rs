@@ -131,7 +131,9 @@ impl Facts {
     fn derive(&self, kernel: &Kernel, op: &Op, result: Value) -> Fact {
         match *op {
             Op::Const(scalar) => Fact::exactly(scalar.to_i32().into()),
-            Op::Arg(arg) if kernel.args[arg].is_dim => Fact::between(0, MAX_DIM.into()),
+            Op::Arg(arg) if kernel.args[arg].is_dim => {
+                Fact::wrapping(0, MAX_DIM.into(), kernel.args[arg].multiple.into())
+            }
             Op::Iota => Fact::between(0, i64::from(kernel.ty(result).shape[0]) - 1),
             Op::BlockId => Fact::between(0, MAX_DIM.into()),
             Op::BlockCount => Fact::between(kernel.cluster.into(), MAX_DIM.into()),

@@ -51,6 +51,8 @@ pub struct ArgData {
     pub elem: Elem,
     /// Whether this is the size of an axis, and so lies in `0..=MAX_DIM`.
     pub is_dim: bool,
+    /// The kernel is compiled only for multiples of this.
+    pub multiple: u32,
 }
 
 /// The line of the kernel's source file that an instruction came from, counted from 1; 0 if there is none.
@@ -163,6 +165,14 @@ impl Kernel {
         Type { elem: self.tensors[view.tensor].elem, shape: shape.copied().collect() }
     }
 
+    /// A number that an axis's size is known to be a multiple of.
+    pub fn known_multiple(&self, dim: Dim) -> u32 {
+        match dim {
+            Dim::Static(size) => size,
+            Dim::Dynamic(arg) => self.args[arg].multiple,
+        }
+    }
+
     pub fn is_scheduled(&self) -> bool {
         self.regions[self.body].insts.iter().any(|&inst| matches!(self.insts[inst].op, Op::Roles(_)))
     }
@@ -179,6 +189,11 @@ impl Kernel {
         let inst = self.insts.push(InstData { op, results: Few::new(), line });
         self.insts[inst].results = self.new_values(results, |i| Def::Result(inst, i));
         inst
+    }
+
+    /// Makes a value to be result `place` of `inst`, for [`Kernel::set_results`].
+    pub fn new_result(&mut self, inst: Inst, place: usize, ty: Type) -> Value {
+        self.new_values(&[ty], |_| Def::Result(inst, place))[0]
     }
 
     fn new_values(&mut self, types: &[Type], def: impl Fn(usize) -> Def) -> Few<Value> {

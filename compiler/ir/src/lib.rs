@@ -24,7 +24,7 @@ pub use fault::Fault;
 pub use interpret::{Bytes, Trial, interpret};
 pub use kernel::{Arg, ArgData, Def, Dim, Inst, InstData, Kernel, Line, Region, RegionData, Tensor, TensorData, Value};
 pub use layout::{Digit, Layout, Owner};
-pub use op::{BinaryOp, CompareOp, Engine, Index, Op, Operand, ReduceOp, Role, Slot, UnaryOp, View};
+pub use op::{BinaryOp, CompareOp, Engine, Index, MmaPlan, Op, Operand, ReduceOp, Role, Slot, UnaryOp, View};
 pub use scalar::Scalar;
 pub use shape::Shape;
 pub use shared::{Buffer, BufferData, Ring, RingData};

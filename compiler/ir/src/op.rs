@@ -133,6 +133,26 @@ pub enum Operand {
     },
 }
 
+/// Which of the target's matrix instructions an `Mma` uses, and how the warps share it. It changes no result, so the
+/// interpreter ignores it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct MmaPlan {
+    /// The place in the target's table of instructions.
+    pub instruction: u32,
+    /// Whether the instruction's rows are the dot's columns.
+    pub swap: bool,
+    /// The accumulator's rows and columns, as the instruction sees them, with any padding.
+    pub shape: [u32; 2],
+    pub depth: u32,
+    /// The warps, or warpgroups, down and across that.
+    pub groups: [u32; 2],
+    /// The N of one instruction, and of one strip of a `ScaledMma`.
+    pub instruction_columns: u32,
+    pub strip_columns: u32,
+    /// Whether a `ScaledMma` reads its rows into registers, for several narrow strips to share.
+    pub keeps_rows: bool,
+}
+
 /// What moves a tile from a tensor into a shared buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Engine {
@@ -306,6 +326,7 @@ pub enum Op {
         a: Operand,
         b: Operand,
         acc: Value,
+        plan: MmaPlan,
     },
     /// Blocks until at most `pending` of the role's `Mma`s are incomplete; they complete in order. The results are
     /// `values` again, free for any use.
@@ -320,6 +341,7 @@ pub enum Op {
         b: Operand,
         scale: Value,
         acc: Value,
+        plan: MmaPlan,
     },
     /// Every block of the cluster gives `f32` tiles. In the first block the results are their sums, taken in the order
     /// of the blocks; in the others they hold anything.

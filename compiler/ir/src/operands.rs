@@ -47,8 +47,8 @@ macro_rules! listings {
                     found = $of_view(from);
                     found.extend(to.slot.$iter());
                 }
-                Op::Mma { a, b, acc } => found.extend([held(a), held(b), Some(acc)].into_iter().flatten()),
-                Op::ScaledMma { a, b, scale, acc } => {
+                Op::Mma { a, b, acc, .. } => found.extend([held(a), held(b), Some(acc)].into_iter().flatten()),
+                Op::ScaledMma { a, b, scale, acc, .. } => {
                     found.extend([held(a), held(b), Some(scale), Some(acc)].into_iter().flatten())
                 }
                 Op::Fetch(slot) => found.extend(slot.slot.$iter()),

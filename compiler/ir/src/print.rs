@@ -4,7 +4,7 @@
 //! constants and arguments stand where they are used. In a view, `%1..+64` is a span, `%1..+64<%2` one with an end,
 //! and `[%3]` a gather. A kernel that does not verify still prints.
 
-use crate::{Dim, Elem, Engine, Index, Inst, Kernel, Op, Operand, Region, Role, Scalar, Slot, Value, View};
+use crate::{Dim, Elem, Engine, Index, Inst, Kernel, MmaPlan, Op, Operand, Region, Role, Scalar, Slot, Value, View};
 use cranelift_entity::SecondaryMap;
 use std::fmt;
 
@@ -119,8 +119,9 @@ impl<'k> Printer<'k> {
             Op::Dequantize { .. } => plain("dequantize"),
             Op::Fetch(slot) => format!("fetch {}", self.slot(*slot)),
             Op::ClusterSum(_) => plain("cluster_sum"),
-            Op::ScaledMma { a, b, scale, acc } => {
-                format!("mma.scaled {}, {}, {}", self.operand(*a), self.operand(*b), self.names(&[*scale, *acc]))
+            Op::ScaledMma { a, b, scale, acc, plan } => {
+                let (a, b, how) = (self.operand(*a), self.operand(*b), instruction(plan, plan.strip_columns));
+                format!("mma.scaled {a}, {b}, {} {how}", self.names(&[*scale, *acc]))
             }
             Op::Load(view) => format!("load {}", self.view(view)),
             Op::Store(view, value) => format!("store {}, {}", self.view(view), self.name(*value)),
@@ -160,7 +161,10 @@ impl<'k> Printer<'k> {
             Op::RingBarrier { ring, pending: None } => format!("barrier {ring}"),
             Op::RingBarrier { ring, pending: Some(pending) } => format!("barrier {ring} pending {pending}"),
             Op::Stash { value, to } => format!("stash {} to {}", self.name(*value), self.slot(*to)),
-            Op::Mma { a, b, acc } => format!("mma {}, {}, {}", self.operand(*a), self.operand(*b), self.name(*acc)),
+            Op::Mma { a, b, acc, plan } => {
+                let (a, b, how) = (self.operand(*a), self.operand(*b), instruction(plan, plan.instruction_columns));
+                format!("mma {a}, {b}, {} {how}", self.name(*acc))
+            }
             Op::MmaWait { pending, .. } => format!("{} pending {pending}", plain("mma_wait")),
             Op::BulkStore { to, value, staging } => {
                 format!("store.bulk {}, {} through {staging}", self.view(to), self.name(*value))
@@ -244,4 +248,9 @@ impl fmt::Display for Kernel {
         printer.region(f, self.body, 1)?;
         writeln!(f, "}}")
     }
+}
+
+/// As in `[#0 n256 on 2x1]`: the instruction's place in the target's table, its N, and the grid of warps or warpgroups.
+fn instruction(MmaPlan { instruction, swap, groups: [down, across], .. }: &MmaPlan, columns: u32) -> String {
+    format!("[#{instruction} n{columns} on {down}x{across}{}]", if *swap { " swapped" } else { "" })
 }

@@ -1,7 +1,7 @@
 //! What every GPU pass is given: the target and the schedule, checked against each other.
 
-use crate::split_roles::GROUP_WARPS;
-use crate::{Gpu, Refusal, Schedule};
+use crate::lower::split_roles::GROUP_WARPS;
+use crate::{Gpu, Mma, Refusal, Schedule};
 use tilewright_ir::Layout;
 
 #[derive(Clone, Copy)]
@@ -14,26 +14,29 @@ impl<'a> Context<'a> {
     pub const MAX_STAGES: u32 = 32;
 
     pub fn new(gpu: &'a Gpu, schedule: &'a Schedule) -> Result<Context<'a>, Refusal> {
-        let (with_roles, with_chiplets) = (u32::from(gpu.has_roles), if gpu.chiplets > 1 { 1024 } else { 1 });
+        let with_chiplets = if gpu.chiplets > 1 { 1024 } else { 1 };
         let limits = [
             ("warps", schedule.warps, 1..=gpu.max_warps),
             ("stages", schedule.stages, 1..=Context::MAX_STAGES),
-            ("lag", schedule.lag, 0..=with_roles),
+            ("lag", schedule.lag, 0..=gpu.mma.iter().any(Mma::is_async).into()),
             ("cluster", schedule.cluster, 1..=gpu.max_cluster),
             ("split", schedule.split, 1..=gpu.max_cluster),
             ("prefetch", schedule.prefetch, 0..=Context::MAX_STAGES),
             ("stream", schedule.stream, 0..=1),
-            ("queue", schedule.queue, 0..=with_roles),
+            ("queue", schedule.queue, 0..=gpu.specializes_warps.into()),
             ("band", schedule.band, 1..=1024),
             ("swap", schedule.swap, 0..=1),
             ("resident", schedule.resident, 1..=4),
             ("across", schedule.across, 1..=gpu.max_warps),
             ("chiplet_run", schedule.chiplet_run, 1..=with_chiplets),
             ("early", schedule.early, 0..=gpu.overlaps_launches.into()),
+            ("mma_sync", schedule.mma_sync, 0..=u32::from(!gpu.warp_mma.is_empty())),
         ];
+        let place =
+            if schedule.mma_sync == 1 && !gpu.warp_mma.is_empty() { "with `mma_sync`" } else { "on this target" };
         match limits.into_iter().find(|(_, value, range)| !range.contains(value)) {
             Some((name, value, range)) if range.start() == range.end() => {
-                Err(Refusal::new(format!("`{name}` is {value}, but must be {} on this target", range.start())))
+                Err(Refusal::new(format!("`{name}` is {value}, but must be {} {place}", range.start())))
             }
             Some((name, value, range)) => {
                 Err(Refusal::new(format!("`{name}` is {value}, but must be from {} to {}", range.start(), range.end())))

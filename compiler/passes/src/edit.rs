@@ -56,6 +56,13 @@ pub fn rebuild_all(kernel: &mut Kernel, region: Region, mut step: impl FnMut(&mu
     }
 }
 
+/// Appends an instruction that gives `value`, in the place of whatever gave it before.
+pub fn define(b: &mut Builder, value: Value, op: Op) {
+    let inst = b.kernel.new_inst(op, &[], b.line);
+    b.kernel.set_results(inst, vec![value]);
+    b.append(inst);
+}
+
 pub fn types(kernel: &Kernel, values: &[Value]) -> Vec<Type> {
     values.iter().map(|&value| kernel.ty(value).clone()).collect()
 }

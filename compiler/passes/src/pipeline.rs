@@ -1,27 +1,31 @@
 //! The order of the passes.
 
-use crate::allocate::{SharedMemory, allocate_shared, block_warps, share_registers, shared_limit};
-use crate::assign_layouts::assign_layouts;
-use crate::bulk_stores::{deepen_staging, use_bulk_stores};
+use crate::analysis::races::refuse_races;
+use crate::canonicalize::fuse::fuse_products;
+use crate::canonicalize::legalize_dots::legalize_dots;
+use crate::canonicalize::pad_dots::pad_dots;
+use crate::canonicalize::simplify::simplify;
+use crate::canonicalize::split_f32::split_f32_dots;
 use crate::context::Context;
 use crate::edit::tiles;
-use crate::expand_dots::expand_dots;
-use crate::fuse::fuse_products;
-use crate::legalize_dots::legalize_dots;
-use crate::lower_tiles::lower_tiles;
-use crate::order_accesses::order_accesses;
-use crate::overlap_launch::overlap_launch;
-use crate::place_waits::place_waits;
+use crate::lower::allocate::{SharedMemory, allocate_shared, block_warps, share_registers, shared_limit};
+use crate::lower::assign_layouts::assign_layouts;
+use crate::lower::bulk_stores::{deepen_staging, use_bulk_stores};
+use crate::lower::expand_dots::expand_dots;
+use crate::lower::lower_tiles::lower_tiles;
+use crate::lower::order_accesses::order_accesses;
+use crate::lower::overlap_launch::overlap_launch;
+use crate::lower::place_waits::place_waits;
+use crate::lower::share_lookups::share_lookups;
+use crate::lower::skew_loops::skew_loops;
+use crate::lower::split_loop::split_loop;
+use crate::lower::split_roles::split_roles;
+use crate::lower::stage_loads::stage_loads;
 use crate::quirks::triggered;
-use crate::races::refuse_races;
-use crate::share_lookups::share_lookups;
-use crate::simplify::simplify;
-use crate::skew_loops::skew_loops;
-use crate::split_loop::split_loop;
-use crate::split_roles::split_roles;
-use crate::stage_loads::stage_loads;
 use crate::{Gpu, Grid, Quirk, Refusal, Schedule, Target};
-use tilewright_ir::{Facts, Kernel, MAX_DIM, Op, Ring, Role};
+use tilewright_ir::{Facts, Kernel, MAX_DIM, Op, Ring, Role, Type};
+
+type Trace<'a> = &'a mut dyn FnMut(&str, &Kernel);
 
 /// A kernel at the tile level, with only such dots as its target takes.
 #[derive(Clone, Debug)]
@@ -66,34 +70,56 @@ pub fn prepare(kernel: Kernel, target: &Target, schedule: &Schedule) -> Result<P
     }
     refuse_races(&kernel)?;
     let Some(gpu) = target.gpu() else { return Ok(Prepared { kernel, schedule, quirks: Vec::new() }) };
+    let gpu = &*gpu.under(&schedule);
     let quirks = triggered(&kernel, gpu);
     for quirk in &quirks {
         quirk.constrain(&mut schedule);
         quirk.rewrite(&mut kernel)?;
     }
     legalize_dots(&mut kernel, gpu);
+    let cx = Context::new(gpu, &schedule)?;
+    adapt_dots(&mut kernel, &|a, shape| cx.best_tiling(a.elem, false, shape, a.shape[1]).is_ok());
     Ok(Prepared { kernel, schedule, quirks })
+}
+
+/// Pads dots and splits `f32` ones, where `fits` accepts what that gives: the type of the first operand, and the shape of
+/// the result. Says whether it changed any.
+pub fn adapt_dots(kernel: &mut Kernel, fits: &dyn Fn(&Type, &[u32]) -> bool) -> bool {
+    let is_changed = pad_dots(kernel, fits) | split_f32_dots(kernel, fits);
+    if is_changed {
+        simplify(kernel);
+    }
+    is_changed
 }
 
 /// Takes a prepared kernel to the scheduled level.
 pub fn schedule(prepared: &Prepared, gpu: &Gpu) -> Result<Scheduled, Refusal> {
+    schedule_traced(prepared, gpu, &mut |_, _| {})
+}
+
+/// The same, and shows `trace` the name of each pass with the kernel after it.
+pub fn schedule_traced(prepared: &Prepared, gpu: &Gpu, trace: Trace) -> Result<Scheduled, Refusal> {
+    let gpu = &*gpu.under(&prepared.schedule);
     let cx = Context::new(gpu, &prepared.schedule)?;
-    let (mut scheduled, _) = arrange(prepared.kernel.clone(), cx)?;
+    trace("prepare", &prepared.kernel);
+    let (mut scheduled, _) = arrange(prepared.kernel.clone(), cx, trace)?;
     check_shared(&scheduled.shared, cx)?;
     deepen_staging(&mut scheduled.kernel, cx, shared_limit(cx) - scheduled.shared.bytes);
     scheduled.shared = allocate_shared(&mut scheduled.kernel, cx, &scheduled.roles);
+    trace("allocate_shared", &scheduled.kernel);
     Ok(scheduled)
 }
 
 /// The most `stages` that fit with the rest of the schedule; 1 for a kernel that stages nothing. A skewed loop is
 /// built anew for each number, so for that none is tried above the schedule's own.
 pub fn most_stages(Prepared { kernel, schedule, .. }: &Prepared, gpu: &Gpu) -> Result<u32, Refusal> {
+    let gpu = &*gpu.under(schedule);
     let with_stages = |stages| {
         let schedule = Schedule { stages, ..schedule.clone() };
-        arrange(kernel.clone(), Context::new(gpu, &schedule)?)
+        arrange(kernel.clone(), Context::new(gpu, &schedule)?, &mut |_, _| {})
     };
     let cx = Context { gpu, schedule };
-    if !gpu.has_roles {
+    if !gpu.specializes_warps {
         let fits = |&stages: &u32| with_stages(stages).is_ok_and(|(it, _)| check_shared(&it.shared, cx).is_ok());
         if let Some(stages) = (2..=schedule.stages.min(Context::MAX_STAGES)).rfind(fits) {
             return Ok(stages);
@@ -116,24 +142,37 @@ pub fn most_stages(Prepared { kernel, schedule, .. }: &Prepared, gpu: &Gpu) -> R
 }
 
 /// Also returns the rings whose depth is `stages`.
-fn arrange(mut kernel: Kernel, cx: Context) -> Result<(Scheduled, Vec<Ring>), Refusal> {
+fn arrange(mut kernel: Kernel, cx: Context, trace: Trace) -> Result<(Scheduled, Vec<Ring>), Refusal> {
     expand_dots(&mut kernel, cx)?;
+    trace("expand_dots", &kernel);
     split_loop(&mut kernel, cx)?;
+    trace("split_loop", &kernel);
     order_accesses(&mut kernel);
+    trace("order_accesses", &kernel);
     let inner_rings = stage_loads(&mut kernel, cx)?;
+    trace("stage_loads", &kernel);
     place_waits(&mut kernel, cx)?;
+    trace("place_waits", &kernel);
     share_lookups(&mut kernel, cx);
-    if !cx.gpu.has_roles {
+    trace("share_lookups", &kernel);
+    if !cx.gpu.specializes_warps {
         skew_loops(&mut kernel, if cx.schedule.stages > 1 { &inner_rings } else { &[] });
+        trace("skew_loops", &kernel);
     }
     let busy = lower_tiles(&mut kernel, cx)?;
+    trace("lower_tiles", &kernel);
     simplify(&mut kernel);
+    trace("simplify", &kernel);
     let mut roles = split_roles(&mut kernel, cx)?;
+    trace("split_roles", &kernel);
     overlap_launch(&mut kernel, cx, &roles)?;
+    trace("overlap_launch", &kernel);
     for role in &roles {
         assign_layouts(&mut kernel, cx, role);
     }
+    trace("assign_layouts", &kernel);
     use_bulk_stores(&mut kernel, cx, &roles[0]);
+    trace("use_bulk_stores", &kernel);
     share_registers(&kernel, cx, &mut roles)?;
     let shared = allocate_shared(&mut kernel, cx, &roles);
     let only = kernel.regions[kernel.body].insts[0];

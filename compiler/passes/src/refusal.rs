@@ -9,14 +9,20 @@ pub struct Refusal {
     pub reason: String,
     /// The source line that it is about, if it is about one.
     pub line: Option<Line>,
+    /// The schedule fields whose values are together to blame, whatever the other knobs are. A search tries those no more.
+    pub fields: &'static [&'static str],
 }
 
 impl Refusal {
     pub fn new(reason: impl Into<String>) -> Refusal {
-        Refusal { reason: reason.into(), line: None }
+        Refusal { reason: reason.into(), line: None, fields: &[] }
     }
 
     pub fn at(line: Line, reason: impl Into<String>) -> Refusal {
-        Refusal { reason: reason.into(), line: (line.0 > 0).then_some(line) }
+        Refusal { reason: reason.into(), line: (line.0 > 0).then_some(line), fields: &[] }
+    }
+
+    pub fn of_fields(fields: &'static [&'static str], reason: impl Into<String>) -> Refusal {
+        Refusal { fields, ..Refusal::new(reason) }
     }
 }

@@ -45,6 +45,9 @@ pub struct Schedule {
     pub chiplet_run: u32,
     /// 1 to let the next kernel start as soon as this one has, and not only once the one before this has ended.
     pub early: u32,
+    /// 1 to use warp-level matrix instructions (`mma.sync`) on a target that also has `wgmma`. They take dots of 16 rows,
+    /// and both operands from registers.
+    pub mma_sync: u32,
 }
 
 impl Default for Schedule {
@@ -67,13 +70,14 @@ impl Default for Schedule {
             across: 1,
             chiplet_run: 1,
             early: 0,
+            mma_sync: 0,
         }
     }
 }
 
 impl Schedule {
     /// The fields that every schedule has. A tuning parameter cannot take one of these names.
-    pub const KNOBS: [&str; 15] = [
+    pub const KNOBS: [&str; 16] = [
         "warps",
         "stages",
         "lag",
@@ -89,9 +93,10 @@ impl Schedule {
         "across",
         "chiplet_run",
         "early",
+        "mma_sync",
     ];
 
-    fn knobs_mut(&mut self) -> [&mut u32; 15] {
+    fn knobs_mut(&mut self) -> [&mut u32; 16] {
         let Schedule {
             params: _,
             warps,
@@ -109,6 +114,7 @@ impl Schedule {
             across,
             chiplet_run,
             early,
+            mma_sync,
         } = self;
         [
             warps,
@@ -126,6 +132,7 @@ impl Schedule {
             across,
             chiplet_run,
             early,
+            mma_sync,
         ]
     }
 

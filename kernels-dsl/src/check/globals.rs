@@ -10,7 +10,7 @@ use tilewright_ir::Elem;
 const MAX_NAMES: usize = 1024;
 
 /// The fields of a schedule, which shares its names with the tuning parameters.
-const KNOBS: [&str; 15] = [
+const KNOBS: [&str; 16] = [
     "warps",
     "stages",
     "lag",
@@ -26,6 +26,7 @@ const KNOBS: [&str; 15] = [
     "across",
     "chiplet_run",
     "early",
+    "mma_sync",
 ];
 
 #[derive(Clone, Default)]

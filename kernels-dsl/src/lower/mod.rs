@@ -86,7 +86,12 @@ impl<'a> Lowering<'a> {
             self.locals[local] = Val::Tensor(index);
         }
         for param in &signature.scalars {
-            let arg = self.kernel.args.push(ArgData { name: param.name.clone(), elem: param.elem, is_dim: false });
+            let arg = self.kernel.args.push(ArgData {
+                name: param.name.clone(),
+                elem: param.elem,
+                is_dim: false,
+                multiple: 1,
+            });
             self.locals[local(&param.name)] = Num::Value(self.emit().arg(arg)).into();
         }
         Ok(())
@@ -106,7 +111,8 @@ impl<'a> Lowering<'a> {
     fn dynamic_dim(&mut self, name: &str) -> Arg {
         let args = &mut self.kernel.args;
         let known = args.iter().find(|(_, arg)| arg.name == name).map(|(arg, _)| arg);
-        known.unwrap_or_else(|| args.push(ArgData { name: name.to_owned(), elem: Elem::I32, is_dim: true }))
+        known
+            .unwrap_or_else(|| args.push(ArgData { name: name.to_owned(), elem: Elem::I32, is_dim: true, multiple: 1 }))
     }
 
     fn body(&mut self, function: &'a Function) -> Result<()> {

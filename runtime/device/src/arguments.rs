@@ -53,6 +53,10 @@ fn check(device: &Device, plan: &Plan, tensors: &[(&str, &Tensor)], scalars: &[(
         Some(scalar) if data.is_dim && scalar.bits > tilewright_ir::MAX_DIM => {
             Err(format!("`{}` cannot be {}, since it is a size", data.name, scalar.to_i32()))
         }
+        Some(scalar) if !scalar.bits.is_multiple_of(data.multiple) => Err(format!(
+            "`{}` is {}, and the kernel is compiled for multiples of {}",
+            data.name, scalar.bits, data.multiple
+        )),
         Some(scalar) => Ok(scalar),
     });
     Ok(Arguments { tensors: bound, scalars: scalars.collect::<Checked<_>>()? })

@@ -30,7 +30,7 @@ pub struct Built {
 }
 
 enum Product {
-    Binary { compiled: Compiled, device: Option<Device>, loaded: OnceLock<Program> },
+    Binary { compiled: Box<Compiled>, device: Option<Device>, loaded: OnceLock<Program> },
     Interpreted(Program),
 }
 
@@ -143,7 +143,7 @@ impl Jit {
     }
 
     fn binary(&self, compiled: Compiled) -> Product {
-        Product::Binary { compiled, device: self.device().cloned(), loaded: OnceLock::new() }
+        Product::Binary { compiled: compiled.into(), device: self.device().cloned(), loaded: OnceLock::new() }
     }
 
     fn fetch(&self, key: Key) -> Option<Product> {

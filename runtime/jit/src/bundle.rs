@@ -154,7 +154,14 @@ impl Bundle {
             let (name, schedule, quirks) = (spec.name.clone(), schedule.clone(), plan.quirks.clone());
             Chosen {
                 built: jit.adopt(Key::of(&[format!("bundled {binary}")]), compiled),
-                report: Report { name, schedule, schedule_from: *origin, cache: CacheUse::Hit, quirks },
+                report: Report {
+                    name,
+                    schedule,
+                    schedule_from: *origin,
+                    cache: CacheUse::Hit,
+                    quirks,
+                    remarks: plan.remarks.clone(),
+                },
                 table: table.clone(),
             }
         });

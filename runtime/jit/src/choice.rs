@@ -4,7 +4,7 @@ use crate::error::Result;
 use crate::{Built, CacheUse, Error};
 use serde::{Deserialize, Serialize};
 use std::fmt;
-use tilewright_passes::{Quirk, Schedule};
+use tilewright_passes::{Quirk, Remark, Schedule};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Choice {
@@ -63,6 +63,7 @@ pub struct Report {
     pub cache: CacheUse,
     /// The target's workarounds that were applied.
     pub quirks: Vec<Quirk>,
+    pub remarks: Vec<Remark>,
 }
 
 #[derive(Clone, Debug)]

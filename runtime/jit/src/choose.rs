@@ -13,6 +13,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use tilewright_passes::{Quirk, Schedule};
 
 const KIND: &str = "choices";
+/// What any spill is taken to cost, the bytes for each thread that add a kernel's whole time again, and what serialised
+/// matrix instructions cost. These only rank a schedule against those that the assembler took as they were.
+const LEAST_SLOWDOWN: f64 = 1.4;
+const DOUBLING_SPILL: f64 = 150.0;
+const SERIALIZED: f64 = 2.0;
 
 /// What is cached of a choice, for each kernel.
 pub(crate) type Decision = Vec<(Schedule, Origin)>;
@@ -46,7 +51,11 @@ impl Jit {
             let table = entry.filter(|_| origin == Origin::Table).map(|entry| entry.table.clone());
             let quirks = built.plan().quirks.clone();
             let schedule = self.overridden(&name, schedule, choice, &quirks);
-            Chosen { report: Report { name, schedule, schedule_from: origin, cache, quirks }, built, table }
+            let remarks = built.plan().remarks.clone();
+            for remark in remarks.iter().filter(|remark| remark.is_serious && work.key.is_file()) {
+                self.notes.add(kernel.remarked(remark));
+            }
+            Chosen { report: Report { name, schedule, schedule_from: origin, cache, quirks, remarks }, built, table }
         });
         Ok(chosen.collect())
     }
@@ -101,6 +110,17 @@ impl Jit {
                     self.tables().pass_over_outdated(entry, &self.notes)?;
                     return Ok(outcome);
                 }
+                // A row serves sizes of every alignment, but its schedule may need the one that it was measured with.
+                (Err(Error::Refused(_)), Some(_))
+                    if work.kernels.iter().any(|it| !it.bindings.multiples.is_empty()) =>
+                {
+                    let outcome = self.recall(work, flag, None)?;
+                    self.notes.add(format!(
+                        "the row for `{}` does not suit this alignment, so the cost model is used",
+                        work.key
+                    ));
+                    return Ok(outcome);
+                }
                 (outcome, _) => outcome.inspect(|(decision, _)| self.save(KIND, key, decision, &[]))?,
             },
         };
@@ -151,23 +171,38 @@ impl Jit {
         let mut lists = lists.into_iter().collect::<Result<Vec<_>>>()?;
 
         let mut firsts: Vec<_> = lists.iter().map(|list| list.first().map(|it| it.schedule.clone())).collect();
-        let (mut refusal, mut missed) = (None, BTreeMap::new());
+        let (mut refusal, mut missed, mut lossy) = (None, BTreeMap::new(), BTreeSet::new());
         while let Some(picks) = fastest(&lists, &work.shared) {
             let schedules: Vec<_> = lists.iter().zip(&picks).map(|(list, &pick)| list[pick].schedule.clone()).collect();
             let results = self.build_all(&work.kernels.iter().zip(&schedules).collect::<Vec<_>>());
             let mut built = Vec::new();
             for (index, result) in results.into_iter().enumerate() {
-                match result {
-                    // What an earlier round compiled is still a miss.
-                    Ok(kernel) => built.push(missed.entry((index, schedules[index].clone())).or_insert(kernel).clone()),
-                    Err(error @ Error::Refused(_)) if stated[index].is_none() => {
-                        refusal.get_or_insert(error);
-                        lists[index].remove(picks[index]);
-                        if let Some(best) = firsts[index].take_if(|_| lists[index].is_empty()) {
-                            lists[index] = model::lighter(self.hardware(), &work.kernels[index], &fields(index), &best);
-                        }
+                let (list, key) = (&mut lists[index], (index, schedules[index].clone()));
+                let slowdown = result.as_ref().ok().filter(|_| stated[index].is_none()).and_then(slowdown);
+                // What an earlier round compiled is still a miss.
+                let result = result.map(|kernel| missed.entry(key.clone()).or_insert(kernel).clone());
+                match (result, slowdown) {
+                    // It goes back into its list, behind all that are expected to be faster than it now is.
+                    (Ok(_), Some(slowdown)) if lossy.insert(key) => {
+                        let mut guess = list.remove(picks[index]);
+                        guess.seconds *= slowdown;
+                        insert_by_time(list, guess);
                     }
-                    Err(error) => return Err(error),
+                    (Ok(kernel), _) => {
+                        built.push(kernel);
+                        continue;
+                    }
+                    (Err(error @ Error::Refused(_)), _) if stated[index].is_none() => {
+                        refusal.get_or_insert(error);
+                        list.remove(picks[index]);
+                    }
+                    (Err(error), _) => return Err(error),
+                }
+                let is_spent = list.first().is_none_or(|next| lossy.contains(&(index, next.schedule.clone())));
+                if let Some(heavy) = firsts[index].take_if(|_| is_spent) {
+                    let others = model::lighter(self.hardware(), &work.kernels[index], &fields(index), Some(&heavy));
+                    let others = others.into_iter().filter(|it| !lossy.contains(&(index, it.schedule.clone())));
+                    others.for_each(|guess| insert_by_time(list, guess));
                 }
             }
             if built.len() == schedules.len() {
@@ -184,6 +219,18 @@ impl Jit {
             Error::Refused(format!("the kernels of `{op}` must have the same {shared}, and do not"))
         }))
     }
+}
+
+/// How many times as long as the model thought a kernel is expected to take, if its assembler gave up speed.
+fn slowdown(built: &Built) -> Option<f64> {
+    let resources = built.compiled()?.resources.filter(|resources| resources.loss().is_some())?;
+    let serialized = if resources.is_serialized { SERIALIZED } else { 1.0 };
+    Some(serialized * (LEAST_SLOWDOWN + f64::from(resources.spill_bytes) / DOUBLING_SPILL))
+}
+
+fn insert_by_time(list: &mut Vec<Estimate>, guess: Estimate) {
+    let place = list.iter().position(|other| other.seconds > guess.seconds).unwrap_or(list.len());
+    list.insert(place, guess);
 }
 
 /// The fields of `--schedule` that each kernel takes, spelled as it spells them.

@@ -6,8 +6,8 @@ use crate::{Error, Hints, Source};
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use tilewright_dsl::Bindings;
-use tilewright_ir::{Kernel, Op};
-use tilewright_passes::{Refusal, Schedule};
+use tilewright_ir::{Kernel, Line, Op};
+use tilewright_passes::{Refusal, Remark, Schedule};
 
 /// One kernel with all that is compiled into it but its schedule.
 #[derive(Clone, Debug)]
@@ -47,13 +47,23 @@ impl KernelSpec {
     }
 
     pub fn specialize(&self, params: &BTreeMap<String, u32>) -> Result<Kernel> {
-        Ok(self.source.module().specialize(&self.name, &self.bindings, params)?)
+        let mut kernel = self.source.module().specialize(&self.name, &self.bindings, params)?;
+        for arg in kernel.args.values_mut() {
+            arg.multiple = self.bindings.multiples.get(&arg.name).copied().unwrap_or(1);
+        }
+        Ok(kernel)
     }
 
     /// A refusal as the user should read it, with its line of source.
     pub fn refused(&self, schedule: &Schedule, refusal: &Refusal) -> Error {
         let reason = format!("kernel `{}` cannot run with the schedule {schedule}: {}", self.name, refusal.reason);
         Error::Refused(self.source.module().explain(refusal.line, &reason).to_string())
+    }
+
+    /// A remark as the user should read it, with its line of source.
+    pub fn remarked(&self, Remark { line, reason, .. }: &Remark) -> String {
+        let line = (*line > 0).then_some(Line(*line));
+        self.source.module().explain(line, &format!("kernel `{}`: {reason}", self.name)).to_string()
     }
 
     pub(crate) fn check_pins(&self, schedule: &Schedule) -> Result<()> {

@@ -12,10 +12,11 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 use tilewright_device::Tensor;
-use tilewright_dsl::Signature;
+use tilewright_dsl::{Bindings, Signature, Size};
 use tilewright_ir::Elem;
 use tilewright_jit::{Choice, Jit, KernelSpec, OpKey, Source, Work, bucket};
 use tilewright_passes::Schedule;
+use tilewright_passes::decisions::COPY_BYTES;
 
 #[derive(Clone)]
 pub struct Op(Arc<Instance>);
@@ -222,7 +223,7 @@ impl Op {
         whole.map(|tensor| tensor.bytes() as f64).sum::<f64>() + (self.recipe().cost)(&self.0.values).1
     }
 
-    /// What it needs compiled. That is the same for all token counts of a bucket.
+    /// What it needs compiled. That is the same for all token counts of a bucket, but for the alignment of a file's rows.
     pub fn work(&self, jit: &Jit) -> Work {
         self.arrange(jit).0
     }
@@ -237,7 +238,7 @@ impl Op {
     }
 
     /// On the kernels that the same op was given at other run-time sizes, so that nothing is compiled or chosen. They
-    /// are right for any sizes, and fast for those near their own.
+    /// are fast for sizes near their own. A file's kernels refuse to launch on rows that are less aligned than theirs.
     pub fn reuse(&self, other: &Ready) -> Result<Ready> {
         let kernels = other.shared();
         if self.key() != kernels.key || other.op().tokens() == 0 {
@@ -264,6 +265,7 @@ impl Op {
         let arrangement = (recipe.arrange)(&mut values, jit.hardware());
         let signatures: Vec<_> = kernels.iter().filter(|it| !arrangement.skipped.contains(&it.name.as_str())).collect();
         let mut pins = (recipe.pins)(&values, jit.hardware().target.gpu());
+        pins.extend(jit.hardware().target.gpu().map(|_| ("mma_sync", 0)));
         pins.retain(|_| invariance::is_asked(&values));
         // As with `--schedule`, a parameter is for the kernels that have it, and a knob for the matrix kernels if any.
         let tunes = |kernel: &Signature, name: &str| kernel.tuning.iter().any(|param| param.name == name);
@@ -278,7 +280,10 @@ impl Op {
             source: source.clone(),
             name: kernel.name.clone(),
             // Without what a kernel ignores, so that more ops share its binary. Specialising reports any error.
-            bindings: kernel.resolve(&values.0.bindings).unwrap_or_else(|_| values.0.bindings.clone()),
+            bindings: Bindings {
+                multiples: if recipe.is_library() { BTreeMap::new() } else { self.multiples(jit, kernel) },
+                ..kernel.resolve(&values.0.bindings).unwrap_or_else(|_| values.0.bindings.clone())
+            },
             hints: arrangement.hints.clone().with_early_indices(place > 0),
             pinned: pinned(kernel),
         });
@@ -289,6 +294,27 @@ impl Op {
         let work =
             Work { key: self.key(), tokens: bucket(self.tokens()), kernels: specs.collect(), shared: shared.collect() };
         (work, values, arrangement, signatures)
+    }
+
+    /// A GPU kernel has two variants for each `dyn` dimension that is the length of a row: for when all such rows are whole
+    /// units of 16 bytes, and for any length.
+    fn multiples(&self, jit: &Jit, kernel: &Signature) -> BTreeMap<String, u32> {
+        let mut wanted = BTreeMap::<_, u32>::new();
+        for param in kernel.tensors.iter().filter(|_| jit.hardware().target.gpu().is_some()) {
+            if let (Some(Size::Dynamic(name)), Some(spec)) =
+                (param.dims.last(), self.tensors().find(|it| it.name == param.name))
+            {
+                let multiple = wanted.entry(name.clone()).or_default();
+                *multiple = (COPY_BYTES / spec.elem.bytes()).max(*multiple);
+            }
+        }
+        for (name, multiple) in &mut wanted {
+            let size = self.0.values.size(name);
+            if size == 0 || !size.is_multiple_of((*multiple).into()) {
+                *multiple = 1;
+            }
+        }
+        wanted
     }
 
     pub(crate) fn recipe(&self) -> &'static Recipe {

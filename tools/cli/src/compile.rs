@@ -1,6 +1,6 @@
 //! `tilewright compile`: one stage of each of an op's kernels, for any target, with no device.
 
-use crate::flags::{Global, Scheduling, Set, say_schedules, target_named};
+use crate::flags::{Global, Scheduling, Set, say_explanations, say_schedules, target_named};
 use crate::outcome::{Error, Outcome};
 use clap::ValueEnum;
 use serde_json::json;
@@ -29,6 +29,9 @@ pub struct Args {
     output: Option<PathBuf>,
     #[command(flatten)]
     scheduling: Scheduling,
+    /// Print each kernel's plan, and every place where it runs below the target's speed, with the line and the reason
+    #[arg(long)]
+    explain: bool,
     /// The toolchain whose table to use, as in cuda-13.0
     #[arg(long)]
     toolchain: Option<String>,
@@ -40,6 +43,7 @@ pub struct Args {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Emit {
     Tile,
+    Passes,
     Scheduled,
     Mlir,
     Llvm,
@@ -64,6 +68,9 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let jit = Jit::for_target(target, args.toolchain.as_deref(), args.device_name.as_deref(), global.options()?);
     let ready = op.compile(&jit, &choice)?;
     say_schedules(&jit, ready.kernels());
+    if args.explain {
+        say_explanations(&jit, &ready)?;
+    }
 
     let mut files = Vec::new();
     for (kernel, chosen) in op.work(&jit).kernels.iter().zip(ready.kernels()) {
@@ -90,6 +97,7 @@ fn emit(jit: &Jit, kernel: &KernelSpec, chosen: &Chosen, emit: Emit) -> Result<V
     let (stage, extension) = match emit {
         Emit::Tile => (Stage::Tile, "tile.ir"),
         Emit::Scheduled => (Stage::Scheduled, "scheduled.ir"),
+        Emit::Passes => (Stage::Passes, "passes.ir"),
         Emit::Mlir => (Stage::Mlir, "mlir"),
         Emit::Llvm => (Stage::Llvm, "ll"),
         Emit::Asm => (

@@ -4,8 +4,10 @@ use crate::outcome::{Error, say};
 use clap::ValueEnum;
 use std::ffi::OsString;
 use std::path::PathBuf;
+use tilewright_codegen::Stage;
 use tilewright_device::{Device, Kind};
 use tilewright_jit::{Choice, Chosen, Jit, Options, Origin, Tables};
+use tilewright_ops::Ready;
 use tilewright_ops::{Op, Settings};
 use tilewright_passes::Target;
 
@@ -186,6 +188,16 @@ pub fn say_schedules(jit: &Jit, kernels: &[Chosen]) {
         let quirks = if quirks.is_empty() { quirks } else { format!("; quirks: {quirks}") };
         say(format!("{}: {} (from {origin}{quirks})", report.name, report.schedule));
     }
+}
+
+/// What `--explain` prints: each kernel's decisions, then its remarks.
+pub fn say_explanations(jit: &Jit, ready: &Ready) -> Result<(), Error> {
+    for (kernel, Chosen { report, .. }) in ready.op().work(jit).kernels.iter().zip(ready.kernels()) {
+        let decisions = jit.emit(kernel, &report.schedule, Stage::Explanation)?;
+        say(format!("the plan of `{}`, with {}:\n{}", report.name, report.schedule, decisions.trim_end()));
+        report.remarks.iter().for_each(|remark| say(format!("remark: {}", kernel.remarked(remark))));
+    }
+    Ok(())
 }
 
 /// The pattern of `--only`.

@@ -1,6 +1,6 @@
 //! `tilewright run`: one op, from a safetensors file to another.
 
-use crate::flags::{Global, Scheduling, Set, say_schedules};
+use crate::flags::{Global, Scheduling, Set, say_explanations, say_schedules};
 use crate::outcome::{Error, Outcome};
 use serde_json::{Map, json};
 use std::path::{Path, PathBuf};
@@ -23,6 +23,9 @@ pub struct Args {
     target: Option<String>,
     #[command(flatten)]
     scheduling: Scheduling,
+    /// Print each kernel's plan, and every place where it runs below the target's speed, with the line and the reason
+    #[arg(long)]
+    explain: bool,
 }
 
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
@@ -34,6 +37,9 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     }
     let ready = op.compile(&jit, &choice)?;
     say_schedules(&jit, ready.kernels());
+    if args.explain {
+        say_explanations(&jit, &ready)?;
+    }
     let outputs = ready.run(&device, &inputs)?;
     write_safetensors(&args.output, &outputs)?;
 

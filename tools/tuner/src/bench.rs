@@ -35,7 +35,8 @@ pub fn bench(jit: &Jit, cases: &[Case], choice: &Choice, mut done: impl FnMut(&C
             if let Some(latency) = case.latency {
                 return Ok(Measured { us: rounded(latency.us(jit, &ready)?), ..Measured::default() });
             }
-            let mut workload = Workload::new(jit, &case.op, Material::RANDOM, &mut stock)?;
+            let material = Material { given: case.given.clone(), ..Material::RANDOM };
+            let mut workload = Workload::new(jit, &case.op, material, &mut stock)?;
             let error =
                 workload.check(&ready, &mut stock)?.map_err(|why| Error::Failed(format!("wrong result: {why}")))?;
             let timer = workload.timer(&ready)?;

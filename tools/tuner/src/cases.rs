@@ -2,7 +2,7 @@
 
 use crate::latency::Latency;
 use tilewright_jit::{Error, Source};
-use tilewright_ops::{Op, Settings};
+use tilewright_ops::{HostTensors, Op, Settings};
 
 /// M, N and K.
 const BF16_GEMMS: [[u32; 3]; 6] =
@@ -33,9 +33,15 @@ pub struct Case {
     pub op: Op,
     /// What is timed on the host, in place of the op on the device.
     pub(crate) latency: Option<Latency>,
+    /// Tensors in the place of random ones.
+    pub(crate) given: Option<HostTensors>,
 }
 
 impl Case {
+    pub fn of(op: Op, given: Option<HostTensors>) -> Case {
+        Case { name: op.name().to_owned(), op, latency: None, given }
+    }
+
     /// Its op, if a table's row would change its time.
     pub fn tunable(self) -> Option<Op> {
         (self.latency.is_none() && self.op.source().is_none()).then_some(self.op)
@@ -56,7 +62,7 @@ pub fn cases(wanted: impl Fn(&str) -> bool, batch_invariant: bool) -> Result<Vec
             None if batch_invariant => Op::new(op, &settings.with("batch_invariant", true))?,
             None => Op::new(op, &settings)?,
         };
-        Ok(Case { name, op, latency })
+        Ok(Case { name, op, latency, given: None })
     };
     chosen.into_iter().map(case).collect()
 }

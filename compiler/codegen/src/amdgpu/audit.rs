@@ -1,11 +1,11 @@
-//! What a code object's metadata says of its registers. A schedule that needs scratch memory is refused.
+//! What a code object's metadata says of its registers. Any scratch memory counts as a spill.
 
 use crate::{Error, Resources};
 
 pub fn audit(object: &[u8]) -> Result<Resources, Error> {
     let figure = |key| number(object, key).ok_or_else(|| Error::Internal(format!("the code object has no `{key}`")));
     let spill_bytes = figure(".private_segment_fixed_size")?;
-    Resources { registers: figure(".vgpr_count")?, spill_bytes, stack_bytes: 0 }.without_spills()
+    Ok(Resources { registers: figure(".vgpr_count")?, spill_bytes, ..Resources::default() })
 }
 
 /// The metadata is MessagePack, in which a short key comes after its length and before its value.

@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use tilewright_ir::{self as ir, Digit, Layout, Op, Operand, Owner, Slot};
 use tilewright_passes::Numbers;
-use tilewright_passes::decisions::{Tiling, mma_tiling};
+use tilewright_passes::decisions::Tiling;
 
 /// A word of an operand: which of the thread's rows it is in, and which of that row's words it is.
 pub type WordPlace = [u32; 2];
@@ -136,8 +136,14 @@ impl<I: Isa> RoleEmitter<'_, I> {
         Fragment { words, scale: side.scales.get((tile * row_words / count + step) as usize).copied() }
     }
 
-    pub fn warp_mma(&self, operands: [&Operand; 2], scale: Option<ir::Value>, acc: ir::Value) -> Registers {
-        let tiling = mma_tiling(self.kernel, self.cx, operands, acc);
+    pub fn warp_mma(
+        &self,
+        operands: [&Operand; 2],
+        scale: Option<ir::Value>,
+        acc: ir::Value,
+        plan: ir::MmaPlan,
+    ) -> Registers {
+        let tiling = Tiling::of(self.cx.gpu, plan);
         let (mma, operands) = (tiling.mma, if tiling.swap { [operands[1], operands[0]] } else { operands });
         let fragments = mma.fragments.expect("only such an instruction is left to this");
         let is_like_sums = |side: usize| matches!(*operands[side], Operand::Registers(tile) if self.layout(tile) != tiling.operand(side, false));

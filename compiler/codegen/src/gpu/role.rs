@@ -130,8 +130,8 @@ impl<'a, I: Isa> RoleEmitter<'a, I> {
             Op::Acquire(ring) => vec![self.advance(*ring, Cursor::Leading).0],
             Op::Wait(ring) => vec![self.advance(*ring, Cursor::Trailing).0],
             Op::Commit(_) | Op::Release(_) => vec![],
-            Op::Mma { a, b, acc } => self.warp_mma([a, b], None, *acc),
-            Op::ScaledMma { a, b, scale, acc } => self.warp_mma([a, b], Some(*scale), *acc),
+            Op::Mma { a, b, acc, plan } => self.warp_mma([a, b], None, *acc, *plan),
+            Op::ScaledMma { a, b, scale, acc, plan } => self.warp_mma([a, b], Some(*scale), *acc, *plan),
             Op::MmaWait { values, .. } => self.all_registers(values),
             Op::For { count, init, body } => {
                 b.for_loop(b.i32(0), self.scalar(*count), b.i32(1), &self.all_registers(init), |index, carried| {

@@ -55,7 +55,14 @@ impl Isa for Nvidia {
             Op::Store(view, value) => e.store(view, *value),
             Op::Barrier => Nvidia::barrier(e),
             Op::Copy { from, to, engine } => e.copy(&inst.op, from, *to, *engine),
-            _ if e.cx.gpu.has_roles => return e.between_roles(inst),
+            Op::AwaitPrevious => {
+                e.state.early.set(false);
+                ptx.run("griddepcontrol.wait;", &[]);
+                if e.cx.schedule.early == 0 {
+                    ptx.run("griddepcontrol.launch_dependents;", &[]);
+                }
+            }
+            _ if e.cx.gpu.specializes_warps => return e.between_roles(inst),
             Op::Commit(_) => ptx.run("cp.async.commit_group;", &[]),
             Op::RingBarrier { pending, .. } => {
                 pending.iter().for_each(|pending| ptx.run(&format!("cp.async.wait_group {pending};"), &[]));
@@ -136,8 +143,10 @@ impl RoleEmitter<'_, Nvidia> {
         match op {
             Op::Acquire(ring) => return Some(vec![self.acquire(*ring)]),
             Op::Wait(ring) => return Some(vec![self.wait(*ring)]),
-            Op::Mma { a, b, acc } => return Some(self.mma(a, b, *acc)),
-            Op::ScaledMma { a, b, scale, acc } => return Some(self.scaled_mma([a, b], *scale, *acc, inst.results[0])),
+            Op::Mma { a, b, acc, plan } => return Some(self.mma(a, b, *acc, *plan)),
+            Op::ScaledMma { a, b, scale, acc, plan } => {
+                return Some(self.scaled_mma([a, b], *scale, *acc, *plan, inst.results[0]));
+            }
             Op::MmaWait { pending, values } => return Some(self.mma_wait(*pending, &self.all_registers(values))),
             Op::ClusterSum(values) => return Some(self.cluster_sum(op, &self.all_registers(values))),
             Op::Commit(ring) => self.commit(*ring),
@@ -147,13 +156,6 @@ impl RoleEmitter<'_, Nvidia> {
             Op::Stash { value, to } => {
                 self.stash(*value, *to);
                 ptx.fence_async_proxy();
-            }
-            Op::AwaitPrevious => {
-                self.state.early.set(false);
-                ptx.run("griddepcontrol.wait;", &[]);
-                if self.cx.schedule.early == 0 {
-                    ptx.run("griddepcontrol.launch_dependents;", &[]);
-                }
             }
             Op::Claim { first, stride, count, body } => {
                 self.claim([first, stride, count].map(|&value| self.scalar(value)), |number| {

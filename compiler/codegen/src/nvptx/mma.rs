@@ -5,7 +5,7 @@ use super::ptx::operand_list;
 use crate::gpu::{Registers, RoleEmitter, as_tile};
 use crate::mlir::{Type, Value};
 use tilewright_ir::{self as ir, BufferData, Def, Elem, Op, Operand, Scalar, Slot};
-use tilewright_passes::decisions::{Tiling, mma_tiling};
+use tilewright_passes::decisions::Tiling;
 
 /// The bits of an address that are its offset in the block's own shared memory.
 const SHARED_OFFSET: i64 = 0x3ffff;
@@ -120,8 +120,8 @@ impl RoleEmitter<'_, Nvidia> {
         }
     }
 
-    pub fn mma(&self, first: &Operand, second: &Operand, acc: ir::Value) -> Registers {
-        let tiling = mma_tiling(self.kernel, self.cx, [first, second], acc);
+    pub fn mma(&self, first: &Operand, second: &Operand, acc: ir::Value, plan: ir::MmaPlan) -> Registers {
+        let tiling = Tiling::of(self.cx.gpu, plan);
         let issue = self.issuer(first, second, &tiling);
         let fresh = self.is_zero(acc);
         let mut sums = self.as_instruction(acc, &tiling);
@@ -129,7 +129,7 @@ impl RoleEmitter<'_, Nvidia> {
             sums = self.ptx().pin("", &sums);
         }
         self.b.op("nvvm.wgmma.fence.aligned", &[], &[], &[]);
-        for strip in Strip::all(&tiling, tiling.instruction_columns()) {
+        for strip in Strip::all(&tiling, tiling.instruction_columns) {
             let before = (!fresh).then(|| strip.registers().map(|i| sums[i]).collect());
             strip.registers().zip(issue(strip, before, !fresh, None)).for_each(|(i, sum)| sums[i] = sum);
         }

@@ -30,7 +30,7 @@ const TENSOR_MAP: &str = "llvm.byval = !llvm.array<128 x i8>, llvm.align = 64 : 
 
 /// The oldest release of CUDA that assembles a GPU's code, and LLVM's name for that release's version of PTX.
 pub fn ptx_version(gpu: &Gpu) -> (Release, &'static str) {
-    let (minor, feature) = if gpu.has_roles { (3, "+ptx83") } else { (0, "+ptx80") };
+    let (minor, feature) = if gpu.compute_capability >= 90 { (3, "+ptx83") } else { (0, "+ptx80") };
     (Release { major: 12, minor }, feature)
 }
 

@@ -12,7 +12,8 @@ use super::mma::Strip;
 use crate::gpu::{Registers, RoleEmitter, register_sources};
 use crate::mlir::{Type, Value};
 use tilewright_ir::{self as ir, Inst, InstData, Kernel, Op, Operand, Slot};
-use tilewright_passes::decisions::{Context, Tiling, mma_tiling, reshapes_in_place};
+use tilewright_passes::Mma;
+use tilewright_passes::decisions::{Context, Tiling, reshapes_in_place};
 
 /// The columns from which a strip takes longer than a read of shared memory does.
 const LONG_STRIP: u32 = 96;
@@ -44,14 +45,14 @@ struct Running {
 /// with that one's result: those just before it that give it nothing but its scales, and need no other thread.
 pub fn late_scales(kernel: &Kernel, cx: Context) -> Vec<(Inst, ir::Value)> {
     let mut late = Vec::new();
-    for region in kernel.nested_regions(kernel.body).into_iter().filter(|_| cx.gpu.has_roles) {
+    for region in kernel.nested_regions(kernel.body).into_iter().filter(|_| cx.gpu.mma.iter().any(Mma::is_async)) {
         let mut user: Option<(ir::Value, Vec<ir::Value>)> = None;
         for &inst in kernel.regions[region].insts.iter().rev() {
             let InstData { op, results, .. } = &kernel.insts[inst];
             let is_own = match *op {
-                Op::ScaledMma { a, b, acc, .. } => {
-                    let is_long = mma_tiling(kernel, cx, [&a, &b], acc).strip_columns() >= LONG_STRIP;
-                    user = is_long.then(|| (results[0], Op::Mma { a, b, acc }.operands().to_vec()));
+                Op::ScaledMma { a, b, acc, plan, .. } => {
+                    let is_long = plan.strip_columns >= LONG_STRIP;
+                    user = is_long.then(|| (results[0], Op::Mma { a, b, acc, plan }.operands().to_vec()));
                     continue;
                 }
                 Op::Reshape(value) => reshapes_in_place(kernel, value, results[0]),
@@ -71,9 +72,10 @@ impl RoleEmitter<'_, Nvidia> {
         [first, second]: [&Operand; 2],
         scale: ir::Value,
         acc: ir::Value,
+        plan: ir::MmaPlan,
         result: ir::Value,
     ) -> Registers {
-        let (b, tiling, layout) = (self.b, mma_tiling(self.kernel, self.cx, [first, second], acc), self.layout(acc));
+        let (b, tiling, layout) = (self.b, Tiling::of(self.cx.gpu, plan), self.layout(acc));
         let (issue, mut scales) = (self.issuer(first, second, &tiling), None);
         let axes = if tiling.swap { [1, 0] } else { [0, 1] };
         let place_of: Vec<_> = register_sources(&layout.transposed(&axes), &axes, &layout.register_shape()).collect();
@@ -83,7 +85,7 @@ impl RoleEmitter<'_, Nvidia> {
         {
             running.sums.push(result);
         }
-        for strip in Strip::all(&tiling, tiling.strip_columns()) {
+        for strip in Strip::all(&tiling, tiling.strip_columns) {
             if self.cx.schedule.lag == 0 {
                 self.add_products(0);
             }
@@ -152,7 +154,7 @@ impl RoleEmitter<'_, Nvidia> {
 
     /// Narrow strips would each read the same rows from shared memory, and wait for it, so those are read once.
     fn rows_in_registers(&self, operand: &Operand, tiling: &Tiling, strip: Strip) -> Option<Registers> {
-        let (&Operand::Shared { slot, transposed: false }, true) = (operand, tiling.keeps_rows()) else { return None };
+        let (&Operand::Shared { slot, transposed: false }, true) = (operand, tiling.keeps_rows) else { return None };
         if self.state.strips.borrow().rows.as_ref().is_none_or(|(from, _)| *from != (slot, strip.number)) {
             // The running strip still reads the registers that these go to.
             self.add_products(0);

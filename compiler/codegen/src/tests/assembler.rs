@@ -17,15 +17,15 @@ fn log(spilled: u32) -> String {
 
 #[test]
 fn a_clean_log_gives_the_resources() {
-    assert_eq!(audit(log(0)), Ok(Resources { registers: 168, spill_bytes: 0, stack_bytes: 8 }));
+    assert_eq!(audit(log(0)), Ok(Resources { registers: 168, spill_bytes: 0, stack_bytes: 8, is_serialized: false }));
 }
 
 #[test]
-fn spills_and_notes_of_lost_speed_refuse_the_schedule() {
+fn spills_and_notes_of_lost_speed_are_reported() {
     let serialised =
         "ptxas info    : (C7510) Potential Performance Loss: wgmma.mma_async instructions are serialized\n";
-    for (log, cause) in [(log(24), "spills 24 bytes"), (serialised.to_owned() + &log(0), "are serialized")] {
-        assert!(matches!(audit(log), Err(Error::Refused(refusal)) if refusal.reason.contains(cause)), "{cause}");
+    for (log, cause) in [(log(24), "spills 24 bytes"), (serialised.to_owned() + &log(0), "serialised")] {
+        assert!(audit(log).unwrap().loss().unwrap().contains(cause), "{cause}");
     }
 }
 

@@ -104,11 +104,16 @@ impl Case {
         memory.iter().zip(self.kernel.tensors.values().map(|tensor| tensor.elem)).map(decode).collect()
     }
 
-    pub fn interpreted(&self) -> Vec<Vec<Scalar>> {
+    /// `kernel` is its own, at either level.
+    pub fn interpreted_as(&self, kernel: &Kernel) -> Vec<Vec<Scalar>> {
         self.after(|tensors| {
             let mut tensors: Vec<_> = tensors.into_iter().map(Bytes::Write).collect();
-            interpret(&self.kernel, &mut tensors, &self.args, &Trial::default()).unwrap();
+            interpret(kernel, &mut tensors, &self.args, &Trial::default()).unwrap();
         })
+    }
+
+    pub fn interpreted(&self) -> Vec<Vec<Scalar>> {
+        self.interpreted_as(&self.kernel)
     }
 
     /// Runs the later half of the tiles first.

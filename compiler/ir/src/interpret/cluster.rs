@@ -204,7 +204,7 @@ impl<'k> Cluster<'k> {
                 shared.unordered[to].written = true;
                 actor.touched.push(to);
             }
-            Op::Mma { a, b, acc } => {
+            Op::Mma { a, b, acc, .. } => {
                 let operands = [actor.source(kernel, shared, a)?, actor.source(kernel, shared, b)?];
                 let number = actor.completed + actor.incomplete.len() as u64;
                 let result = Rc::new(Promise { number, ..Promise::default() });
@@ -229,7 +229,7 @@ impl<'k> Cluster<'k> {
                 let turn = actor.turn(kernel, shared, slot)?;
                 actor.thread.set(results[0], shared.contents(slot.buffer, turn).to_vec().into());
             }
-            Op::ScaledMma { a, b, scale, acc } => {
+            Op::ScaledMma { a, b, scale, acc, .. } => {
                 require!(actor.incomplete.is_empty(), "an mma is incomplete");
                 let operands = [actor.source(kernel, shared, a)?, actor.source(kernel, shared, b)?];
                 let zeros = vec![0; actor.thread.get(acc).bits().len()].into();

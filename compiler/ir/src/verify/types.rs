@@ -187,8 +187,8 @@ fn result(kernel: &Kernel, op: &Op, declared: &Type) -> Checked<Type> {
             let [k, n] = matrix(&ty(b))?;
             product(kernel, &ty(a), &Type::tile(ty(b).elem, &[n, k]), acc)?
         }
-        Op::Mma { a, b, acc } => product(kernel, &shared::operand(kernel, a)?, &shared::operand(kernel, b)?, acc)?,
-        Op::ScaledMma { a, b, scale, acc } => {
+        Op::Mma { a, b, acc, .. } => product(kernel, &shared::operand(kernel, a)?, &shared::operand(kernel, b)?, acc)?,
+        Op::ScaledMma { a, b, scale, acc, .. } => {
             product(kernel, &shared::operand(kernel, a)?, &shared::operand(kernel, b)?, acc)?;
             both(scale, acc)?
         }

@@ -87,7 +87,10 @@ impl Product {
         let slot = b.value(Op::Wait(self.ring), INT);
         let slot = if self.plant == Plant::StaleSlot { b.constant(0) } else { slot };
         let shared = |buffer, slot| Operand::Shared { slot: Slot { buffer, slot }, transposed: false };
-        let sum = b.value(Op::Mma { a: shared(self.stash, None), b: shared(self.staged, Some(slot)), acc }, b.ty(acc));
+        let sum = b.value(
+            Op::Mma { a: shared(self.stash, None), b: shared(self.staged, Some(slot)), acc, plan: Default::default() },
+            b.ty(acc),
+        );
         self.only(Plant::EarlyRelease, b, Op::Release(self.ring));
         self.only(Plant::StashUnderMma, b, Op::Stash { value, to: Slot { buffer: self.stash, slot: None } });
         let pending = u32::from(self.plant == Plant::EarlyResult);

@@ -1,6 +1,6 @@
 //! `bf16-contraction`: FP8 dots take their operands as `bf16`, which holds each exactly. Scales and sums stay.
 
-use crate::legalize_dots::widen_dots;
+use crate::canonicalize::legalize_dots::widen_dots;
 use tilewright_ir::{Elem, Kernel, Op, Operand};
 
 pub fn rewrite(kernel: &mut Kernel) {

@@ -9,7 +9,7 @@
 //! for every input: negative starts, sums that wrap around, and `n` of 0.
 
 use crate::Refusal;
-use crate::dependence::Dependents;
+use crate::analysis::dependence::Dependents;
 use crate::edit::rebuild_all;
 use tilewright_ir::BinaryOp::{Add, And, Rem, Shl, Shr, Sub, URem};
 use tilewright_ir::{Builder, CompareOp, Fact, Facts, Inst, Kernel, MAX_DIM, Op, Value};

@@ -37,6 +37,7 @@ pub fn ampere(Card { capability, shared_bytes, processor_shared_bytes }: Card) -
     Gpu {
         vendor: Vendor::Nvidia,
         processor: format!("sm_{capability}"),
+        compute_capability: capability,
         lanes: 32,
         max_warps: 32,
         shared_bytes,
@@ -46,12 +47,13 @@ pub fn ampere(Card { capability, shared_bytes, processor_shared_bytes }: Card) -
         thread_registers: 255,
         max_cluster: 1,
         chiplets: 1,
-        has_roles: false,
+        specializes_warps: false,
         overlaps_launches: false,
         bulk_box: 0,
         async_bytes: &[4, 8, 16],
         async_in_lane_order: false,
         mma: AMPERE,
+        warp_mma: &[],
         quirks: Vec::new(),
     }
 }
@@ -60,10 +62,11 @@ pub fn hopper() -> Gpu {
     Gpu {
         processor: "sm_90a".into(),
         max_cluster: 8,
-        has_roles: true,
+        specializes_warps: true,
         overlaps_launches: true,
         bulk_box: 256,
         mma: HOPPER,
+        warp_mma: AMPERE,
         ..ampere(Card { capability: 90, shared_bytes: 227 << 10, processor_shared_bytes: 228 << 10 })
     }
 }
@@ -73,6 +76,7 @@ fn amd(name: &str, shared: [u32; 2], registers: u32) -> Gpu {
     Gpu {
         vendor: Vendor::Amd,
         processor: name.into(),
+        compute_capability: 0,
         lanes: 32,
         max_warps: 32,
         shared_bytes: shared[0] << 10,
@@ -83,12 +87,13 @@ fn amd(name: &str, shared: [u32; 2], registers: u32) -> Gpu {
         thread_registers: 256,
         max_cluster: 1,
         chiplets: 1,
-        has_roles: false,
+        specializes_warps: false,
         overlaps_launches: false,
         bulk_box: 0,
         async_bytes: &[],
         async_in_lane_order: false,
         mma: &[],
+        warp_mma: &[],
         quirks: Vec::new(),
     }
 }

@@ -1,7 +1,7 @@
 //! Matrix instructions, as the layouts in which they take and give tiles.
 //!
-//! Two freedoms keep these tables small. A sum does not mind the order of K, so lanes may share out the depth in runs
-//! of any length, if both operands do it alike. And a dot may be computed transposed, or with an operand's rows in
+//! Two freedoms keep these tables small. K may be permuted if A and B agree, so lanes may share out the depth in runs
+//! of any length. And a dot may be computed transposed, or with an operand's rows in
 //! another order, so AMD's accumulators are described with a lane's registers along a row, where stores want them.
 
 use serde::Serialize;
@@ -77,6 +77,11 @@ pub struct Fragments {
 }
 
 impl Mma {
+    /// Whether it runs on while its warps go on, and reads shared memory itself, as `wgmma` does.
+    pub fn is_async(&self) -> bool {
+        self.fragments.is_none()
+    }
+
     /// The layout of a `[rows, columns]` accumulator shared by `groups` groups of warps down and across. Each
     /// group takes every `groups[0]`-th strip of rows, and one run of columns.
     pub fn layout(&self, shape: [u32; 2], groups: [u32; 2]) -> Layout {

@@ -5,8 +5,9 @@ mod mma;
 
 pub use mma::{Fragments, Mma, Numbers};
 
-use crate::{Quirk, Refusal};
+use crate::{Quirk, Refusal, Schedule};
 use serde::Serialize;
+use std::borrow::Cow;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Target {
@@ -44,6 +45,8 @@ pub struct Gpu {
     pub vendor: Vendor,
     /// What the assembler makes code for: `sm_89`, say, where the target is `sm_80`.
     pub processor: String,
+    /// NVIDIA's number for the instruction set, as 86 or 90. It is 0 for other vendors.
+    pub compute_capability: u32,
     /// Threads in a warp.
     pub lanes: u32,
     /// Warps in a block, at most.
@@ -60,8 +63,9 @@ pub struct Gpu {
     pub max_cluster: u32,
     /// Groups of multiprocessors with an L2 cache each. Blocks are dealt to them in turn.
     pub chiplets: u32,
-    /// Whether some warps can fill rings for others. If not, the same warps copy and compute, in a skewed loop.
-    pub has_roles: bool,
+    /// Whether producer warps can fill multistage buffers for the warps that compute. If not, the same warps copy and
+    /// compute, in a software pipeline.
+    pub specializes_warps: bool,
     /// Whether a kernel can start while the one before it runs.
     pub overlaps_launches: bool,
     /// The longest side of the box of a bulk tensor copy; 0 where there are no such copies.
@@ -71,6 +75,8 @@ pub struct Gpu {
     /// Whether those copies take 32-bit offsets, and put each lane's bytes after its neighbour's.
     pub async_in_lane_order: bool,
     pub mma: &'static [Mma],
+    /// The warp-level instructions that `mma_sync=1` selects, where `mma` are those of a warpgroup.
+    pub warp_mma: &'static [Mma],
     /// The workarounds that are switched on.
     pub quirks: Vec<Quirk>,
 }
@@ -90,6 +96,15 @@ impl Card {
 }
 
 impl Gpu {
+    /// The capabilities that a schedule uses. Warp-level instructions take their operands from registers, so they come
+    /// with a software pipeline, and without TMA or clusters.
+    pub fn under(&self, schedule: &Schedule) -> Cow<'_, Gpu> {
+        if schedule.mma_sync == 0 || self.warp_mma.is_empty() {
+            return Cow::Borrowed(self);
+        }
+        Cow::Owned(Gpu { mma: self.warp_mma, specializes_warps: false, bulk_box: 0, max_cluster: 1, ..self.clone() })
+    }
+
     pub fn instruction(&self, numbers: impl Into<Numbers>) -> Option<&'static Mma> {
         let numbers = numbers.into();
         self.mma.iter().find(|mma| mma.operand == numbers)

@@ -3,7 +3,7 @@
 use crate::{ATTENTION, GEMM, outputs, scheduled_for, target};
 use insta::assert_snapshot;
 use tilewright_ir::{Kernel, Layout, Op, Operand, Region};
-use tilewright_passes::decisions::{Context, mma_tiling};
+use tilewright_passes::decisions::Tiling;
 
 const TILE: &str = "BM=64,BN=64,BK=64";
 
@@ -92,9 +92,8 @@ fn operands_are_read_without_bank_conflicts() {
         for (elem, depth) in [("bf16", 32), ("bf16", 64), ("bf16", 128), ("e4m3", 64), ("e4m3", 128)] {
             let (target, source) = (target(name), GEMM.replace("256] bf16", &format!("256] {elem}")));
             let scheduled = scheduled_for(&target, &source, &format!("BM=64,BN=64,BK={depth},across=2")).unwrap();
-            let (kernel, cx) =
-                (&scheduled.kernel, Context { gpu: target.gpu().unwrap(), schedule: &scheduled.schedule });
-            let Some(Op::Mma { a, b, acc } | Op::ScaledMma { a, b, acc, .. }) =
+            let kernel = &scheduled.kernel;
+            let Some(Op::Mma { a, b, plan, .. } | Op::ScaledMma { a, b, plan, .. }) =
                 kernel.ops(kernel.body).find(|op| !op.slots_read().is_empty())
             else {
                 panic!("{kernel}")
@@ -102,7 +101,7 @@ fn operands_are_read_without_bank_conflicts() {
             for (side, operand) in [a, b].into_iter().enumerate() {
                 let Operand::Shared { slot, transposed: false } = operand else { panic!("{kernel}") };
                 let (buffer, layout) =
-                    (&kernel.buffers[slot.buffer], mma_tiling(kernel, cx, [a, b], *acc).operand(side, false));
+                    (&kernel.buffers[slot.buffer], Tiling::of(target.gpu().unwrap(), *plan).operand(side, false));
                 let per_read = 16 / buffer.elem.bytes();
                 assert!(layout.run(1).is_multiple_of(per_read));
                 let case = format!("{name} {elem} {depth} {side}");

@@ -40,7 +40,8 @@ pub fn knobs(gpu: &Gpu) -> Vec<(&'static str, Vec<u32>)> {
 /// `None` for a schedule that needs a ring, or whose tiles would not stay in registers.
 pub fn time(hardware: &Hardware, gpu: &Gpu, profile: &Profile, schedule: &Schedule) -> Option<f64> {
     if [schedule.stages, schedule.resident, schedule.cluster, schedule.split, schedule.across] != [1; 5]
-        || [schedule.lag, schedule.swap, schedule.prefetch, schedule.stream, schedule.queue] != [0; 5]
+        || [schedule.lag, schedule.swap, schedule.prefetch, schedule.stream, schedule.queue, schedule.mma_sync]
+            != [0; 6]
     {
         return None;
     }

@@ -61,7 +61,7 @@ pub fn rank(
     let plain = space.with_fixed(Schedule { params: space.natural(), ..Schedule::default() })?;
     if let Some(gpu) = hardware.target.gpu() {
         // No search can mend a knob that is out of range.
-        Context::new(gpu, &plain).map_err(|refusal| kernel.refused(&plain, &refusal))?;
+        Context::new(&gpu.under(&plain), &plain).map_err(|refusal| kernel.refused(&plain, &refusal))?;
     }
     let group = |params: &Params| shared.iter().filter_map(|name| params.get(name).copied()).collect::<Few<_>>();
     let wanted = if group(&plain.params).is_empty() { SHORTLIST } else { SHARED_SHORTLIST };
@@ -80,7 +80,7 @@ pub fn rank(
     }
 
     let (mut found, mut refusal) = (Vec::<Estimate>::new(), None);
-    let mut tallies = BTreeMap::new();
+    let (mut tallies, mut blamed) = (BTreeMap::new(), Vec::<(Schedule, &[&str])>::new());
     for (params, guess) in space.ranked() {
         let (accepted, tried) = tallies.entry(group(params)).or_insert((0, 0));
         // A fall-back with the same tiles would most likely fail in the same way. If there are no others, warps may help.
@@ -89,25 +89,38 @@ pub fn rank(
         if *accepted == wanted || *tried == MOST_TRIALS || found.iter().any(|it| is_alike(&it.schedule)) {
             continue;
         }
-        *tried += 1;
         let Estimate { schedule, seconds } = guess.estimate(params);
-        match fit(hardware, kernel, &schedule, fixed) {
+        let agrees = |other: &Schedule, fields: &[&str]| fields.iter().all(|it| other.get(it) == schedule.get(it));
+        if blamed.iter().any(|(other, fields)| other.params == *params && agrees(other, fields)) {
+            continue;
+        }
+        match fit_or_blame(hardware, kernel, &schedule, fixed) {
             Ok(schedule) => {
                 *accepted += 1;
                 found.push(Estimate { schedule, seconds });
             }
-            Err(error) => refusal = refusal.or(Some(error)),
+            Err((error, fields)) => {
+                refusal = refusal.or(Some(error));
+                if fields.iter().any(|field| is_free(fixed, field)) {
+                    blamed.push((schedule, fields));
+                } else {
+                    *tried += 1;
+                }
+            }
         }
     }
     if found.is_empty() {
         // The passes have the last word. Of a schedule that is sound but for the fixed knobs, they can say best why not.
         let params: Vec<_> = fixed.iter().filter(|(name, _)| plain.params.contains_key(name)).cloned().collect();
         let sound = candidates(hardware, kernel, &params).into_iter().next();
+        let is_guessed = sound.is_some();
         let sound = sound.map_or_else(|| Ok(plain.clone()), |sound| space.with_fixed(sound.schedule))?;
-        let schedule = fit(hardware, kernel, &sound, fixed)
-            .or_else(|error| fit(hardware, kernel, &plain, fixed).map_err(|_| refusal.unwrap_or(error)))?;
-        found.push(Estimate { seconds: estimate(hardware, kernel, &schedule).unwrap_or(1.0), schedule });
-        return Ok(found);
+        let fitted = fit(hardware, kernel, &sound, fixed);
+        found.extend(fitted.iter().filter(|_| is_guessed).map(|schedule| priced(hardware, kernel, schedule.clone())));
+        if found.is_empty() {
+            found = lighter(hardware, kernel, fixed, None);
+        }
+        return if found.is_empty() { Err(refusal.or(fitted.err()).expect("it was refused")) } else { Ok(found) };
     }
     // The best guesses are alike, and the assembler may refuse them all. Many warps need the fewest registers each.
     let thin = space.with_fixed(Schedule { warps: MANY_WARPS, ..plain.clone() })?;
@@ -123,23 +136,51 @@ pub fn rank(
     Ok(found)
 }
 
-/// Schedules to try after `refused`, which the assembler found to need too many registers. Each gives a warp about half
-/// as much of a tile as the one before it, and is the best that does.
-pub fn lighter(hardware: &Hardware, kernel: &KernelSpec, fixed: &[(String, u32)], refused: &Schedule) -> Vec<Estimate> {
+/// Schedules for when the best guesses need too many registers, or are all refused. Each gives a warp about half as much
+/// of a tile as the one before it, from below what `heavy` does, and is the best that does. Where the model has no
+/// guess that the passes accept, they are the first of a plain sweep that they do.
+pub fn lighter(
+    hardware: &Hardware,
+    kernel: &KernelSpec,
+    fixed: &[(String, u32)],
+    heavy: Option<&Schedule>,
+) -> Vec<Estimate> {
     let weight = |schedule: &Schedule| {
         let tile: f64 = schedule.params.values().map(|&size| f64::from(size.max(1))).product();
         (tile / f64::from(schedule.warps)).log2().floor() as i32
     };
-    let mut levels = BTreeMap::<_, Vec<_>>::new();
-    for estimate in candidates(hardware, kernel, fixed).into_iter().filter(|it| weight(&it.schedule) < weight(refused))
-    {
-        levels.entry(weight(&estimate.schedule)).or_default().push(estimate);
-    }
+    let mut guesses = candidates(hardware, kernel, fixed);
     let fixed = &[&kernel.pinned, fixed].concat();
+    let has_warp_mma = hardware.target.gpu().is_some_and(|gpu| !gpu.warp_mma.is_empty()) && kernel.is_matrix();
+    if has_warp_mma && is_free(fixed, "mma_sync") && guesses.iter().all(|it| it.schedule.mma_sync == 0) {
+        guesses.extend(candidates(hardware, kernel, &[&fixed[..], &[("mma_sync".to_owned(), 1)]].concat()));
+        guesses.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    }
+    let mut levels = BTreeMap::<_, Vec<_>>::new();
+    for guess in guesses.into_iter().filter(|it| heavy.is_none_or(|heavy| weight(&it.schedule) < weight(heavy))) {
+        levels.entry(weight(&guess.schedule)).or_default().push(guess);
+    }
     let accepted = |Estimate { schedule, seconds }| {
         Some(Estimate { schedule: fit(hardware, kernel, &schedule, fixed).ok()?, seconds })
     };
-    levels.into_values().rev().filter_map(|level| level.into_iter().take(MOST_TRIALS).find_map(accepted)).collect()
+    let mut found: Vec<_> =
+        levels.into_values().filter_map(|level| level.into_iter().take(MOST_TRIALS).find_map(accepted)).collect();
+    found.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    if found.is_empty() && heavy.is_none() {
+        let sweep = Space::new(hardware, kernel, fixed).sweep(has_warp_mma).into_iter();
+        let fitting = sweep.filter_map(|schedule| fit(hardware, kernel, &schedule, fixed).ok());
+        found.extend(fitting.take(LONE_SHORTLIST).map(|schedule| priced(hardware, kernel, schedule)));
+    }
+    found
+}
+
+/// A schedule that the model does not cover is taken to be slow.
+fn priced(hardware: &Hardware, kernel: &KernelSpec, schedule: Schedule) -> Estimate {
+    Estimate { seconds: estimate(hardware, kernel, &schedule).unwrap_or(1.0), schedule }
+}
+
+fn is_free(fixed: &[(String, u32)], field: &str) -> bool {
+    !fixed.iter().any(|(name, _)| name.eq_ignore_ascii_case(field))
 }
 
 /// Every schedule that the model thinks possible, the best first. Each must still go through [`fit`].
@@ -161,12 +202,23 @@ pub fn fit(
     schedule: &Schedule,
     fixed: &[(String, u32)],
 ) -> Result<Schedule, Error> {
-    kernel.check_pins(schedule)?;
-    let refused = |refusal: Refusal| kernel.refused(schedule, &refusal);
-    let prepared = tilewright_passes::prepare(kernel.specialize(&schedule.params)?, &hardware.target, schedule);
+    fit_or_blame(hardware, kernel, schedule, fixed).map_err(|(error, _)| error)
+}
+
+/// An error comes with the fields that are to blame, if any are.
+fn fit_or_blame(
+    hardware: &Hardware,
+    kernel: &KernelSpec,
+    schedule: &Schedule,
+    fixed: &[(String, u32)],
+) -> Result<Schedule, (Error, &'static [&'static str])> {
+    let ir =
+        kernel.check_pins(schedule).and_then(|()| kernel.specialize(&schedule.params)).map_err(|it| (it, &[][..]))?;
+    let refused = |refusal: Refusal| (kernel.refused(schedule, &refusal), refusal.fields);
+    let prepared = tilewright_passes::prepare(ir, &hardware.target, schedule);
     let mut prepared = prepared.map_err(refused)?;
     if let Some(gpu) = hardware.target.gpu() {
-        let is_free = |field: &str| !fixed.iter().any(|(name, _)| name.eq_ignore_ascii_case(field));
+        let is_free = |field: &str| is_free(fixed, field);
         let mut most = tilewright_passes::most_stages(&prepared, gpu);
         if most.is_err() && is_free("prefetch") && is_free("stream") && schedule.prefetch + schedule.stream > 0 {
             (prepared.schedule.prefetch, prepared.schedule.stream) = (0, 0);
@@ -189,6 +241,7 @@ pub fn estimate(hardware: &Hardware, kernel: &KernelSpec, schedule: &Schedule) -
 /// How many tiles a kernel has with these parameters, and about how many operations each takes on one core.
 pub fn workload(kernel: &KernelSpec, params: &BTreeMap<String, u32>) -> Result<(f64, f64), Error> {
     let profile = Profile::of(kernel.specialize(params)?, &kernel.hints, params);
+    let profile = profile.as_written();
     let bytes: f64 = profile.accesses.iter().map(|access| access.bytes * access.runs).sum();
     Ok((profile.tiles(), 1.0 + profile.products() / 4.0 + profile.looped_work + profile.straight_work + bytes))
 }

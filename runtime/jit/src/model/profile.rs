@@ -6,10 +6,14 @@
 use super::Params;
 use crate::Hints;
 use rustc_hash::FxHashMap;
+use std::collections::BTreeSet;
 use tilewright_ir::{BinaryOp, Dim, Elem, Index, Kernel, MAX_DIM, Op, Region, Scalar, Tensor, UnaryOp, Value, View};
+use tilewright_passes::Dependents;
 
-/// What a loop and an axis of `tiles` are taken to count where that comes from memory and no hint covers it.
+/// What a loop's steps, the positions that it covers, and an axis of `tiles` are taken to count where that comes from
+/// memory and no hint covers it.
 const UNKNOWN_TRIPS: f64 = 2.0;
+const UNKNOWN_LENGTH: f64 = 2048.0;
 const UNKNOWN_TILES: f64 = 64.0;
 /// The special-function unit has an eighth of the lanes of the others.
 const SPECIAL_COST: f64 = 8.0;
@@ -34,6 +38,8 @@ pub struct Profile {
     pub accumulators: f64,
     /// The elements of the largest tile that is computed or loaded.
     pub widest: f64,
+    /// The profile with no dot padded or split for matrix instructions, if that is another.
+    as_written: Option<Box<Profile>>,
 }
 
 #[derive(Clone, Debug)]
@@ -102,7 +108,20 @@ impl Access {
 
 impl Profile {
     pub fn of(kernel: Kernel, hints: &Hints, params: &Params) -> Profile {
-        let kernel = &tilewright_passes::simplified(kernel);
+        let mut kernel = tilewright_passes::simplified(kernel);
+        let written = Profile::read(&kernel, hints, params);
+        if !tilewright_passes::adapt_dots(&mut kernel, &|_, _| true) {
+            return written;
+        }
+        Profile { as_written: Some(written.into()), ..Profile::read(&kernel, hints, params) }
+    }
+
+    /// For a schedule with no matrix instructions.
+    pub fn as_written(&self) -> &Profile {
+        self.as_written.as_deref().unwrap_or(self)
+    }
+
+    fn read(kernel: &Kernel, hints: &Hints, params: &Params) -> Profile {
         let operands = kernel.ops(kernel.body).flat_map(|op| match *op {
             Op::Dot { a, b, .. } => [loaded(kernel, a), loaded(kernel, b)],
             _ => [None, None],
@@ -116,6 +135,18 @@ impl Profile {
 
     pub fn tiles(&self) -> f64 {
         self.axes.iter().product()
+    }
+
+    /// The last two axes of `tiles`, if they are the rows and columns of a matrix product, so that their order matters.
+    pub fn grid(&self) -> Option<[u32; 2]> {
+        let rows = u32::try_from(self.axes.len().checked_sub(2)?).ok().filter(|&rows| rows < 30)?;
+        let only = |own, other| self.loads().any(|it| it.is_staged && it.depends_on(own) && !it.depends_on(other));
+        (rows == 0 || (only(rows, rows + 1) && only(rows + 1, rows))).then_some([rows, rows + 1])
+    }
+
+    /// Whether more than two dots have both operands in registers. For `wgmma`, each would store one to shared memory.
+    pub fn computes_many_operands(&self) -> bool {
+        self.dots.iter().filter(|dot| dot.computed == [true; 2]).count() > 2
     }
 
     pub fn loads(&self) -> impl Iterator<Item = &Access> {
@@ -203,6 +234,7 @@ impl Reader<'_> {
     fn region(&mut self, region: Region, runs: f64, in_loop: bool) {
         let kernel = self.kernel;
         let (mut accumulators, mut first, mut last) = (0.0, u32::MAX, 0);
+        let mut held = BTreeSet::new();
         let own = || kernel.regions[region].insts.iter().map(|&inst| &kernel.insts[inst].op);
         let is_staged = in_loop && own().any(|op| matches!(op, Op::Dot { .. }));
         for &inst in &kernel.regions[region].insts {
@@ -217,7 +249,7 @@ impl Reader<'_> {
             match op {
                 Op::Tiles { counts, body } => self.tiles(counts, *body),
                 Op::For { count, body, .. } => {
-                    let trips = self.count(*count).unwrap_or(UNKNOWN_TRIPS);
+                    let trips = self.count(*count).unwrap_or_else(|| self.loaded_trips(*body, known.looked_up));
                     self.known.insert(kernel.regions[*body].params[0], Known { typical: middle(trips), ..known });
                     self.profile.steps += runs * trips;
                     self.region(*body, runs * trips, true);
@@ -234,13 +266,17 @@ impl Reader<'_> {
                         || own().any(|op| matches!(op, Op::Fma(x, y, _) if [x, y].contains(&&results[0])));
                     let is_mxfp4 = tilewright_passes::decisions::is_mxfp4_dot(kernel, [*a, *b]);
                     self.profile.dots.push(Dot { m, n, k, elem: left.elem, runs, computed, is_mxfp4, scaled });
-                    let packed =
-                        [left, right].into_iter().zip(computed).map(|(ty, held)| u64::from(held) * ty.elements() / 2);
+                    let is_new = [a, b].map(|&operand| held.insert(operand));
+                    let packed = [left, right].into_iter().zip(computed).zip(is_new);
+                    let packed = packed.map(|((ty, is_held), is_new)| u64::from(is_held && is_new) * ty.elements() / 2);
                     // A dot that adds to another's sums needs no registers of its own.
                     let sums = own().find_map(|op| {
                         if let Op::Fma(x, _, sums) = op { (*x == results[0]).then_some(sums) } else { None }
                     });
-                    let continues = matches!(kernel.op_of(*sums.unwrap_or(acc)), Some(Op::Dot { .. } | Op::Fma(..)));
+                    let continues = matches!(
+                        kernel.op_of(*sums.unwrap_or(acc)),
+                        Some(Op::Dot { .. } | Op::Fma(..) | Op::Select(..))
+                    );
                     accumulators += (u64::from(!continues) * kernel.ty(*acc).elements() + packed.sum::<u64>()) as f64;
                 }
                 Op::Load(view) | Op::Store(view, _) | Op::AtomicAdd(view, _) => {
@@ -264,6 +300,32 @@ impl Reader<'_> {
         }
         self.profile.accumulators = self.profile.accumulators.max(accumulators);
         self.profile.round_trips += runs * f64::from(last.saturating_sub(first));
+    }
+
+    /// The steps of a loop whose count comes from memory, through the `axes` of `tiles`. A loop that steps along a
+    /// tensor's first axis is taken to share that out among those tiles, as offsets do. Any other covers a typical length.
+    fn loaded_trips(&self, body: Region, axes: u32) -> f64 {
+        let kernel = self.kernel;
+        let stepping = Dependents::within(kernel, body, [kernel.regions[body].params[0]]);
+        let sharers = self.profile.axes.iter().zip(0..32).filter(|&(_, axis)| axes >> axis & 1 == 1);
+        let sharers: f64 = sharers.map(|(count, _)| count).product();
+        let trips = |view: &View| {
+            let dims = &kernel.tensors[view.tensor].dims;
+            view.index.iter().zip(dims).enumerate().find_map(|(place, (index, &dim))| match *index {
+                Index::Span { start, len, .. } if stepping.contain(start) => {
+                    let size = self.size(dim).unwrap_or(UNKNOWN_LENGTH);
+                    let length = if place == 0 { size / sharers } else { size.min(UNKNOWN_LENGTH) };
+                    Some((length / f64::from(len)).ceil().max(1.0))
+                }
+                _ => None,
+            })
+        };
+        let step = |op: &Op| match *op {
+            Op::Binary(BinaryOp::Mul, index, step) if index == kernel.regions[body].params[0] => kernel.constant(step),
+            _ => None,
+        };
+        let by_step = || Some((UNKNOWN_LENGTH / f64::from(kernel.ops(body).find_map(step)?.to_i32().max(1))).ceil());
+        kernel.ops(body).filter_map(Op::view).find_map(trips).or_else(by_step).unwrap_or(UNKNOWN_TRIPS)
     }
 
     fn tiles(&mut self, counts: &[Value], body: Region) {
@@ -355,8 +417,8 @@ impl Reader<'_> {
             is_gather: view.index.iter().any(|index| matches!(index, Index::Gather(_))),
             is_box: view.index.iter().all(|index| matches!(index, Index::At(_) | Index::Span { end: None, .. })),
             unit: match view.index.last().zip(tensor.dims.last()) {
-                Some((Index::Span { len, .. }, Dim::Static(size))) => {
-                    (ty.elem.bytes() << (len | size | 16).trailing_zeros()).min(16)
+                Some((Index::Span { len, .. }, &dim)) => {
+                    (ty.elem.bytes() << (len | self.kernel.known_multiple(dim) | 16).trailing_zeros()).min(16)
                 }
                 _ => ty.elem.bytes(),
             },

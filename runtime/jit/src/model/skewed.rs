@@ -9,7 +9,7 @@ use super::profile::{Access, DECODE_COST, Dot, Profile};
 use super::rates::Rates;
 use super::traffic::{in_waves, memory_bytes, overlapped};
 use crate::Hardware;
-use tilewright_ir::Elem;
+use tilewright_ir::{Elem, MmaPlan};
 use tilewright_passes::decisions::{Context, Tiling, multiplied_as};
 use tilewright_passes::{Gpu, Numbers, Quirk, Schedule};
 
@@ -24,6 +24,8 @@ const LAVISHNESS: f64 = 1.25;
 const CONVERSION_COST: f64 = 2.5;
 /// What a block leaves of its shared memory for tiles that change layout.
 const SCRATCH_BYTES: f64 = 2048.0;
+/// The share of `wgmma`'s rate that `mma.sync` reaches on the same tensor cores.
+const MMA_SYNC_SHARE: f64 = 0.62;
 /// No more of a chiplet's tiles run at once.
 const LONGEST_RUN: f64 = 32.0;
 
@@ -45,7 +47,7 @@ pub fn suits(gpu: &Gpu, profile: &Profile) -> bool {
 
 /// The values worth trying for each knob, the plainest first.
 pub fn knobs(gpu: &Gpu, profile: &Profile) -> Vec<(&'static str, Vec<u32>)> {
-    let grid = profile.axes.len() == 2;
+    let grid = profile.grid().is_some();
     let can_skew = profile.loads().any(|load| load.is_staged) && !quirks(gpu, profile).contains(&Quirk::SingleStage);
     let run = (profile.tiles() / f64::from(gpu.chiplets)).clamp(1.0, LONGEST_RUN) as u32;
     vec![
@@ -54,6 +56,7 @@ pub fn knobs(gpu: &Gpu, profile: &Profile) -> Vec<(&'static str, Vec<u32>)> {
         ("stages", if can_skew { vec![2, 3, 4, 1] } else { vec![1] }),
         ("resident", vec![1, 2]),
         ("band", vec![if grid { 8 } else { 1 }]),
+        ("mma_sync", vec![u32::from(!gpu.warp_mma.is_empty())]),
         ("chiplet_run", vec![if grid && gpu.chiplets > 1 && run >= 8 { 1 << run.ilog2() } else { 1 }]),
     ]
 }
@@ -78,7 +81,7 @@ impl Dots {
     fn of(cx: Context, rates: &Rates, profile: &Profile) -> Option<Dots> {
         let (mut all, lanes) = (Dots::default(), f64::from(cx.gpu.lanes));
         for dot in &profile.dots {
-            let Tiling { mma, shape, groups, swap, .. } = tiling(cx, profile, dot)?;
+            let Tiling { mma, plan: MmaPlan { shape, groups, swap, .. } } = tiling(cx, profile, dot)?;
             let fragments = mma.fragments?;
             let (bytes, depth) = (f64::from(mma.operand.bits()) / 8.0, f64::from(dot.k));
             // Lanes that share no depth hold the same numbers.
@@ -121,6 +124,8 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, profile: &Profile, schedule: &Schedu
     let mut schedule = schedule.clone();
     quirks(gpu, profile).iter().for_each(|quirk| quirk.constrain(&mut schedule));
     let (cx, rates) = (Context::new(gpu, &schedule).ok()?, Rates::of(&hardware.target));
+    let share = if schedule.mma_sync == 1 { MMA_SYNC_SHARE } else { 1.0 };
+    let rates = Rates { products: rates.products * share, ..rates };
     let dots = Dots::of(cx, &rates, profile)?;
     let (threads, stages) = (f64::from(schedule.warps * gpu.lanes), f64::from(schedule.stages));
 

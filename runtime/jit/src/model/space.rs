@@ -40,19 +40,30 @@ pub struct Space<'a> {
     params: Vec<(String, Vec<u32>)>,
     /// The guesses for each choice of parameters that has been looked at, the best first.
     seen: BTreeMap<Params, Vec<Guess>>,
+    /// The target as `mma_sync=1` uses it, if such schedules are guessed too. They are where `wgmma` suits the kernel badly.
+    warp_level: Option<Gpu>,
 }
 
 impl<'a> Space<'a> {
     pub fn new(hardware: &'a Hardware, kernel: &'a KernelSpec, fixed: &'a [(String, u32)]) -> Space<'a> {
-        let mut space = Space { hardware, kernel, fixed, params: kernel.params(), seen: BTreeMap::new() };
-        if space.params.iter().any(|(_, values)| values.is_empty()) {
-            let probe = space.profile(&space.natural()).ok();
-            for (name, values) in space.params.iter_mut().filter(|(_, values)| values.is_empty()) {
-                *values = tile_sizes(&hardware.target.machine, probe.as_ref(), name).to_vec();
-            }
+        let params = kernel.params();
+        let mut space = Space { hardware, kernel, fixed, params, seen: BTreeMap::new(), warp_level: None };
+        let mut first = space.natural();
+        first.iter_mut().for_each(|(name, value)| *value = pinned(fixed, name, &[*value])[0]);
+        let probe = space.profile(&first).or_else(|_| space.profile(&space.natural())).ok();
+        if let Some(gpu) = hardware.target.gpu().filter(|gpu| !gpu.warp_mma.is_empty()) {
+            let is_ill_suited = |probe: &Profile| {
+                !probe.dots.is_empty()
+                    && (probe.computes_many_operands() || space.specialized_guesses(gpu, &first, probe).is_empty())
+            };
+            let is_wanted = pinned(fixed, "mma_sync", &[probe.as_ref().is_some_and(is_ill_suited).into()]) == [1];
+            space.warp_level =
+                is_wanted.then(|| gpu.under(&Schedule { mma_sync: 1, ..Schedule::default() }).into_owned());
         }
+        let gpu = space.warp_level.as_ref().or(hardware.target.gpu());
         for (name, values) in &mut space.params {
-            *values = pinned(fixed, name, values);
+            *values =
+                pinned(fixed, name, if values.is_empty() { tile_sizes(gpu, probe.as_ref(), name) } else { values });
         }
         space
     }
@@ -118,6 +129,24 @@ impl<'a> Space<'a> {
         }
     }
 
+    /// Schedules with no pipeline, for a kernel that the model has no guess for: the first value of each parameter, then
+    /// the least, with every number of warps.
+    pub fn sweep(&self, has_warp_mma: bool) -> Vec<Schedule> {
+        let least = self.params.iter().filter_map(|(name, values)| Some((name.clone(), *values.iter().min()?)));
+        let mut all = Vec::new();
+        for params in [self.natural(), least.collect()] {
+            for mma_sync in (0..=u32::from(has_warp_mma)).rev() {
+                let counts = if self.hardware.target.gpu().is_some() { &[8, 16, 32, 4, 2, 1][..] } else { &[4] };
+                let plain = |&warps| Schedule { params: params.clone(), warps, mma_sync, ..Schedule::default() };
+                all.extend(counts.iter().filter_map(|warps| self.with_fixed(plain(warps)).ok()));
+            }
+        }
+        all.into_iter().fold(Vec::new(), |mut distinct, schedule| {
+            distinct.extend((!distinct.contains(&schedule)).then_some(schedule));
+            distinct
+        })
+    }
+
     /// All guesses so far, the best first.
     pub fn ranked(&self) -> Vec<(&Params, &Guess)> {
         let all = self.seen.iter().flat_map(|(params, guesses)| guesses.iter().map(move |guess| (params, guess)));
@@ -135,19 +164,33 @@ impl<'a> Space<'a> {
     }
 
     fn guesses(&self, params: &Params, profile: &Profile) -> Vec<Guess> {
-        let Some(gpu) = self.hardware.target.gpu() else { return self.settings(params, profile, cpu::knobs(profile)) };
-        let knobs = match gpu.has_roles {
-            true => staged::mma(gpu, profile).map(|mma| staged::knobs(self.hardware, gpu, mma, profile)),
-            false => skewed::suits(gpu, profile).then(|| skewed::knobs(gpu, profile)),
+        let Some(gpu) = self.hardware.target.gpu() else {
+            return self.settings(params, profile, cpu::knobs(profile.as_written()));
         };
-        let staged = knobs.map(|knobs| self.settings(params, profile, knobs));
-        staged.filter(|guesses| !guesses.is_empty()).unwrap_or_else(|| self.settings(params, profile, gpu::knobs(gpu)))
+        let mut guesses = self.specialized_guesses(gpu, params, profile);
+        let pipelined = if gpu.specializes_warps { self.warp_level.as_ref() } else { Some(gpu) };
+        if let Some(gpu) = pipelined.filter(|gpu| skewed::suits(gpu, profile)) {
+            guesses.extend(self.settings(params, profile, skewed::knobs(gpu, profile)));
+            guesses.sort_by(|a, b| a.score.total_cmp(&b.score));
+        }
+        if guesses.is_empty() { self.settings(params, profile, gpu::knobs(gpu)) } else { guesses }
+    }
+
+    /// Those with producer warps.
+    fn specialized_guesses(&self, gpu: &Gpu, params: &Params, profile: &Profile) -> Vec<Guess> {
+        let mma =
+            staged::mma(gpu, profile).filter(|_| gpu.specializes_warps && pinned(self.fixed, "mma_sync", &[0]) == [0]);
+        mma.map_or(Vec::new(), |mma| self.settings(params, profile, staged::knobs(self.hardware, gpu, mma, profile)))
     }
 
     /// A guess for each possible setting of the knobs, the best first.
     fn settings(&self, params: &Params, profile: &Profile, knobs: Vec<(&str, Vec<u32>)>) -> Vec<Guess> {
         let knobs: Vec<_> = knobs.into_iter().map(|(name, values)| (name, pinned(self.fixed, name, &values))).collect();
-        let moved = self.params.iter().filter(|(name, values)| params[name] != values[0]).count();
+        let moved = self
+            .params
+            .iter()
+            .filter(|(name, values)| values.first().is_some_and(|first| params[name] != *first))
+            .count();
         let plain = Schedule { params: params.clone(), ..Schedule::default() };
         let Ok(mut schedule) = self.with_fixed(plain) else { return Vec::new() };
         schedule.params.clear();
@@ -176,33 +219,38 @@ impl<'a> Space<'a> {
 /// The estimated time, or `None` for a schedule that is not worth putting to the passes.
 pub fn seconds(hardware: &Hardware, profile: &Profile, schedule: &Schedule) -> Option<f64> {
     let nanoseconds = match &hardware.target.machine {
-        Machine::Cpu(cpu) => cpu::time(hardware, cpu, profile, schedule),
+        Machine::Cpu(cpu) => cpu::time(hardware, cpu, profile.as_written(), schedule),
         Machine::Gpu(gpu) => {
-            let staged = match gpu.has_roles {
+            let gpu = &*gpu.under(schedule);
+            let staged = match gpu.specializes_warps {
                 true => staged::mma(gpu, profile).and_then(|mma| staged::time(hardware, gpu, mma, profile, schedule)),
                 false if profile.dots.is_empty() => None,
                 false => skewed::time(hardware, gpu, profile, schedule),
             };
-            staged.or_else(|| gpu::time(hardware, gpu, profile, schedule))?
+            staged.or_else(|| gpu::time(hardware, gpu, profile.as_written(), schedule))?
         }
     };
     Some(nanoseconds * 1e-9).filter(|seconds| seconds.is_finite())
 }
 
 /// The values of a tile size that the kernel declares none for.
-fn tile_sizes(machine: &Machine, probe: Option<&Profile>, name: &str) -> &'static [u32] {
+fn tile_sizes(gpu: Option<&Gpu>, probe: Option<&Profile>, name: &str) -> &'static [u32] {
     let has_dot = probe.is_none_or(|probe| !probe.dots.is_empty());
-    let suits = |gpu: &Gpu, probe| if gpu.has_roles { staged::suits(gpu, probe) } else { skewed::suits(gpu, probe) };
-    match (machine, has_dot, name) {
-        (Machine::Gpu(gpu), true, _) if probe.is_some_and(|probe| !suits(gpu, probe)) => &[16, 8, 32, 64],
-        (Machine::Gpu(gpu), true, "BM" | "BN") if !gpu.has_roles => &[64, 128, 16, 32, 256],
-        (Machine::Gpu(gpu), true, _) if !gpu.has_roles => &[64, 32, 128, 256],
-        (Machine::Gpu(_), true, "BM") => &[64, 128, 16, 8, 32, 48, 80, 96, 144, 192, 256],
-        (Machine::Gpu(_), true, "BN") => &[64, 128, 256, 16, 32, 48, 96, 112, 160, 192],
-        (Machine::Gpu(_), true, _) => &[128, 64, 256],
-        (Machine::Cpu(_), true, "BM") => &[64, 1, 2, 4, 8, 16, 32, 128, 256],
-        (Machine::Cpu(_), true, "BN") => &[64, 32, 128, 256],
-        (Machine::Cpu(_), true, _) => &[512, 64, 128, 256, 768, 1024, 2048, 4096],
+    let suits =
+        |gpu: &Gpu, probe| if gpu.specializes_warps { staged::suits(gpu, probe) } else { skewed::suits(gpu, probe) };
+    match (gpu, has_dot, name) {
+        (Some(gpu), true, _) if probe.is_some_and(|probe| !suits(gpu, probe)) => &[16, 8, 32, 64],
+        (Some(gpu), true, "BM" | "BN") if !gpu.specializes_warps => &[64, 128, 16, 32, 256],
+        (Some(gpu), true, _) if !gpu.specializes_warps && probe.is_some_and(Profile::computes_many_operands) => {
+            &[32, 16, 64, 128]
+        }
+        (Some(gpu), true, _) if !gpu.specializes_warps => &[64, 32, 128, 256],
+        (Some(_), true, "BM") => &[64, 128, 16, 8, 32, 48, 80, 96, 144, 192, 256],
+        (Some(_), true, "BN") => &[64, 128, 256, 16, 32, 48, 96, 112, 160, 192],
+        (Some(_), true, _) => &[128, 64, 256],
+        (None, true, "BM") => &[64, 1, 2, 4, 8, 16, 32, 128, 256],
+        (None, true, "BN") => &[64, 32, 128, 256],
+        (None, true, _) => &[512, 64, 128, 256, 768, 1024, 2048, 4096],
         (_, false, "BM") => &[1, 4, 16, 64],
         (_, false, _) => &[256, 16, 64, 1024, 4096],
     }

@@ -75,7 +75,7 @@ pub fn knobs(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile) -> Ve
     // Only the instruction's first operand can come from registers, and a dot that has one must be waited for.
     let [left, right] = [0, 1].map(|side| profile.dots.iter().any(|dot| dot.computed[side]));
     let waits = left || right;
-    let grid = profile.axes.len() == 2;
+    let grid = profile.grid().is_some();
     let few_tiles = profile.tiles() < 2.0 * f64::from(hardware.processors) && profile.reductions < profile.steps;
     let weights: Vec<&Access> = profile.loads().filter(|load| is_bulk(load) && load.is_weight).collect();
     let step_bytes: f64 = weights.iter().map(|load| load.bytes).sum();
@@ -99,7 +99,10 @@ pub fn knobs(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile) -> Ve
         ("resident", vec![1, 2]),
         ("band", if grid { vec![8] } else { vec![1] }),
         ("cluster", if grid { vec![1, 2] } else { vec![1] }),
-        ("cluster_axis", vec![0, 1]),
+        (
+            "cluster_axis",
+            profile.grid().filter(|&[rows, _]| rows > 0).map_or(vec![0, 1], |[rows, columns]| vec![0, rows, columns]),
+        ),
         ("split", if few_tiles { vec![1, 2, 3, 4, 8] } else { vec![1] }),
     ]
 }
@@ -266,7 +269,8 @@ pub fn time(hardware: &Hardware, gpu: &Gpu, mma: &Mma, profile: &Profile, schedu
     // Nothing hides the first step's loads, or the last tile's stores.
     let ends = LATENCY + slot / HOPPER.processor + epilogue / 2.0;
     let is_stashed = |dot: &Dot| dot.computed == if schedule.swap == 1 { [true, false] } else { [false, true] };
-    let waves = if profile.dots.iter().any(is_stashed) { waves * STASHED } else { waves };
+    let waves =
+        if profile.dots.iter().any(is_stashed) || profile.computes_many_operands() { waves * STASHED } else { waves };
     Some(LAUNCH + ends + waves + if cluster * split > 1.0 { CLUSTER_START } else { 0.0 })
 }
 

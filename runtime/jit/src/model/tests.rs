@@ -86,7 +86,7 @@ fn the_rest_of_a_schedule_gives_way_to_fixed_fields() {
         let schedule = best(&h100(), &kernel, &[field]).unwrap().schedule;
         assert_eq!(schedule.get(field.0), Some(field.1), "{schedule}");
     }
-    let refusal = best(&h100(), &kernel, &[("BM", 128), ("BN", 256), ("stages", 9)]).unwrap_err();
+    let refusal = best(&h100(), &kernel, &[("BM", 128), ("BN", 256), ("BK", 64), ("stages", 9)]).unwrap_err();
     assert!(refusal.to_string().contains("shared memory"), "{refusal}");
 }
 
@@ -98,8 +98,8 @@ fn every_value_of_a_shared_parameter_is_offered() {
 }
 
 #[test]
-fn a_kernel_with_no_matrix_instruction_gets_no_ring() {
+fn f32_dots_get_the_instructions_that_take_both_operands_from_registers() {
     let mut kernel = gemm(100, 100, 100);
     kernel.bindings = kernel.bindings.with_type("T", tilewright_ir::Elem::F32);
-    assert_eq!(best(&h100(), &kernel, &[]).unwrap().schedule.stages, 1);
+    assert_eq!(best(&h100(), &kernel, &[]).unwrap().schedule.mma_sync, 1);
 }

@@ -9,20 +9,23 @@ const USABLE_CACHE: f64 = 0.5;
 pub fn memory_bytes(profile: &Profile, in_flight: f64, band: u32, cache_bytes: u64) -> f64 {
     let cache = cache_bytes as f64 * USABLE_CACHE;
     let passes = |access: &Access| {
-        let &[rows, columns] = profile.axes.as_slice() else { return 1.0 };
-        let distinct = profile.distinct(access).max(1.0);
-        let uses = access.moved() * profile.tiles() / distinct;
+        let Some([down, across]) = profile.grid() else { return 1.0 };
+        let [rows, columns] = [down, across].map(|axis| profile.axes[axis as usize]);
+        // Of one matrix of a batch.
+        let batches = (0..down).filter(|&axis| access.depends_on(axis)).map(|axis| profile.axes[axis as usize]);
+        let distinct = (profile.distinct(access) / batches.product::<f64>()).max(1.0);
+        let uses = access.moved() * rows * columns / distinct;
         // The tiles in flight cover this many rows and columns of the grid.
         let high = f64::from(band).max(in_flight / columns).min(rows);
         let wide = (in_flight / high).clamp(1.0, columns);
         if distinct < cache {
             1.0
-        } else if !access.depends_on(1) {
+        } else if !access.depends_on(across) {
             // Shared along a row: read once if a band's worth stays in cache, else once for each set of columns.
             if distinct * high / rows < cache { 1.0 } else { columns / wide }
-        } else if !access.depends_on(0) {
+        } else if !access.depends_on(down) {
             (rows / high).ceil()
-        } else if access.looked_up & 1 == 1 {
+        } else if access.looked_up >> down & 1 == 1 {
             // Runs of `uses` rows share it, and each edge of a band that cuts a run costs another read.
             1.0 + (uses - 1.0).max(0.0) / high * (1.0 - high / rows) * f64::from(wide < columns)
         } else {

@@ -166,7 +166,7 @@ fn a_table_of_another_toolchain_is_passed_over_and_reported_once() {
 }
 
 #[test]
-fn a_guess_that_spills_gives_way_to_the_next_but_a_stated_schedule_does_not() {
+fn a_guess_that_spills_gives_way_to_the_next_unless_all_spill_or_it_was_stated() {
     let folder = tempdir().unwrap();
     let spilling = |times: u32| {
         let options = Options { cache: Some(folder.path().into()), isolated: true, ..Options::default() };
@@ -182,8 +182,13 @@ fn a_guess_that_spills_gives_way_to_the_next_but_a_stated_schedule_does_not() {
     plain.kernels.drain(..2);
     let jit = spilling(1);
     let guesses = model::rank(jit.hardware(), &plain.kernels[0], &[], &plain.shared).unwrap();
-    refused(spilling(1).choose(&plain, &Choice::Exact(vec![guesses[0].schedule.clone()])), "spills 64 bytes");
-    refused(spilling(u32::MAX).choose(&plain, &Choice::Best), "spills 64 bytes");
+    for choice in [Choice::Exact(vec![guesses[0].schedule.clone()]), Choice::Best] {
+        let mut always = spilling(u32::MAX);
+        always.store = None;
+        let report = always.choose(&plain, &choice).unwrap().remove(0).report;
+        assert_eq!(report.schedule, guesses[0].schedule);
+        assert!(report.remarks.iter().any(|it| it.is_serious && it.line > 0 && it.reason.contains("spills 64 bytes")));
+    }
     let report = jit.choose(&plain, &Choice::Best).unwrap().remove(0).report;
     assert_eq!((&report.schedule, report.cache), (&guesses[1].schedule, CacheUse::Miss));
 

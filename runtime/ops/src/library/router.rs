@@ -31,6 +31,6 @@ pub const ROUTER: Recipe = Recipe {
 /// The tile decides how a row's squares are shared among threads, so batch invariance fixes all of it.
 fn pins(_: &Values, gpu: Option<&Gpu>) -> Pins {
     let Some(gpu) = gpu else { return vec![("EXPERTS", 2)] };
-    let split = if gpu.has_roles { 4 } else { 1 };
+    let split = gpu.max_cluster.min(4);
     vec![("BM", 64), ("BN", 32), ("BK", 32), ("warps", 4), ("across", 1), ("swap", 0), ("split", split)]
 }

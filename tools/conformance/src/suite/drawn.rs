@@ -38,7 +38,7 @@ const KNOBS: [(&str, &[u32]); 15] = [
 const KEEP: f64 = 0.7;
 
 /// Knobs that a GPU's GEMM must honour for some shape, if its target has them, so that refusals cannot leave one untried.
-const INSISTED: [&[(&str, u32)]; 20] = [
+const INSISTED: [&[(&str, u32)]; 21] = [
     &[("warps", 8)],
     &[("warps", 12)],
     &[("stages", 1)],
@@ -46,6 +46,7 @@ const INSISTED: [&[(&str, u32)]; 20] = [
     &[("stages", 4)],
     &[("warps", 8), ("across", 2)],
     &[("chiplet_run", 2)],
+    &[("mma_sync", 1)],
     &[("lag", 1)],
     &[("cluster", 2), ("cluster_axis", 0)],
     &[("cluster", 2), ("cluster_axis", 1)],
@@ -89,7 +90,11 @@ pub(super) fn add(suite: &mut Suite) {
 /// Whether a knob can have a value on a GPU, given the right kernel.
 fn has(gpu: &Gpu, (name, value): (&str, u32)) -> bool {
     match name {
-        "lag" | "queue" | "cluster" | "cluster_axis" | "split" | "prefetch" | "stream" => gpu.has_roles,
+        "lag" => gpu.mma.iter().any(|mma| mma.is_async()),
+        "queue" => gpu.specializes_warps,
+        "cluster" | "cluster_axis" | "split" => gpu.max_cluster > 1,
+        "prefetch" | "stream" => gpu.bulk_box > 0,
+        "mma_sync" => !gpu.warp_mma.is_empty(),
         "early" => gpu.overlaps_launches,
         "chiplet_run" => gpu.chiplets > 1,
         "warps" => value.is_multiple_of(gpu.mma[0].warps),

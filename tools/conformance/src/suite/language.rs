@@ -88,17 +88,28 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("dot_carried", "m=40"),
     program!("warp_reductions", ""),
     program!("far_counts", "far=2147483647"),
+    program!("dot_subtracted", "m=100"),
+    program!("dot_alternating", ""),
+    program!("dot_in_place", "m=130"),
+    program!("dot_padded", ""),
+    program!("dot_one_row", "m=3"),
+    program!("dot_aligned", "m=70 n=40 k=200"),
+    program!("wide_transposes", "m=104"),
 ];
 
 /// What `approximate` is allowed: eight units in the last place.
 const APPROXIMATE: f64 = 8.0 * f32::EPSILON as f64;
 
 pub(super) fn add(suite: &mut Suite) {
-    // Other numbers of warps give other layouts. Each program gets one, which it may refuse.
+    // Other fields give other layouts and pipelines. A program may refuse any of them.
     for (program, warps) in PROGRAMS.iter().zip([8, 1, 12, 2].into_iter().cycle()) {
-        let warps = if program.name.starts_with("dot") { 8 } else { warps };
-        let other = suite.gpu.as_ref().map(|_| warps);
-        suite.add(format!("language/{}", program.name), move |rig| program.check(rig, other));
+        let (has_dot, mut fields) = (program.name.starts_with("dot"), Vec::new());
+        if let Some(gpu) = &suite.gpu {
+            fields.push(("warps", if has_dot { 8 } else { warps }));
+            fields.extend((has_dot && !gpu.warp_mma.is_empty()).then_some(("mma_sync", 1)));
+            fields.extend([("cluster", 2), ("split", 2)].into_iter().filter(|_| has_dot && gpu.max_cluster > 1));
+        }
+        suite.add(format!("language/{}", program.name), move |rig| program.check(rig, &fields));
     }
 }
 
@@ -108,13 +119,13 @@ impl Program {
         Ok(Op::from_source(&source, &settings(self.settings)?, &[])?)
     }
 
-    fn check(&self, rig: &Rig, warps: Option<u32>) -> Tried<String> {
+    fn check(&self, rig: &Rig, fields: &[(&str, u32)]) -> Tried<String> {
         let op = self.op()?;
         let mut compiled = vec![op.compile(rig.jit, &Choice::Model)?];
         let mut also = String::new();
-        if let Some(warps) = warps {
-            match op.compile(rig.jit, &Choice::Flag(vec![("warps".into(), warps)])) {
-                Err(Error::Refused(_)) => also = format!("; {warps} warps are refused"),
+        for &(name, value) in fields {
+            match op.compile(rig.jit, &Choice::Flag(vec![(name.into(), value)])) {
+                Err(Error::Refused(_)) => also += &format!("; {name}={value} is refused"),
                 ready => compiled.push(ready?),
             }
         }

@@ -58,8 +58,8 @@ fn expected(kernel: &KernelSpec) -> &'static [&'static str] {
 fn audit(jit: &Jit, kernel: &KernelSpec, schedule: &Schedule) -> Result<(), String> {
     let built = jit.build(kernel, schedule).map_err(|error| error.to_string())?;
     let resources = built.compiled().and_then(|compiled| compiled.resources).ok_or("it was not assembled")?;
-    if resources.spill_bytes + resources.stack_bytes > 0 {
-        return Err(format!("it uses local memory: {resources:?}"));
+    if resources.loss().is_some() || resources.stack_bytes > 0 {
+        return Err(format!("it uses local memory, or is serialised: {resources:?}"));
     }
     let wanted = expected(kernel);
     let ptx = if wanted.is_empty() { Ok(String::new()) } else { jit.emit(kernel, schedule, Stage::Asm) };

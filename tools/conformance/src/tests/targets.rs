@@ -78,8 +78,8 @@ fn audit(jit: &Jit, kernel: &KernelSpec, report: &Report) -> Result<(), String> 
     let (gpu, built) = (target.gpu().unwrap(), jit.build(kernel, &report.schedule).unwrap());
     let compiled = built.compiled().unwrap();
     let resources = compiled.resources.ok_or("it was not assembled")?;
-    if resources.spill_bytes + resources.stack_bytes > 0 {
-        return Err(format!("it uses local memory: {resources:?}"));
+    if resources.loss().is_some() || resources.stack_bytes > 0 {
+        return Err(format!("it uses local memory, or is serialised: {resources:?}"));
     }
     let text = jit.emit(kernel, &report.schedule, Stage::Asm).unwrap();
     if gpu.vendor == Vendor::Amd {

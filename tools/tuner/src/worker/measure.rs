@@ -75,7 +75,7 @@ impl Measurer {
             Step::CheckRagged { candidate } => {
                 let row = rows.get_mut(&number).ok_or_else(unopened)?;
                 let ready = row.op.compile(jit, &Choice::Exact(candidate))?;
-                Ok(json!(row.check_ragged(&ready, stock)?))
+                Ok(json!(row.check_ragged(jit, &ready, stock)?))
             }
             Step::Alternate { candidates, within } => {
                 let row = rows.get_mut(&number).ok_or_else(unopened)?;
@@ -89,6 +89,18 @@ impl Measurer {
 /// After a failure on the device, nothing in its context can be trusted.
 fn fault(error: Error) -> Setback {
     if error.is_bad_input() { error.into() } else { Setback::Fault(error.to_string()) }
+}
+
+/// The op with the schedules of `ready`. Rows of another alignment get another variant of a file's kernels. If that
+/// refuses the schedule, the row would not serve it, and only its parameters are kept.
+fn like(jit: &Jit, op: &Op, ready: &Ready) -> Result<Ready, Error> {
+    let multiples = |op: &Op| op.work(jit).kernels.into_iter().map(|it| it.bindings.multiples).collect::<Vec<_>>();
+    if multiples(op) == multiples(ready.op()) {
+        return op.reuse(ready);
+    }
+    let schedules: Vec<_> = ready.reports().into_iter().map(|report| report.schedule).collect();
+    let params = schedules.iter().flat_map(|schedule| schedule.params.clone()).collect();
+    op.compile(jit, &Choice::Exact(schedules)).or_else(|_| op.compile(jit, &Choice::Flag(params)))
 }
 
 fn at(op: &Op) -> String {
@@ -128,14 +140,14 @@ impl OpenRow {
         Ok(OpenRow { op, workload, witness: None, ragged, has_ragged_witness: false })
     }
 
-    fn check_ragged(&mut self, ready: &Ready, stock: &mut Stock) -> Result<(), Setback> {
+    fn check_ragged(&mut self, jit: &Jit, ready: &Ready, stock: &mut Stock) -> Result<(), Setback> {
         // A file's reference may be a sample, and the witness then shows what is right elsewhere.
         let is_first = !std::mem::replace(&mut self.has_ragged_witness, true) && self.op.source().is_some();
         for (op, workload) in &mut self.ragged {
             if let Some(witness) = self.witness.as_ref().filter(|_| is_first) {
-                workload.check(&op.reuse(witness)?, stock).map(drop).map_err(fault)?;
+                workload.check(&like(jit, op, witness)?, stock).map(drop).map_err(fault)?;
             }
-            let verdict = workload.check(&op.reuse(ready)?, stock).map_err(fault)?;
+            let verdict = workload.check(&like(jit, op, ready)?, stock).map_err(fault)?;
             verdict.map_err(|why| Setback::Wrong(format!("{}, {why}", at(op))))?;
         }
         Ok(())

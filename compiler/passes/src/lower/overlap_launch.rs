@@ -11,10 +11,10 @@
 //! That is safe whatever the other kernel is still writing: at worst, an index is stale and the prefetch wasted.
 
 use crate::Refusal;
+use crate::canonicalize::dead_code::remove_dead_code;
 use crate::context::Context;
-use crate::copies::is_weight;
-use crate::dead_code::remove_dead_code;
 use crate::edit::{Renames, copy_region, ops_within, rebuild};
+use crate::plan::copies::is_weight;
 use tilewright_ir::{BinaryOp, Builder, CompareOp, Engine, Kernel, Op, Region, Role, Value};
 
 pub fn overlap_launch(kernel: &mut Kernel, cx: Context, roles: &[Role]) -> Result<(), Refusal> {

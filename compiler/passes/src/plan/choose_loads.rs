@@ -7,12 +7,12 @@
 //! In a skewed loop, what passes through registers can be converted or transposed on its way. That is done once for the
 //! block, and not by each warp that reads it.
 
+use crate::analysis::dependence::Dependents;
 use crate::context::Context;
-use crate::copies::{buffer, buffer_for_threads, engine_for, swizzle_for};
-use crate::dependence::Dependents;
 use crate::edit::{Uses, uses, written_tensors};
-use crate::stage_loads::scaled_use;
-use crate::tiling::dot_tiling;
+use crate::lower::stage_loads::scaled_use;
+use crate::plan::copies::{buffer, buffer_for_threads, engine_for, swizzle_for};
+use crate::plan::tiling::dot_tiling;
 use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
 use tilewright_ir::{Buffer, Engine, Facts, Inst, Kernel, Op, Region, Value};
@@ -51,7 +51,9 @@ pub fn choose_loads(kernel: &mut Kernel, cx: Context) -> BTreeMap<Inst, Staged> 
             insts.iter().any(|&other| matches!(kernel.insts[other].op, Op::Load(_)) && dependents.reach(kernel, other))
         };
         let converted = match uses[value][..] {
-            [Some(user)] if matches!(kernel.insts[user].op, Op::Cast(_) | Op::Halve(_)) && !cx.gpu.has_roles => {
+            [Some(user)]
+                if matches!(kernel.insts[user].op, Op::Cast(_) | Op::Halve(_)) && !cx.gpu.specializes_warps =>
+            {
                 kernel.insts[user].results[0]
             }
             _ => value,
@@ -63,7 +65,7 @@ pub fn choose_loads(kernel: &mut Kernel, cx: Context) -> BTreeMap<Inst, Staged> 
         };
         let (data, tile, turned, fetched) = match for_instructions(false) {
             Some(data) => (data, converted, false, false),
-            None if let Some(data) = for_instructions(true).filter(|_| !cx.gpu.has_roles) => {
+            None if let Some(data) = for_instructions(true).filter(|_| !cx.gpu.specializes_warps) => {
                 (data, converted, true, false)
             }
             None if for_dots.contains(&value) && !gives_addresses() => (buffer_for_threads(ty), value, false, true),
@@ -122,7 +124,7 @@ fn swizzle_for_dots(
                 _ if !tiling.mma.flexible => None,
                 _ if tiling.mma.fragments.is_some() => swizzle(kernel.ty(acc).shape[usize::from(second)]),
                 (true, false) => swizzle(tiling.mma.rows),
-                (true, true) => swizzle(tiling.instruction_columns()).min(swizzle(tiling.strip_columns())),
+                (true, true) => swizzle(tiling.instruction_columns).min(swizzle(tiling.strip_columns)),
             };
             [(a, false), (b, true)].iter().filter(|side| side.0 == value).map(|side| for_side(side.1)).min()?
         }

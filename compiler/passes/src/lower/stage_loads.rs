@@ -11,12 +11,12 @@
 //! then added becomes one `ScaledMma`.
 
 use crate::Refusal;
-use crate::choose_loads::{Staged, choose_loads};
 use crate::context::Context;
-use crate::copies::{buffer, swizzle_for};
 use crate::edit::{Uses, rebuild, tiles, uses};
-use crate::share_lookups::ClusterAxis;
-use crate::tiling::dot_tiling;
+use crate::lower::share_lookups::ClusterAxis;
+use crate::plan::choose_loads::{Staged, choose_loads};
+use crate::plan::copies::{buffer, swizzle_for};
+use crate::plan::tiling::dot_tiling;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use tilewright_ir::{
@@ -32,7 +32,7 @@ pub fn stage_loads(kernel: &mut Kernel, cx: Context) -> Result<Vec<Ring>, Refusa
     let mut inner_rings = Vec::new();
     let mut groups = Vec::new();
     let across_cluster = cluster_axis(kernel, cx)?;
-    let (stages, local) = (cx.schedule.stages, !cx.gpu.has_roles);
+    let (stages, local) = (cx.schedule.stages, !cx.gpu.specializes_warps);
     let body_of = |op: &Op| if let Op::For { body, .. } = op { Some(*body) } else { None };
     let loops: Vec<Region> = kernel.ops(kernel.body).filter_map(body_of).collect();
     for region in kernel.nested_regions(kernel.body) {
@@ -160,10 +160,13 @@ fn instruction(
         let in_registers = tiling.mma.fragments.is_some() || (tiling.mma.flexible && is_second == tiling.swap);
         operand(b, value, is_second, in_registers, full)
     });
+    let plan = tiling.plan;
     match scaled {
-        Some(&Scaled { scale, acc, .. }) => Op::ScaledMma { a: x, b: y, scale, acc },
-        None if tiling.mma.short_sums => Op::ScaledMma { a: x, b: y, scale: b.splat(1f32, &b.ty(acc).shape), acc },
-        None => Op::Mma { a: x, b: y, acc },
+        Some(&Scaled { scale, acc, .. }) => Op::ScaledMma { a: x, b: y, scale, acc, plan },
+        None if tiling.mma.short_sums => {
+            Op::ScaledMma { a: x, b: y, scale: b.splat(1f32, &b.ty(acc).shape), acc, plan }
+        }
+        None => Op::Mma { a: x, b: y, acc, plan },
     }
 }
 
@@ -230,13 +233,14 @@ fn check_knobs(kernel: &Kernel, cx: Context, inner_rings: &[Ring]) -> Result<(),
     } else if (schedule.resident > 1 || schedule.queue == 1) && kernel.rings.is_empty() {
         "`resident` must be 1 and `queue` 0: without staged loads, as many blocks run at once as fit".to_owned()
     } else if schedule.cluster > 1 && !kernel.rings.values().any(|ring| ring.clustered) {
-        format!(
+        let reason = format!(
             "`cluster` is {}, but neighbours along axis {} of `tiles` have no bulk copy in common whose rows are a \
              multiple of {}",
             schedule.cluster,
             schedule.cluster_axis,
             8 * schedule.cluster
-        )
+        );
+        return Err(Refusal::of_fields(&["cluster", "cluster_axis"], reason));
     } else {
         return Ok(());
     };

@@ -6,7 +6,7 @@
 
 mod rules;
 
-use crate::dead_code::remove_dead_code;
+use crate::canonicalize::dead_code::remove_dead_code;
 use crate::edit::{Renames, written_tensors};
 use cranelift_entity::SecondaryMap;
 use rustc_hash::{FxHashMap, FxHashSet};

@@ -1,6 +1,6 @@
 //! The launch plan: all that a device needs to run a binary, as plain data.
 
-use crate::Quirk;
+use crate::{Quirk, Remark};
 use serde::{Deserialize, Serialize};
 use tilewright_ir::{Arg, ArgData, BinaryOp, Elem, Kernel, MAX_DIM, Op, Scalar, Tensor, TensorData, Value};
 
@@ -16,6 +16,7 @@ pub struct Plan {
     pub launches: Vec<Launch>,
     /// The workarounds that the code was compiled with.
     pub quirks: Vec<Quirk>,
+    pub remarks: Vec<Remark>,
 }
 
 impl Plan {
@@ -29,6 +30,7 @@ impl Plan {
             args: kernel.args.values().cloned().collect(),
             launches,
             quirks,
+            remarks: Vec::new(),
         }
     }
 }

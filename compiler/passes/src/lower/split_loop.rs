@@ -7,12 +7,14 @@
 //! Each block takes one run of the steps. Only the first has the sums, and it alone stores.
 
 use crate::Refusal;
+use crate::analysis::dependence::Dependents;
 use crate::context::Context;
-use crate::dependence::Dependents;
-use crate::edit::{Renames, rebuild_all, types, uses};
-use crate::lower_tiles::{clamp_index, rank_in_cluster};
+use crate::edit::{Renames, define, rebuild_all, types, uses};
+use crate::lower::lower_tiles::{clamp_index, rank_in_cluster};
 use tilewright_ir::BinaryOp::{Add, Max, Min, Mul, Sub, UDiv};
 use tilewright_ir::{Builder, Elem, Inst, Kernel, Op, Scalar, Value};
+
+const ZERO: Scalar = Scalar { elem: Elem::F32, bits: 0 };
 
 pub fn split_loop(kernel: &mut Kernel, cx: Context) -> Result<(), Refusal> {
     let blocks = cx.schedule.split.cast_signed();
@@ -24,13 +26,13 @@ pub fn split_loop(kernel: &mut Kernel, cx: Context) -> Result<(), Refusal> {
     }
     let loops: Vec<Inst> = kernel.walk(kernel.body).into_iter().filter(|&inst| only_adds(kernel, inst)).collect();
     let [chosen] = loops[..] else {
-        return Err(Refusal::new(format!(
-            "`split` needs one loop that only adds dots to accumulators that start at 0, and there are {}",
-            loops.len()
-        )));
+        return Err(Refusal::of_fields(
+            &["split"],
+            format!("`split` needs one loop that only adds dots to its accumulators, and there are {}", loops.len()),
+        ));
     };
     if steers(kernel, chosen) {
-        return Err(Refusal::new("`split` must be 1 where a loop or an `if` depends on the sums"));
+        return Err(Refusal::of_fields(&["split"], "`split` must be 1 where a loop or an `if` depends on the sums"));
     }
     rebuild_all(kernel, kernel.body, |b, inst| match b.kernel.insts[inst].op.clone() {
         Op::For { count, init, body } if inst == chosen => {
@@ -50,9 +52,19 @@ pub fn split_loop(kernel: &mut Kernel, cx: Context) -> Result<(), Refusal> {
                 renames.apply_within(inner.kernel, inst);
                 inner.append(inst);
             }
-            let parts = b.inst(Op::For { count: own, init: init.clone(), body }, &types(b.kernel, &init));
-            b.kernel.insts[inst].op = Op::ClusterSum(parts.to_vec());
-            b.append(inst);
+            let (sums, is_zero) = (types(b.kernel, &init), |b: &Builder, start| b.kernel.constant(start) == Some(ZERO));
+            if init.iter().all(|&start| is_zero(b, start)) {
+                let parts = b.inst(Op::For { count: own, init, body }, &sums);
+                b.kernel.insts[inst].op = Op::ClusterSum(parts.to_vec());
+                return b.append(inst);
+            }
+            // What the accumulators start from is added once, at the end.
+            let zeros = sums.iter().map(|ty| b.splat(ZERO, &ty.shape)).collect();
+            let parts = b.inst(Op::For { count: own, init: zeros, body }, &sums);
+            let totals = b.inst(Op::ClusterSum(parts.to_vec()), &sums);
+            for ((total, start), result) in totals.into_iter().zip(init).zip(b.kernel.insts[inst].results.clone()) {
+                define(b, result, Op::Binary(Add, total, start));
+            }
         }
         _ => b.append(inst),
     });
@@ -74,9 +86,9 @@ fn adds_to(op: &Op, sum: Value) -> bool {
 }
 
 fn only_adds(kernel: &Kernel, inst: Inst) -> bool {
-    let Op::For { init, body, .. } = &kernel.insts[inst].op else { return false };
+    let Op::For { body, .. } = &kernel.insts[inst].op else { return false };
     let (uses, region) = (uses(kernel, *body), &kernel.regions[*body]);
-    let is_sum = |((&start, &param), &yielded): ((&Value, &Value), &Value)| {
+    let is_sum = |(&param, &yielded): (&Value, &Value)| {
         let mut value = param;
         while let [Some(user)] = uses[value][..]
             && adds_to(&kernel.insts[user].op, value)
@@ -86,9 +98,9 @@ fn only_adds(kernel: &Kernel, inst: Inst) -> bool {
         value == yielded
             && *uses[value] == [None]
             && !kernel.ty(value).is_scalar()
-            && kernel.constant(start) == Some(Scalar::zero(Elem::F32))
+            && kernel.ty(value).elem == Elem::F32
     };
     kernel.ops(*body).any(|op| matches!(op, Op::Dot { .. }))
         && !kernel.ops(*body).any(Op::writes_tensor)
-        && init.iter().zip(&region.params[1..]).zip(&region.yields).all(is_sum)
+        && region.params[1..].iter().zip(&region.yields).all(is_sum)
 }

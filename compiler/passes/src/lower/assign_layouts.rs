@@ -7,8 +7,9 @@
 //! 3. *Supply*, forwards. A free tile is computed again in each layout asked for. Only an anchored one is converted.
 
 use crate::context::Context;
-use crate::copies::{copy_layout, turning_layout};
-use crate::tiling::mma_tiling;
+use crate::plan::copies::{copy_layout, turning_layout};
+use crate::plan::tiling::Tiling;
+use crate::plan::transposes::transposed_loads;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
 use tilewright_ir::{Builder, Index, Inst, InstData, Kernel, Layout, Op, Operand, Region, Role, Slot, Value, View};
@@ -18,6 +19,7 @@ pub fn assign_layouts(kernel: &mut Kernel, cx: Context, role: &Role) {
         cx,
         warps: role.warps,
         awkward: FxHashSet::default(),
+        transposed: transposed_loads(kernel, role, cx.gpu.lanes),
         anchors: FxHashMap::default(),
         demands: FxHashMap::default(),
     };
@@ -49,6 +51,7 @@ struct Layouts<'a> {
     warps: u32,
     /// Dequantised tiles that are asked for in a layout that they cannot be made in.
     awkward: FxHashSet<Value>,
+    transposed: FxHashMap<Value, Layout>,
     anchors: FxHashMap<Value, Anchor>,
     demands: FxHashMap<Value, BTreeSet<Layout>>,
 }
@@ -94,8 +97,8 @@ impl Layouts<'_> {
         let with =
             |anchor: Anchor, change: &dyn Fn(&Layout) -> Layout| Anchor { layout: change(&anchor.layout), ..anchor };
         Some(match op {
-            Op::Mma { a, b, acc } | Op::ScaledMma { a, b, acc, .. } => {
-                Anchor { layout: mma_tiling(kernel, self.cx, [a, b], *acc).accumulator(), from_mma: true }
+            Op::Mma { plan, .. } | Op::ScaledMma { plan, .. } => {
+                Anchor { layout: Tiling::of(self.cx.gpu, *plan).accumulator(), from_mma: true }
             }
             Op::MmaWait { values, .. } | Op::ClusterSum(values) => self.settled(kernel, &values[i..=i]),
             Op::Transpose { value, axes } => with(self.strongest([*value])?, &|layout| layout.transposed(axes)),
@@ -112,6 +115,7 @@ impl Layouts<'_> {
                 layout: Layout::coalesced(&kernel.ty(result).shape, 8, self.cx.gpu.lanes, self.warps),
                 from_mma: false,
             },
+            Op::Load(_) => Anchor { layout: self.transposed.get(&result)?.clone(), from_mma: false },
             Op::AtomicAdd(view, value) => self.written(kernel, view, *value),
             Op::For { init, body, .. } => self.settled(kernel, &[yielded(body), init[i]]),
             Op::If { then, otherwise, .. } => self.settled(kernel, &[yielded(then), yielded(otherwise)]),
@@ -149,8 +153,10 @@ impl Layouts<'_> {
         let own = |value: &Value| vec![self.settled(kernel, &[*value]).layout];
         let access = |view: &View, tile: Layout| [index_layouts(kernel, view, &tile), vec![tile]].concat();
         match op {
-            Op::Broadcast { value, axes } | Op::Transpose { value, axes } => {
-                vec![results[0].project(axes, &kernel.ty(*value).shape)]
+            Op::Broadcast { value, axes } => vec![results[0].project(axes, &kernel.ty(*value).shape)],
+            // An axis of one element keeps any padding, which a projection would drop.
+            Op::Transpose { axes, .. } => {
+                vec![Layout::new(axes.iter().map(|&axis| results[0].digits(axis).to_vec()).collect())]
             }
             Op::Reshape(value) if !self.anchors.contains_key(value) => {
                 results[0].reshaped(shape, &kernel.ty(*value).shape).map_or_else(|| own(value), |layout| vec![layout])
@@ -183,8 +189,8 @@ impl Layouts<'_> {
                 );
                 [index_layouts(kernel, from, &tile), vec![scalar()]].concat()
             }
-            Op::Mma { a, b, acc } | Op::ScaledMma { a, b, acc, .. } => {
-                let tiling = mma_tiling(kernel, self.cx, [a, b], *acc);
+            Op::Mma { a, b, plan, .. } | Op::ScaledMma { a, b, plan, .. } => {
+                let tiling = Tiling::of(self.cx.gpu, *plan);
                 let held = |operand: &Operand| if let Operand::Registers(tile) = operand { Some(*tile) } else { None };
                 let like_sums = self.strongest([a, b].into_iter().filter_map(held)).is_some_and(|it| it.from_mma);
                 let for_operand = |(operand, is_second): (&Operand, bool)| match operand {

@@ -5,7 +5,7 @@
 //! What depends on a tensor's contents proves nothing, so a scatter through an index tensor is never refused.
 
 use crate::Refusal;
-use crate::dependence::Dependents;
+use crate::analysis::dependence::Dependents;
 use crate::edit::{tiles, written_tensors};
 use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashSet;

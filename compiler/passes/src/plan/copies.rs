@@ -13,10 +13,10 @@ const MAX_BULK_RANK: usize = 5;
 /// `COPY_BYTES` and are in bounds or out of bounds together.
 pub fn access_width(kernel: &Kernel, facts: &Facts, view: &View) -> u32 {
     let tensor = &kernel.tensors[view.tensor];
-    let (Some(&Index::Span { start, len, end }), Some(&Dim::Static(size))) = (view.index.last(), tensor.dims.last())
-    else {
+    let (Some(&Index::Span { start, len, end }), Some(&dim)) = (view.index.last(), tensor.dims.last()) else {
         return 1;
     };
+    let size = kernel.known_multiple(dim);
     let fits = |width: &u32| {
         let aligned = |value| facts.get(value).is_multiple_of(*width);
         len.is_multiple_of(*width) && size.is_multiple_of(*width) && aligned(start) && end.is_none_or(aligned)
@@ -95,7 +95,7 @@ pub fn copy_layout(buffer: &BufferData, rank: usize, gpu: &Gpu, mut warps: u32) 
     let unit = buffer.swizzle.min(COPY_BYTES);
     let across = buffer.swizzle / unit;
     let mut down = gpu.lanes / across;
-    if !gpu.has_roles {
+    if !gpu.specializes_warps {
         down = down.min(buffer.rows.next_power_of_two());
         warps = (1..warps).find(|&some| warps.is_multiple_of(some) && some * down >= buffer.rows).unwrap_or(warps);
     }

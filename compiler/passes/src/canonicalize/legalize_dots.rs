@@ -8,9 +8,9 @@
 //! A conversion goes straight after what gives its operand, so that a load can be converted as it is staged.
 
 use crate::Gpu;
+use crate::canonicalize::simplify::simplify;
 use crate::edit::{rebuild_all, uses};
-use crate::simplify::simplify;
-use crate::stage_loads::scaled_use;
+use crate::lower::stage_loads::scaled_use;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tilewright_ir::{BinaryOp, Builder, Elem, Kernel, Op, Value};
 

@@ -5,8 +5,8 @@
 //! warp goes on: no warp waits for another, and the next tile starts before the stores have landed.
 
 use crate::context::Context;
-use crate::copies::{buffer, engine_for, swizzle_for};
-use crate::tiling::Tiling;
+use crate::plan::copies::{buffer, engine_for, swizzle_for};
+use crate::plan::tiling::Tiling;
 use tilewright_ir::{BufferData, Engine, Facts, Index, Inst, Kernel, Op, Region, Role, Value, View};
 
 pub fn use_bulk_stores(kernel: &mut Kernel, cx: Context, role: &Role) {

@@ -4,8 +4,8 @@
 //! that it then does not need. Both walk the same loops, so they meet the slots in the same order.
 
 use crate::Refusal;
+use crate::canonicalize::dead_code::remove_dead_code;
 use crate::context::Context;
-use crate::dead_code::remove_dead_code;
 use crate::edit::{Renames, copy_region};
 use tilewright_ir::{Builder, Engine, Kernel, Op, Role, Slot};
 

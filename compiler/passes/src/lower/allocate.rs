@@ -2,9 +2,9 @@
 
 use crate::Refusal;
 use crate::context::Context;
-use crate::copies::copy_layout;
-use crate::split_roles::GROUP_WARPS;
-use crate::tiling::mma_tiling;
+use crate::lower::split_roles::GROUP_WARPS;
+use crate::plan::copies::copy_layout;
+use crate::plan::tiling::Tiling;
 use tilewright_ir::{Engine, InstData, Kernel, Layout, Op, Operand, Owner, Role, Value};
 
 /// A ring between roles has two barriers for each slot: full and empty.
@@ -150,10 +150,12 @@ fn accumulator_registers(kernel: &Kernel, cx: Context, role: &Role) -> u32 {
     let in_region = |region| {
         let (mut sums, mut strip) = (0, 0);
         for op in kernel.regions[region].insts.iter().map(|&inst| &kernel.insts[inst].op) {
-            let (Op::Mma { a, b, acc } | Op::ScaledMma { a, b, acc, .. }) = op else { continue };
-            let tiling = mma_tiling(kernel, cx, [a, b], *acc);
+            let (Op::Mma { a, b, acc, plan } | Op::ScaledMma { a, b, acc, plan, .. }) = op else { continue };
+            let tiling = Tiling::of(cx.gpu, *plan);
             // A decoded operand is made while the one before it is still being read.
-            if [a, b].iter().any(|operand| matches!(operand, Operand::Registers(_))) && tiling.swap && cx.gpu.has_roles
+            if [a, b].iter().any(|operand| matches!(operand, Operand::Registers(_)))
+                && tiling.swap
+                && tiling.mma.is_async()
             {
                 sums += tiling.operand(0, false).registers() / 2;
             }
@@ -161,7 +163,7 @@ fn accumulator_registers(kernel: &Kernel, cx: Context, role: &Role) -> u32 {
                 sums += tiling.accumulator().registers();
             }
             if matches!(op, Op::ScaledMma { .. }) {
-                let products = tiling.mma.layout([tiling.mma.rows, tiling.strip_columns()], [1, 1]).registers();
+                let products = tiling.mma.layout([tiling.mma.rows, tiling.strip_columns], [1, 1]).registers();
                 strip = strip.max(products * (1 + cx.schedule.lag));
             }
         }
@@ -190,7 +192,8 @@ fn check_tiles(kernel: &Kernel, cx: Context, role: &Role) -> Result<(), Refusal>
     for inst in kernel.walk(role.body).into_iter().map(|inst| &kernel.insts[inst]) {
         for &value in &inst.results {
             let each = kernel.layout(value).map_or(1, Layout::registers);
-            if each > cx.gpu.thread_registers + 1 {
+            let packed = if kernel.ty(value).elem.bytes() <= 2 { 2 } else { 1 };
+            if each > packed * (cx.gpu.thread_registers + 1) {
                 let reason = format!(
                     "a tile of {} is too large for the target: each thread of {} warps would hold {each} elements, \
                      and has {} registers",

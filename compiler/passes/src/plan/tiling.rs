@@ -1,26 +1,27 @@
 //! Which matrix instruction a dot gets, and how the computing warps share it.
 
 use crate::context::Context;
-use crate::split_roles::GROUP_WARPS;
-use crate::{Fragments, Mma, Numbers};
-use tilewright_ir::{Digit, Elem, Kernel, Layout, Op, Operand, Value};
+use crate::lower::split_roles::GROUP_WARPS;
+use crate::{Fragments, Gpu, Mma, Numbers};
+use std::ops::Deref;
+use tilewright_ir::{Digit, Elem, Kernel, Layout, MmaPlan, Op, Value};
 
 /// What a matrix instruction needs beside its accumulator.
 const INSTRUCTION_REGISTERS: u32 = 32;
 
+/// A plan with the instruction that it names.
 #[derive(Clone, Debug)]
 pub struct Tiling {
     pub mma: &'static Mma,
-    /// Whether the instruction's rows are the dot's columns.
-    pub swap: bool,
-    /// The accumulator's rows and columns, as the instruction sees them, with any padding.
-    pub shape: [u32; 2],
-    pub depth: u32,
-    /// The groups of warps down and across that.
-    pub groups: [u32; 2],
-    /// The most columns that one instruction may have.
-    widest: u32,
-    lag: bool,
+    pub plan: MmaPlan,
+}
+
+impl Deref for Tiling {
+    type Target = MmaPlan;
+
+    fn deref(&self) -> &MmaPlan {
+        &self.plan
+    }
 }
 
 /// Whether a tile is MXFP4 decoded.
@@ -40,20 +41,6 @@ pub fn dot_tiling(kernel: &Kernel, cx: Context, [a, b]: [Value; 2], acc: Value) 
     cx.best_tiling(kernel.ty(a).elem, is_mxfp4_dot(kernel, [a, b]), &kernel.ty(acc).shape, kernel.ty(a).shape[1])
 }
 
-/// The tiling of an `Mma` or a `ScaledMma`.
-pub fn mma_tiling(kernel: &Kernel, cx: Context, operands: [&Operand; 2], acc: Value) -> Tiling {
-    let (elem, depth) = match *operands[0] {
-        Operand::Registers(value) => (kernel.ty(value).elem, kernel.ty(value).shape[1]),
-        Operand::Shared { slot, transposed } => {
-            let buffer = &kernel.buffers[slot.buffer];
-            (buffer.elem, if transposed { buffer.rows } else { buffer.columns })
-        }
-    };
-    let is_coded = |operand: &Operand| matches!(*operand, Operand::Registers(tile) if is_mxfp4(kernel, tile));
-    let tiling = cx.best_tiling(elem, operands.into_iter().all(is_coded), &kernel.ty(acc).shape, depth);
-    tiling.expect("only a dot that has a tiling becomes an `Mma`")
-}
-
 impl Context<'_> {
     /// The instruction that applies scales itself, if it can be had, and else that for `elem`.
     pub fn best_tiling(&self, elem: Elem, both_coded: bool, shape: &[u32], depth: u32) -> Result<Tiling, String> {
@@ -63,8 +50,8 @@ impl Context<'_> {
 
     /// The tiling of `[m, depth] @ [depth, n]`, or why there is none.
     pub fn tiling(&self, operand: Numbers, [m, n]: [u32; 2], depth: u32) -> Result<Tiling, String> {
-        let mma = self.gpu.instruction(operand);
-        let mma = mma.ok_or_else(|| format!("there is no matrix instruction for {operand}"))?;
+        let found = self.gpu.mma.iter().zip(0..).find(|(mma, _)| mma.operand == operand);
+        let (mma, instruction) = found.ok_or_else(|| format!("there is no matrix instruction for {operand}"))?;
         let (warps, across, swap) = (self.schedule.warps, self.schedule.across, self.schedule.swap == 1);
         let (mut shape, names) = if swap { ([n, m], ["columns", "rows"]) } else { ([m, n], ["rows", "columns"]) };
         let needs = |what: &str, size: u32, step: u32| match size % step {
@@ -86,11 +73,30 @@ impl Context<'_> {
         // The assembler wants one instruction to fit the registers that a thread starts with, whatever it gains later.
         let room = self.starting_registers(warps + GROUP_WARPS).saturating_sub(INSTRUCTION_REGISTERS);
         let widest = (room * mma.warps * self.gpu.lanes / mma.rows).min(mma.max_columns);
-        Ok(Tiling { mma, swap, shape, depth, groups, widest, lag: self.schedule.lag == 1 })
+        let (columns, lag) = (shape[1] / groups[1], self.schedule.lag == 1);
+        // The most that cut a group's columns evenly.
+        let up_to = |most: u32| {
+            let widths = (mma.column_step..=most.min(widest)).step_by(mma.column_step as usize);
+            widths.filter(|&width| columns.is_multiple_of(width)).max().unwrap_or(mma.column_step)
+        };
+        // Past 192, a whole row of products would not fit beside its sums, and with `lag` there are two strips at a time.
+        let strip_columns = up_to(match (lag, columns.is_multiple_of(64)) {
+            (false, _) => 192,
+            (true, true) => 64,
+            (true, false) => 96,
+        });
+        let (instruction_columns, keeps_rows) = (up_to(mma.max_columns), lag && strip_columns < columns);
+        let plan = MmaPlan { instruction, swap, shape, depth, groups, instruction_columns, strip_columns, keeps_rows };
+        Ok(Tiling { mma, plan })
     }
 }
 
 impl Tiling {
+    /// `gpu` is the target as the kernel's schedule [uses it](Gpu::under).
+    pub fn of(gpu: &Gpu, plan: MmaPlan) -> Tiling {
+        Tiling { mma: &gpu.mma[plan.instruction as usize], plan }
+    }
+
     pub fn accumulator(&self) -> Layout {
         let layout = self.mma.layout(self.shape, self.groups);
         if self.swap { layout.transposed(&[1, 0]) } else { layout }
@@ -112,32 +118,5 @@ impl Tiling {
     /// The columns of one group.
     pub fn group_columns(&self) -> u32 {
         self.shape[1] / self.groups[1]
-    }
-
-    /// The columns of one instruction: the most that cut a group's evenly.
-    pub fn instruction_columns(&self) -> u32 {
-        self.columns_up_to(self.mma.max_columns)
-    }
-
-    /// The columns of one strip of a `ScaledMma`. Past 192, a whole row of products would not fit beside its sums,
-    /// and with `lag` there are two strips at a time.
-    pub fn strip_columns(&self) -> u32 {
-        self.columns_up_to(if !self.lag {
-            192
-        } else if self.group_columns().is_multiple_of(64) {
-            64
-        } else {
-            96
-        })
-    }
-
-    /// Whether a `ScaledMma` reads its rows into registers, for several narrow strips to share.
-    pub fn keeps_rows(&self) -> bool {
-        self.lag && self.strip_columns() < self.group_columns()
-    }
-
-    fn columns_up_to(&self, most: u32) -> u32 {
-        let widths = (self.mma.column_step..=most.min(self.widest)).step_by(self.mma.column_step as usize);
-        widths.filter(|&width| self.group_columns().is_multiple_of(width)).max().unwrap_or(self.mma.column_step)
     }
 }

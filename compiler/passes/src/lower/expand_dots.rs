@@ -9,7 +9,7 @@
 use crate::Refusal;
 use crate::context::Context;
 use crate::edit::rebuild_all;
-use crate::tiling::dot_tiling;
+use crate::plan::tiling::dot_tiling;
 use tilewright_ir::{BinaryOp, Elem, Kernel, Op, ReduceOp};
 
 /// The most products that one thread takes on.

@@ -8,10 +8,10 @@
 //! copy.multicast w[e, n, k]    =>    if same { copy.multicast w[e, n, k] } else { copy.bulk w[e, n, k] }
 //! ```
 
+use crate::analysis::dependence::Dependents;
 use crate::context::Context;
-use crate::dependence::Dependents;
 use crate::edit::{Renames, rebuild, rebuild_all, tiles, types};
-use crate::lower_tiles::clamp_index;
+use crate::lower::lower_tiles::clamp_index;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tilewright_ir::{BinaryOp, Builder, CompareOp, Engine, Inst, Kernel, Op, Region, Value, View};
 

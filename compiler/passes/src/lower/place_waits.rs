@@ -22,7 +22,10 @@ pub fn place_waits(kernel: &mut Kernel, cx: Context) -> Result<(), Refusal> {
     // A `ScaledMma` lags from one of its strips to the next.
     let has_strips = kernel.ops(kernel.body).any(|op| matches!(op, Op::ScaledMma { .. }));
     if cx.schedule.lag == 1 && lagging.is_empty() && !has_strips {
-        return Err(Refusal::new("`lag` needs a loop whose dots read staged loads and only add to their accumulators"));
+        return Err(Refusal::of_fields(
+            &["lag"],
+            "`lag` needs a loop whose dots read staged loads and only add to their accumulators",
+        ));
     }
     for region in kernel.nested_regions(kernel.body) {
         match lagging.iter().find(|lag| lag.body == region) {

@@ -14,11 +14,11 @@
 //!
 //! Any other ring has one slot, and is filled where it is needed.
 
-use crate::dead_code::remove_dead_code;
-use crate::dependence::Dependents;
+use crate::analysis::dependence::Dependents;
+use crate::canonicalize::dead_code::remove_dead_code;
 use crate::edit::{Renames, copy_region, rebuild, types};
-use crate::lower_tiles::clamp_index;
-use crate::split_roles::fills_ring;
+use crate::lower::lower_tiles::clamp_index;
+use crate::lower::split_roles::fills_ring;
 use tilewright_ir::{BinaryOp, Builder, CompareOp, Elem, Inst, Kernel, Op, Region, Ring, Type, Value};
 
 /// `skewed` are the rings whose loops have more than one stage.

@@ -1,0 +1,8 @@
+//! Rewrites at the tile level, which give equal maths one form, and each dot one that the target takes.
+
+pub mod dead_code;
+pub mod fuse;
+pub mod legalize_dots;
+pub mod pad_dots;
+pub mod simplify;
+pub mod split_f32;
