@@ -198,8 +198,12 @@ impl Jit {
                     }
                     (Err(error), _) => return Err(error),
                 }
-                let is_spent = list.first().is_none_or(|next| lossy.contains(&(index, next.schedule.clone())));
-                if let Some(heavy) = firsts[index].take_if(|_| is_spent) {
+                // Lighter tiles get their chance before a spill is accepted, or the pipeline is given up.
+                let is_worse = |next: &Schedule, first: &Schedule| {
+                    lossy.contains(&(index, next.clone())) || (next.stages == 1 && first.stages > 1)
+                };
+                let is_spent = |first: &mut Schedule| list.first().is_none_or(|next| is_worse(&next.schedule, first));
+                if let Some(heavy) = firsts[index].take_if(is_spent) {
                     let others = model::lighter(self.hardware(), &work.kernels[index], &fields(index), Some(&heavy));
                     let others = others.into_iter().filter(|it| !lossy.contains(&(index, it.schedule.clone())));
                     others.for_each(|guess| insert_by_time(list, guess));

@@ -95,7 +95,7 @@ fn fault(error: Error) -> Setback {
 /// refuses the schedule, the row would not serve it, and only its parameters are kept.
 fn like(jit: &Jit, op: &Op, ready: &Ready) -> Result<Ready, Error> {
     let multiples = |op: &Op| op.work(jit).kernels.into_iter().map(|it| it.bindings.multiples).collect::<Vec<_>>();
-    if multiples(op) == multiples(ready.op()) {
+    if op.source().is_none() || multiples(op) == multiples(ready.op()) {
         return op.reuse(ready);
     }
     let schedules: Vec<_> = ready.reports().into_iter().map(|report| report.schedule).collect();
