@@ -1,8 +1,8 @@
-//! What a forward step is given: a batch of sequences, each with its page table.
+//! The input of a forward step: a batch of sequences, each with its page table.
 //!
-//! The sequences that are *decoders* take the first rows, and the *readers* of prompts follow. A decoder has one row, or
-//! one more for each token that a draft proposes. Each of those rows attends on its own, so that a step which verifies
-//! proposals is just a step of more decoders, whatever each sequence's share of them.
+//! Decode sequences take the first rows, and prefill sequences follow. A decode sequence has one row, plus one for each
+//! token that a draft proposes. Each of those rows attends on its own, so a step that verifies proposals is just a
+//! decode step with more rows, however many each sequence has.
 
 use crate::Error;
 use std::borrow::Cow;
@@ -13,13 +13,13 @@ pub(crate) const PAGE: usize = 16;
 
 pub(crate) const WORD: usize = size_of::<u32>();
 
-/// A view of 32-bit elements starts at a multiple of this many.
+/// A view of 32-bit elements must start at a multiple of this many elements, to be aligned.
 pub(crate) const VIEW_STEP: usize = ALIGNMENT / WORD;
 
-/// As an index it is out of bounds, which reads zeros and writes nothing.
+/// An out-of-bounds index, through which loads read zeros and stores write nothing.
 pub(crate) const NONE: u32 = u32::MAX;
 
-/// The most that an engine is built for.
+/// The largest sizes that an engine is built for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     /// Tokens in one step.
@@ -30,15 +30,15 @@ pub struct Limits {
     pub context: usize,
     /// Pages in the KV cache.
     pub pages: usize,
-    /// Rows of decoders in one step, and rows of logits.
+    /// Decode rows in one step, and also rows of logits.
     pub(crate) rows: usize,
     pub(crate) block: Option<Block>,
 }
 
-/// What a draft network is given for one sequence: its last token, the *anchor*, and then masks.
+/// A draft network's input for one sequence: the sequence's last token, called the *anchor*, followed by mask tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Block {
-    /// Its rows.
+    /// The number of rows.
     pub queries: usize,
     /// The row that proposes the token after the anchor.
     pub offset: usize,
@@ -50,7 +50,7 @@ impl Block {
     }
 }
 
-/// Rounded up, so that few graphs serve all batches.
+/// Rounds a batch size up, so that a few graphs serve all batches.
 pub(crate) fn padded(count: usize, most: usize) -> usize {
     let step = match count {
         ..=8 => 1,
@@ -75,8 +75,8 @@ impl Limits {
         self.block.map_or(0, |block| (self.rows / block.queries).min(self.sequences))
     }
 
-    /// What a draft network has for each proposal lies in *slabs* of this many rows: the first proposals of all
-    /// sequences, then the second.
+    /// A draft network's outputs are stored in *slabs* of this many rows. The first slab holds every sequence's first
+    /// proposal, the second slab every sequence's second, and so on.
     pub(crate) fn slab(&self) -> usize {
         self.blocks().next_multiple_of(VIEW_STEP)
     }
@@ -86,59 +86,68 @@ impl Limits {
         self.block.map_or(0, |block| block.proposals() * self.slab())
     }
 
-    /// No less than any step in each of its sizes.
+    /// An upper bound on each size of any step.
     pub(crate) fn largest(self) -> Sizes {
-        let Limits { tokens, sequences: readers, rows, .. } = self;
+        let Limits { tokens, sequences: prefill_seqs, rows, .. } = self;
         let blocks = self.blocks();
-        Sizes { tokens, decoders: rows, readers, most_queries: tokens, answers: rows, blocks, limits: self }
+        Sizes { tokens, decode_rows: rows, prefill_seqs, most_queries: tokens, answers: rows, blocks, limits: self }
     }
 
-    /// A step of decoders alone, with rows of padding.
+    /// The sizes of a decode-only step, padded to a graph's size.
     pub(crate) fn decoding(self, rows: usize) -> Sizes {
         let rows = padded(rows, self.rows);
-        Sizes { tokens: rows, decoders: rows, readers: 0, most_queries: 0, answers: rows, blocks: 0, limits: self }
+        Sizes {
+            tokens: rows,
+            decode_rows: rows,
+            prefill_seqs: 0,
+            most_queries: 0,
+            answers: rows,
+            blocks: 0,
+            limits: self,
+        }
     }
 
-    /// A pass of the draft network, with blocks of padding.
+    /// The sizes of a pass of the draft network, padded to a graph's size.
     pub(crate) fn drafting(self, blocks: usize) -> Sizes {
         let (blocks, block) = (padded(blocks, self.blocks()), self.block.unwrap_or(Block { queries: 0, offset: 0 }));
         let (rows, answers) = (blocks * block.queries, blocks * block.proposals());
-        Sizes { tokens: rows, decoders: rows, answers, blocks, ..self.decoding(1) }
+        Sizes { tokens: rows, decode_rows: rows, answers, blocks, ..self.decoding(1) }
     }
 }
 
-/// How to draw a token from a row of logits, as the ops `sample` and `verify` take it.
+/// The sampling parameters for one row of logits, as the ops `sample` and `verify` take them.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Draw {
     pub temperature: f32,
     pub top_k: u32,
     pub top_p: f32,
     pub uniform: f32,
-    /// For a row that `verify` judges: the token after it, with the row of the draft's logits that gave it.
+    /// For a row that `verify` checks: the proposed next token, and the row of the draft's logits that it was sampled
+    /// from.
     pub proposed: Option<(u32, u32)>,
     pub depth: u32,
     pub trial: f32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
-    Decoder,
-    Reader,
-    /// A draft's [`Block`], whose rows all see each other.
+pub(crate) enum Phase {
+    Decode,
+    Prefill,
+    /// A draft's [`Block`], whose rows all attend to each other.
     Block,
 }
 
 /// One sequence's part in a step.
 #[derive(Clone, Debug)]
 pub(crate) struct Sequence<'a> {
-    pub role: Role,
-    /// How many of its positions are in the cache already.
+    pub phase: Phase,
+    /// How many of its positions are in the KV cache already.
     pub past: usize,
     /// The tokens that follow those.
     pub tokens: Cow<'a, [u32]>,
     /// Position `p` lies in page `pages[p / PAGE]`. No page that the step writes may be another sequence's.
     pub pages: &'a [u32],
-    /// For each of its last tokens that needs logits.
+    /// Sampling parameters for each trailing token that needs logits.
     pub draws: Vec<Draw>,
 }
 
@@ -152,43 +161,43 @@ impl Sequence<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Sizes {
     pub tokens: usize,
-    /// In rows. Beside readers, a decoder has only one.
-    pub decoders: usize,
-    pub readers: usize,
+    /// If the step also has a prefill, each decode sequence has only one row.
+    pub decode_rows: usize,
+    pub prefill_seqs: usize,
     pub most_queries: usize,
     pub answers: usize,
-    /// If there are any, this is a pass of the draft network.
+    /// The number of draft blocks. If it is not 0, this is a pass of the draft network.
     pub blocks: usize,
     pub limits: Limits,
 }
 
 impl Sizes {
-    /// Without padding. The batch must have its readers last.
+    /// The sizes without padding. Prefill sequences must come last in the batch.
     pub fn exactly(batch: &[Sequence], limits: Limits) -> Sizes {
-        let (decoders, readers) = batch.split_at(batch.partition_point(|sequence| sequence.role != Role::Reader));
+        let (decode, prefill) = batch.split_at(batch.partition_point(|sequence| sequence.phase != Phase::Prefill));
         let rows = |sequences: &[Sequence]| sequences.iter().map(|sequence| sequence.tokens.len()).sum();
         Sizes {
             tokens: rows(batch),
-            decoders: rows(decoders),
-            readers: readers.len(),
-            most_queries: readers.iter().map(|sequence| sequence.tokens.len()).max().unwrap_or(0),
+            decode_rows: rows(decode),
+            prefill_seqs: prefill.len(),
+            most_queries: prefill.iter().map(|sequence| sequence.tokens.len()).max().unwrap_or(0),
             answers: batch.iter().map(|sequence| sequence.draws.len()).sum(),
-            blocks: batch.iter().filter(|sequence| sequence.role == Role::Block).count(),
+            blocks: batch.iter().filter(|sequence| sequence.phase == Phase::Block).count(),
             limits,
         }
     }
 
-    /// With padding, unless it has readers: such a step is no graph.
+    /// The sizes with padding. A step with a prefill does not run as a graph, and is not padded.
     pub fn of(batch: &[Sequence], limits: Limits) -> Sizes {
         match Sizes::exactly(batch, limits) {
             Sizes { blocks: blocks @ 1.., .. } => limits.drafting(blocks),
-            Sizes { readers: 0, tokens, .. } => limits.decoding(tokens),
+            Sizes { prefill_seqs: 0, tokens, .. } => limits.decoding(tokens),
             sizes => sizes,
         }
     }
 }
 
-/// A buffer from one of its words on.
+/// The rest of a buffer, starting at the 32-bit word `word`.
 pub(crate) fn tail(buffer: &Buffer, word: usize) -> Result<Buffer, Error> {
     Ok(buffer.slice(word * WORD, buffer.len().saturating_sub(word * WORD))?)
 }

@@ -1,8 +1,8 @@
 //! Runs a program's steps on one rank's device.
 //!
-//! A step's launches depend on its sizes alone; tokens, positions, page tables and what sampling needs are data on the
-//! device. So a step of decoders is one copy in, one graph, and one copy out. Rank 0 is given batches, and passes each
-//! on to the others as an order.
+//! A step's launches depend on its sizes alone; tokens, positions, page tables and sampling parameters are data on the
+//! device. So a decode-only step is one copy in, one graph replay, and one copy out. Rank 0 receives the batches, and
+//! sends each to the other ranks as an [`Order`].
 
 use crate::batch::{Limits, Sequence, Sizes, VIEW_STEP, WORD, tail};
 use crate::indices::{Indices, Order, Orders};
@@ -24,10 +24,10 @@ const LAUNCHES_AT_ONCE: usize = 32;
 type Bound<'a> = (&'a Call, &'a Op, &'a [(&'a str, Tensor)]);
 
 pub(crate) struct Decoder {
-    /// By their rows and their blocks.
+    /// The recorded graphs, keyed by row count and draft block count.
     graphs: HashMap<[usize; 2], Recording>,
     pub rank: Rank,
-    /// This rank's part.
+    /// This rank's shard of the model.
     pub config: Config,
     pub limits: Limits,
     pub kernels: Kernels,
@@ -37,12 +37,12 @@ pub(crate) struct Decoder {
     orders: Orders,
     indices: Indices,
     choices: Buffer,
-    /// Ops run one after another, so they all share it.
+    /// Ops run one after another, so they all share one scratch buffer.
     scratch: Buffer,
     traffic: Traffic,
 }
 
-/// Tells the other ranks, if there are any, and gives the failure that came first.
+/// Reports an error to the other ranks, if there are any, and returns the first error that any rank had.
 pub(crate) fn shared(group: Option<&Group>, error: Error) -> Error {
     let Some(group) = group else { return error };
     let kind = if error.is_bad_input() { tilewright_device::Error::Input } else { tilewright_device::Error::Failed };
@@ -50,7 +50,7 @@ pub(crate) fn shared(group: Option<&Group>, error: Error) -> Error {
 }
 
 impl Decoder {
-    /// Has `load` place the weights, and allocates all else.
+    /// Calls `load` to upload the weights, and allocates all other buffers.
     pub fn load(
         device: &Device,
         config: &Config,
@@ -94,9 +94,9 @@ impl Decoder {
         })
     }
 
-    /// Loads every kernel on the device, and records the graph of every step of decoders and every pass of the draft.
+    /// Loads every kernel on the device, and records a graph for every size of decode step and of draft pass.
     pub fn prepare(&mut self) -> Result<(), Error> {
-        // Side by side, since a driver that is given PTX assembles it now.
+        // Load in parallel, because a driver that is given PTX assembles it at this point.
         let kernels: Vec<_> = self.kernels.all().flat_map(|ready| ready.kernels()).collect();
         kernels.par_iter().try_for_each(|kernel| kernel.built.program().map(drop))?;
         let limits = self.limits;
@@ -110,7 +110,7 @@ impl Decoder {
         Ok(())
     }
 
-    /// Starts a step on all ranks. The batch must be within the limits, and have its readers last.
+    /// Starts a step on all ranks. The batch must be within the limits, with its prefill sequences last.
     pub fn step(&mut self, batch: &[Sequence]) -> Result<(), Error> {
         let mut order = self.orders.next(batch);
         order.is_graph &= self.meter.is_none();
@@ -129,7 +129,7 @@ impl Decoder {
     pub fn follow(&self, device: &Device) -> Result<(), Error> {
         while let Some(bytes) = self.rank.group().map(Group::receive).transpose()?.flatten() {
             self.run(&Order::from_bytes(&bytes, self.limits).ok_or_else(out_of_step)?)?;
-            // Or a fault would not be known until the next order, which rank 0 would never send.
+            // Synchronise now. Otherwise a fault would only show at the next order, which rank 0 would never send.
             device.synchronize()?;
             self.rank.settle()?;
         }
@@ -149,45 +149,45 @@ impl Decoder {
         Ok(self.rank.run(&rest)?)
     }
 
-    /// The first words of a place, once the last step is over.
+    /// Waits for the last step, and reads the first `count` 32-bit words of a buffer.
     pub fn read(&self, place: &Place, count: usize) -> Result<Vec<u32>, Error> {
         let words = words(&self.memory[place], count)?;
         self.rank.settle()?;
         Ok(words)
     }
 
-    /// Reads those of one of the last step's answers, on any thread.
+    /// Returns a function that reads one row of the last step's logits, from any thread.
     pub fn logits(&self) -> impl Fn(usize) -> Result<Vec<f32>, Error> + Sync {
         let (all, &Config { vocabulary, scales, .. }) = (&self.memory[&LOGITS], &self.config);
         move |answer| Ok(floats(all, answer, vocabulary)?.into_iter().map(|it| it * scales.logits as f32).collect())
     }
 
-    /// Of a place that has a number for each token of the vocabulary.
+    /// Reads one row of a buffer whose width is the vocabulary size.
     pub fn row(&self, place: &Place, row: usize) -> Result<Vec<f32>, Error> {
         floats(&self.memory[place], row, self.config.vocabulary)
     }
 
-    /// What the last step had to read, if it was this batch of decoders.
+    /// The memory traffic of the last step, which must have been this decode-only batch.
     pub fn traffic(&self, batch: &[Sequence]) -> Result<StepTraffic, Error> {
         let stride = choices_stride(&self.config, &Sizes::of(batch, self.limits));
         let choices = words(&self.choices, self.config.layers.len() * stride)?;
         Ok(self.traffic.of(&self.config, batch, |layer| &choices[layer * stride..]))
     }
 
-    /// An op sees the front of each place, in the type and shape that it declares.
+    /// A view of the start of a buffer, in the type and shape that the op declares.
     fn view(&self, place: &Place, spec: &TensorSpec, sizes: &Sizes) -> Result<Tensor, Error> {
         let (place, slabs) = place.whole();
         let whole = match place {
             Place::Index(name) => self.indices.field(name, sizes)?,
-            Place::DecoderPages => self.indices.tables(0)?,
-            Place::ReaderPages => self.indices.tables(sizes.decoders)?,
+            Place::DecodePages => self.indices.tables(0)?,
+            Place::PrefillPages => self.indices.tables(sizes.decode_rows)?,
             Place::Choices(layer) => tail(&self.choices, layer * choices_stride(&self.config, sizes))?,
             _ => self.memory[place].clone(),
         };
         Ok(whole.slice(slabs * self.limits.slab() * row_bytes(spec), spec.bytes())?.tensor(spec.elem, &spec.shape)?)
     }
 
-    /// A step's tasks, less those that `take` takes as they come.
+    /// Binds a step's launches. After each call, `take` may remove the tasks so far; the rest are returned.
     fn bind(
         &self,
         sizes: &Sizes,
@@ -207,7 +207,7 @@ impl Decoder {
             }
             let named: Vec<_> = views.iter().map(|(name, view)| (*name, view)).collect();
             tasks.extend(ready.bind(&named, &self.scratch)?.into_iter().map(Task::Launch));
-            // The meter then reads the sum, in which it sees every rank's part.
+            // The meter then reads the all-reduced result, which includes every rank's part.
             if let Some((place, (_, out))) = call.sum.as_ref().zip(views.iter_mut().find(|(name, _)| *name == "out")) {
                 let sum = self.view(place, tensor(ready.op(), "out"), sizes)?;
                 tasks.push(Task::Sum(std::mem::replace(out, sum.clone()), sum));

@@ -1,9 +1,9 @@
-//! Continuous batching: each step advances every running request, and fills what room is left with prompts.
+//! Continuous batching: each step advances every running request, and fills the remaining token budget with prefill.
 //!
-//! Requests start in the order they came. When the KV cache runs out, the youngest gives up its pages and waits at the
-//! front of the queue; what is no longer filed by then is computed again.
+//! Requests start in arrival order. When the KV cache runs out, the newest request is pre-empted: it frees its pages
+//! and waits at the front of the queue. Whatever has left the prefix cache when it resumes is recomputed.
 
-use crate::batch::{PAGE, Role};
+use crate::batch::{PAGE, Phase};
 use crate::decoder::{Decoder, shared};
 use crate::draft::Speculation;
 use crate::job::{Answer, Job};
@@ -20,7 +20,7 @@ use tilewright_ops::Ready;
 
 pub struct Engine {
     decoder: Decoder,
-    /// After the decoder, whose end dismisses them.
+    /// Must be dropped after `decoder`, because dropping that tells the other ranks to stop.
     _followers: Followers,
     started: Started,
     speculation: Option<Speculation>,
@@ -34,7 +34,7 @@ pub struct Engine {
     stats: Stats,
 }
 
-/// Names a request.
+/// A request's id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ticket(u64);
 
@@ -46,8 +46,8 @@ impl Engine {
         Ok(Kernels::compile(jit, &program, options, model)?.all().cloned().collect())
     }
 
-    /// Plans the memory, compiles, loads the weights and records the graphs. Nothing is compiled or allocated later.
-    /// A model that is split takes the machine's first GPUs, of which `jit` must have the very first.
+    /// Plans the memory, compiles, loads the weights and records the graphs. Nothing is compiled or allocated later. A
+    /// tensor-parallel model uses the machine's first GPUs, and `jit` must be on the first of them.
     pub fn new(jit: &Jit, model: &Model, options: &Options) -> Result<Engine, Error> {
         if options.meeting.as_ref().is_some_and(|meeting| meeting.node > 0) {
             return Err(Error::Input("only node 0 takes requests".into()));
@@ -82,17 +82,17 @@ impl Engine {
         followers.wait()
     }
 
-    /// Of rank 0.
+    /// Rank 0's memory plan.
     pub fn plan(&self) -> MemoryPlan {
         self.started.plan
     }
 
-    /// What each rank holds, a draft's weights included.
+    /// The bytes of weights on each rank, a draft's included.
     pub fn rank_weight_bytes(&self) -> &[usize] {
         &self.started.rank_weight_bytes
     }
 
-    /// If it has ranks, this tells any thread when one has died, also between steps.
+    /// With tensor parallelism, a handle that tells any thread when a rank has died, also between steps.
     pub fn health(&self) -> Option<Health> {
         self.decoder.rank.group().map(|group| group.health().clone())
     }
@@ -106,7 +106,7 @@ impl Engine {
         self.started.loading
     }
 
-    /// One for each row of a tuning table that it would use.
+    /// The compiled ops, one for each tuning table row that the engine would use.
     pub fn ops(&self) -> Vec<Ready> {
         self.decoder.kernels.distinct()
     }
@@ -116,7 +116,8 @@ impl Engine {
         Stats { running: self.running.len(), waiting: self.waiting.len(), pages_used, ..self.stats }
     }
 
-    /// Meters every step from now on, which is slow. An idle engine forgets its prefixes, so that none is passed over.
+    /// Meters every step from now on, which is slow. An idle engine clears its prefix cache, so that no token is
+    /// skipped.
     pub fn start_meter(&mut self) {
         if self.is_idle() {
             self.pages = Pages::new(self.limits().pages);
@@ -128,7 +129,7 @@ impl Engine {
         self.decoder.meter.take()
     }
 
-    /// While set, the accept length depends on the draft and the texts alone, and not on what steps are seen to cost.
+    /// While set, the accept length depends only on the draft and the texts, and not on measured step times.
     pub fn verify_every_proposal(&mut self, is_set: bool) {
         self.speculation.iter_mut().for_each(|speculation| speculation.is_on_trial = is_set);
     }
@@ -141,7 +142,7 @@ impl Engine {
         self.add_together(vec![request]).map(|tickets| tickets[0])
     }
 
-    /// Takes all of the requests or none. Those that are repeatable repeat as a whole, and share pages with each other.
+    /// Adds all of the requests or none. Repeatable ones are reproducible as a group, and share pages with each other.
     pub fn add_together(&mut self, requests: Vec<Request>) -> Result<Vec<Ticket>, Error> {
         requests.iter().try_for_each(|request| request.check(self.decoder.config.vocabulary, self.limits().context))?;
         let first = Ticket(self.tickets + 1);
@@ -179,7 +180,7 @@ impl Engine {
         Ok(std::mem::take(&mut self.events))
     }
 
-    /// Gives each running job pages for all its tokens. False if that took a pre-emption.
+    /// Gives each running job pages for all its tokens. Returns false if that needed a pre-emption.
     fn make_room(&mut self) -> bool {
         let (count, mut index) = (self.running.len(), 0);
         while let Some(job) = self.running.get_mut(index) {
@@ -203,9 +204,9 @@ impl Engine {
         {
             let mut table = self.pages.share(job.scope, &job.tokens[..job.unanswered]);
             job.past = table.pages.len() * PAGE;
-            // The choices of one prompt come together, and all but the first then find it filed.
+            // The choices of one prompt arrive together. All but the first wait, and then find it in the prefix cache.
             let is_early = self.running.iter().any(|other| other.will_file_for(&job));
-            // With a page to spare for each of the others, it will not be pre-empted at once.
+            // Leave a free page for each running job, so that this one is not pre-empted at once.
             if is_early || !self.pages.extend(&mut table, job.tokens.len(), self.running.len()) {
                 self.pages.release(table);
                 self.waiting.push_front(job);
@@ -218,7 +219,8 @@ impl Engine {
         }
     }
 
-    /// Has the draft propose, unless the step reads a prompt: rows are not cheap then. No page is taken from others.
+    /// Runs the drafter, unless the step has a prefill, where extra rows are not cheap. It never pre-empts a job for
+    /// pages.
     fn speculate(&mut self) -> Result<(), Error> {
         let (limits, others) = (self.limits(), self.running.len() - 1);
         let speculation = self.speculation.as_mut().filter(|_| self.running.iter().all(|job| job.pending() == 1));
@@ -230,10 +232,10 @@ impl Engine {
         speculation.propose(&mut self.decoder, &mut self.running)
     }
 
-    /// How many tokens each running job has in the next step, with its index: first those that have one.
+    /// Each running job's index and its number of tokens in the next step. Jobs with one token come first.
     fn shares(&self) -> Vec<(usize, usize)> {
         let (limits, count) = (self.limits(), self.running.len());
-        // Each has a token and a row of logits. The oldest take what is left of both.
+        // Each job gets one token and one row of logits. The rest of both budgets goes to the oldest jobs first.
         let (mut tokens, mut answers) = (limits.tokens - count, limits.rows - count);
         let share = |(index, job): (usize, &Job)| {
             let silent = job.unanswered - job.past;
@@ -255,7 +257,7 @@ impl Engine {
         let (mut drawn, time) = (self.decoder.read(&SAMPLED, answers.iter().sum())?, start.elapsed());
         self.stats.record(&self.decoder, &batch, time)?;
         if let Some(speculation) = &mut self.speculation
-            && batch.iter().all(|sequence| sequence.role == Role::Decoder)
+            && batch.iter().all(|sequence| sequence.phase == Phase::Decode)
         {
             speculation.time(batch.iter().map(|sequence| sequence.tokens.len()).sum(), self.decoder.limits, time);
         }
@@ -285,7 +287,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Replaces the device's tokens for the jobs that draw on the host, on all cores. Each share has `answers` rows.
+    /// Samples again on the host, on all cores, for the jobs that need it. `answers` has each job's number of logit
+    /// rows.
     fn redraw(&self, shares: &[(usize, usize)], answers: &[usize], mut drawn: &mut [u32]) -> Result<(), Error> {
         let (logits, vocabulary) = (self.decoder.logits(), self.decoder.config.vocabulary);
         let (mut first, mut jobs) = (0, Vec::new());
@@ -298,7 +301,8 @@ impl Engine {
         jobs.into_par_iter().try_for_each(|(job, first, ids)| job.redraw(ids, vocabulary, |row| logits(first + row)))
     }
 
-    /// By their rows. Each takes about a millisecond, for which every stream waits, so they share all cores.
+    /// Computes log-probabilities, keyed by row. Each row takes about a millisecond and stalls every stream, so they
+    /// run on all cores.
     fn logprobs(&self, wanted: Vec<(usize, (u32, usize))>) -> Result<HashMap<usize, Logprobs>, Error> {
         if wanted.is_empty() {
             return Ok(HashMap::new());
@@ -308,8 +312,8 @@ impl Engine {
         sound.map(|(row, (id, count))| Ok((row, Logprobs::new(&logits(row)?, id, count)))).collect()
     }
 
-    /// Takes a job past `count` of its tokens and the proposals that were `accepted`. Gives its last event, if one of
-    /// the answers ends it.
+    /// Advances a job by `count` tokens and its `accepted` proposals. Returns its final event, if one of the answers
+    /// ends it.
     fn settle(
         &mut self,
         index: usize,

@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 
 /// What PEFT saves.
 const ADAPTER: [&str; 3] = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"];
-/// The optional files that change what a model computes. Nothing is downloaded until the hub has answered for them.
+/// The optional files that change what a model computes. Nothing is downloaded until the hub has said whether they
+/// exist.
 const DECIDING: [&str; 3] = [ADAPTER[0], "generation_config.json", "hf_quant_config.json"];
 
 #[derive(Clone)]
@@ -54,7 +55,8 @@ impl ModelFiles {
         a.is_some() && a == b
     }
 
-    /// A file that is on this machine already. A link that leads nowhere counts, so that reading it fails by name.
+    /// The path of a file that is on this machine already. A dangling symlink counts, so that reading it fails with its
+    /// name.
     pub(crate) fn present(&self, name: &str) -> Option<PathBuf> {
         let in_cache = |hub: &Hub, id, prefix: String| {
             let beside_config = || Some(hub.cached(id, &format!("{prefix}config.json"))?.parent()?.join(name));
@@ -68,7 +70,8 @@ impl ModelFiles {
         path.filter(|path| path.is_symlink() || path.exists())
     }
 
-    /// transformers applies an adapter that lies beside the weights, so without it this would be another model.
+    /// Refuses a model with an adapter beside its weights. transformers would apply it, so ignoring it would run
+    /// another model.
     pub(crate) fn refuse_adapter(&self) -> Result<(), Error> {
         if let ModelFiles::Hub(..) = self {
             self.require(&["config.json"], &ADAPTER[..1])?;
@@ -83,7 +86,7 @@ impl ModelFiles {
 
     /// The first of `names` that the model has.
     pub(crate) fn require(&self, names: &[&str], companions: &[&str]) -> Result<PathBuf, Error> {
-        // A download mends a broken link in the cache.
+        // A download repairs a broken link in the cache.
         let is_final = |path: &PathBuf| path.exists() || matches!(self, ModelFiles::Folder(_));
         if let Some(path) = names.iter().find_map(|name| self.present(name).filter(is_final)) {
             path.metadata().map_err(|error| unreadable(&path, error))?;
@@ -129,7 +132,7 @@ pub(crate) fn is_plain_name(name: &str) -> bool {
     !name.is_empty() && !name.starts_with('.') && name.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_.".contains(&c))
 }
 
-/// Without its byte order mark, if an editor gave it one.
+/// Reads a text file, dropping any byte order mark.
 pub(crate) fn read_text(path: &Path) -> Result<String, Error> {
     let text = std::fs::read_to_string(path).map_err(|error| unreadable(path, error))?;
     Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))

@@ -7,23 +7,23 @@ use tilewright_ir::Elem;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
-    /// The type of the model's activations.
+    /// Unquantised, in the type of the model's activations.
     Plain,
     Fp8Block,
     Mxfp4,
     Mxfp8,
     Nvfp4,
-    /// MXFP4 whose inputs are rounded to MXFP4 too.
+    /// MXFP4 weights, with the activations quantised to MXFP4 too.
     Mxfp4Inputs(ScaleRule),
-    /// Quantised in the checkpoint, and plain on the device.
+    /// Quantised in the checkpoint, and dequantised to 16 bits at load time.
     Widened,
 }
 
-/// How the largest magnitude of a block of MX inputs is rounded to the power of two that gives the block its scale.
+/// How the largest magnitude in a block of MX activations is rounded to a power of two, to give the block's scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ScaleRule {
     Floor,
-    /// To the precision of a code, and then down.
+    /// Round to the precision of a code first, and then down.
     Even,
     Ceil,
 }
@@ -43,11 +43,11 @@ const QUANTIZED: [Format; 4] = [Format::Fp8Block, Format::Mxfp4, Format::Mxfp8, 
 
 /// The rows and columns of block FP8 that share a scale.
 pub(crate) const FP8_BLOCK: usize = 128;
-/// The columns of an MX format that do.
+/// The columns that share a scale in the MX formats.
 pub(crate) const MX_BLOCK: usize = 32;
 pub(crate) const NVFP4_BLOCK: usize = 16;
 
-/// What each code of four bits stands for, without its sign bit.
+/// The value of each 4-bit code, without its sign bit.
 pub(crate) const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 
 pub(crate) fn plain_type(name: &str) -> Option<Elem> {
@@ -55,7 +55,7 @@ pub(crate) fn plain_type(name: &str) -> Option<Elem> {
 }
 
 impl Format {
-    /// How the weights lie on the device.
+    /// The format of the weights on the device.
     pub(crate) fn stored(self) -> Format {
         match self {
             Format::Mxfp4Inputs(_) => Format::Mxfp4,

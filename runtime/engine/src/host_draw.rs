@@ -1,7 +1,7 @@
-//! Draws a token on the host, for a request with a penalty or `min_p`, which the op `sample` does not take.
+//! Samples a token on the host, for a request with a penalty or `min_p`, which the op `sample` does not support.
 //!
-//! The rest follows that op: equal logits are kept or dropped together, and the draw walks through the kept tokens in
-//! the order of their ids.
+//! Otherwise it behaves like that op: equal logits are kept or dropped together, and the cumulative distribution runs
+//! over the kept tokens in the order of their ids.
 
 use crate::{Penalties, Request};
 
@@ -26,7 +26,7 @@ pub(crate) fn draw(request: &Request, mut logits: Vec<f32>, prompt: &[u32], gene
     let total = |kept: &[(u32, f64)]| kept.iter().map(|it| it.1).sum::<f64>();
     if top_p < 1.0 {
         let total = total(&kept);
-        // Weights below this one cannot add up to the share that is dropped, so they need no sorting.
+        // The weights below this bound sum to less than the mass that top-p drops, so they need no sorting.
         let floor = ((1.0 - top_p) * total / kept.len() as f64).min(1.0);
         let mut ranked: Vec<_> = kept.iter().map(|it| it.1).filter(|&weight| weight >= floor).collect();
         ranked.sort_unstable_by(|a, b| b.total_cmp(a));

@@ -68,13 +68,14 @@ impl Hub {
         }
     }
 
-    /// Adds a file that a model may have to a cache that another program may have filled. As in the Python
-    /// client, a mark remembers that the hub said there is no such file.
+    /// Fetches an optional file that is missing from the cache, which another program may have filled. As in the Python
+    /// client, a marker file records that the hub has no such file.
     pub(crate) fn complete(&self, id: &str, name: &str) -> Result<(), Error> {
         self.complete_with(id, name, RETRIES)
     }
 
-    /// The same for a model that is in the cache, which must start whatever ails the hub. It gets one try in a process.
+    /// The same for a cached model, which must start even if the hub is down. After one failure, the process does not
+    /// ask about that model again.
     pub(crate) fn try_to_complete(&self, id: &str, name: &str) {
         static FAILED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
         let (mut failed, model) = (FAILED.lock().unwrap_or_else(PoisonError::into_inner), self.url(id, "", ""));
@@ -140,7 +141,8 @@ impl Hub {
         fs::read_to_string(path).ok().filter(|commit| is_hash(commit))
     }
 
-    /// The empty file which tells every client of the cache, for good, that a commit has no file `name`.
+    /// The path of the empty marker file that tells every client of the cache, permanently, that a commit has no file
+    /// `name`.
     fn mark(&self, id: &str, commit: &str, name: &str) -> PathBuf {
         self.cache.join(repo(id).folder_name()).join(".no_exist").join(commit).join(name)
     }
@@ -149,13 +151,14 @@ impl Hub {
         format!("{}/{id}/resolve/{revision}/{name}", self.endpoint.trim_end_matches('/'))
     }
 
-    /// `None` if there is no such file, which is marked in the cache if the hub says that the commit lacks it.
+    /// Asks the hub for a file's metadata. Returns `None` if there is no such file, and writes a marker if the hub says
+    /// that the commit lacks it.
     fn describe(&self, id: &str, pinned: Option<&str>, name: &str, retries: u32) -> Result<Option<Remote>, Error> {
         let failed = |why: String| Error::Failed(format!("cannot get {name} of {id} from {}: {why}", self.endpoint));
         let revision = pinned.unwrap_or("main");
         let mut url = self.url(id, revision, name);
-        // The headers are on the hub's own answer, not on that of the store to which it redirects. Only a
-        // renamed model is followed here.
+        // The headers are on the hub's own response, not on that of the storage server that it redirects to. So only
+        // the redirect of a renamed model is followed here.
         for _ in 0..4 {
             let response =
                 retry(name, retries, || self.send(agent(0).head(&url))).map_err(|error| failed(error.to_string()))?;
@@ -166,7 +169,7 @@ impl Hub {
                     let lacking = match header("x-error-code") {
                         Some("EntryNotFound") => {
                             if let Some(commit) = header("x-repo-commit").filter(|it| is_hash(it)).or(pinned) {
-                                // Without the mark, the question is only asked again.
+                                // Errors are ignored: without the marker, the hub is just asked again.
                                 let mark = self.mark(id, commit, name);
                                 let _ = mark.parent().map(fs::create_dir_all);
                                 let _ = File::create(mark);
@@ -198,7 +201,7 @@ impl Hub {
             let etag =
                 header("x-linked-etag").or(header("etag")).map(|tag| tag.trim_start_matches("W/").trim_matches('"'));
             let size = header("x-linked-size").or(header("content-length").filter(|_| status.is_success()));
-            // Both become file names.
+            // Both are used as file names, so they are validated.
             return match (header("x-repo-commit"), etag) {
                 (Some(commit), Some(etag)) if is_hash(commit) && is_hash(etag) => Ok(Some(Remote {
                     commit: commit.into(),
@@ -211,7 +214,7 @@ impl Hub {
         Err(failed("too many redirects".into()))
     }
 
-    /// Needs the blob's lock.
+    /// Downloads a blob. The caller must hold the blob's lock.
     fn transfer(&self, url: &str, name: &str, remote: &Remote, blob: &Path) -> io::Result<()> {
         let partial = blob.with_extension("incomplete");
         let mut file = File::options().create(true).append(true).open(&partial)?;

@@ -1,25 +1,25 @@
-//! From a batch to the index tensors that the kernels read.
+//! Builds the index tensors that the kernels read from a batch.
 //!
-//! These lie in one buffer, so that a step costs one copy to the device. An [`Order`] is that copy, and is all that
-//! another rank needs to know of the step.
+//! They share one buffer, so that a step costs one copy to the device. An [`Order`] holds the data of that copy, and is
+//! all that another rank needs to know about the step.
 
 use crate::Error;
-use crate::batch::{Draw, Limits, NONE, PAGE, Role, Sequence, Sizes, VIEW_STEP, WORD, tail};
+use crate::batch::{Draw, Limits, NONE, PAGE, Phase, Sequence, Sizes, VIEW_STEP, WORD, tail};
 use tilewright_device::{Buffer, Device};
 
-/// Each index tensor's name, its length with room to align the next, and what fills its rows of padding.
+/// Each index tensor's name, its length rounded up to align the next one, and its padding value.
 fn fields(sizes: &Sizes) -> [(&'static str, usize, u32); 18] {
-    let &Sizes { tokens, decoders, readers, answers, blocks, limits, .. } = sizes;
+    let &Sizes { tokens, decode_rows, prefill_seqs, answers, blocks, limits, .. } = sizes;
     let draws = if blocks > 0 { answers.max(limits.slab_rows()) } else { answers };
     [
         ("ids", tokens, NONE),
         ("positions", tokens, 0),
         ("slots", tokens, NONE),
-        ("owners", decoders, NONE),
-        ("decoder_lengths", decoders, 0),
-        ("reader_lengths", readers, 0),
-        ("query_starts", readers, 0),
-        ("query_counts", readers, 0),
+        ("owners", decode_rows, NONE),
+        ("decode_lengths", decode_rows, 0),
+        ("prefill_lengths", prefill_seqs, 0),
+        ("query_starts", prefill_seqs, 0),
+        ("query_counts", prefill_seqs, 0),
         ("picks", answers, NONE),
         ("anchors", blocks, NONE),
         ("temperature", draws, 0),
@@ -43,11 +43,12 @@ pub(crate) struct Order {
     /// NCCL needs all ranks to replay a graph if one does.
     pub is_graph: bool,
     fields: Vec<u32>,
-    /// Runs of the page tables that have changed, each with the word at which it starts.
+    /// The changed runs of the page tables, each with its offset in 32-bit words.
     patches: Vec<(usize, Vec<u32>)>,
 }
 
-/// What each row of the page tables holds. Between two steps few entries change, and only those are copied.
+/// Builds orders. It mirrors the device's page tables, so that only the few entries that change between steps are
+/// copied.
 pub(crate) struct Orders {
     limits: Limits,
     mirror: Vec<Vec<u32>>,
@@ -61,13 +62,13 @@ impl Orders {
     pub fn next(&mut self, batch: &[Sequence]) -> Order {
         let sizes = Sizes::of(batch, self.limits);
         let mut parts = fields(&sizes).map(|(_, length, _)| Vec::with_capacity(length));
-        let [ids, positions, slots, owners, lengths, reader_lengths, starts, counts, picks, anchors, rest @ ..] =
+        let [ids, positions, slots, owners, lengths, prefill_lengths, starts, counts, picks, anchors, rest @ ..] =
             &mut parts;
         for (row, sequence) in batch.iter().enumerate() {
-            // A block may reach past the sequence's pages, and those rows then go unseen.
+            // A draft block may reach past the sequence's pages. Attention then ignores those rows.
             let end = sequence.length().min(sequence.pages.len() * PAGE).min(self.limits.context);
-            if sequence.role == Role::Reader {
-                reader_lengths.push(end as u32);
+            if sequence.phase == Phase::Prefill {
+                prefill_lengths.push(end as u32);
                 starts.push(ids.len() as u32);
                 counts.push(sequence.tokens.len() as u32);
             }
@@ -76,13 +77,13 @@ impl Orders {
                 positions.push(position.min(self.limits.context - 1) as u32);
                 let slot = || sequence.pages[position / PAGE] * PAGE as u32 + (position % PAGE) as u32;
                 slots.push(if position < end { slot() } else { NONE });
-                if sequence.role != Role::Reader {
+                if sequence.phase != Phase::Prefill {
                     owners.push(row as u32);
-                    lengths.push(if sequence.role == Role::Block { end } else { position + 1 } as u32);
+                    lengths.push(if sequence.phase == Phase::Block { end } else { position + 1 } as u32);
                 }
             }
             picks.extend((ids.len() - sequence.draws.len()..ids.len()).map(|row| row as u32));
-            anchors.extend(sequence.tokens.first().filter(|_| sequence.role == Role::Block));
+            anchors.extend(sequence.tokens.first().filter(|_| sequence.phase == Phase::Block));
         }
         for Draw { temperature, top_k, top_p, uniform, proposed, depth, trial } in self.draws(batch, &sizes) {
             let [temperature, top_p, uniform, trial] = [temperature, top_p, uniform, trial].map(f32::to_bits);
@@ -92,10 +93,10 @@ impl Orders {
         }
         parts.iter_mut().zip(fields(&sizes)).for_each(|(part, (_, length, filler))| part.resize(length, filler));
         let patches = batch.iter().enumerate().filter_map(|(row, sequence)| self.patch(row, sequence.pages));
-        Order { sizes, is_graph: sizes.readers == 0, fields: parts.concat(), patches: patches.collect() }
+        Order { sizes, is_graph: sizes.prefill_seqs == 0, fields: parts.concat(), patches: patches.collect() }
     }
 
-    /// In the order of the rows of logits, which for a draft network lie in slabs.
+    /// The sampling parameters in the order of the rows of logits, which for a draft network are stored in slabs.
     fn draws(&self, batch: &[Sequence], sizes: &Sizes) -> Vec<Draw> {
         if sizes.blocks == 0 {
             return batch.iter().flat_map(|sequence| &sequence.draws).copied().collect();
@@ -117,8 +118,8 @@ impl Orders {
 
 impl Order {
     pub fn to_bytes(&self) -> Vec<u8> {
-        let Sizes { tokens, decoders, readers, most_queries, answers, blocks, .. } = self.sizes;
-        let head = [tokens, decoders, readers, most_queries, answers, blocks, self.is_graph.into()];
+        let Sizes { tokens, decode_rows, prefill_seqs, most_queries, answers, blocks, .. } = self.sizes;
+        let head = [tokens, decode_rows, prefill_seqs, most_queries, answers, blocks, self.is_graph.into()];
         let mut words = head.map(|size| size as u32).to_vec();
         words.extend(&self.fields);
         for (start, pages) in &self.patches {
@@ -128,12 +129,13 @@ impl Order {
         words.into_iter().flat_map(u32::to_le_bytes).collect()
     }
 
-    /// `None` if the bytes are not of an order.
+    /// Returns `None` if the bytes are not a valid order.
     pub fn from_bytes(bytes: &[u8], limits: Limits) -> Option<Order> {
         let all: Vec<_> = bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect();
         let (head, rest) = all.split_first_chunk::<7>()?;
-        let [tokens, decoders, readers, most_queries, answers, blocks, is_graph] = head.map(|size| size as usize);
-        let sizes = Sizes { tokens, decoders, readers, most_queries, answers, blocks, limits };
+        let [tokens, decode_rows, prefill_seqs, most_queries, answers, blocks, is_graph] =
+            head.map(|size| size as usize);
+        let sizes = Sizes { tokens, decode_rows, prefill_seqs, most_queries, answers, blocks, limits };
         let (fields, mut rest) = rest.split_at_checked(words(&sizes))?;
         let mut patches = Vec::new();
         while let Some((&[start, length], body)) = rest.split_first_chunk() {
@@ -167,7 +169,7 @@ impl Indices {
         tail(&self.fields, before.map(|(_, length, _)| length).sum())
     }
 
-    /// The page tables from one row on.
+    /// The page tables, starting at `row`.
     pub fn tables(&self, row: usize) -> Result<Buffer, Error> {
         tail(&self.tables, row * self.width)
     }

@@ -1,6 +1,6 @@
-//! A request under way.
+//! The state of a request in flight.
 
-use crate::batch::{Draw, PAGE, Role, Sequence};
+use crate::batch::{Draw, PAGE, Phase, Sequence};
 use crate::decoder::Decoder;
 use crate::draft::Proposal;
 use crate::host_draw;
@@ -10,7 +10,7 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use std::borrow::Cow;
 
-/// Any bits, so that a draft's seed is not that of a request nearby.
+/// An arbitrary constant, so that a draft's seed differs from the seeds of neighbouring requests.
 const DRAFT_STREAM: u64 = 0x6a09_e667_f3bc_c908;
 
 pub(crate) struct Job {
@@ -20,22 +20,23 @@ pub(crate) struct Job {
     /// The prompt, and then what was generated.
     pub tokens: Vec<u32>,
     pub prompt_length: usize,
-    /// How many positions are in the cache, and the first whose logits are still needed.
+    /// How many positions are in the KV cache, and the first position whose logits are still needed.
     pub past: usize,
     pub unanswered: usize,
     pub table: Table,
     pub scope: Scope,
-    /// If its request is repeatable, the first of the requests that it came with.
+    /// For a repeatable request, the ticket of the first request that was added together with it.
     pub group: Option<Ticket>,
     /// Whether it has a setting that the device's sampler lacks.
     pub draws_on_host: bool,
-    /// For the next step.
+    /// The draft's proposal for the next step.
     pub proposal: Proposal,
-    /// Named, since `StdRng` may give other numbers for a seed in its next version.
+    /// A specific generator, because `StdRng` may give other numbers for a seed in its next version.
     random: Xoshiro256PlusPlus,
-    /// For the next token. One is drawn for each token, so that a seed gives the same however steps fall.
+    /// The random number for the next token. Exactly one is drawn per token, so that a seed gives the same text however
+    /// the tokens are split into steps.
     uniform: f32,
-    /// What a draft takes comes from here, so that it leaves those as they are.
+    /// A separate generator for the draft, so that drafting does not change the job's own random numbers.
     draft_random: Xoshiro256PlusPlus,
 }
 
@@ -47,7 +48,7 @@ pub(crate) struct Answer {
 }
 
 impl Job {
-    /// `first` is the first of the requests that it comes with.
+    /// `first` is the ticket of the first request that was added together with this one.
     pub fn new(ticket: Ticket, first: Ticket, mut request: Request, batch_invariant: bool) -> Job {
         let group = request.repeatable.then_some(first);
         let tokens = std::mem::take(&mut request.prompt);
@@ -76,15 +77,16 @@ impl Job {
         self.tokens.len() - self.past
     }
 
-    /// Whether it has yet to file the page that `other`, which starts alike, would compute next.
+    /// Whether this job is about to put in the prefix cache the page that `other`, which shares its prefix, would
+    /// compute next.
     pub fn will_file_for(&self, other: &Job) -> bool {
         let end = other.past + PAGE;
         let is_due = end <= other.unanswered && self.past < end;
         is_due && self.scope == other.scope && self.tokens.starts_with(&other.tokens[..end])
     }
 
-    /// At which the device draws. For a job that draws on the host it only checks the logits, and a draft proposes
-    /// its likeliest tokens.
+    /// The temperature of the device's sampler. It is 0 for a job that samples on the host: the device then only checks
+    /// the logits, and a draft proposes greedily.
     pub fn temperature(&self) -> f64 {
         if self.draws_on_host { 0.0 } else { self.request.temperature }
     }
@@ -97,7 +99,8 @@ impl Job {
         (0..count).map(|_| self.draft_random.random()).collect()
     }
 
-    /// How many proposals its pages have room for. Its first token waits for none, and its last has no use for any.
+    /// How many proposals fit in its pages. It is 0 for the first token, so as not to delay it, and for the last, which
+    /// needs none.
     pub fn room(&self, context: usize) -> usize {
         let made = self.tokens.len() - self.prompt_length;
         if made == 0 || made + 1 >= self.request.max_tokens {
@@ -107,8 +110,8 @@ impl Job {
         }
     }
 
-    /// Its next `count` tokens, and then its proposals. The device's logits lack the model's `scale`, so the
-    /// temperature takes it up.
+    /// The job's part of a step: its next `count` tokens, and then its proposals. The device's logits are not
+    /// multiplied by the model's `scale`, so that is folded into the temperature.
     pub fn sequence(&self, count: usize, scale: f64) -> Sequence<'_> {
         let Request { top_k, top_p, .. } = self.request;
         let (temperature, top_k) = ((self.temperature() / scale) as f32, top_k.min(i32::MAX as usize) as u32);
@@ -118,7 +121,7 @@ impl Job {
         let proposed = &self.proposal.tokens[..self.proposal.depth];
         if !proposed.is_empty() {
             tokens.to_mut().extend(proposed);
-            // Each row draws with the number that its position would have had in a step of its own.
+            // Each row samples with the random number that its position would have had without a draft.
             let mut ahead = self.random.clone();
             draws.extend(proposed.iter().map(|_| Draw { uniform: ahead.random(), ..own }));
         }
@@ -128,12 +131,12 @@ impl Job {
                 (draw.depth, draw.trial) = (row as u32, sampled.trials[row]);
             }
         }
-        let role = if count == 1 { Role::Decoder } else { Role::Reader };
-        Sequence { role, past: self.past, tokens, pages: &self.table.pages, draws }
+        let phase = if count == 1 { Phase::Decode } else { Phase::Prefill };
+        Sequence { phase, past: self.past, tokens, pages: &self.table.pages, draws }
     }
 
-    /// Replaces `ids`, which the device gave for its rows of the last step, by the host's draws. `logits` reads one of
-    /// those rows.
+    /// Replaces `ids`, which the device sampled for this job's rows of the last step, by tokens sampled on the host.
+    /// `logits` reads one of those rows.
     pub fn redraw(
         &self,
         ids: &mut [u32],
@@ -155,15 +158,15 @@ impl Job {
         Ok(())
     }
 
-    /// For its answer `ahead` of the next, which is `id`: the token whose log-probability it wants, if it wants one, and
-    /// of how many of the likeliest.
+    /// For the job's row `ahead` of this step, which sampled `id`: the token whose log-probability is wanted, if any,
+    /// and how many top tokens to report.
     pub fn wants_logprobs(&self, ahead: usize, id: u32) -> Option<(u32, usize)> {
         let scored =
             self.tokens.get(self.unanswered + ahead + 1).map(|&next| (next, self.request.logprobs.unwrap_or(0)));
         scored.or(self.request.logprobs.map(|count| (id, count)))
     }
 
-    /// Takes an answer of the last step. Gives its last event, if that ends it.
+    /// Consumes one sampled row of the last step. Returns the job's final event, if that row ends it.
     pub fn answer(
         &mut self,
         decoder: &Decoder,

@@ -1,5 +1,5 @@
-//! The kernels of a program, for a ladder of sizes. A step takes those of the first rung that holds it, so once these
-//! are compiled nothing else ever is.
+//! A program's kernels, compiled for each bucket of token counts. A step uses the smallest bucket that holds it, so
+//! nothing is compiled after start-up.
 
 use crate::batch::Sizes;
 use crate::format::plain_type;
@@ -11,39 +11,39 @@ use std::collections::HashSet;
 use tilewright_jit::{Choice, Jit, bucket};
 use tilewright_ops::{Op, Ready};
 
-/// `tune --model` takes a count up to this for a batch of sequences too, and a larger one only for a prompt.
+/// `tune --model` tunes a token count up to this as a decode batch too, and a larger one only as a prefill.
 const MOST_TUNED_SEQUENCES: usize = 256;
 
-/// For each of the program's templates, in order of size.
+/// For each of the program's templates, its compiled ops in order of size.
 pub(crate) struct Kernels(Vec<Vec<Ready>>);
 
-/// The sizes of `ladder`, which rises, that ops of an extent need, given the most rows of decoders and blocks.
-fn rungs(extent: Extent, ladder: &[usize], [rows, blocks]: [usize; 2]) -> Vec<usize> {
-    let up_to = |most| ladder.iter().copied().filter(|&count| count < most).chain([most]).collect();
+/// The buckets that ops of an extent need, given the most decode rows and draft blocks. `buckets` must be ascending.
+fn buckets_for(extent: Extent, buckets: &[usize], [rows, blocks]: [usize; 2]) -> Vec<usize> {
+    let up_to = |most| buckets.iter().copied().filter(|&count| count < most).chain([most]).collect();
     match extent {
-        Extent::Tokens => ladder.to_vec(),
-        Extent::Readers => ladder.iter().copied().filter(|&count| count > 1).collect(),
-        Extent::Decoders | Extent::Picking | Extent::Answers => up_to(rows),
+        Extent::Tokens => buckets.to_vec(),
+        Extent::Prefill => buckets.iter().copied().filter(|&count| count > 1).collect(),
+        Extent::Decode | Extent::Picking | Extent::Answers => up_to(rows),
         Extent::Blocks => up_to(blocks),
     }
 }
 
 impl Kernels {
     pub fn compile(jit: &Jit, program: &Program, options: &Options, model: &Model) -> Result<Kernels, Error> {
-        let (limits, ladder) = (options.limits(model), options.ladder(model));
+        let (limits, buckets) = (options.limits(model), options.buckets(model));
         let each = program.templates.par_iter().map(|template| {
-            let counts = rungs(template.extent, &ladder, [limits.rows, limits.blocks()]).into_par_iter();
+            let counts = buckets_for(template.extent, &buckets, [limits.rows, limits.blocks()]).into_par_iter();
             counts.map(|count| template.typical(count)?.compile(jit, &Choice::Best)).collect()
         });
         each.collect::<Result<_, _>>().map(Kernels)
     }
 
-    /// A template's op for one step, unless the step has nothing for it.
+    /// A template's op at one step's sizes, or `None` if it has no rows in that step.
     pub fn at(&self, program: &Program, index: usize, sizes: &Sizes) -> Result<Option<Ready>, Error> {
         let count = program.templates[index].extent.count(sizes);
         match self.0[index].iter().find(|ready| ready.op().tokens() as usize >= count) {
             _ if count == 0 => Ok(None),
-            Some(rung) => program.templates[index].at(sizes)?.reuse(rung).map(Some),
+            Some(compiled) => program.templates[index].at(sizes)?.reuse(compiled).map(Some),
             None => Err(Error::Failed(format!("no kernel was compiled for a step of {count} tokens"))),
         }
     }
@@ -52,21 +52,21 @@ impl Kernels {
         self.0.iter().flatten()
     }
 
-    /// An op needs no more below its rung than on it.
+    /// The most scratch memory that any op needs. An op's scratch peaks at its bucket's largest size.
     pub fn scratch_bytes(&self) -> usize {
         self.all().map(Ready::scratch_bytes).max().unwrap_or(0)
     }
 
-    /// One for each row of a tuning table.
+    /// The compiled ops, one for each tuning table row.
     pub fn distinct(&self) -> Vec<Ready> {
         let mut rows = HashSet::new();
         self.all().filter(|ready| rows.insert((ready.op().key(), bucket(ready.op().tokens())))).cloned().collect()
     }
 }
 
-/// The distinct ops that a model and its draft run at each of these token counts, on one of `tp` ranks. Of the model
-/// it reads no weights. `format` is a type for all the weights, or a quantised format for those that
-/// `--quantize` would give it.
+/// The distinct ops that a model and its draft run at each of these token counts, on one of `tp` ranks. It reads none
+/// of the model's weights. `format` is a type for all the weights, or a quantised format for those that `--quantize`
+/// would convert.
 pub fn model_ops(
     (model, draft): (&str, Option<&Drafting>),
     tp: u32,
@@ -86,7 +86,7 @@ pub fn model_ops(
     for count in tokens.iter().map(|&count| count as usize).filter(|&count| count > 0) {
         let sizes = [most_rows, MOST_TUNED_SEQUENCES].map(|most| if count <= most { count } else { 1 });
         for template in &program.templates {
-            for count in rungs(template.extent, &[count], sizes) {
+            for count in buckets_for(template.extent, &[count], sizes) {
                 let op = template.typical(count)?;
                 if known.insert((op.key(), bucket(op.tokens()))) {
                     ops.push(op);

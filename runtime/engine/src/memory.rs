@@ -17,7 +17,7 @@ const HOST_CACHE_SHARE: f64 = 0.125;
 /// Of a GPU's free memory, this much is left for kernels' code, graphs and the collectives' buffers.
 const DRIVER_BYTES: usize = 1 << 30;
 
-/// A rank's device, as it was before anything was loaded.
+/// A rank's device, and its free memory before anything was loaded.
 #[derive(Clone, Copy)]
 pub(crate) struct Room<'a> {
     pub device: &'a Device,
@@ -32,14 +32,14 @@ impl Room<'_> {
     }
 }
 
-/// Of one rank, in bytes. A draft's part is in each.
+/// One rank's memory use, in bytes. Each field includes the draft's part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct MemoryPlan {
     pub weights: usize,
-    /// Activations, scratch memory, and the tables of pages and of rotations.
+    /// Activations, scratch memory, page tables and RoPE tables.
     pub scratch: usize,
     pub kv_cache: usize,
-    /// The share of the device's memory that may be used, as far as it is free.
+    /// The allowed share of the device's memory, capped by what is free.
     pub budget: usize,
 }
 
@@ -64,7 +64,7 @@ impl<'a> Largest<'a> {
         Ok(Largest { program, ops: ops.collect::<Result<_, _>>()?, slab: limits.slab() })
     }
 
-    /// Each whole place, with the tensor that reaches farthest in it, an op that takes that, and how far in bytes.
+    /// For each buffer: the largest tensor that is placed in it, an op that takes that tensor, and the bytes needed.
     pub fn places(&self) -> HashMap<&Place, (&Op, &TensorSpec, usize)> {
         let mut places = HashMap::<_, (&Op, &TensorSpec, usize)>::new();
         for call in self.program.all_calls() {
@@ -90,14 +90,14 @@ pub(crate) fn tensor<'a>(op: &'a Op, name: &str) -> &'a TensorSpec {
     spec.unwrap_or_else(|| panic!("the program gives `{}` a tensor `{name}`, which it lacks", op.name()))
 }
 
-/// The words between two layers' choices of experts.
+/// The stride, in 32-bit words, between the `topk_ids` of consecutive layers.
 pub(crate) fn choices_stride(config: &Config, sizes: &Sizes) -> usize {
     let top_k = config.layers.iter().filter_map(|layer| Some(layer.experts.router?.top_k)).max().unwrap_or(0);
     (sizes.tokens * top_k).next_multiple_of(VIEW_STEP)
 }
 
-/// Divides a rank's share of a device's memory, given the most scratch memory that an op needs, and settles the limits
-/// that follow.
+/// Splits a rank's memory budget between weights, scratch and KV cache, and derives the engine's limits. `op_scratch`
+/// is the most scratch memory that any op needs.
 pub(crate) fn plan(
     Room { device, free, sharers }: Room,
     config: &Config,
@@ -114,13 +114,13 @@ pub(crate) fn plan(
             Place::Weight(_) => weights += bytes,
             Place::Cache(..) => page += bytes,
             Place::Work(_) | Place::Ones | Place::Rotation(_) => scratch += bytes,
-            Place::Index(_) | Place::DecoderPages | Place::ReaderPages | Place::Choices(_) | Place::Slab(..) => {}
+            Place::Index(_) | Place::DecodePages | Place::PrefillPages | Place::Choices(_) | Place::Slab(..) => {}
         }
     }
 
     let share = |share: f64| (device.memory_bytes as f64 * share) as usize / sharers;
     let budget = share(options.memory_share).min(free.unwrap_or(usize::MAX).saturating_sub(DRIVER_BYTES));
-    // A context that was asked for must fit; the model's own is cut down to what does.
+    // A context length that the user set must fit. The model's default is reduced to what fits.
     let least = options.context.unwrap_or(1).div_ceil(PAGE);
     let pages = options.kv_tokens.map_or_else(
         || {

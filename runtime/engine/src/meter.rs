@@ -1,7 +1,7 @@
-//! The node meter: counts the infinities and NaNs in what each op of a forward pass writes.
+//! The meter: counts the infinities and NaNs in what each op of a forward pass writes.
 //!
-//! It stops after every op and counts on the host, so that it trusts no kernel. That is slow, and an engine without
-//! one does none of it.
+//! It synchronises after every op and counts on the host, so that it relies on no kernel. That is slow, but costs
+//! nothing when the meter is off.
 
 use crate::Error;
 use crate::batch::{Limits, PAGE, Sequence, Sizes};
@@ -18,13 +18,13 @@ use tilewright_ops::{HostTensor, Op};
 pub struct Reading {
     /// `None` before the first layer and after the last.
     pub layer: Option<usize>,
-    /// The op's part in the model, as `qkv` or `experts`.
+    /// The op's label in the model, such as `qkv` or `experts`.
     pub op: String,
     pub tensor: String,
     pub values: u64,
     pub infinities: u64,
     pub nans: u64,
-    /// The largest finite size, which shows how near an overflow is.
+    /// The largest finite magnitude, which shows how near an overflow is.
     pub largest: f32,
 }
 
@@ -32,7 +32,7 @@ pub struct Reading {
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Meter {
     pub readings: Vec<Reading>,
-    /// The first to have a value that is not finite, as it was then. Later ones may only have inherited it.
+    /// A snapshot of the first reading that had a non-finite value. Later ones may only have inherited it.
     pub first_bad: Option<Reading>,
     #[serde(skip)]
     places: HashMap<(String, String), usize>,
@@ -82,7 +82,7 @@ fn written(place: &Place, extent: Extent, batch: &[Sequence], limits: Limits) ->
         return slots.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..run[0] + run.len()).collect();
     }
     let sizes = Sizes::exactly(batch, limits);
-    let rows = if extent == Extent::Readers { sizes.decoders..sizes.tokens } else { 0..extent.count(&sizes) };
+    let rows = if extent == Extent::Prefill { sizes.decode_rows..sizes.tokens } else { 0..extent.count(&sizes) };
     vec![rows]
 }
 

@@ -10,7 +10,7 @@ use crate::{Config, Drafting, Error, Format, Hub, ModelFiles, Tokenizer, Verific
 /// Where a checkpoint may keep its draft.
 const DRAFT_FOLDERS: [&str; 3] = ["dspark", "dflash", "draft"];
 
-/// With its anchor, 16 rows.
+/// With the anchor token, that makes 16 rows.
 const NGRAM_DEPTH: usize = 15;
 
 const MOST_RANKS: usize = 256;
@@ -19,14 +19,14 @@ pub struct Model {
     pub config: Config,
     pub(crate) weights: Weights,
     pub(crate) draft: Option<Draft>,
-    /// How many ranks add up their results, if any do.
+    /// The number of ranks in each all-reduce, or `None` without collectives.
     pub(crate) ranks: Option<usize>,
     files: ModelFiles,
 }
 
 pub(crate) struct Draft {
     pub drafting: Drafting,
-    /// Without one, n-grams draft.
+    /// `None` for n-gram drafting.
     pub network: Option<Network>,
 }
 
@@ -56,7 +56,7 @@ impl Model {
         Ok(model)
     }
 
-    /// With random weights, in the formats that its config states.
+    /// A model with random weights, in the formats that its config states.
     pub fn dummy(files: &ModelFiles) -> Result<Model, Error> {
         let (config, mut weights) = (Config::load(files)?, Weights::default());
         weights.notes.extend(config.formats().any(|format| format == Format::Widened).then_some(WIDENED));
@@ -92,7 +92,7 @@ impl Model {
         if !self.weights.are_random() {
             self.weights.add_network(Checkpoint::open(&files)?, &mut network)?;
         } else if Checkpoint::is_present(&files) {
-            // For its formats: DeepSpec copies the model's `quantization_config`, whatever it saves.
+            // Read the formats from the tensors: DeepSpec copies the model's `quantization_config`, whatever it saves.
             Weights::default().add_network(Checkpoint::open(&files)?, &mut network)?;
             network.config.head = network.config.head.filter(|&format| Some(format) != self.config.head);
             network.has_embedding = false;
@@ -104,8 +104,8 @@ impl Model {
         self.draft.as_ref()?.network.as_ref()
     }
 
-    /// Has the experts rounded to a format as they are loaded, and for block FP8 attention's projections too. So is a
-    /// draft that it has by now, unless that is quantised already.
+    /// Quantises the experts at load time, and for block FP8 attention's projections too. It also applies to a draft
+    /// that has already been added, unless that is quantised already.
     pub fn quantize(mut self, format: Format) -> Result<Model, Error> {
         if ![Format::Fp8Block, Format::Mxfp4].contains(&format) {
             return Err(Error::Input(format!("--quantize takes fp8_block or mxfp4, not {format}")));
@@ -123,14 +123,14 @@ impl Model {
         network.filter(|it| !it.config.is_quantized()).for_each(|network| network.config.set_format(format));
     }
 
-    /// Has it run in `bf16` or `f16`, whichever its checkpoint has.
+    /// Sets the type to run in, `bf16` or `f16`, regardless of the checkpoint's.
     pub fn with_dtype(mut self, name: &str) -> Result<Model, Error> {
         self.config.elem =
             plain_type(name).ok_or_else(|| Error::Input(format!("--dtype takes bf16 or f16, not `{name}`")))?;
         Ok(self)
     }
 
-    /// Shares it among `tp` ranks, in the formats that it has by now. Even one rank then goes through the collectives.
+    /// Shards the model over `tp` ranks, in its current formats. After this even a single rank uses the collectives.
     pub fn split(mut self, tp: usize) -> Result<Model, Error> {
         if !(1..=MOST_RANKS).contains(&tp) {
             return Err(Error::Input(format!("--tp {tp} is not from 1 to {MOST_RANKS}")));
@@ -143,7 +143,7 @@ impl Model {
         Ok(self)
     }
 
-    /// What the user should know of the checkpoint.
+    /// Notes about the checkpoint, to show to the user.
     pub fn notes(&self) -> impl Iterator<Item = &str> {
         let inputs = "some activations that the checkpoint's config quantises keep their 16 bits";
         self.weights.notes.iter().copied().chain(self.config.has_wider_inputs.then_some(inputs))
@@ -160,7 +160,7 @@ impl Model {
         Ok(Design { config, network, verification, ranks: self.ranks, batch_invariant })
     }
 
-    /// What one rank takes of the weights.
+    /// The slices of the weights that one rank loads.
     pub(crate) fn cuts(&self, design: &Design, rank: usize) -> Cuts {
         let tp = self.ranks.unwrap_or(1);
         let mut cuts = cuts::of_layers("", [&self.config, &design.config], rank, tp);

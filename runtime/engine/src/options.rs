@@ -8,14 +8,14 @@ use tilewright_passes::Target;
 const MOST_SEQUENCES: usize = 4096;
 const MOST_STEP_TOKENS: usize = 1 << 16;
 
-/// Proposals take a step of decoders to no more rows than this. By then rows cost what tokens of a prompt do.
+/// Proposals grow a decode step to at most this many rows. At that size a row costs as much as a prefill token.
 pub(crate) const MOST_DRAFTED_ROWS: usize = 512;
 
 #[derive(Clone, Debug)]
 pub struct Options {
     /// The most sequences that run at once.
     pub max_batch: usize,
-    /// The most tokens in one step. A longer prompt is read in chunks.
+    /// The most tokens in one step. A longer prompt is prefilled in chunks.
     pub chunk: usize,
     /// The most positions of a sequence. By default the model's, or as many as the KV cache holds.
     pub context: Option<usize>,
@@ -64,29 +64,29 @@ impl Options {
         Ok(())
     }
 
-    /// Before the memory is planned, with one page.
+    /// The limits before memory planning, with a placeholder of one KV page.
     pub(crate) fn limits(&self, model: &Model) -> Limits {
         let block = model.draft.as_ref().and_then(|draft| Some(draft.network.as_ref()?.block));
         let each = model.draft.as_ref().map_or(1, |draft| draft.depth() + 1).max(block.map_or(1, |it| it.queries));
         let rows = (self.max_batch * each).min(MOST_DRAFTED_ROWS).max(self.max_batch);
-        // Every running sequence has a place in every step.
+        // Every running sequence must fit in every step.
         let tokens = self.chunk.min(self.only_prompt.unwrap_or(usize::MAX)).max(rows);
         let context = self.context.unwrap_or(model.config.context);
         Limits { tokens, sequences: self.max_batch, context, pages: 1, rows, block }
     }
 
-    /// The numbers of tokens that kernels are compiled for, rising.
-    pub(crate) fn ladder(&self, model: &Model) -> Vec<usize> {
+    /// The token counts that kernels are compiled for, in ascending order.
+    pub(crate) fn buckets(&self, model: &Model) -> Vec<usize> {
         let Limits { tokens, rows, .. } = self.limits(model);
         let powers = |below: usize| (0..).map(|power| 1 << power).take_while(move |&count| count < below);
-        let mut ladder: Vec<_> = match self.only_prompt {
+        let mut buckets: Vec<_> = match self.only_prompt {
             Some(length) if model.draft.is_some() => powers(rows).chain([rows, (length % tokens).max(1)]).collect(),
             Some(length) => vec![1, (length % tokens).max(1)],
             None => powers(tokens).collect(),
         };
-        ladder.push(tokens);
-        ladder.sort_unstable();
-        ladder.dedup();
-        ladder
+        buckets.push(tokens);
+        buckets.sort_unstable();
+        buckets.dedup();
+        buckets
     }
 }

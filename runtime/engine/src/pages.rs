@@ -1,8 +1,8 @@
-//! Hands out the pages of the KV cache, and lets sequences that start alike share them.
+//! The KV cache's page allocator, with prefix caching.
 //!
-//! A full page is filed under its tokens and the *serial number* of the page before it, so a match is exact: nothing
-//! rests on a hash. A first page has its sequence's [`Scope`] in place of that number. A page that nobody holds stays
-//! filed until it is needed, the longest unused first.
+//! A full page is cached (*filed*) under its tokens and the *serial number* of the page before it, so matches are exact
+//! and do not rely on a hash. A first page has its sequence's [`Scope`] in place of that number. An unreferenced page
+//! stays cached until it is needed, and the least recently used is evicted first.
 
 use crate::Ticket;
 use crate::batch::PAGE;
@@ -35,16 +35,16 @@ impl Default for Parent {
 struct Page {
     holders: usize,
     key: Option<Key>,
-    /// Its place in `idle`, while it has one.
+    /// Its key in `idle`, while it is there.
     released: u64,
 }
 
 pub(crate) struct Pages {
     pages: Vec<Page>,
-    /// Held by nobody: those that hold nothing of use, and those that are filed, by when they were released.
+    /// The unreferenced pages: those with no useful contents, and the cached ones by release time.
     empty: Vec<u32>,
     idle: BTreeMap<u64, u32>,
-    /// Each filed page, and its serial number.
+    /// The prefix cache: each cached page, and its serial number.
     filed: HashMap<Key, (u32, u64)>,
     clock: u64,
 }
@@ -53,7 +53,7 @@ pub(crate) struct Pages {
 #[derive(Default)]
 pub(crate) struct Table {
     pub pages: Vec<u32>,
-    /// How many of them have been looked up or filed, and what comes before the next.
+    /// How many of the pages have been found in or added to the prefix cache, and the parent of the next.
     chained: usize,
     parent: Parent,
 }
@@ -73,7 +73,7 @@ impl Pages {
         self.clock
     }
 
-    /// A table of the filed pages that hold the start of `tokens`.
+    /// Returns a page table with the cached pages that match the start of `tokens`.
     pub fn share(&mut self, scope: Scope, tokens: &[u32]) -> Table {
         let mut table = Table { parent: Parent::Start(scope), ..Table::default() };
         for &run in tokens.as_chunks().0 {
@@ -106,11 +106,11 @@ impl Pages {
         true
     }
 
-    /// Files the pages that `tokens`, whose keys and values are in the cache, now fill.
+    /// Adds newly filled pages to the prefix cache. The keys and values of `tokens` must have been computed.
     pub fn file(&mut self, table: &mut Table, tokens: &[u32]) {
         for (&run, &number) in tokens.as_chunks().0.iter().zip(&table.pages).skip(table.chained) {
             let (key, fresh) = ((table.parent, run), self.tick());
-            // Another sequence may have filed the same first.
+            // Another sequence may have cached the same tokens first.
             let (owner, serial) = *self.filed.entry(key).or_insert((number, fresh));
             if owner == number {
                 self.pages[number as usize].key = Some(key);
@@ -119,7 +119,7 @@ impl Pages {
         }
     }
 
-    /// From the last page back, so that none is reused before those that follow it.
+    /// Releases a sequence's pages, last first, so that no page is evicted before those that follow it.
     pub fn release(&mut self, table: Table) {
         for number in table.pages.into_iter().rev() {
             let now = self.tick();

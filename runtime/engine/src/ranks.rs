@@ -1,6 +1,6 @@
-//! Starts this machine's ranks: plans their memory, compiles, loads, and has all but rank 0 follow it on threads.
+//! Starts this machine's ranks: plans their memory, compiles, loads, and runs every rank but 0 on a follower thread.
 //!
-//! Each rank has a GPU of its own. On any other device the ranks share it, and take turns with all its cores.
+//! Each rank has a GPU of its own. Any other device is shared by the ranks, which take turns with all its cores.
 
 use crate::batch::PAGE;
 use crate::decoder::{Decoder, shared};
@@ -15,16 +15,16 @@ use std::time::{Duration, Instant};
 use tilewright_device::{Device, Group, Health, Kind, Meeting, Rank};
 use tilewright_jit::Jit;
 
-/// What each rank tells the others before any loads.
+/// What the ranks exchange before any of them loads weights.
 #[derive(Serialize, Deserialize)]
 struct Offer {
-    /// A hash of all that they must have in common. With other kernels their states would drift apart.
+    /// A hash of everything that the ranks must agree on. With different kernels their hidden states would drift apart.
     fingerprint: Vec<u8>,
     pages: usize,
     weight_bytes: usize,
 }
 
-/// What the user is told of a start.
+/// Facts about the start-up, to show to the user.
 pub(crate) struct Started {
     pub plan: MemoryPlan,
     pub loading: Duration,
@@ -36,7 +36,8 @@ pub(crate) struct Started {
 pub(crate) struct Followers(Vec<(JoinHandle<()>, Health)>);
 
 impl Followers {
-    /// Until all have been dismissed, or any rank has failed. One that is stuck on its device is left behind.
+    /// Waits until all followers have stopped, or any rank has failed. A thread that is stuck on its device is
+    /// abandoned.
     pub fn wait(&self) -> Result<(), Error> {
         loop {
             let are_done = self.0.iter().all(|(thread, _)| thread.is_finished());
@@ -61,7 +62,7 @@ struct Start<'a> {
     design: Design,
 }
 
-/// Gives rank 0, if it is on this machine.
+/// Starts this machine's ranks. Returns rank 0's decoder, if it is on this machine, and the followers.
 pub(crate) fn start(
     jit: &Jit,
     model: &Model,
@@ -84,12 +85,12 @@ pub(crate) fn start(
     for (rank, jit) in ranks.clone().zip([jit].into_iter().chain(&others).cycle()) {
         let (program, room) =
             (Program::new(&start.design, rank == 0)?, Room::of(jit.device().unwrap_or(first), sharers)?);
-        // What cannot fit at all is refused before the wait for the compiler.
+        // Refuse a model that cannot fit now, before spending time on compiling.
         start.plan(room, &program, options, 0)?;
         members.push((jit, room, program));
     }
     let groups = model.ranks.map(|tp| Group::form(tp, options.meeting.as_ref())).transpose()?.unwrap_or_default();
-    // One after another, so that all but the first find their kernels in the cache.
+    // Compile one rank at a time, so that all but the first find their kernels in the cache.
     let compile = |(jit, _, program): &(&Jit, _, Program)| Kernels::compile(jit, program, options, model);
     let kernels = members.iter().map(compile).collect::<Result<Vec<_>, _>>();
     let kernels = kernels.map_err(|error| shared(groups.first(), error))?;
@@ -142,7 +143,7 @@ impl Start<'_> {
         memory::plan(room, &self.design.config, program, (options, options.limits(self.model)), scratch)
     }
 
-    /// One rank's part of the start, in step with all others.
+    /// Starts one rank, in lockstep with the others.
     fn rank(
         &self,
         room: Room,
@@ -189,7 +190,7 @@ impl Start<'_> {
     }
 }
 
-/// All ranks' offers, if they agree.
+/// Gathers all ranks' offers, and fails if their fingerprints differ.
 fn exchange(group: &Group, own: &Offer) -> Result<Vec<Offer>, Error> {
     let garbled = |error: serde_json::Error| Error::Input(format!("the nodes run different versions: {error}"));
     let list = |offers: Vec<Vec<u8>>| Ok([&b"["[..], &offers.join(&b','), b"]"].concat());

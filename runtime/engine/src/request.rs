@@ -1,4 +1,4 @@
-//! What an engine is asked, and what it answers.
+//! Requests to an engine, and the events that answer them.
 
 use crate::Error;
 use serde::Serialize;
@@ -18,25 +18,25 @@ pub struct Request {
     pub min_p: f64,
     pub penalties: Penalties,
     pub seed: u64,
-    /// Makes the answer on an idle engine depend on nothing that the engine did before. The size of a step decides
-    /// the last bits of a logit, and those can turn a draw. So the request takes no pages that others computed, unless
-    /// the engine is batch-invariant, and a draft's depth does not follow the clock.
+    /// Makes the output on an idle engine independent of earlier requests. A step's size affects the last bits of the
+    /// logits, which can change a sampled token. So the request reuses no pages that other requests computed, unless
+    /// the engine is batch-invariant, and a draft's depth does not depend on timings.
     pub repeatable: bool,
-    /// Requests share pages of the KV cache only if they agree in this.
+    /// Requests share pages of the KV cache only if they have the same salt.
     pub cache_salt: [u8; 32],
-    /// Goes on past the tokens that end a text.
+    /// Keeps generating after a stop token.
     pub ignore_eos: bool,
-    /// Gives each token's log-probability, and those of this many of the likeliest.
+    /// Returns each token's log-probability, and those of this many top tokens.
     pub logprobs: Option<usize>,
-    /// Gives them for the prompt's tokens too, from its second on.
+    /// Also returns log-probabilities for the prompt, from its second token on.
     pub score_prompt: bool,
-    /// Gives the logits that each token was drawn from.
+    /// Returns the logits that each token was sampled from.
     pub logits: bool,
-    /// Gives what each pass of a draft network proposed, with its logits.
+    /// Returns what each pass of a draft network proposed, with its logits.
     pub proposals: bool,
 }
 
-/// What lowers the logits of tokens that have come before. A request with a penalty or `min_p` is drawn on the host.
+/// Penalties on the logits of repeated tokens. A request with a penalty or `min_p` is sampled on the host.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Penalties {
     /// Divides a positive logit, and multiplies a negative one, if the token is in the prompt or was generated.
@@ -55,12 +55,12 @@ impl Default for Penalties {
 
 impl Penalties {
     pub const REPETITION: RangeInclusive<f64> = 0.01..=100.0;
-    /// Of the other two.
+    /// The valid range of the frequency and presence penalties.
     pub const SUBTRACTED: RangeInclusive<f64> = -2.0..=2.0;
 }
 
 impl Request {
-    /// For the likeliest tokens, and nothing else.
+    /// A request for plain greedy decoding.
     pub fn greedy(prompt: Vec<u32>, max_tokens: usize) -> Request {
         Request {
             prompt,
@@ -110,26 +110,26 @@ impl Request {
 /// A request's events are any `Scored`, then its tokens, and last `Finished` or `Failed`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
-    /// Of the next token of the prompt.
+    /// The log-probabilities of the next token of the prompt.
     Scored(Logprobs),
     Token {
         id: u32,
-        /// Whether it is one that ends a text, and so is not part of it.
+        /// Whether it is a stop token, which is not part of the text.
         is_stop: bool,
         logprobs: Option<Logprobs>,
         logits: Option<Vec<f32>>,
     },
-    /// Of the tokens after the last one so far.
+    /// What a draft network proposed after the latest token.
     Proposed(Proposed),
     Finished(Finish),
     Failed(String),
 }
 
-/// One pass of a draft network, of which a step may verify fewer tokens. Rejection hides a broken draft from any test of
-/// the text, and this does not.
+/// The output of one draft pass, of which a step may verify only a part. Tests need it, because rejection hides a
+/// broken draft from any test of the text.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Proposed {
-    /// The position of the token before them.
+    /// The position of the token before the proposals.
     pub anchor: usize,
     pub tokens: Vec<u32>,
     /// For each token, with the Markov head's bias.
@@ -141,7 +141,7 @@ pub struct Proposed {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Finish {
-    /// The last token is one that ends a text.
+    /// The last token is a stop token.
     Stop,
     /// `max_tokens` were made.
     Length,
@@ -149,7 +149,7 @@ pub enum Finish {
     Context,
 }
 
-/// The model's own, before any temperature or filter.
+/// The model's raw log-probabilities, before any temperature or filter.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logprobs {
     pub chosen: f32,

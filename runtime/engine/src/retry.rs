@@ -6,14 +6,14 @@ use ureq::Body;
 use ureq::http::Response;
 
 pub(crate) const RETRIES: u32 = 5;
-/// Unless the hub names a wait. It doubles with each retry.
+/// The first delay, unless the hub specifies one. It doubles with each retry.
 const FIRST_WAIT: Duration = Duration::from_millis(500);
-/// If the hub names a longer wait, the download fails at once.
+/// If the hub asks for a longer delay, the download fails at once.
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
 
 /// Why one attempt failed.
 pub(crate) enum Setback {
-    /// Another attempt may succeed, after the wait that the hub names if it does.
+    /// Another attempt may succeed, after the delay that the hub asked for, if any.
     Transient(io::Error, Option<Duration>),
     Lasting(io::Error),
 }
@@ -30,7 +30,7 @@ impl From<io::Error> for Setback {
     }
 }
 
-/// The response, unless there is none or its status says to come back later.
+/// Returns the response, or an error if there is none or its status asks for a retry.
 pub(crate) fn served(response: Result<Response<Body>, ureq::Error>) -> Result<Response<Body>, Setback> {
     let response = response.map_err(ureq::Error::into_io)?;
     let status = response.status();

@@ -4,7 +4,7 @@ use crate::files::{bad_file, read_object};
 use crate::{Error, ModelFiles, Penalties, Request};
 use serde_json::{Value, json};
 
-/// What a request gets for the settings that it leaves out. The default is the model's own distribution.
+/// The values of the settings that a request omits. `Default` samples from the model's unmodified distribution.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {
     pub temperature: f64,
@@ -25,7 +25,7 @@ impl Default for Sampling {
 }
 
 impl Sampling {
-    /// From the file as far as it is on this machine. It is downloaded with the weights.
+    /// Reads the file if it is on this machine. It is downloaded with the weights.
     pub fn load(files: &ModelFiles) -> Result<Sampling, Error> {
         let usual = Sampling::default();
         let Some(path) = files.present("generation_config.json") else { return Ok(usual) };
@@ -64,7 +64,7 @@ impl Sampling {
     }
 }
 
-/// Each with the value at which it does nothing.
+/// The keys that we do not apply, each with the value at which it has no effect.
 fn other_keys() -> [(&'static str, Value); 18] {
     [
         ("do_sample", json!(true)),

@@ -1,11 +1,11 @@
-//! What an engine counts.
+//! An engine's counters.
 
 use crate::Error;
-use crate::batch::{Role, Sequence};
+use crate::batch::{Phase, Sequence};
 use crate::decoder::Decoder;
 use std::time::Duration;
 
-/// Of the steps that only decode, one in this many has its experts counted, which costs a copy from the device.
+/// One decode-only step in this many has its experts counted, which costs a copy from the device.
 const SAMPLING_PERIOD: u64 = 16;
 
 /// The present load, and then totals since the start.
@@ -20,15 +20,15 @@ pub struct Stats {
     pub cached_tokens: u64,
     pub generated_tokens: u64,
     pub preemptions: u64,
-    /// How often a step verified proposals for a sequence, how many in all, and how many of those stood.
+    /// How often a step verified proposals for a sequence, the total of proposed tokens, and how many were accepted.
     pub drafts: u64,
     pub proposed_tokens: u64,
     pub accepted_tokens: u64,
-    /// Of the steps that read a prompt.
+    /// The total time of the steps that had a prefill.
     pub prefill_seconds: f64,
     pub decode_steps: u64,
-    /// A sample of those: their number, and the sums of their sequences, their seconds, the least bytes that they had
-    /// to read, and their distinct experts in an average layer.
+    /// Totals over a sample of the decode steps: their number, sequences, seconds, minimum bytes read, and distinct
+    /// experts in an average layer.
     pub sampled_steps: u64,
     pub sampled_sequences: u64,
     pub sampled_seconds: f64,
@@ -44,7 +44,7 @@ impl Stats {
     }
 
     pub(crate) fn record(&mut self, decoder: &Decoder, batch: &[Sequence], time: Duration) -> Result<(), Error> {
-        if batch.iter().any(|sequence| sequence.role == Role::Reader) {
+        if batch.iter().any(|sequence| sequence.phase == Phase::Prefill) {
             self.prefill_seconds += time.as_secs_f64();
             return Ok(());
         }

@@ -1,4 +1,4 @@
-//! The least that a step of decoders must read from memory, which at the device's bandwidth is its shortest time.
+//! The minimum memory traffic of a decode step, which with the device's bandwidth bounds its time from below.
 
 use crate::Config;
 use crate::batch::Sequence;

@@ -1,19 +1,20 @@
 //! Checks and times the rows of tables again.
 
 use crate::contest::{beats, ratio};
-use crate::crew::{Crew, Workers};
 use crate::session::Session;
 use crate::task::Task;
 use crate::timer::{median, rounded};
 use crate::worker::{Candidate, Setback};
+use crate::worker_pool::{WorkerPool, Workers};
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::fmt;
 use tilewright_jit::{Error, Found, Jit, Row};
 
-/// A row is slower if the default beats it by this much, turn by turn.
+/// A row is `Slower` if the default beats it by this factor in interleaved timings.
 const BEATEN: f64 = 1.03;
-/// Or if it takes this much longer than it did. Another day's clock and heat explain less.
+/// A row is also `Slower` if it takes this factor longer than it records. Clock and thermal drift explain less than
+/// that.
 const DRIFTED: f64 = 1.2;
 
 /// From the best to the worst.
@@ -45,13 +46,13 @@ pub struct Audited {
     pub op: String,
     pub shape: BTreeMap<String, String>,
     pub tokens: u32,
-    /// The worst that one of `reasons` gives.
+    /// The worst verdict among `reasons`.
     pub status: Verdict,
     pub reasons: Vec<String>,
     pub recorded_us: Option<f64>,
     pub us: Option<f64>,
     pub default_us: Option<f64>,
-    /// The worst against the reference, as a share of its tolerance.
+    /// The worst error against the reference, as a fraction of the tolerance.
     pub error: Option<f64>,
 }
 
@@ -62,8 +63,8 @@ impl Audited {
     }
 }
 
-/// Every row of the tables. Those that apply to this device are run, and each is handed to `done`. The others are
-/// stale, and left out where a table that applies has taken their place.
+/// Audits every row of the tables. Rows that apply to this device are run, and each is passed to `done`. The others are
+/// stale, and are omitted if an applicable table has replaced them.
 pub fn audit(
     jit: &Jit,
     tables: &[Found],
@@ -104,7 +105,7 @@ pub fn audit(
     runnable.sort_by_cached_key(|(task, ..)| task.identity());
     let (tasks, blank): (Vec<_>, Vec<_>) =
         runnable.iter().map(|(task, _, place)| (task.clone(), all[*place].clone())).unzip();
-    Crew::new(jit, workers)?.each(
+    WorkerPool::new(jit, workers)?.each(
         &tasks,
         |number, mut session| {
             let (row, mut audited) = (runnable[number].1, blank[number].clone());
@@ -120,13 +121,13 @@ pub fn audit(
     Ok(all)
 }
 
-/// A setback is not the row's doing.
+/// Checks and times one row. An `Err` is a failure that is not the row's fault.
 fn run(session: &mut Session, row: &Row, audited: &mut Audited) -> Result<(), Setback> {
     let default = session.begin()?;
-    // As the witness, it covers what the reference's sample leaves out.
+    // Run the default first. Its outputs become the witness, which covers what the reference's sample leaves out.
     let default_setback = session.heat(&default, None)?.err();
     let default_is_right = default_setback.is_none();
-    // A file's author answers for its parameters, but no schedule of the library may be wrong.
+    // A wrong default is an error for a library op. For a user's file, the author is responsible for its parameters.
     if let Some(setback) = default_setback.filter(|it| it.is_alarming() && !row.key.is_file()) {
         audited.note(Verdict::Wrong, format!("the cost model's schedule for it fails: {setback}"));
     }
@@ -141,7 +142,7 @@ fn run(session: &mut Session, row: &Row, audited: &mut Audited) -> Result<(), Se
     let (candidate, error) = match checked {
         Ok(checked) => checked,
         Err(setback) => {
-            // A run passes over such a row, where it would stop at one that was never right.
+            // At run time an outdated row is skipped, whereas a row that was never valid is an error.
             let is_outdated = !setback.is_alarming() && row.has_other_source(&session.work);
             audited.note(if is_outdated { Verdict::Stale } else { Verdict::Wrong }, setback);
             return Ok(());
@@ -164,7 +165,7 @@ fn run(session: &mut Session, row: &Row, audited: &mut Audited) -> Result<(), Se
     Ok(())
 }
 
-/// The row's schedules exactly, with the model's for the kernels that it leaves out.
+/// Compiles exactly the row's schedules, with the cost model's for any kernel that it omits.
 fn compile(session: &Session, row: &Row, default: &Candidate) -> Result<Candidate, Setback> {
     let stated = row.schedules_of(&session.work)?;
     let params = stated.iter().flatten().flat_map(|schedule| schedule.params.clone());

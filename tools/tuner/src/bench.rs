@@ -1,4 +1,4 @@
-//! The benchmark: checks and times [cases](crate::cases) as tools/peers does the peers.
+//! The benchmark: checks and times [cases](crate::cases) by the same method that tools/peers uses for other libraries.
 
 use crate::cases::Case;
 use crate::timer::rounded;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use tilewright_jit::{Choice, Error, Jit, Report};
 
 const REPLAYS: usize = 15;
-/// A card throttles under sustained work, so every case starts from the same pause, as the peers do.
+/// A GPU throttles under sustained load, so every case starts after the same pause, as in tools/peers.
 const REST: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Default, Serialize)]
@@ -21,9 +21,9 @@ pub struct Measured {
     pub kernels: Vec<Report>,
 }
 
-/// Checks and times each case, and hands it to `done`. A failure costs only its own case.
+/// Checks and times each case, and passes it to `done`. A failure does not stop the other cases.
 pub fn bench(jit: &Jit, cases: &[Case], choice: &Choice, mut done: impl FnMut(&Case, Result<Measured, Error>)) {
-    // All are compiled first, side by side, so that no compiler runs while a case is timed.
+    // Compile all cases first, in parallel, so that no compiler runs while a case is timed.
     let compile = |case: &Case| case.op.compile(jit, choice);
     let compiled: Vec<_> = std::thread::scope(|scope| {
         let threads: Vec<_> = cases.iter().map(|case| scope.spawn(move || compile(case))).collect();

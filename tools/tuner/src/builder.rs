@@ -18,14 +18,14 @@ pub struct Builder {
     /// Each of its threads waits for one compile.
     pool: ThreadPool,
     compiler: Arc<Compiler>,
-    /// Rows of one shape want much the same kernels, and the cache on disk does not know the refused ones.
+    /// Memoised results. Rows of one shape need mostly the same kernels, and the disk cache does not record refusals.
     known: Mutex<HashMap<String, Arc<OnceLock<Built>>>>,
 }
 
 struct Compiler {
     worker: Worker,
     patience: Duration,
-    /// Shared by requests that run side by side.
+    /// Requests normally hold this for reading. A retry after a crash holds it for writing, to run alone.
     company: RwLock<()>,
 }
 
@@ -54,7 +54,7 @@ impl Builder {
         self.compiler.ask(&Request::Choose { op: op.clone(), fields })
     }
 
-    /// The op's kernel comes with its place among the op's.
+    /// Queues the compile of one kernel. `place` is the kernel's index in the op.
     pub fn start(
         &self,
         op: &Spec,
@@ -90,8 +90,8 @@ impl Drop for Builder {
 }
 
 impl Compiler {
-    /// A crash takes with it all that was being compiled. So each of those is tried again alone, and only one that
-    /// crashes then is to blame.
+    /// Sends a request to the worker. A crash loses every compile in flight, so each of those is retried alone, and
+    /// only one that crashes again is blamed.
     fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Setback> {
         let together = self.company.read().unwrap_or_else(PoisonError::into_inner);
         let answer = self.worker.ask(request, self.patience);

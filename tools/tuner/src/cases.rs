@@ -31,9 +31,9 @@ const FILES: [(&str, &str); 2] = [
 pub struct Case {
     pub name: String,
     pub op: Op,
-    /// What is timed on the host, in place of the op on the device.
+    /// If set, this host latency is timed instead of the op on the device.
     pub(crate) latency: Option<Latency>,
-    /// Tensors in the place of random ones.
+    /// Tensors to use instead of random ones.
     pub(crate) given: Option<HostTensors>,
 }
 

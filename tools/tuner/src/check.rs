@@ -1,7 +1,7 @@
-//! A user's own check, for a kernel that has many right results, as where atomics decide an order.
+//! A user's own check, for a kernel with several valid results, such as one where atomics decide an order.
 //!
-//! It is a `.tile` file that reads some of the op's tensors by name, and writes what all right results have in common.
-//! Its outputs are then compared, in the place of the outputs that it reads.
+//! It is a `.tile` file that reads some of the op's tensors by name, and writes something that is the same for all
+//! valid results. Its outputs are then compared instead of the outputs that it reads.
 
 use tilewright_device::Device;
 use tilewright_jit::{Choice, Error, Jit, Source};
@@ -14,7 +14,7 @@ pub struct Check {
     inputs: HostTensors,
 }
 
-/// The check as an op. It shares the sizes, constants and scalars that it names as `op` does.
+/// Builds the check as an op. Its sizes, constants and scalars come from those of `op` with the same names.
 pub fn check_op(source: &Source, op: &Op) -> Result<Op, Error> {
     let (kernels, file) = (source.module().kernels(), source.module().file_name());
     let refuse = |why: String| Err(Error::Input(format!("--check {file}: {why}")));
@@ -45,7 +45,7 @@ impl Check {
         Ok(Check { ready: check.compile(jit, &Choice::Model)?, device, inputs })
     }
 
-    /// What is to be compared of an op's outputs.
+    /// Runs the check on an op's outputs, and returns the tensors to compare.
     pub fn apply(&self, outputs: &HostTensors) -> Result<HostTensors, Error> {
         let is_read = |name: &String| self.ready.op().inputs().iter().any(|spec| spec.name == *name);
         let (mut read, mut compared): (HostTensors, HostTensors) =

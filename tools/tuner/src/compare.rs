@@ -1,4 +1,4 @@
-//! Whether an output is the expected one, row by row: one wrong row among many right ones must not be averaged away.
+//! Compares an output with the expected one row by row, so that one wrong row among many is not averaged away.
 
 use rayon::prelude::*;
 use tilewright_ir::{Elem, Scalar};
@@ -6,8 +6,8 @@ use tilewright_ops::HostTensor;
 
 /// How many wrong elements a message names.
 const NAMED: usize = 3;
-/// One element may be off by this many times a row's tolerance, of its own size or of the row's typical one. In a long
-/// row, a few that are wholly wrong would otherwise pass.
+/// One element may be off by this many times the row's tolerance, relative to its own magnitude or to the row's typical
+/// one. Without this limit, a few completely wrong elements of a long row would pass.
 const OUTLIER: f64 = 16.0;
 /// One in so many of a row's 8-bit floats may have been rounded the other way.
 const FLIPS: usize = 16;
@@ -33,14 +33,14 @@ pub fn row_bytes(tensor: &HostTensor) -> usize {
     tensor.shape.last().map_or(1, |&len| len.max(1)) * tensor.elem.bytes() as usize
 }
 
-/// Over the finite elements of a row.
+/// Sums over the finite elements of a row.
 #[derive(Default)]
 struct Sums {
     count: f64,
-    /// Of the squares of the errors, and of the right values.
+    /// The sums of the squared errors, and of the squared expected values.
     off: f64,
     size: f64,
-    /// The largest error that its own element's size does not excuse.
+    /// The largest error that exceeds the outlier limit relative to its own element.
     worst: f64,
 }
 
@@ -70,8 +70,8 @@ pub fn compare(
     Ok(row_errors(name, got, want, unknown, tolerance)?.into_iter().fold(0.0, f64::max))
 }
 
-/// The relative error of each row, or what is wrong. Integers, infinities and NaNs must match exactly. Where `want` is
-/// the same as `unknown`, anything goes.
+/// The relative error of each row, or a description of the mismatch. Integers, infinities and NaNs must match exactly.
+/// Elements where `want` equals `unknown` are not checked.
 pub fn row_errors(
     name: &str,
     got: &HostTensor,
@@ -109,7 +109,7 @@ pub fn row_errors(
     }
     let rows: Vec<_> = (0..want.bytes.len() / step).into_par_iter().map(row).collect();
     let rows = rows.into_iter().collect::<Result<Vec<_>, _>>()?;
-    // A short row may cancel to nearly nothing, so it is measured against a few typical elements at least.
+    // A short row may cancel to nearly zero, so the error's denominator has a floor from the typical element.
     let (total, count) = rows.iter().fold((0.0, 0.0), |(total, count), row| (total + row.size, count + row.count));
     let floor = (total / f64::max(count, 1.0)).max(f64::MIN_POSITIVE);
     let errors: Vec<_> = rows.iter().map(|row| row.error(floor)).collect();
@@ -128,8 +128,8 @@ pub fn row_errors(
     }
 }
 
-/// Finds an update in place that was left out. It may be far too small, beside the value that it changes, to count as
-/// an error. So an element fails if it is bit for bit what it was, and should have had a change of a typical size.
+/// Detects a skipped in-place update, which may be too small relative to the value to exceed the tolerance. An element
+/// fails if its bits are unchanged although it should have changed by a typical amount.
 pub fn check_updated(name: &str, got: &HostTensor, want: &HostTensor, before: &HostTensor) -> Result<(), String> {
     if !want.elem.is_float() || got.bytes == want.bytes {
         return Ok(());

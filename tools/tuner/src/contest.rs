@@ -1,8 +1,9 @@
-//! The contest for one row of a table: one op at one token count.
+//! Picks the fastest correct candidate for one row of a table: one op at one token count.
 //!
-//! The default enters first, then whatever [`Search`] proposes. An entry is timed only if its result is right. At the
-//! end the fastest few and the default take turns on the device, so that neither heat nor luck picks the winner,
-//! which must also be right at ragged sizes of the range that the row serves.
+//! The default is measured first, then whatever [`Search`] proposes. A candidate is timed only if its result is
+//! correct; that first check and timing is its *heat*. In the *final*, the fastest few and the default are timed in
+//! interleaved turns, so that neither throttling nor noise picks the winner. The winner must also be correct at ragged
+//! sizes in the range that the row serves.
 
 use crate::search::Search;
 use crate::seeds::Seed;
@@ -15,25 +16,26 @@ use std::time::Instant;
 use tilewright_jit::{Error, Row, model};
 use tilewright_passes::Schedule;
 
-/// What is this much slower than the best is not among the leaders.
+/// A candidate that is slower than the best by more than this factor is not a leader.
 const BEHIND: f64 = 1.15;
 const LEADERS: usize = 10;
 const FINALISTS: usize = 4;
 /// A smaller gain is noise.
 pub const LEAST_GAIN: f64 = 1.01;
-/// The time that is kept for the shortest final, in heats.
+/// The time reserved for the shortest final, as a multiple of one heat's duration.
 const FINAL_HEATS: u32 = 8;
 /// The most failures that a row lists, and the most characters of each reason.
 const MOST_DROPPED: usize = 8;
 const LONGEST_REASON: usize = 160;
 
-/// One candidate, and what became of it.
+/// One candidate and its result.
 #[derive(Clone, Debug, Serialize)]
 pub struct Trial {
-    /// The kernel whose schedule is new in it. In the first trial of a line, all are.
+    /// The kernel whose schedule this trial changes. It is `None` in the first trial of a search line, where all are
+    /// new.
     pub kernel: Option<String>,
     pub schedules: BTreeMap<String, Schedule>,
-    /// For the whole op, as `us` is.
+    /// The cost model's prediction for the whole op, like `us`.
     pub predicted_us: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub us: Option<f64>,
@@ -45,7 +47,7 @@ pub struct Trial {
 }
 
 impl Trial {
-    /// What was new in it, as `gemm: BK=64,BM=16`.
+    /// The schedules that this trial changed, such as `gemm: BK=64,BM=16`.
     pub fn describe(&self) -> String {
         let new = self.schedules.iter().filter(|(name, _)| self.kernel.as_ref().is_none_or(|new| new == *name));
         new.map(|(name, schedule)| format!("{name}: {schedule}")).collect::<Vec<_>>().join("; ")
@@ -69,10 +71,10 @@ pub struct Finding {
 pub struct Contest<'a> {
     pub session: Session<'a>,
     pub trials: Vec<Trial>,
-    /// Those that are right. The first is the default, or stands in for it.
+    /// The correct candidates. The first is the default, or its substitute if the default is wrong.
     contenders: Vec<(Candidate, Heat)>,
     times: BTreeMap<Candidate, Option<f64>>,
-    /// The tuning parameters of those that were right at ragged sizes too.
+    /// The tuning parameter values that also passed at ragged sizes.
     sound_params: BTreeSet<Vec<BTreeMap<String, u32>>>,
     estimates: HashMap<(usize, Schedule), Option<f64>>,
 }
@@ -104,7 +106,7 @@ impl<'a> Contest<'a> {
         let (winner, [us, default_us], usual_us) = loop {
             let (winner, times, usual_us) = self.final_round(usual).ok_or_else(|| self.none_right())?;
             let candidate = self.contenders[winner].0.clone();
-            // The first contender was checked as it entered.
+            // The first contender was already checked at ragged sizes.
             match if winner == 0 { Ok(Ok(())) } else { self.session.check_ragged(&candidate) } {
                 Ok(Ok(())) => break (winner, times, usual_us),
                 Ok(Err(setback)) => self.disqualify(winner, &setback),
@@ -148,8 +150,9 @@ impl<'a> Contest<'a> {
         }
     }
 
-    /// Checks the first contender at ragged sizes, since it is what the row falls back on. So is a leader with new
-    /// values of a file's parameters, or the search would go on around a wrong one.
+    /// Checks a candidate at ragged sizes in two cases. The first contender is checked because it is the row's
+    /// fallback. A new leader with new values of a file's parameters is checked so that the search does not continue
+    /// around a wrong candidate.
     fn screen(&mut self, candidate: &Candidate, heat: Heat) -> Result<Result<Heat, Setback>, Setback> {
         let params: Vec<_> = candidate.iter().map(|schedule| schedule.params.clone()).collect();
         let is_new = self.session.task.op.source().is_some() && !self.sound_params.contains(&params);
@@ -161,8 +164,8 @@ impl<'a> Contest<'a> {
         Ok(verdict.map(|()| heat))
     }
 
-    /// Measures the default, and gives what the search starts from. Where a kernel's result depends on its parameters
-    /// the default may be wrong, and then the parameters that the reference was worked out with stand in.
+    /// Measures the default, and returns the search's starting point. If a kernel's result depends on its parameters,
+    /// the default may be wrong; the reference's own parameters are then used instead.
     fn start(&mut self) -> Result<Candidate, Setback> {
         let default = self.session.begin()?;
         if self.attempt(None, &default)?.is_none()
@@ -174,13 +177,13 @@ impl<'a> Contest<'a> {
         Ok(default)
     }
 
-    /// Checks a candidate that has been compiled, and gives its time if it is right. A setback ends the search.
+    /// Checks a compiled candidate, and returns its time if it is correct. An `Err` ends the search.
     pub fn attempt(&mut self, kernel: Option<usize>, candidate: &Candidate) -> Result<Option<f64>, Setback> {
         if let Some(&known) = self.times.get(candidate) {
             return Ok(known);
         }
         let heat = match self.session.heat(candidate, self.best_us())? {
-            // As when a scalar has no value: no candidate would fare better.
+            // Bad input, such as a scalar with no value, would fail every candidate.
             Err(Setback::Error(error)) if self.trials.is_empty() && error.is_bad_input() => return Err(error.into()),
             Ok(heat) => self.screen(candidate, heat)?,
             failed => failed,
@@ -192,8 +195,8 @@ impl<'a> Contest<'a> {
         Ok(us)
     }
 
-    /// The places of the fastest contenders, in order. Their heats were run at different times, and some were lucky, so
-    /// they are ranked by taking turns if there is time.
+    /// The indices of the fastest contenders, in order. Their heats ran at different times and are noisy, so they are
+    /// ranked by interleaved timings if the budget allows.
     fn leaders(&mut self) -> Vec<usize> {
         let (limit, us) = (self.best_us().unwrap_or_default() * BEHIND, |place: usize| self.contenders[place].1.us);
         let mut places: Vec<_> = (0..self.contenders.len()).filter(|&place| us(place) <= limit).collect();
@@ -214,7 +217,8 @@ impl<'a> Contest<'a> {
         Some((candidate.clone(), heat.us))
     }
 
-    /// The winner's place among the contenders, its time and the default's, and the time of a `guest`.
+    /// Runs the final. Returns the winner's index, its time and the default's, and the time of the extra finalist
+    /// `guest`.
     fn final_round(&mut self, guest: Option<usize>) -> Option<(usize, [f64; 2], Option<f64>)> {
         let first = self.contenders.first()?.1.us;
         let mut places = self.leaders();
@@ -226,7 +230,7 @@ impl<'a> Contest<'a> {
         let finalists: Vec<_> = places.iter().map(|&place| self.contenders[place].0.clone()).collect();
         let times =
             self.session.alternate(finalists.clone(), true).or_else(|_| self.session.alternate(finalists, true));
-        // A gain that no final has confirmed is not taken.
+        // If the final fails, keep the default: an unconfirmed gain does not count.
         let Ok(times) = times else { return Some((0, [rounded(first); 2], None)) };
         let winner = pick(&times);
         let relative = |other: usize| rounded(median(&times[winner]) * ratio(&times[other], &times[winner]));
@@ -248,10 +252,10 @@ impl<'a> Contest<'a> {
     }
 
     pub fn record(&mut self, kernel: Option<usize>, candidate: &Candidate, result: Result<f64, Setback>) {
-        let (crew, kernels) = (self.session.crew, &self.session.work.kernels);
+        let (pool, kernels) = (self.session.pool, &self.session.work.kernels);
         let estimate = |(place, schedule): (usize, &Schedule)| {
             let known = self.estimates.entry((place, schedule.clone()));
-            *known.or_insert_with(|| model::estimate(crew.jit.hardware(), &kernels[place], schedule))
+            *known.or_insert_with(|| model::estimate(pool.jit.hardware(), &kernels[place], schedule))
         };
         let seconds: Option<f64> = candidate.iter().enumerate().map(estimate).sum();
         self.trials.push(Trial {
@@ -263,22 +267,23 @@ impl<'a> Contest<'a> {
             failed: result.err().map(|setback| setback.to_string()),
         });
         let (op, tried, best) = (&self.session.task.op, self.trials.len(), self.best_us().unwrap_or(f64::NAN));
-        crew.bar.set_message(format!("{op:?}: {tried} tried, best {best:.1} us"));
+        pool.bar.set_message(format!("{op:?}: {tried} tried, best {best:.1} us"));
     }
 }
 
-/// One's time over another's, turn by turn: a card that throttles moves both by more than they differ.
+/// The median ratio of paired timings. Pairing matters, because throttling moves both times by more than they differ.
 pub fn ratio(times: &[f64], others: &[f64]) -> f64 {
     median(&times.iter().zip(others).map(|(own, other)| own / other).collect::<Vec<_>>())
 }
 
-/// Whether one gains that much on another, and wins three turns out of four.
+/// Whether `times` beats `others` by the factor `gain`, and in at least three turns out of four.
 pub fn beats(times: &[f64], others: &[f64], gain: f64) -> bool {
     let wins = times.iter().zip(others).filter(|(own, other)| own < other).count();
     ratio(others, times) > gain && 4 * wins >= 3 * times.len()
 }
 
-/// The place of the fastest that beats the default, given everyone's time in each turn. The default is first.
+/// The index of the fastest finalist that beats the default, given each one's time in each turn. The default is index
+/// 0.
 fn pick(times: &[Vec<f64>]) -> usize {
     let gain = |place: usize| ratio(&times[0], &times[place]);
     let clear = (1..times.len()).filter(|&place| beats(&times[place], &times[0], LEAST_GAIN));

@@ -1,5 +1,5 @@
-//! The data that a user's file is checked on. It must not hide a fault: zeros are their own double, a tensor of one
-//! value is its own transpose, and any two NaNs agree.
+//! The test data for a user's file. It must not hide a bug: doubling zeros changes nothing, nor does transposing a
+//! constant tensor, and any two NaNs compare equal here.
 
 use crate::check::Check;
 use crate::interpreted::{Effort, Interpreted, Program};
@@ -26,12 +26,12 @@ enum Spread {
     Wide,
     /// Floats between 0.25 and 0.75, and bytes that are near 1 as E8M0: for logarithms, roots and exponents.
     Tame,
-    /// Floats of many magnitudes, with some infinities and NaNs: for kernels that only clamp or mend their data.
+    /// Floats of many magnitudes, with some infinities and NaNs: for kernels that only clamp or sanitise their data.
     Wild,
 }
 
 impl FileData {
-    /// Random tensors stand in for those that are not `given`, and for given data that is all one value.
+    /// Uses random data for tensors that are not `given`, and for given data tensors that are constant.
     pub fn new(
         jit: &Jit,
         op: &Op,
@@ -80,7 +80,7 @@ fn holds_indices(roles: &Roles, spec: &TensorSpec) -> bool {
     spec.elem == Elem::I32 && roles.holds_indices(&spec.name)
 }
 
-/// The names of an op's tensors whose values mean something only as they were given. Any `i32`s of the library's do.
+/// The names of an op's index tensors, whose values cannot be altered. For a library op, that is every `i32` input.
 pub fn index_tensors<'o>(jit: &Jit, op: &'o Op) -> Result<Vec<&'o str>, Error> {
     let roles = op.source().map(|_| Program::of(jit, op)).transpose()?.map(|program| Roles::of(&program.kernels));
     let is_index = |spec: &&TensorSpec| roles.as_ref().map_or(spec.elem == Elem::I32, |it| holds_indices(it, spec));
@@ -97,7 +97,7 @@ fn tensors(op: &Op, roles: &Roles, (given, seed): (&HostTensors, u64), spread: S
         let tensor = match given.get(&spec.name) {
             Some(given) if !(is_loaded && (spec.elem.is_float() || is_data) && is_uniform(given)) => given.clone(),
             _ if is_output && !roles.read.contains(&spec.name) => filled(POISON),
-            // A sum or a counter starts as it does in a call.
+            // An accumulator or a counter starts at zero, as it does in a normal call.
             _ if is_output && (!is_loaded || (!spec.elem.is_float() && roles.steering.contains(&spec.name))) => {
                 filled(0)
             }
@@ -135,7 +135,7 @@ fn random_tensor(spec: &TensorSpec, roles: &Roles, spread: Spread, random: &mut 
     }
 }
 
-/// Given tensors at an op's sizes: along each axis, cut short or repeated.
+/// Resizes the given tensors to an op's shapes, by truncating or repeating along each axis.
 pub fn resized(given: &HostTensors, op: &Op) -> HostTensors {
     fn append(from: &[u8], old: &[usize], new: &[usize], size: usize, to: &mut Vec<u8>) {
         match (old, new) {

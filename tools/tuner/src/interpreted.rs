@@ -13,7 +13,7 @@ use tilewright_ops::{HostTensor, HostTensors, Op};
 
 /// The operations that the interpreter gets through in about a second.
 const PATIENCE: f64 = 2e8;
-/// What cannot be sampled is refused if it has this many times more.
+/// A kernel that cannot be sampled is refused if its work exceeds `PATIENCE` by this factor.
 const MOST_PATIENCE: f64 = 60.0;
 const FEWEST_TILES: f64 = 4.0;
 const UNDEFINED: &str = "has no one right result";
@@ -24,11 +24,11 @@ const TILE_SIZES: [u32; 3] = [32, 64, 128];
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
     Full,
-    /// For a size that is only checked, and only for its edges.
+    /// For a size that is not timed, and is checked only for its edge tiles.
     Brief,
 }
 
-/// A file's kernels at the first value of each tuning parameter, which define what is right.
+/// A file's kernels at the first value of each tuning parameter. They define the correct result.
 pub struct Program {
     specs: Vec<KernelSpec>,
     params: BTreeMap<String, u32>,
@@ -49,7 +49,7 @@ pub struct Interpreted {
     pub sampled: bool,
     pub tolerance: f64,
     pub check: Option<Check>,
-    /// After the check, if there is one.
+    /// The expected outputs, after applying the check if there is one.
     outputs: HostTensors,
 }
 
@@ -72,7 +72,8 @@ impl Interpreted {
 
         let sizes = specs.iter().map(|spec| model::workload(spec, params)).collect::<Result<Vec<_>, _>>()?;
         let operations: f64 = sizes.iter().map(|(tiles, each)| tiles * each).sum();
-        // A later kernel or a check reads what all tiles wrote, and an atomic sum needs all its terms.
+        // Tiles cannot be sampled if a later kernel or a check reads what all of them wrote, or if an atomic sum needs
+        // all its terms.
         let is_atomic = |op: &Inst| matches!(op, Inst::AtomicAdd(..));
         let separable = check.is_none() && matches!(&kernels[..], [only] if !only.ops(only.body).any(is_atomic));
         let patience = if effort == Effort::Full { PATIENCE } else { PATIENCE / 8.0 };
@@ -95,7 +96,7 @@ impl Interpreted {
         Ok(Interpreted { params: params.clone(), initial, sampled, tolerance, check, outputs })
     }
 
-    /// The share of finite numbers among the elements that it wrote, in the output that has the least.
+    /// The lowest fraction, over the outputs, of finite numbers among the elements that were written.
     pub fn finite_share(&self) -> f64 {
         let share = |(name, tensor): (&String, &HostTensor)| {
             let before = self.initial.get(name).map_or(&[][..], |it| &it.bytes);
@@ -153,7 +154,7 @@ fn run(op: &Op, kernel: &Kernel, inputs: &HostTensors, outputs: &mut HostTensors
         .map_err(|fault| Error::Input(format!("`{}` {UNDEFINED}: {fault}", op.name())))
 }
 
-/// Whether the reference itself raced or passed a limit.
+/// Whether the reference itself had a data race or exceeded a limit.
 pub fn is_undefined(error: &Error) -> bool {
     error.to_string().contains(UNDEFINED)
 }
@@ -166,7 +167,7 @@ fn argument(op: &Op, name: &str, elem: Elem) -> Result<Scalar, Error> {
     value.ok_or_else(|| Error::Input(format!("`{name}` needs a value: --set {name}=...")))
 }
 
-/// Makes the kernel run at most `samples` of its tiles: the last, and one from each stretch of the others.
+/// Makes the kernel run at most `samples` of its tiles: the last one, and one from each equal interval of the others.
 fn sample_tiles(kernel: &mut Kernel, samples: i32) {
     let Some(tiles) = kernel.regions[kernel.body].insts.pop() else { return };
     let Inst::Tiles { counts, body } = kernel.insts[tiles].op.clone() else {
@@ -180,7 +181,7 @@ fn sample_tiles(kernel: &mut Kernel, samples: i32) {
     let (stretch, last) = (b.binary(Div, total, count), b.binary_const(Sub, total, 1));
     let indices = b.kernel.regions[body].params.clone();
     let sampled = b.nest(&[Type::scalar(Elem::I32)], |b, params| {
-        // The offset within a stretch varies, so that the tiles do not all lie in one column.
+        // The offset within an interval varies, so that the tiles do not all lie in one column.
         let (start, offset) = (b.binary(Mul, params[0], stretch), b.binary_const(Mul, params[0], 37));
         let offset = b.binary(Rem, offset, stretch);
         let back = b.binary(Add, start, offset);

@@ -1,4 +1,4 @@
-//! What the host waits for: a kernel to be compiled or fetched, and a launch to be queued.
+//! Host latencies: compiling a kernel or loading it from the cache, and queueing a launch.
 
 use crate::timer::median;
 use std::time::Instant;

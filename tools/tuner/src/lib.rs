@@ -1,10 +1,11 @@
-//! The autotuner and the benchmark. Both check a result before they believe its time.
+//! The autotuner and the benchmark. Both check a result before they trust its time.
 //!
-//! A [`workload`] puts an op's tensors on the device, several sets of them so that no call finds its weights in
-//! cache, and knows the right answer. [`bench`] times fixed workloads in its own process.
+//! A [`workload`] holds an op's tensors on the device, in several copies so that no call finds its weights in cache,
+//! and the expected result. [`bench`] times fixed workloads in its own process.
 //!
-//! [`tune`] and [`audit`] run nothing in theirs. A [`crew`] of [`worker`] processes does: one compiles, and one for
-//! each device measures. For each row, `tune` holds a [`contest`] among the candidates of a [`search`].
+//! [`tune`] and [`audit`] run no kernel in their own process. They use a [`worker_pool`] of [`worker`] processes: one
+//! compiles, and one for each device measures. For each row, [`search`] proposes candidates and [`contest`] picks the
+//! winner.
 
 mod audit;
 mod bench;
@@ -13,7 +14,6 @@ mod cases;
 mod check;
 mod compare;
 mod contest;
-mod crew;
 mod data;
 mod imports;
 mod interpreted;
@@ -32,6 +32,7 @@ mod task;
 mod timer;
 mod tune;
 mod worker;
+mod worker_pool;
 mod workload;
 
 pub use audit::{Audited, Verdict, audit};
@@ -39,7 +40,6 @@ pub use bench::{Measured, bench};
 pub use cases::{Case, cases};
 pub use compare::{compare, tolerance};
 pub use contest::{Finding, Trial};
-pub use crew::Workers;
 pub use data::index_tensors;
 pub use imports::Import;
 pub use reference::Reference;
@@ -47,3 +47,4 @@ pub use report::report;
 pub use task::Task;
 pub use tune::{Job, Outcome, Status, Tuning, tune};
 pub use worker::serve;
+pub use worker_pool::Workers;

@@ -8,8 +8,8 @@ use crate::roles::Roles;
 use tilewright_jit::{Error, Jit, bucket, bucket_range, served_range};
 use tilewright_ops::Op;
 
-/// The op at odd sizes within the range of its row. A library op is checked at all sorts of sizes by the conformance
-/// suite, and gets one.
+/// The op at odd sizes within its row's range. A library op gets only one, because the conformance suite already covers
+/// many sizes.
 pub fn ragged_ops(jit: &Jit, op: &Op) -> Result<Vec<Op>, Error> {
     let (tokens, served) = (op.tokens(), served_range(op.tokens()));
     let nearby = op.with_tokens(odd_up_to(tokens - 1).max(1));
@@ -17,7 +17,7 @@ pub fn ragged_ops(jit: &Jit, op: &Op) -> Result<Vec<Op>, Error> {
     if op.source().is_some() {
         let roles = Roles::of(&Program::of(jit, op)?.kernels);
         let others = |pick: &dyn Fn(u32) -> u32| op.with_other_sizes(|size| if size == 0 { 0 } else { pick(size) });
-        // Given tensors are repeated to grow, and a scatter would then write one place twice.
+        // Given tensors grow by repetition, so at a larger size a scatter would write one element twice.
         if roles.scattering.is_empty() {
             let larger = others(&|size| odd_up_to(bucket(size)));
             ops = vec![larger.and_then(|op| op.with_tokens(odd_up_to(*served.end())))];
@@ -30,7 +30,7 @@ pub fn ragged_ops(jit: &Jit, op: &Op) -> Result<Vec<Op>, Error> {
         ops.push(roles.counts.iter().try_fold(op.clone(), fewer));
     }
     let is_other = |other: &Op| sizes(other) != sizes(op) || other.arguments() != op.arguments();
-    // A size past a tensor's limits can never be asked for.
+    // Drop sizes that exceed a tensor's limits, because they can never be requested.
     Ok(ops.into_iter().flatten().filter(is_other).collect())
 }
 

@@ -1,8 +1,8 @@
-//! What an op's outputs must be.
+//! The expected outputs of an op.
 //!
-//! A reference that covers only a sample cannot see a fault elsewhere. So the first outputs that pass are kept as a
-//! witness, and later ones must agree with those everywhere too. Where right results may differ widely, the
-//! tokens that do differ get a float64 reference of their own.
+//! A reference that covers only a sample cannot see an error elsewhere. So the first outputs that pass are kept as the
+//! *witness*, and later outputs must also agree with it everywhere. Where correct results may differ widely, the tokens
+//! that do differ get a float64 reference of their own.
 
 use crate::compare::{check_updated, row_bytes, row_errors, tolerance};
 use crate::data::FileData;
@@ -22,7 +22,7 @@ const DISPUTES: usize = 4;
 const TOKEN_INPUTS: [&str; 3] = ["x", "topk_ids", "topk_weights"];
 
 enum Authority {
-    /// With the outputs that are inputs too.
+    /// A float64 reference, and the initial values of the outputs that are updated in place.
     Float64(tilewright_conformance::Reference, HostTensors),
     Interpreter(Box<Interpreted>),
 }
@@ -32,9 +32,9 @@ pub struct Reference {
     authority: Authority,
     /// The relative error by which a row may differ from the witness.
     agreement: f64,
-    /// The [`TOKEN_INPUTS`], if that is more than rounding the output explains.
+    /// The [`TOKEN_INPUTS`]. They are kept only if `agreement` is looser than the output's rounding error.
     tokens: Option<HostTensors>,
-    /// With their error.
+    /// The first outputs that passed, and their error.
     witness: Option<(HostTensors, f64)>,
 }
 
@@ -86,7 +86,7 @@ impl Reference {
         }
     }
 
-    /// What it is, for a message.
+    /// The kind of reference, for messages.
     pub fn authority(&self) -> &'static str {
         match &self.authority {
             Authority::Float64(..) => "float64",
@@ -95,7 +95,7 @@ impl Reference {
         }
     }
 
-    /// The tuning parameters that it was worked out with, if any.
+    /// The tuning parameters that the reference was computed with, if any.
     pub fn params(&self) -> Option<&BTreeMap<String, u32>> {
         match &self.authority {
             Authority::Float64(..) => None,
@@ -103,7 +103,8 @@ impl Reference {
         }
     }
 
-    /// The worst error as a share of its tolerance, or what is wrong. `weights` are the op's, and stay so.
+    /// The worst error as a fraction of the tolerance, or a description of the mismatch. `weights` holds the op's
+    /// weights, which are left unchanged.
     pub fn judge(&mut self, outputs: &HostTensors, weights: &mut HostTensors) -> Result<f64, String> {
         let checked = match &self.authority {
             Authority::Interpreter(interpreted) => interpreted.check.as_ref().map(|check| check.apply(outputs)),
@@ -135,7 +136,7 @@ impl Reference {
         Ok(error)
     }
 
-    /// Judges the tokens that are furthest from the witness, as a layer of their own.
+    /// Checks the tokens that differ most from the witness against float64, as a small batch of their own.
     fn settle(&self, name: &str, output: &HostTensor, errors: &[f64], weights: &mut HostTensors) -> Result<(), String> {
         let mut disputed: Vec<_> = (0..errors.len()).filter(|&row| errors[row] > tolerance(Elem::Bf16)).collect();
         disputed.sort_by(|&a, &b| errors[b].total_cmp(&errors[a]));
@@ -149,7 +150,7 @@ impl Reference {
                 bytes: rows.copied().collect(),
             }
         };
-        // The weights are too large to copy, so the tokens join them.
+        // The weights are too large to copy, so add the tokens' inputs to the same map.
         weights.extend(tokens.iter().map(|(name, tensor)| (name.clone(), picked(tensor))));
         let few = self.op.with_tokens(disputed.len() as u32).ok();
         let reference = few.and_then(|few| tilewright_conformance::Reference::new(&few, weights, Rows::All));
@@ -159,8 +160,9 @@ impl Reference {
     }
 }
 
-/// A MoE that quantises what it has computed may round a value to either of two codes, as its sums' order has it. That
-/// value can be most of a row, so two right rows can differ by as much as two neighbouring codes do.
+/// The relative error allowed between two correct rows. A MoE that quantises its intermediate result may round a value
+/// to either of two codes, depending on the order of summation. That value can dominate a row, so two correct rows can
+/// differ by as much as two neighbouring codes do.
 fn agreement(op: &Op) -> f64 {
     let requantizes = op.name() == "moe";
     match [op.setting("format"), op.setting("activations")].each_ref().map(Option::as_deref) {

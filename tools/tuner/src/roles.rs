@@ -7,10 +7,10 @@ use tilewright_passes::{Dependents, simplified};
 /// An index with no more values than this is a code, such as a 4-bit weight that is looked up in a table.
 const MOST_CODES: i64 = 256;
 
-/// Each is a set of tensors' names, but for `counts`.
+/// Each field is a set of tensor names, except `counts`.
 #[derive(Default)]
 pub struct Roles {
-    /// What they hold before a run may matter, since they are loaded or added to.
+    /// Tensors whose initial contents may matter, because they are loaded or added to.
     pub read: BTreeSet<String>,
     pub loaded: BTreeSet<String>,
     /// Their values decide an address, a loop's count or a branch, directly or through another tensor.
@@ -21,7 +21,7 @@ pub struct Roles {
     pub exponents: BTreeSet<String>,
     /// `i32`s that are used as whole numbers, and not only cut into bit fields.
     numbers: BTreeSet<String>,
-    /// The scalar arguments that a number of tiles or of steps follows from.
+    /// The scalar arguments that determine a number of tiles or of loop steps.
     pub counts: BTreeSet<String>,
 }
 

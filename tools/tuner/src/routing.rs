@@ -15,7 +15,8 @@ const DRAWS: u64 = 3;
 
 pub enum Routing {
     Uniform,
-    /// The expert of rank r is chosen with a weight of 1/r. The ranks change from draw to draw, as between layers.
+    /// The expert of rank r is chosen with a weight of 1/r. The ranking changes with each draw, as it does between
+    /// layers.
     Skewed,
     /// Each token's ids, one token after another.
     Recorded(Vec<i32>),
@@ -25,7 +26,7 @@ impl Routing {
     pub const TENSOR: &str = "topk_ids";
     pub const SKEWED: &str = "skewed";
 
-    /// From the `routing` of a row.
+    /// Parses the `routing` field of a row.
     pub fn open(name: Option<&str>, op: &Op) -> Result<Routing, Error> {
         match name {
             None => Ok(Routing::Uniform),
@@ -34,7 +35,7 @@ impl Routing {
         }
     }
 
-    /// The op's `topk_ids`, unless they are uniform as random inputs are.
+    /// Generates the op's `topk_ids`. Returns `None` for uniform routing, which random inputs already have.
     pub fn draw(&self, op: &Op, number: u64) -> Option<HostTensor> {
         let (tokens, (experts, top_k)) = (op.tokens() as usize, sizes(op));
         let ids: Vec<_> = match self {
@@ -64,7 +65,7 @@ impl Routing {
         Some(HostTensor::from_i32(&[tokens, top_k], &ids))
     }
 
-    /// The least that the op must read and write: of the experts' weights, only those that are chosen.
+    /// The op's minimum memory traffic, counting only the weights of the chosen experts.
     pub fn bytes(&self, op: &Op) -> f64 {
         let chosen = |ids: HostTensor| ids.to_i32().into_iter().filter(|&id| id >= 0).collect::<BTreeSet<_>>().len();
         let Some(chosen) = (0..DRAWS).map(|number| self.draw(op, number).map(chosen)).sum::<Option<usize>>() else {
@@ -76,7 +77,7 @@ impl Routing {
     }
 }
 
-/// The experts that a token may choose, and how many it does.
+/// The number of experts that a token may choose from, and top-k.
 fn sizes(op: &Op) -> (usize, usize) {
     let number = |key| op.setting(key).and_then(|text| text.parse::<usize>().ok()).unwrap_or(0);
     let map = op.inputs().iter().find(|spec| spec.name == "expert_map");
@@ -117,7 +118,7 @@ mod tests {
     fn skewed_tokens_crowd_one_expert_and_never_repeat_it() {
         let ids = Routing::Skewed.draw(&layer(1000), 0).unwrap().to_i32();
         assert!(ids.chunks(2).all(|token| token[0] != token[1]) && ids.iter().all(|id| (0..64).contains(id)));
-        // A first choice is the favourite with a chance of 1 / (1 + 1/2 + ... + 1/64) = 0.21.
+        // A token's first choice is the top-ranked expert with a chance of 1 / (1 + 1/2 + ... + 1/64) = 0.21.
         let most = (0..64).map(|expert| ids.iter().filter(|&&id| id == expert).count()).max().unwrap();
         assert!((330..450).contains(&most), "{most}");
         assert!(Routing::Skewed.bytes(&layer(32)) < 0.85 * Routing::Uniform.bytes(&layer(32)));

@@ -1,9 +1,9 @@
-//! Which candidates enter the contest for a row.
+//! The search for a row's candidates.
 //!
-//! A *line* is one value of the parameters that the op's kernels share. Along each promising line the kernels take
-//! turns: some of one kernel's schedules are each tried in the whole op, with the best so far for the others. The first are
-//! the model's, and later ones what the measurements make [`promising`]. Lines that fall behind are given up, and the
-//! leader climbs from neighbour to neighbour.
+//! A *line* is one assignment of the parameters that the op's kernels share. On each promising line the search is a
+//! coordinate descent: it tries several schedules of one kernel, with the other kernels at their best so far, and times
+//! the whole op. The first schedules come from the cost model, and later ones from the surrogate ([`promising`]). Lines
+//! that fall behind are dropped, and the search ends by hill climbing from the best candidate.
 
 use crate::contest::{Contest, LEAST_GAIN};
 use crate::seeds::Seed;
@@ -15,20 +15,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use tilewright_jit::model::{self, Estimate};
 use tilewright_passes::Schedule;
 
-/// The lines that the model opens, and how much slower than the default's one may be predicted to be.
+/// How many lines the cost model opens, and how much slower than the default's line their predictions may be.
 const LINES: usize = 3;
 const PROMISING: f64 = 1.4;
-/// After each round, a line that is this far behind is given up.
+/// After each round, a line that is slower than the best by this factor is dropped.
 const ROUNDS: [f64; 3] = [1.08, 1.03, 1.03];
-/// The schedules of one kernel in a round, on the leading line. Other lines get half.
+/// How many schedules of one kernel a round tries on the leading line. Other lines get half.
 const BATCH: usize = 8;
 /// A kernel with less than this share of the predicted time gets half too, and only one round.
 const MINOR: f64 = 0.03;
-/// On a GPU, the leading line then has more rounds of this many, until the row has had so many candidates.
+/// On a GPU, the leading line then gets more rounds of `LATE_BATCH`, until the row has had `ENOUGH` candidates.
 const LATE_BATCH: usize = 16;
 const ENOUGH: usize = 56;
 const CLIMBS: usize = 4;
-/// The schedules that are tried for a kernel to open a line, if the first are refused.
+/// How many schedules of a kernel are tried when opening a line, in case the first are refused.
 const OPENINGS: usize = 3;
 /// The most compiles that are queued ahead of a GPU's measurements.
 const AHEAD: usize = 128;
@@ -40,12 +40,12 @@ struct Line {
     shared: Shared,
     best: Candidate,
     us: f64,
-    /// Each kernel's place with a schedule that it has had, and how many µs that was behind the kernel's best.
+    /// Maps each kernel index and tried schedule to how many µs slower it was than that kernel's best.
     tried: BTreeMap<(usize, Schedule), Option<f64>>,
 }
 
 impl Line {
-    /// Takes the time of a `candidate` that differs from the best in one kernel's schedule, which was `wanted`.
+    /// Records the time of a `candidate` that differs from the best in one kernel, for which `wanted` was requested.
     fn note(&mut self, kernel: usize, wanted: Schedule, candidate: Candidate, us: Option<f64>) {
         if let Some(us) = us.filter(|&us| us < self.us) {
             let own = self.tried.iter_mut().filter(|((other, _), _)| *other == kernel);
@@ -56,14 +56,14 @@ impl Line {
     }
 }
 
-/// A schedule to try, after the places of its line and its kernel.
+/// A line's index, a kernel's index, and a schedule to try there.
 type Move = (usize, usize, Schedule);
 
 pub struct Search<'s, 'c> {
     pub contest: &'s mut Contest<'c>,
-    /// For each kernel, all that the model thinks possible, the best first.
+    /// For each kernel, all schedules that the cost model considers feasible, the best first.
     ranked: Vec<Vec<Estimate>>,
-    /// The places of the kernels, those that take longest first, in case the time runs out.
+    /// The kernels' indices, slowest first, in case the time runs out.
     order: Vec<usize>,
     lines: Vec<Line>,
 }
@@ -71,7 +71,7 @@ pub struct Search<'s, 'c> {
 impl<'s, 'c> Search<'s, 'c> {
     pub fn new(contest: &'s mut Contest<'c>, start: Candidate) -> Result<Self, Setback> {
         contest.check_time()?;
-        let (hardware, kernels) = (contest.session.crew.jit.hardware(), &contest.session.work.kernels);
+        let (hardware, kernels) = (contest.session.pool.jit.hardware(), &contest.session.work.kernels);
         let ranked: Vec<_> = kernels.par_iter().map(|kernel| model::candidates(hardware, kernel, &[])).collect();
         let mut order: Vec<usize> = (0..ranked.len()).collect();
         order.sort_by(|&a, &b| seconds(&ranked[b]).total_cmp(&seconds(&ranked[a])));
@@ -81,7 +81,7 @@ impl<'s, 'c> Search<'s, 'c> {
     }
 
     pub fn explore(&mut self, seeds: &[Seed]) -> Result<(), Setback> {
-        let (hardware, kernels) = (self.contest.session.crew.jit.hardware(), self.contest.session.work.kernels.clone());
+        let (hardware, kernels) = (self.contest.session.pool.jit.hardware(), self.contest.session.work.kernels.clone());
         for seed in seeds {
             self.open(
                 kernels.iter().enumerate().map(|(place, it)| seed.schedules(hardware, place, it)).collect(),
@@ -109,7 +109,7 @@ impl<'s, 'c> Search<'s, 'c> {
             }
         }
         self.lines.truncate(1);
-        while self.contest.session.crew.workers.are_gpus
+        while self.contest.session.pool.workers.are_gpus
             && self.lines[0].tried.len().max(self.contest.trials.len()) < ENOUGH
             && let moves = self.moves(|line, kernel| self.promising(line, kernel, LATE_BATCH))
             && !moves.is_empty()
@@ -119,7 +119,8 @@ impl<'s, 'c> Search<'s, 'c> {
         self.climb()
     }
 
-    /// A kernel's own time is not measured. The best one's is taken to be its predicted share of the line's.
+    /// Asks the surrogate for schedules. Only the whole op is timed, so the kernel's best time is estimated as its
+    /// predicted share of the line's time.
     fn promising(&self, line: usize, kernel: usize, count: usize) -> Vec<Schedule> {
         let Line { shared, us, tried, .. } = &self.lines[line];
         let Some(first) = self.along(kernel, shared).next().filter(|_| !self.is_minor(kernel)) else {
@@ -165,8 +166,8 @@ impl<'s, 'c> Search<'s, 'c> {
         Ok(())
     }
 
-    /// What is new of the `schedules` for each line and kernel. A kernel that shares no parameter is the same on every
-    /// line, and moves on the first.
+    /// The untried `schedules` for each line and kernel. A kernel that shares no parameter is the same on every line,
+    /// and is searched only on the first.
     fn moves(&self, schedules: impl Fn(usize, usize) -> Vec<Schedule>) -> Vec<Move> {
         let pairs = (0..self.lines.len()).flat_map(|line| self.order.iter().map(move |&kernel| (line, kernel)));
         let pairs = pairs.filter(|&(line, kernel)| line == 0 || self.shares(kernel));
@@ -175,15 +176,15 @@ impl<'s, 'c> Search<'s, 'c> {
         moves.filter(|(line, kernel, schedule)| self.is_new(*line, *kernel, schedule)).collect()
     }
 
-    /// Measures each move as soon as it is compiled, while the later ones still are. A CPU can do only one at a time.
+    /// Measures each move as soon as it is compiled, while later ones still compile. On a CPU the two must not overlap.
     fn make(&mut self, moves: Vec<Move>) -> Result<(), Setback> {
-        let crew = self.contest.session.crew;
-        for batch in moves.chunks(if crew.workers.are_gpus { AHEAD } else { crew.builder.threads() }) {
+        let pool = self.contest.session.pool;
+        for batch in moves.chunks(if pool.workers.are_gpus { AHEAD } else { pool.builder.threads() }) {
             self.contest.check_time()?;
             let (session, until) = (&self.contest.session, self.contest.until());
             let pending: Vec<_> = batch.iter().map(|(_, kernel, it)| session.compile(*kernel, it, true)).collect();
             let mut built = pending.into_iter().map(|pending| pending.wait(until));
-            let awaited: Vec<_> = built.by_ref().take(if crew.workers.are_gpus { 0 } else { batch.len() }).collect();
+            let awaited: Vec<_> = built.by_ref().take(if pool.workers.are_gpus { 0 } else { batch.len() }).collect();
             for ((line, kernel, wanted), built) in batch.iter().cloned().zip(awaited.into_iter().chain(built)) {
                 self.contest.check_time()?;
                 let line = &mut self.lines[line];
@@ -202,8 +203,8 @@ impl<'s, 'c> Search<'s, 'c> {
         Ok(())
     }
 
-    /// Gives every line what the first has found for the kernels that share no parameter, puts the fastest first, drops
-    /// those that are more than `behind`, and gives the best time.
+    /// Copies the first line's best schedules to the other lines, for the kernels that share no parameter. Then sorts
+    /// the lines by time, drops those that are slower than the best by the factor `behind`, and returns the best time.
     fn rank_lines(&mut self, behind: f64) -> Result<f64, Setback> {
         for line in 1..self.lines.len() {
             let kernels =
@@ -221,8 +222,8 @@ impl<'s, 'c> Search<'s, 'c> {
         if is_open { Ok(()) } else { self.open(vec![Vec::new(); self.ranked.len()], Some(shared)) }
     }
 
-    /// Enters a candidate with the first of each kernel's `options` that compiles. A kernel that has none keeps its
-    /// schedule if that agrees with the shared parameters, and otherwise takes the model's.
+    /// Measures a candidate made of the first of each kernel's `options` that compiles. A kernel with no options keeps
+    /// its schedule if that agrees with the shared parameters, and otherwise takes the cost model's.
     fn open(&mut self, mut options: Vec<Vec<Schedule>>, shared: Option<Shared>) -> Result<(), Setback> {
         self.contest.check_time()?;
         let mut candidate = self.lines[0].best.clone();

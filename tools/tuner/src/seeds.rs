@@ -4,7 +4,7 @@ use crate::imports::Import;
 use tilewright_jit::{Hardware, KernelSpec, Row, Work, bucket_distance, model};
 use tilewright_passes::Schedule;
 
-/// The most that come from rows, and from imports.
+/// The most seeds that come from table rows, and the most from imports.
 const MOST: usize = 3;
 
 #[derive(Clone, PartialEq)]
@@ -15,7 +15,7 @@ pub enum Seed {
     Fields { fields: Vec<(String, u32)>, only: String },
 }
 
-/// The nearest token counts first. Of rows that are as near, the earlier.
+/// The seeds for an op, nearest token count first. Ties go to the earlier row.
 pub fn seeds(hardware: &Hardware, work: &Work, rows: &[Row], imports: &[Import]) -> Vec<Seed> {
     let rows = rows.iter().filter(|row| row.key == work.key);
     let rows = rows
@@ -43,7 +43,7 @@ fn nearest(mut seeds: Vec<(f64, Seed)>) -> Vec<Seed> {
 }
 
 impl Seed {
-    /// The schedules that it suggests for the kernel in that place, the most faithful first.
+    /// The schedules that it suggests for the kernel with index `place`, closest to the original first.
     pub fn schedules(&self, hardware: &Hardware, place: usize, kernel: &KernelSpec) -> Vec<Schedule> {
         let (fields, only) = match self {
             Seed::Row(schedules) => return schedules[place].iter().cloned().collect(),
@@ -54,7 +54,7 @@ impl Seed {
         if !is_param("BK") || !kernel.name.contains(only) {
             return Vec::new();
         }
-        // Another compiler's warps and stages may be impossible here, and its tiles still good.
+        // Another compiler's warps and stages may be infeasible here while its tile sizes are still good.
         let tiles: Vec<_> = fields.iter().filter(|(name, _)| is_param(name)).cloned().collect();
         let best = |fixed: &Vec<_>| Some(model::candidates(hardware, kernel, fixed).into_iter().next()?.schedule);
         [fields, &tiles].into_iter().filter_map(best).collect()

@@ -1,28 +1,28 @@
-//! One row on one device's worker. When the worker is lost, the row is opened again on the next.
+//! The state of one row on one device's worker. If the worker dies, the row is opened again on its replacement.
 
 use crate::builder::Pending;
-use crate::crew::{Crew, Station};
 use crate::task::{Spec, Task};
 use crate::worker::{Candidate, Heat, Request, Setback, Step, Worker};
+use crate::worker_pool::{Station, WorkerPool};
 use serde::de::DeserializeOwned;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 use tilewright_jit::{Work, lock};
 use tilewright_passes::Schedule;
 
-/// How long it may take to open a row, and to run its first candidate, when nothing is known of its speed.
+/// The timeout for opening a row and running its first candidate, when its speed is still unknown.
 const FIRST_PATIENCE: Duration = Duration::from_secs(600);
-/// Later candidates get this long, and so many times what the first took.
+/// The timeout of later candidates is `LEAST_PATIENCE` plus `SLOWDOWN` times the first one's duration.
 const LEAST_PATIENCE: Duration = Duration::from_secs(5);
 const SLOWDOWN: u32 = 30;
 /// Finalists that are slow take fewer turns, so as to end after about this long.
 const LONGEST_FINAL: Duration = Duration::from_secs(1);
 
 pub struct Session<'a> {
-    pub crew: &'a Crew<'a>,
+    pub pool: &'a WorkerPool<'a>,
     pub task: &'a Task,
     pub work: Work,
-    /// The tuning parameters that the reference was worked out with, if any.
+    /// The tuning parameters that the reference was computed with, if any.
     reference_params: Option<BTreeMap<String, u32>>,
     /// When the row's share of the budget ends.
     pub until: Option<Instant>,
@@ -31,20 +31,26 @@ pub struct Session<'a> {
     station: &'a Station,
     number: usize,
     spec: Spec,
-    /// The shares that the rest of the budget must make.
+    /// How many ways the remaining budget must be divided.
     shares: u32,
-    /// The worker's life in which the row was opened.
+    /// The id of the worker process in which the row was opened.
     opened_in: Option<u64>,
     witness: Option<Candidate>,
     default: Candidate,
 }
 
 impl<'a> Session<'a> {
-    pub fn new(crew: &'a Crew<'a>, station: &'a Station, number: usize, task: &'a Task, shares: u32) -> Session<'a> {
-        let (work, spec) = (task.op.work(crew.jit), task.spec());
+    pub fn new(
+        pool: &'a WorkerPool<'a>,
+        station: &'a Station,
+        number: usize,
+        task: &'a Task,
+        shares: u32,
+    ) -> Session<'a> {
+        let (work, spec) = (task.op.work(pool.jit), task.spec());
         let (reference_params, until, pace, opened_in, witness, default) = Default::default();
         Session {
-            crew,
+            pool,
             task,
             work,
             reference_params,
@@ -60,23 +66,23 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Opens the row while its default compiles, and gives that. The row's share of the time starts only then, since
-    /// weights and kernels that it has made serve the rows after it too.
+    /// Opens the row while its default compiles, and returns the default. The row's share of the budget starts only
+    /// afterwards, because the weights and kernels that were prepared also serve later rows.
     pub fn begin(&mut self) -> Result<Candidate, Setback> {
-        let (crew, station, spec) = (self.crew, self.station, self.spec.clone());
-        crew.bar.set_message(format!("{:?}", self.task.op));
+        let (pool, station, spec) = (self.pool, self.station, self.spec.clone());
+        pool.bar.set_message(format!("{:?}", self.task.op));
         let (opened, default) = std::thread::scope(|scope| {
-            let default = scope.spawn(|| crew.builder.choose(&spec, Vec::new()));
+            let default = scope.spawn(|| pool.builder.choose(&spec, Vec::new()));
             (self.open(&lock(station)), default.join().unwrap_or_else(|bug| std::panic::resume_unwind(bug)))
         });
         let now = Instant::now();
-        self.until = crew.workers.deadline.map(|end| now + end.saturating_duration_since(now) / self.shares.max(1));
+        self.until = pool.workers.deadline.map(|end| now + end.saturating_duration_since(now) / self.shares.max(1));
         self.default = default.and_then(|default| opened.map(|()| default))?;
         self.swear_in().map(|()| self.default.clone())
     }
 
-    /// Makes the parameters that the reference was worked out with the witness, since those define what is right where
-    /// the reference is only a sample.
+    /// Runs the reference's own parameters first, so that their outputs become the witness. They define the correct
+    /// result outside the reference's sample.
     fn swear_in(&mut self) -> Result<(), Setback> {
         let Some(params) = &self.reference_params else { return Ok(()) };
         // Tile sizes that the file does not declare have no first value.
@@ -96,26 +102,26 @@ impl<'a> Session<'a> {
 
     /// The cost model's choice among the candidates that have these fields.
     pub fn choose(&self, fields: Vec<(String, u32)>) -> Result<Candidate, Setback> {
-        self.crew.builder.choose(&self.spec, fields)
+        self.pool.builder.choose(&self.spec, fields)
     }
 
     /// With `fit`, the schedule may be cut down to what the target allows.
     pub fn compile(&self, kernel: usize, schedule: &Schedule, fit: bool) -> Pending {
-        self.crew.builder.start(
+        self.pool.builder.start(
             &self.spec,
             (kernel, &self.work.kernels[kernel]),
             schedule,
             fit,
-            self.crew.plants.take(true),
+            self.pool.plants.take(true),
         )
     }
 
-    /// Checks and times a candidate. Only the inner setback is its own doing.
+    /// Checks and times a candidate. The inner error is the candidate's fault, and the outer one is not.
     pub fn heat(&mut self, candidate: &Candidate, best_us: Option<f64>) -> Result<Result<Heat, Setback>, Setback> {
         let worker = lock(self.station);
         self.open(&worker)?;
         let (plant, start) = (
-            self.witness.as_ref().filter(|_| *candidate != self.default).and_then(|_| self.crew.plants.take(false)),
+            self.witness.as_ref().filter(|_| *candidate != self.default).and_then(|_| self.pool.plants.take(false)),
             Instant::now(),
         );
         let heat = self.ask(&worker, Step::Try { candidate: candidate.clone(), best_us, plant }, self.patience());
@@ -125,7 +131,8 @@ impl<'a> Session<'a> {
         if let Err(Setback::OutOfTime) = heat { Err(Setback::OutOfTime) } else { Ok(heat) }
     }
 
-    /// Checks a candidate at other sizes that the row serves. Only the inner setback is its own doing.
+    /// Checks a candidate at other sizes that the row serves. The inner error is the candidate's fault, and the outer
+    /// one is not.
     pub fn check_ragged(&mut self, candidate: &Candidate) -> Result<Result<(), Setback>, Setback> {
         let worker = lock(self.station);
         self.open(&worker)?;
@@ -135,7 +142,7 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// The times of candidates that are right, as they take turns: a few brief ones, unless it is the final.
+    /// Times correct candidates in interleaved turns. Outside the final, the turns are few and short.
     pub fn alternate(&mut self, candidates: Vec<Candidate>, is_final: bool) -> Result<Vec<Vec<f64>>, Setback> {
         let worker = lock(self.station);
         self.open(&worker)?;
@@ -150,21 +157,21 @@ impl<'a> Session<'a> {
 
     fn patience(&self) -> Duration {
         let measured = self.witness.as_ref().map(|_| LEAST_PATIENCE + self.pace * SLOWDOWN);
-        self.crew.workers.timeout.or(measured).unwrap_or(FIRST_PATIENCE)
+        self.pool.workers.timeout.or(measured).unwrap_or(FIRST_PATIENCE)
     }
 
     fn open(&mut self, worker: &Worker) -> Result<(), Setback> {
         if self.opened_in.is_some() && self.opened_in == worker.life() {
             return Ok(());
         }
-        let patience = FIRST_PATIENCE.max(self.crew.workers.timeout.unwrap_or_default());
+        let patience = FIRST_PATIENCE.max(self.pool.workers.timeout.unwrap_or_default());
         let attempt = || {
             let params =
                 self.ask(worker, Step::Open { op: self.spec.clone(), setup: self.task.setup.clone() }, patience)?;
             let again = self.witness.clone().map(|candidate| Step::Try { candidate, best_us: None, plant: None });
             again.map(|step| self.ask::<Heat>(worker, step, patience)).transpose().map(|_| params)
         };
-        // No candidate is to blame for a worker that was killed from outside.
+        // Retry once: the worker may have been killed from outside, which is no candidate's fault.
         let params =
             attempt().or_else(|setback| if let Setback::Crash(_) = setback { attempt() } else { Err(setback) })?;
         (self.reference_params, self.opened_in) = (params, worker.life());

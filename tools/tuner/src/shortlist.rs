@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use tilewright_jit::model::Estimate;
 use tilewright_passes::Schedule;
 
-/// A schedule moves down the list by this factor for each one ahead of it with the same parameters. The model is surer
-/// of the knobs than of the tile sizes, so many sizes are tried before many settings of one.
+/// A schedule is penalised by this factor for each better one with the same tile sizes. The cost model predicts the
+/// other fields better than tile sizes, so many sizes are tried before many variants of one.
 const SAMENESS: f64 = 1.05;
-/// What the model expects to be this much slower than its best is not tried, unless there are only a few.
+/// Schedules that are predicted to be this factor slower than the best are not tried, unless there are only a few.
 const HOPELESS: f64 = 2.0;
 const FEW: usize = 3;
 /// The most neighbours with other tiles.
@@ -27,7 +27,7 @@ pub fn diverse<'a>(ranked: impl IntoIterator<Item = &'a Estimate>, count: usize)
     scored.into_iter().take(count).map(|(_, schedule)| schedule.clone()).collect()
 }
 
-/// What is close to a winner: other tiles one step away, one knob turned, and the settings that the model never varies.
+/// A winner's neighbours: one tile size changed, one other field changed, or a field that the cost model never varies.
 pub fn neighbours<'a>(best: &Schedule, ranked: impl Iterator<Item = &'a Estimate> + Clone) -> Vec<Schedule> {
     let others = ranked.map(|estimate| &estimate.schedule);
     let mut sizes = BTreeSet::new();

@@ -1,32 +1,33 @@
 //! Learns from a row's measurements where the cost model is wrong, and proposes what to measure next.
 //!
-//! The logarithm of a kernel's measured time over its predicted one is taken for a Gaussian process, in which schedules
-//! are alike as far as their fields are. The next to try is the one that could plausibly be fastest.
+//! The logarithm of a kernel's measured time over its predicted time is modelled as a Gaussian process, whose
+//! covariance is the similarity of two schedules' fields. The next schedule is the one with the lowest confidence bound
+//! on its time.
 
 use tilewright_jit::model::Estimate;
 use tilewright_passes::Schedule;
 
-// The model's usual errors, as logarithms: for all schedules at once, for one value of a field, for a combination of
-// values, in proportion to the prediction, and in one measurement.
+// The standard deviations of the cost model's log error. The terms are: common to all schedules, for one field's value,
+// for a combination of values, proportional to the prediction, and measurement noise.
 const COMMON: f64 = 0.5;
 const EACH_FIELD: f64 = 0.05;
 const TOGETHER: f64 = 0.1;
 const SLOPE: f64 = 0.3;
 const NOISE: f64 = 0.02;
-/// The likeness that is left after one field is doubled.
+/// The similarity of two values of a field that differ by a factor of two.
 const PER_DOUBLING: f64 = 0.65;
 /// How many standard deviations faster than expected a schedule may turn out.
 const OPTIMISM: f64 = 2.0;
-/// Only the model's best are looked at.
+/// Only this many of the cost model's best schedules are considered.
 const MOST: usize = 3000;
 
-/// A schedule, and what is believed of its time.
+/// A schedule, and the posterior of its time.
 struct Point<'a> {
     schedule: &'a Schedule,
     /// The logarithms of its fields, and of its prediction over the best.
     fields: Vec<f64>,
     predicted: f64,
-    /// Of the logarithm of its time.
+    /// The mean and variance of the logarithm of its time.
     mean: f64,
     variance: f64,
     /// Its row of the covariance's Cholesky factor, which has a column for each observation.
@@ -81,7 +82,8 @@ pub fn promising<'a>(
     (0..count).map_while(next).collect()
 }
 
-/// With no `seconds` it counts as taking what was expected, which only makes those like it less worth a try.
+/// Updates the posterior with one observation. With no `seconds`, the expected time is assumed, which only reduces the
+/// variance of similar schedules and so makes them less attractive.
 fn observe(points: &mut [Point], place: usize, seconds: Option<f64>) {
     points[place].is_tried = true;
     let seen = &points[place];

@@ -15,14 +15,15 @@ pub struct Task {
     pub(crate) setup: Setup,
 }
 
-/// An op as plain data, for another process. It holds a file's text, which may be edited while it is tuned.
+/// An op as plain data, to send to another process. It includes a file's text, because the file may be edited during
+/// tuning.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Spec {
     name: String,
     text: Option<String>,
     settings: BTreeMap<String, String>,
     tokens: u32,
-    /// Those that it was inferred from.
+    /// The tensors that the op's sizes and types were inferred from.
     tensors: Vec<(String, Elem, Vec<usize>)>,
 }
 
@@ -31,8 +32,8 @@ fn whole(path: &Path) -> String {
 }
 
 impl Task {
-    /// With the tensors of the file `input`, or else random ones. `routing` is `uniform`, `skewed` or a recording's
-    /// path, and matters only to a MoE layer.
+    /// A task on the tensors of the file `input`, or else on random ones. `routing` is `uniform`, `skewed` or a
+    /// recording's path, and matters only to a MoE layer.
     pub fn new(op: Op, input: Option<&Path>, routing: Option<&str>) -> Result<Task, Error> {
         let routing = routing.filter(|name| op.name() == "moe" && !name.trim().eq_ignore_ascii_case("uniform"));
         let is_skewed = |name: &str| name.trim().eq_ignore_ascii_case(Routing::SKEWED);
@@ -59,12 +60,12 @@ impl Task {
         Ok(self)
     }
 
-    /// What a row was measured on. Its file may have changed since, and the op's key with it.
+    /// Rebuilds the task that a row was measured on. Its file may have changed since, which also changes the op's key.
     pub fn of_row(row: &Row) -> Result<Task, Error> {
         let Row { key, setup, tokens, .. } = row;
         let mut spec = Spec::new(key, setup, *tokens);
         if let Some((name, _)) = key.op.rsplit_once('@') {
-            // A table that came from elsewhere may have its file beside the user.
+            // If the table came from another machine, look for its file in the current directory.
             let moved = Path::new(name).is_file().then_some(name);
             let path =
                 setup.file.as_deref().filter(|path| Path::new(path).is_file()).or(moved).or(setup.file.as_deref());
@@ -77,7 +78,7 @@ impl Task {
         Task::new(spec.op()?, input, setup.routing.as_deref())?.with_check(setup.check.as_deref().map(Path::new))
     }
 
-    /// A table has one row for each of these.
+    /// The key and token bucket that identify its row in a table.
     pub(crate) fn identity(&self) -> (OpKey, u32) {
         (self.op.key(), bucket(self.op.tokens()))
     }
@@ -91,7 +92,7 @@ impl Task {
         Spec { tensors: tensors.map(|it| (it.name.clone(), it.elem, it.shape.clone())).collect(), ..spec }
     }
 
-    /// The time that the hardware's limits allow.
+    /// The roofline time.
     pub(crate) fn floor_us(&self, hardware: &Hardware) -> f64 {
         let routing = Routing::open(self.setup.routing.as_deref(), &self.op).unwrap_or(Routing::Uniform);
         let is_fp8 = self.op.setting("format").as_deref() == Some("fp8_block");
@@ -120,7 +121,7 @@ impl Spec {
             None => Op::infer(&self.name, settings, &tensors),
         };
         let settings = self.settings.iter().fold(Settings::default(), |all, (name, value)| all.with(name, value));
-        // A file with no dynamic dimension takes no token count, and given tensors may be of another.
+        // A file with no dynamic dimension takes no token count, and given tensors may have a different count.
         make(&settings.clone().with("tokens", self.tokens))
             .or_else(|error| make(&settings).and_then(|op| op.with_tokens(self.tokens)).map_err(|_| error))
     }

@@ -1,4 +1,5 @@
-//! Times calls as tools/peers times the peers: one graph holds them all, and the median of its replays counts.
+//! Times calls by the method of tools/peers: one graph holds all the calls, and the result is the median over its
+//! replays.
 
 use std::time::{Duration, Instant};
 use tilewright_device::{Device, Graph, Launch};
@@ -20,12 +21,12 @@ impl Timer {
         Ok(Timer { device: device.clone(), calls: calls.len(), graph: device.graph(calls.concat())? })
     }
 
-    /// Microseconds a call, in one replay.
+    /// Microseconds per call, in one replay.
     pub fn replay(&self) -> Result<f64, Error> {
         Ok(self.device.time(|| self.graph.run())?.as_secs_f64() * 1e6 / self.calls as f64)
     }
 
-    /// Microseconds a call, as the median of `replays`.
+    /// Microseconds per call, as the median of `replays`.
     pub fn median(&self, replays: usize) -> Result<f64, Error> {
         let (start, mut times) = (Instant::now(), vec![self.replay()?]);
         while times.len() < WARM_UPS + replays && start.elapsed() < PATIENCE {
@@ -35,14 +36,14 @@ impl Timer {
     }
 }
 
-/// Of at least one value.
+/// The median. The input must not be empty.
 pub fn median(values: &[f64]) -> f64 {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
     f64::midpoint(sorted[(sorted.len() - 1) / 2], sorted[sorted.len() / 2])
 }
 
-/// To the hundredth, which is finer than any timer here.
+/// Rounds to 0.01 µs, which is finer than any timer here.
 pub fn rounded(us: f64) -> f64 {
     (us * 100.0).round() / 100.0
 }

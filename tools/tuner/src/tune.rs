@@ -1,12 +1,12 @@
-//! Tunes a list of ops into a table, going on from the rows that it has.
+//! Tunes a list of ops into a table, resuming from the rows that it already has.
 
 use crate::contest::{Contest, Finding, Trial};
-use crate::crew::{Crew, Workers};
 use crate::imports::Import;
 use crate::seeds::seeds;
 use crate::task::Task;
 use crate::timer::rounded;
 use crate::worker::Setback;
+use crate::worker_pool::{WorkerPool, Workers};
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -14,13 +14,13 @@ use std::sync::Mutex;
 use tilewright_jit::{Error, Jit, OpKey, Row, Setup, Table, Tables, lock};
 
 pub struct Job {
-    /// A row for each. Of those in one bucket, the first counts.
+    /// One row is tuned for each task. Of several tasks in one bucket, only the first is used.
     pub tasks: Vec<Task>,
     /// The folder of tables to write to.
     pub tables: PathBuf,
     /// I and N: only every Nth row, from the Ith.
     pub shard: (usize, usize),
-    /// Whether to tune again a row that the table has from today's kernels and compiler.
+    /// Whether to retune rows that were measured with the current kernels and compiler.
     pub force: bool,
     pub exhaustive: bool,
 }
@@ -39,7 +39,7 @@ pub struct Outcome {
     pub op: String,
     pub shape: BTreeMap<String, String>,
     pub tokens: u32,
-    /// The time that the hardware's limits allow.
+    /// The roofline time.
     pub floor_us: f64,
     #[serde(flatten)]
     pub status: Status,
@@ -71,7 +71,7 @@ impl Outcome {
 }
 
 /// Writes each row as soon as it is done, and then calls `done` with it. A progress bar shows on a terminal. A failure
-/// costs only its row, unless every row's input is bad.
+/// affects only its own row, unless every row's input is bad.
 pub fn tune(jit: &Jit, job: &Job, workers: &Workers, mut done: impl FnMut(&Outcome)) -> Result<Tuning, Error> {
     let (hardware, tasks) = (jit.hardware(), in_order(job));
     let mut table = Table { id: hardware.table_id(), rows: Vec::new() };
@@ -88,7 +88,7 @@ pub fn tune(jit: &Jit, job: &Job, workers: &Workers, mut done: impl FnMut(&Outco
         }
     }
     outcomes.values().for_each(&mut done);
-    // Otherwise one budget after another could go on the same rows.
+    // Resume unfinished rows last. Otherwise every run could spend its budget on the same rows.
     let is_begun =
         |(key, tokens): (OpKey, u32)| old.iter().any(|row| row.cut_short && row.identity() == (&key, tokens));
     places.sort_by_cached_key(|&place| is_begun(tasks[place].identity()));
@@ -99,7 +99,7 @@ pub fn tune(jit: &Jit, job: &Job, workers: &Workers, mut done: impl FnMut(&Outco
     let folders: BTreeSet<_> = [job.tables.clone()].into_iter().chain(Tables::user_dir()).collect();
     let imports = folders.iter().map(|folder| Import::all_in(folder)).collect::<Result<Vec<_>, _>>()?.concat();
     let (mut unwritten, mut bad_inputs) = (None, Vec::new());
-    Crew::new(jit, workers)?.each(
+    WorkerPool::new(jit, workers)?.each(
         &places.iter().map(|&place| tasks[place].clone()).collect::<Vec<_>>(),
         |_, session| {
             let seeds = seeds(hardware, &session.work, &lock(&known), &imports);
@@ -111,7 +111,7 @@ pub fn tune(jit: &Jit, job: &Job, workers: &Workers, mut done: impl FnMut(&Outco
         |number, (result, trials)| {
             let status = match result {
                 Ok((finding, row)) => {
-                    // Rows that a full disk refused go with the next.
+                    // Rows that could not be written, as on a full disk, are retried with the next row.
                     table.rows.push(row);
                     unwritten = table.merge_into(&job.tables).err().map(|error| error.to_string());
                     table.rows.retain(|_| unwritten.is_some());
@@ -133,7 +133,7 @@ pub fn tune(jit: &Jit, job: &Job, workers: &Workers, mut done: impl FnMut(&Outco
     Ok(Tuning { table: has_rows.then_some(path), rows: outcomes.into_values().collect(), unwritten })
 }
 
-/// This shard's rows. Those of one shape follow each other, and share its weights.
+/// This shard's rows. Rows of one shape are adjacent, so that they can share its weights.
 fn in_order(job: &Job) -> Vec<Task> {
     let (mut seen, mut shapes) = (BTreeSet::new(), BTreeMap::new());
     let mut tasks: Vec<_> = job.tasks.iter().filter(|task| seen.insert(task.identity())).collect();
@@ -150,7 +150,7 @@ fn in_order(job: &Job) -> Vec<Task> {
         .collect()
 }
 
-/// The rows that the table has so far. It is an error if no more could be added, which is best known before any work.
+/// Reads the table's existing rows. Fails if the table is not writable, so that this is known before any work.
 fn open(empty: &Table, folder: &Path) -> Result<Vec<Row>, Error> {
     let path = empty.id.path(folder);
     let (parent, unusable) = (path.parent().unwrap_or(folder), |error| {
@@ -160,11 +160,11 @@ fn open(empty: &Table, folder: &Path) -> Result<Vec<Row>, Error> {
     if path.exists() { Ok(Table::read(&empty.merge_into(folder)?)?.rows) } else { Ok(Vec::new()) }
 }
 
-/// What a row says, if measuring it again would be the same experiment.
+/// The recorded result for a task, if measuring again would repeat the same experiment.
 fn finished(jit: &Jit, task: &Task, rows: &[Row]) -> Option<Finding> {
     let (key, tokens) = task.identity();
     let row = rows.iter().find(|row| row.identity() == (&key, tokens))?;
-    // The key holds a file's text, so its place does not matter.
+    // The key covers a file's text, so the file's path does not matter.
     let is_same = Setup { file: task.setup.file.clone(), ..row.setup.clone() } == task.setup;
     let (schedules, default_us, us, error) = (row.schedules.clone(), row.default_us?, row.us?, row.error?);
     let finding = Finding { schedules, default_us, us, error, usual_us: None, cut_short: false };

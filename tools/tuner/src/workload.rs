@@ -1,4 +1,4 @@
-//! An op's tensors on the device, in enough sets that no call finds its weights in cache, and its right answer.
+//! An op's tensors on the device, in enough copies that no call finds its weights in cache, and its expected result.
 
 use crate::data::{FileData, POISON};
 use crate::interpreted::Effort;
@@ -13,22 +13,23 @@ use tilewright_ir::Elem;
 use tilewright_jit::{Error, Jit, OpKey, Source};
 use tilewright_ops::{HostTensor, HostTensors, Op, Ready, TensorSpec};
 
-/// Weights are copied until they take this much, as the peers' are.
+/// Weights are replicated until they take this many bytes, as in tools/peers.
 const COLD_BYTES: usize = 256 << 20;
 const FEWEST_COPIES: usize = 4;
 const MOST_COPIES: usize = 32;
-/// A replay has fewer calls if it would take longer than this. To so slow a call, what is in cache cannot matter.
+/// A replay has fewer calls if it would take longer than this. Cache contents cannot matter to such slow calls.
 const LONGEST_REPLAY: Duration = Duration::from_millis(100);
 
-/// The last workload's weights, on the host and on the device. The next may want the same.
+/// The last workload's weights, on the host and on the device, kept for the next workload to reuse.
 #[derive(Default)]
 pub struct Stock {
     key: Option<OpKey>,
-    /// What results are checked with.
+    /// The inputs that results are checked with.
     host: HostTensors,
-    /// What is timed.
+    /// The copies that are timed.
     copies: BTreeMap<String, Vec<Tensor>>,
-    /// Those of `host` that are not what is timed. Whole numbers allow a tighter check, but draw less power.
+    /// Device copies of the `host` tensors that differ from the timed ones. Integer values allow a tighter check, but
+    /// draw less power, so they are not timed.
     exact: BTreeMap<String, Tensor>,
 }
 
@@ -48,7 +49,7 @@ impl Stock {
 
 /// What a workload is made from, besides its op.
 pub struct Material<'a> {
-    /// Tensors in the place of random ones, at the op's sizes.
+    /// Tensors to use instead of random ones, at the op's sizes.
     pub given: Option<HostTensors>,
     pub routing: &'a Routing,
     pub check: Option<&'a Source>,
@@ -63,15 +64,15 @@ impl Material<'_> {
 
 pub struct Workload {
     device: Device,
-    /// Each tensor of the op. Call `i` takes copy `i`, counting round.
+    /// The copies of each of the op's tensors. Call `i` uses copy `i` modulo their number.
     tensors: BTreeMap<String, Vec<Tensor>>,
     exact: BTreeMap<String, Tensor>,
-    /// Where the outputs are read to. Fresh memory for each run would cost more than the copy.
+    /// Host buffers for the outputs. They are reused, because allocating would cost more than the copy.
     outputs: HostTensors,
     calls: usize,
-    /// The fewest calls after which nothing of the first is in cache.
+    /// The fewest calls after which none of the first call's data is in cache.
     cold_calls: usize,
-    /// Whether `calls` has been fitted to the time of one.
+    /// Whether `calls` has been adjusted to the measured time of one call.
     paced: bool,
     scratch: Buffer,
     pub reference: Reference,
@@ -91,7 +92,8 @@ impl Workload {
         let draws = if given.is_some() || effort == Effort::Brief { 1 } else { routings(op) };
         check_memory(&device, op, copies.saturating_mul(cold_bytes))?;
 
-        // A file's data follows from its kernels, so no other row shares it. What the user gave is what is timed.
+        // A file's test data depends on its kernels, so no other row shares it. Tensors that the user gave are the ones
+        // timed.
         let (mut own, mut interpreted) = (Stock::default(), None);
         let stock = if op.source().is_some() { &mut own } else { stock };
         if op.source().is_some() {
@@ -147,8 +149,8 @@ impl Workload {
         Ok(Workload { tensors, exact, outputs, calls, cold_calls, paced: false, scratch, reference, device })
     }
 
-    /// Runs the op once, on poisoned outputs and scratch memory. The inner result is the reference's verdict. The
-    /// stock is the one that it was made from, and has served no other shape since.
+    /// Runs the op once, on poisoned outputs and scratch memory. The inner result is the reference's verdict. `stock`
+    /// must be the one that this workload was made from, and must not have served another shape since.
     pub fn check(&mut self, ready: &Ready, stock: &mut Stock) -> Result<Result<f64, String>, Error> {
         self.make_room(ready)?;
         self.scratch.fill(POISON)?;
@@ -164,12 +166,12 @@ impl Workload {
         Ok(self.reference.judge(&self.outputs, &mut stock.host))
     }
 
-    /// Over all the copies and routings, for an op that has been [checked](Workload::check).
+    /// A timer over all the copies and routings, for an op that has been [checked](Workload::check).
     pub fn timer(&mut self, ready: &Ready) -> Result<Timer, Error> {
         self.timer_of(ready, usize::MAX)
     }
 
-    /// Over no more of them than keep the weights cold.
+    /// A timer over just enough copies to keep the weights cold.
     pub fn brief_timer(&mut self, ready: &Ready) -> Result<Timer, Error> {
         self.timer_of(ready, self.cold_calls)
     }
@@ -178,7 +180,7 @@ impl Workload {
         self.make_room(ready)?;
         if !std::mem::replace(&mut self.paced, true) {
             let (launches, start) = (self.bind(ready, 0)?, Instant::now());
-            // A simulated device's own clock says nothing of the wait.
+            // Also use the wall time, because a simulated device's clock does not show how long the host waits.
             let call =
                 self.device.time(|| self.device.run(&launches))?.max(start.elapsed().saturating_sub(LONGEST_REPLAY));
             self.calls = (LONGEST_REPLAY.div_duration_f64(call) as usize).clamp(1, self.calls);
@@ -200,13 +202,13 @@ impl Workload {
     }
 }
 
-/// Whether an input stays as it is whatever the token count.
+/// Whether an input is a weight, which means that its shape does not depend on the token count.
 fn is_weight(op: &Op, spec: &TensorSpec) -> bool {
     let other = op.with_tokens(if op.tokens() == 1 { 2 } else { 1 });
     spec.elem != Elem::I32 && !is_history(op, spec) && other.is_ok_and(|other| other.inputs().contains(spec))
 }
 
-/// The KV cache, which a real run finds as cold as the weights.
+/// Whether an input is the KV cache, which in a real run is as cold as the weights.
 fn is_history(op: &Op, spec: &TensorSpec) -> bool {
     op.source().is_none() && ["keys", "values"].contains(&spec.name.as_str())
 }
@@ -220,7 +222,7 @@ fn routings(op: &Op) -> usize {
     }
 }
 
-/// Refuses at once what could only end with the process being killed.
+/// Refuses a workload that cannot fit in memory, before the process is killed for it.
 fn check_memory(device: &Device, op: &Op, copied_bytes: usize) -> Result<(), Error> {
     let once = op.inputs().iter().chain(op.outputs()).map(TensorSpec::bytes).fold(0, usize::saturating_add);
     // The host keeps a copy of everything, which on a CPU is in the same memory.

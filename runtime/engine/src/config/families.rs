@@ -1,4 +1,4 @@
-//! Each family, as what it changes in a plain dense decoder. Defaults are those of transformers.
+//! Describes each model family by how it differs from a plain dense decoder. Defaults are those of transformers.
 
 use super::fields::Fields;
 use super::rotary::MOST_POSITIONS;
@@ -28,7 +28,7 @@ pub const FAMILIES: [Family; 9] = [
 const MOST_LAYERS: u64 = 1024;
 const PLAIN: Projection = Projection { format: Format::Plain, bias: false };
 
-/// What holds where a config does not say.
+/// The values for fields that a config omits.
 struct Defaults {
     context: usize,
     epsilon: f64,
@@ -78,7 +78,8 @@ fn dense(fields: &Fields, defaults: Defaults) -> Result<Config, Error> {
     })
 }
 
-/// As `dense`, for the families whose layers all rotate alike: `share` of a head's channels, or else all.
+/// Like `dense`, for families whose layers all use the same RoPE. It covers `share` of a head's channels, or all of
+/// them.
 fn rotating(fields: &Fields, defaults: Defaults, share: Option<f64>) -> Result<Config, Error> {
     // transformers 4 has `rope_theta` and `rope_scaling`; 5 has both in `rope_parameters`.
     let outer = fields.spelling(&["rope_scaling", "rope_parameters"]);
@@ -107,7 +108,7 @@ fn stored_type(fields: &Fields) -> Elem {
     }
 }
 
-/// Experts under a renormalised softmax, with the defaults for their number and for top-k.
+/// Experts routed by a renormalised softmax. `count` and `top_k` are defaults.
 fn routed(fields: &Fields, intermediate: usize, [count, top_k]: [usize; 2]) -> Result<(Experts, Router), Error> {
     let count = fields.size(fields.spelling(&["num_local_experts", "num_experts", "n_routed_experts"]), Some(count))?;
     let router = Router {
@@ -208,7 +209,7 @@ fn qwen3_moe(fields: &Fields) -> Result<Config, Error> {
 fn gpt_oss(fields: &Fields) -> Result<Config, Error> {
     fields.only("swiglu_limit", &[json!(7)])?;
     fields.only("swiglu_alpha", &[json!(1.702)])?;
-    // Left out, it would mean the published models' YaRN.
+    // If it is omitted, transformers applies the published models' YaRN settings, so it is required here.
     if fields.get(fields.spelling(&["rope_scaling", "rope_parameters"])).is_none() {
         return Err(fields.expected("rope_scaling", "an object"));
     }
@@ -233,7 +234,7 @@ fn gpt_oss(fields: &Fields) -> Result<Config, Error> {
 
 fn minimax_m2(fields: &Fields) -> Result<Config, Error> {
     let head_dim = fields.size("head_dim", Some(128))?;
-    // Half a channel more, so that rounding down gives `rotary_dim` back.
+    // Add half a channel, so that rounding down gives `rotary_dim` back.
     let share = (fields.size("rotary_dim", Some(head_dim))? as f64 + 0.5) / head_dim as f64;
     let defaults = Defaults { context: 196_608, theta: 5e6, kv_heads: Some(8), head_dim: Some(128), ..LLAMA };
     let mut config = rotating(fields, defaults, Some(fields.positive("partial_rotary_factor", share)?))?;

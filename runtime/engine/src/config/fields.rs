@@ -5,7 +5,7 @@ use crate::files::{bad_file, read_object};
 use serde_json::{Map, Value};
 use std::path::Path;
 
-/// Far past any model, and small enough that no product of three sizes overflows.
+/// Far larger than in any model, and small enough that no product of three sizes overflows.
 const LARGEST_SIZE: u64 = 1 << 20;
 
 /// Null is the same as absent, and `a.b` looks inside `a`.
@@ -29,12 +29,12 @@ impl Fields<'_> {
         parts.try_fold(outer, |value, part| value.get(part)).filter(|value| !value.is_null())
     }
 
-    /// For the rare field of which null does not mean the default.
+    /// Whether a field is an explicit null, for the rare field where that does not mean the default.
     pub fn is_null(&self, name: &str) -> bool {
         self.object.get(name).is_some_and(Value::is_null)
     }
 
-    /// The first of a field's spellings that the file has, or else the first.
+    /// The first of a field's alternative names that the file has, or `names[0]` if it has none.
     pub fn spelling<'n>(&self, names: &[&'n str]) -> &'n str {
         names.iter().find(|name| self.get(name).is_some()).unwrap_or(&names[0])
     }
@@ -64,7 +64,7 @@ impl Fields<'_> {
         self.count(name, default, LARGEST_SIZE)
     }
 
-    /// A size of which 0 means that there is none.
+    /// Reads a size where 0 means "none".
     pub fn optional_size(&self, name: &str) -> Result<Option<usize>, Error> {
         self.get(name).filter(|&value| value != 0).map(|_| self.size(name, None)).transpose()
     }
@@ -85,7 +85,7 @@ impl Fields<'_> {
         self.get(name).map_or(Some(default), Value::as_bool).ok_or_else(|| self.expected(name, "true or false"))
     }
 
-    /// A list with one of two values for each layer: whether it is the second.
+    /// Reads a list with one of two values for each layer, and returns whether each entry is the second value.
     pub fn pattern(&self, name: &str, layers: usize, values: [Value; 2]) -> Result<Option<Vec<bool>>, Error> {
         let Some(value) = self.get(name) else { return Ok(None) };
         let list = value.as_array().filter(|list| list.len() == layers);

@@ -1,7 +1,7 @@
-//! From `config.json` to the description that drives the decoder.
+//! Parses `config.json` into the description that drives the decoder.
 //!
-//! A family is a function that fills in a [`Config`]; nothing after it knows the family. An option that would change
-//! the model's output and that the decoder lacks is refused by name.
+//! A family is a function that fills in a [`Config`]; no later code knows the family. An option that would change the
+//! model's output and that the decoder lacks is refused by name.
 
 mod families;
 mod fields;
@@ -34,15 +34,15 @@ pub struct Config {
     pub(crate) head: Option<Format>,
     /// The type of the activations, and of the weights that are not quantised.
     pub(crate) elem: Elem,
-    /// The rows and columns of FP8 weights that the config says share a scale.
+    /// The scale block sizes, as rows and columns, that the config states for FP8 weights.
     pub(crate) scale_blocks: Vec<[usize; 2]>,
-    /// Whether some inputs keep 16 bits that the config has quantised as they come.
+    /// Whether some activations stay in 16 bits although the config asks for dynamic quantisation.
     pub(crate) has_wider_inputs: bool,
-    /// The tokens that end a text.
+    /// The end-of-sequence tokens.
     pub(crate) stop_tokens: Vec<u32>,
 }
 
-/// The factors on the embeddings, each branch that joins the residual stream, and the logits.
+/// The multipliers of the embeddings, of each branch that is added to the residual stream, and of the logits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Scales {
     pub embedding: f64,
@@ -68,9 +68,9 @@ pub(crate) struct Attention {
     /// How many keys a query sees, its own included.
     pub window: Option<usize>,
     pub sinks: bool,
-    /// What the queries and the keys are normalised over, as `rope` names it.
+    /// What the QK norm reduces over: the `norm_over` setting of the op `rope`.
     pub norm_over: Option<&'static str>,
-    /// The factors on the scores and on the values.
+    /// The multipliers of the attention scores and of the values.
     pub scale: f64,
     pub value_scale: f64,
     pub qkv: Projection,
@@ -88,7 +88,7 @@ pub(crate) struct Projection {
 pub(crate) struct Experts {
     pub count: usize,
     pub intermediate: usize,
-    /// As `moe` names it.
+    /// The `activation` setting of the op `moe`.
     pub activation: &'static str,
     pub projections: Projection,
     /// Whether checkpoints alternate gate and up rows, and store unquantised matrices transposed.
@@ -96,10 +96,10 @@ pub(crate) struct Experts {
     pub router: Option<Router>,
 }
 
-/// The settings of `route`, and of the product before it.
+/// The settings of the op `route`, and of the router's GEMM before it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Router {
-    /// The type that the checkpoint has its weights in. They are never rounded.
+    /// The type of the router's weights in the checkpoint. They are never rounded.
     pub elem: Elem,
     pub top_k: usize,
     pub scoring: &'static str,
@@ -133,7 +133,7 @@ impl Config {
         self.layers.iter().try_for_each(Layer::check).map_err(|why| bad_file(path, why))
     }
 
-    /// Takes the tokens that `generation_config.json` says end a text, if the model has that file.
+    /// Reads the stop tokens from `generation_config.json`, if the model has that file.
     pub(crate) fn read_stop_tokens(&mut self, files: &ModelFiles) -> Result<(), Error> {
         if let Some(path) = files.present("generation_config.json")
             && let Some(tokens) = Fields::read(&path)?.stop_tokens()?
@@ -143,7 +143,7 @@ impl Config {
         Ok(())
     }
 
-    /// Gives the experts this format. Attention's projections get it too, unless it has only four bits.
+    /// Gives the experts this format. Attention's projections get it too, unless it is a 4-bit format.
     pub(crate) fn set_format(&mut self, format: Format) {
         for Layer { attention, experts, shared } in &mut self.layers {
             let own = if format.has_four_bits() { Format::Plain } else { format };
@@ -155,7 +155,7 @@ impl Config {
         self.fit_elem();
     }
 
-    /// Of every product but the routers.
+    /// The formats of all weight matrices except the routers'.
     pub(crate) fn formats(&self) -> impl Iterator<Item = Format> {
         let projections = self.layers.iter().flat_map(|Layer { attention, experts, shared }| {
             shared.iter().chain([experts]).map(|it| it.projections).chain([attention.qkv, attention.out])

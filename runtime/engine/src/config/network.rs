@@ -17,17 +17,18 @@ const HOMES: [&str; 3] = ["", "dflash_config.", "dspark_config."];
 
 #[derive(Clone, Debug)]
 pub(crate) struct Network {
-    /// With no head, it takes the model's.
+    /// If its `head` is `None`, the draft uses the model's output head.
     pub config: Config,
     pub has_embedding: bool,
-    /// After how many of the model's layers it reads the residual stream, and the format of the matrix that joins those.
+    /// The layer counts after which the draft reads the model's residual stream, and the format of the matrix that
+    /// combines those hidden states.
     pub taps: Vec<usize>,
     pub fusion: Format,
     pub block: Block,
     pub mask: u32,
-    /// Of the Markov head, or 0.
+    /// The rank of the Markov head, or 0 if there is none.
     pub rank: usize,
-    /// With a confidence head, how many of the Markov head's channels that reads.
+    /// If there is a confidence head, how many of the Markov head's channels it reads.
     pub confidence: Option<usize>,
 }
 

@@ -1,4 +1,4 @@
-//! Rotary embeddings: plain, or stretched linearly, as Llama 3 does, or by YaRN.
+//! Rotary embeddings (RoPE): unscaled, or with linear, Llama 3 or YaRN scaling.
 
 use super::fields::Fields;
 use crate::Error;
@@ -11,31 +11,31 @@ pub(crate) struct Rotary {
     /// How many of a head's channels rotate.
     pub channels: usize,
     theta: f64,
-    /// What the slowest frequencies are divided by, and which others with them.
+    /// The lowest frequencies are divided by `factor`. `ramp` says how far that applies to the others.
     factor: f64,
     ramp: Ramp,
-    /// The factor on the cosines and the sines.
+    /// The multiplier of the cosines and the sines.
     gain: f64,
     reach: Reach,
 }
 
-/// How many positions the stretched embedding covers.
+/// The context length after RoPE scaling.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Reach {
-    /// As many as the config states.
+    /// The config's `max_position_embeddings`.
     Stated,
-    /// `factor` times those.
+    /// `factor` times `max_position_embeddings`.
     Stretched,
-    /// `factor` times this many, or those stated if they are more.
+    /// `factor` times this length, or `max_position_embeddings` if that is larger.
     From(f64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Ramp {
     All,
-    /// From none to all as a frequency falls from the first of these to the second.
+    /// Scaling goes from none to full as the frequency falls from the first value to the second.
     Frequencies(f64, f64),
-    /// From none to all as a pair's number rises from the first to the second.
+    /// Scaling goes from none to full as the channel pair's index rises from the first value to the second.
     Pairs(f64, f64),
 }
 
@@ -66,7 +66,7 @@ fn yarn_gain(fields: &Fields, outer: &str, factor: f64) -> Result<f64, Error> {
     let usual = if slopes.iter().all(|name| fields.get(name).is_some()) {
         gain(fields.positive(&slopes[0], None)?) / gain(fields.positive(&slopes[1], None)?)
     } else {
-        // transformers passes over one that stands alone, which cannot be what its author meant.
+        // transformers ignores either of the two if it is given alone, which cannot be what the config's author meant.
         fields.only(&slopes[0], &[1.into()])?;
         fields.only(&slopes[1], &[0.into()])?;
         gain(1.0)
@@ -79,7 +79,7 @@ impl Rotary {
         Rotary { channels, theta, factor: 1.0, ramp: Ramp::All, gain: 1.0, reach: Reach::Stated }
     }
 
-    /// From the object `outer`, which may be absent. `theta` and `share` hold where it does not say otherwise.
+    /// Reads the object `outer`, which may be absent. `theta` and `share` are the defaults.
     pub(super) fn read(fields: &Fields, outer: &str, head_dim: usize, theta: f64, share: f64) -> Result<Rotary, Error> {
         let key = |name: &str| format!("{outer}.{name}");
         let theta = fields.positive(&key("rope_theta"), theta)?;
@@ -110,7 +110,7 @@ impl Rotary {
                 let factor = number("factor", None)?;
                 let original =
                     fields.positive(fields.spelling(&[ORIGINAL, &key(ORIGINAL), "max_position_embeddings"]), None)?;
-                // The pair that makes this many turns over the original context.
+                // The index of the channel pair that makes this many turns over the original context.
                 let pair = |turns: f64| channels as f64 * (original / (turns * TAU)).ln() / (2.0 * theta.ln());
                 let (mut low, mut high) =
                     (pair(number("beta_fast", Some(32.0))?), pair(number("beta_slow", Some(1.0))?));
@@ -128,7 +128,7 @@ impl Rotary {
         others.try_for_each(|name| fields.only(&key(name), &[])).map(|()| rotary)
     }
 
-    /// The most positions of a model whose `max_position_embeddings` is `stated`.
+    /// The context length of a model whose `max_position_embeddings` is `stated`.
     pub(super) fn reach(&self, stated: usize) -> usize {
         let stretched = match self.reach {
             Reach::Stated => 0.0,

@@ -5,7 +5,8 @@ use crate::format::FP8_BLOCK;
 use crate::{Error, Format};
 
 impl Config {
-    /// One rank's part, which has the same shapes on all. With fewer KV heads than ranks, several ranks hold the same.
+    /// One rank's shard, which has the same shapes on all ranks. With fewer KV heads than ranks, KV heads are
+    /// replicated.
     pub(crate) fn shard(&self, tp: usize) -> Result<Config, Error> {
         let share = |name: &str, size: usize| {
             (tp > 0 && size.is_multiple_of(tp))
@@ -26,7 +27,8 @@ impl Config {
             let kv_heads = if tp.is_multiple_of(attention.kv_heads) { tp } else { attention.kv_heads };
             attention.kv_heads = share("num_key_value_heads", kv_heads)?;
             whole_blocks("attention's output projection", attention.heads * attention.value_dim, attention.out.format)?;
-            // Heads of 192 channels cut blocks in models that are made for several GPUs. Widening loses nothing.
+            // Models that are meant for several GPUs have heads of 192 channels, which split FP8 scale blocks. Widen
+            // those weights, which loses nothing.
             let cuts_rows = attention.rows().iter().any(|rows| !rows.is_multiple_of(FP8_BLOCK));
             if tp > 1 && cuts_rows && attention.qkv.format == Format::Fp8Block {
                 attention.qkv.format = Format::Plain;
@@ -39,20 +41,20 @@ impl Config {
         Ok(part)
     }
 
-    /// Whether this part has widened a projection of the whole.
+    /// Whether sharding has widened a projection that is quantised in `whole`.
     pub(crate) fn widens(&self, whole: &Config) -> bool {
         self.layers.iter().zip(&whole.layers).any(|(part, whole)| part.attention.qkv != whole.attention.qkv)
     }
 }
 
 impl Attention {
-    /// Of the query, key and value projections.
+    /// The row counts of the query, key and value projections.
     pub fn rows(&self) -> [usize; 3] {
         [self.heads * self.head_dim, self.kv_heads * self.head_dim, self.kv_heads * self.value_dim]
     }
 
-    /// Whether a head's last FP8 block of keys has room for some of its values, and the number of the keys' scales
-    /// would show that it holds them.
+    /// Whether the checkpoint may use the per-head FP8 layout: a head's last scale block of keys has room for some of
+    /// its values, and the number of key scales would reveal that layout.
     pub fn may_be_headwise(&self) -> bool {
         let &Attention { kv_heads, head_dim, value_dim, .. } = self;
         head_dim.next_multiple_of(FP8_BLOCK) - head_dim < value_dim

@@ -1,4 +1,4 @@
-//! How long a graph of each size has taken lately, and from those a guess at the others.
+//! Tracks the recent time of each graph size, and interpolates the times of the other sizes.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -31,7 +31,7 @@ impl Costs {
         self.sizes.retain(|_, (_, used)| self.clock - *used < MEMORY);
     }
 
-    /// From a size to its seconds.
+    /// Returns a function that estimates the seconds for any size.
     pub fn curve(&self) -> impl Fn(usize) -> f64 + use<> {
         let known = self.sizes.iter().filter(|(_, (samples, _))| samples.len() >= FEWEST_SAMPLES);
         let median = |(&size, (samples, _)): (&usize, &(VecDeque<f64>, u64))| {

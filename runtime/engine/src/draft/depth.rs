@@ -1,7 +1,7 @@
-//! How many proposals each step verifies: as many as give the most tokens a second, by the odds and the costs that have
-//! been seen. In a large batch that is few or none, since rows are no longer cheap there.
+//! Chooses how many proposals each step verifies: the number that maximises tokens per second, given the observed
+//! acceptance rates and step times. In a large batch that is few or none, because extra rows are no longer cheap.
 //!
-//! A repeatable request that runs alone must get the same steps each time, so its depth follows the prior odds only.
+//! A repeatable request that runs alone must get the same steps each time, so its depth uses only the prior rates.
 
 use super::costs::Costs;
 use super::network::NetworkDrafter;
@@ -15,32 +15,33 @@ use crate::model::Draft;
 use crate::{Error, Limits, Verification};
 use std::time::{Duration, Instant};
 
-/// A network's odds are learnt only by verifying. So its first passes are verified in full, and so is one in this many
-/// steps after that.
+/// A network's acceptance rates can only be learnt by verifying. So its first passes are verified in full, and after
+/// that one step in every `PROBE_PERIOD`.
 const FIRST_PROBES: u64 = 8;
 const PROBE_PERIOD: u64 = 128;
 
-/// A sampled proposal that is less likely than this to stand is not verified.
+/// A sampled proposal whose chance of acceptance is below this is not verified.
 const LEAST_CHANCE: f64 = 0.1;
 
-/// The same for any proposal of a repeatable request, by the prior odds.
+/// The same threshold for any proposal of a repeatable request, judged by the prior rates.
 const LEAST_PRIOR_CHANCE: f64 = 0.25;
 
 pub(crate) struct Speculation {
     drafter: Box<dyn Drafter>,
-    /// The most proposals of a sequence in a step, and whether all are verified whatever it costs.
+    /// The most proposals per sequence in a step, and whether all are verified regardless of cost.
     depth: usize,
     is_fixed: bool,
-    /// Has the same effect, for as long as the draft is being measured.
+    /// Like `is_fixed`, but only while the draft's accept length is being measured.
     pub is_on_trial: bool,
     odds: Odds,
-    /// Of the model's steps by their rows, and of the draft's passes by their blocks.
+    /// The times of the model's steps by row count, and of the draft's passes by block count.
     steps: Costs,
     passes: Costs,
     turns: u64,
 }
 
-/// Each proposal's chance to stand, with its sequence: the likeliest first, and so each sequence's in their order.
+/// Each proposal's chance of acceptance and its sequence's index, likeliest first. That keeps each sequence's proposals
+/// in order.
 type Ranking = Vec<(f64, usize)>;
 
 fn rank<'a>(odds: &Odds, classes: impl Iterator<Item = &'a [Class]>) -> Ranking {
@@ -66,11 +67,11 @@ impl Speculation {
         limits.block.map_or(self.depth, |block| self.depth.max(block.queries - 1))
     }
 
-    /// Gives jobs their proposals for the next step, in which all only decode.
+    /// Gives each job its proposals for the next step, which must be decode-only.
     pub fn propose(&mut self, decoder: &mut Decoder, jobs: &mut [Job]) -> Result<(), Error> {
         let (limits, count, forecast) = (decoder.limits, jobs.len(), self.drafter.forecast());
         let is_repeatable = jobs.iter().all(|job| job.group.is_some() && job.group == jobs[0].group);
-        // A pass holds only so many blocks, and those are the oldest sequences'.
+        // A draft pass holds a limited number of blocks, which go to the oldest sequences.
         let jobs = &mut jobs[..if forecast.is_some() { count.min(limits.blocks()) } else { count }];
         let blocks = padded(jobs.len(), limits.blocks());
         let rooms: Vec<_> = jobs.iter().map(|job| job.room(limits.context).min(self.depth)).collect();
@@ -94,7 +95,8 @@ impl Speculation {
         let proposals = self.drafter.propose(decoder, jobs)?;
         if let Some(classes) = &forecast {
             self.passes.record(blocks, start.elapsed());
-            // A row that could propose nothing is a miss, or a broken network would be paid for in every step.
+            // A row that proposed nothing counts as a miss. Otherwise a broken network would keep running in every
+            // step.
             let missed = proposals.iter().filter_map(|proposal| classes.get(proposal.tokens.len()));
             missed.for_each(|&class| self.odds.record(class, false));
         }
@@ -104,8 +106,9 @@ impl Speculation {
         if !is_full && is_repeatable {
             budget = budget.min(ranking.partition_point(|&(chance, _)| chance >= LEAST_PRIOR_CHANCE));
         } else if !is_full && proposals.iter().any(|proposal| proposal.sampled.is_some()) {
-            // Whether a sampled token is verified must not depend on that token, as the best total would: its
-            // successors' classes do. Its rank and its own chance depend only on the tokens before it.
+            // Whether a sampled token is verified must not depend on the token itself. Maximising throughput would
+            // break that, because the classes of later proposals depend on it. A threshold is safe: a token's rank and
+            // its own chance depend only on the tokens before it.
             budget = budget.min(ranking.partition_point(|&(chance, _)| chance >= LEAST_CHANCE));
         } else if !is_full {
             budget = self.best(&ranking, count, limits, [pass; 2]);
@@ -115,8 +118,8 @@ impl Speculation {
         Ok(())
     }
 
-    /// How many of a ranking to verify beside `count` sequences. `extra` is the seconds that a step costs besides, with
-    /// none and with some.
+    /// How many of the ranked proposals to verify in a step of `count` sequences. `extra` is the step's additional cost
+    /// in seconds if it verifies none, and if it verifies some.
     fn best(&self, ranking: &Ranking, count: usize, limits: Limits, extra: [f64; 2]) -> usize {
         let (seconds, mut tokens) = (self.steps.curve(), count as f64);
         let rate =
@@ -129,12 +132,13 @@ impl Speculation {
         best.1
     }
 
-    /// Of a step of decoders alone.
+    /// Records the time of a decode-only step.
     pub fn time(&mut self, rows: usize, limits: Limits, time: Duration) {
         self.steps.record(padded(rows, limits.rows), time);
     }
 
-    /// `made` is what the step gave a sequence. Its last token tests one more proposal than was verified, for nothing.
+    /// Updates the acceptance rates from `made`, the tokens that a step gave a sequence. The last of them tests one
+    /// more proposal than was verified, at no cost.
     pub fn learn(&mut self, proposal: &Proposal, made: &[u32]) {
         let judged = if proposal.sampled.is_some() { proposal.depth } else { usize::MAX };
         let outcomes = proposal.tokens.iter().zip(made).map(|(token, made)| token == made).take(judged);

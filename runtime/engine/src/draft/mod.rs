@@ -1,6 +1,6 @@
-//! Speculative decoding: a drafter guesses each sequence's next tokens, and one step of the model checks them all.
+//! Speculative decoding: a drafter guesses each sequence's next tokens, and one step of the model verifies them all.
 //!
-//! A guess can only cost time, never change what the text would have been or, when sampling, its distribution.
+//! A wrong guess only costs time. It never changes greedy output, or the distribution of sampled output.
 
 mod costs;
 mod depth;
@@ -15,22 +15,22 @@ pub(crate) use depth::Speculation;
 use odds::Class;
 use std::str::FromStr;
 
-/// What is asked of a draft.
+/// The options of speculative decoding.
 #[derive(Clone, Debug)]
 pub struct Drafting {
     /// `ngram`, `bundled`, or a draft network's folder or hub id.
     pub source: String,
-    /// How many proposals to verify in each step. By default that follows what they are seen to cost and to gain.
+    /// How many proposals to verify in each step. By default it adapts to their measured cost and acceptance rate.
     pub depth: Option<usize>,
     /// By default `Block`, and with batch invariance `Match`.
     pub verification: Option<Verification>,
-    /// In place of what a network's config says: the rows of its block, and the row that proposes the first token.
+    /// Overrides of a network's config: the number of rows in its block, and the row that proposes the first token.
     pub queries: Option<usize>,
     pub offset: Option<usize>,
 }
 
 impl Drafting {
-    /// Of one sequence in one step.
+    /// The most rows that one sequence may have in one step.
     pub const MOST_ROWS: usize = 64;
 
     pub fn new(source: &str) -> Drafting {
@@ -52,20 +52,21 @@ impl Drafting {
     }
 }
 
-/// How the proposals for a sequence that samples are judged. For the likeliest tokens, or for proposals that were not
-/// drawn at random, all three come to the same.
+/// How proposals are verified when sampling. For greedy decoding, or for proposals that were not sampled, the three
+/// rules are equivalent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verification {
-    /// The draft proposes its likeliest tokens, and each stands if the model draws it. A seed keeps its text.
+    /// The draft proposes greedily, and a proposal is accepted if the model samples the same token. A seed gives the
+    /// same text as without a draft.
     Match,
-    /// The draft samples, and each proposal in turn is put to a rejection test.
+    /// The draft samples, and its proposals go through rejection sampling one by one.
     Token,
-    /// The draft samples, and its proposals are tested together, which accepts no fewer on average.
+    /// The draft samples, and its proposals are tested as a block, which on average accepts at least as many.
     Block,
 }
 
 impl Verification {
-    /// As the op `verify` names it.
+    /// The rule's name in the op `verify`.
     pub(crate) fn rule(self) -> Option<&'static str> {
         match self {
             Verification::Match => None,
@@ -90,7 +91,7 @@ trait Drafter: Send {
     /// The classes that its proposals will have, if making them takes a pass on the device.
     fn forecast(&self) -> Option<Vec<Class>>;
 
-    /// For each job, whose last token is the only one that is not in the cache.
+    /// Returns a proposal for each job. Each job's last token must be the only one that is not in the KV cache.
     fn propose(&mut self, decoder: &mut Decoder, jobs: &mut [Job]) -> Result<Vec<Proposal>, Error>;
 }
 
@@ -102,11 +103,11 @@ pub(crate) struct Proposal {
     /// How many of them the next step verifies.
     pub depth: usize,
     pub sampled: Option<Sampled>,
-    /// If its request asks.
+    /// The draft's raw output, if the request asked for it.
     pub report: Option<Proposed>,
 }
 
-/// Of tokens that were drawn at random.
+/// What verification needs for proposals that were sampled.
 pub(crate) struct Sampled {
     verification: Verification,
     /// For each token, its row of the draft's logits.
@@ -115,11 +116,12 @@ pub(crate) struct Sampled {
     pub trials: Vec<f32>,
 }
 
-/// What `verify` gives a row at which its sequence's step does not end.
+/// What `verify` outputs for a row that does not end its sequence's step.
 const GOES_ON: u32 = -2i32 as u32;
 
 impl Proposal {
-    /// Given the ids of a sequence's rows: how many tokens stand, and those with what the model puts after them.
+    /// Given the ids that a sequence's rows produced, returns the number of accepted proposals, and those tokens
+    /// followed by the model's own.
     pub fn outcome(&self, ids: &[u32]) -> (usize, Vec<u32>) {
         let found = match self.sampled.as_ref().map(|sampled| sampled.verification) {
             Some(Verification::Token) => ids.iter().position(|&id| id != GOES_ON),

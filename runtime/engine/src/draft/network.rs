@@ -1,7 +1,7 @@
 //! The drafter that is a network: DSpark or DFlash. Its calls are in the [program](crate::program).
 
 use super::{Class, Drafter, Proposal, Sampled};
-use crate::batch::{Block, Draw, NONE, Role, Sequence};
+use crate::batch::{Block, Draw, NONE, Phase, Sequence};
 use crate::config::Network;
 use crate::decoder::Decoder;
 use crate::job::Job;
@@ -39,7 +39,7 @@ impl Drafter for NetworkDrafter {
             let mut tokens = vec![self.mask; self.block.queries];
             tokens[0] = job.tokens[job.past];
             let draws = uniforms.into_iter().map(|uniform| Draw { uniform, ..draw }).collect();
-            Sequence { role: Role::Block, past: job.past, tokens: tokens.into(), pages: &job.table.pages, draws }
+            Sequence { phase: Phase::Block, past: job.past, tokens: tokens.into(), pages: &job.table.pages, draws }
         });
         decoder.step(&block.collect::<Vec<_>>())?;
         let ids = decoder.read(&PROPOSED, rows)?;

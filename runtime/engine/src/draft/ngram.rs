@@ -1,4 +1,5 @@
-//! The drafter that needs no weights: it finds where a sequence's last tokens came before, and proposes what followed.
+//! N-gram drafting (prompt lookup), which needs no weights: it finds an earlier occurrence of a sequence's last tokens,
+//! and proposes what followed it.
 
 use super::{Class, Drafter, Proposal};
 use crate::decoder::Decoder;
@@ -6,7 +7,7 @@ use crate::job::Job;
 use crate::{Error, Ticket};
 use std::collections::HashMap;
 
-/// How many of the latest places with the last two tokens are compared, and how far back.
+/// How many of the latest occurrences of the last two tokens are compared, and over how many tokens.
 const CANDIDATES: usize = 64;
 const LONGEST_MATCH: usize = 32;
 
@@ -15,16 +16,17 @@ pub struct Ngram {
     indices: HashMap<Ticket, Index>,
 }
 
-/// Each pair of a sequence's tokens, as a chain of the places that follow it.
+/// Maps each pair of adjacent tokens to a linked list of the positions that follow it.
 #[derive(Default)]
 struct Index {
     latest: HashMap<[u32; 2], u32>,
-    /// For each place from 2 on, the one before it in its chain.
+    /// For each position from 2 on, the previous position in its list.
     earlier: Vec<Option<u32>>,
 }
 
 impl Index {
-    /// The place whose past is most like the end of `tokens`, the latest of equals; and for how many tokens.
+    /// The position whose preceding tokens best match the end of `tokens`, and the length of the match. Ties go to the
+    /// latest.
     fn find(&mut self, tokens: &[u32]) -> Option<(usize, usize)> {
         for place in self.earlier.len() + 2..=tokens.len() {
             self.earlier.push(self.latest.insert([tokens[place - 2], tokens[place - 1]], place as u32));
@@ -55,7 +57,7 @@ impl Drafter for Ngram {
             let index = self.indices.entry(job.ticket).or_insert(known.remove(&job.ticket).unwrap_or_default());
             let Some((place, length)) = index.find(&job.tokens) else { return Proposal::default() };
             Proposal {
-                // A match that runs into the end is a period.
+                // If the continuation reaches the end of the text, the text is periodic, so repeat it.
                 tokens: job.tokens[place..].iter().copied().cycle().take(self.depth).collect(),
                 classes: (length..length + self.depth).map(|it| Class::matched(it.min(LONGEST_MATCH))).collect(),
                 ..Proposal::default()

@@ -1,8 +1,8 @@
-//! How often proposals of each class have been right lately, where those before them were.
+//! The recent acceptance rate of each class of proposals, given that the proposals before them were accepted.
 
 use std::collections::HashMap;
 
-/// A class's prior counts as this many trials, and about this many of the latest count at all.
+/// A class's prior has the weight of `PRIOR_TRIALS` trials. Trials fade, so that about the latest `MEMORY` count.
 const PRIOR_TRIALS: f64 = 4.0;
 const MEMORY: f64 = 100.0;
 
@@ -11,16 +11,16 @@ const CONFIDENCE_STEPS: f32 = 10.0;
 /// What is known of a proposed token before it is verified.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Class {
-    /// At least this many tokens before it have come in that order already.
+    /// The n-gram before it matched at least this many tokens.
     Matched(usize),
-    /// Its place among a network's proposals.
+    /// Its position among a network's proposals.
     Row(usize),
-    /// In which step the network's confidence in it lies.
+    /// The bin of the network's confidence in it.
     Confident(u8),
 }
 
 impl Class {
-    /// Two classes to an octave.
+    /// Bins match lengths, with two classes for each doubling.
     pub fn matched(length: usize) -> Class {
         Class::Matched(if length <= 4 { length } else { length >> (length.ilog2() - 1) << (length.ilog2() - 1) })
     }
@@ -31,7 +31,7 @@ impl Class {
 
     fn prior(self) -> f64 {
         match self {
-            // Evens at four or five tokens.
+            // The rate is one half at a match of four or five tokens.
             Class::Matched(length) => 1.0 / (1.0 + 20.0 / (length * length) as f64),
             Class::Row(_) => 0.8,
             Class::Confident(step) => f64::from((f32::from(step) + 0.5) / CONFIDENCE_STEPS),

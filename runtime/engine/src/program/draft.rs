@@ -1,8 +1,8 @@
-//! The calls of a draft network.
+//! The op calls of a draft network.
 //!
-//! Its keys and values for a position come from the model's states there, so the model's own step files them, in the
-//! same slots of caches of the draft's own. Pages that are shared, or given up, then need no further care. A pass of
-//! the draft files its block past the sequence's end, where the model's next step overwrites it.
+//! The draft's keys and values for a position are computed from the model's hidden states there. So the model's step
+//! writes them, to the same slots of the draft's own KV caches, and shared or freed pages need no extra handling. A
+//! draft pass writes its block past the sequence's end, where the model's next step overwrites it.
 
 use super::Place::{self, Index, Weight, Work};
 use super::layers::{PICKED, RESIDUAL};
@@ -14,7 +14,7 @@ use tilewright_ops::Settings;
 const TAPS: Place = Work("taps");
 
 impl<'a> Writer<'a> {
-    /// Keeps the model's residual stream after this many layers, if the draft reads it.
+    /// Saves the model's residual stream after this many layers (a *tap*), if the draft reads it.
     pub(super) fn tap(&mut self, layers: usize) -> Result<(), Error> {
         let taps = self.design.network.as_ref().filter(|_| self.stack.prefix != DRAFT).map_or(&[][..], |it| &it.taps);
         let Some(index) = taps.iter().position(|&tap| tap == layers) else { return Ok(()) };
@@ -23,7 +23,7 @@ impl<'a> Writer<'a> {
         self.call(&format!("{DRAFT}tap"), ("tap", Extent::Tokens), settings, &[("residual", RESIDUAL), ("out", TAPS)])
     }
 
-    /// From the taps to each of the draft's layers' keys and values.
+    /// Computes the keys and values of each draft layer from the taps.
     pub(super) fn context(&mut self, network: &'a Network) -> Result<(), Error> {
         let (config, first_cache) = (&network.config, self.stack.config.layers.len());
         self.stack = Stack { config, prefix: DRAFT, first_cache, extent: Extent::Tokens };
@@ -36,10 +36,11 @@ impl<'a> Writer<'a> {
         })
     }
 
-    /// From blocks to proposals. Each depends on the one before it, through the Markov head alone.
+    /// Computes the proposals from the draft blocks. Each proposal depends on the previous one only through the Markov
+    /// head.
     pub(super) fn block(&mut self, network: &Network) -> Result<(), Error> {
         let &Config { vocabulary, hidden, elem, head, .. } = &network.config;
-        self.stack.extent = Extent::Decoders;
+        self.stack.extent = Extent::Decode;
         self.layers(&format!("{}embedding.table", if network.has_embedding { DRAFT } else { "" }))?;
         self.on_leader(|writer| {
             writer.shared_head(head.is_some())?;
@@ -65,7 +66,7 @@ impl<'a> Writer<'a> {
         })
     }
 
-    /// By the draft's own head, or else by the model's.
+    /// Computes logits with the draft's own output head, or else with the model's.
     fn shared_head(&mut self, is_own: bool) -> Result<(), Error> {
         let (stack, model) = (self.stack, &self.design.config);
         if is_own {

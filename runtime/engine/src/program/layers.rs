@@ -1,4 +1,4 @@
-//! The calls of a decoder, from token ids to token ids.
+//! The op calls of a decoder, from input token ids to sampled token ids.
 
 use super::Place::{self, Index, Work};
 use super::{DRAFTED, Extent, LOGITS, SAMPLED, Writer};
@@ -10,9 +10,9 @@ use tilewright_ops::Settings;
 
 pub const RESIDUAL: Place = Work("residual");
 pub const NORMED: Place = Work("normed");
-/// The final states of the answers.
+/// The final hidden states of the rows that need logits.
 pub const PICKED: Place = Work("picked");
-/// A page table for each row of the decoders.
+/// A page table for each decode row.
 const ROW_PAGES: Place = Work("row_pages");
 
 impl Writer<'_> {
@@ -27,7 +27,7 @@ impl Writer<'_> {
         }
     }
 
-    /// A product whose result is not rounded. Close scores would tie in 16 bits, and the wrong token win.
+    /// The settings of a GEMM with an f32 result. In 16 bits close scores would tie, and the wrong token could win.
     pub(super) fn product(&self, [n, k]: [usize; 2], Projection { format, bias }: Projection) -> Settings {
         self.formatted(settings!(n = n, k = k, bias = bias, out = Elem::F32), format)
     }
@@ -54,7 +54,7 @@ impl Writer<'_> {
         })
     }
 
-    /// From token ids, through the embeddings of the weight `table`, to the last norm.
+    /// Emits everything from the embedding lookup in the weight `table` to the final norm.
     pub(super) fn layers(&mut self, table: &str) -> Result<(), Error> {
         let (config, extent) = (self.stack.config, self.stack.extent);
         let &Config { vocabulary, hidden, elem, scales, .. } = config;
@@ -62,8 +62,8 @@ impl Writer<'_> {
         let tensors = [("ids", Index("ids")), ("table", Place::Weight(table.into())), ("out", RESIDUAL)];
         self.call("embedding", ("embedding", extent), embedding, &tensors)?;
         if self.design.verification.is_some() {
-            let tensors = [("owners", Index("owners")), ("tables", Place::DecoderPages), ("out", ROW_PAGES)];
-            self.call("pages", ("gather_pages", Extent::Decoders), Settings::default(), &tensors)?;
+            let tensors = [("owners", Index("owners")), ("tables", Place::DecodePages), ("out", ROW_PAGES)];
+            self.call("pages", ("gather_pages", Extent::Decode), Settings::default(), &tensors)?;
         }
         for (index, Layer { attention, experts, shared }) in config.layers.iter().enumerate() {
             self.norm(&format!("{index}.attention_norm"))?;
@@ -82,7 +82,7 @@ impl Writer<'_> {
         self.tap(config.layers.len())
     }
 
-    /// The answers' logits, by the weight `name`.
+    /// Emits the output head, with the weight `name`, for the rows that need logits.
     pub(super) fn head(&mut self, name: &str, format: Option<Format>) -> Result<(), Error> {
         let &Config { vocabulary, hidden, elem, .. } = self.stack.config;
         let picks = [("x", NORMED), ("rows", Index("picks")), ("out", PICKED)];
@@ -108,7 +108,7 @@ impl Writer<'_> {
         (shape, [("q", Work("q")), cache("keys"), cache("values")])
     }
 
-    /// Projects the normed rows, rotates them, and files their keys and values. `parts` labels the two steps.
+    /// Emits the QKV projection, and then RoPE with the write to the KV cache. `parts` labels the two calls.
     pub(super) fn file(&mut self, index: usize, attention: &Attention, parts: [&str; 2]) -> Result<(), Error> {
         let (&Config { hidden, norm_epsilon, .. }, extent) = (self.stack.config, self.stack.extent);
         let &Attention { heads, kv_heads, head_dim, value_dim, .. } = attention;
@@ -129,7 +129,7 @@ impl Writer<'_> {
         if let Some(over) = attention.norm_over {
             rope = rope.with("gain", true).with("norm_over", over).with("eps", norm_epsilon);
         }
-        // The mean of the ranks' means is the whole's, also where several ranks hold one KV head.
+        // The mean of the ranks' means is the global mean, also when KV heads are replicated.
         if let (Some("token"), Some(ranks)) = (attention.norm_over, self.design.ranks) {
             let [queries, keys] = [heads, kv_heads].map(|count| count * head_dim);
             let settings = settings!(n = width, queries = queries, keys = keys, scale = 1.0 / ranks as f64);
@@ -149,23 +149,24 @@ impl Writer<'_> {
         let (shape, all_heads) = self.heads(index, attention);
         let settings = shape.with("group", heads / kv_heads).with("page", PAGE).with("scale", attention.scale);
         let settings = settings.with("window", attention.window.unwrap_or(0)).with("sinks", attention.sinks);
-        let pages = if self.design.verification.is_some() { ROW_PAGES } else { Place::DecoderPages };
-        let decoders = [("pages", pages), ("lengths", Index("decoder_lengths"))];
-        let readers = [
-            ("pages", Place::ReaderPages),
-            ("lengths", Index("reader_lengths")),
+        let pages = if self.design.verification.is_some() { ROW_PAGES } else { Place::DecodePages };
+        let decode_tensors = [("pages", pages), ("lengths", Index("decode_lengths"))];
+        let prefill_tensors = [
+            ("pages", Place::PrefillPages),
+            ("lengths", Index("prefill_lengths")),
             ("query_starts", Index("query_starts")),
             ("query_counts", Index("query_counts")),
         ];
-        let prefill = (extent == Extent::Tokens).then_some((("attention_prefill", Extent::Readers), &readers[..]));
-        for (op, own) in [(("attention_decode", Extent::Decoders), &decoders[..])].into_iter().chain(prefill) {
+        let prefill =
+            (extent == Extent::Tokens).then_some((("attention_prefill", Extent::Prefill), &prefill_tensors[..]));
+        for (op, own) in [(("attention_decode", Extent::Decode), &decode_tensors[..])].into_iter().chain(prefill) {
             let tensors = [&all_heads[..], own, &[("out", Work("attended"))]].concat();
             self.call(&format!("{index}.attention"), op, settings.clone(), &tensors)?;
         }
 
         let out = self.product([hidden, heads * value_dim], attention.out).with("out", elem);
         self.call_summed(&format!("{index}.out"), ("gemm", extent), out, (&[("a", Work("attended"))], Work("branch")))?;
-        // All that follows the values is linear, so their factor can wait until here.
+        // Everything after the values is linear, so their scale can be applied here instead.
         let joining = settings!(scale = scales.residual * attention.value_scale);
         self.branches = Some((joining, vec![("branch", Work("branch"))]));
         Ok(())

@@ -1,7 +1,7 @@
-//! The forward pass as data: a list of calls of ops, on named places in memory.
+//! The forward pass as data: a list of op calls on named buffers (*places*).
 //!
-//! This is the only account of what a decoder computes. The ops to tune and to compile, the weights to load, the
-//! memory plan and each step's launches are all read from it, so they cannot disagree.
+//! This is the only description of what a decoder computes. The ops to tune and to compile, the weights to load, the
+//! memory plan and each step's launches are all derived from it, so they cannot disagree.
 
 macro_rules! settings {
     ($($key:ident = $value:expr),* $(,)?) => { Settings::default()$(.with(stringify!($key), $value))* };
@@ -21,14 +21,14 @@ pub(crate) enum Place {
     Weight(String),
     /// Activations, which every layer shares. They start as zeros.
     Work(&'static str),
-    /// A weight of 1 for each token's only expert.
+    /// A routing weight of 1 for each token, for a dense MLP that runs as a single expert.
     Ones,
-    /// What the host says of the step: a field of [`Indices`](crate::indices::Indices).
+    /// An index tensor that the host writes for each step: a field of [`Indices`](crate::indices::Indices).
     Index(&'static str),
-    /// The page tables of the decoders, and of the readers.
-    DecoderPages,
-    ReaderPages,
-    /// A layer's keys or values. A draft's layers count on from the model's.
+    /// The page tables of the decode sequences, and of the prefill sequences.
+    DecodePages,
+    PrefillPages,
+    /// A layer's keys or values. A draft's layers are numbered after the model's.
     Cache(usize, &'static str),
     /// The table of one of [`Program::rotaries`].
     Rotation(usize),
@@ -39,18 +39,18 @@ pub(crate) enum Place {
 }
 
 impl Place {
-    /// The place that it is part of, and how many slabs come before it there.
+    /// The buffer that this place is part of, and its offset there in slabs.
     pub fn whole(&self) -> (&Place, usize) {
         if let Place::Slab(whole, index) = self { (whole, *index) } else { (self, 0) }
     }
 }
 
 pub(crate) struct Call {
-    /// As `3.qkv`, with the layer first.
+    /// For example `3.qkv`, with the layer first.
     pub label: String,
     pub template: usize,
     pub tensors: Vec<(String, Place)>,
-    /// Where the sum of all ranks' `out` goes.
+    /// The destination of the all-reduce of `out`, if there is one.
     pub sum: Option<Place>,
 }
 
@@ -63,15 +63,15 @@ pub(crate) struct Program {
     pub rotaries: Vec<Rotary>,
 }
 
-/// All that decides a program.
+/// Everything that determines a program.
 #[derive(Clone, Debug)]
 pub(crate) struct Design {
-    /// One rank's part of each.
+    /// One rank's shard of the model and of the draft network.
     pub config: Config,
     pub network: Option<Network>,
-    /// With a draft of any kind.
+    /// Set if there is a draft of any kind.
     pub verification: Option<Verification>,
-    /// How many ranks add up their results, if any do.
+    /// The number of ranks in each all-reduce, or `None` without collectives.
     pub ranks: Option<usize>,
     pub batch_invariant: bool,
 }
@@ -87,7 +87,7 @@ pub(crate) const CONFIDENCE: Place = Place::Work("confidence");
 pub(crate) const DRAFT: &str = "draft.";
 
 impl Program {
-    /// Only rank 0, which `leads`, turns states into tokens. All ranks have the same templates.
+    /// Only rank 0, for which `leads` is true, runs the output head and samples. All ranks have the same templates.
     pub fn new(design: &Design, leads: bool) -> Result<Program, Error> {
         let (program, calls, inputs) = Default::default();
         let stack = Stack { config: &design.config, prefix: "", first_cache: 0, extent: Extent::Tokens };
@@ -108,17 +108,17 @@ impl Program {
     }
 }
 
-/// What the next norm is to add to the residual stream: its settings and tensors for that.
+/// The settings and tensors with which the next norm adds pending branches to the residual stream.
 type Branches = (Settings, Vec<(&'static str, Place)>);
 
 /// The layers that are being written: the model's or its draft's.
 #[derive(Clone, Copy)]
 struct Stack<'a> {
     config: &'a Config,
-    /// Of its labels.
+    /// The prefix of its calls' labels.
     prefix: &'static str,
     first_cache: usize,
-    /// Of the ops that take each of its rows.
+    /// The extent of the ops that process all of its rows.
     extent: Extent,
 }
 
@@ -131,12 +131,13 @@ struct Writer<'a> {
     /// The names of each template's inputs.
     inputs: Vec<Vec<String>>,
     branches: Option<Branches>,
-    /// Whether calls are another rank's.
+    /// Whether the current calls run only on another rank, and so are left out.
     is_muted: bool,
 }
 
 impl Writer<'_> {
-    /// Each input that `tensors` does not place is a weight, called after `label` and the input.
+    /// Emits a call. An input that is not in `tensors` is a weight, whose name is made from `label` and the input's
+    /// name.
     fn call(
         &mut self,
         label: &str,
@@ -160,7 +161,7 @@ impl Writer<'_> {
         Ok(())
     }
 
-    /// A call of which each rank has a part, and whose `out` is the sum of those.
+    /// Emits a call whose `out` is all-reduced over the ranks.
     fn call_summed(
         &mut self,
         label: &str,

@@ -4,17 +4,17 @@ use crate::Error;
 use crate::batch::{PAGE, Sizes};
 use tilewright_ops::{Op, Settings};
 
-/// Which of a step's sizes an op has.
+/// Which of a step's sizes an op runs over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Extent {
     Tokens,
-    /// The rows of the decoders, or of a draft's blocks.
-    Decoders,
-    /// The sequences that read a prompt.
-    Readers,
-    /// From the tokens to the answers.
+    /// The decode rows, or the rows of a draft's blocks.
+    Decode,
+    /// The rows of the prefill sequences.
+    Prefill,
+    /// Gathers the rows that need logits.
     Picking,
-    /// The rows whose logits are wanted.
+    /// The rows that need logits.
     Answers,
     /// The sequences in a pass of a draft network.
     Blocks,
@@ -25,8 +25,8 @@ impl Extent {
     pub fn count(self, sizes: &Sizes) -> usize {
         match self {
             Extent::Tokens => sizes.tokens,
-            Extent::Decoders => sizes.decoders,
-            Extent::Readers => sizes.tokens - sizes.decoders,
+            Extent::Decode => sizes.decode_rows,
+            Extent::Prefill => sizes.tokens - sizes.decode_rows,
             Extent::Picking | Extent::Answers => sizes.answers,
             Extent::Blocks => sizes.blocks,
         }
@@ -40,8 +40,8 @@ pub(crate) struct Template {
     pub extent: Extent,
 }
 
-/// The positions that attention's kernels are chosen for, unless a chunk is longer. It does not follow a run's limits,
-/// so that those change neither kernels nor bits.
+/// The context length that attention's schedules are chosen for, unless a chunk is longer. It is a constant, so that
+/// the engine's limits change neither the kernels nor the bits of their results.
 const TYPICAL_ROOM: usize = 2048;
 
 impl Template {
@@ -49,7 +49,7 @@ impl Template {
         Template { name, settings, extent }
     }
 
-    /// At the size `count`, for tuning and compiling.
+    /// The op at `count` tokens, for tuning and compiling.
     pub fn typical(&self, count: usize) -> Result<Op, Error> {
         let room = match self.name {
             "attention_decode" => Some(TYPICAL_ROOM),
@@ -62,14 +62,14 @@ impl Template {
     pub fn at(&self, sizes: &Sizes) -> Result<Op, Error> {
         let limits = sizes.limits;
         let tokens = match self.extent {
-            Extent::Readers | Extent::Picking => sizes.tokens,
+            Extent::Prefill | Extent::Picking => sizes.tokens,
             extent => extent.count(sizes),
         };
         let (slots, width) = (("slots", limits.slots()), ("max_pages", limits.table_width()));
         let own: &[_] = match self.name {
             "rope" => &[slots, ("positions", limits.context)],
             "attention_decode" => &[slots, width],
-            "attention_prefill" => &[slots, width, ("seqs", sizes.readers), ("most_queries", sizes.most_queries)],
+            "attention_prefill" => &[slots, width, ("seqs", sizes.prefill_seqs), ("most_queries", sizes.most_queries)],
             "gather_rows" => &[("picks", sizes.answers)],
             "gather_pages" => &[width, ("seqs", limits.sequences)],
             "verify" => &[("drafted", limits.slab_rows())],

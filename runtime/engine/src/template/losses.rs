@@ -1,6 +1,8 @@
-//! Finds what a template would drop of a chat. Templates skip the roles and fields that they do not know, in silence.
+//! Detects the parts of a chat that a template would drop. Templates silently skip roles and fields that they do not
+//! know.
 //!
-//! The chat is rendered with a different [mark](Marks) around each of its texts, and every mark must come out.
+//! The chat is rendered with a different [mark](Marks) around each of its texts, and every mark must appear in the
+//! output.
 
 use super::fails;
 use super::jinja::Program;
@@ -10,7 +12,7 @@ use crate::Error;
 use serde_json::{Map, Value};
 use std::collections::{BTreeSet, HashSet};
 
-/// The fields of a message that say nothing to a model.
+/// Metadata fields of a message, which mean nothing to a model and may be dropped.
 const LABELS: [&str; 4] = ["tool_call_id", "id", "annotations", "cache_control"];
 /// The variables that hold text for the model, and not a setting.
 const MATERIAL: [&str; 2] = ["tools", "documents"];
@@ -36,14 +38,15 @@ fn is_usual(field: &str) -> bool {
     ["role", "content", "name", "tool_calls"].iter().chain(&REASONING).chain(&LABELS).any(|usual| *usual == field)
 }
 
-/// Whether the prompt would be another without this field. A mark will not do, since a template may compare its value.
+/// Whether removing this field changes the prompt. A mark cannot test that, because a template may compare the field's
+/// value.
 fn is_read(program: &Program, chat: &Chat, field: &str) -> bool {
     let mut without = chat.clone();
     without.messages.iter_mut().for_each(|message| drop(message.shift_remove(field)));
     without.render(program).ok() != chat.clone().render(program).ok()
 }
 
-/// `words` are those that the template spells.
+/// Fails if the template would drop part of the chat. `words` are those that occur in the template.
 pub fn check(program: &Program, chat: &Chat, words: &BTreeSet<String>, habits: &Habits) -> Result<(), Error> {
     let dropped = |index: usize, field: &str| {
         let role = chat.messages[index]["role"].as_str().unwrap_or_default();
@@ -109,15 +112,15 @@ impl Probe {
                 content => self.mark(index, "content", content)?,
             }
         }
-        // A role that the template does not name must be printed, or its message passes for another's. Some templates
-        // name the start of a role that goes on with an id, and some take any case.
+        // A role that the template does not mention must be printed, or its message would be taken for another role's.
+        // Some templates mention only the first word of a role that ends in an id, and some ignore case.
         let word = role.split(' ').next().unwrap_or_default();
         let is_named = words.contains(word) || (words.contains("lower") && words.contains(&word.to_lowercase()));
         if !ROLES.contains(&role.as_str()) && !is_named {
             let mark = self.expect(index, "role")?;
             message["role"] = format!("{role}{mark}").into();
         }
-        // A result's name only repeats that of its call.
+        // A tool result's name only repeats that of its call, so it may be dropped.
         if role != "tool" {
             self.mark(index, "name", message.get_mut("name"))?;
         }
@@ -135,7 +138,7 @@ impl Probe {
         Ok(())
     }
 
-    /// Templates cut an answer at the tags of its reasoning, so each part gets a mark, but for a leading reasoning.
+    /// Templates split an answer at its reasoning tags, so each part gets a mark, except for leading reasoning.
     fn parts(&mut self, index: usize, text: &str) -> Result<String, Error> {
         let mut parts: Vec<_> = text.split(END_OF_REASONING).map(str::to_owned).collect();
         let before = parts[0].split_once(START_OF_REASONING).map_or("", |(before, _)| before);
@@ -171,7 +174,7 @@ fn wrap(value: &mut Value, mark: char) {
     }
 }
 
-/// The strings of a tool or a document, but for each `type`, which templates compare with words that they know.
+/// Marks the strings of a tool or a document, except each `type`, which templates compare with known words.
 fn wrap_texts(value: &mut Value, mark: char) {
     match value {
         Value::String(_) => wrap(value, mark),

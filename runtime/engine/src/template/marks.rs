@@ -10,7 +10,7 @@ const PRIVATE: RangeInclusive<char> = '\u{f0000}'..='\u{10ffff}';
 
 #[derive(Clone, Debug)]
 pub struct Marks {
-    /// The private characters that the chat or the template has already.
+    /// The private-use characters that already occur in the chat or the template.
     taken: Arc<HashSet<char>>,
     free: RangeInclusive<char>,
     meanings: HashMap<char, char>,
@@ -33,7 +33,7 @@ impl Marks {
         Ok(mark)
     }
 
-    /// The same mark each time.
+    /// Returns the mark that replaces `letter`, which is the same on every call.
     pub fn stand_in(&mut self, letter: char) -> Result<char, Error> {
         if let Some(&mark) = self.stand_ins.get(&letter) {
             return Ok(mark);

@@ -1,4 +1,4 @@
-//! From messages as OpenAI's clients send them to messages as templates expect them.
+//! Converts messages from the form that OpenAI clients send to the form that templates expect.
 
 use super::jinja::Program;
 use super::marks::Marks;
@@ -12,13 +12,13 @@ pub const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"
 /// The names of an assistant's reasoning. transformers takes the first that is there.
 pub const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
-/// A parsed value takes far more memory than its text.
+/// The most JSON keys and values in tool arguments. A parsed value takes far more memory than its text.
 const MOST_LEXEMES: usize = 1 << 17;
 /// Finds each key and value of a JSON text.
 static LEXEME: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|-?[0-9][-+.0-9eE]*|[\[{]|true|false|null"#).expect("it is valid"));
 
-/// What a template makes of the cases on which templates differ.
+/// How a template handles the cases on which templates differ.
 #[derive(Clone, Default)]
 pub struct Habits {
     pub knows_developer: bool,
@@ -39,7 +39,7 @@ pub struct Chat<'a> {
 }
 
 impl<'a> Chat<'a> {
-    /// `words` are those that the template spells.
+    /// Normalises a client's messages. `words` are those that occur in the template.
     pub fn read(
         messages: &[Value],
         options: &Map<String, Value>,
@@ -91,7 +91,7 @@ fn strings(object: &Map<String, Value>) -> Vec<&str> {
     strings
 }
 
-/// Templates test whether a key is there, so a null must not be.
+/// Removes null fields, because templates test only whether a key is present.
 fn without_nulls(value: &Value) -> Option<Map<String, Value>> {
     let fields = value.as_object()?.iter().filter(|(_, value)| !value.is_null());
     Some(fields.map(|(name, value)| (name.clone(), value.clone())).collect())
@@ -156,7 +156,8 @@ fn read_call(call: &Value) -> Option<Value> {
     Some(call.into())
 }
 
-/// `None` for other text, and for an object with an integer of over 64 bits, which parsing would round.
+/// Parses a JSON object. Returns `None` for other text, and for an object with an integer of over 64 bits, which
+/// parsing would round.
 fn exact_object(json: &str) -> Option<Map<String, Value>> {
     let is_exact = |lexeme: &str| {
         lexeme.contains(['"', '.', 'e', 'E', '[', '{', 'n'])

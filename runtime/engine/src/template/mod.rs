@@ -1,5 +1,5 @@
-//! Chat templates. They give the text that transformers gives, with two more rules: nothing in a chat is dropped in
-//! silence, and only the template writes control tokens.
+//! Chat templates. They give the text that transformers gives, with two more rules: nothing in a chat is silently
+//! dropped, and only the template writes control tokens.
 
 mod jinja;
 mod losses;
@@ -19,12 +19,12 @@ pub(crate) use source::FILES;
 use std::collections::BTreeSet;
 use trial::Trial;
 
-/// The arguments of transformers' `apply_chat_template` that change a prompt and that are no variables.
+/// The arguments of transformers' `apply_chat_template` that change a prompt but are not template variables.
 const RESERVED: [&str; 3] = ["messages", "chat_template", "continue_final_message"];
 
 pub struct ChatTemplate {
     source: Source,
-    /// What the template spells out: see [`jinja::Program::words`].
+    /// The words that occur in the template: see [`jinja::Program::words`].
     words: BTreeSet<String>,
     /// `bos_token`, `add_generation_prompt` and the like.
     defaults: Map<String, Value>,

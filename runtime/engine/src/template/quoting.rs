@@ -1,11 +1,11 @@
 //! Keeps a client's text from becoming a control token.
 //!
-//! Before rendering, a [mark](Marks) stands in for a character of each control token in the client's strings. The
-//! tokenizer gets the characters back, with their places, and takes no control token there.
+//! Before rendering, a [mark](Marks) replaces one character of each control token in the client's strings. The
+//! tokenizer gets the original characters and their offsets, and matches no control token over them.
 //!
-//! A template can also put a token together from pieces that each look harmless: it joins two strings, deletes a word
-//! or changes the case. So the chat is rendered once more, with a mark for every character that could be an end of a
-//! control token. If that gives the same text, its marks are the ones that count.
+//! A template can also assemble a token from pieces that each look harmless: it joins two strings, deletes a word or
+//! changes the case. So the chat is rendered again, with a mark for every character that could start or end a control
+//! token. If that gives the same text, the second rendering's marks are used.
 
 use super::fails;
 use super::jinja::Program;
@@ -22,14 +22,14 @@ pub struct Quoting {
     names: Vec<String>,
     ids: Arc<HashSet<u32>>,
     tokens: AhoCorasick,
-    /// Of each token, whether it is one of a pair such as `<think>` and `</think>`, and not special. A model writes
-    /// those in its answers, and templates look for them there, so an assistant's message keeps them.
+    /// For each token, whether it is a non-special paired tag, such as `<think>` or `</think>`. A model writes those in
+    /// its answers, and templates look for them there, so an assistant's message keeps them.
     is_tag: Vec<bool>,
-    /// The first and the last characters of the tokens, but for letters and digits.
+    /// The first and the last characters of the tokens, except letters and digits.
     ends: BTreeSet<char>,
-    /// What a template could make a token of by putting brackets around it, such as `im_end`.
+    /// Strings that a template could turn into a token by adding brackets, such as `im_end`.
     cores: HashSet<String>,
-    /// The tags that the template spells and that are no tokens. It must find them in both renderings.
+    /// The tags that occur in the template but are not tokens. The template must find them in both renderings.
     plain_tags: AhoCorasick,
 }
 
@@ -78,7 +78,7 @@ impl Quoting {
         })
     }
 
-    /// Marks the control tokens that the chat spells whole. `words` are those that the template spells.
+    /// Marks the complete control tokens in the chat's text. `words` are those that occur in the template.
     pub fn quote<'a>(&self, chat: &Chat<'a>, words: &BTreeSet<String>) -> Result<Chat<'a>, Error> {
         self.quote_to(Reach::WholeTokens, chat, words)
     }
@@ -167,7 +167,7 @@ impl Quoter<'_> {
             }
             tags.into_iter().chain(plain_tags.find_iter(text)).for_each(|tag| is_quoted[tag.range()].fill(false));
         }
-        // An answer has one reasoning. A template would drop all that comes before a later end.
+        // Quote every `</think>` of an answer but the first. A template would drop everything before a later one.
         for (place, _) in text.match_indices(END_OF_REASONING).skip(1).filter(|_| is_answer) {
             is_quoted[place] = true;
         }

@@ -38,8 +38,8 @@ impl Trial<'_> {
         losses::check(self.program, &self.read(messages, habits)?, self.words, habits)
     }
 
-    /// The texts of the usual chats. A template may refuse some, but it may not break on any, and it must take a
-    /// user's message, if only after a system message.
+    /// Renders a few basic chats, and returns their texts. A template may reject some on purpose, but must not fail
+    /// otherwise. It must accept a user message, if only after a system message.
     pub fn plain_chats(&self) -> Result<Vec<String>, Error> {
         let habits = Habits { no_content: Some("".into()), ..Habits::default() };
         let chats = [&["user"][..], &["system", "user"], &["user", "assistant", "user"]].map(chat_of);
@@ -50,7 +50,7 @@ impl Trial<'_> {
                 text => texts.extend(text),
             }
         }
-        // A template that knows no tools may break on them, but not for want of something in the language.
+        // A template without tool support may fail on tool calls, but not because we lack a filter, function or test.
         match self.read(&chat_with_call(Value::Null), &habits)?.render(self.program) {
             Err(error) if [UnknownFilter, UnknownFunction, UnknownTest].contains(&error.kind()) => {
                 return Err(failed(error));

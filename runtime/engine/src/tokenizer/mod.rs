@@ -11,7 +11,7 @@ use std::sync::Arc;
 use tokenizers::AddedToken;
 
 const FILE: &str = "tokenizer.json";
-/// The tokens before a text that are looked at, for the last whole character.
+/// How many preceding tokens are searched for the last complete character.
 const LONGEST_CONTEXT: usize = 8;
 
 #[derive(Clone)]
@@ -22,7 +22,7 @@ impl Tokenizer {
         let path = files.require(&[FILE], &[settings::FILES, template::FILES].concat())?;
         let broken = |error| bad_file(&path, format!("not a tokenizer: {error}"));
         let mut tokenizer: tokenizers::Tokenizer = read_text(&path)?.parse().map_err(broken)?;
-        // Left over from training, these would cut or pad a prompt in silence.
+        // Padding and truncation settings left over from training would silently change a prompt.
         tokenizer.with_padding(None).with_truncation(None).map_err(broken)?;
         let settings = Settings::read(files)?;
         let missing = settings.missing_tokens(&tokenizer);
@@ -30,7 +30,7 @@ impl Tokenizer {
         Ok(Tokenizer(Arc::new(tokenizer), Arc::new(settings)))
     }
 
-    /// The tokens that the tokenizer's files say end a text, if those files are on this machine.
+    /// The stop tokens that the tokenizer's files name, if those files are on this machine.
     pub(crate) fn stop_tokens(files: &ModelFiles) -> Result<Vec<u32>, Error> {
         if files.present(FILE).is_none() || Settings::read(files)?.ends.is_empty() {
             return Ok(Vec::new());
@@ -47,18 +47,18 @@ impl Tokenizer {
         self.0.get_added_tokens_decoder().into_iter().collect()
     }
 
-    /// `None` for a folder that has none.
+    /// Loads the tokenizer, or returns `None` for a folder that has none.
     pub fn find(files: &ModelFiles) -> Result<Option<Tokenizer>, Error> {
         let is_absent = matches!(files, ModelFiles::Folder(_)) && files.present(FILE).is_none();
         (!is_absent).then(|| Tokenizer::load(files)).transpose()
     }
 
-    /// Plain text, with the special tokens that the tokenizer puts around a text.
+    /// Encodes plain text, adding the special tokens that the tokenizer puts around a text.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
         self.ids(text, true)
     }
 
-    /// Text that has its special tokens already.
+    /// Encodes text that has its special tokens already.
     pub fn encode_rendered(&self, text: &str) -> Result<Vec<u32>, Error> {
         self.ids(text, false)
     }
@@ -68,7 +68,7 @@ impl Tokenizer {
         Ok(encoding.map_err(untokenizable)?.get_ids().to_vec())
     }
 
-    /// Special tokens included. An id that the tokenizer lacks has no text.
+    /// Decodes ids, special tokens included. An id that the tokenizer lacks has no text.
     pub fn decode(&self, ids: &[u32]) -> String {
         self.0.decode(ids, false).unwrap_or_default()
     }
@@ -90,7 +90,8 @@ impl Tokenizer {
         name.and_then(of_name).unwrap_or_else(|| text.into_bytes())
     }
 
-    /// For the text that goes on from the tokens `before`, which decide whether it starts with a space.
+    /// Starts an incremental decoder for the text after the tokens `before`, which decide whether it starts with a
+    /// space.
     pub fn stream(&self, before: &[u32], skips_special: bool) -> TextStream {
         let text = |ids: &[u32]| self.0.decode(ids, skips_special).unwrap_or_default();
         let mut tails = (1..=before.len().min(LONGEST_CONTEXT)).map(|count| &before[before.len() - count..]);
@@ -138,7 +139,7 @@ impl TextStream {
         Ok(self.shown.clone())
     }
 
-    /// What was held back. A character that was never finished becomes U+FFFD.
+    /// Flushes the text that was held back. An incomplete character becomes U+FFFD.
     pub fn finish(mut self) -> Result<String, Error> {
         let text = self.tokenizer.decode(&self.ids, self.skips_special).map_err(undecodable)?;
         text.strip_prefix(&self.shown).map(str::to_owned).map_or_else(|| self.start_again(), Ok)

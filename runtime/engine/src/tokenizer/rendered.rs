@@ -1,4 +1,4 @@
-//! Tokenizes a chat, in which some of the text that spells a control token is only text.
+//! Tokenizes a rendered chat, in which control tokens that the client wrote must stay plain text.
 
 use super::{Tokenizer, untokenizable};
 use crate::Error;
@@ -11,7 +11,7 @@ use tokenizers::{Model, Normalizer, OffsetReferential, OffsetType, PreTokenizedS
 /// The output of a chat template.
 pub struct Rendered {
     pub text: String,
-    /// In order, the offsets of characters that came from the client. No control token may hold one.
+    /// The sorted offsets of characters that came from the client. No control token may contain one.
     pub(crate) quoted: Vec<usize>,
     pub(crate) controls: Arc<HashSet<u32>>,
 }
@@ -24,7 +24,7 @@ impl Rendered {
 }
 
 impl Tokenizer {
-    /// The ids that the whole text has, except that a control token which the client wrote is spelt in pieces.
+    /// Encodes the text as usual, except that a control token which the client wrote is encoded as ordinary tokens.
     pub fn encode_chat(&self, chat: &Rendered) -> Result<Vec<u32>, Error> {
         self.chat_ids(chat).map_err(untokenizable)
     }
@@ -49,7 +49,7 @@ impl Tokenizer {
         self.0.get_added_vocabulary().extract_and_normalize(self.0.get_normalizer(), text)
     }
 
-    /// Whether a control token has a character of the client's, or is one only after the tokenizer's normalizer.
+    /// Whether a matched control token contains a character from the client, or matches only after normalization.
     fn is_forged(&self, chat: &Rendered, range: &Range<usize>, id: u32) -> bool {
         let is_spelt = || {
             let name = &self.0.get_added_vocabulary().get_added_tokens_decoder()[&id].content;
@@ -64,7 +64,7 @@ impl Tokenizer {
         chat: &Rendered,
         mut found: Vec<(Range<usize>, u32)>,
     ) -> tokenizers::Result<PreTokenizedString> {
-        // A forged token can overlap one of the template's and hide it, so it is blotted out and the search repeated.
+        // A forged token can overlap one of the template's and hide it, so mask it out and search again.
         let mut blotted = chat.text.clone().into_bytes();
         let mut blots = HashSet::new();
         loop {
@@ -102,7 +102,7 @@ impl Tokenizer {
         Ok(pieces)
     }
 
-    /// A vocabulary may have a control token among its ordinary ones too. That one is spelt a character at a time.
+    /// Tokenizes a word without control tokens. If the base vocabulary has one, it is encoded a character at a time.
     fn spell(&self, chat: &Rendered, word: &str) -> tokenizers::Result<Vec<Token>> {
         // The unknown token is special too, but it does not stand for its own name.
         let is_control = |token: &Token, text: &str| chat.controls.contains(&token.id) && text.contains(&token.value);
@@ -124,7 +124,7 @@ impl Tokenizer {
     }
 }
 
-/// Where each is in the text, and its id.
+/// The range in the text and the id of each added token.
 fn added_tokens(pieces: &PreTokenizedString) -> Vec<(Range<usize>, u32)> {
     let splits = pieces.get_splits(OffsetReferential::Original, OffsetType::None).into_iter();
     splits.filter_map(|(_, (start, end), tokens)| Some((start..end, tokens.as_ref()?.first()?.id))).collect()

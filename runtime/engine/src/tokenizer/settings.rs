@@ -83,7 +83,7 @@ impl Settings {
         self.fields.get(name).and_then(Value::as_array).into_iter().flatten()
     }
 
-    /// The tokens that the model's makers say give a chat its structure, if they say.
+    /// The chat control tokens that the tokenizer's config lists, if any.
     pub fn chat_control_tokens(&self) -> Vec<&str> {
         self.list("chat_control_tokens").filter_map(Value::as_str).collect()
     }

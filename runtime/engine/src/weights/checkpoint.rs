@@ -18,12 +18,12 @@ const STATIC_INPUTS: Option<&str> = Some("the checkpoint's fixed scales for acti
 const QUANTIZED_CACHE: Option<&str> =
     Some("the KV cache is not quantised, so the checkpoint's scales for it are not used");
 
-/// How the names of tensors that the decoder can do without start or end.
+/// Prefixes and suffixes of the names of tensors that the decoder ignores, each with a note for the user.
 const SPARE: &[(&str, Option<&str>)] = &[
     // Old checkpoints hold the rotary frequencies, which follow from the config.
     ("rotary_emb.inv_freq", None),
     ("model.mtp.", Some("the checkpoint's layers for multi-token prediction are not used")),
-    // Experts that share a tensor have these after an underscore, and other products after a dot.
+    // These follow an underscore for stacked experts, and a dot for other linear layers.
     ("input_scale", STATIC_INPUTS),
     ("input_scale_2", STATIC_INPUTS),
     ("input_scale_ub", STATIC_INPUTS),
@@ -38,10 +38,10 @@ const SPARE: &[(&str, Option<&str>)] = &[
     (".v_scale", QUANTIZED_CACHE),
     (".k_zero_point", QUANTIZED_CACHE),
     (".v_zero_point", QUANTIZED_CACHE),
-    // ModelOpt's offsets, which are taken from keys and values only while they are in the cache.
+    // ModelOpt's offsets, which are subtracted from keys and values only while they are in the cache.
     (".k_proj.k_bias", QUANTIZED_CACHE),
     (".v_proj.v_bias", QUANTIZED_CACHE),
-    // The results of other products, queries, and attention's probabilities.
+    // Scales and zero points for the outputs of other linear layers, for queries, and for attention's probabilities.
     ("output_scale", STATIC_INPUTS),
     ("output_zero_point", STATIC_INPUTS),
     (".q_scale", STATIC_INPUTS),
@@ -55,7 +55,7 @@ pub(crate) struct Checkpoint {
     tensors: BTreeMap<String, Stored>,
 }
 
-/// Where a tensor lies.
+/// A tensor's location in a checkpoint file.
 #[derive(Clone)]
 pub(crate) struct Stored {
     pub file: MappedFile,
@@ -67,7 +67,7 @@ pub(crate) struct Stored {
 }
 
 impl Stored {
-    /// An error that goes on from "tensor NAME".
+    /// An error whose message is "tensor NAME", followed by `what`.
     pub fn bad(&self, what: impl std::fmt::Display) -> Error {
         bad_file(&self.path, format!("tensor {} {what}", self.name))
     }
@@ -144,7 +144,7 @@ impl Checkpoint {
         self.tensors.get(name).map(|stored| stored.dtype).ok_or_else(|| self.missing(&[name.into()]))
     }
 
-    /// Removes the first of these tensors that there is.
+    /// Removes and returns the first of these tensors that exists.
     pub fn take_any(&mut self, names: &[String]) -> Option<Stored> {
         names.iter().find_map(|name| self.tensors.remove(name))
     }
@@ -157,8 +157,8 @@ impl Checkpoint {
         bad_file(&self.path, format!("tensor {} is missing", spellings.join(" or ")))
     }
 
-    /// Refuses a tensor that was not taken: without it, the model would not be the one that was saved. Gives what the
-    /// user should know of those that may be left.
+    /// Fails if a tensor was not used, because without it the model would not be the one that was saved. Returns notes
+    /// for the user about the tensors that may be ignored.
     pub fn finish(self) -> Result<BTreeSet<&'static str>, Error> {
         let spare = |name: &str| {
             SPARE.iter().find(|(part, _)| name.ends_with(part) || (part.ends_with('.') && name.starts_with(part)))

@@ -1,4 +1,4 @@
-//! Which part of each stored weight a rank takes. Nothing else of it is read.
+//! Which slice of each stored weight a rank loads. The rest is never read.
 
 use super::matrix::Matrix;
 use super::stack::Stack;
@@ -7,7 +7,7 @@ use crate::config::Layer;
 use std::collections::HashMap;
 use std::ops::Range;
 
-/// A stretch of rows or columns, and the part of it that is kept.
+/// A segment of `whole` rows or columns, and the range of it that this rank keeps.
 #[derive(Clone)]
 pub struct Share {
     whole: usize,
@@ -16,19 +16,19 @@ pub struct Share {
 
 #[derive(Clone)]
 pub enum Cut {
-    /// Stretches that follow each other, and start again with each expert. A vector's numbers count as rows.
+    /// Consecutive segments of rows, repeated for each expert. A vector's elements count as rows.
     Rows(Vec<Share>),
     Columns(Share),
-    /// A bias on a sum over the ranks, which rank 0 adds.
+    /// The bias of an all-reduced result. Rank 0 adds it, and the other ranks get zeros.
     Zeros,
 }
 
-/// By the weight's name. A weight that is not here is taken whole.
+/// Keyed by the weight's name. A weight that is not listed is loaded whole.
 pub type Cuts = HashMap<String, Cut>;
 
-/// For the layers whose weights' names start with `prefix`. `part` is `whole`'s shard among `tp` ranks.
+/// The slices for the layers whose weights' names start with `prefix`. `part` is `whole`'s shard among `tp` ranks.
 pub fn of_layers(prefix: &str, [whole, part]: [&Config; 2], rank: usize, tp: usize) -> Cuts {
-    // Where there are fewer pieces than ranks, neighbours have the same.
+    // With fewer pieces than ranks, neighbouring ranks get the same piece.
     let share = |whole: usize, own: usize| {
         let start = rank * (whole / own) / tp * own;
         Share { whole, own: start..start + own }
@@ -62,7 +62,7 @@ pub fn of_layers(prefix: &str, [whole, part]: [&Config; 2], rank: usize, tp: usi
     cuts
 }
 
-/// The kept ranges of `length` rows, which must be whole stretches.
+/// The ranges to keep out of `length` rows, which must be a whole number of segments.
 fn kept(shares: &[Share], length: usize) -> Vec<Range<usize>> {
     let (mut shares, mut ranges, mut start) = (shares.iter().cycle(), Vec::new(), 0);
     while start < length

@@ -16,12 +16,12 @@ const POOL: usize = 1 << 18;
 const RUN: usize = POOL / 4;
 const PALETTE: usize = 1024;
 
-/// Of the products that join the residual stream.
+/// The gain of the projections whose output is added to the residual stream.
 const BRANCH_GAIN: f32 = 0.25;
 /// The standard deviation of four random bits as E2M1.
 const E2M1_DEVIATION: f32 = 2.9;
 
-/// `name` is the weight's, and `spec` the tensor of `op` that takes it.
+/// Uploads a random tensor for the weight `name`. `spec` is the input of `op` that takes it.
 pub fn place(device: &Device, name: &str, op: &Op, spec: &TensorSpec) -> Result<Buffer, Error> {
     let seed = name.bytes().fold(0, |seed: u64, byte| seed.wrapping_mul(257).wrapping_add(byte.into()));
     let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
@@ -40,7 +40,8 @@ pub fn place(device: &Device, name: &str, op: &Op, spec: &TensorSpec) -> Result<
     upload.finish()
 }
 
-/// Two elements, opposite where they have signs: weights with a mean would give all tokens something in common.
+/// Two random elements, of opposite sign where the type has one. Weights with a non-zero mean would add a common
+/// component to all tokens.
 fn pair(name: &str, op: &Op, spec: &TensorSpec, random: &mut Xoshiro256PlusPlus) -> [f32; 2] {
     let (matrix, part) = spec.name.split_once('_').unwrap_or((&spec.name, ""));
     let depth = op.setting(if matrix == "w2" {

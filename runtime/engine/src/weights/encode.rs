@@ -22,7 +22,7 @@ fn largest(numbers: &[f32]) -> f32 {
     numbers.iter().fold(0.0, |most, x| most.max(x.abs()))
 }
 
-/// The rows of one row of blocks.
+/// Quantises `rows`, which make up one row of scale blocks.
 pub fn fp8_block(rows: &[Vec<f32>]) -> Encoded {
     let mut scales = vec![1e-10f32; rows[0].len().div_ceil(FP8_BLOCK)];
     for row in rows {
@@ -36,7 +36,7 @@ pub fn fp8_block(rows: &[Vec<f32>]) -> Encoded {
     [codes, plain(&scales, Elem::F32)]
 }
 
-/// To nearest even, saturating. On the bits, since a model has billions to round.
+/// Rounds to nearest even, saturating. It works on the bits for speed, because a model has billions of weights.
 fn e4m3(x: f32) -> u8 {
     let size = x.abs().min(E4M3_MOST);
     let code = if x.is_nan() {
@@ -50,13 +50,14 @@ fn e4m3(x: f32) -> u8 {
     code as u8 | (x.to_bits() >> 24) as u8 & 0x80
 }
 
-/// Without its sign. Ties go to the even code.
+/// Encodes a magnitude as E2M1, without the sign bit. Ties go to the even code.
 fn e2m1(size: f32) -> u8 {
     let passed = [size > 0.25, size >= 0.75, size > 1.25, size >= 1.75, size > 2.5, size >= 3.5, size > 5.0];
     passed.into_iter().map(u8::from).sum()
 }
 
-/// A block's scale either clips its largest weight or leaves the top codes unused: whichever loses less.
+/// Quantises to MXFP4. A block's scale either clips its largest weight or leaves the top codes unused, whichever gives
+/// the smaller error.
 pub fn mxfp4(rows: &[Vec<f32>]) -> Encoded {
     let [mut codes, mut scales] = Encoded::default();
     for block in rows.iter().flat_map(|row| row.chunks(MX_BLOCK)) {

@@ -1,7 +1,7 @@
-//! Keys and values whose FP8 blocks were laid out head by head, as in MiMo-V2's full-attention layers.
+//! Key and value projections that were quantised to FP8 head by head, as in MiMo-V2's full-attention layers.
 //!
-//! A head's keys and values were quantised as one matrix, and then filed apart. So the block in which its keys end
-//! also holds its first values, and that block's scale is among the keys'.
+//! Each head's key and value rows were quantised as one matrix, and then saved as separate tensors. So the scale block
+//! in which its keys end also covers its first values, and that block's scale is stored with the keys.
 
 use super::checkpoint::Checkpoint;
 use super::matrix::{Matrix, check_float};
@@ -11,8 +11,8 @@ use crate::config::Attention;
 use crate::format::FP8_BLOCK;
 use safetensors::Dtype;
 
-/// The rows of `k_proj` and then of `v_proj`, in pieces that start at a block of scales. `None`, and nothing is taken,
-/// unless the keys' scales have a shape that only this layout gives.
+/// Takes the rows of `k_proj` and then of `v_proj`, in pieces that each start at a scale block. Returns `None` and
+/// takes nothing, unless the keys' scales have a shape that only this layout gives.
 pub fn take(
     checkpoint: &mut Checkpoint,
     module: &str,

@@ -1,4 +1,4 @@
-//! One matrix of a checkpoint, in whichever way it was quantised. Its tensors alone say which.
+//! One matrix of a checkpoint, in any quantisation format. The format is inferred from its tensors alone.
 
 use super::checkpoint::{Checkpoint, Stored};
 use super::scales::{self, MODELOPT_STACKED};
@@ -8,29 +8,29 @@ use crate::{Error, Format};
 use safetensors::Dtype;
 use std::ops::Range;
 
-/// What follows a weight's name in the names of its codes.
+/// The suffixes of the tensor that holds a weight's codes.
 const CODES: [&str; 3] = ["", "_packed", "_blocks"];
 
 #[derive(Clone)]
 pub struct Matrix {
     pub codes: View,
-    /// With the rows and columns of weights that share each.
+    /// The scales, and the rows and columns of weights that share each one.
     pub scales: Option<(View, [usize; 2])>,
-    /// The scale of the whole.
+    /// The per-tensor scale.
     pub factor: f32,
-    /// The rows and columns of its first block of scales that were cut away.
+    /// How many rows and columns of its first scale block were sliced off.
     skipped: [usize; 2],
 }
 
 /// Matrices of one size, in one tensor.
 pub struct Shape<'a> {
-    /// The length of the tensor's first axis, if it has one for that.
+    /// The number of matrices, if the tensor has a leading axis for them.
     pub count: Option<usize>,
     pub rows: usize,
     pub columns: usize,
-    /// Whether they are stored as `[columns, rows]`, unless a quantiser has turned them.
+    /// Whether they are stored as `[columns, rows]`, unless a quantiser has transposed them.
     pub transposed: bool,
-    /// The rows and columns of FP8 weights that the config says share a scale.
+    /// The scale block sizes, as rows and columns, that the config states for FP8 weights.
     pub blocks: &'a [[usize; 2]],
 }
 
@@ -39,7 +39,7 @@ impl Shape<'_> {
         if self.transposed { [columns, rows] } else { [rows, columns] }
     }
 
-    /// Of a tensor that has this many rows and columns for each matrix.
+    /// The shape of a tensor that has this many rows and columns for each matrix.
     pub fn whole(&self, sides: [usize; 2]) -> Vec<usize> {
         [self.count.as_slice(), &self.turned(sides)].concat()
     }
@@ -104,7 +104,7 @@ impl Matrix {
         self.codes.rows
     }
 
-    /// Weights in one code.
+    /// The number of weights in one stored element.
     fn packing(&self) -> usize {
         if self.codes.dtype == Dtype::U8 { 2 } else { 1 }
     }
@@ -128,7 +128,7 @@ impl Matrix {
         }
     }
 
-    /// `None` if no kernel takes it as it is.
+    /// The matrix's format, or `None` if no kernel takes it without conversion.
     pub fn format(&self) -> Option<Format> {
         let Some((scales, block)) = &self.scales else { return Some(Format::Plain) };
         match (self.codes.dtype, scales.dtype, *block) {
@@ -141,7 +141,7 @@ impl Matrix {
         }
     }
 
-    /// Its even rows and its odd rows; `None` if a block of scales ends between the two of a pair.
+    /// Splits it into its even rows and its odd rows. Returns `None` if a scale block's boundary falls within a pair.
     pub fn alternate_rows(&self) -> Option<Vec<Matrix>> {
         let half = |first| {
             let scales = self.scales.as_ref().map(|(view, block)| match *block {
@@ -156,7 +156,7 @@ impl Matrix {
             .then(|| vec![half(0), half(1)])
     }
 
-    /// The weights that a row stands for.
+    /// Dequantises one row.
     pub fn row(&self, row: usize) -> Vec<f32> {
         let mut numbers = if self.codes.dtype == Dtype::U8 {
             let mut bytes = Vec::new();

@@ -1,6 +1,6 @@
-//! A model's weights, checked against its config and then placed on a device.
+//! A model's weights, checked against its config and then uploaded to a device.
 //!
-//! Every tensor is checked before any is read. What the kernels take decides each weight's type and format.
+//! Every tensor is checked before any is read. The kernels' inputs decide each weight's type and format.
 
 mod checkpoint;
 pub mod cuts;
@@ -28,19 +28,19 @@ use view::View;
 
 pub(crate) const WIDENED: &str = "some quantised matrices are widened to 16 bits, as no kernel takes them as they are";
 
-/// With nothing stored, they are random.
+/// If `stored` is empty, the weights are random.
 #[derive(Default)]
 pub(crate) struct Weights {
     stored: HashMap<String, Weight>,
-    /// What the user should know of them.
+    /// Notes about the weights, to show to the user.
     pub notes: BTreeSet<&'static str>,
 }
 
 #[derive(Clone)]
 enum Weight {
-    /// A stack also fills the tensors of its scales.
+    /// Matrices, which also supply their scale tensors.
     Matrices(Stack),
-    /// Few enough to convert at once.
+    /// A tensor that is small enough to convert in one go.
     Numbers(Vec<View>),
 }
 
@@ -57,7 +57,8 @@ impl Weights {
         self.stored.is_empty()
     }
 
-    /// A row of every weight, which tells one checkpoint from another: a fine-tune may leave any of them as it was.
+    /// One row of every weight, to fingerprint the checkpoint. All are needed, because a fine-tune may leave any one
+    /// unchanged.
     pub fn sample(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
         for weight in BTreeMap::from_iter(&self.stored).into_values() {
@@ -80,7 +81,7 @@ impl Weights {
         let bar = if shows_progress { ProgressBar::new(bytes) } else { ProgressBar::hidden() };
         let bar = bar.with_style(style.map_err(|error| Error::Failed(error.to_string()))?);
         let mut placed = HashMap::new();
-        // In this order, a matrix comes before its scales.
+        // The names are sorted, so a matrix comes before its scales.
         for (&name, &(op, spec)) in wanted {
             match self.stored.get(name) {
                 Some(Weight::Matrices(stack)) => {

@@ -40,7 +40,7 @@ pub fn find(checkpoint: Checkpoint, config: &mut Config) -> Result<Weights, Erro
     table.check_shape(&[vocabulary, hidden])?;
     finder.stacks([("embedding.table".into(), vec![vec![Matrix::plain(View::of(&table, vocabulary))]])]);
     finder.layers("model.", config)?;
-    // A tied head may be saved all the same, and transformers then uses it.
+    // A checkpoint may store the head even if it is tied, and transformers then uses it.
     if config.head.is_some() || is_stored(&finder.checkpoint, HEAD) {
         let head = finder.matrices(HEAD, None, [vocabulary, hidden], false)?;
         config.head = Some(finder.products(config.head.unwrap_or(Format::Plain), [("head.w".into(), vec![head])]));
@@ -112,7 +112,7 @@ impl Finder {
         matrix::take(&mut self.checkpoint, name, &shape, self.plain)
     }
 
-    /// Files the matrices of one op, and gives the format in which it can take them all.
+    /// Registers the matrices of one op, and returns the format in which the op can take them all.
     pub fn stacks<const N: usize>(&mut self, named: [(String, Vec<Vec<Matrix>>); N]) -> Format {
         let stacks =
             named.map(|(name, experts)| (Stack { experts, factors: 1 + usize::from(name.ends_with("w13")) }, name));
@@ -124,8 +124,8 @@ impl Finder {
         common.unwrap_or(Format::Plain)
     }
 
-    /// As [`Finder::stacks`], for an op of which the config has `stated` a format. Tensors cannot say how an op's inputs
-    /// are quantised, so that much is the config's to decide.
+    /// Like [`Finder::stacks`], for an op whose config has `stated` a format. Tensors do not show how activations are
+    /// quantised, so the config decides that.
     fn products<const N: usize>(&mut self, stated: Format, named: [(String, Vec<Vec<Matrix>>); N]) -> Format {
         match (stated, self.stacks(named)) {
             (Format::Widened, Format::Fp8Block) => {
@@ -168,7 +168,7 @@ impl Finder {
             self.vector(format!("{index}.attention.sinks"), &names, heads)?;
         }
         if let Some(over) = attention.norm_over {
-            // The kernel has a row for each head either way.
+            // The kernel takes a row of gains for each head, whether the norm is per head or across heads.
             let mut gains = Vec::new();
             for (name, count) in [("q", heads), ("k", kv_heads)] {
                 let (copies, length) = if over == "head" { (count, head_dim) } else { (1, count * head_dim) };
@@ -202,8 +202,8 @@ impl Finder {
     }
 
     fn experts(&mut self, own: &str, modules: &[String], experts: &mut Experts) -> Result<(), Error> {
-        // A tensor that tells each layout, and the names of its gate, up and down projections, or of the two that are
-        // left when gate and up are one.
+        // For each layout, a tensor that identifies it, and the names of its gate, up and down projections, or of the
+        // fused gate-up and down projections.
         const LAYOUTS: [(&str, &[&str]); 6] = [
             ("experts.0.gate_proj.weight", &["gate_proj", "up_proj", "down_proj"]),
             ("experts.0.w1.weight", &["w1", "w3", "w2"]),
@@ -232,7 +232,7 @@ impl Finder {
         Ok(())
     }
 
-    /// Experts with tensors of their own.
+    /// Takes experts that each have their own tensors.
     fn apart(&mut self, module: &str, names: &[&str], experts: &Experts) -> Result<[Projections; 2], Error> {
         let mut both: [Projections; 2] = Default::default();
         let (first, last) = names.split_at(names.len() - 1);
@@ -260,7 +260,7 @@ impl Finder {
         Ok(both)
     }
 
-    /// Experts that share two tensors.
+    /// Takes experts that are stacked in two tensors.
     fn stacked(&mut self, names: &[String; 2], experts: &Experts) -> Result<[Projections; 2], Error> {
         let &Experts { count, intermediate, interleaved, .. } = experts;
         let mut both: [Projections; 2] = Default::default();
@@ -279,7 +279,7 @@ impl Finder {
     }
 }
 
-/// The matrix `name` as it is, or its gate rows and its up rows if those alternate.
+/// Returns the matrix `name` unchanged, or its gate rows and its up rows if those are interleaved.
 fn gate_first(whole: Matrix, name: &str, alternates: bool) -> Result<Vec<Matrix>, Error> {
     let parts = if alternates { whole.alternate_rows() } else { Some(vec![whole]) };
     parts.ok_or_else(|| {
@@ -293,5 +293,5 @@ fn gate_bias_first(bias: View, alternates: bool) -> impl Iterator<Item = View> {
     (0..ways).map(move |first| column.select(first, ways, column.rows / ways).transposed())
 }
 
-/// Each expert's parts of one product, and all their biases.
+/// For one projection, each expert's matrices, and all their biases.
 type Projections = (Vec<Vec<Matrix>>, Vec<View>);

@@ -9,7 +9,7 @@ use crate::config::Network;
 use crate::program::DRAFT;
 
 impl Weights {
-    /// Adds them to the model's, and gives `network` the formats that they have.
+    /// Adds a draft's weights to the model's, and sets `network`'s formats from them.
     pub fn add_network(&mut self, checkpoint: Checkpoint, network: &mut Network) -> Result<(), Error> {
         let (vocabulary, hidden) = (network.config.vocabulary, network.config.hidden);
         let mut finder = Finder::new(checkpoint, "norm.weight", &network.config)?;

@@ -1,4 +1,4 @@
-//! The scales of quantised matrices, under each maker's names and in each maker's shapes.
+//! The scales of quantised matrices, under each quantisation tool's names and shapes.
 
 use super::checkpoint::{Checkpoint, Stored};
 use super::matrix::{Shape, spellings};
@@ -7,9 +7,9 @@ use crate::Error;
 use crate::format::{FP8_BLOCK, MX_BLOCK, NVFP4_BLOCK};
 use safetensors::Dtype;
 
-/// ModelOpt's suffix for experts that share a tensor, whose name does not end in `weight`.
+/// ModelOpt's suffix for stacked experts, whose tensor's name does not end in `weight`.
 pub const MODELOPT_STACKED: &str = "_weight_scale";
-/// What follows a weight's name in the name of its scales. All of them multiply, even the first.
+/// The suffixes of a weight's scale tensor. All of them are multipliers, even `_scale_inv`.
 const SCALES: [&str; 4] = ["_scale_inv", "_scale", "_scales", MODELOPT_STACKED];
 
 /// Each matrix's scales, and the rows and columns that share one.
@@ -30,7 +30,7 @@ pub fn take(
         Dtype::U8 | Dtype::F8_E8M0 => [shape.blocks, &[[1, MX_BLOCK], [FP8_BLOCK; 2]]].concat(),
         Dtype::F8_E4M3 if codes == Dtype::U8 => vec![[1, NVFP4_BLOCK]],
         Dtype::F32 | Dtype::BF16 | Dtype::F16 if codes != Dtype::U8 => {
-            // Experts that share a tensor may share its one scale too.
+            // Stacked experts may share a single scale.
             if let Some(count) = shape.count.filter(|&count| count > 1 && long_axes(&scales.shape).is_empty()) {
                 return Ok((vec![View::of(&scales, 1); count], [rows, columns]));
             }
@@ -40,8 +40,8 @@ pub fn take(
     };
     let grid = |block: [usize; 2]| [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
     let whole = |block: [usize; 2]| shape.whole(grid(block));
-    // Makers differ in the axes of length 1 that they keep. But with as many axes as the matrix, [1, N] has a scale for
-    // each column, and must not pass for [N, 1].
+    // Tools differ in which axes of length 1 they keep. But if the scales have as many axes as the matrix, [1, N] means
+    // one scale per column, and must not be taken for [N, 1].
     let is_squeezed = |block: [usize; 2]| {
         whole(block).len() != scales.shape.len() && long_axes(&whole(block)) == long_axes(&scales.shape)
     };

@@ -1,7 +1,7 @@
-//! Matrices that a kernel takes as one tensor: for each expert, some parts one below the other.
+//! Matrices that a kernel takes as one tensor: for each expert, several parts concatenated along the rows.
 //!
-//! Parts that fit together in the wanted format are copied. Others are decoded and rounded to it, a band of rows at a
-//! time, so that the host never holds much.
+//! Parts that are already in the wanted format and fit together are copied. Others are dequantised and rounded to it, a
+//! few rows at a time, to bound the host's memory use.
 
 use super::encode::{self, Encoded};
 use super::matrix::Matrix;
@@ -45,7 +45,7 @@ impl Stack {
         self.experts.iter().flatten()
     }
 
-    /// Fills the tensors `specs`: the codes, and as far as `format` has them, the scales and the second scales.
+    /// Uploads the tensors `specs`: the codes, and then the scales and the second scales if `format` has them.
     pub fn place(&self, device: &Device, format: Format, specs: &[&TensorSpec]) -> Result<Vec<Buffer>, Error> {
         let plain = match specs[0].elem {
             Elem::F32 => Dtype::F32,
@@ -94,7 +94,7 @@ impl Stack {
             }
             parts.iter().for_each(|part| part.codes.release());
         }
-        // Again, since reading a page maps its neighbours too.
+        // Release the pages again, because reading a page also maps its neighbours.
         self.parts().for_each(|part| part.codes.release());
         uploads.into_iter().map(Upload::finish).collect()
     }

@@ -45,7 +45,7 @@ impl Upload {
     }
 }
 
-/// The views' rows, one after another.
+/// Uploads the views' rows, one after another.
 pub fn copy(device: &Device, views: Vec<&View>) -> Result<Buffer, Error> {
     let follows = |pair: &[&View]| {
         std::ptr::eq(pair[0].file.bytes(), pair[1].file.bytes()) && pair[0].extent().end == pair[1].extent().start

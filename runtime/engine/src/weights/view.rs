@@ -18,12 +18,12 @@ pub struct View {
     pub rows: usize,
     pub columns: usize,
     start: usize,
-    /// In bytes.
+    /// The row and column strides, in bytes.
     strides: [usize; 2],
 }
 
 impl View {
-    /// A tensor as this many rows, which must divide it. Its type must have whole bytes.
+    /// Views a tensor as this many rows, which must divide it. Its elements must be whole bytes.
     pub fn of(stored: &Stored, rows: usize) -> View {
         let (size, width) = (stored.dtype.bitsize() / 8, stored.range.len() / rows);
         let (file, start) = (stored.file.clone(), stored.range.start);
@@ -53,7 +53,7 @@ impl View {
         self.rows * self.columns * self.size()
     }
 
-    /// From its first byte to its last.
+    /// The range of bytes that it spans.
     pub fn extent(&self) -> Range<usize> {
         self.start..self.start + (self.rows - 1) * self.strides[0] + (self.columns - 1) * self.strides[1] + self.size()
     }

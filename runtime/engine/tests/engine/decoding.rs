@@ -52,7 +52,7 @@ fn a_prompt_of_two_chunks_and_then_decoding_match_the_reference() {
 }
 
 #[test]
-fn a_batch_of_prompts_and_decoders_matches_the_reference() {
+fn a_batch_of_prefill_and_decode_sequences_matches_the_reference() {
     let model = Tiny::new(Elem::F16, false);
     let options = Options { max_batch: 4, chunk: 32, only_prompt: Some(32), ..alone(1) };
     let mut engine = Engine::new(&JIT, &model.save_sharded().open(), &options).unwrap();

@@ -1,7 +1,7 @@
-//! What is kept of another library's tuning file: a shape, token counts, and a first candidate for each.
+//! An imported tuning file of another library: a shape, token counts, and a first candidate for each count.
 //!
-//! Nothing of it has been measured here, so it is no table, and no run looks at it. Each is a file of `imported/` in a
-//! folder of tables.
+//! None of it has been measured here, so it is not a table, and is never used at run time. Each import is a file under
+//! `imported/` in a folder of tables.
 
 mod triton;
 
@@ -26,13 +26,13 @@ pub struct Import {
     pub from: String,
     pub device: String,
     pub op: String,
-    /// A word in the names of the kernels that it is for, if it is not for all.
+    /// If set, it applies only to kernels whose names contain this word.
     pub(crate) only: Option<String>,
-    /// Its `dtype`, if that is no format of the library's.
+    /// Its `dtype`, if that is not one of our formats.
     pub foreign_format: Option<String>,
-    /// What the name says.
+    /// The settings from the file's name.
     pub shape: BTreeMap<String, String>,
-    /// What the user added.
+    /// The settings that the user added.
     #[serde(default)]
     set: BTreeMap<String, String>,
     /// Each token count, and its config as `--schedule` takes it.
@@ -40,7 +40,7 @@ pub struct Import {
 }
 
 impl Import {
-    /// From a file of SGLang's or vLLM's. `settings` are for what its name leaves out.
+    /// Reads a tuning file of SGLang's or vLLM's. `settings` supply what its name leaves out.
     pub fn read(path: &Path, settings: &Settings) -> Result<Import, Error> {
         let (name, text) = (path.file_name().unwrap_or_default().to_string_lossy(), read_text(path, MAX_BYTES)?);
         let mut import = triton::parse(&name, &text).map_err(|why| Error::Input(why).within(path.display()))?;
@@ -48,7 +48,7 @@ impl Import {
             |key: &str| !import.shape.contains_key(key) && (import.op == "moe" || !MOE_ONLY.contains(&key));
         import.set =
             settings.iter().filter(|(key, _)| is_missing(key)).map(|(key, it)| (key.into(), it.into())).collect();
-        // A bad setting shows now, and not when the op is tuned.
+        // Build the op with placeholders, so that a bad setting fails now and not when it is tuned.
         let stand_ins =
             import.missing().into_iter().map(|key| (key.into(), if key == "format" { "bf16" } else { "128" }.into()));
         let set = import.set.clone().into_iter().chain(stand_ins).collect();
@@ -61,7 +61,7 @@ impl Import {
         triton::fields(name).is_some()
     }
 
-    /// Gives its path. Importing the same file again replaces it.
+    /// Writes the import, and returns its path. Importing the same file again replaces it.
     pub fn write(&self, tables: &Path) -> Result<PathBuf, Error> {
         let digest = Sha256::digest(format!("{} {:?}", self.from, self.configs));
         let hash: String = digest[..4].iter().map(|byte| format!("{byte:02x}")).collect();
@@ -117,7 +117,7 @@ impl Import {
         self.configs.iter().map(move |(tokens, config)| (*tokens, fields(config)))
     }
 
-    /// Whether an op has all that the file's name says. One file serves both types of 16 bits.
+    /// Whether an op matches all the settings in the file's name. One file serves both bf16 and f16.
     pub(crate) fn suits(&self, key: &OpKey) -> bool {
         let has = |(name, value): (&String, &String)| {
             key.shape.get(name).is_some_and(|own| own == value || (own.as_str(), value.as_str()) == ("f16", "bf16"))
@@ -130,7 +130,7 @@ impl Import {
     }
 }
 
-/// Settings that are meant for the layers, where a folder holds GEMMs' files too.
+/// Settings that apply only to MoE layers, in case a folder also holds files for GEMMs.
 const MOE_ONLY: [&str; 4] = ["hidden", "top_k", "activation", "shared_experts"];
 
 #[cfg(test)]

@@ -81,10 +81,10 @@ fn configs(text: &str) -> Result<Vec<(u32, String)>, String> {
     for (key, config) in body.map_err(|error| format!("it is not a JSON object: {error}"))? {
         let (tokens, config) = match (count(&key), config) {
             (Some(tokens), Value::Object(config)) => (tokens, config),
-            // The library then uses its default.
+            // SGLang or vLLM then uses its default config.
             (Some(tokens), Value::Null) => (tokens, Map::new()),
             (Some(_), other) => return Err(format!("the config for {key} tokens should be an object, not {other}")),
-            // As vLLM's `triton_version`.
+            // Skip metadata, such as vLLM's `triton_version`.
             (None, _) if key.trim().starts_with(char::is_alphabetic) => continue,
             (None, _) => return Err(format!("`{key}` is not a token count from 1 to {MAX_DIM}")),
         };

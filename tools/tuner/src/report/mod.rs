@@ -1,4 +1,4 @@
-//! A tuning as one page of HTML, which loads nothing and runs no script.
+//! The tuning report: one HTML page, which loads nothing and runs no script.
 
 mod chart;
 

@@ -15,9 +15,9 @@ use tilewright_device::Device;
 use tilewright_jit::{Choice, Error, Jit, Options, Setup, Source};
 use tilewright_ops::{Op, Ready, read_safetensors};
 
-/// A candidate that is this far behind the best after one replay, or after two, gets no more.
+/// A candidate that is slower than the best by these factors after one replay, or after two, is not replayed again.
 const BEHIND: [f64; 2] = [1.1, 1.03];
-/// A graph's first replay includes its upload, so a shorter one than this is always repeated.
+/// A graph's first replay includes its upload, so a replay that is shorter than this is always repeated.
 const LONG_REPLAY: Duration = Duration::from_millis(2);
 /// The most and the fewest turns of each finalist.
 const TURNS: usize = 11;
@@ -30,7 +30,7 @@ pub struct Measurer {
     options: Options,
     jit: Jit,
     tried: usize,
-    /// The rows that are open at one time are of one shape.
+    /// Shared weights. All rows that are open at one time have the same shape.
     stock: Stock,
     rows: HashMap<usize, OpenRow>,
 }
@@ -41,7 +41,7 @@ struct OpenRow {
     witness: Option<Ready>,
     /// The op at other sizes that the row serves.
     ragged: Vec<(Op, Workload)>,
-    /// Whether the witness has run at those.
+    /// Whether the witness has run at those sizes.
     has_ragged_witness: bool,
 }
 
@@ -91,8 +91,9 @@ fn fault(error: Error) -> Setback {
     if error.is_bad_input() { error.into() } else { Setback::Fault(error.to_string()) }
 }
 
-/// The op with the schedules of `ready`. Rows of another alignment get another variant of a file's kernels. If that
-/// refuses the schedule, the row would not serve it, and only its parameters are kept.
+/// Compiles the op with the schedules of `ready`. A different row alignment selects another variant of a file's
+/// kernels. If that variant refuses the schedule, the table row would not be used for it, so only the tuning parameters
+/// are kept.
 fn like(jit: &Jit, op: &Op, ready: &Ready) -> Result<Ready, Error> {
     let multiples = |op: &Op| op.work(jit).kernels.into_iter().map(|it| it.bindings.multiples).collect::<Vec<_>>();
     if op.source().is_none() || multiples(op) == multiples(ready.op()) {
@@ -122,7 +123,7 @@ impl OpenRow {
             }
         }
         let mut open = |op: &Op, effort| {
-            // The library's indices can be made up for any size.
+            // A library op's indices can be generated for any size.
             let given = given.as_ref().filter(|_| effort == Effort::Full || op.source().is_some());
             let given = given.map(|given| resized(given, op));
             Workload::new(jit, op, Material { given, routing, check: check.as_ref(), effort }, stock)
@@ -132,7 +133,7 @@ impl OpenRow {
         for other in ragged_ops(jit, &op)? {
             match open(&other, Effort::Brief) {
                 Ok(workload) => ragged.push((other, workload)),
-                // The kernel is not meant for this size, whatever its schedule.
+                // The kernel is not valid at this size, whatever its schedule.
                 Err(error) if is_undefined(&error) => {}
                 Err(error) => return Err(error.within(format!("{}, which the row would serve too", at(&other)))),
             }
@@ -141,7 +142,7 @@ impl OpenRow {
     }
 
     fn check_ragged(&mut self, jit: &Jit, ready: &Ready, stock: &mut Stock) -> Result<(), Setback> {
-        // A file's reference may be a sample, and the witness then shows what is right elsewhere.
+        // A file's reference may cover only a sample, so run the witness first to define the rest.
         let is_first = !std::mem::replace(&mut self.has_ragged_witness, true) && self.op.source().is_some();
         for (op, workload) in &mut self.ragged {
             if let Some(witness) = self.witness.as_ref().filter(|_| is_first) {

@@ -1,7 +1,8 @@
-//! Worker processes, and what is said to them.
+//! Worker processes and their protocol.
 //!
-//! A worker's standard input is a socket, on which requests and their answers are lines of JSON. It ends when that
-//! closes, so none outlives the tuner. Binaries go from the worker that compiles to those that measure through the cache.
+//! A worker's standard input is a socket, which carries requests and responses as lines of JSON. The worker exits when
+//! the socket closes, so it never outlives the tuner. Binaries pass from the compile worker to the measuring workers
+//! through the cache.
 
 mod measure;
 mod plant;
@@ -27,18 +28,18 @@ pub enum Request {
     Choose { op: Spec, fields: Vec<(String, u32)> },
     /// Compiles one kernel, and gives its schedule. With `fit`, that may first be cut down to what the target allows.
     Build { op: Spec, kernel: usize, schedule: Schedule, fit: bool, plant: Option<Plant> },
-    /// One at a time, of the row with that number.
+    /// A step for the row with that number. A worker runs these one at a time.
     Measure(usize, Step),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Step {
-    /// Makes the tensors and the reference, and gives the parameters that this was worked out with, if any.
+    /// Creates the tensors and the reference, and returns the reference's tuning parameters, if any.
     Open {
         op: Spec,
         setup: Setup,
     },
-    /// Checks a candidate and gives its [`Heat`]. The first that is right becomes the witness.
+    /// Checks and times a candidate, and returns its [`Heat`]. The first correct one becomes the witness.
     Try {
         candidate: Candidate,
         best_us: Option<f64>,
@@ -48,8 +49,8 @@ pub enum Step {
     CheckRagged {
         candidate: Candidate,
     },
-    /// Lets candidates that are right take turns for about that long, and gives each one's times. With no time given,
-    /// they take the fewest and briefest turns.
+    /// Times correct candidates in interleaved turns for about `within`, and returns each one's times. Without
+    /// `within`, it uses the fewest and shortest turns.
     Alternate {
         candidates: Vec<Candidate>,
         within: Option<Duration>,
@@ -60,11 +61,11 @@ pub enum Step {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Heat {
     pub us: f64,
-    /// The worst against the reference, as a share of its tolerance.
+    /// The worst error against the reference, as a fraction of the tolerance.
     pub error: f64,
 }
 
-/// Why a request has no answer.
+/// Why a request failed.
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
 pub enum Setback {
     #[error(transparent)]
@@ -82,7 +83,7 @@ pub enum Setback {
 }
 
 impl Setback {
-    /// Whether it is a fault of the kernel, the compiler or the device, and not just a schedule that cannot be had.
+    /// Whether it is a bug in the kernel, the compiler or the device, and not just a refused schedule.
     pub fn is_alarming(&self) -> bool {
         match self {
             Setback::Error(error) => !error.is_bad_input(),

@@ -1,6 +1,6 @@
-//! Planted faults, for testing that the tuner outlives real ones on any device.
+//! Fault injection, for testing on any device that the tuner survives real faults.
 //!
-//! `TILEWRIGHT_PLANT=crash,hang,fault,compiler` gives each of these, once, to the next candidate that is no default.
+//! `TILEWRIGHT_PLANT=crash,hang,fault,compiler` injects each of these once, into the next non-default candidate.
 
 use serde::{Deserialize, Serialize};
 use std::sync::Mutex;
@@ -24,7 +24,7 @@ pub enum Plant {
     Compiler,
 }
 
-/// Those that have not been used.
+/// The faults that have not been injected yet.
 pub struct Plants(Mutex<Vec<Plant>>);
 
 impl Plants {
@@ -55,7 +55,7 @@ impl Plant {
         };
         let (built, small) = (build(rows)?, build(1)?);
         let Some((device, compiled)) = jit.device().zip(built.compiled()) else { return Ok(()) };
-        // No kernel can leave its tensors, so it is the plan that lies about their size.
+        // Kernels cannot access memory out of bounds, so the launch plan misstates the tensors' sizes instead.
         let plan = Plan { tensors: small.plan().tensors.clone(), ..compiled.plan.clone() };
         let x = device.zeros(Elem::F32, &[1, 1024])?;
         let launch = [device.load(&compiled.binary, &plan)?.bind(&[("x", &x)], &[])?];

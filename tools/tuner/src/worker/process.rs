@@ -16,12 +16,12 @@ use std::thread;
 use std::time::{Duration, Instant};
 use tilewright_jit::{Error, lock};
 
-/// How long a killed process may take to give up its device. One that is stuck in the driver is left behind.
+/// How long a killed process may take to release its device. One that is stuck in the driver is abandoned.
 const DYING: Duration = Duration::from_secs(10);
 
 pub type Answer = Result<Value, Setback>;
 
-/// Those who wait for an answer, by the number of their request. `None` once the socket has closed.
+/// The callers that wait for a response, by request number. `None` once the socket has closed.
 type Waiting = Mutex<Option<HashMap<u64, Sender<Answer>>>>;
 
 pub struct Worker {
@@ -50,7 +50,7 @@ impl Worker {
         }
     }
 
-    /// Tells the process that is running from all before it.
+    /// The id of the running process, which differs from those of its predecessors.
     pub fn life(&self) -> Option<u64> {
         lock(&self.process).as_ref().filter(|process| process.is_alive()).map(|process| process.number)
     }
@@ -65,7 +65,8 @@ impl Worker {
         let (process, number) = (self.process().map_err(|error| broken(&error))?, self.next());
         let line = serde_json::to_string(&(number, request)).map_err(|error| broken(&error))? + "\n";
         let (sender, receiver) = mpsc::channel();
-        // With no one to answer it, the sender is dropped here, and a failure to write ends in the same way.
+        // If the socket has closed, the sender is dropped here and the receiver sees a disconnect. A failed write ends
+        // the same way.
         lock(&process.waiting).as_mut().map(|waiting| waiting.insert(number, sender));
         let _ = lock(&process.socket).write_all(line.as_bytes());
         match receiver.recv_timeout(patience.min(left)) {
@@ -79,12 +80,12 @@ impl Worker {
         }
     }
 
-    /// The next request goes to a new process.
+    /// Kills the process. The next request starts a new one.
     pub fn dismiss(&self) {
         lock(&self.process).take().map(|process| process.end());
     }
 
-    /// Ends the process for good. Requests that are still made find that the time is up.
+    /// Ends the process for good. Later requests fail with `OutOfTime`.
     pub fn retire(&self) {
         *lock(&self.deadline) = Some(Instant::now());
         self.dismiss();
@@ -104,7 +105,7 @@ impl Worker {
             return Ok(process.clone());
         }
         let (ours, theirs) = UnixStream::pair()?;
-        // It has this process's environment. What a driver prints must stay out of standard output.
+        // The worker inherits this process's environment. What a driver prints must stay out of standard output.
         let child = Command::new(&self.command[0])
             .args(&self.command[1..])
             .stdin(OwnedFd::from(theirs))

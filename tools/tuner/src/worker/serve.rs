@@ -43,7 +43,7 @@ pub fn serve(device: &Device, options: &Options) -> io::Result<std::convert::Inf
 }
 
 fn answer(device: &Device, options: &Options, measurer: &Mutex<Measurer>, request: Request) -> Answer {
-    // A context holds on to all that it compiles, and the disk does that well enough.
+    // Use a new context for each request: a context keeps all that it compiles in memory, and the disk cache is enough.
     let jit = || Jit::new(device, options.clone());
     match request {
         Request::Choose { op, fields } => {

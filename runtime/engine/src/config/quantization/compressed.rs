@@ -6,7 +6,7 @@ use crate::format::{MX_BLOCK, NVFP4_BLOCK, ScaleRule};
 use crate::{Error, Format};
 use serde_json::json;
 
-/// Adds the targets' rules, and gives the usual format.
+/// Adds a rule for each target, and returns the default format.
 pub fn read(root: &Node, rules: &mut Rules) -> Result<Format, Error> {
     root.at("sparsity_config").at("format").only(&[json!("dense")])?;
     root.at("moe_sparsity_config").only(&[json!({})])?;
@@ -29,7 +29,7 @@ pub fn read(root: &Node, rules: &mut Rules) -> Result<Format, Error> {
             }
         }
     }
-    // As in the library, a name goes before a regular expression, and that before a class.
+    // As in compressed-tensors, an exact name takes priority over a regular expression, and that over a class.
     targets.sort_by_key(|&(pattern, ..)| (pattern.starts_with("re:"), pattern));
     targets.iter().try_for_each(|(pattern, target, format)| rules.add(pattern, target, *format))?;
     Ok(usual)
@@ -42,10 +42,10 @@ fn scheme(group: &Node, rules: &mut Rules) -> Result<Format, Error> {
         && inputs.at("num_bits").is(&json!(4))
         && inputs.at("group_size").is(&json!(MX_BLOCK));
     Ok(match format {
-        // The kernel would quantise inputs that the checkpoint keeps whole.
+        // The block-FP8 kernel would quantise activations that the checkpoint leaves unquantised.
         Format::Fp8Block if !inputs.is_set() => Format::Widened,
         Format::Fp8Block | Format::Widened => format,
-        // The library has no other rule for the scale.
+        // compressed-tensors has no other rounding rule for the scale.
         Format::Mxfp4 if is_dynamic && is_mxfp4 => Format::Mxfp4Inputs(ScaleRule::Even),
         _ => {
             rules.has_wider_inputs |= is_dynamic;

@@ -1,8 +1,8 @@
-//! What a model's files say of each matrix's format.
+//! Reads each matrix's format from a model's quantisation config.
 //!
-//! The commands that have no weights go by this alone, so it foresees the format in which the loader will place each
-//! matrix. Where there is a checkpoint, its tensors say how they were quantised, and this says only how their inputs
-//! are. A method whose tensors the loader would misread is refused.
+//! Commands that read no weights rely on this alone, so it must predict the format that the loader will choose for each
+//! matrix. With a checkpoint, the tensors determine the weights' format, and the config decides only how activations
+//! are quantised. A method whose tensors the loader would misread is refused.
 
 mod compressed;
 mod modelopt;
@@ -23,7 +23,7 @@ const ROOTS: [&str; 2] = ["quantization_config", "compression_config"];
 /// ModelOpt's own file, which its early versions wrote in place of that field.
 const MODELOPT_FILE: &str = "hf_quant_config.json";
 
-/// Each maker's name for the list of modules that stay unquantised.
+/// Each quantisation tool's name for the list of modules that stay unquantised.
 const EXCLUSIONS: [&str; 5] = ["modules_to_not_convert", "ignored_layers", "exclude", "exclude_modules", "ignore"];
 
 pub fn apply(files: &ModelFiles, fields: &Fields, config: &mut Config) -> Result<(), Error> {
@@ -50,10 +50,10 @@ fn read(root: &Node, method: &str) -> Result<Rules, Error> {
     for list in EXCLUSIONS.map(|name| root.at(name)) {
         list.items().iter().try_for_each(|pattern| rules.add(pattern.string()?, pattern, Format::Plain))?;
     }
-    // These tools quantise the head like any other product, unless their list spares it.
+    // These tools quantise the output head like any other linear layer, unless it is in their exclusion list.
     rules.reaches_head = ["modelopt", "compressed-tensors", "quark"].contains(&method)
         && EXCLUSIONS.iter().any(|name| root.at(name).is_set());
-    // It rotates weights and activations.
+    // A transform rotates weights and activations, which is not supported.
     root.at("transform_config").only(&[json!({})])?;
     rules.usual = Some(match method {
         "fp8" | "mxfp8" => {
@@ -83,7 +83,7 @@ fn assign(rules: &Rules, family: Option<&str>, config: &mut Config) {
         attention.out.format = rules.common(&named(&["self_attn.o_proj"]), &[]);
 
         let (module, parts) = expert_modules(family, experts);
-        // Rules that number no expert treat them all alike.
+        // If no rule names an expert by its index, one expert stands for all.
         let count = if rules.numbers_experts && module.contains('#') { experts.count } else { 1 };
         let each = (0..count).map(|expert| module.replace('#', &expert.to_string()));
         let names =
@@ -106,7 +106,7 @@ fn assign(rules: &Rules, family: Option<&str>, config: &mut Config) {
 /// What transformers 5 calls any family's experts while a tool quantises them.
 const EXPERT_ALIASES: [&str; 2] = ["mlp.experts", "mlp.experts.down_proj"];
 
-/// The module of a family's expert, with `#` for its number, and the products within it.
+/// The module name of a family's experts, with `#` for the expert's index, and the names of its linear layers.
 fn expert_modules(family: Option<&str>, experts: &Experts) -> (&'static str, &'static [&'static str]) {
     const APART: &[&str] = &["gate_proj", "up_proj", "down_proj"];
     match family {
@@ -118,7 +118,7 @@ fn expert_modules(family: Option<&str>, experts: &Experts) -> (&'static str, &'s
     }
 }
 
-/// Whether FP8 blocks of the query, key and value projections would not line up with those of the three joined.
+/// Whether the FP8 scale blocks of the query, key and value projections would be misaligned in the fused QKV matrix.
 fn cuts_blocks(attention: &Attention) -> bool {
     let [queries, keys, _] = attention.rows();
     [queries, keys].iter().any(|rows| !rows.is_multiple_of(FP8_BLOCK))

@@ -1,4 +1,4 @@
-//! NVIDIA ModelOpt's settings: one algorithm for all products, or one for each that is quantised.
+//! NVIDIA ModelOpt's settings: one algorithm for all linear layers, or one for each quantised layer.
 
 use super::node::Node;
 use super::rules::Rules;
@@ -6,18 +6,18 @@ use crate::format::{FP8_BLOCK, MX_BLOCK, NVFP4_BLOCK};
 use crate::{Error, Format};
 use serde_json::json;
 
-/// Some of its versions name no method.
+/// Whether ModelOpt wrote this config. Some of its versions write no `quant_method`.
 pub fn is_method(root: &Node) -> bool {
     let method = root.at("quant_method");
     method.text().starts_with("modelopt") || (!method.is_set() && settings(root).at("quant_algo").is_set())
 }
 
-/// `config.json` has them at the root, or one level down as `hf_quant_config.json` does.
+/// Finds the settings. `config.json` has them at the root, or one level down as `hf_quant_config.json` does.
 pub fn settings<'a>(root: &Node<'a>) -> Node<'a> {
     Some(root.at("quantization")).filter(Node::is_set).unwrap_or_else(|| root.clone())
 }
 
-/// Adds the rules of single modules, and gives the usual format.
+/// Adds the per-module rules, and returns the default format.
 pub fn read(settings: &Node, rules: &mut Rules) -> Result<Format, Error> {
     let only_the_cache = ["kv_cache_quant_algo", "kv_cache_scheme"].iter().any(|name| settings.at(name).is_set());
     match settings.at("quant_algo").text().as_str() {
@@ -33,12 +33,12 @@ pub fn read(settings: &Node, rules: &mut Rules) -> Result<Format, Error> {
     }
 }
 
-/// Those that scale each input channel first, such as `NVFP4_AWQ`, are not among them.
+/// The format of an algorithm. Those that first scale each input channel, such as `NVFP4_AWQ`, are refused.
 fn algorithm(settings: &Node, rules: &mut Rules) -> Result<Format, Error> {
     let name = settings.at("quant_algo").text();
     let (format, group) = match name.as_str() {
         "fp8" | "fp8_per_channel_per_token" | "w8a16_fp8" => return Ok(Format::Widened),
-        // The first is named "weight only", but vLLM too quantises its inputs.
+        // The first is named "weight only", but vLLM also quantises its activations.
         "fp8_pb_wo" | "fp8_block_scales" => (Format::Fp8Block, FP8_BLOCK),
         "nvfp4" | "w4a16_nvfp4" => (Format::Nvfp4, NVFP4_BLOCK),
         "mxfp4" | "w4a16_mxfp4" | "w4a8_mxfp4_fp8" => (Format::Mxfp4, MX_BLOCK),

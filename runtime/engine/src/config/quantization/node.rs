@@ -1,4 +1,4 @@
-//! A value deep in a JSON file, whose errors name the file and the way to it. Keys here may have dots of their own.
+//! A nested value of a JSON file, whose errors name the file and the value's path. Keys here may contain dots.
 
 use crate::Error;
 use crate::config::fields::Fields;
@@ -35,7 +35,7 @@ impl<'a> Node<'a> {
         self.is(&Value::Bool(true))
     }
 
-    /// In lower case, and empty unless it is a string.
+    /// The string in lower case, or an empty string for any other value.
     pub fn text(&self) -> String {
         self.value.as_str().unwrap_or_default().to_lowercase()
     }
@@ -57,7 +57,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// Those of a list. Any other value counts as a list of one.
+    /// The items of a list. Any other value counts as a list of one.
     pub fn items(&self) -> Vec<Node<'a>> {
         let item = |(index, value)| Node { path: self.path, name: format!("{}[{index}]", self.name), value };
         match self.value {
@@ -67,7 +67,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// Those of an object, in the file's order.
+    /// The entries of an object, in the file's order.
     pub fn entries(&self) -> Result<Vec<(&'a str, Node<'a>)>, Error> {
         match self.value {
             Value::Null => Ok(Vec::new()),

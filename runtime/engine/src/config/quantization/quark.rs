@@ -1,4 +1,4 @@
-//! AMD Quark's config: a scheme for all products, and others for the modules that some patterns match.
+//! AMD Quark's config: a global scheme for all linear layers, and overrides for the modules that match some patterns.
 
 use super::node::Node;
 use super::rules::Rules;
@@ -6,11 +6,11 @@ use crate::format::{MX_BLOCK, NVFP4_BLOCK, ScaleRule};
 use crate::{Error, Format};
 use serde_json::json;
 
-/// These only choose the weights, or move a factor between a product and the weights before it. What was saved is
-/// an ordinary model.
+/// Algorithms that only change the weights' values, or move a scale from a linear layer into the weights before it. The
+/// saved model needs nothing extra at run time.
 const FOLDED: [&str; 7] = ["autoround", "autosmoothquant", "awq", "gptaq", "gptq", "qronos", "smooth"];
 
-/// Adds the patterns' rules, and gives the usual format.
+/// Adds a rule for each pattern, and returns the default format.
 pub fn read(root: &Node, rules: &mut Rules) -> Result<Format, Error> {
     root.at("export").at("weight_format").only(&[json!("real_quantized")])?;
     root.at("algo_config").items().iter().try_for_each(check_algorithm)?;
@@ -37,7 +37,7 @@ fn scheme(scheme: &Node, rules: &mut Rules) -> Result<Format, Error> {
     scheme.at("bias").only(&[])?;
     let (format, inputs) = (weights(&scheme.at("weight"), rules)?, scheme.at("input_tensors").items());
     Ok(match (format, &inputs[..]) {
-        // The kernel would quantise inputs that the checkpoint keeps whole.
+        // The block-FP8 kernel would quantise activations that the checkpoint leaves unquantised.
         (Format::Fp8Block, []) => Format::Widened,
         (Format::Fp8Block | Format::Widened, _) => format,
         (Format::Mxfp4, [input]) if is_mxfp4(input) && !input.at("is_dynamic").is(&json!(false)) => {
@@ -78,7 +78,7 @@ fn weights(stages: &Node, rules: &mut Rules) -> Result<Format, Error> {
         [weight] if is_mxfp4(weight) => Ok(Format::Mxfp4),
         [weight] if weight.at("dtype").text() == "fp8_e4m3" => match weight.at("qscheme").text().as_str() {
             "per_tensor" => Ok(Format::Widened),
-            // A square matrix's scales for columns would pass for those of its rows.
+            // Refuse per-column scales, which in a square matrix could be mistaken for per-row ones.
             "per_channel" => weight.at("ch_axis").only(&[json!(0), json!(-2)]).map(|()| Format::Widened),
             "per_group" => Ok(rules.fp8([1, weight.at("group_size").size()?], has_e8m0_scales(weight))),
             "per_block" if weight.at("block_size").is_set() => Ok(rules.fp8(weight.at("block_size").block()?, false)),

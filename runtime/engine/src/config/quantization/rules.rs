@@ -11,22 +11,24 @@ const HEAD: &str = "lm_head";
 #[derive(Default)]
 pub struct Rules {
     formats: Vec<Format>,
-    /// Each with its place in `formats`. A config may name tens of thousands of modules, so names are looked up.
+    /// Maps exact names to indices in `formats`. It is a hash map because a config may name tens of thousands of
+    /// modules.
     names: HashMap<String, usize>,
     patterns: Vec<(Regex, usize)>,
-    /// Of the modules that no rule matches, and whether the head is among them.
+    /// The format of the modules that no rule matches, and whether that default applies to the output head.
     pub usual: Option<Format>,
     pub reaches_head: bool,
     /// Whether some rule may tell one expert of a layer from another.
     pub numbers_experts: bool,
-    /// The blocks of FP8 weights that are said to share a scale.
+    /// The scale block sizes that the config states for FP8 weights.
     pub blocks: Vec<[usize; 2]>,
-    /// Whether some inputs are to be quantised as they come, in a way that no kernel has.
+    /// Whether the config asks for a dynamic quantisation of activations that no kernel implements.
     pub has_wider_inputs: bool,
 }
 
 impl Rules {
-    /// `pattern` is a regular expression, as in Python, after `re:`, or else whole parts of a name, with a shell's wildcards.
+    /// Adds a rule. `pattern` is either `re:` and a Python regular expression, or whole dot-separated parts of a
+    /// module's name, with shell wildcards.
     pub fn add(&mut self, pattern: &str, source: &Node, format: Format) -> Result<(), Error> {
         let place = self.formats.len();
         self.formats.push(format);
@@ -45,7 +47,7 @@ impl Rules {
         Ok(())
     }
 
-    /// The format of FP8 weights in these blocks, whose inputs are quantised too.
+    /// The format of FP8 weights with this scale block, whose activations are quantised too.
     pub fn fp8(&mut self, block: [usize; 2], has_e8m0_scales: bool) -> Format {
         if !self.blocks.contains(&block) {
             self.blocks.push(block);
@@ -67,7 +69,7 @@ impl Rules {
         runs.filter_map(|run| self.names.get(run)).chain(matched).min().copied()
     }
 
-    /// The format in which one op takes all these modules. `aliases` are other names for all of them together.
+    /// The one format in which a single op can take all these modules. `aliases` are other names for the whole group.
     pub fn common(&self, modules: &[String], aliases: &[String]) -> Format {
         let of_all = aliases.iter().filter_map(|alias| self.first(alias)).min();
         let format = |module: &String| {
@@ -88,7 +90,7 @@ impl Rules {
     }
 }
 
-/// From `*`, `?`, `[0-9]` and `[!0-9]` to a regular expression.
+/// Translates `*`, `?`, `[0-9]` and `[!0-9]` to a regular expression.
 fn translate_wildcards(pattern: &str) -> String {
     let replacements = [(r"\*", ".*"), (r"\?", "."), (r"\[!", "[^"), (r"\[", "["), (r"\]", "]"), (r"\-", "-")];
     replacements.iter().fold(regex::escape(pattern), |text, (from, to)| text.replace(from, to))

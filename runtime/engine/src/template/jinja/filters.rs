@@ -6,7 +6,7 @@ use minijinja::value::{Enumerator, Object, ObjectRepr, Rest, ValueKind, ValueOrK
 use minijinja::{Environment, Error, State, Value};
 use std::sync::Arc;
 
-/// Most of these are made for web pages.
+/// The Jinja2 filters and tests that we do not implement. Most of them are meant for web pages.
 pub const LACKING: [&str; 8] =
     ["callable", "filesizeformat", "random", "striptags", "urlencode", "urlize", "wordwrap", "xmlattr"];
 

@@ -14,9 +14,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, LazyLock};
 
 const NAME: &str = "chat_template";
-/// A template comes with the model, so one that loops for ever must be stopped. A turn takes about a hundred.
+/// A template comes with the model, so one that loops for ever must be stopped. A chat turn takes about 100
+/// instructions.
 const MOST_INSTRUCTIONS: u64 = 10_000_000;
-/// The variable that holds the [`Marks`] of a rendering. No template can spell it.
+/// The variable that holds the [`Marks`] of a rendering. It has a space, so no template can refer to it.
 const MARKS: &str = "the marks";
 /// Tells minijinja to look a filter up by its name each time.
 const UNCACHED: u8 = !0;
@@ -45,7 +46,7 @@ pub struct Source(String);
 pub struct Program<'a> {
     instructions: Instructions<'a>,
     blocks: BTreeMap<&'a str, Instructions<'a>>,
-    /// One time for all renderings, which are compared with each other.
+    /// One timestamp for all renderings, because they are compared with each other.
     now: jiff::ZonedDateTime,
 }
 
@@ -114,7 +115,7 @@ impl Program<'_> {
         self.blocks.values().chain([&self.instructions]).flat_map(|code| (0..).map_while(|index| code.get(index)))
     }
 
-    /// Every piece of text, string constant, attribute, variable, filter and method that the template spells out.
+    /// Every piece of text, string constant, attribute, variable, filter and method that occurs in the template.
     pub fn words(&self) -> BTreeSet<String> {
         fn collect(value: &Value, words: &mut BTreeSet<String>) {
             match value.kind() {
@@ -205,7 +206,7 @@ fn integer_of(argument: &Option<Value>) -> Result<Option<i64>, Error> {
     argument.clone().map(i64::try_from).transpose()
 }
 
-/// A number of characters to make, which the template pays for first.
+/// Reads a width in characters, and charges it to the template's instruction budget before anything is allocated.
 fn width_of(state: &State, argument: &Option<Value>) -> Result<Option<usize>, Error> {
     let width = integer_of(argument)?.map(|width| width.max(0) as usize);
     state.consume_fuel(width.unwrap_or(0) as u64).map(|()| width)

@@ -42,7 +42,7 @@ fn add(state: &State, left: &Value, right: &Value) -> Result<Value, Error> {
 
 fn remainder(state: &State, left: &Value, right: &Value) -> Result<Value, Error> {
     if let Some(pattern) = left.as_str() {
-        // A width may ask for any amount of memory.
+        // A field width could allocate any amount of memory, so charge it to the instruction budget.
         let widths = pattern.split('%').skip(1).flat_map(|field| {
             let spec = field.split(char::is_alphabetic).next().unwrap_or_default();
             spec.split(|letter: char| !letter.is_ascii_digit()).filter_map(|digits| digits.parse().ok())

@@ -57,7 +57,8 @@ fn quoted(marks: &Marks, text: &str) -> String {
     format!("{quote}{escaped}{quote}")
 }
 
-/// Rust's `{:?}` turns to an exponent at the same sizes as Python, but gives it no plus sign and no second digit.
+/// Formats a float as Python does. Rust's `{:?}` switches to an exponent at the same magnitudes, but omits its plus
+/// sign and leading zero.
 fn float(number: f64) -> String {
     let text = format!("{number:?}").to_lowercase();
     match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {

@@ -1,7 +1,7 @@
-//! The worker processes of one command, and how rows and time are shared among them.
+//! The worker pool of one command, which distributes rows and the time budget over the worker processes.
 //!
-//! A GPU has several rows of one shape open at once, so that it measures one while another's candidates compile. A
-//! CPU has one, since its compiler would disturb its timings.
+//! A GPU has several rows of one shape open at once, so that it measures one while another's candidates compile. A CPU
+//! has only one, because compiling would disturb its timings.
 
 use crate::builder::Builder;
 use crate::session::Session;
@@ -27,32 +27,32 @@ pub struct Workers {
     /// For each device, the program and the arguments that make it [`serve`](crate::serve) there. They are
     /// followed by `--cache DIR`.
     pub commands: Vec<Vec<OsString>>,
-    /// Whether the devices are GPUs, whose timings compiling leaves alone.
+    /// Whether the devices are GPUs, whose timings are not disturbed by compiling.
     pub are_gpus: bool,
-    /// When all must be done.
+    /// The end of the time budget.
     pub deadline: Option<Instant>,
-    /// How long one candidate may run, in place of a limit that follows the default's time.
+    /// How long one candidate may run. By default the limit is derived from the default schedule's time.
     pub timeout: Option<Duration>,
 }
 
-pub struct Crew<'a> {
+pub struct WorkerPool<'a> {
     pub jit: &'a Jit,
     pub workers: &'a Workers,
     pub builder: Builder,
     pub plants: Plants,
     pub bar: ProgressBar,
     commands: Vec<Vec<OsString>>,
-    /// Binaries pass between the workers through the cache, so one that cannot be written has a stand-in.
+    /// A temporary cache, if the real one is not writable. Binaries pass between the workers through the cache.
     _spare_cache: Option<TempDir>,
 }
 
-/// A device's worker. Whoever holds the lock has the device to itself.
+/// A device's worker. Holding the lock gives exclusive use of the device.
 pub type Station = Mutex<Worker>;
 
-impl<'a> Crew<'a> {
-    pub fn new(jit: &'a Jit, workers: &'a Workers) -> Result<Crew<'a>, Error> {
+impl<'a> WorkerPool<'a> {
+    pub fn new(jit: &'a Jit, workers: &'a Workers) -> Result<WorkerPool<'a>, Error> {
         let cores = rayon::current_num_threads();
-        // A worker that waits for a core leaves its GPU idle.
+        // Leave a core for each GPU's worker, or its GPU would idle.
         let threads =
             if workers.are_gpus { cores.saturating_sub(workers.commands.len()).max(cores.div_ceil(2)) } else { cores };
         let patience = COMPILE_PATIENCE.max(workers.timeout.unwrap_or_default());
@@ -69,11 +69,11 @@ impl<'a> Crew<'a> {
         let builder = Builder::new(Worker::new(&commands[0], workers.deadline), threads, patience)?;
         let style = ProgressStyle::with_template("{bar:20} {pos}/{len} {elapsed:>3} {wide_msg}");
         let bar = ProgressBar::new(0).with_style(style.expect("the template is well formed"));
-        Ok(Crew { jit, workers, builder, plants: Plants::from_env()?, bar, commands, _spare_cache: spare_cache })
+        Ok(WorkerPool { jit, workers, builder, plants: Plants::from_env()?, bar, commands, _spare_cache: spare_cache })
     }
 
-    /// Runs `work` for each task, on all devices, and hands each result to `done` at once, on this thread. Both take
-    /// the task's place in the list, where those of one shape should follow each other.
+    /// Runs `work` for each task, across all devices, and passes each result to `done` on this thread as it arrives.
+    /// Both receive the task's index. Tasks of one shape should be adjacent in the list.
     pub fn each<T: Send>(
         &self,
         tasks: &[Task],
@@ -87,7 +87,7 @@ impl<'a> Crew<'a> {
         };
         let rows_each = if self.workers.are_gpus { ROWS_ON_A_GPU } else { 1 };
         let devices = self.commands.len();
-        // How many times over the devices must be filled for the rows from one on.
+        // How many waves over all devices the rows from `first` on will take.
         let waves = |first: usize| {
             let shapes = keys[first..].chunk_by(|a, b| a == b).map(|rows| rows.len().div_ceil(rows_each));
             shapes.sum::<usize>().div_ceil(devices) as u32
