@@ -15,9 +15,9 @@ pub struct Ident {
 
 #[derive(Default)]
 pub struct File {
-    /// The text of each library file that it uses. Their items are among its own.
+    /// The text of each library file that it imports with `use`. Their items are merged into this file's.
     pub imports: Vec<&'static str>,
-    /// Each with its default.
+    /// The type parameters, each with its default.
     pub types: Vec<(Ident, Ident)>,
     pub dynamic_dims: Vec<Ident>,
     pub consts: Vec<(Ident, ConstParam)>,
@@ -32,14 +32,14 @@ pub struct File {
 /// A `fn` or a `kernel`.
 pub struct Function {
     pub name: Ident,
-    /// They are its first locals.
+    /// The parameters are its first locals.
     pub params: Vec<Ident>,
     pub body: Block,
-    /// Its deepest nesting, apart from what it calls.
+    /// Its deepest nesting, not counting the functions that it calls.
     pub depth: u32,
     /// How many locals it has. Set by the checker.
     pub locals: usize,
-    /// Whether it comes from a `use`, which is then the place of all that is in it.
+    /// Whether it was imported by a `use`. If so, all its source locations point at that `use`.
     pub imported: bool,
 }
 
@@ -58,7 +58,7 @@ pub struct TypeExpr {
 pub struct Block {
     pub loc: Loc,
     pub stmts: Vec<Stmt>,
-    /// Its value.
+    /// The final expression, which gives the block its value.
     pub tail: Option<Box<Expr>>,
 }
 
@@ -99,7 +99,7 @@ pub enum LoopKind {
 }
 
 pub struct For {
-    /// The place of `tiles(..)`.
+    /// The location of `tiles(..)`.
     pub loc: Loc,
     pub kind: LoopKind,
     pub pattern: Pattern,
@@ -174,13 +174,13 @@ pub enum OperatorKind {
     /// `&&` and `||`.
     Logic(BinaryOp),
     Compare(CompareOp),
-    /// `>` and `>=`, which are `<` and `<=` of the swapped operands.
+    /// `>` and `>=`, represented as `<` and `<=` with swapped operands.
     Reversed(CompareOp),
     Dot,
 }
 
 pub struct Suffix {
-    /// With all that it applies to.
+    /// The location of the suffix together with the expression that it applies to.
     pub loc: Loc,
     pub kind: SuffixKind,
 }
@@ -226,7 +226,7 @@ impl Stmt {
 }
 
 impl Block {
-    /// Makes the last expression a statement like the others.
+    /// Turns the final expression into an ordinary statement.
     pub fn discard_tail(&mut self) {
         self.stmts.extend(self.tail.take().map(|tail| Stmt::Expr(*tail)));
     }

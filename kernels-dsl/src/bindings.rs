@@ -16,8 +16,8 @@ pub enum Constant {
     Text(String),
 }
 
-/// All that is compiled into a kernel, apart from its tuning parameters. Names are spelled as in the source. What
-/// is left out has its default, and what a kernel does not use is ignored, so one value serves a whole file.
+/// Everything that is compiled into a kernel, except its tuning parameters. Names are spelled as in the source. Omitted
+/// names take their defaults and unused ones are ignored, so one value serves all kernels of a file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Bindings {
     /// Static dimensions and `const`s.
@@ -25,7 +25,8 @@ pub struct Bindings {
     pub types: BTreeMap<String, Elem>,
     /// The optional tensors that are given.
     pub present: BTreeSet<String>,
-    /// For `dyn` dimensions that are the length of a row, the number that the kernel may take each to be a multiple of.
+    /// Divisibility hints: for each `dyn` dimension that is a row length, a number that the kernel may assume divides
+    /// it.
     pub multiples: BTreeMap<String, u32>,
 }
 
@@ -38,7 +39,7 @@ pub struct Call {
 }
 
 impl Bindings {
-    /// With a static dimension or a `const`.
+    /// Sets a static dimension or a `const`.
     pub fn with(mut self, name: &str, value: impl Into<Constant>) -> Bindings {
         self.constants.insert(name.to_owned(), value.into());
         self
@@ -49,7 +50,7 @@ impl Bindings {
         self
     }
 
-    /// With an optional tensor present.
+    /// Marks an optional tensor as present.
     pub fn with_tensor(mut self, name: &str) -> Bindings {
         self.present.insert(name.to_owned());
         self

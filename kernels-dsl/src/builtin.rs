@@ -25,13 +25,14 @@ pub enum Builtin {
     Expand,
     /// Each element's position along an axis.
     Indices,
-    /// The bound of a span, or the largest size if it has none.
+    /// The bound of a span, or the largest possible size if it has none.
     End,
     /// A power of two that is known at compile time to divide an integer.
     Alignment,
 }
 
-/// With their parameters; one in brackets may be left out. Only the library sees a name that starts with `_`.
+/// Each built-in function's name and parameters; a parameter in brackets is optional. Names that start with `_` are
+/// private to the library.
 pub const BUILTINS: [(&str, Builtin, &[&str]); 29] = [
     ("abs", Builtin::Unary(UnaryOp::Abs), &["x"]),
     ("floor", Builtin::Unary(UnaryOp::Floor), &["x"]),

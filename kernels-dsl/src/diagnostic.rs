@@ -20,9 +20,9 @@ pub(crate) struct Loc {
     pub line: u32,
 }
 
-/// What is wrong with a source file, or with what a caller gave to a kernel: always bad input.
+/// An error in a source file, or in what a caller gave to a kernel. It always means bad input.
 ///
-/// It displays as rustc's errors do, but for the leading `error: `, which is left to whoever prints it.
+/// It displays like a rustc error, without the leading `error: `, which the caller prints.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Diagnostic(Box<Details>);
 
@@ -30,7 +30,7 @@ pub struct Diagnostic(Box<Details>);
 struct Details {
     message: String,
     source: Option<Arc<Source>>,
-    /// The place of the error comes first.
+    /// The primary location comes first.
     labels: Vec<(Loc, String)>,
     help: Option<String>,
 }
@@ -41,7 +41,7 @@ impl Source {
         Arc::new(Source { name: name.to_owned(), text })
     }
 
-    /// A line without the space around it.
+    /// The location of a line, without its leading and trailing whitespace.
     pub fn line(&self, line: u32) -> Option<Loc> {
         let mut lines = self.text.split_inclusive('\n');
         let before: usize = lines.by_ref().take(line.checked_sub(1)? as usize).map(str::len).sum();
@@ -66,7 +66,7 @@ impl Diagnostic {
         Diagnostic::new(message).moved_to(loc)
     }
 
-    /// With `loc` as its only place.
+    /// Replaces all its locations by `loc`.
     pub(crate) fn moved_to(mut self, loc: Loc) -> Diagnostic {
         self.0.labels = vec![(loc, String::new())];
         self
@@ -80,7 +80,7 @@ impl Diagnostic {
         self
     }
 
-    /// Points at another place too, unless there are many already.
+    /// Adds a secondary location, unless there are many already.
     pub(crate) fn also(mut self, loc: Loc, text: impl Into<String>) -> Diagnostic {
         if self.0.labels.len() < 8 {
             self.0.labels.push((loc, text.into()));

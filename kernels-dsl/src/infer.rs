@@ -1,4 +1,4 @@
-//! From what a caller has (tensors, and `name=value` texts) to a kernel's parameters, and back to tensor shapes.
+//! Infers a kernel's parameters from a caller's tensors and `name=value` settings, and tensor shapes from those.
 
 use crate::diagnostic::{Result, quoted};
 use crate::{Bindings, Call, ConstParam, Constant, Diagnostic, ElemRef, Signature, Size, TensorParam};
@@ -35,14 +35,14 @@ impl Signature {
         Ok(())
     }
 
-    /// Learns dimensions, types and which optional tensors are present from tensors, given by name, element type
-    /// and shape. They must agree with each other and with what `call` holds. Any may be left out.
+    /// Infers dimensions, types and the presence of optional tensors from tensors, given by name, element type and
+    /// shape. They must agree with each other and with `call`. Any tensor may be omitted.
     pub fn infer(&self, call: &mut Call, tensors: &[(&str, Elem, &[usize])]) -> Result<()> {
         let mut origins = BTreeMap::new();
         for &(name, elem, shape) in tensors {
             self.learn(call, self.tensor_named(name)?, elem, shape, &mut origins)?;
         }
-        // A computed size can be checked only now, since any tensor may be the one that gives its names.
+        // Check computed sizes in a second pass, because any tensor may be the one that binds their names.
         for &(name, elem, shape) in tensors {
             let param = self.tensor_named(name)?;
             let wrong = |problem: String| {
@@ -80,7 +80,8 @@ impl Signature {
         Ok((self.elem(&call.bindings, &param.elem)?, shape))
     }
 
-    /// `bindings` with defaults filled in and without what this kernel ignores: a canonical form, fit for a key.
+    /// A canonical form of `bindings` for use as a key: defaults are filled in, and names that this kernel ignores are
+    /// removed.
     pub fn resolve(&self, bindings: &Bindings) -> Result<Bindings> {
         let mut resolved = Bindings::default();
         for name in self.static_dims.iter().chain(self.consts.iter().map(|param| &param.name)) {
@@ -94,7 +95,7 @@ impl Signature {
         Ok(resolved)
     }
 
-    /// Binds the names in a tensor's declaration that have no value yet, and notes that they came from it.
+    /// Binds the still unbound names in a tensor's declaration, and records that this tensor gave them.
     fn learn<'s>(
         &self,
         call: &mut Call,
@@ -186,7 +187,7 @@ impl Signature {
         dimension(&size.to_string(), &self.evaluate(bindings, size)?.into())
     }
 
-    /// As the kernel's own code would compute it, but an overflow or a divisor below 1 is an error.
+    /// Evaluates a size as the kernel's code would, except that an overflow or a divisor below 1 is an error.
     fn evaluate(&self, bindings: &Bindings, size: &Size) -> Result<i32> {
         let operands = match size {
             Size::Fixed(size) => return Ok(size.cast_signed()),
@@ -217,7 +218,7 @@ impl Signature {
 }
 
 impl ConstParam {
-    /// `value` in this parameter's type.
+    /// Converts `value` to this parameter's type.
     fn accept(&self, value: &Constant) -> Result<Constant> {
         let wrong = |expected: &str| Err(mismatch(&self.name, expected, &value.to_string()));
         match (self.default.as_ref().unwrap_or(&Constant::Int(0)), value) {

@@ -7,7 +7,7 @@ use crate::diagnostic::{Loc, Result};
 pub enum Kind {
     Name,
     Number,
-    /// With its quotes.
+    /// A string literal, including its quotes.
     Text,
     /// A keyword, an operator or punctuation.
     Fixed,
@@ -22,7 +22,7 @@ pub struct Token<'s> {
     pub loc: Loc,
 }
 
-/// Messages quote tokens whole.
+/// The longest token in bytes. It is limited because error messages quote whole tokens.
 const MAX_TOKEN: usize = 256;
 
 const KEYWORDS: [&str; 17] = [
@@ -88,7 +88,7 @@ pub fn lex(source: &str) -> Result<Vec<Token<'_>>> {
         line += u32::from(first == '\n');
         start += len;
     }
-    // A caret just after the last word says more than one on an empty last line.
+    // Locate the end of the file just after the last token, where a caret helps more than on an empty line.
     let last = tokens.iter().rfind(|token| token.kind != Kind::LineEnd);
     let loc = last.map_or(Loc { line: 1, ..Loc::default() }, |token| Loc { start: token.loc.end, ..token.loc });
     tokens.push(Token { kind: Kind::FileEnd, text: "", loc });
@@ -99,7 +99,7 @@ fn word_len(text: &str) -> usize {
     text.bytes().take_while(|byte| byte.is_ascii_alphanumeric() || *byte == b'_').count()
 }
 
-/// Takes in any letters that follow, so that `1f` is one bad number. Leaves the dots of `0..n`.
+/// The length of a number. It includes trailing letters, so that `1f` is one bad number, but not the dots of `0..n`.
 fn number_len(text: &str) -> usize {
     let mut len = word_len(text);
     if text.starts_with("0x") {

@@ -7,7 +7,7 @@ use std::sync::{LazyLock, OnceLock};
 /// The functions and constants that every file can use.
 pub const PRELUDE: &str = include_str!("../kernels/prelude.tile");
 
-/// What `use` takes.
+/// The files that `use` can import.
 pub(crate) const IMPORTS: [(&str, &str); 1] = [("formats", include_str!("../kernels/formats.tile"))];
 
 const FILES: [(&str, &str); 8] = [
@@ -21,7 +21,7 @@ const FILES: [(&str, &str); 8] = [
     ("sample", include_str!("../kernels/sample.tile")),
 ];
 
-/// What [`module`] takes.
+/// The names that [`module`] accepts.
 pub fn names() -> impl Iterator<Item = &'static str> {
     FILES.into_iter().map(|(name, _)| name)
 }

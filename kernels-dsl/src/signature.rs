@@ -37,9 +37,9 @@ pub struct ScalarParam {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConstParam {
     pub name: String,
-    /// It gives the parameter its type. One with no default is an integer.
+    /// The default also determines the type. A parameter with no default is an integer.
     pub default: Option<Constant>,
-    /// What a text parameter may be; empty for the others.
+    /// The allowed values of a string parameter; empty for other types.
     pub choices: Vec<String>,
 }
 
@@ -112,7 +112,7 @@ impl fmt::Display for Size {
     }
 }
 
-/// As the source has it.
+/// Prints the parameter as it is written in the source.
 impl fmt::Display for TensorParam {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let dims: Vec<_> = self.dims.iter().map(Size::to_string).collect();

@@ -12,25 +12,26 @@ use std::collections::{BTreeMap, BTreeSet};
 #[derive(Default)]
 pub struct Uses {
     pub globals: BTreeSet<String>,
-    /// For each function called, the nesting and place of its deepest call.
+    /// For each function called, the nesting depth and location of its deepest call.
     pub calls: BTreeMap<usize, (u32, Loc)>,
 }
 
 struct Local {
     name: Ident,
     mutable: bool,
-    /// The local of the same name that it hides.
+    /// The local of the same name that it shadows.
     hides: Option<usize>,
 }
 
 struct Checker<'g> {
     globals: &'g Globals,
-    /// Every local so far. None is reused, so those declared inside a statement are above all those outside it.
+    /// Every local so far. Indices are never reused, so locals declared inside a statement come after all those outside
+    /// it.
     locals: Vec<Local>,
     in_scope: Vec<usize>,
     visible: BTreeMap<String, usize>,
     assigned: BTreeSet<usize>,
-    /// The one `tiles` loop that is in its proper place.
+    /// The location of the kernel's one legal `tiles` loop.
     tiles: Option<Loc>,
     uses: Uses,
 }
@@ -71,7 +72,7 @@ fn check(function: &mut Function, globals: &Globals, tiles: Option<Loc>) -> Resu
 }
 
 impl Checker<'_> {
-    /// Gives the first of the new locals.
+    /// Declares locals, and returns the index of the first.
     fn declare(&mut self, names: &[Ident], mutable: bool) -> Result<usize> {
         let first = self.locals.len();
         for name in names {
@@ -229,7 +230,7 @@ impl Checker<'_> {
         }
     }
 
-    /// A comparison of a text parameter with a misspelt choice would be false in silence.
+    /// Rejects a comparison of a string parameter with a misspelt choice, which would silently be false.
     fn known_choice(&self, left: &Expr, (_, right): &(Operator, Expr)) -> Result<()> {
         for (param, text) in [(left, right), (right, left)] {
             if let (ExprKind::Name(Name { ident, meaning: Meaning::Const }), ExprKind::Text(value)) =

@@ -1,4 +1,4 @@
-//! The names that a whole file sees. Its own hide those of the prelude, so the prelude can grow.
+//! The file-level names. A file's own names shadow the prelude's, so that additions to the prelude break no file.
 
 use crate::ast::{Expr, ExprKind, File, Ident, Meaning};
 use crate::builtin::BUILTINS;
@@ -9,7 +9,7 @@ use tilewright_ir::Elem;
 
 const MAX_NAMES: usize = 1024;
 
-/// The fields of a schedule, which shares its names with the tuning parameters.
+/// The fields of a schedule. They share a namespace with the tuning parameters.
 const KNOBS: [&str; 16] = [
     "warps",
     "stages",
@@ -36,7 +36,7 @@ pub struct Globals {
     places: BTreeMap<String, Loc>,
     /// The names of each function's parameters.
     params: BTreeMap<String, Vec<String>>,
-    /// What each text parameter may be.
+    /// The allowed values of each string parameter.
     pub choices: BTreeMap<String, Vec<String>>,
 }
 
@@ -96,7 +96,7 @@ impl Globals {
         Globals { meanings: meanings.collect(), params: self.params.clone(), ..Globals::default() }
     }
 
-    /// What the functions of a `use` see.
+    /// The names that imported library functions see, which include the private built-ins.
     pub fn with_private(&self) -> Globals {
         let mut globals = self.clone();
         let private = BUILTINS.into_iter().filter(|(name, ..)| name.starts_with('_'));
@@ -135,7 +135,7 @@ impl Globals {
         }
     }
 
-    /// A kernel cannot be called, so it hides nothing: `kernel softmax` can use the function `softmax`.
+    /// A kernel cannot be called, so it shadows nothing: `kernel softmax` can use the function `softmax`.
     fn declare_kernels(&mut self, file: &File) -> Result<()> {
         let mut places = BTreeMap::new();
         for (kernel, _) in &file.kernels {

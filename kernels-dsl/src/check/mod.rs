@@ -1,5 +1,5 @@
-//! All that can be checked without sizes or types: names, argument counts, the form of a kernel, and recursion.
-//! It covers every branch, taken or not, and leaves a tree in which each name has its meaning.
+//! The checks that need no sizes or types: names, argument counts, the form of a kernel, and recursion. They cover
+//! every branch, taken or not, and resolve each name in the tree.
 
 mod body;
 mod calls;

@@ -35,7 +35,7 @@ pub fn parameters(kernel: &Function, types: &[ParamType], globals: &Globals) -> 
     Ok(signature)
 }
 
-/// `whole` says that `expr` is all of an axis's size.
+/// Parses a size. `whole` says that `expr` is an axis's entire size, and not a subexpression.
 fn size(expr: &Expr, globals: &Globals, whole: bool, terms: &mut u32) -> Result<Size> {
     let refuse = |message: String| Err(Diagnostic::at(expr.loc, message));
     *terms += u32::from(matches!(expr.kind, ExprKind::Literal(_) | ExprKind::Name(_)));
@@ -131,7 +131,7 @@ pub fn complete(
     Ok(signature)
 }
 
-/// Callers set names in any letter case.
+/// Rejects names that differ only in letter case, because callers set them in any case.
 fn distinct<'n>(
     names: impl Iterator<Item = &'n str>,
     kernel: &Function,

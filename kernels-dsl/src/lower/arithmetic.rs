@@ -14,7 +14,7 @@ pub(super) fn widened(elems: &[Elem]) -> Elem {
     if elems.iter().any(|elem| elem.is_float()) { Elem::F32 } else { Elem::I32 }
 }
 
-/// Whether a number in the source has the same value as an `elem`.
+/// Whether a constant is exactly representable as an `elem`.
 fn is_exact(num: Num, elem: Elem) -> bool {
     let Num::Const(scalar) = num else { return false };
     let same_kind = elem.is_float() || (elem == Elem::U8 && scalar.elem == Elem::I32);
@@ -22,9 +22,9 @@ fn is_exact(num: Num, elem: Elem) -> bool {
     same_kind && matches!(scalar.elem, Elem::I32 | Elem::F32) && exact(scalar.cast(elem)) == exact(scalar)
 }
 
-/// Whether a number in the source rounds to an `elem`, and does not overflow it.
+/// Whether a constant can be rounded to an `elem` without overflow.
 fn rounds_to(scalar: Scalar, elem: Elem) -> bool {
-    // The 8-bit types saturate, and rounding alone moves a number by 1/16 at most.
+    // The 8-bit types saturate. Rounding alone changes a number by at most 1/16, so more than that is an overflow.
     let (exact, rounded) = (scalar.cast(Elem::F32).to_f32().abs(), scalar.cast(elem).to_f32().abs());
     let is_saturated = exact > 1.0 && exact > rounded * 1.07;
     elem.is_float() && matches!(scalar.elem, Elem::I32 | Elem::F32) && rounded.is_finite() && !is_saturated
@@ -91,7 +91,7 @@ impl Lowering<'_> {
         })
     }
 
-    /// On operands of one element type, which `op` accepts. `b` broadcasts to `a`.
+    /// Emits or folds `op`. The operands must have the same element type, which `op` accepts. `b` broadcasts to `a`.
     pub(super) fn apply(&mut self, op: BinaryOp, a: Num, b: Num) -> Num {
         match (op, a, b) {
             (_, Num::Const(a), Num::Const(b)) => Num::Const(a.binary(op, b)),
@@ -104,7 +104,7 @@ impl Lowering<'_> {
         }
     }
 
-    /// How many of an integer's low bits are zero, as far as `depth` operations show.
+    /// How many of an integer's low bits are known to be zero, looking back through at most `depth` operations.
     pub(super) fn low_zeros(&self, num: Num, depth: u32) -> u32 {
         let op = match num {
             Num::Const(scalar) => return scalar.to_i32().trailing_zeros(),

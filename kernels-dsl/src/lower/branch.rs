@@ -1,5 +1,5 @@
-//! `if`. A condition that is known picks its block, and the others are never lowered. Any other makes an `If`, whose
-//! results are the value and the variables that differ between its sides.
+//! Lowers `if`. A compile-time condition selects its block, and the others are never lowered. A run-time one becomes an
+//! `If`, whose results are the expression's value and the variables that differ between its sides.
 
 use super::Lowering;
 use super::shape::{check_shape, common_shape};
@@ -9,16 +9,16 @@ use crate::ast::{Expr, If};
 use crate::diagnostic::{Loc, Result};
 use tilewright_ir::{Op, Region, Type, Value};
 
-/// What one side of a run-time `if` leaves.
+/// The result of lowering one side of a run-time `if`.
 struct Side<'a> {
     region: Region,
     val: Val<'a>,
-    /// Those that the `if` assigns.
+    /// The final values of the variables that the `if` assigns.
     variables: Vec<Operand>,
 }
 
 impl<'a> Lowering<'a> {
-    /// The part of `node` from its arm `first` on.
+    /// Lowers `node`, starting at its arm `first`.
     pub(super) fn branch(&mut self, node: &'a If, first: usize) -> Result<Val<'a>> {
         for (arm, (condition, block)) in node.arms.iter().enumerate().skip(first) {
             match self.condition(condition)? {
@@ -43,7 +43,7 @@ impl<'a> Lowering<'a> {
         self.require_bool(operand).map(|()| operand.num)
     }
 
-    /// Leaves the variables as they were before.
+    /// Lowers one side, and then restores the variables.
     fn side(&mut self, node: &If, loc: Loc, fill: impl FnOnce(&mut Self) -> Result<Val<'a>>) -> Result<Side<'a>> {
         self.spend(node.assigned.len(), loc)?;
         let variables = |this: &Self| this.variables(&node.assigned, loc);

@@ -1,4 +1,4 @@
-//! Calls: casts, built-in functions and inlining. The checker has seen to the number of arguments.
+//! Calls: casts, built-in functions and inlining. The checker has already verified the number of arguments.
 
 use super::Lowering;
 use super::arithmetic::widened;
@@ -12,7 +12,7 @@ use tilewright_ir::{BinaryOp, Elem, MAX_DIM, Op, ReduceOp, Scalar, Type, UnaryOp
 /// How many operations back an integer's alignment is followed.
 const ALIGNMENT_DEPTH: u32 = 10;
 
-/// An argument, and its place.
+/// An argument and its source location.
 type Argument<'a> = (Val<'a>, Loc);
 
 impl<'a> Lowering<'a> {
@@ -57,7 +57,7 @@ impl<'a> Lowering<'a> {
         result
     }
 
-    /// The user cannot see the library, so its errors are reported at the call.
+    /// Inlines a library function. The user cannot see its source, so its errors are reported at the call.
     fn inline_unseen(&mut self, function: &'a Function, args: Vec<Argument<'a>>, loc: Loc) -> Result<Val<'a>> {
         let outer = std::mem::replace(&mut self.in_library, true);
         let result = self.inline(function, args);
@@ -88,7 +88,7 @@ impl<'a> Lowering<'a> {
         items.iter().map(|val| item(val, *loc)).collect()
     }
 
-    /// A shape in which one length may be -1, for what the others leave of `tile`.
+    /// Reads a shape in which one length may be -1, to be inferred from the size of `tile`.
     fn shape_for(&self, tile: &Type, shape: &Argument) -> Result<Vec<u32>> {
         let mut lengths = self.list(shape, |val, loc| match val {
             Val::Num(num, _) if *num == Num::of(-1) => Ok(None),
@@ -125,7 +125,8 @@ impl<'a> Lowering<'a> {
             }
             _ => self.numeric(builtin, self.number(&args[0])?, &args[1..], loc)?,
         };
-        // How many of the arguments give the result its values. Either meaning of a quotient has the same `floor`.
+        // How many leading arguments pass their marks to the result. `floor` passes none, because an integer quotient
+        // and a true one have the same floor.
         let sources = match builtin {
             Builtin::Where | Builtin::Binary(_) => args.len(),
             Builtin::Unary(UnaryOp::Floor) => 0,

@@ -1,7 +1,7 @@
-//! Divisions that round up, and the counts of loops. Both are exact for any `i32`.
+//! Ceiling division and loop trip counts. Both are exact for any `i32`.
 //!
-//! The short forms add before they divide, so they serve only where the operands' ranges show that nothing wraps. The
-//! long forms keep to binary operations, which the host can evaluate for a launch's grid.
+//! The short forms add before they divide, so they are used only where range analysis shows that nothing overflows. The
+//! long forms use only binary operations, which the host can evaluate to compute a launch's grid.
 
 use super::Lowering;
 use super::value::Num;
@@ -10,7 +10,7 @@ use crate::diagnostic::{Loc, Result};
 use tilewright_ir::BinaryOp::{Add, Div, Max, Min, Mul, Rem, Sub};
 use tilewright_ir::{BinaryOp, CompareOp, Elem, Fact, Inst, Op, Region, Value};
 
-/// Stands for this many steps or more, which is past the limit of any loop.
+/// Stands for this many steps or more, which exceeds the limit of any loop.
 const TOO_MANY: i32 = i32::MAX;
 
 fn fits(least: i64, most: i64) -> bool {
@@ -59,7 +59,7 @@ impl Lowering<'_> {
         self.apply(Add, quotient, extra)
     }
 
-    /// How many steps go from `from` up to `to`. It is below 1 if none do, and at most [`TOO_MANY`].
+    /// The trip count from `from` up to `to`. It is below 1 for an empty range, and at most [`TOO_MANY`].
     pub(super) fn count(&mut self, from: Num, to: Num, step: i32) -> Num {
         let (first, last) = (self.fact(from), self.fact(to));
         if from == Num::of(0) || fits(last.min - first.max, last.max - first.min) {
@@ -72,7 +72,8 @@ impl Lowering<'_> {
             let end = self.apply(Min, end, farthest);
             return self.apply(Sub, end, from);
         }
-        // The bounds are divided first. There is one more step if the end lies further into its own.
+        // Divide the bounds first, to avoid overflow. There is one more step if the end's remainder exceeds the
+        // start's.
         let [whole, part] = [Div, Rem].map(|op| {
             let (end, start) = (self.with(op, to, step), self.with(op, from, step));
             self.apply(Sub, end, start)
@@ -82,7 +83,7 @@ impl Lowering<'_> {
         self.apply(Add, whole, extra)
     }
 
-    /// The count of a sequential loop. One that may be past the limit is checked when the kernel runs.
+    /// The trip count of a sequential loop, with a run-time check if it may exceed the limit.
     pub(super) fn checked_count(&mut self, [from, to]: [Num; 2], step: i32, loc: Loc) -> Result<Num> {
         let count = self.count(from, to, step);
         let is_exact = self.fact(to).max - self.fact(from).min <= i64::from(TOO_MANY) * i64::from(step);
@@ -94,7 +95,7 @@ impl Lowering<'_> {
                 let limit = b.constant(TOO_MANY);
                 let holds = b.compare(CompareOp::Lt, count, limit);
                 b.effect(Op::CheckCount(holds));
-                // A CPU goes on to the end of its tiles, so a loop that has failed takes no step.
+                // The CPU keeps running after a failed check, so give the loop zero steps.
                 let factor = b.cast(holds, Elem::I32);
                 Ok(Num::Value(b.binary(Mul, count, factor)))
             }

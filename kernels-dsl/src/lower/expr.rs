@@ -93,7 +93,7 @@ impl<'a> Lowering<'a> {
         Ok(left)
     }
 
-    /// Strings and types can be compared for equality; all else takes numbers.
+    /// Applies one binary operator. Strings and types can only be compared for equality; all else takes numbers.
     fn link(&mut self, operator: Operator, left: (&Val, Loc), right: (&Val, Loc)) -> Result<Val<'a>> {
         let equal = match (left.0, right.0) {
             (Val::Text(a), Val::Text(b)) => Some(a == b),
@@ -122,7 +122,7 @@ impl<'a> Lowering<'a> {
         Ok(val)
     }
 
-    /// Any suffix but a load.
+    /// Lowers any suffix except a tensor load.
     fn suffix(&mut self, val: &Val, loc: Loc, suffix: &Suffix) -> Result<Num> {
         self.spend(1, suffix.loc)?;
         self.at(suffix.loc);

@@ -11,14 +11,15 @@ use crate::ast::{Operator, OperatorKind};
 use crate::diagnostic::{Loc, Result};
 use tilewright_ir::{BinaryOp, CompareOp, Elem};
 
-/// With the place where it arose.
+/// Why an integer is suspect, and the source location where it arose.
 #[derive(Clone, Copy)]
 pub enum Mark {
     /// It comes from `/` on integers.
     Quotient(Loc),
-    /// A constant that is written as 32 bits with the top one set, or is made from one. As in a hash, it may wrap.
+    /// A bit pattern: a constant written as 32 bits with the top one set, or derived from one. It may wrap, as in a
+    /// hash.
     Pattern(Loc),
-    /// A constant that is made from a pattern, and has lost its high bits.
+    /// A constant derived from a bit pattern that has overflowed.
     Wrapped(Loc),
 }
 
@@ -59,7 +60,7 @@ impl Operand {
         matches!(self.mark, Some(Mark::Pattern(_) | Mark::Wrapped(_)))
     }
 
-    /// A pattern counts as the unsigned number that it spells.
+    /// The constant's value. A bit pattern counts as unsigned.
     fn constant(self) -> Option<i64> {
         let Num::Const(scalar) = self.num else { return None };
         Some(if self.is_bits() { scalar.bits.into() } else { scalar.to_i32().into() })
@@ -77,7 +78,7 @@ pub(super) fn check_fits(exact: i64, operands: &[Operand], loc: Loc) -> Result<(
 }
 
 impl Lowering<'_> {
-    /// The mark of a `result` that is made from the values of `operands`. If it is a float, they may have none.
+    /// The mark that `result` inherits from `operands`. If the result is a float, they must be valid as floats.
     pub(super) fn inherit(&self, operands: &[Operand], result: Num) -> Result<Option<Mark>> {
         if self.elem(result).is_float() {
             return operands.iter().try_for_each(|operand| operand.as_float()).map(|()| None);
@@ -125,7 +126,7 @@ impl Lowering<'_> {
         Ok(match op {
             BinaryOp::Div => Some(Mark::Quotient(operator.loc)),
             BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul => inherited,
-            // The others take only integers, so their author knew that a quotient is one.
+            // The other operators take only integers, so the author knew that a quotient is an integer.
             _ => inherited.and_then(|mark| match mark {
                 Mark::Quotient(_) => None,
                 Mark::Pattern(origin) | Mark::Wrapped(origin) => Some(Mark::Pattern(origin)),

@@ -1,7 +1,7 @@
-//! Runs a checked kernel at compile time, and emits tile-level IR for all that is not known until run time.
+//! Partially evaluates a checked kernel at compile time, and emits tile-level IR for what is only known at run time.
 //!
-//! Types and shapes are checked here, since they depend on the bindings. Calls are inlined, `unroll` is expanded, a
-//! branch on a constant is decided, and variables become SSA values. What comes out passes the IR's verifier.
+//! Types and shapes are checked here, because they depend on the bindings. Calls are inlined, `unroll` is expanded,
+//! branches on constants are resolved, and variables become SSA values. The output passes the IR's verifier.
 
 mod arithmetic;
 mod branch;
@@ -22,7 +22,7 @@ use std::collections::BTreeMap;
 use tilewright_ir::{Arg, ArgData, Builder, Dim, Elem, Facts, Kernel, Line, Op, Region, Tensor, TensorData};
 use value::{Num, Val};
 
-/// Inlining and unrolling can grow a short source without bound. These stop it within a moment.
+/// Inlining and unrolling can grow a short source without bound. These limits stop that quickly.
 const MAX_INSTRUCTIONS: usize = 1 << 16;
 const MAX_STEPS: usize = 1 << 20;
 
@@ -34,17 +34,17 @@ struct Lowering<'a> {
     /// For each tensor of the signature, unless it is absent.
     tensors: Vec<Option<Tensor>>,
     kernel: Kernel,
-    /// Where instructions go, how many regions are around that, and the line that they get.
+    /// The insertion region, its nesting depth, and the source line for new instructions.
     region: Region,
     region_depth: u32,
     line: Line,
-    /// Those of the function that is being inlined.
+    /// The locals of the function that is being inlined.
     locals: Vec<Val<'a>>,
     in_prelude: bool,
     /// Whether that function is from the prelude or from a `use`, where the user cannot see it.
     in_library: bool,
     steps: usize,
-    /// What is known of the integers that the first `learnt` instructions give.
+    /// Range and divisibility facts for the results of the first `learnt` instructions.
     facts: Facts,
     learnt: usize,
 }
@@ -130,7 +130,7 @@ impl<'a> Lowering<'a> {
         Builder { kernel: &mut self.kernel, region: self.region, line: self.line }
     }
 
-    /// Emits for the source at `loc`, from now on. Code from the library keeps the line of its caller.
+    /// Sets the source location of the following instructions. Library code keeps the line of its caller.
     fn at(&mut self, loc: Loc) -> Builder<'_> {
         if !self.in_library {
             self.line = Line(loc.line);
@@ -151,7 +151,7 @@ impl<'a> Lowering<'a> {
         result
     }
 
-    /// Accounts for work done at compile time.
+    /// Charges compile-time work against the limits.
     fn spend(&mut self, steps: usize, loc: Loc) -> Result<()> {
         self.steps += steps;
         let limit = if self.kernel.insts.len() > MAX_INSTRUCTIONS {

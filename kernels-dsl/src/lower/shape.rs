@@ -7,7 +7,7 @@ use crate::diagnostic::{Loc, Result, counted};
 use crate::{Diagnostic, MAX_RANK};
 use tilewright_ir::{Elem, MAX_TILE_ELEMENTS, Op, Shape, Type};
 
-/// Every new shape passes through here.
+/// Checks the limits on a tile's shape. Every new shape must go through this.
 pub(super) fn check_shape(shape: &[u32], loc: Loc) -> Result<()> {
     let refuse = |limit: String| Diagnostic::at(loc, format!("a tile of shape {shape:?} is too large: {limit}"));
     if shape.len() > MAX_RANK {
@@ -48,13 +48,13 @@ impl Lowering<'_> {
         operands.iter().fold(error, |error, operand| error.also(operand.loc, self.ty(operand.num).to_string()))
     }
 
-    /// `shape` must be one that `num` broadcasts to.
+    /// Broadcasts `num` to `shape`, which must be compatible.
     pub(super) fn broadcast(&mut self, num: Num, shape: &[u32]) -> Num {
         let rank = self.ty(num).shape.len();
         self.spread(num, (shape.len() - rank..shape.len()).collect(), shape)
     }
 
-    /// A broadcast of a broadcast is made from the first one's source, so `x[:, None] + y` needs only one.
+    /// Emits a broadcast. Nested broadcasts are merged, so `x[:, None] + y` needs only one.
     pub(super) fn spread(&mut self, num: Num, mut axes: Vec<usize>, shape: &[u32]) -> Num {
         if self.ty(num).shape == shape {
             return num;
@@ -86,7 +86,7 @@ impl Lowering<'_> {
         Ok(self.spread(tile.num, axes, &shape))
     }
 
-    /// One of `rank` axes; negative ones count from the last.
+    /// Reads the index of one of `rank` axes. Negative ones count from the last.
     pub(super) fn axis(&self, val: &Val, rank: usize, loc: Loc) -> Result<usize> {
         let axis = self.known_integer(val, loc)?;
         let counted_up = if axis < 0 { axis + rank as i32 } else { axis };

@@ -94,7 +94,7 @@ impl<'a> Lowering<'a> {
         let ty = self.ty(old.num);
         self.at(place);
         let new = self.coerce(operand, &ty, ty.elem.name(), place).map_err(|error| match self.ty(operand.num) {
-            // `var total = 0` is more likely at fault than this line.
+            // The declaration, such as `var total = 0`, is more likely to be wrong than this line.
             found if ty.is_scalar() => {
                 error.help(format!("a variable keeps its first type; to hold this, declare it with `: {found}`"))
             }
@@ -124,7 +124,7 @@ impl<'a> Lowering<'a> {
         Ok(Range { from, to, step, count })
     }
 
-    /// Gives the loop's names their values for the iteration whose numbers are `counters`.
+    /// Binds the loop variables for the iteration whose indices are `counters`.
     fn enter(&mut self, node: &For, ranges: &[Range], counters: &[Num]) {
         self.at(node.loc);
         for (i, (range, &counter)) in ranges.iter().zip(counters).enumerate() {

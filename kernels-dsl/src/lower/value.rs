@@ -1,4 +1,4 @@
-//! What an expression gives at compile time, and the demands that the language makes of it.
+//! The compile-time values of expressions, and the checks that a value is of the expected kind.
 
 use super::Lowering;
 use super::marks::Mark;
@@ -15,7 +15,7 @@ pub enum Num {
     Value(Value),
 }
 
-/// A number, and the source that gave it.
+/// A number and its source location.
 #[derive(Clone, Copy)]
 pub struct Operand {
     pub num: Num,
@@ -35,11 +35,11 @@ pub struct Span {
 pub enum Val<'a> {
     Num(Num, Option<Mark>),
     Span(Span),
-    /// By its place in the signature.
+    /// An index into the signature's tensors.
     Tensor(usize),
     Type(Elem),
     Text(&'a str),
-    /// It holds no tuple.
+    /// Tuples do not nest.
     Tuple(Rc<[Val<'a>]>),
     /// What a block with no last expression gives.
     Nothing,
@@ -82,7 +82,7 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    /// Emits a constant, where it is needed.
+    /// The IR value of a number. A constant is emitted here, at its use.
     pub(super) fn value(&mut self, num: Num) -> Value {
         match num {
             Num::Const(scalar) => self.emit().constant(scalar),
@@ -124,7 +124,7 @@ impl<'a> Lowering<'a> {
         self.operand_of(&val, expr.loc)
     }
 
-    /// An `i32` scalar, known or not.
+    /// Reads an `i32` scalar, which may be a constant or a run-time value.
     pub(super) fn integer(&mut self, val: &Val, loc: Loc) -> Result<Num> {
         match *val {
             Val::Num(num, mark) if self.ty(num).is_scalar() && !self.elem(num).is_float() => {
@@ -141,7 +141,7 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    /// The length of one axis of a tile.
+    /// Reads the length of one axis of a tile.
     pub(super) fn length(&self, val: &Val, loc: Loc) -> Result<u32> {
         let length = self.known_integer(val, loc)?;
         let fits = u32::try_from(length).ok().filter(|&length| (1..=MAX_TILE_ELEMENTS).contains(&length.into()));

@@ -9,7 +9,7 @@ use tilewright_ir::{BinaryOp, CompareOp, Scalar};
 
 const COMPARISON: u8 = 3;
 
-/// With their precedence, which is Rust's.
+/// The binary operators and their precedence, which is Rust's.
 const OPERATORS: [(&str, OperatorKind, u8); 19] = [
     ("||", OperatorKind::Logic(BinaryOp::Or), 1),
     ("&&", OperatorKind::Logic(BinaryOp::And), 2),

@@ -1,6 +1,6 @@
-//! Catches Python's `//`, which here starts a comment, so that `let half = D // 2` would quietly be `D`.
+//! Catches Python's `//`, which here starts a comment, so that `let half = D // 2` would silently mean `D`.
 //!
-//! A comment is taken for a divisor if it follows a value on its line, and reads as an expression of numbers and of
+//! A comment is treated as a divisor if it follows a value on its line, and parses as an expression of numbers and of
 //! names that the file's code could use. Prose does not parse as one.
 
 use super::Parser;
@@ -19,7 +19,7 @@ struct Names<'s> {
 }
 
 impl<'s> Names<'s> {
-    /// Those that a file's code uses, and the built-in ones.
+    /// The names that a file's code uses, and the built-in ones.
     fn of(tokens: &[Token<'s>]) -> Names<'s> {
         let prelude = |keyword: &'static str| {
             PRELUDE.lines().filter_map(move |line| line.strip_prefix(keyword)?.split([' ', '(']).next())

@@ -1,4 +1,4 @@
-//! What stands at the top level of a file.
+//! The top-level items of a file.
 
 use super::Parser;
 use crate::ast::{ExprKind, File, Function, Ident, ParamType, TypeExpr};
@@ -28,7 +28,7 @@ impl Parser<'_> {
         Ok(())
     }
 
-    /// Reads a library file's items as if they stood at `name`.
+    /// Parses a library file's items as if they were written at the location of `name`.
     fn import(name: &Ident, file: &mut File) -> Result<()> {
         let Some(&(_, text)) = IMPORTS.iter().find(|(own, _)| *own == name.text) else {
             let error = Diagnostic::at(name.loc, format!("the library has no `{}` to use", name.text));
@@ -79,7 +79,7 @@ impl Parser<'_> {
         Ok(())
     }
 
-    /// Passes a line end after a comma if more names follow it.
+    /// Whether the item ends here. A line end after a comma is skipped if more names follow it.
     fn at_item_end(&mut self) -> bool {
         if self.at("\n") && self.tokens[self.next + 1].kind == Kind::Name {
             self.advance();

@@ -24,7 +24,7 @@ struct Parser<'s> {
     tokens: Vec<Token<'s>>,
     next: usize,
     depth: u32,
-    /// In the current function.
+    /// The greatest nesting depth in the current function.
     deepest: u32,
 }
 
@@ -89,7 +89,7 @@ impl<'s> Parser<'s> {
         while self.eat("\n") || self.eat(";") {}
     }
 
-    /// Goes one level deeper. Every cycle of the grammar passes through here.
+    /// Enters one more level of nesting, and checks the limit. Every recursion in the grammar goes through here.
     fn descend(&mut self) -> Result<()> {
         self.depth += 1;
         self.deepest = self.deepest.max(self.depth);

@@ -30,8 +30,8 @@ impl Parser<'_> {
         Ok(block)
     }
 
-    /// A line that starts with an operator does not continue the one before. With `-` it would still parse, and
-    /// drop a term in silence, so there the spacing tells what was meant.
+    /// A line that starts with an operator does not continue the previous one. With `-` it would still parse and
+    /// silently drop a term, so there the spacing decides whether it is an error.
     fn refuse_continuation(&self, previous: Option<&Stmt>) -> Result<()> {
         let token = self.peek();
         let indent = |loc: Loc| {

@@ -30,7 +30,7 @@ impl TensorSpec {
         self.elements().saturating_mul(self.elem.bytes() as usize)
     }
 
-    /// Itself, if a device could address it.
+    /// Returns the spec, or an error if it is too large for a device to address.
     pub(crate) fn checked(self) -> Result<TensorSpec> {
         tensor_bytes(self.elem, &self.shape)
             .map_err(|error| Error::from(error).within(format!("tensor `{}`", self.name)))?;
@@ -112,7 +112,7 @@ pub fn read_safetensors(path: &Path) -> Result<HostTensors> {
         .map_err(|error| Error::Input(format!("{place} is not a whole safetensors file: {error}")))?;
     let known = || Elem::ALL.into_iter().filter(|&elem| elem != Elem::Bool);
     let read = |(name, view): (&str, TensorView)| {
-        // The scales of MX formats are bytes to a kernel.
+        // Kernels take the E8M0 scales of MX formats as `u8`.
         let found = if view.dtype() == Dtype::F8_E8M0 { Dtype::U8 } else { view.dtype() };
         let Some(elem) = known().find(|&elem| dtype(elem) == found) else {
             let (found, known) = (found.to_string().to_lowercase(), known().map(Elem::name).collect::<Vec<_>>());
@@ -126,7 +126,7 @@ pub fn read_safetensors(path: &Path) -> Result<HostTensors> {
     tensors.iter().collect::<BTreeMap<_, _>>().into_iter().map(read).collect()
 }
 
-/// The file is replaced whole or not at all.
+/// Writes a safetensors file atomically.
 pub fn write_safetensors(path: &Path, tensors: &HostTensors) -> Result<()> {
     let views =
         tensors.iter().map(|(name, it)| Ok((name, TensorView::new(dtype(it.elem), it.shape.clone(), &it.bytes)?)));

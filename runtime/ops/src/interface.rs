@@ -1,4 +1,4 @@
-//! What an op takes, and how settings and tensors become the values of its names.
+//! An op's signature, and how settings and tensors bind the names in it.
 
 use crate::library::formats::{FORMAT, QUANTIZED};
 use crate::library::invariance;
@@ -23,7 +23,7 @@ pub struct Interface {
     pub recipe: &'static Recipe,
     pub source: Source,
     pub kernels: Vec<Signature>,
-    /// The op as if it were one kernel, under the op's name.
+    /// The union of the kernels' signatures, under the op's name.
     pub signature: Signature,
     /// The dimension that counts tokens: the first dynamic one of its tensors.
     pub tokens: Option<String>,
@@ -72,7 +72,7 @@ impl Interface {
         self.signature.consts.iter().any(|param| param.name == FORMAT)
     }
 
-    /// All that can be set. An optional tensor is set to `true` or `false`.
+    /// All names that can be set. An optional tensor is set to `true` or `false`.
     fn names(&self) -> impl Iterator<Item = &str> {
         let optional = self.signature.tensors.iter().filter(|tensor| tensor.optional);
         self.signature.settable().chain(optional.map(|tensor| tensor.name.as_str()))
@@ -154,12 +154,12 @@ impl Interface {
         if let Some(missing) = required.find(|param| tensors.iter().all(|given| given.name != param.name)) {
             return Err(Error::Input(format!("tensor `{}` is missing: `{op}` takes `{missing}`", missing.name)));
         }
-        // In the order of the signature, so that the first of two tensors that disagree is the one that is believed.
+        // Go in the signature's order, so that of two tensors that disagree the later one is blamed.
         let ordered = self.signature.tensors.iter().filter_map(|param| tensors.iter().find(|it| it.name == param.name));
         infer(&self.signature, values, ordered)
     }
 
-    /// That a library op's other types are its format, or `f32`.
+    /// Checks that a library op's other types are its format, or `f32`.
     pub fn check_types(&self, types: &BTreeMap<String, Elem>) -> Result<()> {
         let Some(&format) = types.get(TYPE).filter(|_| self.recipe.is_library()) else { return Ok(()) };
         match types.iter().find(|&(_, &elem)| elem != format && elem != Elem::F32) {
@@ -170,20 +170,20 @@ impl Interface {
         }
     }
 
-    /// Whether a type goes without saying in a table's key.
+    /// Whether a type is omitted from a table's key.
     pub fn is_implied(&self, name: &str, types: &BTreeMap<String, Elem>) -> bool {
         let implied = if name == TYPE { Some(&TYPES[0]).filter(|_| self.is_quantized()) } else { types.get(TYPE) };
         self.recipe.is_library() && types.get(name) == implied
     }
 
-    /// Whether a constant does.
+    /// Whether a constant is omitted from a table's key.
     pub fn is_usual(&self, name: &str, value: &Constant) -> bool {
         let is_default = self.signature.consts.iter().any(|it| it.name == name && it.default.as_ref() == Some(value));
         self.recipe.is_library() && SELDOM_SET.contains(&name) && is_default
     }
 }
 
-/// Learns from those of `tensors` that a signature has, and checks them against it.
+/// Infers values from those `tensors` that the signature has, and checks them against it.
 pub fn infer<'a>(
     signature: &Signature,
     values: &mut Values,
@@ -198,7 +198,7 @@ fn flag(text: &str) -> Option<bool> {
     text.to_ascii_lowercase().parse().ok()
 }
 
-/// Each name of the kernels, as the first to have it declares it.
+/// Merges the kernels' signatures. Each name keeps its first declaration.
 fn union(name: String, kernels: &[Signature]) -> Signature {
     fn add<T: Clone>(all: &mut Vec<T>, more: &[T], name: fn(&T) -> &String) {
         let new: Vec<_> = more.iter().filter(|item| all.iter().all(|old| name(old) != name(item))).cloned().collect();
@@ -214,7 +214,7 @@ fn union(name: String, kernels: &[Signature]) -> Signature {
         add(&mut all.types, &kernel.types, |it| &it.name);
         add(&mut all.tuning, &kernel.tuning, |it| &it.name);
     }
-    // What one kernel can do without, another may need.
+    // A tensor is optional for the op only if it is optional in every kernel that has it.
     for tensor in &mut all.tensors {
         tensor.optional = kernels.iter().filter_map(|kernel| kernel.tensor(&tensor.name)).all(|it| it.optional);
     }

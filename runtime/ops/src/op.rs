@@ -23,7 +23,7 @@ pub struct Op(Arc<Instance>);
 
 struct Instance {
     interface: Arc<Interface>,
-    /// What the caller said, and then that with every default.
+    /// The values that the caller gave, and the same with all defaults filled in.
     given: Values,
     values: Values,
     inputs: Vec<TensorSpec>,
@@ -46,7 +46,7 @@ impl Op {
         Op::with(open(name_or_path)?, &Request { settings, tensors: None })
     }
 
-    /// With what it can learn from its tensors: all its inputs, and any of its outputs.
+    /// An op with sizes and types inferred from its tensors: all its inputs, and any of its outputs.
     pub fn infer(name_or_path: &str, settings: &Settings, tensors: &[TensorSpec]) -> Result<Op> {
         Op::with(open(name_or_path)?, &Request { settings, tensors: Some(tensors) })
     }
@@ -57,7 +57,7 @@ impl Op {
         Op::infer(name_or_path, settings, &specs)
     }
 
-    /// A user's source, as [`Op::infer`], or with no tensors as [`Op::new`].
+    /// An op from a user's source. It behaves like [`Op::infer`], or with no tensors like [`Op::new`].
     pub fn from_source(source: &Source, settings: &Settings, tensors: &[TensorSpec]) -> Result<Op> {
         let tensors = Some(tensors).filter(|it| !it.is_empty());
         Op::with((&Recipe::FILE, source.clone()), &Request { settings, tensors })
@@ -95,7 +95,8 @@ impl Op {
     fn complete(interface: Arc<Interface>, given: Values) -> Result<Op> {
         let Interface { recipe, signature, kernels, tokens, .. } = &*interface;
         let mut values = given.clone();
-        // A quantised format was settled with the interface, and is not among the values if tensors gave it.
+        // A quantised format is fixed by the interface. If it was inferred from tensors, it is not among the values
+        // yet.
         let format = signature.consts.iter().find(|param| recipe.is_library() && param.name == FORMAT);
         values.0.bindings.constants.extend(format.and_then(|param| Some((param.name.clone(), param.default.clone()?))));
         for (name, text) in recipe.defaults.iter().filter(|(name, _)| !given.has(name)) {
@@ -122,7 +123,7 @@ impl Op {
                 tensors.push((TensorSpec::new(&param.name, elem, &shape).checked()?, param.mutable));
             }
         }
-        // A file's kernels each declare the tensors that they share, perhaps with names of their own for the sizes.
+        // Each of a file's kernels declares the shared tensors itself, and may use its own names for their sizes.
         if !recipe.is_library() {
             kernels.iter().try_for_each(|kernel| infer(kernel, &mut values, tensors.iter().map(|(spec, _)| spec)))?;
             demand(&values, &mut signature.static_dims.iter())?;
@@ -149,7 +150,7 @@ impl Op {
         self.0.interface.tokens.as_ref().map_or(1, |name| self.0.values.size(name) as u32)
     }
 
-    /// What a table calls it: all that is compiled in, and for a file the buckets of its other dynamic dimensions.
+    /// Its key in a tuning table: all compile-time values, and for a file the buckets of its other dynamic dimensions.
     pub fn key(&self) -> OpKey {
         let Instance { interface, values, .. } = &*self.0;
         let bindings = &values.0.bindings;
@@ -172,7 +173,7 @@ impl Op {
         OpKey { op, shape: shape.into_iter().map(|(name, value)| (interface.key_of(name), value)).collect() }
     }
 
-    /// The key of the library op that a table's row names, which may leave out defaults.
+    /// The canonical key of the library op that a table's row names. The row may omit defaults.
     pub fn library_key(key: &OpKey) -> Result<OpKey> {
         if !Op::NAMES.contains(&key.op.as_str()) {
             return Err(Error::Input(format!("there is no op `{}`; the ops are {}", key.op, Op::NAMES.join(", "))));
@@ -181,7 +182,7 @@ impl Op {
         Ok(Op::new(&key.op, &settings.with("tokens", 1))?.key())
     }
 
-    /// The run-time values that it was given, but for its token count, by their keys of `--set`.
+    /// The run-time values that it was given, except the token count, under their `--set` keys.
     pub fn arguments(&self) -> BTreeMap<String, String> {
         let interface = &self.0.interface;
         let names = self.0.given.0.args.keys().filter(|&name| Some(name) != interface.tokens.as_ref());
@@ -212,18 +213,19 @@ impl Op {
         &self.0.outputs
     }
 
-    /// Of its matrix products. They are not known for a file, which has 0.
+    /// The FLOPs of its matrix products. They are unknown for a file, which reports 0.
     pub fn flops(&self) -> f64 {
         (self.recipe().cost)(&self.0.values).0
     }
 
-    /// The least that it must read and write, when tokens choose their experts evenly.
+    /// Its minimum memory traffic, assuming uniform routing.
     pub fn bytes(&self) -> f64 {
         let whole = self.tensors().filter(|tensor| !self.recipe().sparse.contains(&tensor.name.as_str()));
         whole.map(|tensor| tensor.bytes() as f64).sum::<f64>() + (self.recipe().cost)(&self.0.values).1
     }
 
-    /// What it needs compiled. That is the same for all token counts of a bucket, but for the alignment of a file's rows.
+    /// The kernels that it needs compiled. They are the same for all token counts of a bucket, except for the alignment
+    /// of a file's rows.
     pub fn work(&self, jit: &Jit) -> Work {
         self.arrange(jit).0
     }
@@ -237,8 +239,9 @@ impl Op {
         self.ready(Arc::new(Kernels { key: work.key, chosen, signatures, views: arrangement.views, arranged, shared }))
     }
 
-    /// On the kernels that the same op was given at other run-time sizes, so that nothing is compiled or chosen. They
-    /// are fast for sizes near their own. A file's kernels refuse to launch on rows that are less aligned than theirs.
+    /// Runs this op on the kernels of `other`, the same op at other run-time sizes, so that nothing is compiled or
+    /// chosen. They are fast for sizes near their own. A file's kernels refuse to launch on rows that are less aligned
+    /// than those they were compiled for.
     pub fn reuse(&self, other: &Ready) -> Result<Ready> {
         let kernels = other.shared();
         if self.key() != kernels.key || other.op().tokens() == 0 {
@@ -267,7 +270,8 @@ impl Op {
         let mut pins = (recipe.pins)(&values, jit.hardware().target.gpu());
         pins.extend(jit.hardware().target.gpu().map(|_| ("mma_sync", 0)));
         pins.retain(|_| invariance::is_asked(&values));
-        // As with `--schedule`, a parameter is for the kernels that have it, and a knob for the matrix kernels if any.
+        // As with `--schedule`, a tuning parameter applies to the kernels that have it, and any other field to the
+        // matrix kernels, if there are any.
         let tunes = |kernel: &Signature, name: &str| kernel.tuning.iter().any(|param| param.name == name);
         let pinned = |kernel: &Signature| {
             let has_knobs = tunes(kernel, "BM") || !tunes(signature, "BM");
@@ -275,11 +279,12 @@ impl Op {
                 pins.iter().filter(|(name, _)| tunes(kernel, name) || has_knobs && Schedule::KNOBS.contains(name));
             own.map(|&(name, value)| (name.to_owned(), value)).collect()
         };
-        // The first kernel's indices are most likely what the launch before it is still working out.
+        // The first kernel's indices are most likely still being computed by the previous launch.
         let specs = signatures.iter().enumerate().map(|(place, kernel)| KernelSpec {
             source: source.clone(),
             name: kernel.name.clone(),
-            // Without what a kernel ignores, so that more ops share its binary. Specialising reports any error.
+            // Drop the bindings that a kernel ignores, so that more ops share its binary. Specialising reports any
+            // error.
             bindings: Bindings {
                 multiples: if recipe.is_library() { BTreeMap::new() } else { self.multiples(jit, kernel) },
                 ..kernel.resolve(&values.0.bindings).unwrap_or_else(|_| values.0.bindings.clone())
@@ -287,7 +292,7 @@ impl Op {
             hints: arrangement.hints.clone().with_early_indices(place > 0),
             pinned: pinned(kernel),
         });
-        // A `tune` line reads as one constant of the file, so a file's kernels may count on having the same value.
+        // A `tune` declaration looks like one constant of the file, so all its kernels must get the same value.
         let declared = signature.tuning.iter().filter(|param| !recipe.is_library() && !param.candidates.is_empty());
         let common = declared.filter(|param| kernels.iter().filter(|kernel| kernel.tuning.contains(param)).count() > 1);
         let shared = common.map(|param| param.name.as_str()).chain(recipe.shared.iter().copied()).map(str::to_owned);
@@ -296,8 +301,8 @@ impl Op {
         (work, values, arrangement, signatures)
     }
 
-    /// A GPU kernel has two variants for each `dyn` dimension that is the length of a row: for when all such rows are whole
-    /// units of 16 bytes, and for any length.
+    /// The divisibility hints of a kernel. On a GPU it has two variants for each `dyn` dimension that is a row length:
+    /// one for rows that are a multiple of 16 bytes, and one for any length.
     fn multiples(&self, jit: &Jit, kernel: &Signature) -> BTreeMap<String, u32> {
         let mut wanted = BTreeMap::<_, u32>::new();
         for param in kernel.tensors.iter().filter(|_| jit.hardware().target.gpu().is_some()) {

@@ -18,11 +18,11 @@ pub(crate) struct Kernels {
     pub key: OpKey,
     pub chosen: Vec<Chosen>,
     pub signatures: Vec<Signature>,
-    /// Tensors of kernels, each with the tensor that it is a view of.
+    /// Pairs of a kernel's tensor and the tensor that it is a view of.
     pub views: Vec<(&'static str, &'static str)>,
-    /// The values that they were chosen for.
+    /// The bucketed values that the kernels were chosen for.
     pub arranged: Values,
-    /// The tuning parameters that they agree on.
+    /// The values of the tuning parameters that the kernels share.
     pub shared: Vec<u32>,
 }
 
@@ -81,8 +81,8 @@ impl Ready {
         self.scratch.iter().map(padded).sum()
     }
 
-    /// Takes its inputs and outputs by name. Scratch tensors may be among them, and the others are cut from
-    /// `scratch`. No result depends on what scratch memory holds, and other ops may use it between runs.
+    /// Binds inputs and outputs by name. Scratch tensors may be given too; the others are allocated from `scratch`. No
+    /// result depends on the contents of scratch memory, and other ops may use it between runs.
     pub fn bind(&self, tensors: &[(&str, &Tensor)], scratch: &Buffer) -> Result<Vec<Launch>> {
         let tensors = self.gather(tensors, scratch).map_err(|error| error.within(format!("`{}`", self.op.name())))?;
         let launches = self.kernels().iter().zip(&self.views).map(|(kernel, views)| {
@@ -124,7 +124,7 @@ impl Ready {
         if needed > scratch.len() {
             return bad(format!("it needs {needed} bytes of scratch memory, and was given {}", scratch.len()));
         }
-        // Each launch checks its own tensors, but one kernel's scratch could lie on another's input.
+        // Each launch checks its own tensors for overlap, but one kernel's scratch could overlap another's input.
         let used = scratch.slice(0, needed)?;
         if let Some((name, _)) = given.iter().find(|(_, tensor)| tensor.buffer().overlaps(&used)) {
             return bad(format!("tensor `{name}` overlaps the scratch memory"));

@@ -1,4 +1,4 @@
-//! All that tells a library op from a user's file. [`Recipe::FILE`] is the file's.
+//! A recipe holds everything that distinguishes a library op from a user's file, which uses [`Recipe::FILE`].
 
 use crate::library::invariance::Pins;
 use crate::values::Values;
@@ -9,9 +9,9 @@ use tilewright_passes::Gpu;
 
 pub struct Recipe {
     pub name: &'static str,
-    /// In the kernel library.
+    /// The name of its file in the kernel library.
     pub file: &'static str,
-    /// In the order that they run; if empty, all of the file's.
+    /// Its kernels, in launch order. If it is empty, all of the file's kernels run.
     pub kernels: &'static [&'static str],
     /// The tuning parameters that its kernels must agree on.
     pub shared: &'static [&'static str],
@@ -19,25 +19,25 @@ pub struct Recipe {
     pub keys: &'static [(&'static str, &'static str)],
     /// Values for names that neither a setting nor a tensor gives.
     pub defaults: &'static [(&'static str, &'static str)],
-    /// Dimensions that are as long as another unless they are given, and then go without saying in a table's key.
+    /// Dimensions that default to another dimension. When they are equal, a table's key omits them.
     pub alike: &'static [(&'static str, &'static str)],
-    /// Outputs that are inputs too, so that zeros cannot stand for them.
+    /// Outputs that are updated in place, and so must be given instead of starting as zeros.
     pub updated: &'static [&'static str],
     /// Tensors of which only a part is touched.
     pub sparse: &'static [&'static str],
     /// Turns the union of the kernels' signatures into what the op itself takes.
     pub interface: fn(&mut Signature, &Request) -> Result<()>,
-    /// A dimension that tensors give, though it is the length of no axis.
+    /// Infers a dimension from the tensors where it is not the length of any axis.
     pub deduce: fn(&Request) -> Option<(&'static str, usize)>,
     /// Checks the values, and fills in the defaults that depend on others.
     pub complete: fn(&mut Values) -> Result<()>,
     /// Checks the values against the inputs' contents, for a caller that has those on the host.
     pub admit: fn(&Values, &HostTensors) -> Result<()>,
-    /// From bucketed values and the hardware: what to compile.
+    /// Decides what to compile, from bucketed values and the hardware.
     pub arrange: fn(&mut Values, &Hardware) -> Arrangement,
-    /// The fields of schedules that batch invariance fixes, on a GPU or not.
+    /// The schedule fields that batch invariance pins, for a GPU or for the CPU (`None`).
     pub pins: fn(&Values, Option<&Gpu>) -> Pins,
-    /// Adds the values that only kernels have, from the arranged ones and the tuning parameters that are shared.
+    /// Adds the values that only the kernels have, given the arranged values and the shared tuning parameters.
     pub finish: fn(&mut Values, &Values, &[u32]) -> Result<()>,
     /// Floating-point operations, and the bytes that are touched of the `sparse` tensors.
     pub cost: fn(&Values) -> (f64, f64),
@@ -56,10 +56,10 @@ impl Request<'_> {
 }
 
 pub struct Arrangement {
-    /// Kernels that these sizes do without.
+    /// Kernels that are not needed at these sizes.
     pub skipped: Vec<&'static str>,
-    /// Tensors of kernels, each with the tensor that it is a view of. Any other is the op's tensor of the same name,
-    /// or if there is none is scratch.
+    /// Pairs of a kernel's tensor and the tensor that it is a view of. Any other tensor is the op's tensor of the same
+    /// name, or scratch if there is none.
     pub views: Vec<(&'static str, &'static str)>,
     pub hints: Hints,
 }

@@ -3,7 +3,7 @@
 use crate::{Error, Result};
 use std::collections::BTreeMap;
 
-/// Keys are matched in any letter case. The op says which there are.
+/// Keys are matched in any letter case. Each op defines which keys are valid.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Settings(BTreeMap<String, String>);
 
@@ -23,7 +23,7 @@ impl Settings {
         Ok(settings)
     }
 
-    /// With this value for `key`, in place of any other.
+    /// Sets `key`, replacing any earlier value.
     pub fn with(mut self, key: &str, value: impl ToString) -> Settings {
         self.0.insert(key.to_ascii_lowercase(), value.to_string());
         self
@@ -33,7 +33,7 @@ impl Settings {
         self.0.get(&key.to_ascii_lowercase()).map(String::as_str)
     }
 
-    /// With the keys in lower case.
+    /// The pairs, with the keys in lower case.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().map(|(key, value)| (key.as_str(), value.as_str()))
     }

@@ -18,7 +18,7 @@ impl Values {
         }
     }
 
-    /// One that is known to have been set, and to be no less than 0.
+    /// The value of a size, which the caller knows to be set and not negative.
     pub fn size(&self, name: &str) -> u64 {
         self.get(name).map_or(0, |value| value.max(0).cast_unsigned())
     }
@@ -45,14 +45,14 @@ impl Values {
         if self.has(name) { Ok(()) } else { self.set(name, value) }
     }
 
-    /// Gives a static dimension that has no value that of another.
+    /// If the static dimension `name` is unset, gives it the value of `other`.
     pub fn set_alike(&mut self, name: &str, other: &str) {
         if let Some(value) = self.0.bindings.constants.get(other).cloned() {
             self.0.bindings.constants.entry(name.to_owned()).or_insert(value);
         }
     }
 
-    /// With each run-time integer rounded up to its bucket. All that is compiled is decided from these.
+    /// Rounds each run-time integer up to its bucket. Everything that is compiled is decided from the result.
     pub fn bucketed(&self) -> Values {
         let mut values = self.clone();
         for scalar in values.0.args.values_mut().filter(|scalar| scalar.elem == Elem::I32 && scalar.to_i32() >= 0) {

@@ -1,4 +1,4 @@
-//! Reading a tensor through DLPack's exchange interface: one call of C, where its attributes take six of Python.
+//! Reads a tensor through DLPack's exchange interface, which takes one C call instead of six Python calls.
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -13,10 +13,10 @@ const VERSION: u32 = 1;
 #[repr(C)]
 struct Tensor {
     data: *mut c_void,
-    /// Its kind and number.
+    /// The device type and index.
     device: [u32; 2],
     rank: u32,
-    /// Its kind, bits and lanes.
+    /// The type code, bits and lanes.
     dtype: u32,
     sizes: *const usize,
     strides: *const usize,
@@ -25,7 +25,7 @@ struct Tensor {
 
 type Describe = unsafe extern "C" fn(*mut pyo3::ffi::PyObject, *mut Tensor) -> c_int;
 
-/// The front of `DLPackExchangeAPI`.
+/// The leading fields of `DLPackExchangeAPI`.
 #[repr(C)]
 struct Table {
     version: [u32; 2],
@@ -36,7 +36,7 @@ struct Table {
 pub struct Exchange(Describe);
 
 impl Exchange {
-    /// That of a class of tensors.
+    /// The exchange interface of a tensor class.
     pub fn of(class: &Bound<PyAny>) -> PyResult<Exchange> {
         let missing = || PyRuntimeError::new_err("Tilewright needs PyTorch 2.11 or later, with DLPack 1");
         let capsule = class.getattr("__dlpack_c_exchange_api__").map_err(|_| missing())?;

@@ -1,6 +1,6 @@
-//! The attributes by which serving engines say that they have reordered a tensor for kernels of their own.
+//! The attributes that serving engines set on a tensor that they have reordered for their own kernels.
 //!
-//! Such a tensor keeps its shape, type and strides, so nothing else shows it.
+//! Such a tensor keeps its shape, type and strides, so nothing else reveals the reordering.
 
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
@@ -15,7 +15,7 @@ pub fn check_order(name: &str, tensor: &Bound<PyAny>) -> PyResult<()> {
     let py = tensor.py();
     let base = tensor.getattr(intern!(py, "_base"))?;
     for holder in [tensor, &base].into_iter().filter(|it| !it.is_none()) {
-        // Every call comes this way, and to ask for an attribute that is missing would cost an exception.
+        // This runs on every call, so use `__dict__`: a missing attribute would cost an exception.
         let attributes = holder.getattr(intern!(py, "__dict__"))?;
         if !attributes.is_truthy()? {
             continue;

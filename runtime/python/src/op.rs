@@ -30,14 +30,14 @@ pub struct NativeOp {
     #[pyo3(get)]
     name: String,
     source: Option<Source>,
-    /// In the order that `run` takes them.
+    /// Its tensor parameters, in the order that `run` takes them.
     #[pyo3(get)]
     tensors: Vec<Parameter>,
     #[pyo3(get)]
     scalars: Vec<String>,
 }
 
-/// All that decides a [`Call`].
+/// The cache key of a [`Call`].
 #[derive(PartialEq, Eq, Hash)]
 pub struct Question {
     op: usize,
@@ -67,7 +67,7 @@ impl NativeOp {
         NativeOp { number: next_number(), name, source: None, tensors, scalars: Vec::new() }
     }
 
-    /// With this text, or else the file's.
+    /// Loads a `.tile` file. If `text` is given, it is used instead of the file's contents.
     #[staticmethod]
     fn file(py: Python, path: PathBuf, text: Option<&str>) -> PyResult<NativeOp> {
         let read = || text.map_or_else(|| Source::read(&path), |text| Source::parse(&path.to_string_lossy(), text));
@@ -100,7 +100,7 @@ impl NativeOp {
         self.source.iter().flat_map(|source| source.module().parameters()).collect()
     }
 
-    /// The outputs that go with such tensors, and the settings that give `tune` their shapes. Nothing is compiled.
+    /// The outputs for such input tensors, and the settings that give `tune` their shapes. Nothing is compiled.
     fn describe<'py>(
         &self,
         tensors: Vec<Described<'py>>,
@@ -115,8 +115,8 @@ impl NativeOp {
         Ok((outputs.collect::<PyResult<_>>()?, shape))
     }
 
-    /// Runs it on a tensor or `None` for each parameter, and gives its outputs. Unless the call `is_seen` by PyTorch
-    /// already, it gives `None` in place of running one that PyTorch has to see.
+    /// Runs the op on a tensor or `None` for each parameter, and returns its outputs. If the call must go through
+    /// PyTorch's dispatcher and `is_seen` says that it has not, this runs nothing and returns `None`.
     fn run<'py>(
         &self,
         arguments: &Bound<'py, PyTuple>,
@@ -144,7 +144,7 @@ impl NativeOp {
             let written: Vec<_> = given.iter().filter(|(parameter, ..)| parameter.1).map(|it| &it.1).collect();
             PyTuple::new(py, written).and_then(|written| torch.mark_written(&written).map(|()| written))?
         } else {
-            // The library's kernels write all of their outputs, and a user's may not.
+            // The library's kernels write all of their outputs, but a user's may not, so those start as zeros.
             let fresh = call.outputs.iter().map(|blank| torch.allocate(py, blank, place, self.source.is_some()));
             let fresh = fresh.collect::<PyResult<Vec<_>>>()?;
             fresh.iter().try_for_each(|tensor| torch::address(tensor).map(|address| key.push(address)))?;
@@ -159,8 +159,8 @@ impl NativeOp {
             let bound = plan.device.as_guest(|| unsafe { plan.bind(&key[1..]) });
             plan.device.sequence(bound.map_err(exception)?.map_err(exception)?).map(Arc::new).map_err(exception)
         })?;
-        // SAFETY: kernels and devices are kept for good. The tensors are held until the launches have been started,
-        // and PyTorch gives their memory only to later work of the stream, or keeps it for a graph that is captured.
+        // SAFETY: kernels and devices are never freed. The tensors are held until the launches have been started, and
+        // PyTorch reuses their memory only for later work on the stream, or keeps it for a captured graph.
         py.detach(|| unsafe { launches.run_on(stream) }).map_err(exception)?;
         Ok(Some(outputs))
     }
@@ -188,7 +188,7 @@ impl NativeOp {
         Ok((Question { op: self.number, tensors, settings: pairs(settings)? }, given))
     }
 
-    /// Checks the tensors, which only the first call with such a question needs, and compiles.
+    /// Checks the tensors and compiles. Only the first call with a given key needs this.
     fn prepare(&self, torch: &Torch, session: &Session, question: &Question, given: &Given) -> PyResult<Arc<Call>> {
         let none = || PyTypeError::new_err(format!("`{}` needs a tensor, which says where it runs", self.name));
         let ((first, ..), tensor, _) = given.first().ok_or_else(none)?;
@@ -226,7 +226,7 @@ impl NativeOp {
             Some(source) => Op::from_source(source, &settings, tensors),
             None => Op::infer(&self.name, &settings, tensors),
         };
-        // Of two tensors whose sizes disagree, the one that is blamed may be the right one.
+        // When two tensors' sizes disagree, the blamed one may be the correct one, so list them all.
         op.map_err(|error| match error {
             Error::Input(message) if message.starts_with("tensor `") => {
                 let all: Vec<_> = tensors.iter().map(|spec| format!("{} {spec}", spec.name)).collect();
@@ -248,18 +248,18 @@ pub fn save(py: Python, path: PathBuf, tensors: Vec<(Described, Vec<u8>)>) -> Py
     py.detach(|| write_safetensors(&path, &all)).map_err(exception)
 }
 
-/// One with no axis counts as having one element.
+/// A tensor's spec. A zero-dimensional tensor counts as having one element.
 fn spec(name: &str, elem: Option<Elem>, shape: &[usize]) -> PyResult<TensorSpec> {
     let wide = || PyTypeError::new_err(format!("tensor `{name}` is torch.int64, and a kernel's integers are int32"));
     Ok(TensorSpec::new(name, elem.ok_or_else(wide)?, if shape.is_empty() { &[1] } else { shape }))
 }
 
-/// As `--set` takes them.
+/// The settings as `KEY=VALUE` strings, as `--set` takes them.
 fn pairs(settings: &Bound<PyDict>) -> PyResult<Vec<String>> {
     settings.iter().map(|(key, value)| Ok([key.str()?.to_str()?, "=", value.str()?.to_str()?].concat())).collect()
 }
 
-/// Logs where each schedule came from, and warns of what the JIT has had to say.
+/// Logs where each schedule came from, and raises the JIT's notes as warnings.
 fn tell(py: Python, jit: &Jit, plan: &Plan) -> PyResult<()> {
     let logger = py.import("logging")?.call_method1("getLogger", ("tilewright",))?;
     for Chosen { report, table, .. } in plan.kernels() {

@@ -12,9 +12,9 @@ pub const IDS: &str = "topk_ids";
 pub struct Plan {
     pub device: Device,
     ready: Ready,
-    /// Turns `int64` ids into `i32` ones, which lie after the op's own scratch memory.
+    /// A kernel that converts `int64` ids to `i32`. Its output is placed after the op's own scratch memory.
     narrow: Option<Ready>,
-    /// All of the op's: those that were given, and then the outputs that were not.
+    /// All of the op's tensors: those that were given, and then the outputs that were not.
     pub tensors: Vec<TensorSpec>,
 }
 
@@ -71,7 +71,7 @@ impl Plan {
             // SAFETY: as above.
             let buffer = unsafe { self.device.borrow(address, spec.bytes()) };
             let buffer = buffer.map_err(|error| Error::from(error).within(format!("tensor `{name}`")))?;
-            // Each launch checks its own tensors, but one kernel's output could lie on another's input.
+            // Each launch checks its own tensors for overlap, but one kernel's output could overlap another's input.
             let mut overlapped = tensors.iter().filter(|(_, other)| other.buffer().overlaps(&buffer));
             if let Some((other, _)) = overlapped.find(|(other, _)| self.is_written(name) || self.is_written(other)) {
                 return Err(Error::Input(format!(

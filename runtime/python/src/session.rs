@@ -18,9 +18,9 @@ use tilewright_device::{Device, Kind, Sequence};
 use tilewright_jit::{Error, Jit, Options, Tables, lock};
 use tilewright_ops::Op;
 
-/// Of each kind. A MoE layer's launches take some 15 KB.
+/// The most plans, and the most launch sequences, that are cached. A MoE layer's launches take about 15 KB.
 const MOST_REMEMBERED: usize = 2048;
-/// As a main thread has, which the limits on a source's nesting count on.
+/// The stack size of a main thread, which the limits on a source's nesting assume.
 const STACK_BYTES: usize = 8 << 20;
 
 /// Locked only by a thread that holds the GIL, and so never at a fork.
@@ -32,19 +32,19 @@ struct State {
     session: Option<Arc<Session>>,
 }
 
-/// What does not survive a fork. That is why the threads are not rayon's global ones, which cannot be started again.
+/// The state that does not survive a fork. It has its own thread pool, because rayon's global one cannot be restarted.
 struct Machine {
     threads: ThreadPool,
     devices: Mutex<HashMap<Place, Device>>,
 }
 
-/// What depends on the tables.
+/// The state that depends on the tuning tables.
 pub struct Session {
     machine: &'static Machine,
     options: Options,
     jits: Mutex<HashMap<Place, &'static Jit>>,
     pub calls: Recent<Question, Call>,
-    /// By a plan's number and its tensors' addresses, which tensor maps hold.
+    /// Keyed by a plan's number and its tensors' addresses, because TMA tensor maps contain addresses.
     pub launches: Recent<Vec<usize>, Sequence>,
 }
 
@@ -71,7 +71,7 @@ impl Session {
         py.detach(|| self.machine.threads.install(work)).map_err(exception)
     }
 
-    /// To be called [`Session::apart`].
+    /// The JIT context of a device. Call it inside [`Session::apart`].
     pub fn jit(&self, gpu: Kind, place: Place) -> Result<&'static Jit, Error> {
         let mut devices = lock(&self.machine.devices);
         let open = || place.map_or_else(|| Ok(Device::cpu()), |index| Device::gpu_numbered(gpu, index));
@@ -89,7 +89,7 @@ impl Machine {
     }
 }
 
-/// A map that starts afresh when it is full.
+/// A cache that is cleared when it is full.
 pub struct Recent<K, V>(Mutex<FxHashMap<K, Arc<V>>>);
 
 impl<K: Eq + Hash, V> Recent<K, V> {
@@ -97,7 +97,7 @@ impl<K: Eq + Hash, V> Recent<K, V> {
         Recent(Mutex::default())
     }
 
-    /// `make` may let other threads run, so nothing is locked meanwhile.
+    /// `make` may let other threads run, so the lock is not held while it runs.
     pub fn get_or_make(&self, key: K, make: impl FnOnce(&K) -> PyResult<Arc<V>>) -> PyResult<Arc<V>> {
         if let Some(value) = lock(&self.0).get(&key) {
             return Ok(value.clone());
@@ -125,7 +125,7 @@ pub fn configure(tables: Option<PathBuf>, cache: Option<PathBuf>, strict_tables:
     Ok(())
 }
 
-/// Where tables are written, and the cache unless it is the usual one.
+/// The folder that tables are written to, and the cache folder unless it is the default.
 #[pyfunction]
 pub fn folders() -> (Option<PathBuf>, Option<PathBuf>) {
     let Options { tables, cache, .. } = lock(&STATE).options();
@@ -139,7 +139,7 @@ pub fn reload() {
     drop(old);
 }
 
-/// In a child, the parent's threads are gone, perhaps with locks held.
+/// Leaks the old state in a forked child, where the parent's threads are gone and may have left locks held.
 #[pyfunction]
 pub fn after_fork() {
     let mut state = lock(&STATE);

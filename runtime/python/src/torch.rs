@@ -1,4 +1,4 @@
-//! All that is asked of PyTorch: what a tensor is and where, new tensors, and the current stream.
+//! Every use of PyTorch: a tensor's type, shape and device, allocation, and the current stream.
 
 use crate::dlpack::Exchange;
 use pyo3::exceptions::{PyTypeError, PyValueError};
@@ -9,7 +9,7 @@ use pyo3::types::{PyDict, PyTuple, PyType};
 use tilewright_device::Kind;
 use tilewright_ir::Elem;
 
-/// Each type that a tensor may have, and what a kernel takes it for. `int64` has no such type.
+/// Each supported dtype, and its element type in a kernel. `int64` has none.
 const DTYPES: [(&str, Option<Elem>); 10] = [
     ("bfloat16", Some(Elem::Bf16)),
     ("float32", Some(Elem::F32)),
@@ -28,23 +28,24 @@ pub type Place = Option<usize>;
 
 pub struct Torch {
     tensor: Py<PyType>,
-    /// `Tensor.__torch_dispatch__`, which a subclass replaces if it is not just memory.
+    /// `Tensor.__torch_dispatch__`, which a subclass overrides if it is not plain memory.
     no_dispatch: Py<PyAny>,
     /// Those of [`DTYPES`] that this version has.
     dtypes: Vec<(Py<PyAny>, Option<Elem>)>,
     exchange: Exchange,
     empty: Py<PyAny>,
-    /// Inductor's way to allocate on the current GPU, which passes the dispatcher by, and which GPU that is.
+    /// Inductor's allocator for the current GPU, which bypasses the dispatcher, and a function that says which GPU that
+    /// is.
     empty_on_gpu: Option<(Py<PyAny>, Py<PyAny>)>,
     zeros: Py<PyAny>,
     is_grad_enabled: Py<PyAny>,
-    /// Each is true while calls are being recorded.
+    /// Functions that each return true while calls are being traced.
     recorders: [Py<PyAny>; 2],
     forward_ad: Py<PyAny>,
     increment_version: Py<PyAny>,
-    /// A build for the CPU has none.
+    /// Returns the current stream. A CPU-only build of PyTorch has no such function.
     raw_stream: Option<Py<PyAny>>,
-    /// What it means by `cuda`.
+    /// The kind of GPU that this build of PyTorch means by `cuda`.
     pub gpu: Kind,
 }
 
@@ -82,7 +83,8 @@ impl Torch {
         })
     }
 
-    /// Whether PyTorch has to see a call on these tensors: to record it, for autograd, or for a subclass's sake.
+    /// Whether a call on these tensors must go through PyTorch's dispatcher: for tracing, for autograd, or for a tensor
+    /// subclass.
     pub fn must_see(&self, tensors: &Bound<PyTuple>) -> PyResult<bool> {
         let py = tensors.py();
         let forward_ad = self.forward_ad.bind(py);
@@ -134,7 +136,7 @@ impl Torch {
     /// Checks that the tensor `name` is dense, and gives its type: `None` for `int64`.
     pub fn dense_elem(&self, name: &str, value: &Bound<PyAny>) -> PyResult<Option<Elem>> {
         let py = value.py();
-        // A sparse tensor may not even answer.
+        // On a sparse tensor, this call may raise.
         if !value.call_method0(intern!(py, "is_contiguous")).is_ok_and(|answer| answer.is_truthy().unwrap_or(false)) {
             let (shape, layout) = (shape(value)?, value.getattr("layout")?.to_string());
             let has =
@@ -188,7 +190,7 @@ impl Torch {
         make.bind(py).call(blank.arguments.bind(py), Some(blank.keywords.bind(py)))
     }
 
-    /// Lets autograd notice if it had saved what the tensors held.
+    /// Increments the tensors' version counters, so that autograd notices if it had saved their old contents.
     pub fn mark_written(&self, tensors: &Bound<PyTuple>) -> PyResult<()> {
         self.increment_version.call1(tensors.py(), (tensors,)).map(drop)
     }
@@ -211,7 +213,7 @@ pub fn device<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     tensor.getattr(intern!(tensor.py(), "device"))
 }
 
-/// Of the tensor `name`, which is on `device`.
+/// The place of the tensor `name`, which is on `device`.
 pub fn place(name: &str, tensor: &Bound<PyAny>, device: &Bound<PyAny>) -> PyResult<Place> {
     let py = tensor.py();
     if tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? {

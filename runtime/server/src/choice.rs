@@ -1,4 +1,4 @@
-//! One of a request's answers, from the engine's events to pieces of text.
+//! One choice of a request: turns the engine's events into pieces of text.
 
 use crate::error::ApiError;
 use crate::params::{Api, Params};
@@ -10,7 +10,7 @@ use futures_util::Stream;
 use std::collections::VecDeque;
 use tilewright_engine::{Event, Finish, Logprobs, TextStream, Tokenizer};
 
-/// What a choice adds to its answer.
+/// One increment of a choice's output.
 #[derive(Default)]
 pub struct Piece {
     pub index: usize,
@@ -42,7 +42,7 @@ pub fn id_text(id: u32) -> String {
     format!("{id} ")
 }
 
-/// The special tokens that are among the stop strings, and have no text to be matched.
+/// The stop strings that are special tokens. They are matched by id, because they produce no text.
 fn special_stops(tokenizer: &Tokenizer, stops: &[String]) -> Vec<u32> {
     let lone = |stop: &String| <[u32; 1]>::try_from(tokenizer.encode_rendered(stop).ok()?).ok();
     stops.iter().filter_map(lone).flatten().filter(|&id| tokenizer.is_special(id)).collect()
@@ -97,7 +97,7 @@ impl Choice {
         Choice { index, events, text: Text::new(api, prompt, params, tokenizer), echo, unscored }
     }
 
-    /// Its pieces, up to one that finishes it or an error. The engine's request ends with them.
+    /// The stream of its pieces, up to a final one or an error. The engine's request ends with the stream.
     pub fn pieces(self) -> impl Stream<Item = Result<Piece, ApiError>> {
         futures_util::stream::unfold(Some(self), |choice| async {
             let mut choice = choice?;

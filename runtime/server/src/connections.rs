@@ -1,4 +1,5 @@
-//! Accepts connections and speaks HTTP on them. `axum::serve` would do, but for waiting for ever on a silent client.
+//! Accepts connections and serves HTTP on them. `axum::serve` is not used, because it waits for ever on a silent
+//! client.
 
 use axum::Router;
 use hyper::server::conn::http1;
@@ -15,13 +16,12 @@ use tokio::sync::watch;
 /// The most that a connection buffers, which is also the limit on a request's headers.
 const BUFFER_BYTES: usize = 64 << 10;
 
-/// While no connection can be accepted, how often that is tried again, and how often it is said.
+/// While `accept` fails, how often it is retried, and how often that is logged.
 const ACCEPT_PERIOD: Duration = Duration::from_millis(50);
 const COMPLAINT_PERIOD: Duration = Duration::from_secs(60);
 
-/// Each request goes to the router that `routers` has by then. A connection is closed once it has waited `patience`
-/// for a request's headers, be that its first or a later one. After `stop` the port is closed, and this ends with the
-/// last reply.
+/// Serves each request with the current router in `routers`. A connection is closed after waiting `patience` for the
+/// headers of any request. After `stop` the port is closed, and this returns once the last reply is sent.
 pub async fn serve(
     listener: TcpListener,
     routers: watch::Receiver<Router>,
@@ -37,7 +37,7 @@ pub async fn serve(
             stream = accept(&listener, &mut complained, log) => stream,
             _ = &mut stop => break,
         };
-        // A token is a small packet, which must not wait for the next.
+        // Disable Nagle's algorithm: a token is a small packet, which must not wait for the next.
         drop(stream.set_nodelay(true));
         let routers = routers.clone();
         let service = service_fn(move |request| TowerToHyperService::new(routers.borrow().clone()).call(request));

@@ -11,15 +11,15 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 const LARGEST_BODY: usize = 16 << 20;
-/// A body up to this size is *small*. Large ones never take all the memory or all the threads from those.
+/// A body up to this size is *small*. Some memory and threads are always reserved for small bodies.
 const SMALL_BODY: usize = 256 << 10;
-/// A large body is refused if all bodies together would pass the first, and a small one at the second.
+/// The limits on the total size of all bodies, for accepting a large body and a small one.
 const MOST_HELD: [usize; 2] = [128 << 20, 192 << 20];
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A body that is refused is read on to here, since a client that is cut off while it writes sees no answer.
+/// Up to this much of a refused body is still read, because a client that is cut off while it writes sees no response.
 const MOST_DISCARDED: usize = 4 * LARGEST_BODY;
-/// That also ends once the client has paused for this long.
+/// Reading a refused body also stops once the client has paused for this long.
 const DISCARD_PAUSE: Duration = Duration::from_secs(2);
 
 pub struct Intake {

@@ -1,7 +1,7 @@
-//! Parses a body into no more than a few times its size.
+//! Parses a request body, using memory of at most a few times its size.
 //!
-//! A `serde_json::Value` takes over 70 bytes for the two of `1,`. So token ids go straight into lists of `u32`, and
-//! all other values are counted against a limit as they are read.
+//! A `serde_json::Value` takes over 70 bytes for the two bytes of `1,`. So token ids go straight into lists of `u32`,
+//! and all other values are counted against a limit as they are read.
 
 use crate::error::ApiError;
 use crate::params::{Api, MOST_CHOICES};
@@ -11,7 +11,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqA
 use serde_json::{Map, Value};
 use std::fmt;
 
-/// Of a whole body, beside its `prompt`. A plain message has three.
+/// The most JSON values in a body, not counting its `prompt`. A plain message has three.
 const MOST_VALUES: usize = 1 << 17;
 
 /// The field `prompt` of a completion, or an item of it.
@@ -22,12 +22,13 @@ pub enum Given {
     Ids(Vec<u32>),
     /// At most [`MOST_CHOICES`] items, none of which is a list of this kind.
     Several(Vec<Given>),
-    /// Absent, or of no form that a prompt has.
+    /// Absent, or not a valid form of prompt.
     #[default]
     Other,
 }
 
-/// A body's fields, with a completion's `prompt` apart. Token ids are refused as soon as they pass `context`.
+/// Returns a body's fields, and a completion's `prompt` separately. Token ids are refused as soon as they exceed
+/// `context`.
 pub fn parse(bytes: &[u8], api: Api, context: usize) -> Result<(Map<String, Value>, Given), ApiError> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let mut limits = Limits { api, context, field: String::new(), values: 0, refusal: None };
@@ -42,14 +43,14 @@ pub fn parse(bytes: &[u8], api: Api, context: usize) -> Result<(Map<String, Valu
 struct Limits {
     api: Api,
     context: usize,
-    /// The one that is being read.
+    /// The field that is being read.
     field: String,
     values: usize,
     refusal: Option<ApiError>,
 }
 
 impl Limits {
-    /// The error only stops the parser.
+    /// Records the refusal. The returned error serves only to stop the parser.
     fn refuse<E: de::Error>(&mut self, refusal: ApiError) -> E {
         self.refusal = Some(refusal);
         E::custom("refused")

@@ -18,7 +18,8 @@ pub struct Load {
     pub top_p: f64,
 }
 
-/// What is of decode steps comes from the engine's sample of them, and is absent if there were too few.
+/// The results of one load. The `step_` fields come from the engine's sample of decode steps, and are absent if there
+/// were too few.
 #[derive(Debug, Serialize)]
 pub struct Measured {
     #[serde(flatten)]
@@ -28,9 +29,9 @@ pub struct Measured {
     pub longest_first_token_seconds: f64,
     /// All the prompts' tokens, over the longest time to a first token.
     pub prefill_tokens_per_second: f64,
-    /// One stream's, after its first token: the median.
+    /// The median rate of one stream, after its first token.
     pub stream_tokens_per_second: Option<f64>,
-    /// Of all streams, from the start to the end.
+    /// The rate of all streams together, from the start to the end.
     pub output_tokens_per_second: f64,
     pub step_seconds: Option<f64>,
     pub step_sequences: Option<f64>,
@@ -41,8 +42,8 @@ pub struct Measured {
 }
 
 impl Load {
-    /// The server must have no tokenizer, so that each token is an event. Another `seed` gives other prompts, which
-    /// the cache does not hold.
+    /// Runs the load. The server must have no tokenizer, so that each token is one event. Another `seed` gives other
+    /// prompts, which miss the prefix cache.
     pub fn run(self, server: &Server, vocabulary: usize, seed: u64) -> Result<Measured, Error> {
         let (mut random, url) =
             (Xoshiro256PlusPlus::seed_from_u64(seed), format!("http://{}/v1/completions", server.address()));

@@ -17,7 +17,7 @@ pub fn read(body: &mut Body, settings: &Settings, context: usize) -> Result<Vec<
     let overflow = |bytes: usize| {
         too_long(Api::Chat, format!("a chat of {bytes} bytes is too long for the context of {context} tokens"))
     };
-    // Before rendering too, which makes several copies.
+    // Check the size before rendering too, because rendering makes several copies.
     let bytes: usize = messages.iter().chain(options.values()).map(size).sum();
     if bytes / MOST_BYTES_A_TOKEN > context {
         return Err(overflow(bytes));

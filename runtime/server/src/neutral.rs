@@ -1,5 +1,5 @@
-//! The fields of OpenAI's, vLLM's and SGLang's requests that this server has no feature for, and the values at which
-//! they ask for nothing that it does not do anyway.
+//! Fields of OpenAI's, vLLM's and SGLang's requests that this server does not implement, and the values at which they
+//! have no effect and so are accepted.
 
 use crate::params::Api;
 use serde_json::{Value, json};
@@ -29,7 +29,8 @@ pub fn is_neutral(name: &str, value: &Value, api: Api, n: usize) -> bool {
         | "early_stopping"
         | "return_flat_raw_top_logprobs_b64"
         | "guided_decoding_backend" => true,
-        // Clients send these by default. The text is always the model's own: no space is added, no part split off.
+        // Clients send these by default. The text is always the model's own: no space is added, and no reasoning is
+        // split off.
         "spaces_between_special_tokens" | "separate_reasoning" => value.is_boolean(),
 
         "min_tokens" | "priority" | "top_logprobs" | "routed_experts_prompt_start" | "routed_experts_start_len" => {
@@ -51,7 +52,7 @@ pub fn is_neutral(name: &str, value: &Value, api: Api, n: usize) -> bool {
         // Each of these adds something to the response.
         _ if name.starts_with("return_") => *value == false,
         "add_generation_prompt" | "include_reasoning" => *value == true,
-        // A chat's template has written them already.
+        // In a chat, the template has already written the special tokens.
         "add_special_tokens" => *value == (api == Api::Completions),
 
         "tools" | "functions" | "documents" | "stop_token_ids" | "stop_regex" | "bad_words" | "logits_processors" => {

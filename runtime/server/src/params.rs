@@ -15,7 +15,7 @@ use tilewright_engine::{Penalties, Request, Sampling};
 const MOST_TOP_LOGPROBS: usize = 20;
 const MOST_STOPS: usize = 16;
 const LONGEST_STOP: usize = 256;
-/// Prompts times `n`.
+/// The limit on the number of prompts times `n`.
 pub const MOST_CHOICES: usize = 128;
 
 /// OpenAI's default for `/v1/completions`. A chat may fill the context.
@@ -24,7 +24,7 @@ const COMPLETION_TOKENS: usize = 16;
 /// The fields by which clients tell their users apart. SGLang's is `extra_key`.
 const CACHE_KEYS: [&str; 5] = ["user", "safety_identifier", "prompt_cache_key", "cache_salt", "extra_key"];
 
-/// Up to here, a float holds every whole number.
+/// Up to this value, an `f64` represents every integer exactly.
 const LARGEST_EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,12 +39,12 @@ pub struct Body {
     pub prompt: Given,
 }
 
-/// All that a request says but its prompts.
+/// Everything in a request except its prompts.
 pub struct Params {
-    /// With no prompt, and `max_tokens` not set.
+    /// The engine's request, without its prompt and `max_tokens`.
     pub request: Request,
     pub max_tokens: Option<usize>,
-    /// Without that, an answer ends here or with the context.
+    /// The token limit if `max_tokens` is absent. The context limits the answer too.
     pub default_tokens: usize,
     pub n: usize,
     pub stops: Arc<[String]>,
@@ -98,7 +98,7 @@ impl Body {
         list.filter(fits).map(Arc::from).ok_or_else(|| expected("stop", &what))
     }
 
-    /// A digest of the [`CACHE_KEYS`], in which no two sets of values run together.
+    /// A digest of the [`CACHE_KEYS`], encoded so that different sets of values cannot collide by concatenation.
     fn cache_salt(&mut self) -> [u8; 32] {
         let keys: Value = CACHE_KEYS.iter().map(|&name| self.fields.remove(name).unwrap_or_default()).collect();
         Sha256::digest(keys.to_string()).into()
@@ -116,7 +116,7 @@ impl Body {
                 (wanted, count) => (wanted.then_some(count.unwrap_or(0)), false, usize::MAX),
             },
             Api::Completions => {
-                // A client that serves both routes may say `false`, as a chat does.
+                // A client that uses both routes may send `false`, as for a chat.
                 self.fields.retain(|name, value| name != "logprobs" || *value != false);
                 (self.number("logprobs", 0..=MOST_TOP_LOGPROBS)?, self.flag("echo")?, COMPLETION_TOKENS)
             }

@@ -9,7 +9,8 @@ use tilewright_engine::Tokenizer;
 /// Text beyond this many bytes for each position of the context is refused without being tokenised. Prose has about 4.
 pub const MOST_BYTES_A_TOKEN: usize = 32;
 
-/// A long text is first counted in slices of this many bytes. A cut is taken to add no more than so many tokens.
+/// A long text's tokens are first counted in slices of `SLICE_BYTES`. Each cut is assumed to add at most `TOKENS_A_CUT`
+/// tokens.
 const SLICE_BYTES: usize = 64 << 10;
 const TOKENS_A_CUT: usize = 64;
 
@@ -23,7 +24,8 @@ pub fn too_long(api: Api, message: String) -> ApiError {
     ApiError::bad(if api == Api::Chat { "messages" } else { "prompt" }, message).with_code("context_length_exceeded")
 }
 
-/// Tokenising takes hundreds of bytes for each token, so this finds most texts that cannot fit without doing it at once.
+/// Detects most texts that cannot fit the context without tokenising them in one piece, which takes hundreds of bytes
+/// per token.
 pub fn is_far_too_long(mut text: &str, settings: &Settings, context: usize) -> Result<bool, ApiError> {
     if text.len() / MOST_BYTES_A_TOKEN > context {
         return Ok(true);
@@ -63,7 +65,7 @@ pub fn read(api: Api, body: &mut Body, settings: &Settings, context: usize) -> R
             Given::Ids(ids) => Prompt { ids, text: None },
             _ => return Err(expected("prompt", &what)),
         };
-        // At once, so that the prompts after it are not tokenised for nothing.
+        // Check now, so that the remaining prompts are not tokenised in vain.
         match prompt.ids.len() {
             length if length > context => {
                 Err(too_long(api, format!("{length} tokens of prompt do not fit the context of {context}")))

@@ -138,7 +138,7 @@ impl Reply {
         self.app.settings.tokenizer.as_ref().map_or_else(|| id_text(id).into_bytes(), |tokenizer| tokenizer.bytes(id))
     }
 
-    /// A token, and then the likeliest at its position, each under a name that no other token there has.
+    /// The entries for a token and for the top tokens at its position. Different tokens get different names.
     fn entries(&self, id: u32, logprobs: Option<&Logprobs>) -> (Entry, Vec<Entry>) {
         let entry = |id, logprob| {
             let bytes = self.bytes(id);
@@ -147,7 +147,7 @@ impl Reply {
         let (own, mut top) = (entry(id, logprobs.map(|it| it.chosen)), Vec::<Entry>::new());
         for &(other, logprob) in logprobs.iter().flat_map(|it| &it.top) {
             let mut entry = entry(other, Some(logprob));
-            // A vocabulary with byte fallback spells each ASCII letter twice.
+            // A vocabulary with byte fallback has two tokens for each ASCII letter.
             if other != id && top.iter().chain([&own]).any(|it| it.name == entry.name) {
                 entry.name = token_name(other, &[]);
             }
@@ -172,7 +172,7 @@ impl Reply {
         for (id, logprobs) in &piece.tokens {
             let (own, top) = self.entries(*id, logprobs.as_ref());
             offsets.push(*offset);
-            // A character counts where it starts.
+            // A character is counted in the token that holds its first byte.
             *offset += own.bytes.iter().filter(|&byte| byte & 0xC0 != 0x80).count();
             tokens.push(own.name);
             chosen.push(own.logprob);
@@ -191,7 +191,7 @@ struct Entry {
     bytes: Vec<u8>,
 }
 
-/// Its text if that is whole characters, and otherwise its bytes. A token with neither goes by its id.
+/// A token's name: its text if that is valid UTF-8, and otherwise its bytes. A token with no bytes is named by its id.
 fn token_name(id: u32, bytes: &[u8]) -> String {
     match str::from_utf8(bytes) {
         Ok("") => format!("token_id:{id}"),

@@ -1,4 +1,4 @@
-//! The routes, and what a request passes before it reaches the engine.
+//! The routes, and the checks that a request goes through before it reaches the engine.
 
 use crate::choice::{Choice, Text};
 use crate::error::{ApiError, json_response};
@@ -20,7 +20,7 @@ use std::time::Instant;
 
 type Shared = State<Arc<App>>;
 
-/// What answers until there is an engine.
+/// The router that answers until the engine is ready.
 pub fn loading() -> Router {
     Router::new().fallback(async |request: Request| {
         discard(request.into_body().into_data_stream());
@@ -56,7 +56,7 @@ pub fn router(app: Arc<App>) -> Router {
 async fn guard(State(app): Shared, request: Request, next: Next) -> Response {
     let header = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     let given = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
-    // Digests, so that the time that a comparison takes says nothing of the key.
+    // Compare digests, so that the comparison's timing reveals nothing about the key.
     let response = match &app.settings.api_key {
         Some(key) if given.map(Sha256::digest) != Some(Sha256::digest(key)) => {
             let error = ApiError::new(StatusCode::UNAUTHORIZED, "the API key is missing or wrong");
@@ -99,8 +99,8 @@ async fn complete(app: Arc<App>, api: Api, request: Request) -> Result<Response,
         tokio::task::spawn_blocking(move || prepare(&own, api, body.bytes())).await.map_err(bug)??;
 
     let tokenizer = app.settings.tokenizer.as_ref();
-    // A choice that has met a stop string leaves the batch, which changes how its siblings' logits are rounded. For a
-    // seed to repeat, that must happen at a set step, and not whenever this thread has seen the token.
+    // A choice that hits a stop string leaves the batch, which changes the rounding of the other choices' logits. For a
+    // seed to be reproducible, that must happen at a fixed step, and not whenever this thread sees the token.
     let stops_in_step = params.request.repeatable && requests.len() > 1 && !params.stops.is_empty();
     let text = |index: usize| Text::new(api, &prompts[index / params.n], &params, tokenizer);
     let requests = requests.into_iter().enumerate().map(|(index, it)| (it, stops_in_step.then(|| text(index))));
@@ -110,7 +110,7 @@ async fn complete(app: Arc<App>, api: Api, request: Request) -> Result<Response,
     Reply::new(app, api, params, choices, prompt_tokens, arrived).respond().await
 }
 
-/// With the engine's request for each choice.
+/// Parses a body, and builds the engine's request for each choice.
 fn prepare(
     app: &App,
     api: Api,
@@ -138,7 +138,7 @@ fn prepare(
         let max_tokens = params.max_tokens.unwrap_or(params.default_tokens.min(context - length));
         let request = tilewright_engine::Request { prompt: ids.clone(), max_tokens, ..params.request.clone() };
         request.check(app.settings.vocabulary, context)?;
-        // Far apart, so that neighbouring seeds share no choice.
+        // The choices' seeds are far apart, so that requests with neighbouring seeds share none.
         let seeds = (requests.len()..).take(params.n).map(|choice| request.seed ^ (choice as u64) << 40);
         requests.extend(seeds.map(|seed| tilewright_engine::Request { seed, ..request.clone() }));
     }

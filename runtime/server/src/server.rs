@@ -21,7 +21,7 @@ const THREADS: usize = 4;
 /// Longer than the minute for which proxies commonly keep an idle connection, so that they are the ones to close it.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(75);
 
-/// How often the engine is looked at, and how long clients then have to take the news that it has stopped.
+/// How often the engine's health is polled, and how long clients then get to receive the error if it has stopped.
 const HEALTH_PERIOD: Duration = Duration::from_millis(100);
 const LAST_WORDS: Duration = Duration::from_secs(2);
 
@@ -146,7 +146,8 @@ impl Server {
         })
     }
 
-    /// Takes no more connections, and lets the requests under way finish: for at most `limit`, or until another signal.
+    /// Stops accepting connections, and lets the requests in flight finish: for at most `limit`, or until another
+    /// signal.
     pub fn drain(self, limit: Duration) -> Result<(), Error> {
         let Server { runtime, status, engine, serving, drain, replies, mut signals, .. } = self;
         drop(drain);
@@ -171,7 +172,7 @@ impl Server {
         if !is_drained && running + waiting > 0 {
             return Err(Error::Failed(format!("stopped with {} sequences unfinished", running + waiting)));
         }
-        // One is the app's own.
+        // One reference belongs to the app itself.
         if !is_drained && replies.strong_count() > 1 {
             return Err(Error::Failed(format!("stopped with {} replies not fully sent", replies.strong_count() - 1)));
         }
@@ -180,8 +181,8 @@ impl Server {
     }
 }
 
-/// For a node that follows, which a cluster's manager signals together with node 0, and which node 0 needs while it
-/// drains. From now on `end` is called `limit` after a first SIGTERM or SIGINT, or at a second.
+/// Delays the exit of a follower node. A cluster manager signals it together with node 0, which still needs it to
+/// drain. From now on, `end` is called `limit` after the first SIGTERM or SIGINT, or at the second.
 pub fn outlast_signal(limit: Duration, first: fn(), end: fn()) -> io::Result<()> {
     let runtime = Builder::new_current_thread().enable_all().build()?;
     let mut signals = Some(runtime.block_on(async { catch_signals() })?);

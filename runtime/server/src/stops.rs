@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 pub struct Stops {
-    /// None is empty.
+    /// None of them is empty.
     strings: Arc<[String]>,
     held: String,
 }

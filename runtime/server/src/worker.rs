@@ -1,7 +1,7 @@
-//! The thread that steps the engine, and the watch that is kept on it.
+//! The thread that steps the engine, and its watchdog.
 //!
-//! A step that fails, panics or outlasts its limit leaves the device in an unknown state. Every request then fails,
-//! present and future, and the server ends so that a supervisor can restart it.
+//! A step that fails, panics or times out leaves the device in an unknown state. All current and future requests then
+//! fail, and the server exits so that a supervisor can restart it.
 
 use crate::choice::Text;
 use crate::error::ApiError;
@@ -33,9 +33,9 @@ pub struct Status {
 }
 
 struct Client {
-    /// Unbounded, so that a slow reader holds nobody up. It never holds more than the request's tokens.
+    /// Unbounded, so that a slow client blocks nobody. It never holds more than the request's tokens.
     events: UnboundedSender<Event>,
-    /// With this, the request ends in the very step that completes a stop string.
+    /// If set, stop strings are matched on this thread, so that the request ends in the step that completes one.
     text: Option<Text>,
     _place: OwnedSemaphorePermit,
 }
@@ -57,7 +57,7 @@ impl Worker {
             (mpsc::channel(), Arc::new(Status { ranks: engine.health(), ..Status::default() }));
         let own = status.clone();
         let thread = std::thread::spawn(move || {
-            // Out here, so that no client sees its events end before the failure is known.
+            // Declared outside `catch_unwind`, so that no client sees its events end before the failure is recorded.
             let mut clients = HashMap::new();
             match catch_unwind(AssertUnwindSafe(|| work(engine, &received, &mut clients, &own))) {
                 Ok(Ok(())) => {}
@@ -80,7 +80,7 @@ impl Worker {
             ((request, Client { events: sender, text, _place }), events)
         };
         let (submission, events) = requests.into_iter().zip(places).map(client).unzip();
-        // If the thread is gone, the events say why.
+        // If the thread has exited, the event streams report why.
         let _ = self.submissions.send(submission);
         Ok(events)
     }
@@ -117,7 +117,7 @@ fn work(
                 engine.cancel(ticket);
                 *lock(&status.stats) = engine.stats();
             }
-            // Its place is free by the time its client can ask again.
+            // Free its queue slot first, so that the client can send its next request at once.
             if is_stopped || matches!(event, Event::Finished(_) | Event::Failed(_)) {
                 clients.remove(&ticket);
             }
@@ -156,13 +156,13 @@ impl Status {
         self.ranks.as_ref()?.check().err().map(|error| error.to_string())
     }
 
-    /// Ranks end with it, or they would hold their GPUs in sums that never finish.
+    /// Records a failure and stops the other ranks, which would otherwise block their GPUs in an all-reduce for ever.
     fn fail(&self, why: String) {
         self.ranks.iter().for_each(|ranks| ranks.give_up(&why));
         self.failure.send_modify(|failure| _ = failure.get_or_insert(why));
     }
 
-    /// Gives the failure, once there is one. A step that takes longer than `limit` is one, and so is a dead rank.
+    /// Waits for a failure, and returns it. A step that takes longer than `limit` is a failure, and so is a dead rank.
     pub async fn watch(&self, limit: Duration) -> String {
         loop {
             self.dead_rank().into_iter().for_each(|why| self.fail(why));

@@ -12,7 +12,7 @@ use tilewright_ir::Elem;
 
 const DECODE_CONTEXT: u64 = 1024;
 
-/// A shorter run of keys costs more to merge than it saves, and so do more runs.
+/// Split-KV limits: a shorter split, or more splits, cost more to merge than they save.
 const SHORTEST_RUN: u64 = 64;
 const MOST_SPLITS: u64 = 32;
 
@@ -41,7 +41,7 @@ pub const PREFILL: Recipe = Recipe {
         arrangement.hints = arrangement.hints.with_loaded("query_counts", queries(values) as f64);
         arrangement
     },
-    // The mask hides half of what the queries would see of each other.
+    // The causal mask hides half of the query-to-query scores.
     cost: |values| cost(values, "TOKENS", (queries(values).saturating_sub(1)) as f64 / 2.0),
     ..ATTENTION
 };
@@ -50,7 +50,7 @@ pub const DECODE: Recipe = Recipe {
     name: "attention_decode",
     kernels: &["attention_decode", "attention_merge"],
     complete: |values| {
-        // Prefill takes a sequence's keys in one run, and so must a decode that is to have its bits.
+        // Prefill does not split the keys, so decode must not either, if the two are to agree bit for bit.
         if invariance::is_asked(values) {
             values.set_default("SPLITS", 1)?;
             if values.get("SPLITS") != Some(1) {
@@ -77,7 +77,7 @@ fn interface(signature: &mut Signature, _: &Request) -> Result<()> {
     Ok(())
 }
 
-/// Of a typical sequence.
+/// The number of queries in a typical sequence.
 fn queries(values: &Values) -> u64 {
     values.size("TOKENS").div_ceil(values.size("SEQS").max(1))
 }
@@ -110,7 +110,7 @@ fn arrange(values: &Values) -> Arrangement {
     Arrangement::new(values.hints().with_loaded("lengths", values.product(&["context"])))
 }
 
-/// `hidden` is how many of its sequence's keys a query does not see, on average.
+/// Attention's FLOPs and KV bytes. `hidden` is how many of its sequence's keys are masked for a query, on average.
 fn cost(values: &Values, queries: &str, hidden: f64) -> (f64, f64) {
     let keys = (values.product(&["context"]) - hidden).clamp(0.0, seen(values, u64::MAX) as f64);
     let channels = values.product(&["KV_HEADS", "D"]) + values.product(&["KV_HEADS", "DV"]);

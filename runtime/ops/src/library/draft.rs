@@ -5,7 +5,7 @@ use crate::recipe::Recipe;
 
 const DRAFT: Recipe = Recipe { file: "draft", ..Recipe::FILE };
 
-/// Of a typical page table, which only guides the schedule.
+/// The width of a typical page table, which only guides the schedule.
 const PAGES: u64 = 128;
 
 pub const GATHER_PAGES: Recipe = Recipe {

@@ -18,7 +18,7 @@ pub struct Format {
     /// Weights in one element of `code`.
     pub pack: u32,
     scale: Elem,
-    /// The rows and columns of weights that share a scale.
+    /// The scale block: the rows and columns of weights that share a scale.
     block: [u32; 2],
 }
 
@@ -38,7 +38,7 @@ impl Format {
         Format::named(&values.0.bindings.constants.get(FORMAT)?.to_string())
     }
 
-    /// The one that is set, or else the one that the tensor `weights` and its scales are in.
+    /// The format that is set, or else the one inferred from the tensor `weights` and its scales.
     pub fn requested(request: &Request, weights: &str) -> Result<Option<&'static Format>> {
         if let Some(name) = request.settings.get("format") {
             return Ok(Format::named(name));
@@ -54,12 +54,12 @@ impl Format {
         })
     }
 
-    /// Whether matrix instructions take the codes as they are, and so need inputs of the same type.
+    /// Whether the matrix instructions take the codes directly, and so need FP8 activations too.
     pub fn has_fp8_inputs(&self) -> bool {
         self.scale == F32
     }
 
-    /// Whether a whole matrix has a scale too.
+    /// Whether it also has a per-tensor scale.
     pub fn has_second_scale(&self) -> bool {
         self.scale == E4m3
     }
@@ -86,7 +86,7 @@ fn cdiv(size: Size, by: u32) -> Size {
     if by == 1 { size } else { Size::Cdiv(Box::new([size, Size::Fixed(by)])) }
 }
 
-/// An input that must be given. With no `elem` it has the op's own type.
+/// A required input. With no `elem` it has the op's own type.
 pub fn tensor(name: &str, dims: &[Size], elem: Option<Elem>) -> TensorParam {
     let elem = elem.map_or(ElemRef::Param("T".into()), ElemRef::Fixed);
     TensorParam { name: name.into(), dims: dims.to_vec(), elem, mutable: false, optional: false }
@@ -104,7 +104,7 @@ pub fn weights(format: Option<&Format>, name: &str, outer: &[Size], rows: Size, 
     vec![tensor(name, &codes, Some(format.code)), tensor(&format!("{name}_scale"), &scales, Some(format.scale))]
 }
 
-/// Puts the format's name in place of the parameters of `formats.tile` that follow from it.
+/// In the signature, replaces the parameters of `formats.tile` by the format's name, which determines them.
 pub fn declare(signature: &mut Signature, format: Option<&Format>) {
     signature.types.retain(|param| !["Input", "InputScale", "Code", "Scale"].contains(&param.name.as_str()));
     signature.consts.retain(|param| {
@@ -117,7 +117,7 @@ pub fn declare(signature: &mut Signature, format: Option<&Format>) {
     }));
 }
 
-/// The setting `activations`, if it has inputs rounded to the weights' format.
+/// The setting `activations`, if it asks for activations to be quantised to the weights' format.
 fn native(values: &Values) -> Option<&Constant> {
     values.0.bindings.constants.get("ACTIVATIONS").filter(|&setting| *setting != Constant::from("given"))
 }
@@ -126,7 +126,8 @@ pub fn is_native(values: &Values) -> bool {
     native(values).is_some()
 }
 
-/// `input` is the tensor of activations, and `depths` has each tensor of weights with the length of its rows.
+/// Checks the format's constraints. `input` names the activations, and `depths` pairs each weight tensor with its K
+/// dimension.
 pub fn check(values: &Values, input: &str, depths: &[(&str, &str)]) -> Result<()> {
     let format = Format::of(values);
     if let Some(setting) = native(values).filter(|_| format.is_none_or(|format| format.scale != U8)) {
@@ -144,7 +145,7 @@ pub fn check(values: &Values, input: &str, depths: &[(&str, &str)]) -> Result<()
     }
 }
 
-/// Gives the kernels their format, and skips `quantize` unless the tensor `input` must pass through it.
+/// Binds the kernels' format parameters, and skips the `quantize` kernel unless the tensor `input` needs it.
 pub fn arrange(
     values: &mut Values,
     hardware: &Hardware,
@@ -180,7 +181,7 @@ pub fn arrange(
     }
 }
 
-/// With its share of a scale.
+/// Bytes per weight, including its share of a scale.
 pub fn bytes_per_weight(values: &Values) -> f64 {
     Format::of(values).map_or(super::BYTES, |Format { pack, scale, block: [rows, columns], .. }| {
         1.0 / f64::from(*pack) + f64::from(scale.bytes()) / f64::from(rows * columns)

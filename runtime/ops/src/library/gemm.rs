@@ -1,4 +1,4 @@
-//! A matrix product, after a kernel that quantises `a` where the format asks for that.
+//! GEMM, preceded by a kernel that quantises `a` if the format needs that.
 
 use super::formats::{self, Format, dynamic, fixed, optional, tensor};
 use crate::recipe::{Arrangement, Recipe, Request};

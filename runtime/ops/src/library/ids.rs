@@ -14,7 +14,7 @@ fn below(limit: u64) -> String {
     format!("at least 0 and below {limit}")
 }
 
-/// That each element of the tensor `name` is below the dimension `dim`.
+/// Checks that each element of the tensor `name` is below the dimension `dim`.
 pub fn within(values: &Values, inputs: &HostTensors, name: &str, dim: &str) -> Result<()> {
     check(inputs, name, 0, values.size(dim))
 }
@@ -31,7 +31,7 @@ fn check(inputs: &HostTensors, name: &str, least: i32, limit: u64) -> Result<()>
     refuse(name, &place.to_string(), id, &(below(limit) + padding))
 }
 
-/// That the scalar `name` is below the dimension `dim`.
+/// Checks that the scalar `name` is below the dimension `dim`.
 pub fn scalar_within(values: &Values, name: &str, dim: &str) -> Result<()> {
     match values.get(name) {
         Some(value) if !(0..values.size(dim) as i64).contains(&value) => {
@@ -41,7 +41,7 @@ pub fn scalar_within(values: &Values, name: &str, dim: &str) -> Result<()> {
     }
 }
 
-/// That attention's queries are rows of `q`, and that each page that they see is in the cache.
+/// Checks that attention's queries are rows of `q`, and that each page that they attend to is in the cache.
 pub fn sequences(values: &Values, inputs: &HostTensors) -> Result<()> {
     let [page, width, window, slots, tokens] =
         ["PAGE", "MAX_PAGES", "WINDOW", "SLOTS", "TOKENS"].map(|name| values.size(name) as i64);

@@ -1,5 +1,5 @@
-//! `batch_invariant=true`: the fields of a schedule that decide the order of a token's sums are pinned, to values
-//! that do not depend on the batch. The other fields stay free, since they only move work about.
+//! `batch_invariant=true` pins the schedule fields that affect a token's order of summation, to values that do not
+//! depend on the batch. The other fields stay free, because they only change where and when work runs.
 
 use super::formats::{Format, is_native};
 use crate::values::Values;
@@ -20,16 +20,16 @@ pub fn is_asked(values: &Values) -> bool {
     values.0.bindings.constants.get(NAME) == Some(&Constant::Bool(true))
 }
 
-/// For `gemm` and `moe`. A CPU's way to multiply follows from BM and BK. Matrix instructions add in the order of K
-/// whatever the tile, and a kernel with `swap` is sure to use them. FP8 sums are scaled once for each slice, and BK decides
-/// whether an instruction can take MXFP4 as it is.
+/// The pins for `gemm` and `moe`. On a CPU, BM and BK select the form of the dot. Matrix instructions accumulate in K
+/// order for any tile size, and `swap` guarantees that they are used. FP8 sums are scaled once per K slice, and BK
+/// decides whether an instruction can take MXFP4 directly.
 pub fn products(values: &Values, gpu: Option<&Gpu>) -> Pins {
     if ["K", "H", "I"].iter().any(|depth| values.get(depth) == Some(0)) {
         Vec::new()
     } else if gpu.is_none() {
         vec![("BM", 4), ("BK", 512)]
     } else if Format::of(values).is_some_and(Format::has_fp8_inputs) || is_native(values) {
-        // Widened, two blocks of 128 by 128 weights would fill a small shared memory.
+        // Widened to bf16, two 128×128 blocks of weights would fill a small shared memory.
         let is_tight =
             gpu.is_some_and(|gpu| multiplied_as(gpu, Elem::E4m3) == Elem::Bf16 && gpu.shared_bytes <= 64 << 10);
         vec![("swap", 1), ("split", 1), ("BK", if is_tight { 64 } else { 128 })]
@@ -38,13 +38,13 @@ pub fn products(values: &Values, gpu: Option<&Gpu>) -> Pins {
     }
 }
 
-/// The same for prefill and decode, so that the two agree. BN sets the steps of the softmax, and the rest how a row
-/// of scores is shared among threads.
+/// The pins for both prefill and decode, so that the two agree. BN sets the steps of the online softmax, and the other
+/// fields how a row of scores is distributed over threads.
 pub fn attention(_: &Values, gpu: Option<&Gpu>) -> Pins {
     vec![("BM", if gpu.is_some() { 64 } else { 4 }), ("BN", 64), ("warps", 4), ("swap", 0)]
 }
 
-/// For a kernel that sums along a row.
+/// The pins for a kernel that reduces along a row.
 pub fn rows(_: &Values, _: Option<&Gpu>) -> Pins {
     vec![("ROWS", 4), ("warps", 4)]
 }

@@ -1,4 +1,4 @@
-//! The library's ops. Those of one kernel are little more than its name.
+//! The library's ops. An op with a single kernel needs little more than that kernel's name.
 
 mod attention;
 mod draft;
@@ -34,7 +34,7 @@ pub const RECIPES: &[Recipe] = &[
     router::ROUTER,
 ];
 
-/// Of an element of any format that is not quantised.
+/// The size of an element of any unquantised format.
 const BYTES: f64 = 2.0;
 
 /// For a kernel that reads one row through each element of the tensor `indices`.
@@ -49,7 +49,7 @@ const ROUTE: Recipe = Recipe {
     keys: &[("experts", "E")],
     defaults: &[("scale", "1")],
     pins: invariance::rows,
-    // To name groups without saying how many to keep is to keep them all, rather than the kernel's one.
+    // If `groups` is set without `top_groups`, keep all groups. The kernel's own default would keep one.
     complete: |values| {
         let constants = &mut values.0.bindings.constants;
         if let Some(groups) = constants.get("GROUPS").cloned() {

@@ -1,7 +1,8 @@
-//! A mixture-of-experts layer: quantise, count, sort, up, down and combine, of which the first three may be skipped and
-//! the last two be one.
+//! A fused MoE layer. Its kernels are quantise, count, sort, up, down and combine. The first three may be skipped, and
+//! the last two fused.
 //!
-//! The routing is only ever on the device, so scratch memory is sized for the worst, and a graph replays for any.
+//! The routing exists only on the device, so scratch memory is sized for the worst case, and one graph serves any
+//! routing.
 
 use super::formats::{self, Format, dynamic, fixed, optional, tensor};
 use super::invariance;
@@ -13,18 +14,20 @@ use tilewright_ir::Elem::{F32, I32, U8};
 use tilewright_ir::MAX_DIM;
 use tilewright_jit::{Hardware, PaddedGroups};
 
-/// The sort cuts the pairs into runs, one for each tile. Every tile reads the counts of all, so they are few.
+/// The sort splits the (token, expert) pairs into runs, one for each tile. Every tile reads the counts of all runs, so
+/// their number is capped.
 const RUN_PAIRS: u64 = 1024;
 const MOST_RUNS: u64 = 64;
 
-/// Unsorted, an expert is read once for each of its pairs. A sort costs more than this share of extra reading.
+/// Without a sort, an expert's weights are read once for each of its pairs. Up to this factor of extra reading, that is
+/// cheaper than sorting.
 const MOST_REREADING: f64 = 1.04;
 const MOST_UNSORTED_TOKENS: u64 = 2;
 
-/// The columns for each processor from which `moe_down_sum` keeps most of them busy.
+/// `moe_down_sum` needs at least this many output columns per SM to keep most SMs busy.
 const FUSED_COLUMNS: u64 = 40;
 
-/// Stands for the height of a block in the hints, which are given before it is chosen.
+/// The block height (BM) that the cost model's hints assume, because they are computed before it is chosen.
 const TYPICAL_HEIGHT: f64 = 64.0;
 
 pub const MOE: Recipe = Recipe {
@@ -35,7 +38,7 @@ pub const MOE: Recipe = Recipe {
     keys: &[("experts", "E"), ("hidden", "H"), ("intermediate", "I")],
     sparse: &["w13", "w13_scale", "w13_bias", "w2", "w2_scale", "w2_bias"],
     interface,
-    // Packed, no axis is as long as the intermediate size.
+    // With packed 4-bit weights, no axis has the length of the intermediate size.
     deduce: |request| {
         let w13 = request.tensor("w13").filter(|w13| w13.elem == U8)?;
         Some(("I", w13.shape.get(1)? / 2))
@@ -112,7 +115,8 @@ fn pairs(values: &Values) -> u64 {
     values.size("TOKENS") * (values.size("TOP_K") + values.size("SHARED_EXPERTS"))
 }
 
-/// Tokens that choose their experts evenly, among those of all devices. A shared expert counts as one more choice.
+/// The expected routing: tokens choose uniformly among the experts of all devices. A shared expert counts as one more
+/// choice.
 fn routing(values: &Values) -> PaddedGroups {
     let (groups, items) = (values.product(&["E"]), values.product(&["TOKENS"]));
     let is_mapped = values.0.bindings.present.contains("expert_map");
@@ -144,7 +148,7 @@ fn arrange(values: &mut Values, hardware: &Hardware) -> Arrangement {
 
     let mut arrangement = Arrangement::new(hints);
     arrangement.views.extend([("ids", "topk_ids"), ("weights", "topk_weights")]);
-    // One kernel for the last two sums in another order, and has only the columns to share among processors.
+    // The fused down-and-combine kernel changes the order of summation, and is parallel only over the columns.
     let is_wide = values.size("H") >= FUSED_COLUMNS * u64::from(hardware.processors);
     let is_fused = is_few && !is_empty && is_wide && hardware.target.gpu().is_some() && !invariance::is_asked(values);
     let skips = [
@@ -164,7 +168,7 @@ fn finish(values: &mut Values, arranged: &Values, shared: &[u32]) -> Result<()> 
     let (pairs, experts) = (values.size("PAIRS"), values.size("E"));
     let is_sorted = !arranged.0.bindings.present.contains("ids");
     let height = shared.first().filter(|_| is_sorted).map_or(1, |&height| u64::from(height.max(1)));
-    // At worst, an expert's first pair opens a block, and after that every `height` pairs open another.
+    // In the worst case each expert's first pair starts a block, and every further `height` pairs start another.
     let blocks = pairs.min(experts) + pairs.saturating_sub(experts) / height;
     values.set("RUNS", runs(arranged))?;
     values.set("height", height)?;

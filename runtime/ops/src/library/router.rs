@@ -28,7 +28,7 @@ pub const ROUTER: Recipe = Recipe {
     ..Recipe::FILE
 };
 
-/// The tile decides how a row's squares are shared among threads, so batch invariance fixes all of it.
+/// The tile shape decides how a row's sum of squares is split over threads, so batch invariance pins all of it.
 fn pins(_: &Values, gpu: Option<&Gpu>) -> Pins {
     let Some(gpu) = gpu else { return vec![("EXPERTS", 2)] };
     let split = gpu.max_cluster.min(4);

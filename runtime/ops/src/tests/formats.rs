@@ -11,7 +11,7 @@ fn shapes(op: &Op, prefix: &str) -> String {
     own.map(|spec| format!("{} {spec}", spec.name)).collect::<Vec<_>>().join("; ")
 }
 
-/// The op that has the tensors of `op`, but for `changed`.
+/// Infers an op from the tensors of `op`, with those in `changed` replaced.
 fn with(op: &Op, changed: &[TensorSpec]) -> crate::Result<Op> {
     let kept = op.inputs().iter().filter(|spec| changed.iter().all(|other| other.name != spec.name));
     Op::infer(op.name(), &settings(""), &kept.chain(changed).cloned().collect::<Vec<_>>())

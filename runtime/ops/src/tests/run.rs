@@ -14,7 +14,7 @@ fn moe(experts: usize, top_k: usize, tokens: usize) -> Op {
 fn count_experts(device: &Device, ready: &Ready, ids: &[i32]) -> Vec<f32> {
     let tensor = |spec: &TensorSpec| match spec.name.as_str() {
         "topk_ids" => HostTensor::from_i32(&spec.shape, ids),
-        // Each gate is 16, where silu is all but the identity.
+        // Each gate is 16, where silu is almost the identity.
         "w2" => HostTensor::from_f32(spec.elem, &spec.shape, &vec![1.0 / 2048.0; spec.elements()]),
         _ => HostTensor::from_f32(spec.elem, &spec.shape, &vec![1.0; spec.elements()]),
     };
@@ -31,7 +31,7 @@ fn count_experts(device: &Device, ready: &Ready, ids: &[i32]) -> Vec<f32> {
 fn the_worst_routing_fits_in_scratch_memory() {
     for device in [Device::interpreter(), Device::cpu()] {
         let jit = jit(&device);
-        // One pair more than whole blocks for each expert is the most padding; the second size needs `moe_count`.
+        // Padding is worst when each expert has one pair more than whole blocks. The second size needs `moe_count`.
         for (tokens, kernels) in [(5 * 9, 4), (5 * 209, 5)] {
             let ready = moe(5, 1, tokens).compile(&jit, &Choice::parse("BM=8").unwrap()).unwrap();
             assert_eq!(ready.kernels().len(), kernels);
