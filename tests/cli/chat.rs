@@ -1,4 +1,4 @@
-//! Chats through `generate` and `serve`, and the files beside the weights, on the model that counts.
+//! Chats through `generate` and `serve`, and the files beside the weights, on the counting model of `generate.rs`.
 
 use crate::generate::counting_model;
 use crate::http::Server;

@@ -1,4 +1,4 @@
-//! `check` on kernels and tables: each kind of planted fault turns it red, and so does a run that shows nothing.
+//! `check` on kernels and tables: each kind of injected fault makes it fail, and so does a run that checks nothing.
 
 use crate::sandbox::{Ran, Sandbox};
 use safetensors::Dtype;
@@ -17,7 +17,7 @@ impl Checked {
         Checked(ran.json())
     }
 
-    /// The one check whose name starts so has this status, and says this.
+    /// Asserts the status and the message of the check whose name starts with `start`.
     #[track_caller]
     pub fn has(&self, start: &str, status: &str, said: &str) -> &Checked {
         let checks = self.0["checks"].as_array().unwrap();
@@ -52,7 +52,7 @@ fn a_wrong_row_a_slow_row_and_a_missing_baseline_are_red() {
     let both = Checked::run(&sandbox, &format!("{flags} ^table/|^speed/"), "FAIL");
     assert_eq!(both.has("speed", "SKIP", "no baseline").0["counts"], json!({ "pass": 1, "fail": 0, "skip": 1 }));
 
-    // Other tests run meanwhile, so the times that count are set here.
+    // Other tests run concurrently and disturb timings, so this test sets the baseline's times itself.
     let is_recorded = |_| {
         sandbox.run(&format!("check {flags} ^speed --record --set speed.margin=1"));
         sandbox.path("b.json").exists()
@@ -73,7 +73,7 @@ fn a_wrong_row_a_slow_row_and_a_missing_baseline_are_red() {
     sandbox.write(table, good.replace("llvm-22", "llvm-21"));
     Checked::run(&sandbox, &format!("{flags} ^table"), "FAIL").has("table/llvm-22", "FAIL", "cannot be used");
 
-    // An edit makes the row stale, and what then runs is still held to the baseline.
+    // An edit makes the row stale, and its replacement is still compared with the baseline.
     sandbox.write(table, good);
     sandbox.write("hasty.tile", sandbox.read("hasty.tile").replace("[0, 1, 6]", "[0]"));
     Checked::run(&sandbox, &format!("{flags} ^table|^speed"), "FAIL").has("speed/hasty", "FAIL", "the limit is");

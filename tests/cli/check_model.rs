@@ -1,4 +1,4 @@
-//! `check --model`, on the model that counts, with experts that add a little.
+//! `check --model`, on the counting model of `generate.rs`, with experts that add a small term.
 
 use crate::check::Checked;
 use crate::drafts::with_perfect_draft;

@@ -1,4 +1,4 @@
-//! `check --server`, against a stand-in that answers as each test tells it to.
+//! `check --server`, against a mock server whose answers each test supplies.
 
 use crate::check::Checked;
 use crate::sandbox::Sandbox;
@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-/// With `None` it keeps the connection open, and says nothing more. An empty answer is aborted.
+/// With `None` the mock keeps the connection open and stalls. An empty answer is reported as aborted.
 type Answer = fn(&str) -> Option<String>;
 
-/// Gives its URL.
+/// Starts the mock, and returns its URL.
 fn server(answer: Answer) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());

@@ -1,4 +1,4 @@
-//! `--draft`, on the model that counts.
+//! `--draft`, on the counting model of `generate.rs`.
 
 use crate::generate::counting_model;
 use crate::http::Server;
@@ -6,8 +6,9 @@ use crate::sandbox::{Sandbox, Tensor};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-/// Adds `d`, a DFlash draft that is always right about seven tokens. Its anchor's row gives the anchor itself, so with
-/// `--draft-offset 0` each proposal comes one row late. The masks' rows are empty, and its Markov head counts.
+/// Adds `d`, a DFlash draft whose seven proposals are always right. Its anchor's row predicts the anchor itself, so
+/// with `--draft-offset 0` each proposal comes one row late. The masks' rows are empty, and its Markov head does the
+/// counting.
 pub fn with_perfect_draft(sandbox: Sandbox) -> Sandbox {
     let config = json!({
         "architectures": ["DFlashDraftModel"], "vocab_size": 8, "hidden_size": 16, "intermediate_size": 8, "head_dim": 16,
@@ -55,7 +56,7 @@ fn a_perfect_draft_has_an_accept_length_of_eight_and_a_late_one_only_the_same_te
     let counted = |length: u32| json!((1..=length).map(|id| id % 8).collect::<Vec<_>>());
     let perfect = generate("--max-tokens 100 --draft-depth 7 --logits logits.st");
     assert_eq!([&perfect["token_ids"], &perfect["accept_length"]], [&counted(100), &json!(8.0)]);
-    // It stops short of an anchor of 7, which is the mask too, and so would hide the shift.
+    // Stop before the anchor is 7, which is also the mask token, and so would hide the shift.
     let late = generate("--max-tokens 7 --draft-offset 0 --draft-queries 7");
     assert_eq!([&late["token_ids"], &late["draft"]["accepted"]], [&counted(7), &json!(0)]);
     assert_eq!(late["draft"]["steps"], 5);

@@ -1,4 +1,4 @@
-//! `generate`, on a model that counts: its layer adds nothing, and its head maps each token to the next.
+//! `generate`, on the *counting model*: its layer adds nothing, and its head maps each token to the next.
 
 use crate::sandbox::{Sandbox, Tensor};
 use safetensors::Dtype;

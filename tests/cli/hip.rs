@@ -4,7 +4,7 @@ use crate::sandbox::Sandbox;
 use std::io::{Write, stderr};
 use std::path::Path;
 
-/// What `--device hip` is refused with under these variables.
+/// The error that `--device hip` gives under these environment variables.
 fn refusal(variables: &[(&str, &Path)]) -> String {
     let sandbox = Sandbox::new();
     let mut command = sandbox.command("check --device hip");

@@ -1,4 +1,4 @@
-//! A running `tilewright serve`, and a client that is plain enough to misbehave.
+//! A running `tilewright serve`, and a raw HTTP client that can also send malformed requests.
 
 use crate::sandbox::Sandbox;
 use serde_json::Value;
@@ -32,7 +32,7 @@ impl Server {
     }
 
     pub fn spawn(mut command: Command) -> Server {
-        // A second thread would only spin, on models this small and beside the clients.
+        // With models this small, a second thread would only spin and compete with the clients.
         let mut child =
             command.env("RAYON_NUM_THREADS", "1").stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
         let stderr = BufReader::new(child.stderr.take().unwrap());
@@ -44,7 +44,7 @@ impl Server {
         self
     }
 
-    /// Takes the word that follows `text` in its log.
+    /// Reads the server's address, which is the word after `text` in its log.
     pub fn read_address(&mut self, text: &str) {
         self.read_until(text);
         self.address = self.log.split_once(text).unwrap().1.split_whitespace().next().unwrap().to_owned();
@@ -60,7 +60,8 @@ impl Server {
         &self.address
     }
 
-    /// `head` is the method and the path, and after a line end any headers. HTTP/1.0 keeps the body free of chunks.
+    /// Sends a request. `head` is the method and the path, then a newline and any headers. It uses HTTP/1.0, so that
+    /// the response is not chunked.
     pub fn send(&self, head: &str, body: &str) -> TcpStream {
         let (line, headers) =
             head.split_once('\n').map_or((head, String::new()), |(line, rest)| (line, format!("{rest}\r\n")));
@@ -94,7 +95,7 @@ impl Server {
         }
     }
 
-    /// Without the pages of files, such as the program's own.
+    /// The resident memory, without file-backed pages such as the program's own.
     pub fn resident_megabytes(&self) -> f64 {
         self.megabytes("RssAnon:")
     }
@@ -139,7 +140,7 @@ impl Response {
         serde_json::from_str(&self.body).unwrap()
     }
 
-    /// Of a stream, which must end as OpenAI's do.
+    /// The events of a stream, which must end with `[DONE]` as OpenAI's do.
     #[track_caller]
     pub fn events(&self) -> Vec<Value> {
         let events = self.body.strip_suffix("data: [DONE]\n\n").unwrap_or_else(|| panic!("{}", self.body));
@@ -149,7 +150,7 @@ impl Response {
             .collect()
     }
 
-    /// Of a completion's first choice, streamed or not.
+    /// The text of a completion's first choice, streamed or not.
     #[track_caller]
     pub fn text(&self) -> String {
         let objects = if self.body.starts_with("data: ") { self.events() } else { vec![self.json()] };

@@ -1,7 +1,7 @@
-// A stand-in for NVIDIA's driver and for NCCL, with two H100s. Memory, graphs and f32 sums work; kernels do nothing.
-// It aborts at a call that the real ones forbid, or could hang on. MOCK_FAULT=graph has the second GPU fail its third
-// graph, MOCK_FAULT=hang has it never end that, MOCK_FAULT=sum has sums come out wrong, and with MOCK_FAULT=full
-// another process holds the memory.
+// A mock of NVIDIA's driver and of NCCL, with two H100s. Memory, graphs and f32 all-reduces work; kernels do nothing.
+// It aborts at a call that the real libraries forbid, or could hang on. With MOCK_FAULT=graph the second GPU fails its
+// third graph, with MOCK_FAULT=hang it hangs there, with MOCK_FAULT=sum all-reduces give wrong results, and with
+// MOCK_FAULT=full another process holds the memory.
 
 #include <pthread.h>
 #include <stdint.h>
@@ -49,7 +49,7 @@ static int is_own(const void *start, u64 length) {
     return 0;
 }
 
-// What may wait for every GPU of the process must not come while one of them waits in a sum.
+// A call that may synchronise with every GPU of the process must not be made while one of them waits in an all-reduce.
 static int may_wait(void) { return context && !is_capturing && (!waiting || is_broken); }
 
 int cuDriverGetVersion(int *version) { *version = 13000; return 0; }
@@ -99,7 +99,7 @@ int cuMemcpyDtoHAsync_v2(void *to, void *from, u64 length, Stream *stream) {
     return cuStreamSynchronize(stream);
 }
 
-// A module and its functions are the context that they were loaded in.
+// The handles of a module and its functions are just the context that they were loaded in.
 int cuModuleLoadDataEx(u64 *module, const char *ptx, int count, const int *options, char **values) {
     NEED(may_wait() && options[0] == INFO_LOG);
     strcpy(values[0], "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads\nUsed 168 registers\n");
@@ -114,7 +114,7 @@ int cuTensorMapEncodeTiled(void *map, int type, int rank, void *start, u64 *size
     return 0;
 }
 
-// Its only attribute lets it start early, which in a graph is an edge that must come from a kernel.
+// The only attribute is programmatic dependent launch, whose edge in a graph must come from a kernel.
 int cuLaunchKernelEx(const Launch *config, u64 function) {
     NEED(function == context && config->stream->context == context);
     NEED(!(config->attributes && config->stream->ends_with_sum));

@@ -1,4 +1,4 @@
-//! `--tp`: processes that meet on the loopback interface, and GPUs that are stood in for.
+//! `--tp`: nodes that connect over the loopback interface, and mock GPUs.
 
 use crate::generate::counting_model;
 use crate::http::{Server, terminate};
@@ -97,7 +97,7 @@ fn tuning_for_ranks_leaves_a_server_of_those_no_shape_without_a_row() {
     assert!(log.contains("from the table") && !log.contains("no tuned row") && !log.contains("cost model"), "{log}");
 }
 
-/// The stand-in runs no kernel. It ends the process at any call that the real libraries forbid, or could hang on.
+/// The mock runs no kernel. It aborts at any call that the real libraries forbid, or could hang on.
 #[test]
 fn gpus_sum_inside_graphs_by_the_rules_of_cuda_and_nccl() {
     let sandbox = configs();
@@ -116,8 +116,8 @@ fn gpus_sum_inside_graphs_by_the_rules_of_cuda_and_nccl() {
         command.env("LD_LIBRARY_PATH", sandbox.path("")).env("TILEWRIGHT_NCCL", sandbox.path("libcuda.so"));
         Ran::of(command.env("TILEWRIGHT_PTXAS", "none").env("MOCK_FAULT", fault))
     };
-    // Two sums in each of seven steps, on each rank. Every proposal of the draft stands, so then there are four steps,
-    // three of them after a pass.
+    // Each rank has two all-reduces in each of seven steps. With the draft every proposal is accepted, so there are
+    // four steps, three of them after a draft pass.
     for (flags, fault, status, said) in [
         ("--collectives", "", 0, "14 sums in graphs"),
         ("--tp 2", "", 0, "28 sums in graphs"),

@@ -1,4 +1,4 @@
-//! `serve`'s API, on the model that counts; and `bundle`.
+//! `serve`'s API, on the counting model of `generate.rs`; and `bundle`.
 
 use crate::generate::counting_model;
 use crate::http::{Response, Server};
@@ -53,7 +53,7 @@ fn completions(server: &Server) {
         let text = |stop: Value| {
             server.complete(&json!({ "prompt": "one", "temperature": 0, "stop": stop, "stream": stream })).text()
         };
-        // Across tokens; the earlier of two; and a start that leads nowhere.
+        // A stop string that spans tokens; the earlier of two; and a partial match that never completes.
         assert_eq!(
             [json!("ee fo"), json!(["four", "e f"]), json!("six!")].map(text),
             [" two thr", " two thre", " two three four five six"]
@@ -136,7 +136,7 @@ fn a_key_a_full_queue_a_signal_and_a_hang_are_each_met() {
     let mut endless: Vec<_> = (0..3).map(|_| server.send(post, &long(1_000_000))).collect();
     server.wait_for("sequences_waiting", 1.0);
     server.ask(post, &long(1)).assert_error(429, "queue is full");
-    // A client that leaves gives up its place.
+    // A client that disconnects frees its queue slot.
     endless.pop();
     server.wait_for("sequences_waiting", 0.0);
     server.wait_for("sequences_running", 2.0);
@@ -148,7 +148,7 @@ fn a_key_a_full_queue_a_signal_and_a_hang_are_each_met() {
     assert_eq!(Response::read(queued).json()["usage"]["completion_tokens"], 50);
     assert_eq!(server.exit_status(), Some(0));
 
-    // Reading this prompt in one step takes far longer than the limit.
+    // Prefilling this prompt in one step takes far longer than the limit.
     let mut server = Server::start(&sandbox, "--model m --max-batch 1 --chunk 65536 --step-timeout 0.05");
     server.complete(&json!({ "prompt": vec![1; 65_536] })).assert_error(503, "--step-timeout");
     server.read_until("error: the engine had stopped");

@@ -1,4 +1,4 @@
-//! What `serve` makes of a request's fields: defaults, seeds, whose cache it uses, idle fields and log-probabilities.
+//! How `serve` handles a request's fields: defaults, seeds, cache isolation, ignored fields and log-probabilities.
 
 use crate::generate::counting_model;
 use crate::http::Server;
@@ -70,7 +70,8 @@ fn users_share_no_pages_and_a_seed_repeats() {
         users.iter().for_each(|user| assert_eq!(cached(user.clone()), expected, "{user}"));
     }
 
-    // Log-probabilities show the last bits, long before those turn a token. The stop strings end some choices early.
+    // Log-probabilities reveal differences in the last bits long before those change a token. The stop strings end some
+    // choices early.
     for more in [json!({}), json!({ "n": 6 }), json!({ "n": 4, "stop": ["7 ", "11"] })] {
         let body = with(json!({ "prompt": prompt, "max_tokens": 24, "seed": 3, "logprobs": 1, "user": "c" }), &more);
         let first = server.complete(&body).json()["choices"].clone();
@@ -122,7 +123,7 @@ fn a_field_that_changes_nothing_is_taken() {
 
 #[test]
 fn no_two_alternatives_have_one_name() {
-    // Byte fallback spells `A` twice, 128 tokens are parts of characters, and the last 20 ids have no text.
+    // With byte fallback `A` has two tokens, 128 tokens are parts of characters, and the last 20 ids have no text.
     let sandbox = random_model();
     let names = (0x80..=0xFF).chain(0x41..=0x5A).map(|byte| format!("<0x{byte:02X}>"));
     let vocab: Map<_, _> = names.chain(('A'..='Z').map(String::from)).zip((0..).map(Value::from)).collect();

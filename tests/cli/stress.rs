@@ -74,7 +74,7 @@ fn stress(requests: usize) {
     assert!(late < early + 8.0, "memory grew from {early} MB to {late} MB");
     assert!(server.metric("preemptions_total") > 0.0 && server.metric("cached_tokens_total") > 0.0);
 
-    // Here, where its kernels are compiled already.
+    // Test `bench-serve` here, where its kernels are compiled already.
     let report = sandbox
         .json(&format!("bench-serve {MODEL} --streams 1,4 --prompt-tokens 20 --output-tokens 40 --bandwidth 10"));
     let (one, four) = (&report["loads"][0], &report["loads"][1]);

@@ -50,7 +50,7 @@ fn an_old_table_is_not_used_until_the_command_that_is_named_carries_it_forward()
     let sandbox = Sandbox::new();
     let table = tune_hasty(&sandbox);
     let old = sandbox.read(&table).replace("llvm-22", "llvm-21").replace("{ SKIP = 0", "{ SKIP = 0, band = 5 } #");
-    // In its own folder, and copied over the new one's place.
+    // Put the old table in its own folder, and then at the new table's path.
     for place in [table.replace("llvm-22", "llvm-21"), table.clone()] {
         fs::remove_dir_all(sandbox.path("tables")).unwrap();
         sandbox.write(&place, &old);

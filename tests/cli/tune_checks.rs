@@ -37,12 +37,12 @@ fn no_data_hides_a_wrong_candidate() {
     drops_64(&in_place("i32"), "--input counts.st", "wrong result");
     let step = kernel("g: [M, 1024] bf16, x: mut [M, 1024] f32", "x[m, span(0, P)] -= 1e-3 * g[m, span(0, P)]");
     drops_64(&step, "--set m=8", "still has");
-    // Normal numbers give these nothing to do.
+    // These kernels leave normally distributed data unchanged.
     for mended in ["clamp(v, -30.0, 30.0)", "where(v == v, v, 0.0)"] {
         let body = format!("let v = x[m, span(0, P)]; x[m, span(0, P)] = {mended}");
         drops_64(&kernel("x: mut [M, 1024] f32", &body), "--set m=8", "wrong result");
     }
-    // On normal numbers every sum is NaN.
+    // On normally distributed data, every sum is NaN.
     let logs = kernel("x: [M, 1024] f32, out: mut [M] f32", "out[m] = sum(log(x[m, span(0, P)]), 0)");
     drops_64(&logs, "--set m=8", "wrong result");
     // Small bytes have no high nibble.

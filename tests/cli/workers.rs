@@ -1,4 +1,4 @@
-//! What becomes of a tuning when a candidate, a worker or the tuner itself dies.
+//! How tuning behaves when a candidate, a worker or the tuner itself dies.
 
 use crate::sandbox::{Ran, Sandbox};
 use std::fs;
@@ -27,7 +27,7 @@ fn planted(sandbox: &Sandbox, faults: &str, line: &str) -> Ran {
     Ran::of(sandbox.command(line).env("TILEWRIGHT_PLANT", faults))
 }
 
-/// The processes that work in the sandbox.
+/// The number of processes whose working directory is the sandbox.
 fn processes(sandbox: &Sandbox) -> usize {
     let folders = fs::read_dir("/proc").unwrap().filter_map(|entry| fs::read_link(entry.ok()?.path().join("cwd")).ok());
     folders.filter(|folder| *folder == sandbox.path("")).count()
@@ -116,8 +116,8 @@ fn two_tuners_on_one_table_lose_nothing() {
     assert_eq!(sandbox.json("tables show --tables tables")["tables"][0]["rows"].as_array().unwrap().len(), 5);
 }
 
-/// The CPU stands in for both, so only the bookkeeping means anything. Each worker notes its start, and the first to
-/// start on the second is killed at once.
+/// The CPU stands in for both GPUs, so only the bookkeeping is tested. Each worker logs its start, and the first worker
+/// on the second GPU is killed at once.
 #[test]
 fn two_gpus_share_the_rows_and_each_has_several_open() {
     let sandbox = sandbox();

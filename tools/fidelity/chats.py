@@ -35,7 +35,7 @@ class History:
     name: str
     messages: list[Message]
     options: dict[str, Any] = field(default_factory=dict)
-    # Whether it spells special tokens, which are to stay text.
+    # Whether it contains the text of special tokens, which must stay text.
     is_hostile: bool = False
     # Whether a template may give its text to another speaker, which we refuse.
     may_refuse: bool = False
@@ -99,7 +99,7 @@ def histories(specials: list[str]) -> list[History]:
 
 
 def for_transformers(messages: list[Message], template: str) -> list[Message]:
-    """transformers leaves these four steps to a server."""
+    """Normalises the messages, in the four steps that transformers leaves to a server."""
     messages = copy.deepcopy(messages)
     for message in messages:
         if message["role"] == "developer" and not re.search("['\"]developer['\"]", template):

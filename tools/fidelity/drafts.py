@@ -78,7 +78,7 @@ def save(case: str, folder: Path) -> None:
 
 
 def expected(oracle: Oracle, run: Run, shift: int) -> list[Pass]:
-    """For each of a run's passes, given its own tokens, so that one near-tie spoils no others."""
+    """The oracle's result for each of a run's passes, teacher-forced so that a near-tie affects no other pass."""
     tokens, anchors = run.report["prompt_ids"] + run.report["token_ids"], run.draft["anchors"]
     return [
         oracle.propose(tokens[: anchor + 1], run.draft["ids"][anchors == anchor].tolist(), shift)

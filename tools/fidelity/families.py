@@ -20,9 +20,9 @@ from layouts import LAYOUTS, Layout
 from runner import Run, arguments, forced_logits, generate, step_errors, verdict
 from safetensors.torch import save_file
 
-# Longer than any window, and than the context that the rotary embeddings were stretched from.
+# Longer than any sliding window, and than the original context of the scaled rotary embeddings.
 PROMPT = [(index * index + 7 * index) % 131 for index in range(41)]
-# A rounding that changes the choice of an expert spoils the rest of its run, so there are several, and medians count.
+# A rounding that changes an expert choice affects the rest of its run, so take the median of several runs.
 RUNS = 7
 STEPS = 8
 # Where activations are quantised, that is nearly all of the error, and is as large for us as for the yardstick.
@@ -48,11 +48,11 @@ def rounded_logits(folder: Path, runs: list[Run], layout: Layout | None) -> torc
 
 
 def quantise(layout: Layout, tensors: dict[str, torch.Tensor], plain: Path, folder: Path) -> None:
-    """Writes the layout into `folder`, and the weights that it stands for over those in `plain`."""
+    """Writes the layout into `folder`, and replaces the weights in `plain` by the dequantised ones."""
     stored: dict[str, torch.Tensor] = {}
     for name, tensor in tensors.items():
         rule: Callable[..., Any] | None = next((it for key, it in layout.weights.items() if re.search(key, name)), None)
-        # Blocks of unlike sizes, so that a scale which is taken for another shows.
+        # Give the blocks different magnitudes, so that using the wrong scale is detected.
         uneven = (
             tensor
             * torch.linspace(0.5, 1.5, tensor.numel()).view_as(tensor)

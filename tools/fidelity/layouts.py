@@ -9,7 +9,7 @@ import torch
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 E4M3 = torch.float8_e4m3fn
 
-# What follows a weight's name in the name of each tensor, and the weights that they stand for.
+# The stored tensors, keyed by the suffix after the weight's name, and the dequantised weights.
 Quantised = tuple[dict[str, torch.Tensor], torch.Tensor]
 
 
@@ -97,9 +97,9 @@ def fp8_inputs(x: torch.Tensor) -> torch.Tensor:
 class Layout:
     family: str
     config: dict[str, Any]
-    # For each pattern of names, what quantises those weights.
+    # For each pattern of names, the function that quantises those weights.
     weights: dict[str, Callable[[torch.Tensor], Quantised]]
-    # What the inputs of the first pattern's products are rounded by.
+    # The function that quantises the activations of the first pattern's layers.
     inputs: Callable[[torch.Tensor], torch.Tensor] | None = None
 
 

@@ -18,7 +18,7 @@ class Pass:
 
 
 def residual_streams(model: Any, tokens: list[int]) -> list[torch.Tensor]:
-    """A transformers model's stream before its first layer, and after each. Its own list would norm the last."""
+    """The residual stream before the first layer and after each. transformers' own list normalises the last one."""
     streams: list[torch.Tensor] = []
     readers = [*model.model.layers, model.model.norm]
     hooks = [it.register_forward_pre_hook(lambda _, given: streams.append(given[0][0].double())) for it in readers]
@@ -51,7 +51,7 @@ class Oracle:
         return x / (mean + self.config["rms_norm_eps"]).sqrt() * self.weights[f"{name}.weight"]
 
     def rotate(self, heads: torch.Tensor, first: int) -> torch.Tensor:
-        """Of [positions, heads, channels], from the position `first` on."""
+        """Applies RoPE to [positions, heads, channels], starting at the position `first`."""
         low, high = heads.chunk(2, -1)
         rates = self.theta ** -(torch.arange(low.shape[-1]).double() / low.shape[-1])
         angles = (first + torch.arange(len(heads)))[:, None, None] * rates
@@ -84,7 +84,7 @@ class Oracle:
         return self.norm("norm", x)
 
     def propose(self, tokens: list[int], proposed: list[int] | None = None, shift: int = 0) -> Pass:
-        """Each row follows the one before it in `proposed`, or else the likeliest. `shift` plants a wrong offset."""
+        """Each row follows the previous token of `proposed`, or else the argmax. `shift` injects a wrong offset."""
         states = self.states(tokens).roll(-shift, 0)[self.offset :]
         logits, before, chain = self.linear("lm_head", states), tokens[-1], []
         for row in range(len(states)):

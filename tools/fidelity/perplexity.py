@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def logprobs(command: list[str], texts: list[str]) -> list[float]:
-    """Of each token after the first of its text."""
+    """The log-probability of each token after the first of its text."""
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             log = ""

@@ -105,7 +105,7 @@ def main() -> None:
     verdict(
         {
             f"mean error {ours.mean():.4f}, within bfloat16's {theirs.mean():.4f}": bool(ours.mean() <= theirs.mean()),
-            # Single steps scatter: a rounding that changes the choice of an expert costs more than the others.
+            # Single steps vary widely: a rounding that changes an expert choice costs more than other roundings.
             f"worst step {ours.max():.4f}, within twice bfloat16's {theirs.max():.4f}": bool(
                 ours.max() <= 2 * theirs.max()
             ),

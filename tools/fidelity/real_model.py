@@ -12,7 +12,7 @@ from transformers.utils import cached_file
 
 RECORDS = " ".join(f"Locker {number} holds {number * 37 % 101} coins." for number in range(1, 56))
 
-# Each with whether it skips the chat template. The last is longer than one chunk of prefill.
+# Each prompt, and whether it skips the chat template. The last is longer than one chunk of prefill.
 PROMPTS = [
     ("Explain how a mixture-of-experts layer works.", False),
     ("Write a Python function that merges two sorted lists.", False),

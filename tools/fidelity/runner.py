@@ -61,7 +61,7 @@ def generate(options: argparse.Namespace, model: str, device: str, flags: list[s
 
 
 def forced_logits(model: Any, run: Run) -> torch.Tensor:
-    """The model's logits at each step of a run, given the run's own tokens, so that one near-tie spoils no others."""
+    """The model's logits at each step of a run, teacher-forced so that a near-tie affects no other step."""
     prompt, generated = run.report["prompt_ids"], run.report["token_ids"]
     ids = torch.tensor([prompt + generated[:-1]], device=model.device)
     with torch.inference_mode():

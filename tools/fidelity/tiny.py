@@ -1,4 +1,4 @@
-"""Small models of each family, saved by transformers, whose weights follow from their names."""
+"""Small models of each family, saved by transformers, whose weights are seeded by their names."""
 
 import math
 from pathlib import Path

@@ -35,7 +35,7 @@ variable("parameter_count").value = len(params)
 
 
 def launch(a, w, on, capture=0):
-    """Checks one call's launch, and gives the address of its counter of tiles."""
+    """Checks one call's launch, and returns the address of its tile counter."""
     global stream
     stream, variable("capture").value, before = on, capture, variable("launches").value
     driver.cuCtxSetCurrent(ctypes.c_uint64(100))

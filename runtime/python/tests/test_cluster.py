@@ -18,7 +18,7 @@ ray = pytest.importorskip("ray")
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster(tmp_path_factory):
-    """On the loopback interface, and silent: without that file, Ray asks the clouds' metadata services where it is."""
+    """A cluster on loopback only. Without the file written here, Ray would query the clouds' metadata services."""
     home = tmp_path_factory.mktemp("ray")
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     with pytest.MonkeyPatch.context() as patch:

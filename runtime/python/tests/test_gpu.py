@@ -28,7 +28,7 @@ def test_a_call_is_ordered_on_the_current_stream_and_does_not_wait():
 
 
 def test_streams_and_graphs_that_run_together_share_no_state():
-    """On an H100 this shape hands out its tiles from a counter."""
+    """On an H100 this shape uses the dynamic tile scheduler, which has a counter."""
     w, inputs = randn(4096, 28672).T.contiguous(), [randn(4096, 4096) for _ in range(4)]
     expected = [tilewright.gemm(a, w) for a in inputs]
     assert_close(expected[0][:64], inputs[0][:64].double() @ w.double().T)

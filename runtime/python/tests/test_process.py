@@ -59,7 +59,7 @@ def test_the_extension_exports_no_llvm():
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
 
     assert symbols("--defined-only") == ["PyInit__native"]
-    # The one import is weak: the initialiser of a thread's variable that needs none, and so one that no LLVM defines.
+    # The one import is a weak symbol that no LLVM defines: the initialiser of a thread-local variable that needs none.
     imports = {name for name in symbols("--undefined-only") if "llvm" in name.lower() or "mlir" in name.lower()}
     assert imports <= {"_ZTHN4llvm8parallel11threadIndexE"}
 

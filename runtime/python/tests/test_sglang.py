@@ -42,7 +42,7 @@ def hooked(monkeypatch):
 
 
 def arguments(layer, inputs, config, **options):
-    """By the names that SGLang's runner passes, with its defaults."""
+    """The keyword arguments that SGLang's runner passes, with its defaults."""
     caller = definition(f"{RUNNER}.triton", "fused_experts_none_to_triton")
     [call] = [it for it in ast.walk(caller) if isinstance(it, ast.Call) and ast.unparse(it.func) == "fused_experts"]
     assert not call.args

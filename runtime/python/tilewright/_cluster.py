@@ -25,7 +25,7 @@ def tune(
     shards: int | None,
     budget: float | None,
 ) -> dict[str, Any]:
-    """Merges each shard's rows as soon as they arrive, so that a job that is stopped goes on from there."""
+    """Merges each shard's rows as soon as they arrive, so that a stopped job can resume from there."""
     try:
         import ray
     except ImportError as error:
@@ -41,7 +41,7 @@ def tune(
     words += [f"--model={subject}"] if is_model else ["--", subject]
     task = ray.remote(max_retries=RETRIES, retry_exceptions=[_command.KilledError], **needs)(tune_shard)
     count, shipped = shards or devices, ray.put(files)
-    # Shards that wait for a device take turns at the budget.
+    # With more shards than devices, the shards run in waves, which split the budget.
     words = [*([] if budget is None else [f"--budget={budget / math.ceil(count / devices)}"]), *words]
     waiting = {task.remote([f"--shard={i}/{count}", *words], shipped, home): i for i in range(1, count + 1)}
     rows, errors, written = [], [], set()
@@ -70,7 +70,7 @@ def tune(
 
 
 def resources(nodes: list[dict[str, float]], device: str | None) -> tuple[dict[str, int], int]:
-    """What a shard holds while it runs, and how many run at once. A CPU is timed on all its cores."""
+    """The Ray resources of one shard, and how many shards run at once. A CPU is timed on all its cores."""
     gpus, cores = (sum(int(node.get("GPU", 0)) for node in nodes), [int(node.get("CPU", 0)) for node in nodes])
     if gpus and device != "cpu":
         return {"num_gpus": 1, "num_cpus": 0}, gpus
@@ -80,7 +80,7 @@ def resources(nodes: list[dict[str, float]], device: str | None) -> tuple[dict[s
 
 
 def pack(subject: str, is_model: bool) -> tuple[str, Files]:
-    """What a worker calls the op or the model, and the files that it needs if those are on this machine."""
+    """The op's or model's name on a worker, and the local files that must be sent with it."""
     path = Path(subject)
     if is_model and path.is_dir():
         files = [path / "config.json", *path.glob("hf_quant_config.json")]
@@ -102,7 +102,7 @@ def unpack(files: Files, folder: str) -> Path:
 def tune_shard(words: list[str], files: Files, home: Path) -> tuple[dict[str, Any], Files]:
     """Runs on a worker, and gives the command's JSON and the table that it wrote.
 
-    The rows of a user's file name it in `home`, where `tables audit` will find it.
+    Rows for a user's file refer to its copy in `home`, where `tables audit` will find it.
     """
     with tempfile.TemporaryDirectory() as folder:
         result = _command.run(["tune", "--tables=tables", *words], folder=unpack(files, folder))
@@ -111,7 +111,7 @@ def tune_shard(words: list[str], files: Files, home: Path) -> tuple[dict[str, An
 
 
 def merge(files: Files, tables: Path) -> set[str]:
-    """Gives the paths of the tables that the rows went to."""
+    """Merges a shard's tables, and returns the paths of the tables that the rows went to."""
     if not files:
         return set()
     with tempfile.TemporaryDirectory() as folder:

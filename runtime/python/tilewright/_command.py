@@ -20,7 +20,7 @@ def program(function: str) -> list[str]:
 
 
 def main() -> NoReturn:
-    # Python's own handler would only take note, and wait for the extension to return.
+    # Python's own handler would only set a flag, and wait for the extension to return.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     sys.exit(_native.main(program("main"), sys.argv[1:]))
@@ -42,7 +42,7 @@ class KilledError(RuntimeError):
 
 
 def run(words: Sequence[str], variables: Mapping[str, str] = {}, folder: Path | None = None) -> dict[str, Any]:
-    """Gives the command's JSON, also where one of its checks failed. Its progress goes to standard error."""
+    """Runs the command and returns its JSON, even if one of its checks failed. Progress goes to standard error."""
     hip = _native.loaded_hip()
     environment = {**os.environ, **({"TILEWRIGHT_HIP": str(hip)} if hip else {}), **variables}
     command, pipe = [*program("child"), "--json", *words], subprocess.PIPE

@@ -14,7 +14,7 @@ from . import _native, _tuning
 from ._op import NUMBERS, Op, Settings, Tensors
 from ._tuning import Setting, StrPath
 
-# What errors and tables call source that came as text.
+# The file name that errors and tables use for source that was passed as text.
 TEXT_NAME = "kernel.tile"
 
 
@@ -26,7 +26,7 @@ def kernel(source_or_path: StrPath) -> "Kernel":
 class Kernel:
     """Call it with the kernel's parameters, in order or by name, and any other setting by name.
 
-    It gives its `mut` tensors: one, or a tuple of several. If none of them is passed, they start as zeros.
+    It returns its `mut` tensors: one, or a tuple of several. If none of them is passed, they start as zeros.
     """
 
     def __init__(self, source_or_path: StrPath) -> None:
@@ -62,8 +62,8 @@ class Kernel:
         """Tunes it for a call with these arguments, on their device. Later calls use the rows, in any process.
 
         `tokens` lists other sizes of the first dynamic dimension to tune it at. No argument is changed. The data is
-        random, unless a tensor is int32: then it is theirs, and is kept beside the tables for `tables audit`.
-        `check` is the file or the source of a check, for a kernel that has many right results.
+        random, unless a tensor is int32: then the arguments are used, and saved beside the tables for `tables audit`.
+        `check` is the file or the source of a check, for a kernel with several valid results.
         """
         tensors, settings = self._sort(arguments, named)
         given = {name: tensor for name, tensor in zip(self._op.names, tensors, strict=True) if tensor is not None}
@@ -104,7 +104,7 @@ class Kernel:
         return tensors, named
 
     def _file(self, tables: Path) -> Path:
-        """One that holds the source as it was parsed."""
+        """The path of a file that holds the source as it was parsed."""
         path, text = self._path, self._op.native.text or ""
         try:
             if path and _native.Op.file(path, None).name == self._op.name:
@@ -118,14 +118,14 @@ class Kernel:
 
 
 def restore(path: Path | None, text: str) -> Kernel:
-    """A copy, which keeps its text whatever has become of the file."""
+    """Rebuilds a kernel from its saved text, even if its file has changed or is gone."""
     copy = Kernel.__new__(Kernel)
     copy._take(path, _native.Op.file(path or TEXT_NAME, text))
     return copy
 
 
 def kept(tables: Path, name: str, *contents: bytes) -> Path:
-    """The place for a file that a table's row will name."""
+    """The path at which to save a file that a table's row will refer to."""
     digest = hashlib.sha256()
     for part in contents:
         digest.update(part)

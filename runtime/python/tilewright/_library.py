@@ -8,7 +8,7 @@ from ._tuning import Setting
 
 
 def library_op(name: str, inputs: str, per_token: str) -> Op:
-    """Its one output is `out`. That, and each of the `per_token` inputs, has a row for each token."""
+    """Declares a library op. Its only output, `out`, and the `per_token` inputs have a row for each token."""
     rows = [*per_token.split(), "out"]
     tensors = [*inputs.split(), "out"]
     return Op(_native.Op.library(name, [(it, it == "out", ["tokens"] if it in rows else []) for it in tensors]))
@@ -59,7 +59,7 @@ def fused_experts(
     `topk_weights` [T, k] is float32, and `topk_ids` int32 or int64. An id that names no expert adds zero.
     """
     settings["activation"] = activation
-    # gpt-oss's `down_proj_blocks`, which would be a wrong result if `prepare` were used to flatten them.
+    # Flatten gpt-oss's `down_proj_blocks` here. Using `prepare` on them would give a wrong result.
     if isinstance(w2, torch.Tensor) and w2.ndim == 4 and w2.itemsize == 1 and w2.is_contiguous():
         check_order("w2", w2)
         w2 = w2.flatten(2)
@@ -75,7 +75,7 @@ def prepare(tensor: torch.Tensor) -> torch.Tensor:
     """
     if not 2 <= tensor.dim() <= 4 or tensor.shape[1] % 2:
         raise ValueError(f"`tensor` is {list(tensor.shape)}, but should be [E, 2I] with up to two more axes")
-    # A tensor whose only mark says that its rows alternate is what this is for.
+    # Accept a tensor that is marked only as interleaved: undoing that is this function's purpose.
     if getattr(tensor, "is_shuffled", False):
         check_order("tensor", tensor)
     rows = (tensor.flatten(2) if tensor.dim() == 4 else tensor).view(

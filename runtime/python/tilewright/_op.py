@@ -1,4 +1,4 @@
-"""The two ways to run an op: straight through the extension, or as a custom op where PyTorch has to see the call.
+"""The two ways to run an op: directly through the extension, or as a custom op when PyTorch must see the call.
 
 Two custom ops serve every kernel, which they take by name. One allocates the outputs, and the other is given them.
 """
@@ -23,7 +23,7 @@ class Op:
         OPS[self.name] = self
 
     def run(self, tensors: Tensors, settings: Settings) -> Sequence[torch.Tensor]:
-        """Takes a tensor or `None` for each of the op's, and gives those that it writes."""
+        """Takes a tensor or `None` for each tensor parameter, and returns the tensors that the op writes."""
         if not is_dynamo_compiling() and (outputs := self.native.run(tensors, settings, False)) is not None:
             return outputs
         read, written = {}, {}
@@ -36,7 +36,7 @@ class Op:
                 raise TypeError(f"`{name}` should be a tensor, not {type(tensor).__name__}")
         for name, tensor in {**read, **written}.items():
             check_order(name, tensor)
-        # Numbers may be symbolic, so they stay numbers. All else goes in one text, which any tracer can carry.
+        # Numbers may be symbolic, so they stay numbers. Everything else goes in one string, which any tracer supports.
         numbers = {key: value for key, value in settings.items() if isinstance(value, NUMBERS)}
         texts = [f"{key}={value}" for key, value in settings.items() if key not in numbers]
         names = ",".join([*read, *written, *numbers, *texts])
@@ -85,7 +85,7 @@ def call_into(
 
 
 def fake_call(name: str, names: str, inputs: list[torch.Tensor], numbers: list[Any]) -> list[torch.Tensor]:
-    """A dynamic axis keeps its symbol. Any other size is compiled into the kernel, and so fixes the graph too."""
+    """A dynamic axis keeps its symbol. Any other size is compiled into the kernel, and so specialises the graph too."""
     op, tensors, settings = unpack(name, names, inputs, numbers)
     scalars = {scalar.lower() for scalar in op.scalars}
     settings = {key: plain(value) for key, value in settings.items() if key.lower() not in scalars}
@@ -124,7 +124,7 @@ def backward(ctx: Any, gradients: list[torch.Tensor]) -> tuple[Any, ...]:
     wanted = zip(ctx.types, ctx.needs_input_grad[2], strict=True)
     missing = torch.ops.tilewright.no_gradient
     results = [missing(ctx.op, gradients[0], *kind) if is_wanted else None for kind, is_wanted in wanted]
-    # PyTorch takes an empty list of numbers for one of tensors.
+    # PyTorch mistakes an empty list of numbers for a list of tensors.
     return None, None, results, [] if ctx.needs_input_grad[3] == [] else None
 
 
@@ -133,7 +133,7 @@ def no_gradient(op: str, gradient: torch.Tensor, shape: list[int], dtype: torch.
 
 
 def define(schema: str, real: Any, fake: Any) -> None:
-    # Inductor applies the other tags for strides to no tensor that is in a list.
+    # Inductor ignores the other stride tags for tensors that are in a list.
     LIBRARY.define(real.__name__ + schema, tags=(torch.Tag.needs_contiguous_strides,))
     LIBRARY.impl(real.__name__, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"tilewright::{real.__name__}", fake, lib=LIBRARY)

@@ -36,7 +36,7 @@ pub struct Args {
     engine: EngineFlags,
 }
 
-/// In bytes a second.
+/// The device's read bandwidth, in bytes per second.
 fn measure_bandwidth(jit: &Jit) -> Result<f64, Error> {
     let mut result = Err(Error::Failed("the benchmark has no case `read-bandwidth`".into()));
     tilewright_tuner::bench(
@@ -79,7 +79,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let settings =
         Settings { name, vocabulary, tokenizer, template, sampling, api_key: None, max_queue: 512, step_timeout };
     let server = crate::serve::open(listener)?.serve(engine, settings);
-    // One short answer first, so that no measurement pays for a first use.
+    // Warm up with one short request, so that no measurement includes first-use costs.
     let load = Load { streams: 1, prompt_tokens, output_tokens, temperature, top_p };
     Load { output_tokens: output_tokens.min(2), ..load }.run(&server, vocabulary, 0)?;
     let measure =

@@ -1,4 +1,4 @@
-//! `tilewright cache`: what the cache of compiled kernels holds, and how much it may.
+//! `tilewright cache`: lists, clears and limits the cache of compiled kernels.
 
 use crate::flags::Global;
 use crate::outcome::{Error, Outcome, columns};

@@ -58,7 +58,7 @@ struct File {
 
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let target = match &args.target {
-        // `sm_80` differs from card to card, so this machine's comes before the typical one.
+        // `sm_80` differs from card to card, so prefer this machine's card to the generic target.
         Some(name) => target_named(name)
             .map(|typical| Device::for_target(&typical).map_or(typical, |device| device.target().clone()))?,
         None => global.device(None)?.target().clone(),

@@ -1,4 +1,4 @@
-//! `tilewright doctor`: what this machine has, what Tilewright makes of it, and what to do about the rest.
+//! `tilewright doctor`: reports this machine's devices, toolchains and tables, and what to do about anything missing.
 
 use crate::flags::Global;
 use crate::outcome::{Error, Outcome, columns};
@@ -18,7 +18,7 @@ pub struct Args {
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let device = match &args.target {
         Some(target) => global.device(Some(target))?,
-        // A device that does not open is what this command is for, so it is explained below and is no error.
+        // A device that fails to open is not an error here: this command explains the failure below.
         None => global.device(None).unwrap_or_else(|_| Device::cpu()),
     };
     let jit = Jit::new(&device, global.options()?);

@@ -11,7 +11,7 @@ use tilewright_ops::Ready;
 use tilewright_ops::{Op, Settings};
 use tilewright_passes::Target;
 
-/// The multiprocessors of an interpreted GPU: few, so that each block takes several tiles.
+/// The SM count of an interpreted GPU. It is small, so that each CTA processes several tiles.
 const INTERPRETED_PROCESSORS: u32 = 4;
 
 #[derive(clap::Args)]
@@ -169,7 +169,7 @@ impl Scheduling {
     }
 }
 
-/// Prints what the JIT has had to say since the last time.
+/// Prints the JIT's pending notes.
 pub fn say_notes(jit: &Jit) {
     jit.take_notes().into_iter().for_each(|note| say(format!("note: {note}")));
 }

@@ -79,7 +79,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let (tokenizer, prompt) = read_prompt(args, &files)?;
     let model = args.model.open(&files)?;
     let config = &model.config;
-    // Of 32 bits, so that any reader of the JSON keeps it exactly.
+    // Use 32 bits, so that any JSON parser keeps the seed exactly.
     let seed = args.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32);
     let usual = load_sampling(&files)?;
     let penalty = |repetition| Penalties { repetition, ..Penalties::default() };
@@ -90,21 +90,21 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         min_p: args.min_p.unwrap_or(usual.min_p),
         penalties: args.repetition_penalty.map_or(usual.penalties, penalty),
         seed,
-        // A seed that was not given is reported, and must repeat the text too.
+        // A random seed is reported too, so it must also reproduce the text.
         repeatable: args.seed.is_some() || args.temperature > 0.0,
         logits: args.logits.is_some(),
         proposals: args.logits.is_some(),
         ..Request::greedy(prompt.clone(), args.max_tokens)
     };
     request.check(config.vocabulary, config.context)?;
-    // The last proposals reach past the text's end.
+    // Leave room for a draft's last proposals, which reach past the text's end.
     let more =
         args.max_tokens.max(1).saturating_add(args.model.draft.draft.as_ref().map_or(0, |_| Drafting::MOST_ROWS));
     let options = Options {
         max_batch: 1,
         context: Some(prompt.len().saturating_add(more).min(config.context)),
         batch_invariant: args.model.batch_invariant,
-        // A bundle has the kernels of a server, not those of one length.
+        // A bundle holds a server's kernels, not those for one prompt length.
         only_prompt: args.bundle.bundle.is_none().then_some(prompt.len()),
         meeting: args.nodes.meeting(),
         ..Options::for_target(device.target())
@@ -204,7 +204,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     Ok(Outcome { json: report, text: String::new(), passed: meter.is_none_or(|it| it.first_bad.is_none()) })
 }
 
-/// With a row for each token that a draft network proposed, if it did.
+/// The draft's tensors for `--logits`, with a row for each token that a draft network proposed.
 fn draft_tensors(passes: &[Proposed], vocabulary: usize) -> HostTensors {
     let rows = passes.iter().map(|pass| pass.tokens.len()).sum();
     let ints = |of: fn(&Proposed, u32) -> i32| {

@@ -108,7 +108,7 @@ pub fn main(program: Vec<OsString>, arguments: impl IntoIterator<Item = OsString
         Err(error) => return outcome::usage(&error, words.iter().any(|word| word == "--json")),
     };
     (cli.global.program, cli.global.words) = (program, words);
-    // A bug of ours still ends as scripts expect: with a message, a JSON object and a status of 1.
+    // A panic still ends as scripts expect: with a message, a JSON object and a status of 1.
     panic::set_hook(Box::new(|info| say(format!("internal error: {info}"))));
     let result = panic::catch_unwind(|| dispatch(&cli));
     let bug = |_| Err(Error::Failed("a bug in Tilewright stopped the command; please report it".into()));

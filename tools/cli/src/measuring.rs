@@ -35,7 +35,7 @@ impl Measuring {
     }
 }
 
-/// One for the device, and one for each other of its name.
+/// One worker for the device, and one for each other GPU with the same name.
 pub fn workers(global: &Global, device: &Device) -> Workers {
     let (kind, target) = (device.info().kind, device.target().name);
     let command = |gpu: usize| {

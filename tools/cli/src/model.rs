@@ -66,7 +66,7 @@ impl DraftFlags {
         Ok(self.draft.clone().map(|source| Drafting { source, depth, verification, queries, offset }))
     }
 
-    /// Those that decide which ops run.
+    /// The draft flags that decide which ops run.
     fn shapes(&self) -> impl Iterator<Item = (&str, Option<String>)> {
         let numbers = [("draft-queries", self.draft_queries), ("draft-offset", self.draft_offset)];
         let texts = [("draft", self.draft.clone()), ("draft-verify", self.draft_verify.clone())];
@@ -97,7 +97,7 @@ impl NodeFlags {
         self.node.is_some_and(|node| node > 0)
     }
 
-    /// All that a node other than 0 does.
+    /// Runs a node other than 0, which only follows node 0.
     pub fn follow(&self, jit: &Jit, model: &Model, options: Options, ready: impl FnOnce()) -> Result<Outcome, Error> {
         say(format!("meeting node 0 at {}", self.meet.as_deref().unwrap_or_default()));
         Engine::follow(jit, model, &Options { meeting: self.meeting(), ..options }, || {
@@ -154,7 +154,7 @@ pub fn load_sampling(files: &ModelFiles) -> Result<Sampling, Error> {
     Ok(sampling)
 }
 
-/// As one word of a shell's.
+/// Quotes text as one shell word.
 fn quoted(text: &str) -> String {
     let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "_,./".contains(c));
     if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }

@@ -1,4 +1,4 @@
-//! How a command ends: what it prints, and its exit status. Nothing here panics, whatever became of the streams.
+//! How a command ends: what it prints, and its exit status. Nothing here panics, even if the streams are closed.
 
 use serde_json::{Value, json};
 use std::fmt::Display;
@@ -62,7 +62,7 @@ pub fn say(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
-/// Writes to standard output at once. A reader that has left wants no more, which is no failure.
+/// Writes to standard output and flushes it. A broken pipe is not an error.
 pub fn print(text: &str) -> Result<(), Error> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {

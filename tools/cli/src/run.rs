@@ -55,7 +55,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     ))
 }
 
-/// The op that takes the tensors of a file, and those.
+/// Reads a safetensors file, and returns the op that is inferred from its tensors, and the tensors.
 pub fn read_op(name: &str, set: &Set, input: &Path) -> Result<(Op, HostTensors), Error> {
     let settings = set.settings()?;
     let inputs = read_safetensors(input)?;

@@ -56,7 +56,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     if args.engine.nodes.follows() {
         return follow(args, global);
     }
-    // First, so that a port that is taken shows before minutes of loading.
+    // Bind first, so that a port in use is reported before minutes of loading.
     let listener = TcpListener::bind((args.host.trim(), args.port))
         .map_err(|error| Error::Input(format!("cannot listen on {} port {}: {error}", args.host, args.port)))?;
     let port = open(listener)?;
@@ -68,7 +68,8 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         say("note: the model has no tokenizer.json, so prompts and texts are token ids");
     }
     let template = ChatTemplate::load(&files, tokenizer.as_ref())?;
-    // So that a bad file shows before minutes of loading. From the hub it comes only with the weights.
+    // Report a bad file before minutes of loading. It is read again below, because the hub sends it only with the
+    // weights.
     Sampling::load(&files)?;
     let (_, jit) = global.open(None)?;
     let engine = args.engine.start(jit, &args.model, &files)?;

@@ -12,7 +12,7 @@ use std::time::Instant;
 use tilewright_ops::Op;
 use tilewright_tuner::{Import, Task, cases};
 
-/// SGLang's and vLLM's.
+/// The token counts that SGLang and vLLM tune.
 const USUAL_TOKENS: [u32; 18] = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096];
 
 #[derive(clap::Args)]

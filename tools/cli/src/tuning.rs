@@ -1,4 +1,4 @@
-//! What `tune` and `tables upgrade` share: running the tuner, and telling what it found.
+//! What `tune` and `tables upgrade` share: running the tuner, and reporting its results.
 
 use crate::outcome::{Error, Outcome, columns, say};
 use serde_json::json;
@@ -7,9 +7,9 @@ use std::time::Instant;
 use tilewright_jit::{Jit, write_atomically};
 use tilewright_tuner::{Finding, Job, Outcome as Row, Status, Task, Workers, report, tune};
 
-/// With more rows than this, the last table has a line for each shape.
+/// With more rows than this, the final summary has one line for each shape instead.
 const MOST_LINES: usize = 40;
-/// The dropped candidates of one row that are warned of.
+/// The most warnings about dropped candidates for one row.
 const MOST_WARNINGS: usize = 4;
 
 #[derive(clap::Args)]

@@ -10,7 +10,8 @@ use tilewright_ops::{HostTensor, HostTensors, Op, TensorSpec};
 
 pub type Random = rand::rngs::Xoshiro256PlusPlus;
 
-/// The standard deviations of the codes that quantising normal numbers gives. A card's speed depends on its data.
+/// The standard deviations of the codes of quantised normal data. They matter because a GPU's speed depends on its
+/// data.
 const E4M3_DEVIATION: f32 = 112.0;
 const E2M1_DEVIATION: f32 = 2.5;
 
@@ -19,7 +20,7 @@ pub fn random_inputs(op: &Op, seed: u64) -> HostTensors {
     random_inputs_where(op, seed, |_| true)
 }
 
-/// Only some of them, for a caller that keeps an op's weights from one token count to the next.
+/// Generates only the `wanted` inputs, for a caller that keeps an op's weights from one token count to the next.
 pub fn random_inputs_where(op: &Op, seed: u64, wanted: impl Fn(&TensorSpec) -> bool) -> HostTensors {
     let mut random = Random::seed_from_u64(seed);
     let mut inputs: HostTensors =
@@ -32,13 +33,13 @@ pub fn random_inputs_where(op: &Op, seed: u64, wanted: impl Fn(&TensorSpec) -> b
     inputs
 }
 
-/// Makes an FP8 layer's first product exact on any device, with whole numbers for codes. Few activations can then
-/// round either way, and the tolerance is several times tighter than for normal numbers. It takes one of the op's
-/// random inputs at a time, and says whether that had to change.
+/// Makes an FP8 layer's first GEMM exact on any device, by using integers as codes. Few activations can then round
+/// either way, and the tolerance is several times tighter than for normal data. It takes one of the op's random inputs,
+/// and returns whether it changed it.
 pub fn make_exact(op: &Op, name: &str, tensor: &mut HostTensor, seed: u64) -> bool {
     let spec = tensor.spec(name);
     match (op.name(), op.setting("format").as_deref(), name) {
-        // With 7 as the largest of a block, the codes are multiples of 64.
+        // With 7 as the largest value of a block, the codes are multiples of 64.
         ("moe", Some("fp8_block"), "x") => {
             let encode = |value: f32| (Scalar::from(value).cast(spec.elem).bits as u16).to_le_bytes();
             let units: [[_; 15]; 3] =
@@ -54,7 +55,7 @@ pub fn make_exact(op: &Op, name: &str, tensor: &mut HostTensor, seed: u64) -> bo
             });
         }
         ("moe", Some("fp8_block"), "w13") => {
-            // Two of these may not fit in memory.
+            // Free the old tensor first, because two may not fit in memory.
             tensor.bytes = Vec::new();
             *tensor = drawn(&spec, &mut Random::seed_from_u64(seed), |it| it.random_range(-3..=3) as f32);
         }
@@ -141,8 +142,8 @@ fn nibble(random: &mut Random) -> f32 {
     E2M1_CODES.iter().position(|code| code.to_bits() == number.to_bits()).unwrap_or(0) as f32
 }
 
-/// Scales that bring their tensor's codes back to the size of unquantised ones. They are up to twice or half that, so
-/// that one which is taken for another shows.
+/// Scales that bring a tensor's codes back to the magnitude of unquantised values. They vary from half to twice that,
+/// so that using the wrong scale is detected.
 fn scales(op: &Op, spec: &TensorSpec, random: &mut Random) -> HostTensor {
     const NVFP4_SCALE: f32 = 200.0;
     let owner = spec.name.split('_').next().unwrap_or_default();
@@ -173,7 +174,8 @@ pub(crate) fn ints(shape: &[usize], values: impl IntoIterator<Item = i32>) -> Ho
     HostTensor::from_i32(shape, &values.into_iter().collect::<Vec<_>>())
 }
 
-/// A tensor of values from `draw`. Its elements are picked from a few thousand, so that gigabytes take a moment.
+/// A tensor of values from `draw`. Its elements come from a palette of a few thousand, so that gigabytes are generated
+/// quickly.
 pub fn drawn(spec: &TensorSpec, random: &mut Random, draw: impl Fn(&mut Random) -> f32) -> HostTensor {
     const PALETTE_BITS: usize = 12;
     const CHUNK: usize = 1 << 18;
@@ -201,7 +203,7 @@ pub fn drawn(spec: &TensorSpec, random: &mut Random, draw: impl Fn(&mut Random) 
     HostTensor { elem: spec.elem, shape: spec.shape.clone(), bytes }
 }
 
-/// One sequence of an attention op. Its queries are the rows of `q` from `start`, and its last positions.
+/// One sequence of an attention op. Its queries are the rows of `q` from `start`, and are at its last positions.
 #[derive(Clone, Copy)]
 pub(crate) struct Sequence {
     pub start: usize,
@@ -221,8 +223,8 @@ fn even_sequences(op: &Op) -> Vec<Sequence> {
     (0..count).map(sequence).collect()
 }
 
-/// Gives the sequences shuffled pages, shared only if there are too few. What no position uses is NaN in the cache,
-/// and in the page table it is the number of some other page.
+/// Gives the sequences shuffled pages, which are shared only if there are too few. Unused cache slots hold NaN, and
+/// unused page table entries point to some other page.
 pub(crate) fn set_sequences(op: &Op, inputs: &mut HostTensors, sequences: &[Sequence], random: &mut Random) {
     let (page, slots, width) = (setting(op, "page").max(1), shape(op, "keys")[0], shape(op, "pages")[1]);
     let mut pool: Vec<_> = (0..(slots / page).max(1)).collect();

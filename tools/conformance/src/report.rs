@@ -1,4 +1,4 @@
-//! What a run of the suite says, as it goes and at its end.
+//! The progress and the final report of a run of the suite.
 
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -37,7 +37,7 @@ pub struct Report {
     pub checks: Vec<Outcome>,
 }
 
-/// One check at a time has the device, so a hang or a crash is that of the last one to be `Launching`.
+/// Only one check uses the device at a time, so a hang or a crash belongs to the last one that reported `Launching`.
 #[derive(Clone, Copy, Debug)]
 pub enum Progress<'a> {
     Launching(&'a str),

@@ -1,4 +1,4 @@
-//! How a check runs an op: every tensor between guard bands, outputs and scratch poisoned, inputs watched.
+//! How a check runs an op: every tensor has guard bands, outputs and scratch are poisoned, and inputs must not change.
 
 use crate::inputs::Random;
 use crate::{Options, Progress};
@@ -11,7 +11,7 @@ use tilewright_ops::{HostTensor, HostTensors, Op, Ready, TensorSpec};
 
 /// NaN in every float type, and -1 as an integer. It also surrounds inputs, so a stray read shows in the result.
 pub(crate) const POISON: u8 = 0xff;
-/// What surrounds the tensors that are written, where a stray NaN must show too.
+/// The guard byte around written tensors. It differs from poison, so that a stray write of NaN is detected too.
 const FENCE: u8 = 0xa5;
 const GUARD_BYTES: usize = 4096;
 
@@ -21,7 +21,7 @@ pub(crate) enum Stop {
     Failed(String),
     /// It does not apply to this device.
     Skipped(String),
-    /// It applies, and shows nothing.
+    /// It applies, but could not have detected its fault.
     Blind(String),
 }
 
@@ -67,13 +67,14 @@ impl<'a> Rig<'a> {
         Rig { jit, options, device, name, turns, turn: OnceCell::new(), progress }
     }
 
-    /// The same numbers for the same check and seed, whichever other checks run.
+    /// A generator that depends only on the check's name and the seed, whichever other checks run.
     pub fn random(&self) -> Random {
         let mix = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
         Random::seed_from_u64(self.name.bytes().fold(self.options.seed, mix))
     }
 
-    /// From the first call to its end the check has the device to itself, so it should compile before that.
+    /// Takes the device exclusively, from the first call until the check ends. So a check should compile before calling
+    /// it.
     pub fn device(&self) -> &'a Device {
         self.turn.get_or_init(|| {
             let turn = self.turns.lock().unwrap_or_else(PoisonError::into_inner);

@@ -13,13 +13,13 @@ use tilewright_ops::{HostTensors, Ready};
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// With a check's name, decides its inputs and what it draws.
+    /// Together with a check's name, it determines the check's inputs and random choices.
     pub seed: u64,
     /// Whether tensors lie between guard bands. Without them, a memory checker sees every stray read.
     pub guards: bool,
-    /// Whether to keep to small sizes, for a simulator that poses as a GPU.
+    /// Whether to use only small sizes, for a simulator that presents itself as a GPU.
     pub small: bool,
-    /// The type of the sums in the canaries of sums. Any but `F32` plants their fault.
+    /// The accumulator type in the accumulation canaries. Anything but `F32` injects their fault.
     pub accumulate: Elem,
 }
 
@@ -57,8 +57,8 @@ pub(crate) fn run_these(
     }))
 }
 
-/// Runs an op once, as the suite's checks do: outputs that `inputs` lacks and scratch memory start as poison, and it is an
-/// error if a guard band or an input is written.
+/// Runs an op once, as the suite's checks do: outputs that `inputs` lacks and scratch memory start as poison, and it is
+/// an error if a guard band or an input is written.
 pub fn run_guarded(jit: &Jit, ready: &Ready, inputs: &HostTensors, guards: bool) -> Result<HostTensors, String> {
     let (options, turn) = (Options { guards, ..Options::default() }, Mutex::new(()));
     let rig = Rig::new(jit, jit.device().ok_or("there is no device")?, &options, "", &turn, &|_| {});
@@ -75,10 +75,10 @@ fn attempt(Check { name, body }: &Check, rig: &Rig) -> Outcome {
     }
 }
 
-/// Maps on threads of their own. One of rayon's would take on other work while it waits for the CPU device or a
-/// reference, and that work could wait for the turn that it holds.
+/// A parallel map on dedicated threads. A rayon thread would steal other work while it waits for the CPU device or a
+/// reference, and that work could deadlock on the device lock that the thread holds.
 pub(crate) fn in_parallel<T: Sync, R: Send>(items: &[T], map: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    // The main thread's size: the compiler recurses, and LLVM's frames are large.
+    // The main thread's stack size: the compiler recurses, and LLVM's frames are large.
     const STACK_BYTES: usize = 8 << 20;
     let next = AtomicUsize::new(0);
     let work = || {

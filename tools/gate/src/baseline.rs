@@ -1,6 +1,6 @@
-//! What an earlier run measured, for later ones to be compared with.
+//! The measurements of an earlier run, which later runs are compared with.
 //!
-//! Nothing in it is filed under a toolchain, a table or a version of ours: those are what a comparison is for.
+//! Entries are not keyed by toolchain, table or Tilewright version, because those are what a comparison tests.
 
 use crate::stored;
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,7 @@ pub struct Baseline {
     version: u32,
     /// By `arch/device`.
     pub(crate) speed: BTreeMap<String, Vec<Timed>>,
-    /// The rest are by the model's name.
+    /// This and the following maps are keyed by the model's name.
     pub(crate) fidelity: BTreeMap<String, Texts>,
     pub(crate) gsm8k: BTreeMap<String, Graded>,
     pub(crate) accept_length: BTreeMap<String, f64>,
@@ -30,16 +30,16 @@ pub(crate) struct Timed {
     pub tokens: u32,
     pub setup: Setup,
     pub us: f64,
-    /// How far its rounds lay apart, as a share of the time.
+    /// The spread of its rounds' times, as a fraction of the time.
     pub noise: f64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Texts {
-    /// What made them, for messages.
+    /// The model and device that generated them, for messages.
     pub of: String,
     pub vocabulary: usize,
-    /// How far its logits diverged from themselves in another batch.
+    /// The divergence of its own logits when they were replayed in another batch.
     pub noise: f64,
     pub texts: Vec<Text>,
 }
@@ -48,7 +48,7 @@ pub(crate) struct Texts {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Text {
     pub prompt: Vec<u32>,
-    /// For each token of the continuation, the likeliest ones with their log-probabilities. The first was taken.
+    /// For each token of the continuation, the top tokens with their log-probabilities. The first is the chosen one.
     pub steps: Vec<Vec<(u32, f32)>>,
 }
 
@@ -68,7 +68,7 @@ pub(crate) struct Sampling {
 }
 
 impl Baseline {
-    /// An empty one, if there is no such file.
+    /// Reads a baseline, or returns an empty one if there is no such file.
     pub fn read(path: &Path) -> Result<Baseline, Error> {
         if path.exists() { stored::read(path, "baseline", VERSION) } else { Ok(Baseline::default()) }
     }
@@ -77,12 +77,13 @@ impl Baseline {
         *self == Baseline::default()
     }
 
-    /// Puts its entries in a file, in place of those of the same names. Others stay, also if they are written meanwhile.
+    /// Writes its entries to a file, replacing those of the same names. Other entries are kept, even if another process
+    /// writes them concurrently.
     pub fn merge_into(self, path: &Path) -> Result<(), Error> {
         let failed = |error: std::io::Error| Error::Failed(format!("cannot write {}: {error}", path.display()));
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let turn = fs::create_dir_all(folder).and_then(|()| File::open(folder)).map_err(failed)?;
-        // Some network file systems have no locks, and are no reason to lose a run.
+        // Ignore a failure to lock: some network file systems have no locks, which should not lose a run.
         let _ = turn.lock();
         let mut all = Baseline { version: VERSION, ..Baseline::read(path)? };
         all.speed.extend(self.speed);

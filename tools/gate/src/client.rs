@@ -1,4 +1,4 @@
-//! Asks an OpenAI-compatible server many questions at once, and does not wait for ever.
+//! Sends many concurrent requests to an OpenAI-compatible server, with a timeout.
 //!
 //! Answers are streamed, so that a slow server can be told from one that has stalled.
 
@@ -16,7 +16,7 @@ const REPORTS: usize = 10;
 #[derive(Clone)]
 pub struct Client {
     pub model: String,
-    /// Up to and with `/v1`.
+    /// The base URL, including `/v1`.
     url: String,
     api_key: Option<String>,
     /// Whether the model has a chat template.
@@ -31,7 +31,7 @@ pub struct Answer {
     pub is_cut: bool,
 }
 
-/// `None` only says that more text has come.
+/// A finished answer with its index, or `None` to signal that more text has arrived.
 type News = Option<(usize, Result<Answer, String>)>;
 
 impl Client {
@@ -40,7 +40,8 @@ impl Client {
         Client { model: model.into(), url, api_key: None, is_chat, patience }
     }
 
-    /// For the first model that a server lists. If it lists several, `name` is the last part of the one that is meant.
+    /// A client for the first model that a server lists. If it lists several, `name` selects one by the last part of
+    /// its id.
     pub fn find(remote: &Remote, name: Option<&str>, patience: Duration) -> Result<Client, Stop> {
         let client =
             Client { api_key: remote.api_key.map(String::from), ..Client::new(remote.url, "", true, patience) };
@@ -59,7 +60,7 @@ impl Client {
     }
 
     fn send(&self, route: &str, body: Option<&Value>) -> Result<impl BufRead, String> {
-        // What is answered as a stream is watched by `ask`.
+        // A streamed response gets no timeout here, because `ask` watches its progress.
         let config = ureq::Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
         let agent = config.timeout_global(body.is_none().then_some(self.patience)).build().new_agent();
         let mut request = ureq::http::Request::builder().uri(format!("{}/{route}", self.url));
@@ -80,7 +81,8 @@ impl Client {
         Err(format!("it answers {status}: {:.300}", error["error"]["message"].as_str().unwrap_or("no reason is given")))
     }
 
-    /// Each prompt has a seed of its own, from `seed` on. `progress` is told now and then how many are done.
+    /// Asks all the prompts, with consecutive seeds starting at `seed`. `progress` is called periodically with the
+    /// number that are done.
     pub fn ask(
         self,
         prompts: &[String],
@@ -93,7 +95,7 @@ impl Client {
             (Arc::new((self, prompts.to_vec(), AtomicUsize::new(0))), mpsc::channel::<News>());
         for _ in 0..all.min(streams as usize) {
             let (shared, sender) = (shared.clone(), sender.clone());
-            // Not joined, since it may be stuck. It ends when it has news that nobody takes.
+            // The thread is not joined, because it may be stuck. It exits when a send finds the channel closed.
             std::thread::Builder::new().spawn(move || {
                 let (client, prompts, next) = &*shared;
                 while let index = next.fetch_add(1, Relaxed)
@@ -129,7 +131,7 @@ impl Client {
     fn answer(&self, prompt: &str, sampling: Sampling, seed: u64, news: &mpsc::Sender<News>) -> Result<Answer, String> {
         let mut body = json!(sampling);
         (body["model"], body["seed"], body["stream"]) = (json!(self.model), json!(seed), json!(true));
-        // A server fills what is left out from the model's defaults, which a baseline does not record.
+        // Set these explicitly. A server would otherwise use the model's defaults, which a baseline does not record.
         (body["repetition_penalty"], body["frequency_penalty"], body["presence_penalty"]) =
             (1.into(), 0.into(), 0.into());
         if sampling.temperature > 0.0 {
@@ -150,7 +152,7 @@ impl Client {
             let (choice, delta) = (&event["choices"][0], &event["choices"][0]["delta"]);
             let piece = delta["content"].as_str().or(choice["text"].as_str()).unwrap_or_default();
             text += piece;
-            // Some servers set a model's thoughts apart. They are progress, but not the answer.
+            // Some servers return reasoning in a separate field. It counts as progress, but not as the answer.
             let thoughts = ["reasoning_content", "reasoning"].map(|field| delta[field].as_str().unwrap_or_default());
             if !piece.is_empty() || thoughts != [""; 2] {
                 news.send(None).map_err(|error| error.to_string())?;

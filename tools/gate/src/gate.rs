@@ -1,4 +1,4 @@
-//! One run: which checks it has, what they found, and the watch for one that stalls.
+//! One run of the gate: its checks, their outcomes, and the watchdog for stalled checks.
 
 use crate::profile::Profile;
 use crate::{Baseline, Outcome, Progress, Report, Status, checks};
@@ -19,27 +19,27 @@ pub struct Plan<'a> {
     pub baseline_file: Option<&'a Path>,
     /// Whether to measure a new baseline.
     pub is_recording: bool,
-    /// An interpreter has none.
+    /// The tuner's workers. An interpreter has none.
     pub workers: Option<&'a Workers>,
     /// The folder that `--tables` names.
     pub tables: Option<&'a Path>,
     pub strict_tables: bool,
-    /// Why the CPU is being checked, if it was not asked for and a GPU's software is installed.
+    /// Why no GPU was found, if the run fell back to the CPU although a GPU's software is installed.
     pub lost_gpu: Option<String>,
     pub model: Option<Subject<'a>>,
-    /// Answers in place of a server that is started for `model`.
+    /// An external server, to use instead of starting one for `model`.
     pub server: Option<Remote<'a>>,
     pub data: Option<&'a Path>,
     pub progress: &'a (dyn Fn(Progress) + Sync),
-    /// Is given the report if a check stalls, and should end the process: the check cannot be stopped.
+    /// Receives the report if a check stalls. It should exit the process, because the check cannot be stopped.
     pub on_stall: &'a (dyn Fn(Report) + Sync),
 }
 
 /// The model under test.
 pub struct Subject<'a> {
-    /// What its baselines are filed under.
+    /// The key of its baselines.
     pub name: String,
-    /// The name, with how it is run.
+    /// The name, with the flags that it runs with.
     pub description: String,
     pub files: &'a ModelFiles,
     pub has_draft: bool,
@@ -69,7 +69,7 @@ impl<E: std::error::Error> From<E> for Stop {
     }
 }
 
-/// What a check that passed has to say.
+/// The message of a check that passed, or why it did not pass.
 pub(crate) type Finding = Result<String, Stop>;
 
 pub(crate) struct Gate<'a> {
@@ -80,7 +80,8 @@ pub(crate) struct Gate<'a> {
     required: Vec<Regex>,
     waived: Vec<(Regex, &'a str)>,
     outcomes: Mutex<Vec<Outcome>>,
-    /// The check under way, its last sign of life and how long it may go without one, unless it keeps its own time.
+    /// The running check, the time of its last progress, and its timeout. It is `None` while a check enforces its own
+    /// timeouts.
     watched: Mutex<Option<(String, Instant, Duration)>>,
 }
 
@@ -143,7 +144,7 @@ impl Gate<'_> {
         self.is_chosen(name) && self.waiver(name).is_none()
     }
 
-    /// As [`Gate::will_run`], and reports a waived check. Call it once for each.
+    /// Like [`Gate::will_run`], but also reports a waived check. Call it once for each check.
     pub fn admits(&self, name: &str) -> bool {
         if let Some(why) = self.waiver(name).filter(|_| self.is_chosen(name)) {
             self.add(Outcome::excused(name, format!("the profile waives it: {why}")));
@@ -151,7 +152,7 @@ impl Gate<'_> {
         self.will_run(name)
     }
 
-    /// Runs a check under the watch, if it is to run.
+    /// Runs a check under the watchdog, if it is selected.
     pub fn check(&self, name: &str, body: impl FnOnce() -> Finding) {
         if self.admits(name) {
             self.watch(name);
@@ -162,14 +163,15 @@ impl Gate<'_> {
         }
     }
 
-    /// Reports what is known already, if the check is to run.
+    /// Reports an outcome that is already known, if the check is selected.
     pub fn tell(&self, name: &str, finding: Finding) {
         if self.admits(name) {
             self.conclude(name, finding);
         }
     }
 
-    /// As [`Gate::tell`], for all the checks `GROUP/...`, which cannot even be listed. A pattern for those chooses it.
+    /// Like [`Gate::tell`], for a whole group `GROUP/...` whose checks cannot even be listed. A pattern for the group's
+    /// members selects it.
     pub fn tell_for_all(&self, group: &str, stop: Stop) {
         let members = format!("{group}/");
         match [group, &members].into_iter().find_map(|name| self.waiver(name)) {
@@ -208,7 +210,7 @@ impl Gate<'_> {
         *lock(&self.watched) = Some((name.into(), Instant::now(), patience));
     }
 
-    /// Says that the check under way has got somewhere.
+    /// Tells the watchdog that the running check has made progress.
     pub fn tick(&self) {
         lock(&self.watched).iter_mut().for_each(|(_, since, _)| *since = Instant::now());
     }
@@ -226,7 +228,7 @@ impl Gate<'_> {
         }
     }
 
-    /// In an order that does not depend on which finished first.
+    /// The report, sorted so that it does not depend on which check finished first.
     fn report(&self) -> Report {
         let mut outcomes = lock(&self.outcomes).clone();
         outcomes.sort_by(|a, b| a.name.cmp(&b.name));

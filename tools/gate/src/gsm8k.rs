@@ -32,7 +32,7 @@ pub fn download() -> Result<Vec<Question>, Error> {
     read(&Hub::from_env().dataset_file(DATASET, TEST_SPLIT)?)
 }
 
-/// From JSON lines or Parquet, or from a folder that has the test split. A question that comes again is left out.
+/// Reads the questions from JSON lines or Parquet, or from a folder that has the test split. Duplicates are dropped.
 pub fn read(path: &Path) -> Result<Vec<Question>, Error> {
     let inside = ["test.jsonl", TEST_SPLIT].map(|name| path.join(name)).into_iter().find(|path| path.is_file());
     if path.is_dir() && inside.is_none() {
@@ -63,7 +63,7 @@ fn json_lines(path: &Path) -> Result<Entries, Error> {
     let text = stored::text(path, LARGEST_FILE)?;
     let entry = |line| {
         let why = |error| format!("expected an object with `question` and `answer`: {error}");
-        // The parser sees one line, which it takes for the first.
+        // The parser sees a single line, so drop its "line 1" from the message.
         serde_json::from_str(line).map_err(|error| why(error).replace(" at line 1 column ", " at column "))
     };
     Ok((1..)
@@ -106,7 +106,7 @@ impl Question {
         format!("{}\n\nWork it out step by step, and end with the line \"Answer: NUMBER\".", self.text.trim())
     }
 
-    /// The first number after the last mark of an answer counts, and with no mark the last number of all.
+    /// Grades a reply by the first number after its last answer marker, or with no marker by its last number.
     pub fn is_right(&self, reply: &str) -> bool {
         static MARK: LazyLock<Regex> =
             LazyLock::new(|| Regex::new(r"(?i)answer[*\s]*:|####|\\boxed").expect("it is well formed"));

@@ -1,4 +1,4 @@
-//! A record as JUnit's XML. A reader of that takes a skip for harmless, so one that fails the run is an error there.
+//! A record as JUnit XML. JUnit tools treat a skip as harmless, so a skip that fails the run is written as an error.
 
 use crate::{Outcome, Record, Status};
 

@@ -25,7 +25,7 @@ const COLUMNS: [&str; 11] = [
 /// Outcomes, each with the record that it is from.
 type Latest<'a, Key> = BTreeMap<Key, (&'a Record, &'a Outcome)>;
 
-/// `None` for a check of a model.
+/// The matrix column of a check, or `None` for a check of a model.
 fn column(name: &str) -> Option<&'static str> {
     let parts: Vec<_> = name.split('/').collect();
     let has = |wanted: &str| parts.iter().any(|part| part.starts_with(wanted));
@@ -44,10 +44,11 @@ fn column(name: &str) -> Option<&'static str> {
     })
 }
 
-/// A row for each device and toolchain, and below that the checks of models.
+/// Renders a row for each device and toolchain, and below that the checks of models.
 ///
-/// A run may be made in parts, so a row has the latest outcome of each check. Only records of the same Tilewright as its
-/// latest count: what an older one passed says nothing of this one. A failure stays until it is repeated.
+/// A run may be made in parts, so a row shows the latest outcome of each check. Only records from the same Tilewright
+/// version as the row's latest record count, because an older version's passes say nothing about it. A failure stays
+/// until the same check is run again.
 pub fn matrix(records: &[Record]) -> String {
     let mut groups = BTreeMap::<_, Vec<&Record>>::new();
     for record in records {
@@ -65,7 +66,7 @@ pub fn matrix(records: &[Record]) -> String {
                 let (name, model) = (check.name.as_str(), record.model.as_deref().unwrap_or("Another server's"));
                 let has_failed_otherwise =
                     |&(earlier, it): &(&Record, &Outcome)| it.status == Status::Fail && !repeats(record, earlier, name);
-                // A check that did not apply leaves what is known.
+                // A check that did not apply does not replace an earlier outcome.
                 match column(name) {
                     Some(_) if kernels.get(name).is_some_and(has_failed_otherwise) => {}
                     Some(_) if check.required => drop(kernels.insert(name, (*record, check))),
@@ -81,7 +82,7 @@ pub fn matrix(records: &[Record]) -> String {
         let cell =
             |heading| tally(kernels.values().map(|it| it.1).filter(|check| column(&check.name) == Some(heading)));
         let cells = COLUMNS.map(cell);
-        // A record of a model alone has no cell to fill.
+        // A record with only model checks gets no row in the device table.
         if !kernels.is_empty() {
             devices.push([&place[..], &cells, &[plain(&latest.tilewright)]].concat());
         }
@@ -103,13 +104,14 @@ pub fn matrix(records: &[Record]) -> String {
     }
 }
 
-/// Whether a later run made the same experiment. One that records a baseline compares with none.
+/// Whether a later run repeated the same experiment. A run that records a baseline does not repeat a comparison.
 fn repeats(later: &Record, earlier: &Record, name: &str) -> bool {
     let compares = name.starts_with("speed/") || ["fidelity", "draft", "accuracy/gsm8k-paired"].contains(&name);
     later.is_like(earlier) && !(compares && later.is_recording && !earlier.is_recording)
 }
 
-/// Whether a later run settles an outcome that stood for a whole run, or for a group of checks that could not be listed.
+/// Whether a later run supersedes an outcome that stood for a whole run, or for a group of checks that could not be
+/// listed.
 fn outdates(later: &Record, earlier: &Record, check: &Outcome) -> bool {
     let is_member = |other: &Outcome| other.name.split_once('/').is_some_and(|(group, _)| group == check.name);
     match check.name.as_str() {
@@ -136,7 +138,7 @@ fn tally<'a>(checks: impl Iterator<Item = &'a Outcome> + Clone) -> String {
     if parts.is_empty() { "not run".into() } else { parts.join(", ") }
 }
 
-/// So that it stays text in a cell.
+/// Escapes text for a Markdown table cell.
 fn plain(text: &str) -> String {
     let escape = |c: char| match c {
         '\\' | '|' | '<' | '>' | '[' | ']' | '*' | '`' | '&' | '~' => format!("\\{c}"),
@@ -151,7 +153,7 @@ fn table(headings: &[&str], rows: &[Vec<String>]) -> String {
     format!("| {} |\n|{}\n{rows}", headings.join(" | "), "---|".repeat(headings.len()))
 }
 
-/// A page with a matrix in place of what it has between the two marks, or what is wrong with it.
+/// Replaces the text between a page's two markers by the matrix.
 pub fn splice(page: &str, matrix: &str) -> Result<String, String> {
     let parts = page.split_once(START).and_then(|(before, rest)| Some((before, rest.split_once(END)?.1)));
     let (before, after) = parts.ok_or(format!("it should have a line `{START}`, and a later one `{END}`"))?;

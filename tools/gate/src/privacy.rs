@@ -4,12 +4,12 @@ use regex::Regex;
 use std::path::{self, Path};
 use std::sync::LazyLock;
 
-/// What a run was given that may not be repeated, each with what stands in for it.
+/// Strings that must not appear in a record, each with its replacement.
 #[derive(Default)]
 pub struct Secrets(Vec<(String, String)>);
 
 impl Secrets {
-    /// A path is known by its last part. Those that are named here may be relative, or have spaces.
+    /// Hides all of a path but its last component. A path that is registered here may be relative, or contain spaces.
     pub fn path(&mut self, path: &Path) {
         let whole = [Some(path.to_owned()), path::absolute(path).ok()].into_iter().flatten();
         for folder in whole.filter_map(|path| Some(path.parent().filter(|it| it.parent().is_some())?.to_owned())) {
@@ -29,7 +29,7 @@ impl Secrets {
                 .map(|pattern| Regex::new(pattern).expect("it is well formed"))
         });
         let known = self.0.iter().fold(PLACES[0].replace_all(text, "URL").into_owned(), |text, (secret, stand_in)| {
-            // Only where it starts a word: a folder `a/` is no part of `sm_90a/`.
+            // Match only at the start of a word: a folder `a/` must not match within `sm_90a/`.
             let pattern = Regex::new(&format!(r#"(^|[\s"'`(=]){}"#, regex::escape(secret)));
             pattern
                 .map_or(String::new(), |pattern| pattern.replace_all(&text, format!("${{1}}{stand_in}")).into_owned())

@@ -20,7 +20,7 @@ const LARGEST_FILE: usize = 4 << 20;
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Profile {
-    /// Only checks that match one of these run, unless there are none.
+    /// Only checks that match one of these run. If the list is empty, all run.
     pub(crate) checks: Vec<Pattern>,
     /// Each must match a check, and none that it matches may skip.
     pub(crate) require: Vec<Pattern>,
@@ -29,13 +29,13 @@ pub struct Profile {
     pub(crate) seed: u64,
     pub(crate) guards: bool,
     pub(crate) small: bool,
-    /// Says that the GPU is not a real one, where that cannot be seen.
+    /// Declares that the GPU is simulated, for when that cannot be detected.
     pub(crate) simulator: bool,
     #[serde(deserialize_with = "sum_type")]
     pub(crate) accumulate: Elem,
     /// The seconds without progress after which a check has stalled.
     pub(crate) timeout: Whole<86_400>,
-    /// The model whose baseline counts, if not the one that runs.
+    /// The model whose baseline to compare with, if not the one that runs.
     pub(crate) against: Option<String>,
     pub(crate) own: BTreeMap<String, Own>,
     pub(crate) speed: Speed,
@@ -47,10 +47,10 @@ pub struct Profile {
     #[serde(rename = "version")]
     _version: i64,
     on: BTreeMap<Section, Profile>,
-    /// What its paths start from.
+    /// The folder that its paths are relative to.
     #[serde(skip)]
     pub(crate) folder: PathBuf,
-    /// Of the file's text.
+    /// The hash of the file's text.
     #[serde(skip)]
     pub(crate) hash: Option<String>,
 }
@@ -101,7 +101,7 @@ macro_rules! section {
 }
 
 section!(Speed {
-    /// The least slowdown that counts, however quiet the baseline was.
+    /// The smallest slowdown that fails, however low the baseline's noise was.
     margin: Number<1> = Number(0.1),
 });
 
@@ -119,7 +119,7 @@ section!(Accuracy {
     top_p: Number<1> = Number(1.0),
     max_tokens: Whole<1_000_000> = Whole(512),
     streams: Whole<512> = Whole(64),
-    /// A loss against the baseline fails if chance would give it less often than this.
+    /// A loss against the baseline fails if its p-value is below this.
     significance: Number<1> = Number(0.01),
 });
 
@@ -130,7 +130,7 @@ section!(Floors {
 
 section!(Draft {
     accept_length: Number<1000> = Number(1.2),
-    /// The least share of the baseline's.
+    /// The minimum accept length, as a fraction of the baseline's.
     share: Number<1> = Number(0.9),
 });
 
@@ -237,7 +237,7 @@ fn sum_type<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Elem, D::Error
 }
 
 impl Profile {
-    /// `settings` are as `accuracy.samples=100`.
+    /// Loads a profile. `settings` are overrides such as `accuracy.samples=100`.
     pub fn load(file: Option<&Path>, device: &TableId, settings: &[String]) -> Result<Profile, Error> {
         let text = file.map(|path| stored::text(path, LARGEST_FILE)).transpose()?.unwrap_or_default();
         let name = file.unwrap_or(Path::new(""));
@@ -262,7 +262,7 @@ impl Profile {
         })
     }
 
-    /// The files that it names, as it names them and from the working folder.
+    /// The files that it names, both as written and relative to the working folder.
     pub fn paths(&self) -> Vec<PathBuf> {
         let of = |own: &Own| [Some(own.op.clone().into()), own.input.clone(), own.output.clone()];
         self.own.values().flat_map(of).flatten().flat_map(|path| [self.folder.join(&path), path]).collect()
@@ -274,7 +274,7 @@ impl Profile {
     }
 }
 
-/// A file's top level, under its sections for a device. An error starts with its line.
+/// A file's top level, overridden by its sections for a device. An error message starts with its line number.
 fn for_device(text: &str, device: &TableId) -> Result<Table, String> {
     let located = |error: toml::de::Error| {
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
@@ -284,7 +284,7 @@ fn for_device(text: &str, device: &TableId) -> Result<Table, String> {
     if let Some(version) = table.get("version").filter(|version| version.as_integer() != Some(VERSION)) {
         return Err(format!("1: it is a profile of version {version}, and this Tilewright reads {VERSION}"));
     }
-    // All of it, so that a slip in another machine's section shows on this one too.
+    // Validate the whole file, so that a mistake in another machine's section is reported on this one too.
     if toml::from_str::<Profile>(text).map_err(located)?.on.values().any(|section| !section.on.is_empty()) {
         return Err("1: a section of `on` cannot have an `on` of its own; write [on.\"ARCH/TOOLCHAIN\"]".into());
     }
@@ -293,7 +293,7 @@ fn for_device(text: &str, device: &TableId) -> Result<Table, String> {
         for (name, section) in &sections {
             if Section::try_from(name.clone()).is_ok_and(|it| it.0 == wanted) {
                 let mut section = section.as_table().cloned().unwrap_or_default();
-                // What is required of every machine is still required of this one.
+                // A section's `require` adds to the top level's.
                 if let (Some(Value::Array(all)), Some(Value::Array(own))) =
                     (table.get("require"), section.get_mut("require"))
                 {

@@ -24,7 +24,7 @@ pub struct Record {
     driver: Option<String>,
     tables: Vec<TableHash>,
     pub model: Option<String>,
-    /// What narrowed or changed the run: the pattern of `--only`, and the pairs of `--set`.
+    /// The flags that narrowed or changed the run: the pattern of `--only`, and the pairs of `--set`.
     pub only: Option<String>,
     pub set: Vec<String>,
     /// It was run with `--record`, and so compared nothing with a baseline.
@@ -49,12 +49,12 @@ pub(crate) enum Backing {
 struct TableHash {
     is_built_in: bool,
     rows: usize,
-    /// Of the table as the tuner would write it, so without comments.
+    /// The hash of the table as the tuner would write it, so without comments.
     sha256: String,
 }
 
 impl Record {
-    /// Of a run that has only begun, and so has failed for all that a reader knows.
+    /// The record of a run that has just begun. It counts as failed until it is finished.
     pub fn begin(device: &Device, jit: &Jit, profile: &Profile) -> Record {
         let (info, id) = (device.info(), jit.hardware().table_id());
         let used = jit.tables().survey().into_iter().filter(|found| found.unused(&id).is_none());
@@ -89,7 +89,7 @@ impl Record {
         }
     }
 
-    /// Whether another run's checks are the same experiments. More patience changes none.
+    /// Whether another run's checks are the same experiments. A different timeout does not matter.
     pub(crate) fn is_like(&self, other: &Record) -> bool {
         let [own, others] =
             [self, other].map(|it| Vec::from_iter(it.set.iter().filter(|pair| !pair.starts_with("timeout="))));
@@ -104,7 +104,7 @@ impl Record {
         stored::read(path, "record of `check`", VERSION)
     }
 
-    /// Takes a new name in a folder, for [`Record::write`].
+    /// Reserves a new file name in a folder, for [`Record::write`].
     pub fn reserve(&self, folder: &Path) -> io::Result<PathBuf> {
         fs::create_dir_all(folder)?;
         let stem = format!("{}-{}", self.target, self.time.replace(['-', ':'], ""));
@@ -117,7 +117,7 @@ impl Record {
         taken.unwrap_or_else(|| Err(ErrorKind::AlreadyExists.into()))
     }
 
-    /// As JSON with a line for each check, and beside that as JUnit's XML.
+    /// Writes it as JSON with a line for each check, and as JUnit XML beside that.
     pub fn write(&self, path: &Path, secrets: &Secrets) -> io::Result<()> {
         let mut clean = self.clone();
         let details = clean.report.checks.iter_mut().map(|check| &mut check.detail);

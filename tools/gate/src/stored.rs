@@ -8,7 +8,7 @@ use tilewright_jit::{Error, read_text};
 
 const LARGEST_FILE: usize = 64 << 20;
 
-/// Without its byte order mark, if an editor gave it one.
+/// Reads a text file, dropping any byte order mark.
 pub fn text(path: &Path, limit: usize) -> Result<String, Error> {
     Ok(read_text(path, limit)?.trim_start_matches('\u{feff}').to_owned())
 }
@@ -18,7 +18,7 @@ pub fn read<T: DeserializeOwned>(path: &Path, what: &str, version: u32) -> Resul
 }
 
 pub fn parse<T: DeserializeOwned>(text: &str, what: &str, version: u32) -> Result<T, Error> {
-    /// Read first, since another version may differ in all else.
+    /// Read the version first, because another version may differ in everything else.
     #[derive(Deserialize)]
     struct Versioned {
         version: u32,

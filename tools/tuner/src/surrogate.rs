@@ -51,8 +51,8 @@ impl Point<'_> {
     }
 }
 
-/// At most `count` of the `ranked` schedules that could take less than `goal` seconds. `measured` has the seconds of those
-/// that were tried, or `None` for those that failed.
+/// At most `count` of the `ranked` schedules that could take less than `goal` seconds. `measured` has the seconds of
+/// those that were tried, or `None` for those that failed.
 pub fn promising<'a>(
     ranked: impl Iterator<Item = &'a Estimate>,
     measured: impl Fn(&Schedule) -> Option<Option<f64>>,

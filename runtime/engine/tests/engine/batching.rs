@@ -1,4 +1,5 @@
-//! Scheduling changes no answer. With batch invariance that holds bit for bit, so any misplaced page shows.
+//! Scheduling must not change any output. With batch invariance that holds bit for bit, so any misplaced page is
+//! detected.
 
 use crate::running::{JIT, alone, jit, run, tokens};
 use crate::tiny::{Saved, Tiny};
@@ -18,7 +19,7 @@ fn request(prompt: Vec<u32>, seed: usize) -> Request {
 #[test]
 fn sharing_chunking_and_preemption_change_no_bit_and_compile_nothing() {
     let (model, jit) = (Tiny::new(Elem::Bf16, false).save(), jit(None));
-    // Prompts that start alike, some of them up to the very end of a page.
+    // Prompts with common prefixes, some of which end exactly at a page boundary.
     let requests: Vec<_> = (0..30)
         .map(|i| {
             let prompt = [tokens([48, 16, 1, 37][i % 4], i % 2), tokens(i * i % 11, i)].concat();
@@ -54,10 +55,10 @@ fn a_repeated_prompt_is_computed_once_and_a_cancelled_one_frees_its_pages() {
         run(&mut engine, &[Request::greedy(prompt, 1)]).unwrap();
         engine.stats().prefill_tokens - before
     };
-    // The last page is computed again, for its logits. The same tokens after another start are not the same page.
+    // The last page is recomputed to get its logits. The same tokens after a different prefix are a different page.
     let other = [&[9][..], &tokens(64, 1)[1..]].concat();
     assert_eq!([tokens(70, 1), tokens(70, 1), tokens(64, 1), other].map(&mut computed), [70, 6, 16, 64]);
-    // A long prompt takes the place of the pages that were unused the longest.
+    // A long prompt evicts the least recently used pages.
     assert_eq!([tokens(250, 2), tokens(70, 1)].map(&mut computed), [250, 70]);
 
     let before = engine.stats().prefill_tokens;

@@ -1,4 +1,4 @@
-//! What becomes of a chat's messages: none of them is lost, and none of them writes a control token.
+//! Rendering chats: no message may be lost, and none may produce a control token.
 
 use crate::assert_refused;
 use crate::text::byte_tokenizer_json;
@@ -9,7 +9,7 @@ use tilewright_engine::{ChatTemplate, Error, ModelFiles, Tokenizer};
 const SPECIAL: [&str; 5] = ["</s>", "<|go|>", "<|end|>", "<|user|>", "[e~["];
 const NOT_SPECIAL: [&str; 4] = ["<think>", "</think>", "<Turn>", "<word>"];
 
-/// It knows four roles, skips any other, and keeps only the latest reasoning.
+/// A template that knows four roles, skips any other, and keeps only the latest reasoning.
 const TURNS: &str = "{% for m in messages if m.role in ['system', 'user', 'assistant', 'tool'] %}\
     <|go|>{{ m.role }}:\
     {% if m.reasoning_content and loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}\
@@ -55,7 +55,7 @@ impl Chatter {
         Ok(self.template.render(messages, &Map::new())?.text)
     }
 
-    /// The prompt as its ids spell it, with each added token between ‹ and ›.
+    /// The prompt decoded from its ids, with each added token between ‹ and ›.
     fn tokens_with(&self, messages: &[Value], options: Value) -> Result<String, Error> {
         let ids = self.tokenizer.encode_chat(&self.template.render(messages, options.as_object().unwrap())?)?;
         let spelt = ids.iter().flat_map(|&id| match u8::try_from(id) {
@@ -112,11 +112,11 @@ fn what_a_template_would_drop_is_refused() {
     let first_call = TURNS.replace("m.tool_calls", "(m.tool_calls or [])[:1]");
     refused(&first_call, calls(Value::Null, &[("f", "{}"), ("f", "{}")]), "`tool_calls`");
     refused(&TURNS.replace("call.function.arguments", "0"), calls(Value::Null, &[("f", "{\"x\": 1}")]), "`tool_calls`");
-    // The template has this word, but for a role.
+    // The template contains this word, but only as a role.
     refused(TURNS, json!({ "role": "user", "content": "a", "system": "b" }), "`system`");
     let blank_first = json!({ "role": "assistant", "content": "a", "reasoning_content": "", "reasoning": "hm" });
     refused(CONTENTS, blank_first, "`reasoning_content`");
-    // The text is in the prompt, but only as that of another message.
+    // The text is in the prompt, but only because another message has it too.
     refused(&TURNS.replace("'system', ", ""), says("system", "a"), "`content`");
 
     let turns = Chatter::new(TURNS);
@@ -199,14 +199,14 @@ fn pieces_of_text_do_not_add_up_to_a_control_token() {
     assert_eq!(each("m.content.replace('/quiet', '')").tokens(&[user("<|g/quieto|>")]), "<|go|>‹<|end|>›");
     assert_eq!(each("m.content.replace('<b>', '')").tokens(&[user("<|g<b>o|>")]), "<|go|>‹<|end|>›");
     assert_eq!(each("'<' + m.content").tokens(&[user("|go|>")]), "<|go|>‹<|end|>›");
-    // The template's own pieces do add up.
+    // The template may assemble a control token from its own pieces.
     assert_eq!(
         each("'<|' + m.role + '|>' + m.content").tokens(&[user("a"), says("go", "b")]),
         "‹<|user|>›a<|go|>b‹<|end|>›"
     );
-    // The text's end and the start of the template's token spell that token too.
+    // The end of the client's text and the start of the template's token also spell that token.
     assert_eq!(each("m.content + '[e~['").tokens(&[user("[e~")]), "[e~‹[e~[›‹<|end|>›");
-    // Here the template reads the very characters that would be marked.
+    // Here the template matches on the same characters that would be marked.
     let reading = each("m.content.replace('<<', '')");
     assert_eq!(reading.tokens(&[user("a<<b")]), "ab‹<|end|>›");
     assert_refused(reading.text(&[user("<|g<<o|>")]), &["control token <|go|>"]);

@@ -12,7 +12,7 @@ use tilewright_ir::Elem;
 use tilewright_jit::{Choice, Jit, Origin, Row, Table};
 use tilewright_ops::HostTensor;
 
-/// Its 18 tokens compile no kernel that the last chunk of the long prompt does not.
+/// A request with an 18-token prompt, which reuses the kernels of the long prompt's last chunk.
 fn request(max_tokens: usize) -> Request {
     Request { logits: true, ..Request::greedy(tokens(18, 5), max_tokens) }
 }
@@ -22,9 +22,9 @@ fn generate(saved: &Saved, request: Request) -> Result<Output, Error> {
     run(&mut engine, &[request]).map(|mut outputs| outputs.remove(0))
 }
 
-/// The RMS error of each step must be within eight roundings of the logits' own RMS: a layer rounds its
-/// activations about that many times, and the errors add in squares. A step where rounding may pick another
-/// expert has no one right answer.
+/// The RMS error of each step must be within eight roundings of the logits' own RMS: a layer rounds its activations
+/// about that many times, and the errors add in quadrature. A step where rounding may pick another expert is not
+/// checked.
 fn assert_close<'a>(elem: Elem, steps: impl Iterator<Item = (&'a [f32], &'a Answer)>) {
     let tolerance = 8.0 * if elem == Elem::F16 { 0.5f64.powi(11) } else { 0.5f64.powi(8) };
     let (judged, tied): (Vec<_>, Vec<_>) =
@@ -196,7 +196,8 @@ fn a_router_in_f32_tells_apart_experts_that_bf16_would_not() {
         *router = HostTensor::from_f32(Elem::F32, &router.shape, &close.collect::<Vec<_>>());
     }
     let forwards = generate(&tiny.save(), request(1)).unwrap();
-    // The same model with its experts in reverse. Rounded, they would all tie, and the first would win in each.
+    // The same model with its experts reversed. If the router were rounded, they would all tie, and the first would win
+    // in each model.
     for (_, tensor) in tiny.tensors.iter_mut().filter(|(name, _)| name.contains("block_sparse_moe")) {
         tensor.bytes = tensor.bytes.chunks(tensor.bytes.len() / tensor.shape[0]).rev().flatten().copied().collect();
     }

@@ -18,14 +18,14 @@ const COMMIT: &str = "0123456789012345678901234567890123456789";
 struct State {
     /// `METHOD path`, then the first byte asked for, if not 0.
     requests: Vec<String>,
-    /// What befalls the next body.
+    /// A corruption to apply to the next response body.
     fault: Option<fn(&mut Vec<u8>)>,
-    /// The next requests that start with the first text get the second as their status and headers.
-    /// If that is empty, the mock hangs up.
+    /// Pairs of a request prefix and the status and headers to answer the next such request with. If those are empty,
+    /// the mock closes the connection.
     refusals: Vec<(&'static str, &'static str)>,
 }
 
-/// Serves a folder as the model `owner/tiny`, which was once `owner/old`, to those who have the token.
+/// Serves a folder as the model `owner/tiny`, renamed from `owner/old`, to clients that have the token.
 struct Mock {
     hub: Hub,
     state: Arc<Mutex<State>>,
@@ -59,7 +59,7 @@ fn load(id: &str, hub: &Hub) -> Result<Model, Error> {
     Model::open(&files)
 }
 
-/// As the hub does, redirects to a store that knows nothing of commits.
+/// Answers one request. Like the hub, it redirects downloads to a storage server that sends no commit header.
 fn answer(mut stream: TcpStream, folder: &Path, state: &Mutex<State>) {
     let lines: Vec<_> = BufReader::new(&stream).lines().map(Result::unwrap).take_while(|l| !l.is_empty()).collect();
     let header = |start: &str| lines.iter().find_map(|line| Some(line.to_lowercase().strip_prefix(start)?.to_owned()));

@@ -1,5 +1,5 @@
 //! Draft networks, against an oracle. `tools/fidelity/drafts.py --record` wrote the fixture: each draft's config, its
-//! tensors' shapes, and the oracle's first pass on weights that follow from the names.
+//! tensors' shapes, and the oracle's first pass on weights that are seeded by their names.
 
 use crate::assert_refused;
 use crate::families::{Shapes, from_names, recorded};
@@ -51,7 +51,7 @@ impl Recorded {
         recorded(&self.family).model(F16).save().open().with_draft(drafting)
     }
 
-    /// Of each row.
+    /// The relative error of each row of logits.
     fn errors(&self, pass: &Proposed) -> Vec<f32> {
         pass.logits.iter().zip(&self.logits).map(|(ours, theirs)| relative_error(ours, theirs)).collect()
     }

@@ -1,5 +1,6 @@
 //! Each family against transformers in float32. `tools/fidelity/families.py --record` wrote the fixture: the configs
-//! and the tensors' names and shapes as transformers saved them, and its answers on weights that follow from the names.
+//! and the tensors' names and shapes as transformers saved them, and its outputs on weights that are seeded by their
+//! names.
 
 use crate::assert_refused;
 use crate::running::{JIT, alone, run};
@@ -14,7 +15,8 @@ use tilewright_jit::Jit;
 use tilewright_ops::HostTensor;
 use tilewright_passes::Target;
 
-/// Logits spread by about 1, and eight roundings of f16 are 0.004 of that. The rest is room for the worst of hundreds.
+/// Logits spread by about 1, and eight roundings of f16 are 0.004 of that. The rest is margin for the worst of hundreds
+/// of values.
 pub const TOLERANCE: f32 = 0.016;
 
 pub type Shapes = BTreeMap<String, Vec<usize>>;
@@ -44,7 +46,7 @@ pub fn six_bits(name: &str) -> impl Fn(usize) -> u8 {
     move |index| (mix(mix((index as u64).wrapping_mul(0x2545_F491_4F6C_DD1D).wrapping_add(seed))) >> 58) as u8
 }
 
-/// With weights that follow from their names.
+/// A model whose weights are seeded by their names.
 pub fn from_names(config: &Value, shapes: &Shapes, elem: Elem) -> Tiny {
     let tensor = |(name, shape): (&String, &Vec<usize>)| {
         let units = (0..shape.iter().product()).map(six_bits(name)).map(|bits| (f32::from(bits) - 31.5) / 32.0);
@@ -64,8 +66,8 @@ impl Recorded {
         from_names(&self.config, &self.tensors, elem)
     }
 
-    /// The largest error in a log-probability. The prompt is read in chunks of 20, on the kernels
-    /// for 24, and its last token decoded.
+    /// The largest error in a log-probability. The prompt is prefilled in chunks of 20, on the kernels for 24, and its
+    /// last token is decoded.
     fn error(&self, model: &Tiny) -> f32 {
         self.error_of(&JIT, &model.save().open())
     }
@@ -121,7 +123,7 @@ fn each_way_to_state_yarns_gain_gives_the_answers_of_transformers() {
     assert!(error(json!({ "mscale": 0.7, "mscale_all_dim": 0.7, "attn_factor": usual })) < TOLERANCE);
     assert!(error(json!({ "attn_factor": 1.0, "extrapolation_factor": 1, "finetuned": true })) < TOLERANCE);
     assert!(error(json!({ "attention_factor": usual, "attn_factor": 0.5 })) < TOLERANCE);
-    // DeepSeek-R1-0528-Qwen3-8B cancels the gain so.
+    // This is how DeepSeek-R1-0528-Qwen3-8B cancels the gain.
     let (cancelled, none) = (error(json!({ "attn_factor": 1.0 / usual })), error(json!({ "attention_factor": 1.0 })));
     assert!(cancelled == none && none > TOLERANCE, "{cancelled} and {none}");
 }

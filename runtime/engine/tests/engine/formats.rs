@@ -1,4 +1,5 @@
-//! Quantised checkpoints, against the same weights in bf16. Codes and scales are such that bf16 holds their products.
+//! Quantised checkpoints, against the same weights in bf16. Codes and scales are chosen so that their products are
+//! exact in bf16.
 
 use crate::assert_refused;
 use crate::families::{recorded, six_bits};
@@ -35,7 +36,7 @@ pub const MODELOPT: Layout =
     Layout { scales: (E4m3, "_scale"), block: [1, 16], second: Some(("_scale_2", 0.5)), ..QUARK };
 const COMPRESSED: Layout = Layout { codes: (U8, "_packed"), second: Some(("_global_scale", 2.0)), ..MODELOPT };
 
-/// Gives the weight `name` new values: in `plain` as they are, and in `quantised` in the layout.
+/// Gives the weight `name` new values: unquantised in `plain`, and in the given layout in `quantised`.
 fn rewrite(name: &str, layout: Layout, plain: &mut Tiny, quantised: &mut Tiny) {
     let stored = quantised.tensors.remove(name).unwrap().shape;
     let is_transposed = layout.codes.1 == "_blocks";
@@ -80,7 +81,7 @@ pub fn pair(family: &str, layouts: &[(&str, Layout)]) -> [Tiny; 2] {
     rewritten(|| recorded(family).model(Bf16), layouts)
 }
 
-/// The plain model and the quantised one. A weight gets the layout of the first text that its name holds.
+/// The plain model and the quantised one. A weight gets the layout of the first pattern that its name contains.
 pub fn rewritten(model: impl Fn() -> Tiny, layouts: &[(&str, Layout)]) -> [Tiny; 2] {
     let (mut plain, mut quantised) = (model(), model());
     (plain.config["dtype"], quantised.config["dtype"]) = (json!("bfloat16"), json!("bfloat16"));

@@ -1,4 +1,4 @@
-//! One binary, since each links LLVM. No test needs a network, Python or a real model.
+//! All tests are in one binary, because each binary links LLVM. No test needs a network, Python or a real model.
 
 mod batching;
 mod chats;

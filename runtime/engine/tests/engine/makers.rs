@@ -24,7 +24,7 @@ fn tuned(saved: &Saved, tp: u32) -> Vec<Op> {
     model_ops((saved.path().to_str().unwrap(), None), tp, None, &[1]).unwrap()
 }
 
-/// Those that `tune --model` finds, each with its way of rounding activations if it has one.
+/// The formats that `tune --model` predicts, each with its rule for quantising activations if it has one.
 pub fn foreseen_formats(saved: &Saved, tp: u32) -> Vec<String> {
     let describe = |op: &Op| {
         let (format, activations) = (op.setting("format")?, op.setting("activations")?);
@@ -33,7 +33,7 @@ pub fn foreseen_formats(saved: &Saved, tp: u32) -> Vec<String> {
     tuned(saved, tp).iter().filter_map(describe).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
-/// The config alone must give these formats, and the very products that the checkpoint then runs.
+/// The config alone must predict these formats, and exactly the ops that the checkpoint then runs.
 #[track_caller]
 fn assert_foreseen(saved: &Saved, formats: &[&str]) {
     assert_eq!(foreseen_formats(saved, 1), formats);

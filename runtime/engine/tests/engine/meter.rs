@@ -1,4 +1,4 @@
-//! The node meter.
+//! The meter of infinities and NaNs.
 
 use crate::running::{JIT, Output, alone, run, tokens};
 use crate::tiny::{HEAD_DIM, HEADS, KV_HEADS, Tiny, VOCABULARY};

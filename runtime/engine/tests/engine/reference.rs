@@ -3,10 +3,10 @@
 use crate::tiny::{HEAD_DIM, HEADS, HIDDEN, INTERMEDIATE, KV_HEADS, LAYERS, TOP_K, Tiny};
 use std::collections::HashMap;
 
-/// What follows one position.
+/// The result at one position.
 pub struct Answer {
     pub logits: Vec<f64>,
-    /// How far the last expert chosen was ahead of the first one left out, in the closest layer.
+    /// The smallest margin, over the layers, between the last expert chosen and the first one not chosen.
     pub routing_margin: f64,
 }
 

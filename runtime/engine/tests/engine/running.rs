@@ -26,7 +26,7 @@ pub fn alone(length: usize) -> Options {
     Options { max_batch: 1, only_prompt: Some(length), ..Options::for_target(&JIT.hardware().target) }
 }
 
-/// The RMS of the difference, as a share of the truth's.
+/// The RMS of the difference, relative to the RMS of `truth`.
 pub fn relative_error(found: &[f32], truth: &[f32]) -> f32 {
     assert_eq!(found.len(), truth.len());
     let squares: f32 = found.iter().zip(truth).map(|(a, b)| (a - b).powi(2)).sum();

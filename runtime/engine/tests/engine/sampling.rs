@@ -19,7 +19,7 @@ fn request(temperature: f64) -> Request {
     Request { temperature, seed: 5, logits: true, ..Request::greedy(tokens(PROMPT, 5), 60) }
 }
 
-/// The logits of each step, as the definitions of the penalties leave them.
+/// The logits of each step, with the penalties applied from their definitions.
 fn penalized(out: &Output, penalties: Penalties) -> impl Iterator<Item = Vec<f64>> {
     out.logits.iter().enumerate().map(move |(step, logits)| {
         let each = |(id, &logit): (u32, &f32)| {
@@ -37,7 +37,7 @@ fn penalties_follow_their_definitions_and_touch_no_other_request() {
     let mut engine = engine();
     let all = [(1.5, 0.0, 0.0), (0.7, 0.0, 0.0), (1.0, 0.3, 0.0), (1.0, 0.0, 1.5), (1.2, 0.4, -0.5), (1.0, 0.0, 0.0)];
     let all = all.map(|(repetition, frequency, presence)| Penalties { repetition, frequency, presence });
-    // Rows that score a prompt lie before the row that draws.
+    // The rows that score a prompt come before the row that is sampled.
     let requests = all.map(|penalties| Request { penalties, score_prompt: true, ..request(0.0) });
     let (outputs, plain) = (run(&mut engine, &requests).unwrap(), run(&mut engine, &[request(0.0)]).unwrap().remove(0));
     for (out, penalties) in outputs.iter().zip(all) {

@@ -1,4 +1,5 @@
-//! A draft changes no answer, and no distribution. With only four tokens, even a random draft is often right.
+//! A draft must change neither the output nor its distribution. With a vocabulary of four tokens, even a random draft
+//! is often right.
 
 use crate::drafts::{drafting, dspark};
 use crate::families::{Shapes, from_names, recorded};
@@ -37,14 +38,14 @@ fn engine(model: &Model, kv_tokens: usize) -> Engine {
     .unwrap()
 }
 
-/// Greedy and sampled, with prompts that start alike, and with every way to end.
+/// Greedy and sampled requests, with common prefixes, and with every finish reason.
 fn requests() -> Vec<Request> {
     let text =
         |length: usize, stride: usize| (0..length).map(move |i| ((i * i / 3 + i * stride) % 7 % VOCABULARY) as u32);
     let request = |i: usize| Request {
         temperature: [0.0, 3.0][i % 2],
         top_k: i % 4,
-        // These are drawn on the host.
+        // These are sampled on the host.
         penalties: Penalties { frequency: [0.0, 0.0, 0.0, 0.0, 0.05][i % 5], ..Penalties::default() },
         seed: i as u64,
         ignore_eos: !i.is_multiple_of(3),
@@ -78,7 +79,7 @@ fn a_draft_changes_no_token_logit_or_ending_whatever_the_batch_and_the_cache() {
     }
 }
 
-/// Otherwise the depth follows the odds and the costs that the engine has seen, which every run changes.
+/// Otherwise the depth adapts to the observed acceptance rates and step times, which change with every run.
 #[test]
 fn a_repeatable_request_gets_the_same_steps_whatever_the_draft_has_learnt() {
     let [model, draft] = pair();
@@ -109,7 +110,7 @@ fn a_penalty_holds_under_a_rule_that_samples() {
     assert!(drafted.stats().accepted_tokens > 0);
 }
 
-/// The draft's context is filed by prompts, by accepted and refused proposals, and by other requests.
+/// The draft's KV cache is written by prompts, by accepted and rejected proposals, and by other requests.
 #[test]
 fn a_pass_of_the_draft_depends_on_the_text_alone() {
     let [model, draft] = pair();
@@ -132,7 +133,7 @@ const TOP_K: usize = 3;
 const LENGTH: usize = 5;
 const TEXTS: usize = 6000;
 
-/// The chance of every text, from the logits of plain decoding.
+/// The probability of every text, from the logits of plain decoding.
 fn chances(model: &Model) -> BTreeMap<Vec<u32>, f64> {
     let mut engine = engine(model, 1024);
     let mut longer = |(text, chance): (Vec<u32>, f64)| {
@@ -177,7 +178,7 @@ fn sampling_keeps_the_models_distribution_and_blocks_accept_more() {
         assert!(outputs.iter().all(|out| chances.contains_key(&out.tokens)), "a token is outside the top-k");
         let honest = surprise(outputs.iter().map(|out| out.tokens.clone()), &chances);
 
-        // A verifier that lets one first block in five through, whatever it holds within the top-k.
+        // A faulty verifier, which accepts one first block in five as long as its tokens are within the top-k.
         let careless = |(index, out): (usize, &Output)| {
             let text = [&out.tokens[..1], &out.proposals[0].tokens, &out.tokens[4..]].concat();
             if index.is_multiple_of(5) && chances.contains_key(&text) { text } else { out.tokens.clone() }

@@ -10,7 +10,7 @@ use tilewright_engine::{Config, Model, ModelFiles};
 use tilewright_ir::Elem;
 use tilewright_ops::{HostTensor, HostTensors, write_safetensors};
 
-// All different, so that a swap of two shows.
+// The sizes are all different, so that swapping two is detected.
 pub const VOCABULARY: usize = 131;
 pub const HIDDEN: usize = 72;
 pub const LAYERS: usize = 2;

@@ -1,4 +1,4 @@
-//! What is read back from the command line: how the model is run, and how to repeat one check.
+//! Derives two things from the command line: a description of the model, and the command that repeats one check.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -7,7 +7,7 @@ use tilewright_gate::{Outcome, Status};
 /// Flags, and whether each takes a value.
 type Flags<'a> = &'a [(&'a str, bool)];
 
-/// The words that are of `flags`, and the others.
+/// Splits `words` into those that belong to `flags`, and the others.
 fn split(words: &[OsString], flags: Flags) -> [Vec<String>; 2] {
     let (mut words, mut parts) =
         (words.iter().map(|word| word.to_string_lossy().into_owned()), [Vec::new(), Vec::new()]);
@@ -25,7 +25,7 @@ pub fn name(model: &str) -> String {
     path.file_name().map_or(model.into(), |name| name.to_string_lossy().into_owned())
 }
 
-/// Its name, with the flags that change what it computes.
+/// The model's name, with the flags that change what it computes.
 pub fn describe(model: &str, words: &[OsString]) -> String {
     let valued = ["--dtype", "--quantize", "--tp", "--draft"].map(|flag| (flag, true));
     let [flags, _] = split(words, &[&valued[..], &[("--dummy-weights", false), ("--batch-invariant", false)]].concat());
@@ -34,7 +34,7 @@ pub fn describe(model: &str, words: &[OsString]) -> String {
     [name(model)].into_iter().chain(words.map(short)).collect::<Vec<_>>().join(" ")
 }
 
-/// For a check that failed, and that `--only` can ask for.
+/// The command that repeats a failed check, if `--only` can select it.
 pub fn repeating(check: &Outcome, words: &[OsString]) -> Option<String> {
     if check.status != Status::Fail || check.name == "compiler" {
         return None;

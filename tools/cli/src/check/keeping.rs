@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use tilewright_gate::{Record, Report, Secrets};
 use tilewright_jit::Jit;
 
-/// `None` for a user who has no home, and names no file.
+/// The baseline's path. It is `None` if no file is named and the user has no home folder.
 pub fn baseline_path(args: &Args, jit: &Jit) -> Result<Option<PathBuf>, Error> {
     let id = jit.hardware().table_id();
     let file = id.path(Path::new("")).with_extension("json");
@@ -17,7 +17,7 @@ pub fn baseline_path(args: &Args, jit: &Jit) -> Result<Option<PathBuf>, Error> {
     }
 }
 
-/// The record of one run. It is written at the start too, as a failure, which is what a crash then leaves.
+/// Writes the record of one run. It first writes a failing record, so that a crash leaves a failure behind.
 pub struct Keeper {
     record: Record,
     secrets: Secrets,
@@ -51,7 +51,7 @@ impl Keeper {
         Ok(record)
     }
 
-    /// For a run that was refused before it began.
+    /// Deletes the record of a run that was refused before it began.
     pub fn discard(&self) {
         for path in self.path.iter().flat_map(|path| [path.clone(), path.with_extension("xml")]) {
             let _ = std::fs::remove_file(path);

@@ -142,7 +142,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     outcome
 }
 
-/// One GPU alone, since two of a kind differ in speed.
+/// Uses only the first GPU, because two GPUs of one model differ in speed.
 fn first_worker(global: &Global, device: &Device) -> Option<tilewright_tuner::Workers> {
     let mut workers = (!device.interprets()).then(|| workers(global, device))?;
     workers.commands.truncate(1);
@@ -160,7 +160,7 @@ fn secrets(args: &Args, global: &Global, profile: &Profile) -> Secrets {
     secrets
 }
 
-/// Keeps the record, and says what did not pass, with the command that repeats it.
+/// Writes the record, and lists the checks that did not pass, with the commands that repeat them.
 fn conclude(keeper: &Keeper, report: Report, global: &Global) -> Result<Outcome, Error> {
     let (mut json, mut text) = (json!(keeper.keep(&report)?), String::new());
     for (index, check) in report.checks.iter().enumerate() {

@@ -29,8 +29,8 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     Ok(Outcome::new(json!({ "tables": tables }), text))
 }
 
-/// One that this compiler measured, and then the faster. Times with other routings or inputs say nothing, so then the old
-/// one stays.
+/// Prefers a row that this compiler measured, and then the faster row. Times with different routings or inputs are not
+/// comparable, so then the old row stays.
 fn is_better(new: &Row, old: &Row) -> bool {
     let is_comparable = old.us.is_none() || Setup { file: old.setup.file.clone(), ..new.setup.clone() } == old.setup;
     let rank = |row: &Row| (!row.has_this_compiler(), row.us.filter(|_| is_comparable).unwrap_or(f64::INFINITY));

@@ -59,7 +59,7 @@ fn read_all(path: &Path) -> Result<Vec<Table>, Error> {
     let found = folder.map(Found::all_in).unwrap_or_default();
     let found: Vec<_> = found.into_iter().filter(|found| path.is_dir() || Path::new(&found.path) == path).collect();
     if !path.is_dir() && found.iter().all(|found| found.table.as_ref().is_ok_and(|it| it.id.arch != found.place.arch)) {
-        // A file that has been taken out of its folders has only its contents to go by.
+        // A file outside the usual folder layout is identified by its contents alone.
         return Ok(vec![Table::read(path)?]);
     } else if found.is_empty() {
         return Err(Error::Input(format!("there is no table at {}/<arch>/<toolchain>/<device>.toml", path.display())));

@@ -1,4 +1,4 @@
-//! `tables show`: the tables of every place, and whether they apply here.
+//! `tables show`: lists the tables in every location, and whether they apply to this device.
 
 use super::{schedules, time};
 use crate::flags::Global;
@@ -32,7 +32,7 @@ pub fn run(global: &Global) -> Result<Outcome, Error> {
     Ok(Outcome::new(json!({ "tables": tables }), text))
 }
 
-/// A table's path, and what becomes of it on a device.
+/// A table's path, and whether a device uses it.
 pub fn summary(found: &Found, device: &TableId) -> String {
     let state = match (&found.table, found.unused(device)) {
         (Err(error), _) => format!("unreadable: {error}"),

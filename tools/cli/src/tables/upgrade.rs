@@ -23,7 +23,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let (start, folder) = (Instant::now(), global.own_tables()?);
     let (jit, workers) = args.measuring.open(global, start)?;
     let (id, mut tables) = (jit.hardware().table_id(), of_device(&jit, global, args.shipped)?);
-    // Where two tables have a row, the one in use says how it is measured.
+    // If two tables have the same row, the table in use decides how it is measured.
     tables.sort_by_key(|found| found.unused(&id).is_some());
     let (mut tasks, mut left) = (Vec::new(), Vec::new());
     for found in &tables {
@@ -34,7 +34,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
                 Err(why) => left.push(format!("{}:{line}: cannot carry the row forward: {why}", found.path)),
             }
         }
-        // A copy of another table is in the way, and goes where its contents say.
+        // A misplaced table occupies this table's path, so move it to the path that its contents name.
         if found.place.same(&id) && found.misplaced().is_some() {
             let home = table.merge_where(&folder, |_, _| false)?;
             std::fs::remove_file(&found.path)

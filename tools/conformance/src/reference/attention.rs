@@ -31,13 +31,14 @@ fn attend(problem: &Problem, token: usize, sequence: usize, length: usize) -> Ve
             let query = q.row((token * heads + head) * group + member);
             let logits: Vec<_> = keys.iter().map(|key| dot(&query, key).after(4.0)).collect();
             let top = logits.iter().map(|logit| logit.value * scale).fold(f64::NEG_INFINITY, f64::max);
-            // The weights are rounded to the values' type, with the largest so far as 1.
+            // The softmax weights are rounded to the values' type, scaled so that the running maximum is 1.
             let weight = |logit: &Expected| Expected::exactly((logit.value * scale - top).exp()).rounded(q.elem);
             let weights: Vec<_> = logits.iter().map(weight).collect();
             let sink = problem.inputs.get("sinks").map_or(f64::NEG_INFINITY, |it| Matrix::of(it).row(head)[member]);
             let sunk = if length == 0 { 0.0 } else { (sink - top).exp() };
             let total = (weights.iter().map(|weight| weight.value).sum::<f64>() + sunk).max(1.0);
-            // An error in a logit is a relative one in its weight, both in the sum and in the total.
+            // An absolute error in a logit is a relative error in its weight, in both the numerator and the
+            // denominator.
             let slack = logits.iter().map(|logit| logit.bound * scale.abs()).fold(0.0, f64::max) + 16.0 * F32;
             let slack = slack + if sunk > 0.0 { 4.0 * F32 * (sink.abs() + top.abs()) } else { 0.0 };
             out.extend(channels.iter().map(|channel| {

@@ -1,4 +1,4 @@
-//! How far roundings can move a value.
+//! Bounds on rounding errors.
 
 use tilewright_ir::Elem;
 
@@ -13,7 +13,7 @@ pub(crate) struct Expected {
 }
 
 impl Expected {
-    /// Where the op's definition leaves the result open.
+    /// Accepts any value, for where the op's definition leaves the result open.
     pub const ANY: Expected = Expected { value: 0.0, bound: f64::INFINITY };
 
     pub fn exactly(value: f64) -> Expected {
@@ -31,8 +31,8 @@ impl Expected {
         Expected { bound: self.bound + if size == 0.0 { 0.0 } else { rounding(elem, size) }, ..self }
     }
 
-    /// The error of `found` as a share of the bound: above 1 is wrong. Which of NaN and infinity comes of a NaN or
-    /// an infinity depends on the order of operations, so for a NaN that is not exact any of them will do.
+    /// The error of `found` as a fraction of the bound: above 1 is wrong. Whether a non-finite input gives NaN or
+    /// infinity depends on the order of operations, so an inexact expected NaN accepts either.
     pub fn share(self, found: f64) -> f64 {
         let open = self.bound == f64::INFINITY && self.value.is_finite();
         let spoilt = found.is_nan() || (found.is_infinite() && self.bound != 0.0);
@@ -44,7 +44,8 @@ impl Expected {
     }
 }
 
-/// The most that rounding a number of this size to `elem` changes it. Subnormal `f32`s, and so `bf16`s, may be flushed.
+/// The largest error of rounding a number of this magnitude to `elem`. Subnormal `f32`s, and so `bf16`s, may be
+/// flushed.
 pub(super) fn rounding(elem: Elem, size: f64) -> f64 {
     let (relative, least) = match elem {
         Elem::Bf16 => (1.0 / 256.0, f32::MIN_POSITIVE.into()),
@@ -54,11 +55,11 @@ pub(super) fn rounding(elem: Elem, size: f64) -> f64 {
     f64::max(relative * size, least)
 }
 
-/// A sum of `terms` products in `f32`, in any order; `magnitude` is the sum of their sizes.
+/// The bound for a sum of `terms` products in `f32`, in any order; `magnitude` is the sum of their absolute values.
 ///
-/// Rounding to nearest errs at random, by about `√terms` roundings of the largest partial sum. Matrix instructions
-/// truncate instead, so their errors add up, though only as far as the partial sums keep one sign. The worst case,
-/// `terms` roundings of `magnitude`, would hide a dropped term of a long sum.
+/// Round-to-nearest errors are random, and total about `√terms` roundings of the largest partial sum. Matrix
+/// instructions truncate instead, so their errors accumulate, though only while the partial sums keep one sign. The
+/// worst-case bound, `terms` roundings of `magnitude`, would hide a dropped term of a long sum.
 pub(super) fn sum(value: f64, magnitude: f64, terms: usize) -> Expected {
     let terms = terms as f64;
     Expected { value, bound: F32 * ((2.0 * terms.sqrt() + 2.0) * magnitude + terms / 2.0 * value.abs()) }

@@ -1,10 +1,10 @@
-//! One sum of products with its tolerance, for each way that its first factors can be inexact.
+//! Dot products with their tolerances, for each way in which the first operand can be inexact.
 
 use super::bounds::{self, Expected, F32};
 use super::formats::{BLOCK, exponent};
 
-/// Hopper adds FP8 products 32 at a time. It lines them and the sum so far up with the largest, and cuts each off 13
-/// bits below that. One bit is left in hand, as a kernel may start its sums anywhere in a block.
+/// Hopper adds FP8 products 32 at a time. It aligns them and the accumulator to the largest, and truncates each 13 bits
+/// below that. We allow one bit less, because a kernel may start its sums anywhere in a block.
 const FP8_STEP: usize = 32;
 const FP8_KEPT_BITS: i32 = 12;
 
@@ -23,7 +23,7 @@ pub(super) fn dot(a: &[f64], b: &[f64]) -> Expected {
 struct Terms {
     value: f64,
     magnitude: f64,
-    /// Of the bounds of the products, and of their squares.
+    /// The sums of the products' error bounds, and of the squares of those.
     errors: f64,
     squares: f64,
 }
@@ -41,20 +41,21 @@ impl Terms {
         sums
     }
 
-    /// For errors that are each their whole bound, up or down: six standard deviations, or all of them at once.
+    /// The bound for errors that each equal their whole bound, with a random sign: six standard deviations, or the
+    /// worst case if that is smaller.
     fn either_way(self, count: usize) -> Expected {
         let sum = bounds::sum(self.value, self.magnitude, count);
         Expected { bound: sum.bound + f64::min(6.0 * self.squares.sqrt(), self.errors), ..sum }
     }
 }
 
-/// The sum of products whose first factors were each rounded, apart from the others.
+/// The sum of products whose first factors were each rounded independently.
 pub(super) fn rounded_dot(a: &[Expected], b: &[f64]) -> Expected {
     let Terms { value, magnitude, squares, .. } = Terms::of(a, b);
     Expected { value, bound: bounds::sum(value, magnitude, a.len()).bound + bounds::independent(squares) }
 }
 
-/// The sum of products whose first factors were quantised, some of them to either end of their range.
+/// The sum of products whose first factors were quantised, where some may have taken either of two codes.
 pub(super) fn quantized_dot(a: &[Expected], b: &[f64]) -> Expected {
     Terms::of(a, b).either_way(a.len())
 }
@@ -76,8 +77,8 @@ pub(super) fn block_dot(a: &[Expected], a_scales: &[Expected], b: &[f64], b_scal
     Expected { bound: sum.bound + scaling + drift.abs() + bounds::independent(cuts), ..sum }
 }
 
-/// What cutting off one block's products loses in all, and the sum of the squares of the losses. A device that keeps
-/// more bits loses some part of each. Products of small integers lose nothing, and so are checked tightly.
+/// The total truncation loss of one block's products, and the sum of the squared losses. A device that keeps more bits
+/// loses only a part of each. Products of small integers lose nothing, and so are checked tightly.
 fn cut_off(a: &[Expected], b: &[f64]) -> (f64, f64) {
     let (mut sum, mut peak) = (0.0, 0.0);
     for (a, b) in a.chunks(FP8_STEP).zip(b.chunks(FP8_STEP)) {
@@ -95,7 +96,7 @@ fn cut_off(a: &[Expected], b: &[f64]) -> (f64, f64) {
         let rest = units - f64::from(units as i32);
         (lost, squares) = (lost + rest, squares + rest * rest);
     }
-    // The sum so far is cut too, on its way into each step and out of it.
+    // The accumulator is truncated too, on entering and on leaving each step.
     let steps = if squares > 0.0 { 2 * a.len().div_ceil(FP8_STEP) } else { 0 };
     (lost * unit, (squares + steps as f64) * unit * unit)
 }
@@ -108,7 +109,7 @@ mod tests {
     use rand::{RngExt, SeedableRng};
     use rand_distr::StandardNormal;
 
-    /// A sum as Hopper takes it, if that keeps `bits` below the largest term of a step.
+    /// Emulates Hopper's FP8 accumulation, keeping `bits` bits below the largest term of a step.
     fn hopper(a: &[f64], b: &[f64], bits: i32) -> f64 {
         let cut = |value: f64, largest: f64| {
             let unit = libm::ldexp(1.0, exponent(largest).max(-100) - bits);
@@ -126,7 +127,7 @@ mod tests {
     #[test]
     fn fp8_sums_may_keep_13_bits_and_not_10() {
         let mut random = Random::seed_from_u64(0);
-        // Of mixed signs, and of one, where all the losses add up.
+        // Test mixed signs, and one sign, where all the losses add up.
         for (length, mean) in [(128, 0.0), (2048, 0.0), (2048, 200.0)] {
             let mut codes = || -> Vec<f64> {
                 (0..length).map(|_| E4M3.round(mean + 112.0 * random.sample::<f64, _>(StandardNormal))).collect()

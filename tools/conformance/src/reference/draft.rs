@@ -4,7 +4,7 @@ use super::bounds::{Expected, F32, sum};
 use super::sample::{SLACK, among, filtered, reach};
 use super::{Part, Problem};
 
-/// What `verify` gives a row at which its sequence's step does not end.
+/// What `verify` outputs for a row that does not end its sequence's step.
 const GOES_ON: f64 = -2.0;
 
 /// The sum of the products of `a` and `b`, and of one more term.
@@ -36,11 +36,11 @@ pub(super) fn tap(problem: &Problem) -> Part {
     })
 }
 
-/// The setting `row` of a block of the tensor `name`, and the Markov head's vector for the token before it.
+/// Row `row` (a setting) of one block of the tensor `name`, and the Markov head's vector for the token before it.
 fn block_row(problem: &Problem, name: &str, block: usize) -> [Vec<f64>; 2] {
     let row = block * problem.shape(name)[1] + problem.number("row") as usize;
     let (previous, mut own) = (problem.ints("previous")[block], problem.matrix(name).row(row));
-    // With a rank of 0, `w1` has no number to carry the NaN.
+    // With a rank of 0, `w1` has no element to propagate the NaN.
     if !(-1..problem.shape("w1")[0] as i32).contains(&previous) {
         own.fill(f64::NAN);
     }
@@ -64,14 +64,14 @@ pub(super) fn confidence(problem: &Problem) -> Part {
     })
 }
 
-/// Algorithms 1 and 2 of Sun et al., arXiv 2403.10444. A row that rounding could decide either way is left open.
+/// Algorithms 1 and 2 of Sun et al., arXiv 2403.10444. A row that rounding could decide either way accepts any result.
 pub(super) fn verify(problem: &Problem) -> Part {
     let [temperature, top_k, top_p, uniform, trial] =
         ["temperature", "top_k", "top_p", "uniform", "trial"].map(|name| problem.matrix(name).row(0));
     let [drawn, proposed, sources, depths] = ["drawn", "proposed", "sources", "depths"].map(|name| problem.ints(name));
     let is_block = problem.is("rule", "block");
     let is_judged = |row: usize| proposed[row] >= 0 && drawn[row] >= 0;
-    // `None` if a filter's edge is in doubt.
+    // `None` if rounding could move the top-k or top-p cutoff.
     let chances = |logits: Vec<f64>, settings| {
         let mut all = filtered(&logits, settings);
         let weights = all.next().filter(|_| all.next().is_none())?;

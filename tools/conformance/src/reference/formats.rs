@@ -1,7 +1,8 @@
 //! The quantised formats, from their definitions: what stored weights mean, and what activations may be rounded to.
 //!
-//! Rounding is a step function, so an inexact value near a step may end on either side of it. The quantisers here
-//! round both ends of a value's range, and give the middle and half the distance. Most values get a distance of 0.
+//! Rounding is a step function, so an inexact value near a step may land on either side of it. The quantisers here
+//! round both ends of a value's error interval, and return the midpoint and half the distance. For most values that
+//! distance is 0.
 
 use super::bounds::{Expected, F32};
 use super::{Matrix, Problem};
@@ -39,7 +40,7 @@ pub(super) fn exponent(value: f64) -> i32 {
     (value.abs().to_bits() >> 52) as i32 - 1023
 }
 
-/// A weight tensor with its scales. Its rows are counted through all experts.
+/// A weight tensor with its scales. Its rows are numbered across all experts.
 #[derive(Clone, Copy)]
 pub(super) struct Weights<'a> {
     codes: Matrix<'a>,
@@ -54,7 +55,8 @@ impl<'a> Weights<'a> {
         Weights { codes: problem.matrix(name), scales, height: *problem.shape(name).iter().nth_back(1).unwrap_or(&0) }
     }
 
-    /// A row's numbers, and the scale of each block. Only `fp8_block` has those; other scales are in the numbers.
+    /// A row's values, and the scale of each block. Only `fp8_block` returns scales; other formats' are already
+    /// applied.
     pub fn row(&self, row: usize) -> (Vec<f64>, Vec<f64>) {
         let Some(scales) = self.scales else { return (self.codes.row(row), Vec::new()) };
         let mut numbers = match self.codes.elem {
@@ -75,7 +77,7 @@ impl<'a> Weights<'a> {
         let group = (numbers.len() / scales.len().max(1)).max(1);
         for (numbers, scale) in numbers.chunks_mut(group).zip(scales) {
             numbers.iter_mut().for_each(|number| *number *= scale);
-            // A product has few enough digits for `bf16`, but near the ends of the range it may not fit.
+            // A code times its scale has few enough digits for `bf16`, but may be outside its range.
             if exponent(scale).abs() > 100 {
                 numbers.iter_mut().for_each(|number| *number = to_bf16(*number));
             }
@@ -96,14 +98,14 @@ fn between(low: f64, high: f64) -> Expected {
     Expected { value: f64::midpoint(low, high), bound: (high - low).abs() / 2.0 }
 }
 
-/// The least and the most that the largest magnitude can be. NaN does not count.
+/// The lower and upper bounds of the largest magnitude. NaN is ignored.
 fn peak(group: &[Expected]) -> [f64; 2] {
     [-1.0, 1.0].map(|side| group.iter().map(|it| it.value.abs() + side * it.bound).fold(0.0, f64::max))
 }
 
 /// The e4m3 codes of a row in `fp8_block`, and the scale of each block.
 pub(super) fn quantize_blocks(row: &[Expected]) -> (Vec<Expected>, Vec<Expected>) {
-    // Two divisions, each up to two places off on a GPU, and a product.
+    // Allows for two divisions, each up to 2 ulp off on a GPU, and a multiplication.
     const SLACK: f64 = 9.0 * F32;
     let (mut codes, mut scales) = (Vec::new(), Vec::new());
     for group in row.chunks(BLOCK) {
@@ -118,11 +120,11 @@ pub(super) fn quantize_blocks(row: &[Expected]) -> (Vec<Expected>, Vec<Expected>
     (codes, scales)
 }
 
-/// How a block's largest magnitude becomes the power of two that its scale follows from.
+/// How a block's largest magnitude is rounded to the power of two that determines its scale.
 #[derive(Clone, Copy)]
 pub(super) enum ScaleRule {
     Floor,
-    /// It is first rounded to the digits of an element, with ties going up.
+    /// It is first rounded to an element's precision, with ties going up.
     Even,
     Ceil,
 }

@@ -71,7 +71,7 @@ impl<'a> Matrix<'a> {
         }
     }
 
-    /// Zeros for the -1 that marks padding, and NaN for any other row that is not there.
+    /// A gathered row: zeros for the padding index -1, and NaN for any other index that is out of range.
     pub fn picked(&self, row: i64) -> Vec<f64> {
         match usize::try_from(row) {
             Ok(row) if row < self.rows => self.row(row),
@@ -80,7 +80,7 @@ impl<'a> Matrix<'a> {
     }
 }
 
-/// From the format's definition, not from the compiler's conversion.
+/// Decodes e4m3 from the format's definition, independently of the compiler's conversion.
 fn e4m3(byte: u8) -> f64 {
     let (exponent, fraction) = (i32::from(byte >> 3 & 15), f64::from(byte & 7) / 8.0);
     let magnitude = match exponent {

@@ -1,7 +1,7 @@
 //! Float64 references for the library's ops, written from their definitions and sharing nothing with the kernels.
 //!
-//! A reference gives each element its exact value and its own tolerance: what the roundings that the op is allowed
-//! to make can add up to, for these very inputs. No tolerance is a constant picked to pass.
+//! A reference gives each element its exact value and its own tolerance, which bounds the roundings that the op is
+//! allowed to make on these particular inputs. No tolerance is a constant that was picked to make a test pass.
 
 mod attention;
 mod bounds;
@@ -36,7 +36,7 @@ impl Rows {
     fn of(self, count: usize) -> Vec<usize> {
         match self {
             Rows::Sample(most) if most < count => {
-                // The offset inside each stretch varies, so that the rows do not all lie at one place of a tile.
+                // The offset within each interval varies, so that the rows do not all have the same position in a tile.
                 let stretch = count / most.max(1);
                 let row = |i: usize| if i + 1 == most { count - 1 } else { i * stretch + i * 37 % stretch };
                 (0..most).map(row).collect()
@@ -146,7 +146,7 @@ impl Reference {
         Some(Reference { parts, distinct, sampled })
     }
 
-    /// A reference that asks for what another run gave, within `relative` of each element. 0 asks for equal values.
+    /// A reference that expects another run's outputs, within `relative` of each element. 0 requires equal values.
     pub fn like(outputs: &HostTensors, relative: f64) -> Reference {
         let part = |(name, tensor): (&String, _)| {
             let matrix = Matrix::by_first_axis(tensor);

@@ -57,7 +57,7 @@ impl Operand {
 fn multiply(problem: &Problem, rows: &[Operand], name: &str, bias: &str, expert: usize) -> Vec<Vec<Expected>> {
     let w = Weights::of(problem, name);
     let bias = problem.inputs.contains_key(bias).then(|| problem.matrix(bias).row(expert));
-    // One for all, one for each expert, or one for each half of its rows.
+    // The second scale is per tensor, per expert, or per half of an expert's rows.
     let factors = problem.inputs.get(&format!("{name}_scale_2")).map(|it| match it.to_f32() {
         all if all.len() == 1 => all,
         all => all.chunks(all.len() / it.shape[0]).nth(expert).unwrap_or_default().to_vec(),
@@ -102,7 +102,8 @@ fn gelu(gate: f64, up: f64) -> f64 {
     gate * libm::erfc(-gate / SQRT_2) / 2.0 * up
 }
 
-/// An activation of two inexact sums. The factor between 0 and 1 in each is allowed 16 roundings of 1.
+/// The activation of two inexact sums. Each activation has a factor between 0 and 1, whose error may be 16 roundings of
+/// 1.
 fn activate(activation: fn(f64, f64) -> f64, gate: Expected, up: Expected) -> Expected {
     let value = activation(gate.value, up.value);
     let moved = |gate, up| (activation(gate, up) - value).abs();
@@ -110,7 +111,7 @@ fn activate(activation: fn(f64, f64) -> f64, gate: Expected, up: Expected) -> Ex
     Expected { value, bound: 2.0 * inherited + 16.0 * F32 * gate.value.abs() * (up.value.abs() + 1.0) }
 }
 
-/// For each expert, the places among `rows` of its tokens, with their weights.
+/// For each expert, the indices in `rows` of its tokens, with their routing weights.
 fn routing(problem: &Problem, rows: &[usize]) -> BTreeMap<usize, Vec<(usize, f64)>> {
     let (ids, weights, map) =
         (problem.matrix("topk_ids"), problem.matrix("topk_weights"), problem.optional("expert_map"));

@@ -4,7 +4,7 @@
 use super::bounds::{Expected, F32};
 use super::{Part, Problem};
 
-/// A score with a bias, or the sum of two, is right to this share of its size.
+/// The relative error of a biased score, or of the sum of two scores.
 const CLOSE: f64 = 64.0 * F32;
 
 /// The best `count` of `candidates` by `keys`, best first; `None` if the keys' errors could change that.

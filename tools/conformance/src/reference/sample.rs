@@ -1,5 +1,5 @@
-//! Sampling, by sorting. Weights are added in `f32`, so a row in which that could move a filter's edge, or the draw
-//! from one token to the next, may have any of the ids that it could then give, or one between them.
+//! Sampling, computed by sorting. The kernel sums weights in `f32`. Where that could move a filter's cutoff, or shift
+//! the draw to the next token, any id in the range of possible results is accepted.
 
 use super::bounds::{Expected, F32};
 use super::{Part, Problem};
@@ -17,7 +17,7 @@ pub(super) fn reach(weights: &[f64], share: f64) -> usize {
     reached.or(weights.iter().rposition(|&weight| weight > 0.0)).unwrap_or(0)
 }
 
-/// The tokens' weights after both filters, for each place that their edge may have.
+/// The tokens' weights after top-k and top-p, for each position that the cutoff may have.
 pub(super) fn filtered(logits: &[f64], [temperature, top_k, top_p]: [f64; 3]) -> impl Iterator<Item = Vec<f64>> {
     let mut sorted = logits.to_vec();
     sorted.sort_by(|a, b| b.total_cmp(a));
@@ -33,7 +33,7 @@ pub(super) fn filtered(logits: &[f64], [temperature, top_k, top_p]: [f64; 3]) ->
     cuts.into_iter().map(move |cut| logits.iter().map(|&it| if it >= cut { weight(it) } else { 0.0 }).collect())
 }
 
-/// Any id from the least of these to the largest.
+/// Accepts any id from the least of these to the largest.
 pub(super) fn among(ids: impl IntoIterator<Item = usize>) -> Expected {
     let (low, high) = ids.into_iter().fold((usize::MAX, 0), |(low, high), id| (low.min(id), high.max(id)));
     Expected { value: (low + high) as f64 / 2.0, bound: (high - low) as f64 / 2.0 }

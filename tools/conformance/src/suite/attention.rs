@@ -48,7 +48,8 @@ fn with_entries(case: Case, name: &'static str, entries: &'static [(usize, i32)]
     })
 }
 
-/// Page ids, lengths and counts that are out of range. Each spoils the rows that depend on it, and no others.
+/// Page ids, lengths and counts that are out of range. Each must give NaN in the rows that depend on it, and in no
+/// others.
 fn add_strays(suite: &mut Suite) {
     const HEADS: &str = "kv_heads=1 group=2 head_dim=32";
     // Four sequences have 8 entries each in a table over 31 pages. Times 16, the third id wraps around to page 1.

@@ -1,7 +1,7 @@
-//! `canary/*`: inputs on which one kind of fault cannot hide.
+//! `canary/*`: inputs that are designed to expose one kind of fault.
 //!
-//! Each has a twin, which is the same check with that fault planted. The twin runs on the same device, every time, and
-//! must be wrong. Otherwise the canary's silence would mean nothing.
+//! Each has a *twin*, a positive control: the same check with that fault injected. The twin runs on the same device,
+//! every time, and must fail. Otherwise a pass of the canary would mean nothing.
 
 use super::Suite;
 use super::case::{Case, change, reference, settings, within};
@@ -14,7 +14,7 @@ use tilewright_ops::{HostTensors, Op};
 
 #[derive(Clone, Copy)]
 enum Fault {
-    /// Sums of this type.
+    /// Accumulation in this type.
     Sums(Elem),
     /// The kernel reads other values than the reference does.
     Misread(&'static str, fn(&mut HostTensors)),
@@ -40,7 +40,7 @@ pub(super) fn add(suite: &mut Suite) {
             product(vec![1.0; 192], [[64.0; 64], [1.0 / 64.0; 64], [-64.0; 64]].concat()),
             Fault::Sums(Elem::Bf16),
         ),
-        // Some matrix instructions, as the MI200's, take these for zero.
+        // Some matrix instructions, such as the MI200's, flush these to zero.
         (
             "f16-subnormals",
             product(vec![2f32.powi(-20); 64], vec![4096.0; 64]),

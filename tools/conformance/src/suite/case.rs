@@ -10,7 +10,7 @@ use tilewright_ops::{HostTensor, HostTensors, Op, Ready, Settings};
 
 type Edit = dyn Fn(&Op, &mut HostTensors, &mut Random) + Send + Sync;
 
-/// What scratch memory holds in turn: NaN and -1, zeros that are valid indices, and huge finite numbers.
+/// The successive fills of scratch memory: NaN and -1, zeros that are valid indices, and huge finite numbers.
 const DIRT: [u8; 3] = [POISON, 0, 0x7b];
 
 #[derive(Clone)]
@@ -76,7 +76,7 @@ impl Case {
         Case { rows: Rows::Sample(rows), ..self }
     }
 
-    /// Runs this many times, each on other dirt in the scratch memory. All must give the same bits.
+    /// Runs this many times, each with different garbage in the scratch memory. All runs must give the same bits.
     pub fn runs(self, runs: usize) -> Case {
         Case { runs, ..self }
     }

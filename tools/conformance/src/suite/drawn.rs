@@ -1,6 +1,6 @@
-//! `drawn/*`: a shape and schedules drawn from the seed. Most schedules here would never be chosen, but a table or
-//! a flag can ask for any, and each must be right or refused. A check draws until its kernels are accepted, and
-//! fails if they never are, so every pass is of a run.
+//! `drawn/*`: random shapes and schedules, drawn from the seed. Most of these schedules would never be chosen, but a
+//! table or a flag can ask for any, and each must be correct or refused. A check keeps drawing until its kernels are
+//! accepted, and fails if they never are, so a pass always means that something ran.
 
 use super::case::Case;
 use super::formats::whole_numbers;
@@ -17,7 +17,8 @@ use tilewright_passes::{Gpu, Schedule};
 const SHAPES: usize = 12;
 const SCHEDULES: usize = 40;
 
-/// Values that the search space need not have. A kernel keeps each of its own with the chance `KEEP`.
+/// Field values to draw from, which may be outside the tuner's search space. Each field keeps the kernel's own value
+/// with the probability `KEEP`.
 const KNOBS: [(&str, &[u32]); 15] = [
     ("warps", &[4, 8, 12, 2, 1]),
     ("stages", &[1, 2, 3, 4, 5]),
@@ -37,7 +38,8 @@ const KNOBS: [(&str, &[u32]); 15] = [
 ];
 const KEEP: f64 = 0.7;
 
-/// Knobs that a GPU's GEMM must honour for some shape, if its target has them, so that refusals cannot leave one untried.
+/// Field values that a GPU's GEMM must accept for some shape, if the target supports them, so that refusals cannot
+/// leave one untested.
 const INSISTED: [&[(&str, u32)]; 21] = [
     &[("warps", 8)],
     &[("warps", 12)],
@@ -87,7 +89,7 @@ pub(super) fn add(suite: &mut Suite) {
     }
 }
 
-/// Whether a knob can have a value on a GPU, given the right kernel.
+/// Whether a GPU supports this value of a schedule field for some kernel.
 fn has(gpu: &Gpu, (name, value): (&str, u32)) -> bool {
     match name {
         "lag" => gpu.mma.iter().any(|mma| mma.is_async()),
@@ -178,7 +180,7 @@ fn up_to(limits: &[usize], random: &mut Random) -> usize {
     random.random_range(1..=most)
 }
 
-/// A size up to about `most`: any at all, a multiple of what copies need, or beside the end of a tile.
+/// A size up to about `most`: arbitrary, aligned for copies, or next to a tile boundary.
 fn size(most: usize, random: &mut Random) -> usize {
     let any = random.random_range(1..=most);
     match random.random_range(0..6) {
@@ -207,7 +209,7 @@ fn moe(random: &mut Random) -> Case {
         .with(&format!("activation={activation} {}", format(random)))
 }
 
-/// The settings of a quantised format, and the number that its sums' lengths must be multiples of.
+/// The settings of a quantised format, and the number that its K dimensions must be multiples of.
 fn quantized(random: &mut Random) -> (&'static str, usize) {
     let formats = [
         ("format=fp8_block", 1),

@@ -16,7 +16,7 @@ const ALL_OPTIONS: &str = "w13_bias=true w2_bias=true expert_map=true global_exp
 
 pub(super) fn add(suite: &mut Suite) {
     suite.case("biases", moe(37, SIZES).with("experts=4 top_k=2 w13_bias=true w2_bias=true format=f16"));
-    // One token is not sorted. Of the ids, -1 and 60 are outside the map, and it sends 7 to a shared expert.
+    // A single token skips the sort. The ids -1 and 60 are outside the map, which sends 7 to a shared expert.
     let wide = format!("{} intermediate=40", suite.wide());
     for (label, tokens, sizes) in [("1", 1, SIZES), ("37", 37, SIZES), ("1-wide", 1, &wide)] {
         let case = moe(tokens, sizes).with("experts=42 top_k=6").with(ALL_OPTIONS).edit(|_, inputs, _| {
@@ -48,7 +48,8 @@ fn with_experts(inputs: &HostTensors, experts: &[usize]) -> HostTensors {
     inputs
 }
 
-/// Two devices' results add up to the whole layer's. With two weights that are powers of two, they round no more.
+/// Two devices' results must add up to the whole layer's. The two routing weights are powers of two, so sharding adds
+/// no rounding.
 fn shards(rig: &Rig) -> Tried<String> {
     let layer = moe(37, SIZES).with("top_k=2 w2_bias=true");
     let whole = layer.clone().with("experts=6").edit(|_, inputs, _| {

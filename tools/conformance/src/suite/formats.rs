@@ -89,7 +89,7 @@ fn fp8(suite: &mut Suite) {
     let layer = layer.with("hidden=256 intermediate=256");
     suite.add("moe/fp8_block/every-token-count", move |rig| sweep(rig, &layer, &Vec::from_iter(0..=600)));
     suite.add("moe/fp8_block/large-offsets", far_expert);
-    // More tiles than any device has processors, so that the rings of scales go round between tiles.
+    // More tiles than any device has SMs, so that the scales' multistage buffers wrap around between tiles.
     for format in [FP8, "format=mxfp4"] {
         let label = format!("{}/many-tiles", &format["format=".len()..]);
         suite.case(&label, gemm("m=2500 n=2056 k=384").with(format).sample(48));
@@ -113,7 +113,7 @@ fn change_bytes(inputs: &mut HostTensors, name: &str, mut byte: impl FnMut(usize
 fn every_code(format: &str) -> Case {
     gemm(&format!("m=64 n=256 k=64 out=f32 format={format}")).edit(|_, inputs, _| {
         change(inputs, "a", |m, row| row.iter_mut().enumerate().for_each(|(k, x)| *x = f32::from(m == k)));
-        // A NaN hides the rest of its row, so only two rows keep theirs.
+        // A NaN would mask the rest of its row, so only two rows keep their NaN codes.
         let has_nans = inputs["w"].elem == Elem::E4m3;
         change_bytes(inputs, "w", |n, k, _| match (n + 9 * k) as u8 {
             0x7f | 0xff if has_nans && k > 0 => 0,
@@ -127,7 +127,8 @@ fn every_code(format: &str) -> Case {
     })
 }
 
-/// The E8M0 bytes 0, 1, 254 and 255. Each token meets one group alone, with numbers that bring the sum back in range.
+/// The E8M0 bytes 0, 1, 254 and 255. Each token is non-zero in only one scale group, with values that bring the sum
+/// back into range.
 fn extreme_scales(format: &str) -> Case {
     const SCALES: [(u8, i32); 4] = [(0, 100), (1, 100), (254, -100), (127, 0)];
     gemm(&format!("m=8 n=40 k=128 out=f32 format={format}")).edit(|_, inputs, _| {
@@ -142,7 +143,7 @@ fn extreme_scales(format: &str) -> Case {
     })
 }
 
-/// Tokens that strain a quantiser: zeros, an infinity, huge, tiny, one outlier, and the ties of e4m3 and E2M1.
+/// Tokens that stress a quantiser: zeros, an infinity, huge, tiny, one outlier, and the ties of e4m3 and E2M1.
 fn hostile(case: Case) -> Case {
     case.edit(|_, inputs, _| {
         change(inputs, "a", |token, row| match token {
@@ -157,8 +158,8 @@ fn hostile(case: Case) -> Case {
     })
 }
 
-/// Tokens whose blocks peak on each side of where a rule doubles the scale: just past a power of two, and at the last
-/// tie of E2M1 and of e4m3.
+/// Tokens whose block maxima lie on both sides of each point where a rule doubles the scale: just past a power of two,
+/// and at the last tie of E2M1 and of e4m3.
 fn peaks(case: Case) -> Case {
     const PEAKS: [f32; 6] = [8.0, 8.0625, 13.9375, 14.0, 15.4375, 15.5];
     case.edit(|_, inputs, _| {
@@ -188,7 +189,7 @@ fn two_blocks(rig: &Rig) -> Tried<String> {
     })
 }
 
-/// NVFP4's second scales in the shapes that only tensors can ask for.
+/// NVFP4's second scales, in the shapes that can only be inferred from tensors and not set.
 fn second_scales(rig: &Rig, count: usize) -> Tried<String> {
     let case = moe(37, RAGGED).with(BIASES).with("activation=swiglu_oai format=nvfp4");
     let mut inputs = case.inputs(&case.op()?, &mut rig.random());
@@ -201,14 +202,14 @@ fn second_scales(rig: &Rig, count: usize) -> Tried<String> {
     blame(&op, &ready, || Ok(within(reference.judge(&rig.run(&op, &ready, &inputs)?)?)))
 }
 
-/// Expert 128 of 129 starts at element 2³¹ of `w13`, and must give what it gives alone. No other is written, so in
-/// the host's memory the others take no room.
+/// Expert 128 of 129 starts at element 2³¹ of `w13`, and must give the same result as on its own. The other experts are
+/// never written, so on the CPU they take no physical memory.
 fn far_expert(rig: &Rig) -> Tried<String> {
     const LAYER: &str = "top_k=1 hidden=4096 intermediate=2048 format=fp8_block";
     if rig.jit.device().is_none_or(|device| device.info().memory_bytes < 4 << 30) {
         return Err(Stop::Skipped("it needs a device with 4 GiB".into()));
     }
-    // One token is not sorted, and three are.
+    // One token skips the sort, and three do not.
     let compile = |tokens| Ok(moe(tokens, LAYER).with("experts=129").op()?.compile(rig.jit, &Choice::Best)?);
     let compiled = [1, 3].into_iter().map(compile).collect::<Tried<Vec<_>>>()?;
     let alone = moe(3, LAYER).with("experts=1").edit(whole_numbers);

@@ -13,7 +13,7 @@ pub(super) fn add(suite: &mut Suite) {
         ("whole-tiles", "m=128 n=256 k=192"),
         ("edges", "m=131 n=200 k=136 bias=true"),
         ("one-row", "m=1 n=264 k=520"),
-        // Rows that are no multiple of 16 bytes, which a bulk copy cannot take.
+        // Rows that are not a multiple of 16 bytes, which TMA cannot copy.
         ("unaligned", "m=67 n=45 k=77 bias=true"),
     ] {
         suite.both(label, gemm(settings));
@@ -32,7 +32,7 @@ pub(super) fn add(suite: &mut Suite) {
         suite.case(label, gemm(settings));
     }
     if !suite.slow {
-        // More tiles than any device has processors, so that each block's rings go round between tiles.
+        // More tiles than any device has SMs, so that each CTA's multistage buffers wrap around between tiles.
         suite.both("many-tiles", gemm("m=2500 n=2056 k=264 bias=true").sample(96));
         suite.case("vocabulary", gemm("m=3 n=49155 k=256 out=f32"));
     }
@@ -41,7 +41,7 @@ pub(super) fn add(suite: &mut Suite) {
     races(suite);
 }
 
-/// Small integers make every sum exact, so a slot that is read early or late changes the result.
+/// Small integers make every sum exact, so a pipeline stage that is read too early or too late changes the result.
 fn races(suite: &mut Suite) {
     let exact = |settings| {
         gemm(settings).with("out=f32").edit(|_, inputs, random| {
@@ -57,7 +57,7 @@ fn races(suite: &mut Suite) {
     for stages in 1..=4 {
         suite.case(&format!("races/stages={stages}"), cube.clone().schedule(&format!("BK=64,stages={stages}")));
     }
-    // Each block gets several tiles, and the ring's length does not divide their steps.
+    // Each CTA gets several tiles, and the number of stages does not divide their K steps.
     let long =
         exact(if suite.slow { "m=384 n=256 k=320" } else { "m=2048 n=2560 k=320" }).sample(64).runs(suite.repeats(20));
     if !specializes_warps {

@@ -14,7 +14,7 @@ const SMALLER: [u32; 4] = [64, 17, 2, 1];
 pub(super) fn add(suite: &mut Suite) {
     let (k, layer) =
         if suite.slow { (1024, "hidden=512 intermediate=32") } else { (4096, "hidden=1024 intermediate=512") };
-    // Few tiles and a long sum are what tempt a schedule to split the sum.
+    // Few tiles and a long K are the case in which a schedule would choose split-K.
     for format in ["bf16", "fp8_block"] {
         let case = Case::new("gemm", &format!("n=64 k={k} out=f32 format={format}"));
         suite.add(format!("invariant/gemm/{format}"), move |rig| check(rig, &case, true));
@@ -30,7 +30,7 @@ pub(super) fn add(suite: &mut Suite) {
     }
 }
 
-/// Decoding, each token is a sequence. In a prefill, the tokens are the last positions of one.
+/// In decode, each token is its own sequence. In prefill, the tokens are the last positions of one sequence.
 fn attention(op: &'static str) -> Case {
     Case::new(op, "kv_heads=1 group=2 head_dim=32 context=600 max_pages=38 slots=1024")
 }
@@ -47,7 +47,7 @@ fn cancelling(_: &Op, inputs: &mut HostTensors, _: &mut Random) {
     }
 }
 
-/// Each tensor cut down to its spec from the front, so that a token that stays changes its place.
+/// Drops the front of each tensor to fit its spec, so that the remaining tokens change their positions.
 fn last(tensors: &HostTensors, specs: &[TensorSpec]) -> HostTensors {
     let cut = |spec: &TensorSpec| {
         let mut tensor = tensors[&spec.name].clone();

@@ -31,7 +31,7 @@ pub(super) fn add(suite: &mut Suite) {
     suite.case("shared", norm("tokens=3 h=520 branch=true shared=true"));
     suite.case("long-rows", norm("tokens=2 h=17001 branch=true"));
     suite.case("zero-tokens", norm("tokens=0 h=1024"));
-    // From zeros, through rows where `eps` is most of the mean, to squares far past `f16`.
+    // The rows range from zeros, through values where `eps` dominates the mean, to squares that overflow `f16`.
     let sizes = [0.0, 1e-4, 1e-3, 1e4, 1e15];
     let scaled = norm("tokens=5 h=1024 format=f16")
         .edit(move |_, inputs, _| change(inputs, "residual", |i, row| row.iter_mut().for_each(|x| *x *= sizes[i])));
@@ -59,7 +59,7 @@ pub(super) fn add(suite: &mut Suite) {
     suite.case("zero-tokens", Case::new("argmax", "tokens=0 vocab=37"));
 }
 
-/// Rows that lie past 2³¹ elements, and so past 2³² bytes. A host gives the rows between them no memory.
+/// Rows past 2³¹ elements, and so past 2³² bytes. On the CPU, the untouched rows take no physical memory.
 fn large_offsets(rig: &Rig) -> Tried<String> {
     const ROWS: usize = (1 << 21) + 3;
     const WIDTH: usize = 1024;

@@ -25,7 +25,7 @@ pub(crate) use {case::change, formats::whole_numbers, language::PROGRAMS};
 
 const FORMATS: [&str; 2] = ["bf16", "f16"];
 
-/// Says what it found.
+/// A check's body, which returns a description of its result.
 type Body = dyn Fn(&Rig) -> Tried<String> + Sync;
 
 pub(crate) struct Check {
@@ -45,7 +45,7 @@ struct Suite {
 }
 
 impl Suite {
-    /// A hidden size at which a GPU takes a token's down projections and their sum in one kernel.
+    /// A hidden size at which a GPU fuses a token's down projections and their sum into one kernel.
     fn wide(&self) -> &'static str {
         if self.slow { "hidden=224" } else { "hidden=5408" }
     }
@@ -93,7 +93,7 @@ pub(crate) fn checks(device: &Device, small: bool) -> Vec<Check> {
     ] {
         add(&mut suite);
     }
-    // These compare a device with the tile interpreter, which that could not fail.
+    // These compare a device with the tile interpreter, so they are pointless on the interpreter itself.
     if device.info().kind != Kind::Interpreter {
         language::add(&mut suite);
     }

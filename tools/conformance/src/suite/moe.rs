@@ -35,7 +35,7 @@ pub(super) fn add(suite: &mut Suite) {
         suite.add("moe/large-offsets", large_offsets);
     }
     for activation in ["swiglu", "swiglu_oai", "gelu"] {
-        // Large enough to reach the limits of `swiglu_oai`, and the flat ends of the others.
+        // Large enough to reach the clamps of `swiglu_oai`, and the saturated ends of the other activations.
         let loud =
             moe(37, SMALL).edit(|_, inputs, _| change(inputs, "x", |_, row| row.iter_mut().for_each(|x| *x *= 4.0)));
         suite.both(activation, loud.with(&format!("activation={activation}")));
@@ -50,7 +50,7 @@ pub(super) fn add(suite: &mut Suite) {
     suite.case("repeatable", moe(37, SMALL).runs(suite.repeats(100)));
     suite.add("moe/dirty-scratch", dirty_scratch);
     if suite.gpu.as_ref().is_some_and(|gpu| gpu.specializes_warps) {
-        // Some neighbouring blocks have one expert, and some have two.
+        // Some pairs of neighbouring CTAs have the same expert, and some have different ones.
         let schedule = "BM=16,BN=64,BK=64,warps=4,swap=1,split=1,cluster=2,cluster_axis=0";
         suite.case(
             "shared-weights",
@@ -120,7 +120,8 @@ pub(super) fn sweep(rig: &Rig, case: &Case, counts: &[u32]) -> Tried<String> {
     Ok(format!("{found}, {}", within(worst)))
 }
 
-/// One token on the workspace that a large batch has just used, and on one full of NaN, as on a fresh one.
+/// One token must give the same result on a fresh workspace, on one that a large batch has just used, and on one full
+/// of NaN.
 fn dirty_scratch(rig: &Rig) -> Tried<String> {
     let case = moe(512, "experts=8 top_k=2 hidden=64 intermediate=64");
     let (large, mut random) = (case.op()?, rig.random());

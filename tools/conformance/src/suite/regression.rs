@@ -6,7 +6,7 @@ use super::formats::whole_numbers;
 use super::moe::moe;
 
 const LAYERS: [(&str, &str); 4] = [
-    // At TP4. With it, others met the faults behind gfx1250's quirks.
+    // At TP4. This is the shape at which other libraries hit the faults behind gfx1250's quirks.
     ("mimo-v2.5-pro/fp8_block", "top_k=8 hidden=6144 intermediate=512 format=fp8_block"),
     // At TP8, where the down projection has only two blocks along K.
     ("deepseek-v3/fp8_block", "top_k=8 hidden=7168 intermediate=256 format=fp8_block"),

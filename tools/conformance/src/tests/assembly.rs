@@ -1,6 +1,6 @@
-//! The library at real shapes, with the cost model's schedules, through `ptxas`. The compiler refuses a kernel that
-//! spills or whose `wgmma`s the assembler serialises, so these tests ask for the model's first choice exactly: a
-//! fall-back to its second would hide that.
+//! Compiles the library at real shapes, with the cost model's schedules, through `ptxas`. The search for a default
+//! moves on from a schedule that spills or whose `wgmma`s the assembler serialises. So these tests ask for exactly the
+//! model's first choice: a fall-back to its second would hide the problem.
 
 use super::{isolated, op};
 use crate::runner::in_parallel;
@@ -46,7 +46,7 @@ fn expected(kernel: &KernelSpec) -> &'static [&'static str] {
     const TMA: &str = "cp.async.bulk.tensor";
     const GATHER: &str = "cp.async.cg";
     match kernel.name.as_str() {
-        // Unsorted, a block is one token, and there are no rows to gather.
+        // Without the sort, each block is one token, and there are no rows to gather.
         "moe_up" if kernel.bindings.present.contains("ids") => &[WGMMA, TMA],
         "gemm" | "moe_down" => &[WGMMA, TMA, "mbarrier.try_wait"],
         "moe_up" => &[WGMMA, TMA, GATHER],
@@ -104,7 +104,7 @@ fn the_language_programs_assemble() {
     assemble_programs(&assembling(Target::sm_90a()), "");
 }
 
-/// The interpreter cannot tell whether the back end takes a program, and a GPU is not always there to.
+/// Compiles the test programs. The interpreter cannot tell whether the back end accepts them, and there may be no GPU.
 pub fn assemble_programs(jit: &Jit, prefix: &str) {
     let faults = in_parallel(crate::suite::PROGRAMS, |program| match program.op() {
         Ok(op) if !op.name().starts_with(prefix) => None,

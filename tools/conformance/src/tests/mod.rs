@@ -1,4 +1,4 @@
-//! The suite on each device that needs no GPU, proof that it can fail, and the audit of each GPU's code.
+//! Runs the suite on each device that needs no GPU, shows that it can fail, and inspects each GPU's generated code.
 
 mod assembly;
 mod sensitivity;
@@ -22,7 +22,7 @@ fn op(name: &str, settings: &str) -> Op {
     Op::new(name, &Settings::parse(&settings.split_whitespace().collect::<Vec<_>>()).unwrap()).unwrap()
 }
 
-/// Only a check whose subject is size may skip.
+/// Runs the suite. Only the large-offset checks may skip.
 fn conforms(device: &Device) {
     conforms_with(device, &Options::default());
 }
@@ -38,7 +38,7 @@ fn the_tile_interpreter_conforms() {
     conforms(&Device::interpreter());
 }
 
-/// With so few processors, each block takes many tiles.
+/// With so few SMs, each CTA processes many tiles.
 #[test]
 fn the_scheduled_interpreter_conforms_for_sm_90a() {
     conforms(&Device::simulator(Target::sm_90a(), 4, 0));

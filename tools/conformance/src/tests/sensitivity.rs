@@ -1,5 +1,5 @@
-//! The tolerances are tight enough. Each fault is planted in the inputs that the device gets, and not in those of the
-//! reference, which is the same as a kernel that reads them wrongly.
+//! Shows that the tolerances are tight enough. Each fault is injected into the device's inputs but not the reference's,
+//! which is equivalent to a kernel that reads them wrongly.
 
 use super::{isolated, op};
 use crate::inputs::Random;
@@ -10,7 +10,7 @@ use tilewright_device::Device;
 use tilewright_jit::{Choice, Jit, Source};
 use tilewright_ops::{HostTensors, Op, Settings};
 
-/// What the fault is, the input that has it, and what it does to each row of that.
+/// A fault's description, the input that gets it, and the edit to each row of that input.
 type Plant<'a> = (&'a str, &'a str, fn(usize, &mut [f32]));
 
 fn runner(op: &Op) -> impl Fn(&HostTensors) -> HostTensors {
@@ -85,8 +85,8 @@ fn a_quantized_gemm_cannot_lose_one_term_or_misread_one_scale() {
     }
 }
 
-/// Normal numbers, which the benchmark is checked on, leave an FP8 layer the widest tolerance of all: one typical term
-/// is less than what the activations that may round either way add up to. Whole numbers close that gap.
+/// With normal data, which the benchmark is checked on, an FP8 layer has the widest tolerance of all: the activations
+/// that may round either way add up to more than one typical term. Integer data closes that gap.
 #[test]
 fn a_quantized_moe_cannot_lose_one_term_or_misread_one_scale() {
     let layer = |format| op("moe", &format!("tokens=4 experts=2 top_k=2 hidden=1024 intermediate=256 format={format}"));

@@ -1,4 +1,5 @@
-//! The targets with skewed loops: the suite in the scheduled interpreter, and an audit of the library's code.
+//! The targets that use software pipelining without warp specialisation: runs the suite in the scheduled interpreter,
+//! and inspects the library's generated code.
 
 use super::assembly::{assemble_programs, assembling};
 use super::{conforms_with, op};
@@ -63,7 +64,7 @@ fn expected(target: &str, input: &str) -> Vec<&'static str> {
     vec![matrix, copy]
 }
 
-/// LLVM can emit an instruction that its own assembler knows the chip to lack.
+/// Assembles with `llvm-mc`, because LLVM can emit an instruction that its own assembler rejects for the chip.
 fn assemble(text: &str, gpu: &Gpu) -> Result<(), String> {
     let mut command = Command::new(concat!(env!("LLVM_SYS_221_PREFIX"), "/bin/llvm-mc"));
     command.args(["-triple=amdgcn-amd-amdhsa", "-filetype=null", &format!("-mcpu={}", gpu.processor)]);
@@ -145,7 +146,7 @@ macro_rules! for_targets {
 
 for_targets!(sm_80, gfx942, gfx950, gfx1151, gfx1201, gfx1250);
 
-/// Their tiles are fixed, and these two targets are the shortest of registers.
+/// These programs have fixed tile sizes, and these two targets have the tightest register budgets.
 #[test]
 fn the_programs_with_dots_fit_the_registers() {
     for name in ["sm_80", "gfx1151"] {

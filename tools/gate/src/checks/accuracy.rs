@@ -23,7 +23,7 @@ pub fn names(gate: &Gate) -> Vec<&'static str> {
     [SCORE, PAIRED].into_iter().chain(json).chain(contains).collect()
 }
 
-/// A bad file of the user's is an error. A hub that cannot be reached only makes the checks skip.
+/// Reads the questions. A bad file from the user is an error, but an unreachable hub only makes the checks skip.
 pub fn read(gate: &Gate) -> Result<Questions, Error> {
     let has_subject = gate.plan.model.is_some() || gate.plan.server.is_some();
     if !has_subject || !(gate.will_run(SCORE) || gate.will_run(PAIRED)) {
@@ -42,7 +42,7 @@ pub fn read(gate: &Gate) -> Result<Questions, Error> {
     }
 }
 
-/// False if the server broke down.
+/// Runs these checks. Returns false if the server failed.
 pub fn check(gate: &Gate, connect: &dyn Fn() -> Result<Client, Stop>, questions: &Questions) -> bool {
     let names: Vec<_> = names(gate).into_iter().filter(|name| gate.admits(name)).collect();
     if names.is_empty() {
@@ -54,10 +54,10 @@ pub fn check(gate: &Gate, connect: &dyn Fn() -> Result<Client, Stop>, questions:
         Sampling { temperature: settings.temperature.0, top_p: settings.top_p.0, max_tokens: settings.max_tokens.0 };
     let served = client.as_ref().map(|client| client.model.clone()).unwrap_or_default();
     let name = gate.plan.model.as_ref().map_or(&served, |model| &model.name).clone();
-    // The flags of the model say nothing of how another server runs it.
+    // The model's flags do not describe how an external server runs it.
     let remote = gate.plan.server.as_ref().map(|_| format!("another server's {served}"));
     let of = remote.clone().or(gate.plan.model.as_ref().map(|model| model.description.clone())).unwrap_or_default();
-    // Once it has broken down, it is not waited for again.
+    // After the server has failed once, later checks fail without waiting for it.
     let mut ask = |check: &str, prompts: Vec<String>| {
         let progress =
             |done| (gate.plan.progress)(crate::Progress::Launching(&format!("{check}: {done} of {}", prompts.len())));
@@ -138,7 +138,7 @@ fn paired(graded: &Graded, baseline: &Graded, significance: f64) -> Finding {
     if chance >= significance { Ok(said) } else { Err(Stop::Failed(said)) }
 }
 
-/// Whether any later run could fail against a baseline's answers.
+/// Checks that the baseline has enough right answers for the paired test to be able to fail.
 fn has_power<'a>(right: impl Iterator<Item = &'a bool>, significance: f64) -> Result<(), Stop> {
     let why = "the baseline has so few right answers that even the loss of all could be chance";
     if mcnemar(right.filter(|&&right| right).count(), 0) < significance {
@@ -148,8 +148,8 @@ fn has_power<'a>(right: impl Iterator<Item = &'a bool>, significance: f64) -> Re
     }
 }
 
-/// McNemar's exact test, one-sided: the chance of losing this many or more, if each answer that changed were as likely
-/// to have gone either way.
+/// McNemar's exact test, one-sided: the probability of losing at least this many answers, if a changed answer were
+/// equally likely to be lost or gained.
 fn mcnemar(lost: usize, gained: usize) -> f64 {
     let (changed, factorial) = (lost + gained, |n: usize| libm::lgamma(n as f64 + 1.0));
     let chance = |k| {
@@ -158,7 +158,7 @@ fn mcnemar(lost: usize, gained: usize) -> f64 {
     (lost..=changed).map(chance).sum::<f64>().min(1.0)
 }
 
-/// `None` if the prompt does not ask for it.
+/// A test of one answer. It returns `None` if the prompt does not ask for that test.
 type Test = fn(&Prompt, &str) -> Option<Result<(), String>>;
 
 fn is_json(prompt: &Prompt, answer: &str) -> Option<Result<(), String>> {

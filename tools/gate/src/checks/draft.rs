@@ -20,7 +20,7 @@ pub fn check(gate: &Gate, loaded: &mut Loaded) -> Finding {
     if length >= limits.share.0 * baseline { Ok(said) } else { Err(Stop::Failed(said)) }
 }
 
-/// Every proposal is verified, since the depth that pays depends on how busy the machine is.
+/// Measures the accept length with every proposal verified, because the adaptive depth depends on the machine's load.
 fn measure(gate: &Gate, loaded: &mut Loaded) -> Result<f64, Stop> {
     let requests = loaded.prompts()?.into_iter().chain(loaded.own_prompts(gate)?).map(|it| Request::greedy(it, STEPS));
     let before = loaded.engine.stats();

@@ -1,7 +1,8 @@
-//! `fidelity`: the model's logits against a baseline's, token by token along the baseline's own texts.
+//! `fidelity`: compares the model's logits with a baseline's, teacher-forced along the baseline's own texts.
 //!
-//! A score hardly moves when one expert is mis-scaled, but these do. The tokens are decoded as a server decodes them,
-//! alone and in a batch. Where the model picks another token than the baseline did, it starts again from the baseline's.
+//! One mis-scaled expert hardly changes a benchmark score, but it does change these logits. Tokens are decoded as a
+//! server decodes them, alone and in a batch. Where the model picks a different token, decoding restarts from the
+//! baseline's.
 
 use super::baseline_of;
 use super::model::{Loaded, STEPS};
@@ -41,7 +42,7 @@ pub fn check(gate: &Gate, loaded: &mut Loaded) -> Finding {
         drawn
     })?;
     let mut texts = Texts { of: loaded.model.description.clone(), vocabulary: loaded.vocabulary, noise: 0.0, texts };
-    // Batched otherwise, it is rounded otherwise, which is all that a sound toolchain may do to it.
+    // Replay in a different batch. That changes only the rounding, which is all that a correct toolchain may change.
     let replayed = compare(gate, loaded, &texts, 0)?;
     texts.noise = replayed.divergence;
     let found = judge(gate, &texts, &replayed)?;
@@ -97,8 +98,8 @@ fn compare(gate: &Gate, loaded: &mut Loaded, baseline: &Texts, alone: usize) -> 
     Ok(Drift { divergence: divergences.iter().sum::<f64>() / count as f64, agreed, steps: count })
 }
 
-/// Decodes `lengths` tokens after each prompt. `next` takes the text's number, the step's, the token that was drawn
-/// and its logits, and says which token to go on with.
+/// Decodes `lengths` tokens after each prompt. `next` receives the text's index, the step's index, the sampled token
+/// and its logits, and returns the token to continue with.
 fn decode(
     gate: &Gate,
     engine: &mut Engine,
@@ -142,7 +143,7 @@ fn decode(
     failure.map_or(Ok(()), Err)
 }
 
-/// With their log-probabilities, and the one that was drawn first, since it may be tied.
+/// The top tokens with their log-probabilities. The sampled token comes first, even in a tie.
 fn likeliest(logits: &[f32], drawn: u32) -> Vec<(u32, f32)> {
     let mut others: Vec<_> = (0..logits.len() as u32).filter(|&id| id != drawn).collect();
     let order = |a: &u32, b: &u32| logits[*b as usize].total_cmp(&logits[*a as usize]);
@@ -156,7 +157,7 @@ fn likeliest(logits: &[f32], drawn: u32) -> Vec<(u32, f32)> {
     [drawn].into_iter().chain(others).map(|id| (id, (f64::from(logits[id as usize]) - total) as f32)).collect()
 }
 
-/// The root mean square of how far the baseline's likeliest logits have moved, less what they all moved by.
+/// The root mean square of the change in the baseline's top logits, after subtracting their mean change.
 fn divergence(top: &[(u32, f32)], logits: &[f32]) -> f64 {
     let moves = || top.iter().map(|&(id, logprob)| f64::from(logits[id as usize]) - f64::from(logprob));
     let shift = moves().sum::<f64>() / top.len() as f64;

@@ -12,13 +12,13 @@ use tilewright_jit::Error;
 use tilewright_server::{Port, Settings};
 
 const OF_THE_ENGINE: [&str; 3] = ["fidelity", "meter", "draft"];
-/// Separated by empty lines.
+/// The built-in prompts, separated by empty lines.
 const PROMPTS: &str = include_str!("prompts.txt");
 /// The tokens that follow each prompt.
 pub const STEPS: usize = 32;
 const METERED_PROMPTS: usize = 4;
 const METERED_STEPS: usize = 4;
-/// Loading gives no signs of life, so it has the time of this many.
+/// Loading reports no progress, so it gets this many times the usual timeout.
 const LOADING_TIMEOUTS: u32 = 10;
 
 fn names(gate: &Gate) -> Vec<&'static str> {
@@ -83,8 +83,8 @@ impl<'a> Loaded<'a> {
         })
     }
 
-    /// Prose, code, sums and several languages, so that most experts are asked; and last all of them as one, which
-    /// fills many pages. Each leaves room for [`STEPS`] tokens, where the context has that.
+    /// The built-in prompts: prose, code, arithmetic and several languages, so that most experts are used. The last is
+    /// all of them joined, which fills many pages. Each leaves room for [`STEPS`] tokens, if the context allows.
     pub fn prompts(&self) -> Result<Vec<Vec<u32>>, Error> {
         let room = self.engine.limits().context.saturating_sub(STEPS + 1).max(1);
         let texts = PROMPTS.trim_end().split("\n\n").chain([PROMPTS]);
@@ -102,7 +102,7 @@ impl<'a> Loaded<'a> {
                 tokenizer.encode_chat(&template.render(&[message], &Default::default())?)
             }
             (Some(tokenizer), None) => tokenizer.encode(text),
-            // Any ids will do, if they vary.
+            // Without a tokenizer any ids will do, as long as they vary.
             (None, _) => {
                 let id =
                     |bytes: &[u8]| bytes.iter().fold(0, |id, &byte| (id * 257 + usize::from(byte)) % self.vocabulary);
@@ -128,7 +128,7 @@ impl<'a> Loaded<'a> {
         Ok(failure)
     }
 
-    /// On some of our prompts, and all of the user's.
+    /// Runs the meter on some of the built-in prompts, and on all of the user's.
     fn meter(&mut self, gate: &Gate) -> Finding {
         let mut prompts = self.prompts()?;
         prompts.truncate(METERED_PROMPTS);
@@ -163,7 +163,7 @@ impl<'a> Loaded<'a> {
         let is_sound = accuracy::check(gate, &client, questions);
         match server {
             Ok(server) if is_sound => drop(server.drain(Duration::from_secs(1))),
-            // To stop it would be to wait for a step that may never end.
+            // Leak the server, because stopping it would wait for a step that may never end.
             server => std::mem::forget(server),
         }
     }

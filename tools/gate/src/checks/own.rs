@@ -64,7 +64,8 @@ impl Case {
             (given, _) => Reference::with_inputs(jit, op, given.as_ref(), profile.seed).map(|it| (Some(it.0), it.1))?,
         };
         for spec in op.outputs() {
-            // `run` starts an output as zeros. A reference says what must be kept, and all else starts as poison.
+            // `run` initialises outputs to zero. With a reference, it gives the initial values that matter, and all
+            // other outputs start as poison.
             let zeros = || HostTensor { elem: spec.elem, shape: spec.shape.clone(), bytes: vec![0; spec.bytes()] };
             let initial = reference.as_ref().map_or_else(|| Some(zeros()), |it| it.initial(&spec.name).cloned());
             if let Some(initial) = initial {
@@ -91,7 +92,7 @@ impl Case {
     }
 }
 
-/// To agree on NaNs shows nothing, and random inputs often give them.
+/// Skips if no output is finite. Agreement on NaNs proves nothing, and random inputs often produce them.
 fn agreed(said: String, outputs: &HostTensors) -> Finding {
     let numbers: Vec<_> = outputs.values().flat_map(HostTensor::to_f32).collect();
     match numbers.iter().filter(|number| number.is_finite()).count() {

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use tilewright_jit::{Error, Found, Jit, Row, Table, bucket};
 use tilewright_tuner::{Audited, Verdict, audit};
 
-/// A row, with where it is.
+/// A row, with its table and line.
 #[derive(Clone, PartialEq)]
 pub struct Placed {
     pub row: Row,
@@ -17,7 +17,8 @@ pub struct Placed {
 /// By [`label`].
 pub type Rows = BTreeMap<String, Placed>;
 
-/// As `gemm/format=bf16,k=64,n=128/16`. An edit to a user's file keeps it, and so keeps its baseline.
+/// A row's label, such as `gemm/format=bf16,k=64,n=128/16`. Editing a user's file changes neither the label nor its
+/// baseline.
 pub fn label(jit: &Jit, row: &Row) -> String {
     let key = jit.tables().key_of(row).unwrap_or_else(|_| row.key.clone());
     let shape: Vec<_> = key.shape.iter().map(|(name, value)| format!("{name}={value}")).collect();
@@ -32,15 +33,16 @@ pub fn check(gate: &Gate) {
     checked.retain(|label, _| gate.admits(&format!("table/{label}")));
     let mut first =
         measure(gate, &checked, |label, audited| gate.conclude(&format!("table/{label}"), finding(audited)));
-    // Under the label of a stale row, what is timed is the schedule that took its place.
+    // For a stale row, time the schedule that replaced it, under the row's label.
     let mut rest = timed.clone();
     rest.retain(|label, placed| checked.get(label) != Some(placed));
     first.extend(measure(gate, &rest, |_, _| {}));
     speed::check(gate, &timed, first);
 }
 
-/// The rows that look-up can give: the first of each label, and then any others, with a number after theirs. Two
-/// kernels can have one name, and a key can be spelt in two ways. Each table that look-up passes over is reported.
+/// The rows that look-up can return: the first with each label, and separately any duplicates, with a number appended.
+/// Duplicates arise because two kernels can have one name, and a key can be spelt in two ways. Each table that look-up
+/// ignores is reported.
 fn in_use(gate: &Gate) -> (Rows, Rows) {
     let (jit, mut rows, mut namesakes) = (gate.plan.jit, Rows::new(), Rows::new());
     let unused = |why| if gate.plan.strict_tables { Stop::Skipped(why) } else { Stop::Excused(why) };
@@ -56,7 +58,7 @@ fn in_use(gate: &Gate) -> (Rows, Rows) {
                     let label = label(jit, row);
                     match rows.get(&label) {
                         Some(first) if first.row.key.op == row.key.op && first.table != placed.table => {}
-                        // The rows for earlier texts of a file are not used, and must not hide the one that is.
+                        // Rows for earlier versions of a file are unused, and must not hide the current one.
                         Some(first) if is_current(&first.row) && !is_current(row) => {}
                         Some(first) if is_current(&first.row) => {
                             let mut names = (2..).map(|number| format!("{label}#{number}"));
@@ -85,8 +87,8 @@ fn in_use(gate: &Gate) -> (Rows, Rows) {
     (rows, namesakes)
 }
 
-/// Whether a table of another toolchain is only a leftover. A current one elsewhere, built in perhaps, stands for a
-/// user's only if it has all of its rows.
+/// Whether a table of another toolchain has been superseded. A current table in another folder, such as a built-in one,
+/// supersedes a user's table only if it has all of its rows.
 fn is_superseded(jit: &Jit, old: &Found, current: &[&Found]) -> bool {
     let labels = |found: &Found| {
         BTreeSet::from_iter(found.table.iter().flat_map(|table| &table.rows).map(|row| label(jit, row)))
@@ -107,7 +109,7 @@ pub fn measure(
 ) -> BTreeMap<String, Result<Audited, Error>> {
     let (jit, mut results) = (gate.plan.jit, BTreeMap::new());
     let (id, labels) = (jit.hardware().table_id(), Vec::from_iter(rows.keys()));
-    // A row's line stands for its place in `rows`, and is put back.
+    // Use each row's index in `rows` as its line number, and restore the real one afterwards.
     let table = Ok(Table { id: id.clone(), rows: rows.values().map(|it| it.row.clone()).collect() });
     let found = Found { path: String::new(), folder: None, place: id, table, lines: (0..rows.len()).collect() };
     let mut take = |index: usize, result: Result<Audited, Error>| {
@@ -130,7 +132,7 @@ pub fn measure(
     results
 }
 
-/// A row passes if it was right. Being slower or older than it might be is not a fault of this kind.
+/// A row passes if its result was correct. Being slow or stale does not fail this check.
 pub fn finding(audited: &Result<Audited, Error>) -> Finding {
     let audited = audited.as_ref().map_err(|error| Stop::Skipped(error.to_string()))?;
     let why = format!("{}:{}: {}", audited.table, audited.line, audited.reasons.join("; "));

@@ -1,8 +1,8 @@
 //! `speed/*`: each row's time against the baseline's.
 //!
-//! Noise is how far a row's times lie apart from one process to the next, which recording measures. A row that seems
-//! slow is timed again, and fails only if it is slow every time. A row of the baseline that no table has any more is
-//! timed with the cost model's schedule, which is what took its place.
+//! Noise is the spread of a row's time between processes, which is measured when recording. A row that seems slow is
+//! timed again, and fails only if it is slow every time. A baseline row that is no longer in any table is timed with
+//! the cost model's schedule, which has replaced it.
 
 use super::rows::{Placed, Rows, finding, label, measure};
 use crate::baseline::Timed;
@@ -14,7 +14,7 @@ use tilewright_tuner::{Audited, Task};
 const ROUNDS: usize = 3;
 /// A row may be slower by this many times its noise.
 const NOISES: f64 = 2.0;
-/// If that allows more than this, the check shows nothing.
+/// If the noise would allow a larger slowdown than this, the check is meaningless and skips.
 const WIDEST_MARGIN: f64 = 0.5;
 
 fn device(gate: &Gate) -> String {
@@ -22,7 +22,7 @@ fn device(gate: &Gate) -> String {
     format!("{}/{}", id.arch, id.device)
 }
 
-/// With the model's schedules, and for its file as that is now.
+/// A row with no schedules, so that the cost model chooses them, for the current version of its file.
 fn bare_row(timed: &Timed) -> Row {
     let Timed { op, shape, tokens, setup, .. } = timed.clone();
     let (schedules, us, default_us, error, source, compiler, dropped, cut_short) = Default::default();
@@ -47,7 +47,7 @@ fn recorded<'a>(gate: &'a Gate) -> BTreeMap<String, &'a Timed> {
     rows.map(|timed| (label(gate.plan.jit, &bare_row(timed)), timed)).collect()
 }
 
-/// The rows to time. Where there can be no check of any, it reports the one check `speed`.
+/// The rows to time. If none can be checked, it reports a single check named `speed`.
 pub fn subjects(gate: &Gate, in_use: &Rows) -> Rows {
     let (mut rows, recorded) = (in_use.clone(), recorded(gate));
     for (label, timed) in recorded.iter().filter(|_| !gate.plan.is_recording) {
@@ -60,7 +60,7 @@ pub fn subjects(gate: &Gate, in_use: &Rows) -> Rows {
     if gate.plan.workers.is_none() || gate.plan.profile.is_simulated() {
         gate.tell_for_all("speed", Stop::Excused("a simulator's times mean nothing".into()));
     } else if lacks_baseline && !others.is_empty() {
-        // This is what a lost GPU looks like, since the best device is then the CPU.
+        // This happens when a GPU has disappeared, because the best device is then the CPU.
         gate.tell_for_all("speed", Stop::Skipped(format!("this is {}, and the baseline is of {others}", device(gate))));
     } else if rows.is_empty() {
         gate.tell_for_all("speed", Stop::Excused("no table has rows for this device".into()));

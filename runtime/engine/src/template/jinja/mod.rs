@@ -147,7 +147,7 @@ impl Program<'_> {
         words
     }
 
-    /// A filter or a test of Jinja2's, or a method of Python's, that the template uses, in any branch, and that we lack.
+    /// A Jinja2 filter or test, or a Python method, that the template uses in any branch and that we do not implement.
     pub fn lacking(&self) -> Option<&str> {
         self.all().find_map(|instruction| match instruction {
             Instruction::ApplyFilter(name, ..) | Instruction::PerformTest(name, ..)
