@@ -1,4 +1,7 @@
-"""The shapes that are measured. `tilewright bench` has the same ones under the same names."""
+"""Every case's name and shape. `tilewright bench` has the `gemm-` and `moe` ones under the same names."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 # (M, N, K): out[M, N] = a[M, K] @ w[N, K].T
 GEMM_BF16 = [
@@ -18,3 +21,76 @@ MOE = {
     "deepseek-v3-tp8": ("fp8", 256, 256, 7168, 8),
 }
 TOKENS = [1, 16, 128, 1024, 8192]
+
+# (kernel, its sizes as suites/user.py takes them)
+USER = [
+    ("softmax", (4096, 4096)),
+    ("softmax", (256, 131072)),
+    ("add_rms_norm", (8192, 4096)),
+    ("layer_norm", (8192, 4096)),
+    ("transpose", (8192, 8192)),
+    ("cross_entropy", (1024, 128256)),
+    ("gemm_bias_gelu", (4096, 4096, 4096)),
+    ("swiglu", (4096, 7168, 4096)),
+    ("bmm", (32, 1024, 1024, 1024)),
+]
+# (heads, length, head size)
+FLASH = (64, 4096, 128)
+EDITS = ["base", "minus", "dynK", "biasinit", "batched", "inplace", "sparse", "fp8one", "fp8two", "f32"]
+# (sequences, length, query heads, KV heads, head size)
+ATTENTION = {
+    "prefill": [
+        (1, 8192, 32, 4, 128),
+        (1, 8192, 32, 8, 128),
+        (4, 2048, 32, 8, 128),
+        (1, 16384, 32, 8, 128),
+        (1, 8192, 32, 8, 64),
+        (4, 2048, 32, 8, 64),
+    ],
+    "decode": [(sequences, 4096, 32, kv_heads, 128) for kv_heads in (4, 8) for sequences in (1, 64)],
+}
+GROUPED = [(layer, tokens) for layer in ("qwen3-30b-a3b", "mixtral-tp2") for tokens in (1024, 8192)]
+# Every run times this plain read too, as the yardstick for the cases that wait for memory.
+YARDSTICK = "read-bandwidth"
+
+
+class Recipe(NamedTuple):
+    """Says how to build a case, so that the cases can be listed and shared out without importing PyTorch."""
+
+    suite: str
+    function: str
+    arguments: tuple[object, ...] = ()
+    # Cases that name the same process share it, because they share weights or have little to compile.
+    process: str | None = None
+    uses_tables: bool = True
+
+
+def sized(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))
+
+
+def recipes() -> Iterator[tuple[str, Recipe]]:
+    yield YARDSTICK, Recipe("bandwidth", "read")
+    for mnk in GEMM_BF16:
+        yield f"gemm-bf16/{sized(mnk)}", Recipe("gemm", "bf16", mnk, process="gemm-bf16")
+    for mnk in GEMM_FP8:
+        yield f"gemm-fp8/{sized(mnk)}", Recipe("gemm", "fp8", mnk)
+    for layer in MOE:
+        for tokens in TOKENS:
+            yield f"moe/{layer}/{tokens}", Recipe("moe", "case", (layer, tokens), process=layer)
+    for kernel, sizes in USER:
+        yield f"user/{kernel}/{sized(sizes)}", Recipe("user", kernel, sizes, uses_tables=False)
+    for suffix, is_causal in (("-causal", True), ("", False)):
+        yield f"flash/{sized(FLASH)}{suffix}", Recipe("user", "flash", (*FLASH, is_causal), uses_tables=False)
+    for edit in EDITS:
+        yield f"edits/{edit}", Recipe("edits", "case", (edit,), uses_tables=False)
+    for phase, shapes in ATTENTION.items():
+        for shape in shapes:
+            yield "attention-{}/{}x{}/{}q{}kv-d{}".format(phase, *shape), Recipe("attention", "case", (phase, *shape))
+    for tokens in TOKENS:
+        yield f"mxfp4/gpt-oss-20b/{tokens}", Recipe("mxfp4", "case", (tokens,))
+    for layer, tokens in GROUPED:
+        yield f"grouped/{layer}/{tokens}", Recipe("grouped", "case", (layer, tokens))
+
+
+CASES = dict(recipes())

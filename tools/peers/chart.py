@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 from collections.abc import Iterator
 from html import escape
 from pathlib import Path
@@ -19,14 +18,17 @@ def text(x: float, y: float, words: str, anchor: str = "start", weight: str = "n
 
 
 def chart(report: dict[str, Any]) -> Iterator[str]:
-    ratios = {key: row["ratio"] for key, row in report["cases"].items() if "ratio" in row}
     # Indented groups are parts of another.
     groups = {
         name: members
-        for name, pattern in summary.GROUPS.items()
-        if not name.startswith(" ") and (members := [key for key in ratios if re.match(pattern, key)])
+        for name, group in summary.GROUPS.items()
+        if not name.startswith(" ") and (members := group.ratios(report["cases"]))
     }
-    first, last = int(min([1, *ratios.values()]) * 10) - 1, int(max([1, *ratios.values()]) * 10) + 1
+    ratios = [ratio for members in groups.values() for ratio in members.values()]
+    # The axis counts in tenths, and has a line at every `step` of them.
+    low, high = int(min([1, *ratios]) * 10), int(max([1, *ratios]) * 10)
+    step = next((it for it in (1, 2, 5) if high - low <= 12 * it), 10)
+    first, last = (low // step - 1) * step, (high // step + 1) * step
 
     def at(ratio: float) -> float:
         return LABELS + (ratio * 10 - first) / (last - first) * (WIDTH - LABELS - MARGIN)
@@ -35,7 +37,7 @@ def chart(report: dict[str, Any]) -> Iterator[str]:
     yield f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}" role="img">'
     yield f'<rect width="100%" height="100%" fill="#fff"/><g font-family="sans-serif" font-size="12" fill="{INK}">'
     yield text(12, 22, f"The peer's time over Tilewright's, on an {report['gpu']}. Above 1 is faster.", weight="bold")
-    for tenth in range(first, last + 1):
+    for tenth in range(max(first, 0), last + 1, step):
         x = at(tenth / 10)
         yield f'<path d="M{x:.1f} {3 * ROW}V{height - 10}" stroke="{INK if tenth == 10 else GRID}"/>'
         yield text(x, 3 * ROW - 5, f"{tenth / 10:.1f}", "middle")
@@ -43,9 +45,8 @@ def chart(report: dict[str, Any]) -> Iterator[str]:
     for name, members in groups.items():
         y += 2 * ROW
         yield text(12, y, name, weight="bold")
-        for key in members:
+        for key, ratio in members.items():
             y += ROW
-            ratio = ratios[key]
             left, right = sorted((at(1), at(ratio)))
             colour = FASTER if ratio >= 1 else SLOWER
             yield text(24, y, key.partition("/")[2])

@@ -1,31 +1,71 @@
-"""Sums up a comparison: its cases, and their means by group."""
+"""Sums up a comparison: its cases, their means by group, and what failed. As a script, it prints a report again."""
 
+import argparse
+import json
 import re
 import statistics
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-Rows = dict[str, dict[str, Any]]
+from harness.names import TUNED, family, is_peer
 
+Row = dict[str, Any]
+Rows = dict[str, Row]
+
+
+class Group(NamedTuple):
+    pattern: str
+    is_tuned: bool = False
+
+    def members(self, cases: Rows) -> Rows:
+        """Gives the part of each of its cases' rows that holds the ratio, if there is one."""
+        rows = {key: row for key, row in cases.items() if re.match(self.pattern, key)}
+        return {key: row.get("tuned", {}) for key, row in rows.items()} if self.is_tuned else rows
+
+    def ratios(self, cases: Rows) -> dict[str, float]:
+        return {key: row["ratio"] for key, row in self.members(cases).items() if "ratio" in row}
+
+
+# An indented group is a part of the one above it.
 GROUPS = {
-    "MoE against SGLang": "moe/",
-    "  at 8192 tokens": "moe/.*/8192$",
-    "  at 1 token": "moe/.*/1$",
-    "bf16 GEMM against cuBLAS": "gemm-bf16/",
-    "FP8 GEMM against DeepGEMM": "gemm-fp8/",
+    "MoE against SGLang": Group("moe/"),
+    "  at 8192 tokens": Group("moe/.*/8192$"),
+    "  at 1 token": Group("moe/.*/1$"),
+    "bf16 GEMM against cuBLAS": Group("gemm-bf16/"),
+    "FP8 GEMM against DeepGEMM": Group("gemm-fp8/"),
+    "user kernels, no table": Group("user/"),
+    "user kernels, tuned": Group("user/", is_tuned=True),
+    "flash attention, no table": Group("flash/"),
+    "flash attention, tuned": Group("flash/", is_tuned=True),
+    "edits of a GEMM, no table": Group("edits/"),
+    # The plain GEMM is its own peer, and the peers of the two others run on other matrix instructions.
+    "  of the spelling alone": Group("edits/(?!(base|fp8one|f32)$)"),
+    "attention prefill": Group("attention-prefill/"),
+    "attention prefill, tuned": Group("attention-prefill/", is_tuned=True),
+    "attention decode": Group("attention-decode/"),
+    "attention decode, tuned": Group("attention-decode/", is_tuned=True),
+    "MXFP4 MoE": Group("mxfp4/"),
+    "grouped bf16 MoE": Group("grouped/"),
 }
 
 
+def lost_contenders(row: Row) -> Rows:
+    """Gives those that failed, less the configs of a peer that was timed with another: not every config fits a card."""
+    contenders = row.get("contenders", {})
+    timed = {family(name) for name, known in contenders.items() if "us" in known}
+    return {name: known for name, known in contenders.items() if "failed" in known and family(name) not in timed}
+
+
 def groups(cases: Rows) -> Rows:
-    """A case that failed is counted beside its group's mean, so that the mean cannot pass for the whole group's."""
+    """Failed cases and lost peers are counted beside a group's mean, which must not pass for the whole group's."""
     found = {}
-    for name, pattern in GROUPS.items():
-        members = {key: row for key, row in cases.items() if re.match(pattern, key)}
-        ratios = {key: row["ratio"] for key, row in members.items() if "ratio" in row}
-        if ratios:
+    for name, group in GROUPS.items():
+        if ratios := group.ratios(cases):
             worst = min(ratios, key=ratios.__getitem__)
             found[name] = {
                 "cases": len(ratios),
-                "failed": len(members) - len(ratios),
+                "failed": len(group.members(cases)) - len(ratios),
+                "lacking_a_peer": sum(any(map(is_peer, lost_contenders(cases[key]))) for key in ratios),
                 "geometric_mean": round(statistics.geometric_mean(ratios.values()), 3),
                 "worst": ratios[worst],
                 "worst_case": worst,
@@ -33,16 +73,54 @@ def groups(cases: Rows) -> Rows:
     return found
 
 
-def text(cases: Rows) -> str:
-    paired = [f"{'case':28} {'ours, us':>10} {'peer, us':>10} {'ratio':>6}  peer"]
-    failed = []
+def failures(cases: Rows) -> list[str]:
+    """Gives a line for each distinct reason, since one missing package fails the same way in many cases."""
+    places: dict[str, list[str]] = {}
     for key, row in cases.items():
-        if "failed" in row:
-            failed.append(f"{key:28} FAILED: {row['failed']}")
-        else:
-            paired.append(f"{key:28} {row['us']:10.1f} {row['peer_us']:10.1f} {row['ratio']:6.3f}  {row['peer']}")
-    means = [f"{'group':28} {'cases':>10} {'geo. mean':>10} {'worst':>6}"]
+        sides = {f"{key} {name}": it for name, it in ({TUNED: row.get("tuned", {})} | lost_contenders(row)).items()}
+        for place, side in ({key: row} | sides).items():
+            if "failed" in side:
+                places.setdefault(side["failed"], []).append(place)
+    return [f"{', '.join(where)} FAILED: {reason}" for reason, where in places.items()]
+
+
+def figure(row: Row, field: str, width: int, digits: int) -> str:
+    return f"{row[field]:{width}.{digits}f}" if field in row else f"{'FAILED' if 'failed' in row else '-':>{width}}"
+
+
+def case_lines(cases: Rows, width: int) -> list[str]:
+    is_tuned = any("tuned" in row for row in cases.values())
+    tuned = f" {'tuned, us':>10} {'ratio':>6}" if is_tuned else ""
+    lines = [f"{'case':{width}} {'ours, us':>10} {'peer, us':>10} {'ratio':>6}{tuned}  peer"]
+    for key, row in cases.items():
+        figures = [figure(row, "us", 10, 1), figure(row, "peer_us", 10, 1), figure(row, "ratio", 6, 3)]
+        if is_tuned:
+            figures += [figure(row.get("tuned", {}), "us", 10, 1), figure(row.get("tuned", {}), "ratio", 6, 3)]
+        lines.append(f"{key:{width}} {' '.join(figures)}  {row.get('peer', '')}".rstrip())
+    return lines
+
+
+def group_lines(cases: Rows, width: int) -> list[str]:
+    lines = [f"{'group':{width}} {'cases':>10} {'geo. mean':>10} {'worst':>6}"]
     for name, group in groups(cases).items():
         figures = f"{group['cases']:10} {group['geometric_mean']:10.3f} {group['worst']:6.3f}  {group['worst_case']}"
-        means.append(f"{name:28} {figures}" + (f" ({group['failed']} more FAILED)" if group["failed"] else ""))
-    return "\n\n".join("\n".join(lines) for lines in (paired, means, ["failures", *failed]) if lines[1:])
+        failed = f" ({group['failed']} more FAILED)" if group["failed"] else ""
+        lacking = f" (a peer FAILED in {group['lacking_a_peer']})" if group["lacking_a_peer"] else ""
+        lines.append(f"{name:{width}} {figures}{failed}{lacking}")
+    return lines
+
+
+def text(cases: Rows) -> str:
+    width = max(28, *map(len, cases))
+    tables = ["failures", *failures(cases)], case_lines(cases, width), group_lines(cases, width)
+    return "\n\n".join("\n".join(lines) for lines in tables if lines[1:])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("report", type=Path, help="what compare.py wrote")
+    print(text(json.loads(parser.parse_args().report.read_text())["cases"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,21 +1,20 @@
-"""Loads the peers from the files that prepare.sh puts beside this one."""
+"""Loads SGLang's file of MoE kernels without the rest of SGLang."""
 
 import functools
 import importlib.util
 import re
 import sys
-import tempfile
 import types
-import zipfile
 from pathlib import Path
 from typing import Any
 from unittest.mock import MagicMock
 
 import triton.language as tl
-from method import jit
-from quantize import group_quantize
 
-HERE = Path(__file__).resolve().parent
+from baselines.packages import unpacked
+from harness.jit import jit
+from harness.settings import SMALL
+from inputs.quantize import group_quantize
 
 
 def load_file(name: str, path: Path) -> Any:
@@ -31,7 +30,7 @@ def load_file(name: str, path: Path) -> Any:
 def load_sglang() -> Any:
     """SGLang's kernel file, unchanged, with the rest of SGLang replaced by the answers it gives on Hopper."""
     answers = dict(
-        is_arch_support_pdl=lambda: True,
+        is_arch_support_pdl=lambda: not SMALL,
         is_batch_invariant_mode_enabled=lambda: False,
         get_moe_padding_size=lambda _: 0,
         is_cuda=lambda: True,
@@ -40,11 +39,11 @@ def load_sglang() -> Any:
         sglang_per_token_group_quant_fp8=group_quantize,
         ue8m0_to_fp32=unreached,
     )
-    source = HERE / "fused_moe_triton_kernels.py"
+    source = unpacked("sglang") / "fused_moe_triton_kernels.py"
     for name in re.findall(r"^from (sglang[\w.]*) import", source.read_text(), re.M):
         stub = sys.modules[name] = types.ModuleType(name)
         vars(stub)["__getattr__"] = lambda key: answers[key] if key in answers else unknown(key)
-    load_file("sglang.kernels.numerics", HERE / "numerics.py")
+    load_file("sglang.kernels.numerics", unpacked("sglang") / "numerics.py")
     return load_file("sglang_moe", source)
 
 
@@ -57,25 +56,3 @@ def unknown(key: str) -> MagicMock:
     if key.startswith("__"):
         raise AttributeError(key)
     return MagicMock()
-
-
-def unpack_deep_gemm() -> None:
-    """Files are replaced, not written over, which would crash another process that has one of the libraries loaded."""
-    site = Path(tempfile.gettempdir(), "deep_gemm_site")
-    if str(site) in sys.path:
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        for wheel in HERE.glob("*.whl"):
-            zipfile.ZipFile(wheel).extractall(scratch)
-        for file in [path for path in Path(scratch).rglob("*") if path.is_file()]:
-            target = site / file.relative_to(scratch)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            file.replace(target)
-    sys.path.insert(0, str(site))
-
-
-def load_deep_gemm() -> Any:
-    unpack_deep_gemm()
-    import deep_gemm
-
-    return deep_gemm

@@ -1,9 +1,18 @@
-"""Block FP8: weights with a scale for each 128x128 block, activations with one for each token and 128 channels."""
+"""The quantised formats.
+
+Block FP8 has a scale for each 128x128 block of weights, and one for each token and 128 channels of activations. MXFP4
+has two E2M1 codes in a byte, and a power of two for each 32 of them.
+"""
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from method import FP8, jit
+
+from harness.jit import jit
+from harness.settings import SMALL
+from inputs.data import FP8
 
 
 def block_quantize(w: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -30,7 +39,30 @@ def group_quantize_kernel(x: tl.tensor, q: tl.tensor, scale: tl.tensor, groups: 
 
 def group_quantize(x: torch.Tensor, group: int = 128) -> tuple[torch.Tensor, torch.Tensor]:
     """Per-token, per-128 activation quantisation; stands in for SGLang's CUDA kernel."""
+    if SMALL:
+        # Triton's interpreter rounds to FP8 wrongly.
+        groups = x.float().unflatten(1, (-1, group))
+        steps = groups.abs().amax(2).clamp(min=1e-10) / 448
+        return (groups / steps[..., None]).to(FP8).flatten(1), steps
     q = torch.empty_like(x, dtype=FP8)
-    scale = torch.empty(x.shape[0], x.shape[1] // group, device="cuda")
+    scale = torch.empty(x.shape[0], x.shape[1] // group, device=x.device)
     group_quantize_kernel[(triton.cdiv(scale.numel(), 16),)](x, q, scale, scale.numel(), 16)
     return q, scale
+
+
+def nibbles(codes: torch.Tensor) -> torch.Tensor:
+    return torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+
+
+class Mxfp4(NamedTuple):
+    """These are one GEMM's weights for all experts: [E, N, K/2] and [E, N, K/32] bytes, and an [E, N] bias."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+    bias: torch.Tensor
+
+    def apply(self, e: int, x: torch.Tensor) -> torch.Tensor:
+        """Multiplies by one expert's weights in float32, and adds its bias."""
+        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=x.device)
+        values = torch.cat([sizes, -sizes])[nibbles(self.codes[e]).long()]
+        return x @ (values * torch.exp2(self.scales[e].float() - 127).repeat_interleave(32, -1)).T + self.bias[e]

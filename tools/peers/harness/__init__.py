@@ -1,0 +1,1 @@
+"""How cases are built, checked and timed. The command's own process imports no PyTorch."""

@@ -1,0 +1,49 @@
+"""The library's GEMM against cuBLAS in bf16, and against DeepGEMM in block FP8. The calls rotate over the weights."""
+
+import torch
+
+import tilewright
+from baselines.packages import load_deep_gemm
+from harness.case import Case, Contender
+from harness.check import Check
+from harness.settings import SMALL
+from harness.timer import Call
+from inputs.data import BF16, copies, randn
+from inputs.quantize import block_dequantize, block_quantize, group_quantize
+
+SMALL_SHAPE = 7, 200, 256
+
+
+def bf16(m: int, n: int, k: int) -> Case:
+    m, n, k = SMALL_SHAPE if SMALL else (m, n, k)
+    a, out = randn(m, k, dtype=BF16), randn(m, n, dtype=BF16)
+    weights = [randn(n, k, scale=k**-0.5, dtype=BF16) for _ in range(copies(2 * n * k, least=4))]
+    contenders: dict[str, Contender] = {
+        "tilewright": lambda: lambda w: tilewright.gemm(a, w, out=out),
+        "cublas": lambda: lambda w: torch.mm(a, w.T, out=out),
+    }
+    check = Check(a.float() @ weights[0].float().T)
+    return Case(weights, check, contenders, 2 * m * n * k, 2 * (m * k + n * k + m * n))
+
+
+def fp8(m: int, n: int, k: int) -> Case:
+    m, n, k = SMALL_SHAPE if SMALL else (m, n, k)
+    (a, a_scale), out = group_quantize(randn(m, k)), randn(m, n, dtype=BF16)
+    weights = [block_quantize(randn(n, k, scale=k**-0.5)) for _ in range(copies(n * k, least=4))]
+
+    def deepgemm() -> Call:
+        # Each side has the activations' scales in the order that it reads them.
+        library, by_columns = load_deep_gemm(), a_scale.T.contiguous().T
+
+        def call(w: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+            library.fp8_gemm_nt((a, by_columns), w, out, compiled_dims="nk", disable_ue8m0_cast=True)
+            return out
+
+        return call
+
+    contenders: dict[str, Contender] = {
+        "tilewright": lambda: lambda w: tilewright.gemm(a, w[0], a_scale=a_scale, w_scale=w[1], out=out),
+        "deepgemm": deepgemm,
+    }
+    check = Check((a.float() * a_scale.repeat_interleave(128, 1)) @ block_dequantize(*weights[0]).T)
+    return Case(weights, check, contenders, 2 * m * n * k, m * k + n * k + 2 * m * n)
