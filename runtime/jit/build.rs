@@ -1,4 +1,4 @@
-//! Embeds `tuning-tables/`, and fingerprints this crate so that no cached choice outlives the cost model.
+//! Embeds `tuning-tables/`, and fingerprints this crate and the cost model, so that no cached choice outlives them.
 
 use std::fmt::Write;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -19,7 +19,7 @@ fn files(folder: &Path) -> io::Result<Vec<PathBuf>> {
 
 fn main() -> io::Result<()> {
     let mut hasher = DefaultHasher::new();
-    for path in files(Path::new("src"))? {
+    for path in [files(Path::new("src"))?, files(Path::new("../../compiler/cost/src"))?].concat() {
         fs::read(path)?.hash(&mut hasher);
     }
     println!("cargo::rustc-env=TILEWRIGHT_JIT_SOURCES={:016x}", hasher.finish());

@@ -27,7 +27,7 @@ fn explain_gives_the_plan_and_each_downgrade_with_its_line() {
         }
         let remark = &ran.json()["kernels"][0]["remarks"][0];
         assert!(
-            remark["line"] == 5 && remark["reason"].as_str().unwrap().contains("`odd` is accessed 4 bytes"),
+            remark["line"] == 5 && remark["reason"].as_str().unwrap().contains("`odd` is shifted into place"),
             "{remark}"
         );
     }
@@ -49,7 +49,7 @@ fn a_kernel_that_must_spill_compiles_with_a_warning_and_without_an_assembler() {
 fn the_ir_can_be_read_after_each_pass() {
     let text = sandbox().ok("compile k.tile --set m=640 --target sm_90a --emit passes").stdout;
     let after = |pass: &str| text.split("// after ").find(|part| part.starts_with(pass)).unwrap();
-    assert!(after("prepare").contains("= dot ") && !after("stage_loads").contains("= dot "), "{text}");
+    assert!(after("fuse").contains("= dot ") && !after("stage_loads").contains("= dot "), "{text}");
     assert!(after("stage_loads").contains("tiles ") && !after("lower_tiles").contains("tiles "), "{text}");
 }
 
@@ -60,4 +60,19 @@ fn bench_checks_and_times_a_file() {
     assert!(case["us"].as_f64() > Some(0.0) && case["error"].as_f64() <= Some(1.0), "{case}");
     sandbox.refuses("bench lookup.tile --set picks=1 rows=1 h=16", &["--input"]);
     sandbox.refuses("bench --set m=64", &["--set needs an op"]);
+}
+
+#[test]
+fn the_binary_knows_the_lines_of_its_source_whatever_the_file_is_called() {
+    let sandbox = Sandbox::new();
+    sandbox.write("k\"é\\.tile", SOURCE);
+    let mut command = sandbox.command("compile --set m=640 --target sm_90a --emit asm");
+    let ran = Ran::of(command.arg("k\"é\\.tile"));
+    let lines: Vec<Vec<_>> = ran.stdout.lines().map(|line| line.split_whitespace().collect()).collect();
+    assert!(ran.stdout.lines().any(|line| line.contains(".file") && line.ends_with(".tile\"")), "{}", ran.stderr);
+    let line_of = |name: &str| {
+        let place = lines.iter().position(|words| words.iter().any(|word| word.starts_with(name))).unwrap();
+        lines[..place].iter().rfind(|words| words.first() == Some(&".loc")).unwrap()[2]
+    };
+    assert_eq!([line_of("wgmma.mma_async"), line_of("st.global")], ["4", "5"]);
 }

@@ -25,4 +25,5 @@ mod stress;
 mod tables;
 mod tune;
 mod tune_checks;
+mod user_kernels;
 mod workers;

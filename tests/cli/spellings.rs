@@ -48,6 +48,8 @@ fn equal_maths_gives_an_equal_main_loop() {
         &[("a[m, k] @ w[n, k].T", "-(a[m, k] @ w[n, k].T)")],
         &[("bf16(acc)", "bf16(acc + out[m, n])")],
         &[("f32 = 0", "f32 = s[n]")],
+        &[("f32 = 0", "f32 = out[m, n]")],
+        &[("{ acc +=", "{ if K > 0 { acc +="), (".T }", ".T } }")],
         &[("dyn M", "dyn M, N, K")],
         &batched,
     ] {
@@ -57,6 +59,15 @@ fn equal_maths_gives_an_equal_main_loop() {
     let once = scaled("+= a[m, k] @ w[n, k].T * (s[k.start] * s[n])");
     assert_eq!(scaled("+= a[m, k] @ w[n, k].T * s[k.start] * s[n]"), once);
     assert_eq!(scaled("-= s[k.start] * (a[m, k] @ w[n, k].T) * s[n]"), once);
+}
+
+#[test]
+fn a_dot_under_a_loaded_condition_still_has_its_copies_pipelined() {
+    let source = edited(&[("{ acc +=", "{ if s[k.start] > 0 { acc +="), (".T }", ".T } }")]);
+    for (target, copy) in [("sm_90a", "cp.async.bulk.tensor"), ("sm_80", "cp.async.cg"), ("gfx950", "offen lds")] {
+        let (kernel, text) = compiled(&source, &format!("{CUBE} --target {target}"));
+        assert!(text.contains(copy) && kernel["schedule"]["stages"].as_u64() > Some(1), "{target}: {kernel}");
+    }
 }
 
 #[test]
@@ -102,10 +113,14 @@ fn f32_dots_on_matrix_instructions_keep_their_bits_and_their_infinities() {
 }
 
 #[test]
-fn a_dyn_row_is_accessed_as_widely_as_its_length_allows() {
+fn a_dyn_row_is_accessed_widely_and_is_realigned_only_if_it_is_odd() {
     let source = "dyn N\nkernel k(x: [N] f32, out: mut [N] f32) { for n in tiles(N by 1024) { out[n] = x[n] * 2 } }";
-    let is_wide = |size: u32| compiled(source, &format!("--set n={size} --target sm_90a")).1.contains("st.global.v4");
-    assert_eq!([100_000, 100_004, 100_001].map(is_wide), [true, true, false]);
+    for (size, is_realigned) in [(100_000, false), (100_004, false), (100_001, true)] {
+        let (kernel, ptx) = compiled(source, &format!("--set n={size} --target sm_90a"));
+        assert!(ptx.contains("ld.global.v4") || ptx.contains("ld.global.nc.v4"), "{size}: {ptx}");
+        assert!(ptx.contains("st.global.v4"), "{size}: {ptx}");
+        assert_eq!(kernel["remarks"].to_string().contains("shifted into place"), is_realigned, "{size}: {kernel}");
+    }
 }
 
 #[test]

@@ -22,7 +22,7 @@ use llvm::{Llvm, Output};
 use mlir::Builder;
 use serde::{Deserialize, Serialize};
 use tilewright_ir::Kernel;
-use tilewright_passes::{Explanation, Launch, Machine, Plan, Quirk, Refusal, Remark, Schedule, Target, Vendor};
+use tilewright_passes::{Explanation, Launch, LaunchPlan, Machine, Quirk, Refusal, Remark, Schedule, Target, Vendor};
 
 /// Changes whenever the sources of the language, the IR, the passes or this crate do. With [`llvm_version`] and the
 /// [`Assembler`] it names the toolchain in a cache key.
@@ -74,7 +74,7 @@ pub enum BinaryKind {
 pub struct Compiled {
     pub binary: Vec<u8>,
     pub kind: BinaryKind,
-    pub plan: Plan,
+    pub plan: LaunchPlan,
     /// Known if an assembler has audited the kernel.
     pub resources: Option<Resources>,
 }
@@ -95,9 +95,9 @@ pub fn compile(kernel: Kernel, target: &Target, schedule: &Schedule, assembler: 
     let plan = |resources: Option<Resources>| {
         let loss = resources.and_then(Resources::loss);
         let loss = loss.map(|reason| Remark { line: explanation.widest_line, reason, is_serious: true });
-        Plan {
+        LaunchPlan {
             remarks: explanation.remarks.into_iter().chain(loss).collect(),
-            ..Plan::new(&kernel, vec![launch], quirks)
+            ..LaunchPlan::new(&kernel, vec![launch], quirks)
         }
     };
     let Some(gpu) = target.gpu() else {
@@ -124,11 +124,11 @@ pub fn emit(kernel: Kernel, target: &Target, schedule: &Schedule, stage: Stage) 
     if stage == Stage::Tile {
         return Ok(kernel.to_string());
     }
-    if let (Stage::Passes, Some(gpu)) = (stage, target.gpu()) {
-        let (prepared, mut text) = (tilewright_passes::prepare(kernel, target, schedule)?, String::new());
-        tilewright_passes::schedule_traced(&prepared, gpu, &mut |pass, ir| {
-            text += &format!("// after {pass}\n{ir}\n")
-        })?;
+    if stage == Stage::Passes {
+        let mut text = String::new();
+        let trace = &mut |pass: &str, ir: &Kernel| text += &format!("// after {pass}\n{ir}\n");
+        let prepared = tilewright_passes::prepare_traced(kernel, target, schedule, trace)?;
+        target.gpu().map(|gpu| tilewright_passes::schedule_traced(&prepared, gpu, trace)).transpose()?;
         return Ok(text);
     }
     let Lowered { kernel, llvm, module, explanation, .. } = lower(kernel, target, schedule)?;
@@ -161,11 +161,10 @@ fn lower(kernel: Kernel, target: &Target, schedule: &Schedule) -> Result<Lowered
             tilewright_ir::verify(&kernel).map_err(|fault| Error::Internal(fault.to_string()))?;
             let llvm = Llvm::new("x86_64-unknown-linux-gnu", &cpu.model, &cpu.features, cpu::PIPELINE)?;
             let module = llvm.builder();
-            let launch = cpu::emit(&module, &kernel, cpu, schedule)?;
+            let launch = cpu::emit(&module, &kernel, cpu, schedule.band)?;
             Ok(Lowered { kernel, llvm, module, launch, quirks: Vec::new(), explanation: Explanation::default() })
         }
         Machine::Gpu(gpu) => {
-            let gpu = &*gpu.under(schedule);
             let scheduled = tilewright_passes::schedule(&prepared, gpu)?;
             tilewright_ir::verify(&scheduled.kernel).map_err(|fault| Error::Internal(fault.to_string()))?;
             if let Some(quirk) = prepared.quirks.iter().find(|quirk| !quirk.holds(&scheduled.kernel)) {
@@ -179,8 +178,8 @@ fn lower(kernel: Kernel, target: &Target, schedule: &Schedule) -> Result<Lowered
             };
             let module = llvm.builder();
             let emit = if gpu.vendor == Vendor::Amd { amdgpu::emit } else { nvptx::emit };
-            let launch = Launch::Gpu(emit(&module, &scheduled, gpu));
-            let explanation = Explanation::of(&prepared, &scheduled, gpu);
+            let launch = Launch::Gpu(emit(&module, &scheduled));
+            let explanation = scheduled.explanation;
             Ok(Lowered { kernel: scheduled.kernel, llvm, module, launch, quirks: prepared.quirks, explanation })
         }
     }

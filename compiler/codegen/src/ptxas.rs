@@ -147,7 +147,9 @@ fn run_ptxas(ptxas: &Path, ptx: &str, arch: &str) -> Result<Assembled, String> {
     let folder = tempfile::tempdir().map_err(no_file)?;
     let (source, cubin) = (folder.path().join("kernel.ptx"), folder.path().join("kernel.cubin"));
     fs::write(&source, ptx).map_err(no_file)?;
-    let log = run(Command::new(ptxas).args(["-v", "--gpu-name", arch, "-o"]).args([&cubin, &source]))?;
+    let log = run(Command::new(ptxas)
+        .args(["-v", "--generate-line-info", "--gpu-name", arch, "-o"])
+        .args([&cubin, &source]))?;
     Ok(Assembled { cubin: fs::read(&cubin).map_err(no_file)?, log })
 }
 

@@ -91,6 +91,8 @@ pub struct RegionData {
 #[derive(Clone, Debug)]
 pub struct Kernel {
     pub name: String,
+    /// The path of its source file, for a profiler to show the lines of.
+    pub file: Option<String>,
     pub tensors: PrimaryMap<Tensor, TensorData>,
     pub args: PrimaryMap<Arg, ArgData>,
     pub body: Region,
@@ -108,6 +110,7 @@ impl Kernel {
         let mut regions = PrimaryMap::new();
         Kernel {
             name: name.to_owned(),
+            file: None,
             tensors: PrimaryMap::new(),
             args: PrimaryMap::new(),
             body: regions.push(RegionData::default()),

@@ -10,6 +10,9 @@
 
 use std::fmt;
 
+/// The length from which padding a row to whole vectors wastes little.
+const PADDED_ROW: u32 = 64;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Owner {
     Register,
@@ -94,7 +97,10 @@ impl Layout {
             left[axis] = left[axis].div_ceil(digit.size);
         };
         if let Some(last) = shape.len().checked_sub(1) {
-            take(&mut left, last, Digit::register(vector.min(1 << shape[last].trailing_zeros())));
+            // A long row of odd length is padded to whole vectors.
+            let is_padded = shape[last].trailing_zeros() < 2 && shape[last] >= PADDED_ROW;
+            let most = if is_padded { vector } else { 1 << shape[last].trailing_zeros() };
+            take(&mut left, last, Digit::register(vector.min(most)));
         }
         let mut lane_stride = 1;
         for axis in (0..shape.len()).rev() {

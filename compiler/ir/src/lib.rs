@@ -9,8 +9,10 @@ mod fault;
 mod interpret;
 mod kernel;
 mod layout;
+mod mma;
 mod op;
 mod operands;
+mod parse;
 mod print;
 mod scalar;
 mod shape;
@@ -24,12 +26,14 @@ pub use fault::Fault;
 pub use interpret::{Bytes, Trial, interpret};
 pub use kernel::{Arg, ArgData, Def, Dim, Inst, InstData, Kernel, Line, Region, RegionData, Tensor, TensorData, Value};
 pub use layout::{Digit, Layout, Owner};
-pub use op::{BinaryOp, CompareOp, Engine, Index, MmaPlan, Op, Operand, ReduceOp, Role, Slot, UnaryOp, View};
+pub use mma::{MmaPlan, Strip};
+pub use op::{AccessMode, BinaryOp, CompareOp, Engine, Index, Op, Operand, ReduceOp, Role, Slot, UnaryOp, View};
+pub use parse::parse;
 pub use scalar::Scalar;
 pub use shape::Shape;
 pub use shared::{Buffer, BufferData, Ring, RingData};
 pub use types::{Elem, Type};
-pub use verify::verify;
+pub use verify::{verify, verify_between_passes};
 
 /// A list that is nearly always short, and then needs no allocation.
 pub type Few<T> = smallvec::SmallVec<[T; 4]>;

@@ -1,6 +1,6 @@
 //! The instructions, and what each means.
 
-use crate::{Arg, Buffer, Elem, Region, Ring, Scalar, Tensor, Value};
+use crate::{Arg, Buffer, Elem, MmaPlan, Region, Ring, Scalar, Strip, Tensor, Value};
 use serde::{Deserialize, Serialize};
 
 /// `Neg` and `Abs` take `i32` or `f32`, the others `f32`. `Exp2`, `Log2`, `Sqrt` and `Rsqrt` may be off by a few
@@ -113,6 +113,25 @@ pub struct View {
     pub index: Vec<Index>,
     /// A scalar condition without which every element counts as out of bounds. Only the scheduled level has any.
     pub only_if: Option<Value>,
+    pub mode: AccessMode,
+}
+
+/// How a GPU moves a view's elements, as the kernel's plan decided. It changes no result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AccessMode {
+    /// The neighbours along the last axis, a power of two, that always form one aligned access and are in bounds or out
+    /// of bounds together.
+    pub width: u32,
+    /// Whether threads make wider accesses than that, at aligned addresses, and shift the elements into place.
+    pub is_realigned: bool,
+    /// Whether the L2 cache is told to evict the data first.
+    pub evicts_first: bool,
+}
+
+impl Default for AccessMode {
+    fn default() -> AccessMode {
+        AccessMode { width: 1, is_realigned: false, evicts_first: false }
+    }
 }
 
 /// One slot of a shared buffer. `slot` is the result of an `Acquire` or a `Wait`, and `None` outside rings.
@@ -131,26 +150,6 @@ pub enum Operand {
         slot: Slot,
         transposed: bool,
     },
-}
-
-/// Which of the target's matrix instructions an `Mma` uses, and how the warps share it. It changes no result, so the
-/// interpreter ignores it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct MmaPlan {
-    /// The place in the target's table of instructions.
-    pub instruction: u32,
-    /// Whether the instruction's rows are the dot's columns.
-    pub swap: bool,
-    /// The accumulator's rows and columns, as the instruction sees them, with any padding.
-    pub shape: [u32; 2],
-    pub depth: u32,
-    /// The warps, or warpgroups, down and across that.
-    pub groups: [u32; 2],
-    /// The N of one instruction, and of one strip of a `ScaledMma`.
-    pub instruction_columns: u32,
-    pub strip_columns: u32,
-    /// Whether a `ScaledMma` reads its rows into registers, for several narrow strips to share.
-    pub keeps_rows: bool,
 }
 
 /// What moves a tile from a tensor into a shared buffer.
@@ -281,6 +280,8 @@ pub enum Op {
     /// Blocks until the kernel launched before this one has finished. Each role does so before it ends; what it loads
     /// earlier may be out of date, and it must write nothing.
     AwaitPrevious,
+    /// Lets the next kernel start, once every block has come here or has ended.
+    LaunchDependents,
     /// Asks the cache to fetch what a bulk `Copy` into `buffer` would read. It changes no result.
     Prefetch {
         from: View,
@@ -304,6 +305,8 @@ pub enum Op {
     Commit(Ring),
     /// Blocks until the ring's next slot is full, and gives its number.
     Wait(Ring),
+    /// Tests whether the ring's next slot is full, so that its `Wait` has less to do. It changes no result.
+    Peek(Ring),
     /// Frees the oldest slot that the role holds. Every `Mma` that reads it must have completed.
     Release(Ring),
     /// What orders the warps of a role that has both ends of a ring. They meet, and after that may acquire the slots
@@ -334,8 +337,30 @@ pub enum Op {
         pending: u32,
         values: Vec<Value>,
     },
-    /// `acc + (a @ bᵀ) * scale`, with `scale` elementwise. The product is taken and added in strips, so that it never
-    /// needs all its registers at once. No `Mma` may be incomplete, and the result is ready at once.
+    /// Starts one strip of `a @ bᵀ`, as an `Mma` does. The operand along the instruction's rows is whole, or is just
+    /// the strip's band.
+    StripMma {
+        a: Operand,
+        b: Operand,
+        strip: Strip,
+        plan: MmaPlan,
+    },
+    /// `acc`, with `products * scale` added in one strip. `scale` has the shape of `acc`.
+    AddStrip {
+        products: Value,
+        scale: Value,
+        acc: Value,
+        strip: Strip,
+        plan: MmaPlan,
+    },
+    /// Reads one band of a slot's rows into registers, for several strips to share.
+    LoadBand {
+        from: Slot,
+        band: u32,
+        plan: MmaPlan,
+    },
+    /// `acc + (a @ bᵀ) * scale` by synchronous instructions, with `scale` elementwise. No `Mma` may be incomplete, and
+    /// the result is ready at once.
     ScaledMma {
         a: Operand,
         b: Operand,
@@ -346,17 +371,19 @@ pub enum Op {
     /// Every block of the cluster gives `f32` tiles. In the first block the results are their sums, taken in the order
     /// of the blocks; in the others they hold anything.
     ClusterSum(Vec<Value>),
-    /// A `Store` in pieces that pass through `staging` and leave by bulk copies. Only its rows may have an end.
+    /// A `Store` of an accumulator of `plan`, in pieces that pass through `staging` and leave by TMA. Only its rows may
+    /// have an end.
     BulkStore {
         to: View,
         value: Value,
         staging: Buffer,
+        plan: MmaPlan,
     },
 }
 
 impl View {
     pub fn new(tensor: Tensor, index: Vec<Index>) -> View {
-        View { tensor, index, only_if: None }
+        View { tensor, index, only_if: None, mode: AccessMode::default() }
     }
 }
 
@@ -401,9 +428,16 @@ impl Op {
     pub fn slots_read(&self) -> Vec<Slot> {
         let slot = |operand: &Operand| if let Operand::Shared { slot, .. } = operand { Some(*slot) } else { None };
         match self {
-            Op::Mma { a, b, .. } | Op::ScaledMma { a, b, .. } => [a, b].into_iter().filter_map(slot).collect(),
-            Op::Fetch(slot) => vec![*slot],
-            _ => vec![],
+            Op::Fetch(slot) | Op::LoadBand { from: slot, .. } => vec![*slot],
+            _ => self.matrix_operands().iter().flatten().filter_map(slot).collect(),
+        }
+    }
+
+    /// The two operands, if this runs matrix instructions.
+    pub fn matrix_operands(&self) -> Option<[Operand; 2]> {
+        match *self {
+            Op::Mma { a, b, .. } | Op::StripMma { a, b, .. } | Op::ScaledMma { a, b, .. } => Some([a, b]),
+            _ => None,
         }
     }
 
@@ -423,7 +457,8 @@ impl Op {
             || matches!(self, Op::CheckCount(_))
             || matches!(self, Op::Acquire(_) | Op::Copy { .. } | Op::Commit(_) | Op::Wait(_) | Op::Release(_))
             || matches!(self, Op::Barrier | Op::RingBarrier { .. } | Op::Stash { .. })
-            || matches!(self, Op::Mma { .. } | Op::MmaWait { .. })
+            || matches!(self, Op::Mma { .. } | Op::StripMma { .. } | Op::MmaWait { .. })
+            || matches!(self, Op::Peek(_) | Op::LoadBand { .. } | Op::LaunchDependents)
             || matches!(self, Op::ScaledMma { .. } | Op::ClusterSum(_) | Op::AwaitPrevious | Op::Prefetch { .. })
     }
 }

@@ -29,7 +29,7 @@ macro_rules! listings {
             match op {
                 Op::Const(_) | Op::Arg(_) | Op::Iota | Op::BlockId | Op::BlockCount | Op::Roles(_) | Op::Barrier => {}
                 Op::Acquire(_) | Op::Commit(_) | Op::Wait(_) | Op::Release(_) | Op::RingBarrier { .. } => {}
-                Op::AwaitPrevious => {}
+                Op::AwaitPrevious | Op::LaunchDependents | Op::Peek(_) => {}
                 Op::Unary(_, value) | Op::Cast(value) | Op::Bitcast(value) | Op::Reshape(value) => found.push(value),
                 Op::Broadcast { value, .. } | Op::Transpose { value, .. } | Op::Convert(value) => found.push(value),
                 Op::Reduce { value, .. } | Op::Scan { value, .. } | Op::Halve(value) => found.push(value),
@@ -51,7 +51,9 @@ macro_rules! listings {
                 Op::ScaledMma { a, b, scale, acc, .. } => {
                     found.extend([held(a), held(b), Some(scale), Some(acc)].into_iter().flatten())
                 }
-                Op::Fetch(slot) => found.extend(slot.slot.$iter()),
+                Op::StripMma { a, b, .. } => found.extend([held(a), held(b)].into_iter().flatten()),
+                Op::AddStrip { products, scale, acc, .. } => found.extend([products, scale, acc]),
+                Op::Fetch(slot) | Op::LoadBand { from: slot, .. } => found.extend(slot.slot.$iter()),
                 Op::For { count, init, .. } => found.extend([count].into_iter().chain(init)),
                 Op::Tiles { counts: values, .. } | Op::MmaWait { values, .. } | Op::ClusterSum(values) => found.extend(values),
             }

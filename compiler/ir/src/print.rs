@@ -1,10 +1,11 @@
-//! The IR as text, for people and snapshots. Nothing parses it.
+//! The IR as text, which [`parse`](crate::parse()) reads back. Source lines are left out.
 //!
 //! Values are numbered in the order of the text, so it does not depend on what passes left in the arena. Scalar
 //! constants and arguments stand where they are used. In a view, `%1..+64` is a span, `%1..+64<%2` one with an end,
 //! and `[%3]` a gather. A kernel that does not verify still prints.
 
-use crate::{Dim, Elem, Engine, Index, Inst, Kernel, MmaPlan, Op, Operand, Region, Role, Scalar, Slot, Value, View};
+use crate::{AccessMode, Dim, Elem, Engine, Index, Inst, Kernel, MmaPlan, Op, Operand, Region, Role, Scalar, Slot};
+use crate::{Strip, Value, View};
 use cranelift_entity::SecondaryMap;
 use std::fmt;
 
@@ -15,6 +16,10 @@ pub(crate) struct Printer<'k> {
 
 fn list(items: impl IntoIterator<Item = String>) -> String {
     items.into_iter().collect::<Vec<_>>().join(", ")
+}
+
+fn flag(is_set: bool, text: &str) -> &str {
+    if is_set { text } else { "" }
 }
 
 fn lower(name: impl fmt::Debug) -> String {
@@ -72,7 +77,10 @@ impl<'k> Printer<'k> {
         });
         let tensor = self.kernel.tensors.get(view.tensor).map_or("undefined", |tensor| &tensor.name);
         let condition = view.only_if.map(|condition| format!(" if {}", self.name(condition)));
-        format!("{tensor}[{}]{}", list(index), condition.unwrap_or_default())
+        let AccessMode { width, is_realigned, evicts_first } = view.mode;
+        let width = if width == 1 { String::new() } else { format!(" by {width}") };
+        let flags = [flag(is_realigned, " realigned"), flag(evicts_first, " evict_first")].concat();
+        format!("{tensor}[{}]{}{width}{flags}", list(index), condition.unwrap_or_default())
     }
 
     fn slot(&self, Slot { buffer, slot }: Slot) -> String {
@@ -117,11 +125,18 @@ impl<'k> Printer<'k> {
             Op::Scan { axis, .. } => format!("{} axis {axis}", plain("scan")),
             Op::Dot { .. } => plain("dot"),
             Op::Dequantize { .. } => plain("dequantize"),
-            Op::Fetch(slot) => format!("fetch {}", self.slot(*slot)),
+            Op::Fetch(slot) => format!("load.shared {}", self.slot(*slot)),
             Op::ClusterSum(_) => plain("cluster_sum"),
             Op::ScaledMma { a, b, scale, acc, plan } => {
-                let (a, b, how) = (self.operand(*a), self.operand(*b), instruction(plan, plan.strip_columns));
+                let (a, b, how) = (self.operand(*a), self.operand(*b), instruction(plan));
                 format!("mma.scaled {a}, {b}, {} {how}", self.names(&[*scale, *acc]))
+            }
+            Op::StripMma { a, b, strip, plan } => {
+                format!("mma.strip {}, {} {}", self.operand(*a), self.operand(*b), part(strip, plan))
+            }
+            Op::AddStrip { strip, plan, .. } => format!("{} {}", plain("add_strip"), part(strip, plan)),
+            Op::LoadBand { from, band, plan } => {
+                format!("load_band {} band {band} {}", self.slot(*from), instruction(plan))
             }
             Op::Load(view) => format!("load {}", self.view(view)),
             Op::Store(view, value) => format!("store {}, {}", self.view(view), self.name(*value)),
@@ -135,7 +150,10 @@ impl<'k> Printer<'k> {
             Op::Roles(_) => plain("roles"),
             Op::Convert(_) => plain("convert"),
             Op::AwaitPrevious => plain("await_previous"),
-            Op::Prefetch { from, .. } => format!("prefetch {}", self.view(from)),
+            Op::LaunchDependents => plain("launch_dependents"),
+            Op::Prefetch { from, buffer, multicast } => {
+                format!("prefetch{} {} for {buffer}", flag(*multicast, ".multicast"), self.view(from))
+            }
             Op::Claim { first, stride, count, body } => {
                 format!(
                     "claim {} from {} of {}",
@@ -149,7 +167,7 @@ impl<'k> Printer<'k> {
             Op::Copy { from, to, engine } => {
                 let engine = match engine {
                     Engine::Bulk { multicast: true } => "multicast",
-                    Engine::Bulk { multicast: false } => "bulk",
+                    Engine::Bulk { multicast: false } => "tma",
                     Engine::Async => "async",
                     Engine::Threads => "threads",
                 };
@@ -157,17 +175,18 @@ impl<'k> Printer<'k> {
             }
             Op::Commit(ring) => format!("commit {ring}"),
             Op::Wait(ring) => format!("wait {ring}"),
+            Op::Peek(ring) => format!("peek {ring}"),
             Op::Release(ring) => format!("release {ring}"),
             Op::RingBarrier { ring, pending: None } => format!("barrier {ring}"),
             Op::RingBarrier { ring, pending: Some(pending) } => format!("barrier {ring} pending {pending}"),
-            Op::Stash { value, to } => format!("stash {} to {}", self.name(*value), self.slot(*to)),
+            Op::Stash { value, to } => format!("store.shared {} to {}", self.name(*value), self.slot(*to)),
             Op::Mma { a, b, acc, plan } => {
-                let (a, b, how) = (self.operand(*a), self.operand(*b), instruction(plan, plan.instruction_columns));
+                let (a, b, how) = (self.operand(*a), self.operand(*b), instruction(plan));
                 format!("mma {a}, {b}, {} {how}", self.name(*acc))
             }
             Op::MmaWait { pending, .. } => format!("{} pending {pending}", plain("mma_wait")),
-            Op::BulkStore { to, value, staging } => {
-                format!("store.bulk {}, {} through {staging}", self.view(to), self.name(*value))
+            Op::BulkStore { to, value, staging, plan } => {
+                format!("store.tma {}, {} through {staging} {}", self.view(to), self.name(*value), instruction(plan))
             }
         }
     }
@@ -234,8 +253,13 @@ impl fmt::Display for Kernel {
         let printer = Printer::new(self);
         let cluster = if self.cluster == 1 { String::new() } else { format!(" cluster {}", self.cluster) };
         writeln!(f, "kernel {}({}){cluster} {{", self.name, printer.parameters())?;
+        for arg in self.args.values().filter(|arg| arg.is_dim) {
+            let multiple = if arg.multiple == 1 { String::new() } else { format!(" by {}", arg.multiple) };
+            writeln!(f, "  dyn {}{multiple}", arg.name)?;
+        }
         for (ring, data) in self.rings.iter() {
-            writeln!(f, "  {ring}: {} slots{}", data.slots, if data.clustered { ", clustered" } else { "" })?;
+            let flags = [flag(data.clustered, ", clustered"), flag(data.local, ", local")].concat();
+            writeln!(f, "  {ring}: {} slots{flags}", data.slots)?;
         }
         for (buffer, data) in self.buffers.iter() {
             let (shape, swizzle) = ([data.rows, data.columns], data.swizzle);
@@ -250,7 +274,12 @@ impl fmt::Display for Kernel {
     }
 }
 
-/// As in `[#0 n256 on 2x1]`: the instruction's place in the target's table, its N, and the grid of warps or warpgroups.
-fn instruction(MmaPlan { instruction, swap, groups: [down, across], .. }: &MmaPlan, columns: u32) -> String {
-    format!("[#{instruction} n{columns} on {down}x{across}{}]", if *swap { " swapped" } else { "" })
+/// As in `(#0 m64 n256 of [128, 256, 64] on [2, 1])`: the instruction's place in the target's table, its M and N, the dot's
+/// M, N and K, and the grid of warps or warpgroups.
+fn instruction(&MmaPlan { instruction, swap, shape: [m, n], depth, groups, rows, columns }: &MmaPlan) -> String {
+    format!("(#{instruction} m{rows} n{columns} of {:?} on {groups:?}{})", [m, n, depth], flag(swap, " swapped"))
+}
+
+fn part(Strip { band, column, set }: &Strip, plan: &MmaPlan) -> String {
+    format!("band {band} column {column} set {set} {}", instruction(plan))
 }

@@ -45,6 +45,14 @@ impl BufferData {
         self.rows * self.columns * self.elem.bytes()
     }
 
+    /// Whether the two take some of the same bytes.
+    pub fn overlaps(&self, other: &BufferData) -> bool {
+        let end = |it: &BufferData| {
+            u64::from(it.offset) + u64::from(it.slots - 1) * u64::from(it.stride) + u64::from(it.slot_bytes())
+        };
+        u64::from(self.offset) < end(other) && u64::from(other.offset) < end(self)
+    }
+
     pub fn panel_columns(&self) -> u32 {
         self.swizzle / self.elem.bytes()
     }

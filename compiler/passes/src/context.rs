@@ -1,8 +1,10 @@
 //! What every GPU pass is given: the target and the schedule, checked against each other.
 
-use crate::lower::split_roles::GROUP_WARPS;
 use crate::{Gpu, Mma, Refusal, Schedule};
 use tilewright_ir::Layout;
+
+/// The warps of a warpgroup. Registers are traded between such groups.
+pub const GROUP_WARPS: u32 = 4;
 
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
@@ -56,5 +58,19 @@ impl<'a> Context<'a> {
     pub fn default_layout(&self, shape: &[u32], warps: u32) -> Layout {
         let each = shape.iter().product::<u32>().div_ceil(warps * self.gpu.lanes);
         Layout::coalesced(shape, each.next_power_of_two().min(8), self.gpu.lanes, warps)
+    }
+}
+
+/// The CPU back end takes only `band`.
+pub fn check_cpu_knobs(schedule: &Schedule) -> Result<(), Refusal> {
+    if schedule.band == 0 {
+        return Err(Refusal::new("`band` must be at least 1"));
+    }
+    let usual = Schedule { params: schedule.params.clone(), band: schedule.band, ..Schedule::default() };
+    match schedule.fields().into_iter().zip(usual.fields()).find(|(given, usual)| given != usual) {
+        Some(((name, given), (_, usual))) => {
+            Err(Refusal::new(format!("`{name}={given}` is for GPUs; on the CPU `{name}` must be {usual}")))
+        }
+        None => Ok(()),
     }
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use tilewright_ir::{Arg, ArgData, BinaryOp, Elem, Kernel, MAX_DIM, Op, Scalar, Tensor, TensorData, Value};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Plan {
+pub struct LaunchPlan {
     pub version: u32,
     pub kernel: String,
     /// Indexed by [`Tensor`].
@@ -19,12 +19,12 @@ pub struct Plan {
     pub remarks: Vec<Remark>,
 }
 
-impl Plan {
+impl LaunchPlan {
     pub const VERSION: u32 = 1;
 
-    pub fn new(kernel: &Kernel, launches: Vec<Launch>, quirks: Vec<Quirk>) -> Plan {
-        Plan {
-            version: Plan::VERSION,
+    pub fn new(kernel: &Kernel, launches: Vec<Launch>, quirks: Vec<Quirk>) -> LaunchPlan {
+        LaunchPlan {
+            version: LaunchPlan::VERSION,
             kernel: kernel.name.clone(),
             tensors: kernel.tensors.values().cloned().collect(),
             args: kernel.args.values().cloned().collect(),

@@ -5,34 +5,36 @@
 mod analysis;
 mod canonicalize;
 mod context;
+mod driver;
 mod edit;
 mod launch;
 mod lower;
-mod pipeline;
-mod plan;
+pub mod plan;
 mod quirks;
 mod refusal;
 mod schedule;
 mod target;
 
+pub use analysis::alignment::COPY_BYTES;
 pub use analysis::dependence::Dependents;
-pub use launch::{Count, GpuLaunch, Grid, Launch, Param, Plan, TensorMap};
-pub use pipeline::{Prepared, Scheduled, adapt_dots, most_stages, prepare, schedule, schedule_traced, simplified};
+pub use canonicalize::legalize_dots::multiplied_as;
+pub use context::Context;
+pub use driver::{
+    Prepared, Scheduled, legalize, most_stages, prepare, prepare_traced, schedule, schedule_traced, simplified,
+};
+pub use launch::{Count, GpuLaunch, Grid, Launch, LaunchPlan, Param, TensorMap};
 pub use plan::explain::{Explanation, Remark};
+pub use plan::{KernelPlan, Planner};
 pub use quirks::Quirk;
 pub use refusal::Refusal;
 pub use schedule::Schedule;
 pub use target::{Card, Cpu, Fragments, Gpu, Machine, Mma, Numbers, Target, Vendor};
 
-/// The decisions behind a scheduled kernel, which a back end must read the same way as the passes did.
-pub mod decisions {
-    pub use crate::canonicalize::legalize_dots::multiplied_as;
-    pub use crate::context::Context;
-    pub use crate::lower::allocate::{
-        BARRIER_BYTES, MAILBOX_SLOTS, exchange_pitch, reshapes_in_place, sent_bytes, warps_along,
-    };
-    pub use crate::lower::bulk_stores::store_tiling;
-    pub use crate::lower::split_roles::GROUP_WARPS;
-    pub use crate::plan::copies::{COPY_BYTES, access_width, copy_layout, is_near, is_weight};
-    pub use crate::plan::tiling::{Tiling, is_mxfp4_dot};
+/// Where things lie in registers and in shared memory. These are facts about a scheduled kernel, and decide nothing.
+pub mod geometry {
+    pub use crate::analysis::alignment::is_near;
+    pub use crate::lower::allocate::{exchange_pitch, reshapes_in_place, sent_bytes, warps_along};
+    pub use crate::plan::buffers::copy_layout;
+    pub use crate::plan::shared_memory::{BARRIER_BYTES, MAILBOX_SLOTS};
+    pub use crate::plan::tiling::Tiling;
 }

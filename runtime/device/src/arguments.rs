@@ -5,7 +5,7 @@
 use crate::error::Result;
 use crate::{Device, Error, Tensor};
 use tilewright_ir::{Dim, Scalar, TensorData};
-use tilewright_passes::Plan;
+use tilewright_passes::LaunchPlan;
 
 /// What a kernel runs on, in the order of its plan. Each tensor is on the kernel's device, has the type and sizes
 /// that the plan and `scalars` say, and if it is mutable can be written and overlaps no other.
@@ -17,7 +17,7 @@ pub struct Arguments {
 impl Arguments {
     pub fn new(
         device: &Device,
-        plan: &Plan,
+        plan: &LaunchPlan,
         tensors: &[(&str, &Tensor)],
         scalars: &[(&str, Scalar)],
     ) -> Result<Arguments> {
@@ -27,7 +27,12 @@ impl Arguments {
 
 type Checked<T> = std::result::Result<T, String>;
 
-fn check(device: &Device, plan: &Plan, tensors: &[(&str, &Tensor)], scalars: &[(&str, Scalar)]) -> Checked<Arguments> {
+fn check(
+    device: &Device,
+    plan: &LaunchPlan,
+    tensors: &[(&str, &Tensor)],
+    scalars: &[(&str, Scalar)],
+) -> Checked<Arguments> {
     let tensors = by_name("tensor", plan.tensors.iter().map(|data| data.name.as_str()).collect(), tensors)?;
     let mut scalars = by_name("scalar", plan.args.iter().map(|data| data.name.as_str()).collect(), scalars)?;
     let mut bound: Vec<Tensor> = Vec::new();
@@ -77,7 +82,7 @@ fn by_name<T: Copy>(kind: &str, names: Vec<&str>, given: &[(&str, T)]) -> Checke
 }
 
 /// The first axis that has a dynamic dimension fixes it.
-fn check_shape(plan: &Plan, data: &TensorData, tensor: &Tensor, scalars: &mut [Option<Scalar>]) -> Checked<()> {
+fn check_shape(plan: &LaunchPlan, data: &TensorData, tensor: &Tensor, scalars: &mut [Option<Scalar>]) -> Checked<()> {
     let mut fits = tensor.elem() == data.elem && tensor.shape().len() == data.dims.len();
     for (dim, &size) in data.dims.iter().zip(tensor.shape()) {
         let actual = Scalar::from(size as i32);

@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::Arc;
 use tilewright_codegen::CpuKernel;
 use tilewright_ir::{Kernel, Scalar};
-use tilewright_passes::{Grid, Plan, Schedule};
+use tilewright_passes::{Grid, LaunchPlan, Schedule};
 
 /// A loaded kernel. Its code stays loaded as long as any clone or launch of it lives.
 #[derive(Clone)]
@@ -16,7 +16,7 @@ pub struct Program(Arc<Loaded>);
 
 struct Loaded {
     device: Device,
-    plan: Plan,
+    plan: LaunchPlan,
     code: Code,
 }
 
@@ -41,10 +41,13 @@ pub(crate) struct Bound {
 
 impl Device {
     /// Loads what the compiler made for this device's target. The binary is trusted to do as its plan says.
-    pub fn load(&self, binary: &[u8], plan: &Plan) -> Result<Program> {
+    pub fn load(&self, binary: &[u8], plan: &LaunchPlan) -> Result<Program> {
         let (name, version) = (&plan.kernel, plan.version);
-        if version != Plan::VERSION {
-            return Err(Error::Input(format!("the plan of `{name}` has version {version}, not {}", Plan::VERSION)));
+        if version != LaunchPlan::VERSION {
+            return Err(Error::Input(format!(
+                "the plan of `{name}` has version {version}, not {}",
+                LaunchPlan::VERSION
+            )));
         }
         let code = match self.backend() {
             Backend::Cpu(_) => {
@@ -69,13 +72,13 @@ impl Device {
             let scheduled = tilewright_passes::schedule(&prepared, gpu)?;
             (kernel, grid, quirks) = (scheduled.kernel, Some(scheduled.grid), prepared.quirks);
         }
-        let plan = Plan::new(&kernel, Vec::new(), quirks);
+        let plan = LaunchPlan::new(&kernel, Vec::new(), quirks);
         Ok(Program(Arc::new(Loaded { device: self.clone(), plan, code: Code::Ir(Box::new(kernel), grid) })))
     }
 }
 
 impl Program {
-    pub fn plan(&self) -> &Plan {
+    pub fn plan(&self) -> &LaunchPlan {
         &self.0.plan
     }
 

@@ -11,7 +11,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
 use tilewright_codegen::{Compiled, Stage};
 use tilewright_device::{Device, Program};
-use tilewright_passes::{Plan, Schedule};
+use tilewright_passes::{LaunchPlan, Schedule, Vendor};
 
 const KIND: &str = "binaries";
 
@@ -51,7 +51,7 @@ pub(crate) struct Binaries {
 }
 
 impl Built {
-    pub fn plan(&self) -> &Plan {
+    pub fn plan(&self) -> &LaunchPlan {
         match &*self.product {
             Product::Binary { compiled, .. } => &compiled.plan,
             Product::Interpreted(program) => program.plan(),
@@ -135,7 +135,10 @@ impl Jit {
     }
 
     fn key(&self, kernel: &KernelSpec, schedule: &Schedule) -> Key {
-        Key::of(&[&self.toolchain, &kernel.identity(), &format!("{schedule:?}")])
+        // Only NVIDIA's binaries name their source file.
+        let is_named = self.hardware().target.gpu().is_some_and(|gpu| gpu.vendor == Vendor::Nvidia);
+        let path = kernel.source.path.as_deref().filter(|_| is_named).unwrap_or_default();
+        Key::of(&[&self.toolchain, &kernel.identity(), path, &format!("{schedule:?}")])
     }
 
     fn interpreter(&self) -> Option<&Device> {

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::Path;
 use tilewright_codegen::{BinaryKind, COMPILER, Compiled};
-use tilewright_passes::{Plan, Schedule};
+use tilewright_passes::{LaunchPlan, Schedule};
 
 const FIRST_LINE: &str = "tilewright bundle 1";
 const LARGEST_FILE: u64 = 1 << 30;
@@ -35,7 +35,7 @@ struct Index {
 #[derive(Serialize, Deserialize)]
 struct Binary {
     kind: BinaryKind,
-    plan: Plan,
+    plan: LaunchPlan,
     bytes: usize,
 }
 

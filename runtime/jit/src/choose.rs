@@ -13,11 +13,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use tilewright_passes::{Quirk, Schedule};
 
 const KIND: &str = "choices";
-/// What any spill is taken to cost, the bytes for each thread that add a kernel's whole time again, and what serialised
-/// matrix instructions cost. These only rank a schedule against those that the assembler took as they were.
-const LEAST_SLOWDOWN: f64 = 1.4;
-const DOUBLING_SPILL: f64 = 150.0;
+/// How many times as long a kernel takes whose matrix instructions the assembler has serialised.
 const SERIALIZED: f64 = 2.0;
+/// However much a kernel spills, those that need this share of the registers less are still tried.
+const MOST_EXCESS: f64 = 0.15;
 
 /// What is cached of a choice, for each kernel.
 pub(crate) type Decision = Vec<(Schedule, Origin)>;
@@ -163,31 +162,28 @@ impl Jit {
             let kernel = &work.kernels[index];
             if let Some(schedule) = &stated[index] {
                 kernel.check_pins(schedule)?;
-                return Ok(vec![Estimate { schedule: schedule.clone(), seconds: 0.0 }]);
+                return Ok(vec![Estimate { schedule: schedule.clone(), ..Estimate::default() }]);
             }
             model::rank(self.hardware(), kernel, &fields(index), &work.shared)
         };
         let lists: Vec<_> = (0..stated.len()).into_par_iter().map(list).collect();
         let mut lists = lists.into_iter().collect::<Result<Vec<_>>>()?;
 
-        let mut firsts: Vec<_> = lists.iter().map(|list| list.first().map(|it| it.schedule.clone())).collect();
-        let (mut refusal, mut missed, mut lossy) = (None, BTreeMap::new(), BTreeSet::new());
+        let (mut refusal, mut missed, mut lossy, mut widened) =
+            (None, BTreeMap::new(), BTreeSet::new(), BTreeSet::new());
         while let Some(picks) = fastest(&lists, &work.shared) {
             let schedules: Vec<_> = lists.iter().zip(&picks).map(|(list, &pick)| list[pick].schedule.clone()).collect();
             let results = self.build_all(&work.kernels.iter().zip(&schedules).collect::<Vec<_>>());
             let mut built = Vec::new();
             for (index, result) in results.into_iter().enumerate() {
                 let (list, key) = (&mut lists[index], (index, schedules[index].clone()));
-                let slowdown = result.as_ref().ok().filter(|_| stated[index].is_none()).and_then(slowdown);
+                // The model's time already allows for a spill that it expects.
+                let pressure = list[picks[index]].pressure;
+                let loss = result.as_ref().ok().filter(|_| stated[index].is_none() && pressure <= 1.0).and_then(loss);
                 // What an earlier round compiled is still a miss.
                 let result = result.map(|kernel| missed.entry(key.clone()).or_insert(kernel).clone());
-                match (result, slowdown) {
-                    // It goes back into its list, behind all that are expected to be faster than it now is.
-                    (Ok(_), Some(slowdown)) if lossy.insert(key) => {
-                        let mut guess = list.remove(picks[index]);
-                        guess.seconds *= slowdown;
-                        insert_by_time(list, guess);
-                    }
+                let (slowdown, excess) = match (result, loss) {
+                    (Ok(_), Some(loss)) if !lossy.contains(&key) => loss,
                     (Ok(kernel), _) => {
                         built.push(kernel);
                         continue;
@@ -195,19 +191,21 @@ impl Jit {
                     (Err(error @ Error::Refused(_)), _) if stated[index].is_none() => {
                         refusal.get_or_insert(error);
                         list.remove(picks[index]);
+                        (1.0, 0.0)
                     }
                     (Err(error), _) => return Err(error),
-                }
-                // Lighter tiles get their chance before a spill is accepted, or the pipeline is given up.
-                let is_worse = |next: &Schedule, first: &Schedule| {
-                    lossy.contains(&(index, next.clone())) || (next.stages == 1 && first.stages > 1)
                 };
-                let is_spent = |first: &mut Schedule| list.first().is_none_or(|next| is_worse(&next.schedule, first));
-                if let Some(heavy) = firsts[index].take_if(is_spent) {
-                    let others = model::lighter(self.hardware(), &work.kernels[index], &fields(index), Some(&heavy));
-                    let others = others.into_iter().filter(|it| !lossy.contains(&(index, it.schedule.clone())));
-                    others.for_each(|guess| insert_by_time(list, guess));
+                // Those that need about as many registers would most likely fare the same, so lighter ones get their chance.
+                let is_untried = |it: &Estimate| !lossy.contains(&(index, it.schedule.clone()));
+                if widened.insert(index) {
+                    let lighter = model::lighter(self.hardware(), &work.kernels[index], &fields(index), pressure);
+                    list.extend(lighter.into_iter().filter(|it| !list.contains(it)).collect::<Vec<_>>());
                 }
+                list.iter_mut()
+                    .filter(|it| it.pressure >= pressure - excess && is_untried(it))
+                    .for_each(|it| it.seconds *= slowdown);
+                list.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+                lossy.insert(key);
             }
             if built.len() == schedules.len() {
                 let origins = fixed.iter().zip(&stated).map(|(fields, stated)| match stated {
@@ -225,16 +223,13 @@ impl Jit {
     }
 }
 
-/// How many times as long as the model thought a kernel is expected to take, if its assembler gave up speed.
-fn slowdown(built: &Built) -> Option<f64> {
+/// How many times as long as the model thought a kernel is expected to take, if its assembler gave up speed, and
+/// the share of its registers that it is likely to be short of. One value is often spilled in several places.
+fn loss(built: &Built) -> Option<(f64, f64)> {
     let resources = built.compiled()?.resources.filter(|resources| resources.loss().is_some())?;
     let serialized = if resources.is_serialized { SERIALIZED } else { 1.0 };
-    Some(serialized * (LEAST_SLOWDOWN + f64::from(resources.spill_bytes) / DOUBLING_SPILL))
-}
-
-fn insert_by_time(list: &mut Vec<Estimate>, guess: Estimate) {
-    let place = list.iter().position(|other| other.seconds > guess.seconds).unwrap_or(list.len());
-    list.insert(place, guess);
+    let excess = f64::from(resources.spill_bytes / 8) / f64::from(resources.registers.max(1));
+    Some((serialized * tilewright_cost::spill_slowdown(resources.spill_bytes), excess.min(MOST_EXCESS)))
 }
 
 /// The fields of `--schedule` that each kernel takes, spelled as it spells them.

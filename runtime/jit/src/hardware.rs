@@ -1,7 +1,7 @@
 //! What schedules are chosen for.
 
 use crate::TableId;
-use crate::model::rates::Rates;
+use tilewright_cost::{Chip, Rates};
 use tilewright_device::Device;
 use tilewright_passes::Target;
 
@@ -32,6 +32,10 @@ impl Hardware {
     pub(crate) fn typical(target: Target, toolchain: String) -> Hardware {
         let Rates { device, processors, l2_mebibytes, .. } = Rates::of(&target);
         Hardware { target, toolchain, device: device.into(), processors, l2_bytes: l2_mebibytes << 20 }
+    }
+
+    pub(crate) fn chip(&self) -> Chip<'_> {
+        Chip { target: &self.target, processors: self.processors, l2_bytes: self.l2_bytes }
     }
 
     pub fn table_id(&self) -> TableId {

@@ -13,11 +13,13 @@ use tilewright_dsl::{MAX_SOURCE_BYTES, Module, library};
 pub struct Source {
     module: Module,
     hash: Arc<str>,
+    /// Where a profiler finds the text. The library's files have none.
+    pub(crate) path: Option<Arc<str>>,
 }
 
 impl Source {
     fn new(module: Module) -> Source {
-        Source { hash: Key::of(&[&[module.text()], module.imports()].concat()).to_string().into(), module }
+        Source { hash: Key::of(&[&[module.text()], module.imports()].concat()).to_string().into(), module, path: None }
     }
 
     /// One of the kernel library's files, as `gemm`.
@@ -33,7 +35,8 @@ impl Source {
     }
 
     pub fn parse(file_name: &str, text: &str) -> Result<Source> {
-        Ok(Source::new(Module::parse(file_name, text)?))
+        let path = std::path::absolute(file_name).ok().map(|path| path.display().to_string().into());
+        Ok(Source { path, ..Source::new(Module::parse(file_name, text)?) })
     }
 
     pub fn read(path: &Path) -> Result<Source> {

@@ -48,6 +48,7 @@ impl KernelSpec {
 
     pub fn specialize(&self, params: &BTreeMap<String, u32>) -> Result<Kernel> {
         let mut kernel = self.source.module().specialize(&self.name, &self.bindings, params)?;
+        kernel.file = self.source.path.as_deref().map(str::to_owned);
         for arg in kernel.args.values_mut() {
             arg.multiple = self.bindings.multiples.get(&arg.name).copied().unwrap_or(1);
         }

@@ -15,8 +15,8 @@ use tilewright_device::Tensor;
 use tilewright_dsl::{Bindings, Signature, Size};
 use tilewright_ir::Elem;
 use tilewright_jit::{Choice, Jit, KernelSpec, OpKey, Source, Work, bucket};
+use tilewright_passes::COPY_BYTES;
 use tilewright_passes::Schedule;
-use tilewright_passes::decisions::COPY_BYTES;
 
 #[derive(Clone)]
 pub struct Op(Arc<Instance>);

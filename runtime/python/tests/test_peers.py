@@ -1,91 +1,84 @@
-"""tools/peers/compare.py on small CPU tensors, with stand-ins for the peers' GPU kernels and for the timer."""
+"""tools/peers/compare.py on small CPU tensors, with faults planted in its workers."""
 
 import json
+import os
+import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
-import torch
 from support import ROOT
-
-import tilewright
 
 pytest.importorskip("triton")
 
+PEERS = ROOT / "tools/peers"
+# Every process imports this. The second case of each worker meets the fault, once.
+FAULT = """
+import os, pathlib, tilewright
 
-class OnTheCpu(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, function, types, arguments=(), options=None):
-        options = options or {}
-        return function(*arguments, **options | ({"device": "cpu"} if "device" in options else {}))
+outputs, mark = [], pathlib.Path(__file__).with_name("met")
+
+def gemm(a, w, out):
+    from tilewright._library import gemm
+    if not any(out is known for known in outputs):
+        outputs.append(out)
+    if len(outputs) > 1 and out is outputs[1] and ({is_lasting} or not mark.exists()):
+        mark.touch()
+        {fault}
+    return gemm(a, w, out=out)
+
+tilewright.gemm = gemm
+"""
 
 
 @pytest.fixture
-def compare(monkeypatch, tmp_path):
-    """Gives the exit status, the report, and who was timed in which order. A peer takes 3 us, and Tilewright 2."""
-    monkeypatch.syspath_prepend(ROOT / "tools/peers")
-    import compare
-    import gemm
-    import method
-    import moe
-    import peers
+def compare(tmp_path):
+    """Gives the exit status and the report."""
 
-    turns, runs, real_run = [], [], tilewright._op.Op.run
-    monkeypatch.setattr(tilewright._op.Op, "run", lambda *arguments: runs.append(1) or real_run(*arguments))
-
-    class Timer:
-        def __init__(self, calls):
-            self.calls = calls
-
-        def replays_truly(self):
-            return True
-
-        def us(self):
-            runs.clear()
-            for call in self.calls:
-                call()
-            turns.append("ours" if runs else "theirs")
-            return 2 if runs else 3
-
-    def fp8_gemm_nt(a, w, out, **_):
-        out.copy_(a[0].float() * a[1].repeat_interleave(128, 1) @ gemm.block_dequantize(*w).T)
-
-    def group_quantize(x):
-        return x.to(method.FP8), 1 + torch.rand(len(x), x.shape[1] // 128)
-
-    for module in (method, gemm, moe):
-        monkeypatch.setattr(module, "Timer", Timer)
-    monkeypatch.setattr(gemm, "group_quantize", group_quantize)
-    monkeypatch.setattr(gemm, "load_deep_gemm", lambda: SimpleNamespace(fp8_gemm_nt=fp8_gemm_nt))
-    monkeypatch.setattr(moe.Moe, "stages", lambda self, x, routing: ([], self.reference(x, routing)))
-    layers = {format: (format, 4, 128, 256, 2) for format in ("bf16", "fp8")}
-    monkeypatch.setattr(moe, "MOE", layers)
-    for name, value in {
-        "GEMM_BF16": [(7, 200, 256)],
-        "GEMM_FP8": [(7, 200, 256)],
-        "MOE": layers,
-        "TOKENS": [7],
-    }.items():
-        monkeypatch.setattr(peers, name, value)
-    monkeypatch.setattr(compare, "best_configs", lambda: {"bf16/7": [], "fp8/7": []})
-    monkeypatch.setattr(compare, "machine", dict)
-    monkeypatch.setattr(compare, "read_tb_s", lambda: 1)
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["compare.py", "--rounds=2", f"--out={tmp_path}/out.json", *words])
-        with OnTheCpu():
-            return compare.main(), json.loads((tmp_path / "out.json").read_text()), turns
+    def run(*words, plant=""):
+        (tmp_path / "sitecustomize.py").write_text(plant)
+        paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+        command = [sys.executable, PEERS / "compare.py", "--device=cpu", "--rounds=2", f"--out={tmp_path}/out.json"]
+        done = subprocess.run([*command, *words], env=os.environ | {"PYTHONPATH": paths}, timeout=240)
+        return done.returncode, json.loads((tmp_path / "out.json").read_text())
 
     return run
 
 
-def test_both_sides_take_turns_to_go_first(compare):
-    status, report, turns = compare()
-    assert [row.get("ratio", row) for row in report["cases"].values()] == [1.5] * 4 and status == 0
-    assert turns == ["ours", "theirs"] * 4 + ["theirs", "ours"] * 4
+def test_contenders_take_turns_to_go_first_and_the_fastest_peer_counts(monkeypatch):
+    monkeypatch.syspath_prepend(PEERS)
+    from harness.contest import Contest
+
+    times, turns = {"tilewright": 2, "slow": 5, "triton[1]": 4, "triton[2]": 3, "gemm_alone": 1}, []
+
+    def ask(step, key, name=None, *pace, more_seconds=0):
+        turns.extend([] if pace or step != "time" else [name])
+        return {"us": times.get(name), "contenders": list(times), "sizes": {}, "machine": {}, "is_tunable": False}
+
+    contest = Contest("case", SimpleNamespace(ask=ask))
+    contest.open(lambda name: True)
+    contest.keep_best_configs()
+    for number in range(2):
+        contest.play_round(number)
+    order = ["tilewright", "slow", "triton[2]", "gemm_alone"]
+    assert turns == order + order[::-1]
+    assert (contest.row()["peer"], contest.row()["ratio"]) == ("triton[2]", 1.5)
 
 
-def test_the_peers_result_cannot_pass_for_ours(compare, monkeypatch):
-    monkeypatch.setattr(tilewright, "gemm", lambda *_, out, **__: out)
-    status, report, turns = compare("--only=gemm-fp8")
-    assert "tilewright: relative error nan" in report["cases"]["gemm-fp8/7x200x256"]["failed"]
-    assert status == 1 and not turns
+def test_an_update_in_place_is_checked_and_its_schedule_recorded(compare):
+    status, report = compare("--only=edits/inplace")
+    row = report["cases"]["edits/inplace"]
+    assert status == 0 and row["peer"] == "base" and len(row["rounds_us"]) == 2
+    assert "from the cost model" in row["schedules"][0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "is_lasting", "reason"),
+    [("return out", True, "relative error nan"), ("os._exit(7)", False, "ended with status 7")],
+)
+def test_a_failing_contender_costs_only_its_own_figure(compare, fault, is_lasting, reason):
+    status, report = compare("--only=gemm-bf16/.*x6144", plant=FAULT.format(fault=fault, is_lasting=is_lasting))
+    first, second, third = report["cases"].values()
+    assert status == 1 and "ratio" in first and "ratio" in third
+    assert reason in second["failed"] and "peer_us" in second and "ratio" not in second
+    assert report["groups"]["bf16 GEMM against cuBLAS"]["failed"] == 1

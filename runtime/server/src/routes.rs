@@ -71,7 +71,7 @@ async fn guard(State(app): Shared, request: Request, next: Next) -> Response {
 async fn metrics(State(app): Shared) -> Response {
     let status = &app.worker.status;
     let text = app.metrics.render(status.stats(), app.limits, status.health().is_ok(), app.intake.held_bytes());
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text).into_response()
+    ([(header::CONTENT_TYPE, crate::metrics::CONTENT_TYPE)], text).into_response()
 }
 
 fn model(app: &App) -> Value {

@@ -1,6 +1,5 @@
 //! How a check runs an op: every tensor has guard bands, outputs and scratch are poisoned, and inputs must not change.
 
-use crate::inputs::Random;
 use crate::{Options, Progress};
 use rand::SeedableRng;
 use std::cell::OnceCell;
@@ -8,6 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use tilewright_device::{Buffer, Device, Launch, Tensor};
 use tilewright_jit::Jit;
 use tilewright_ops::{HostTensor, HostTensors, Op, Ready, TensorSpec};
+use tilewright_reference::Random;
 
 /// NaN in every float type, and -1 as an integer. It also surrounds inputs, so a stray read shows in the result.
 pub(crate) const POISON: u8 = 0xff;

@@ -19,13 +19,15 @@ pub struct Options {
     pub guards: bool,
     /// Whether to use only small sizes, for a simulator that presents itself as a GPU.
     pub small: bool,
+    /// How many random programs run. The default depends on the device's speed.
+    pub programs: Option<usize>,
     /// The accumulator type in the accumulation canaries. Anything but `F32` injects their fault.
     pub accumulate: Elem,
 }
 
 impl Default for Options {
     fn default() -> Options {
-        Options { seed: 0, guards: true, small: false, accumulate: Elem::F32 }
+        Options { seed: 0, guards: true, small: false, programs: None, accumulate: Elem::F32 }
     }
 }
 
@@ -36,7 +38,7 @@ pub fn run(
     wanted: &dyn Fn(&str) -> bool,
     progress: &(dyn Fn(Progress) + Sync),
 ) -> Report {
-    let mut checks = jit.device().map(|device| suite::checks(device, options.small)).unwrap_or_default();
+    let mut checks = jit.device().map(|device| suite::checks(device, options)).unwrap_or_default();
     checks.retain(|check| wanted(&check.name));
     run_these(jit, options, &checks, progress)
 }

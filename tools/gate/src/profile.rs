@@ -29,6 +29,8 @@ pub struct Profile {
     pub(crate) seed: u64,
     pub(crate) guards: bool,
     pub(crate) small: bool,
+    /// How many random programs run, if not the suite's own number.
+    pub(crate) programs: Option<Whole<100_000>>,
     /// Declares that the GPU is simulated, for when that cannot be detected.
     pub(crate) simulator: bool,
     #[serde(deserialize_with = "sum_type")]
@@ -64,6 +66,7 @@ impl Default for Profile {
             seed: 0,
             guards: true,
             small: false,
+            programs: None,
             simulator: false,
             accumulate: Elem::F32,
             timeout: Whole(300),

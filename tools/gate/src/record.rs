@@ -124,7 +124,7 @@ impl Record {
         details.chain(&mut clean.set).chain(&mut clean.model).for_each(|text| *text = secrets.remove_from(text));
         let json = serde_json::to_string(&clean)?.replace("{\"name\":", "\n{\"name\":") + "\n";
         write_atomically(path, json.as_bytes())?;
-        write_atomically(&path.with_extension("xml"), junit::xml(&clean).as_bytes())
+        write_atomically(&path.with_extension("xml"), junit::xml(&clean)?.as_bytes())
     }
 }
 

@@ -6,10 +6,10 @@ use crate::interpreted::{Effort, Interpreted, Program};
 use crate::roles::Roles;
 use rand::{RngExt, SeedableRng};
 use rand_distr::StandardNormal;
-use tilewright_conformance::{Random, drawn};
 use tilewright_ir::Elem;
 use tilewright_jit::{Error, Jit, Source};
 use tilewright_ops::{HostTensor, HostTensors, Op, TensorSpec};
+use tilewright_reference::{Random, drawn};
 
 /// NaN in every float type, and -1 as an integer.
 pub const POISON: u8 = 0xff;

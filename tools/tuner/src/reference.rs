@@ -8,10 +8,10 @@ use crate::compare::{check_updated, row_bytes, row_errors, tolerance};
 use crate::data::FileData;
 use crate::interpreted::{Effort, Interpreted};
 use std::collections::BTreeMap;
-use tilewright_conformance::{Rows, random_inputs};
 use tilewright_ir::Elem;
 use tilewright_jit::{Error, Jit};
 use tilewright_ops::{HostTensor, HostTensors, Op};
+use tilewright_reference::{Rows, random_inputs};
 
 /// The multiply-adds that a float64 reference may take, and the fewest and the most tokens that it covers.
 const PRODUCTS: f64 = 5e8;
@@ -23,7 +23,7 @@ const TOKEN_INPUTS: [&str; 3] = ["x", "topk_ids", "topk_weights"];
 
 enum Authority {
     /// A float64 reference, and the initial values of the outputs that are updated in place.
-    Float64(tilewright_conformance::Reference, HostTensors),
+    Float64(tilewright_reference::Reference, HostTensors),
     Interpreter(Box<Interpreted>),
 }
 
@@ -61,7 +61,7 @@ impl Reference {
     pub(crate) fn of_library(op: &Op, inputs: &HostTensors, effort: Effort) -> Result<Reference, Error> {
         let tokens = (PRODUCTS / (op.flops() / 2.0 / f64::from(op.tokens())).max(1.0)).clamp(TOKENS[0], TOKENS[1]);
         let rows = Rows::Sample(if effort == Effort::Full { tokens as usize } else { 2 });
-        let reference = tilewright_conformance::Reference::new(op, inputs, rows);
+        let reference = tilewright_reference::Reference::new(op, inputs, rows);
         let reference = reference.ok_or_else(|| Error::Input(format!("an input of `{}` is missing", op.name())))?;
         let updated = inputs.iter().filter(|(name, _)| op.outputs().iter().any(|spec| spec.name == **name));
         let updated = updated.map(|(name, tensor)| (name.clone(), tensor.clone())).collect();
@@ -153,7 +153,7 @@ impl Reference {
         // The weights are too large to copy, so add the tokens' inputs to the same map.
         weights.extend(tokens.iter().map(|(name, tensor)| (name.clone(), picked(tensor))));
         let few = self.op.with_tokens(disputed.len() as u32).ok();
-        let reference = few.and_then(|few| tilewright_conformance::Reference::new(&few, weights, Rows::All));
+        let reference = few.and_then(|few| tilewright_reference::Reference::new(&few, weights, Rows::All));
         let reference = reference.ok_or_else(|| format!("tokens {disputed:?} differ from the first schedule's"))?;
         let verdict = reference.judge(&[(name.to_owned(), picked(output))].into());
         verdict.map(drop).map_err(|why| format!("of the tokens {disputed:?}, {why}"))
@@ -175,10 +175,10 @@ fn agreement(op: &Op) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use tilewright_conformance::make_exact;
     use tilewright_device::Device;
     use tilewright_jit::{Choice, Options};
     use tilewright_ops::Settings;
+    use tilewright_reference::make_exact;
 
     #[test]
     fn an_fp8_token_that_is_a_twentieth_off_fails_in_the_sample_and_outside_it() {

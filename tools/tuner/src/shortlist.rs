@@ -17,7 +17,7 @@ const NEAR: usize = 6;
 pub fn diverse<'a>(ranked: impl IntoIterator<Item = &'a Estimate>, count: usize) -> Vec<Schedule> {
     let (mut ahead, mut scored) = (BTreeMap::new(), Vec::new());
     let mut limit = None;
-    for Estimate { schedule, seconds } in ranked {
+    for Estimate { schedule, seconds, .. } in ranked {
         let same = ahead.entry(&schedule.params).and_modify(|same| *same += 1).or_insert(0);
         if *seconds <= *limit.get_or_insert(seconds * HOPELESS) || scored.len() < FEW {
             scored.push((seconds * SAMENESS.powi(*same), schedule));
@@ -83,6 +83,7 @@ mod tests {
             [(64, 4, 1.0), (64, 8, 1.01), (128, 4, 1.03), (256, 4, 2.5)].map(|(size, warps, seconds)| Estimate {
                 schedule: Schedule { params: [("BM".into(), size)].into(), warps, ..Schedule::default() },
                 seconds,
+                pressure: 0.0,
             });
         let order: Vec<_> = diverse(&ranked, 9).iter().map(Schedule::to_string).collect();
         assert_eq!(order, ["BM=64", "BM=128", "BM=64,warps=8"]);
@@ -91,8 +92,11 @@ mod tests {
     #[test]
     fn no_cluster_is_a_neighbour_of_one_along_either_axis_whatever_the_model_thinks() {
         let with = |cluster, cluster_axis| Schedule { cluster, cluster_axis, ..Schedule::default() };
-        let ranked = [(2, 1, 1.0), (2, 0, 1.1), (1, 0, 9.0)]
-            .map(|(size, axis, seconds)| Estimate { schedule: with(size, axis), seconds });
+        let ranked = [(2, 1, 1.0), (2, 0, 1.1), (1, 0, 9.0)].map(|(size, axis, seconds)| Estimate {
+            schedule: with(size, axis),
+            seconds,
+            pressure: 0.0,
+        });
         assert_eq!(neighbours(&with(2, 1), ranked.iter()), [with(2, 0), with(1, 0)]);
     }
 }

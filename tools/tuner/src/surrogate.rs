@@ -60,7 +60,7 @@ pub fn promising<'a>(
     count: usize,
 ) -> Vec<Schedule> {
     let mut best = None;
-    let point = |Estimate { schedule, seconds }: &'a Estimate| {
+    let point = |Estimate { schedule, seconds, .. }: &'a Estimate| {
         let fields = schedule.fields().into_iter().map(|(_, value)| f64::from(value).max(0.5).log2()).collect();
         let (predicted, mean) = ((seconds / *best.get_or_insert(*seconds)).ln(), seconds.ln());
         let point = Point { schedule, fields, predicted, mean, variance: 0.0, factor: Vec::new(), is_tried: false };
@@ -115,7 +115,7 @@ mod tests {
                 schedule.clone(),
                 2.0 * seconds * [1.0, 0.95, 0.85, 0.9][split as usize] * [1.0, 0.9][swap as usize],
             );
-            ranked.push(Estimate { schedule, seconds });
+            ranked.push(Estimate { schedule, seconds, pressure: 0.0 });
         }
         ranked.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
         let least = |times: &BTreeMap<Schedule, f64>| times.values().copied().fold(f64::INFINITY, f64::min);

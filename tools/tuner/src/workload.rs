@@ -7,11 +7,11 @@ use crate::routing::Routing;
 use crate::timer::Timer;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
-use tilewright_conformance::{make_exact, random_inputs_where};
 use tilewright_device::{Buffer, Device, Kind, Launch, Tensor};
 use tilewright_ir::Elem;
 use tilewright_jit::{Error, Jit, OpKey, Source};
 use tilewright_ops::{HostTensor, HostTensors, Op, Ready, TensorSpec};
+use tilewright_reference::{make_exact, random_inputs_where};
 
 /// Weights are replicated until they take this many bytes, as in tools/peers.
 const COLD_BYTES: usize = 256 << 20;

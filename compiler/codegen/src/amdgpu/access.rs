@@ -8,7 +8,7 @@ use super::isa::{Amd, bytes_of, carrier, carry, uncarry};
 use crate::gpu::{Addresses, Piece, Place, Registers, RoleEmitter};
 use crate::mlir::{Guard, Type, Value};
 use tilewright_ir::{self as ir, Layout, View};
-use tilewright_passes::decisions::is_near;
+use tilewright_passes::geometry::is_near;
 
 const DESCRIPTOR: Type = Type::pointer(8);
 

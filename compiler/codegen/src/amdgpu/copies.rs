@@ -5,7 +5,7 @@ use super::isa::Amd;
 use crate::gpu::{RoleEmitter, unit};
 use crate::mlir::Guard;
 use tilewright_ir::{Layout, Slot, View};
-use tilewright_passes::decisions::copy_layout;
+use tilewright_passes::geometry::copy_layout;
 
 const SCOPE: &str = r#"[#llvm.alias_scope<id = "copies", domain = <id = "rings">>]"#;
 
@@ -16,13 +16,13 @@ pub const APART_FROM_COPIES: (&str, &str) = ("noalias_scopes", SCOPE);
 impl RoleEmitter<'_, Amd> {
     pub fn copy(&self, from: &View, to: Slot) {
         let (buffer, shape) = (&self.kernel.buffers[to.buffer], self.kernel.view_type(from).shape);
-        let layout = copy_layout(buffer, shape.len(), self.cx.gpu, self.role.warps);
+        let layout = copy_layout(buffer, shape.len(), self.gpu, self.role.warps);
         let width = self.width(from, &layout).min(unit(buffer));
         let inside = self.inside(&layout, &shape, None);
         // A warp skips a copy that none of its lanes takes part in.
         let certain = inside.iter().step_by(width as usize).filter(|guard| guard.is_none()).count();
         self.state.borrow_mut().insert(to.buffer, certain as u32);
-        if self.cx.gpu.async_in_lane_order {
+        if self.gpu.async_in_lane_order {
             return self.copy_in_lane_order(from, to, (&layout, width), &inside);
         }
         let (address, name) = (

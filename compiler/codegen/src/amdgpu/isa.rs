@@ -3,7 +3,7 @@
 use super::copies::APART_FROM_COPIES;
 use super::generation::Generation;
 use crate::gpu::{Approximation, Block, Fragment, Isa, Registers, RoleEmitter, Source, WordPlace};
-use crate::mlir::{Builder, Guard, Lane, Type, Value};
+use crate::mlir::{Builder, Guard, Lane, Predicate, Type, Value};
 use std::cell::RefCell;
 use std::collections::HashMap;
 use tilewright_ir::{self as ir, Buffer, InstData, Op};
@@ -74,6 +74,11 @@ impl Isa for Amd {
         Some(vec![])
     }
 
+    fn end_block(e: &RoleEmitter<Self>) {
+        let zero = || e.b.asm("s_mov_b32 $0, 0", "=s", &[], &[Type::I32])[0];
+        e.b.while_loop(&[], |_| e.b.compare(Predicate::Ne, zero(), e.int(0)), |_| Vec::new());
+    }
+
     /// Descriptors and the conditions of branches must be in scalar registers.
     fn uniform(e: &RoleEmitter<Self>, value: Value) -> Value {
         let (b, bits) = (e.b, e.b.to_bits(value));
@@ -96,6 +101,19 @@ impl Isa for Amd {
             _ => ("ds.swizzle", vec![bits, e.int(mask << 10 | 31)]),
         };
         b.bitcast(e.call(name, &operands, Type::I32), value.ty)
+    }
+
+    fn shuffle(e: &RoleEmitter<Self>, word: Value, lane: Value) -> Value {
+        e.call("ds.bpermute", &[e.b.shl(lane, 2), word], Type::I32)
+    }
+
+    fn load_global(e: &RoleEmitter<Self>, guard: Value, count: u32, pointer: Value) -> Registers {
+        e.b.unpack(e.b.load(Type::I32.vector(count), e.b.select(guard, pointer, e.isa.zeros), 4 * count))
+    }
+
+    fn store_global(e: &RoleEmitter<Self>, guard: Value, values: &[Value], pointer: Value) {
+        let value = carry(e.b, values);
+        e.b.when(guard, || e.b.store(value, pointer, bytes_of(value.ty)));
     }
 
     fn load_shared(e: &RoleEmitter<Self>, guard: Guard, element: Type, count: u32, pointer: Value) -> Registers {

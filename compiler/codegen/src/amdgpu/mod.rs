@@ -16,8 +16,8 @@ use crate::gpu::{Block, GLOBAL, RoleEmitter, SHARED, entry_name, own_params, par
 use crate::mlir::{Builder, Type};
 use generation::Generation;
 use isa::Amd;
-use tilewright_passes::decisions::COPY_BYTES;
-use tilewright_passes::{Gpu, GpuLaunch, Param, Scheduled};
+use tilewright_passes::COPY_BYTES;
+use tilewright_passes::{GpuLaunch, Param, Scheduled};
 
 /// Packed `f32` instructions cannot run beside matrix instructions, as single ones can. Halves of registers, which
 /// only gfx11 would use, gain nothing here. And gfx1250's registers past 256 take a switch of banks, which LLVM 22 puts
@@ -31,12 +31,12 @@ const CODE_OBJECT_VERSION: &str = r#"[#llvm.mlir.module_flag<error, "amdhsa_code
 const VECTOR_UNITS: u32 = 4;
 
 /// The grid's size is a parameter, so a kernel has no hidden ones, and any dispatcher can start it from its plan.
-pub fn emit(b: &Builder, scheduled: &Scheduled, gpu: &Gpu) -> GpuLaunch {
-    let kernel = &scheduled.kernel;
+pub fn emit(b: &Builder, scheduled: &Scheduled) -> GpuLaunch {
+    let Scheduled { kernel, gpu, .. } = scheduled;
     let params: Vec<Param> = own_params(kernel).chain([Param::Blocks]).collect();
     let signature: Vec<_> = params.iter().map(|param| param_type(b, kernel, param)).collect();
     let (threads, entry) = (scheduled.warps * gpu.lanes, entry_name(kernel));
-    let waves = (scheduled.warps * scheduled.schedule.resident).div_ceil(VECTOR_UNITS);
+    let waves = (scheduled.warps * scheduled.least_resident).div_ceil(VECTOR_UNITS);
     let attributes = [
         ("rocdl.kernel", "unit"),
         ("rocdl.flat_work_group_size", &format!("\"{threads},{threads}\"")),
@@ -51,7 +51,7 @@ pub fn emit(b: &Builder, scheduled: &Scheduled, gpu: &Gpu) -> GpuLaunch {
         let zeros = b.device_global("zeros", COPY_BYTES, GLOBAL, true);
         let isa = Amd { generation: Generation::of(gpu), zeros };
         let params = params.iter().cloned().zip(values.iter().copied()).collect();
-        RoleEmitter::run(&Block::new(b, isa, (scheduled, gpu), params, [shared, warp, b.rem(thread, lanes)]), 0);
+        RoleEmitter::run(&Block::new(b, isa, scheduled, params, [shared, warp, b.rem(thread, lanes)]), 0);
         None
     });
     GpuLaunch { entry, params, grid: scheduled.grid.clone(), threads, shared_bytes: 0, dependent: false }

@@ -25,7 +25,7 @@ pub use loader::{CpuArguments, CpuKernel};
 use crate::mlir::{Builder, Type};
 use emitter::{Analysis, Emitter};
 use tilewright_ir::{Kernel, Op};
-use tilewright_passes::{Cpu, Launch, Refusal, Schedule};
+use tilewright_passes::{Cpu, Launch, Refusal};
 
 /// The most scratch memory that a kernel may need on each thread.
 pub const MAX_SCRATCH_BYTES: u64 = 16 << 20;
@@ -40,22 +40,8 @@ pub const PIPELINE: &str = "function(early-cse,simplifycfg,instcombine<no-verify
 
 const ZEROS: &str = "tilewright.zeros";
 
-fn check_knobs(schedule: &Schedule) -> Result<(), Refusal> {
-    if schedule.band == 0 {
-        return Err(Refusal::new("`band` must be at least 1"));
-    }
-    let usual = Schedule { params: schedule.params.clone(), band: schedule.band, ..Schedule::default() };
-    match schedule.fields().into_iter().zip(usual.fields()).find(|(given, usual)| given != usual) {
-        Some(((name, given), (_, usual))) => {
-            Err(Refusal::new(format!("`{name}={given}` is for GPUs; on the CPU `{name}` must be {usual}")))
-        }
-        None => Ok(()),
-    }
-}
-
-/// Fills the module with the two functions that the loader calls.
-pub fn emit(b: &Builder, kernel: &Kernel, cpu: &Cpu, schedule: &Schedule) -> Result<Launch, Refusal> {
-    check_knobs(schedule)?;
+/// Fills the module with the two functions that the loader calls. Tiles are visited in bands `band` high.
+pub fn emit(b: &Builder, kernel: &Kernel, cpu: &Cpu, band: u32) -> Result<Launch, Refusal> {
     let Some((&last, preamble)) = kernel.regions[kernel.body].insts.split_last() else {
         return Err(Refusal::new("the kernel is empty"));
     };
@@ -81,7 +67,7 @@ pub fn emit(b: &Builder, kernel: &Kernel, cpu: &Cpu, schedule: &Schedule) -> Res
     let mut scratch_bytes = Ok(0);
     b.function(&entry, &[&params[..], &[(Type::I64, ""); 2]].concat(), &attributes, |params| {
         let emitter = start(params);
-        emitter.run_tiles(counts, *body, schedule.band, params[3], params[4]);
+        emitter.run_tiles(counts, *body, band, params[3], params[4]);
         scratch_bytes = emitter.scratch.borrow().bytes();
         None
     });

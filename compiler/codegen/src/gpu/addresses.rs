@@ -4,8 +4,7 @@ use super::Isa;
 use super::role::RoleEmitter;
 use super::threads::{held_width, register_sources};
 use crate::mlir::{Guard, Predicate, Type, Value};
-use tilewright_ir::{Dim, Index, Layout, View};
-use tilewright_passes::decisions::access_width;
+use tilewright_ir::{self as ir, Dim, Index, Layout, View};
 
 /// One access of a thread: `width` registers from `first`.
 pub struct Piece {
@@ -48,23 +47,44 @@ struct Stride {
 impl<I: Isa> RoleEmitter<'_, I> {
     /// How many neighbours of `view` each of this thread's accesses takes.
     pub fn width(&self, view: &View, layout: &Layout) -> u32 {
-        held_width(layout, &self.kernel.view_type(view).shape, access_width(self.kernel, &self.facts, view))
+        held_width(layout, &self.kernel.view_type(view).shape, view.mode.width)
     }
 
     /// `origins` are the coordinates of the thread's first register. For a view that `is_near`, the base is the same in
     /// all threads and offsets are 32 bits wide; else they are 64.
     pub fn addresses(&self, view: &View, layout: &Layout, width: u32, origins: &[Value], is_near: bool) -> Addresses {
+        self.addresses_within(view, layout, width, origins, (is_near, view.index.len()))
+    }
+
+    /// Where a span's positions end on an axis.
+    pub fn limit(&self, end: Option<ir::Value>, dim: Dim) -> Value {
+        let size = self.size(dim);
+        end.map_or(size, |end| self.b.max(self.b.min(self.scalar(end), size), self.int(0)))
+    }
+
+    fn size(&self, dim: Dim) -> Value {
+        match dim {
+            Dim::Static(size) => self.int(size),
+            Dim::Dynamic(arg) => self.arg(arg),
+        }
+    }
+
+    /// Only the first `checked` indices are tested against their bounds.
+    fn addresses_within(
+        &self,
+        view: &View,
+        layout: &Layout,
+        width: u32,
+        origins: &[Value],
+        (is_near, checked): (bool, usize),
+    ) -> Addresses {
         let (b, tensor, registers) = (self.b, &self.kernel.tensors[view.tensor], layout.register_shape());
         let mut stride = Stride { dynamic: None, constant: tensor.elem.bytes().into() };
         let (mut base, mut common) = (self.pointer(view.tensor), view.only_if.map(|condition| self.scalar(condition)));
         let mut terms: Vec<Vec<Term>> = Vec::new();
         let mut next_axis = layout.rank();
-        for (index, &dim) in view.index.iter().zip(&tensor.dims).rev() {
-            let size = match dim {
-                Dim::Static(size) => self.int(size),
-                Dim::Dynamic(arg) => self.arg(arg),
-            };
-            let checked = !self.facts.in_bounds(index, dim);
+        for (place, (index, &dim)) in view.index.iter().zip(&tensor.dims).enumerate().rev() {
+            let (size, checked) = (self.size(dim), place < checked && !self.facts.in_bounds(index, dim));
             let below = |position, limit| checked.then(|| b.compare(Predicate::Below, position, limit));
             let bytes = |position| {
                 let scaled = b.mul_const(b.sext(position, Type::I64), stride.constant);
@@ -79,7 +99,7 @@ impl<I: Isa> RoleEmitter<'_, I> {
                 }
                 Index::Span { start, end, .. } => {
                     let origin = b.add(self.scalar(start), origins[next_axis - 1]);
-                    let limit = end.map_or(size, |end| b.max(b.min(self.scalar(end), size), self.int(0)));
+                    let limit = self.limit(end, dim);
                     base = b.offset(base, bytes(if is_near { self.scalar(start) } else { origin }));
                     let near = is_near.then(|| own_bytes(origins[next_axis - 1]));
                     let term = |step: u32| Term {
@@ -104,7 +124,10 @@ impl<I: Isa> RoleEmitter<'_, I> {
             next_axis -= rank;
             match dim {
                 Dim::Static(size) => stride.constant = stride.constant.wrapping_mul(size.into()),
-                Dim::Dynamic(_) => {
+                Dim::Dynamic(arg) => {
+                    // This shows LLVM the low bits of the addresses, so that a shift by a constant costs nothing.
+                    let multiple = i64::from(self.kernel.args[arg].multiple);
+                    let size = if view.mode.is_realigned { b.and_const(size, -(multiple & -multiple)) } else { size };
                     let size = b.zext(size, Type::I64);
                     stride.dynamic = Some(stride.dynamic.map_or(size, |inner| b.mul(inner, size)));
                 }
@@ -130,7 +153,22 @@ impl<I: Isa> RoleEmitter<'_, I> {
 
     /// The same for a part of the view, in which this thread's first register is at `origins`.
     pub fn pieces_from(&self, view: &View, layout: &Layout, width: u32, origins: &[Value]) -> Vec<Piece> {
-        let (b, Addresses { base, common, places }) = (self.b, self.addresses(view, layout, width, origins, false));
+        self.with_pointers(self.addresses(view, layout, width, origins, false))
+    }
+
+    /// A piece for each run of `run` neighbours, whose bounds along the last axis are left to the caller.
+    pub fn unbounded_runs(&self, view: &View, layout: &Layout, run: u32) -> Vec<Piece> {
+        self.with_pointers(self.addresses_within(
+            view,
+            layout,
+            run,
+            &self.origins(layout),
+            (false, view.index.len() - 1),
+        ))
+    }
+
+    fn with_pointers(&self, Addresses { base, common, places }: Addresses) -> Vec<Piece> {
+        let b = self.b;
         let piece = |Place { first, offsets, constant, in_bounds }| {
             let pointer = offsets.into_iter().fold(base, |pointer, offset| b.offset(pointer, offset));
             Piece { first, pointer: b.offset_const(pointer, constant), in_bounds: b.both(common, in_bounds) }

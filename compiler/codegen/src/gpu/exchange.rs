@@ -5,7 +5,8 @@ use super::role::{Registers, RoleEmitter};
 use super::threads::held_width;
 use crate::mlir::{Guard, Type, Value};
 use tilewright_ir::{self as ir, Elem, Layout};
-use tilewright_passes::decisions::{COPY_BYTES, exchange_pitch};
+use tilewright_passes::COPY_BYTES;
+use tilewright_passes::geometry::exchange_pitch;
 
 impl<I: Isa> RoleEmitter<'_, I> {
     /// Gives `registers`, which have the shape and layout of `from`, in the shape and layout of `to`.

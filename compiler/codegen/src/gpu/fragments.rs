@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use tilewright_ir::{self as ir, Digit, Layout, Op, Operand, Owner, Slot};
 use tilewright_passes::Numbers;
-use tilewright_passes::decisions::Tiling;
+use tilewright_passes::geometry::Tiling;
 
 /// A word of an operand: which of the thread's rows it is in, and which of that row's words it is.
 pub type WordPlace = [u32; 2];
@@ -76,11 +76,20 @@ impl<I: Isa> RoleEmitter<'_, I> {
                     (Supply::Held, words_of(codes), self.registers(scales))
                 }
                 Some(&Op::Dequantize { codes, scales }) => (Supply::Coded([codes, scales]), vec![], vec![]),
-                _ => (Supply::Held, words_of(tile), vec![]),
+                _ => (Supply::Held, self.b.words(&self.zero_padded(tile), Type::I32), vec![]),
             },
         };
         let words = (0..).zip(held).map(|(i, word)| ([i / row_words, i % row_words], word)).collect();
         Side { supply, words, scales, rows, tiles, row_words }
+    }
+
+    /// An operand's registers, with zeros in those that lie past its K.
+    fn zero_padded(&self, tile: ir::Value) -> Registers {
+        let ty = self.kernel.ty(tile);
+        let (zero, inside) = (self.b.zero(self.math.ty(ty.elem)), self.inside_axis(&self.layout(tile), 1, ty.shape[1]));
+        let masked =
+            |(value, inside): (Value, Option<Value>)| inside.map_or(value, |it| self.b.select(it, value, zero));
+        self.registers(tile).into_iter().zip(inside).map(masked).collect()
     }
 
     /// One word of an operand, and whichever others come with it.
@@ -110,15 +119,10 @@ impl<I: Isa> RoleEmitter<'_, I> {
 
     /// A `Dequantize`. What only a warp's matrix instructions take is left to them.
     pub(super) fn decoded(&self, parts: [ir::Value; 2], result: ir::Value) -> Registers {
-        let (kernel, count) = (self.kernel, self.layout(result).registers() as usize);
-        let is_used = |op: &Op| !matches!(op, Op::Mma { .. } | Op::ScaledMma { .. }) && op.operands().contains(&result);
-        let is_yielded = |region| kernel.regions[region].yields.contains(&result);
-        let is_needed = kernel.ops(self.role.body).any(is_used)
-            || kernel.nested_regions(self.role.body).into_iter().any(is_yielded);
-        if is_needed || self.cx.gpu.mma[0].fragments.is_none() {
+        if self.needed_whole.contains(&result) || self.gpu.mma[0].is_async() {
             self.decode_share(parts, 0..1, 1)
         } else {
-            vec![self.b.poison(Type::BF16); count]
+            vec![self.b.poison(Type::BF16); self.layout(result).registers() as usize]
         }
     }
 
@@ -143,7 +147,7 @@ impl<I: Isa> RoleEmitter<'_, I> {
         acc: ir::Value,
         plan: ir::MmaPlan,
     ) -> Registers {
-        let tiling = Tiling::of(self.cx.gpu, plan);
+        let tiling = Tiling::of(self.gpu, plan);
         let (mma, operands) = (tiling.mma, if tiling.swap { [operands[1], operands[0]] } else { operands });
         let fragments = mma.fragments.expect("only such an instruction is left to this");
         let is_like_sums = |side: usize| matches!(*operands[side], Operand::Registers(tile) if self.layout(tile) != tiling.operand(side, false));

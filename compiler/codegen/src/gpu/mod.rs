@@ -7,6 +7,7 @@ mod addresses;
 mod exchange;
 mod fragments;
 mod narrow;
+mod realign;
 mod reduce;
 mod role;
 mod slots;
@@ -22,7 +23,6 @@ pub use threads::register_sources;
 use crate::elementwise::{Elementwise, Hardware};
 use crate::mlir::{Builder, Guard, Type, Value};
 use tilewright_ir::{self as ir, Arg, Facts, InstData, Kernel, ReduceOp, Tensor};
-use tilewright_passes::decisions::Context;
 use tilewright_passes::{Gpu, Numbers, Param, Scheduled};
 
 /// Address spaces, which both vendors number alike.
@@ -41,13 +41,8 @@ pub trait Isa: Sized {
     /// Emits an instruction and gives its results' registers, unless the common code is to.
     fn instruction(e: &RoleEmitter<Self>, inst: &InstData) -> Option<Registers>;
 
-    /// Whether a later instruction will emit this one, in the midst of its own code.
-    fn defers(_: &RoleEmitter<Self>, _inst: ir::Inst) -> bool {
-        false
-    }
-
-    /// Comes before each other instruction, and with `None` at the end of a region.
-    fn before(_: &RoleEmitter<Self>, _next: Option<&InstData>) {}
+    /// Ends the basic block with a branch that the optimiser cannot remove, if long blocks make the back end slow.
+    fn end_block(_: &RoleEmitter<Self>) {}
 
     /// Tells the compiler that all lanes have the same value.
     fn uniform(_: &RoleEmitter<Self>, value: Value) -> Value {
@@ -64,6 +59,14 @@ pub trait Isa: Sized {
     fn reduce_warp(_: &RoleEmitter<Self>, _: ReduceOp, _: Value) -> Option<Value> {
         None
     }
+
+    /// The word that another lane has.
+    fn shuffle(e: &RoleEmitter<Self>, word: Value, lane: Value) -> Value;
+
+    /// Reads `count` words of a tensor in one access, or gives zeros where the guard fails.
+    fn load_global(e: &RoleEmitter<Self>, guard: Value, count: u32, pointer: Value) -> Registers;
+
+    fn store_global(e: &RoleEmitter<Self>, guard: Value, values: &[Value], pointer: Value);
 
     /// Reads `count` neighbours in one access, or gives zeros where the guard fails.
     fn load_shared(e: &RoleEmitter<Self>, guard: Guard, element: Type, count: u32, pointer: Value) -> Registers;
@@ -95,7 +98,7 @@ pub struct Block<'a, I> {
     pub b: &'a Builder,
     pub isa: I,
     pub math: Elementwise<'a>,
-    pub cx: Context<'a>,
+    pub gpu: &'a Gpu,
     pub scheduled: &'a Scheduled,
     pub facts: Facts,
     pub params: Vec<(Param, Value)>,
@@ -129,12 +132,12 @@ impl<'a, I: Isa> Block<'a, I> {
     pub fn new(
         b: &'a Builder,
         isa: I,
-        (scheduled, gpu): (&'a Scheduled, &'a Gpu),
+        scheduled: &'a Scheduled,
         params: Vec<(Param, Value)>,
         [shared, warp, lane]: [Value; 3],
     ) -> Self {
-        let (math, cx) = (Elementwise::new(b, Hardware::GPU), Context { gpu, schedule: &scheduled.schedule });
-        Block { b, isa, math, cx, scheduled, facts: Facts::of(&scheduled.kernel), params, shared, warp, lane }
+        let (math, gpu) = (Elementwise::new(b, Hardware::GPU), &scheduled.gpu);
+        Block { b, isa, math, gpu, scheduled, facts: Facts::of(&scheduled.kernel), params, shared, warp, lane }
     }
 
     pub fn param(&self, wanted: &Param) -> Value {

@@ -6,7 +6,7 @@ use super::role::{Registers, RoleEmitter};
 use super::threads::register_sources;
 use crate::mlir::{Predicate, Value};
 use tilewright_ir::{self as ir, Digit, Owner, ReduceOp};
-use tilewright_passes::decisions::warps_along;
+use tilewright_passes::geometry::warps_along;
 
 /// Combines neighbours, then pairs of them, and so on, which keeps the chain of dependent instructions short.
 fn tree(values: &[Value], combine: &impl Fn(Value, Value) -> Value) -> Value {
@@ -37,7 +37,7 @@ impl<I: Isa> RoleEmitter<'_, I> {
         let mut results: Registers = parts.iter().map(|part| tree(part, &combine)).collect();
 
         let bits: Vec<u32> = layout.digits(axis).iter().copied().flat_map(lane_bits).collect();
-        let is_whole_warp = 1 << bits.len() == self.cx.gpu.lanes;
+        let is_whole_warp = 1 << bits.len() == self.gpu.lanes;
         match results.iter().map(|&own| is_whole_warp.then(|| I::reduce_warp(self, op, own))?).collect() {
             Some(reduced) => results = reduced,
             None => {
@@ -106,7 +106,7 @@ impl<I: Isa> RoleEmitter<'_, I> {
                     }
                 }
                 Owner::Warp { stride } => {
-                    let (warp_bytes, own) = (4 * self.cx.gpu.lanes, self.weigh([(digit, 1)]));
+                    let (warp_bytes, own) = (4 * self.gpu.lanes, self.weigh([(digit, 1)]));
                     let place = b.add(b.mul_const(self.warp, warp_bytes.into()), b.mul_const(self.lane, 4));
                     let offsets: Vec<u32> =
                         (0..totals.len() as u32).map(|i| i * self.role.warps * warp_bytes).collect();

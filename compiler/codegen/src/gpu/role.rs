@@ -5,9 +5,12 @@ use super::threads::register_sources;
 use super::{Block, Isa};
 use crate::mlir::Value;
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use tilewright_ir::{self as ir, BinaryOp, Elem, InstData, Kernel, Layout, Op, Region, Role, UnaryOp, View};
-use tilewright_passes::decisions::reshapes_in_place;
+use tilewright_passes::geometry::reshapes_in_place;
+
+/// The most instructions of the IR in one basic block. Some of LLVM's passes take time with the square of a block's length.
+const LONGEST_BLOCK: usize = 256;
 
 /// One thread's part of a tile.
 pub type Registers = Vec<Value>;
@@ -33,6 +36,8 @@ pub struct RoleEmitter<'a, I: Isa> {
     /// For each ring, a counter for each [`Cursor`].
     pub(super) cursors: Vec<[Value; 2]>,
     pub state: I::State,
+    /// The tiles that anything but a matrix instruction uses.
+    pub(super) needed_whole: HashSet<ir::Value>,
     values: RefCell<HashMap<ir::Value, Registers>>,
 }
 
@@ -51,7 +56,11 @@ impl<'a, I: Isa> RoleEmitter<'a, I> {
         let warp = block.b.add_const(block.warp, -i64::from(role.first_warp));
         let cursors = kernel.rings.keys().map(|_| [block.counter(), block.counter()]).collect();
         let (state, values) = (I::start_role(block), RefCell::default());
-        let emitter = RoleEmitter { block, kernel, role, number, warp, cursors, state, values };
+        let used = kernel.ops(role.body).filter(|op| op.matrix_operands().is_none()).flat_map(Op::operands);
+        let yielded =
+            kernel.nested_regions(role.body).into_iter().flat_map(|region| kernel.regions[region].yields.clone());
+        let needed_whole = used.chain(yielded).collect();
+        let emitter = RoleEmitter { block, kernel, role, number, warp, cursors, state, needed_whole, values };
         emitter.region(role.body);
         emitter
     }
@@ -89,16 +98,19 @@ impl<'a, I: Isa> RoleEmitter<'a, I> {
 
     /// Gives the registers of what the region yields.
     pub fn region(&self, region: Region) -> Registers {
-        for &inst in self.kernel.regions[region].insts.iter().filter(|&&inst| !I::defers(self, inst)) {
-            I::before(self, Some(&self.kernel.insts[inst]));
-            self.emit(&self.kernel.insts[inst]);
+        for (number, insts) in self.kernel.regions[region].insts.chunks(LONGEST_BLOCK).enumerate() {
+            if number > 0 {
+                I::end_block(self);
+            }
+            insts.iter().for_each(|&inst| self.emit(&self.kernel.insts[inst]));
         }
-        I::before(self, None);
         self.all_registers(&self.kernel.regions[region].yields)
     }
 
-    pub fn emit(&self, inst: &InstData) {
-        let mut registers = I::instruction(self, inst).unwrap_or_else(|| self.instruction(inst));
+    fn emit(&self, inst: &InstData) {
+        self.b.move_to_line(inst.line.0);
+        let realigned = self.realigned_access(inst);
+        let mut registers = realigned.or_else(|| I::instruction(self, inst)).unwrap_or_else(|| self.instruction(inst));
         let is_fetched = inst.op.view().is_some() || matches!(inst.op, Op::Reduce { .. } | Op::Reshape(_));
         if is_fetched && inst.results.first().is_some_and(|&result| self.kernel.ty(result).is_scalar()) {
             registers[0] = I::uniform(self, registers[0]);

@@ -5,7 +5,7 @@ use super::role::{Registers, RoleEmitter};
 use super::threads::held_width;
 use crate::mlir::{Predicate, Type, Value};
 use tilewright_ir::{self as ir, Buffer, BufferData, Layout, Ring, RingData, Slot};
-use tilewright_passes::decisions::COPY_BYTES;
+use tilewright_passes::COPY_BYTES;
 
 /// The neighbours in a row that stay together in a buffer.
 pub fn unit(buffer: &BufferData) -> u32 {

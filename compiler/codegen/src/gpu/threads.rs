@@ -92,7 +92,7 @@ impl<I: Isa> RoleEmitter<'_, I> {
             let replicated = digits.iter().map(|(digit, _)| digit.size).product::<u32>() < count;
             replicated.then(|| self.b.compare(Predicate::Eq, self.weigh(digits), number))
         };
-        let first_lane = accounts_for(lanes, self.lane, self.cx.gpu.lanes);
+        let first_lane = accounts_for(lanes, self.lane, self.gpu.lanes);
         self.b.both(first_lane, accounts_for(warps, self.warp, self.role.warps))
     }
 }

@@ -1,12 +1,13 @@
 //! The module under construction, the place where operations go, and the stock passes that lower it.
 
+use super::control::quoted;
 use super::{Type, Value};
 use melior::Context;
 use melior::dialect::{DialectHandle, DialectRegistry};
 use melior::ir::operation::{OperationBuilder, OperationLike, OperationMutLike};
 use melior::ir::{self, Attribute, Block, BlockLike, BlockRef, Identifier, Location, Module, Region, RegionLike};
 use melior::pass::{Pass, PassManager};
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 
@@ -40,7 +41,9 @@ fn new_context() -> Context {
 
 pub struct Builder {
     module: Module<'static>,
-    location: Location<'static>,
+    location: Cell<Location<'static>>,
+    /// The source file and its function's debug information, if lines are recorded.
+    source: OnceCell<(String, Attribute<'static>)>,
     /// The block that operations are appended to.
     block: Cell<RawBlock>,
     /// The first block of the function that is being built.
@@ -67,7 +70,8 @@ impl Builder {
         let body = unsafe { BlockRef::from_raw(module.body().to_raw()) };
         let mut builder = Builder {
             module,
-            location,
+            location: location.into(),
+            source: OnceCell::new(),
             block: body.into(),
             entry: body.into(),
             values: RefCell::default(),
@@ -82,6 +86,29 @@ impl Builder {
             builder.module.as_operation_mut().set_attribute(name, attribute);
         }
         builder
+    }
+
+    /// Makes the module's one function carry a line table for that file, and no other debug information.
+    pub fn record_lines(&self, path: &str, function: &str) {
+        let file = format!(r#"#llvm.di_file<{} in "">"#, quoted(path));
+        let unit = format!(
+            "#llvm.di_compile_unit<id = distinct[0]<>, sourceLanguage = DW_LANG_C, file = {file}, isOptimized = true, \
+             emissionKind = DebugDirectivesOnly>"
+        );
+        let subprogram = format!(
+            r#"#llvm.di_subprogram<id = distinct[1]<>, compileUnit = {unit}, scope = {file}, name = {}, file = {file},
+               subprogramFlags = "Definition|Optimized", type = #llvm.di_subroutine_type<>>"#,
+            quoted(function)
+        );
+        self.source.get_or_init(|| (path.to_owned(), self.attribute(&subprogram)));
+        self.move_to_line(1);
+    }
+
+    /// Gives the next operations that line of the source. With 0 they keep the last one.
+    pub fn move_to_line(&self, line: u32) {
+        if let Some((path, _)) = self.source.get().filter(|_| line > 0) {
+            self.location.set(Location::new(self.context, path, line as usize, 0));
+        }
     }
 
     /// Appends any operation that has no regions.
@@ -146,7 +173,11 @@ impl Builder {
         attributes: Attributes,
         regions: Vec<Region<'static>>,
     ) -> ir::Operation<'static> {
-        let mut state = OperationBuilder::new(name, self.location).add_operands(operands).add_results(results);
+        let location = match self.source.get().filter(|_| name == "llvm.func") {
+            Some(&(_, function)) => Location::fused(self.context, &[self.location.get()], function),
+            None => self.location.get(),
+        };
+        let mut state = OperationBuilder::new(name, location).add_operands(operands).add_results(results);
         for (name, text) in attributes {
             state = state.add_attributes(&[(Identifier::new(self.context, name), self.attribute(text))]);
         }
@@ -160,7 +191,7 @@ impl Builder {
     /// Makes a region of one block and runs `fill`, which gets its arguments, with operations going there.
     pub(super) fn region<R>(&self, arguments: &[Type], fill: impl FnOnce(&[Value]) -> R) -> (Region<'static>, R) {
         let region = Region::new();
-        let types: Vec<_> = arguments.iter().map(|&ty| (self.raw_type(ty), self.location)).collect();
+        let types: Vec<_> = arguments.iter().map(|&ty| (self.raw_type(ty), self.location.get())).collect();
         let block: RawBlock = region.append_block(Block::new(&types));
         let argument = |(i, &ty)| self.adopt(block.argument(i).expect("it was given this argument").into(), ty);
         let arguments: Vec<_> = arguments.iter().enumerate().map(argument).collect();

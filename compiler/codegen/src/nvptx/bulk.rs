@@ -5,7 +5,6 @@ use super::ptx::operand_list;
 use crate::gpu::RoleEmitter;
 use crate::mlir::{Type, Value};
 use tilewright_ir::{Buffer, Engine, Index, Kernel, Op, Slot, View};
-use tilewright_passes::decisions::is_weight;
 use tilewright_passes::{Gpu, Param, TensorMap};
 
 /// The rows of a slot that one block fetches, and the rows of each box that it does so in.
@@ -32,7 +31,7 @@ pub fn tensor_map(kernel: &Kernel, gpu: &Gpu, op: &Op) -> Option<TensorMap> {
 
 impl RoleEmitter<'_, Nvidia> {
     pub fn map_of(&self, op: &Op) -> Value {
-        self.param(&Param::Map(tensor_map(self.kernel, self.cx.gpu, op).expect("this is a bulk copy")))
+        self.param(&Param::Map(tensor_map(self.kernel, self.gpu, op).expect("this is a bulk copy")))
     }
 
     /// The tensor coordinates of the tile's element `[row, column]`, innermost first.
@@ -48,7 +47,7 @@ impl RoleEmitter<'_, Nvidia> {
     /// This block's boxes of a slot: each one's offset in the slot, and its corner in the tensor.
     fn boxes(&self, from: &View, buffer: Buffer, multicast: bool) -> Vec<(Value, Vec<Value>)> {
         let (b, data) = (self.b, &self.kernel.buffers[buffer]);
-        let (share, height) = share_and_box(self.kernel, self.cx.gpu, buffer, multicast);
+        let (share, height) = share_and_box(self.kernel, self.gpu, buffer, multicast);
         let first_row = if multicast { b.mul_const(self.isa.rank, share.into()) } else { self.int(0) };
         let start = b.mul_const(first_row, data.swizzle.into());
         let columns = (0..data.columns).step_by(data.panel_columns() as usize);
@@ -60,9 +59,9 @@ impl RoleEmitter<'_, Nvidia> {
         corners.map(place).collect()
     }
 
-    /// What `stream` adds to a copy whose next operand has that number: to its name, to its text, and the operand.
+    /// What evict-first adds to a copy whose next operand has that number: to its name, to its text, and the operand.
     fn cache_hint(&self, from: &View, operand: usize) -> (&'static str, String, Vec<Value>) {
-        if self.cx.schedule.stream == 0 || !is_weight(self.kernel, from) {
+        if !from.mode.evicts_first {
             return Default::default();
         }
         let policy = self.b.pure_asm("createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", "=l", &[], &[Type::I64]);

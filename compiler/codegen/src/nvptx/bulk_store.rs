@@ -5,12 +5,12 @@ use super::ptx::operand_list;
 use crate::gpu::{RoleEmitter, unit};
 use crate::mlir::{Predicate, Type, Value};
 use tilewright_ir::{self as ir, Buffer, BufferData, Index, Op, View};
-use tilewright_passes::decisions::{copy_layout, store_tiling};
+use tilewright_passes::geometry::{Tiling, copy_layout};
 
 impl RoleEmitter<'_, Nvidia> {
-    pub fn bulk_store(&self, op: &Op, to: &View, value: ir::Value, staging: Buffer) {
+    pub fn bulk_store(&self, op: &Op, to: &View, value: ir::Value, staging: Buffer, plan: ir::MmaPlan) {
         let (b, buffer) = (self.b, &self.kernel.buffers[staging]);
-        let tiling = store_tiling(self.kernel, self.cx, value).expect("only accumulators are stored in bulk");
+        let tiling = Tiling::of(self.gpu, plan);
         // `[rows, columns]` are the instruction's from here on; `turn` gives them in the tile's order.
         let turn = |mut pair: [Value; 2]| {
             pair.rotate_left(tiling.swap.into());
@@ -92,7 +92,7 @@ impl RoleEmitter<'_, Nvidia> {
 
     /// A bulk copy knows only the tensor's bounds, so a piece in which the rows end is copied by its warp.
     fn store_piece_by_threads(&self, to: &View, buffer: &BufferData, slot: Value, within: [Value; 2]) {
-        let (layout, width) = (copy_layout(buffer, 2, self.cx.gpu, 1), unit(buffer));
+        let (layout, width) = (copy_layout(buffer, 2, self.gpu, 1), unit(buffer));
         let origin = [0, 1].map(|axis| self.origin(&layout, axis));
         let offsets = layout.register_coordinates();
         for piece in self.pieces_from(to, &layout, width, &[0, 1].map(|axis| self.b.add(within[axis], origin[axis]))) {

@@ -8,7 +8,7 @@ use super::ptx::operand_list;
 use crate::gpu::{Block, Registers, RoleEmitter};
 use crate::mlir::{Predicate, Type, Value};
 use tilewright_ir::Op;
-use tilewright_passes::decisions::{BARRIER_BYTES, sent_bytes};
+use tilewright_passes::geometry::{BARRIER_BYTES, sent_bytes};
 
 impl Block<'_, Nvidia> {
     /// The two barriers, and the tiles after them.
@@ -27,11 +27,13 @@ impl Block<'_, Nvidia> {
 impl RoleEmitter<'_, Nvidia> {
     pub fn cluster_sum(&self, op: &Op, registers: &[Value]) -> Registers {
         let (b, ptx, others) = (self.b, self.ptx(), self.kernel.cluster - 1);
-        let ([arrived, read, tiles], bytes) =
-            self.inbox().zip(sent_bytes(self.kernel, self.cx, op)).expect("a sum has an inbox");
+        let ([arrived, read, tiles], bytes) = self
+            .inbox()
+            .zip(sent_bytes(self.kernel, self.role.warps * self.gpu.lanes, op))
+            .expect("a sum has an inbox");
         let lap = b.load(Type::I32, self.state.sums_done, 4);
         b.store(b.xor(lap, self.int(1)), self.state.sums_done, 4);
-        let lanes = self.cx.gpu.lanes;
+        let lanes = self.gpu.lanes;
         let thread = b.add(b.mul_const(self.warp, lanes.into()), self.lane);
         let (own, step) = (b.offset(tiles, b.mul_const(thread, 16)), 16 * self.role.warps * lanes);
 

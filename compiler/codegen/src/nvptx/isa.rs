@@ -1,9 +1,11 @@
 //! What NVIDIA's instructions do their own way.
 
-use super::scaled::{Strips, late_scales};
+use super::mma::zeros_of_single_steps;
+use super::strips::Strips;
 use crate::gpu::{Approximation, Block, Fragment, Isa, Registers, RoleEmitter, Source, WordPlace};
 use crate::mlir::{Guard, Type, Value};
 use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
 use tilewright_ir::{self as ir, InstData, Op, ReduceOp};
 use tilewright_passes::Numbers;
 
@@ -24,8 +26,8 @@ pub struct State {
     /// Stores of copies by threads that wait for their ring's commit: guard, values and address.
     pub held_back: RefCell<Vec<(Guard, Registers, Value)>>,
     pub strips: RefCell<Strips>,
-    /// See [`late_scales`].
-    pub late_scales: Vec<(ir::Inst, ir::Value)>,
+    /// The accumulators that are known to hold zeros, beside constants.
+    pub zeros: HashSet<ir::Value>,
 }
 
 impl Isa for Nvidia {
@@ -37,10 +39,10 @@ impl Isa for Nvidia {
             laps: block.scheduled.kernel.rings.keys().map(|_| block.counter()).collect(),
             seen_full: block.scheduled.kernel.rings.keys().map(|_| block.counter()).collect(),
             sums_done: block.counter(),
-            early: block.cx.gpu.overlaps_launches.into(),
+            early: block.gpu.overlaps_launches.into(),
             held_back: RefCell::default(),
             strips: RefCell::default(),
-            late_scales: late_scales(&block.scheduled.kernel, block.cx),
+            zeros: zeros_of_single_steps(&block.scheduled.kernel),
         }
     }
 
@@ -58,11 +60,9 @@ impl Isa for Nvidia {
             Op::AwaitPrevious => {
                 e.state.early.set(false);
                 ptx.run("griddepcontrol.wait;", &[]);
-                if e.cx.schedule.early == 0 {
-                    ptx.run("griddepcontrol.launch_dependents;", &[]);
-                }
             }
-            _ if e.cx.gpu.specializes_warps => return e.between_roles(inst),
+            Op::LaunchDependents => ptx.run("griddepcontrol.launch_dependents;", &[]),
+            _ if e.gpu.specializes_warps => return e.between_roles(inst),
             Op::Commit(_) => ptx.run("cp.async.commit_group;", &[]),
             Op::RingBarrier { pending, .. } => {
                 pending.iter().for_each(|pending| ptx.run(&format!("cp.async.wait_group {pending};"), &[]));
@@ -73,19 +73,11 @@ impl Isa for Nvidia {
         Some(vec![])
     }
 
-    fn defers(e: &RoleEmitter<Self>, inst: ir::Inst) -> bool {
-        e.state.late_scales.iter().any(|&(late, _)| late == inst)
-    }
-
-    fn before(e: &RoleEmitter<Self>, next: Option<&InstData>) {
-        e.settle_strips(next);
-    }
-
     /// For this role alone: the block's own would wait for warps that never come.
     fn barrier(e: &RoleEmitter<Self>) {
         match e.role.warps {
             1 => e.ptx().sync_warp(),
-            warps => e.ptx().run(&format!("bar.sync {}, {};", e.number + 1, warps * e.cx.gpu.lanes), &[]),
+            warps => e.ptx().run(&format!("bar.sync {}, {};", e.number + 1, warps * e.gpu.lanes), &[]),
         }
     }
 
@@ -95,6 +87,24 @@ impl Isa for Nvidia {
 
     fn reduce_warp(e: &RoleEmitter<Self>, op: ReduceOp, value: Value) -> Option<Value> {
         e.ptx().reduce_warp(op, value)
+    }
+
+    fn shuffle(e: &RoleEmitter<Self>, word: Value, lane: Value) -> Value {
+        e.ptx().shuffle("idx", word, lane)
+    }
+
+    fn load_global(e: &RoleEmitter<Self>, guard: Value, count: u32, pointer: Value) -> Registers {
+        // A stale line must not stay in the L1 cache. The next steps of a producer should find their rows in the L2.
+        let name = match (e.state.early.get(), e.number) {
+            (true, _) => "ld.global.cg",
+            (false, 0) => "ld.global",
+            (false, _) => "ld.global.L2::256B",
+        };
+        e.ptx().load_as(name, guard, Type::I32, count, pointer)
+    }
+
+    fn store_global(e: &RoleEmitter<Self>, guard: Value, values: &[Value], pointer: Value) {
+        e.ptx().store(Some(guard), values, pointer);
     }
 
     fn load_shared(e: &RoleEmitter<Self>, guard: Guard, element: Type, count: u32, pointer: Value) -> Registers {
@@ -143,15 +153,18 @@ impl RoleEmitter<'_, Nvidia> {
         match op {
             Op::Acquire(ring) => return Some(vec![self.acquire(*ring)]),
             Op::Wait(ring) => return Some(vec![self.wait(*ring)]),
-            Op::Mma { a, b, acc, plan } => return Some(self.mma(a, b, *acc, *plan)),
-            Op::ScaledMma { a, b, scale, acc, plan } => {
-                return Some(self.scaled_mma([a, b], *scale, *acc, *plan, inst.results[0]));
+            Op::Mma { a, b, acc, plan } => return Some(self.mma([a, b], *acc, *plan)),
+            Op::StripMma { a, b, strip, plan } => return Some(self.strip_mma([a, b], *strip, *plan)),
+            Op::AddStrip { products, scale, acc, strip, plan } => {
+                return Some(self.add_strip([*products, *scale, *acc], *strip, *plan));
             }
+            Op::LoadBand { from, band, plan } => return Some(self.load_band(*from, *band, *plan, inst.results[0])),
+            Op::Peek(ring) => self.peek(*ring),
             Op::MmaWait { pending, values } => return Some(self.mma_wait(*pending, &self.all_registers(values))),
             Op::ClusterSum(values) => return Some(self.cluster_sum(op, &self.all_registers(values))),
             Op::Commit(ring) => self.commit(*ring),
             Op::Release(ring) => self.release(*ring),
-            Op::BulkStore { to, value, staging } => self.bulk_store(op, to, *value, *staging),
+            Op::BulkStore { to, value, staging, plan } => self.bulk_store(op, to, *value, *staging, *plan),
             Op::Prefetch { from, buffer, multicast } => self.prefetch(op, from, *buffer, *multicast),
             Op::Stash { value, to } => {
                 self.stash(*value, *to);

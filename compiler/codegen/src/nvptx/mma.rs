@@ -4,8 +4,9 @@ use super::Nvidia;
 use super::ptx::operand_list;
 use crate::gpu::{Registers, RoleEmitter, as_tile};
 use crate::mlir::{Type, Value};
-use tilewright_ir::{self as ir, BufferData, Def, Elem, Op, Operand, Scalar, Slot};
-use tilewright_passes::decisions::Tiling;
+use std::collections::HashSet;
+use tilewright_ir::{self as ir, BufferData, Kernel, MmaPlan, Op, Operand, Slot, Strip};
+use tilewright_passes::geometry::Tiling;
 
 /// The bits of an address that are its offset in the block's own shared memory.
 const SHARED_OFFSET: i64 = 0x3ffff;
@@ -18,31 +19,31 @@ fn descriptor_fields(buffer: &BufferData, transposed: bool) -> i64 {
     (u64::from(next_panel) << 16 | u64::from(buffer.alignment() / 16) << 32 | u64::from(swizzle) << 62).cast_signed()
 }
 
-/// The part of a group's accumulator that one run of instructions covers.
-#[derive(Clone, Copy)]
-pub struct Strip {
-    /// Which of the group's strips of rows it is in.
-    pub number: u32,
-    column: u32,
-    pub width: u32,
-    /// A thread's registers in one row of the whole accumulator.
-    per_row: u32,
+/// The places of a strip's registers, in the order in which an instruction wants them: for each eight columns, two of the upper
+/// row and then two of the lower. They are counted in a tile with `columns` columns in each warpgroup.
+pub fn strip_registers(
+    plan: &MmaPlan,
+    Strip { band, column, .. }: Strip,
+    columns: u32,
+) -> impl Iterator<Item = usize> + use<> {
+    let place = move |i| (2 * band + i / 2 % 2) * columns / 4 + column / 4 + i / 4 * 2 + i % 2;
+    (0..plan.columns / 2).map(place).map(|place| place as usize)
 }
 
-impl Strip {
-    pub fn all(tiling: &Tiling, width: u32) -> impl Iterator<Item = Strip> {
-        let (columns, count) = (tiling.group_columns(), tiling.shape[0] / tiling.mma.rows / tiling.groups[0]);
-        let across = move |number| {
-            (0..columns / width).map(move |i| Strip { number, column: i * width, width, per_row: columns / 4 })
-        };
-        (0..count).flat_map(across)
-    }
-
-    /// For each eight columns, the instruction wants two registers of the upper row, then two of the lower.
-    pub fn registers(self) -> impl Iterator<Item = usize> {
-        let place = move |i| (2 * self.number + i / 2 % 2) * self.per_row + self.column / 4 + i / 4 * 2 + i % 2;
-        (0..self.width / 2).map(place).map(|place| place as usize)
-    }
+/// The accumulators that a loop of one step starts from zero. LLVM would clear one between two dots, and ptxas then waits for the
+/// first.
+pub fn zeros_of_single_steps(kernel: &Kernel) -> HashSet<ir::Value> {
+    let carried = kernel.ops(kernel.body).filter_map(|op| match op {
+        Op::For { count, init, body } if kernel.constant(*count) == Some(1.into()) => {
+            Some(init.iter().zip(&kernel.regions[*body].params[1..]))
+        }
+        _ => None,
+    });
+    carried
+        .flatten()
+        .filter(|(start, _)| kernel.constant(**start) == Some(0f32.into()))
+        .map(|(_, &param)| param)
+        .collect()
 }
 
 impl RoleEmitter<'_, Nvidia> {
@@ -62,16 +63,21 @@ impl RoleEmitter<'_, Nvidia> {
         }
     }
 
-    /// Gets the operands ready, and gives the function that issues the instructions for one strip. That
-    /// takes the strip's sums, whether to add to them, and its rows if they have been read from their buffer already.
+    /// The words of an operand in registers. Whatever the instructions read from there must be in place before the fence.
+    pub fn pinned_words(&self, operand: &Operand) -> Option<Registers> {
+        let Operand::Registers(value) = *operand else { return None };
+        Some(self.ptx().pin("", &self.b.words(&self.registers(value), Type::I32)))
+    }
+
+    /// Gives the function that issues the instructions for one strip. That takes the strip's sums, whether to add to them, and the
+    /// words of its rows if they are in registers.
     pub fn issuer<'s>(
         &'s self,
-        first: &Operand,
-        second: &Operand,
+        operands: [&Operand; 2],
         tiling: &'s Tiling,
     ) -> impl Fn(Strip, Option<Registers>, bool, Option<&[Value]>) -> Registers + 's {
         let (b, mma, depth) = (self.b, tiling.mma, tiling.depth);
-        let (row_side, column_side) = if tiling.swap { (second, first) } else { (first, second) };
+        let [row_side, column_side] = [0, 1].map(|side| operands[tiling.operand_on(side)]);
         let Operand::Shared { slot, transposed: columns_transposed } = *column_side else {
             unreachable!("the passes stash the operand that cannot be in registers")
         };
@@ -79,17 +85,11 @@ impl RoleEmitter<'_, Nvidia> {
         let down = b.mul_const(b.rem(group, self.int(tiling.groups[0])), mma.rows.into());
         let across = b.mul_const(b.div(group, self.int(tiling.groups[0])), tiling.group_columns().into());
         let columns_at = self.descriptors(slot, columns_transposed, across);
-        let (rows_at, fragments, rows_transposed) = match *row_side {
-            Operand::Shared { slot, transposed } => {
-                (Some(self.descriptors(slot, transposed, down)), vec![], transposed)
-            }
-            // Whatever the instructions read from registers must be there before the fence.
-            Operand::Registers(value) => {
-                (None, self.ptx().pin("", &self.b.words(&self.registers(value), Type::I32)), false)
-            }
+        let (rows_at, rows_transposed) = match *row_side {
+            Operand::Shared { slot, transposed } => (Some(self.descriptors(slot, transposed, down)), transposed),
+            Operand::Registers(_) => (None, false),
         };
-        move |strip, sums, adds, read| {
-            let in_registers = read.or(fragments.chunks(depth as usize / 4).nth(strip.number as usize));
+        move |strip, sums, adds, in_registers| {
             let modes = match (mma.flexible, in_registers) {
                 (false, _) => String::new(),
                 (true, Some(_)) => format!(", {}", u8::from(columns_transposed)),
@@ -97,9 +97,9 @@ impl RoleEmitter<'_, Nvidia> {
             };
             let name = format!(
                 "wgmma.mma_async.sync.aligned.m{}n{}k{}.f32.{3}.{3}",
-                mma.rows, strip.width, mma.depth, mma.operand
+                mma.rows, tiling.columns, mma.depth, mma.operand
             );
-            let (count, mut operands) = (strip.width as usize / 2, sums.unwrap_or_default());
+            let (count, mut operands) = (tiling.columns as usize / 2, sums.unwrap_or_default());
             let (tied, mut lines) = (operands.len(), Vec::new());
             for k in (0..depth).step_by(mma.depth as usize) {
                 let at = count + operands.len();
@@ -109,7 +109,7 @@ impl RoleEmitter<'_, Nvidia> {
                     operands.extend((0..4).map(|i| words[word(i) as usize]));
                     operand_list(at, 4)
                 } else {
-                    operands.extend(rows_at.as_ref().map(|at| at(strip.number * tiling.groups[0] * mma.rows, k)));
+                    operands.extend(rows_at.as_ref().map(|at| at(tiling.rows_of(strip.band).start, k)));
                     format!("${at}")
                 };
                 let (columns, adds) = (count + operands.len(), u8::from(adds || k > 0));
@@ -120,35 +120,23 @@ impl RoleEmitter<'_, Nvidia> {
         }
     }
 
-    pub fn mma(&self, first: &Operand, second: &Operand, acc: ir::Value, plan: ir::MmaPlan) -> Registers {
-        let tiling = Tiling::of(self.cx.gpu, plan);
-        let issue = self.issuer(first, second, &tiling);
-        let fresh = self.is_zero(acc);
+    pub fn mma(&self, operands: [&Operand; 2], acc: ir::Value, plan: MmaPlan) -> Registers {
+        let tiling = Tiling::of(self.gpu, plan);
+        let (issue, words) = (self.issuer(operands, &tiling), self.pinned_words(operands[tiling.operand_on(0)]));
+        let fresh = self.state.zeros.contains(&acc) || self.kernel.constant(acc) == Some(0f32.into());
         let mut sums = self.as_instruction(acc, &tiling);
         if !fresh && !matches!(self.kernel.op_of(acc), Some(Op::Mma { .. })) {
             sums = self.ptx().pin("", &sums);
         }
         self.b.op("nvvm.wgmma.fence.aligned", &[], &[], &[]);
-        for strip in Strip::all(&tiling, tiling.instruction_columns) {
-            let before = (!fresh).then(|| strip.registers().map(|i| sums[i]).collect());
-            strip.registers().zip(issue(strip, before, !fresh, None)).for_each(|(i, sum)| sums[i] = sum);
+        for strip in plan.strips() {
+            let places = || strip_registers(&plan, strip, plan.group_columns());
+            let before = (!fresh).then(|| places().map(|i| sums[i]).collect());
+            let rows = words.as_ref().and_then(|words| words.chunks(plan.depth as usize / 4).nth(strip.band as usize));
+            places().zip(issue(strip, before, !fresh, rows)).for_each(|(i, sum)| sums[i] = sum);
         }
         self.b.op("nvvm.wgmma.commit.group.sync.aligned", &[], &[], &[]);
         as_tile(sums, &tiling)
-    }
-
-    /// Also if a loop of one step starts it so. LLVM would clear it between two dots, and ptxas then waits for the first.
-    fn is_zero(&self, acc: ir::Value) -> bool {
-        let kernel = self.kernel;
-        let start = |op: &Op| match (op, kernel.def(acc)) {
-            (Op::For { count, init, body }, Def::Param(region, place))
-                if *body == region && kernel.constant(*count) == Some(1.into()) =>
-            {
-                Some(init[place - 1])
-            }
-            _ => None,
-        };
-        kernel.constant(kernel.ops(kernel.body).find_map(start).unwrap_or(acc)) == Some(Scalar::zero(Elem::F32))
     }
 
     pub fn mma_wait(&self, pending: u32, registers: &[Value]) -> Registers {

@@ -11,9 +11,9 @@ mod narrow;
 mod ptx;
 mod queue;
 mod rings;
-mod scaled;
 mod slots;
 mod stale_reads;
+mod strips;
 
 pub use stale_reads::separate_stale_reads;
 
@@ -34,8 +34,8 @@ pub fn ptx_version(gpu: &Gpu) -> (Release, &'static str) {
     (Release { major: 12, minor }, feature)
 }
 
-pub fn emit(b: &Builder, scheduled: &Scheduled, gpu: &Gpu) -> GpuLaunch {
-    let (kernel, grid) = (&scheduled.kernel, &scheduled.grid);
+pub fn emit(b: &Builder, scheduled: &Scheduled) -> GpuLaunch {
+    let Scheduled { kernel, grid, gpu, .. } = scheduled;
     let mut params: Vec<Param> = Vec::new();
     for map in kernel.ops(kernel.body).filter_map(|op| bulk::tensor_map(kernel, gpu, op)).map(Param::Map) {
         params.extend((!params.contains(&map)).then_some(map));
@@ -51,14 +51,15 @@ pub fn emit(b: &Builder, scheduled: &Scheduled, gpu: &Gpu) -> GpuLaunch {
     let (block_shape, cluster_shape) =
         (format!("array<i32: {threads}>"), format!("array<i32: {}, 1, 1>", grid.cluster));
     // This also fixes the registers at entry, without which ptxas ignores the trade between roles.
-    let resident = format!("{} : i32", scheduled.schedule.resident);
+    let resident = format!("{} : i32", scheduled.least_resident);
     let mut attributes = vec![("nvvm.kernel", "unit"), ("nvvm.reqntid", &block_shape), ("nvvm.minctasm", &resident)];
     attributes.extend((grid.cluster > 1).then_some(("nvvm.cluster_dim", &*cluster_shape)));
     let entry = entry_name(kernel);
 
+    kernel.file.iter().for_each(|path| b.record_lines(path, &entry));
     b.function(&entry, &signature.collect::<Vec<_>>(), &attributes, |values| {
         let (ptx, lanes) = (Ptx(b), b.i32(gpu.lanes.cast_signed()));
-        if scheduled.schedule.early == 1 {
+        if scheduled.launches_dependents_at_once {
             ptx.run("griddepcontrol.launch_dependents;", &[]);
         }
         let thread = ptx.special("tid.x");
@@ -67,7 +68,7 @@ pub fn emit(b: &Builder, scheduled: &Scheduled, gpu: &Gpu) -> GpuLaunch {
         let lane = b.rem(thread, lanes);
         let isa = Nvidia { rank: b.rem(ptx.special("ctaid.x"), b.i32(grid.cluster.cast_signed())) };
         let params = params.iter().cloned().zip(values.iter().copied()).collect();
-        let block = Block::new(b, isa, (scheduled, gpu), params, [shared, warp, lane]);
+        let block = Block::new(b, isa, scheduled, params, [shared, warp, lane]);
         block.set_up_barriers(thread);
         block.run_roles();
         None

@@ -24,7 +24,7 @@ impl RoleEmitter<'_, Nvidia> {
 
     /// The conversions came with the matrix instructions.
     fn converts_fp8(&self) -> bool {
-        self.cx.gpu.instruction(Elem::E4m3).is_some()
+        self.gpu.instruction(Elem::E4m3).is_some()
     }
 
     fn narrow_pair(&self, low: Value, high: Value, to: Elem) -> Value {
@@ -47,7 +47,7 @@ impl RoleEmitter<'_, Nvidia> {
     /// Before Hopper there is only the fused form.
     fn product(&self, x: Value, y: Value) -> Value {
         let minus_zero = || self.b.int(Type::I32, twice(0x8000));
-        if self.cx.gpu.compute_capability >= 90 {
+        if self.gpu.compute_capability >= 90 {
             self.packed("mul.rn", &[x, y])
         } else {
             self.packed("fma.rn", &[x, y, minus_zero()])

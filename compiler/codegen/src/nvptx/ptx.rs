@@ -54,20 +54,20 @@ impl Ptx<'_> {
         self.0.value(&format!("nvvm.read.ptx.sreg.{register}"), &[], Type::I32, &[])
     }
 
-    fn shuffle(self, mode: &str, value: Value, lane: u32) -> Value {
+    pub fn shuffle(self, mode: &str, value: Value, lane: Value) -> Value {
         let b = self.0;
-        let operands = [b.i32(-1), b.bitcast(value, Type::I32), b.i32(lane.cast_signed()), b.i32(31)];
+        let operands = [b.i32(-1), b.bitcast(value, Type::I32), lane, b.i32(31)];
         b.bitcast(b.intrinsic(&format!("llvm.nvvm.shfl.sync.{mode}.i32"), &operands, &[Type::I32])[0], value.ty)
     }
 
     /// Lane 0's value. This shows ptxas that the whole warp agrees on it, so it can use uniform registers.
     pub fn uniform(self, value: Value) -> Value {
-        self.shuffle("idx", value, 0)
+        self.shuffle("idx", value, self.0.i32(0))
     }
 
     /// The value of the lane whose number differs in the bits of `mask`.
     pub fn butterfly(self, value: Value, mask: u32) -> Value {
-        self.shuffle("bfly", value, mask)
+        self.shuffle("bfly", value, self.0.i32(mask.cast_signed()))
     }
 
     /// One instruction for five butterflies. It takes only integers, so a float goes as one that ranks alike, and a NaN

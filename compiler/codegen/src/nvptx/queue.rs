@@ -8,7 +8,7 @@ use super::Nvidia;
 use crate::gpu::{Block, RoleEmitter};
 use crate::mlir::{Predicate, Type, Value};
 use tilewright_passes::Param;
-use tilewright_passes::decisions::{BARRIER_BYTES, MAILBOX_SLOTS};
+use tilewright_passes::geometry::{BARRIER_BYTES, MAILBOX_SLOTS};
 
 /// One slot's places. Only the first block's `empty` is used.
 struct Letter {

@@ -6,10 +6,10 @@
 use super::Nvidia;
 use crate::gpu::{Block, Cursor, RoleEmitter};
 use crate::mlir::{Guard, Predicate, Type, Value};
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use tilewright_ir::{Buffer, Engine, Op, Ring};
 use tilewright_passes::Param;
-use tilewright_passes::decisions::BARRIER_BYTES;
+use tilewright_passes::geometry::BARRIER_BYTES;
 
 /// What fills each slot of a ring.
 #[derive(Default)]
@@ -74,7 +74,7 @@ impl Block<'_, Nvidia> {
             [only] if kernel.cluster > 1 => (only, only),
             _ => return,
         };
-        b.when(b.compare(Predicate::Eq, thread, self.int(producer.first_warp * self.cx.gpu.lanes)), || {
+        b.when(b.compare(Predicate::Eq, thread, self.int(producer.first_warp * self.gpu.lanes)), || {
             for (_, map) in self.params.iter().filter(|(param, _)| matches!(param, Param::Map(_))) {
                 self.ptx().run("prefetch.tensormap [$0];", &[*map]);
             }
@@ -85,7 +85,7 @@ impl Block<'_, Nvidia> {
             for (ring, data) in &kernel.rings {
                 let Filling { bulk_bytes, by_async, by_threads, .. } = self.filling(ring);
                 let each_thread = u32::from(by_async) + u32::from(by_threads);
-                let fillers = u32::from(bulk_bytes > 0) + each_thread * producer.warps * self.cx.gpu.lanes;
+                let fillers = u32::from(bulk_bytes > 0) + each_thread * producer.warps * self.gpu.lanes;
                 for slot in (0..data.slots).map(|slot| self.int(slot)) {
                     self.ptx().init_barrier(self.full_barrier(ring, slot), fillers);
                     self.ptx().init_barrier(self.empty_barrier(ring, slot), consumer.warps * self.sharers(ring));
@@ -174,7 +174,7 @@ impl RoleEmitter<'_, Nvidia> {
     }
 
     /// Spares the next `wait` its work, if its slot is full already.
-    pub fn look_ahead(&self, ring: Ring) {
+    pub fn peek(&self, ring: Ring) {
         let (b, number) = (self.b, ring.as_u32() as usize);
         let (slot, lap) = (self.slot_at(ring, Cursor::Leading), b.load(Type::I32, self.state.laps[number], 4));
         let is_full = self.ptx().test_phase(self.full_barrier(ring, slot), lap);
@@ -205,8 +205,11 @@ impl RoleEmitter<'_, Nvidia> {
     /// The producer stays until its copies have landed, and until no other block will arrive on its barriers.
     pub fn finish_rings(&self) {
         let b = self.b;
-        for op in self.kernel.ops(self.role.body) {
-            let Op::Acquire(ring) = *op else { continue };
+        let acquired = self
+            .kernel
+            .ops(self.role.body)
+            .filter_map(|op| if let Op::Acquire(ring) = *op { Some(ring) } else { None });
+        for ring in acquired.collect::<BTreeSet<_>>() {
             if self.filling(ring).by_async {
                 self.ptx().run("cp.async.wait_all;", &[]);
             }

@@ -3,9 +3,10 @@
 use super::Nvidia;
 use super::ptx::operand_list;
 use crate::gpu::{Registers, RoleEmitter, unit};
-use crate::mlir::{Predicate, Type};
+use crate::mlir::{Guard, Predicate, Type, Value};
 use tilewright_ir::{self as ir, Digit, Engine, Layout, Op, Owner, Slot, View};
-use tilewright_passes::decisions::{COPY_BYTES, copy_layout};
+use tilewright_passes::COPY_BYTES;
+use tilewright_passes::geometry::copy_layout;
 
 /// The units that a thread has loaded and not yet stored.
 const MOST_HELD_BACK: usize = 4;
@@ -16,9 +17,18 @@ impl RoleEmitter<'_, Nvidia> {
             return self.bulk_load(op, from, to, multicast);
         }
         let (b, buffer, shape) = (self.b, &self.kernel.buffers[to.buffer], self.kernel.view_type(from).shape);
-        let layout = copy_layout(buffer, shape.len(), self.cx.gpu, self.role.warps);
+        let layout = copy_layout(buffer, shape.len(), self.gpu, self.role.warps);
         let address = self.slot_addresses(to, &layout);
         let inside = self.inside(&layout, &shape, self.is_first_holder(&layout));
+        let row = self
+            .row(from, &layout, self.is_first_holder(&layout))
+            .filter(|_| layout.run(shape.len() - 1) == unit(buffer));
+        if let Some(row) = row {
+            for (first, run) in (0..).step_by(unit(buffer) as usize).zip(self.realigned_runs(&row)) {
+                self.hold_back(inside[first], run, address(first));
+            }
+            return;
+        }
         let width = self.width(from, &layout).min(unit(buffer));
         let pieces = self.pieces(from, &layout, width);
         if engine == Engine::Async {
@@ -43,10 +53,14 @@ impl RoleEmitter<'_, Nvidia> {
                 let guard = self.b.both(guard, piece.in_bounds).unwrap_or_else(|| b.bool(true));
                 self.ptx().load_as("ld.global.L2::256B", guard, element, width, piece.pointer)
             });
-            self.state.held_back.borrow_mut().push((guard, loaded.collect(), address(unit[0].first)));
-            if self.state.held_back.borrow().len() > MOST_HELD_BACK {
-                self.finish_copies();
-            }
+            self.hold_back(guard, loaded.collect(), address(unit[0].first));
+        }
+    }
+
+    fn hold_back(&self, guard: Guard, values: Registers, address: Value) {
+        self.state.held_back.borrow_mut().push((guard, values, address));
+        if self.state.held_back.borrow().len() > MOST_HELD_BACK {
+            self.finish_copies();
         }
     }
 

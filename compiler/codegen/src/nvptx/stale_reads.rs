@@ -47,7 +47,8 @@ fn statements(line: &str) -> impl Iterator<Item = Statement<'_>> {
         let words = |text| str::split(text, |c| " \t,{}[]|".contains(c)).filter(|word| !word.is_empty());
         let text = text.trim_start_matches(['{', ' ', '\t']);
         let (guard, text) = if text.starts_with('@') { text.split_once(' ')? } else { ("", text) };
-        let (name, rest) = text.split_once([' ', '\t'])?;
+        // A directive, such as a source line, computes nothing.
+        let (name, rest) = text.split_once([' ', '\t']).filter(|_| !text.starts_with('.'))?;
         let (results, operands) = match rest.trim_start().chars().next()? {
             '[' => ("", rest),
             '{' => rest.split_once('}')?,
@@ -97,7 +98,7 @@ impl<'a> Values<'a> {
 
     /// Follows one line, and says whether its block must end before it.
     fn take(&mut self, line: &'a str) -> bool {
-        if line.starts_with('$') {
+        if line.starts_with("$L__BB") {
             self.changing.iter().for_each(|register| _ = self.held.remove(register));
         } else if line.contains("bra ") && line.contains(": ") {
             // A loop within one line, as a wait for a barrier is.
@@ -168,6 +169,7 @@ mod tests {
         for (rest, is_stale) in [
             (&[DOT, SAME][..], true),
             (&[DOT, "$L__BB0_2:", SAME], true),
+            (&[DOT, ".loc\t1 0 0", SAME], true),
             (&["mov.b32 %r4, 0;", "mov.b32 %r3, %r7;", DOT, "fma.rn.f32 %r9, %r0, %r3, %r4;"], true),
             (&["mov.b32 %r3, %r1;", DOT, "mov.b32 %r4, %r1;"], true),
             (&["@%p1 st.global.b32 [%rd3], {%r1};", DOT, "@%p1 st.global.b32 [%rd3], {%r1};"], true),

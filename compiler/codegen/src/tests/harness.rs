@@ -28,7 +28,7 @@ pub fn processors() -> Vec<Cpu> {
 pub fn load(kernel: &Kernel, processor: &Cpu, schedule: &Schedule) -> CpuKernel {
     let llvm = Llvm::new("x86_64-unknown-linux-gnu", &processor.model, &processor.features, cpu::PIPELINE).unwrap();
     let module = llvm.builder();
-    let launch = cpu::emit(&module, kernel, processor, schedule).unwrap();
+    let launch = cpu::emit(&module, kernel, processor, schedule.band).unwrap();
     let object = llvm.compile(module, Output::Object).unwrap();
     for library in ["memset", "memcpy", "fmaf", "floorf", "roundeven", "fmaxf", "fminf", "__trunc", "__extend"] {
         assert!(!object.windows(library.len()).any(|name| name == library.as_bytes()), "it calls {library}");

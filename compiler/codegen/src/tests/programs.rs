@@ -3,13 +3,12 @@
 //! Values are integers, and small ones where they pass through floats, so results are exact in any order.
 
 use super::harness::{Case, exactly, load, processors};
-use crate::{Assembler, Error, compile};
 use rand::rngs::Xoshiro256PlusPlus as Random;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 use tilewright_ir::{BinaryOp, Builder, CompareOp, Dim, Elem, Index, Kernel, Op, ReduceOp, Scalar, Tensor};
 use tilewright_ir::{TensorData, Type, Value, View};
-use tilewright_passes::{Schedule, Target, prepare, schedule};
+use tilewright_passes::{Schedule, Target, prepare};
 
 struct Author {
     random: Random,
@@ -241,29 +240,4 @@ fn random_programs_match_the_interpreter() {
         let code = load(if seed % 2 == 0 { &case.kernel } else { &prepared }, processor, &schedule);
         case.check(&code, &format!("seed {seed} on {}", processor.model), exactly);
     }
-}
-
-/// `RANDOM_PROGRAMS` sets how many, for a longer run.
-#[test]
-fn random_programs_match_the_interpreter_once_scheduled_and_assemble() {
-    let count = std::env::var("RANDOM_PROGRAMS").map_or(28, |count| count.parse().unwrap());
-    let assembler = Assembler::find_ptxas(Default::default()).unwrap().expect("`make test` installs ptxas");
-    let targets = Target::NAMES.iter().filter_map(|name| Target::gpu_named(name)).cycle();
-    let mut refused = Vec::new();
-    for (seed, target) in (0..count).zip(targets) {
-        let (case, gpu) = (program(seed), target.gpu().unwrap());
-        let families = (0..=u32::from(!gpu.warp_mma.is_empty())).rev();
-        let fields = families.flat_map(|mma_sync| [4, 8, 16].map(|warps| (mma_sync, warps)));
-        let scheduled = fields.map(|(mma_sync, warps)| Schedule { warps, mma_sync, ..Schedule::default() });
-        let mut scheduled = scheduled.map(|fields| schedule(&prepare(case.kernel.clone(), &target, &fields)?, gpu));
-        let Some(scheduled) = scheduled.find_map(Result::ok) else {
-            refused.push((seed, target.name));
-            continue;
-        };
-        let label = format!("seed {seed} on {} with {}", target.name, scheduled.schedule);
-        let compiled = compile(case.kernel.clone(), &target, &scheduled.schedule, &assembler);
-        assert_eq!(compiled.err(), None::<Error>, "{label}");
-        assert!(case.interpreted_as(&scheduled.kernel) == case.interpreted(), "{label}");
-    }
-    assert!(refused.len() as u64 * 10 < count, "{refused:?} are refused");
 }

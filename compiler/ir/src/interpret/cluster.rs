@@ -11,7 +11,7 @@ use super::rings::Shared;
 use super::thread::{Data, Promise, Thread};
 use crate::fault::{Checked, require};
 use crate::print::Printer;
-use crate::{Buffer, Engine, Fault, Inst, Kernel, Op, Operand, Ring, Slot, Type, Value, View};
+use crate::{Buffer, Engine, Fault, Inst, Kernel, MmaPlan, Op, Operand, Ring, Slot, Strip, Type, Value, View};
 use rand::seq::IndexedRandom;
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
@@ -22,10 +22,17 @@ enum Source {
     Shared { buffer: Buffer, turn: u64, transposed: bool },
 }
 
+/// What a matrix instruction adds its products to.
+enum Sums {
+    Whole(Data),
+    /// Zeros, in one strip.
+    Strip(Strip, MmaPlan),
+}
+
 /// An `Mma` that its role has not yet seen complete.
 struct Product {
     operands: [Source; 2],
-    acc: Data,
+    sums: Sums,
     result: Rc<Promise>,
 }
 
@@ -38,7 +45,15 @@ impl Product {
                 Rows::new(shared.contents(buffer, turn), data.elem, &[data.rows, data.columns], transposed)
             }
         });
-        dot(&a, &b, self.acc.bits())
+        match self.sums {
+            Sums::Whole(ref acc) => dot(&a, &b, acc.bits()),
+            Sums::Strip(strip, plan) => {
+                let [down, across] = if plan.swap { [b, a] } else { [a, b] };
+                let band = if down.len() == plan.band_rows() as usize { 0 } else { strip.band };
+                let (down, across) = (down.select(plan.rows_of(band)), across.select(plan.columns_of(strip)));
+                dot(&down, &across, &vec![0; down.len() * across.len()])
+            }
+        }
     }
 
     fn reads(&self) -> impl Iterator<Item = (Buffer, u64)> {
@@ -195,25 +210,29 @@ impl<'k> Cluster<'k> {
             }
             Op::Stash { value, to } if let Some((ring, slot)) = kernel.buffers[to.buffer].ring.zip(to.slot) => {
                 let turn = shared.filling(ring, actor.thread.int(slot))?;
+                shared.take_bytes(to.buffer, |_| false)?;
                 shared.contents(to.buffer, turn).copy_from_slice(actor.thread.get(value).bits());
             }
             Op::Stash { value, to: Slot { buffer: to, .. } } => {
                 require!(actor.reads().all(|(buffer, _)| buffer != to), "an incomplete mma reads {to}");
                 require!(!shared.unordered[to].read, "there is no barrier between the last reader of {to} and this");
+                shared.take_bytes(to, |other| actor.reads().any(|(buffer, _)| buffer == other))?;
                 shared.contents(to, 0).copy_from_slice(actor.thread.get(value).bits());
                 shared.unordered[to].written = true;
                 actor.touched.push(to);
             }
             Op::Mma { a, b, acc, .. } => {
-                let operands = [actor.source(kernel, shared, a)?, actor.source(kernel, shared, b)?];
-                let number = actor.completed + actor.incomplete.len() as u64;
-                let result = Rc::new(Promise { number, ..Promise::default() });
-                actor.incomplete.push_back(Product {
-                    operands,
-                    acc: actor.thread.get(acc).clone(),
-                    result: result.clone(),
-                });
-                actor.thread.set(results[0], Data::Promised(result));
+                let promise = actor.start(kernel, shared, [a, b], Sums::Whole(actor.thread.get(acc).clone()))?;
+                actor.thread.set(results[0], promise);
+            }
+            Op::StripMma { a, b, strip, plan } => {
+                let promise = actor.start(kernel, shared, [a, b], Sums::Strip(strip, plan))?;
+                actor.thread.set(results[0], promise);
+            }
+            Op::LoadBand { from, band, plan } => {
+                let (turn, count) = (actor.turn(kernel, shared, from)?, (plan.band_rows() * plan.depth) as usize);
+                let rows = &shared.contents(from.buffer, turn)[band as usize * count..][..count];
+                actor.thread.set(results[0], rows.to_vec().into());
             }
             Op::MmaWait { pending, ref values } => {
                 actor.complete(kernel, shared, pending as usize);
@@ -233,7 +252,7 @@ impl<'k> Cluster<'k> {
                 require!(actor.incomplete.is_empty(), "an mma is incomplete");
                 let operands = [actor.source(kernel, shared, a)?, actor.source(kernel, shared, b)?];
                 let zeros = vec![0; actor.thread.get(acc).bits().len()].into();
-                let product = Product { operands, acc: zeros, result: Rc::default() };
+                let product = Product { operands, sums: Sums::Whole(zeros), result: Rc::default() };
                 let [scale, acc] =
                     [scale, acc].map(|value| actor.thread.get(value).bits().iter().map(|&x| f32::from_bits(x)));
                 let terms = product.compute(kernel, shared).into_iter().zip(scale).zip(acc);
@@ -268,6 +287,7 @@ impl<'k> Cluster<'k> {
         let Actor { ref thread, rank, .. } = self.actors[id];
         let (ring, slot) = self.kernel.buffers[to.buffer].ring.zip(to.slot).ok_or("it copies to no ring")?;
         let turn = self.blocks[rank].filling(ring, thread.int(slot))?;
+        self.blocks[rank].take_bytes(to.buffer, |_| false)?;
         let (from, to) = (thread.window(from, memory), (to.buffer, turn));
         if engine != (Engine::Bulk { multicast: true }) {
             self.blocks[rank].owe(ring, turn, 1);
@@ -309,6 +329,15 @@ impl<'k> Cluster<'k> {
 }
 
 impl Actor<'_> {
+    /// Starts a matrix instruction, and gives the promise of its result.
+    fn start(&mut self, kernel: &Kernel, shared: &Shared, [a, b]: [Operand; 2], sums: Sums) -> Checked<Data> {
+        let operands = [self.source(kernel, shared, a)?, self.source(kernel, shared, b)?];
+        let number = self.completed + self.incomplete.len() as u64;
+        let result = Rc::new(Promise { number, ..Promise::default() });
+        self.incomplete.push_back(Product { operands, sums, result: result.clone() });
+        Ok(Data::Promised(result))
+    }
+
     /// The buffers and turns that its incomplete `Mma`s read.
     fn reads(&self) -> impl Iterator<Item = (Buffer, u64)> {
         self.incomplete.iter().flat_map(Product::reads)

@@ -26,7 +26,12 @@ impl Rows {
         Rows { values: turned, depth: height }
     }
 
-    fn len(&self) -> usize {
+    pub fn select(&self, rows: impl Iterator<Item = u32>) -> Rows {
+        let values = rows.flat_map(|row| &self.values[row as usize * self.depth..][..self.depth]).copied().collect();
+        Rows { values, depth: self.depth }
+    }
+
+    pub fn len(&self) -> usize {
         self.values.len() / self.depth
     }
 

@@ -74,7 +74,23 @@ impl<'k> Shared<'k> {
     pub fn pass_barrier(&mut self, ring: Ring, pending: Option<u32>) {
         let cursors = &mut self.rings[ring];
         let landed = pending.map_or(0, |pending| cursors.committed.saturating_sub(pending.into()));
-        (cursors.seen_full, cursors.seen_free) = (cursors.seen_full.max(landed), cursors.released);
+        cursors.seen_full = cursors.seen_full.max(landed);
+        self.rings.values_mut().for_each(|cursors| cursors.seen_free = cursors.released);
+    }
+
+    /// Comes before each write to a buffer. The others in the same bytes must be out of use, and lose what they hold.
+    pub fn take_bytes(&mut self, buffer: Buffer, is_read: impl Fn(Buffer) -> bool) -> Checked {
+        let buffers = &self.kernel.buffers;
+        for (other, data) in buffers.iter().filter(|&(other, data)| other != buffer && data.overlaps(&buffers[buffer]))
+        {
+            let is_idle = match data.ring {
+                Some(ring) => self.rings[ring].acquired == self.rings[ring].seen_free,
+                None => !self.unordered[other].read && !is_read(other),
+            };
+            require!(is_idle, "{buffer} shares its bytes with {other}, which may still be in use");
+            self.contents.remove(&(other, 0));
+        }
+        Ok(())
     }
 
     /// Gives the slot's number.

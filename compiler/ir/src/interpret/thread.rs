@@ -225,7 +225,19 @@ impl<'k> Thread<'k> {
             Op::CheckCount(condition) if self.int(condition) == 0 => {
                 return Err("a loop has more iterations than its limit".into());
             }
-            Op::Prefetch { .. } | Op::CheckCount(_) => return Ok(true),
+            Op::Prefetch { .. } | Op::CheckCount(_) | Op::Peek(_) | Op::LaunchDependents => return Ok(true),
+            Op::AddStrip { products, scale, acc, strip, plan } => {
+                let (mut sums, [rows, columns]) = (bits(acc).to_vec(), plan.shape);
+                let places = plan.rows_of(strip.band).flat_map(|row| {
+                    let place = move |column| if plan.swap { column * rows + row } else { row * columns + column };
+                    plan.columns_of(strip).map(place)
+                });
+                for (at, &product) in places.map(|place| place as usize).zip(bits(products)) {
+                    let [product, scale, sum] = [product, bits(scale)[at], sums[at]].map(f32::from_bits);
+                    sums[at] = product.mul_add(scale, sum).to_bits();
+                }
+                sums.into()
+            }
             Op::Claim { .. } => {
                 self.repeat_or_finish(inst, 0, &[]);
                 return Ok(true);

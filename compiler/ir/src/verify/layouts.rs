@@ -45,7 +45,9 @@ pub(super) fn agree(kernel: &Kernel, inst: &InstData) -> Checked {
     match inst.op {
         ref op if op.is_elementwise() => op.operands().into_iter().try_for_each(|value| as_results(&[value])),
         Op::Scan { value, .. } | Op::Dot { acc: value, .. } | Op::Mma { acc: value, .. } => as_results(&[value]),
-        Op::ScaledMma { scale, acc, .. } => as_results(&[scale]).and_then(|()| as_results(&[acc])),
+        Op::ScaledMma { scale, acc, .. } | Op::AddStrip { scale, acc, .. } => {
+            as_results(&[scale]).and_then(|()| as_results(&[acc]))
+        }
         Op::MmaWait { ref values, .. } | Op::ClusterSum(ref values) => as_results(values),
         Op::Dequantize { codes, scales } => [codes, scales].into_iter().try_for_each(|value| {
             let columns = |value| kernel.ty(value).shape.last().copied().unwrap_or(1);

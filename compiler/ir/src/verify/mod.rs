@@ -16,9 +16,15 @@ pub fn verify(kernel: &Kernel) -> Result<(), Fault> {
     whole(parameters(kernel))?;
     whole(shared::declarations(kernel))?;
     whole(outline(kernel))?;
-    let mut walk = Walk { kernel, visible: EntitySet::new(), placed: EntitySet::new(), owned: EntitySet::new() };
-    walk.region(kernel.body, None)?;
+    Walk::new(kernel, true).region(kernel.body, None)?;
     if kernel.is_scheduled() { shared::ownership(kernel) } else { prologue(kernel) }
+}
+
+/// Checks a kernel on its way from one level to the other. Its instructions may be of both, and its tiles need no layouts.
+pub fn verify_between_passes(kernel: &Kernel) -> Result<(), Fault> {
+    let whole = parameters(kernel).and_then(|()| shared::declarations(kernel));
+    whole.map_err(|reason| Fault::new(kernel, &reason))?;
+    Walk::new(kernel, false).region(kernel.body, None)
 }
 
 fn parameters(kernel: &Kernel) -> Checked {
@@ -67,12 +73,18 @@ fn prologue(kernel: &Kernel) -> Result<(), Fault> {
 
 struct Walk<'k> {
     kernel: &'k Kernel,
+    /// Whether the kernel is wholly at one level.
+    has_level: bool,
     visible: EntitySet<Value>,
     placed: EntitySet<Inst>,
     owned: EntitySet<Region>,
 }
 
-impl Walk<'_> {
+impl<'k> Walk<'k> {
+    fn new(kernel: &'k Kernel, has_level: bool) -> Walk<'k> {
+        Walk { kernel, has_level, visible: EntitySet::new(), placed: EntitySet::new(), owned: EntitySet::new() }
+    }
+
     /// `warps` are those of the role that the region is in. The caller hides the region's values again.
     fn region(&mut self, region: Region, warps: Option<u32>) -> Result<(), Fault> {
         self.kernel.regions[region].insts.iter().try_for_each(|&inst| self.inst(inst, warps))
@@ -85,7 +97,8 @@ impl Walk<'_> {
         here(self.place(inst, warps.is_some()))?;
         here(self.uses(&data.op.operands()))?;
         for (i, region) in data.op.regions().into_iter().enumerate() {
-            let warps = if let Op::Roles(roles) = &data.op { Some(roles[i].warps) } else { warps };
+            let warps =
+                if let (Op::Roles(roles), true) = (&data.op, self.has_level) { Some(roles[i].warps) } else { warps };
             let inner = &kernel.regions[region];
             if self.owned.contains(region) {
                 return here(Err("its region belongs to another instruction too".into()));
@@ -109,21 +122,29 @@ impl Walk<'_> {
         self.placed.insert(inst);
         let ends_body = self.kernel.regions[self.kernel.body].insts.last() == Some(&inst);
         match self.kernel.insts[inst].op {
+            _ if !self.has_level => {}
             Op::Tiles { .. } | Op::Roles(_) => require!(ends_body, "only a kernel's last instruction may be this"),
             Op::BlockId | Op::BlockCount | Op::Convert(_) | Op::Barrier | Op::Stash { .. } | Op::BulkStore { .. } => {
                 require!(in_role, "this belongs to the scheduled level");
             }
-            Op::AwaitPrevious | Op::Prefetch { .. } | Op::Claim { .. } => {
+            Op::AwaitPrevious | Op::LaunchDependents | Op::Prefetch { .. } | Op::Claim { .. } => {
                 require!(in_role, "the tile level knows nothing of launches")
             }
             Op::Acquire(_) | Op::Copy { .. } | Op::Commit(_) | Op::Wait(_) | Op::Release(_) | Op::Fetch(_) => {
                 require!(in_role, "rings belong to the scheduled level");
             }
-            Op::RingBarrier { .. } => require!(in_role, "rings belong to the scheduled level"),
+            Op::RingBarrier { .. } | Op::Peek(_) | Op::LoadBand { .. } => {
+                require!(in_role, "rings belong to the scheduled level")
+            }
             ref op if op.view().is_some_and(|view| view.only_if.is_some()) => {
                 require!(in_role, "only the scheduled level puts conditions on views")
             }
-            Op::Mma { .. } | Op::MmaWait { .. } | Op::ScaledMma { .. } | Op::ClusterSum(_) => {
+            Op::Mma { .. }
+            | Op::MmaWait { .. }
+            | Op::ScaledMma { .. }
+            | Op::StripMma { .. }
+            | Op::AddStrip { .. }
+            | Op::ClusterSum(_) => {
                 require!(in_role, "the tile level has `dot` instead")
             }
             _ => {}

@@ -13,7 +13,6 @@ pub(super) fn declarations(kernel: &Kernel) -> Checked {
     for (ring, data) in kernel.rings.iter() {
         require!((1..=MAX_SLOTS).contains(&data.slots), "{ring} has {} slots", data.slots);
     }
-    let mut slots = Vec::new();
     for (buffer, data) in kernel.buffers.iter() {
         let sized = (1..=MAX_TILE_ELEMENTS).contains(&tile(data).elements()) && (1..=MAX_SLOTS).contains(&data.slots);
         require!(sized, "{buffer} is empty or too large");
@@ -27,15 +26,16 @@ pub(super) fn declarations(kernel: &Kernel) -> Checked {
         );
         let in_step = data.ring.is_none_or(|ring| kernel.rings.get(ring).is_some_and(|ring| ring.slots == data.slots));
         require!(in_step, "{buffer} has not as many slots as its ring");
-        for slot in 0..data.slots {
-            let start = u64::from(data.offset) + u64::from(slot) * u64::from(data.stride);
-            require!(start.is_multiple_of(data.alignment().into()), "slot {slot} of {buffer} is misaligned");
-            slots.push((start, start + u64::from(data.slot_bytes()), buffer));
-        }
+        let is_aligned = |bytes: u32| bytes.is_multiple_of(data.alignment());
+        require!(is_aligned(data.offset) && (data.slots == 1 || is_aligned(data.stride)), "{buffer} is misaligned");
+        require!(data.slots == 1 || data.stride >= data.slot_bytes(), "the slots of {buffer} overlap");
     }
-    slots.sort_unstable();
-    for [(_, end, first), (start, _, second)] in slots.array_windows() {
-        require!(end <= start, "{first} and {second} overlap at byte {start}");
+    // Buffers that one role both writes and reads may take turns in the same bytes. The interpreter checks that they do.
+    for (buffer, data) in kernel.buffers.iter().filter(|(_, data)| data.ring.is_some_and(|it| !kernel.rings[it].local))
+    {
+        if let Some((other, _)) = kernel.buffers.iter().find(|&(other, it)| other != buffer && it.overlaps(data)) {
+            return Err(format!("{buffer} and {other} overlap"));
+        }
     }
     Ok(())
 }
@@ -60,7 +60,7 @@ pub(super) fn ownership(kernel: &Kernel) -> Result<(), Fault> {
             };
             let jobs = match kernel.insts[inst].op {
                 Op::Acquire(ring) | Op::Commit(ring) => vec![format!("fill {ring}")],
-                Op::Wait(ring) | Op::Release(ring) => vec![format!("drain {ring}")],
+                Op::Wait(ring) | Op::Peek(ring) | Op::Release(ring) => vec![format!("drain {ring}")],
                 Op::RingBarrier { ring, .. } => vec![format!("fill {ring}"), format!("drain {ring}")],
                 Op::Copy { to, .. } | Op::Stash { to, .. } => vec![of_buffer(to.buffer, "fill")],
                 Op::BulkStore { staging, .. } => vec![of_buffer(staging, "fill")],
@@ -130,6 +130,8 @@ pub(super) fn stash(kernel: &Kernel, value: Value, to: Slot) -> Checked {
 pub(super) fn bulk_store(kernel: &Kernel, to: &View, value: Value, buffer: Buffer) -> Checked {
     let (ty, staging) = (types::write(kernel, to, value)?, slot(kernel, Slot { buffer, slot: None })?);
     require!(ty.elem == staging.elem, "{buffer} holds {}", staging.elem);
+    let is_alone = kernel.buffers.iter().all(|(other, data)| other == buffer || !data.overlaps(staging));
+    require!(is_alone, "TMA may read {buffer} at any time, and another buffer overlaps it");
     require!(!to.index.iter().any(|index| matches!(index, Index::Gather(_))), "a bulk copy cannot scatter");
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use super::shared;
 use crate::fault::{Checked, require};
-use crate::{Elem, Index, InstData, Kernel, Op, Region, Shape, Type, UnaryOp, Value, View};
+use crate::{Elem, Index, InstData, Kernel, Op, Operand, Region, Shape, Type, UnaryOp, Value, View};
 
 const INT: Type = Type::scalar(Elem::I32);
 
@@ -106,15 +106,15 @@ fn results(kernel: &Kernel, op: &Op, declared: Option<&Type>) -> Checked<Vec<Typ
             shared::roles(roles).map(|()| vec![])
         }
         Op::CheckCount(condition) => expect(kernel, condition, &Type::scalar(Elem::Bool)).map(|()| vec![]),
-        Op::Barrier | Op::AwaitPrevious => Ok(vec![]),
+        Op::Barrier | Op::AwaitPrevious | Op::LaunchDependents => Ok(vec![]),
         Op::Prefetch { ref from, .. } => view(kernel, from).map(|_| vec![]),
         Op::Acquire(ring) | Op::Wait(ring) => shared::ring(kernel, ring).map(|()| vec![INT]),
-        Op::Commit(ring) | Op::Release(ring) | Op::RingBarrier { ring, .. } => {
+        Op::Commit(ring) | Op::Release(ring) | Op::Peek(ring) | Op::RingBarrier { ring, .. } => {
             shared::ring(kernel, ring).map(|()| vec![])
         }
         Op::Copy { ref from, to, engine } => shared::copy(kernel, from, to, engine).map(|()| vec![]),
         Op::Stash { value, to } => shared::stash(kernel, value, to).map(|()| vec![]),
-        Op::BulkStore { ref to, value, staging } => shared::bulk_store(kernel, to, value, staging).map(|()| vec![]),
+        Op::BulkStore { ref to, value, staging, .. } => shared::bulk_store(kernel, to, value, staging).map(|()| vec![]),
         Op::MmaWait { ref values, .. } | Op::ClusterSum(ref values) => Ok(types_of(kernel, values)),
         _ => Ok(vec![result(kernel, op, declared.ok_or("it should have a result")?)?]),
     }
@@ -191,6 +191,26 @@ fn result(kernel: &Kernel, op: &Op, declared: &Type) -> Checked<Type> {
         Op::ScaledMma { a, b, scale, acc, .. } => {
             product(kernel, &shared::operand(kernel, a)?, &shared::operand(kernel, b)?, acc)?;
             both(scale, acc)?
+        }
+        Op::StripMma { a, b, strip, plan } => {
+            let [down, across] = if plan.swap { [b, a] } else { [a, b] }.map(|it| shared::operand(kernel, it));
+            let (down, across) = (down?, across?);
+            let fits = [plan.shape[0], plan.band_rows()].into_iter().any(|rows| down.shape == [rows, plan.depth])
+                && across == Type::tile(down.elem, &[plan.shape[1], plan.depth]);
+            require!(fits && plan.has(strip), "{down} and {across} do not give this strip");
+            plan.strip_type()
+        }
+        Op::AddStrip { products, scale, acc, strip, plan } => {
+            let [rows, columns] = plan.shape;
+            require!(plan.has(strip), "the strip lies outside the accumulator");
+            expect(kernel, products, &plan.strip_type())?;
+            expect(kernel, acc, &Type::tile(Elem::F32, &if plan.swap { [columns, rows] } else { [rows, columns] }))?;
+            both(scale, acc)?
+        }
+        Op::LoadBand { from, band, plan } => {
+            let whole = shared::operand(kernel, Operand::Shared { slot: from, transposed: false })?;
+            require!(plan.rows_of(band).end <= whole.shape[0], "{whole} has no such band");
+            Type::tile(whole.elem, &[plan.band_rows(), whole.shape[1]])
         }
         Op::Dequantize { codes, scales } => Type::dequantized(&ty(codes), &ty(scales))?,
         Op::Fetch(from) => shared::fetch(kernel, from, declared).map(|()| declared.clone())?,

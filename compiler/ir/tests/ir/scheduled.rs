@@ -275,7 +275,7 @@ fn layouts_must_cover_fit_and_agree() {
 
 #[test]
 fn shared_memory_has_one_owner_and_no_overlap() {
-    assert_invalid("buffer0 and buffer1 overlap", |b, _| {
+    assert_invalid("buffer1 and buffer0 overlap", |b, _| {
         b.kernel.buffers.values_mut().for_each(|data| data.offset = 0)
     });
     assert_invalid("misaligned", |b, _| b.kernel.buffers.values_mut().for_each(|data| data.offset += 16));

@@ -1,4 +1,10 @@
 //! What can be known of a kernel. Nothing here changes one.
 
+pub mod alignment;
 pub mod dependence;
+pub mod liveness;
+pub mod order;
+pub mod outline;
 pub mod races;
+pub mod sharing;
+pub mod slice;

@@ -8,9 +8,10 @@
 //! A conversion goes straight after what gives its operand, so that a load can be converted as it is staged.
 
 use crate::Gpu;
+use crate::analysis::order::Order;
+use crate::analysis::outline::scaling_of;
 use crate::canonicalize::simplify::simplify;
 use crate::edit::{rebuild_all, uses};
-use crate::lower::stage_loads::scaled_use;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tilewright_ir::{BinaryOp, Builder, Elem, Kernel, Op, Value};
 
@@ -42,14 +43,12 @@ pub fn widen_dots(kernel: &mut Kernel, elem: Elem) {
 }
 
 fn halve_dots(kernel: &mut Kernel) {
-    let uses = uses(kernel, kernel.body);
+    let (order, uses) = (Order::of(kernel), uses(kernel, kernel.body));
     let (mut scaled, mut plain) = (FxHashMap::default(), FxHashSet::default());
-    for region in kernel.nested_regions(kernel.body) {
-        for &inst in kernel.regions[region].insts.iter().filter(|&&inst| is_dot_of(kernel, inst, Elem::E4m3)) {
-            match scaled_use(kernel, &uses, region, inst) {
-                Some(found) => drop(scaled.insert(found.user, (kernel.insts[inst].results[0], found))),
-                None => drop(plain.insert(inst)),
-            }
+    for &inst in order.insts.iter().filter(|&&inst| is_dot_of(kernel, inst, Elem::E4m3)) {
+        match scaling_of(kernel, &order, &uses, inst) {
+            Some(found) => drop(scaled.insert(found.user, (kernel.insts[inst].results[0], found))),
+            None => drop(plain.insert(inst)),
         }
     }
     if !convert_operands(kernel, Elem::E4m3, Elem::E4m3Fnuz, Op::Halve) {

@@ -2,6 +2,7 @@
 
 pub mod dead_code;
 pub mod fuse;
+pub mod hoist_loads;
 pub mod legalize_dots;
 pub mod pad_dots;
 pub mod simplify;

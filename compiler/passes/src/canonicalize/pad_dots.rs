@@ -5,16 +5,15 @@
 //! ```
 //!
 //! An operand is computed again at the new size, back to its loads, whose spans get an end. One that comes from a
-//! reduction, a loop or another dot cannot be, and its dot stays as it is.
+//! reduction, a loop or another dot cannot be. Its dot is then padded in registers, which only warp-level instructions allow.
 
 use crate::edit::rebuild_all;
+use crate::plan::tiling::LEAST_PADDED_DEPTH;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 use tilewright_ir::BinaryOp::{Add, Min};
 use tilewright_ir::{Builder, CompareOp, Elem, Index, Kernel, Op, Scalar, Type, Value, View};
 
-/// With a shorter K, plain multiply-adds are as fast.
-const LEAST_DEPTH: u32 = 8;
 /// The most tiles that are computed again for one dot.
 const MOST_TILES: usize = 64;
 
@@ -31,7 +30,7 @@ pub fn pad_dots(kernel: &mut Kernel, fits: &dyn Fn(&Type, &[u32]) -> bool) -> bo
         let depth = ty.shape[1].next_multiple_of(if ty.elem.bytes() == 1 { 32 } else { 16 });
         let old = std::mem::replace(&mut ty.shape[1], depth);
         let ty = if ty.elem == Elem::F32 { ty.with_elem(Elem::Bf16) } else { ty };
-        if (LEAST_DEPTH..depth).contains(&old)
+        if (LEAST_PADDED_DEPTH..depth).contains(&old)
             && fits(&ty, &kernel.ty(acc).shape)
             && [(a, 1, depth), (b, 0, depth)].into_iter().all(|operand| collect(kernel, operand, &mut needs).is_some())
         {

@@ -1,17 +1,10 @@
-//! Places buffers, barriers and scratch in shared memory, shares out the registers, and refuses what does not fit.
+//! Completes the plan's shared memory with what follows from layouts, and refuses tiles that no thread could hold.
 
 use crate::Refusal;
 use crate::context::Context;
-use crate::lower::split_roles::GROUP_WARPS;
-use crate::plan::copies::copy_layout;
-use crate::plan::tiling::Tiling;
-use tilewright_ir::{Engine, InstData, Kernel, Layout, Op, Operand, Owner, Role, Value};
-
-/// A ring between roles has two barriers for each slot: full and empty.
-pub const BARRIER_BYTES: u32 = 8;
-
-/// How many tiles the producer can be ahead.
-pub const MAILBOX_SLOTS: u32 = 8;
+use crate::plan::KernelPlan;
+use crate::plan::shared_memory::{BARRIER_BYTES, MAILBOX_SLOTS, place};
+use tilewright_ir::{InstData, Kernel, Layout, Op, Owner, Role, Value};
 
 /// Where things other than buffers are in a block's shared memory.
 #[derive(Clone, Debug)]
@@ -27,19 +20,38 @@ pub struct SharedMemory {
     pub bytes: u32,
 }
 
-pub fn allocate_shared(kernel: &mut Kernel, cx: Context, roles: &[Role]) -> SharedMemory {
-    let mut end = 0u32;
+/// The result may be more than a block can have.
+pub fn allocate_shared(kernel: &mut Kernel, cx: Context, plan: &KernelPlan, roles: &[Role]) -> SharedMemory {
+    let least = lay_out(kernel, cx, plan, roles);
+    let spare = plan.shared.limit.saturating_sub(least.bytes);
+    if deepen_staging(kernel, cx, spare) { lay_out(kernel, cx, plan, roles) } else { least }
+}
+
+/// Spends `spare` bytes on more slots for the warps' TMA stores, up to one for each piece. All blocks store at about the same
+/// time, so a piece can wait long for the cache to take it, and a warp without a free slot waits with it. Says whether it spent any.
+fn deepen_staging(kernel: &mut Kernel, cx: Context, spare: u32) -> bool {
+    let mut left = spare;
+    for inst in kernel.walk(kernel.body) {
+        let Op::BulkStore { value, staging, .. } = kernel.insts[inst].op else { continue };
+        let elements = kernel.ty(value).elements() as u32;
+        let (buffer, warps) = (&mut kernel.buffers[staging], cx.schedule.warps);
+        let (pieces, each) = (elements / (buffer.rows * buffer.columns * warps), buffer.stride * warps);
+        // Slots that cut the pieces evenly take turns from one tile to the next.
+        let fits = |slots: &u32| (*slots == 2 || pieces.is_multiple_of(*slots)) && (slots - 1) * each <= left;
+        if let Some(slots) = (2..=pieces).rfind(fits) {
+            (buffer.slots, left) = (slots * warps, left - (slots - 1) * each);
+        }
+    }
+    left < spare
+}
+
+fn lay_out(kernel: &mut Kernel, cx: Context, plan: &KernelPlan, roles: &[Role]) -> SharedMemory {
+    let mut end = place(&mut kernel.buffers, &plan.lifetimes);
     let mut take = |bytes: u32, alignment: u32| {
         let start = end.checked_next_multiple_of(alignment).unwrap_or(u32::MAX);
         end = start.saturating_add(bytes);
         start
     };
-    let mut buffers: Vec<_> = kernel.buffers.values_mut().collect();
-    buffers.sort_by_key(|buffer| std::cmp::Reverse(buffer.alignment()));
-    for buffer in buffers {
-        buffer.stride = buffer.slot_bytes().next_multiple_of(buffer.alignment());
-        buffer.offset = take(buffer.stride * buffer.slots, buffer.alignment());
-    }
     let scratch_of = |role: &Role| {
         let needs = kernel.walk(role.body).into_iter().map(|inst| scratch_bytes(kernel, cx, role, &kernel.insts[inst]));
         take(needs.max().unwrap_or(0), 16)
@@ -47,29 +59,25 @@ pub fn allocate_shared(kernel: &mut Kernel, cx: Context, roles: &[Role]) -> Shar
     let scratch = roles.iter().map(scratch_of).collect();
     let between_roles = kernel.rings.values().filter(|ring| !ring.local);
     let barriers = between_roles.map(|ring| take(2 * ring.slots * BARRIER_BYTES, BARRIER_BYTES)).collect();
-    let inbox_bytes = |op: &Op| Some(2 * BARRIER_BYTES + (kernel.cluster - 1) * sent_bytes(kernel, cx, op)?);
+    let inbox_bytes = |op: &Op| {
+        Some(2 * BARRIER_BYTES + (kernel.cluster - 1) * sent_bytes(kernel, cx.schedule.warps * cx.gpu.lanes, op)?)
+    };
     let inbox = kernel.ops(kernel.body).find_map(inbox_bytes).map(|bytes| take(bytes, 16));
     let mailbox = (cx.schedule.queue == 1).then(|| take(3 * MAILBOX_SLOTS * BARRIER_BYTES, BARRIER_BYTES));
     SharedMemory { barriers, scratch, inbox, mailbox, bytes: end }
 }
 
 /// What each other block sends to the first for a `ClusterSum`, 16 bytes from a thread at a time.
-pub fn sent_bytes(kernel: &Kernel, cx: Context, op: &Op) -> Option<u32> {
+pub fn sent_bytes(kernel: &Kernel, threads: u32, op: &Op) -> Option<u32> {
     let Op::ClusterSum(values) = op else { return None };
     let registers: u32 = values.iter().filter_map(|&value| kernel.layout(value)).map(Layout::registers).sum();
-    Some(4 * registers.next_multiple_of(4) * cx.schedule.warps * cx.gpu.lanes)
+    Some(4 * registers.next_multiple_of(4) * threads)
 }
 
 /// Whether a `Reshape` leaves every element in its thread and register.
 pub fn reshapes_in_place(kernel: &Kernel, from: Value, to: Value) -> bool {
     let moved = kernel.layout(from).and_then(|layout| layout.reshaped(&kernel.ty(from).shape, &kernel.ty(to).shape));
     moved.is_some() && moved.as_ref() == kernel.layout(to)
-}
-
-/// The shared memory that each block may have.
-pub fn shared_limit(cx: Context) -> u32 {
-    let share = cx.gpu.processor_shared_bytes / cx.schedule.resident - cx.gpu.reserved_shared_bytes;
-    share.min(cx.gpu.shared_bytes)
 }
 
 /// How many warps hold different parts of an axis.
@@ -106,94 +114,18 @@ fn scratch_bytes(kernel: &Kernel, cx: Context, role: &Role, inst: &InstData) -> 
     }
 }
 
-/// What a thread needs beside its accumulators, for addresses, counters and the epilogue's temporaries.
-const WORKING_REGISTERS: u32 = 56;
-/// More than this beside its accumulators are of more use to the producer.
-const AMPLE_REGISTERS: u32 = 96;
-
-/// The warps of a block, with the producer's idle ones.
-pub fn block_warps(roles: &[Role]) -> u32 {
-    match roles {
-        [only] => only.warps,
-        _ => roles.iter().map(|role| role.warps.next_multiple_of(GROUP_WARPS)).sum(),
-    }
-}
-
-/// Lets the producer hand registers to the computing warps where their accumulators need more than an even share.
-pub fn share_registers(kernel: &Kernel, cx: Context, roles: &mut [Role]) -> Result<(), Refusal> {
-    let groups = block_warps(roles).div_ceil(GROUP_WARPS);
-    let even = cx.starting_registers(block_warps(roles));
-    let accumulators = accumulator_registers(kernel, cx, &roles[0]);
-    if let [consumer, producer] = roles
-        && accumulators + WORKING_REGISTERS > even
-    {
-        let (pool, consumers) = (even * groups, groups - 1);
-        let spare = pool.saturating_sub(producer_registers(kernel, cx, producer)) / consumers;
-        let gained = spare.min(accumulators + AMPLE_REGISTERS).min(cx.gpu.thread_registers) / 8 * 8;
-        if gained > even {
-            (consumer.registers, producer.registers) = (Some(gained), Some(pool - gained * consumers));
-        }
-    }
-    let most = roles[0].registers.unwrap_or(even);
-    if accumulators + 16 > most {
-        return Err(Refusal::new(format!(
-            "the tile is too large for the target: its accumulators take {accumulators} of the {most} registers that \
-             each thread of {} warps has, which leaves too few to work with",
-            roles[0].warps
-        )));
-    }
-    roles.iter().try_for_each(|role| check_tiles(kernel, cx, role))
-}
-
-/// The most registers that one region's matrix instructions hold sums and decoded operands in.
-fn accumulator_registers(kernel: &Kernel, cx: Context, role: &Role) -> u32 {
-    let in_region = |region| {
-        let (mut sums, mut strip) = (0, 0);
-        for op in kernel.regions[region].insts.iter().map(|&inst| &kernel.insts[inst].op) {
-            let (Op::Mma { a, b, acc, plan } | Op::ScaledMma { a, b, acc, plan, .. }) = op else { continue };
-            let tiling = Tiling::of(cx.gpu, *plan);
-            // A decoded operand is made while the one before it is still being read.
-            if [a, b].iter().any(|operand| matches!(operand, Operand::Registers(_)))
-                && tiling.swap
-                && tiling.mma.is_async()
-            {
-                sums += tiling.operand(0, false).registers() / 2;
-            }
-            if !matches!(kernel.op_of(*acc), Some(Op::Mma { .. } | Op::ScaledMma { .. } | Op::MmaWait { .. })) {
-                sums += tiling.accumulator().registers();
-            }
-            if matches!(op, Op::ScaledMma { .. }) {
-                let products = tiling.mma.layout([tiling.mma.rows, tiling.strip_columns], [1, 1]).registers();
-                strip = strip.max(products * (1 + cx.schedule.lag));
-            }
-        }
-        sums + strip
-    };
-    kernel.nested_regions(role.body).into_iter().map(in_region).max().unwrap_or(0)
-}
-
-/// Issuing bulk copies takes 40 registers. Copying by threads takes an address and a flag for each of a thread's rows.
-fn producer_registers(kernel: &Kernel, cx: Context, producer: &Role) -> u32 {
-    let rows = kernel.ops(producer.body).map(|op| match *op {
-        Op::Copy { to, engine: Engine::Async | Engine::Threads, .. } => {
-            copy_layout(&kernel.buffers[to.buffer], 1, cx.gpu, producer.warps).registers()
-        }
-        _ => 0,
-    });
-    (32 + 3 * rows.max().unwrap_or(0)).next_multiple_of(8).max(40)
-}
-
+/// The most elements of one tile in a thread. Past its registers, they spill.
+const MAX_ELEMENTS: u32 = 1024;
 /// The most operations on single registers in a role. The time to compile grows faster than they do.
 const MAX_OPERATIONS: u32 = 60_000;
 
 /// Refuses a tile that no thread could hold, or too much code, before any time goes into compiling it.
-fn check_tiles(kernel: &Kernel, cx: Context, role: &Role) -> Result<(), Refusal> {
+pub fn check_tiles(kernel: &Kernel, cx: Context, role: &Role) -> Result<(), Refusal> {
     let mut operations = 0;
     for inst in kernel.walk(role.body).into_iter().map(|inst| &kernel.insts[inst]) {
         for &value in &inst.results {
             let each = kernel.layout(value).map_or(1, Layout::registers);
-            let packed = if kernel.ty(value).elem.bytes() <= 2 { 2 } else { 1 };
-            if each > packed * (cx.gpu.thread_registers + 1) {
+            if each > MAX_ELEMENTS {
                 let reason = format!(
                     "a tile of {} is too large for the target: each thread of {} warps would hold {each} elements, \
                      and has {} registers",
@@ -203,7 +135,8 @@ fn check_tiles(kernel: &Kernel, cx: Context, role: &Role) -> Result<(), Refusal>
                 );
                 return Err(Refusal::at(inst.line, reason));
             }
-            operations += each * u32::from(!matches!(inst.op, Op::Broadcast { .. }));
+            operations +=
+                each * u32::from(!matches!(inst.op, Op::Broadcast { .. } | Op::AddStrip { .. } | Op::MmaWait { .. }));
             if operations > MAX_OPERATIONS {
                 let reason =
                     format!("the kernel is too long for the target: each thread has over {MAX_OPERATIONS} operations");

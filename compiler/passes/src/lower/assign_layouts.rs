@@ -7,9 +7,9 @@
 //! 3. *Supply*, forwards. A free tile is computed again in each layout asked for. Only an anchored one is converted.
 
 use crate::context::Context;
-use crate::plan::copies::{copy_layout, turning_layout};
+use crate::lower::transposes::transposed_loads;
+use crate::plan::buffers::{copy_layout, turning_layout};
 use crate::plan::tiling::Tiling;
-use crate::plan::transposes::transposed_loads;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
 use tilewright_ir::{Builder, Index, Inst, InstData, Kernel, Layout, Op, Operand, Region, Role, Slot, Value, View};
@@ -97,8 +97,12 @@ impl Layouts<'_> {
         let with =
             |anchor: Anchor, change: &dyn Fn(&Layout) -> Layout| Anchor { layout: change(&anchor.layout), ..anchor };
         Some(match op {
-            Op::Mma { plan, .. } | Op::ScaledMma { plan, .. } => {
+            Op::Mma { plan, .. } | Op::ScaledMma { plan, .. } | Op::AddStrip { plan, .. } => {
                 Anchor { layout: Tiling::of(self.cx.gpu, *plan).accumulator(), from_mma: true }
+            }
+            Op::StripMma { plan, .. } => Anchor { layout: Tiling::of(self.cx.gpu, *plan).strip(), from_mma: true },
+            Op::LoadBand { plan, .. } => {
+                Anchor { layout: Tiling::of(self.cx.gpu, *plan).band(kernel.ty(result).elem), from_mma: true }
             }
             Op::MmaWait { values, .. } | Op::ClusterSum(values) => self.settled(kernel, &values[i..=i]),
             Op::Transpose { value, axes } => with(self.strongest([*value])?, &|layout| layout.transposed(axes)),
@@ -179,6 +183,7 @@ impl Layouts<'_> {
             }
             Op::Load(view) => index_layouts(kernel, view, &results[0]),
             Op::Store(view, value) => access(view, self.written(kernel, view, *value).layout),
+            Op::BulkStore { to, plan, .. } => access(to, Tiling::of(self.cx.gpu, *plan).accumulator()),
             Op::AtomicAdd(view, _) => access(view, results[0].clone()),
             Op::Copy { from, to, .. } => {
                 let tile = copy_layout(
@@ -189,11 +194,15 @@ impl Layouts<'_> {
                 );
                 [index_layouts(kernel, from, &tile), vec![scalar()]].concat()
             }
-            Op::Mma { a, b, plan, .. } | Op::ScaledMma { a, b, plan, .. } => {
+            Op::AddStrip { products, .. } => [own(products), vec![results[0].clone(); 2]].concat(),
+            Op::Mma { a, b, plan, .. } | Op::ScaledMma { a, b, plan, .. } | Op::StripMma { a, b, plan, .. } => {
                 let tiling = Tiling::of(self.cx.gpu, *plan);
                 let held = |operand: &Operand| if let Operand::Registers(tile) = operand { Some(*tile) } else { None };
                 let like_sums = self.strongest([a, b].into_iter().filter_map(held)).is_some_and(|it| it.from_mma);
                 let for_operand = |(operand, is_second): (&Operand, bool)| match operand {
+                    Operand::Registers(band) if matches!(kernel.op_of(*band), Some(Op::LoadBand { .. })) => {
+                        own(band).pop()
+                    }
                     Operand::Registers(_) => Some(tiling.operand((is_second != tiling.swap).into(), like_sums)),
                     Operand::Shared { slot, .. } => slot.slot.map(|_| scalar()),
                 };

@@ -5,24 +5,18 @@
 //! Where the axis does not divide among them, a spare block repeats the last tile, to do its share of the copies,
 //! and stores nothing.
 
-use crate::analysis::dependence::Dependents;
+use crate::Count;
 use crate::context::Context;
-use crate::edit::{Renames, rebuild_all, tiles, written_tensors};
-use crate::{Count, Refusal};
+use crate::edit::{Renames, rebuild_all, tiles};
 use tilewright_ir::BinaryOp::{Add, And, Max, Min, Mul, Sub, UDiv, URem};
 use tilewright_ir::{Builder, CompareOp, Elem, Facts, Kernel, MAX_DIM, Op, Region, Type, Value};
 
 /// Returns how many clusters have work, if the host can tell.
-pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Result<Option<Count>, Refusal> {
+pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Option<Count> {
     let (inst, counts, body) = tiles(kernel).expect("a tile-level kernel has a `Tiles`");
     let (cluster, axis, band) =
         (cx.schedule.cluster.cast_signed(), cx.schedule.cluster_axis as usize, cx.schedule.band);
     let blocks_per_tile = cx.schedule.split.cast_signed();
-    if cluster * blocks_per_tile > 1 && !only_stores_need_rereads(kernel, body) {
-        let fields = if cluster > 1 { &["cluster"] } else { &["split"] };
-        let kind = "a kernel with atomics, or whose dots, loops or branches depend on a tensor that it writes";
-        return Err(Refusal::of_fields(fields, format!("`{}` must be 1 in {kind}", fields[0])));
-    }
     kernel.cluster = cx.schedule.cluster * cx.schedule.split;
     let (top, facts) = (kernel.body, Facts::of(kernel));
     let most = counts.iter().fold(1i64, |product, &count| product.saturating_mul(facts.get(count).max.max(0)));
@@ -86,7 +80,7 @@ pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Result<Option<Count>, Re
         _ => Op::Claim { first, stride, count: total, body: steps },
     });
     kernel.regions[top].insts.extend(after);
-    Ok(busy)
+    busy
 }
 
 fn product(b: &mut Builder, factors: &[Value]) -> Value {
@@ -157,24 +151,11 @@ fn coordinates(b: &mut Builder, number: Value, sizes: &[Value], band: u32) -> Ve
     indices
 }
 
-/// Whether a block that stores nothing can also leave out its loads from the tensors that the kernel writes.
-fn only_stores_need_rereads(kernel: &Kernel, body: Region) -> bool {
-    let (written, insts) = (written_tensors(kernel), kernel.walk(body));
-    let rereads = insts.iter().map(|&inst| &kernel.insts[inst]);
-    let rereads = rereads.filter(|data| data.op.view().is_some_and(|view| written.contains(&view.tensor)));
-    let dependents = Dependents::of(kernel, rereads.flat_map(|data| data.results.clone()));
-    insts.into_iter().all(|inst| match kernel.insts[inst].op {
-        Op::AtomicAdd(..) => false,
-        Op::Store(..) | Op::Barrier => !dependents.control(inst),
-        ref op => !(op.has_effect() && dependents.reach(kernel, inst)),
-    })
-}
-
 fn store_only_if(kernel: &mut Kernel, region: Region, condition: Value) {
     let stores = kernel.ops(region).filter(|op| op.writes_tensor());
     let written: Vec<_> = stores.filter_map(Op::view).map(|view| view.tensor).collect();
     rebuild_all(kernel, region, |b, inst| match &mut b.kernel.insts[inst].op {
-        Op::Store(..) => b.when(condition, |b| b.append(inst)),
+        Op::Store(..) | Op::BulkStore { .. } => b.when(condition, |b| b.append(inst)),
         Op::Load(view) if written.contains(&view.tensor) => {
             view.only_if = Some(condition);
             b.append(inst);

@@ -2,15 +2,19 @@
 //! barrier goes between two accesses of which either writes.
 
 use crate::edit::{rebuild, tiles};
+use crate::plan::{KernelPlan, Route};
 use std::collections::BTreeSet;
-use tilewright_ir::{Kernel, Op, Region, Tensor};
+use tilewright_ir::{Inst, Kernel, Op, Region, Tensor};
 
 /// The tensors touched since the last barrier, each with whether it was written.
 type Touched = BTreeSet<(Tensor, bool)>;
 
-pub fn order_accesses(kernel: &mut Kernel) {
+pub fn order_accesses(kernel: &mut Kernel, plan: &KernelPlan) {
+    // A store by TMA never meets its own earlier steps.
+    let by_tma: Vec<_> =
+        plan.accesses.iter().filter(|it| matches!(it.route, Route::Tma { .. })).map(|it| it.inst).collect();
     if let Some((.., body)) = tiles(kernel) {
-        order(kernel, body, &mut Touched::new());
+        order(kernel, body, &by_tma, &mut Touched::new());
     }
 }
 
@@ -18,7 +22,7 @@ fn access(op: &Op) -> Option<(Tensor, bool)> {
     op.view().map(|view| (view.tensor, op.writes_tensor()))
 }
 
-fn order(kernel: &mut Kernel, region: Region, touched: &mut Touched) {
+fn order(kernel: &mut Kernel, region: Region, by_tma: &[Inst], touched: &mut Touched) {
     rebuild(kernel, region, |b, inst| {
         let op = b.kernel.insts[inst].op.clone();
         if let Some((tensor, writes)) = access(&op) {
@@ -32,9 +36,10 @@ fn order(kernel: &mut Kernel, region: Region, touched: &mut Touched) {
         for inner in op.regions() {
             let mut inside = before.clone();
             if matches!(op, Op::For { .. }) {
-                inside.extend(b.kernel.ops(inner).filter_map(access));
+                let steps = b.kernel.walk(inner).into_iter().filter(|step| !by_tma.contains(step));
+                inside.extend(steps.filter_map(|step| access(&b.kernel.insts[step].op)));
             }
-            order(b.kernel, inner, &mut inside);
+            order(b.kernel, inner, by_tma, &mut inside);
             touched.extend(inside);
         }
         b.append(inst);

@@ -10,29 +10,25 @@
 //!
 //! That is safe whatever the other kernel is still writing: at worst, an index is stale and the prefetch wasted.
 
-use crate::Refusal;
+use crate::analysis::alignment::is_weight;
 use crate::canonicalize::dead_code::remove_dead_code;
 use crate::context::Context;
 use crate::edit::{Renames, copy_region, ops_within, rebuild};
-use crate::plan::copies::is_weight;
 use tilewright_ir::{BinaryOp, Builder, CompareOp, Engine, Kernel, Op, Region, Role, Value};
 
-pub fn overlap_launch(kernel: &mut Kernel, cx: Context, roles: &[Role]) -> Result<(), Refusal> {
-    let copies_weight =
-        |op: &Op| matches!(op, Op::Copy { from, engine: Engine::Bulk { .. }, .. } if is_weight(kernel, from));
-    if cx.schedule.prefetch + cx.schedule.stream > 0 && !kernel.ops(kernel.body).any(copies_weight) {
-        return Err(Refusal::new("`prefetch` and `stream` need a bulk copy from a tensor with no dynamic dimension"));
-    }
+pub fn overlap_launch(kernel: &mut Kernel, cx: Context, roles: &[Role]) {
+    // With `early`, the next kernel has been let start already.
+    let wait: &[Op] =
+        if cx.schedule.early == 1 { &[Op::AwaitPrevious] } else { &[Op::AwaitPrevious, Op::LaunchDependents] };
     for (number, role) in roles.iter().enumerate().filter(|_| cx.gpu.overlaps_launches) {
         let early = match (number, cx.schedule.prefetch) {
             (0, _) | (_, 0) => kernel.new_region(&[]),
             (_, steps) => prefetching_copy(kernel, role.body, steps),
         };
-        wait_late(kernel, role.body);
+        wait_late(kernel, role.body, wait);
         let early = kernel.regions[early].insts.clone();
         kernel.regions[role.body].insts.splice(0..0, early);
     }
-    Ok(())
 }
 
 /// The place of a region's first instruction that must come after the wait, or its length.
@@ -44,22 +40,22 @@ fn first_to_wait(kernel: &Kernel, region: Region) -> usize {
 
 /// In a loop over tiles, the first step waits, once it has worked out which tile is its own. A block with no tile waits
 /// too, since the next kernel takes this one's end for the end of all before it.
-fn wait_late(kernel: &mut Kernel, role: Region) {
+fn wait_late(kernel: &mut Kernel, role: Region, wait: &[Op]) {
     let place = first_to_wait(kernel, role);
     match kernel.regions[role].insts.get(place).map(|&inst| &kernel.insts[inst].op) {
         Some(&Op::For { count, body, .. }) => {
             let step = kernel.regions[body].params[0];
-            insert(kernel, body, first_to_wait(kernel, body), |b| wait_unless_positive(b, step));
-            insert(kernel, role, place, |b| wait_unless_positive(b, count));
+            insert(kernel, body, first_to_wait(kernel, body), |b| wait_unless_positive(b, step, wait));
+            insert(kernel, role, place, |b| wait_unless_positive(b, count, wait));
         }
-        _ => insert(kernel, role, place, |b| b.effect(Op::AwaitPrevious)),
+        _ => insert(kernel, role, place, |b| wait.iter().for_each(|op| b.effect(op.clone()))),
     }
 }
 
-fn wait_unless_positive(b: &mut Builder, value: Value) {
+fn wait_unless_positive(b: &mut Builder, value: Value, wait: &[Op]) {
     let zero = b.constant(0);
     let waits = b.compare(CompareOp::Le, value, zero);
-    b.when(waits, |b| b.effect(Op::AwaitPrevious));
+    b.when(waits, |b| wait.iter().for_each(|op| b.effect(op.clone())));
 }
 
 fn insert(kernel: &mut Kernel, region: Region, place: usize, build: impl FnOnce(&mut Builder)) {

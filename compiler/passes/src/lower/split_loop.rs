@@ -6,34 +6,16 @@
 //!
 //! Each block takes one run of the steps. Only the first has the sums, and it alone stores.
 
-use crate::Refusal;
-use crate::analysis::dependence::Dependents;
-use crate::context::Context;
-use crate::edit::{Renames, define, rebuild_all, types, uses};
+use crate::edit::{Renames, define, rebuild_all, types};
 use crate::lower::lower_tiles::{clamp_index, rank_in_cluster};
+use crate::plan::KernelPlan;
 use tilewright_ir::BinaryOp::{Add, Max, Min, Mul, Sub, UDiv};
-use tilewright_ir::{Builder, Elem, Inst, Kernel, Op, Scalar, Value};
+use tilewright_ir::{Builder, Elem, Kernel, Op, Scalar};
 
 const ZERO: Scalar = Scalar { elem: Elem::F32, bits: 0 };
 
-pub fn split_loop(kernel: &mut Kernel, cx: Context) -> Result<(), Refusal> {
-    let blocks = cx.schedule.split.cast_signed();
-    if blocks == 1 {
-        return Ok(());
-    }
-    if cx.schedule.cluster > 1 {
-        return Err(Refusal::new("`split` and `cluster` both make clusters, so one of them must be 1"));
-    }
-    let loops: Vec<Inst> = kernel.walk(kernel.body).into_iter().filter(|&inst| only_adds(kernel, inst)).collect();
-    let [chosen] = loops[..] else {
-        return Err(Refusal::of_fields(
-            &["split"],
-            format!("`split` needs one loop that only adds dots to its accumulators, and there are {}", loops.len()),
-        ));
-    };
-    if steers(kernel, chosen) {
-        return Err(Refusal::of_fields(&["split"], "`split` must be 1 where a loop or an `if` depends on the sums"));
-    }
+pub fn split_loop(kernel: &mut Kernel, plan: &KernelPlan) {
+    let (Some(chosen), blocks) = (plan.split_loop, plan.schedule.split.cast_signed()) else { return };
     rebuild_all(kernel, kernel.body, |b, inst| match b.kernel.insts[inst].op.clone() {
         Op::For { count, init, body } if inst == chosen => {
             let all = b.binary_const(Max, count, 0);
@@ -53,54 +35,24 @@ pub fn split_loop(kernel: &mut Kernel, cx: Context) -> Result<(), Refusal> {
                 inner.append(inst);
             }
             let (sums, is_zero) = (types(b.kernel, &init), |b: &Builder, start| b.kernel.constant(start) == Some(ZERO));
-            if init.iter().all(|&start| is_zero(b, start)) {
-                let parts = b.inst(Op::For { count: own, init, body }, &sums);
-                b.kernel.insts[inst].op = Op::ClusterSum(parts.to_vec());
-                return b.append(inst);
-            }
+            let has_start = !init.iter().all(|&start| is_zero(b, start));
             // What the accumulators start from is added once, at the end.
-            let zeros = sums.iter().map(|ty| b.splat(ZERO, &ty.shape)).collect();
-            let parts = b.inst(Op::For { count: own, init: zeros, body }, &sums);
-            let totals = b.inst(Op::ClusterSum(parts.to_vec()), &sums);
-            for ((total, start), result) in totals.into_iter().zip(init).zip(b.kernel.insts[inst].results.clone()) {
+            let zeros = if has_start { sums.iter().map(|ty| b.splat(ZERO, &ty.shape)).collect() } else { init.clone() };
+            let parts: Vec<_> =
+                sums.iter().enumerate().map(|(i, ty)| b.kernel.new_result(inst, i, ty.clone())).collect();
+            let results = b.kernel.insts[inst].results.to_vec();
+            b.kernel.insts[inst].op = Op::For { count: own, init: zeros, body };
+            b.kernel.set_results(inst, parts.clone());
+            b.append(inst);
+            let sum = b.kernel.new_inst(Op::ClusterSum(parts), &sums, b.line);
+            b.append(sum);
+            if !has_start {
+                return b.kernel.set_results(sum, results);
+            }
+            for ((total, start), result) in b.kernel.insts[sum].results.clone().into_iter().zip(init).zip(results) {
                 define(b, result, Op::Binary(Add, total, start));
             }
         }
         _ => b.append(inst),
     });
-    Ok(())
-}
-
-/// Whether the blocks without the sums would go another way than the one with them.
-fn steers(kernel: &Kernel, inst: Inst) -> bool {
-    let dependents = Dependents::of(kernel, kernel.insts[inst].results.clone());
-    kernel.walk(kernel.body).into_iter().any(|inst| dependents.control(inst))
-}
-
-fn adds_to(op: &Op, sum: Value) -> bool {
-    match *op {
-        Op::Dot { acc, .. } | Op::Fma(_, _, acc) => acc == sum,
-        Op::Binary(Add, ..) => true,
-        _ => false,
-    }
-}
-
-fn only_adds(kernel: &Kernel, inst: Inst) -> bool {
-    let Op::For { body, .. } = &kernel.insts[inst].op else { return false };
-    let (uses, region) = (uses(kernel, *body), &kernel.regions[*body]);
-    let is_sum = |(&param, &yielded): (&Value, &Value)| {
-        let mut value = param;
-        while let [Some(user)] = uses[value][..]
-            && adds_to(&kernel.insts[user].op, value)
-        {
-            value = kernel.insts[user].results[0];
-        }
-        value == yielded
-            && *uses[value] == [None]
-            && !kernel.ty(value).is_scalar()
-            && kernel.ty(value).elem == Elem::F32
-    };
-    kernel.ops(*body).any(|op| matches!(op, Op::Dot { .. }))
-        && !kernel.ops(*body).any(Op::writes_tensor)
-        && region.params[1..].iter().zip(&region.yields).all(is_sum)
 }

@@ -1,13 +1,12 @@
-//! What the passes made of a kernel's dots, copies and memory, and where it runs below the target's speed.
+//! A plan in words, and the places where it runs below the target's speed.
 
-use crate::context::Context;
-use crate::plan::copies::{COPY_BYTES, access_width};
-use crate::plan::tiling::dot_tiling;
-use crate::{Gpu, Prepared, Scheduled};
+use super::{AccessPlan, DotPlan, KernelPlan, LoopPlan, Overlap, Place, Planner, Route};
+use crate::analysis::alignment::COPY_BYTES;
+use crate::analysis::outline::{AccessSite, DotSite, Misalignment};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::fmt;
-use tilewright_ir::{Dim, Engine, Facts, Index, InstData, Kernel, Layout, Op, Operand, View};
+use tilewright_ir::{Dim, Engine, Inst, Kernel, Op};
 
 /// A dot with fewer multiply-adds than this gains little from matrix instructions.
 const SMALL_DOT: u64 = 16 * 16 * 16;
@@ -24,7 +23,7 @@ pub struct Remark {
 
 #[derive(Clone, Debug, Default)]
 pub struct Explanation {
-    /// The kernel's warps and shared memory.
+    /// The kernel's warps, registers and shared memory.
     budget: String,
     /// Each decision, with its line.
     decisions: BTreeSet<(u32, String)>,
@@ -33,131 +32,139 @@ pub struct Explanation {
     pub widest_line: u32,
 }
 
-impl Explanation {
-    pub fn of(prepared: &Prepared, Scheduled { kernel, roles, shared, .. }: &Scheduled, gpu: &Gpu) -> Explanation {
-        let cx = Context { gpu: &gpu.under(&prepared.schedule), schedule: &prepared.schedule };
-        let producer = roles.get(1).map_or(String::new(), |role| format!(" and {} that copy", role.warps));
-        let budget =
-            format!("{} warps that compute{producer}, {} bytes of shared memory", roles[0].warps, shared.bytes);
-        let mut all = Explanation { budget, ..Explanation::default() };
-        for inst in prepared.kernel.walk(prepared.kernel.body) {
-            all.dot(&prepared.kernel, cx, &prepared.kernel.insts[inst]);
-        }
-        let (facts, mut widest) = (Facts::of(kernel), 0);
-        for data in kernel.walk(kernel.body).into_iter().map(|inst| &kernel.insts[inst]) {
-            all.access(kernel, &facts, cx, data);
-            all.operands(kernel, data);
-            let held = data.results.iter().filter_map(|&value| kernel.layout(value)).map(Layout::registers).max();
-            if let Some(held) = held.filter(|&held| held > widest && data.line.0 > 0) {
-                (widest, all.widest_line) = (held, data.line.0);
-            }
-        }
-        all
+impl Planner<'_> {
+    pub fn explain(&self, plan: &KernelPlan) -> Explanation {
+        let producer =
+            if plan.producer_warps > 0 { format!(" and {} that copy", plan.producer_warps) } else { String::new() };
+        let budget = format!(
+            "{} warps that compute{producer}, about {} of {} registers a thread, {} bytes of shared memory",
+            plan.schedule.warps, plan.registers.needed, plan.registers.limit, plan.shared.needed
+        );
+        let all = Explanation { budget, widest_line: self.outline.peak.line, ..Explanation::default() };
+        let mut writer = Writer { planner: self, kernel: self.outline.kernel, plan, all };
+        plan.dots.iter().zip(&self.outline.dots).for_each(|(dot, site)| writer.dot(dot, site));
+        plan.accesses.iter().zip(&self.outline.accesses).for_each(|(access, site)| writer.access(access, site));
+        plan.loops.iter().for_each(|it| writer.overlap(it));
+        writer.all
+    }
+}
+
+struct Writer<'a> {
+    planner: &'a Planner<'a>,
+    kernel: &'a Kernel,
+    plan: &'a KernelPlan,
+    all: Explanation,
+}
+
+impl Writer<'_> {
+    fn decide(&mut self, inst: Inst, decision: String) {
+        self.all.decisions.insert((self.kernel.insts[inst].line.0, decision));
     }
 
-    fn remark(&mut self, data: &InstData, is_serious: bool, reason: String) {
-        self.remarks.insert(Remark { line: data.line.0, reason, is_serious });
+    fn remark(&mut self, inst: Inst, is_serious: bool, reason: String) {
+        self.all.remarks.insert(Remark { line: self.kernel.insts[inst].line.0, reason, is_serious });
     }
 
-    fn dot(&mut self, kernel: &Kernel, cx: Context, data: &InstData) {
-        let Op::Dot { a, b, acc } = data.op else { return };
-        let dot = format!("{} @ {}", kernel.ty(a), kernel.ty(b));
-        let how = match dot_tiling(kernel, cx, [a, b], acc) {
-            Ok(tiling) => {
-                let (mma, [down, across]) = (tiling.mma, tiling.groups);
-                let unit = if mma.warps > 1 { "warpgroups" } else { "warps" };
-                let shape = format!("m{}n{}", mma.rows, tiling.instruction_columns);
-                let order = if tiling.swap { ", transposed" } else { "" };
-                format!("{shape} matrix instructions for {} on {down}x{across} {unit}{order}", mma.operand)
-            }
+    fn dot(&mut self, dot: &DotPlan, site: &DotSite) {
+        let DotSite { elem, shape: [m, n], depth, .. } = *site;
+        let name = format!("[{m}, {depth}] {elem} @ [{depth}, {n}] {elem}");
+        let tiling = match &dot.tiling {
+            Ok(tiling) => tiling,
             Err(why) => {
-                let is_large = kernel.ty(acc).elements() * u64::from(kernel.ty(a).shape[1]) >= SMALL_DOT;
-                let remedy = if cx.gpu.specializes_warps { ", or the schedule `mma_sync=1`" } else { "" };
-                let reason = format!("{dot} uses no tensor cores: {why}. Use tile sizes in multiples of 16{remedy}");
-                self.remark(data, is_large, reason);
-                "plain multiply-adds".to_owned()
+                let remedy = if self.planner.gpu.specializes_warps { ", or the schedule `mma_sync=1`" } else { "" };
+                let reason = format!("{name} uses no tensor cores: {why}. Use tile sizes in multiples of 16{remedy}");
+                self.remark(dot.inst, site.products() >= SMALL_DOT, reason);
+                return self.decide(dot.inst, format!("{name}: plain multiply-adds"));
             }
         };
-        self.decisions.insert((data.line.0, format!("{dot}: {how}")));
-    }
-
-    fn operands(&mut self, kernel: &Kernel, data: &InstData) {
-        let (Op::Mma { a, b, .. } | Op::ScaledMma { a, b, .. }) = data.op else { return };
-        for (name, operand) in [("left", a), ("right", b)] {
-            let place = match operand {
-                Operand::Registers(_) => "registers",
-                Operand::Shared { slot, .. } if kernel.buffers[slot.buffer].ring.is_some() => "a multistage buffer",
-                Operand::Shared { .. } => {
+        let (mma, [down, across]) = (tiling.mma, tiling.groups);
+        let unit = if mma.warps > 1 { "warpgroups" } else { "warps" };
+        let extras = [
+            (tiling.swap, ", transposed"),
+            (dot.is_scaled, ", scaled and added in registers"),
+            (dot.is_late, ", one step late"),
+        ];
+        let extras: String = extras.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text).collect();
+        let shape = format!("m{}n{}", tiling.rows, tiling.columns);
+        self.decide(
+            dot.inst,
+            format!("{name}: {shape} matrix instructions for {} on {down}x{across} {unit}{extras}", mma.operand),
+        );
+        for (side, place) in ["left", "right"].into_iter().zip(dot.operands) {
+            let place = match place {
+                Place::Registers => "registers",
+                Place::Staged { .. } => "a multistage buffer",
+                Place::Stored(_) => {
                     let reason = "passes through registers, so it is stored to shared memory between two barriers";
                     let remedy =
                         "Load it as it is, in rows of a multiple of 32 bytes, or use the schedule `mma_sync=1`";
-                    self.remark(data, false, format!("the {name} operand {reason}. {remedy}"));
+                    self.remark(dot.inst, false, format!("the {side} operand {reason}. {remedy}"));
                     "shared memory"
                 }
             };
-            self.decisions.insert((data.line.0, format!("the {name} operand comes from {place}")));
+            self.decide(dot.inst, format!("the {side} operand comes from {place}"));
         }
     }
 
-    fn access(&mut self, kernel: &Kernel, facts: &Facts, cx: Context, data: &InstData) {
-        let Some(view) = data.op.view().filter(|view| !kernel.view_type(view).is_scalar()) else { return };
-        let (tensor, ty) = (&kernel.tensors[view.tensor], kernel.view_type(view));
-        let bytes = access_width(kernel, facts, view) * tensor.elem.bytes();
-        let how = match data.op {
-            Op::Copy { to, engine, .. } => {
-                let engine = match engine {
+    fn access(&mut self, access: &AccessPlan, site: &AccessSite) {
+        let op = &self.kernel.insts[access.inst].op;
+        let Some(view) = op.view().filter(|_| !site.ty.is_scalar()) else { return };
+        let (name, aligned) = (&self.kernel.tensors[view.tensor].name, access.mode.width * site.ty.elem.bytes());
+        let bytes = if access.mode.is_realigned { COPY_BYTES } else { aligned };
+        let how = match (access.route, op) {
+            (Route::Staged(staged), _) => {
+                let engine = match staged.engine {
                     Engine::Bulk { multicast: true } => "a TMA multicast".to_owned(),
                     Engine::Bulk { .. } => "TMA".to_owned(),
                     Engine::Async => format!("asynchronous copies of up to {bytes} bytes"),
                     Engine::Threads => format!("loads of up to {bytes} bytes"),
                 };
-                format!("copied by {engine} to a buffer with {} stages", kernel.buffers[to.buffer].slots)
+                format!("copied by {engine} to a buffer with {} stages", self.plan.buffers[staged.buffer].slots)
             }
-            Op::BulkStore { .. } => "stored by TMA".to_owned(),
-            Op::Load(_) => format!("loaded up to {bytes} bytes at a time"),
-            Op::Store(..) => format!("stored up to {bytes} bytes at a time"),
-            _ => "added atomically".to_owned(),
+            (Route::Tma { .. }, _) => "stored by TMA".to_owned(),
+            (_, Op::Load(_)) => format!("loaded up to {bytes} bytes at a time"),
+            (_, Op::Store(..)) => format!("stored up to {bytes} bytes at a time"),
+            _ => return self.decide(access.inst, format!("{} of `{name}`: added atomically", site.ty)),
         };
-        self.decisions.insert((data.line.0, format!("{ty} of `{}`: {how}", tensor.name)));
-        if let Some(why) =
-            why_narrow(kernel, facts, view).filter(|_| bytes < COPY_BYTES && !matches!(data.op, Op::AtomicAdd(..)))
-        {
-            self.remark(
-                data,
-                false,
-                format!("`{}` is accessed {bytes} bytes at a time, not {COPY_BYTES}: {why}", tensor.name),
-            );
-        } else if matches!(data.op, Op::Copy { engine: Engine::Async, .. })
-            && cx.gpu.bulk_box > 0
-            && ty.shape.len() == 2
+        self.decide(access.inst, format!("{} of `{name}`: {how}", site.ty));
+        if let Some(misalignment) = site.misalignment {
+            let loss = match access.mode.is_realigned {
+                true => "is shifted into place in registers".to_owned(),
+                false => format!("is accessed {aligned} bytes at a time, not {COPY_BYTES}"),
+            };
+            let why = self.cause(misalignment, COPY_BYTES / site.ty.elem.bytes());
+            self.remark(access.inst, false, format!("`{name}` {loss}: {why}"));
+        } else if access.staged().is_some_and(|staged| staged.engine == Engine::Async)
+            && self.planner.gpu.bulk_box > 0
+            && site.ty.shape.len() == 2
         {
             let why =
                 "which takes only boxes: no gathered rows, no span with an end, and rows of a multiple of 32 bytes";
-            self.remark(data, false, format!("`{}` is not copied by TMA, {why}", tensor.name));
+            self.remark(access.inst, false, format!("`{name}` is not copied by TMA, {why}"));
         }
     }
-}
 
-/// What keeps the accesses of a view whose rows are long enough from having the full width.
-fn why_narrow(kernel: &Kernel, facts: &Facts, view: &View) -> Option<String> {
-    let tensor = &kernel.tensors[view.tensor];
-    let (width, dim) = (COPY_BYTES / tensor.elem.bytes(), *tensor.dims.last()?);
-    let &Index::Span { start, len, end } = view.index.last()? else { return None };
-    let (subject, remedy) = match dim {
-        _ if len < width => return None,
-        _ if kernel.known_multiple(dim).is_multiple_of(width) => {
-            match end.filter(|_| facts.get(start).is_multiple_of(width)) {
-                _ if !len.is_multiple_of(width) => {
-                    ("the span's length is".to_owned(), "Round it up, and give the span an end")
-                }
-                Some(_) => ("the span's end is".to_owned(), "Load the whole span, and mask it with `where`"),
-                None => ("the span's start is".to_owned(), "Compute it as a product"),
-            }
-        }
-        Dim::Static(size) => (format!("the length of its rows, {size}, is"), "Pad the rows"),
-        Dim::Dynamic(arg) => (format!("the length of its rows, `{}`, is", kernel.args[arg].name), "Pad the rows"),
-    };
-    Some(format!("{subject} not known to be a multiple of {width}. {remedy}"))
+    fn cause(&self, misalignment: Misalignment, width: u32) -> String {
+        let rows = |length: &dyn fmt::Display| (format!("the length of its rows, {length},"), "Pad the rows");
+        let (subject, remedy) = match misalignment {
+            Misalignment::Rows(Dim::Static(size)) => rows(&size),
+            Misalignment::Rows(Dim::Dynamic(arg)) => rows(&format!("`{}`", self.kernel.args[arg].name)),
+            Misalignment::Length => ("the span's length".to_owned(), "Round it up, and give the span an end"),
+            Misalignment::Start => ("the span's start".to_owned(), "Compute it as a product"),
+            Misalignment::End => ("the span's end".to_owned(), "Load the whole span, and mask it with `where`"),
+        };
+        format!("{subject} is not known to be a multiple of {width}. {remedy}")
+    }
+
+    fn overlap(&mut self, LoopPlan { inst, overlap }: &LoopPlan) {
+        let how = match overlap {
+            Overlap::CopiesAhead(_, 1) => "its copies run one step ahead".to_owned(),
+            Overlap::CopiesAhead(_, steps) => format!("its copies run {steps} steps ahead"),
+            Overlap::ReleaseBehind(_) => "its dots run on into the next step".to_owned(),
+            Overlap::DotsBehind(_) => "its last dots run beside the next step's arithmetic".to_owned(),
+        };
+        self.decide(*inst, format!("the loop is software-pipelined: {how}"));
+    }
 }
 
 impl fmt::Display for Explanation {

@@ -1,7 +1,251 @@
-//! Decisions: the instruction and warp grid of each dot, the engine and buffer of each copy, and their explanation.
+//! Decides how a kernel runs with a schedule, before any pass changes it.
+//!
+//! The cost model prices a [`KernelPlan`], `--explain` prints it, and the passes of `lower` carry it out. What a plan leaves
+//! open is only what follows from the tiles' layouts: conversions between those, and the scratch memory that they take.
 
-pub mod choose_loads;
-pub mod copies;
+mod accesses;
+pub mod buffers;
+mod dots;
 pub mod explain;
+mod pipelines;
+mod registers;
+pub mod shared_memory;
 pub mod tiling;
-pub mod transposes;
+
+use crate::analysis::outline::{AccessSite, Outline, Scaling};
+use crate::context::Context;
+use crate::{Gpu, Refusal, Schedule};
+use cranelift_entity::PrimaryMap;
+use std::ops::Range;
+use tilewright_ir::{AccessMode, Buffer, BufferData, Engine, Few, Inst, Kernel, MmaPlan, Ring, RingData, Value};
+use tiling::{Misfit, Tiling};
+
+#[derive(Clone, Debug, Default)]
+pub struct KernelPlan {
+    pub schedule: Schedule,
+    /// Every dot, and every load, store or atomic, in the order of the kernel's text.
+    pub dots: Vec<DotPlan>,
+    pub accesses: Vec<AccessPlan>,
+    pub(crate) groups: Vec<Group>,
+    /// The loops that are software-pipelined.
+    pub loops: Vec<LoopPlan>,
+    /// The loop that the blocks of a cluster divide among them.
+    pub(crate) split_loop: Option<Inst>,
+    /// The bytes of their sums that the others send to the first block.
+    pub sent_bytes: u32,
+    pub buffers: PrimaryMap<Buffer, BufferData>,
+    pub rings: PrimaryMap<Ring, RingData>,
+    /// For each buffer, the places in the kernel's text at which it is in use.
+    pub(crate) lifetimes: Vec<Range<u32>>,
+    /// The warps that only copy; 0 if the kernel is not warp-specialised.
+    pub producer_warps: u32,
+    /// The registers of a computing thread and of a copying one, if they trade.
+    pub(crate) traded_registers: Option<[u32; 2]>,
+    pub registers: Budget,
+    pub shared: Budget,
+}
+
+/// Registers of a computing thread, or bytes of a block's shared memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Budget {
+    /// An estimate.
+    pub needed: u32,
+    pub limit: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct DotPlan {
+    pub inst: Inst,
+    /// Its matrix instruction and warp grid, or why it gets plain multiply-adds.
+    pub tiling: Result<Tiling, Misfit>,
+    /// Where the instruction finds the left and the right operand. The accumulator is in registers.
+    pub operands: [Place; 2],
+    pub(crate) scaling: Option<Scaling>,
+    /// Whether the products are summed from zero, and are then scaled and added by ordinary arithmetic.
+    pub is_scaled: bool,
+    /// Whether it runs one step behind the rest of its loop.
+    pub is_late: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// In the buffer that the access of that number fills. If `transposed`, that holds `[K, rows]`.
+    Staged {
+        access: usize,
+        transposed: bool,
+    },
+    Registers,
+    /// It is computed in registers and stored to this buffer, between two barriers.
+    Stored(Buffer),
+}
+
+#[derive(Clone, Debug)]
+pub struct AccessPlan {
+    pub inst: Inst,
+    pub mode: AccessMode,
+    pub route: Route,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Route {
+    /// Between the tensor and the computing threads' registers.
+    Direct,
+    Staged(Staged),
+    /// A store of the accumulator of `plan`, through a buffer of each warp.
+    Tma {
+        staging: Buffer,
+        plan: MmaPlan,
+    },
+}
+
+/// A load that passes through a multistage buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct Staged {
+    pub buffer: Buffer,
+    pub engine: Engine,
+    /// Whether threads read it from there into registers. If not, matrix instructions read it where it lies.
+    pub is_read_back: bool,
+    /// The tile that the buffer holds: what is loaded, or a conversion of it.
+    pub(crate) tile: Value,
+    /// Whether it is converted on its way, and whether it is transposed.
+    pub is_converted: bool,
+    pub is_turned: bool,
+}
+
+/// Staged loads of one region that fill one slot together.
+#[derive(Clone, Debug)]
+pub(crate) struct Group {
+    pub loads: Few<usize>,
+    pub ring: Ring,
+    /// Whether the ring has the depth that `stages` asks for.
+    pub is_deep: bool,
+    /// The instruction of the region after which the slot is free.
+    pub last_reader: Inst,
+}
+
+/// How the steps of a loop overlap. Stage 0 is the step that the loop's index names.
+#[derive(Clone, Debug)]
+pub struct LoopPlan {
+    pub inst: Inst,
+    pub overlap: Overlap,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Overlap {
+    /// The computing warps fill this ring themselves, so many steps ahead. A producer runs ahead of its own accord.
+    CopiesAhead(Ring, u32),
+    /// The dots run on into the next step, so this ring's slot is released one step late.
+    ReleaseBehind(Ring),
+    /// These dots, and all that depends on them, run one step late.
+    DotsBehind(Few<Inst>),
+}
+
+impl AccessPlan {
+    pub fn staged(&self) -> Option<Staged> {
+        if let Route::Staged(staged) = self.route { Some(staged) } else { None }
+    }
+}
+
+impl Budget {
+    pub fn excess(self) -> u32 {
+        self.needed.saturating_sub(self.limit)
+    }
+}
+
+/// Plans one prepared kernel for any number of schedules.
+pub struct Planner<'k> {
+    outline: Outline<'k>,
+    gpu: &'k Gpu,
+}
+
+impl<'k> Planner<'k> {
+    /// `gpu` is the target as the schedules [use it](Gpu::under).
+    pub fn new(kernel: &'k Kernel, gpu: &'k Gpu) -> Planner<'k> {
+        Planner { outline: Outline::of(kernel, !gpu.specializes_warps), gpu }
+    }
+
+    pub fn plan(&self, schedule: &Schedule) -> Result<KernelPlan, Refusal> {
+        self.make(schedule, false)
+    }
+
+    /// The same with fewer `stages`, if the schedule's do not fit or have no loop to serve.
+    pub fn plan_deepest(&self, schedule: &Schedule) -> Result<KernelPlan, Refusal> {
+        self.make(schedule, true)
+    }
+
+    fn make(&self, schedule: &Schedule, trims_stages: bool) -> Result<KernelPlan, Refusal> {
+        let (outline, cx) = (&self.outline, Context::new(self.gpu, schedule)?);
+        let split_loop = self.check_clusters(schedule)?;
+        let dots = dots::select_instructions(outline, cx)?;
+        let sums = split_loop.iter().flat_map(|&inst| &outline.kernel.insts[inst].results);
+        let sent_bytes = sums
+            .map(|&sum| 4 * (schedule.split - 1) * outline.kernel.ty(sum).elements() as u32)
+            .fold(0, u32::saturating_add);
+        let mut plan = KernelPlan { schedule: schedule.clone(), dots, split_loop, sent_bytes, ..KernelPlan::default() };
+        accesses::route_loads(&mut plan, outline, cx);
+        dots::place_operands(&mut plan, outline);
+        pipelines::group_loads(&mut plan, outline, cx);
+        accesses::route_stores(&mut plan, outline, cx);
+        shared_memory::fit_stages(&mut plan, outline, cx, trims_stages);
+        let schedule = &plan.schedule.clone();
+        let cx = Context { schedule, ..cx };
+        check_knobs(&plan, outline, cx)?;
+        pipelines::overlap_steps(&mut plan, outline, cx)?;
+        registers::budget(&mut plan, outline, cx)?;
+        shared_memory::check(shared_memory::certain_bytes(&plan), plan.shared.limit)?;
+        Ok(plan)
+    }
+
+    /// Gives the loop that split-K divides.
+    fn check_clusters(
+        &self,
+        &Schedule { cluster, cluster_axis, split, .. }: &Schedule,
+    ) -> Result<Option<Inst>, Refusal> {
+        let axes = self.outline.axes();
+        if cluster > 1 && split > 1 {
+            let reason = "`split` and `cluster` both make clusters, so one of them must be 1";
+            return Err(Refusal::of_fields(&["split", "cluster"], reason));
+        } else if cluster_axis as usize >= axes {
+            let reason = format!("`cluster_axis` is {cluster_axis}, but `tiles` has {axes} axes");
+            return Err(Refusal::of_fields(&["cluster_axis"], reason));
+        }
+        let split_loop = (split > 1).then(|| self.outline.summing_loop()).transpose()?;
+        if cluster * split > 1 && !self.outline.suits_clusters() {
+            let fields = if cluster > 1 { &["cluster"] } else { &["split"] };
+            let kind = "a kernel with atomics, or whose loops or branches depend on a tensor that it writes";
+            return Err(Refusal::of_fields(fields, format!("`{}` must be 1 in {kind}", fields[0])));
+        }
+        Ok(split_loop)
+    }
+}
+
+/// Refuses a knob that this kernel gives nothing to act on.
+fn check_knobs(plan: &KernelPlan, outline: &Outline, Context { schedule, .. }: Context) -> Result<(), Refusal> {
+    let has_mma = plan.dots.iter().any(|dot| dot.tiling.is_ok());
+    let copies_weight = |(access, site): (&AccessPlan, &AccessSite)| {
+        site.is_weight && access.staged().is_some_and(|staged| matches!(staged.engine, Engine::Bulk { .. }))
+    };
+    let reason = if (schedule.swap == 1 || schedule.across > 1) && !has_mma {
+        format!("`{}` needs a dot that fits a matrix instruction", if schedule.swap == 1 { "swap" } else { "across" })
+    } else if schedule.stages > 1 && plan.rings.is_empty() {
+        "`stages` must be 1: no load goes straight to a matrix instruction, so there is nothing to stage".to_owned()
+    } else if schedule.stages > 1 && !plan.groups.iter().any(|group| group.is_deep) {
+        "`stages` must be 1: no staged load is in a loop, so there is no later step to load for".to_owned()
+    } else if (schedule.resident > 1 || schedule.queue == 1) && plan.rings.is_empty() {
+        "`resident` must be 1 and `queue` 0: without staged loads, as many blocks run at once as fit".to_owned()
+    } else if schedule.cluster > 1 && !plan.rings.values().any(|ring| ring.clustered) {
+        let (Schedule { cluster, cluster_axis, .. }, rows) = (schedule, 8 * schedule.cluster);
+        let reason = format!(
+            "`cluster` is {cluster}, but neighbours along axis {cluster_axis} of `tiles` have no TMA copy in common whose \
+             rows are a multiple of {rows}"
+        );
+        return Err(Refusal::of_fields(&["cluster", "cluster_axis", "swap", "warps"], reason));
+    } else if schedule.prefetch + schedule.stream > 0 && !plan.accesses.iter().zip(&outline.accesses).any(copies_weight)
+    {
+        let reason = "`prefetch` and `stream` need a TMA copy from a tensor with no dynamic dimension";
+        return Err(Refusal::of_fields(Refusal::CACHE_HINTS, reason));
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::new(reason))
+}

@@ -1,13 +1,15 @@
 //! Which matrix instruction a dot gets, and how the computing warps share it.
 
-use crate::context::Context;
-use crate::lower::split_roles::GROUP_WARPS;
+use crate::context::{Context, GROUP_WARPS};
 use crate::{Fragments, Gpu, Mma, Numbers};
 use std::ops::Deref;
-use tilewright_ir::{Digit, Elem, Kernel, Layout, MmaPlan, Op, Value};
+use tilewright_ir::{Digit, Elem, Layout, MmaPlan};
 
 /// What a matrix instruction needs beside its accumulator.
 const INSTRUCTION_REGISTERS: u32 = 32;
+/// With a shorter K and at most so many products, plain multiply-adds are as fast as padded matrix instructions.
+pub const LEAST_PADDED_DEPTH: u32 = 8;
+const FEW_PRODUCTS: u64 = 1 << 14;
 
 /// A plan with the instruction that it names.
 #[derive(Clone, Debug)]
@@ -24,70 +26,55 @@ impl Deref for Tiling {
     }
 }
 
-/// Whether a tile is MXFP4 decoded.
-fn is_mxfp4(kernel: &Kernel, tile: Value) -> bool {
-    let Some(&Op::Dequantize { codes, scales }) = kernel.op_of(tile) else { return false };
-    [codes, scales].iter().all(|&part| kernel.ty(part).elem == Elem::U8)
-        && kernel.ty(tile).elements() == 32 * kernel.ty(scales).elements()
-}
-
-/// Whether both operands of a `Dot` are that, with their scales along its depth.
-pub fn is_mxfp4_dot(kernel: &Kernel, [a, b]: [Value; 2]) -> bool {
-    is_mxfp4(kernel, a) && matches!(kernel.op_of(b), Some(&Op::Transpose { value, .. }) if is_mxfp4(kernel, value))
-}
-
-/// The tiling of a `Dot`, or why it has none.
-pub fn dot_tiling(kernel: &Kernel, cx: Context, [a, b]: [Value; 2], acc: Value) -> Result<Tiling, String> {
-    cx.best_tiling(kernel.ty(a).elem, is_mxfp4_dot(kernel, [a, b]), &kernel.ty(acc).shape, kernel.ty(a).shape[1])
+/// Why no matrix instruction fits a dot.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub enum Misfit {
+    #[error("there is no matrix instruction for {0}")]
+    Type(Numbers),
+    #[error("the matrix instruction needs {what} in multiples of {step}, not {size}")]
+    Size { what: &'static str, step: u32, size: u32 },
 }
 
 impl Context<'_> {
-    /// The instruction that applies scales itself, if it can be had, and else that for `elem`.
-    pub fn best_tiling(&self, elem: Elem, both_coded: bool, shape: &[u32], depth: u32) -> Result<Tiling, String> {
-        let tiling = |numbers| self.tiling(numbers, [shape[0], shape[1]], depth);
-        both_coded.then(|| tiling(Numbers::Mxfp4).ok()).flatten().map_or_else(|| tiling(elem.into()), Ok)
-    }
-
-    /// The tiling of `[m, depth] @ [depth, n]`, or why there is none.
-    pub fn tiling(&self, operand: Numbers, [m, n]: [u32; 2], depth: u32) -> Result<Tiling, String> {
+    /// The tiling of `[m, depth] @ [depth, n]`. A dot that `is_scaled` is taken in strips where instructions are asynchronous.
+    pub fn tiling(&self, operand: Numbers, [m, n]: [u32; 2], depth: u32, is_scaled: bool) -> Result<Tiling, Misfit> {
         let found = self.gpu.mma.iter().zip(0..).find(|(mma, _)| mma.operand == operand);
-        let (mma, instruction) = found.ok_or_else(|| format!("there is no matrix instruction for {operand}"))?;
+        let (mma, instruction) = found.ok_or(Misfit::Type(operand))?;
         let (warps, across, swap) = (self.schedule.warps, self.schedule.across, self.schedule.swap == 1);
         let (mut shape, names) = if swap { ([n, m], ["columns", "rows"]) } else { ([m, n], ["rows", "columns"]) };
-        let needs = |what: &str, size: u32, step: u32| match size % step {
-            0 => Ok(()),
-            _ => Err(format!("the matrix instruction needs {what} in multiples of {step}, not {size}")),
-        };
+        let needs =
+            |what, size: u32, step| size.is_multiple_of(step).then_some(()).ok_or(Misfit::Size { what, step, size });
         needs("`warps`", warps, mma.warps * across)?;
         // Fragments in registers can be padding.
-        let padded = |size: u32, step| if mma.fragments.is_some() { size.next_multiple_of(step) } else { size };
+        let padded = |size: u32, step| if mma.is_async() { size } else { size.next_multiple_of(step) };
         shape[0] = padded(shape[0], mma.rows);
         needs(names[0], shape[0], mma.rows)?;
+        let is_worth_padding = depth >= LEAST_PADDED_DEPTH || u64::from(m) * u64::from(n * depth) > FEW_PRODUCTS;
+        let depth = if is_worth_padding && operand != Numbers::Mxfp4 { padded(depth, mma.depth) } else { depth };
         needs("a depth", depth, mma.depth)?;
         // Unless `across` says otherwise, splitting the rows is better: each row then has one owner.
         let (all, strips) = (warps / mma.warps, shape[0] / mma.rows);
-        let down = (1..=all).rfind(|&down| (all / across).is_multiple_of(down) && strips.is_multiple_of(down));
-        let groups = down.map_or([1, all], |down| [down, all / down]);
+        // Rows that are padded anyway are padded until the warps share them evenly.
+        let is_padded = shape[0] != if swap { n } else { m };
+        let divides = |down| if is_padded { down <= strips.next_power_of_two() } else { strips.is_multiple_of(down) };
+        let down = (1..=all).rfind(|&down| (all / across).is_multiple_of(down) && divides(down)).unwrap_or(1);
+        let groups = [down, all / down];
+        shape[0] = shape[0].next_multiple_of(mma.rows * down);
         shape[1] = padded(shape[1], mma.column_step * groups[1]);
         needs(names[1], shape[1], mma.column_step * groups[1])?;
         // The assembler wants one instruction to fit the registers that a thread starts with, whatever it gains later.
         let room = self.starting_registers(warps + GROUP_WARPS).saturating_sub(INSTRUCTION_REGISTERS);
-        let widest = (room * mma.warps * self.gpu.lanes / mma.rows).min(mma.max_columns);
-        let (columns, lag) = (shape[1] / groups[1], self.schedule.lag == 1);
-        // The most that cut a group's columns evenly.
-        let up_to = |most: u32| {
-            let widths = (mma.column_step..=most.min(widest)).step_by(mma.column_step as usize);
-            widths.filter(|&width| columns.is_multiple_of(width)).max().unwrap_or(mma.column_step)
-        };
+        let (own, widest) = (shape[1] / groups[1], (room * mma.warps * self.gpu.lanes / mma.rows).min(mma.max_columns));
         // Past 192, a whole row of products would not fit beside its sums, and with `lag` there are two strips at a time.
-        let strip_columns = up_to(match (lag, columns.is_multiple_of(64)) {
-            (false, _) => 192,
-            (true, true) => 64,
-            (true, false) => 96,
-        });
-        let (instruction_columns, keeps_rows) = (up_to(mma.max_columns), lag && strip_columns < columns);
-        let plan = MmaPlan { instruction, swap, shape, depth, groups, instruction_columns, strip_columns, keeps_rows };
-        Ok(Tiling { mma, plan })
+        let most = match (is_scaled || mma.short_sums, self.schedule.lag, own.is_multiple_of(64)) {
+            (false, ..) => widest,
+            (true, 0, _) => widest.min(192),
+            (true, _, true) => widest.min(64),
+            (true, _, false) => widest.min(96),
+        };
+        let widths = (1..=most.min(own) / mma.column_step).rev().map(|steps| steps * mma.column_step);
+        let columns = widths.into_iter().find(|&width| own.is_multiple_of(width)).unwrap_or(mma.column_step);
+        Ok(Tiling { mma, plan: MmaPlan { instruction, swap, shape, depth, groups, rows: mma.rows, columns } })
     }
 }
 
@@ -100,6 +87,23 @@ impl Tiling {
     pub fn accumulator(&self) -> Layout {
         let layout = self.mma.layout(self.shape, self.groups);
         if self.swap { layout.transposed(&[1, 0]) } else { layout }
+    }
+
+    /// The registers of a thread's part of a tile of `f32`s with that many rows and columns in each warp or warpgroup.
+    pub fn registers(&self, [rows, columns]: [u32; 2], gpu: &Gpu) -> u32 {
+        rows * columns / (self.mma.warps * gpu.lanes)
+    }
+
+    /// The layout of one strip's products.
+    pub fn strip(&self) -> Layout {
+        self.mma.layout([self.band_rows(), self.columns * self.groups[1]], self.groups)
+    }
+
+    /// The layout of one band of the operand along the instruction's rows, in words that are dealt to four lanes.
+    pub fn band(&self, elem: Elem) -> Layout {
+        let each = 4 / elem.bytes();
+        let words = vec![Digit::register(each), Digit::lane(4, 1), Digit::register(self.depth / each / 4)];
+        Layout::new(vec![self.strip().digits(0).to_vec(), words])
     }
 
     /// The layout in registers of the `[rows, depth]` operand along the instruction's rows (side 0) or columns (1). With
@@ -115,8 +119,9 @@ impl Tiling {
         Layout::new(vec![rows, vec![Digit::register(run), sharers, Digit::register(each / run)]])
     }
 
-    /// The columns of one group.
-    pub fn group_columns(&self) -> u32 {
-        self.shape[1] / self.groups[1]
+    /// The dot's operand, 0 for the left or 1 for the right, that lies along the instruction's rows (side 0) or columns (1).
+    /// It also gives the side of an operand.
+    pub fn operand_on(&self, side: usize) -> usize {
+        side ^ usize::from(self.swap)
     }
 }

@@ -13,7 +13,5 @@ pub fn holds(kernel: &Kernel) -> bool {
         Operand::Registers(value) => kernel.ty(value).elem,
         Operand::Shared { slot, .. } => kernel.buffers[slot.buffer].elem,
     };
-    !kernel
-        .ops(kernel.body)
-        .any(|op| matches!(op, Op::Mma { a, .. } | Op::ScaledMma { a, .. } if elem(a) == Elem::E4m3))
+    !kernel.ops(kernel.body).filter_map(Op::matrix_operands).any(|[a, _]| elem(&a) == Elem::E4m3)
 }

@@ -46,9 +46,10 @@ impl Quirk {
         })
     }
 
-    /// Those that apply to a kernel whose dots take these types.
-    pub fn among(gpu: &Gpu, operands: impl IntoIterator<Item = Elem>) -> &[Quirk] {
-        if operands.into_iter().any(|elem| elem == Elem::E4m3) { &gpu.quirks } else { &[] }
+    /// Those that apply to a tile-level kernel.
+    pub fn triggered(kernel: &Kernel, gpu: &Gpu) -> Vec<Quirk> {
+        let is_fp8 = |op: &Op| matches!(op, Op::Dot { a, .. } if kernel.ty(*a).elem == Elem::E4m3);
+        if !gpu.quirks.is_empty() && kernel.ops(kernel.body).any(is_fp8) { gpu.quirks.clone() } else { Vec::new() }
     }
 
     /// Overrides what the quirk does not allow of a schedule.
@@ -81,10 +82,4 @@ impl fmt::Display for Quirk {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
     }
-}
-
-/// The quirks that apply to a tile-level kernel.
-pub(crate) fn triggered(kernel: &Kernel, gpu: &Gpu) -> Vec<Quirk> {
-    let operand = |op: &Op| if let Op::Dot { a, .. } = op { Some(kernel.ty(*a).elem) } else { None };
-    Quirk::among(gpu, kernel.ops(kernel.body).filter_map(operand)).to_vec()
 }

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use std::collections::HashSet;
 use tilewright_ir::{BufferData, Bytes, Elem, Kernel, Layout, Scalar, Trial, interpret};
-use tilewright_passes::decisions::copy_layout;
+use tilewright_passes::geometry::copy_layout;
 
 /// The coordinates of each of a thread's registers.
 fn held(layout: &Layout, warp: u32, lane: u32) -> Vec<Vec<u32>> {

@@ -1,6 +1,7 @@
 //! The passes, driven from source text.
 
 mod analyses;
+mod filetests;
 mod quirks;
 mod refusals;
 mod skewed;
@@ -50,7 +51,8 @@ fn outputs(kernel: &Kernel, rows: u32) -> Result<Vec<u8>, String> {
     let mut tensors: Vec<Vec<u8>> = kernel.tensors.values().map(filled).collect();
     let mut bytes: Vec<_> = tensors.iter_mut().map(|tensor| Bytes::Write(tensor)).collect();
     let trial = Trial { blocks: 3 * kernel.cluster, ..Trial::default() };
-    interpret(kernel, &mut bytes, &[rows.cast_signed().into()], &trial).map_err(|fault| fault.to_string())?;
+    let args = vec![rows.cast_signed().into(); kernel.args.len()];
+    interpret(kernel, &mut bytes, &args, &trial).map_err(|fault| fault.to_string())?;
     Ok(tensors.pop().unwrap())
 }
 

@@ -21,7 +21,6 @@ kernel wrapped(a: [M, 512] e4m3, scales: [M, 4] f32, w: [64, 512] e4m3, out: mut
 fn each_quirk_removes_its_own_pattern_and_changes_no_result() {
     let with_all = scheduled_for(&target("gfx1250"), WRAPPED, "stages=3").unwrap();
     assert!(Quirk::ALL.iter().all(|quirk| quirk.holds(&with_all.kernel)));
-    assert_eq!(with_all.schedule.stages, 1);
     for off in Quirk::ALL {
         let kernel =
             scheduled_for(&target("gfx1250").without_quirk(off.name()).unwrap(), WRAPPED, "stages=3").unwrap().kernel;

@@ -24,7 +24,7 @@ fn each_impossible_schedule_names_its_cause() {
         (GEMM, "BM=64,BN=64,BK=64,stages=0", "`stages` is 0"),
         (GEMM, "BM=64,BN=64,BK=64,lag=1", "`stages` of 2 or more"),
         (GEMM, "BM=64,BN=64,BK=64,cluster=2,cluster_axis=2", "`tiles` has 2 axes"),
-        (&gathered, "BM=64,BN=64,BK=64,cluster=2", "no bulk copy in common"),
+        (&gathered, "BM=64,BN=64,BK=64,cluster=2", "no TMA copy in common"),
         (&rescaled, "BM=64,BN=64,BK=64,stages=2,lag=1", "only add to their accumulators"),
         (&rescaled, "BM=64,BN=64,BK=64,split=2", "one loop that only adds dots"),
         (GEMM, "BM=64,BN=64,BK=64,split=2,cluster=2", "one of them must be 1"),

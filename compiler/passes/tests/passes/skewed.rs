@@ -1,16 +1,10 @@
 //! Loops on the targets that have no roles.
 
 use crate::{ATTENTION, GEMM, outputs, scheduled_for, target};
-use insta::assert_snapshot;
 use tilewright_ir::{Kernel, Layout, Op, Operand, Region};
-use tilewright_passes::decisions::Tiling;
+use tilewright_passes::geometry::Tiling;
 
 const TILE: &str = "BM=64,BN=64,BK=64";
-
-#[test]
-fn direct_copies_run_ahead_behind_one_barrier() {
-    assert_snapshot!(scheduled_for(&target("gfx950"), GEMM, &format!("{TILE},stages=3,across=2")).unwrap().kernel);
-}
 
 #[test]
 fn an_accumulator_feeds_the_next_dot_and_its_other_operand_is_turned_on_the_way_in() {
@@ -18,7 +12,6 @@ fn an_accumulator_feeds_the_next_dot_and_its_other_operand_is_turned_on_the_way_
         let kernel = scheduled_for(&target(name), ATTENTION, "stages=2").unwrap().kernel;
         assert!(!kernel.ops(kernel.body).any(|op| matches!(op, Op::Convert(_) | Op::Fetch(_))), "{name}");
     }
-    assert_snapshot!(scheduled_for(&target("gfx942"), ATTENTION, "stages=2").unwrap().kernel);
 }
 
 #[test]

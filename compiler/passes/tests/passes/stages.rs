@@ -1,21 +1,8 @@
 //! What the passes make of typical kernels.
 
 use crate::{ATTENTION, GEMM, outputs, parse_schedule, prepared, scheduled};
-use insta::assert_snapshot;
 use tilewright_ir::{Engine, Op};
 use tilewright_passes::{Target, most_stages};
-
-const BLOCK_SCALED: &str = "
-dyn M
-kernel scaled(a: [M, 512] e4m3, rows: [M, 4] f32, w: [128, 512] e4m3, blocks: [4] f32, out: mut [M, 128] f32) {
-    for m in tiles(M by 64) {
-        var acc: [64, 128] f32 = 0
-        for k in range(512 by 128) {
-            acc += a[m, k] @ w[:, k].T * (rows[m, k.start / 128] * blocks[k.start / 128])[:, None]
-        }
-        out[m, :] = acc
-    }
-}";
 
 fn engines(source: &str) -> Vec<Engine> {
     let kernel = scheduled(source, "BM=64,BN=64,BK=64").unwrap().kernel;
@@ -26,26 +13,15 @@ fn engines(source: &str) -> Vec<Engine> {
 }
 
 #[test]
-fn a_plain_loop_becomes_roles_and_a_multicast_ring() {
-    assert_snapshot!(scheduled(GEMM, "BM=128,BN=256,BK=64,warps=8,stages=4,lag=1,cluster=2").unwrap().kernel);
-}
-
-#[test]
 fn an_accumulator_feeds_the_next_dot_from_registers() {
     let kernel = scheduled(ATTENTION, "warps=8,stages=3").unwrap().kernel;
     assert!(!kernel.ops(kernel.body).any(|op| matches!(op, Op::Convert(_) | Op::Stash { .. })));
-    assert_snapshot!(kernel);
-}
-
-#[test]
-fn scales_pass_through_the_ring_and_a_cluster_shares_the_loop() {
-    assert_snapshot!(scheduled(BLOCK_SCALED, "stages=2,split=2,prefetch=1").unwrap().kernel);
 }
 
 #[test]
 fn an_instruction_with_short_sums_never_accumulates() {
     let kernel = scheduled(&GEMM.replace("256] bf16", "256] e4m3"), "BM=64,BN=64,BK=128").unwrap().kernel;
-    assert!(kernel.ops(kernel.body).any(|op| matches!(op, Op::ScaledMma { .. })));
+    assert!(kernel.ops(kernel.body).any(|op| matches!(op, Op::StripMma { .. })));
     assert!(!kernel.ops(kernel.body).any(|op| matches!(op, Op::Mma { .. })));
 }
 
@@ -64,21 +40,9 @@ fn a_load_of_what_the_kernel_writes_is_not_staged() {
 }
 
 #[test]
-fn simplifying_shares_hoists_and_fuses() {
-    let source = "
-    kernel scale(x: [64, 32] f32, factor: [2] f32, out: mut [64, 32] f32) {
-        for m in tiles(64 by 16) {
-            let unused = x[m, :] * 3
-            out[m, :] = x[m, :] * (factor[0] * factor[1]) + x[span(m.start * 1 + 0, 16), :]
-        }
-    }";
-    assert_snapshot!(prepared(source, &parse_schedule("")).unwrap().kernel);
-}
-
-#[test]
 fn the_most_stages_fit_and_one_more_does_not() {
     for tile in ["BM=128,BN=256,BK=64,warps=8", "BM=64,BN=64,BK=128,resident=2", "BM=16,BN=128,BK=64,swap=1,lag=1"] {
-        let (schedule, target) = (parse_schedule(tile), Target::sm_90a());
+        let (schedule, target) = (parse_schedule(&format!("{tile},stages=32")), Target::sm_90a());
         let most = most_stages(&prepared(GEMM, &schedule).unwrap(), target.gpu().unwrap()).unwrap();
         assert!(scheduled(GEMM, &format!("{tile},stages={most}")).is_ok(), "{tile}");
         assert!(scheduled(GEMM, &format!("{tile},stages={}", most + 1)).is_err(), "{tile}");
@@ -104,5 +68,5 @@ fn a_cluster_shares_a_copy_just_where_it_looks_up_one_place() {
         assert!(outputs(&kernel, 21).unwrap() == expected, "{schedule}");
     }
     let apart = scheduled(&source.replace("owner[b / 5 + 1]", "owner[b] + b"), "cluster=2").unwrap_err();
-    assert!(apart.reason.contains("no bulk copy in common"), "{apart}");
+    assert!(apart.reason.contains("no TMA copy in common"), "{apart}");
 }

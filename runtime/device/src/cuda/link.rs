@@ -79,6 +79,7 @@ fn with_logs<T>(compile: impl FnOnce(&mut [Setting], &mut [*mut c_void]) -> Resu
         (Setting::CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES, ptr::without_provenance_mut(LOG_BYTES)),
         (Setting::CU_JIT_ERROR_LOG_BUFFER, errors.as_mut_ptr().cast()),
         (Setting::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, ptr::without_provenance_mut(LOG_BYTES)),
+        (Setting::CU_JIT_GENERATE_LINE_INFO, ptr::without_provenance_mut(1)),
         (Setting::CU_JIT_LOG_VERBOSE, ptr::without_provenance_mut(1)),
     ]
     .into_iter()

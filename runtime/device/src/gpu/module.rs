@@ -7,7 +7,7 @@ use crate::error::Result;
 use std::collections::hash_map::{Entry, HashMap};
 use std::ffi::CString;
 use std::sync::{Arc, Mutex, PoisonError};
-use tilewright_passes::{GpuLaunch, Launch, Param, Plan};
+use tilewright_passes::{GpuLaunch, Launch, LaunchPlan, Param};
 
 pub struct Module {
     context: Arc<Context>,
@@ -74,7 +74,7 @@ impl Parameter {
 }
 
 impl Module {
-    pub fn load(context: &Arc<Context>, binary: &[u8], plan: &Plan) -> Result<Module> {
+    pub fn load(context: &Arc<Context>, binary: &[u8], plan: &LaunchPlan) -> Result<Module> {
         // PTX must end in a NUL, and an ELF file is read in place as aligned words.
         let mut image = vec![0u64; binary.len() / 8 + 1];
         bytemuck::cast_slice_mut(&mut image)[..binary.len()].copy_from_slice(binary);
@@ -104,7 +104,7 @@ impl Module {
     }
 
     /// The calls that have work to do.
-    pub fn bind(&self, plan: &Plan, arguments: &Arguments, processors: u32) -> Result<Vec<Call>> {
+    pub fn bind(&self, plan: &LaunchPlan, arguments: &Arguments, processors: u32) -> Result<Vec<Call>> {
         let mut calls = Vec::new();
         for Function { function, launch, most_blocks } in &self.functions {
             if launch.grid.overflows(&arguments.scalars) {
@@ -126,7 +126,7 @@ impl Module {
         Ok(calls)
     }
 
-    fn encode(&self, plan: &Plan, param: &Param, arguments: &Arguments, blocks: u32) -> Result<Parameter> {
+    fn encode(&self, plan: &LaunchPlan, param: &Param, arguments: &Arguments, blocks: u32) -> Result<Parameter> {
         let tensor = |tensor: tilewright_ir::Tensor| &arguments.tensors[tensor.as_u32() as usize];
         match param {
             Param::Pointer(id) => Ok(Parameter::new(&(tensor(*id).buffer().address() as u64).to_le_bytes())),

@@ -1,4 +1,4 @@
-//! A table as TOML. Rows are sorted and each kernel has one line, so that a diff shows what changed.
+//! Reads a table from TOML.
 
 use super::{Row, Setup, Table, TableId};
 use crate::error::Result;
@@ -10,8 +10,8 @@ use tilewright_ir::MAX_DIM;
 use tilewright_passes::Schedule;
 use toml::{Spanned, Value};
 
-const VERSION: i64 = 1;
-const BOM: char = '\u{feff}';
+pub(super) const VERSION: i64 = 1;
+pub(super) const BOM: char = '\u{feff}';
 
 /// Read first, since another version may differ in all else.
 #[derive(Deserialize)]
@@ -60,90 +60,6 @@ struct StoredRow {
 impl Table {
     pub fn parse(file_name: &str, text: &str) -> Result<Table> {
         parse(file_name, text).map(|(table, _)| table)
-    }
-
-    pub fn to_toml(&self) -> String {
-        self.over("", &[], &[])
-    }
-
-    /// As [`Table::to_toml`], in place of a file with that text. What was written by hand stays: the text of each row
-    /// that is unchanged, and of the others the comments. Their lines that were written or remarked on by hand become comments too.
-    pub(super) fn to_toml_over(&self, old_text: &str) -> String {
-        let old_text = old_text.trim_start_matches(BOM);
-        let kept = parse("", old_text).map(|(old, lines)| self.over(old_text, &old.rows, &lines));
-        // TOML has other ways to write a list of rows, which cannot be cut up by lines.
-        let plain = self.to_toml();
-        kept.ok().filter(|text| Table::parse("", text) == Table::parse("", &plain)).unwrap_or(plain)
-    }
-
-    fn over(&self, old_text: &str, old_rows: &[Row], first_lines: &[usize]) -> String {
-        let lines: Vec<_> = old_text.lines().collect();
-        let is_comment = |line: &&&str| line.trim_start().starts_with('#');
-        let start = |line: &usize| line - 1 - lines[..line - 1].iter().rev().take_while(is_comment).count();
-        let starts: Vec<_> = first_lines.iter().map(start).chain([lines.len()]).collect();
-        let parts = old_rows.iter().zip(starts.windows(2));
-        let old: BTreeMap<_, _> = parts.map(|(row, ends)| (row.identity(), (row, &lines[ends[0]..ends[1]]))).collect();
-        let joined = |lines: &[&str]| format!("{}\n", lines.join("\n").trim_end());
-
-        let TableId { arch, toolchain, device } = &self.id;
-        let (arch, toolchain, device) = (quoted(arch), quoted(toolchain), quoted(device));
-        let mut text = match &lines[..starts[0]] {
-            [] => format!("version = {VERSION}\narch = {arch}\ntoolchain = {toolchain}\ndevice = {device}\n"),
-            head => joined(head),
-        };
-        let mut rows: Vec<_> = self.rows.iter().collect();
-        rows.sort_by_key(|row| row.identity());
-        for row in rows {
-            text.push('\n');
-            match old.get(&row.identity()) {
-                Some((same, lines)) if *same == row => text += &joined(lines),
-                replaced => {
-                    for (old, line) in replaced.iter().flat_map(|(old, lines)| lines.iter().map(move |it| (old, it))) {
-                        if is_comment(&line) {
-                            text += &format!("{line}\n");
-                        } else if line.contains('#') || old.us.is_none() && line.trim_start().starts_with("schedule") {
-                            text += &format!("# was: {line}\n");
-                        }
-                    }
-                    text += &row.to_toml();
-                }
-            }
-        }
-        text
-    }
-}
-
-impl Row {
-    fn to_toml(&self) -> String {
-        let Row { key, tokens, schedules, us, default_us, error, source, compiler, setup, dropped, cut_short } = self;
-        let settings =
-            |pairs: &BTreeMap<String, String>| inline(pairs.iter().map(|(name, it)| (name.clone(), literal(it))));
-        let mut text =
-            format!("[[row]]\nop = {}\nshape = {}\ntokens = {tokens}\n", quoted(&key.op), settings(&key.shape));
-        for (kernel, schedule) in schedules {
-            let fields = schedule.chosen_fields().into_iter().map(|(name, value)| (name, value.to_string()));
-            text += &format!("schedule.{} = {}\n", name(kernel), inline(fields));
-        }
-        let list = || dropped.iter().map(|line| format!("    {},\n", quoted(line))).collect::<String>();
-        let fields = [
-            ("schedule", schedules.is_empty().then(|| "{}".into())),
-            // Any more digits would be noise.
-            ("us", us.map(|us| format!("{us:.3}").to_lowercase())),
-            ("default_us", default_us.map(|us| format!("{us:.3}").to_lowercase())),
-            ("error", error.map(|error| format!("{error:.2e}").to_lowercase())),
-            ("source", source.as_deref().map(quoted)),
-            ("compiler", compiler.as_deref().map(quoted)),
-            ("measured", compiler.as_ref().map(|_| quoted(&digest(schedules)))),
-            ("cut_short", cut_short.then(|| "true".into())),
-            ("file", setup.file.as_deref().map(quoted)),
-            ("input", setup.input.as_deref().map(quoted)),
-            ("check", setup.check.as_deref().map(quoted)),
-            ("routing", setup.routing.as_deref().map(quoted)),
-            ("set", (!setup.set.is_empty()).then(|| settings(&setup.set))),
-            ("dropped", (!dropped.is_empty()).then(|| format!("[\n{}]", list()))),
-        ];
-        text.extend(fields.into_iter().filter_map(|(name, value)| Some(format!("{name} = {}\n", value?))));
-        text
     }
 }
 
@@ -223,7 +139,7 @@ impl StoredRow {
 }
 
 /// Only the fields that are written count, so that a new knob changes no row's.
-fn digest(schedules: &BTreeMap<String, Schedule>) -> String {
+pub(super) fn digest(schedules: &BTreeMap<String, Schedule>) -> String {
     let fields = schedules.iter().flat_map(|(kernel, it)| {
         it.chosen_fields().into_iter().map(move |(name, value)| format!("{kernel}.{name}={value}\n"))
     });
@@ -250,23 +166,4 @@ fn schedule_of(fields: BTreeMap<String, u32>) -> Schedule {
         }
     }
     schedule
-}
-
-fn quoted(text: &str) -> String {
-    Value::from(text).to_string()
-}
-
-fn name(name: &str) -> String {
-    let bare = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-    if bare { name.to_owned() } else { quoted(name) }
-}
-
-/// Without quotes if it reads back the same.
-fn literal(text: &str) -> String {
-    let bare = text.parse::<bool>().is_ok() || text.parse::<i64>().is_ok_and(|number| number.to_string() == text);
-    if bare { text.to_owned() } else { quoted(text) }
-}
-
-fn inline(fields: impl Iterator<Item = (String, String)>) -> String {
-    format!("{{ {} }}", fields.map(|(key, value)| format!("{} = {value}", name(&key))).collect::<Vec<_>>().join(", "))
 }

@@ -5,6 +5,7 @@ mod lookup;
 mod places;
 mod row;
 mod table;
+mod write;
 
 pub(crate) use lookup::Entry;
 pub use lookup::Tables;

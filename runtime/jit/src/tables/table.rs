@@ -86,7 +86,7 @@ impl Table {
         }
         let merged = Table { id: old.id.clone(), rows: rows.into_values().cloned().collect() };
         // One row that cannot be read back would cost the user all the others.
-        let text = merged.to_toml_over(&old_text);
+        let text = merged.to_toml_over(&old, &old_text);
         Table::parse(&path.display().to_string(), &text)?;
         write_atomically(&path, text.as_bytes()).map_err(unusable)?;
         Ok(path)

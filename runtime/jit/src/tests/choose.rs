@@ -178,22 +178,24 @@ fn a_guess_that_spills_gives_way_to_the_next_unless_all_spill_or_it_was_stated()
         jit.assembler = Ok(Assembler::Driver { version: "test".into(), link: Arc::new(link) });
         jit
     };
-    let mut plain = work(16);
-    plain.kernels.drain(..2);
+    let mut single = work(16);
+    single.kernels = vec![single.kernels.remove(1)];
     let jit = spilling(1);
-    let guesses = model::rank(jit.hardware(), &plain.kernels[0], &[], &plain.shared).unwrap();
+    let guesses = model::rank(jit.hardware(), &single.kernels[0], &[], &single.shared).unwrap();
     for choice in [Choice::Exact(vec![guesses[0].schedule.clone()]), Choice::Best] {
         let mut always = spilling(u32::MAX);
         always.store = None;
-        let report = always.choose(&plain, &choice).unwrap().remove(0).report;
+        let report = always.choose(&single, &choice).unwrap().remove(0).report;
         assert_eq!(report.schedule, guesses[0].schedule);
         assert!(report.remarks.iter().any(|it| it.is_serious && it.line > 0 && it.reason.contains("spills 64 bytes")));
     }
-    let report = jit.choose(&plain, &Choice::Best).unwrap().remove(0).report;
-    assert_eq!((&report.schedule, report.cache), (&guesses[1].schedule, CacheUse::Miss));
+    let report = jit.choose(&single, &Choice::Best).unwrap().remove(0).report;
+    let lighter = model::lighter(jit.hardware(), &single.kernels[0], &[], guesses[0].pressure);
+    assert!(guesses[1..].iter().chain(&lighter).any(|it| it.schedule == report.schedule), "{}", report.schedule);
+    assert_eq!((&report.remarks[..], report.cache), (&[][..], CacheUse::Miss));
 
     // The choice is remembered, so a later run does not compile the first guess again.
     let later = spilling(0);
-    assert_eq!(later.choose(&plain, &Choice::Best).unwrap()[0].report.schedule, report.schedule);
+    assert_eq!(later.choose(&single, &Choice::Best).unwrap()[0].report.schedule, report.schedule);
     assert_eq!(later.counters().misses, 0);
 }

@@ -2,6 +2,7 @@
 
 mod cache;
 mod choose;
+mod model;
 mod tables;
 
 use crate::{Choice, Chosen, Error, Hints, Jit, KernelSpec, OpKey, Options, PaddedGroups, Source, Work, bucket};

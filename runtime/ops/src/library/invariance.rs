@@ -6,7 +6,7 @@ use crate::values::Values;
 use tilewright_dsl::{ConstParam, Constant, Signature};
 use tilewright_ir::Elem;
 use tilewright_passes::Gpu;
-use tilewright_passes::decisions::multiplied_as;
+use tilewright_passes::multiplied_as;
 
 const NAME: &str = "BATCH_INVARIANT";
 

@@ -2,7 +2,7 @@
 
 use super::Suite;
 use super::case::{Case, change};
-use crate::inputs::{Sequence, ints, set_sequences};
+use tilewright_reference::{Sequence, ints, set_sequences};
 
 /// The cache of sequences of these lengths, with pages to spare.
 fn cache(lengths: impl Iterator<Item = usize> + Clone, page: usize) -> String {

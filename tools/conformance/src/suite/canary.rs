@@ -6,11 +6,11 @@
 use super::Suite;
 use super::case::{Case, change, reference, settings, within};
 use super::moe::moe;
-use crate::Rows;
 use crate::rig::{Rig, Stop, Tried, blame};
 use tilewright_ir::Elem;
 use tilewright_jit::{Choice, Source};
 use tilewright_ops::{HostTensors, Op};
+use tilewright_reference::Rows;
 
 #[derive(Clone, Copy)]
 enum Fault {

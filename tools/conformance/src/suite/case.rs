@@ -1,12 +1,11 @@
 //! The common form of a check: one op at one shape, on random inputs that may be edited, against its reference.
 
-use crate::inputs::Random;
 use crate::rig::{POISON, Rig, Stop, Tried, blame};
-use crate::{Reference, Rows, random_inputs};
 use rand::RngExt;
 use std::sync::Arc;
 use tilewright_jit::Choice;
 use tilewright_ops::{HostTensor, HostTensors, Op, Ready, Settings};
+use tilewright_reference::{Random, Reference, Rows, random_inputs};
 
 type Edit = dyn Fn(&Op, &mut HostTensors, &mut Random) + Send + Sync;
 

@@ -5,13 +5,13 @@
 use super::case::Case;
 use super::formats::whole_numbers;
 use super::{FORMATS, Suite, attention, route};
-use crate::inputs::Random;
 use crate::rig::{Rig, Stop, Tried};
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 use tilewright_jit::{Choice, Error, Jit, KernelSpec, model};
 use tilewright_ops::Op;
 use tilewright_passes::{Gpu, Schedule};
+use tilewright_reference::Random;
 
 /// How many shapes a check tries, and for each kernel how many schedules.
 const SHAPES: usize = 12;
@@ -19,7 +19,7 @@ const SCHEDULES: usize = 40;
 
 /// Field values to draw from, which may be outside the tuner's search space. Each field keeps the kernel's own value
 /// with the probability `KEEP`.
-const KNOBS: [(&str, &[u32]); 15] = [
+pub(super) const KNOBS: [(&str, &[u32]); 15] = [
     ("warps", &[4, 8, 12, 2, 1]),
     ("stages", &[1, 2, 3, 4, 5]),
     ("lag", &[0, 1]),

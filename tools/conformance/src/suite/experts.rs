@@ -3,13 +3,12 @@
 use super::Suite;
 use super::case::{change, reference, within};
 use super::moe::moe;
-use crate::Rows;
-use crate::inputs::ints;
 use crate::rig::{Rig, Tried, blame};
 use crate::suite::case::Case;
 use tilewright_ir::Elem;
 use tilewright_jit::Choice;
 use tilewright_ops::{HostTensor, HostTensors, Op};
+use tilewright_reference::{Rows, ints};
 
 const SIZES: &str = "hidden=72 intermediate=40";
 const ALL_OPTIONS: &str = "w13_bias=true w2_bias=true expert_map=true global_experts=60 shared_experts=2";

@@ -3,13 +3,12 @@
 use super::Suite;
 use super::case::{Case, change, reference, settings, within};
 use super::moe::{SOME_TOKEN_COUNTS, moe, sweep};
-use crate::Rows;
-use crate::inputs::{Random, ints, make_exact};
 use crate::rig::{Rig, Stop, Tried, blame};
 use rand::RngExt;
 use tilewright_ir::Elem;
 use tilewright_jit::{Choice, Error};
 use tilewright_ops::{HostTensor, HostTensors, Op};
+use tilewright_reference::{Random, Rows, ints, make_exact};
 
 const QUANTIZED: [&str; 4] = ["fp8_block", "mxfp4", "mxfp8", "nvfp4"];
 
@@ -179,7 +178,7 @@ fn two_blocks(rig: &Rig) -> Tried<String> {
         ready => ready?,
     };
     let values = [("a", &[1.0][..]), ("w", &[1.0]), ("a_scale", &[1.0, 2.0]), ("w_scale", &[1.0, 4.0])];
-    let mut inputs = crate::random_inputs(&op, 0);
+    let mut inputs = tilewright_reference::random_inputs(&op, 0);
     for (name, pattern) in values {
         change(&mut inputs, name, |_, row| row.copy_from_slice(&pattern.repeat(row.len() / pattern.len())));
     }

@@ -2,11 +2,10 @@
 
 use super::Suite;
 use super::case::{Case, change, reference, same_bits, within};
-use crate::Rows;
-use crate::inputs::{Random, ints};
 use crate::rig::{Rig, Tried, blame};
 use tilewright_jit::Choice;
 use tilewright_ops::{HostTensors, Op, Ready, TensorSpec};
+use tilewright_reference::{Random, Rows, ints};
 
 const LARGEST: u32 = 513;
 const SMALLER: [u32; 4] = [64, 17, 2, 1];

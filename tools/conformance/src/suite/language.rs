@@ -6,13 +6,13 @@
 
 use super::Suite;
 use super::case::{settings, within};
-use crate::Reference;
-use crate::inputs::{Random, drawn};
 use crate::rig::{POISON, Rig, Stop, Tried, blame};
 use rand::RngExt;
+use std::collections::{BTreeMap, BTreeSet};
 use tilewright_ir::{ArgData, Bytes, Dim, Elem, Kernel, Scalar, Trial, interpret};
 use tilewright_jit::{Choice, Error, Source};
-use tilewright_ops::{HostTensor, HostTensors, Op, TensorSpec};
+use tilewright_ops::{HostTensor, HostTensors, Op, Ready, TensorSpec};
+use tilewright_reference::{Random, Reference, drawn};
 
 pub(crate) struct Program {
     name: &'static str,
@@ -95,6 +95,11 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("dot_one_row", "m=3"),
     program!("dot_aligned", "m=70 n=40 k=200"),
     program!("wide_transposes", "m=104"),
+    program!("odd_rows", "m=19 n=777"),
+    program!("dot_odd_rows", "m=150"),
+    program!("dot_odd_depth", ""),
+    program!("dot_late", ""),
+    program!("dot_two_loops", "m=200"),
 ];
 
 /// What `approximate` is allowed: eight units in the last place.
@@ -107,9 +112,14 @@ pub(super) fn add(suite: &mut Suite) {
         if let Some(gpu) = &suite.gpu {
             fields.push(("warps", if has_dot { 8 } else { warps }));
             fields.extend((has_dot && !gpu.warp_mma.is_empty()).then_some(("mma_sync", 1)));
-            fields.extend([("cluster", 2), ("split", 2)].into_iter().filter(|_| has_dot && gpu.max_cluster > 1));
+            fields.extend(
+                [("cluster", 2), ("split", 2), ("lag", 1)].into_iter().filter(|_| has_dot && gpu.max_cluster > 1),
+            );
         }
-        suite.add(format!("language/{}", program.name), move |rig| program.check(rig, &fields));
+        suite.add(format!("language/{}", program.name), move |rig| {
+            let each: Vec<_> = fields.iter().map(|&field| vec![field]).collect();
+            agrees(rig, &program.op()?, &each, if program.name == "approximate" { APPROXIMATE } else { 0.0 })
+        });
     }
 }
 
@@ -118,29 +128,38 @@ impl Program {
         let source = Source::parse(&format!("{}.tile", self.name), self.text)?;
         Ok(Op::from_source(&source, &settings(self.settings)?, &[])?)
     }
+}
 
-    fn check(&self, rig: &Rig, fields: &[(&str, u32)]) -> Tried<String> {
-        let op = self.op()?;
-        let mut compiled = vec![op.compile(rig.jit, &Choice::Model)?];
-        let mut also = String::new();
-        for &(name, value) in fields {
-            match op.compile(rig.jit, &Choice::Flag(vec![(name.into(), value)])) {
-                Err(Error::Refused(_)) => also += &format!("; {name}={value} is refused"),
-                ready => compiled.push(ready?),
+/// Compares a file's one kernel with the interpreter: with the default schedule, and with each list of `fields` that it
+/// does not refuse.
+pub(super) fn agrees(rig: &Rig, op: &Op, fields: &[Vec<(&str, u32)>], relative: f64) -> Tried<String> {
+    let mut compiled = vec![op.compile(rig.jit, &Choice::Model)?];
+    let mut also = String::new();
+    for fields in fields {
+        let flag = fields.iter().map(|&(name, value)| (name.to_owned(), value)).collect();
+        match op.compile(rig.jit, &Choice::Flag(flag)) {
+            Err(Error::Refused(_)) => {
+                let fields: Vec<_> = fields.iter().map(|(name, value)| format!("{name}={value}")).collect();
+                also += &format!("; {} is refused", fields.join(","));
             }
+            ready => compiled.push(ready?),
         }
-        let mut random = rig.random();
-        let tensor = |spec: &TensorSpec| (spec.name.clone(), start(spec, &mut random));
-        let inputs: HostTensors = op.inputs().iter().chain(op.outputs()).map(tensor).collect();
-        let kernel = op.work(rig.jit).kernels[0].specialize(&Default::default())?;
-        let relative = if self.name == "approximate" { APPROXIMATE } else { 0.0 };
-        let reference = Reference::like(&interpreted(&kernel, &op, inputs.clone())?, relative);
-        let mut worst = 0.0;
-        for ready in &compiled {
-            worst = blame(&op, ready, || Ok(reference.judge(&rig.run(&op, ready, &inputs)?)?))?.max(worst);
-        }
-        Ok(within(worst) + &also)
     }
+    let mut random = rig.random();
+    let tensor = |spec: &TensorSpec| (spec.name.clone(), start(spec, &mut random));
+    let inputs: HostTensors = op.inputs().iter().chain(op.outputs()).map(tensor).collect();
+    // A program's result may depend on its tile sizes.
+    let (params, mut references) = (|ready: &Ready| ready.reports().remove(0).schedule.params, BTreeMap::new());
+    for params in compiled.iter().map(params).collect::<BTreeSet<_>>() {
+        let kernel = op.work(rig.jit).kernels[0].specialize(&params)?;
+        references.insert(params, Reference::like(&interpreted(&kernel, op, inputs.clone())?, relative));
+    }
+    let mut worst = 0.0;
+    for ready in &compiled {
+        let reference = &references[&params(ready)];
+        worst = blame(op, ready, || Ok(reference.judge(&rig.run(op, ready, &inputs)?)?))?.max(worst);
+    }
+    Ok(within(worst) + &also)
 }
 
 fn start(spec: &TensorSpec, random: &mut Random) -> HostTensor {

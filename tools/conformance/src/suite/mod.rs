@@ -1,6 +1,7 @@
 //! The checks. A name starts with its op or its kind, as in `gemm/odd/bf16`, `drawn/moe/3` or `language/scatter`.
 
 mod attention;
+mod author;
 mod canary;
 mod case;
 mod draft;
@@ -12,14 +13,18 @@ mod invariance;
 mod language;
 mod layers;
 mod moe;
+mod random;
 mod regression;
 mod route;
 mod sample;
 
+use crate::Options;
 use crate::rig::{Rig, Stop, Tried};
 use case::Case;
 use tilewright_device::{Device, Kind};
 use tilewright_passes::Gpu;
+#[cfg(test)]
+pub(crate) use {author::program, random::op as random_op};
 #[cfg(test)]
 pub(crate) use {case::change, formats::whole_numbers, language::PROGRAMS};
 
@@ -72,7 +77,7 @@ impl Suite {
     }
 }
 
-pub(crate) fn checks(device: &Device, small: bool) -> Vec<Check> {
+pub(crate) fn checks(device: &Device, &Options { small, programs, .. }: &Options) -> Vec<Check> {
     let interprets = device.interprets();
     let mut suite =
         Suite { checks: Vec::new(), slow: small || interprets, interprets, small, gpu: device.target().gpu().cloned() };
@@ -96,6 +101,7 @@ pub(crate) fn checks(device: &Device, small: bool) -> Vec<Check> {
     // These compare a device with the tile interpreter, so they are pointless on the interpreter itself.
     if device.info().kind != Kind::Interpreter {
         language::add(&mut suite);
+        random::add(&mut suite, programs);
     }
     for check in suite.checks.iter_mut().filter(|check| small && check.name.ends_with("/large-offsets")) {
         check.body = Box::new(|_| Err(Stop::Skipped("it needs gigabytes, and `small` is set".into())));

@@ -2,14 +2,13 @@
 
 use super::Suite;
 use super::case::{Case, change, reference, same_bits, within};
-use crate::Rows;
-use crate::inputs::{ints, shape};
 use crate::rig::{POISON, Rig, Stop, Tried, blame};
 use crate::runner::in_parallel;
 use std::collections::BTreeSet;
 use tilewright_device::Kind;
 use tilewright_jit::{Choice, bucket};
 use tilewright_ops::{HostTensor, HostTensors, Op, Ready};
+use tilewright_reference::{Rows, ints, shape};
 
 const SMALL: &str = "experts=4 top_k=2 hidden=136 intermediate=72";
 /// The most kernels that all token counts up to 600 may need together.

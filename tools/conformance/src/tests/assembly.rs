@@ -4,10 +4,13 @@
 
 use super::{isolated, op};
 use crate::runner::in_parallel;
+use crate::suite::{program, random_op};
+use rand::SeedableRng;
 use tilewright_codegen::{Assembler, PTXAS_VARIABLE, Stage};
 use tilewright_jit::{Choice, Jit, KernelSpec, model};
 use tilewright_ops::Op;
 use tilewright_passes::{Schedule, Target};
+use tilewright_reference::Random;
 
 const GRANITE: &str = "experts=32 top_k=8 hidden=1024 intermediate=512";
 const QWEN: &str = "experts=128 top_k=8 hidden=2048 intermediate=768";
@@ -110,6 +113,19 @@ pub fn assemble_programs(jit: &Jit, prefix: &str) {
         Ok(op) if !op.name().starts_with(prefix) => None,
         Ok(op) => op.compile(jit, &Choice::Model).err().map(|error| format!("{}: {error}\n", op.name())),
         Err(stop) => Some(format!("{stop:?}\n")),
+    });
+    let faults: String = faults.into_iter().flatten().collect();
+    assert!(faults.is_empty(), "{faults}");
+}
+
+/// The suite runs other random programs in the scheduled interpreter, which cannot tell whether a back end takes them.
+#[test]
+fn random_programs_assemble_for_every_gpu() {
+    let jits: Vec<_> = Target::NAMES.iter().filter_map(|name| Target::gpu_named(name)).map(assembling).collect();
+    let faults = in_parallel(&Vec::from_iter(0..4 * jits.len()), |&seed| {
+        let (jit, program) = (&jits[seed % jits.len()], program(&mut Random::seed_from_u64(seed as u64)));
+        let error = random_op(&program).unwrap().compile(jit, &Choice::Model).err()?;
+        Some(format!("{}, {}: {error}\n{}", jit.hardware().target.name, program.settings, program.text))
     });
     let faults: String = faults.into_iter().flatten().collect();
     assert!(faults.is_empty(), "{faults}");

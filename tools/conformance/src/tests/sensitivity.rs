@@ -2,13 +2,12 @@
 //! which is equivalent to a kernel that reads them wrongly.
 
 use super::{isolated, op};
-use crate::inputs::Random;
 use crate::suite::{change, whole_numbers};
-use crate::{Reference, Rows, random_inputs};
 use rand::SeedableRng;
 use tilewright_device::Device;
 use tilewright_jit::{Choice, Jit, Source};
 use tilewright_ops::{HostTensors, Op, Settings};
+use tilewright_reference::{Random, Reference, Rows, random_inputs};
 
 /// A fault's description, the input that gets it, and the edit to each row of that input.
 type Plant<'a> = (&'a str, &'a str, fn(usize, &mut [f32]));

@@ -28,7 +28,9 @@ pub(crate) fn all(gate: &Gate) -> Result<(), Error> {
 fn conformance(gate: &Gate) {
     let profile = gate.plan.profile;
     let small = profile.small || profile.is_simulated();
-    let options = Options { seed: profile.seed, guards: profile.guards, small, accumulate: profile.accumulate };
+    let programs = profile.programs.map(|count| count.0 as usize);
+    let options =
+        Options { seed: profile.seed, guards: profile.guards, small, programs, accumulate: profile.accumulate };
     gate.watch("compiler");
     tilewright_conformance::run(gate.plan.jit, &options, &|name| gate.admits(name), &|progress| match progress {
         Progress::Finished(outcome) => gate.add(outcome.clone()),

@@ -1,7 +1,7 @@
 //! The simplifier's rewrites. None changes a result's bits.
 
 use super::Simplifier;
-use tilewright_ir::{BinaryOp, CompareOp, Elem, Op, Scalar, Shape, Type, Value};
+use tilewright_ir::{BinaryOp, CompareOp, Elem, Index, Op, Scalar, Shape, Type, Value, View};
 
 impl Simplifier<'_> {
     pub(super) fn apply_rules(&mut self, op: &Op, ty: &Type) -> Option<Value> {
@@ -26,6 +26,7 @@ impl Simplifier<'_> {
                 }
                 _ => None,
             },
+            Op::Load(ref view) => self.without_uniform_gather(view, ty),
             Op::Reshape(value) => {
                 let axes = embedding(&self.kernel.ty(value).shape, &ty.shape)?;
                 Some(self.make(Op::Broadcast { value, axes }, ty.clone()))
@@ -76,8 +77,15 @@ impl Simplifier<'_> {
                 let (truth, constant, other) = known(a, b).or_else(|| known(b, a))?;
                 Some(if truth == (op == BinaryOp::And) { other } else { constant })
             }
-            (&Op::Binary(BinaryOp::Mul | BinaryOp::Div, a, b), Elem::F32) => {
+            (&Op::Binary(BinaryOp::Mul, a, b), Elem::F32) => {
                 (self.kernel.constant(b) == Some(1f32.into())).then_some(a)
+            }
+            // The reciprocal of a power of two is exact.
+            (&Op::Binary(BinaryOp::Div, a, b), Elem::F32) => {
+                let divisor = self.kernel.constant(b).filter(|it| it.bits << 9 == 0)?.to_f32();
+                let factor = Some(divisor.recip()).filter(|factor| factor.is_normal() && divisor.is_normal())?;
+                let factor = self.splat(factor.into(), &ty.shape);
+                Some(self.make(Op::Binary(BinaryOp::Mul, a, factor), ty.clone()))
             }
             _ => None,
         }
@@ -93,6 +101,9 @@ impl Simplifier<'_> {
             (Min | Max, ..) if left.max <= right.min => return Some(if op == Min { a } else { b }),
             (Min | Max, ..) if right.max <= left.min => return Some(if op == Min { b } else { a }),
             (Rem | URem, ..) if left.min >= 0 && left.max < right.min => return Some(a),
+            (Div | UDiv, _, Some(divisor), _) if let Some(start) = self.start_within_block(a, divisor) => {
+                return Some(self.make(Op::Binary(op, start, b), ty.clone()));
+            }
             (Div | Rem, ..) if left.min >= 0 && right.min > 0 => (if op == Div { UDiv } else { URem }, b),
             // Division rounds down, so these hold for negative numbers too.
             (Div, .., Some(bits)) => (Shr, self.splat(bits.into(), &ty.shape)),
@@ -100,6 +111,47 @@ impl Simplifier<'_> {
             _ => return None,
         };
         Some(self.make(Op::Binary(op, a, b), ty.clone()))
+    }
+
+    /// The scalar that all of a tile's elements are.
+    fn uniform(&self, tile: Value) -> Option<Value> {
+        match self.kernel.op_of(tile)? {
+            Op::Broadcast { value, axes } if axes.is_empty() => Some(*value),
+            _ => None,
+        }
+    }
+
+    /// The `start` of `start + offsets`, if that never passes a multiple of `block`, as a span's positions seldom do.
+    fn start_within_block(&self, sum: Value, block: i64) -> Option<Value> {
+        let &Op::Binary(BinaryOp::Add, a, b) = self.kernel.op_of(sum)? else { return None };
+        let [start, offsets] = [[a, b], [b, a]].into_iter().find(|pair| self.uniform(pair[0]).is_some())?;
+        let (start_fact, offsets) = (self.facts.get(start), self.facts.get(offsets));
+        let run = 1i64 << (start_fact.divisor | block.cast_unsigned()).trailing_zeros().min(31);
+        (block > 0 && offsets.min >= 0 && offsets.max < run).then_some(start)
+    }
+
+    /// A gather of one position, many times over, is a load of that position and a broadcast.
+    fn without_uniform_gather(&mut self, view: &View, ty: &Type) -> Option<Value> {
+        let (mut view, mut axes, mut next) = (view.clone(), Vec::new(), 0);
+        for index in &mut view.index {
+            let first = next;
+            match *index {
+                Index::At(_) => {}
+                Index::Span { .. } => next += 1,
+                Index::Gather(positions) => {
+                    next += self.kernel.ty(positions).shape.len();
+                    if let Some(position) = self.uniform(positions).filter(|_| self.kernel.ty(positions).elements() > 1)
+                    {
+                        *index = Index::At(position);
+                        continue;
+                    }
+                }
+            }
+            axes.extend(first..next);
+        }
+        let own = (axes.len() < next).then(|| self.kernel.view_type(&view))?;
+        let value = self.make(Op::Load(view), own);
+        Some(self.make(Op::Broadcast { value, axes }, ty.clone()))
     }
 
     /// `f(broadcast(a), broadcast(b))` is `broadcast(f(a, b))`, which does the work once.

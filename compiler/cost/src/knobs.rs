@@ -1,0 +1,130 @@
+//! The values that are worth trying for each tuning parameter and knob, the plainest first.
+
+use crate::price::Planned;
+use crate::price::specialized::is_streamed_by_tma;
+use crate::profile::Access;
+use crate::{Chip, Profile};
+use tilewright_passes::Gpu;
+
+pub type Knobs = Vec<(&'static str, Vec<u32>)>;
+
+/// No deeper ring helps.
+const DEEPEST: u32 = 16;
+/// A tile that stores more than this may be better off with a shallower ring, which leaves room to stage all its stores.
+const LARGE_STORES: f64 = 32768.0;
+/// What a block prefetches: its share of what memory delivers between two kernels.
+const PREFETCH_BYTES: f64 = 49152.0;
+/// No more of a chiplet's tiles run at once.
+const LONGEST_RUN: f64 = 32.0;
+
+/// How a kernel's dots are run. Each way has its own knobs and tile sizes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    /// Asynchronous matrix instructions, fed by a producer.
+    Specialized,
+    /// Synchronous ones, in a software pipeline.
+    Pipelined,
+    /// None.
+    Plain,
+}
+
+pub fn for_cpu(profile: &Profile) -> Knobs {
+    vec![("band", if profile.axes.len() == 2 && !profile.dots.is_empty() { vec![8] } else { vec![1] })]
+}
+
+impl Family {
+    /// `gpu` is the target as the family's schedules use it.
+    pub fn knobs(self, chip: Chip, gpu: &Gpu, profile: &Profile) -> Knobs {
+        let (grid, processors) = (profile.grid(), f64::from(chip.processors));
+        let band = ("band", vec![if grid.is_some() { 8 } else { 1 }]);
+        match self {
+            Family::Specialized => {
+                let few_tiles = profile.tiles() < 2.0 * processors && profile.reductions < profile.steps;
+                let slot: f64 = profile.loads().filter(|load| load.is_beside_dot).map(|load| load.bytes).sum();
+                let roomy = ((f64::from(gpu.shared_bytes) - profile.stored()) / slot.max(1.0)) as u32;
+                let is_roomy = (2..DEEPEST).contains(&roomy) && profile.stored() > LARGE_STORES;
+                vec![
+                    ("warps", (1..=3).map(|groups| groups * gpu.mma[0].warps).collect()),
+                    ("stages", [DEEPEST].into_iter().chain(is_roomy.then_some(roomy)).collect()),
+                    ("lag", vec![1, 0]),
+                    ("swap", vec![0, 1]),
+                    ("resident", vec![1, 2]),
+                    band,
+                    ("cluster", if grid.is_some() { vec![1, 2] } else { vec![1] }),
+                    (
+                        "cluster_axis",
+                        grid.map_or(
+                            vec![0],
+                            |[rows, columns]| if rows > 0 { vec![0, rows, columns] } else { vec![0, 1] },
+                        ),
+                    ),
+                    ("split", if few_tiles { vec![1, 2, 3, 4, 8] } else { vec![1] }),
+                ]
+            }
+            Family::Pipelined => {
+                let run = (profile.tiles() / f64::from(gpu.chiplets)).clamp(1.0, LONGEST_RUN) as u32;
+                vec![
+                    ("warps", vec![4, 8, 2, 1, 16]),
+                    ("across", vec![1, 2, 4, 8]),
+                    ("stages", vec![2, 3, 4, 1]),
+                    ("resident", vec![1, 2]),
+                    band,
+                    ("mma_sync", vec![u32::from(!gpu.warp_mma.is_empty())]),
+                    (
+                        "chiplet_run",
+                        vec![if grid.is_some() && gpu.chiplets > 1 && run >= 8 { 1 << run.ilog2() } else { 1 }],
+                    ),
+                ]
+            }
+            // Such a kernel takes few resources, and is often over sooner than the next can be launched.
+            Family::Plain => vec![("warps", vec![4, 1, 2, 8, 16, 32]), ("early", vec![gpu.overlaps_launches.into()])],
+        }
+    }
+}
+
+/// The knobs that change nothing else in a plan, and follow from it: the hints for the cache, and the queue of tiles.
+pub fn following(planned @ Planned { chip, profile, .. }: Planned) -> [(&'static str, u32); 3] {
+    let weights = || profile.loads().filter(|load| load.is_weight && is_streamed_by_tma(planned, load));
+    let (step_bytes, uses) = (weights().map(|load| load.bytes).sum::<f64>(), |load: &Access| {
+        load.moved() * profile.tiles() / profile.distinct(load)
+    });
+    let is_foreseen = step_bytes > 0.0 && weights().all(|load| load.is_foreseen);
+    // The cache fetches 256 bytes at a time. Of a streamed weight, what a step does not use may be gone by the next.
+    let is_read_once = step_bytes > 0.0 && weights().all(|load| load.row_bytes >= 256.0 && uses(load) < 1.1);
+    let has_many_tiles = profile.tiles() > 3.0 * f64::from(chip.processors);
+    [
+        ("prefetch", if is_foreseen { ((PREFETCH_BYTES / step_bytes).ceil() as u32).min(6) } else { 0 }),
+        ("stream", is_read_once.into()),
+        ("queue", (has_many_tiles && weights().any(|load| uses(load) > 1.1)).into()),
+    ]
+}
+
+/// What a first plan has shown of a kernel.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    NoDots,
+    DotsOnCpu,
+    Dots(Family),
+    /// Dots that compute many of their operands, as those of `f32` do.
+    HeavyDots,
+}
+
+impl Kind {
+    /// The values of a tile size that the kernel declares none for.
+    pub fn tile_sizes(self, name: &str) -> &'static [u32] {
+        match (self, name) {
+            (Kind::Dots(Family::Plain), _) => &[16, 8, 32, 64],
+            (Kind::Dots(Family::Pipelined) | Kind::HeavyDots, "BM" | "BN") => &[64, 128, 16, 32, 256],
+            (Kind::HeavyDots, _) => &[32, 16, 64, 128],
+            (Kind::Dots(Family::Pipelined), _) => &[64, 32, 128, 256],
+            (Kind::Dots(Family::Specialized), "BM") => &[64, 128, 16, 8, 32, 48, 80, 96, 144, 192, 256],
+            (Kind::Dots(Family::Specialized), "BN") => &[64, 128, 256, 16, 32, 48, 96, 112, 160, 192],
+            (Kind::Dots(Family::Specialized), _) => &[128, 64, 256],
+            (Kind::DotsOnCpu, "BM") => &[64, 1, 2, 4, 8, 16, 32, 128, 256],
+            (Kind::DotsOnCpu, "BN") => &[64, 32, 128, 256],
+            (Kind::DotsOnCpu, _) => &[512, 64, 128, 256, 768, 1024, 2048, 4096],
+            (Kind::NoDots, "BM") => &[1, 4, 16, 64],
+            (Kind::NoDots, _) => &[256, 16, 64, 1024, 4096],
+        }
+    }
+}

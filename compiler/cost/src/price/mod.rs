@@ -1,0 +1,65 @@
+//! Turns a kernel's profile and its plan into a time.
+
+pub mod cpu;
+mod pipelined;
+mod plain;
+pub mod specialized;
+mod traffic;
+
+use crate::profile::{Access, Dot};
+use crate::{Chip, Profile};
+use tilewright_passes::plan::{DotPlan, Staged};
+use tilewright_passes::{Gpu, KernelPlan, geometry::Tiling};
+
+/// What any spill is taken to cost, and the bytes for each thread that add a kernel's whole time again.
+const LEAST_SLOWDOWN: f64 = 1.4;
+const DOUBLING_SPILL: f64 = 150.0;
+
+/// How many times as long a kernel takes if each thread spills so many bytes. It only ranks such a kernel against others.
+pub fn spill_slowdown(bytes: u32) -> f64 {
+    LEAST_SLOWDOWN + f64::from(bytes) / DOUBLING_SPILL
+}
+
+/// One kernel with one plan, on a GPU.
+#[derive(Clone, Copy)]
+pub struct Planned<'a> {
+    pub chip: Chip<'a>,
+    /// The target as the plan's schedule uses it.
+    pub gpu: &'a Gpu,
+    pub profile: &'a Profile,
+    pub plan: &'a KernelPlan,
+}
+
+impl<'a> Planned<'a> {
+    /// In nanoseconds, or `None` for a plan that is never worth having.
+    pub fn time(self) -> Option<f64> {
+        let time = match self.tiled().next() {
+            Some((_, _, tiling)) if tiling.mma.is_async() => specialized::time(self)?,
+            Some(_) => pipelined::time(self),
+            None => plain::time(self),
+        };
+        let excess = self.plan.registers.excess();
+        Some(if excess > 0 { time * spill_slowdown(excess.saturating_mul(4)) } else { time })
+    }
+
+    /// The dots that have matrix instructions.
+    fn tiled(self) -> impl Iterator<Item = (&'a Dot, &'a DotPlan, &'a Tiling)> {
+        let each = self.profile.dots.iter().map(|dot| (dot, &self.plan.dots[dot.number]));
+        each.filter_map(|(dot, planned)| Some((dot, planned, planned.tiling.as_ref().ok()?)))
+    }
+
+    /// The operations of the others, in a tile.
+    fn plain_products(self) -> f64 {
+        let plain = self.profile.dots.iter().filter(|dot| self.plan.dots[dot.number].tiling.is_err());
+        plain.map(|dot| plain::PRODUCT_COST * dot.products() * dot.runs).sum()
+    }
+
+    fn staged(self, access: &Access) -> Option<Staged> {
+        self.plan.accesses[access.number].staged()
+    }
+
+    /// The loads that a loop's steps stage.
+    fn streamed(self) -> impl Iterator<Item = (&'a Access, Staged)> {
+        self.profile.loads().filter(|load| load.in_loop).filter_map(move |load| Some((load, self.staged(load)?)))
+    }
+}

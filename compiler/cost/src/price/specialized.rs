@@ -1,0 +1,216 @@
+//! The time of a GPU kernel whose asynchronous dots are fed by a producer.
+//!
+//! Tiles run in waves, one to each resident block. A wave takes as long as the slowest of the things that overlap:
+//! a processor's arithmetic, its own loads and its ring, the L2 and the memory. All times are in nanoseconds.
+
+use super::Planned;
+use super::plain::{BARRIER, CLOCK, LATENCY, LAUNCH, SHUFFLES, work_time};
+use super::traffic::{in_waves, memory_bytes, overlapped};
+use crate::profile::Access;
+use crate::rates::HOPPER;
+use tilewright_ir::Engine;
+use tilewright_passes::plan::{Place, Route};
+
+/// Bytes of one operand that a processor's tensor cores multiply by a number of the other, and bytes that they read
+/// from shared memory, in a clock.
+const PRODUCT_BYTES_PER_CLOCK: f64 = 2.0 * HOPPER.products;
+const OPERAND_BYTES_PER_CLOCK: f64 = HOPPER.shared;
+/// What a loop step costs a group of warps in barriers, and what it costs to wait for a matrix instruction.
+const STEP: f64 = 50.0;
+const DRAIN: f64 = 110.0;
+/// What the producer takes for a step, and for each box that it copies.
+const PRODUCER_STEP: f64 = 80.0;
+const BOX: f64 = 25.0;
+/// However narrow it is, a matrix instruction holds up its group for this long.
+const ISSUE: f64 = 22.0;
+/// Operations to read one more scale and multiply it in.
+const SCALE_COST: f64 = 1.6;
+/// Bytes that a processor gathers row by row, and stores, in a nanosecond.
+const GATHER_RATE: f64 = 60.0;
+const STORE_RATE: f64 = 60.0;
+/// A thread's store takes as long for a part of a sector as for the whole of it.
+const SECTOR: f64 = 32.0;
+/// The time of a thread's load from the L2 while memory is busy, and the bytes that a producer's threads wait for at once.
+const CACHE_LATENCY: f64 = 900.0;
+const WAITED_BYTES: f64 = 16384.0;
+/// The start of a cluster, whose blocks wait for each other, and what it takes them to add up a tile.
+const CLUSTER_START: f64 = 350.0;
+const CLUSTER_SUM: f64 = 300.0;
+/// Bytes of the other blocks' sums that the first takes in and adds in a nanosecond.
+const SUM_RATE: f64 = 30.0;
+/// Blocks that share a load less often than this only hold each other up.
+const SELDOM_SHARED: f64 = 0.25;
+/// The share of memory's time that is left when weights displace nothing from the cache.
+const STREAMED: f64 = 0.98;
+
+/// Whether TMA copies a load at each step of a loop.
+pub fn is_streamed_by_tma(planned: Planned, load: &Access) -> bool {
+    load.in_loop && planned.staged(load).is_some_and(|staged| matches!(staged.engine, Engine::Bulk { .. }))
+}
+
+/// The share of a load's runs in which the blocks of a cluster want the same box.
+fn multicast_share(planned @ Planned { profile, plan, .. }: Planned, load: &Access) -> f64 {
+    if !planned.staged(load).is_some_and(|staged| load.in_loop && staged.engine == Engine::Bulk { multicast: true }) {
+        0.0
+    } else if load.depends_on(plan.schedule.cluster_axis) {
+        // Tiles that look up one place are taken to come in runs.
+        1.0 - (profile.distinct(load) / (load.moved() * profile.tiles())).min(1.0)
+    } else {
+        1.0
+    }
+}
+
+/// What a tile's dots take.
+#[derive(Default)]
+struct Dots {
+    /// The time of the tensor cores, and of the part of it that late dots take.
+    matrix: f64,
+    late: f64,
+    /// Instructions, and the waits of one group of warps for them.
+    issued: f64,
+    drains: f64,
+    /// Operations on single elements, beyond those of the profile.
+    work: f64,
+    /// The time to store operands to shared memory.
+    storing: f64,
+}
+
+impl Dots {
+    fn of(planned: Planned) -> Option<Dots> {
+        let (mut all, schedule) = (Dots { work: planned.plain_products(), ..Dots::default() }, &planned.plan.schedule);
+        for (dot, plan, tiling) in planned.tiled() {
+            let ([m, n], [down, across]) = (tiling.shape, tiling.groups);
+            let rows_in_registers = plan.operands[tiling.operand_on(0)] == Place::Registers;
+            // Groups side by side would gain nothing on so few columns, would each work out the same operand, or would fall
+            // into step with their strips.
+            if across > 1 && (n < 16 * across || rows_in_registers || (plan.is_scaled && m > tiling.rows)) {
+                return None;
+            }
+            let [rows, columns, strips] =
+                [tiling.rows, tiling.columns, tiling.group_columns() / tiling.columns].map(f64::from);
+            let (bands, bytes) = (f64::from(m / tiling.rows), f64::from(dot.k * tiling.mma.operand.bits() / 8));
+            // Each instruction reads both its operands afresh, so narrow ones wait for shared memory.
+            let sharers = if schedule.lag == 1 && plan.is_scaled { strips } else { 1.0 };
+            let read = columns + if rows_in_registers { 0.0 } else { rows / sharers };
+            let each = overlapped(&[rows * columns / PRODUCT_BYTES_PER_CLOCK, read / OPERAND_BYTES_PER_CLOCK]) * bytes;
+            let time = dot.runs * each * bands * f64::from(across) * strips / CLOCK;
+            all.matrix += time;
+            all.late += if plan.is_late { time } else { 0.0 };
+            all.issued += dot.runs * f64::from(dot.k / tiling.mma.depth) * bands;
+            let waits = if plan.is_scaled {
+                strips * bands / f64::from(down)
+            } else {
+                f64::from(plan.operands[0] == Place::Registers)
+            };
+            all.drains += dot.runs * waits;
+            if plan.is_scaled {
+                // A thread holds two rows of each band, and a quarter of the columns.
+                let held = [2 * m / tiling.band_rows(), tiling.group_columns() / 4];
+                let own: u32 = (0..2).map(|side| held[side].min(dot.scales[tiling.operand_on(side)])).product();
+                all.work +=
+                    dot.runs * f64::from(own.saturating_sub(held[0]) * schedule.warps * planned.gpu.lanes) * SCALE_COST;
+            }
+            for place in plan.operands {
+                if let Place::Stored(buffer) = place {
+                    let writing =
+                        f64::from(planned.plan.buffers[buffer].slot_bytes()) / OPERAND_BYTES_PER_CLOCK / CLOCK;
+                    all.storing += dot.runs * (2.0 * BARRIER + DRAIN + 2.0 * writing);
+                }
+            }
+        }
+        Some(all)
+    }
+}
+
+/// The time for a tile's stores to leave the processor.
+fn storing(Planned { profile, plan, .. }: Planned) -> f64 {
+    let staging = |store: &Access| match plan.accesses[store.number].route {
+        Route::Tma { staging, .. } => Some(&plan.buffers[staging]),
+        _ => None,
+    };
+    let held: u32 = profile.stores().filter_map(staging).map(|buffer| buffer.slots * buffer.stride).sum();
+    let room = f64::from(held + plan.shared.limit.saturating_sub(plan.shared.needed));
+    let is_swapped = plan.schedule.swap == 1;
+    let bytes = |store: &Access| match (staging(store), plan.accesses[store.number].mode.width) {
+        // If a whole tile's pieces can wait for the cache, the next tile starts meanwhile.
+        (Some(_), _) if room >= profile.stores().map(Access::moved).sum() => store.moved() / 2.0,
+        (Some(_), _) => store.moved(),
+        // Eight lanes of a warp lie along a row of a transposed accumulator, and four along any other, with two elements each.
+        (None, width) => {
+            store.moved() * (SECTOR / store.element_bytes / if is_swapped || width > 1 { 8.0 } else { 4.0 }).max(1.0)
+        }
+    };
+    profile.stores().map(bytes).sum::<f64>() / STORE_RATE
+}
+
+pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f64> {
+    let (schedule, dots, group_warps) = (&plan.schedule, Dots::of(planned)?, planned.tiled().next()?.2.mma.warps);
+    let [resident, cluster, split] = [schedule.resident, schedule.cluster, schedule.split].map(f64::from);
+    let gains = cluster == 1.0 || profile.loads().any(|load| multicast_share(planned, load) > SELDOM_SHARED);
+    // Beyond this, threads start with too few registers.
+    if (schedule.warps + group_warps) * schedule.resident >= gpu.max_warps || !gains || split > profile.steps.max(1.0) {
+        return None;
+    }
+
+    // One block's share of one tile. Its groups of warps take turns at the tensor cores, and do the rest meanwhile.
+    let share = if split > 1.0 { (profile.steps / split).ceil() / profile.steps.max(1.0) } else { 1.0 };
+    let (groups, looped) = (f64::from(schedule.warps / group_warps), share * (profile.looped_work + dots.work));
+    let (matrix, work) = (share * dots.matrix, work_time(looped, gpu.max_warps));
+    // With `lag`, only a dot whose result is needed at once waits, and for less.
+    let drains = if schedule.lag == 0 { dots.drains.max(profile.steps) } else { dots.drains * 0.6 };
+    let unstaged =
+        profile.loads().filter(|load| load.feeds_dot && planned.staged(load).is_none()).map(|load| load.runs);
+    let stalls = share * (profile.steps * STEP + drains * DRAIN + unstaged.fold(0.0, f64::max) * LATENCY)
+        + profile.reductions * SHUFFLES;
+    let (own_work, issuing) = (work_time(looped, group_warps), share * dots.issued * ISSUE);
+    let one_group = (matrix.max(issuing) + own_work - own_work.min(share * dots.late)) / groups + stalls;
+    // The barriers around a stored operand keep the groups in step, so that none multiplies while another works.
+    let one_group = if dots.storing > 0.0 {
+        matrix + own_work / groups.min(2.0) + stalls + share * dots.storing
+    } else {
+        one_group
+    };
+    let summing = if split > 1.0 { CLUSTER_SUM + f64::from(plan.sent_bytes) / SUM_RATE } else { 0.0 };
+    let epilogue = work_time(profile.straight_work, schedule.warps) + storing(planned) + summing;
+
+    // Slots that the dots hold are not in flight, and the rest take a whole latency to fill.
+    let held = f64::from(schedule.lag) * if dots.late > 0.0 { 0.0 } else { 1.0 };
+    let ahead = (f64::from(schedule.stages) - held - 0.5).max(0.5);
+    let boxes: f64 = planned.streamed().map(|(load, _)| (load.row_bytes / 128.0).ceil()).sum();
+    let by_threads: f64 =
+        planned.streamed().filter(|(_, staged)| staged.engine == Engine::Threads).map(|(load, _)| load.bytes).sum();
+    let step =
+        (LATENCY / ahead).max((by_threads / WAITED_BYTES).ceil() * CACHE_LATENCY).max(PRODUCER_STEP + boxes * BOX);
+    let rate = |load: &Access| if load.is_gather { GATHER_RATE } else { HOPPER.processor };
+    // A row shorter than a cache line costs TMA as much as a whole one, and so does one out of bounds.
+    let lines = |load: &Access| match is_streamed_by_tma(planned, load) {
+        true => load.bytes * load.runs * (128.0 / load.row_bytes).max(1.0),
+        false => load.moved(),
+    };
+    let (waiting, loading) =
+        (share * profile.steps * step, share * profile.loads().map(|load| lines(load) / rate(load)).sum::<f64>());
+
+    let sharers = |access: &Access| split / (1.0 - multicast_share(planned, access) * (1.0 - 1.0 / cluster));
+    let from_l2: f64 = profile.accesses.iter().map(|access| access.moved() / sharers(access)).sum();
+    let processors = usable(chip.processors, schedule.cluster * schedule.split);
+    let along = profile.axes.get(schedule.cluster_axis as usize).copied()?;
+    let tiles = profile.tiles() / along * (along / cluster).ceil() * cluster * split;
+    let from_memory = memory_bytes(profile, processors * resident / split, schedule.band, chip.l2_bytes) / tiles;
+    let from_memory = if schedule.stream == 1 { from_memory * STREAMED } else { from_memory };
+    let alone = overlapped(&[matrix, work, one_group]) + epilogue;
+    let waves = in_waves(tiles, processors * resident, |wave| {
+        let together = (wave / processors).ceil();
+        let arithmetic = overlapped(&[together * matrix, together * (work + epilogue)]).max(alone);
+        let shared = [wave * from_l2 / HOPPER.l2, wave * from_memory / HOPPER.memory];
+        overlapped(&[arithmetic, together * loading, waiting, shared[0], shared[1]])
+    });
+    // Nothing hides the first step's loads, or the last tile's stores.
+    let ends =
+        LATENCY + planned.streamed().map(|(load, _)| load.bytes).sum::<f64>() / HOPPER.processor + epilogue / 2.0;
+    Some(LAUNCH + ends + waves + if cluster * split > 1.0 { CLUSTER_START } else { 0.0 })
+}
+
+/// The processors that clusters of this size can fill. A cluster lies within one group of 16 or 18.
+fn usable(processors: u32, cluster: u32) -> f64 {
+    f64::from(if cluster <= 2 { processors } else { (processors * 10 / 11 / cluster).max(1) * cluster })
+}

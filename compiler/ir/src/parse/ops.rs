@@ -1,0 +1,163 @@
+//! Reads the instructions that have no regions.
+
+use super::Parser;
+use crate::fault::Checked;
+use crate::{AccessMode, BinaryOp, CompareOp, Engine, Index, MmaPlan, Op, Operand, ReduceOp, Slot, Strip, UnaryOp};
+use crate::{Value, View};
+use std::fmt::Debug;
+
+/// The operation that the printer spells so.
+fn named<T: Copy + Debug>(all: &[T], name: &str) -> Option<T> {
+    all.iter().copied().find(|op| format!("{op:?}").to_lowercase() == name)
+}
+
+impl Parser<'_> {
+    pub(super) fn operation(&mut self, name: &str) -> Checked<Op> {
+        Ok(match name {
+            "load" => Op::Load(self.view()?),
+            "store" => Op::Store(self.view()?, self.after(",")?),
+            "atomic_add" => Op::AtomicAdd(self.view()?, self.after(",")?),
+            "store.tma" => {
+                let (to, value) = (self.view()?, self.after(",")?);
+                self.words.expect("through")?;
+                Op::BulkStore { to, value, staging: self.buffer()?, plan: self.plan()? }
+            }
+            "prefetch" | "prefetch.multicast" => {
+                let from = self.view()?;
+                self.words.expect("for")?;
+                Op::Prefetch { from, buffer: self.buffer()?, multicast: name != "prefetch" }
+            }
+            "copy.tma" | "copy.multicast" => self.copy(Engine::Bulk { multicast: name != "copy.tma" })?,
+            "copy.async" => self.copy(Engine::Async)?,
+            "copy.threads" => self.copy(Engine::Threads)?,
+            "load.shared" => Op::Fetch(self.slot()?),
+            "store.shared" => {
+                Op::Stash { value: self.value()?, to: self.words.expect("to").and_then(|()| self.slot())? }
+            }
+            "load_band" => Op::LoadBand { from: self.slot()?, band: self.words.field("band")?, plan: self.plan()? },
+            "acquire" => Op::Acquire(self.ring()?),
+            "commit" => Op::Commit(self.ring()?),
+            "wait" => Op::Wait(self.ring()?),
+            "peek" => Op::Peek(self.ring()?),
+            "release" => Op::Release(self.ring()?),
+            "barrier" if self.words.peek() != "\n" => {
+                Op::RingBarrier { ring: self.ring()?, pending: self.words.optional("pending")? }
+            }
+            "mma" | "mma.scaled" | "mma.strip" => {
+                let (a, b) = (self.operand()?, self.words.expect(",").and_then(|()| self.operand())?);
+                match name {
+                    "mma" => Op::Mma { a, b, acc: self.after(",")?, plan: self.plan()? },
+                    "mma.strip" => Op::StripMma { a, b, strip: self.strip()?, plan: self.plan()? },
+                    _ => Op::ScaledMma { a, b, scale: self.after(",")?, acc: self.after(",")?, plan: self.plan()? },
+                }
+            }
+            _ => {
+                let has_operands = !["\n", ":", "pending"].contains(&self.words.peek());
+                let operands = if has_operands { self.list(Self::value)? } else { Vec::new() };
+                self.on_values(name, operands)?
+            }
+        })
+    }
+
+    /// An instruction whose operands are a plain list.
+    fn on_values(&mut self, name: &str, operands: Vec<Value>) -> Checked<Op> {
+        use BinaryOp::{Add, And, Div, Max, Min, Mul, Or, Rem, Shl, Shr, Sub, UDiv, URem, Xor};
+        use UnaryOp::{Abs, Exp2, Floor, Log2, Neg, Round, Rsqrt, Sqrt};
+        let unary = named(&[Neg, Abs, Floor, Round, Exp2, Log2, Sqrt, Rsqrt], name);
+        let binary = named(&[Add, Sub, Mul, Div, Rem, UDiv, URem, Min, Max, And, Or, Xor, Shl, Shr], name);
+        let compare = named(&[CompareOp::Eq, CompareOp::Ne, CompareOp::Lt, CompareOp::Le], name);
+        let reduce =
+            name.strip_prefix("reduce.").and_then(|it| named(&[ReduceOp::Sum, ReduceOp::Min, ReduceOp::Max], it));
+        let mut axes = || self.words.expect("axes").and_then(|()| self.words.numbers());
+        Ok(match (name, &operands[..]) {
+            ("iota", []) => Op::Iota,
+            ("block_id", []) => Op::BlockId,
+            ("block_count", []) => Op::BlockCount,
+            ("await_previous", []) => Op::AwaitPrevious,
+            ("launch_dependents", []) => Op::LaunchDependents,
+            ("barrier", []) => Op::Barrier,
+            ("cast", &[value]) => Op::Cast(value),
+            ("bitcast", &[value]) => Op::Bitcast(value),
+            ("halve", &[value]) => Op::Halve(value),
+            ("reshape", &[value]) => Op::Reshape(value),
+            ("convert", &[value]) => Op::Convert(value),
+            ("check_count", &[value]) => Op::CheckCount(value),
+            ("splat", &[value]) => Op::Broadcast { value, axes: Vec::new() },
+            ("broadcast", &[value]) => Op::Broadcast { value, axes: axes()? },
+            ("transpose", &[value]) => Op::Transpose { value, axes: axes()? },
+            ("scan", &[value]) => Op::Scan { value, axis: self.words.field("axis")? },
+            ("dequantize", &[codes, scales]) => Op::Dequantize { codes, scales },
+            ("fma", &[a, b, c]) => Op::Fma(a, b, c),
+            ("select", &[condition, a, b]) => Op::Select(condition, a, b),
+            ("dot", &[a, b, acc]) => Op::Dot { a, b, acc },
+            ("add_strip", &[products, scale, acc]) => {
+                Op::AddStrip { products, scale, acc, strip: self.strip()?, plan: self.plan()? }
+            }
+            ("cluster_sum", _) => Op::ClusterSum(operands),
+            ("mma_wait", _) => Op::MmaWait { pending: self.words.field("pending")?, values: operands },
+            (_, &[value]) if let Some(op) = unary => Op::Unary(op, value),
+            (_, &[value]) if let Some(op) = reduce => Op::Reduce { op, value, axis: self.words.field("axis")? },
+            (_, &[a, b]) if let Some(op) = binary => Op::Binary(op, a, b),
+            (_, &[a, b]) if let Some(op) = compare => Op::Compare(op, a, b),
+            _ => return Err(format!("there is no instruction {name:?} with {} operands", operands.len())),
+        })
+    }
+
+    fn copy(&mut self, engine: Engine) -> Checked<Op> {
+        Ok(Op::Copy { from: self.view()?, to: self.words.expect("to").and_then(|()| self.slot())?, engine })
+    }
+
+    fn view(&mut self) -> Checked<View> {
+        let name = self.words.take()?;
+        let tensor = self.kernel.tensors.iter().find(|(_, tensor)| tensor.name == name).map(|(tensor, _)| tensor);
+        let tensor = tensor.ok_or_else(|| format!("there is no tensor {name:?}"))?;
+        let index = self.enclosed(["[", "]"], Self::index)?;
+        let only_if = self.words.accept("if").then(|| self.value()).transpose()?;
+        let width = self.words.optional("by")?.unwrap_or(1);
+        let [is_realigned, evicts_first] = ["realigned", "evict_first"].map(|flag| self.words.accept(flag));
+        Ok(View { tensor, index, only_if, mode: AccessMode { width, is_realigned, evicts_first } })
+    }
+
+    fn index(&mut self) -> Checked<Index> {
+        if let Some(positions) = self.bracketed()? {
+            return Ok(Index::Gather(positions));
+        }
+        let start = self.value()?;
+        let Some(len) = self.words.optional("..+")? else { return Ok(Index::At(start)) };
+        Ok(Index::Span { start, len, end: self.words.accept("<").then(|| self.value()).transpose()? })
+    }
+
+    /// A value in square brackets, if one is next.
+    fn bracketed(&mut self) -> Checked<Option<Value>> {
+        let value = self.words.accept("[").then(|| self.value()).transpose()?;
+        value.map(|value| self.words.expect("]").map(|()| value)).transpose()
+    }
+
+    fn slot(&mut self) -> Checked<Slot> {
+        Ok(Slot { buffer: self.buffer()?, slot: self.bracketed()? })
+    }
+
+    fn operand(&mut self) -> Checked<Operand> {
+        if !self.words.peek().starts_with("buffer") {
+            return self.value().map(Operand::Registers);
+        }
+        Ok(Operand::Shared { slot: self.slot()?, transposed: self.words.accept(".T") })
+    }
+
+    fn strip(&mut self) -> Checked<Strip> {
+        Ok(Strip {
+            band: self.words.field("band")?,
+            column: self.words.field("column")?,
+            set: self.words.field("set")?,
+        })
+    }
+
+    fn plan(&mut self) -> Checked<MmaPlan> {
+        let words = &mut self.words;
+        words.expect("(")?;
+        let (instruction, rows, columns) = (words.field("#")?, words.numbered("m")?, words.numbered("n")?);
+        let [m, n, depth] = words.expect("of").and_then(|()| words.array())?;
+        let (groups, swap) = (words.expect("on").and_then(|()| words.array())?, words.accept("swapped"));
+        words.expect(")").map(|()| MmaPlan { instruction, swap, shape: [m, n], depth, groups, rows, columns })
+    }
+}

@@ -1,0 +1,15 @@
+//! The software pipeliner, for every target. It moves parts of a loop's body to other steps, as the plan's `Overlap` says.
+//!
+//! | Stage | What runs there | Pass |
+//! |---|---|---|
+//! | Ahead of the loop's index | Copies, where there is no producer to run ahead with them | `ahead` |
+//! | At the index | All else | |
+//! | One step behind | A slot's release, or the dots that take another dot's result | `behind` |
+//!
+//! Within a step, `order` then starts matrix instructions early, and `waits` waits for them late. The other way to overlap
+//! copies is by partition and not by stage: `split_roles` gives them to other warps.
+
+pub mod ahead;
+pub mod behind;
+pub mod order;
+pub mod waits;

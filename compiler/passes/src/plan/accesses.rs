@@ -1,0 +1,108 @@
+//! Gives each load and store its route, its copy engine and its width.
+//!
+//! A load is staged if matrix instructions can read it where it lands, or if a dot of the same region needs it in registers,
+//! where waiting for it would stall them. Without a producer, what passes through registers can be converted or transposed on
+//! its way. That is done once for the block, and not by each warp that reads it.
+
+use super::buffers::{buffer, buffer_for_threads, swizzle_for};
+use super::shared_memory::ALWAYS;
+use super::{AccessPlan, DotPlan, KernelPlan, Route, Staged};
+use crate::Gpu;
+use crate::analysis::alignment::COPY_BYTES;
+use crate::analysis::outline::{AccessSite, Outline, Reader, Stageable};
+use crate::context::Context;
+use tilewright_ir::{AccessMode, BufferData, Engine, Op};
+
+/// Accesses of this many bytes or fewer are worth realigning, in rows of at least this many.
+const NARROW_BYTES: u32 = 4;
+const LEAST_ROW_BYTES: u32 = 64;
+
+/// Gives every access its mode, and stages the loads that gain by it.
+pub fn route_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
+    for site in &outline.accesses {
+        let staged = site.stageable.as_ref().and_then(|load| stage(plan, outline, cx.gpu, site, load));
+        let (engine, bytes) = (staged.map(|staged| staged.engine), site.ty.elem.bytes());
+        let is_realigned = site.misalignment.is_some()
+            && site.width * bytes <= NARROW_BYTES
+            && site.ty.shape.last().is_some_and(|&len| len * bytes >= LEAST_ROW_BYTES)
+            && engine.is_none_or(|engine| engine == Engine::Threads)
+            && !matches!(outline.kernel.insts[site.inst].op, Op::AtomicAdd(..));
+        let evicts_first = cx.schedule.stream == 1 && site.is_weight && matches!(engine, Some(Engine::Bulk { .. }));
+        let mode = AccessMode { width: site.width, is_realigned, evicts_first };
+        plan.accesses.push(AccessPlan { inst: site.inst, mode, route: staged.map_or(Route::Direct, Route::Staged) });
+    }
+}
+
+fn stage(plan: &mut KernelPlan, outline: &Outline, gpu: &Gpu, site: &AccessSite, load: &Stageable) -> Option<Staged> {
+    let (value, elem) = (outline.kernel.insts[site.inst].results[0], outline.kernel.ty(load.tile).elem);
+    let for_instructions = |is_turned: bool| {
+        let swizzle =
+            load.readers.iter().map(|&reader| swizzle_for_reader(&plan.dots, outline, reader, is_turned)).min()??;
+        let [rows, columns] = [is_turned, !is_turned].map(|axis| site.ty.shape[usize::from(axis)]);
+        Some((buffer(elem, rows, columns, swizzle), load.tile, is_turned, false))
+    };
+    let for_threads = || {
+        let is_wanted = plan.dots[load.wanted_by?].tiling.is_ok();
+        is_wanted.then(|| (buffer_for_threads(&site.ty), value, false, true))
+    };
+    let turned = || (!gpu.specializes_warps).then(|| for_instructions(true))?;
+    let (data, tile, is_turned, is_read_back) = for_instructions(false).or_else(turned).or_else(for_threads)?;
+    let is_converted = tile != value;
+    let engine = if is_turned || is_converted { Engine::Threads } else { engine_for(site, gpu, &data) };
+    Some(Staged { buffer: plan.add_buffer(data, ALWAYS), engine, is_read_back, tile, is_converted, is_turned })
+}
+
+/// The widest swizzle with which a dot can read its operand from shared memory, if it can. `is_turned` says that the buffer
+/// holds the transpose of what is loaded.
+fn swizzle_for_reader(
+    dots: &[DotPlan],
+    outline: &Outline,
+    Reader { dot, side }: Reader,
+    is_turned: bool,
+) -> Option<u32> {
+    let (tiling, site) = (dots[dot].tiling.as_ref().ok()?, &outline.dots[dot]);
+    let (swizzle, own_side) = (|columns| swizzle_for(site.elem, columns), tiling.operand_on(side));
+    // No instruction may start in the middle of a panel that runs along its rows or columns.
+    match site.operands[side].1 != is_turned {
+        // Padding would lie outside the buffer.
+        _ if tiling.shape[own_side] != site.shape[side] || tiling.depth != site.depth => None,
+        false => swizzle(site.depth),
+        true if !tiling.mma.flexible => None,
+        true if !tiling.mma.is_async() => swizzle(site.shape[side]),
+        true => swizzle([tiling.rows, tiling.columns][own_side]),
+    }
+}
+
+/// The fastest engine that can copy between a view and a buffer.
+fn engine_for(site: &AccessSite, gpu: &Gpu, buffer: &BufferData) -> Engine {
+    let (widest, unit) = (site.width * site.ty.elem.bytes(), buffer.swizzle.min(COPY_BYTES));
+    let in_order = || widest >= unit && site.is_near && buffer.panel_bytes() >= unit * gpu.lanes;
+    if !gpu.async_bytes.contains(&widest.min(unit)) || (gpu.async_in_lane_order && !in_order()) {
+        Engine::Threads
+    } else if gpu.bulk_box > 0 && widest == COPY_BYTES && buffer.swizzle > COPY_BYTES && site.is_box {
+        Engine::Bulk { multicast: false }
+    } else {
+        Engine::Async
+    }
+}
+
+/// Sends stores of 16-bit accumulators through shared memory and TMA.
+///
+/// A lane holds only two neighbours of an accumulator's row, so direct stores write fragments of sectors. Instead each warp
+/// writes its own part piece by piece into its own slots, and TMA takes each piece away while the warp goes on. No warp waits
+/// for another, and the next tile starts before the stores have landed.
+pub fn route_stores(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
+    for (number, site) in outline.accesses.iter().enumerate().filter(|_| cx.gpu.bulk_box > 0) {
+        let Some((dot, starts)) = site.accumulator.filter(|_| site.ty.elem.bytes() == 2) else { continue };
+        let (Ok(tiling), elem) = (plan.dots[dot].tiling.clone(), site.ty.elem) else { continue };
+        let Some(swizzle) = swizzle_for(elem, tiling.group_columns()) else { continue };
+        let (own, along) = (tiling.rows / tiling.mma.warps, swizzle / elem.bytes());
+        let piece = if tiling.swap { [along, own] } else { [own, along] };
+        // A TMA store cannot start at a negative index, so such a piece must lie wholly outside and be skipped.
+        let is_skippable = starts.iter().zip(piece).all(|(start, size)| start.min >= 0 || start.is_multiple_of(size));
+        let data = BufferData { slots: cx.schedule.warps, ..buffer(elem, piece[0], piece[1], piece[1] * elem.bytes()) };
+        if is_skippable && matches!(engine_for(site, cx.gpu, &data), Engine::Bulk { .. }) {
+            plan.accesses[number].route = Route::Tma { staging: plan.add_buffer(data, ALWAYS), plan: tiling.plan };
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Selects each dot's matrix instruction, and where that finds its operands.
+
+use super::buffers::{buffer, swizzle_for};
+use super::{DotPlan, KernelPlan, Place};
+use crate::analysis::outline::{DotSite, Outline, Reader};
+use crate::context::Context;
+use crate::{Numbers, Refusal};
+
+/// The most products that one thread takes on in a dot without matrix instructions.
+const MAX_PRODUCTS: u64 = 128;
+
+pub fn select_instructions(outline: &Outline, cx: Context) -> Result<Vec<DotPlan>, Refusal> {
+    let select = |site: &DotSite| {
+        let tiling = |numbers| cx.tiling(numbers, site.shape, site.depth, site.scaling.is_some());
+        // An instruction that applies the scales itself is preferred.
+        let tiling =
+            site.is_mxfp4.then(|| tiling(Numbers::Mxfp4).ok()).flatten().map_or_else(|| tiling(site.elem.into()), Ok);
+        let (&DotSite { inst, elem, shape: [m, n], depth, .. }, warps) = (site, cx.schedule.warps);
+        let (products, most) = (site.products(), MAX_PRODUCTS * u64::from(warps * cx.gpu.lanes));
+        if let (Err(why), true) = (&tiling, products > most) {
+            let reason = format!(
+                "cannot multiply [{m}, {depth}] {elem} by [{depth}, {n}] {elem}: {why}, and without it {warps} warps take at \
+                 most {most} products, not {products}"
+            );
+            return Err(Refusal {
+                fields: &["warps", "swap", "across"],
+                ..Refusal::at(outline.kernel.insts[inst].line, reason)
+            });
+        }
+        let scaling = site.scaling.filter(|_| tiling.is_ok());
+        let is_scaled = tiling.as_ref().is_ok_and(|tiling| scaling.is_some() || tiling.mma.short_sums);
+        Ok(DotPlan { inst, tiling, operands: [Place::Registers; 2], scaling, is_scaled, is_late: false })
+    };
+    outline.dots.iter().map(select).collect()
+}
+
+/// Comes after the loads have their routes.
+pub fn place_operands(plan: &mut KernelPlan, outline: &Outline) {
+    for (access, site) in outline.accesses.iter().enumerate() {
+        let Some((staged, load)) = plan.accesses[access].staged().zip(site.stageable.as_ref()) else { continue };
+        for &Reader { dot, side } in load.readers.iter().filter(|_| !staged.is_read_back) {
+            let transposed = outline.dots[dot].operands[side].1 != staged.is_turned;
+            plan.dots[dot].operands[side] = Place::Staged { access, transposed };
+        }
+    }
+    for (number, site) in outline.dots.iter().enumerate() {
+        let Some(tiling) = plan.dots[number].tiling.clone().ok().filter(|tiling| tiling.mma.is_async()) else {
+            continue;
+        };
+        // Only the operand along the instruction's rows can come from registers, and not in every type.
+        for side in (0..2).filter(|&side| !(tiling.mma.flexible && tiling.operand_on(side) == 0)) {
+            if plan.dots[number].operands[side] == Place::Registers {
+                let swizzle = swizzle_for(site.elem, site.depth).expect("an instruction's depth is whole panels");
+                let data = buffer(site.elem, site.shape[side], site.depth, swizzle);
+                plan.dots[number].operands[side] =
+                    Place::Stored(plan.add_buffer(data, outline.order.span(site.runs_at())));
+            }
+        }
+    }
+}
