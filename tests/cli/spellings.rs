@@ -124,11 +124,12 @@ fn a_dyn_row_is_accessed_widely_and_is_realigned_only_if_it_is_odd() {
 }
 
 #[test]
-fn a_transpose_loads_and_stores_whole_vectors() {
+fn a_transpose_moves_whole_vectors_through_shared_memory() {
     let source = "kernel k(x: [M, N] f16, out: mut [N, M] f16) { for (m, n) in tiles(M by 64, N by 64) { out[n, m] = x[m, n].T } }";
     let ptx = compiled(source, "--set m=4096 n=4096 --target sm_90a").1;
     let accesses = || ptx.lines().filter(|line| line.contains("ld.global") || line.contains("st.global"));
-    assert!(accesses().count() > 0 && accesses().all(|line| line.contains(".v4.") || line.contains(".v2.")), "{ptx}");
+    assert!(accesses().count() > 0 && accesses().all(|line| line.contains(".v4.")), "{ptx}");
+    assert!(ptx.contains("st.shared.v") && ptx.contains("ld.shared.v4"), "{ptx}");
 }
 
 #[test]

@@ -21,8 +21,8 @@ pub struct Guess {
     /// What it is ranked by.
     pub(crate) score: f64,
     pub(crate) family: Family,
-    /// The operands that are stored to shared memory.
-    stored: usize,
+    /// The operands that are stored to shared memory, and the loads that find no room there.
+    detours: usize,
     /// Whether more than two dots compute both their operands.
     pub(crate) is_heavy: bool,
 }
@@ -33,14 +33,13 @@ impl Guess {
         Estimate { schedule, seconds: self.seconds, pressure: self.pressure }
     }
 
-    /// Whether it has matrix instructions, and neither stores an operand nor spills.
+    /// Whether it has matrix instructions, and no operand makes a detour and nothing spills.
     pub(crate) fn is_smooth(&self) -> bool {
-        self.family != Family::Plain && self.stored == 0 && self.pressure <= 1.0
+        self.family != Family::Plain && self.detours == 0 && self.pressure <= 1.0
     }
 
     fn of(planned @ Planned { plan, .. }: Planned, family: Family) -> Option<Guess> {
         let seconds = planned.time().map(|time| time * 1e-9).filter(|seconds| seconds.is_finite())?;
-        let places = || plan.dots.iter().flat_map(|dot| dot.operands);
         let is_computed = |place: &Place| !matches!(place, Place::Staged { .. });
         Some(Guess {
             knobs: plan.schedule.clone(),
@@ -48,10 +47,14 @@ impl Guess {
             pressure: f64::from(plan.registers.needed) / f64::from(plan.registers.limit),
             score: seconds,
             family,
-            stored: places().filter(|place| matches!(place, Place::Stored(_))).count(),
+            detours: detours(plan),
             is_heavy: plan.dots.iter().filter(|dot| dot.operands.iter().all(is_computed)).count() > 2,
         })
     }
+}
+
+fn detours(plan: &KernelPlan) -> usize {
+    plan.unstaged + plan.dots.iter().flat_map(|dot| dot.operands).filter(|it| matches!(it, Place::Stored(_))).count()
 }
 
 /// What one schedule of a simplified kernel is expected to take, if it has a plan that is worth having.
@@ -78,7 +81,7 @@ pub struct Guesser<'a> {
     pub fixed: &'a [(String, u32)],
     /// The ways to run dots that are tried.
     pub families: Few<Family>,
-    /// Whether plans are kept that store operands to shared memory, or give no dot a matrix instruction.
+    /// Whether plans are kept in which operands make detours, or that give no dot a matrix instruction.
     pub is_lenient: bool,
 }
 
@@ -111,7 +114,7 @@ impl<'a> Guesser<'a> {
                         pressure: 0.0,
                         score: seconds,
                         family,
-                        stored: 0,
+                        detours: 0,
                         is_heavy: false,
                     })
                 });
@@ -146,10 +149,8 @@ impl<'a> Guesser<'a> {
             let mut plan = plan.map_err(|refusal| refusal.fields)?;
             if family != Family::Plain && plan.dots.iter().all(|dot| dot.tiling.is_err()) {
                 return Err(&["warps", "swap", "across"][..]);
-            } else if !self.is_lenient
-                && plan.dots.iter().any(|dot| dot.operands.iter().any(|it| matches!(it, Place::Stored(_))))
-            {
-                return Err(&["warps", "swap", "across"]);
+            } else if !self.is_lenient && detours(&plan) > 0 {
+                return Err(if plan.unstaged > 0 { &[] } else { &["warps", "swap", "across"] });
             } else if !self.is_sensible(&plan) || !seen.insert(plan.schedule.clone()) {
                 return Err(&[]);
             }
@@ -161,8 +162,8 @@ impl<'a> Guesser<'a> {
             Guess::of(Planned { chip: self.chip, gpu, profile, plan: &plan }, family).ok_or(&[])
         });
         // The other `swap` does all the same, and spares an operand its trip through shared memory.
-        let fewest = guesses.iter().map(|guess| guess.stored).min();
-        guesses.retain(|guess| Some(guess.stored) == fewest);
+        let fewest = guesses.iter().map(|guess| guess.detours).min();
+        guesses.retain(|guess| Some(guess.detours) == fewest);
         guesses
     }
 

@@ -77,13 +77,17 @@ impl Family {
                 ]
             }
             // Such a kernel takes few resources, and is often over sooner than the next can be launched.
-            Family::Plain => vec![("warps", vec![4, 1, 2, 8, 16, 32]), ("early", vec![gpu.overlaps_launches.into()])],
+            Family::Plain => vec![
+                ("warps", vec![4, 1, 2, 8, 16, 32]),
+                ("stages", if profile.steps > 1.0 { vec![1, 2] } else { vec![1] }),
+                ("early", vec![gpu.overlaps_launches.into()]),
+            ],
         }
     }
 }
 
 /// The knobs that change nothing else in a plan, and follow from it: the hints for the cache, and the queue of tiles.
-pub fn following(planned @ Planned { chip, profile, .. }: Planned) -> [(&'static str, u32); 3] {
+pub fn following(planned @ Planned { chip, profile, plan, .. }: Planned) -> [(&'static str, u32); 3] {
     let weights = || profile.loads().filter(|load| load.is_weight && is_streamed_by_tma(planned, load));
     let (step_bytes, uses) = (weights().map(|load| load.bytes).sum::<f64>(), |load: &Access| {
         load.moved() * profile.tiles() / profile.distinct(load)
@@ -92,10 +96,11 @@ pub fn following(planned @ Planned { chip, profile, .. }: Planned) -> [(&'static
     // The cache fetches 256 bytes at a time. Of a streamed weight, what a step does not use may be gone by the next.
     let is_read_once = step_bytes > 0.0 && weights().all(|load| load.row_bytes >= 256.0 && uses(load) < 1.1);
     let has_many_tiles = profile.tiles() > 3.0 * f64::from(chip.processors);
+    let is_uneven = profile.is_uneven && plan.producer_warps > 0;
     [
         ("prefetch", if is_foreseen { ((PREFETCH_BYTES / step_bytes).ceil() as u32).min(6) } else { 0 }),
         ("stream", is_read_once.into()),
-        ("queue", (has_many_tiles && weights().any(|load| uses(load) > 1.1)).into()),
+        ("queue", (has_many_tiles && (weights().any(|load| uses(load) > 1.1) || is_uneven)).into()),
     ]
 }
 

@@ -27,6 +27,8 @@ pub struct Profile {
     pub accesses: Vec<Access>,
     /// Loop steps in a tile.
     pub steps: f64,
+    /// Whether their number differs from tile to tile, as a causal mask makes it.
+    pub is_uneven: bool,
     /// Operations on single elements in a tile, inside loops and outside them.
     pub looped_work: f64,
     pub straight_work: f64,
@@ -258,6 +260,7 @@ impl Reader<'_> {
                     let trips = self.count(*count).unwrap_or_else(|| self.loaded_trips(*body, known.looked_up));
                     self.known.insert(kernel.regions[*body].params[0], Known { typical: middle(trips), ..known });
                     self.profile.steps += runs * trips;
+                    self.profile.is_uneven |= self.get(*count).direct != 0;
                     self.region(*body, runs * trips, true);
                 }
                 // The middle tile may be one that skips its work, so both sides count in full.

@@ -15,7 +15,7 @@ use crate::lower::expand_dots::expand_dots;
 use crate::lower::lower_tiles::lower_tiles;
 use crate::lower::order_accesses::order_accesses;
 use crate::lower::overlap_launch::overlap_launch;
-use crate::lower::pipeline::{ahead::run_ahead, behind::run_behind, order::order_steps, waits::place_waits};
+use crate::lower::pipeline::{ahead::run_ahead, behind::run_behind, loads::load_ahead, order::order_steps, waits::place_waits};
 use crate::lower::share_lookups::share_lookups;
 use crate::lower::split_loop::split_loop;
 use crate::lower::split_roles::split_roles;
@@ -130,35 +130,41 @@ pub fn legalize(kernel: &mut Kernel, gpu: &Gpu, schedules: &[Schedule], trace: T
 
 /// Takes a prepared kernel to the scheduled level.
 pub fn schedule(prepared: &Prepared, gpu: &Gpu) -> Result<Scheduled, Refusal> {
-    schedule_traced(prepared, gpu, &mut |_, _| {})
+    let gpu = &*gpu.under(&prepared.schedule);
+    let planner = Planner::new(&prepared.kernel, gpu);
+    let (plan, scheduled) = settle(&planner, prepared, gpu, false)?;
+    let mut explanation = planner.explain(&plan);
+    explanation.remarks.extend(scheduled.shared.remark.clone());
+    Ok(Scheduled { explanation, ..scheduled })
 }
 
-pub fn schedule_traced(
-    Prepared { kernel, schedule, .. }: &Prepared,
-    gpu: &Gpu,
-    trace: Trace,
-) -> Result<Scheduled, Refusal> {
-    let gpu = &*gpu.under(schedule);
-    let planner = Planner::new(kernel, gpu);
-    let plan = planner.plan(schedule)?;
-    let scheduled = lower(kernel.clone(), gpu, &plan, trace)?;
-    shared_memory::check(scheduled.shared.bytes, plan.shared.limit)?;
-    Ok(Scheduled { explanation: planner.explain(&plan), ..scheduled })
+/// Shows each pass of [`schedule`].
+pub fn schedule_traced(prepared: &Prepared, gpu: &Gpu, trace: Trace) -> Result<(), Refusal> {
+    let gpu = &*gpu.under(&prepared.schedule);
+    let (plan, _) = settle(&Planner::new(&prepared.kernel, gpu), prepared, gpu, false)?;
+    lower(prepared.kernel.clone(), gpu, &plan, trace).map(drop)
 }
 
-/// The most `stages`, up to the schedule's own, with which [`schedule`] accepts a kernel.
-pub fn most_stages(Prepared { kernel, schedule, .. }: &Prepared, gpu: &Gpu) -> Result<u32, Refusal> {
-    let (gpu, mut schedule) = (&*gpu.under(schedule), schedule.clone());
-    let planner = Planner::new(kernel, gpu);
+/// The most `stages`, up to the schedule's own, with which [`schedule`] accepts a kernel and leaves it enough scratch memory.
+pub fn most_stages(prepared: &Prepared, gpu: &Gpu) -> Result<u32, Refusal> {
+    let gpu = &*gpu.under(&prepared.schedule);
+    Ok(settle(&Planner::new(&prepared.kernel, gpu), prepared, gpu, true)?.0.schedule.stages)
+}
+
+/// Plans and lowers a kernel. Its layouts may need more scratch memory than the plan foresaw, and it is then planned again.
+fn settle(planner: &Planner, prepared: &Prepared, gpu: &Gpu, trims: bool) -> Result<(KernelPlan, Scheduled), Refusal> {
+    let mut plan = planner.plan_from(&prepared.schedule, trims, 0)?;
     loop {
-        let plan = planner.plan_deepest(&schedule)?;
-        // The layouts may need more scratch memory than the plan foresaw.
-        let outcome =
-            shared_memory::check(lower(kernel.clone(), gpu, &plan, &mut |_, _| {})?.shared.bytes, plan.shared.limit);
-        if outcome.is_ok() || plan.schedule.stages <= 1 + schedule.lag {
-            return outcome.map(|()| plan.schedule.stages);
-        }
-        schedule.stages = plan.schedule.stages - 1;
+        let scheduled = lower(prepared.kernel.clone(), gpu, &plan, &mut |_, _| {})?;
+        let fits = shared_memory::check(scheduled.shared.bytes, plan.shared.limit);
+        let Schedule { stages, lag, .. } = plan.schedule;
+        plan = if trims && stages > 1 + lag && (fits.is_err() || scheduled.shared.remark.is_some()) {
+            planner.plan_from(&Schedule { stages: stages - 1, ..plan.schedule }, trims, 0)?
+        } else if fits.is_err() && plan.can_unstage() {
+            planner.plan_from(&plan.schedule, trims, plan.unstaged + 1)?
+        } else {
+            return fits.map(|()| (plan, scheduled));
+        };
     }
 }
 
@@ -173,6 +179,7 @@ fn lower(mut kernel: Kernel, gpu: &Gpu, plan: &KernelPlan, trace: Trace) -> Resu
     pass(k, trace, "order_steps", |k| order_steps(k, cx));
     pass(k, trace, "place_waits", |k| place_waits(k, cx, plan));
     pass(k, trace, "run_ahead", |k| run_ahead(k, plan));
+    pass(k, trace, "load_ahead", |k| load_ahead(k, plan));
     pass(k, trace, "share_lookups", |k| share_lookups(k, cx));
     let busy = pass(k, trace, "lower_tiles", |k| lower_tiles(k, cx));
     pass(k, trace, "simplify", simplify);

@@ -1,5 +1,6 @@
 //! Compares an output with the expected one row by row, so that one wrong row among many is not averaged away.
 
+use crate::data::POISON;
 use rayon::prelude::*;
 use tilewright_ir::{Elem, Scalar};
 use tilewright_ops::HostTensor;
@@ -131,7 +132,9 @@ pub fn row_errors(
 /// Detects a skipped in-place update, which may be too small relative to the value to exceed the tolerance. An element
 /// fails if its bits are unchanged although it should have changed by a typical amount.
 pub fn check_updated(name: &str, got: &HostTensor, want: &HostTensor, before: &HostTensor) -> Result<(), String> {
-    if !want.elem.is_float() || got.bytes == want.bytes {
+    // An output that starts as poison is not updated in place.
+    let is_poison = || before.bytes.par_chunks(1 << 16).all(|chunk| chunk.iter().fold(POISON, |all, it| all & it) == POISON);
+    if !want.elem.is_float() || got.bytes == want.bytes || is_poison() {
         return Ok(());
     }
     let all = |tensor| elements(want.elem, tensor);

@@ -37,7 +37,7 @@ pub fn neighbours<'a>(best: &Schedule, ranked: impl Iterator<Item = &'a Estimate
     let knobs = |it: &Schedule| {
         let cluster = it.cluster + it.cluster_axis;
         let plain = Schedule {
-            stages: 1,
+            stages: if it.early == 1 { it.stages } else { 1 },
             band: 1,
             prefetch: 0,
             stream: 0,
@@ -50,7 +50,9 @@ pub fn neighbours<'a>(best: &Schedule, ranked: impl Iterator<Item = &'a Estimate
         plain.fields().into_iter().collect::<BTreeMap<_, _>>()
     };
     let (own, mut settings) = (knobs(best), BTreeSet::new());
-    let has_early = others.clone().any(|other| other.early == 1) && best.stages == 1;
+    // The model starts early only the kernels that stage no loads.
+    let has_early = others.clone().any(|other| other.early == 1 && other.params == best.params);
+    let is_staged = best.stages > 1 && !has_early;
     let turned = others.filter(|other| {
         other.params == best.params && differences(&knobs(other), &own) == 1 && settings.insert(knobs(other))
     });
@@ -64,8 +66,8 @@ pub fn neighbours<'a>(best: &Schedule, ranked: impl Iterator<Item = &'a Estimate
         .chain(depths.map(|stages| Schedule { stages, ..best.clone() }))
         .chain(bands.map(|band| Schedule { band, ..best.clone() }))
         .chain(prefetches.map(|prefetch| Schedule { prefetch, ..best.clone() }))
-        .chain((best.stages > 1).then(|| Schedule { stream: (best.stream == 0).into(), ..best.clone() }))
-        .chain((best.stages > 1).then(|| Schedule { queue: (best.queue == 0).into(), ..best.clone() }))
+        .chain(is_staged.then(|| Schedule { stream: (best.stream == 0).into(), ..best.clone() }))
+        .chain(is_staged.then(|| Schedule { queue: (best.queue == 0).into(), ..best.clone() }))
         .collect()
 }
 

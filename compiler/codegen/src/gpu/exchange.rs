@@ -3,13 +3,26 @@
 use super::Isa;
 use super::role::{Registers, RoleEmitter};
 use super::threads::held_width;
-use crate::mlir::{Guard, Type, Value};
+use crate::mlir::{Guard, Predicate, Type, Value};
+use std::ops::Range;
 use tilewright_ir::{self as ir, Elem, Layout};
 use tilewright_passes::COPY_BYTES;
 use tilewright_passes::geometry::exchange_pitch;
 
+/// Where a thread's registers lie among the bytes of a tile.
+struct Places {
+    /// This thread's first byte, and the largest such of any thread.
+    origin: Value,
+    last_origin: u32,
+    bytes: u32,
+    /// The neighbours that move together, and for each such piece its offset from the origin.
+    width: u32,
+    pieces: Vec<(u32, Guard)>,
+}
+
 impl<I: Isa> RoleEmitter<'_, I> {
-    /// Gives `registers`, which have the shape and layout of `from`, in the shape and layout of `to`.
+    /// Gives `registers`, which have the shape and layout of `from`, in the shape and layout of `to`. A tile that is larger than the
+    /// scratch memory takes several rounds.
     pub fn exchange(&self, registers: &[Value], from: ir::Value, to: ir::Value) -> Registers {
         let (b, elem) = (self.b, self.kernel.ty(from).elem);
         let stored = if elem == Elem::Bool { Elem::U8 } else { elem };
@@ -21,21 +34,52 @@ impl<I: Isa> RoleEmitter<'_, I> {
                 let pitched = same_shape && axis == shape.len() - 1;
                 steps[axis - 1] = steps[axis] * if pitched { exchange_pitch(shape, elem.bytes()) } else { shape[axis] };
             }
-            let (origin, offsets) = self.strided(&layout, &steps);
-            let (origin, width) = (self.scratch(origin), held_width(&layout, shape, COPY_BYTES / elem.bytes()));
-            let each = offsets.into_iter().zip(self.inside(&layout, shape, guard)).step_by(width as usize);
-            (width, each.map(|(offset, guard)| (b.offset(origin, self.int(offset)), guard)).collect::<Vec<_>>())
+            let ((origin, offsets), inside) = (self.strided(&layout, &steps), self.inside(&layout, shape, guard));
+            let width = held_width(&layout, shape, COPY_BYTES / elem.bytes());
+            let last = |axis: usize| layout.extent(axis) - 1 - layout.register_offsets(axis).into_iter().max().unwrap_or(0);
+            Places {
+                origin,
+                last_origin: steps.iter().enumerate().map(|(axis, step)| last(axis) * step).sum(),
+                bytes: shape.first().map_or(elem.bytes(), |size| size * steps[0]),
+                width,
+                pieces: offsets.into_iter().zip(inside).step_by(width as usize).collect(),
+            }
         };
-        I::barrier(self);
-        let (width, writes) = places(from, self.is_first_holder(&self.layout(from)));
-        for ((pointer, guard), values) in writes.into_iter().zip(registers.chunks(width as usize)) {
-            let values: Registers = values.iter().map(|&value| self.math.cast(value, elem, stored)).collect();
-            I::store_shared(self, guard, &values, pointer);
+        let (writes, reads) = (places(from, self.is_first_holder(&self.layout(from))), places(to, None));
+        let values: Registers = registers.iter().map(|&value| self.math.cast(value, elem, stored)).collect();
+        let mut results: Vec<Option<Registers>> = vec![None; reads.pieces.len()];
+        let room = self.scheduled.shared.scratch[self.number].len() as u32;
+        let room = if writes.bytes <= room { room } else { room / COPY_BYTES * COPY_BYTES };
+        for start in (0..writes.bytes).step_by(room as usize) {
+            let part = (writes.bytes > room).then_some(start..start + room);
+            I::barrier(self);
+            for (piece, pointer, guard) in self.pieces_in(&writes, part.clone()) {
+                I::store_shared(self, guard, &values[piece * writes.width as usize..][..writes.width as usize], pointer);
+            }
+            I::barrier(self);
+            for (piece, pointer, guard) in self.pieces_in(&reads, part) {
+                let read = I::load_shared(self, guard, self.math.ty(stored), reads.width, pointer);
+                results[piece] = Some(match results[piece].take().zip(guard) {
+                    Some((old, is_new)) => read.into_iter().zip(old).map(|(new, old)| b.select(is_new, new, old)).collect(),
+                    None => read,
+                });
+            }
         }
-        I::barrier(self);
-        let (width, reads) = places(to, None);
-        let read = |(pointer, guard)| I::load_shared(self, guard, self.math.ty(stored), width, pointer);
-        reads.into_iter().flat_map(read).map(|value| self.math.cast(value, stored, elem)).collect()
+        let padding = || vec![b.zero(self.math.ty(stored)); reads.width as usize];
+        results.into_iter().flat_map(|read| read.unwrap_or_else(padding)).map(|it| self.math.cast(it, stored, elem)).collect()
+    }
+
+    /// The pieces that may lie in the `part` of a tile's bytes that scratch memory holds: each one's number, address and guard.
+    fn pieces_in(&self, places: &Places, part: Option<Range<u32>>) -> Vec<(usize, Value, Guard)> {
+        let (b, origin) = (self.b, self.scratch(places.origin));
+        let piece = |(number, &(offset, guard)): (usize, &(u32, Guard))| {
+            let Some(Range { start, end }) = part else { return Some((number, b.offset(origin, self.int(offset)), guard)) };
+            (offset < end && offset + places.last_origin >= start).then(|| {
+                let place = b.add_const(places.origin, i64::from(offset) - i64::from(start));
+                (number, self.scratch(place), b.both(guard, Some(b.compare(Predicate::Below, place, self.int(end - start)))))
+            })
+        };
+        places.pieces.iter().enumerate().filter_map(piece).collect()
     }
 
     /// Where this thread's registers lie in an array with these steps along its axes: an origin, and each one's

@@ -34,7 +34,8 @@ impl<I: Isa> RoleEmitter<'_, I> {
     pub(super) fn realigned_access(&self, inst: &InstData) -> Option<Registers> {
         match inst.op {
             Op::Load(ref view) if view.mode.is_realigned => {
-                let row = self.row(view, &self.layout(inst.results[0]), None)?;
+                let saves_loads = |row: &Row| row.run > 2 * view.mode.width * (row.run / row.unit + 1);
+                let row = self.row(view, &self.layout(inst.results[0]), None).filter(saves_loads)?;
                 Some(self.realigned_runs(&row).flatten().collect())
             }
             Op::Store(ref view, value) if view.mode.is_realigned => self.realigned_store(view, value).map(|()| vec![]),

@@ -3,7 +3,7 @@
 use super::slots::Cursor;
 use super::threads::register_sources;
 use super::{Block, Isa};
-use crate::mlir::Value;
+use crate::mlir::{Type, Value};
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use tilewright_ir::{self as ir, BinaryOp, Elem, InstData, Kernel, Layout, Op, Region, Role, UnaryOp, View};
@@ -80,7 +80,7 @@ impl<'a, I: Isa> RoleEmitter<'a, I> {
 
     /// The start of the role's own scratch memory, moved on by `offset` bytes.
     pub fn scratch(&self, offset: Value) -> Value {
-        self.shared_at(self.b.add_const(offset, self.scheduled.shared.scratch[self.number].into()))
+        self.shared_at(self.b.add_const(offset, self.scheduled.shared.scratch[self.number].start.into()))
     }
 
     pub fn all_registers(&self, values: &[ir::Value]) -> Registers {
@@ -132,7 +132,7 @@ impl<'a, I: Isa> RoleEmitter<'a, I> {
             Op::Convert(value) | Op::Reshape(value) => self.exchange(&self.registers(*value), *value, results[0]),
             Op::Reduce { op, value, axis } => self.reduce(*op, *value, *axis),
             Op::Scan { value, axis } => self.scan(*value, *axis),
-            Op::AtomicAdd(view, value) => self.atomic_add(view, *value),
+            Op::AtomicAdd(view, value) => self.atomic_add(view, *value, results[0]),
             Op::Stash { value, to } => {
                 self.stash(*value, *to);
                 vec![]
@@ -146,10 +146,13 @@ impl<'a, I: Isa> RoleEmitter<'a, I> {
             Op::ScaledMma { a, b, scale, acc, plan } => self.warp_mma([a, b], Some(*scale), *acc, *plan),
             Op::MmaWait { values, .. } => self.all_registers(values),
             Op::For { count, init, body } => {
-                b.for_loop(b.i32(0), self.scalar(*count), b.i32(1), &self.all_registers(init), |index, carried| {
-                    self.bind(&self.kernel.regions[*body].params, &[&[index], carried].concat());
-                    self.region(*body)
-                })
+                let (params, yields) = (&self.kernel.regions[*body].params, &self.kernel.regions[*body].yields);
+                let last = b.for_loop(b.i32(0), self.scalar(*count), b.i32(1), &self.carried_words(init), |index, carried| {
+                    self.bind(params, &[vec![index], self.carried_elements(init, carried)].concat());
+                    self.region(*body);
+                    self.carried_words(yields)
+                });
+                self.carried_elements(init, &last)
             }
             Op::If { condition, then, otherwise } => {
                 let ty = |&result| self.math.ty(self.kernel.ty(result).elem);
@@ -170,13 +173,45 @@ impl<'a, I: Isa> RoleEmitter<'a, I> {
         }
     }
 
-    fn atomic_add(&self, view: &View, value: ir::Value) -> Registers {
+    fn is_used(&self, value: ir::Value) -> bool {
+        let is_operand = |op: &Op| op.matrix_operands().is_some() && op.operands().contains(&value);
+        self.needed_whole.contains(&value) || self.kernel.ops(self.role.body).any(is_operand)
+    }
+
+    /// How many elements of a tile a loop carries in one register.
+    fn per_word(&self, value: ir::Value) -> u32 {
+        let (elem, layout) = (self.kernel.ty(value).elem, self.layout(value));
+        let fills_words = |each: &u32| layout.rank() > 0 && layout.run(layout.rank() - 1).is_multiple_of(*each);
+        Some(4 / elem.bytes()).filter(|_| elem != Elem::Bool).filter(fills_words).unwrap_or(1)
+    }
+
+    /// The registers in which a loop carries some values. Narrow elements stay in their words, so a load that is carried is not
+    /// waited for only to be taken apart.
+    fn carried_words(&self, values: &[ir::Value]) -> Registers {
+        let words = |&value: &ir::Value| match self.per_word(value) {
+            1 => self.registers(value),
+            _ => self.b.words(&self.registers(value), Type::I32),
+        };
+        values.iter().flat_map(words).collect()
+    }
+
+    fn carried_elements(&self, values: &[ir::Value], words: &[Value]) -> Registers {
+        let (mut words, mut registers) = (words.iter().copied(), Registers::new());
+        for &value in values {
+            let (each, element) = (self.per_word(value), self.math.ty(self.kernel.ty(value).elem));
+            let own = words.by_ref().take((self.layout(value).registers() / each) as usize);
+            registers.extend(own.flat_map(|word| if each == 1 { vec![word] } else { self.b.elements(word, element) }));
+        }
+        registers
+    }
+
+    fn atomic_add(&self, view: &View, value: ir::Value, result: ir::Value) -> Registers {
         let (layout, registers) = (self.layout(value), self.registers(value));
         let first_holder = self.is_first_holder(&layout);
         let pieces = self.guarded_pieces(view, &layout, 1, first_holder).into_iter();
         let old: Registers =
             pieces.map(|it| I::atomic_add(self, it.in_bounds, it.pointer, registers[it.first])).collect();
-        if first_holder.is_some() { self.exchange(&old, value, value) } else { old }
+        if first_holder.is_some() && self.is_used(result) { self.exchange(&old, value, value) } else { old }
     }
 
     fn elementwise(&self, op: &Op, to: Elem) -> Registers {

@@ -5,7 +5,7 @@
 //! nanoseconds.
 
 use super::Planned;
-use super::plain::{BARRIER, LATENCY, LAUNCH, MOST_THREADS, SHUFFLES, work_time};
+use super::plain::{BARRIER, LATENCY, LAUNCH, LAVISHNESS, MOST_THREADS, SHUFFLES, work_time};
 use super::traffic::{in_waves, memory_bytes, overlapped};
 use crate::Rates;
 use crate::profile::DECODE_COST;
@@ -15,8 +15,6 @@ use tilewright_passes::plan::Place;
 
 /// A processor has this many matrix units, and a warp stays with one.
 const UNITS: f64 = 4.0;
-/// With room to spare, the assembler takes this many times the registers that it must.
-const LAVISHNESS: f64 = 1.25;
 /// Operations to convert an FP8 number on its way to shared memory, beyond the one that the profile counts.
 const CONVERSION_COST: f64 = 1.5;
 /// The share of `wgmma`'s rate that `mma.sync` reaches on the same tensor cores.
@@ -97,6 +95,9 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> f64 {
         stages => overlapped(&[busy, profile.steps * LATENCY / if by_threads { 1.0 } else { f64::from(stages - 1) }]),
     };
     let moved: f64 = profile.accesses.iter().map(|it| it.moved() * (64.0 / it.row_bytes).clamp(1.0, 2.0)).sum();
+    // Each warp loads an unstaged operand for itself, in pieces that are smaller than a sector.
+    let unstaged = profile.loads().filter(|load| load.feeds_dot && planned.staged(load).is_none());
+    let moved = moved + unstaged.map(|load| load.moved() * f64::from(schedule.warps)).sum::<f64>();
     let epilogue = work_time(profile.straight_work, schedule.warps) + profile.stored() / rates.processor;
     let alone = 2.0 * LATENCY + looping + epilogue;
 

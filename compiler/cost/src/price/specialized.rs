@@ -157,13 +157,17 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     let (groups, looped) = (f64::from(schedule.warps / group_warps), share * (profile.looped_work + dots.work));
     let (matrix, work) = (share * dots.matrix, work_time(looped, gpu.max_warps));
     // With `lag`, only a dot whose result is needed at once waits, and for less.
-    let drains = if schedule.lag == 0 { dots.drains.max(profile.steps) } else { dots.drains * 0.6 };
+    let drains = if schedule.lag == 0 || dots.late > 0.0 { dots.drains.max(profile.steps) } else { dots.drains * 0.6 };
     let unstaged =
         profile.loads().filter(|load| load.feeds_dot && planned.staged(load).is_none()).map(|load| load.runs);
     let stalls = share * (profile.steps * STEP + drains * DRAIN + unstaged.fold(0.0, f64::max) * LATENCY)
         + profile.reductions * SHUFFLES;
     let (own_work, issuing) = (work_time(looped, group_warps), share * dots.issued * ISSUE);
-    let one_group = (matrix.max(issuing) + own_work - own_work.min(share * dots.late)) / groups + stalls;
+    // Late dots have their own ring. Threads that copy into two rings take longer than the overlap saves.
+    let by_tma = planned.streamed().all(|(_, staged)| matches!(staged.engine, Engine::Bulk { .. }));
+    let hidden = if by_tma { dots.late } else { 0.0 };
+    let stalls = stalls + if dots.late > 0.0 { 2.0 * DRAIN + if by_tma { 0.0 } else { profile.steps * DRAIN } } else { 0.0 };
+    let one_group = (matrix.max(issuing) + own_work - own_work.min(share * hidden)) / groups + stalls;
     // The barriers around a stored operand keep the groups in step, so that none multiplies while another works.
     let one_group = if dots.storing > 0.0 {
         matrix + own_work / groups.min(2.0) + stalls + share * dots.storing

@@ -5,7 +5,7 @@
 
 use crate::analysis::order::Order;
 use cranelift_entity::SecondaryMap;
-use tilewright_ir::{Def, Elem, Inst, Kernel, Op, Region, Value};
+use tilewright_ir::{Def, Elem, Inst, Kernel, Op, Value};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Peak {
@@ -41,18 +41,18 @@ pub fn peak(kernel: &Kernel, order: &Order, is_elsewhere: impl Fn(Value) -> bool
     };
     // A value counts at the places from its start up to its end. One that an instruction only consumes does not count there.
     let mut ends = SecondaryMap::<Value, u32>::new();
-    let mut note = |value, user: Inst, inside: Region, lasts: bool| {
+    let mut note = |value, user: Inst, lasts: bool| {
         let value = root(value);
-        let is_own = home(value) == inside;
-        let end = if is_own { order.span(user).start + u32::from(lasts) } else { order.end_of_use(user, home(value)) };
+        let around = order.outermost_loop(kernel, user, home(value));
+        let end = around.map_or(order.span(user).start + u32::from(lasts), |around| order.span(around).end);
         ends[value] = ends[value].max(end);
     };
     for &inst in &order.insts {
         let op = &kernel.insts[inst].op;
-        op.operands().into_iter().for_each(|value| note(value, inst, order.region(inst), op.writes_tensor()));
+        op.operands().into_iter().for_each(|value| note(value, inst, op.writes_tensor()));
         for region in op.regions() {
             let Some(&last) = kernel.regions[region].insts.last() else { continue };
-            kernel.regions[region].yields.iter().for_each(|&value| note(value, last, region, true));
+            kernel.regions[region].yields.iter().for_each(|&value| note(value, last, true));
         }
     }
     let (mut changes, mut largest) = (vec![0i64; order.insts.len() + 1], (0, 0));

@@ -56,8 +56,9 @@ impl Order {
         self.outwards(inst).skip(1).filter(|&outer| matches!(kernel.insts[outer].op, Op::For { .. }))
     }
 
-    /// Until where `user` keeps alive a value of `region`: to the end of the instruction of that region that holds it.
-    pub fn end_of_use(&self, user: Inst, region: Region) -> u32 {
-        self.span(self.outwards(user).find(|&outer| self.region(outer) == region).unwrap_or(user)).end
+    /// The outermost loop around `user` that lies within `region`. It keeps a value of that region alive to its end.
+    pub fn outermost_loop(&self, kernel: &Kernel, user: Inst, region: Region) -> Option<Inst> {
+        let start = self.owner(region).map(|owner| self.span(owner).start);
+        self.loops_around(kernel, user).take_while(|&outer| Some(self.span(outer).start) > start).last()
     }
 }

@@ -1,10 +1,16 @@
 //! Completes the plan's shared memory with what follows from layouts, and refuses tiles that no thread could hold.
 
-use crate::Refusal;
+use crate::edit::{Uses, uses};
+use crate::{Refusal, Remark};
+use std::ops::Range;
 use crate::context::Context;
 use crate::plan::KernelPlan;
 use crate::plan::shared_memory::{BARRIER_BYTES, MAILBOX_SLOTS, place};
 use tilewright_ir::{InstData, Kernel, Layout, Op, Owner, Role, Value};
+
+/// A tile passes through too small a scratch memory in rounds: at most about so many, of at least so many bytes.
+const MOST_ROUNDS: u32 = 16;
+const LEAST_ROUND_BYTES: u32 = 1024;
 
 /// Where things other than buffers are in a block's shared memory.
 #[derive(Clone, Debug)]
@@ -12,7 +18,9 @@ pub struct SharedMemory {
     /// Of each ring between roles, the full barriers; the empty ones follow.
     pub barriers: Vec<u32>,
     /// Of each role, the space through which its threads exchange values.
-    pub scratch: Vec<u32>,
+    pub scratch: Vec<Range<u32>>,
+    /// The line of a tile that is too large for that space, and so passes through it in several rounds.
+    pub remark: Option<Remark>,
     /// Where the first block of a cluster receives the others' tiles for a `ClusterSum`, after two barriers.
     pub inbox: Option<u32>,
     /// Where a cluster learns its next tile: full barriers, empty ones, and the numbers.
@@ -22,9 +30,12 @@ pub struct SharedMemory {
 
 /// The result may be more than a block can have.
 pub fn allocate_shared(kernel: &mut Kernel, cx: Context, plan: &KernelPlan, roles: &[Role]) -> SharedMemory {
-    let least = lay_out(kernel, cx, plan, roles);
-    let spare = plan.shared.limit.saturating_sub(least.bytes);
-    if deepen_staging(kernel, cx, spare) { lay_out(kernel, cx, plan, roles) } else { least }
+    let least = lay_out(kernel, cx, plan, roles, 0);
+    match plan.shared.limit.checked_sub(least.bytes) {
+        None => lay_out(kernel, cx, plan, roles, least.bytes - plan.shared.limit),
+        Some(spare) if deepen_staging(kernel, cx, spare) => lay_out(kernel, cx, plan, roles, 0),
+        Some(_) => least,
+    }
 }
 
 /// Spends `spare` bytes on more slots for the warps' TMA stores, up to one for each piece. All blocks store at about the same
@@ -45,16 +56,30 @@ fn deepen_staging(kernel: &mut Kernel, cx: Context, spare: u32) -> bool {
     left < spare
 }
 
-fn lay_out(kernel: &mut Kernel, cx: Context, plan: &KernelPlan, roles: &[Role]) -> SharedMemory {
+/// `cut` is the bytes that the computing role's scratch memory should give up.
+fn lay_out(kernel: &mut Kernel, cx: Context, plan: &KernelPlan, roles: &[Role], cut: u32) -> SharedMemory {
     let mut end = place(&mut kernel.buffers, &plan.lifetimes);
     let mut take = |bytes: u32, alignment: u32| {
         let start = end.checked_next_multiple_of(alignment).unwrap_or(u32::MAX);
         end = start.saturating_add(bytes);
         start
     };
+    let (uses, mut remark) = (uses(kernel, kernel.body), None);
     let scratch_of = |role: &Role| {
-        let needs = kernel.walk(role.body).into_iter().map(|inst| scratch_bytes(kernel, cx, role, &kernel.insts[inst]));
-        take(needs.max().unwrap_or(0), 16)
+        let insts = kernel.walk(role.body).into_iter().map(|inst| &kernel.insts[inst]);
+        let (exchanged, line) = insts.clone().map(|it| (exchanged_bytes(kernel, &uses, it), it.line.0)).max().unwrap_or_default();
+        let room = exchanged.saturating_sub(cut).max(exchanged / MOST_ROUNDS).max(LEAST_ROUND_BYTES) / 128 * 128;
+        let room = if cut > 0 && role.first_warp == 0 { room.min(exchanged) } else { exchanged };
+        let bytes = insts.map(|inst| combined_bytes(kernel, cx, role, inst)).fold(room, u32::max);
+        if bytes < exchanged {
+            let reason = format!(
+                "a tile changes layout through shared memory in {} rounds, for lack of room. Use smaller tiles",
+                exchanged.div_ceil(bytes)
+            );
+            remark = Some(Remark { line, reason, is_serious: false });
+        }
+        let start = take(bytes, 16);
+        start..start.saturating_add(bytes)
     };
     let scratch = roles.iter().map(scratch_of).collect();
     let between_roles = kernel.rings.values().filter(|ring| !ring.local);
@@ -64,7 +89,7 @@ fn lay_out(kernel: &mut Kernel, cx: Context, plan: &KernelPlan, roles: &[Role]) 
     };
     let inbox = kernel.ops(kernel.body).find_map(inbox_bytes).map(|bytes| take(bytes, 16));
     let mailbox = (cx.schedule.queue == 1).then(|| take(3 * MAILBOX_SLOTS * BARRIER_BYTES, BARRIER_BYTES));
-    SharedMemory { barriers, scratch, inbox, mailbox, bytes: end }
+    SharedMemory { barriers, scratch, remark, inbox, mailbox, bytes: end }
 }
 
 /// What each other block sends to the first for a `ClusterSum`, 16 bytes from a thread at a time.
@@ -94,15 +119,24 @@ pub fn exchange_pitch(shape: &[u32], elem_bytes: u32) -> u32 {
     }
 }
 
-fn scratch_bytes(kernel: &Kernel, cx: Context, role: &Role, inst: &InstData) -> u32 {
-    let layout = |value: Value| kernel.layout(value).expect("tiles have their layouts");
+/// The bytes of a tile that changes threads.
+fn exchanged_bytes(kernel: &Kernel, uses: &Uses, inst: &InstData) -> u32 {
     match inst.op {
+        Op::AtomicAdd(..) if uses[inst.results[0]].is_empty() => 0,
         Op::Reshape(value) if reshapes_in_place(kernel, value, inst.results[0]) => 0,
         Op::Convert(value) | Op::Reshape(value) | Op::AtomicAdd(_, value) => {
             let ty = kernel.ty(value);
             let rows: u32 = ty.shape.iter().rev().skip(1).product();
             rows * exchange_pitch(&ty.shape, ty.elem.bytes()) * ty.elem.bytes()
         }
+        _ => 0,
+    }
+}
+
+/// The bytes of the partial results that the warps of a reduction or a scan give each other.
+fn combined_bytes(kernel: &Kernel, cx: Context, role: &Role, inst: &InstData) -> u32 {
+    let layout = |value: Value| kernel.layout(value).expect("tiles have their layouts");
+    match inst.op {
         Op::Reduce { value, axis, .. } if warps_along(layout(value), axis) > 1 => {
             let kept = layout(value).without(axis);
             4 * warps_along(layout(value), axis) * (0..kept.rank()).map(|axis| kept.extent(axis)).product::<u32>()

@@ -12,14 +12,14 @@ use crate::plan::buffers::{copy_layout, turning_layout};
 use crate::plan::tiling::Tiling;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
-use tilewright_ir::{Builder, Index, Inst, InstData, Kernel, Layout, Op, Operand, Region, Role, Slot, Value, View};
+use tilewright_ir::{Builder, Def, Index, Inst, InstData, Kernel, Layout, Line, Op, Operand, Region, Role, Slot, Value, View};
 
 pub fn assign_layouts(kernel: &mut Kernel, cx: Context, role: &Role) {
     let mut plan = Layouts {
         cx,
         warps: role.warps,
         awkward: FxHashSet::default(),
-        transposed: transposed_loads(kernel, role, cx.gpu.lanes),
+        transposed: transposed_loads(kernel, cx, role),
         anchors: FxHashMap::default(),
         demands: FxHashMap::default(),
     };
@@ -42,8 +42,17 @@ pub fn assign_layouts(kernel: &mut Kernel, cx: Context, role: &Role) {
 #[derive(Clone)]
 struct Anchor {
     layout: Layout,
-    /// Whether it comes from a matrix instruction. Such a layout wins where two meet.
-    from_mma: bool,
+    source: Source,
+}
+
+/// Where a layout comes from. Where two meet, the first of these wins.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    Mma,
+    Shape,
+    /// A load that is going to be transposed, and the same after that.
+    Load,
+    TransposedLoad,
 }
 
 struct Layouts<'a> {
@@ -58,19 +67,24 @@ struct Layouts<'a> {
 
 impl Layouts<'_> {
     fn strongest(&self, values: impl IntoIterator<Item = Value>) -> Option<Anchor> {
-        values.into_iter().filter_map(|value| self.anchors.get(&value)).min_by_key(|anchor| !anchor.from_mma).cloned()
+        values.into_iter().filter_map(|value| self.anchors.get(&value)).min_by_key(|anchor| anchor.source).cloned()
     }
 
     /// The strongest anchor among values of one shape, or the default.
     fn settled(&self, kernel: &Kernel, values: &[Value]) -> Anchor {
-        let default = || self.cx.default_layout(&kernel.ty(values[0]).shape, self.warps);
-        self.strongest(values.iter().copied()).unwrap_or_else(|| Anchor { layout: default(), from_mma: false })
+        self.strongest(values.iter().copied()).unwrap_or_else(|| self.by_shape(kernel, values[0]))
     }
 
-    /// The layout in which `value` is written: its own, or that of an index tile which spans it.
+    fn by_shape(&self, kernel: &Kernel, value: Value) -> Anchor {
+        Anchor { layout: self.cx.default_layout(&kernel.ty(value).shape, self.warps), source: Source::Shape }
+    }
+
+    /// The layout in which `value` is written: its own, or that of an index tile which spans it. A transposed load
+    /// lies across the rows that are written, so it changes layout first.
     fn written(&self, kernel: &Kernel, view: &View, value: Value) -> Anchor {
         let spanning = view.operands().into_iter().filter(|&index| kernel.ty(index).shape == kernel.ty(value).shape);
-        self.settled(kernel, &[value].into_iter().chain(spanning).collect::<Vec<_>>())
+        let anchor = self.strongest([value].into_iter().chain(spanning)).filter(|it| it.source != Source::TransposedLoad);
+        anchor.unwrap_or_else(|| self.by_shape(kernel, value))
     }
 
     fn anchor(&mut self, kernel: &Kernel, region: Region, move_loops: bool) {
@@ -98,14 +112,18 @@ impl Layouts<'_> {
             |anchor: Anchor, change: &dyn Fn(&Layout) -> Layout| Anchor { layout: change(&anchor.layout), ..anchor };
         Some(match op {
             Op::Mma { plan, .. } | Op::ScaledMma { plan, .. } | Op::AddStrip { plan, .. } => {
-                Anchor { layout: Tiling::of(self.cx.gpu, *plan).accumulator(), from_mma: true }
+                Anchor { layout: Tiling::of(self.cx.gpu, *plan).accumulator(), source: Source::Mma }
             }
-            Op::StripMma { plan, .. } => Anchor { layout: Tiling::of(self.cx.gpu, *plan).strip(), from_mma: true },
+            Op::StripMma { plan, .. } => Anchor { layout: Tiling::of(self.cx.gpu, *plan).strip(), source: Source::Mma },
             Op::LoadBand { plan, .. } => {
-                Anchor { layout: Tiling::of(self.cx.gpu, *plan).band(kernel.ty(result).elem), from_mma: true }
+                Anchor { layout: Tiling::of(self.cx.gpu, *plan).band(kernel.ty(result).elem), source: Source::Mma }
             }
             Op::MmaWait { values, .. } | Op::ClusterSum(values) => self.settled(kernel, &values[i..=i]),
-            Op::Transpose { value, axes } => with(self.strongest([*value])?, &|layout| layout.transposed(axes)),
+            Op::Transpose { value, axes } => {
+                let Anchor { layout, source } = self.strongest([*value])?;
+                let source = if source == Source::Load { Source::TransposedLoad } else { source };
+                Anchor { layout: layout.transposed(axes), source }
+            }
             Op::Reduce { value, axis, .. } => with(self.settled(kernel, &[*value]), &|layout| layout.without(*axis)),
             Op::Scan { value, .. } => self.settled(kernel, &[*value]),
             Op::Reshape(value) => {
@@ -117,9 +135,9 @@ impl Layouts<'_> {
             }
             Op::Dequantize { .. } if self.awkward.contains(&result) => Anchor {
                 layout: Layout::coalesced(&kernel.ty(result).shape, 8, self.cx.gpu.lanes, self.warps),
-                from_mma: false,
+                source: Source::Shape,
             },
-            Op::Load(_) => Anchor { layout: self.transposed.get(&result)?.clone(), from_mma: false },
+            Op::Load(_) => Anchor { layout: self.transposed.get(&result)?.clone(), source: Source::Load },
             Op::AtomicAdd(view, value) => self.written(kernel, view, *value),
             Op::For { init, body, .. } => self.settled(kernel, &[yielded(body), init[i]]),
             Op::If { then, otherwise, .. } => self.settled(kernel, &[yielded(then), yielded(otherwise)]),
@@ -198,7 +216,7 @@ impl Layouts<'_> {
             Op::Mma { a, b, plan, .. } | Op::ScaledMma { a, b, plan, .. } | Op::StripMma { a, b, plan, .. } => {
                 let tiling = Tiling::of(self.cx.gpu, *plan);
                 let held = |operand: &Operand| if let Operand::Registers(tile) = operand { Some(*tile) } else { None };
-                let like_sums = self.strongest([a, b].into_iter().filter_map(held)).is_some_and(|it| it.from_mma);
+                let like_sums = self.strongest([a, b].into_iter().filter_map(held)).is_some_and(|it| it.source == Source::Mma);
                 let for_operand = |(operand, is_second): (&Operand, bool)| match operand {
                     Operand::Registers(band) if matches!(kernel.op_of(*band), Some(Op::LoadBand { .. })) => {
                         own(band).pop()
@@ -271,8 +289,9 @@ impl Layouts<'_> {
     fn supply_anchored(&self, kernel: &mut Kernel, region: Region, value: Value, made: &mut Versions) {
         let Some(Anchor { layout: own, .. }) = self.anchors.get(&value) else { return };
         kernel.set_layout(value, own.clone());
+        let line = if let Def::Result(inst, _) = kernel.def(value) { kernel.insts[inst].line } else { Line::default() };
         for layout in self.demands.get(&value).into_iter().flatten().filter(|layout| *layout != own) {
-            add_version(Builder::new(kernel, region), Op::Convert(value), value, layout.clone(), made);
+            add_version(Builder { kernel, region, line }, Op::Convert(value), value, layout.clone(), made);
         }
     }
 }

@@ -1,17 +1,18 @@
-//! Finds the loads that a kernel transposes, and a layout in which both they and the stores of the result are coalesced.
+//! Finds the loads that a kernel transposes, and a layout in which they are coalesced.
 //!
-//! Each thread takes a small block of the tile, wide both ways, and transposes that in its registers. A warp's load and
-//! its store then both cover runs of 64 bytes, with no trip through shared memory.
+//! The tile then goes through shared memory, so that its store is coalesced too. Each thread loads a small block that is wide
+//! both ways, and so writes whole vectors there as well.
 
 use crate::analysis::alignment::COPY_BYTES;
+use crate::context::Context;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tilewright_ir::{Digit, Kernel, Layout, Op, Role, Type, Value};
 
-/// The lanes side by side along a row of the loaded tile.
-const LANES_ACROSS: u32 = 4;
+/// The most lanes side by side along a row of the loaded tile.
+const LANES_ACROSS: u32 = 16;
 
 /// A role with matrix instructions has none, since those decide its layouts.
-pub fn transposed_loads(kernel: &Kernel, role: &Role, lanes: u32) -> FxHashMap<Value, Layout> {
+pub fn transposed_loads(kernel: &Kernel, cx: Context, role: &Role) -> FxHashMap<Value, Layout> {
     let (mut found, mut seen) = (FxHashMap::default(), FxHashSet::default());
     if kernel.ops(role.body).any(|op| op.matrix_operands().is_some()) {
         return found;
@@ -20,9 +21,7 @@ pub fn transposed_loads(kernel: &Kernel, role: &Role, lanes: u32) -> FxHashMap<V
     let mut left: Vec<_> = kernel.ops(role.body).filter_map(transposed).collect();
     while let Some(value) = left.pop() {
         match kernel.op_of(value).filter(|_| seen.insert(value)) {
-            Some(Op::Load(_)) => {
-                found.extend(blocked(kernel.ty(value), lanes, role.warps).map(|layout| (value, layout)))
-            }
+            Some(Op::Load(_)) => found.extend(layout(kernel.ty(value), cx, role.warps).map(|layout| (value, layout))),
             Some(op) if op.is_elementwise() => left.extend(op.operands()),
             _ => {}
         }
@@ -30,27 +29,30 @@ pub fn transposed_loads(kernel: &Kernel, role: &Role, lanes: u32) -> FxHashMap<V
     found
 }
 
-/// `None` unless the tile has two axes, and whole blocks of a warp.
-fn blocked(Type { elem, shape }: &Type, lanes: u32, warps: u32) -> Option<Layout> {
-    let (&[rows, columns], wide, down) = (&shape[..], COPY_BYTES / elem.bytes(), lanes / LANES_ACROSS) else {
-        return None;
-    };
-    let high = wide / 2;
-    if !rows.is_multiple_of(high * down) || !columns.is_multiple_of(wide * LANES_ACROSS) {
+/// `None` unless the tile has two axes and a vector for each thread. A smaller one is loaded in the layout of its user.
+fn layout(ty: &Type, cx: Context, warps: u32) -> Option<Layout> {
+    let (&[rows, columns], wide) = (&ty.shape[..], COPY_BYTES / ty.elem.bytes()) else { return None };
+    if ty.elements() < u64::from(wide * cx.gpu.lanes * warps) || rows.min(columns) < wide {
         return None;
     }
-    let blocks = [rows / (high * down), columns / (wide * LANES_ACROSS)];
+    let across = 1 << ((columns / wide) | LANES_ACROSS).trailing_zeros();
+    let mut heights = (1..=wide.ilog2()).rev().map(|bits| 1 << bits);
+    let blocked = heights.find_map(|high| blocked([rows, columns], [high, wide], [cx.gpu.lanes / across, across], warps));
+    Some(blocked.unwrap_or_else(|| cx.default_layout(&ty.shape, warps)))
+}
+
+/// Each thread has a `block` of neighbours, and a warp has `lanes` of those down and across. `None` unless all warps get
+/// equal numbers of whole blocks.
+fn blocked(shape: [u32; 2], block: [u32; 2], lanes: [u32; 2], warps: u32) -> Option<Layout> {
+    let count = |axis: usize| Some(block[axis] * lanes[axis]).filter(|&it| shape[axis].is_multiple_of(it)).map(|it| shape[axis] / it);
+    let counts = [count(0)?, count(1)?];
     let common = |a: u32, b: u32| (1..=a).rfind(|&part| a.is_multiple_of(part) && b.is_multiple_of(part));
-    let warps_across = common(warps, blocks[1])?;
-    let warps_down = common(warps / warps_across, blocks[0])?;
-    let digits = |each, lane, warp: Digit, blocks: u32| {
-        vec![Digit::register(each), lane, warp, Digit::register(blocks / warp.size)]
+    let warps_across = common(warps, counts[1])?;
+    let warps_down = common(warps / warps_across, counts[0]).filter(|down| down * warps_across == warps)?;
+    let digits = |axis: usize, lane_stride, warp: Digit| {
+        let lane = Digit::lane(lanes[axis], lane_stride);
+        vec![Digit::register(block[axis]), lane, warp, Digit::register(counts[axis] / warp.size)]
     };
-    // Warps that would only repeat the others' work are better off in the default layout.
-    (warps_down * warps_across == warps).then(|| {
-        Layout::new(vec![
-            digits(high, Digit::lane(down, LANES_ACROSS), Digit::warp(warps_down, warps_across), blocks[0]),
-            digits(wide, Digit::lane(LANES_ACROSS, 1), Digit::warp(warps_across, 1), blocks[1]),
-        ])
-    })
+    let rows = digits(0, lanes[1], Digit::warp(warps_down, warps_across));
+    Some(Layout::new(vec![rows, digits(1, 1, Digit::warp(warps_across, 1))]))
 }

@@ -19,8 +19,12 @@ const LEAST_ROW_BYTES: u32 = 64;
 
 /// Gives every access its mode, and stages the loads that gain by it.
 pub fn route_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
+    let mut largest: Vec<_> = outline.accesses.iter().filter(|site| plan.unstaged > 0 && site.stageable.is_some()).collect();
+    largest.sort_by_key(|site| std::cmp::Reverse(site.ty.elements() * u64::from(site.ty.elem.bytes())));
+    largest.truncate(plan.unstaged);
     for site in &outline.accesses {
-        let staged = site.stageable.as_ref().and_then(|load| stage(plan, outline, cx.gpu, site, load));
+        let has_room = largest.iter().all(|other| other.inst != site.inst);
+        let staged = site.stageable.as_ref().filter(|_| has_room).and_then(|load| stage(plan, outline, cx.gpu, site, load));
         let (engine, bytes) = (staged.map(|staged| staged.engine), site.ty.elem.bytes());
         let is_realigned = site.misalignment.is_some()
             && site.width * bytes <= NARROW_BYTES

@@ -10,6 +10,8 @@ use tilewright_ir::{Dim, Engine, Inst, Kernel, Op};
 
 /// A dot with fewer multiply-adds than this gains little from matrix instructions.
 const SMALL_DOT: u64 = 16 * 16 * 16;
+/// A smaller tile is mostly scales or indices, whose accesses cost little however narrow they are.
+const LARGE_TILE: u64 = 1024;
 
 /// A place where a kernel is slower than it could be, with the cause and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -127,7 +129,14 @@ impl Writer<'_> {
             _ => return self.decide(access.inst, format!("{} of `{name}`: added atomically", site.ty)),
         };
         self.decide(access.inst, format!("{} of `{name}`: {how}", site.ty));
-        if let Some(misalignment) = site.misalignment {
+        if self.plan.unstaged > 0 && site.stageable.is_some() && access.staged().is_none() {
+            let reason = format!("shared memory has no room for `{name}`, so each warp loads it by itself. Use smaller tiles");
+            self.remark(access.inst, true, reason);
+        }
+        if site.is_strided && site.ty.elements() >= LARGE_TILE {
+            let reason = "is accessed one element at a time, since the tile does not run along its last axis";
+            self.remark(access.inst, true, format!("`{name}` {reason}. Store it with one of the tile's axes last"));
+        } else if let Some(misalignment) = site.misalignment {
             let loss = match access.mode.is_realigned {
                 true => "is shifted into place in registers".to_owned(),
                 false => format!("is accessed {aligned} bytes at a time, not {COPY_BYTES}"),
@@ -160,6 +169,7 @@ impl Writer<'_> {
         let how = match overlap {
             Overlap::CopiesAhead(_, 1) => "its copies run one step ahead".to_owned(),
             Overlap::CopiesAhead(_, steps) => format!("its copies run {steps} steps ahead"),
+            Overlap::LoadsAhead(_) => "its loads run one step ahead".to_owned(),
             Overlap::ReleaseBehind(_) => "its dots run on into the next step".to_owned(),
             Overlap::DotsBehind(_) => "its last dots run beside the next step's arithmetic".to_owned(),
         };

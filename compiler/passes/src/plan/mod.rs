@@ -29,6 +29,8 @@ pub struct KernelPlan {
     pub(crate) groups: Vec<Group>,
     /// The loops that are software-pipelined.
     pub loops: Vec<LoopPlan>,
+    /// How many loads go straight to registers only because shared memory has no room for them.
+    pub unstaged: usize,
     /// The loop that the blocks of a cluster divide among them.
     pub(crate) split_loop: Option<Inst>,
     /// The bytes of their sums that the others send to the first block.
@@ -134,10 +136,20 @@ pub struct LoopPlan {
 pub enum Overlap {
     /// The computing warps fill this ring themselves, so many steps ahead. A producer runs ahead of its own accord.
     CopiesAhead(Ring, u32),
+    /// These loads run one step ahead, into registers.
+    LoadsAhead(Few<Inst>),
     /// The dots run on into the next step, so this ring's slot is released one step late.
     ReleaseBehind(Ring),
     /// These dots, and all that depends on them, run one step late.
     DotsBehind(Few<Inst>),
+}
+
+impl KernelPlan {
+    /// Whether a load can give up its buffer, as the last way to save shared memory. Only warp-level instructions take both
+    /// operands from registers.
+    pub(crate) fn can_unstage(&self) -> bool {
+        self.schedule.stages == 1 && self.schedule.resident == 1 && self.rings.values().any(|ring| ring.local)
+    }
 }
 
 impl AccessPlan {
@@ -165,15 +177,24 @@ impl<'k> Planner<'k> {
     }
 
     pub fn plan(&self, schedule: &Schedule) -> Result<KernelPlan, Refusal> {
-        self.make(schedule, false)
+        self.plan_from(schedule, false, 0)
     }
 
     /// The same with fewer `stages`, if the schedule's do not fit or have no loop to serve.
     pub fn plan_deepest(&self, schedule: &Schedule) -> Result<KernelPlan, Refusal> {
-        self.make(schedule, true)
+        self.plan_from(schedule, true, 0)
     }
 
-    fn make(&self, schedule: &Schedule, trims_stages: bool) -> Result<KernelPlan, Refusal> {
+    /// Leaves so many of the largest loads unstaged, or as many more as it takes for the buffers to fit.
+    pub(crate) fn plan_from(&self, schedule: &Schedule, trims_stages: bool, unstaged: usize) -> Result<KernelPlan, Refusal> {
+        let mut plan = self.make(schedule, trims_stages, unstaged)?;
+        while let Err(refusal) = shared_memory::check(shared_memory::certain_bytes(&plan), plan.shared.limit) {
+            plan = self.make(&plan.schedule, trims_stages, plan.can_unstage().then_some(plan.unstaged + 1).ok_or(refusal)?)?;
+        }
+        Ok(plan)
+    }
+
+    fn make(&self, schedule: &Schedule, trims_stages: bool, unstaged: usize) -> Result<KernelPlan, Refusal> {
         let (outline, cx) = (&self.outline, Context::new(self.gpu, schedule)?);
         let split_loop = self.check_clusters(schedule)?;
         let dots = dots::select_instructions(outline, cx)?;
@@ -181,7 +202,7 @@ impl<'k> Planner<'k> {
         let sent_bytes = sums
             .map(|&sum| 4 * (schedule.split - 1) * outline.kernel.ty(sum).elements() as u32)
             .fold(0, u32::saturating_add);
-        let mut plan = KernelPlan { schedule: schedule.clone(), dots, split_loop, sent_bytes, ..KernelPlan::default() };
+        let mut plan = KernelPlan { schedule: schedule.clone(), dots, unstaged, split_loop, sent_bytes, ..KernelPlan::default() };
         accesses::route_loads(&mut plan, outline, cx);
         dots::place_operands(&mut plan, outline);
         pipelines::group_loads(&mut plan, outline, cx);
@@ -192,7 +213,6 @@ impl<'k> Planner<'k> {
         check_knobs(&plan, outline, cx)?;
         pipelines::overlap_steps(&mut plan, outline, cx)?;
         registers::budget(&mut plan, outline, cx)?;
-        shared_memory::check(shared_memory::certain_bytes(&plan), plan.shared.limit)?;
         Ok(plan)
     }
 
@@ -227,9 +247,11 @@ fn check_knobs(plan: &KernelPlan, outline: &Outline, Context { schedule, .. }: C
     };
     let reason = if (schedule.swap == 1 || schedule.across > 1) && !has_mma {
         format!("`{}` needs a dot that fits a matrix instruction", if schedule.swap == 1 { "swap" } else { "across" })
-    } else if schedule.stages > 1 && plan.rings.is_empty() {
-        "`stages` must be 1: no load goes straight to a matrix instruction, so there is nothing to stage".to_owned()
-    } else if schedule.stages > 1 && !plan.groups.iter().any(|group| group.is_deep) {
+    } else if schedule.stages > 1 && plan.rings.is_empty() && outline.streams.is_empty() {
+        "`stages` must be 1: no load feeds a matrix instruction or steps with a loop, so there is nothing to stage".to_owned()
+    } else if schedule.stages > 2 && plan.rings.is_empty() {
+        "`stages` must be 1 or 2: no load feeds a matrix instruction, so loads that run ahead wait in registers".to_owned()
+    } else if schedule.stages > 1 && !plan.rings.is_empty() && !plan.groups.iter().any(|group| group.is_deep) {
         "`stages` must be 1: no staged load is in a loop, so there is no later step to load for".to_owned()
     } else if (schedule.resident > 1 || schedule.queue == 1) && plan.rings.is_empty() {
         "`resident` must be 1 and `queue` 0: without staged loads, as many blocks run at once as fit".to_owned()

@@ -3,7 +3,7 @@
 use super::shared_memory::limit;
 use super::{DotPlan, Group, KernelPlan, LoopPlan, Overlap, Place, Route, Staged};
 use crate::Refusal;
-use crate::analysis::outline::{LoopSite, Outline};
+use crate::analysis::outline::{LoopSite, Outline, StreamSite};
 use crate::context::Context;
 use cranelift_entity::{EntityRef, PrimaryMap};
 use std::ops::Range;
@@ -178,7 +178,10 @@ fn drop_unused_buffers(plan: &mut KernelPlan) {
 /// Comes after the rings have their depths.
 pub fn overlap_steps(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> Result<(), Refusal> {
     let owner = |group: &Group| outline.order.owner(outline.accesses[group.loads[0]].region);
-    if !cx.gpu.specializes_warps && cx.schedule.stages > 1 {
+    if plan.rings.is_empty() && cx.schedule.stages > 1 {
+        let ahead = |site: &StreamSite| LoopPlan { inst: site.inst, overlap: Overlap::LoadsAhead(site.loads.clone()) };
+        plan.loops = outline.streams.iter().map(ahead).collect();
+    } else if !cx.gpu.specializes_warps && cx.schedule.stages > 1 {
         let ahead = |group: &Group| {
             let overlap = Overlap::CopiesAhead(group.ring, (plan.rings[group.ring].slots - 1).max(1));
             Some(LoopPlan { inst: owner(group)?, overlap })
@@ -204,7 +207,7 @@ pub fn overlap_steps(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> R
         };
         Some(LoopPlan { inst: site.inst, overlap })
     };
-    plan.loops = outline.loops.iter().filter_map(behind).collect();
+    plan.loops = outline.loops.iter().filter(|_| !plan.rings.is_empty()).filter_map(behind).collect();
     // A scaled dot lags from one of its strips to the next.
     if plan.loops.is_empty() && !plan.dots.iter().any(|dot| dot.is_scaled) {
         let reason = "`lag` needs a loop whose dots read staged loads and only add to their accumulators, or in which one dot \

@@ -2,7 +2,7 @@
 
 use super::buffers::copy_layout;
 use super::tiling::Tiling;
-use super::{Budget, DotPlan, KernelPlan, Place};
+use super::{Budget, DotPlan, KernelPlan, Overlap, Place};
 use crate::Refusal;
 use crate::analysis::outline::{DotSite, Outline};
 use crate::context::{Context, GROUP_WARPS};
@@ -62,7 +62,9 @@ pub fn budget(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> Result<(
         );
         return Err(Refusal::of_fields(FIELDS, reason));
     }
-    let live = u32::try_from(outline.peak.words.div_ceil((warps * gpu.lanes).into())).unwrap_or(u32::MAX / 2);
+    let loads_ahead = plan.loops.iter().any(|it| matches!(it.overlap, Overlap::LoadsAhead(_)));
+    let ahead = outline.streams.iter().filter(|_| loads_ahead).map(|site| site.bytes / 4).max().unwrap_or(0);
+    let live = u32::try_from((outline.peak.words + ahead).div_ceil((warps * gpu.lanes).into())).unwrap_or(u32::MAX / 2);
     plan.registers = Budget { needed: multiplying.max(live + BASE), limit };
     Ok(())
 }

@@ -66,7 +66,8 @@ pub fn fit_stages(plan: &mut KernelPlan, outline: &Outline, cx: Context, trims: 
         let slot =
             |loads: &Few<usize>| loads.iter().map(|&it| plan.buffers[plan.staged(it).buffer].slot_bytes()).sum::<u32>();
         let widest = plan.groups.iter().filter(|group| group.is_deep).map(|group| slot(&group.loads)).max();
-        plan.schedule.stages = plan.schedule.stages.min(widest.map_or(1, |widest| limit / widest + 1));
+        let in_registers = if plan.rings.is_empty() && !outline.streams.is_empty() { 2 } else { 1 };
+        plan.schedule.stages = plan.schedule.stages.min(widest.map_or(in_registers, |widest| limit / widest + 1));
     }
     loop {
         set_depths(plan, cx);

@@ -95,6 +95,8 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("dot_one_row", "m=3"),
     program!("dot_aligned", "m=70 n=40 k=200"),
     program!("wide_transposes", "m=104"),
+    program!("large_exchange", ""),
+    program!("streams", "m=9"),
     program!("odd_rows", "m=19 n=777"),
     program!("dot_odd_rows", "m=150"),
     program!("dot_odd_depth", ""),
@@ -111,6 +113,7 @@ pub(super) fn add(suite: &mut Suite) {
         let (has_dot, mut fields) = (program.name.starts_with("dot"), Vec::new());
         if let Some(gpu) = &suite.gpu {
             fields.push(("warps", if has_dot { 8 } else { warps }));
+            fields.extend((!has_dot).then_some(("stages", 2)));
             fields.extend((has_dot && !gpu.warp_mma.is_empty()).then_some(("mma_sync", 1)));
             fields.extend(
                 [("cluster", 2), ("split", 2), ("lag", 1)].into_iter().filter(|_| has_dot && gpu.max_cluster > 1),

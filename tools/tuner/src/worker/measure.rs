@@ -8,6 +8,7 @@ use crate::ragged::ragged_ops;
 use crate::routing::Routing;
 use crate::timer::median;
 use crate::workload::{Material, Stock, Workload};
+use rayon::prelude::*;
 use serde_json::json;
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -122,16 +123,23 @@ impl OpenRow {
                 )));
             }
         }
-        let mut open = |op: &Op, effort| {
+        let open = |op: &Op, effort, stock: &mut Stock| {
             // A library op's indices can be generated for any size.
             let given = given.as_ref().filter(|_| effort == Effort::Full || op.source().is_some());
             let given = given.map(|given| resized(given, op));
             Workload::new(jit, op, Material { given, routing, check: check.as_ref(), effort }, stock)
         };
-        let workload = open(&op, Effort::Full)?;
-        let mut ragged = Vec::new();
-        for other in ragged_ops(jit, &op)? {
-            match open(&other, Effort::Brief) {
+        let others = ragged_ops(jit, &op)?;
+        // A file's sizes share no tensors, so their references are interpreted side by side.
+        let (workload, briefs): (_, Vec<_>) = if op.source().is_some() {
+            let briefs = || others.par_iter().map(|other| open(other, Effort::Brief, &mut Stock::default())).collect();
+            rayon::join(|| open(&op, Effort::Full, &mut Stock::default()), briefs)
+        } else {
+            (Ok(open(&op, Effort::Full, stock)?), others.iter().map(|other| open(other, Effort::Brief, stock)).collect())
+        };
+        let (workload, mut ragged) = (workload?, Vec::new());
+        for (other, brief) in others.into_iter().zip(briefs) {
+            match brief {
                 Ok(workload) => ragged.push((other, workload)),
                 // The kernel is not valid at this size, whatever its schedule.
                 Err(error) if is_undefined(&error) => {}

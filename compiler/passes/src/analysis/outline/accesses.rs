@@ -20,6 +20,8 @@ pub struct AccessSite {
     pub width: u32,
     /// Why that is less than the full width, if its rows are long enough for more.
     pub misalignment: Option<Misalignment>,
+    /// Whether neighbours in the tile are not neighbours in the tensor, because its last index is one position.
+    pub is_strided: bool,
     pub is_weight: bool,
     pub is_near: bool,
     /// Whether a tensor map can describe it. The rows of a store may have an end.
@@ -77,6 +79,7 @@ pub fn sites(kernel: &Kernel, order: &Order, uses: &Uses, dots: &[DotSite], conv
             ty: kernel.view_type(view),
             width,
             misalignment: misalignment(kernel, &facts, view, width),
+            is_strided: matches!(view.index.last(), Some(Index::At(_))) && tensor.dims.last() != Some(&Dim::Static(1)),
             is_weight: is_weight(kernel, view),
             is_near: is_near(kernel, view),
             is_box: is_box && tensor.dims.len() <= MAX_TMA_RANK && !tensor.dims.contains(&Dim::Static(0)),

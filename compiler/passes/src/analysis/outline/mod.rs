@@ -4,10 +4,12 @@
 mod accesses;
 mod dots;
 mod loops;
+mod streams;
 
 pub use accesses::{AccessSite, Misalignment, Reader, Stageable};
 pub use dots::{DotSite, Scaling, scaling_of};
 pub use loops::{LoopSite, followers};
+pub use streams::StreamSite;
 
 use crate::Refusal;
 use crate::analysis::dependence::Dependents;
@@ -26,6 +28,7 @@ pub struct Outline<'k> {
     pub dots: Vec<DotSite>,
     pub accesses: Vec<AccessSite>,
     pub loops: Vec<LoopSite>,
+    pub streams: Vec<StreamSite>,
     /// The dots of each region that has any.
     pub dots_by_region: Vec<Few<usize>>,
     pub peak: Peak,
@@ -57,6 +60,7 @@ impl<'k> Outline<'k> {
         let (summing_loop, suits_clusters) = Default::default();
         Outline {
             kernel,
+            streams: streams::sites(kernel, &order),
             order,
             dots,
             accesses,

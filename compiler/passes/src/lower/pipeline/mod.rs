@@ -3,6 +3,7 @@
 //! | Stage | What runs there | Pass |
 //! |---|---|---|
 //! | Ahead of the loop's index | Copies, where there is no producer to run ahead with them | `ahead` |
+//! | One step ahead | Loads into registers, in a kernel that stages nothing | `loads` |
 //! | At the index | All else | |
 //! | One step behind | A slot's release, or the dots that take another dot's result | `behind` |
 //!
@@ -11,5 +12,6 @@
 
 pub mod ahead;
 pub mod behind;
+pub mod loads;
 pub mod order;
 pub mod waits;
