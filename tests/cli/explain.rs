@@ -80,7 +80,8 @@ fn the_binary_knows_the_lines_of_its_source_whatever_the_file_is_called() {
 #[test]
 fn a_large_strided_access_is_warned_of() {
     let sandbox = Sandbox::new();
-    let source = "kernel k(x: [64, 64, 8] f32, out: mut [8, 64, 64] f32) {\nfor c in tiles(8) { out[c, :, :] = x[:, :, c] } }";
+    let source =
+        "kernel k(x: [64, 64, 8] f32, out: mut [8, 64, 64] f32) {\nfor c in tiles(8) { out[c, :, :] = x[:, :, c] } }";
     sandbox.write("k.tile", source);
     let warning = sandbox.ok("compile k.tile --target sm_90a").stderr;
     assert!(warning.contains("`x` is accessed one element at a time") && warning.contains("k.tile:2:"), "{warning}");

@@ -8,9 +8,9 @@ use tilewright_passes::Gpu;
 
 pub type Knobs = Vec<(&'static str, Vec<u32>)>;
 
-/// No deeper ring helps.
+/// No deeper pipeline helps.
 const DEEPEST: u32 = 16;
-/// A tile that stores more than this may be better off with a shallower ring, which leaves room to stage all its stores.
+/// A tile that stores more than this may be better off with a shallower pipeline, which leaves room to stage all its stores.
 const LARGE_STORES: f64 = 32768.0;
 /// What a block prefetches: its share of what memory delivers between two kernels.
 const PREFETCH_BYTES: f64 = 49152.0;

@@ -1,6 +1,6 @@
 //! The arena that holds one kernel.
 
-use crate::{Buffer, BufferData, Elem, Few, Index, Layout, Op, Ring, RingData, Scalar, Type, View};
+use crate::{Buffer, BufferData, Elem, Few, Index, Layout, Op, Pipeline, PipelineData, Scalar, Type, View};
 use cranelift_entity::{PrimaryMap, entity_impl};
 use serde::{Deserialize, Serialize};
 
@@ -100,7 +100,7 @@ pub struct Kernel {
     pub regions: PrimaryMap<Region, RegionData>,
     values: PrimaryMap<Value, ValueData>,
     pub buffers: PrimaryMap<Buffer, BufferData>,
-    pub rings: PrimaryMap<Ring, RingData>,
+    pub pipelines: PrimaryMap<Pipeline, PipelineData>,
     /// Blocks per cluster.
     pub cluster: u32,
 }
@@ -118,7 +118,7 @@ impl Kernel {
             regions,
             values: PrimaryMap::new(),
             buffers: PrimaryMap::new(),
-            rings: PrimaryMap::new(),
+            pipelines: PrimaryMap::new(),
             cluster: 1,
         }
     }
@@ -177,7 +177,7 @@ impl Kernel {
     }
 
     pub fn is_scheduled(&self) -> bool {
-        self.regions[self.body].insts.iter().any(|&inst| matches!(self.insts[inst].op, Op::Roles(_)))
+        self.regions[self.body].insts.iter().any(|&inst| matches!(self.insts[inst].op, Op::Partitions(_)))
     }
 
     /// Makes an empty region that no instruction owns yet.

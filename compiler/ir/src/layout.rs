@@ -20,7 +20,7 @@ pub enum Owner {
     Lane {
         stride: u32,
     },
-    /// The digit is `warp / stride % size`, counting from the role's first warp.
+    /// The digit is `warp / stride % size`, counting from the partition's first warp.
     Warp {
         stride: u32,
     },

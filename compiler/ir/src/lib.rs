@@ -1,7 +1,7 @@
 //! The tile IR: one arena of SSA values with nested regions, used at two levels.
 //!
 //! The *tile level* has sequential meaning and knows nothing of hardware. The *scheduled level* adds thread
-//! layouts, shared buffers, roles and rings. [`Op`] documents the meaning of every instruction at both.
+//! layouts, shared buffers, partitions and pipelines. [`Op`] documents the meaning of every instruction at both.
 
 mod builder;
 mod facts;
@@ -27,11 +27,11 @@ pub use interpret::{Bytes, Trial, interpret};
 pub use kernel::{Arg, ArgData, Def, Dim, Inst, InstData, Kernel, Line, Region, RegionData, Tensor, TensorData, Value};
 pub use layout::{Digit, Layout, Owner};
 pub use mma::{MmaPlan, Strip};
-pub use op::{AccessMode, BinaryOp, CompareOp, Engine, Index, Op, Operand, ReduceOp, Role, Slot, UnaryOp, View};
+pub use op::{AccessMode, BinaryOp, CompareOp, Engine, Index, Op, Operand, Partition, ReduceOp, Slot, UnaryOp, View};
 pub use parse::parse;
 pub use scalar::Scalar;
 pub use shape::Shape;
-pub use shared::{Buffer, BufferData, Ring, RingData};
+pub use shared::{Buffer, BufferData, Pipeline, PipelineData};
 pub use types::{Elem, Type};
 pub use verify::{verify, verify_between_passes};
 

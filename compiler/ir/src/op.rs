@@ -1,6 +1,6 @@
 //! The instructions, and what each means.
 
-use crate::{Arg, Buffer, Elem, MmaPlan, Region, Ring, Scalar, Strip, Tensor, Value};
+use crate::{Arg, Buffer, Elem, MmaPlan, Pipeline, Region, Scalar, Strip, Tensor, Value};
 use serde::{Deserialize, Serialize};
 
 /// `Neg` and `Abs` take `i32` or `f32`, the others `f32`. `Exp2`, `Log2`, `Sqrt` and `Rsqrt` may be off by a few
@@ -134,7 +134,7 @@ impl Default for AccessMode {
     }
 }
 
-/// One slot of a shared buffer. `slot` is the result of an `Acquire` or a `Wait`, and `None` outside rings.
+/// One slot of a shared buffer. `slot` is the result of an `Acquire` or a `Wait`, and `None` outside pipelines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Slot {
     pub buffer: Buffer,
@@ -155,21 +155,21 @@ pub enum Operand {
 /// What moves a tile from a tensor into a shared buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Engine {
-    /// A bulk tensor copy. With `multicast`, every block of the cluster has the same view; each fetches an equal
+    /// A TMA copy. With `multicast`, every block of the cluster has the same view; each fetches an equal
     /// share of its rows, in rank order, and delivers them to the same slot in all.
-    Bulk { multicast: bool },
-    /// Asynchronous copies of 4 to 16 bytes by the role's threads.
+    Tma { multicast: bool },
+    /// Asynchronous copies of 4 to 16 bytes by the partition's threads.
     Async,
-    /// Ordinary loads and stores by the role's threads, for rows of any alignment.
+    /// Ordinary loads and stores by the partition's threads, for rows of any alignment.
     Threads,
 }
 
-/// A group of warps that runs its own region, beside the other roles.
+/// A group of warps that runs its own region, beside the other partitions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Role {
+pub struct Partition {
     pub first_warp: u32,
     pub warps: u32,
-    /// The registers per thread that the role trades its share for, if it does.
+    /// The registers per thread that the partition trades its share for, if it does.
     pub registers: Option<u32>,
     pub body: Region,
 }
@@ -266,10 +266,10 @@ pub enum Op {
     BlockId,
     /// The number of blocks, a multiple of the cluster size.
     BlockCount,
-    /// Runs the roles side by side. A scheduled kernel's body is this one instruction.
-    Roles(Vec<Role>),
+    /// Runs the partitions side by side. A scheduled kernel's body is this one instruction.
+    Partitions(Vec<Partition>),
     /// Runs `body(i)` for `first` and then for numbers that it takes from a queue, while they are below `count`. The
-    /// queue starts at `stride` and is shared by the grid, whose clusters start at `0..stride`. All the roles and
+    /// queue starts at `stride` and is shared by the grid, whose clusters start at `0..stride`. All the partitions and
     /// blocks of a cluster get the same numbers, and all must come to this instruction once.
     Claim {
         first: Value,
@@ -277,12 +277,12 @@ pub enum Op {
         count: Value,
         body: Region,
     },
-    /// Blocks until the kernel launched before this one has finished. Each role does so before it ends; what it loads
+    /// Blocks until the kernel launched before this one has finished. Each partition does so before it ends; what it loads
     /// earlier may be out of date, and it must write nothing.
     AwaitPrevious,
     /// Lets the next kernel start, once every block has come here or has ended.
     LaunchDependents,
-    /// Asks the cache to fetch what a bulk `Copy` into `buffer` would read. It changes no result.
+    /// Asks the cache to fetch what a tma `Copy` into `buffer` would read. It changes no result.
     Prefetch {
         from: View,
         buffer: Buffer,
@@ -290,11 +290,11 @@ pub enum Op {
     },
     /// The same tile in the result's layout.
     Convert(Value),
-    /// Orders the role's earlier accesses to memory before its later ones, across its threads.
+    /// Orders the partition's earlier accesses to memory before its later ones, across its threads.
     Barrier,
-    /// Blocks until the ring's next slot is free (in every block of the cluster, if the ring is `clustered`), and
+    /// Blocks until the pipeline's next slot is free (in every block of the cluster, if the pipeline is `clustered`), and
     /// gives its number.
-    Acquire(Ring),
+    Acquire(Pipeline),
     /// Starts to fill an acquired slot.
     Copy {
         from: View,
@@ -302,24 +302,24 @@ pub enum Op {
         engine: Engine,
     },
     /// Hands over the acquired slot: it becomes full once all copies into it have landed.
-    Commit(Ring),
-    /// Blocks until the ring's next slot is full, and gives its number.
-    Wait(Ring),
-    /// Tests whether the ring's next slot is full, so that its `Wait` has less to do. It changes no result.
-    Peek(Ring),
-    /// Frees the oldest slot that the role holds. Every `Mma` that reads it must have completed.
-    Release(Ring),
-    /// What orders the warps of a role that has both ends of a ring. They meet, and after that may acquire the slots
+    Commit(Pipeline),
+    /// Blocks until the pipeline's next slot is full, and gives its number.
+    Wait(Pipeline),
+    /// Tests whether the pipeline's next slot is full, so that its `Wait` has less to do. It changes no result.
+    Peek(Pipeline),
+    /// Frees the oldest slot that the partition holds. Every `Mma` that reads it must have completed.
+    Release(Pipeline),
+    /// What orders the warps of a partition that has both ends of a pipeline. They meet, and after that may acquire the slots
     /// that were released. With `pending` they first wait for their copies into all slots but that many of the last
     /// committed, and may then `Wait` for those.
-    RingBarrier {
-        ring: Ring,
+    PipelineBarrier {
+        pipeline: Pipeline,
         pending: Option<u32>,
     },
-    /// Reads a slot that the role holds into registers, in any layout.
-    Fetch(Slot),
-    /// Writes a tile to an acquired slot, or to a buffer outside rings, where `Barrier`s order it against the readers.
-    Stash {
+    /// Reads a slot that the partition holds into registers, in any layout.
+    SharedLoad(Slot),
+    /// Writes a tile to an acquired slot, or to a buffer outside pipelines, where `Barrier`s order it against the readers.
+    SharedStore {
         value: Value,
         to: Slot,
     },
@@ -331,7 +331,7 @@ pub enum Op {
         acc: Value,
         plan: MmaPlan,
     },
-    /// Blocks until at most `pending` of the role's `Mma`s are incomplete; they complete in order. The results are
+    /// Blocks until at most `pending` of the partition's `Mma`s are incomplete; they complete in order. The results are
     /// `values` again, free for any use.
     MmaWait {
         pending: u32,
@@ -373,7 +373,7 @@ pub enum Op {
     ClusterSum(Vec<Value>),
     /// A `Store` of an accumulator of `plan`, in pieces that pass through `staging` and leave by TMA. Only its rows may
     /// have an end.
-    BulkStore {
+    TmaStore {
         to: View,
         value: Value,
         staging: Buffer,
@@ -392,7 +392,7 @@ impl Op {
         match self {
             Op::For { body, .. } | Op::Tiles { body, .. } | Op::Claim { body, .. } => vec![body],
             Op::If { then, otherwise, .. } => vec![then, otherwise],
-            Op::Roles(roles) => roles.iter_mut().map(|role| &mut role.body).collect(),
+            Op::Partitions(partitions) => partitions.iter_mut().map(|partition| &mut partition.body).collect(),
             _ => vec![],
         }
     }
@@ -402,7 +402,7 @@ impl Op {
         match self {
             Op::For { body, .. } | Op::Tiles { body, .. } | Op::Claim { body, .. } => vec![*body],
             Op::If { then, otherwise, .. } => vec![*then, *otherwise],
-            Op::Roles(roles) => roles.iter().map(|role| role.body).collect(),
+            Op::Partitions(partitions) => partitions.iter().map(|partition| partition.body).collect(),
             _ => vec![],
         }
     }
@@ -411,7 +411,7 @@ impl Op {
     pub fn view(&self) -> Option<&View> {
         match self {
             Op::Load(view) | Op::Store(view, _) | Op::AtomicAdd(view, _) => Some(view),
-            Op::Copy { from: view, .. } | Op::BulkStore { to: view, .. } => Some(view),
+            Op::Copy { from: view, .. } | Op::TmaStore { to: view, .. } => Some(view),
             _ => None,
         }
     }
@@ -419,7 +419,7 @@ impl Op {
     pub fn view_mut(&mut self) -> Option<&mut View> {
         match self {
             Op::Load(view) | Op::Store(view, _) | Op::AtomicAdd(view, _) => Some(view),
-            Op::Copy { from: view, .. } | Op::BulkStore { to: view, .. } => Some(view),
+            Op::Copy { from: view, .. } | Op::TmaStore { to: view, .. } => Some(view),
             _ => None,
         }
     }
@@ -428,7 +428,7 @@ impl Op {
     pub fn slots_read(&self) -> Vec<Slot> {
         let slot = |operand: &Operand| if let Operand::Shared { slot, .. } = operand { Some(*slot) } else { None };
         match self {
-            Op::Fetch(slot) | Op::LoadBand { from: slot, .. } => vec![*slot],
+            Op::SharedLoad(slot) | Op::LoadBand { from: slot, .. } => vec![*slot],
             _ => self.matrix_operands().iter().flatten().filter_map(slot).collect(),
         }
     }
@@ -448,7 +448,7 @@ impl Op {
     }
 
     pub fn writes_tensor(&self) -> bool {
-        matches!(self, Op::Store(..) | Op::AtomicAdd(..) | Op::BulkStore { .. })
+        matches!(self, Op::Store(..) | Op::AtomicAdd(..) | Op::TmaStore { .. })
     }
 
     /// Whether the instruction matters even if its results are unused. Its regions are not considered.
@@ -456,7 +456,7 @@ impl Op {
         self.writes_tensor()
             || matches!(self, Op::CheckCount(_))
             || matches!(self, Op::Acquire(_) | Op::Copy { .. } | Op::Commit(_) | Op::Wait(_) | Op::Release(_))
-            || matches!(self, Op::Barrier | Op::RingBarrier { .. } | Op::Stash { .. })
+            || matches!(self, Op::Barrier | Op::PipelineBarrier { .. } | Op::SharedStore { .. })
             || matches!(self, Op::Mma { .. } | Op::StripMma { .. } | Op::MmaWait { .. })
             || matches!(self, Op::Peek(_) | Op::LoadBand { .. } | Op::LaunchDependents)
             || matches!(self, Op::ScaledMma { .. } | Op::ClusterSum(_) | Op::AwaitPrevious | Op::Prefetch { .. })

@@ -27,19 +27,19 @@ macro_rules! listings {
             }
             let mut found = Few::new();
             match op {
-                Op::Const(_) | Op::Arg(_) | Op::Iota | Op::BlockId | Op::BlockCount | Op::Roles(_) | Op::Barrier => {}
-                Op::Acquire(_) | Op::Commit(_) | Op::Wait(_) | Op::Release(_) | Op::RingBarrier { .. } => {}
+                Op::Const(_) | Op::Arg(_) | Op::Iota | Op::BlockId | Op::BlockCount | Op::Partitions(_) | Op::Barrier => {}
+                Op::Acquire(_) | Op::Commit(_) | Op::Wait(_) | Op::Release(_) | Op::PipelineBarrier { .. } => {}
                 Op::AwaitPrevious | Op::LaunchDependents | Op::Peek(_) => {}
                 Op::Unary(_, value) | Op::Cast(value) | Op::Bitcast(value) | Op::Reshape(value) => found.push(value),
                 Op::Broadcast { value, .. } | Op::Transpose { value, .. } | Op::Convert(value) => found.push(value),
                 Op::Reduce { value, .. } | Op::Scan { value, .. } | Op::Halve(value) => found.push(value),
-                Op::Stash { value, to } => found.extend([value].into_iter().chain(to.slot.$iter())),
+                Op::SharedStore { value, to } => found.extend([value].into_iter().chain(to.slot.$iter())),
                 Op::If { condition, .. } | Op::CheckCount(condition) => found.push(condition),
                 Op::Binary(_, a, b) | Op::Compare(_, a, b) | Op::Dequantize { codes: a, scales: b } => found.extend([a, b]),
                 Op::Fma(a, b, c) | Op::Select(a, b, c) | Op::Dot { a, b, acc: c } => found.extend([a, b, c]),
                 Op::Claim { first, stride, count, .. } => found.extend([first, stride, count]),
                 Op::Load(view) | Op::Prefetch { from: view, .. } => found = $of_view(view),
-                Op::Store(view, value) | Op::AtomicAdd(view, value) | Op::BulkStore { to: view, value, .. } => {
+                Op::Store(view, value) | Op::AtomicAdd(view, value) | Op::TmaStore { to: view, value, .. } => {
                     found = $of_view(view);
                     found.push(value);
                 }
@@ -53,7 +53,7 @@ macro_rules! listings {
                 }
                 Op::StripMma { a, b, .. } => found.extend([held(a), held(b)].into_iter().flatten()),
                 Op::AddStrip { products, scale, acc, .. } => found.extend([products, scale, acc]),
-                Op::Fetch(slot) | Op::LoadBand { from: slot, .. } => found.extend(slot.slot.$iter()),
+                Op::SharedLoad(slot) | Op::LoadBand { from: slot, .. } => found.extend(slot.slot.$iter()),
                 Op::For { count, init, .. } => found.extend([count].into_iter().chain(init)),
                 Op::Tiles { counts: values, .. } | Op::MmaWait { values, .. } | Op::ClusterSum(values) => found.extend(values),
             }

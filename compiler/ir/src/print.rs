@@ -4,7 +4,9 @@
 //! constants and arguments stand where they are used. In a view, `%1..+64` is a span, `%1..+64<%2` one with an end,
 //! and `[%3]` a gather. A kernel that does not verify still prints.
 
-use crate::{AccessMode, Dim, Elem, Engine, Index, Inst, Kernel, MmaPlan, Op, Operand, Region, Role, Scalar, Slot};
+use crate::{
+    AccessMode, Dim, Elem, Engine, Index, Inst, Kernel, MmaPlan, Op, Operand, Partition, Region, Scalar, Slot,
+};
 use crate::{Strip, Value, View};
 use cranelift_entity::SecondaryMap;
 use std::fmt;
@@ -125,7 +127,7 @@ impl<'k> Printer<'k> {
             Op::Scan { axis, .. } => format!("{} axis {axis}", plain("scan")),
             Op::Dot { .. } => plain("dot"),
             Op::Dequantize { .. } => plain("dequantize"),
-            Op::Fetch(slot) => format!("load.shared {}", self.slot(*slot)),
+            Op::SharedLoad(slot) => format!("load.shared {}", self.slot(*slot)),
             Op::ClusterSum(_) => plain("cluster_sum"),
             Op::ScaledMma { a, b, scale, acc, plan } => {
                 let (a, b, how) = (self.operand(*a), self.operand(*b), instruction(plan));
@@ -147,7 +149,7 @@ impl<'k> Printer<'k> {
             Op::Tiles { body, counts } => format!("tiles {}", self.loop_head(*body, counts, counts.len())),
             Op::BlockId => plain("block_id"),
             Op::BlockCount => plain("block_count"),
-            Op::Roles(_) => plain("roles"),
+            Op::Partitions(_) => plain("partitions"),
             Op::Convert(_) => plain("convert"),
             Op::AwaitPrevious => plain("await_previous"),
             Op::LaunchDependents => plain("launch_dependents"),
@@ -163,29 +165,29 @@ impl<'k> Printer<'k> {
                 )
             }
             Op::Barrier => plain("barrier"),
-            Op::Acquire(ring) => format!("acquire {ring}"),
+            Op::Acquire(pipeline) => format!("acquire {pipeline}"),
             Op::Copy { from, to, engine } => {
                 let engine = match engine {
-                    Engine::Bulk { multicast: true } => "multicast",
-                    Engine::Bulk { multicast: false } => "tma",
+                    Engine::Tma { multicast: true } => "multicast",
+                    Engine::Tma { multicast: false } => "tma",
                     Engine::Async => "async",
                     Engine::Threads => "threads",
                 };
                 format!("copy.{engine} {} to {}", self.view(from), self.slot(*to))
             }
-            Op::Commit(ring) => format!("commit {ring}"),
-            Op::Wait(ring) => format!("wait {ring}"),
-            Op::Peek(ring) => format!("peek {ring}"),
-            Op::Release(ring) => format!("release {ring}"),
-            Op::RingBarrier { ring, pending: None } => format!("barrier {ring}"),
-            Op::RingBarrier { ring, pending: Some(pending) } => format!("barrier {ring} pending {pending}"),
-            Op::Stash { value, to } => format!("store.shared {} to {}", self.name(*value), self.slot(*to)),
+            Op::Commit(pipeline) => format!("commit {pipeline}"),
+            Op::Wait(pipeline) => format!("wait {pipeline}"),
+            Op::Peek(pipeline) => format!("peek {pipeline}"),
+            Op::Release(pipeline) => format!("release {pipeline}"),
+            Op::PipelineBarrier { pipeline, pending: None } => format!("barrier {pipeline}"),
+            Op::PipelineBarrier { pipeline, pending: Some(pending) } => format!("barrier {pipeline} pending {pending}"),
+            Op::SharedStore { value, to } => format!("store.shared {} to {}", self.name(*value), self.slot(*to)),
             Op::Mma { a, b, acc, plan } => {
                 let (a, b, how) = (self.operand(*a), self.operand(*b), instruction(plan));
                 format!("mma {a}, {b}, {} {how}", self.name(*acc))
             }
             Op::MmaWait { pending, .. } => format!("{} pending {pending}", plain("mma_wait")),
-            Op::BulkStore { to, value, staging, plan } => {
+            Op::TmaStore { to, value, staging, plan } => {
                 format!("store.tma {}, {} through {staging} {}", self.view(to), self.name(*value), instruction(plan))
             }
         }
@@ -207,7 +209,9 @@ impl<'k> Printer<'k> {
         for &inst in &region.insts {
             match &self.kernel.insts[inst].op {
                 op if self.inline(op).is_some() => {}
-                Op::Roles(roles) => roles.iter().try_for_each(|role| self.role(f, role, depth))?,
+                Op::Partitions(partitions) => {
+                    partitions.iter().try_for_each(|partition| self.partition(f, partition, depth))?
+                }
                 op if op.regions().is_empty() => writeln!(f, "{indent}{}", self.heading(inst))?,
                 op => {
                     writeln!(f, "{indent}{} {{", self.heading(inst))?;
@@ -225,11 +229,11 @@ impl<'k> Printer<'k> {
         if region.yields.is_empty() { Ok(()) } else { writeln!(f, "{indent}yield {}", self.names(&region.yields)) }
     }
 
-    fn role(&self, f: &mut fmt::Formatter<'_>, role: &Role, depth: usize) -> fmt::Result {
+    fn partition(&self, f: &mut fmt::Formatter<'_>, partition: &Partition, depth: usize) -> fmt::Result {
         let indent = "  ".repeat(depth);
-        let registers = role.registers.map(|registers| format!(" registers {registers}")).unwrap_or_default();
-        writeln!(f, "{indent}role warps {}..+{}{registers} {{", role.first_warp, role.warps)?;
-        self.region(f, role.body, depth + 1)?;
+        let registers = partition.registers.map(|registers| format!(" registers {registers}")).unwrap_or_default();
+        writeln!(f, "{indent}partition warps {}..+{}{registers} {{", partition.first_warp, partition.warps)?;
+        self.region(f, partition.body, depth + 1)?;
         writeln!(f, "{indent}}}")
     }
 
@@ -257,9 +261,9 @@ impl fmt::Display for Kernel {
             let multiple = if arg.multiple == 1 { String::new() } else { format!(" by {}", arg.multiple) };
             writeln!(f, "  dyn {}{multiple}", arg.name)?;
         }
-        for (ring, data) in self.rings.iter() {
+        for (pipeline, data) in self.pipelines.iter() {
             let flags = [flag(data.clustered, ", clustered"), flag(data.local, ", local")].concat();
-            writeln!(f, "  {ring}: {} slots{flags}", data.slots)?;
+            writeln!(f, "  {pipeline}: {} slots{flags}", data.slots)?;
         }
         for (buffer, data) in self.buffers.iter() {
             let (shape, swizzle) = ([data.rows, data.columns], data.swizzle);
@@ -267,7 +271,7 @@ impl fmt::Display for Kernel {
             if data.slots != 1 {
                 write!(f, ", {} slots {} apart", data.slots, data.stride)?;
             }
-            writeln!(f, "{}", data.ring.map(|ring| format!(", in {ring}")).unwrap_or_default())?;
+            writeln!(f, "{}", data.pipeline.map(|pipeline| format!(", in {pipeline}")).unwrap_or_default())?;
         }
         printer.region(f, self.body, 1)?;
         writeln!(f, "}}")

@@ -1,4 +1,4 @@
-//! Shared memory at the scheduled level: buffers, and the rings that pass their slots between roles.
+//! Shared memory at the scheduled level: buffers, and the pipelines that pass their slots between partitions.
 
 use crate::Elem;
 use cranelift_entity::entity_impl;
@@ -8,17 +8,17 @@ pub struct Buffer(u32);
 entity_impl!(Buffer, "buffer");
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Ring(u32);
-entity_impl!(Ring, "ring");
+pub struct Pipeline(u32);
+entity_impl!(Pipeline, "pipeline");
 
-/// A bounded queue of slots from one role to another, or to itself. Each end moves through the slots in order, and its
+/// A bounded queue of slots from one partition to another, or to itself. Each end moves through the slots in order, and its
 /// cursor carries on across loops and output tiles.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct RingData {
+pub struct PipelineData {
     pub slots: u32,
-    /// Whether the blocks of a cluster fill each other's slots, and so move through the ring together.
+    /// Whether the blocks of a cluster fill each other's slots, and so move through the pipeline together.
     pub clustered: bool,
-    /// Whether one role has both ends. Neither `Acquire` nor `Wait` then blocks: a `RingBarrier` must have.
+    /// Whether one partition has both ends. Neither `Acquire` nor `Wait` then blocks: a `PipelineBarrier` must have.
     pub local: bool,
 }
 
@@ -33,7 +33,7 @@ pub struct BufferData {
     /// A power of two up to 128. At 16 or less there is nothing to permute.
     pub swizzle: u32,
     pub slots: u32,
-    pub ring: Option<Ring>,
+    pub pipeline: Option<Pipeline>,
     /// Where slot 0 starts in the block's shared memory.
     pub offset: u32,
     /// The bytes from one slot to the next.

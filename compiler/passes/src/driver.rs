@@ -15,14 +15,16 @@ use crate::lower::expand_dots::expand_dots;
 use crate::lower::lower_tiles::lower_tiles;
 use crate::lower::order_accesses::order_accesses;
 use crate::lower::overlap_launch::overlap_launch;
-use crate::lower::pipeline::{ahead::run_ahead, behind::run_behind, loads::load_ahead, order::order_steps, waits::place_waits};
+use crate::lower::pipeline::{
+    ahead::run_ahead, behind::run_behind, loads::load_ahead, order::order_steps, waits::place_waits,
+};
 use crate::lower::share_lookups::share_lookups;
+use crate::lower::specialize_warps::specialize_warps;
 use crate::lower::split_loop::split_loop;
-use crate::lower::split_roles::split_roles;
 use crate::lower::stage_loads::stage_loads;
 use crate::plan::shared_memory;
 use crate::{Explanation, Gpu, Grid, KernelPlan, Planner, Quirk, Refusal, Schedule, Target};
-use tilewright_ir::{Facts, Kernel, MAX_DIM, Role, Type};
+use tilewright_ir::{Facts, Kernel, MAX_DIM, Partition, Type};
 
 /// Is shown the name of each pass, with the kernel after it.
 pub type Trace<'a> = &'a mut dyn FnMut(&str, &Kernel);
@@ -42,8 +44,8 @@ pub struct Scheduled {
     pub kernel: Kernel,
     /// The target as the schedule [uses it](Gpu::under).
     pub gpu: Gpu,
-    /// The computing role, then the producer if there is one.
-    pub roles: Vec<Role>,
+    /// The computing partition, then the producer if there is one.
+    pub partitions: Vec<Partition>,
     pub warps: u32,
     /// The blocks that must fit on a multiprocessor together, which bounds their registers.
     pub least_resident: u32,
@@ -183,16 +185,16 @@ fn lower(mut kernel: Kernel, gpu: &Gpu, plan: &KernelPlan, trace: Trace) -> Resu
     pass(k, trace, "share_lookups", |k| share_lookups(k, cx));
     let busy = pass(k, trace, "lower_tiles", |k| lower_tiles(k, cx));
     pass(k, trace, "simplify", simplify);
-    let roles = pass(k, trace, "split_roles", |k| split_roles(k, plan));
-    pass(k, trace, "overlap_launch", |k| overlap_launch(k, cx, &roles));
-    pass(k, trace, "assign_layouts", |k| roles.iter().for_each(|role| assign_layouts(k, cx, role)));
-    roles.iter().try_for_each(|role| check_tiles(k, cx, role))?;
-    let shared = pass(k, trace, "allocate_shared", |k| allocate_shared(k, cx, plan, &roles));
+    let partitions = pass(k, trace, "specialize_warps", |k| specialize_warps(k, plan));
+    pass(k, trace, "overlap_launch", |k| overlap_launch(k, cx, &partitions));
+    pass(k, trace, "assign_layouts", |k| partitions.iter().for_each(|partition| assign_layouts(k, cx, partition)));
+    partitions.iter().try_for_each(|partition| check_tiles(k, cx, partition))?;
+    let shared = pass(k, trace, "allocate_shared", |k| allocate_shared(k, cx, plan, &partitions));
 
     // A producer carries on into the next tile, so its block stays. Other blocks are cheap, and balance the load.
-    let (warps, persistent, least_resident) = (plan.block_warps(), roles.len() > 1, plan.schedule.resident);
+    let (warps, persistent, least_resident) = (plan.block_warps(), partitions.len() > 1, plan.schedule.resident);
     let fitting = (gpu.processor_shared_bytes / shared.bytes.max(1)).min(gpu.max_warps / warps).max(1);
-    let resident = match (persistent, kernel.rings.is_empty()) {
+    let resident = match (persistent, kernel.pipelines.is_empty()) {
         (true, _) => least_resident,
         (false, true) => gpu.max_warps / warps,
         (false, false) => fitting,
@@ -201,7 +203,7 @@ fn lower(mut kernel: Kernel, gpu: &Gpu, plan: &KernelPlan, trace: Trace) -> Resu
         grid: Grid { cluster: kernel.cluster, busy, resident, persistent },
         kernel,
         gpu: gpu.clone(),
-        roles,
+        partitions,
         warps,
         least_resident,
         launches_dependents_at_once: plan.schedule.early == 1,

@@ -73,7 +73,7 @@ pub enum Param {
     Queue,
 }
 
-/// A descriptor for bulk copies of boxes of a whole tensor. It is passed by value.
+/// A descriptor for TMA copies of boxes of a whole tensor. It is passed by value.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TensorMap {
     pub tensor: Tensor,

@@ -15,7 +15,7 @@ pub struct Schedule {
     pub params: BTreeMap<String, u32>,
     /// The warps that compute. A kernel whose loads are staged gets one more group of warps to copy.
     pub warps: u32,
-    /// Slots in the ring of each innermost loop that stages loads.
+    /// Slots in the pipeline of each innermost loop that stages loads.
     pub stages: u32,
     /// 1 to leave a loop's matrix instructions running while the next step starts, 0 to wait for them.
     pub lag: u32,

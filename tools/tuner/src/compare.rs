@@ -133,7 +133,8 @@ pub fn row_errors(
 /// fails if its bits are unchanged although it should have changed by a typical amount.
 pub fn check_updated(name: &str, got: &HostTensor, want: &HostTensor, before: &HostTensor) -> Result<(), String> {
     // An output that starts as poison is not updated in place.
-    let is_poison = || before.bytes.par_chunks(1 << 16).all(|chunk| chunk.iter().fold(POISON, |all, it| all & it) == POISON);
+    let is_poison =
+        || before.bytes.par_chunks(1 << 16).all(|chunk| chunk.iter().fold(POISON, |all, it| all & it) == POISON);
     if !want.elem.is_float() || got.bytes == want.bytes || is_poison() {
         return Ok(());
     }

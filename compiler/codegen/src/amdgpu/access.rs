@@ -5,7 +5,7 @@
 //! tensors can be of any size. A view that could span 2 GiB, as a gather from a KV cache does, takes whole pointers.
 
 use super::isa::{Amd, bytes_of, carrier, carry, uncarry};
-use crate::gpu::{Addresses, Piece, Place, Registers, RoleEmitter};
+use crate::gpu::{Addresses, PartitionEmitter, Piece, Place, Registers};
 use crate::mlir::{Guard, Type, Value};
 use tilewright_ir::{self as ir, Layout, View};
 use tilewright_passes::geometry::is_near;
@@ -23,8 +23,8 @@ pub struct BufferAccess {
     pub common_offset: Value,
 }
 
-impl RoleEmitter<'_, Amd> {
-    /// `origins` are as for [`RoleEmitter::addresses`], and `guards` has one for each register.
+impl PartitionEmitter<'_, Amd> {
+    /// `origins` are as for [`PartitionEmitter::addresses`], and `guards` has one for each register.
     pub fn buffer_accesses(
         &self,
         view: &View,

@@ -2,21 +2,21 @@
 
 use super::access::BufferAccess;
 use super::isa::Amd;
-use crate::gpu::{RoleEmitter, unit};
+use crate::gpu::{PartitionEmitter, unit};
 use crate::mlir::Guard;
 use tilewright_ir::{Layout, Slot, View};
 use tilewright_passes::geometry::copy_layout;
 
-const SCOPE: &str = r#"[#llvm.alias_scope<id = "copies", domain = <id = "rings">>]"#;
+const SCOPE: &str = r#"[#llvm.alias_scope<id = "copies", domain = <id = "pipelines">>]"#;
 
-/// Rings order every other access to shared memory against the copies. Not told so, LLVM would make each wait for all
+/// Pipelines order every other access to shared memory against the copies. Not told so, LLVM would make each wait for all
 /// of them.
 pub const APART_FROM_COPIES: (&str, &str) = ("noalias_scopes", SCOPE);
 
-impl RoleEmitter<'_, Amd> {
+impl PartitionEmitter<'_, Amd> {
     pub fn copy(&self, from: &View, to: Slot) {
         let (buffer, shape) = (&self.kernel.buffers[to.buffer], self.kernel.view_type(from).shape);
-        let layout = copy_layout(buffer, shape.len(), self.gpu, self.role.warps);
+        let layout = copy_layout(buffer, shape.len(), self.gpu, self.partition.warps);
         let width = self.width(from, &layout).min(unit(buffer));
         let inside = self.inside(&layout, &shape, None);
         // A warp skips a copy that none of its lanes takes part in.

@@ -2,7 +2,7 @@
 
 use super::copies::APART_FROM_COPIES;
 use super::generation::Generation;
-use crate::gpu::{Approximation, Block, Fragment, Isa, Registers, RoleEmitter, Source, WordPlace};
+use crate::gpu::{Approximation, Block, Fragment, Isa, PartitionEmitter, Registers, Source, WordPlace};
 use crate::mlir::{Builder, Guard, Lane, Predicate, Type, Value};
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -47,11 +47,11 @@ impl Isa for Amd {
     type State = Copies;
     const STACK: u8 = 5;
 
-    fn start_role(_: &Block<Self>) -> Copies {
+    fn start_partition(_: &Block<Self>) -> Copies {
         Copies::default()
     }
 
-    fn instruction(e: &RoleEmitter<Self>, inst: &InstData) -> Option<Registers> {
+    fn instruction(e: &PartitionEmitter<Self>, inst: &InstData) -> Option<Registers> {
         let results = &inst.results;
         match &inst.op {
             Op::BlockId => return Some(vec![e.b.value("rocdl.workgroup.id.x", &[], Type::I32, &[])]),
@@ -65,8 +65,8 @@ impl Isa for Amd {
                 return None;
             }
             Op::Barrier => e.full_barrier(),
-            Op::RingBarrier { ring, pending } => {
-                pending.iter().for_each(|&pending| e.await_copies(*ring, pending));
+            Op::PipelineBarrier { pipeline, pending } => {
+                pending.iter().for_each(|&pending| e.await_copies(*pipeline, pending));
                 e.shared_barrier();
             }
             _ => return None,
@@ -74,22 +74,22 @@ impl Isa for Amd {
         Some(vec![])
     }
 
-    fn end_block(e: &RoleEmitter<Self>) {
+    fn end_block(e: &PartitionEmitter<Self>) {
         let zero = || e.b.asm("s_mov_b32 $0, 0", "=s", &[], &[Type::I32])[0];
         e.b.while_loop(&[], |_| e.b.compare(Predicate::Ne, zero(), e.int(0)), |_| Vec::new());
     }
 
     /// Descriptors and the conditions of branches must be in scalar registers.
-    fn uniform(e: &RoleEmitter<Self>, value: Value) -> Value {
+    fn uniform(e: &PartitionEmitter<Self>, value: Value) -> Value {
         let (b, bits) = (e.b, e.b.to_bits(value));
         b.bitcast(b.trunc(first_lane(b, b.zext(bits, Type::I32)), bits.ty), value.ty)
     }
 
-    fn barrier(e: &RoleEmitter<Self>) {
+    fn barrier(e: &PartitionEmitter<Self>) {
         e.shared_barrier();
     }
 
-    fn butterfly(e: &RoleEmitter<Self>, value: Value, mask: u32) -> Value {
+    fn butterfly(e: &PartitionEmitter<Self>, value: Value, mask: u32) -> Value {
         let (b, bits) = (e.b, e.b.to_bits(value));
         let within_row = |control| vec![b.poison(Type::I32), bits, e.int(control), e.int(15), e.int(15), b.bool(true)];
         let (name, operands) = match mask {
@@ -103,39 +103,39 @@ impl Isa for Amd {
         b.bitcast(e.call(name, &operands, Type::I32), value.ty)
     }
 
-    fn shuffle(e: &RoleEmitter<Self>, word: Value, lane: Value) -> Value {
+    fn shuffle(e: &PartitionEmitter<Self>, word: Value, lane: Value) -> Value {
         e.call("ds.bpermute", &[e.b.shl(lane, 2), word], Type::I32)
     }
 
-    fn load_global(e: &RoleEmitter<Self>, guard: Value, count: u32, pointer: Value) -> Registers {
+    fn load_global(e: &PartitionEmitter<Self>, guard: Value, count: u32, pointer: Value) -> Registers {
         e.b.unpack(e.b.load(Type::I32.vector(count), e.b.select(guard, pointer, e.isa.zeros), 4 * count))
     }
 
-    fn store_global(e: &RoleEmitter<Self>, guard: Value, values: &[Value], pointer: Value) {
+    fn store_global(e: &PartitionEmitter<Self>, guard: Value, values: &[Value], pointer: Value) {
         let value = carry(e.b, values);
         e.b.when(guard, || e.b.store(value, pointer, bytes_of(value.ty)));
     }
 
-    fn load_shared(e: &RoleEmitter<Self>, guard: Guard, element: Type, count: u32, pointer: Value) -> Registers {
+    fn load_shared(e: &PartitionEmitter<Self>, guard: Guard, element: Type, count: u32, pointer: Value) -> Registers {
         let (b, ty) = (e.b, carrier(element, count));
         let alignment = bytes_of(ty).to_string();
         let load = || vec![b.value("llvm.load", &[pointer], ty, &[("alignment", &alignment), APART_FROM_COPIES])];
         uncarry(b, guard.map_or_else(load, |guard| b.if_else(guard, &[ty], load, || vec![b.zero(ty)]))[0], element)
     }
 
-    fn store_shared(e: &RoleEmitter<Self>, guard: Guard, values: &[Value], pointer: Value) {
+    fn store_shared(e: &PartitionEmitter<Self>, guard: Guard, values: &[Value], pointer: Value) {
         let value = carry(e.b, values);
         let attributes = [("alignment", &*bytes_of(value.ty).to_string()), APART_FROM_COPIES];
         e.b.guarded(guard, || drop(e.b.op("llvm.store", &[value, pointer], &[], &attributes)));
     }
 
-    fn atomic_add(e: &RoleEmitter<Self>, guard: Guard, pointer: Value, addend: Value) -> Value {
+    fn atomic_add(e: &PartitionEmitter<Self>, guard: Guard, pointer: Value, addend: Value) -> Value {
         let (b, ty) = (e.b, addend.ty);
         let add = || vec![b.atomic_add(pointer, addend, &[("syncscope", "\"agent\"")])];
         guard.map_or_else(add, |guard| b.if_else(guard, &[ty], add, || vec![b.zero(ty)]))[0]
     }
 
-    fn approximate(e: &RoleEmitter<Self>, function: Approximation, operands: &[Value]) -> Value {
+    fn approximate(e: &PartitionEmitter<Self>, function: Approximation, operands: &[Value]) -> Value {
         let name = match function {
             Approximation::Exp2 => "exp2",
             Approximation::Log2 => "log",
@@ -147,7 +147,7 @@ impl Isa for Amd {
         e.call(name, operands, Type::F32)
     }
 
-    fn widen_e4m3(e: &RoleEmitter<Self>, word: Value) -> [Value; 4] {
+    fn widen_e4m3(e: &PartitionEmitter<Self>, word: Value) -> [Value; 4] {
         if !e.isa.generation.converts_e4m3() {
             return e.widen_e4m3_word(word);
         }
@@ -155,15 +155,15 @@ impl Isa for Amd {
         [0, 1, 2, 3].map(|byte| e.b.extract(pairs[byte / 2], byte as u32 % 2))
     }
 
-    fn dequantize(e: &RoleEmitter<Self>, parts: [ir::Value; 2], codes: &[Value], scales: &[Value]) -> Registers {
+    fn dequantize(e: &PartitionEmitter<Self>, parts: [ir::Value; 2], codes: &[Value], scales: &[Value]) -> Registers {
         e.dequantize(parts, codes, scales)
     }
 
-    fn read_operand(e: &RoleEmitter<Self>, source: &Source, place: WordPlace) -> Vec<(WordPlace, Value)> {
+    fn read_operand(e: &PartitionEmitter<Self>, source: &Source, place: WordPlace) -> Vec<(WordPlace, Value)> {
         e.read_run(source, place)
     }
 
-    fn multiply(e: &RoleEmitter<Self>, numbers: Numbers, operands: [&Fragment; 2], sums: &[Value]) -> Registers {
+    fn multiply(e: &PartitionEmitter<Self>, numbers: Numbers, operands: [&Fragment; 2], sums: &[Value]) -> Registers {
         e.matrix_instruction(numbers, operands, sums)
     }
 }

@@ -2,12 +2,12 @@
 
 use super::generation::Generation::{Cdna3, Cdna4, Gfx125, Rdna3, Rdna4};
 use super::isa::Amd;
-use crate::gpu::{Fragment, Isa, Registers, RoleEmitter, Source, WordPlace, unit};
+use crate::gpu::{Fragment, Isa, PartitionEmitter, Registers, Source, WordPlace, unit};
 use crate::mlir::{Type, Value};
 use tilewright_ir::Elem::{Bf16, E4m3, E4m3Fnuz, F16};
 use tilewright_passes::Numbers::{self, Mxfp4, Plain};
 
-impl RoleEmitter<'_, Amd> {
+impl PartitionEmitter<'_, Amd> {
     /// Reads the run of neighbours along the depth that holds a word. The passes transpose what needs it on its way in.
     pub fn read_run(&self, source: &Source, [row, word]: WordPlace) -> Vec<(WordPlace, Value)> {
         let (buffer, layout) = (&self.kernel.buffers[source.slot.buffer], &source.layout);

@@ -12,7 +12,7 @@ mod waits;
 
 pub use audit::audit;
 
-use crate::gpu::{Block, GLOBAL, RoleEmitter, SHARED, entry_name, own_params, param_type};
+use crate::gpu::{Block, GLOBAL, PartitionEmitter, SHARED, entry_name, own_params, param_type};
 use crate::mlir::{Builder, Type};
 use generation::Generation;
 use isa::Amd;
@@ -51,7 +51,7 @@ pub fn emit(b: &Builder, scheduled: &Scheduled) -> GpuLaunch {
         let zeros = b.device_global("zeros", COPY_BYTES, GLOBAL, true);
         let isa = Amd { generation: Generation::of(gpu), zeros };
         let params = params.iter().cloned().zip(values.iter().copied()).collect();
-        RoleEmitter::run(&Block::new(b, isa, scheduled, params, [shared, warp, b.rem(thread, lanes)]), 0);
+        PartitionEmitter::run(&Block::new(b, isa, scheduled, params, [shared, warp, b.rem(thread, lanes)]), 0);
         None
     });
     GpuLaunch { entry, params, grid: scheduled.grid.clone(), threads, shared_bytes: 0, dependent: false }

@@ -2,14 +2,14 @@
 
 use super::generation::Generation;
 use super::isa::Amd;
-use crate::gpu::{Registers, RoleEmitter};
+use crate::gpu::{PartitionEmitter, Registers};
 use crate::mlir::{Predicate, Type, Value};
 use tilewright_ir::{self as ir, Elem};
 
 /// The upper bytes of the `f16`s that E2M1's eight magnitudes stand for, the last first. Their lower bytes are zero.
 const E2M1_AS_F16: [u32; 2] = [0x4644_4240, 0x3e3c_3800];
 
-impl RoleEmitter<'_, Amd> {
+impl PartitionEmitter<'_, Amd> {
     /// A `Cast` from `f32`, where there is an instruction for it. That does not saturate.
     pub fn narrow_to_e4m3(&self, value: ir::Value, result: ir::Value) -> Option<Registers> {
         let (b, numbers) = (self.b, self.registers(value));

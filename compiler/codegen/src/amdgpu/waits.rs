@@ -2,14 +2,14 @@
 
 use super::generation::Generation::{Cdna3, Cdna4, Gfx125, Rdna3, Rdna4};
 use super::isa::Amd;
-use crate::gpu::RoleEmitter;
+use crate::gpu::PartitionEmitter;
 use crate::mlir::Type;
-use tilewright_ir::{Op, Ring};
+use tilewright_ir::{Op, Pipeline};
 
 /// The most that a counter of loads can be asked to be at.
 const MOST_PENDING: u32 = 62;
 
-impl RoleEmitter<'_, Amd> {
+impl PartitionEmitter<'_, Amd> {
     fn barrier_between_fences(&self, scope: &str, wait: impl FnOnce()) {
         // The numbers of the `llvm` dialect's enumeration.
         let (release, acquire, scope) = ("5", "4", format!("\"{scope}\""));
@@ -44,9 +44,9 @@ impl RoleEmitter<'_, Amd> {
     }
 
     /// Copies complete in order, and the hardware counts instructions. Whatever else it counts only makes the wait longer.
-    pub fn await_copies(&self, ring: Ring, pending: u32) {
+    pub fn await_copies(&self, pipeline: Pipeline, pending: u32) {
         let copies = self.state.borrow();
-        let own = copies.iter().filter(|(buffer, _)| self.kernel.buffers[**buffer].ring == Some(ring));
+        let own = copies.iter().filter(|(buffer, _)| self.kernel.buffers[**buffer].pipeline == Some(pipeline));
         let Some(each) = own.map(|(_, &count)| count).reduce(|sum, count| sum + count) else { return };
         let count = (each * pending).min(MOST_PENDING);
         match self.isa.generation {

@@ -1,7 +1,7 @@
 //! Where a thread's part of a view lies in its tensor, and whether it is in bounds. Positions are 32 bits wide.
 
 use super::Isa;
-use super::role::RoleEmitter;
+use super::partition::PartitionEmitter;
 use super::threads::{held_width, register_sources};
 use crate::mlir::{Guard, Predicate, Type, Value};
 use tilewright_ir::{self as ir, Dim, Index, Layout, View};
@@ -44,7 +44,7 @@ struct Stride {
     constant: i64,
 }
 
-impl<I: Isa> RoleEmitter<'_, I> {
+impl<I: Isa> PartitionEmitter<'_, I> {
     /// How many neighbours of `view` each of this thread's accesses takes.
     pub fn width(&self, view: &View, layout: &Layout) -> u32 {
         held_width(layout, &self.kernel.view_type(view).shape, view.mode.width)

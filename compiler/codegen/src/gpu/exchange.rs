@@ -1,7 +1,7 @@
 //! Tiles that pass through shared memory: to change layout, or to be combined across warps.
 
 use super::Isa;
-use super::role::{Registers, RoleEmitter};
+use super::partition::{PartitionEmitter, Registers};
 use super::threads::held_width;
 use crate::mlir::{Guard, Predicate, Type, Value};
 use std::ops::Range;
@@ -20,7 +20,7 @@ struct Places {
     pieces: Vec<(u32, Guard)>,
 }
 
-impl<I: Isa> RoleEmitter<'_, I> {
+impl<I: Isa> PartitionEmitter<'_, I> {
     /// Gives `registers`, which have the shape and layout of `from`, in the shape and layout of `to`. A tile that is larger than the
     /// scratch memory takes several rounds.
     pub fn exchange(&self, registers: &[Value], from: ir::Value, to: ir::Value) -> Registers {
@@ -36,7 +36,8 @@ impl<I: Isa> RoleEmitter<'_, I> {
             }
             let ((origin, offsets), inside) = (self.strided(&layout, &steps), self.inside(&layout, shape, guard));
             let width = held_width(&layout, shape, COPY_BYTES / elem.bytes());
-            let last = |axis: usize| layout.extent(axis) - 1 - layout.register_offsets(axis).into_iter().max().unwrap_or(0);
+            let last =
+                |axis: usize| layout.extent(axis) - 1 - layout.register_offsets(axis).into_iter().max().unwrap_or(0);
             Places {
                 origin,
                 last_origin: steps.iter().enumerate().map(|(axis, step)| last(axis) * step).sum(),
@@ -54,29 +55,46 @@ impl<I: Isa> RoleEmitter<'_, I> {
             let part = (writes.bytes > room).then_some(start..start + room);
             I::barrier(self);
             for (piece, pointer, guard) in self.pieces_in(&writes, part.clone()) {
-                I::store_shared(self, guard, &values[piece * writes.width as usize..][..writes.width as usize], pointer);
+                I::store_shared(
+                    self,
+                    guard,
+                    &values[piece * writes.width as usize..][..writes.width as usize],
+                    pointer,
+                );
             }
             I::barrier(self);
             for (piece, pointer, guard) in self.pieces_in(&reads, part) {
                 let read = I::load_shared(self, guard, self.math.ty(stored), reads.width, pointer);
                 results[piece] = Some(match results[piece].take().zip(guard) {
-                    Some((old, is_new)) => read.into_iter().zip(old).map(|(new, old)| b.select(is_new, new, old)).collect(),
+                    Some((old, is_new)) => {
+                        read.into_iter().zip(old).map(|(new, old)| b.select(is_new, new, old)).collect()
+                    }
                     None => read,
                 });
             }
         }
         let padding = || vec![b.zero(self.math.ty(stored)); reads.width as usize];
-        results.into_iter().flat_map(|read| read.unwrap_or_else(padding)).map(|it| self.math.cast(it, stored, elem)).collect()
+        results
+            .into_iter()
+            .flat_map(|read| read.unwrap_or_else(padding))
+            .map(|it| self.math.cast(it, stored, elem))
+            .collect()
     }
 
     /// The pieces that may lie in the `part` of a tile's bytes that scratch memory holds: each one's number, address and guard.
     fn pieces_in(&self, places: &Places, part: Option<Range<u32>>) -> Vec<(usize, Value, Guard)> {
         let (b, origin) = (self.b, self.scratch(places.origin));
         let piece = |(number, &(offset, guard)): (usize, &(u32, Guard))| {
-            let Some(Range { start, end }) = part else { return Some((number, b.offset(origin, self.int(offset)), guard)) };
+            let Some(Range { start, end }) = part else {
+                return Some((number, b.offset(origin, self.int(offset)), guard));
+            };
             (offset < end && offset + places.last_origin >= start).then(|| {
                 let place = b.add_const(places.origin, i64::from(offset) - i64::from(start));
-                (number, self.scratch(place), b.both(guard, Some(b.compare(Predicate::Below, place, self.int(end - start)))))
+                (
+                    number,
+                    self.scratch(place),
+                    b.both(guard, Some(b.compare(Predicate::Below, place, self.int(end - start)))),
+                )
             })
         };
         places.pieces.iter().enumerate().filter_map(piece).collect()
@@ -93,7 +111,7 @@ impl<I: Isa> RoleEmitter<'_, I> {
         (self.weigh(digits), layout.register_coordinates().into_iter().map(offset).collect())
     }
 
-    /// Writes a thread's 32-bit values to scratch, at these offsets from `origin`, for the whole role to read.
+    /// Writes a thread's 32-bit values to scratch, at these offsets from `origin`, for the whole partition to read.
     pub fn publish(&self, values: &[Value], origin: Value, offsets: &[u32], guard: Guard) {
         I::barrier(self);
         for (&value, &offset) in values.iter().zip(offsets) {

@@ -4,7 +4,7 @@
 //! quantised format is decoded so too, and then never takes its registers all at once.
 
 use super::Isa;
-use super::role::{Registers, RoleEmitter};
+use super::partition::{PartitionEmitter, Registers};
 use super::threads::register_sources;
 use crate::mlir::{Type, Value};
 use std::collections::HashMap;
@@ -56,7 +56,7 @@ fn registers_among(digits: &[Digit]) -> u32 {
     digits.iter().filter(|digit| digit.owner == Owner::Register).map(|digit| digit.size).product()
 }
 
-impl<I: Isa> RoleEmitter<'_, I> {
+impl<I: Isa> PartitionEmitter<'_, I> {
     /// A tile's registers in the order of the instruction's rows and columns.
     pub fn as_instruction(&self, value: ir::Value, tiling: &Tiling) -> Registers {
         let (layout, registers) = (self.layout(value), self.registers(value));
@@ -189,7 +189,7 @@ impl<I: Isa> RoleEmitter<'_, I> {
     }
 }
 
-/// Undoes [`RoleEmitter::as_instruction`].
+/// Undoes [`PartitionEmitter::as_instruction`].
 pub fn as_tile(registers: Registers, tiling: &Tiling) -> Registers {
     if tiling.swap { transpose(&registers, &tiling.mma.layout(tiling.shape, tiling.groups)) } else { registers }
 }

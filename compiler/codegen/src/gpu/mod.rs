@@ -7,16 +7,16 @@ mod addresses;
 mod exchange;
 mod fragments;
 mod narrow;
+mod partition;
 mod realign;
 mod reduce;
-mod role;
 mod slots;
 mod threads;
 
 pub use addresses::{Addresses, Piece, Place};
 pub use fragments::{Fragment, Source, WordPlace, as_tile};
 pub use narrow::twice;
-pub use role::{Approximation, Registers, RoleEmitter};
+pub use partition::{Approximation, PartitionEmitter, Registers};
 pub use slots::{Cursor, unit};
 pub use threads::register_sources;
 
@@ -31,66 +31,66 @@ pub const SHARED: u8 = 3;
 
 /// What differs from one vendor's instructions to the other's.
 pub trait Isa: Sized {
-    /// What it keeps for each role.
+    /// What it keeps for each partition.
     type State;
     /// The address space of stack slots.
     const STACK: u8;
 
-    fn start_role(block: &Block<Self>) -> Self::State;
+    fn start_partition(block: &Block<Self>) -> Self::State;
 
     /// Emits an instruction and gives its results' registers, unless the common code is to.
-    fn instruction(e: &RoleEmitter<Self>, inst: &InstData) -> Option<Registers>;
+    fn instruction(e: &PartitionEmitter<Self>, inst: &InstData) -> Option<Registers>;
 
     /// Ends the basic block with a branch that the optimiser cannot remove, if long blocks make the back end slow.
-    fn end_block(_: &RoleEmitter<Self>) {}
+    fn end_block(_: &PartitionEmitter<Self>) {}
 
     /// Tells the compiler that all lanes have the same value.
-    fn uniform(_: &RoleEmitter<Self>, value: Value) -> Value {
+    fn uniform(_: &PartitionEmitter<Self>, value: Value) -> Value {
         value
     }
 
-    /// Orders the role's accesses to shared memory.
-    fn barrier(e: &RoleEmitter<Self>);
+    /// Orders the partition's accesses to shared memory.
+    fn barrier(e: &PartitionEmitter<Self>);
 
     /// The value of the lane whose number differs in the one bit of `mask`.
-    fn butterfly(e: &RoleEmitter<Self>, value: Value, mask: u32) -> Value;
+    fn butterfly(e: &PartitionEmitter<Self>, value: Value, mask: u32) -> Value;
 
     /// Combines the values of all a warp's lanes, if that is faster than by butterflies.
-    fn reduce_warp(_: &RoleEmitter<Self>, _: ReduceOp, _: Value) -> Option<Value> {
+    fn reduce_warp(_: &PartitionEmitter<Self>, _: ReduceOp, _: Value) -> Option<Value> {
         None
     }
 
     /// The word that another lane has.
-    fn shuffle(e: &RoleEmitter<Self>, word: Value, lane: Value) -> Value;
+    fn shuffle(e: &PartitionEmitter<Self>, word: Value, lane: Value) -> Value;
 
     /// Reads `count` words of a tensor in one access, or gives zeros where the guard fails.
-    fn load_global(e: &RoleEmitter<Self>, guard: Value, count: u32, pointer: Value) -> Registers;
+    fn load_global(e: &PartitionEmitter<Self>, guard: Value, count: u32, pointer: Value) -> Registers;
 
-    fn store_global(e: &RoleEmitter<Self>, guard: Value, values: &[Value], pointer: Value);
+    fn store_global(e: &PartitionEmitter<Self>, guard: Value, values: &[Value], pointer: Value);
 
     /// Reads `count` neighbours in one access, or gives zeros where the guard fails.
-    fn load_shared(e: &RoleEmitter<Self>, guard: Guard, element: Type, count: u32, pointer: Value) -> Registers;
+    fn load_shared(e: &PartitionEmitter<Self>, guard: Guard, element: Type, count: u32, pointer: Value) -> Registers;
 
-    fn store_shared(e: &RoleEmitter<Self>, guard: Guard, values: &[Value], pointer: Value);
+    fn store_shared(e: &PartitionEmitter<Self>, guard: Guard, values: &[Value], pointer: Value);
 
     /// Gives what was there, or zero where the guard fails.
-    fn atomic_add(e: &RoleEmitter<Self>, guard: Guard, pointer: Value, addend: Value) -> Value;
+    fn atomic_add(e: &PartitionEmitter<Self>, guard: Guard, pointer: Value, addend: Value) -> Value;
 
-    fn approximate(e: &RoleEmitter<Self>, function: Approximation, operands: &[Value]) -> Value;
+    fn approximate(e: &PartitionEmitter<Self>, function: Approximation, operands: &[Value]) -> Value;
 
     /// A word's four `e4m3`s as `f32`s.
-    fn widen_e4m3(e: &RoleEmitter<Self>, word: Value) -> [Value; 4] {
+    fn widen_e4m3(e: &PartitionEmitter<Self>, word: Value) -> [Value; 4] {
         e.widen_e4m3_word(word)
     }
 
     /// The `bf16`s of a `Dequantize` of `parts`, for some of a thread's codes and the scales that they have.
-    fn dequantize(e: &RoleEmitter<Self>, parts: [ir::Value; 2], codes: &[Value], scales: &[Value]) -> Registers;
+    fn dequantize(e: &PartitionEmitter<Self>, parts: [ir::Value; 2], codes: &[Value], scales: &[Value]) -> Registers;
 
     /// Reads one word of an operand, and whichever others the same instruction can.
-    fn read_operand(e: &RoleEmitter<Self>, source: &Source, place: WordPlace) -> Vec<(WordPlace, Value)>;
+    fn read_operand(e: &PartitionEmitter<Self>, source: &Source, place: WordPlace) -> Vec<(WordPlace, Value)>;
 
     /// One matrix instruction of one warp, on the operands along its rows and its columns.
-    fn multiply(e: &RoleEmitter<Self>, numbers: Numbers, operands: [&Fragment; 2], sums: &[Value]) -> Registers;
+    fn multiply(e: &PartitionEmitter<Self>, numbers: Numbers, operands: [&Fragment; 2], sums: &[Value]) -> Registers;
 }
 
 /// What all the threads of a block have in common, and who this one is.

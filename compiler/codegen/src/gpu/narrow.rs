@@ -1,7 +1,7 @@
 //! Bytes of `e4m3`, a word at a time.
 
 use super::Isa;
-use super::role::{Registers, RoleEmitter};
+use super::partition::{PartitionEmitter, Registers};
 use crate::mlir::{Type, Value};
 use tilewright_ir::Elem;
 
@@ -10,7 +10,7 @@ pub const fn twice(half: i64) -> i64 {
     half << 16 | half
 }
 
-impl<I: Isa> RoleEmitter<'_, I> {
+impl<I: Isa> PartitionEmitter<'_, I> {
     /// Puts a word's even bytes, and then its odd ones, in the upper byte of each half. `change` makes `f16`s of those,
     /// which are given as `f32`s in the order of the bytes.
     pub fn widen_bytes(&self, word: Value, change: impl Fn(Value) -> Value) -> [Value; 4] {

@@ -4,7 +4,7 @@
 //! shifts the words into place. To store it, the thread takes the first words of the next lane and writes whole units, and only
 //! a row's ends go element by element. A unit that is read holds at least one byte of the tensor, so it cannot fault.
 
-use super::role::{Registers, RoleEmitter};
+use super::partition::{PartitionEmitter, Registers};
 use super::{Isa, Piece};
 use crate::mlir::{Guard, Predicate, Type, Value};
 use tilewright_ir::{self as ir, Digit, Index, InstData, Layout, Op, Owner, View};
@@ -29,7 +29,7 @@ pub struct Row {
     runs: Vec<(Piece, Value)>,
 }
 
-impl<I: Isa> RoleEmitter<'_, I> {
+impl<I: Isa> PartitionEmitter<'_, I> {
     /// Emits a load or a store, if it is to be realigned and its layout allows that.
     pub(super) fn realigned_access(&self, inst: &InstData) -> Option<Registers> {
         match inst.op {

@@ -2,7 +2,7 @@
 //! warps through scratch. Every thread that holds a result combines the same values in the same order.
 
 use super::Isa;
-use super::role::{Registers, RoleEmitter};
+use super::partition::{PartitionEmitter, Registers};
 use super::threads::register_sources;
 use crate::mlir::{Predicate, Value};
 use tilewright_ir::{self as ir, Digit, Owner, ReduceOp};
@@ -22,7 +22,7 @@ fn lane_bits(digit: Digit) -> impl Iterator<Item = u32> {
     stride.into_iter().flat_map(move |stride| (0..digit.size.ilog2()).map(move |bit| stride << bit))
 }
 
-impl<I: Isa> RoleEmitter<'_, I> {
+impl<I: Isa> PartitionEmitter<'_, I> {
     pub fn reduce(&self, op: ReduceOp, value: ir::Value, axis: usize) -> Registers {
         let (b, ty, layout) = (self.b, self.kernel.ty(value), self.layout(value));
         let combine = |x, y| self.math.binary(op.binary(), x, y);
@@ -109,7 +109,7 @@ impl<I: Isa> RoleEmitter<'_, I> {
                     let (warp_bytes, own) = (4 * self.gpu.lanes, self.weigh([(digit, 1)]));
                     let place = b.add(b.mul_const(self.warp, warp_bytes.into()), b.mul_const(self.lane, 4));
                     let offsets: Vec<u32> =
-                        (0..totals.len() as u32).map(|i| i * self.role.warps * warp_bytes).collect();
+                        (0..totals.len() as u32).map(|i| i * self.partition.warps * warp_bytes).collect();
                     self.publish(&totals, place, &offsets, None);
                     let first = b.sub(place, b.mul_const(own, (stride * warp_bytes).into()));
                     for ((sums, total), offset) in sums.chunks_mut(run).zip(&mut totals).zip(offsets) {

@@ -1,10 +1,10 @@
-//! Places in shared buffers, the cursors of rings, and threads' own accesses to slots.
+//! Places in shared buffers, the cursors of pipelines, and threads' own accesses to slots.
 
 use super::Isa;
-use super::role::{Registers, RoleEmitter};
+use super::partition::{PartitionEmitter, Registers};
 use super::threads::held_width;
 use crate::mlir::{Predicate, Type, Value};
-use tilewright_ir::{self as ir, Buffer, BufferData, Layout, Ring, RingData, Slot};
+use tilewright_ir::{self as ir, Buffer, BufferData, Layout, Pipeline, PipelineData, Slot};
 use tilewright_passes::COPY_BYTES;
 
 /// The neighbours in a row that stay together in a buffer.
@@ -12,27 +12,27 @@ pub fn unit(buffer: &BufferData) -> u32 {
     buffer.swizzle.min(COPY_BYTES) / buffer.elem.bytes()
 }
 
-/// A role has two places in each ring.
+/// A partition has two places in each pipeline.
 #[derive(Clone, Copy)]
 pub enum Cursor {
-    /// The next slot to acquire, or for a role that only drains the ring, to wait for.
+    /// The next slot to acquire, or for a partition that only drains the pipeline, to wait for.
     Leading,
-    /// The next slot to commit or release, or for a role that has both ends, to wait for.
+    /// The next slot to commit or release, or for a partition that has both ends, to wait for.
     Trailing,
 }
 
-impl<I: Isa> RoleEmitter<'_, I> {
-    pub fn slot_at(&self, ring: Ring, cursor: Cursor) -> Value {
-        self.b.load(Type::I32, self.cursors[ring.as_u32() as usize][cursor as usize], 4)
+impl<I: Isa> PartitionEmitter<'_, I> {
+    pub fn slot_at(&self, pipeline: Pipeline, cursor: Cursor) -> Value {
+        self.b.load(Type::I32, self.cursors[pipeline.as_u32() as usize][cursor as usize], 4)
     }
 
     /// Moves a cursor on. Gives the slot that it was at, and whether it has wrapped around.
-    pub fn advance(&self, ring: Ring, cursor: Cursor) -> (Value, Value) {
-        let (b, cell) = (self.b, self.cursors[ring.as_u32() as usize][cursor as usize]);
-        let slot = self.slot_at(ring, cursor);
-        let RingData { slots, local, .. } = self.kernel.rings[ring];
+    pub fn advance(&self, pipeline: Pipeline, cursor: Cursor) -> (Value, Value) {
+        let (b, cell) = (self.b, self.cursors[pipeline.as_u32() as usize][cursor as usize]);
+        let slot = self.slot_at(pipeline, cursor);
+        let PipelineData { slots, local, .. } = self.kernel.pipelines[pipeline];
         let (wraps, next) = (b.compare(Predicate::Eq, slot, self.int(slots - 1)), b.add_const(slot, 1));
-        // Between roles the comparison is needed anyway.
+        // Between partitions the comparison is needed anyway.
         let is_masked = local && slots.is_power_of_two();
         b.store(if is_masked { b.and(next, self.int(slots - 1)) } else { b.select(wraps, self.int(0), next) }, cell, 4);
         (slot, wraps)
@@ -83,10 +83,10 @@ impl<I: Isa> RoleEmitter<'_, I> {
         held_width(&self.layout(tile), shape, most)
     }
 
-    pub fn stash(&self, value: ir::Value, to: Slot) {
+    pub fn shared_store(&self, value: ir::Value, to: Slot) {
         let (layout, width) = (self.layout(value), self.slot_width(to, value) as usize);
         let address = self.slot_addresses(to, &layout);
-        // In a ring, threads that hold the same elements all write them.
+        // In a pipeline, threads that hold the same elements all write them.
         let writes = to.slot.map_or_else(|| self.is_first_holder(&layout), |_| None);
         let guards = self.inside(&layout, &self.kernel.ty(value).shape, writes);
         for (i, values) in self.registers(value).chunks(width).enumerate() {
@@ -94,7 +94,7 @@ impl<I: Isa> RoleEmitter<'_, I> {
         }
     }
 
-    pub fn fetch(&self, from: Slot, result: ir::Value) -> Registers {
+    pub fn shared_load(&self, from: Slot, result: ir::Value) -> Registers {
         let (layout, ty, width) = (self.layout(result), self.kernel.ty(result), self.slot_width(from, result));
         let (guards, address) = (self.inside(&layout, &ty.shape, None), self.slot_addresses(from, &layout));
         let read = |i| I::load_shared(self, guards[i], self.math.ty(ty.elem), width, address(i));

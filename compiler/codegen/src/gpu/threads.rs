@@ -1,7 +1,7 @@
 //! Layouts at run time: which elements this thread holds.
 
 use super::Isa;
-use super::role::{Registers, RoleEmitter};
+use super::partition::{PartitionEmitter, Registers};
 use crate::mlir::{Guard, Predicate, Value};
 use tilewright_ir::{Digit, Layout, Owner};
 
@@ -20,7 +20,7 @@ pub fn held_width(layout: &Layout, shape: &[u32], most: u32) -> u32 {
     shape.last().map_or(1, |size| 1 << (layout.run(shape.len() - 1) | size | most).trailing_zeros())
 }
 
-impl<I: Isa> RoleEmitter<'_, I> {
+impl<I: Isa> PartitionEmitter<'_, I> {
     /// This thread's value of a lane or warp digit.
     pub fn digit(&self, digit: Digit) -> Option<Value> {
         let (number, stride) = match digit.owner {
@@ -93,6 +93,6 @@ impl<I: Isa> RoleEmitter<'_, I> {
             replicated.then(|| self.b.compare(Predicate::Eq, self.weigh(digits), number))
         };
         let first_lane = accounts_for(lanes, self.lane, self.gpu.lanes);
-        self.b.both(first_lane, accounts_for(warps, self.warp, self.role.warps))
+        self.b.both(first_lane, accounts_for(warps, self.warp, self.partition.warps))
     }
 }

@@ -1,10 +1,10 @@
 //! A thread's own loads and stores.
 
 use super::Nvidia;
-use crate::gpu::{Piece, Registers, RoleEmitter};
+use crate::gpu::{PartitionEmitter, Piece, Registers};
 use tilewright_ir::{self as ir, View};
 
-impl RoleEmitter<'_, Nvidia> {
+impl PartitionEmitter<'_, Nvidia> {
     pub fn load(&self, view: &View, result: ir::Value) -> Registers {
         let (layout, element) = (self.layout(result), self.math.ty(self.kernel.ty(result).elem));
         let width = self.width(view, &layout);

@@ -5,7 +5,7 @@
 
 use super::Nvidia;
 use super::ptx::operand_list;
-use crate::gpu::{Block, Registers, RoleEmitter};
+use crate::gpu::{Block, PartitionEmitter, Registers};
 use crate::mlir::{Predicate, Type, Value};
 use tilewright_ir::Op;
 use tilewright_passes::geometry::{BARRIER_BYTES, sent_bytes};
@@ -20,22 +20,22 @@ impl Block<'_, Nvidia> {
     pub fn set_up_inbox(&self) {
         let Some([arrived, read, _]) = self.inbox() else { return };
         self.ptx().init_barrier(arrived, 1);
-        self.ptx().init_barrier(read, self.scheduled.roles[0].warps);
+        self.ptx().init_barrier(read, self.scheduled.partitions[0].warps);
     }
 }
 
-impl RoleEmitter<'_, Nvidia> {
+impl PartitionEmitter<'_, Nvidia> {
     pub fn cluster_sum(&self, op: &Op, registers: &[Value]) -> Registers {
         let (b, ptx, others) = (self.b, self.ptx(), self.kernel.cluster - 1);
         let ([arrived, read, tiles], bytes) = self
             .inbox()
-            .zip(sent_bytes(self.kernel, self.role.warps * self.gpu.lanes, op))
+            .zip(sent_bytes(self.kernel, self.partition.warps * self.gpu.lanes, op))
             .expect("a sum has an inbox");
         let lap = b.load(Type::I32, self.state.sums_done, 4);
         b.store(b.xor(lap, self.int(1)), self.state.sums_done, 4);
         let lanes = self.gpu.lanes;
         let thread = b.add(b.mul_const(self.warp, lanes.into()), self.lane);
-        let (own, step) = (b.offset(tiles, b.mul_const(thread, 16)), 16 * self.role.warps * lanes);
+        let (own, step) = (b.offset(tiles, b.mul_const(thread, 16)), 16 * self.partition.warps * lanes);
 
         let receive = || {
             let announce = format!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {};", others * bytes);
@@ -79,7 +79,7 @@ impl RoleEmitter<'_, Nvidia> {
 
     /// A block stays until the first has told it of the last sum.
     pub fn finish_cluster_sums(&self) {
-        let (b, Some([_, read, _]), 0) = (self.b, self.inbox(), self.role.first_warp) else { return };
+        let (b, Some([_, read, _]), 0) = (self.b, self.inbox(), self.partition.first_warp) else { return };
         let last = b.xor(b.load(Type::I32, self.state.sums_done, 4), self.int(1));
         b.when(b.compare(Predicate::Ne, self.isa.rank, self.int(0)), || self.ptx().await_phase(read, last));
     }

@@ -2,7 +2,7 @@
 
 use super::mma::zeros_of_single_steps;
 use super::strips::Strips;
-use crate::gpu::{Approximation, Block, Fragment, Isa, Registers, RoleEmitter, Source, WordPlace};
+use crate::gpu::{Approximation, Block, Fragment, Isa, PartitionEmitter, Registers, Source, WordPlace};
 use crate::mlir::{Guard, Type, Value};
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
@@ -15,15 +15,15 @@ pub struct Nvidia {
 }
 
 pub struct State {
-    /// For each ring, a counter with the parity of the lap that the role is on.
+    /// For each pipeline, a counter with the parity of the lap that the partition is on.
     pub laps: Vec<Value>,
-    /// For each ring, a counter that is 1 if its next slot has been seen to be full.
+    /// For each pipeline, a counter that is 1 if its next slot has been seen to be full.
     pub seen_full: Vec<Value>,
-    /// A counter of the role's `ClusterSum`s.
+    /// A counter of the partition's `ClusterSum`s.
     pub sums_done: Value,
     /// Whether the kernel before this one may still be running.
     pub early: Cell<bool>,
-    /// Stores of copies by threads that wait for their ring's commit: guard, values and address.
+    /// Stores of copies by threads that wait for their pipeline's commit: guard, values and address.
     pub held_back: RefCell<Vec<(Guard, Registers, Value)>>,
     pub strips: RefCell<Strips>,
     /// The accumulators that are known to hold zeros, beside constants.
@@ -34,10 +34,10 @@ impl Isa for Nvidia {
     type State = State;
     const STACK: u8 = 0;
 
-    fn start_role(block: &Block<Self>) -> State {
+    fn start_partition(block: &Block<Self>) -> State {
         State {
-            laps: block.scheduled.kernel.rings.keys().map(|_| block.counter()).collect(),
-            seen_full: block.scheduled.kernel.rings.keys().map(|_| block.counter()).collect(),
+            laps: block.scheduled.kernel.pipelines.keys().map(|_| block.counter()).collect(),
+            seen_full: block.scheduled.kernel.pipelines.keys().map(|_| block.counter()).collect(),
             sums_done: block.counter(),
             early: block.gpu.overlaps_launches.into(),
             held_back: RefCell::default(),
@@ -46,13 +46,13 @@ impl Isa for Nvidia {
         }
     }
 
-    fn instruction(e: &RoleEmitter<Self>, inst: &InstData) -> Option<Registers> {
+    fn instruction(e: &PartitionEmitter<Self>, inst: &InstData) -> Option<Registers> {
         let (ptx, results) = (e.ptx(), &inst.results);
         match &inst.op {
             Op::BlockId => return Some(vec![ptx.special("ctaid.x")]),
             Op::BlockCount => return Some(vec![ptx.special("nctaid.x")]),
             Op::Load(view) => return Some(e.load(view, results[0])),
-            Op::Fetch(slot) => return e.fetch_at_once(*slot, results[0]),
+            Op::SharedLoad(slot) => return e.load_at_once(*slot, results[0]),
             Op::Cast(value) => return e.narrow_in_pairs(*value, results[0]),
             Op::Store(view, value) => e.store(view, *value),
             Op::Barrier => Nvidia::barrier(e),
@@ -62,9 +62,9 @@ impl Isa for Nvidia {
                 ptx.run("griddepcontrol.wait;", &[]);
             }
             Op::LaunchDependents => ptx.run("griddepcontrol.launch_dependents;", &[]),
-            _ if e.gpu.specializes_warps => return e.between_roles(inst),
+            _ if e.gpu.specializes_warps => return e.between_partitions(inst),
             Op::Commit(_) => ptx.run("cp.async.commit_group;", &[]),
-            Op::RingBarrier { pending, .. } => {
+            Op::PipelineBarrier { pending, .. } => {
                 pending.iter().for_each(|pending| ptx.run(&format!("cp.async.wait_group {pending};"), &[]));
                 Nvidia::barrier(e);
             }
@@ -73,27 +73,27 @@ impl Isa for Nvidia {
         Some(vec![])
     }
 
-    /// For this role alone: the block's own would wait for warps that never come.
-    fn barrier(e: &RoleEmitter<Self>) {
-        match e.role.warps {
+    /// For this partition alone: the block's own would wait for warps that never come.
+    fn barrier(e: &PartitionEmitter<Self>) {
+        match e.partition.warps {
             1 => e.ptx().sync_warp(),
             warps => e.ptx().run(&format!("bar.sync {}, {};", e.number + 1, warps * e.gpu.lanes), &[]),
         }
     }
 
-    fn butterfly(e: &RoleEmitter<Self>, value: Value, mask: u32) -> Value {
+    fn butterfly(e: &PartitionEmitter<Self>, value: Value, mask: u32) -> Value {
         e.ptx().butterfly(value, mask)
     }
 
-    fn reduce_warp(e: &RoleEmitter<Self>, op: ReduceOp, value: Value) -> Option<Value> {
+    fn reduce_warp(e: &PartitionEmitter<Self>, op: ReduceOp, value: Value) -> Option<Value> {
         e.ptx().reduce_warp(op, value)
     }
 
-    fn shuffle(e: &RoleEmitter<Self>, word: Value, lane: Value) -> Value {
+    fn shuffle(e: &PartitionEmitter<Self>, word: Value, lane: Value) -> Value {
         e.ptx().shuffle("idx", word, lane)
     }
 
-    fn load_global(e: &RoleEmitter<Self>, guard: Value, count: u32, pointer: Value) -> Registers {
+    fn load_global(e: &PartitionEmitter<Self>, guard: Value, count: u32, pointer: Value) -> Registers {
         // A stale line must not stay in the L1 cache. The next steps of a producer should find their rows in the L2.
         let name = match (e.state.early.get(), e.number) {
             (true, _) => "ld.global.cg",
@@ -103,25 +103,25 @@ impl Isa for Nvidia {
         e.ptx().load_as(name, guard, Type::I32, count, pointer)
     }
 
-    fn store_global(e: &RoleEmitter<Self>, guard: Value, values: &[Value], pointer: Value) {
+    fn store_global(e: &PartitionEmitter<Self>, guard: Value, values: &[Value], pointer: Value) {
         e.ptx().store(Some(guard), values, pointer);
     }
 
-    fn load_shared(e: &RoleEmitter<Self>, guard: Guard, element: Type, count: u32, pointer: Value) -> Registers {
+    fn load_shared(e: &PartitionEmitter<Self>, guard: Guard, element: Type, count: u32, pointer: Value) -> Registers {
         e.ptx().load(guard, element, count, pointer)
     }
 
-    fn store_shared(e: &RoleEmitter<Self>, guard: Guard, values: &[Value], pointer: Value) {
+    fn store_shared(e: &PartitionEmitter<Self>, guard: Guard, values: &[Value], pointer: Value) {
         e.ptx().store(guard, values, pointer);
     }
 
-    fn atomic_add(e: &RoleEmitter<Self>, guard: Guard, pointer: Value, addend: Value) -> Value {
+    fn atomic_add(e: &PartitionEmitter<Self>, guard: Guard, pointer: Value, addend: Value) -> Value {
         let kind = if addend.ty.is_float() { "f32" } else { "s32" };
         let operands = [e.b.zero(addend.ty), pointer, addend, guard.unwrap_or_else(|| e.b.bool(true))];
         e.ptx().asm(&format!("@$4 atom.relaxed.gpu.global.add.{kind} $0, [$2], $3;"), &[addend.ty], 1, &operands)[0]
     }
 
-    fn approximate(e: &RoleEmitter<Self>, function: Approximation, operands: &[Value]) -> Value {
+    fn approximate(e: &PartitionEmitter<Self>, function: Approximation, operands: &[Value]) -> Value {
         let name = match function {
             Approximation::Exp2 => "ex2.approx.ftz",
             Approximation::Log2 => "lg2.approx.ftz",
@@ -133,41 +133,41 @@ impl Isa for Nvidia {
         e.ptx().approximate(name, operands)
     }
 
-    fn dequantize(e: &RoleEmitter<Self>, parts: [ir::Value; 2], codes: &[Value], scales: &[Value]) -> Registers {
+    fn dequantize(e: &PartitionEmitter<Self>, parts: [ir::Value; 2], codes: &[Value], scales: &[Value]) -> Registers {
         e.dequantize(parts, codes, scales)
     }
 
-    fn read_operand(e: &RoleEmitter<Self>, source: &Source, place: WordPlace) -> Vec<(WordPlace, Value)> {
+    fn read_operand(e: &PartitionEmitter<Self>, source: &Source, place: WordPlace) -> Vec<(WordPlace, Value)> {
         e.read_matrices(source, place)
     }
 
-    fn multiply(e: &RoleEmitter<Self>, numbers: Numbers, operands: [&Fragment; 2], sums: &[Value]) -> Registers {
+    fn multiply(e: &PartitionEmitter<Self>, numbers: Numbers, operands: [&Fragment; 2], sums: &[Value]) -> Registers {
         e.mma_sync(numbers, operands, sums)
     }
 }
 
-impl RoleEmitter<'_, Nvidia> {
-    /// The instructions of a target with roles, bulk copies and asynchronous matrix instructions.
-    fn between_roles(&self, inst: &InstData) -> Option<Registers> {
+impl PartitionEmitter<'_, Nvidia> {
+    /// The instructions of a target with partitions, TMA copies and asynchronous matrix instructions.
+    fn between_partitions(&self, inst: &InstData) -> Option<Registers> {
         let (op, ptx) = (&inst.op, self.ptx());
         match op {
-            Op::Acquire(ring) => return Some(vec![self.acquire(*ring)]),
-            Op::Wait(ring) => return Some(vec![self.wait(*ring)]),
+            Op::Acquire(pipeline) => return Some(vec![self.acquire(*pipeline)]),
+            Op::Wait(pipeline) => return Some(vec![self.wait(*pipeline)]),
             Op::Mma { a, b, acc, plan } => return Some(self.mma([a, b], *acc, *plan)),
             Op::StripMma { a, b, strip, plan } => return Some(self.strip_mma([a, b], *strip, *plan)),
             Op::AddStrip { products, scale, acc, strip, plan } => {
                 return Some(self.add_strip([*products, *scale, *acc], *strip, *plan));
             }
             Op::LoadBand { from, band, plan } => return Some(self.load_band(*from, *band, *plan, inst.results[0])),
-            Op::Peek(ring) => self.peek(*ring),
+            Op::Peek(pipeline) => self.peek(*pipeline),
             Op::MmaWait { pending, values } => return Some(self.mma_wait(*pending, &self.all_registers(values))),
             Op::ClusterSum(values) => return Some(self.cluster_sum(op, &self.all_registers(values))),
-            Op::Commit(ring) => self.commit(*ring),
-            Op::Release(ring) => self.release(*ring),
-            Op::BulkStore { to, value, staging, plan } => self.bulk_store(op, to, *value, *staging, *plan),
+            Op::Commit(pipeline) => self.commit(*pipeline),
+            Op::Release(pipeline) => self.release(*pipeline),
+            Op::TmaStore { to, value, staging, plan } => self.tma_store(op, to, *value, *staging, *plan),
             Op::Prefetch { from, buffer, multicast } => self.prefetch(op, from, *buffer, *multicast),
-            Op::Stash { value, to } => {
-                self.stash(*value, *to);
+            Op::SharedStore { value, to } => {
+                self.shared_store(*value, *to);
                 ptx.fence_async_proxy();
             }
             Op::Claim { first, stride, count, body } => {

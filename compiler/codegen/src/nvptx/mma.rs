@@ -2,7 +2,7 @@
 
 use super::Nvidia;
 use super::ptx::operand_list;
-use crate::gpu::{Registers, RoleEmitter, as_tile};
+use crate::gpu::{PartitionEmitter, Registers, as_tile};
 use crate::mlir::{Type, Value};
 use std::collections::HashSet;
 use tilewright_ir::{self as ir, BufferData, Kernel, MmaPlan, Op, Operand, Slot, Strip};
@@ -46,7 +46,7 @@ pub fn zeros_of_single_steps(kernel: &Kernel) -> HashSet<ir::Value> {
         .collect()
 }
 
-impl RoleEmitter<'_, Nvidia> {
+impl PartitionEmitter<'_, Nvidia> {
     /// Gives the descriptor of a shared operand's block at `[row, depth]`, counting rows from `origin`.
     fn descriptors(&self, slot: Slot, transposed: bool, origin: Value) -> impl Fn(u32, u32) -> Value {
         let (b, buffer) = (self.b, &self.kernel.buffers[slot.buffer]);
@@ -79,7 +79,7 @@ impl RoleEmitter<'_, Nvidia> {
         let (b, mma, depth) = (self.b, tiling.mma, tiling.depth);
         let [row_side, column_side] = [0, 1].map(|side| operands[tiling.operand_on(side)]);
         let Operand::Shared { slot, transposed: columns_transposed } = *column_side else {
-            unreachable!("the passes stash the operand that cannot be in registers")
+            unreachable!("the plan puts this operand in shared memory")
         };
         let group = b.div(self.warp, self.int(mma.warps));
         let down = b.mul_const(b.rem(group, self.int(tiling.groups[0])), mma.rows.into());

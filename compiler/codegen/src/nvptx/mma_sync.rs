@@ -2,11 +2,11 @@
 
 use super::Nvidia;
 use super::ptx::operand_list;
-use crate::gpu::{Fragment, Registers, RoleEmitter, Source, WordPlace};
+use crate::gpu::{Fragment, PartitionEmitter, Registers, Source, WordPlace};
 use crate::mlir::{Type, Value};
 use tilewright_passes::Numbers;
 
-impl RoleEmitter<'_, Nvidia> {
+impl PartitionEmitter<'_, Nvidia> {
     /// Reads four 8×8 matrices: two words of two of the thread's rows. Lanes 8i to 8i + 7 give the addresses of the
     /// rows of matrix i, as the buffer holds it.
     pub fn read_matrices(&self, source: &Source, place: WordPlace) -> Vec<(WordPlace, Value)> {

@@ -1,28 +1,28 @@
-//! NVIDIA's GPUs: Hopper with its roles, bulk copies and `wgmma`, and the others with `cp.async` and `mma.sync`.
+//! NVIDIA's GPUs: Hopper with its partitions, TMA copies and `wgmma`, and the others with `cp.async` and `mma.sync`.
 
 mod access;
-mod bulk;
-mod bulk_store;
 mod cluster_sum;
 mod isa;
 mod mma;
 mod mma_sync;
 mod narrow;
+mod pipelines;
 mod ptx;
 mod queue;
-mod rings;
 mod slots;
 mod stale_reads;
 mod strips;
+mod tma;
+mod tma_store;
 
 pub use stale_reads::separate_stale_reads;
 
 use crate::Release;
-use crate::gpu::{Block, RoleEmitter, SHARED, entry_name, own_params, param_type};
+use crate::gpu::{Block, PartitionEmitter, SHARED, entry_name, own_params, param_type};
 use crate::mlir::{Builder, Predicate, Type};
 use isa::Nvidia;
 use ptx::Ptx;
-use tilewright_ir::Role;
+use tilewright_ir::Partition;
 use tilewright_passes::{Gpu, GpuLaunch, Param, Scheduled};
 
 /// A tensor map is passed by value, and used where it lies in constant memory.
@@ -37,7 +37,7 @@ pub fn ptx_version(gpu: &Gpu) -> (Release, &'static str) {
 pub fn emit(b: &Builder, scheduled: &Scheduled) -> GpuLaunch {
     let Scheduled { kernel, grid, gpu, .. } = scheduled;
     let mut params: Vec<Param> = Vec::new();
-    for map in kernel.ops(kernel.body).filter_map(|op| bulk::tensor_map(kernel, gpu, op)).map(Param::Map) {
+    for map in kernel.ops(kernel.body).filter_map(|op| tma::tensor_map(kernel, gpu, op)).map(Param::Map) {
         params.extend((!params.contains(&map)).then_some(map));
     }
     params.extend(own_params(kernel));
@@ -50,7 +50,7 @@ pub fn emit(b: &Builder, scheduled: &Scheduled) -> GpuLaunch {
     let threads = scheduled.warps * gpu.lanes;
     let (block_shape, cluster_shape) =
         (format!("array<i32: {threads}>"), format!("array<i32: {}, 1, 1>", grid.cluster));
-    // This also fixes the registers at entry, without which ptxas ignores the trade between roles.
+    // This also fixes the registers at entry, without which ptxas ignores the trade between partitions.
     let resident = format!("{} : i32", scheduled.least_resident);
     let mut attributes = vec![("nvvm.kernel", "unit"), ("nvvm.reqntid", &block_shape), ("nvvm.minctasm", &resident)];
     attributes.extend((grid.cluster > 1).then_some(("nvvm.cluster_dim", &*cluster_shape)));
@@ -70,7 +70,7 @@ pub fn emit(b: &Builder, scheduled: &Scheduled) -> GpuLaunch {
         let params = params.iter().cloned().zip(values.iter().copied()).collect();
         let block = Block::new(b, isa, scheduled, params, [shared, warp, lane]);
         block.set_up_barriers(thread);
-        block.run_roles();
+        block.run_partitions();
         None
     });
     let (shared_bytes, dependent) = (scheduled.shared.bytes, gpu.overlaps_launches);
@@ -82,33 +82,35 @@ impl Block<'_, Nvidia> {
         Ptx(self.b)
     }
 
-    fn run_role(&self, number: usize) {
-        let emitter = RoleEmitter::run(self, number);
-        emitter.finish_rings();
+    fn run_partition(&self, number: usize) {
+        let emitter = PartitionEmitter::run(self, number);
+        emitter.finish_pipelines();
         emitter.finish_cluster_sums();
-        emitter.finish_bulk_stores();
+        emitter.finish_tma_stores();
     }
 
-    /// Each role is one arm of one branch, which is the form in which ptxas honours a trade of registers.
-    fn run_roles(&self) {
+    /// Each partition is one arm of one branch, which is the form in which ptxas honours a trade of registers.
+    fn run_partitions(&self) {
         let b = self.b;
-        let within = |role: &Role| b.compare(Predicate::Below, self.warp, self.int(role.first_warp + role.warps));
-        let trade = |role: &Role, direction: &str| {
-            if let Some(registers) = role.registers {
+        let within = |partition: &Partition| {
+            b.compare(Predicate::Below, self.warp, self.int(partition.first_warp + partition.warps))
+        };
+        let trade = |partition: &Partition, direction: &str| {
+            if let Some(registers) = partition.registers {
                 self.ptx().run(&format!("setmaxnreg.{direction}.sync.aligned.u32 {registers};"), &[]);
             }
         };
-        let [consumer, producer] = &self.scheduled.roles[..] else {
-            return self.run_role(0);
+        let [consumer, producer] = &self.scheduled.partitions[..] else {
+            return self.run_partition(0);
         };
         let compute = || {
             trade(consumer, "inc");
-            self.run_role(0);
+            self.run_partition(0);
             vec![]
         };
         let copy = || {
             trade(producer, "dec");
-            b.when(within(producer), || self.run_role(1));
+            b.when(within(producer), || self.run_partition(1));
             vec![]
         };
         b.if_else(within(consumer), &[], compute, copy);

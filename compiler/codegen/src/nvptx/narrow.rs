@@ -1,11 +1,11 @@
 //! Floats of 16 bits or fewer, two to an instruction.
 
 use super::Nvidia;
-use crate::gpu::{Registers, RoleEmitter, twice};
+use crate::gpu::{PartitionEmitter, Registers, twice};
 use crate::mlir::{Predicate, Type, Value};
 use tilewright_ir::{self as ir, Elem};
 
-impl RoleEmitter<'_, Nvidia> {
+impl PartitionEmitter<'_, Nvidia> {
     /// A `Cast` from `f32`. Left to find the pairs itself, LLVM also keeps single conversions, and ptxas serialises
     /// matrix instructions whose accumulators those read.
     pub fn narrow_in_pairs(&self, value: ir::Value, result: ir::Value) -> Option<Registers> {

@@ -98,7 +98,7 @@ impl Ptx<'_> {
         self.run("bar.warp.sync -1;", &[]);
     }
 
-    /// Orders this thread's ordinary accesses to shared memory with those of bulk copies and matrix instructions.
+    /// Orders this thread's ordinary accesses to shared memory with those of TMA copies and matrix instructions.
     pub fn fence_async_proxy(self) {
         self.fence_async_proxy_if(None);
     }

@@ -1,11 +1,11 @@
 //! `Claim`: tiles from a counter in global memory.
 //!
 //! One thread of a cluster takes the next number as it starts a tile, so that the answer is there when it ends, and
-//! posts it to a small ring in every block. Each tile is followed by exactly one claim, so a counter that wraps at the
+//! posts it to a small pipeline in every block. Each tile is followed by exactly one claim, so a counter that wraps at the
 //! number of tiles is zero again when the kernel ends.
 
 use super::Nvidia;
-use crate::gpu::{Block, RoleEmitter};
+use crate::gpu::{Block, PartitionEmitter};
 use crate::mlir::{Predicate, Type, Value};
 use tilewright_passes::Param;
 use tilewright_passes::geometry::{BARRIER_BYTES, MAILBOX_SLOTS};
@@ -28,7 +28,7 @@ impl Block<'_, Nvidia> {
     }
 
     pub fn set_up_mailbox(&self) {
-        let warps: u32 = self.scheduled.roles.iter().map(|role| role.warps).sum();
+        let warps: u32 = self.scheduled.partitions.iter().map(|partition| partition.warps).sum();
         for Letter { full, empty, .. } in (0..MAILBOX_SLOTS).filter_map(|slot| self.letter(self.int(slot))) {
             self.ptx().init_barrier(full, 1);
             self.ptx().init_barrier(empty, warps * self.scheduled.kernel.cluster);
@@ -36,13 +36,13 @@ impl Block<'_, Nvidia> {
     }
 }
 
-impl RoleEmitter<'_, Nvidia> {
+impl PartitionEmitter<'_, Nvidia> {
     pub fn claim(&self, [first, stride, count]: [Value; 3], body: impl FnOnce(Value)) {
         let (b, ptx, cluster) = (self.b, self.ptx(), self.kernel.cluster);
         let letter = |turn| self.letter(turn).expect("a queue has a mailbox");
         let await_empty = |letter: &Letter| ptx.await_phase(letter.empty, b.xor(letter.lap, self.int(1)));
         let is_first = |value| b.compare(Predicate::Eq, value, self.int(0));
-        let posts = (self.role.first_warp > 0).then(|| is_first(b.or(b.or(self.isa.rank, self.warp), self.lane)));
+        let posts = (self.partition.first_warp > 0).then(|| is_first(b.or(b.or(self.isa.rank, self.warp), self.lane)));
         let more = |carried: &[Value]| b.compare(Predicate::Lt, carried[0], count);
         let last = b.while_loop(&[first, self.int(0)], more, |carried| {
             let claim = |posts| {

@@ -2,7 +2,7 @@
 
 use super::Nvidia;
 use super::ptx::operand_list;
-use crate::gpu::{Registers, RoleEmitter, unit};
+use crate::gpu::{PartitionEmitter, Registers, unit};
 use crate::mlir::{Guard, Predicate, Type, Value};
 use tilewright_ir::{self as ir, Digit, Engine, Layout, Op, Owner, Slot, View};
 use tilewright_passes::COPY_BYTES;
@@ -11,13 +11,13 @@ use tilewright_passes::geometry::copy_layout;
 /// The units that a thread has loaded and not yet stored.
 const MOST_HELD_BACK: usize = 4;
 
-impl RoleEmitter<'_, Nvidia> {
+impl PartitionEmitter<'_, Nvidia> {
     pub fn copy(&self, op: &Op, from: &View, to: Slot, engine: Engine) {
-        if let Engine::Bulk { multicast } = engine {
-            return self.bulk_load(op, from, to, multicast);
+        if let Engine::Tma { multicast } = engine {
+            return self.tma_load(op, from, to, multicast);
         }
         let (b, buffer, shape) = (self.b, &self.kernel.buffers[to.buffer], self.kernel.view_type(from).shape);
-        let layout = copy_layout(buffer, shape.len(), self.gpu, self.role.warps);
+        let layout = copy_layout(buffer, shape.len(), self.gpu, self.partition.warps);
         let address = self.slot_addresses(to, &layout);
         let inside = self.inside(&layout, &shape, self.is_first_holder(&layout));
         let row = self
@@ -71,11 +71,11 @@ impl RoleEmitter<'_, Nvidia> {
         }
     }
 
-    /// A `Fetch` in a layout that some instruction reads at once.
-    pub fn fetch_at_once(&self, from: Slot, result: ir::Value) -> Option<Registers> {
+    /// A `SharedLoad` in a layout that some instruction reads at once.
+    pub fn load_at_once(&self, from: Slot, result: ir::Value) -> Option<Registers> {
         let (layout, shape) = (self.layout(result), &self.kernel.ty(result).shape);
         let is_whole = shape.iter().enumerate().all(|(axis, &size)| layout.extent(axis) == size);
-        is_whole.then(|| self.fetch_matrices(from, &layout).or_else(|| self.fetch_dealt_bytes(from, &layout)))?
+        is_whole.then(|| self.load_as_matrices(from, &layout).or_else(|| self.load_dealt_bytes(from, &layout)))?
     }
 
     /// Reads the `strip`-th 16 of a warp's rows as 8×16-byte matrices, of which each lane gets one word. Gives the
@@ -100,7 +100,7 @@ impl RoleEmitter<'_, Nvidia> {
     }
 
     /// Where each lane holds words as a matrix instruction's operand does.
-    fn fetch_matrices(&self, from: Slot, layout: &Layout) -> Option<Registers> {
+    fn load_as_matrices(&self, from: Slot, layout: &Layout) -> Option<Registers> {
         let (buffer, element) =
             (&self.kernel.buffers[from.buffer], self.math.ty(self.kernel.buffers[from.buffer].elem));
         let each = 4 / buffer.elem.bytes();
@@ -119,7 +119,7 @@ impl RoleEmitter<'_, Nvidia> {
     }
 
     /// Where a row's bytes are dealt to four lanes in turn, each lane reads 16 at once and picks its own.
-    fn fetch_dealt_bytes(&self, from: Slot, layout: &Layout) -> Option<Registers> {
+    fn load_dealt_bytes(&self, from: Slot, layout: &Layout) -> Option<Registers> {
         let (b, buffer) = (self.b, &self.kernel.buffers[from.buffer]);
         let columns = (layout.rank() == 2 && unit(buffer) == COPY_BYTES).then(|| layout.digits(1))?;
         let &[lanes @ Digit { owner: Owner::Lane { .. }, size: 4 }, Digit { owner: Owner::Register, size }] = columns

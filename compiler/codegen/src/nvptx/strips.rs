@@ -2,7 +2,7 @@
 
 use super::Nvidia;
 use super::mma::strip_registers;
-use crate::gpu::{Registers, RoleEmitter, register_sources};
+use crate::gpu::{PartitionEmitter, Registers, register_sources};
 use crate::mlir::{Type, Value};
 use std::collections::HashMap;
 use tilewright_ir::{self as ir, MmaPlan, Op, Operand, Slot, Strip};
@@ -17,7 +17,7 @@ pub struct Strips {
     rows: HashMap<ir::Value, Registers>,
 }
 
-impl RoleEmitter<'_, Nvidia> {
+impl PartitionEmitter<'_, Nvidia> {
     pub fn strip_mma(&self, operands: [&Operand; 2], strip: Strip, plan: MmaPlan) -> Registers {
         let (b, tiling) = (self.b, Tiling::of(self.gpu, plan));
         let (issue, rows) = (self.issuer(operands, &tiling), self.band(operands[tiling.operand_on(0)], strip, &plan));

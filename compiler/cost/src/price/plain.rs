@@ -52,7 +52,8 @@ pub fn time(Planned { chip, gpu, profile, plan }: Planned) -> f64 {
     let reductions = profile.reductions * (SHUFFLES + if schedule.warps > 1 { BARRIER } else { 0.0 });
     let busy = reductions + work_time(work, schedule.warps);
     // Loads that run ahead wait for memory while the step before them computes.
-    let hidden = if plan.loops.is_empty() { 0.0 } else { busy.min((profile.steps - 1.0).min(profile.round_trips) * LATENCY) };
+    let hidden =
+        if plan.loops.is_empty() { 0.0 } else { busy.min((profile.steps - 1.0).min(profile.round_trips) * LATENCY) };
     let alone = profile.round_trips * LATENCY + busy - hidden;
     let sectors = |access: &Access| access.moved() * (SECTOR / access.row_bytes).max(1.0);
     // What all tiles read alike stays in each processor's own cache.
@@ -66,7 +67,8 @@ pub fn time(Planned { chip, gpu, profile, plan }: Planned) -> f64 {
     let own = profile.accesses.iter().filter(is_own).filter(|it| it.in_loop && it.looked_up == 0 && !it.is_gather);
     let own: f64 = own.map(Access::moved).sum();
     let from_memory = if own * width.min(tiles) > chip.l2_bytes as f64 { from_memory.max(own) } else { from_memory };
-    let with_starts: f64 = profile.accesses.iter().map(|it| it.moved() * (1.0 + ROW_START / it.row_bytes.max(64.0))).sum();
+    let with_starts: f64 =
+        profile.accesses.iter().map(|it| it.moved() * (1.0 + ROW_START / it.row_bytes.max(64.0))).sum();
     let from_memory = from_memory * with_starts / profile.accesses.iter().map(Access::moved).sum::<f64>().max(1.0);
     let waves = in_waves(tiles, width, |wave| {
         let together = (wave / processors).ceil();

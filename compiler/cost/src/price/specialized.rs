@@ -1,7 +1,7 @@
 //! The time of a GPU kernel whose asynchronous dots are fed by a producer.
 //!
 //! Tiles run in waves, one to each resident block. A wave takes as long as the slowest of the things that overlap:
-//! a processor's arithmetic, its own loads and its ring, the L2 and the memory. All times are in nanoseconds.
+//! a processor's arithmetic, its own loads and its pipeline, the L2 and the memory. All times are in nanoseconds.
 
 use super::Planned;
 use super::plain::{BARRIER, CLOCK, LATENCY, LAUNCH, SHUFFLES, work_time};
@@ -45,12 +45,12 @@ const STREAMED: f64 = 0.98;
 
 /// Whether TMA copies a load at each step of a loop.
 pub fn is_streamed_by_tma(planned: Planned, load: &Access) -> bool {
-    load.in_loop && planned.staged(load).is_some_and(|staged| matches!(staged.engine, Engine::Bulk { .. }))
+    load.in_loop && planned.staged(load).is_some_and(|staged| matches!(staged.engine, Engine::Tma { .. }))
 }
 
 /// The share of a load's runs in which the blocks of a cluster want the same box.
 fn multicast_share(planned @ Planned { profile, plan, .. }: Planned, load: &Access) -> f64 {
-    if !planned.staged(load).is_some_and(|staged| load.in_loop && staged.engine == Engine::Bulk { multicast: true }) {
+    if !planned.staged(load).is_some_and(|staged| load.in_loop && staged.engine == Engine::Tma { multicast: true }) {
         0.0
     } else if load.depends_on(plan.schedule.cluster_axis) {
         // Tiles that look up one place are taken to come in runs.
@@ -163,10 +163,11 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     let stalls = share * (profile.steps * STEP + drains * DRAIN + unstaged.fold(0.0, f64::max) * LATENCY)
         + profile.reductions * SHUFFLES;
     let (own_work, issuing) = (work_time(looped, group_warps), share * dots.issued * ISSUE);
-    // Late dots have their own ring. Threads that copy into two rings take longer than the overlap saves.
-    let by_tma = planned.streamed().all(|(_, staged)| matches!(staged.engine, Engine::Bulk { .. }));
+    // Late dots have their own pipeline. Threads that copy into two pipelines take longer than the overlap saves.
+    let by_tma = planned.streamed().all(|(_, staged)| matches!(staged.engine, Engine::Tma { .. }));
     let hidden = if by_tma { dots.late } else { 0.0 };
-    let stalls = stalls + if dots.late > 0.0 { 2.0 * DRAIN + if by_tma { 0.0 } else { profile.steps * DRAIN } } else { 0.0 };
+    let stalls =
+        stalls + if dots.late > 0.0 { 2.0 * DRAIN + if by_tma { 0.0 } else { profile.steps * DRAIN } } else { 0.0 };
     let one_group = (matrix.max(issuing) + own_work - own_work.min(share * hidden)) / groups + stalls;
     // The barriers around a stored operand keep the groups in step, so that none multiplies while another works.
     let one_group = if dots.storing > 0.0 {

@@ -1,17 +1,17 @@
-//! One cluster of a scheduled kernel. Each step picks at random among all that could happen next: a role carries
+//! One cluster of a scheduled kernel. Each step picks at random among all that could happen next: a partition carries
 //! out an instruction that involves others, a copy lands, or an `Mma` reads its operands.
 //!
-//! To a role, an `Mma` is incomplete until an `MmaWait` says otherwise, however early it really ran. So the faults
-//! of one role's own order are found with every seed.
+//! To a partition, an `Mma` is incomplete until an `MmaWait` says otherwise, however early it really ran. So the faults
+//! of one partition's own order are found with every seed.
 
 use super::Random;
 use super::dot::{Rows, dot};
 use super::memory::{Memory, Who, Window};
-use super::rings::Shared;
+use super::pipelines::Shared;
 use super::thread::{Data, Promise, Thread};
 use crate::fault::{Checked, require};
 use crate::print::Printer;
-use crate::{Buffer, Engine, Fault, Inst, Kernel, MmaPlan, Op, Operand, Ring, Slot, Strip, Type, Value, View};
+use crate::{Buffer, Engine, Fault, Inst, Kernel, MmaPlan, Op, Operand, Pipeline, Slot, Strip, Type, Value, View};
 use rand::seq::IndexedRandom;
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
@@ -29,7 +29,7 @@ enum Sums {
     Strip(Strip, MmaPlan),
 }
 
-/// An `Mma` that its role has not yet seen complete.
+/// An `Mma` that its partition has not yet seen complete.
 struct Product {
     operands: [Source; 2],
     sums: Sums,
@@ -64,7 +64,7 @@ impl Product {
     }
 }
 
-/// One role of one block.
+/// One partition of one block.
 struct Actor<'k> {
     thread: Thread<'k>,
     /// Its block's place in the cluster.
@@ -75,7 +75,7 @@ struct Actor<'k> {
     /// How many of `incomplete` have been computed.
     computed: usize,
     completed: u64,
-    /// The buffers outside rings that its next `Barrier` orders.
+    /// The buffers outside pipelines that its next `Barrier` orders.
     touched: Vec<Buffer>,
 }
 
@@ -84,7 +84,7 @@ struct Transfer {
     inst: Inst,
     from: Window,
     rank: usize,
-    ring: Ring,
+    pipeline: Pipeline,
     to: (Buffer, u64),
     first: usize,
 }
@@ -110,9 +110,9 @@ pub(super) struct Cluster<'k> {
 impl<'k> Cluster<'k> {
     pub fn new(kernel: &'k Kernel, number: u32, block_count: u32) -> Cluster<'k> {
         let first_block = number * kernel.cluster;
-        let roles = kernel.insts[kernel.regions[kernel.body].insts[0]].op.regions();
-        let actor = |rank: u32, role| Actor {
-            thread: Thread::new(kernel, role, first_block + rank),
+        let partitions = kernel.insts[kernel.regions[kernel.body].insts[0]].op.regions();
+        let actor = |rank: u32, partition| Actor {
+            thread: Thread::new(kernel, partition, first_block + rank),
             rank: rank as usize,
             next: None,
             incomplete: VecDeque::new(),
@@ -120,7 +120,9 @@ impl<'k> Cluster<'k> {
             completed: 0,
             touched: Vec::new(),
         };
-        let actors = (0..kernel.cluster).flat_map(|rank| roles.iter().map(move |&role| actor(rank, role))).collect();
+        let actors = (0..kernel.cluster)
+            .flat_map(|rank| partitions.iter().map(move |&partition| actor(rank, partition)))
+            .collect();
         let blocks = (0..kernel.cluster).map(|_| Shared::new(kernel)).collect();
         Cluster { kernel, first_block, block_count, actors, blocks, transfers: Vec::new(), multicasts: HashMap::new() }
     }
@@ -160,13 +162,16 @@ impl<'k> Cluster<'k> {
     fn is_ready(&self, actor: &Actor, inst: Inst) -> bool {
         let own = &self.blocks[actor.rank];
         match self.kernel.insts[inst].op {
-            Op::Acquire(ring) | Op::Wait(ring) if self.kernel.rings[ring].local => true,
-            Op::RingBarrier { ring, pending } => pending.is_none_or(|pending| own.has_landed(ring, pending)),
-            Op::Acquire(ring) => {
-                let blocks = if self.kernel.rings[ring].clustered { &self.blocks } else { std::slice::from_ref(own) };
-                blocks.iter().all(|block| block.is_free(ring, own.rings[ring].acquired))
+            Op::Acquire(pipeline) | Op::Wait(pipeline) if self.kernel.pipelines[pipeline].local => true,
+            Op::PipelineBarrier { pipeline, pending } => {
+                pending.is_none_or(|pending| own.has_landed(pipeline, pending))
             }
-            Op::Wait(ring) => own.next_is_full(ring),
+            Op::Acquire(pipeline) => {
+                let blocks =
+                    if self.kernel.pipelines[pipeline].clustered { &self.blocks } else { std::slice::from_ref(own) };
+                blocks.iter().all(|block| block.is_free(pipeline, own.pipelines[pipeline].acquired))
+            }
+            Op::Wait(pipeline) => own.next_is_full(pipeline),
             Op::MmaWait { pending, .. } => actor.incomplete.len() - actor.computed <= pending as usize,
             Op::ClusterSum(_) => {
                 self.actors.iter().filter(|other| other.next == Some(inst)).count() == self.blocks.len()
@@ -183,7 +188,10 @@ impl<'k> Cluster<'k> {
         let stuck: Vec<_> = stuck.collect();
         require!(stuck.is_empty(), "deadlock: {}", stuck.join(", "));
         self.blocks.iter().try_for_each(Shared::check_drained)?;
-        require!(self.actors.iter().all(|actor| actor.incomplete.is_empty()), "a role ends with an incomplete mma");
+        require!(
+            self.actors.iter().all(|actor| actor.incomplete.is_empty()),
+            "a partition ends with an incomplete mma"
+        );
         Ok(())
     }
 
@@ -194,26 +202,29 @@ impl<'k> Cluster<'k> {
         let shared = &mut self.blocks[actor.rank];
         match kernel.insts[inst].op {
             Op::BlockCount => actor.thread.set(results[0], self.block_count.into()),
-            Op::Acquire(ring) => actor.thread.set(results[0], shared.acquire(ring)?.into()),
+            Op::Acquire(pipeline) => actor.thread.set(results[0], shared.acquire(pipeline)?.into()),
             Op::Copy { ref from, to, engine } => self.copy(id, inst, from, to, engine, memory)?,
-            Op::Commit(ring) => shared.commit(ring)?,
-            Op::Wait(ring) => actor.thread.set(results[0], shared.wait(ring)?.into()),
-            Op::RingBarrier { ring, pending } => shared.pass_barrier(ring, pending),
-            Op::Release(ring) => {
-                let turn = shared.release(ring)?;
-                let freed = |(buffer, held): (Buffer, u64)| kernel.buffers[buffer].ring == Some(ring) && held == turn;
+            Op::Commit(pipeline) => shared.commit(pipeline)?,
+            Op::Wait(pipeline) => actor.thread.set(results[0], shared.wait(pipeline)?.into()),
+            Op::PipelineBarrier { pipeline, pending } => shared.pass_barrier(pipeline, pending),
+            Op::Release(pipeline) => {
+                let turn = shared.release(pipeline)?;
+                let freed =
+                    |(buffer, held): (Buffer, u64)| kernel.buffers[buffer].pipeline == Some(pipeline) && held == turn;
                 require!(!actor.reads().any(freed), "the slot is released while an incomplete mma reads it");
             }
             Op::Barrier => {
                 actor.thread.pass_barrier();
                 actor.touched.drain(..).for_each(|buffer| shared.unordered[buffer] = Default::default());
             }
-            Op::Stash { value, to } if let Some((ring, slot)) = kernel.buffers[to.buffer].ring.zip(to.slot) => {
-                let turn = shared.filling(ring, actor.thread.int(slot))?;
+            Op::SharedStore { value, to }
+                if let Some((pipeline, slot)) = kernel.buffers[to.buffer].pipeline.zip(to.slot) =>
+            {
+                let turn = shared.filling(pipeline, actor.thread.int(slot))?;
                 shared.take_bytes(to.buffer, |_| false)?;
                 shared.contents(to.buffer, turn).copy_from_slice(actor.thread.get(value).bits());
             }
-            Op::Stash { value, to: Slot { buffer: to, .. } } => {
+            Op::SharedStore { value, to: Slot { buffer: to, .. } } => {
                 require!(actor.reads().all(|(buffer, _)| buffer != to), "an incomplete mma reads {to}");
                 require!(!shared.unordered[to].read, "there is no barrier between the last reader of {to} and this");
                 shared.take_bytes(to, |other| actor.reads().any(|(buffer, _)| buffer == other))?;
@@ -244,7 +255,7 @@ impl<'k> Cluster<'k> {
                     actor.thread.set(result, data.unwrap_or(actor.thread.get(value)).clone());
                 }
             }
-            Op::Fetch(slot) => {
+            Op::SharedLoad(slot) => {
                 let turn = actor.turn(kernel, shared, slot)?;
                 actor.thread.set(results[0], shared.contents(slot.buffer, turn).to_vec().into());
             }
@@ -266,7 +277,7 @@ impl<'k> Cluster<'k> {
             Op::ClusterSum(ref values) => {
                 values.iter().zip(results).for_each(|(&value, &sum)| self.sum(inst, value, sum))
             }
-            _ => return Err("a role cannot run this".into()),
+            _ => return Err("a partition cannot run this".into()),
         }
         Ok(())
     }
@@ -285,13 +296,14 @@ impl<'k> Cluster<'k> {
 
     fn copy(&mut self, id: usize, inst: Inst, from: &View, to: Slot, engine: Engine, memory: &Memory) -> Checked {
         let Actor { ref thread, rank, .. } = self.actors[id];
-        let (ring, slot) = self.kernel.buffers[to.buffer].ring.zip(to.slot).ok_or("it copies to no ring")?;
-        let turn = self.blocks[rank].filling(ring, thread.int(slot))?;
+        let (pipeline, slot) =
+            self.kernel.buffers[to.buffer].pipeline.zip(to.slot).ok_or("it copies to no pipeline")?;
+        let turn = self.blocks[rank].filling(pipeline, thread.int(slot))?;
         self.blocks[rank].take_bytes(to.buffer, |_| false)?;
         let (from, to) = (thread.window(from, memory), (to.buffer, turn));
-        if engine != (Engine::Bulk { multicast: true }) {
-            self.blocks[rank].owe(ring, turn, 1);
-            self.transfers.push(Transfer { inst, from, rank, ring, to, first: 0 });
+        if engine != (Engine::Tma { multicast: true }) {
+            self.blocks[rank].owe(pipeline, turn, 1);
+            self.transfers.push(Transfer { inst, from, rank, pipeline, to, first: 0 });
             return Ok(());
         }
         let (agreed, count) = self.multicasts.entry(to).or_insert_with(|| (from.clone(), 0));
@@ -300,22 +312,22 @@ impl<'k> Cluster<'k> {
         if *count == self.kernel.cluster {
             self.multicasts.remove(&to);
         }
-        self.blocks[rank].owe(ring, turn, self.kernel.cluster.into());
+        self.blocks[rank].owe(pipeline, turn, self.kernel.cluster.into());
         let share = from.places.len() / self.blocks.len();
         let first = rank * share;
         let from = Window { tensor: from.tensor, places: from.places[first..][..share].to_vec() };
         let deliveries =
-            (0..self.blocks.len()).map(|rank| Transfer { inst, from: from.clone(), rank, ring, to, first });
+            (0..self.blocks.len()).map(|rank| Transfer { inst, from: from.clone(), rank, pipeline, to, first });
         self.transfers.extend(deliveries);
         Ok(())
     }
 
     fn land(&mut self, transfer: usize, memory: &mut Memory) -> Result<(), Fault> {
-        let Transfer { inst, from, rank, ring, to: (buffer, turn), first } = self.transfers.swap_remove(transfer);
+        let Transfer { inst, from, rank, pipeline, to: (buffer, turn), first } = self.transfers.swap_remove(transfer);
         let bits = memory.load(&from, Who { unit: self.first_block + rank as u32, barriers: None });
         let bits = bits.map_err(|reason| Fault::at(self.kernel, inst, &reason))?;
         self.blocks[rank].contents(buffer, turn)[first..][..bits.len()].copy_from_slice(&bits);
-        self.blocks[rank].owe(ring, turn, -1);
+        self.blocks[rank].owe(pipeline, turn, -1);
         Ok(())
     }
 
@@ -356,16 +368,16 @@ impl Actor<'_> {
 
     /// The turn of a slot that it may read.
     fn turn(&self, kernel: &Kernel, shared: &Shared, Slot { buffer, slot }: Slot) -> Checked<u64> {
-        require!(!shared.unordered[buffer].written, "there is no barrier between the stash to {buffer} and this");
-        let in_ring = kernel.buffers[buffer].ring.zip(slot);
-        in_ring.map_or(Ok(0), |(ring, slot)| shared.draining(ring, self.thread.int(slot)))
+        require!(!shared.unordered[buffer].written, "there is no barrier between the store to {buffer} and this");
+        let in_pipeline = kernel.buffers[buffer].pipeline.zip(slot);
+        in_pipeline.map_or(Ok(0), |(pipeline, slot)| shared.draining(pipeline, self.thread.int(slot)))
     }
 
-    /// Sees all but the last `pending` `Mma`s complete. Those of the role's other warps may still be running, so a
+    /// Sees all but the last `pending` `Mma`s complete. Those of the partition's other warps may still be running, so a
     /// buffer that they read is not free before the next `Barrier`.
     fn complete(&mut self, kernel: &Kernel, shared: &mut Shared, pending: usize) {
         for product in self.incomplete.drain(..self.incomplete.len().saturating_sub(pending)) {
-            for (buffer, _) in product.reads().filter(|&(buffer, _)| kernel.buffers[buffer].ring.is_none()) {
+            for (buffer, _) in product.reads().filter(|&(buffer, _)| kernel.buffers[buffer].pipeline.is_none()) {
                 shared.unordered[buffer].read = true;
                 self.touched.push(buffer);
             }

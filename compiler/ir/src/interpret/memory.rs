@@ -34,7 +34,7 @@ const MANY: u64 = u32::MAX as u64;
 pub(super) struct Who {
     /// The number of the tile, or at the scheduled level of the block.
     pub unit: u32,
-    /// For a role's own threads, the `Barrier`s that they have passed. Nothing else orders their accesses.
+    /// For a partition's own threads, the `Barrier`s that they have passed. Nothing else orders their accesses.
     pub barriers: Option<u32>,
 }
 

@@ -7,7 +7,7 @@ mod cluster;
 mod compute;
 mod dot;
 mod memory;
-mod rings;
+mod pipelines;
 mod thread;
 
 pub use memory::Bytes;
@@ -22,11 +22,11 @@ use thread::Thread;
 /// The choices of one run that its kernel leaves open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Trial {
-    /// Decides the order of tiles, clusters, roles and asynchronous completions.
+    /// Decides the order of tiles, clusters, partitions and asynchronous completions.
     pub seed: u64,
     /// The blocks that run a scheduled kernel, a multiple of its cluster size.
     pub blocks: u32,
-    /// Whether to report an element that one tile (or block) writes and another touches, or that a role writes
+    /// Whether to report an element that one tile (or block) writes and another touches, or that a partition writes
     /// and touches with no `Barrier` between. This takes up to 16 bytes for each element of a mutable tensor.
     pub races: bool,
 }

@@ -1,4 +1,4 @@
-//! One sequential stream of instructions: a tile-level kernel, or one role of one block. Its stack is explicit, so
+//! One sequential stream of instructions: a tile-level kernel, or one partition of one block. Its stack is explicit, so
 //! that it can stop at any instruction that involves others and go on later.
 
 use super::compute::{binary, compute};
@@ -12,7 +12,7 @@ use std::rc::Rc;
 /// The result of an `Mma`.
 #[derive(Default)]
 pub(super) struct Promise {
-    /// Its place among the role's `Mma`s.
+    /// Its place among the partition's `Mma`s.
     pub number: u64,
     /// Set when the product is computed, which may be before the kernel can know.
     pub bits: OnceCell<Data>,
@@ -144,7 +144,7 @@ impl<'k> Thread<'k> {
             }
         }
         if self.is_early {
-            return Err(Fault::new(self.kernel, "a role ends without waiting for the kernel before"));
+            return Err(Fault::new(self.kernel, "a partition ends without waiting for the kernel before"));
         }
         Ok(None)
     }
@@ -215,7 +215,7 @@ impl<'k> Thread<'k> {
             Op::Bitcast(value) | Op::Reshape(value) | Op::Convert(value) => self.get(value).clone(),
             Op::Load(ref view) => memory.load(&self.window(view, memory), self.who)?.into(),
             Op::AtomicAdd(ref view, value) => memory.add(&self.window(view, memory), bits(value), self.who)?.into(),
-            Op::Store(ref view, value) | Op::BulkStore { to: ref view, value, .. } => {
+            Op::Store(ref view, value) | Op::TmaStore { to: ref view, value, .. } => {
                 return memory.store(&self.window(view, memory), bits(value), self.who).map(|()| true);
             }
             Op::AwaitPrevious => {

@@ -5,8 +5,8 @@ mod ops;
 mod words;
 
 use crate::fault::Checked;
-use crate::{ArgData, Buffer, BufferData, Builder, Digit, Dim, Elem, Fault, Kernel, Layout, Op, Region, Ring};
-use crate::{RingData, Role, Scalar, TensorData, Type, Value};
+use crate::{ArgData, Buffer, BufferData, Builder, Digit, Dim, Elem, Fault, Kernel, Layout, Op, Pipeline, Region};
+use crate::{Partition, PipelineData, Scalar, TensorData, Type, Value};
 use std::collections::HashMap;
 use words::Words;
 
@@ -59,15 +59,15 @@ impl<'t> Parser<'t> {
         self.kernel.cluster = self.words.optional("cluster")?.unwrap_or(1);
         self.words.expect("{")?;
         while self.declaration()? {}
-        let mut roles = Vec::new();
-        while self.words.accept("role") {
+        let mut partitions = Vec::new();
+        while self.words.accept("partition") {
             let (first_warp, warps) = (self.words.field("warps")?, self.words.field("..+")?);
             let registers = self.words.optional("registers")?;
-            roles.push(Role { first_warp, warps, registers, body: self.nested(Vec::new())? });
+            partitions.push(Partition { first_warp, warps, registers, body: self.nested(Vec::new())? });
             self.words.skip_blank_lines();
         }
-        if !roles.is_empty() {
-            self.builder().effect(Op::Roles(roles));
+        if !partitions.is_empty() {
+            self.builder().effect(Op::Partitions(partitions));
         }
         self.instructions()
     }
@@ -95,27 +95,28 @@ impl<'t> Parser<'t> {
         }))
     }
 
-    /// Reads a dynamic dimension, a ring or a buffer, and says whether there was one.
+    /// Reads a dynamic dimension, a pipeline or a buffer, and says whether there was one.
     fn declaration(&mut self) -> Checked<bool> {
         self.words.skip_blank_lines();
         if self.words.accept("dyn") {
             let Dim::Dynamic(arg) = self.dim()? else { return Err("expected a name".into()) };
             self.kernel.args[arg].multiple = self.words.optional("by")?.unwrap_or(1);
-        } else if self.words.accept(&self.kernel.rings.next_key().to_string()) {
+        } else if self.words.accept(&self.kernel.pipelines.next_key().to_string()) {
             let slots = self.words.field(":")?;
             self.words.expect("slots")?;
             let flags = if self.words.accept(",") { self.list(|it| it.words.take())? } else { Vec::new() };
             let [clustered, local] = ["clustered", "local"].map(|flag| flags.contains(&flag));
-            self.kernel.rings.push(RingData { slots, clustered, local });
+            self.kernel.pipelines.push(PipelineData { slots, clustered, local });
         } else if self.words.accept(&self.kernel.buffers.next_key().to_string()) {
             self.words.expect(":")?;
             let ([rows, columns], elem) = (self.words.array()?, self.elem()?);
-            let mut data = BufferData { elem, rows, columns, swizzle: 0, slots: 1, ring: None, offset: 0, stride: 0 };
+            let mut data =
+                BufferData { elem, rows, columns, swizzle: 0, slots: 1, pipeline: None, offset: 0, stride: 0 };
             while self.words.accept(",") {
                 match self.words.peek() {
                     "swizzle" => data.swizzle = self.words.field("swizzle")?,
                     "at" => data.offset = self.words.field("at")?,
-                    "in" => data.ring = Some(self.words.take().and_then(|_| self.ring())?),
+                    "in" => data.pipeline = Some(self.words.take().and_then(|_| self.pipeline())?),
                     _ => {
                         (data.slots, data.stride) = (self.words.number()?, self.words.field("slots")?);
                         self.words.expect("apart")?;
@@ -129,8 +130,8 @@ impl<'t> Parser<'t> {
         Ok(true)
     }
 
-    fn ring(&mut self) -> Checked<Ring> {
-        self.words.numbered("ring").map(Ring::from_u32)
+    fn pipeline(&mut self) -> Checked<Pipeline> {
+        self.words.numbered("pipeline").map(Pipeline::from_u32)
     }
 
     fn buffer(&mut self) -> Checked<Buffer> {

@@ -20,28 +20,28 @@ impl Parser<'_> {
             "store.tma" => {
                 let (to, value) = (self.view()?, self.after(",")?);
                 self.words.expect("through")?;
-                Op::BulkStore { to, value, staging: self.buffer()?, plan: self.plan()? }
+                Op::TmaStore { to, value, staging: self.buffer()?, plan: self.plan()? }
             }
             "prefetch" | "prefetch.multicast" => {
                 let from = self.view()?;
                 self.words.expect("for")?;
                 Op::Prefetch { from, buffer: self.buffer()?, multicast: name != "prefetch" }
             }
-            "copy.tma" | "copy.multicast" => self.copy(Engine::Bulk { multicast: name != "copy.tma" })?,
+            "copy.tma" | "copy.multicast" => self.copy(Engine::Tma { multicast: name != "copy.tma" })?,
             "copy.async" => self.copy(Engine::Async)?,
             "copy.threads" => self.copy(Engine::Threads)?,
-            "load.shared" => Op::Fetch(self.slot()?),
+            "load.shared" => Op::SharedLoad(self.slot()?),
             "store.shared" => {
-                Op::Stash { value: self.value()?, to: self.words.expect("to").and_then(|()| self.slot())? }
+                Op::SharedStore { value: self.value()?, to: self.words.expect("to").and_then(|()| self.slot())? }
             }
             "load_band" => Op::LoadBand { from: self.slot()?, band: self.words.field("band")?, plan: self.plan()? },
-            "acquire" => Op::Acquire(self.ring()?),
-            "commit" => Op::Commit(self.ring()?),
-            "wait" => Op::Wait(self.ring()?),
-            "peek" => Op::Peek(self.ring()?),
-            "release" => Op::Release(self.ring()?),
+            "acquire" => Op::Acquire(self.pipeline()?),
+            "commit" => Op::Commit(self.pipeline()?),
+            "wait" => Op::Wait(self.pipeline()?),
+            "peek" => Op::Peek(self.pipeline()?),
+            "release" => Op::Release(self.pipeline()?),
             "barrier" if self.words.peek() != "\n" => {
-                Op::RingBarrier { ring: self.ring()?, pending: self.words.optional("pending")? }
+                Op::PipelineBarrier { pipeline: self.pipeline()?, pending: self.words.optional("pending")? }
             }
             "mma" | "mma.scaled" | "mma.strip" => {
                 let (a, b) = (self.operand()?, self.words.expect(",").and_then(|()| self.operand())?);

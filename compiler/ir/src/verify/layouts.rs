@@ -7,7 +7,7 @@ use crate::{Index, InstData, Kernel, Layout, Op, Owner, Type, Value, View};
 /// The widest warp of any target.
 const MAX_LANES: u32 = 64;
 
-/// Whether a value's layout gives each of its elements to some thread of a role of `warps` warps.
+/// Whether a value's layout gives each of its elements to some thread of a partition of `warps` warps.
 pub(super) fn fits(ty: &Type, layout: Option<&Layout>, warps: u32) -> Checked {
     let Some(layout) = layout else {
         require!(ty.is_scalar(), "a tile of {ty} has no layout");

@@ -48,13 +48,13 @@ fn outline(kernel: &Kernel) -> Checked {
     let body = &kernel.regions[kernel.body];
     require!(body.params.is_empty() && body.yields.is_empty(), "its body has parameters or yields");
     if kernel.is_scheduled() {
-        require!(body.insts.len() == 1, "a scheduled kernel's body must be its roles alone");
+        require!(body.insts.len() == 1, "a scheduled kernel's body must be its partitions alone");
         require!(kernel.cluster > 0, "a cluster needs a block");
     } else {
         let last = body.insts.last().map(|&inst| &kernel.insts[inst].op);
         require!(matches!(last, Some(Op::Tiles { .. })), "a tile-level kernel must end in `tiles`");
-        let plain = kernel.buffers.is_empty() && kernel.rings.is_empty() && kernel.cluster == 1;
-        require!(plain, "a tile-level kernel has no buffers, rings or clusters");
+        let plain = kernel.buffers.is_empty() && kernel.pipelines.is_empty() && kernel.cluster == 1;
+        require!(plain, "a tile-level kernel has no buffers, pipelines or clusters");
     }
     Ok(())
 }
@@ -85,7 +85,7 @@ impl<'k> Walk<'k> {
         Walk { kernel, has_level, visible: EntitySet::new(), placed: EntitySet::new(), owned: EntitySet::new() }
     }
 
-    /// `warps` are those of the role that the region is in. The caller hides the region's values again.
+    /// `warps` are those of the partition that the region is in. The caller hides the region's values again.
     fn region(&mut self, region: Region, warps: Option<u32>) -> Result<(), Fault> {
         self.kernel.regions[region].insts.iter().try_for_each(|&inst| self.inst(inst, warps))
     }
@@ -97,8 +97,11 @@ impl<'k> Walk<'k> {
         here(self.place(inst, warps.is_some()))?;
         here(self.uses(&data.op.operands()))?;
         for (i, region) in data.op.regions().into_iter().enumerate() {
-            let warps =
-                if let (Op::Roles(roles), true) = (&data.op, self.has_level) { Some(roles[i].warps) } else { warps };
+            let warps = if let (Op::Partitions(partitions), true) = (&data.op, self.has_level) {
+                Some(partitions[i].warps)
+            } else {
+                warps
+            };
             let inner = &kernel.regions[region];
             if self.owned.contains(region) {
                 return here(Err("its region belongs to another instruction too".into()));
@@ -117,27 +120,32 @@ impl<'k> Walk<'k> {
     }
 
     /// Whether the instruction may stand where it does.
-    fn place(&mut self, inst: Inst, in_role: bool) -> Checked {
+    fn place(&mut self, inst: Inst, in_partition: bool) -> Checked {
         require!(!self.placed.contains(inst), "the instruction is in the kernel twice");
         self.placed.insert(inst);
         let ends_body = self.kernel.regions[self.kernel.body].insts.last() == Some(&inst);
         match self.kernel.insts[inst].op {
             _ if !self.has_level => {}
-            Op::Tiles { .. } | Op::Roles(_) => require!(ends_body, "only a kernel's last instruction may be this"),
-            Op::BlockId | Op::BlockCount | Op::Convert(_) | Op::Barrier | Op::Stash { .. } | Op::BulkStore { .. } => {
-                require!(in_role, "this belongs to the scheduled level");
+            Op::Tiles { .. } | Op::Partitions(_) => require!(ends_body, "only a kernel's last instruction may be this"),
+            Op::BlockId
+            | Op::BlockCount
+            | Op::Convert(_)
+            | Op::Barrier
+            | Op::SharedStore { .. }
+            | Op::TmaStore { .. } => {
+                require!(in_partition, "this belongs to the scheduled level");
             }
             Op::AwaitPrevious | Op::LaunchDependents | Op::Prefetch { .. } | Op::Claim { .. } => {
-                require!(in_role, "the tile level knows nothing of launches")
+                require!(in_partition, "the tile level knows nothing of launches")
             }
-            Op::Acquire(_) | Op::Copy { .. } | Op::Commit(_) | Op::Wait(_) | Op::Release(_) | Op::Fetch(_) => {
-                require!(in_role, "rings belong to the scheduled level");
+            Op::Acquire(_) | Op::Copy { .. } | Op::Commit(_) | Op::Wait(_) | Op::Release(_) | Op::SharedLoad(_) => {
+                require!(in_partition, "pipelines belong to the scheduled level");
             }
-            Op::RingBarrier { .. } | Op::Peek(_) | Op::LoadBand { .. } => {
-                require!(in_role, "rings belong to the scheduled level")
+            Op::PipelineBarrier { .. } | Op::Peek(_) | Op::LoadBand { .. } => {
+                require!(in_partition, "pipelines belong to the scheduled level")
             }
             ref op if op.view().is_some_and(|view| view.only_if.is_some()) => {
-                require!(in_role, "only the scheduled level puts conditions on views")
+                require!(in_partition, "only the scheduled level puts conditions on views")
             }
             Op::Mma { .. }
             | Op::MmaWait { .. }
@@ -145,7 +153,7 @@ impl<'k> Walk<'k> {
             | Op::StripMma { .. }
             | Op::AddStrip { .. }
             | Op::ClusterSum(_) => {
-                require!(in_role, "the tile level has `dot` instead")
+                require!(in_partition, "the tile level has `dot` instead")
             }
             _ => {}
         }

@@ -101,20 +101,20 @@ fn results(kernel: &Kernel, op: &Op, declared: Option<&Type>) -> Checked<Vec<Typ
             [first, stride, count].into_iter().try_for_each(|value| expect(kernel, value, &INT))?;
             signature(kernel, body, &[INT], &[]).map(|()| vec![])
         }
-        Op::Roles(ref roles) => {
-            roles.iter().try_for_each(|role| signature(kernel, role.body, &[], &[]))?;
-            shared::roles(roles).map(|()| vec![])
+        Op::Partitions(ref partitions) => {
+            partitions.iter().try_for_each(|partition| signature(kernel, partition.body, &[], &[]))?;
+            shared::partitions(partitions).map(|()| vec![])
         }
         Op::CheckCount(condition) => expect(kernel, condition, &Type::scalar(Elem::Bool)).map(|()| vec![]),
         Op::Barrier | Op::AwaitPrevious | Op::LaunchDependents => Ok(vec![]),
         Op::Prefetch { ref from, .. } => view(kernel, from).map(|_| vec![]),
-        Op::Acquire(ring) | Op::Wait(ring) => shared::ring(kernel, ring).map(|()| vec![INT]),
-        Op::Commit(ring) | Op::Release(ring) | Op::Peek(ring) | Op::RingBarrier { ring, .. } => {
-            shared::ring(kernel, ring).map(|()| vec![])
+        Op::Acquire(pipeline) | Op::Wait(pipeline) => shared::pipeline(kernel, pipeline).map(|()| vec![INT]),
+        Op::Commit(pipeline) | Op::Release(pipeline) | Op::Peek(pipeline) | Op::PipelineBarrier { pipeline, .. } => {
+            shared::pipeline(kernel, pipeline).map(|()| vec![])
         }
         Op::Copy { ref from, to, engine } => shared::copy(kernel, from, to, engine).map(|()| vec![]),
-        Op::Stash { value, to } => shared::stash(kernel, value, to).map(|()| vec![]),
-        Op::BulkStore { ref to, value, staging, .. } => shared::bulk_store(kernel, to, value, staging).map(|()| vec![]),
+        Op::SharedStore { value, to } => shared::shared_store(kernel, value, to).map(|()| vec![]),
+        Op::TmaStore { ref to, value, staging, .. } => shared::tma_store(kernel, to, value, staging).map(|()| vec![]),
         Op::MmaWait { ref values, .. } | Op::ClusterSum(ref values) => Ok(types_of(kernel, values)),
         _ => Ok(vec![result(kernel, op, declared.ok_or("it should have a result")?)?]),
     }
@@ -213,7 +213,7 @@ fn result(kernel: &Kernel, op: &Op, declared: &Type) -> Checked<Type> {
             Type::tile(whole.elem, &[plan.band_rows(), whole.shape[1]])
         }
         Op::Dequantize { codes, scales } => Type::dequantized(&ty(codes), &ty(scales))?,
-        Op::Fetch(from) => shared::fetch(kernel, from, declared).map(|()| declared.clone())?,
+        Op::SharedLoad(from) => shared::shared_load(kernel, from, declared).map(|()| declared.clone())?,
         Op::Load(ref from) => view(kernel, from)?,
         Op::AtomicAdd(ref to, value) => number(&write(kernel, to, value)?)?,
         Op::Convert(value) => ty(value),

@@ -2,7 +2,9 @@
 
 use crate::{assert_fault, run, span, tensor};
 use tilewright_ir::{BinaryOp, Buffer, BufferData, Builder, Digit, Elem, Engine, Fault, Kernel, Layout, Op, Operand};
-use tilewright_ir::{Index, ReduceOp, Ring, RingData, Role, Slot, Tensor, Trial, Type, Value, View, verify};
+use tilewright_ir::{
+    Index, Partition, Pipeline, PipelineData, ReduceOp, Slot, Tensor, Trial, Type, Value, View, verify,
+};
 
 const INT: Type = Type::scalar(Elem::I32);
 const STEPS: i32 = 3;
@@ -20,9 +22,9 @@ enum Plant {
     NoCopy,
     ExtraStep,
     EarlyResult,
-    StashUnderMma,
-    NoBarrierAfterStash,
-    NoBarrierBeforeStash,
+    StoreUnderMma,
+    NoBarrierAfterStore,
+    NoBarrierBeforeStore,
     DifferentViews,
     SameOutput,
     NoBarrierBetweenAccesses,
@@ -30,13 +32,13 @@ enum Plant {
     SkippedAwait,
 }
 
-/// Block `i` computes `out[8i..+8] = a[8i..+8] @ w.T`. Its cluster shares `w` through a ring, and it stashes `a`.
+/// Block `i` computes `out[8i..+8] = a[8i..+8] @ w.T`. Its cluster shares `w` through a pipeline, and it stores `a`.
 struct Product {
     plant: Plant,
     tensors: [Tensor; 3],
-    ring: Ring,
+    pipeline: Pipeline,
     staged: Buffer,
-    stash: Buffer,
+    stored: Buffer,
 }
 
 fn repeat(
@@ -68,10 +70,10 @@ impl Product {
         repeat(b, STEPS + i32::from(self.plant == Plant::ExtraStep), &[], |b, params| {
             let k = b.binary_const(BinaryOp::Mul, params[0], 16);
             let from = View::new(self.tensors[1], vec![span(row, 8), span(k, 16)]);
-            let to = Slot { buffer: self.staged, slot: Some(b.value(Op::Acquire(self.ring), INT)) };
-            let copy = Op::Copy { from, to, engine: Engine::Bulk { multicast: true } };
+            let to = Slot { buffer: self.staged, slot: Some(b.value(Op::Acquire(self.pipeline), INT)) };
+            let copy = Op::Copy { from, to, engine: Engine::Tma { multicast: true } };
             self.unless(Plant::NoCopy, b, copy.clone());
-            b.effect(Op::Commit(self.ring));
+            b.effect(Op::Commit(self.pipeline));
             self.only(Plant::CopyAfterCommit, b, copy);
             vec![]
         });
@@ -81,30 +83,30 @@ impl Product {
     fn step(&self, b: &mut Builder, row: Value, step: Value, acc: Value) -> Value {
         let k = b.binary_const(BinaryOp::Mul, step, 16);
         let value = b.load(View::new(self.tensors[0], vec![span(row, 8), span(k, 16)]));
-        self.unless(Plant::NoBarrierBeforeStash, b, Op::Barrier);
-        b.effect(Op::Stash { value, to: Slot { buffer: self.stash, slot: None } });
-        self.unless(Plant::NoBarrierAfterStash, b, Op::Barrier);
-        let slot = b.value(Op::Wait(self.ring), INT);
+        self.unless(Plant::NoBarrierBeforeStore, b, Op::Barrier);
+        b.effect(Op::SharedStore { value, to: Slot { buffer: self.stored, slot: None } });
+        self.unless(Plant::NoBarrierAfterStore, b, Op::Barrier);
+        let slot = b.value(Op::Wait(self.pipeline), INT);
         let slot = if self.plant == Plant::StaleSlot { b.constant(0) } else { slot };
         let shared = |buffer, slot| Operand::Shared { slot: Slot { buffer, slot }, transposed: false };
         let sum = b.value(
-            Op::Mma { a: shared(self.stash, None), b: shared(self.staged, Some(slot)), acc, plan: Default::default() },
+            Op::Mma { a: shared(self.stored, None), b: shared(self.staged, Some(slot)), acc, plan: Default::default() },
             b.ty(acc),
         );
-        self.only(Plant::EarlyRelease, b, Op::Release(self.ring));
-        self.only(Plant::StashUnderMma, b, Op::Stash { value, to: Slot { buffer: self.stash, slot: None } });
+        self.only(Plant::EarlyRelease, b, Op::Release(self.pipeline));
+        self.only(Plant::StoreUnderMma, b, Op::SharedStore { value, to: Slot { buffer: self.stored, slot: None } });
         let pending = u32::from(self.plant == Plant::EarlyResult);
         let sum = b.value(Op::MmaWait { pending, values: vec![sum] }, b.ty(sum));
         let sum = b.binary_const(BinaryOp::Mul, sum, 1.0);
-        self.only(Plant::DoubleRelease, b, Op::Release(self.ring));
+        self.only(Plant::DoubleRelease, b, Op::Release(self.pipeline));
         match self.plant {
             Plant::NoRelease => {}
             Plant::NoLastRelease => {
                 let more = b.binary_const(BinaryOp::Sub, step, STEPS - 1);
                 let more = b.cast(more, Elem::Bool);
-                b.when(more, |b| b.effect(Op::Release(self.ring)));
+                b.when(more, |b| b.effect(Op::Release(self.pipeline)));
             }
-            _ => b.effect(Op::Release(self.ring)),
+            _ => b.effect(Op::Release(self.pipeline)),
         }
         sum
     }
@@ -135,31 +137,31 @@ fn product(plant: Plant) -> Kernel {
         tensor(&mut kernel, "w", Elem::Bf16, &[8, 48], false),
         tensor(&mut kernel, "out", Elem::F32, &[32, 8], true),
     ];
-    let ring = kernel.rings.push(RingData { slots: 2, clustered: true, local: false });
+    let pipeline = kernel.pipelines.push(PipelineData { slots: 2, clustered: true, local: false });
     let slot = BufferData {
         elem: Elem::Bf16,
         rows: 8,
         columns: 16,
         swizzle: 32,
         slots: 1,
-        ring: None,
+        pipeline: None,
         offset: 0,
         stride: 256,
     };
-    let stash = kernel.buffers.push(slot.clone());
-    let staged = kernel.buffers.push(BufferData { slots: 2, ring: Some(ring), offset: 256, ..slot });
-    let product = Product { plant, tensors, ring, staged, stash };
+    let stored = kernel.buffers.push(slot.clone());
+    let staged = kernel.buffers.push(BufferData { slots: 2, pipeline: Some(pipeline), offset: 256, ..slot });
+    let product = Product { plant, tensors, pipeline, staged, stored };
     let body = kernel.body;
     let mut b = Builder::new(&mut kernel, body);
-    let roles = [Product::produce, Product::consume].into_iter().zip(0..).map(|(fill, first_warp)| {
+    let partitions = [Product::produce, Product::consume].into_iter().zip(0..).map(|(fill, first_warp)| {
         let body = b.nest(&[], |b, _| {
             fill(&product, b);
             vec![]
         });
-        Role { first_warp, warps: 1, registers: None, body }
+        Partition { first_warp, warps: 1, registers: None, body }
     });
-    let roles = roles.collect();
-    b.effect(Op::Roles(roles));
+    let partitions = partitions.collect();
+    b.effect(Op::Partitions(partitions));
     lay_out(&mut kernel);
     kernel
 }
@@ -200,13 +202,13 @@ fn each_planted_fault_is_found_with_every_seed() {
         (Plant::NoLastRelease, "still held at the end"),
         (Plant::EarlyRelease, "released while an incomplete mma reads it"),
         (Plant::DoubleRelease, "no slot is held to release"),
-        (Plant::StaleSlot, "slot 0 of ring0 is not held"),
-        (Plant::CopyAfterCommit, "slot 0 of ring0 is not held"),
+        (Plant::StaleSlot, "slot 0 of pipeline0 is not held"),
+        (Plant::CopyAfterCommit, "slot 0 of pipeline0 is not held"),
         (Plant::ExtraStep, "filled but unread at the end"),
         (Plant::EarlyResult, "the result of an incomplete mma"),
-        (Plant::StashUnderMma, "an incomplete mma reads buffer0"),
-        (Plant::NoBarrierAfterStash, "no barrier between the stash to buffer0"),
-        (Plant::NoBarrierBeforeStash, "no barrier between the last reader of buffer0"),
+        (Plant::StoreUnderMma, "an incomplete mma reads buffer0"),
+        (Plant::NoBarrierAfterStore, "no barrier between the store to buffer0"),
+        (Plant::NoBarrierBeforeStore, "no barrier between the last reader of buffer0"),
         (Plant::DifferentViews, "multicast different views"),
         (Plant::NoBarrierBetweenAccesses, "no barrier between two accesses to `out["),
         (Plant::SameOutput, "a race: block"),
@@ -224,7 +226,7 @@ fn a_slot_that_nothing_filled_is_poison() {
     let mut kernel = product(Plant::NoCopy);
     let store = *kernel.walk(kernel.body).last().unwrap();
     let Op::Store(view, sum) = kernel.insts[store].op.clone() else { panic!("the kernel ends in its store") };
-    let region = last_role(&kernel);
+    let region = last_partition(&kernel);
     kernel.regions[region].insts.pop();
     let mut b = Builder::new(&mut kernel, region);
     let is_nan = b.compare(tilewright_ir::CompareOp::Ne, sum, sum);
@@ -235,7 +237,7 @@ fn a_slot_that_nothing_filled_is_poison() {
     assert_eq!(run(&kernel, &[&[1; 32 * 48], &[1; 8 * 48], &[0; 32 * 8]], trial).unwrap(), [1; 32 * 8]);
 }
 
-fn last_role(kernel: &Kernel) -> tilewright_ir::Region {
+fn last_partition(kernel: &Kernel) -> tilewright_ir::Region {
     *kernel.ops(kernel.body).next().unwrap().regions().last().unwrap()
 }
 
@@ -243,7 +245,7 @@ fn last_role(kernel: &Kernel) -> tilewright_ir::Region {
 #[track_caller]
 fn assert_invalid(reason: &str, append: impl FnOnce(&mut Builder, Value)) {
     let mut kernel = product(Plant::Nothing);
-    let region = last_role(&kernel);
+    let region = last_partition(&kernel);
     let mut b = Builder::new(&mut kernel, region);
     let tile = b.splat(1, &[8, 8]);
     append(&mut b, tile);
@@ -279,12 +281,12 @@ fn shared_memory_has_one_owner_and_no_overlap() {
         b.kernel.buffers.values_mut().for_each(|data| data.offset = 0)
     });
     assert_invalid("misaligned", |b, _| b.kernel.buffers.values_mut().for_each(|data| data.offset += 16));
-    assert_invalid("needs a clustered ring", |b, _| {
-        b.kernel.rings.values_mut().for_each(|ring| ring.clustered = false)
+    assert_invalid("needs a clustered pipeline", |b, _| {
+        b.kernel.pipelines.values_mut().for_each(|pipeline| pipeline.clustered = false)
     });
-    assert_invalid("two roles fill ring0", |b, _| b.effect(Op::Commit(Ring::from_u32(0))));
+    assert_invalid("two partitions fill pipeline0", |b, _| b.effect(Op::Commit(Pipeline::from_u32(0))));
     assert_invalid("does not fill a slot", |b, value| {
-        b.effect(Op::Stash { value, to: Slot { buffer: Buffer::from_u32(0), slot: None } })
+        b.effect(Op::SharedStore { value, to: Slot { buffer: Buffer::from_u32(0), slot: None } })
     });
 }
 

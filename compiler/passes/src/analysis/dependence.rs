@@ -45,7 +45,9 @@ impl Dependents {
             }
             let data = &kernel.insts[inst];
             match &data.op {
-                Op::Roles(roles) => roles.iter().for_each(|role| self.spread(kernel, role.body, controlled)),
+                Op::Partitions(partitions) => {
+                    partitions.iter().for_each(|partition| self.spread(kernel, partition.body, controlled))
+                }
                 Op::For { count, init, body } => {
                     let steered = self.values.contains(count);
                     self.spread(kernel, *body, controlled || steered);

@@ -48,7 +48,7 @@ pub fn refuse_races(kernel: &Kernel) -> Result<(), Refusal> {
         for (index, later) in near.iter().enumerate() {
             near[..index].iter().try_for_each(|earlier| earlier.compare(later, &along_axis, Clashes::All))?;
         }
-        // A ring buffer counts on a `dyn` axis being no longer than the ring.
+        // A ring buffer counts on a `dyn` axis being no longer than the pipeline.
         let clashes = if last.is_some() { Clashes::All } else { Clashes::WithLoads };
         for far in periods(kernel, &along_axis).chain(last).filter(|&far| far > NEAR && has(axis, far)) {
             origin.compare(&along(axis, far), &along_axis, clashes)?;

@@ -1,13 +1,13 @@
 //! Removes whatever no effect needs, loop-carried values included.
 //!
-//! The caller says which effects count, so the same pass cuts one role out of a copy of the whole kernel.
+//! The caller says which effects count, so the same pass cuts one partition out of a copy of the whole kernel.
 
 use crate::analysis::slice::Slice;
 use tilewright_ir::{Kernel, Op, Region, Value};
 
 pub fn remove_dead_code(kernel: &mut Kernel, region: Region, counts: impl Fn(&Op) -> bool) {
     // A tile-level kernel keeps its `Tiles`, even an empty one.
-    let live = Slice::of(kernel, region, |op| counts(op) || matches!(op, Op::Tiles { .. } | Op::Roles(_)));
+    let live = Slice::of(kernel, region, |op| counts(op) || matches!(op, Op::Tiles { .. } | Op::Partitions(_)));
     sweep(kernel, region, &live);
 }
 

@@ -1,12 +1,12 @@
 //! Completes the plan's shared memory with what follows from layouts, and refuses tiles that no thread could hold.
 
-use crate::edit::{Uses, uses};
-use crate::{Refusal, Remark};
-use std::ops::Range;
 use crate::context::Context;
+use crate::edit::{Uses, uses};
 use crate::plan::KernelPlan;
 use crate::plan::shared_memory::{BARRIER_BYTES, MAILBOX_SLOTS, place};
-use tilewright_ir::{InstData, Kernel, Layout, Op, Owner, Role, Value};
+use crate::{Refusal, Remark};
+use std::ops::Range;
+use tilewright_ir::{InstData, Kernel, Layout, Op, Owner, Partition, Value};
 
 /// A tile passes through too small a scratch memory in rounds: at most about so many, of at least so many bytes.
 const MOST_ROUNDS: u32 = 16;
@@ -15,9 +15,9 @@ const LEAST_ROUND_BYTES: u32 = 1024;
 /// Where things other than buffers are in a block's shared memory.
 #[derive(Clone, Debug)]
 pub struct SharedMemory {
-    /// Of each ring between roles, the full barriers; the empty ones follow.
+    /// Of each pipeline between partitions, the full barriers; the empty ones follow.
     pub barriers: Vec<u32>,
-    /// Of each role, the space through which its threads exchange values.
+    /// Of each partition, the space through which its threads exchange values.
     pub scratch: Vec<Range<u32>>,
     /// The line of a tile that is too large for that space, and so passes through it in several rounds.
     pub remark: Option<Remark>,
@@ -29,11 +29,11 @@ pub struct SharedMemory {
 }
 
 /// The result may be more than a block can have.
-pub fn allocate_shared(kernel: &mut Kernel, cx: Context, plan: &KernelPlan, roles: &[Role]) -> SharedMemory {
-    let least = lay_out(kernel, cx, plan, roles, 0);
+pub fn allocate_shared(kernel: &mut Kernel, cx: Context, plan: &KernelPlan, partitions: &[Partition]) -> SharedMemory {
+    let least = lay_out(kernel, cx, plan, partitions, 0);
     match plan.shared.limit.checked_sub(least.bytes) {
-        None => lay_out(kernel, cx, plan, roles, least.bytes - plan.shared.limit),
-        Some(spare) if deepen_staging(kernel, cx, spare) => lay_out(kernel, cx, plan, roles, 0),
+        None => lay_out(kernel, cx, plan, partitions, least.bytes - plan.shared.limit),
+        Some(spare) if deepen_staging(kernel, cx, spare) => lay_out(kernel, cx, plan, partitions, 0),
         Some(_) => least,
     }
 }
@@ -43,7 +43,7 @@ pub fn allocate_shared(kernel: &mut Kernel, cx: Context, plan: &KernelPlan, role
 fn deepen_staging(kernel: &mut Kernel, cx: Context, spare: u32) -> bool {
     let mut left = spare;
     for inst in kernel.walk(kernel.body) {
-        let Op::BulkStore { value, staging, .. } = kernel.insts[inst].op else { continue };
+        let Op::TmaStore { value, staging, .. } = kernel.insts[inst].op else { continue };
         let elements = kernel.ty(value).elements() as u32;
         let (buffer, warps) = (&mut kernel.buffers[staging], cx.schedule.warps);
         let (pieces, each) = (elements / (buffer.rows * buffer.columns * warps), buffer.stride * warps);
@@ -56,8 +56,8 @@ fn deepen_staging(kernel: &mut Kernel, cx: Context, spare: u32) -> bool {
     left < spare
 }
 
-/// `cut` is the bytes that the computing role's scratch memory should give up.
-fn lay_out(kernel: &mut Kernel, cx: Context, plan: &KernelPlan, roles: &[Role], cut: u32) -> SharedMemory {
+/// `cut` is the bytes that the computing partition's scratch memory should give up.
+fn lay_out(kernel: &mut Kernel, cx: Context, plan: &KernelPlan, partitions: &[Partition], cut: u32) -> SharedMemory {
     let mut end = place(&mut kernel.buffers, &plan.lifetimes);
     let mut take = |bytes: u32, alignment: u32| {
         let start = end.checked_next_multiple_of(alignment).unwrap_or(u32::MAX);
@@ -65,12 +65,13 @@ fn lay_out(kernel: &mut Kernel, cx: Context, plan: &KernelPlan, roles: &[Role], 
         start
     };
     let (uses, mut remark) = (uses(kernel, kernel.body), None);
-    let scratch_of = |role: &Role| {
-        let insts = kernel.walk(role.body).into_iter().map(|inst| &kernel.insts[inst]);
-        let (exchanged, line) = insts.clone().map(|it| (exchanged_bytes(kernel, &uses, it), it.line.0)).max().unwrap_or_default();
+    let scratch_of = |partition: &Partition| {
+        let insts = kernel.walk(partition.body).into_iter().map(|inst| &kernel.insts[inst]);
+        let (exchanged, line) =
+            insts.clone().map(|it| (exchanged_bytes(kernel, &uses, it), it.line.0)).max().unwrap_or_default();
         let room = exchanged.saturating_sub(cut).max(exchanged / MOST_ROUNDS).max(LEAST_ROUND_BYTES) / 128 * 128;
-        let room = if cut > 0 && role.first_warp == 0 { room.min(exchanged) } else { exchanged };
-        let bytes = insts.map(|inst| combined_bytes(kernel, cx, role, inst)).fold(room, u32::max);
+        let room = if cut > 0 && partition.first_warp == 0 { room.min(exchanged) } else { exchanged };
+        let bytes = insts.map(|inst| combined_bytes(kernel, cx, partition, inst)).fold(room, u32::max);
         if bytes < exchanged {
             let reason = format!(
                 "a tile changes layout through shared memory in {} rounds, for lack of room. Use smaller tiles",
@@ -81,9 +82,9 @@ fn lay_out(kernel: &mut Kernel, cx: Context, plan: &KernelPlan, roles: &[Role], 
         let start = take(bytes, 16);
         start..start.saturating_add(bytes)
     };
-    let scratch = roles.iter().map(scratch_of).collect();
-    let between_roles = kernel.rings.values().filter(|ring| !ring.local);
-    let barriers = between_roles.map(|ring| take(2 * ring.slots * BARRIER_BYTES, BARRIER_BYTES)).collect();
+    let scratch = partitions.iter().map(scratch_of).collect();
+    let between_partitions = kernel.pipelines.values().filter(|pipeline| !pipeline.local);
+    let barriers = between_partitions.map(|pipeline| take(2 * pipeline.slots * BARRIER_BYTES, BARRIER_BYTES)).collect();
     let inbox_bytes = |op: &Op| {
         Some(2 * BARRIER_BYTES + (kernel.cluster - 1) * sent_bytes(kernel, cx.schedule.warps * cx.gpu.lanes, op)?)
     };
@@ -134,7 +135,7 @@ fn exchanged_bytes(kernel: &Kernel, uses: &Uses, inst: &InstData) -> u32 {
 }
 
 /// The bytes of the partial results that the warps of a reduction or a scan give each other.
-fn combined_bytes(kernel: &Kernel, cx: Context, role: &Role, inst: &InstData) -> u32 {
+fn combined_bytes(kernel: &Kernel, cx: Context, partition: &Partition, inst: &InstData) -> u32 {
     let layout = |value: Value| kernel.layout(value).expect("tiles have their layouts");
     match inst.op {
         Op::Reduce { value, axis, .. } if warps_along(layout(value), axis) > 1 => {
@@ -142,7 +143,7 @@ fn combined_bytes(kernel: &Kernel, cx: Context, role: &Role, inst: &InstData) ->
             4 * warps_along(layout(value), axis) * (0..kept.rank()).map(|axis| kept.extent(axis)).product::<u32>()
         }
         Op::Scan { value, axis } if warps_along(layout(value), axis) > 1 => {
-            4 * layout(value).registers() / layout(value).run(axis) * role.warps * cx.gpu.lanes
+            4 * layout(value).registers() / layout(value).run(axis) * partition.warps * cx.gpu.lanes
         }
         _ => 0,
     }
@@ -150,13 +151,13 @@ fn combined_bytes(kernel: &Kernel, cx: Context, role: &Role, inst: &InstData) ->
 
 /// The most elements of one tile in a thread. Past its registers, they spill.
 const MAX_ELEMENTS: u32 = 1024;
-/// The most operations on single registers in a role. The time to compile grows faster than they do.
+/// The most operations on single registers in a partition. The time to compile grows faster than they do.
 const MAX_OPERATIONS: u32 = 60_000;
 
 /// Refuses a tile that no thread could hold, or too much code, before any time goes into compiling it.
-pub fn check_tiles(kernel: &Kernel, cx: Context, role: &Role) -> Result<(), Refusal> {
+pub fn check_tiles(kernel: &Kernel, cx: Context, partition: &Partition) -> Result<(), Refusal> {
     let mut operations = 0;
-    for inst in kernel.walk(role.body).into_iter().map(|inst| &kernel.insts[inst]) {
+    for inst in kernel.walk(partition.body).into_iter().map(|inst| &kernel.insts[inst]) {
         for &value in &inst.results {
             let each = kernel.layout(value).map_or(1, Layout::registers);
             if each > MAX_ELEMENTS {
@@ -164,7 +165,7 @@ pub fn check_tiles(kernel: &Kernel, cx: Context, role: &Role) -> Result<(), Refu
                     "a tile of {} is too large for the target: each thread of {} warps would hold {each} elements, \
                      and has {} registers",
                     kernel.ty(value),
-                    role.warps,
+                    partition.warps,
                     cx.gpu.thread_registers
                 );
                 return Err(Refusal::at(inst.line, reason));

@@ -1,4 +1,4 @@
-//! Gives every tile of a role a layout, in three walks.
+//! Gives every tile of a partition a layout, in three walks.
 //!
 //! 1. *Anchor*, forwards. A matrix instruction fixes its accumulator's layout, and that flows on through elementwise
 //!    operations, reductions and loops. Whatever else must exist in one layout only gets the default for its shape.
@@ -8,18 +8,20 @@
 
 use crate::context::Context;
 use crate::lower::transposes::transposed_loads;
-use crate::plan::buffers::{copy_layout, turning_layout};
+use crate::plan::buffers::{copy_layout, transposing_layout};
 use crate::plan::tiling::Tiling;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
-use tilewright_ir::{Builder, Def, Index, Inst, InstData, Kernel, Layout, Line, Op, Operand, Region, Role, Slot, Value, View};
+use tilewright_ir::{
+    Builder, Def, Index, Inst, InstData, Kernel, Layout, Line, Op, Operand, Partition, Region, Slot, Value, View,
+};
 
-pub fn assign_layouts(kernel: &mut Kernel, cx: Context, role: &Role) {
+pub fn assign_layouts(kernel: &mut Kernel, cx: Context, partition: &Partition) {
     let mut plan = Layouts {
         cx,
-        warps: role.warps,
+        warps: partition.warps,
         awkward: FxHashSet::default(),
-        transposed: transposed_loads(kernel, cx, role),
+        transposed: transposed_loads(kernel, cx, partition),
         anchors: FxHashMap::default(),
         demands: FxHashMap::default(),
     };
@@ -27,16 +29,17 @@ pub fn assign_layouts(kernel: &mut Kernel, cx: Context, role: &Role) {
         // The second walk carries what the first learnt at the ends of loops back to their starts. The third
         // leaves loops as they are, so that every other anchor follows from the final ones.
         for move_loops in [true, true, false] {
-            plan.anchor(kernel, role.body, move_loops);
+            plan.anchor(kernel, partition.body, move_loops);
         }
-        plan.demand(kernel, role.body, &[]);
-        let Some(value) = kernel.walk(role.body).into_iter().find_map(|inst| plan.splits_codes(kernel, inst)) else {
+        plan.demand(kernel, partition.body, &[]);
+        let Some(value) = kernel.walk(partition.body).into_iter().find_map(|inst| plan.splits_codes(kernel, inst))
+        else {
             break;
         };
         plan.awkward.insert(value);
         (plan.anchors, plan.demands) = Default::default();
     }
-    plan.supply(kernel, role.body, &[], &mut FxHashMap::default());
+    plan.supply(kernel, partition.body, &[], &mut FxHashMap::default());
 }
 
 #[derive(Clone)]
@@ -83,7 +86,8 @@ impl Layouts<'_> {
     /// lies across the rows that are written, so it changes layout first.
     fn written(&self, kernel: &Kernel, view: &View, value: Value) -> Anchor {
         let spanning = view.operands().into_iter().filter(|&index| kernel.ty(index).shape == kernel.ty(value).shape);
-        let anchor = self.strongest([value].into_iter().chain(spanning)).filter(|it| it.source != Source::TransposedLoad);
+        let anchor =
+            self.strongest([value].into_iter().chain(spanning)).filter(|it| it.source != Source::TransposedLoad);
         anchor.unwrap_or_else(|| self.by_shape(kernel, value))
     }
 
@@ -183,15 +187,15 @@ impl Layouts<'_> {
             Op::Reshape(value) if !self.anchors.contains_key(value) => {
                 results[0].reshaped(shape, &kernel.ty(*value).shape).map_or_else(|| own(value), |layout| vec![layout])
             }
-            Op::Stash { value, to: Slot { buffer, slot: Some(_) } } => {
+            Op::SharedStore { value, to: Slot { buffer, slot: Some(_) } } => {
                 let (buffer, gpu) = (&kernel.buffers[*buffer], self.cx.gpu);
                 let tile = match kernel.op_of(*value) {
-                    Some(Op::Transpose { .. }) => turning_layout(buffer, gpu.lanes, self.warps),
+                    Some(Op::Transpose { .. }) => transposing_layout(buffer, gpu.lanes, self.warps),
                     _ => copy_layout(buffer, kernel.ty(*value).shape.len(), gpu, self.warps),
                 };
                 vec![tile, scalar()]
             }
-            Op::Reduce { value, .. } | Op::Reshape(value) | Op::Stash { value, .. } => own(value),
+            Op::Reduce { value, .. } | Op::Reshape(value) | Op::SharedStore { value, .. } => own(value),
             Op::Dequantize { codes, scales } => {
                 let factor =
                     |value: &Value| (shape.iter().product::<u32>() as u64 / kernel.ty(*value).elements()) as u32;
@@ -201,7 +205,7 @@ impl Layouts<'_> {
             }
             Op::Load(view) => index_layouts(kernel, view, &results[0]),
             Op::Store(view, value) => access(view, self.written(kernel, view, *value).layout),
-            Op::BulkStore { to, plan, .. } => access(to, Tiling::of(self.cx.gpu, *plan).accumulator()),
+            Op::TmaStore { to, plan, .. } => access(to, Tiling::of(self.cx.gpu, *plan).accumulator()),
             Op::AtomicAdd(view, _) => access(view, results[0].clone()),
             Op::Copy { from, to, .. } => {
                 let tile = copy_layout(
@@ -216,7 +220,8 @@ impl Layouts<'_> {
             Op::Mma { a, b, plan, .. } | Op::ScaledMma { a, b, plan, .. } | Op::StripMma { a, b, plan, .. } => {
                 let tiling = Tiling::of(self.cx.gpu, *plan);
                 let held = |operand: &Operand| if let Operand::Registers(tile) = operand { Some(*tile) } else { None };
-                let like_sums = self.strongest([a, b].into_iter().filter_map(held)).is_some_and(|it| it.source == Source::Mma);
+                let like_sums =
+                    self.strongest([a, b].into_iter().filter_map(held)).is_some_and(|it| it.source == Source::Mma);
                 let for_operand = |(operand, is_second): (&Operand, bool)| match operand {
                     Operand::Registers(band) if matches!(kernel.op_of(*band), Some(Op::LoadBand { .. })) => {
                         own(band).pop()

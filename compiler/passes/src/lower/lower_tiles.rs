@@ -155,7 +155,7 @@ fn store_only_if(kernel: &mut Kernel, region: Region, condition: Value) {
     let stores = kernel.ops(region).filter(|op| op.writes_tensor());
     let written: Vec<_> = stores.filter_map(Op::view).map(|view| view.tensor).collect();
     rebuild_all(kernel, region, |b, inst| match &mut b.kernel.insts[inst].op {
-        Op::Store(..) | Op::BulkStore { .. } => b.when(condition, |b| b.append(inst)),
+        Op::Store(..) | Op::TmaStore { .. } => b.when(condition, |b| b.append(inst)),
         Op::Load(view) if written.contains(&view.tensor) => {
             view.only_if = Some(condition);
             b.append(inst);

@@ -8,7 +8,7 @@ pub mod order_accesses;
 pub mod overlap_launch;
 pub mod pipeline;
 pub mod share_lookups;
+pub mod specialize_warps;
 pub mod split_loop;
-pub mod split_roles;
 pub mod stage_loads;
 mod transposes;

@@ -1,6 +1,6 @@
 //! Lets a kernel start while the one before it finishes.
 //!
-//! Every role waits for that kernel before it touches memory, and no sooner. Memory would then stand idle until the first loads are
+//! Every partition waits for that kernel before it touches memory, and no sooner. Memory would then stand idle until the first loads are
 //! under way, so with `prefetch` the producer first runs a cut-down copy of itself, which only warms the cache:
 //!
 //! ```text
@@ -14,20 +14,20 @@ use crate::analysis::alignment::is_weight;
 use crate::canonicalize::dead_code::remove_dead_code;
 use crate::context::Context;
 use crate::edit::{Renames, copy_region, ops_within, rebuild};
-use tilewright_ir::{BinaryOp, Builder, CompareOp, Engine, Kernel, Op, Region, Role, Value};
+use tilewright_ir::{BinaryOp, Builder, CompareOp, Engine, Kernel, Op, Partition, Region, Value};
 
-pub fn overlap_launch(kernel: &mut Kernel, cx: Context, roles: &[Role]) {
+pub fn overlap_launch(kernel: &mut Kernel, cx: Context, partitions: &[Partition]) {
     // With `early`, the next kernel has been let start already.
     let wait: &[Op] =
         if cx.schedule.early == 1 { &[Op::AwaitPrevious] } else { &[Op::AwaitPrevious, Op::LaunchDependents] };
-    for (number, role) in roles.iter().enumerate().filter(|_| cx.gpu.overlaps_launches) {
+    for (number, partition) in partitions.iter().enumerate().filter(|_| cx.gpu.overlaps_launches) {
         let early = match (number, cx.schedule.prefetch) {
             (0, _) | (_, 0) => kernel.new_region(&[]),
-            (_, steps) => prefetching_copy(kernel, role.body, steps),
+            (_, steps) => prefetching_copy(kernel, partition.body, steps),
         };
-        wait_late(kernel, role.body, wait);
+        wait_late(kernel, partition.body, wait);
         let early = kernel.regions[early].insts.clone();
-        kernel.regions[role.body].insts.splice(0..0, early);
+        kernel.regions[partition.body].insts.splice(0..0, early);
     }
 }
 
@@ -40,15 +40,15 @@ fn first_to_wait(kernel: &Kernel, region: Region) -> usize {
 
 /// In a loop over tiles, the first step waits, once it has worked out which tile is its own. A block with no tile waits
 /// too, since the next kernel takes this one's end for the end of all before it.
-fn wait_late(kernel: &mut Kernel, role: Region, wait: &[Op]) {
-    let place = first_to_wait(kernel, role);
-    match kernel.regions[role].insts.get(place).map(|&inst| &kernel.insts[inst].op) {
+fn wait_late(kernel: &mut Kernel, partition: Region, wait: &[Op]) {
+    let place = first_to_wait(kernel, partition);
+    match kernel.regions[partition].insts.get(place).map(|&inst| &kernel.insts[inst].op) {
         Some(&Op::For { count, body, .. }) => {
             let step = kernel.regions[body].params[0];
             insert(kernel, body, first_to_wait(kernel, body), |b| wait_unless_positive(b, step, wait));
-            insert(kernel, role, place, |b| wait_unless_positive(b, count, wait));
+            insert(kernel, partition, place, |b| wait_unless_positive(b, count, wait));
         }
-        _ => insert(kernel, role, place, |b| wait.iter().for_each(|op| b.effect(op.clone()))),
+        _ => insert(kernel, partition, place, |b| wait.iter().for_each(|op| b.effect(op.clone()))),
     }
 }
 
@@ -69,7 +69,7 @@ fn prefetching_copy(kernel: &mut Kernel, producer: Region, steps: u32) -> Region
     for region in kernel.nested_regions(copy) {
         rebuild(kernel, region, |b, inst| {
             b.kernel.insts[inst].op = match b.kernel.insts[inst].op.clone() {
-                Op::Copy { from, to, engine: Engine::Bulk { multicast } } if is_weight(b.kernel, &from) => {
+                Op::Copy { from, to, engine: Engine::Tma { multicast } } if is_weight(b.kernel, &from) => {
                     Op::Prefetch { from, buffer: to.buffer, multicast }
                 }
                 Op::For { count, init, body } => {

@@ -5,7 +5,7 @@
 //!
 //! ```text
 //! e = load expert[b]                 e = load expert[b]; same = e == load expert[neighbour of b]
-//! copy.multicast w[e, n, k]    =>    if same { copy.multicast w[e, n, k] } else { copy.bulk w[e, n, k] }
+//! copy.multicast w[e, n, k]    =>    if same { copy.multicast w[e, n, k] } else { copy.tma w[e, n, k] }
 //! ```
 
 use crate::analysis::sharing::ClusterAxis;
@@ -21,7 +21,7 @@ pub fn share_lookups(kernel: &mut Kernel, cx: Context) {
         return;
     };
     let looked_up = |op: &Op| match op {
-        Op::Copy { from, engine: Engine::Bulk { multicast: true }, .. } => axis.differing(from).collect(),
+        Op::Copy { from, engine: Engine::Tma { multicast: true }, .. } => axis.differing(from).collect(),
         _ => Vec::new(),
     };
     let chain = |value| (value, axis.lookup(kernel, value).expect("a copy that cannot be shared is not multicast"));
@@ -43,7 +43,7 @@ pub fn share_lookups(kernel: &mut Kernel, cx: Context) {
         };
         let [then, otherwise] = [true, false].map(|multicast| {
             b.nest(&[], |b, _| {
-                b.effect(Op::Copy { from: from.clone(), to, engine: Engine::Bulk { multicast } });
+                b.effect(Op::Copy { from: from.clone(), to, engine: Engine::Tma { multicast } });
                 vec![]
             })
         });

@@ -1,34 +1,34 @@
 //! Turns dots into matrix instructions, and gives each load and store the route that the plan has for it.
 //!
 //! ```text
-//! a = load x[rows, k]              p = acquire ring; c = wait ring
-//! b = load w[n, k]           =>    copy x[rows, k] to buffer0[p]; copy w[n, k] to buffer1[p]; commit ring
-//! acc = dot(a, b.T, acc)           acc = mma(buffer0[c], buffer1[c], acc); release ring
+//! a = load x[rows, k]              p = acquire pipeline; c = wait pipeline
+//! b = load w[n, k]           =>    copy x[rows, k] to buffer0[p]; copy w[n, k] to buffer1[p]; commit pipeline
+//! acc = dot(a, b.T, acc)           acc = mma(buffer0[c], buffer1[c], acc); release pipeline
 //! ```
 //!
-//! The result holds both ends of each ring, and treats matrix instructions as if they completed at once. The pipeliner and
-//! `split_roles` give it meaning again.
+//! The result holds both ends of each pipeline, and treats matrix instructions as if they completed at once. The pipeliner and
+//! `specialize_warps` give it meaning again.
 
 use crate::context::Context;
 use crate::edit::{define, rebuild};
 use crate::plan::tiling::Tiling;
 use crate::plan::{DotPlan, Group, KernelPlan, Place, Route, Staged};
 use rustc_hash::{FxHashMap, FxHashSet};
-use tilewright_ir::{Builder, Elem, Engine, Few, Inst, Kernel, Op, Operand, Ring, Slot, Type, Value, View};
+use tilewright_ir::{Builder, Elem, Engine, Few, Inst, Kernel, Op, Operand, Pipeline, Slot, Type, Value, View};
 
 pub fn stage_loads(kernel: &mut Kernel, cx: Context, plan: &KernelPlan) {
-    (kernel.buffers, kernel.rings) = (plan.buffers.clone(), plan.rings.clone());
+    (kernel.buffers, kernel.pipelines) = (plan.buffers.clone(), plan.pipelines.clone());
     let mut stager = Stager { cx, plan, slots: FxHashMap::default(), band: None };
-    let (mut loads, mut releases) = (FxHashMap::default(), FxHashMap::<Inst, Few<Ring>>::default());
+    let (mut loads, mut releases) = (FxHashMap::default(), FxHashMap::<Inst, Few<Pipeline>>::default());
     for group in &plan.groups {
         loads.extend(group.loads.iter().map(|&load| (plan.accesses[load].inst, (load, group))));
-        releases.entry(group.last_reader).or_default().push(group.ring);
+        releases.entry(group.last_reader).or_default().push(group.pipeline);
     }
     for access in &plan.accesses {
         let op = &mut kernel.insts[access.inst].op;
         op.view_mut().expect("an access has a view").mode = access.mode;
         if let (Route::Tma { staging, plan }, Op::Store(to, value)) = (access.route, &*op) {
-            *op = Op::BulkStore { to: to.clone(), value: *value, staging, plan };
+            *op = Op::TmaStore { to: to.clone(), value: *value, staging, plan };
         }
     }
     let tiled = plan.dots.iter().filter(|dot| dot.tiling.is_ok());
@@ -48,7 +48,7 @@ pub fn stage_loads(kernel: &mut Kernel, cx: Context, plan: &KernelPlan) {
             } else if !b.kernel.insts[inst].results.iter().any(|result| dropped.contains(result)) {
                 b.append(inst);
             }
-            releases.get(&inst).into_iter().flatten().for_each(|&ring| b.effect(Op::Release(ring)));
+            releases.get(&inst).into_iter().flatten().for_each(|&pipeline| b.effect(Op::Release(pipeline)));
         });
     }
     // The transposes of staged tiles are left with no operands and no users.
@@ -75,7 +75,7 @@ impl Stager<'_> {
     fn load(&mut self, b: &mut Builder, load: usize, group: &Group) {
         if group.loads[0] == load {
             let numbers =
-                [Op::Acquire(group.ring), Op::Wait(group.ring)].map(|op| b.value(op, Type::scalar(Elem::I32)));
+                [Op::Acquire(group.pipeline), Op::Wait(group.pipeline)].map(|op| b.value(op, Type::scalar(Elem::I32)));
             self.slots.extend(group.loads.iter().map(|&load| (load, numbers)));
         }
         let (inst, staged) = (self.plan.accesses[load].inst, self.plan.staged(load));
@@ -83,16 +83,16 @@ impl Stager<'_> {
         let to = Slot { buffer: staged.buffer, slot: Some(self.slots[&load][0]) };
         if !self.cx.gpu.specializes_warps && staged.engine == Engine::Threads {
             let value = through_registers(b, from, staged);
-            b.effect(Op::Stash { value, to });
+            b.effect(Op::SharedStore { value, to });
         } else {
             b.effect(Op::Copy { from, to, engine: staged.engine });
         }
         if staged.is_read_back {
-            b.kernel.insts[inst].op = Op::Fetch(self.full_slot(load));
+            b.kernel.insts[inst].op = Op::SharedLoad(self.full_slot(load));
             b.append(inst);
         }
         if group.loads.last() == Some(&load) {
-            b.effect(Op::Commit(group.ring));
+            b.effect(Op::Commit(group.pipeline));
         }
     }
 
@@ -126,7 +126,7 @@ impl Stager<'_> {
         };
         let Place::Stored(buffer) = place else { return Operand::Registers(value) };
         let to = Slot { buffer, slot: None };
-        for op in [Op::Barrier, Op::Stash { value, to }, Op::Barrier] {
+        for op in [Op::Barrier, Op::SharedStore { value, to }, Op::Barrier] {
             b.effect(op);
         }
         Operand::Shared { slot: to, transposed: false }
@@ -148,7 +148,7 @@ impl Stager<'_> {
         while let Some(strip) = strips.next() {
             let mut own = operands;
             if let (Operand::Shared { slot: from, transposed: false }, true) = (operands[down], shares_bands) {
-                // A buffer outside rings is written again for each dot.
+                // A buffer outside pipelines is written again for each dot.
                 let is_same = |place| place == (from, strip.band) && (from.slot.is_some() || strip.column > 0);
                 let ty = Type::tile(b.kernel.buffers[from.buffer].elem, &[plan.band_rows(), plan.depth]);
                 let known = self.band.filter(|&(place, _)| is_same(place)).map(|(_, rows)| rows);
@@ -166,11 +166,11 @@ impl Stager<'_> {
 }
 
 /// Loads a view, and makes of it what its buffer holds.
-fn through_registers(b: &mut Builder, from: View, Staged { tile, is_turned, .. }: Staged) -> Value {
+fn through_registers(b: &mut Builder, from: View, Staged { tile, is_transposed, .. }: Staged) -> Value {
     let loaded = b.load(from);
     let value = match b.kernel.op_of(tile) {
         Some(Op::Halve(_)) => b.value(Op::Halve(loaded), b.ty(tile)),
         _ => b.cast(loaded, b.ty(tile).elem),
     };
-    if is_turned { b.transpose(value, &[1, 0]) } else { value }
+    if is_transposed { b.transpose(value, &[1, 0]) } else { value }
 }

@@ -6,22 +6,24 @@
 use crate::analysis::alignment::COPY_BYTES;
 use crate::context::Context;
 use rustc_hash::{FxHashMap, FxHashSet};
-use tilewright_ir::{Digit, Kernel, Layout, Op, Role, Type, Value};
+use tilewright_ir::{Digit, Kernel, Layout, Op, Partition, Type, Value};
 
 /// The most lanes side by side along a row of the loaded tile.
 const LANES_ACROSS: u32 = 16;
 
-/// A role with matrix instructions has none, since those decide its layouts.
-pub fn transposed_loads(kernel: &Kernel, cx: Context, role: &Role) -> FxHashMap<Value, Layout> {
+/// A partition with matrix instructions has none, since those decide its layouts.
+pub fn transposed_loads(kernel: &Kernel, cx: Context, partition: &Partition) -> FxHashMap<Value, Layout> {
     let (mut found, mut seen) = (FxHashMap::default(), FxHashSet::default());
-    if kernel.ops(role.body).any(|op| op.matrix_operands().is_some()) {
+    if kernel.ops(partition.body).any(|op| op.matrix_operands().is_some()) {
         return found;
     }
     let transposed = |op: &Op| if let Op::Transpose { value, .. } = op { Some(*value) } else { None };
-    let mut left: Vec<_> = kernel.ops(role.body).filter_map(transposed).collect();
+    let mut left: Vec<_> = kernel.ops(partition.body).filter_map(transposed).collect();
     while let Some(value) = left.pop() {
         match kernel.op_of(value).filter(|_| seen.insert(value)) {
-            Some(Op::Load(_)) => found.extend(layout(kernel.ty(value), cx, role.warps).map(|layout| (value, layout))),
+            Some(Op::Load(_)) => {
+                found.extend(layout(kernel.ty(value), cx, partition.warps).map(|layout| (value, layout)))
+            }
             Some(op) if op.is_elementwise() => left.extend(op.operands()),
             _ => {}
         }
@@ -37,14 +39,17 @@ fn layout(ty: &Type, cx: Context, warps: u32) -> Option<Layout> {
     }
     let across = 1 << ((columns / wide) | LANES_ACROSS).trailing_zeros();
     let mut heights = (1..=wide.ilog2()).rev().map(|bits| 1 << bits);
-    let blocked = heights.find_map(|high| blocked([rows, columns], [high, wide], [cx.gpu.lanes / across, across], warps));
+    let blocked =
+        heights.find_map(|high| blocked([rows, columns], [high, wide], [cx.gpu.lanes / across, across], warps));
     Some(blocked.unwrap_or_else(|| cx.default_layout(&ty.shape, warps)))
 }
 
 /// Each thread has a `block` of neighbours, and a warp has `lanes` of those down and across. `None` unless all warps get
 /// equal numbers of whole blocks.
 fn blocked(shape: [u32; 2], block: [u32; 2], lanes: [u32; 2], warps: u32) -> Option<Layout> {
-    let count = |axis: usize| Some(block[axis] * lanes[axis]).filter(|&it| shape[axis].is_multiple_of(it)).map(|it| shape[axis] / it);
+    let count = |axis: usize| {
+        Some(block[axis] * lanes[axis]).filter(|&it| shape[axis].is_multiple_of(it)).map(|it| shape[axis] / it)
+    };
     let counts = [count(0)?, count(1)?];
     let common = |a: u32, b: u32| (1..=a).rfind(|&part| a.is_multiple_of(part) && b.is_multiple_of(part));
     let warps_across = common(warps, counts[1])?;

@@ -19,19 +19,21 @@ const LEAST_ROW_BYTES: u32 = 64;
 
 /// Gives every access its mode, and stages the loads that gain by it.
 pub fn route_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
-    let mut largest: Vec<_> = outline.accesses.iter().filter(|site| plan.unstaged > 0 && site.stageable.is_some()).collect();
+    let mut largest: Vec<_> =
+        outline.accesses.iter().filter(|site| plan.unstaged > 0 && site.stageable.is_some()).collect();
     largest.sort_by_key(|site| std::cmp::Reverse(site.ty.elements() * u64::from(site.ty.elem.bytes())));
     largest.truncate(plan.unstaged);
     for site in &outline.accesses {
         let has_room = largest.iter().all(|other| other.inst != site.inst);
-        let staged = site.stageable.as_ref().filter(|_| has_room).and_then(|load| stage(plan, outline, cx.gpu, site, load));
+        let staged =
+            site.stageable.as_ref().filter(|_| has_room).and_then(|load| stage(plan, outline, cx.gpu, site, load));
         let (engine, bytes) = (staged.map(|staged| staged.engine), site.ty.elem.bytes());
         let is_realigned = site.misalignment.is_some()
             && site.width * bytes <= NARROW_BYTES
             && site.ty.shape.last().is_some_and(|&len| len * bytes >= LEAST_ROW_BYTES)
             && engine.is_none_or(|engine| engine == Engine::Threads)
             && !matches!(outline.kernel.insts[site.inst].op, Op::AtomicAdd(..));
-        let evicts_first = cx.schedule.stream == 1 && site.is_weight && matches!(engine, Some(Engine::Bulk { .. }));
+        let evicts_first = cx.schedule.stream == 1 && site.is_weight && matches!(engine, Some(Engine::Tma { .. }));
         let mode = AccessMode { width: site.width, is_realigned, evicts_first };
         plan.accesses.push(AccessPlan { inst: site.inst, mode, route: staged.map_or(Route::Direct, Route::Staged) });
     }
@@ -39,35 +41,38 @@ pub fn route_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
 
 fn stage(plan: &mut KernelPlan, outline: &Outline, gpu: &Gpu, site: &AccessSite, load: &Stageable) -> Option<Staged> {
     let (value, elem) = (outline.kernel.insts[site.inst].results[0], outline.kernel.ty(load.tile).elem);
-    let for_instructions = |is_turned: bool| {
-        let swizzle =
-            load.readers.iter().map(|&reader| swizzle_for_reader(&plan.dots, outline, reader, is_turned)).min()??;
-        let [rows, columns] = [is_turned, !is_turned].map(|axis| site.ty.shape[usize::from(axis)]);
-        Some((buffer(elem, rows, columns, swizzle), load.tile, is_turned, false))
+    let for_instructions = |is_transposed: bool| {
+        let swizzle = load
+            .readers
+            .iter()
+            .map(|&reader| swizzle_for_reader(&plan.dots, outline, reader, is_transposed))
+            .min()??;
+        let [rows, columns] = [is_transposed, !is_transposed].map(|axis| site.ty.shape[usize::from(axis)]);
+        Some((buffer(elem, rows, columns, swizzle), load.tile, is_transposed, false))
     };
     let for_threads = || {
         let is_wanted = plan.dots[load.wanted_by?].tiling.is_ok();
         is_wanted.then(|| (buffer_for_threads(&site.ty), value, false, true))
     };
     let turned = || (!gpu.specializes_warps).then(|| for_instructions(true))?;
-    let (data, tile, is_turned, is_read_back) = for_instructions(false).or_else(turned).or_else(for_threads)?;
+    let (data, tile, is_transposed, is_read_back) = for_instructions(false).or_else(turned).or_else(for_threads)?;
     let is_converted = tile != value;
-    let engine = if is_turned || is_converted { Engine::Threads } else { engine_for(site, gpu, &data) };
-    Some(Staged { buffer: plan.add_buffer(data, ALWAYS), engine, is_read_back, tile, is_converted, is_turned })
+    let engine = if is_transposed || is_converted { Engine::Threads } else { engine_for(site, gpu, &data) };
+    Some(Staged { buffer: plan.add_buffer(data, ALWAYS), engine, is_read_back, tile, is_converted, is_transposed })
 }
 
-/// The widest swizzle with which a dot can read its operand from shared memory, if it can. `is_turned` says that the buffer
+/// The widest swizzle with which a dot can read its operand from shared memory, if it can. `is_transposed` says that the buffer
 /// holds the transpose of what is loaded.
 fn swizzle_for_reader(
     dots: &[DotPlan],
     outline: &Outline,
     Reader { dot, side }: Reader,
-    is_turned: bool,
+    is_transposed: bool,
 ) -> Option<u32> {
     let (tiling, site) = (dots[dot].tiling.as_ref().ok()?, &outline.dots[dot]);
     let (swizzle, own_side) = (|columns| swizzle_for(site.elem, columns), tiling.operand_on(side));
     // No instruction may start in the middle of a panel that runs along its rows or columns.
-    match site.operands[side].1 != is_turned {
+    match site.operands[side].1 != is_transposed {
         // Padding would lie outside the buffer.
         _ if tiling.shape[own_side] != site.shape[side] || tiling.depth != site.depth => None,
         false => swizzle(site.depth),
@@ -83,8 +88,8 @@ fn engine_for(site: &AccessSite, gpu: &Gpu, buffer: &BufferData) -> Engine {
     let in_order = || widest >= unit && site.is_near && buffer.panel_bytes() >= unit * gpu.lanes;
     if !gpu.async_bytes.contains(&widest.min(unit)) || (gpu.async_in_lane_order && !in_order()) {
         Engine::Threads
-    } else if gpu.bulk_box > 0 && widest == COPY_BYTES && buffer.swizzle > COPY_BYTES && site.is_box {
-        Engine::Bulk { multicast: false }
+    } else if gpu.tma_box > 0 && widest == COPY_BYTES && buffer.swizzle > COPY_BYTES && site.is_box {
+        Engine::Tma { multicast: false }
     } else {
         Engine::Async
     }
@@ -96,7 +101,7 @@ fn engine_for(site: &AccessSite, gpu: &Gpu, buffer: &BufferData) -> Engine {
 /// writes its own part piece by piece into its own slots, and TMA takes each piece away while the warp goes on. No warp waits
 /// for another, and the next tile starts before the stores have landed.
 pub fn route_stores(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
-    for (number, site) in outline.accesses.iter().enumerate().filter(|_| cx.gpu.bulk_box > 0) {
+    for (number, site) in outline.accesses.iter().enumerate().filter(|_| cx.gpu.tma_box > 0) {
         let Some((dot, starts)) = site.accumulator.filter(|_| site.ty.elem.bytes() == 2) else { continue };
         let (Ok(tiling), elem) = (plan.dots[dot].tiling.clone(), site.ty.elem) else { continue };
         let Some(swizzle) = swizzle_for(elem, tiling.group_columns()) else { continue };
@@ -105,7 +110,7 @@ pub fn route_stores(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
         // A TMA store cannot start at a negative index, so such a piece must lie wholly outside and be skipped.
         let is_skippable = starts.iter().zip(piece).all(|(start, size)| start.min >= 0 || start.is_multiple_of(size));
         let data = BufferData { slots: cx.schedule.warps, ..buffer(elem, piece[0], piece[1], piece[1] * elem.bytes()) };
-        if is_skippable && matches!(engine_for(site, cx.gpu, &data), Engine::Bulk { .. }) {
+        if is_skippable && matches!(engine_for(site, cx.gpu, &data), Engine::Tma { .. }) {
             plan.accesses[number].route = Route::Tma { staging: plan.add_buffer(data, ALWAYS), plan: tiling.plan };
         }
     }

@@ -11,7 +11,7 @@ pub fn swizzle_for(elem: Elem, columns: u32) -> Option<u32> {
 
 /// A buffer of one slot, not yet given its place.
 pub fn buffer(elem: Elem, rows: u32, columns: u32, swizzle: u32) -> BufferData {
-    BufferData { elem, rows, columns, swizzle, slots: 1, ring: None, offset: 0, stride: 0 }
+    BufferData { elem, rows, columns, swizzle, slots: 1, pipeline: None, offset: 0, stride: 0 }
 }
 
 /// A buffer for a tile of up to two axes that only threads read. With fewer it is a column.
@@ -43,7 +43,7 @@ pub fn copy_layout(buffer: &BufferData, rank: usize, gpu: &Gpu, mut warps: u32) 
 
 /// How threads share a tile that was loaded as the transpose of what its buffer holds. Each has a few neighbours both
 /// ways, so that its loads are wide and so are its stores, and the lanes of one store cover a panel's row.
-pub fn turning_layout(buffer: &BufferData, lanes: u32, warps: u32) -> Layout {
+pub fn transposing_layout(buffer: &BufferData, lanes: u32, warps: u32) -> Layout {
     let (loaded, stored) = (COPY_BYTES / buffer.elem.bytes(), COPY_BYTES / 2 / buffer.elem.bytes());
     let across = buffer.panel_columns() / stored;
     let down = (lanes / across).min(buffer.rows.div_ceil(loaded).next_power_of_two());

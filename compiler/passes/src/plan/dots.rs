@@ -39,7 +39,7 @@ pub fn place_operands(plan: &mut KernelPlan, outline: &Outline) {
     for (access, site) in outline.accesses.iter().enumerate() {
         let Some((staged, load)) = plan.accesses[access].staged().zip(site.stageable.as_ref()) else { continue };
         for &Reader { dot, side } in load.readers.iter().filter(|_| !staged.is_read_back) {
-            let transposed = outline.dots[dot].operands[side].1 != staged.is_turned;
+            let transposed = outline.dots[dot].operands[side].1 != staged.is_transposed;
             plan.dots[dot].operands[side] = Place::Staged { access, transposed };
         }
     }

@@ -116,8 +116,8 @@ impl Writer<'_> {
         let how = match (access.route, op) {
             (Route::Staged(staged), _) => {
                 let engine = match staged.engine {
-                    Engine::Bulk { multicast: true } => "a TMA multicast".to_owned(),
-                    Engine::Bulk { .. } => "TMA".to_owned(),
+                    Engine::Tma { multicast: true } => "a TMA multicast".to_owned(),
+                    Engine::Tma { .. } => "TMA".to_owned(),
                     Engine::Async => format!("asynchronous copies of up to {bytes} bytes"),
                     Engine::Threads => format!("loads of up to {bytes} bytes"),
                 };
@@ -130,7 +130,8 @@ impl Writer<'_> {
         };
         self.decide(access.inst, format!("{} of `{name}`: {how}", site.ty));
         if self.plan.unstaged > 0 && site.stageable.is_some() && access.staged().is_none() {
-            let reason = format!("shared memory has no room for `{name}`, so each warp loads it by itself. Use smaller tiles");
+            let reason =
+                format!("shared memory has no room for `{name}`, so each warp loads it by itself. Use smaller tiles");
             self.remark(access.inst, true, reason);
         }
         if site.is_strided && site.ty.elements() >= LARGE_TILE {
@@ -144,7 +145,7 @@ impl Writer<'_> {
             let why = self.cause(misalignment, COPY_BYTES / site.ty.elem.bytes());
             self.remark(access.inst, false, format!("`{name}` {loss}: {why}"));
         } else if access.staged().is_some_and(|staged| staged.engine == Engine::Async)
-            && self.planner.gpu.bulk_box > 0
+            && self.planner.gpu.tma_box > 0
             && site.ty.shape.len() == 2
         {
             let why =

@@ -17,7 +17,9 @@ use crate::context::Context;
 use crate::{Gpu, Refusal, Schedule};
 use cranelift_entity::PrimaryMap;
 use std::ops::Range;
-use tilewright_ir::{AccessMode, Buffer, BufferData, Engine, Few, Inst, Kernel, MmaPlan, Ring, RingData, Value};
+use tilewright_ir::{
+    AccessMode, Buffer, BufferData, Engine, Few, Inst, Kernel, MmaPlan, Pipeline, PipelineData, Value,
+};
 use tiling::{Misfit, Tiling};
 
 #[derive(Clone, Debug, Default)]
@@ -36,7 +38,7 @@ pub struct KernelPlan {
     /// The bytes of their sums that the others send to the first block.
     pub sent_bytes: u32,
     pub buffers: PrimaryMap<Buffer, BufferData>,
-    pub rings: PrimaryMap<Ring, RingData>,
+    pub pipelines: PrimaryMap<Pipeline, PipelineData>,
     /// For each buffer, the places in the kernel's text at which it is in use.
     pub(crate) lifetimes: Vec<Range<u32>>,
     /// The warps that only copy; 0 if the kernel is not warp-specialised.
@@ -111,15 +113,15 @@ pub struct Staged {
     pub(crate) tile: Value,
     /// Whether it is converted on its way, and whether it is transposed.
     pub is_converted: bool,
-    pub is_turned: bool,
+    pub is_transposed: bool,
 }
 
 /// Staged loads of one region that fill one slot together.
 #[derive(Clone, Debug)]
 pub(crate) struct Group {
     pub loads: Few<usize>,
-    pub ring: Ring,
-    /// Whether the ring has the depth that `stages` asks for.
+    pub pipeline: Pipeline,
+    /// Whether the pipeline has the depth that `stages` asks for.
     pub is_deep: bool,
     /// The instruction of the region after which the slot is free.
     pub last_reader: Inst,
@@ -134,12 +136,12 @@ pub struct LoopPlan {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Overlap {
-    /// The computing warps fill this ring themselves, so many steps ahead. A producer runs ahead of its own accord.
-    CopiesAhead(Ring, u32),
+    /// The computing warps fill this pipeline themselves, so many steps ahead. A producer runs ahead of its own accord.
+    CopiesAhead(Pipeline, u32),
     /// These loads run one step ahead, into registers.
     LoadsAhead(Few<Inst>),
-    /// The dots run on into the next step, so this ring's slot is released one step late.
-    ReleaseBehind(Ring),
+    /// The dots run on into the next step, so this pipeline's slot is released one step late.
+    ReleaseBehind(Pipeline),
     /// These dots, and all that depends on them, run one step late.
     DotsBehind(Few<Inst>),
 }
@@ -148,7 +150,9 @@ impl KernelPlan {
     /// Whether a load can give up its buffer, as the last way to save shared memory. Only warp-level instructions take both
     /// operands from registers.
     pub(crate) fn can_unstage(&self) -> bool {
-        self.schedule.stages == 1 && self.schedule.resident == 1 && self.rings.values().any(|ring| ring.local)
+        self.schedule.stages == 1
+            && self.schedule.resident == 1
+            && self.pipelines.values().any(|pipeline| pipeline.local)
     }
 }
 
@@ -186,10 +190,19 @@ impl<'k> Planner<'k> {
     }
 
     /// Leaves so many of the largest loads unstaged, or as many more as it takes for the buffers to fit.
-    pub(crate) fn plan_from(&self, schedule: &Schedule, trims_stages: bool, unstaged: usize) -> Result<KernelPlan, Refusal> {
+    pub(crate) fn plan_from(
+        &self,
+        schedule: &Schedule,
+        trims_stages: bool,
+        unstaged: usize,
+    ) -> Result<KernelPlan, Refusal> {
         let mut plan = self.make(schedule, trims_stages, unstaged)?;
         while let Err(refusal) = shared_memory::check(shared_memory::certain_bytes(&plan), plan.shared.limit) {
-            plan = self.make(&plan.schedule, trims_stages, plan.can_unstage().then_some(plan.unstaged + 1).ok_or(refusal)?)?;
+            plan = self.make(
+                &plan.schedule,
+                trims_stages,
+                plan.can_unstage().then_some(plan.unstaged + 1).ok_or(refusal)?,
+            )?;
         }
         Ok(plan)
     }
@@ -202,7 +215,8 @@ impl<'k> Planner<'k> {
         let sent_bytes = sums
             .map(|&sum| 4 * (schedule.split - 1) * outline.kernel.ty(sum).elements() as u32)
             .fold(0, u32::saturating_add);
-        let mut plan = KernelPlan { schedule: schedule.clone(), dots, unstaged, split_loop, sent_bytes, ..KernelPlan::default() };
+        let mut plan =
+            KernelPlan { schedule: schedule.clone(), dots, unstaged, split_loop, sent_bytes, ..KernelPlan::default() };
         accesses::route_loads(&mut plan, outline, cx);
         dots::place_operands(&mut plan, outline);
         pipelines::group_loads(&mut plan, outline, cx);
@@ -243,19 +257,21 @@ impl<'k> Planner<'k> {
 fn check_knobs(plan: &KernelPlan, outline: &Outline, Context { schedule, .. }: Context) -> Result<(), Refusal> {
     let has_mma = plan.dots.iter().any(|dot| dot.tiling.is_ok());
     let copies_weight = |(access, site): (&AccessPlan, &AccessSite)| {
-        site.is_weight && access.staged().is_some_and(|staged| matches!(staged.engine, Engine::Bulk { .. }))
+        site.is_weight && access.staged().is_some_and(|staged| matches!(staged.engine, Engine::Tma { .. }))
     };
     let reason = if (schedule.swap == 1 || schedule.across > 1) && !has_mma {
         format!("`{}` needs a dot that fits a matrix instruction", if schedule.swap == 1 { "swap" } else { "across" })
-    } else if schedule.stages > 1 && plan.rings.is_empty() && outline.streams.is_empty() {
-        "`stages` must be 1: no load feeds a matrix instruction or steps with a loop, so there is nothing to stage".to_owned()
-    } else if schedule.stages > 2 && plan.rings.is_empty() {
-        "`stages` must be 1 or 2: no load feeds a matrix instruction, so loads that run ahead wait in registers".to_owned()
-    } else if schedule.stages > 1 && !plan.rings.is_empty() && !plan.groups.iter().any(|group| group.is_deep) {
+    } else if schedule.stages > 1 && plan.pipelines.is_empty() && outline.streams.is_empty() {
+        "`stages` must be 1: no load feeds a matrix instruction or steps with a loop, so there is nothing to stage"
+            .to_owned()
+    } else if schedule.stages > 2 && plan.pipelines.is_empty() {
+        "`stages` must be 1 or 2: no load feeds a matrix instruction, so loads that run ahead wait in registers"
+            .to_owned()
+    } else if schedule.stages > 1 && !plan.pipelines.is_empty() && !plan.groups.iter().any(|group| group.is_deep) {
         "`stages` must be 1: no staged load is in a loop, so there is no later step to load for".to_owned()
-    } else if (schedule.resident > 1 || schedule.queue == 1) && plan.rings.is_empty() {
+    } else if (schedule.resident > 1 || schedule.queue == 1) && plan.pipelines.is_empty() {
         "`resident` must be 1 and `queue` 0: without staged loads, as many blocks run at once as fit".to_owned()
-    } else if schedule.cluster > 1 && !plan.rings.values().any(|ring| ring.clustered) {
+    } else if schedule.cluster > 1 && !plan.pipelines.values().any(|pipeline| pipeline.clustered) {
         let (Schedule { cluster, cluster_axis, .. }, rows) = (schedule, 8 * schedule.cluster);
         let reason = format!(
             "`cluster` is {cluster}, but neighbours along axis {cluster_axis} of `tiles` have no TMA copy in common whose \

@@ -1,4 +1,4 @@
-//! Puts the staged loads into rings, and decides how the steps of each loop overlap.
+//! Puts the staged loads into pipelines, and decides how the steps of each loop overlap.
 
 use super::shared_memory::limit;
 use super::{DotPlan, Group, KernelPlan, LoopPlan, Overlap, Place, Route, Staged};
@@ -7,7 +7,7 @@ use crate::analysis::outline::{LoopSite, Outline, StreamSite};
 use crate::context::Context;
 use cranelift_entity::{EntityRef, PrimaryMap};
 use std::ops::Range;
-use tilewright_ir::{Buffer, Engine, Few, Inst, Op, Ring, RingData};
+use tilewright_ir::{Buffer, Engine, Few, Inst, Op, Pipeline, PipelineData};
 
 /// Loads of one region that may fill one slot together.
 struct Run {
@@ -29,7 +29,7 @@ pub fn group_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
     for Run { loads, is_deep, last_reader } in runs {
         let mut clustered = false;
         for &load in &loads {
-            let Route::Staged(Staged { buffer, engine: Engine::Bulk { multicast }, .. }) =
+            let Route::Staged(Staged { buffer, engine: Engine::Tma { multicast }, .. }) =
                 &mut plan.accesses[load].route
             else {
                 continue;
@@ -40,18 +40,18 @@ pub fn group_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
                 && outline.is_shared(load, cx.schedule.cluster_axis);
             clustered |= *multicast;
         }
-        let mut group = Group { loads, ring: plan.rings.next_key(), is_deep, last_reader };
-        // A producer may fill a ring at any time, so its bytes cannot be lent. The ring itself can.
+        let mut group = Group { loads, pipeline: plan.pipelines.next_key(), is_deep, last_reader };
+        // A producer may fill a pipeline at any time, so its bytes cannot be lent. The pipeline itself can.
         if let Some(earlier) = (!local).then(|| twin(plan, outline, &group)).flatten() {
             for (&load, &other) in group.loads.iter().zip(&earlier.loads) {
                 let (theirs, own) = (plan.staged(other).buffer, plan.staged(load));
                 plan.accesses[load].route = Route::Staged(Staged { buffer: theirs, ..own });
             }
-            (group.ring, is_reusing) = (earlier.ring, true);
+            (group.pipeline, is_reusing) = (earlier.pipeline, true);
         } else {
-            plan.rings.push(RingData { slots: 1, clustered, local });
+            plan.pipelines.push(PipelineData { slots: 1, clustered, local });
             for buffer in group.loads.iter().map(|&load| plan.staged(load).buffer).collect::<Few<_>>() {
-                plan.buffers[buffer].ring = Some(group.ring);
+                plan.buffers[buffer].pipeline = Some(group.pipeline);
                 if local {
                     plan.lifetimes[buffer.index()] = lifetime(outline, &group);
                 }
@@ -73,7 +73,7 @@ fn can_run_late(dots: &[DotPlan], site: &LoopSite) -> bool {
 }
 
 /// The staged loads in runs. A run ends wherever its region nests other staged loads: a slot that waited for a later load could
-/// never be committed while the nested ring was full.
+/// never be committed while the nested pipeline was full.
 fn runs(plan: &KernelPlan, outline: &Outline, cx: Context) -> Vec<Run> {
     let (order, sites) = (&outline.order, &outline.accesses);
     let staged: Vec<usize> = (0..sites.len()).filter(|&load| plan.accesses[load].staged().is_some()).collect();
@@ -111,7 +111,7 @@ fn runs(plan: &KernelPlan, outline: &Outline, cx: Context) -> Vec<Run> {
                 loads.chunk_by(overlaps).filter_map(|loads| run(loads.into(), is_deep && cx.gpu.specializes_warps)),
             );
         } else {
-            // What only late dots read is held for longer, so it gets a ring of its own.
+            // What only late dots read is held for longer, so it gets a pipeline of its own.
             let is_late = |load: &usize| readers(*load).map(|dot| plan.dots[dot].is_late).min() == Some(true);
             let (late, early) = loads.iter().copied().partition(|load| is_late(load) && is_loop);
             runs.extend([early, late].into_iter().filter_map(|loads| run(loads, is_deep)));
@@ -129,7 +129,7 @@ fn lifetime(outline: &Outline, group: &Group) -> Range<u32> {
     }
 }
 
-/// A group with the same buffers and engines, whose ring is never in use at the same place as this one's would be.
+/// A group with the same buffers and engines, whose pipeline is never in use at the same place as this one's would be.
 fn twin(plan: &KernelPlan, outline: &Outline, group: &Group) -> Option<Group> {
     let form = |&load: &usize| {
         let Staged { buffer, engine, is_read_back, .. } = plan.staged(load);
@@ -151,11 +151,11 @@ fn twin(plan: &KernelPlan, outline: &Outline, group: &Group) -> Option<Group> {
     let is_alike = |other: &&Group| {
         other.is_deep == group.is_deep && other.loads.iter().map(form).eq(group.loads.iter().map(form))
     };
-    let is_free = |other: &&Group| plan.groups.iter().filter(|it| it.ring == other.ring).all(is_apart);
+    let is_free = |other: &&Group| plan.groups.iter().filter(|it| it.pipeline == other.pipeline).all(is_apart);
     plan.groups.iter().filter(is_alike).find(is_free).cloned()
 }
 
-/// Removes the buffers of the groups that took another's ring.
+/// Removes the buffers of the groups that took another's pipeline.
 fn drop_unused_buffers(plan: &mut KernelPlan) {
     let (old, lifetimes) =
         (std::mem::replace(&mut plan.buffers, PrimaryMap::new()), std::mem::take(&mut plan.lifetimes));
@@ -175,15 +175,15 @@ fn drop_unused_buffers(plan: &mut KernelPlan) {
     }
 }
 
-/// Comes after the rings have their depths.
+/// Comes after the pipelines have their depths.
 pub fn overlap_steps(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> Result<(), Refusal> {
     let owner = |group: &Group| outline.order.owner(outline.accesses[group.loads[0]].region);
-    if plan.rings.is_empty() && cx.schedule.stages > 1 {
+    if plan.pipelines.is_empty() && cx.schedule.stages > 1 {
         let ahead = |site: &StreamSite| LoopPlan { inst: site.inst, overlap: Overlap::LoadsAhead(site.loads.clone()) };
         plan.loops = outline.streams.iter().map(ahead).collect();
     } else if !cx.gpu.specializes_warps && cx.schedule.stages > 1 {
         let ahead = |group: &Group| {
-            let overlap = Overlap::CopiesAhead(group.ring, (plan.rings[group.ring].slots - 1).max(1));
+            let overlap = Overlap::CopiesAhead(group.pipeline, (plan.pipelines[group.pipeline].slots - 1).max(1));
             Some(LoopPlan { inst: owner(group)?, overlap })
         };
         plan.loops = plan.groups.iter().filter(|group| group.is_deep).filter_map(ahead).collect();
@@ -196,18 +196,18 @@ pub fn overlap_steps(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> R
     let behind = |site: &LoopSite| {
         let dots = || site.dots.iter().map(|&dot| &plan.dots[dot]);
         let late: Few<Inst> = dots().filter(|dot| dot.is_late).map(|dot| dot.inst).collect();
-        let rings: Few<Ring> =
-            plan.groups.iter().filter(|group| owner(group) == Some(site.inst)).map(|it| it.ring).collect();
-        let reads_rings =
+        let pipelines: Few<Pipeline> =
+            plan.groups.iter().filter(|group| owner(group) == Some(site.inst)).map(|it| it.pipeline).collect();
+        let reads_pipelines =
             dots().all(|dot| !dot.is_scaled && dot.operands.iter().all(|it| matches!(it, Place::Staged { .. })));
-        let overlap = match rings[..] {
+        let overlap = match pipelines[..] {
             _ if !late.is_empty() => Overlap::DotsBehind(late),
-            [ring] if site.only_accumulates && reads_rings => Overlap::ReleaseBehind(ring),
+            [pipeline] if site.only_accumulates && reads_pipelines => Overlap::ReleaseBehind(pipeline),
             _ => return None,
         };
         Some(LoopPlan { inst: site.inst, overlap })
     };
-    plan.loops = outline.loops.iter().filter(|_| !plan.rings.is_empty()).filter_map(behind).collect();
+    plan.loops = outline.loops.iter().filter(|_| !plan.pipelines.is_empty()).filter_map(behind).collect();
     // A scaled dot lags from one of its strips to the next.
     if plan.loops.is_empty() && !plan.dots.iter().any(|dot| dot.is_scaled) {
         let reason = "`lag` needs a loop whose dots read staged loads and only add to their accumulators, or in which one dot \

@@ -1,4 +1,4 @@
-//! Shares out the registers between the roles, and estimates how many a computing thread needs.
+//! Shares out the registers between the partitions, and estimates how many a computing thread needs.
 
 use super::buffers::copy_layout;
 use super::tiling::Tiling;
@@ -27,7 +27,7 @@ const FIELDS: &[&str] = &["warps", "swap", "across", "resident", "lag"];
 
 pub fn budget(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> Result<(), Refusal> {
     let (warps, gpu) = (cx.schedule.warps, cx.gpu);
-    if plan.rings.values().any(|ring| !ring.local) {
+    if plan.pipelines.values().any(|pipeline| !pipeline.local) {
         if warps + GROUP_WARPS > gpu.max_warps {
             let reason = format!(
                 "`warps` is {warps}, but beside the warps that copy, {} is the most",
@@ -36,7 +36,7 @@ pub fn budget(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> Result<(
             return Err(Refusal::of_fields(&["warps"], reason));
         }
         let by_threads =
-            plan.accesses.iter().filter_map(|it| it.staged()).any(|it| !matches!(it.engine, Engine::Bulk { .. }));
+            plan.accesses.iter().filter_map(|it| it.staged()).any(|it| !matches!(it.engine, Engine::Tma { .. }));
         plan.producer_warps = if by_threads { GROUP_WARPS } else { 1 };
     }
     let in_regions =
@@ -165,7 +165,7 @@ fn in_transit(plan: &KernelPlan, outline: &Outline, cx: Context, dots: &[usize])
 /// Copying by threads takes an address and a flag for each of a thread's rows.
 fn producer_registers(plan: &KernelPlan, cx: Context) -> u32 {
     let by_threads =
-        plan.accesses.iter().filter_map(|it| it.staged()).filter(|it| !matches!(it.engine, Engine::Bulk { .. }));
+        plan.accesses.iter().filter_map(|it| it.staged()).filter(|it| !matches!(it.engine, Engine::Tma { .. }));
     let rows =
         by_threads.map(|staged| copy_layout(&plan.buffers[staged.buffer], 1, cx.gpu, plan.producer_warps).registers());
     let shifting = if plan.accesses.iter().any(|it| it.mode.is_realigned && it.staged().is_some()) { 32 } else { 0 };

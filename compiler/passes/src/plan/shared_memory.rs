@@ -1,4 +1,4 @@
-//! Gives the rings their depths and the buffers their places. Buffers that are never in use together share their bytes.
+//! Gives the pipelines their depths and the buffers their places. Buffers that are never in use together share their bytes.
 
 use super::{Budget, KernelPlan, Place};
 use crate::Refusal;
@@ -8,7 +8,7 @@ use cranelift_entity::{EntityRef, PrimaryMap};
 use std::ops::Range;
 use tilewright_ir::{Buffer, BufferData, Engine, Few};
 
-/// A ring between roles has two barriers for each slot: full and empty.
+/// A pipeline between partitions has two barriers for each slot: full and empty.
 pub const BARRIER_BYTES: u32 = 8;
 
 /// How many tiles the producer can be ahead.
@@ -17,7 +17,7 @@ pub const MAILBOX_SLOTS: u32 = 8;
 /// The lifetime of a buffer that other warps or TMA may use at any time.
 pub const ALWAYS: Range<u32> = 0..u32::MAX;
 
-/// A ring outside the innermost loop turns once per pass of that loop: one slot ahead hides its latency.
+/// A pipeline outside the innermost loop turns once per pass of that loop: one slot ahead hides its latency.
 const OUTER_SLOTS: u32 = 2;
 
 impl KernelPlan {
@@ -66,7 +66,7 @@ pub fn fit_stages(plan: &mut KernelPlan, outline: &Outline, cx: Context, trims: 
         let slot =
             |loads: &Few<usize>| loads.iter().map(|&it| plan.buffers[plan.staged(it).buffer].slot_bytes()).sum::<u32>();
         let widest = plan.groups.iter().filter(|group| group.is_deep).map(|group| slot(&group.loads)).max();
-        let in_registers = if plan.rings.is_empty() && !outline.streams.is_empty() { 2 } else { 1 };
+        let in_registers = if plan.pipelines.is_empty() && !outline.streams.is_empty() { 2 } else { 1 };
         plan.schedule.stages = plan.schedule.stages.min(widest.map_or(in_registers, |widest| limit / widest + 1));
     }
     loop {
@@ -84,7 +84,7 @@ fn set_depths(plan: &mut KernelPlan, cx: Context) {
     let stages = plan.schedule.stages;
     for group in &plan.groups {
         let by_threads = group.loads.iter().all(|&load| plan.staged(load).engine == Engine::Threads);
-        plan.rings[group.ring].slots = match (group.is_deep, cx.gpu.specializes_warps) {
+        plan.pipelines[group.pipeline].slots = match (group.is_deep, cx.gpu.specializes_warps) {
             // The registers that the loads wait in are a stage too.
             (true, false) if by_threads => (stages - 1).max(1),
             (true, _) => stages,
@@ -93,14 +93,15 @@ fn set_depths(plan: &mut KernelPlan, cx: Context) {
         };
     }
     for buffer in plan.buffers.values_mut() {
-        buffer.slots = buffer.ring.map_or(buffer.slots, |ring| plan.rings[ring].slots);
+        buffer.slots = buffer.pipeline.map_or(buffer.slots, |pipeline| plan.pipelines[pipeline].slots);
     }
 }
 
 /// The bytes that the kernel needs whatever its layouts: buffers, barriers, and the sums that split-K sends.
 pub fn certain_bytes(plan: &KernelPlan) -> u32 {
     let end = |data: &BufferData| u64::from(data.offset) + u64::from(data.stride) * u64::from(data.slots);
-    let slots: u32 = plan.rings.values().filter(|ring| !ring.local).map(|ring| 2 * ring.slots).sum();
+    let slots: u32 =
+        plan.pipelines.values().filter(|pipeline| !pipeline.local).map(|pipeline| 2 * pipeline.slots).sum();
     let barriers = (slots + plan.schedule.queue * 3 * MAILBOX_SLOTS) * BARRIER_BYTES;
     u32::try_from(plan.buffers.values().map(end).max().unwrap_or(0) + u64::from(barriers) + u64::from(plan.sent_bytes))
         .unwrap_or(u32::MAX)

@@ -7,8 +7,8 @@ pub fn constrain(schedule: &mut Schedule) {
     schedule.stages = 1;
 }
 
-/// No ring is deeper than one, and no load is for a later step, as it would be if registers held a stage.
+/// No pipeline is deeper than one, and no load is for a later step, as it would be if registers held a stage.
 pub fn holds(kernel: &Kernel) -> bool {
-    kernel.rings.values().all(|ring| ring.slots == 1)
+    kernel.pipelines.values().all(|pipeline| pipeline.slots == 1)
         && kernel.ops(kernel.body).filter_map(Op::view).all(|view| view.only_if.is_none())
 }

@@ -68,8 +68,8 @@ pub struct Gpu {
     pub specializes_warps: bool,
     /// Whether a kernel can start while the one before it runs.
     pub overlaps_launches: bool,
-    /// The longest side of the box of a bulk tensor copy; 0 where there are no such copies.
-    pub bulk_box: u32,
+    /// The longest side of the box of a TMA copy; 0 where there are no such copies.
+    pub tma_box: u32,
     /// The bytes that a thread can copy from a tensor to shared memory without holding them.
     pub async_bytes: &'static [u32],
     /// Whether those copies take 32-bit offsets, and put each lane's bytes after its neighbour's.
@@ -102,7 +102,7 @@ impl Gpu {
         if schedule.mma_sync == 0 || self.warp_mma.is_empty() {
             return Cow::Borrowed(self);
         }
-        Cow::Owned(Gpu { mma: self.warp_mma, specializes_warps: false, bulk_box: 0, max_cluster: 1, ..self.clone() })
+        Cow::Owned(Gpu { mma: self.warp_mma, specializes_warps: false, tma_box: 0, max_cluster: 1, ..self.clone() })
     }
 
     pub fn instruction(&self, numbers: impl Into<Numbers>) -> Option<&'static Mma> {

@@ -23,7 +23,7 @@ fn copies_fill_a_slot_once_and_without_bank_conflicts() {
             columns: 128,
             swizzle,
             slots: 1,
-            ring: None,
+            pipeline: None,
             offset: 0,
             stride: 0,
         };

@@ -2,9 +2,9 @@
 
 mod analyses;
 mod filetests;
+mod pipelined;
 mod quirks;
 mod refusals;
-mod skewed;
 mod stages;
 
 use tilewright_dsl::{Bindings, Module};

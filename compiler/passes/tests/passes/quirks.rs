@@ -32,7 +32,7 @@ fn each_quirk_removes_its_own_pattern_and_changes_no_result() {
 #[test]
 fn registers_count_as_a_stage() {
     let kernel = scheduled_for(&target("gfx942"), GEMM, "BM=64,BN=64,BK=64,stages=2").unwrap().kernel;
-    assert!(kernel.rings.values().all(|ring| ring.slots == 1) && !Quirk::SingleStage.holds(&kernel));
+    assert!(kernel.pipelines.values().all(|pipeline| pipeline.slots == 1) && !Quirk::SingleStage.holds(&kernel));
 }
 
 #[test]

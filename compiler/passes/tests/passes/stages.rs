@@ -15,7 +15,7 @@ fn engines(source: &str) -> Vec<Engine> {
 #[test]
 fn an_accumulator_feeds_the_next_dot_from_registers() {
     let kernel = scheduled(ATTENTION, "warps=8,stages=3").unwrap().kernel;
-    assert!(!kernel.ops(kernel.body).any(|op| matches!(op, Op::Convert(_) | Op::Stash { .. })));
+    assert!(!kernel.ops(kernel.body).any(|op| matches!(op, Op::Convert(_) | Op::SharedStore { .. })));
 }
 
 #[test]
@@ -27,9 +27,9 @@ fn an_instruction_with_short_sums_never_accumulates() {
 
 #[test]
 fn each_load_gets_the_fastest_engine_that_can_take_it() {
-    let bulk = Engine::Bulk { multicast: false };
-    assert_eq!(engines(GEMM), [bulk, bulk]);
-    assert_eq!(engines(&GEMM.replace("a[m, k]", "a[positions(m) % 7, k]")), [Engine::Async, bulk]);
+    let tma = Engine::Tma { multicast: false };
+    assert_eq!(engines(GEMM), [tma, tma]);
+    assert_eq!(engines(&GEMM.replace("a[m, k]", "a[positions(m) % 7, k]")), [Engine::Async, tma]);
     assert_eq!(engines(&GEMM.replace("range(256", "range(200")), [Engine::Async; 2]);
     assert_eq!(engines(&GEMM.replace("256", "255")), [Engine::Threads; 2]);
 }

@@ -1,4 +1,4 @@
-//! Descriptors for the bulk tensor copy engine.
+//! Descriptors for the TMA copy engine.
 
 use super::check;
 use crate::error::Result;

@@ -41,7 +41,7 @@ pub trait Driver: Send + Sync {
     /// Readies a loaded function for its launch, and gives the most blocks that its grid should have.
     fn prepare(&self, stream: &Stream, function: Handle, launch: &GpuLaunch) -> Result<u32>;
 
-    /// Describes a tensor with no empty axis to the bulk copy engine.
+    /// Describes a tensor with no empty axis to the TMA copy engine.
     fn tensor_map(&self, map: &TensorMap, elem: Elem, shape: &[usize], address: u64) -> Result<Parameter>;
 
     fn start(&self, stream: &Stream, call: &Call) -> Result<()>;

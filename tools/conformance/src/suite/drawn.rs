@@ -95,7 +95,7 @@ fn has(gpu: &Gpu, (name, value): (&str, u32)) -> bool {
         "lag" => gpu.mma.iter().any(|mma| mma.is_async()),
         "queue" => gpu.specializes_warps,
         "cluster" | "cluster_axis" | "split" => gpu.max_cluster > 1,
-        "prefetch" | "stream" => gpu.bulk_box > 0,
+        "prefetch" | "stream" => gpu.tma_box > 0,
         "mma_sync" => !gpu.warp_mma.is_empty(),
         "early" => gpu.overlaps_launches,
         "chiplet_run" => gpu.chiplets > 1,

@@ -135,7 +135,10 @@ impl OpenRow {
             let briefs = || others.par_iter().map(|other| open(other, Effort::Brief, &mut Stock::default())).collect();
             rayon::join(|| open(&op, Effort::Full, &mut Stock::default()), briefs)
         } else {
-            (Ok(open(&op, Effort::Full, stock)?), others.iter().map(|other| open(other, Effort::Brief, stock)).collect())
+            (
+                Ok(open(&op, Effort::Full, stock)?),
+                others.iter().map(|other| open(other, Effort::Brief, stock)).collect(),
+            )
         };
         let (workload, mut ragged) = (workload?, Vec::new());
         for (other, brief) in others.into_iter().zip(briefs) {

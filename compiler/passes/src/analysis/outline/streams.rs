@@ -29,7 +29,8 @@ pub fn sites(kernel: &Kernel, order: &Order) -> Vec<StreamSite> {
         let loads = own.filter(|&inst| matches!(kernel.insts[inst].op, Op::Load(_)));
         let largest = loads.clone().map(|load| kernel.ty(tile(load)).elements()).max()?;
         let can_move = |&load: &Inst| stepping.contain(tile(load)) && !stuck.contain(tile(load));
-        let loads: Few<Inst> = loads.filter(|&load| kernel.ty(tile(load)).elements() == largest).filter(can_move).collect();
+        let loads: Few<Inst> =
+            loads.filter(|&load| kernel.ty(tile(load)).elements() == largest).filter(can_move).collect();
         let bytes = loads.iter().map(|&load| largest * u64::from(kernel.ty(tile(load)).elem.bytes())).sum();
         (!loads.is_empty()).then_some(StreamSite { inst, loads, bytes })
     };

@@ -1,74 +1,75 @@
-//! Lets the same warps fill and drain each ring, where there is no producer.
+//! Lets the same warps fill and drain each pipeline, where there is no producer.
 //!
 //! A loop's copies run some steps ahead of its dots. They are cut out of a copy of the loop, as a producer is, so they
 //! carry their own values from step to step.
 //!
 //! ```text
 //! for i < ahead { fill(i) }
-//! for i < n { ring_barrier; start fill(i + ahead); wait; mma; release; finish fill(i + ahead) }
+//! for i < n { pipeline_barrier; start fill(i + ahead); wait; mma; release; finish fill(i + ahead) }
 //! ```
 //!
 //! The one barrier both shows a step's slot to all warps and frees the last step's. What goes through registers is
-//! loaded before the dots and stashed after them, so with a single slot a second barrier comes between. A fill past
+//! loaded before the dots and stored after them, so with a single slot a second barrier comes between. A fill past
 //! the end reads nothing, which keeps the loop one basic block, and the number of copies in flight the same.
 //!
-//! Any other ring has one slot, and is filled where it is needed.
+//! Any other pipeline has one slot, and is filled where it is needed.
 
 use crate::analysis::dependence::Dependents;
 use crate::canonicalize::dead_code::remove_dead_code;
 use crate::edit::{Renames, copy_region, rebuild, types};
 use crate::lower::lower_tiles::clamp_index;
-use crate::lower::split_roles::fills_ring;
+use crate::lower::specialize_warps::fills_pipeline;
 use crate::plan::{KernelPlan, Overlap};
-use tilewright_ir::{BinaryOp, Builder, CompareOp, Elem, Inst, Kernel, Op, Region, Ring, Type, Value};
+use tilewright_ir::{BinaryOp, Builder, CompareOp, Elem, Inst, Kernel, Op, Pipeline, Region, Type, Value};
 
 pub fn run_ahead(kernel: &mut Kernel, plan: &KernelPlan) {
     let loops = plan.loops.iter().filter_map(|it| match it.overlap {
-        Overlap::CopiesAhead(ring, steps) => Some((it.inst, ring, steps)),
+        Overlap::CopiesAhead(pipeline, steps) => Some((it.inst, pipeline, steps)),
         _ => None,
     });
-    let in_place = |ring: Ring| plan.rings[ring].local && loops.clone().all(|(_, other, _)| other != ring);
+    let in_place =
+        |pipeline: Pipeline| plan.pipelines[pipeline].local && loops.clone().all(|(_, other, _)| other != pipeline);
     for region in kernel.nested_regions(kernel.body).into_iter().rev() {
         fill_in_place(kernel, region, in_place);
         rebuild(kernel, region, |b, inst| match loops.clone().find(|&(other, ..)| other == inst) {
-            Some((_, ring, steps)) => pipeline_copies(b, inst, ring, steps),
+            Some((_, pipeline, steps)) => pipeline_copies(b, inst, pipeline, steps),
             None => b.append(inst),
         });
     }
 }
 
-/// The rings that a region's own instructions acquire, each with its place.
-fn acquired(kernel: &Kernel, region: Region) -> impl Iterator<Item = (usize, Ring)> {
-    let ring = |(place, &inst): (usize, &Inst)| match kernel.insts[inst].op {
-        Op::Acquire(ring) => Some((place, ring)),
+/// The pipelines that a region's own instructions acquire, each with its place.
+fn acquired(kernel: &Kernel, region: Region) -> impl Iterator<Item = (usize, Pipeline)> {
+    let pipeline = |(place, &inst): (usize, &Inst)| match kernel.insts[inst].op {
+        Op::Acquire(pipeline) => Some((place, pipeline)),
         _ => None,
     };
-    kernel.regions[region].insts.iter().enumerate().filter_map(ring)
+    kernel.regions[region].insts.iter().enumerate().filter_map(pipeline)
 }
 
-/// A copy of some instructions, cut down to what fills rings.
+/// A copy of some instructions, cut down to what fills pipelines.
 fn producer_of(kernel: &mut Kernel, insts: &[Inst]) -> Vec<Inst> {
     let original = kernel.new_region(&[]);
     kernel.regions[original].insts = insts.to_vec();
     let copy = copy_region(kernel, original, &mut Renames::default());
-    remove_dead_code(kernel, copy, fills_ring);
+    remove_dead_code(kernel, copy, fills_pipeline);
     kernel.regions[copy].insts.clone()
 }
 
-fn fill_in_place(kernel: &mut Kernel, region: Region, in_place: impl Fn(Ring) -> bool) {
-    let rings: Vec<_> = acquired(kernel, region).filter(|&(_, ring)| in_place(ring)).collect();
-    for (first, ring) in rings.into_iter().rev() {
+fn fill_in_place(kernel: &mut Kernel, region: Region, in_place: impl Fn(Pipeline) -> bool) {
+    let pipelines: Vec<_> = acquired(kernel, region).filter(|&(_, pipeline)| in_place(pipeline)).collect();
+    for (first, pipeline) in pipelines.into_iter().rev() {
         let insts = std::mem::take(&mut kernel.regions[region].insts);
-        let commit = insts.iter().position(|&inst| kernel.insts[inst].op == Op::Commit(ring));
+        let commit = insts.iter().position(|&inst| kernel.insts[inst].op == Op::Commit(pipeline));
         let producer = producer_of(kernel, &insts[first..=commit.expect("a slot that is acquired is committed")]);
-        let Fill { loads, copies, stashes } = Fill::of(kernel, producer);
+        let Fill { loads, copies, stores } = Fill::of(kernel, producer);
         let mut b = Builder::new(kernel, region);
         insts[..first].iter().chain(&loads).for_each(|&inst| b.append(inst));
-        b.effect(Op::RingBarrier { ring, pending: None });
-        copies.into_iter().chain(stashes).for_each(|inst| b.append(inst));
-        b.effect(Op::RingBarrier { ring, pending: Some(0) });
+        b.effect(Op::PipelineBarrier { pipeline, pending: None });
+        copies.into_iter().chain(stores).for_each(|inst| b.append(inst));
+        b.effect(Op::PipelineBarrier { pipeline, pending: Some(0) });
         for (place, &inst) in insts.iter().enumerate().skip(first) {
-            if Some(place) > commit || !fills_ring(&b.kernel.insts[inst].op) {
+            if Some(place) > commit || !fills_pipeline(&b.kernel.insts[inst].op) {
                 b.append(inst);
             }
         }
@@ -82,21 +83,21 @@ struct Fill {
     loads: Vec<Inst>,
     /// The `Acquire`, and the copies that go straight to the slot.
     copies: Vec<Inst>,
-    /// Conversions of what was loaded, its stashes, and the `Commit`.
-    stashes: Vec<Inst>,
+    /// Conversions of what was loaded, its stores, and the `Commit`.
+    stores: Vec<Inst>,
 }
 
 impl Fill {
     fn of(kernel: &mut Kernel, insts: Vec<Inst>) -> Fill {
-        let staged: Vec<Value> = insts.iter().filter_map(|&inst| stashed_load(kernel, inst)).collect();
+        let staged: Vec<Value> = insts.iter().filter_map(|&inst| stored_load(kernel, inst)).collect();
         let region = kernel.new_region(&[]);
         kernel.regions[region].insts = insts.clone();
         let (waiting, mut fill) = (Dependents::within(kernel, region, staged), Fill::default());
         for inst in insts {
             match kernel.insts[inst].op {
                 Op::Acquire(_) | Op::Copy { .. } => fill.copies.push(inst),
-                Op::Commit(_) => fill.stashes.push(inst),
-                _ if waiting.reach(kernel, inst) => fill.stashes.push(inst),
+                Op::Commit(_) => fill.stores.push(inst),
+                _ if waiting.reach(kernel, inst) => fill.stores.push(inst),
                 _ => fill.loads.push(inst),
             }
         }
@@ -104,13 +105,13 @@ impl Fill {
     }
 
     fn all(self) -> impl Iterator<Item = Inst> {
-        self.loads.into_iter().chain(self.copies).chain(self.stashes)
+        self.loads.into_iter().chain(self.copies).chain(self.stores)
     }
 }
 
-/// The load that a `Stash` takes its tile from.
-fn stashed_load(kernel: &Kernel, inst: Inst) -> Option<Value> {
-    let Op::Stash { mut value, .. } = kernel.insts[inst].op else { return None };
+/// The load that a `SharedStore` takes its tile from.
+fn stored_load(kernel: &Kernel, inst: Inst) -> Option<Value> {
+    let Op::SharedStore { mut value, .. } = kernel.insts[inst].op else { return None };
     while let Op::Cast(source) | Op::Halve(source) | Op::Transpose { value: source, .. } = kernel.op_of(value)? {
         value = *source;
     }
@@ -123,7 +124,7 @@ fn step_of(b: &mut Builder, producer: Region, step: Value, count: Value, carried
     let (copy, mut renames) = (copy_region(b.kernel, producer, &mut Renames::default()), Renames::default());
     let copy = b.kernel.regions[copy].clone();
     renames.add_all(&copy.params, &[&[index], carried].concat());
-    let staged: Vec<Value> = copy.insts.iter().filter_map(|&inst| stashed_load(b.kernel, inst)).collect();
+    let staged: Vec<Value> = copy.insts.iter().filter_map(|&inst| stored_load(b.kernel, inst)).collect();
     for &inst in &copy.insts {
         renames.apply_within(b.kernel, inst);
         let data = &mut b.kernel.insts[inst];
@@ -135,17 +136,17 @@ fn step_of(b: &mut Builder, producer: Region, step: Value, count: Value, carried
     (Fill::of(b.kernel, copy.insts), copy.yields.iter().map(|&value| renames.get(value)).collect())
 }
 
-fn pipeline_copies(b: &mut Builder, inst: Inst, ring: Ring, ahead: u32) {
+fn pipeline_copies(b: &mut Builder, inst: Inst, pipeline: Pipeline, ahead: u32) {
     let producer = producer_of(b.kernel, &[inst])[0];
     let (Op::For { count, init, body }, Op::For { init: start, body: producer, .. }) =
         (b.kernel.insts[inst].op.clone(), b.kernel.insts[producer].op.clone())
     else {
         unreachable!("only loops are pipelined")
     };
-    let (slots, int) = (b.kernel.rings[ring].slots, Type::scalar(Elem::I32));
+    let (slots, int) = (b.kernel.pipelines[pipeline].slots, Type::scalar(Elem::I32));
     let own = types(b.kernel, &start);
 
-    b.effect(Op::RingBarrier { ring, pending: None });
+    b.effect(Op::PipelineBarrier { pipeline, pending: None });
     let first_steps = b.nest(&[std::slice::from_ref(&int), &own].concat(), |b, params| {
         let (fill, yields) = step_of(b, producer, params[0], count, &params[1..]);
         fill.all().for_each(|inst| b.append(inst));
@@ -158,22 +159,22 @@ fn pipeline_copies(b: &mut Builder, inst: Inst, ring: Ring, ahead: u32) {
     let body = b.nest(&[std::slice::from_ref(&int), &carried].concat(), |b, params| {
         let (consumed, produced) = params.split_at(consumer.params.len());
         let step = b.binary_const(BinaryOp::Add, params[0], ahead.cast_signed());
-        b.effect(Op::RingBarrier { ring, pending: Some(ahead - 1) });
-        let (Fill { loads, mut copies, stashes }, yields) = step_of(b, producer, step, count, produced);
+        b.effect(Op::PipelineBarrier { pipeline, pending: Some(ahead - 1) });
+        let (Fill { loads, mut copies, stores }, yields) = step_of(b, producer, step, count, produced);
         let late = if slots == 1 { std::mem::take(&mut copies) } else { Vec::new() };
         loads.into_iter().chain(copies).for_each(|inst| b.append(inst));
         let mut renames = Renames::default();
         renames.add_all(&consumer.params, consumed);
         for &inst in &consumer.insts {
-            if !fills_ring(&b.kernel.insts[inst].op) {
+            if !fills_pipeline(&b.kernel.insts[inst].op) {
                 renames.apply_within(b.kernel, inst);
                 b.append(inst);
             }
         }
         if slots == 1 {
-            b.effect(Op::RingBarrier { ring, pending: None });
+            b.effect(Op::PipelineBarrier { pipeline, pending: None });
         }
-        late.into_iter().chain(stashes).for_each(|inst| b.append(inst));
+        late.into_iter().chain(stores).for_each(|inst| b.append(inst));
         consumer.yields.iter().map(|&value| renames.get(value)).chain(yields).collect()
     });
     let pipelined = b.kernel.new_inst(Op::For { count, init: [&init[..], &start].concat(), body }, &carried, b.line);
@@ -181,9 +182,9 @@ fn pipeline_copies(b: &mut Builder, inst: Inst, ring: Ring, ahead: u32) {
     b.kernel.set_results(pipelined, [&results, &new[results.len()..]].concat());
     b.append(pipelined);
 
-    b.effect(Op::RingBarrier { ring, pending: Some(0) });
+    b.effect(Op::PipelineBarrier { pipeline, pending: Some(0) });
     for _ in 0..ahead {
-        b.value(Op::Wait(ring), int.clone());
-        b.effect(Op::Release(ring));
+        b.value(Op::Wait(pipeline), int.clone());
+        b.effect(Op::Release(pipeline));
     }
 }

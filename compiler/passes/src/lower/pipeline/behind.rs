@@ -3,8 +3,8 @@
 //! A loop that only accumulates releases its slot one step late, so its dots need no wait and the tensor cores never drain:
 //!
 //! ```text
-//! for i < n { wait ring; acc = mma ..; if i > 0 { release ring } }
-//! if n > 0 { release ring }
+//! for i < n { wait pipeline; acc = mma ..; if i > 0 { release pipeline } }
+//! if n > 0 { release pipeline }
 //! ```
 //!
 //! Where one dot feeds another, as in attention, the second runs a step late, beside the arithmetic between the two. A matrix
@@ -18,20 +18,20 @@ use crate::analysis::outline::followers;
 use crate::edit::{Renames, rebuild_all, types};
 use crate::plan::{KernelPlan, Overlap};
 use rustc_hash::FxHashSet;
-use tilewright_ir::{BinaryOp, Builder, CompareOp, Elem, Inst, Kernel, Op, Region, RegionData, Ring, Type, Value};
+use tilewright_ir::{BinaryOp, Builder, CompareOp, Elem, Inst, Kernel, Op, Pipeline, Region, RegionData, Type, Value};
 
 pub fn run_behind(kernel: &mut Kernel, plan: &KernelPlan) {
     rebuild_all(kernel, kernel.body, |b, inst| {
         let Op::For { count, ref init, body } = b.kernel.insts[inst].op else { return b.append(inst) };
         match plan.loops.iter().find(|it| it.inst == inst).map(|it| &it.overlap) {
-            Some(&Overlap::ReleaseBehind(ring)) => {
+            Some(&Overlap::ReleaseBehind(pipeline)) => {
                 let step = b.kernel.regions[body].params[0];
                 let mut insts = std::mem::take(&mut b.kernel.regions[body].insts);
-                insts.retain(|&inst| b.kernel.insts[inst].op != Op::Release(ring));
+                insts.retain(|&inst| b.kernel.insts[inst].op != Op::Release(pipeline));
                 b.kernel.regions[body].insts = insts;
-                release_if_positive(&mut Builder { kernel: b.kernel, region: body, line: b.line }, step, ring);
+                release_if_positive(&mut Builder { kernel: b.kernel, region: body, line: b.line }, step, pipeline);
                 b.append(inst);
-                release_if_positive(b, count, ring);
+                release_if_positive(b, count, pipeline);
             }
             Some(Overlap::DotsBehind(dots)) => {
                 let (init, halves) = (init.clone(), Halves::of(b.kernel, body, dots));
@@ -48,9 +48,9 @@ fn is_positive(b: &mut Builder, value: Value) -> Value {
     b.compare(CompareOp::Lt, zero, value)
 }
 
-fn release_if_positive(b: &mut Builder, value: Value, ring: Ring) {
+fn release_if_positive(b: &mut Builder, value: Value, pipeline: Pipeline) {
     let condition = is_positive(b, value);
-    b.when(condition, |b| b.effect(Op::Release(ring)));
+    b.when(condition, |b| b.effect(Op::Release(pipeline)));
 }
 
 /// A loop's body in two parts.
@@ -71,14 +71,14 @@ impl Halves {
         let is_late = body.yields.iter().map(|value| late.contains(value)).collect();
         let follows = |inst: &&Inst| kernel.insts[**inst].results.iter().any(|result| late.contains(result));
         let slots = body.insts.iter().filter(follows).flat_map(|&inst| kernel.insts[inst].op.slots_read());
-        let late_rings: Vec<Ring> = slots.filter_map(|slot| kernel.buffers[slot.buffer].ring).collect();
+        let late_pipelines: Vec<Pipeline> = slots.filter_map(|slot| kernel.buffers[slot.buffer].pipeline).collect();
         let (mut for_front, mut for_back) = (FxHashSet::from_iter(body.yields.clone()), FxHashSet::default());
         for &inst in body.insts.iter().rev() {
             let (op, results) = (&kernel.insts[inst].op, &kernel.insts[inst].results);
             let is_among = |values: &FxHashSet<Value>| results.iter().any(|result| values.contains(result));
             let [is_front, is_back] = match *op {
                 _ if is_among(&late) => [false, true],
-                Op::Release(ring) => [!late_rings.contains(&ring), late_rings.contains(&ring)],
+                Op::Release(pipeline) => [!late_pipelines.contains(&pipeline), late_pipelines.contains(&pipeline)],
                 Op::Wait(_) => [is_among(&for_front), !is_among(&for_front)],
                 // It costs nothing to do again, and its operand takes no more registers than its result.
                 Op::Broadcast { .. } | Op::Transpose { .. } => [is_among(&for_front), is_among(&for_back)],

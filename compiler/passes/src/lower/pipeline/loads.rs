@@ -22,7 +22,9 @@ pub fn load_ahead(kernel: &mut Kernel, plan: &KernelPlan) {
 }
 
 fn pipeline_loads(b: &mut Builder, inst: Inst, loads: &[Inst]) {
-    let Op::For { count, init, body } = b.kernel.insts[inst].op.clone() else { unreachable!("only loops are pipelined") };
+    let Op::For { count, init, body } = b.kernel.insts[inst].op.clone() else {
+        unreachable!("only loops are pipelined")
+    };
     let (old, zero) = (b.kernel.regions[body].clone(), b.constant(0));
     let first = loads_of_step(b, body, loads, zero, count);
     let carried = types(b.kernel, &[init.clone(), first.clone()].concat());

@@ -8,7 +8,7 @@
 //! | One step behind | A slot's release, or the dots that take another dot's result | `behind` |
 //!
 //! Within a step, `order` then starts matrix instructions early, and `waits` waits for them late. The other way to overlap
-//! copies is by partition and not by stage: `split_roles` gives them to other warps.
+//! copies is by partition and not by stage: `specialize_warps` gives them to other warps.
 
 pub mod ahead;
 pub mod behind;

@@ -8,16 +8,16 @@
 //! ```
 //!
 //! The time from one strip's end to the next one's start must fit in the other warpgroups' strips. So what can be done while a
-//! long strip runs is done then: reading its scales, and looking whether the ring's next slot is full.
+//! long strip runs is done then: reading its scales, and looking whether the pipeline's next slot is full.
 
 use crate::context::Context;
-use crate::lower::split_roles::fills_ring;
+use crate::lower::specialize_warps::fills_pipeline;
 use rustc_hash::FxHashSet;
 use tilewright_ir::{Inst, Kernel, Op, Value};
 
 /// The columns from which a strip takes longer than a read of shared memory does.
 const LONG_STRIP: u32 = 96;
-/// In a shallower ring, the next slot is seldom full yet.
+/// In a shallower pipeline, the next slot is seldom full yet.
 const PEEKING_SLOTS: u32 = 3;
 
 pub fn order_steps(kernel: &mut Kernel, cx: Context) {
@@ -42,8 +42,8 @@ fn fill_long_strip(kernel: &mut Kernel, insts: &mut Vec<Inst>, inst: Inst) {
             let scales = take_unneeded(kernel, insts, kernel.insts[inst].op.operands().into_iter().collect());
             return insts.extend([inst].into_iter().chain(scales));
         }
-        Op::Release(ring) if kernel.rings[ring].slots >= PEEKING_SLOTS && ends_in_long_strip() => {
-            insts.insert(insts.len() - 1, kernel.new_inst(Op::Peek(ring), &[], kernel.insts[inst].line));
+        Op::Release(pipeline) if kernel.pipelines[pipeline].slots >= PEEKING_SLOTS && ends_in_long_strip() => {
+            insts.insert(insts.len() - 1, kernel.new_inst(Op::Peek(pipeline), &[], kernel.insts[inst].line));
         }
         _ => {}
     }
@@ -53,11 +53,12 @@ fn fill_long_strip(kernel: &mut Kernel, insts: &mut Vec<Inst>, inst: Inst) {
 /// Takes from the end of `insts` the arithmetic and the reads of slots that give none of the `needed` values.
 fn take_unneeded(kernel: &Kernel, insts: &mut Vec<Inst>, mut needed: FxHashSet<Value>) -> Vec<Inst> {
     let (mut taken, mut left) = (Vec::new(), Vec::new());
-    let can_pass =
-        |op: &Op| fills_ring(op) || !(op.has_effect() || matches!(op, Op::AddStrip { .. }) || !op.regions().is_empty());
+    let can_pass = |op: &Op| {
+        fills_pipeline(op) || !(op.has_effect() || matches!(op, Op::AddStrip { .. }) || !op.regions().is_empty())
+    };
     while let Some(inst) = insts.pop_if(|inst| can_pass(&kernel.insts[*inst].op)) {
         let (op, results) = (&kernel.insts[inst].op, &kernel.insts[inst].results);
-        let is_own = op.is_elementwise() || matches!(op, Op::Fetch(_) | Op::Broadcast { .. } | Op::Reshape(_));
+        let is_own = op.is_elementwise() || matches!(op, Op::SharedLoad(_) | Op::Broadcast { .. } | Op::Reshape(_));
         if is_own && !needed.contains(&results[0]) {
             taken.push(inst);
         } else {
@@ -81,9 +82,9 @@ fn start_early(kernel: &Kernel, insts: Vec<Inst>) -> Vec<Inst> {
         let (is_held, goes_first) = match *op {
             _ if starts => (false, !needs(&later)),
             Op::Release(_) => (!held.is_empty(), true),
-            Op::Wait(ring) => (false, !held.iter().any(|&other| kernel.insts[other].op == Op::Release(ring))),
+            Op::Wait(pipeline) => (false, !held.iter().any(|&other| kernel.insts[other].op == Op::Release(pipeline))),
             Op::Peek(_) => (false, true),
-            _ if fills_ring(op) => (false, !needs(&later)),
+            _ if fills_pipeline(op) => (false, !needs(&later)),
             _ if op.has_effect() || !op.regions().is_empty() => (false, false),
             _ => (needs(&running) || needs(&later), true),
         };

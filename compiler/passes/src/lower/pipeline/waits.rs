@@ -5,7 +5,7 @@ use crate::context::Context;
 use crate::edit::{Renames, Uses, rebuild, types, uses};
 use crate::plan::{KernelPlan, Overlap};
 use std::collections::VecDeque;
-use tilewright_ir::{Builder, Def, Few, Inst, Kernel, Op, Operand, Region, Ring, Value};
+use tilewright_ir::{Builder, Def, Few, Inst, Kernel, Op, Operand, Pipeline, Region, Value};
 
 pub fn place_waits(kernel: &mut Kernel, cx: Context, plan: &KernelPlan) {
     let running_on =
@@ -28,7 +28,7 @@ struct Placer {
 struct Running {
     /// `None` once another has taken it as its accumulator.
     result: Option<Value>,
-    rings: Few<Ring>,
+    pipelines: Few<Pipeline>,
     /// The values that a loop carries on in the registers which it reads.
     successors: Few<Value>,
     /// The registers that it writes, if it is a strip.
@@ -92,8 +92,8 @@ impl Placer {
         let count = match *op {
             // Another warp may be about to write what these instructions read.
             Op::Barrier | Op::ScaledMma { .. } => all,
-            Op::Acquire(ring) if kernel.rings[ring].local && !state.due.is_empty() => all,
-            Op::Wait(ring) if state.due.iter().any(|&due| kernel.insts[due].op == Op::Release(ring)) => all,
+            Op::Acquire(pipeline) if kernel.pipelines[pipeline].local && !state.due.is_empty() => all,
+            Op::Wait(pipeline) if state.due.iter().any(|&due| kernel.insts[due].op == Op::Release(pipeline)) => all,
             _ if !op.regions().is_empty() => all,
             _ => {
                 operands.truncate(operands.len() - usize::from(matches!(op, Op::Mma { .. }) && !is_shared));
@@ -118,14 +118,15 @@ impl Placer {
     }
 
     fn release(&self, b: &mut Builder, state: &mut InFlight, inst: Inst) {
-        let is_read = |it: &Running| it.rings.iter().any(|&ring| b.kernel.insts[inst].op == Op::Release(ring));
+        let is_read =
+            |it: &Running| it.pipelines.iter().any(|&pipeline| b.kernel.insts[inst].op == Op::Release(pipeline));
         if state.running.iter().any(is_read) { state.due.push(inst) } else { b.append(inst) }
     }
 
     /// Appends an instruction, and notes what it sets running.
     fn start(&mut self, b: &mut Builder, state: &mut InFlight, inst: Inst) {
         let (op, results) = (b.kernel.insts[inst].op.clone(), b.kernel.insts[inst].results.clone());
-        let rings = op.slots_read().into_iter().filter_map(|slot| b.kernel.buffers[slot.buffer].ring).collect();
+        let pipelines = op.slots_read().into_iter().filter_map(|slot| b.kernel.buffers[slot.buffer].pipeline).collect();
         let successor = |value: Value| match b.kernel.def(value) {
             Def::Param(region, place @ 1..) => b.kernel.regions[region].yields.get(place - 1).copied(),
             _ => None,
@@ -137,11 +138,11 @@ impl Placer {
             Op::Release(_) => return self.release(b, state, inst),
             Op::Mma { acc, .. } => {
                 state.running.iter_mut().filter(|it| it.result == Some(*acc)).for_each(|it| it.result = None);
-                state.running.push(Running { result: Some(results[0]), rings, successors, set: None });
+                state.running.push(Running { result: Some(results[0]), pipelines, successors, set: None });
             }
             Op::StripMma { strip, .. } => {
                 strip.set = state.running.iter().rev().find_map(|it| it.set).map_or(0, |set| 1 - set);
-                state.running.push(Running { result: Some(results[0]), rings, successors, set: Some(strip.set) });
+                state.running.push(Running { result: Some(results[0]), pipelines, successors, set: Some(strip.set) });
                 state.sets.push_back(strip.set);
             }
             Op::AddStrip { strip, .. } => strip.set = state.sets.pop_front().expect("strips are added in order"),

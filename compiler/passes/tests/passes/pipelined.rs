@@ -1,4 +1,4 @@
-//! Loops on the targets that have no roles.
+//! Loops on the targets that have no partitions.
 
 use crate::{ATTENTION, GEMM, outputs, scheduled_for, target};
 use tilewright_ir::{Kernel, Layout, Op, Operand, Region};
@@ -10,7 +10,7 @@ const TILE: &str = "BM=64,BN=64,BK=64";
 fn an_accumulator_feeds_the_next_dot_and_its_other_operand_is_turned_on_the_way_in() {
     for name in ["sm_80", "gfx942", "gfx950", "gfx1201", "gfx1250"] {
         let kernel = scheduled_for(&target(name), ATTENTION, "stages=2").unwrap().kernel;
-        assert!(!kernel.ops(kernel.body).any(|op| matches!(op, Op::Convert(_) | Op::Fetch(_))), "{name}");
+        assert!(!kernel.ops(kernel.body).any(|op| matches!(op, Op::Convert(_) | Op::SharedLoad(_))), "{name}");
     }
 }
 
@@ -38,13 +38,13 @@ fn the_interpreter_misses_no_barrier_of_a_loop_and_no_wait_for_a_copy() {
         assert!(outputs(&kernel, 64).is_ok());
         let body = main_loop(&kernel);
         let mut found = kernel.regions[body].insts.clone();
-        found.retain(|&inst| matches!(kernel.insts[inst].op, Op::RingBarrier { .. }));
+        found.retain(|&inst| matches!(kernel.insts[inst].op, Op::PipelineBarrier { .. }));
         assert_eq!(found.len(), barriers, "{name} {stages}");
         for inst in found {
             let (mut without, mut hasty) = (kernel.clone(), kernel.clone());
             without.regions[body].insts.retain(|&other| other != inst);
             assert!(outputs(&without, 64).unwrap_err().contains("no barrier has shown"));
-            if let Op::RingBarrier { pending: Some(pending), .. } = &mut hasty.insts[inst].op {
+            if let Op::PipelineBarrier { pending: Some(pending), .. } = &mut hasty.insts[inst].op {
                 *pending += 1;
                 assert!(outputs(&hasty, 64).unwrap_err().contains("that the slot is full"));
             }

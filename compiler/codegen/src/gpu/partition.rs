@@ -1,4 +1,4 @@
-//! The walk over one role's instructions, and those that need no other thread: control flow and arithmetic.
+//! The walk over one partition's instructions, and those that need no other thread: control flow and arithmetic.
 
 use super::slots::Cursor;
 use super::threads::register_sources;
@@ -6,7 +6,7 @@ use super::{Block, Isa};
 use crate::mlir::{Type, Value};
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
-use tilewright_ir::{self as ir, BinaryOp, Elem, InstData, Kernel, Layout, Op, Region, Role, UnaryOp, View};
+use tilewright_ir::{self as ir, BinaryOp, Elem, InstData, Kernel, Layout, Op, Partition, Region, UnaryOp, View};
 use tilewright_passes::geometry::reshapes_in_place;
 
 /// The most instructions of the IR in one basic block. Some of LLVM's passes take time with the square of a block's length.
@@ -26,14 +26,14 @@ pub enum Approximation {
     Quotient,
 }
 
-pub struct RoleEmitter<'a, I: Isa> {
+pub struct PartitionEmitter<'a, I: Isa> {
     pub block: &'a Block<'a, I>,
     pub kernel: &'a Kernel,
-    pub role: &'a Role,
+    pub partition: &'a Partition,
     pub number: usize,
-    /// Counted from the role's first.
+    /// Counted from the partition's first.
     pub warp: Value,
-    /// For each ring, a counter for each [`Cursor`].
+    /// For each pipeline, a counter for each [`Cursor`].
     pub(super) cursors: Vec<[Value; 2]>,
     pub state: I::State,
     /// The tiles that anything but a matrix instruction uses.
@@ -41,7 +41,7 @@ pub struct RoleEmitter<'a, I: Isa> {
     values: RefCell<HashMap<ir::Value, Registers>>,
 }
 
-impl<'a, I: Isa> std::ops::Deref for RoleEmitter<'a, I> {
+impl<'a, I: Isa> std::ops::Deref for PartitionEmitter<'a, I> {
     type Target = Block<'a, I>;
 
     fn deref(&self) -> &Block<'a, I> {
@@ -49,19 +49,19 @@ impl<'a, I: Isa> std::ops::Deref for RoleEmitter<'a, I> {
     }
 }
 
-impl<'a, I: Isa> RoleEmitter<'a, I> {
-    /// Emits a role's body. What is returned can add to its end.
+impl<'a, I: Isa> PartitionEmitter<'a, I> {
+    /// Emits a partition's body. What is returned can add to its end.
     pub fn run(block: &'a Block<'a, I>, number: usize) -> Self {
-        let (kernel, role) = (&block.scheduled.kernel, &block.scheduled.roles[number]);
-        let warp = block.b.add_const(block.warp, -i64::from(role.first_warp));
-        let cursors = kernel.rings.keys().map(|_| [block.counter(), block.counter()]).collect();
-        let (state, values) = (I::start_role(block), RefCell::default());
-        let used = kernel.ops(role.body).filter(|op| op.matrix_operands().is_none()).flat_map(Op::operands);
+        let (kernel, partition) = (&block.scheduled.kernel, &block.scheduled.partitions[number]);
+        let warp = block.b.add_const(block.warp, -i64::from(partition.first_warp));
+        let cursors = kernel.pipelines.keys().map(|_| [block.counter(), block.counter()]).collect();
+        let (state, values) = (I::start_partition(block), RefCell::default());
+        let used = kernel.ops(partition.body).filter(|op| op.matrix_operands().is_none()).flat_map(Op::operands);
         let yielded =
-            kernel.nested_regions(role.body).into_iter().flat_map(|region| kernel.regions[region].yields.clone());
+            kernel.nested_regions(partition.body).into_iter().flat_map(|region| kernel.regions[region].yields.clone());
         let needed_whole = used.chain(yielded).collect();
-        let emitter = RoleEmitter { block, kernel, role, number, warp, cursors, state, needed_whole, values };
-        emitter.region(role.body);
+        let emitter = PartitionEmitter { block, kernel, partition, number, warp, cursors, state, needed_whole, values };
+        emitter.region(partition.body);
         emitter
     }
 
@@ -78,7 +78,7 @@ impl<'a, I: Isa> RoleEmitter<'a, I> {
         self.kernel.layout(value).cloned().unwrap_or_else(|| Layout::new(vec![]))
     }
 
-    /// The start of the role's own scratch memory, moved on by `offset` bytes.
+    /// The start of the partition's own scratch memory, moved on by `offset` bytes.
     pub fn scratch(&self, offset: Value) -> Value {
         self.shared_at(self.b.add_const(offset, self.scheduled.shared.scratch[self.number].start.into()))
     }
@@ -111,8 +111,8 @@ impl<'a, I: Isa> RoleEmitter<'a, I> {
         self.b.move_to_line(inst.line.0);
         let realigned = self.realigned_access(inst);
         let mut registers = realigned.or_else(|| I::instruction(self, inst)).unwrap_or_else(|| self.instruction(inst));
-        let is_fetched = inst.op.view().is_some() || matches!(inst.op, Op::Reduce { .. } | Op::Reshape(_));
-        if is_fetched && inst.results.first().is_some_and(|&result| self.kernel.ty(result).is_scalar()) {
+        let is_exchanged_or_loaded = inst.op.view().is_some() || matches!(inst.op, Op::Reduce { .. } | Op::Reshape(_));
+        if is_exchanged_or_loaded && inst.results.first().is_some_and(|&result| self.kernel.ty(result).is_scalar()) {
             registers[0] = I::uniform(self, registers[0]);
         }
         self.bind(&inst.results, &registers);
@@ -133,25 +133,26 @@ impl<'a, I: Isa> RoleEmitter<'a, I> {
             Op::Reduce { op, value, axis } => self.reduce(*op, *value, *axis),
             Op::Scan { value, axis } => self.scan(*value, *axis),
             Op::AtomicAdd(view, value) => self.atomic_add(view, *value, results[0]),
-            Op::Stash { value, to } => {
-                self.stash(*value, *to);
+            Op::SharedStore { value, to } => {
+                self.shared_store(*value, *to);
                 vec![]
             }
-            Op::Fetch(slot) => self.fetch(*slot, results[0]),
-            // The rings that are left are local, so barriers do their waiting; and warps finish what they multiply.
-            Op::Acquire(ring) => vec![self.advance(*ring, Cursor::Leading).0],
-            Op::Wait(ring) => vec![self.advance(*ring, Cursor::Trailing).0],
+            Op::SharedLoad(slot) => self.shared_load(*slot, results[0]),
+            // The pipelines that are left are local, so barriers do their waiting; and warps finish what they multiply.
+            Op::Acquire(pipeline) => vec![self.advance(*pipeline, Cursor::Leading).0],
+            Op::Wait(pipeline) => vec![self.advance(*pipeline, Cursor::Trailing).0],
             Op::Commit(_) | Op::Release(_) => vec![],
             Op::Mma { a, b, acc, plan } => self.warp_mma([a, b], None, *acc, *plan),
             Op::ScaledMma { a, b, scale, acc, plan } => self.warp_mma([a, b], Some(*scale), *acc, *plan),
             Op::MmaWait { values, .. } => self.all_registers(values),
             Op::For { count, init, body } => {
                 let (params, yields) = (&self.kernel.regions[*body].params, &self.kernel.regions[*body].yields);
-                let last = b.for_loop(b.i32(0), self.scalar(*count), b.i32(1), &self.carried_words(init), |index, carried| {
-                    self.bind(params, &[vec![index], self.carried_elements(init, carried)].concat());
-                    self.region(*body);
-                    self.carried_words(yields)
-                });
+                let last =
+                    b.for_loop(b.i32(0), self.scalar(*count), b.i32(1), &self.carried_words(init), |index, carried| {
+                        self.bind(params, &[vec![index], self.carried_elements(init, carried)].concat());
+                        self.region(*body);
+                        self.carried_words(yields)
+                    });
                 self.carried_elements(init, &last)
             }
             Op::If { condition, then, otherwise } => {
@@ -175,7 +176,7 @@ impl<'a, I: Isa> RoleEmitter<'a, I> {
 
     fn is_used(&self, value: ir::Value) -> bool {
         let is_operand = |op: &Op| op.matrix_operands().is_some() && op.operands().contains(&value);
-        self.needed_whole.contains(&value) || self.kernel.ops(self.role.body).any(is_operand)
+        self.needed_whole.contains(&value) || self.kernel.ops(self.partition.body).any(is_operand)
     }
 
     /// How many elements of a tile a loop carries in one register.

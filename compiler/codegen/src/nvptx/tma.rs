@@ -1,8 +1,8 @@
-//! Bulk tensor copies (TMA), into rings and the cache. The hardware tests the bounds and swizzles.
+//! TMA copies (TMA), into pipelines and the cache. The hardware tests the bounds and swizzles.
 
 use super::Nvidia;
 use super::ptx::operand_list;
-use crate::gpu::RoleEmitter;
+use crate::gpu::PartitionEmitter;
 use crate::mlir::{Type, Value};
 use tilewright_ir::{Buffer, Engine, Index, Kernel, Op, Slot, View};
 use tilewright_passes::{Gpu, Param, TensorMap};
@@ -10,16 +10,16 @@ use tilewright_passes::{Gpu, Param, TensorMap};
 /// The rows of a slot that one block fetches, and the rows of each box that it does so in.
 fn share_and_box(kernel: &Kernel, gpu: &Gpu, buffer: Buffer, multicast: bool) -> (u32, u32) {
     let share = kernel.buffers[buffer].rows / if multicast { kernel.cluster } else { 1 };
-    let heights = (8..=gpu.bulk_box).step_by(8);
+    let heights = (8..=gpu.tma_box).step_by(8);
     (share, heights.filter(|&height| share.is_multiple_of(height)).max().unwrap_or(8))
 }
 
 /// The tensor map that an instruction needs, if it needs one.
 pub fn tensor_map(kernel: &Kernel, gpu: &Gpu, op: &Op) -> Option<TensorMap> {
     let (view, buffer, multicast) = match op {
-        Op::Copy { from, to, engine: Engine::Bulk { multicast } } => (from, to.buffer, *multicast),
+        Op::Copy { from, to, engine: Engine::Tma { multicast } } => (from, to.buffer, *multicast),
         Op::Prefetch { from, buffer, multicast } => (from, *buffer, *multicast),
-        Op::BulkStore { to, staging, .. } => (to, *staging, false),
+        Op::TmaStore { to, staging, .. } => (to, *staging, false),
         _ => return None,
     };
     let data = &kernel.buffers[buffer];
@@ -29,9 +29,9 @@ pub fn tensor_map(kernel: &Kernel, gpu: &Gpu, op: &Op) -> Option<TensorMap> {
     Some(TensorMap { tensor: view.tensor, box_shape, swizzle: data.swizzle })
 }
 
-impl RoleEmitter<'_, Nvidia> {
+impl PartitionEmitter<'_, Nvidia> {
     pub fn map_of(&self, op: &Op) -> Value {
-        self.param(&Param::Map(tensor_map(self.kernel, self.gpu, op).expect("this is a bulk copy")))
+        self.param(&Param::Map(tensor_map(self.kernel, self.gpu, op).expect("this is a TMA copy")))
     }
 
     /// The tensor coordinates of the tile's element `[row, column]`, innermost first.
@@ -80,9 +80,10 @@ impl RoleEmitter<'_, Nvidia> {
         });
     }
 
-    pub fn bulk_load(&self, op: &Op, from: &View, to: Slot, multicast: bool) {
+    pub fn tma_load(&self, op: &Op, from: &View, to: Slot, multicast: bool) {
         let (b, buffer, rank) = (self.b, &self.kernel.buffers[to.buffer], from.index.len());
-        let (slot, ring) = (to.slot.map(|slot| self.scalar(slot))).zip(buffer.ring).expect("copies go to rings");
+        let (slot, pipeline) =
+            (to.slot.map(|slot| self.scalar(slot))).zip(buffer.pipeline).expect("copies go to pipelines");
         let mut name = format!("cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes");
         let mut operands = format!("[$0], [$1, {}], [$2]", operand_list(3, rank));
         if multicast {
@@ -93,7 +94,7 @@ impl RoleEmitter<'_, Nvidia> {
         self.in_issuer(|| {
             let start = self.slot_offset(to.buffer, Some(slot));
             for (offset, corner) in self.boxes(from, to.buffer, multicast) {
-                let fixed = [self.shared_at(b.add(start, offset)), self.map_of(op), self.full_barrier(ring, slot)];
+                let fixed = [self.shared_at(b.add(start, offset)), self.map_of(op), self.full_barrier(pipeline, slot)];
                 self.ptx().run(&format!("{name}{hint} {operands}{tail};"), &[&fixed, &corner[..], &policy].concat());
             }
         });

@@ -1,14 +1,14 @@
-//! `BulkStore`: each warp puts pieces of its accumulator into shared memory, and bulk copies take them from there.
+//! `TmaStore`: each warp puts pieces of its accumulator into shared memory, and TMA copies take them from there.
 
 use super::Nvidia;
 use super::ptx::operand_list;
-use crate::gpu::{RoleEmitter, unit};
+use crate::gpu::{PartitionEmitter, unit};
 use crate::mlir::{Predicate, Type, Value};
 use tilewright_ir::{self as ir, Buffer, BufferData, Index, Op, View};
 use tilewright_passes::geometry::{Tiling, copy_layout};
 
-impl RoleEmitter<'_, Nvidia> {
-    pub fn bulk_store(&self, op: &Op, to: &View, value: ir::Value, staging: Buffer, plan: ir::MmaPlan) {
+impl PartitionEmitter<'_, Nvidia> {
+    pub fn tma_store(&self, op: &Op, to: &View, value: ir::Value, staging: Buffer, plan: ir::MmaPlan) {
         let (b, buffer) = (self.b, &self.kernel.buffers[staging]);
         let tiling = Tiling::of(self.gpu, plan);
         // `[rows, columns]` are the instruction's from here on; `turn` gives them in the tile's order.
@@ -39,10 +39,10 @@ impl RoleEmitter<'_, Nvidia> {
             operand_list(2, rank)
         );
 
-        let slots = buffer.slots / self.role.warps;
+        let slots = buffer.slots / self.partition.warps;
         // Slots take turns from tile to tile only if a tile's pieces fill them evenly.
         let even = pieces.len().is_multiple_of(slots as usize);
-        let alone = self.kernel.ops(self.role.body).filter(|op| matches!(op, Op::BulkStore { .. })).count() == 1;
+        let alone = self.kernel.ops(self.partition.body).filter(|op| matches!(op, Op::TmaStore { .. })).count() == 1;
         for (i, &((row, strip), column)) in (0..).zip(&pieces) {
             let own = b.add_const(b.mul_const(self.warp, slots.into()), (i % slots).into());
             let slot = self.shared_at(self.slot_offset(staging, Some(own)));
@@ -90,7 +90,7 @@ impl RoleEmitter<'_, Nvidia> {
         })
     }
 
-    /// A bulk copy knows only the tensor's bounds, so a piece in which the rows end is copied by its warp.
+    /// A TMA copy knows only the tensor's bounds, so a piece in which the rows end is copied by its warp.
     fn store_piece_by_threads(&self, to: &View, buffer: &BufferData, slot: Value, within: [Value; 2]) {
         let (layout, width) = (copy_layout(buffer, 2, self.gpu, 1), unit(buffer));
         let origin = [0, 1].map(|axis| self.origin(&layout, axis));
@@ -104,8 +104,8 @@ impl RoleEmitter<'_, Nvidia> {
     }
 
     /// Shared memory must outlive the copies that read it.
-    pub fn finish_bulk_stores(&self) {
-        if self.kernel.ops(self.role.body).any(|op| matches!(op, Op::BulkStore { .. })) {
+    pub fn finish_tma_stores(&self) {
+        if self.kernel.ops(self.partition.body).any(|op| matches!(op, Op::TmaStore { .. })) {
             self.ptx().run("cp.async.bulk.wait_group.read 0;", &[]);
         }
     }
