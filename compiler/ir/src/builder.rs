@@ -9,7 +9,7 @@ pub struct Builder<'k> {
     pub kernel: &'k mut Kernel,
     /// The region that instructions go to.
     pub region: Region,
-    /// The source line that they get.
+    /// The source line that new instructions get.
     pub line: Line,
 }
 
@@ -38,7 +38,7 @@ impl<'k> Builder<'k> {
         self.inst(op, &[ty])[0]
     }
 
-    /// An instruction with none.
+    /// An instruction with no results.
     pub fn effect(&mut self, op: Op) {
         self.inst(op, &[]);
     }

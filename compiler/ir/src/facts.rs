@@ -1,4 +1,4 @@
-//! What is known of each integer before the kernel runs: an interval, and a number that divides it.
+//! Static analysis of integers: each value's range, and a known divisor.
 //!
 //! This decides which bounds checks can go, how wide an access may be, and which copy engine can take a view.
 
@@ -33,7 +33,7 @@ impl Fact {
         Fact::wrapping(min, max, 1)
     }
 
-    /// The fact about a result that may have wrapped around, which only powers of two survive.
+    /// The fact for a result that may have wrapped around. If it may, only a power-of-two divisor still holds.
     fn wrapping(min: i64, max: i64, divisor: u64) -> Fact {
         if min < i32::MIN.into() || max > i32::MAX.into() || divisor > 1 << 31 {
             Fact { divisor: gcd(divisor, 1 << 31), ..Fact::default() }
@@ -91,7 +91,7 @@ impl Fact {
     }
 }
 
-/// The facts of one kernel. Of a value made after they were, nothing is known until it is [learnt](Facts::learn).
+/// The facts of one kernel. Nothing is known of a value created later until [`Facts::learn`] is called for it.
 #[derive(Default)]
 pub struct Facts(SecondaryMap<Value, Fact>);
 

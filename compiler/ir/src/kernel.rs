@@ -87,11 +87,11 @@ pub struct RegionData {
     pub yields: Vec<Value>,
 }
 
-/// One kernel. Only what can be reached from `body` counts: passes leave what they drop in the arena.
+/// One kernel. Only what is reachable from `body` counts: passes leave dead instructions in the arena.
 #[derive(Clone, Debug)]
 pub struct Kernel {
     pub name: String,
-    /// The path of its source file, for a profiler to show the lines of.
+    /// The path of its source file, for line information in profilers.
     pub file: Option<String>,
     pub tensors: PrimaryMap<Tensor, TensorData>,
     pub args: PrimaryMap<Arg, ArgData>,
@@ -220,7 +220,7 @@ impl Kernel {
         self.regions[region].params = params;
     }
 
-    /// The instructions of a region and of all inside it, each before those that it holds.
+    /// The instructions of a region and of all nested regions, in pre-order.
     pub fn walk(&self, region: Region) -> Vec<Inst> {
         let mut found = Vec::new();
         self.walk_into(region, &mut found);

@@ -10,7 +10,7 @@
 
 use std::fmt;
 
-/// The length from which padding a row to whole vectors wastes little.
+/// The row length from which padding to whole vectors wastes little.
 const PADDED_ROW: u32 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -45,7 +45,8 @@ impl Digit {
         Digit { owner: Owner::Warp { stride }, size }
     }
 
-    /// What is left of this digit above its `low` first values, if those divide it.
+    /// The high part of this digit after a low digit of radix `low` is split off. `None` if `low` does not divide the
+    /// radix, and `Some(None)` if nothing is left.
     fn above(self, low: u32) -> Option<Option<Digit>> {
         let owner = match self.owner {
             Owner::Register => Owner::Register,
@@ -55,7 +56,7 @@ impl Digit {
         self.size.is_multiple_of(low).then(|| (self.size > low).then_some(Digit { owner, size: self.size / low }))
     }
 
-    /// This digit and the next more significant one as one, where they count on together.
+    /// This digit and the next more significant one as a single digit, if they are contiguous in the same owner.
     fn merged(self, high: Digit) -> Option<Digit> {
         let joins = match (self.owner, high.owner) {
             (Owner::Register, Owner::Register) => true,
@@ -87,8 +88,8 @@ impl Layout {
         Layout { axes: axes.into_iter().map(canonical).collect() }
     }
 
-    /// The layout for coalesced access to a row-major tile: up to `vector` neighbours of the last axis in one
-    /// thread, then lanes and warps from the last axis backwards, then more registers.
+    /// The layout for coalesced access to a row-major tile: up to `vector` consecutive elements of the last axis in one
+    /// thread, then lanes from the last axis backwards, then warps from the first axis on, then more registers.
     pub fn coalesced(shape: &[u32], vector: u32, lanes: u32, warps: u32) -> Layout {
         let mut axes = vec![Vec::new(); shape.len()];
         let mut left = shape.to_vec();
@@ -136,7 +137,7 @@ impl Layout {
         self.axes[axis].iter().scan(1, |weight, &digit| Some((digit, std::mem::replace(weight, *weight * digit.size))))
     }
 
-    /// How far the axis's digits count: its length, and any padding.
+    /// The axis's length including any padding.
     pub fn extent(&self, axis: usize) -> u32 {
         self.axes[axis].iter().map(|digit| digit.size).product()
     }
@@ -179,7 +180,7 @@ impl Layout {
         self.weighted_digits(axis).map(part).sum()
     }
 
-    /// How many neighbours along `axis` a thread holds in a row.
+    /// How many consecutive elements along `axis` a thread holds.
     pub fn run(&self, axis: usize) -> u32 {
         self.axes[axis].first().filter(|digit| digit.owner == Owner::Register).map_or(1, |digit| digit.size)
     }
@@ -221,8 +222,8 @@ impl Layout {
         Some(Layout::new(axes))
     }
 
-    /// The layout of a tile with one element for every `factor` neighbours along the last axis, in the threads that
-    /// hold any of them.
+    /// The layout of a tile with one element for every `factor` consecutive ones along the last axis, such as their
+    /// scale. Every thread that holds any element of a group holds the group's element.
     pub fn coarsened(&self, factor: u32) -> Option<Layout> {
         let (last, others) = self.axes.split_last()?;
         let extent = self.extent(others.len());

@@ -1,7 +1,8 @@
 //! The tile IR: one arena of SSA values with nested regions, used at two levels.
 //!
-//! The *tile level* has sequential meaning and knows nothing of hardware. The *scheduled level* adds thread
-//! layouts, shared buffers, partitions and pipelines. [`Op`] documents the meaning of every instruction at both.
+//! The *tile level* has sequential semantics and knows nothing of hardware. The *scheduled level* adds thread layouts,
+//! shared-memory buffers, warp-specialised partitions and multistage pipelines. [`Op`] documents the semantics of every
+//! instruction at both.
 
 mod builder;
 mod facts;

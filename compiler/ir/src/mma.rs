@@ -6,24 +6,25 @@ use std::ops::Range;
 /// Which of the target's matrix instructions a dot uses, and how the warps share it. It changes no result.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct MmaPlan {
-    /// The place in the target's table of instructions.
+    /// An index into the target's table of matrix instructions.
     pub instruction: u32,
-    /// Whether the instruction's rows are the dot's columns.
+    /// Whether the operands are swapped, so that the instruction's M is the dot's N.
     pub swap: bool,
-    /// The accumulator's rows and columns, as the instruction sees them, and K, all with any padding.
+    /// The accumulator's M and N, as the instruction sees them, and (`depth`) K, all including any padding.
     pub shape: [u32; 2],
     pub depth: u32,
-    /// The warps, or warpgroups, down and across the accumulator.
+    /// The number of warps, or warpgroups, along M and along N.
     pub groups: [u32; 2],
     /// The M and N of one instruction.
     pub rows: u32,
     pub columns: u32,
 }
 
-/// The part of an accumulator that one instruction of each warpgroup covers, as the instruction sees it.
+/// The part of an accumulator that is covered when each warpgroup issues one instruction. Rows and columns are the
+/// instruction's M and N.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Strip {
-    /// Counts bands of rows, each as high as the instructions of all warpgroups together.
+    /// The index of its *band*: the rows that one instruction from each warpgroup along M covers.
     pub band: u32,
     /// The first column, counted within each warpgroup's own columns.
     pub column: u32,

@@ -30,11 +30,11 @@ pub enum BinaryOp {
     Div,
     /// `a - a / b * b`, so it has the sign of `b`.
     Rem,
-    /// `Div` where `a >= 0` and `b > 0` are known to hold. Only passes make it.
+    /// `Div` where `a >= 0` and `b > 0` are known to hold. Only the passes create it.
     UDiv,
     /// `Rem` under the same condition.
     URem,
-    /// Of a NaN and a number, `Min` and `Max` give the number.
+    /// `Min` and `Max` of a NaN and a number return the number.
     Min,
     Max,
     And,
@@ -83,7 +83,7 @@ impl ReduceOp {
         }
     }
 
-    /// The value that changes no result.
+    /// The reduction's identity element.
     pub fn identity(self, elem: Elem) -> Scalar {
         match (self, elem) {
             (ReduceOp::Sum, _) => Scalar::zero(elem),
@@ -111,20 +111,20 @@ pub enum Index {
 pub struct View {
     pub tensor: Tensor,
     pub index: Vec<Index>,
-    /// A scalar condition without which every element counts as out of bounds. Only the scheduled level has any.
+    /// A scalar predicate. If it is false, every element counts as out of bounds. Used only at the scheduled level.
     pub only_if: Option<Value>,
     pub mode: AccessMode,
 }
 
-/// How a GPU moves a view's elements, as the kernel's plan decided. It changes no result.
+/// How a GPU accesses a view's elements, as the kernel's plan decided. It affects only speed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct AccessMode {
-    /// The neighbours along the last axis, a power of two, that always form one aligned access and are in bounds or out
-    /// of bounds together.
+    /// The vector width: this many consecutive elements of the last axis, a power of two, always form one aligned
+    /// access and are in or out of bounds together.
     pub width: u32,
-    /// Whether threads make wider accesses than that, at aligned addresses, and shift the elements into place.
+    /// Whether threads use wider, aligned accesses than `width` allows, and shift the elements into place.
     pub is_realigned: bool,
-    /// Whether the L2 cache is told to evict the data first.
+    /// Whether the access has the L2 evict-first hint.
     pub evicts_first: bool,
 }
 
@@ -134,7 +134,8 @@ impl Default for AccessMode {
     }
 }
 
-/// One slot of a shared buffer. `slot` is the result of an `Acquire` or a `Wait`, and `None` outside pipelines.
+/// One slot of a shared buffer, that is, one stage of a multistage buffer. `slot` is the stage index, as returned by an
+/// `Acquire` or a `Wait`; it is `None` for a buffer that is in no pipeline.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Slot {
     pub buffer: Buffer,
@@ -155,21 +156,22 @@ pub enum Operand {
 /// What moves a tile from a tensor into a shared buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Engine {
-    /// A TMA copy. With `multicast`, every block of the cluster has the same view; each fetches an equal
-    /// share of its rows, in rank order, and delivers them to the same slot in all.
+    /// A TMA copy. With `multicast`, every block of the cluster has the same view; each loads an equal share of its
+    /// rows, in rank order, and multicasts them to the same slot in every block.
     Tma { multicast: bool },
-    /// Asynchronous copies of 4 to 16 bytes by the partition's threads.
+    /// Asynchronous copies of 4 to 16 bytes by the partition's threads: `cp.async`, or AMD's direct-to-LDS loads.
     Async,
     /// Ordinary loads and stores by the partition's threads, for rows of any alignment.
     Threads,
 }
 
-/// A group of warps that runs its own region, beside the other partitions.
+/// A warp-specialised partition: a range of the block's warps, such as the producer or the consumer warps, that runs
+/// its own region concurrently with the other partitions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Partition {
     pub first_warp: u32,
     pub warps: u32,
-    /// The registers per thread that the partition trades its share for, if it does.
+    /// The registers per thread that the partition requests with `setmaxnreg`, if any.
     pub registers: Option<u32>,
     pub body: Region,
 }
@@ -194,7 +196,8 @@ pub enum Op {
     Cast(Value),
     /// The same bits as another element type of the same size.
     Bitcast(Value),
-    /// Half of each `e4m3` as an `e4m3fnuz`. That is exact, and the same byte but for -0 and NaN. Only passes make it.
+    /// Halves each `e4m3` into an `e4m3fnuz`. This is exact, and the byte is unchanged except for -0 and NaN. Only the
+    /// passes create it.
     Halve(Value),
     /// Axis `i` of `value` becomes axis `axes[i]` of the result, and is repeated if it is 1 long. The value is
     /// repeated along all other axes. `axes` is increasing.
@@ -235,7 +238,7 @@ pub enum Op {
     Load(View),
     /// Where two elements have the same position, either may win.
     Store(View, Value),
-    /// Adds `i32` or `f32` elements one by one, atomically; the result is what was there (0 out of bounds).
+    /// Atomically adds each `i32` or `f32` element, and returns the old values (0 out of bounds).
     AtomicAdd(View, Value),
     /// Runs `body(i, carried...)` for `i` in `0..count`. The body yields the next carried values, which start as
     /// `init` and end as the results.
@@ -262,27 +265,28 @@ pub enum Op {
     },
 
     // The scheduled level. Every block of the grid runs the kernel's body.
-    /// This block's number. A cluster is `Kernel::cluster` blocks with consecutive numbers.
+    /// This block's (CTA's) index in the grid. A cluster is `Kernel::cluster` blocks with consecutive indices.
     BlockId,
     /// The number of blocks, a multiple of the cluster size.
     BlockCount,
-    /// Runs the partitions side by side. A scheduled kernel's body is this one instruction.
+    /// Runs the partitions concurrently. A scheduled kernel's body is this one instruction.
     Partitions(Vec<Partition>),
-    /// Runs `body(i)` for `first` and then for numbers that it takes from a queue, while they are below `count`. The
-    /// queue starts at `stride` and is shared by the grid, whose clusters start at `0..stride`. All the partitions and
-    /// blocks of a cluster get the same numbers, and all must come to this instruction once.
+    /// A dynamic persistent tile scheduler. Runs `body(i)` for `first` and then for indices taken from a grid-wide
+    /// queue, while they are below `count`. The clusters start at `0..stride`, and the queue at `stride`. All
+    /// partitions and blocks of a cluster get the same indices, and each must reach this instruction once.
     Claim {
         first: Value,
         stride: Value,
         count: Value,
         body: Region,
     },
-    /// Blocks until the kernel launched before this one has finished. Each partition does so before it ends; what it loads
-    /// earlier may be out of date, and it must write nothing.
+    /// Programmatic dependent launch: waits until the previous kernel has finished (`griddepcontrol.wait`). Every
+    /// partition must run this before it ends. Until then its loads may return stale data, and it must not write.
     AwaitPrevious,
-    /// Lets the next kernel start, once every block has come here or has ended.
+    /// Programmatic dependent launch: lets the next kernel start once every block has run this or has exited
+    /// (`griddepcontrol.launch_dependents`).
     LaunchDependents,
-    /// Asks the cache to fetch what a tma `Copy` into `buffer` would read. It changes no result.
+    /// Prefetches into L2 what a TMA `Copy` into `buffer` would read. It affects only speed.
     Prefetch {
         from: View,
         buffer: Buffer,
@@ -292,8 +296,8 @@ pub enum Op {
     Convert(Value),
     /// Orders the partition's earlier accesses to memory before its later ones, across its threads.
     Barrier,
-    /// Blocks until the pipeline's next slot is free (in every block of the cluster, if the pipeline is `clustered`), and
-    /// gives its number.
+    /// Producer: waits until the pipeline's next slot is empty (in every block of the cluster, if the pipeline is
+    /// `clustered`), and returns its index.
     Acquire(Pipeline),
     /// Starts to fill an acquired slot.
     Copy {
@@ -301,24 +305,26 @@ pub enum Op {
         to: Slot,
         engine: Engine,
     },
-    /// Hands over the acquired slot: it becomes full once all copies into it have landed.
+    /// Producer: commits the acquired slot. It becomes full once all copies into it have completed.
     Commit(Pipeline),
-    /// Blocks until the pipeline's next slot is full, and gives its number.
+    /// Consumer: waits until the pipeline's next slot is full, and returns its index.
     Wait(Pipeline),
-    /// Tests whether the pipeline's next slot is full, so that its `Wait` has less to do. It changes no result.
+    /// Consumer: tests without blocking whether the next slot is full, so that its `Wait` can be skipped. It affects
+    /// only speed.
     Peek(Pipeline),
-    /// Frees the oldest slot that the partition holds. Every `Mma` that reads it must have completed.
+    /// Consumer: frees the oldest slot that the partition holds. Every `Mma` that reads it must have completed.
     Release(Pipeline),
-    /// What orders the warps of a partition that has both ends of a pipeline. They meet, and after that may acquire the slots
-    /// that were released. With `pending` they first wait for their copies into all slots but that many of the last
-    /// committed, and may then `Wait` for those.
+    /// A barrier among the warps of a partition that is both producer and consumer of a pipeline. After it they may
+    /// acquire the slots released before it. With `pending` they first wait for their copies into all but the last
+    /// `pending` committed slots, as `cp.async.wait_group` does, and may then `Wait` for the completed slots.
     PipelineBarrier {
         pipeline: Pipeline,
         pending: Option<u32>,
     },
     /// Reads a slot that the partition holds into registers, in any layout.
     SharedLoad(Slot),
-    /// Writes a tile to an acquired slot, or to a buffer outside pipelines, where `Barrier`s order it against the readers.
+    /// Writes a tile to an acquired slot, or to a buffer that is in no pipeline; there, `Barrier`s order it against
+    /// reads.
     SharedStore {
         value: Value,
         to: Slot,
@@ -331,14 +337,14 @@ pub enum Op {
         acc: Value,
         plan: MmaPlan,
     },
-    /// Blocks until at most `pending` of the partition's `Mma`s are incomplete; they complete in order. The results are
-    /// `values` again, free for any use.
+    /// Waits until at most `pending` of the partition's `Mma`s are in flight; they complete in order. It returns
+    /// `values`, which any instruction may then use.
     MmaWait {
         pending: u32,
         values: Vec<Value>,
     },
-    /// Starts one strip of `a @ bᵀ`, as an `Mma` does. The operand along the instruction's rows is whole, or is just
-    /// the strip's band.
+    /// Starts one [`Strip`] of `a @ bᵀ`, asynchronously like an `Mma`. The operand along the instruction's M is either
+    /// the whole tile or just the strip's band of rows.
     StripMma {
         a: Operand,
         b: Operand,
@@ -368,11 +374,11 @@ pub enum Op {
         acc: Value,
         plan: MmaPlan,
     },
-    /// Every block of the cluster gives `f32` tiles. In the first block the results are their sums, taken in the order
-    /// of the blocks; in the others they hold anything.
+    /// Sums `f32` tiles across the blocks of the cluster, in rank order, for split-K. Only the first block gets the
+    /// sums; the results are undefined in the others.
     ClusterSum(Vec<Value>),
-    /// A `Store` of an accumulator of `plan`, in pieces that pass through `staging` and leave by TMA. Only its rows may
-    /// have an end.
+    /// A `Store` of an accumulator of `plan`, in pieces that are written to `staging` and stored from there by TMA.
+    /// Only the span of its rows may have an `end`.
     TmaStore {
         to: View,
         value: Value,

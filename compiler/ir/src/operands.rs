@@ -1,8 +1,8 @@
-//! The values that an instruction uses. The passes ask for them more than for anything else, so this does not allocate.
+//! An instruction's operands. The passes query them more often than anything else, so this avoids allocating.
 
 use crate::{Few, Index, Op, Operand, Slot, Value, View};
 
-/// Defines the two listings for one kind of reference.
+/// Defines the operand lists of a view and of an instruction, for shared or for mutable references.
 macro_rules! listings {
     ($of_view:ident, $of_op:ident, $iter:ident $(, $mut:tt)?) => {
         fn $of_view(View { index, only_if, .. }: &$($mut)? View) -> Few<&$($mut)? Value> {

@@ -278,8 +278,8 @@ impl fmt::Display for Kernel {
     }
 }
 
-/// As in `(#0 m64 n256 of [128, 256, 64] on [2, 1])`: the instruction's place in the target's table, its M and N, the dot's
-/// M, N and K, and the grid of warps or warpgroups.
+/// As in `(#0 m64 n256 of [128, 256, 64] on [2, 1])`: the instruction's index in the target's table, its M and N, the
+/// dot's M, N and K, and the grid of warps or warpgroups.
 fn instruction(&MmaPlan { instruction, swap, shape: [m, n], depth, groups, rows, columns }: &MmaPlan) -> String {
     format!("(#{instruction} m{rows} n{columns} of {:?} on {groups:?}{})", [m, n, depth], flag(swap, " swapped"))
 }

@@ -179,7 +179,7 @@ impl Scalar {
     }
 }
 
-/// A byte is worth half of what it is as `e4m3`, but for that type's NaNs and its negative zero.
+/// A byte has half the value that it has as `e4m3`, except for the bytes of that type's NaNs and negative zero.
 fn widen_fnuz(byte: u8) -> f32 {
     match byte {
         0x80 => f32::NAN,

@@ -1,4 +1,4 @@
-//! Shared memory at the scheduled level: buffers, and the pipelines that pass their slots between partitions.
+//! Shared memory at the scheduled level: buffers, and the multistage pipelines that synchronise their use.
 
 use crate::Elem;
 use cranelift_entity::entity_impl;
@@ -11,20 +11,22 @@ entity_impl!(Buffer, "buffer");
 pub struct Pipeline(u32);
 entity_impl!(Pipeline, "pipeline");
 
-/// A bounded queue of slots from one partition to another, or to itself. Each end moves through the slots in order, and its
-/// cursor carries on across loops and output tiles.
+/// A pipeline in CUTLASS's sense: a multistage shared-memory buffer with its full and empty barriers. A *slot* is one
+/// stage, and spans every [`BufferData`] that names the pipeline. The producer and the consumer each go through the
+/// slots in circular order, and keep their position across loops and output tiles.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PipelineData {
     pub slots: u32,
-    /// Whether the blocks of a cluster fill each other's slots, and so move through the pipeline together.
+    /// Whether the blocks of a cluster multicast into each other's slots, and so move through the pipeline together.
     pub clustered: bool,
-    /// Whether one partition has both ends. Neither `Acquire` nor `Wait` then blocks: a `PipelineBarrier` must have.
+    /// Whether one partition is both producer and consumer. `Acquire` and `Wait` then do not block, and an earlier
+    /// `PipelineBarrier` must do the waiting.
     pub local: bool,
 }
 
-/// Slots of `[rows, columns]` elements. The columns are cut into panels of `swizzle` bytes, stored one after
-/// another; inside a panel the 16-byte units of a row are permuted by the row's number, so that a column's
-/// units fall in different banks.
+/// A shared-memory buffer of `slots` tiles of `[rows, columns]` elements. The columns are cut into panels of `swizzle`
+/// bytes, stored one after another. Inside a panel the 16-byte units of a row are XOR-swizzled by the row index, so
+/// that a column's units fall in different banks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BufferData {
     pub elem: Elem,
@@ -45,7 +47,7 @@ impl BufferData {
         self.rows * self.columns * self.elem.bytes()
     }
 
-    /// Whether the two take some of the same bytes.
+    /// Whether the two buffers overlap in shared memory.
     pub fn overlaps(&self, other: &BufferData) -> bool {
         let end = |it: &BufferData| {
             u64::from(it.offset) + u64::from(it.slots - 1) * u64::from(it.stride) + u64::from(it.slot_bytes())
@@ -61,7 +63,7 @@ impl BufferData {
         self.rows * self.swizzle
     }
 
-    /// The swizzle repeats every eight rows, and a slot must start where it does.
+    /// The swizzle pattern repeats every eight rows, and a slot must be aligned to that period.
     pub fn alignment(&self) -> u32 {
         (8 * self.swizzle).max(16)
     }
@@ -71,13 +73,13 @@ impl BufferData {
         (self.swizzle.div_ceil(16) - 1) << 7
     }
 
-    /// An element's place in its slot before the swizzle.
+    /// An element's byte offset in its slot before the swizzle.
     pub fn plain_offset(&self, row: u32, column: u32) -> u32 {
         let byte = column * self.elem.bytes();
         byte / self.swizzle * self.panel_bytes() + row * self.swizzle + byte % self.swizzle
     }
 
-    /// An element's place in its slot.
+    /// An element's byte offset in its slot.
     pub fn byte_offset(&self, row: u32, column: u32) -> u32 {
         let plain = self.plain_offset(row, column);
         plain ^ ((plain & self.swizzle_mask()) >> 3)

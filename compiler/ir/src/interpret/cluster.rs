@@ -1,8 +1,8 @@
-//! One cluster of a scheduled kernel. Each step picks at random among all that could happen next: a partition carries
-//! out an instruction that involves others, a copy lands, or an `Mma` reads its operands.
+//! One cluster of a scheduled kernel. Each step picks at random among the events that could happen next: a partition
+//! runs an instruction that interacts with others, a copy completes, or an `Mma` reads its operands.
 //!
-//! To a partition, an `Mma` is incomplete until an `MmaWait` says otherwise, however early it really ran. So the faults
-//! of one partition's own order are found with every seed.
+//! A partition treats an `Mma` as incomplete until an `MmaWait` covers it, however early it really ran. So ordering
+//! bugs within one partition are found with every seed.
 
 use super::Random;
 use super::dot::{Rows, dot};
@@ -67,7 +67,7 @@ impl Product {
 /// One partition of one block.
 struct Actor<'k> {
     thread: Thread<'k>,
-    /// Its block's place in the cluster.
+    /// Its block's rank in the cluster.
     rank: usize,
     /// The instruction that it has stopped at; `None` at the end.
     next: Option<Inst>,
@@ -79,7 +79,7 @@ struct Actor<'k> {
     touched: Vec<Buffer>,
 }
 
-/// Elements on their way into one block's slot, from element `first` on.
+/// An asynchronous copy in flight into one block's slot, starting at element `first` of the slot.
 struct Transfer {
     inst: Inst,
     from: Window,
@@ -331,7 +331,7 @@ impl<'k> Cluster<'k> {
         Ok(())
     }
 
-    /// Computes an actor's oldest `Mma` that has not been.
+    /// Computes an actor's oldest `Mma` that has not been computed yet.
     fn multiply(&mut self, id: usize) {
         let actor = &mut self.actors[id];
         let product = &actor.incomplete[actor.computed];
@@ -366,15 +366,15 @@ impl Actor<'_> {
         }
     }
 
-    /// The turn of a slot that it may read.
+    /// The turn in which it holds a slot. Fails if it may not read the slot.
     fn turn(&self, kernel: &Kernel, shared: &Shared, Slot { buffer, slot }: Slot) -> Checked<u64> {
         require!(!shared.unordered[buffer].written, "there is no barrier between the store to {buffer} and this");
         let in_pipeline = kernel.buffers[buffer].pipeline.zip(slot);
         in_pipeline.map_or(Ok(0), |(pipeline, slot)| shared.draining(pipeline, self.thread.int(slot)))
     }
 
-    /// Sees all but the last `pending` `Mma`s complete. Those of the partition's other warps may still be running, so a
-    /// buffer that they read is not free before the next `Barrier`.
+    /// Retires all but the last `pending` `Mma`s. Those of the partition's other warps may still be running, so a
+    /// buffer that they read is not free until the next `Barrier`.
     fn complete(&mut self, kernel: &Kernel, shared: &mut Shared, pending: usize) {
         for product in self.incomplete.drain(..self.incomplete.len().saturating_sub(pending)) {
             for (buffer, _) in product.reads().filter(|&(buffer, _)| kernel.buffers[buffer].pipeline.is_none()) {

@@ -3,8 +3,8 @@
 use super::dot::{Rows, dot};
 use crate::{BinaryOp, Elem, Kernel, Op, Scalar, Type, Value};
 
-/// What `UDiv` and `URem` give where a pass was wrong about the signs. It is no fault yet, because the instruction may
-/// have been hoisted out of a loop that does not run.
+/// The result of `UDiv` and `URem` if the operands' signs are not as a pass assumed. This is not a fault by itself,
+/// because the instruction may have been hoisted out of a loop that does not run.
 const UNDEFINED: u32 = 0xbad0_bad0;
 
 /// The result of `op`, of type `ty`; `None` if it is not such an instruction.
@@ -17,7 +17,7 @@ pub(super) fn compute<'v>(kernel: &Kernel, op: &Op, ty: &Type, bits: impl Fn(Val
     Some(match *op {
         Op::Iota => (0..ty.shape[0]).collect(),
         Op::Unary(op, value) => each(value).map(|x| x.unary(op).bits).collect(),
-        // The commonest cases stand apart, so that their loops are vectorised.
+        // The commonest cases have their own arms, so that their loops are vectorised.
         Op::Binary(BinaryOp::Add, a, b) if ty.elem == Elem::F32 => floats(BinaryOp::Add, bits(a), bits(b)),
         Op::Binary(BinaryOp::Mul, a, b) if ty.elem == Elem::F32 => floats(BinaryOp::Mul, bits(a), bits(b)),
         Op::Binary(op, a, b) => each(a).zip(each(b)).map(|(a, b)| binary(op, a, b)).collect(),

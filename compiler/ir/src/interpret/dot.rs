@@ -2,14 +2,14 @@
 
 use crate::{Elem, Scalar};
 
-/// An operand seen as `[rows, depth]`, in `f32`.
+/// An operand seen as `[rows, K]`, in `f32`.
 pub(super) struct Rows {
     values: Vec<f32>,
     depth: usize,
 }
 
 impl Rows {
-    /// From a row-major tile of `shape`, which is `[depth, rows]` if it is `transposed`.
+    /// From a row-major tile of `shape`, which is `[K, rows]` if it is `transposed`.
     pub fn new(bits: &[u32], elem: Elem, shape: &[u32], transposed: bool) -> Rows {
         let (height, width) = (shape[0] as usize, shape[1] as usize);
         let values: Vec<f32> = match elem {
@@ -35,8 +35,8 @@ impl Rows {
         self.values.len() / self.depth
     }
 
-    /// The rows that can change a sum with those of `other`. Tiles of small tensors are mostly zeros, which do so
-    /// only against an infinity or a NaN.
+    /// The rows that can contribute to a product with `other`. Tiles of small tensors are mostly zero padding, and a
+    /// row of zeros matters only if `other` has an infinity or a NaN.
     fn live(&self, other: &Rows) -> Vec<(usize, &[f32])> {
         let finite = other.values.iter().fold(true, |finite, value| finite & value.is_finite());
         let rows = self.values.chunks_exact(self.depth).enumerate();

@@ -1,4 +1,4 @@
-//! The caller's tensors and arguments, and who has touched each element.
+//! The caller's tensors and arguments, and the access records that detect races.
 
 use crate::fault::{Checked, require};
 use crate::{Dim, Elem, Kernel, MAX_DIM, Scalar, Tensor};
@@ -12,17 +12,17 @@ pub enum Bytes<'a> {
     Write(&'a mut [u8]),
 }
 
-/// The place of an element that is out of bounds.
+/// The offset that marks an element as out of bounds.
 pub(super) const OUTSIDE: usize = usize::MAX;
 
-/// A view whose indices are known: the place of each of its elements in the tensor.
+/// A view whose indices are known: the offset of each of its elements in the tensor.
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct Window {
     pub tensor: Tensor,
     pub places: Vec<usize>,
 }
 
-/// The ways to touch an element, as bits. Many tiles may read one, or add to it, but not both.
+/// The kinds of access, as bits. Many tiles may read an element, or add to it atomically, but not both.
 const READ: u64 = 1;
 const ADD: u64 = 2;
 const WRITE: u64 = READ | ADD;
@@ -32,13 +32,13 @@ const MANY: u64 = u32::MAX as u64;
 /// Who touches an element.
 #[derive(Clone, Copy)]
 pub(super) struct Who {
-    /// The number of the tile, or at the scheduled level of the block.
+    /// The index of the tile, or at the scheduled level of the block.
     pub unit: u32,
     /// For a partition's own threads, the `Barrier`s that they have passed. Nothing else orders their accesses.
     pub barriers: Option<u32>,
 }
 
-/// A number, and in its two lowest bits the ways of touching that go with it.
+/// A tile index or a barrier count, with the kinds of access in the two lowest bits.
 type Record = u64;
 
 struct Storage<'a> {
@@ -165,8 +165,8 @@ impl Storage<'_> {
         }
     }
 
-    /// Records an access, and finds an element of it that was touched in a conflicting way since the last barrier.
-    /// One instruction may name an element twice, so all are looked at before any is marked.
+    /// Records an access, and returns an element of it that had a conflicting access since the last barrier. One
+    /// instruction may name an element twice, so all are checked before any is marked.
     fn unordered(&mut self, window: &Window, barriers: u64, way: u64) -> Option<usize> {
         let conflicts = |record: &Record| {
             let ways = if record >> 2 == barriers { record & WRITE } else { 0 };

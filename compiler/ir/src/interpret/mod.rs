@@ -1,4 +1,4 @@
-//! The interpreter: the meaning of both levels, as a program. It computes on whole tiles and ignores layouts.
+//! The interpreter, which defines the semantics of both levels. It computes on whole tiles and ignores layouts.
 //!
 //! Wherever the IR leaves an order open, the interpreter draws one from a seed, so that a kernel or a pass that
 //! relies on an order fails without a GPU.
@@ -19,7 +19,7 @@ use rand::rngs::Xoshiro256PlusPlus as Random;
 use rand::{RngExt, SeedableRng};
 use thread::Thread;
 
-/// The choices of one run that its kernel leaves open.
+/// The settings of one interpreter run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Trial {
     /// Decides the order of tiles, clusters, partitions and asynchronous completions.
@@ -80,7 +80,7 @@ fn tiles(kernel: &Kernel, memory: &mut Memory, random: &mut Random) -> Result<()
 
 /// `0..count` from a random start in steps of a random size. It takes no memory, whatever the count.
 fn shuffled(count: u32, random: &mut Random) -> impl Iterator<Item = u32> + use<> {
-    // These primes are past any count, so their multiples visit every remainder.
+    // These primes exceed any count, so they are coprime to it and their multiples visit every remainder.
     const STEPS: [u64; 4] = [2_147_483_647, 2_654_435_761, 3_266_489_917, 4_294_967_291];
     let (start, step) = (u64::from(random.random::<u32>()), STEPS[random.random_range(0..STEPS.len())]);
     (0..count).map(move |i| ((start + u64::from(i) * step) % u64::from(count)) as u32)

@@ -6,19 +6,20 @@ use cranelift_entity::SecondaryMap;
 use std::collections::HashMap;
 use std::ops::Range;
 
-/// A pipeline's slots are taken in *turns*: turn `t` uses slot `t % slots`. Each field counts the turns that got so far.
+/// A pipeline's slots are used in *turns*: turn `t` uses slot `t % slots`. Each field counts the turns that have
+/// reached that step.
 #[derive(Clone, Default)]
 pub(super) struct Cursors {
     pub acquired: u64,
     pub committed: u64,
     pub waited: u64,
     pub released: u64,
-    /// Of a local pipeline, the turns that a barrier has shown to be full, and to be over.
+    /// For a local pipeline, the turns that a barrier has shown to be full, and to be released.
     seen_full: u64,
     seen_free: u64,
 }
 
-/// What a buffer outside pipelines has been through since its partition's last `Barrier`.
+/// The accesses to a buffer outside pipelines since its partition's last `Barrier`.
 #[derive(Clone, Default)]
 pub(super) struct Unordered {
     pub written: bool,
@@ -28,7 +29,8 @@ pub(super) struct Unordered {
 pub(super) struct Shared<'k> {
     kernel: &'k Kernel,
     pub pipelines: SecondaryMap<Pipeline, Cursors>,
-    /// The copies that a turn expects, less those that have landed. A peer's share may land before it is expected.
+    /// The copies that a turn expects, minus those that have completed. It can be negative, because another block's
+    /// multicast may arrive before this block expects it.
     owed: HashMap<(Pipeline, u64), i64>,
     /// By buffer and turn, which is 0 outside pipelines.
     contents: HashMap<(Buffer, u64), Vec<u32>>,
@@ -41,7 +43,7 @@ impl<'k> Shared<'k> {
         Shared { kernel, pipelines: SecondaryMap::new(), owed, contents, unordered: SecondaryMap::new() }
     }
 
-    /// A turn finds its slot full of NaN, so that what it did not write cannot pass for data.
+    /// Each turn's slot starts full of NaN, so that unwritten elements cannot pass for data.
     pub fn contents(&mut self, buffer: Buffer, turn: u64) -> &mut Vec<u32> {
         let data = &self.kernel.buffers[buffer];
         let poison = || vec![Scalar::from(f32::NAN).cast(data.elem).bits; (data.rows * data.columns) as usize];
@@ -78,7 +80,7 @@ impl<'k> Shared<'k> {
         self.pipelines.values_mut().for_each(|cursors| cursors.seen_free = cursors.released);
     }
 
-    /// Comes before each write to a buffer. The others in the same bytes must be out of use, and lose what they hold.
+    /// Call before each write to a buffer. Buffers that alias it must be idle, and lose their contents.
     pub fn take_bytes(&mut self, buffer: Buffer, is_read: impl Fn(Buffer) -> bool) -> Checked {
         let buffers = &self.kernel.buffers;
         for (other, data) in buffers.iter().filter(|&(other, data)| other != buffer && data.overlaps(&buffers[buffer]))
@@ -146,7 +148,7 @@ impl<'k> Shared<'k> {
         turn.ok_or_else(|| format!("slot {slot} of {pipeline} is not held"))
     }
 
-    /// A block that ends with a pipeline in use would leave copies or signals on their way to memory that is gone.
+    /// A block must not exit with a pipeline in use: copies or barrier arrivals could target freed shared memory.
     pub fn check_drained(&self) -> Checked {
         for (pipeline, cursors) in self.pipelines.iter() {
             let Cursors { acquired, committed, waited, released, .. } = *cursors;

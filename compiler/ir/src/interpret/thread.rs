@@ -1,5 +1,5 @@
 //! One sequential stream of instructions: a tile-level kernel, or one partition of one block. Its stack is explicit, so
-//! that it can stop at any instruction that involves others and go on later.
+//! that it can suspend at any instruction that interacts with other partitions.
 
 use super::compute::{binary, compute};
 use super::memory::{Memory, OUTSIDE, Who, Window};
@@ -12,7 +12,7 @@ use std::rc::Rc;
 /// The result of an `Mma`.
 #[derive(Default)]
 pub(super) struct Promise {
-    /// Its place among the partition's `Mma`s.
+    /// Its sequence number among the partition's `Mma`s.
     pub number: u64,
     /// Set when the product is computed, which may be before the kernel can know.
     pub bits: OnceCell<Data>,
@@ -165,7 +165,7 @@ impl<'k> Thread<'k> {
                 self.set(params[0], trip.cast_unsigned().into());
                 self.frames.push(Frame { region: body, next: 0, owner: Some(inst), trip });
             }
-            // Taking turns is one of the orders in which a queue can hand out its numbers.
+            // A static round-robin is one of the orders in which the queue could hand out its indices.
             Op::Claim { first, stride, count, body }
                 if let number = self.int(first) + trip * self.int(stride)
                     && number < self.int(count) =>
@@ -192,7 +192,7 @@ impl<'k> Thread<'k> {
         Ok(())
     }
 
-    /// Carries out an instruction, and says whether it could.
+    /// Runs an instruction. Returns false if the caller must run it instead.
     fn execute(&mut self, inst: Inst, memory: &mut Memory) -> Checked<bool> {
         let kernel = self.kernel;
         let (op, results) = (&kernel.insts[inst].op, &kernel.insts[inst].results);

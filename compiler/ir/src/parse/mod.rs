@@ -1,5 +1,5 @@
-//! Reads the text that the printer writes, so that a test of a pass can be text in and text out. This file has a kernel's
-//! declarations and regions. The result is not verified.
+//! Parses the text that the printer writes, so that a pass can be tested as text in and text out. This file parses a
+//! kernel's declarations and regions. The result is not verified.
 
 mod ops;
 mod words;

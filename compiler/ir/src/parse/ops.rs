@@ -6,7 +6,7 @@ use crate::{AccessMode, BinaryOp, CompareOp, Engine, Index, MmaPlan, Op, Operand
 use crate::{Value, View};
 use std::fmt::Debug;
 
-/// The operation that the printer spells so.
+/// The operation with this printed name.
 fn named<T: Copy + Debug>(all: &[T], name: &str) -> Option<T> {
     all.iter().copied().find(|op| format!("{op:?}").to_lowercase() == name)
 }

@@ -1,4 +1,4 @@
-//! The text of the IR as a stream of words.
+//! Splits the text of the IR into tokens.
 
 use crate::fault::Checked;
 use std::str::FromStr;

@@ -1,5 +1,5 @@
-//! The verifier: every rule of the IR that can be checked without running the kernel. This file has those of
-//! structure; what passes it cannot make the interpreter or a back end index out of range.
+//! The verifier: every rule of the IR that can be checked without running the kernel. This file has the structural
+//! rules. A kernel that verifies cannot make the interpreter or a back end index out of range.
 
 mod layouts;
 mod shared;
@@ -20,7 +20,7 @@ pub fn verify(kernel: &Kernel) -> Result<(), Fault> {
     if kernel.is_scheduled() { shared::ownership(kernel) } else { prologue(kernel) }
 }
 
-/// Checks a kernel on its way from one level to the other. Its instructions may be of both, and its tiles need no layouts.
+/// Checks a partly lowered kernel. It may mix instructions of both levels, and its tiles need no layouts.
 pub fn verify_between_passes(kernel: &Kernel) -> Result<(), Fault> {
     let whole = parameters(kernel).and_then(|()| shared::declarations(kernel));
     whole.map_err(|reason| Fault::new(kernel, &reason))?;
@@ -59,7 +59,8 @@ fn outline(kernel: &Kernel) -> Checked {
     Ok(())
 }
 
-/// What precedes `Tiles` is run by every block or thread, at any time, so it must not depend on that.
+/// Every block or thread runs the code before `Tiles`, at any time, so that code must not access a tensor that the
+/// kernel writes.
 fn prologue(kernel: &Kernel) -> Result<(), Fault> {
     let writes = kernel.ops(kernel.body).filter(|op| op.writes_tensor());
     let written: Vec<_> = writes.filter_map(Op::view).map(|view| view.tensor).collect();
@@ -85,7 +86,7 @@ impl<'k> Walk<'k> {
         Walk { kernel, has_level, visible: EntitySet::new(), placed: EntitySet::new(), owned: EntitySet::new() }
     }
 
-    /// `warps` are those of the partition that the region is in. The caller hides the region's values again.
+    /// `warps` is the warp count of the enclosing partition. The caller takes the region's values out of scope.
     fn region(&mut self, region: Region, warps: Option<u32>) -> Result<(), Fault> {
         self.kernel.regions[region].insts.iter().try_for_each(|&inst| self.inst(inst, warps))
     }

@@ -1,4 +1,4 @@
-//! Partitions, buffers and pipelines, and the instructions that use them. The order of those is the interpreter's to check.
+//! Checks partitions, buffers, pipelines and the instructions that use them. The interpreter checks their ordering.
 
 use super::types::{self, expect};
 use crate::fault::{Checked, require};
@@ -34,7 +34,8 @@ pub(super) fn declarations(kernel: &Kernel) -> Checked {
         require!(is_aligned(data.offset) && (data.slots == 1 || is_aligned(data.stride)), "{buffer} is misaligned");
         require!(data.slots == 1 || data.stride >= data.slot_bytes(), "the slots of {buffer} overlap");
     }
-    // Buffers that one partition both writes and reads may take turns in the same bytes. The interpreter checks that they do.
+    // Buffers that one partition both writes and reads may alias. The interpreter checks that their uses do not overlap
+    // in time.
     for (buffer, data) in
         kernel.buffers.iter().filter(|(_, data)| data.pipeline.is_some_and(|it| !kernel.pipelines[it].local))
     {
@@ -57,7 +58,8 @@ pub(super) fn partitions(partitions: &[Partition]) -> Checked {
     Ok(())
 }
 
-/// One partition fills a pipeline and one drains it. Nothing orders two partitions' use of a buffer outside pipelines, so it has one.
+/// A pipeline has one producer and one consumer partition. A buffer outside pipelines belongs to one partition, because
+/// nothing would order the accesses of two.
 pub(super) fn ownership(kernel: &Kernel) -> Result<(), Fault> {
     let mut owners = HashMap::new();
     for partition in kernel.ops(kernel.body).next().map(Op::regions).unwrap_or_default() {
@@ -99,7 +101,7 @@ fn slot(kernel: &Kernel, Slot { buffer, slot }: Slot) -> Checked<&BufferData> {
     Ok(data)
 }
 
-/// A TMA copy is bounded by the tensor alone.
+/// A TMA copy clips only to the tensor's bounds.
 fn is_box(view: &View) -> Checked {
     let plain = |index: &Index| matches!(index, Index::At(_) | Index::Span { end: None, .. });
     require!(view.index.iter().all(plain), "a TMA copy cannot gather, nor stop at the end of a span");
@@ -107,7 +109,7 @@ fn is_box(view: &View) -> Checked {
     Ok(())
 }
 
-/// The leading axes of a tile are all rows to a buffer, and a tile with fewer than two is a column.
+/// A tile's leading axes are flattened into the buffer's rows. A tile with fewer than two axes is one column.
 fn fills(ty: &Type, buffer: &BufferData) -> Checked {
     let fits = ty.elements() == tile(buffer).elements()
         && buffer.columns == if let [.., _, last] = ty.shape[..] { last } else { 1 };

@@ -222,7 +222,7 @@ fn each_planted_fault_is_found_with_every_seed() {
 
 #[test]
 fn a_slot_that_nothing_filled_is_poison() {
-    // As an integer, NaN is 0; zeros in the slot would give that too, but not through this comparison.
+    // NaN casts to the integer 0, as a slot of zeros would, so the kernel tests for NaN itself.
     let mut kernel = product(Plant::NoCopy);
     let store = *kernel.walk(kernel.body).last().unwrap();
     let Op::Store(view, sum) = kernel.insts[store].op.clone() else { panic!("the kernel ends in its store") };
