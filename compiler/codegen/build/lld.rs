@@ -1,4 +1,4 @@
-//! Builds `src/lld/shim.cpp`, and links it with a copy of lld whose calls are redirected to the shim's stand-ins.
+//! Builds `src/lld/shim.cpp`, and links it with a copy of lld whose calls are redirected to the shim's stubs.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -10,7 +10,7 @@ const SHIM: &str = "src/lld/shim.cpp";
 const REDIRECTS: [(&str, &str); 2] = [
     // This resets LLVM's options, which other threads are compiling with.
     ("_ZN4llvm2cl25ResetAllOptionOccurrencesEv", NOTHING),
-    // An output file takes over the handlers of SIGINT and SIGTERM for good.
+    // Creating an output file permanently replaces the SIGINT and SIGTERM handlers.
     ("_ZN4llvm16FileOutputBuffer6createENS_9StringRefEmj", "tilewright_lld_create"),
 ];
 
@@ -34,7 +34,7 @@ pub fn build() -> io::Result<()> {
 fn redirect(llvm: &Path, library: &Path, copy: &Path) -> io::Result<()> {
     let mut objcopy = Command::new(llvm.join("bin/llvm-objcopy"));
     objcopy.args(REDIRECTS.map(|(from, to)| format!("--redefine-sym={from}={to}")));
-    // lld starts every back end, for link-time optimisation. That would bring them all into the binary.
+    // lld initialises every back end, for link-time optimisation. That would link them all into the binary.
     let targets = fs::read_to_string(llvm.join("include/llvm/Config/Targets.def"))?;
     for target in targets.lines().filter_map(|line| line.strip_prefix("LLVM_TARGET(")?.strip_suffix(')')) {
         let parts = ["Target", "TargetInfo", "TargetMC", "AsmPrinter", "AsmParser"];

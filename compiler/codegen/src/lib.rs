@@ -30,7 +30,7 @@ pub const COMPILER: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("TILEWRI
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
-    /// The fault of the kernel or the schedule.
+    /// The kernel or the schedule cannot be compiled as given.
     #[error(transparent)]
     Refused(#[from] Refusal),
     #[error("the assembler failed: {0}")]
@@ -44,11 +44,11 @@ pub enum Error {
 /// A form that a kernel takes on its way to a binary.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
-    /// The tile-level IR, as the front end gave it.
+    /// The tile-level IR, as the front end produced it.
     Tile,
     /// The IR that the back end starts from. For the CPU that is still at the tile level.
     Scheduled,
-    /// The IR after each pass on the way to that.
+    /// The IR after each pass between `Tile` and `Scheduled`.
     Passes,
     /// The decisions of those passes, in words.
     Explanation,
@@ -79,7 +79,7 @@ pub struct Compiled {
     pub resources: Option<Resources>,
 }
 
-/// The target of one of [`Target::NAMES`], in any letter case. `cpu` is this machine's processor.
+/// The target of one of [`Target::NAMES`], in any letter case. `cpu` is the host processor.
 pub fn target_named(name: &str) -> Option<Target> {
     if name.eq_ignore_ascii_case("cpu") { Some(Target::cpu(cpu::HOST.clone())) } else { Target::gpu_named(name) }
 }
@@ -143,7 +143,7 @@ pub fn emit(kernel: Kernel, target: &Target, schedule: &Schedule, stage: Stage) 
     Ok(if stage == Stage::Asm { nvptx::separate_stale_reads(text) } else { text })
 }
 
-/// A kernel as its back end took it, and the MLIR that came of it.
+/// The kernel that the back end received, and the MLIR generated from it.
 struct Lowered {
     kernel: Kernel,
     llvm: Llvm,

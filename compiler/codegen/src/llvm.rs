@@ -16,7 +16,7 @@ pub fn initialize() {
         Target::initialize_nvptx(&InitializationConfig::default());
         Target::initialize_amd_gpu(&InitializationConfig::default());
         // These have no other interface. The first makes pointers to shared memory 32 bits wide, and the second keeps
-        // AMD's accumulators in the registers that ordinary arithmetic can use.
+        // MFMA accumulators in VGPRs rather than AGPRs.
         let options = [c"tilewright".as_ptr(), c"-nvptx-short-ptr".as_ptr(), c"-amdgpu-mfma-vgpr-form".as_ptr()];
         // SAFETY: the strings are static, and nothing uses LLVM before this returns.
         unsafe { inkwell::llvm_sys::support::LLVMParseCommandLineOptions(3, options.as_ptr(), c"".as_ptr()) };
@@ -76,8 +76,8 @@ impl Llvm {
             }
         };
         let module = builder.lower(translate).map_err(Error::Internal)?;
-        // The back ends choose vector widths and unroll by themselves. On a GPU, vectorising would also pack the
-        // accumulators, which matrix instructions need in single registers.
+        // Our back ends choose vector widths and unroll by themselves. On a GPU, vectorising would also pack the
+        // accumulators, which matrix instructions need in separate registers.
         let options = PassBuilderOptions::create();
         options.set_loop_vectorization(false);
         options.set_loop_slp_vectorization(false);

@@ -1,7 +1,7 @@
 //! From PTX to a cubin, and the audit of the assembler's log.
 //!
-//! The assembler spills, serialises `wgmma` and ignores `setmaxnreg` with no more than a note. Each costs a kernel
-//! speed, so each is reported, and a search for a default schedule looks further.
+//! The assembler spills, serialises `wgmma` and ignores `setmaxnreg` with no more than a note. Each slows a kernel
+//! down, so each is reported, and the search for a default schedule tries further candidates.
 
 use crate::Error;
 use serde::{Deserialize, Serialize};
@@ -22,7 +22,7 @@ pub struct Release {
 }
 
 impl Release {
-    /// Of `13.0` or `13.0.88`.
+    /// Parses a version such as `13.0` or `13.0.88`.
     pub fn parse(version: &str) -> Option<Release> {
         let mut numbers = version.split('.').map(|number| number.parse().ok());
         Some(Release { major: numbers.next()??, minor: numbers.next()?? })
@@ -35,7 +35,7 @@ impl fmt::Display for Release {
     }
 }
 
-/// A cubin with the assembler's verbose log. A driver that keeps its cubin to itself gives back the PTX instead.
+/// A cubin with the assembler's verbose log. If a driver does not expose its cubin, `cubin` holds the PTX instead.
 pub struct Assembled {
     pub cubin: Vec<u8>,
     pub log: String,
@@ -65,12 +65,12 @@ pub struct Resources {
     pub registers: u32,
     pub spill_bytes: u32,
     pub stack_bytes: u32,
-    /// Whether it serialised `wgmma`s, or ignored a trade of registers.
+    /// Whether it serialised `wgmma`s, or ignored `setmaxnreg`.
     pub is_serialized: bool,
 }
 
 impl Resources {
-    /// How the assembler gave up speed, if it did.
+    /// Describes the spill or serialisation, if there was one.
     pub fn loss(self) -> Option<String> {
         let Resources { registers, spill_bytes, is_serialized, .. } = self;
         let cause = match (spill_bytes, is_serialized) {
@@ -95,8 +95,8 @@ impl fmt::Display for Assembler {
 
 impl Assembler {
     /// The `ptxas` that [`PTXAS_VARIABLE`] names, which must work; else the first that works on `PATH`, under
-    /// `CUDA_HOME` or under `/usr/local/cuda`; else `None`, which the value `none` also asks for. One that is older
-    /// than `oldest` does not work.
+    /// `CUDA_HOME` or under `/usr/local/cuda`; else `None`. The value `none` also gives `None`. A `ptxas` older than
+    /// `oldest` counts as not working.
     pub fn find_ptxas(oldest: Release) -> Result<Option<Assembler>, Error> {
         if let Some(path) = env::var_os(PTXAS_VARIABLE).filter(|path| !path.is_empty()) {
             if path == "none" {

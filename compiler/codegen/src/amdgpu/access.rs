@@ -1,4 +1,4 @@
-//! A thread's own loads and stores, without branches where that can be.
+//! Per-thread global loads and stores, branch-free where possible.
 //!
 //! A buffer instruction takes a descriptor in scalar registers and a 32-bit offset in each lane, and drops what is out
 //! of range. The descriptor starts at the view, not the tensor, so a step of a loop costs only scalar arithmetic, and
@@ -12,7 +12,7 @@ use tilewright_passes::geometry::is_near;
 
 const DESCRIPTOR: Type = Type::pointer(8);
 
-/// The length that descriptors are given, and so the offset of a lane that must not take part.
+/// The size of every descriptor's range. A lane that is masked off uses this offset, which is out of range.
 const RANGE: u32 = 1 << 31;
 
 /// The operands of one buffer instruction, whose registers start at `first`.
@@ -48,7 +48,7 @@ impl PartitionEmitter<'_, Amd> {
         places.into_iter().map(access).collect()
     }
 
-    /// A piece's pointer, or where it is out of bounds, one to zeros.
+    /// A piece's pointer, or a pointer to zeros if the piece is out of bounds.
     pub fn readable(&self, piece: &Piece) -> Value {
         piece.in_bounds.map_or(piece.pointer, |within| self.b.select(within, piece.pointer, self.isa.zeros))
     }

@@ -1,4 +1,4 @@
-//! What a code object's metadata says of its registers. Any scratch memory counts as a spill.
+//! Reads register use from a code object's metadata. Any scratch memory counts as a spill.
 
 use crate::{Error, Resources};
 

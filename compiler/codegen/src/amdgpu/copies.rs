@@ -1,4 +1,4 @@
-//! Copies from a tensor straight into shared memory.
+//! Asynchronous copies from global memory straight into shared memory (LDS).
 
 use super::access::BufferAccess;
 use super::isa::Amd;
@@ -9,8 +9,8 @@ use tilewright_passes::geometry::copy_layout;
 
 const SCOPE: &str = r#"[#llvm.alias_scope<id = "copies", domain = <id = "pipelines">>]"#;
 
-/// Pipelines order every other access to shared memory against the copies. Not told so, LLVM would make each wait for all
-/// of them.
+/// Marks an LDS access as not aliasing the copies, since the pipeline already orders it against them. Otherwise LLVM
+/// would make each access wait for all copies in flight.
 pub const APART_FROM_COPIES: (&str, &str) = ("noalias_scopes", SCOPE);
 
 impl PartitionEmitter<'_, Amd> {
@@ -35,7 +35,8 @@ impl PartitionEmitter<'_, Amd> {
         }
     }
 
-    /// The lanes' bytes land side by side, so the swizzle is applied to what each lane reads.
+    /// The hardware writes consecutive lanes to consecutive LDS addresses, so the swizzle is applied to the global
+    /// address that each lane reads.
     fn copy_in_lane_order(&self, from: &View, to: Slot, (layout, width): (&Layout, u32), inside: &[Guard]) {
         let (b, buffer) = (self.b, &self.kernel.buffers[to.buffer]);
         let mut origins = self.origins(layout);

@@ -1,5 +1,5 @@
-//! Which instructions a chip has. LLVM ends the process when it meets an intrinsic that the chip lacks, or worse, emits
-//! an invalid instruction, so each choice of one is a match on this.
+//! Which instructions a chip has. Given an intrinsic that the chip lacks, LLVM aborts the process or, worse, emits an
+//! invalid instruction, so every choice of an intrinsic matches on the generation.
 
 use tilewright_passes::Gpu;
 

@@ -1,4 +1,4 @@
-//! What AMD's instructions do their own way.
+//! The [`Isa`] of AMD's GPUs.
 
 use super::copies::APART_FROM_COPIES;
 use super::generation::Generation;
@@ -15,14 +15,14 @@ pub struct Amd {
     pub zeros: Value,
 }
 
-/// For each buffer, the asynchronous copies that every warp is sure to start for one slot.
+/// For each buffer, the number of asynchronous copies that every warp is guaranteed to issue for one slot.
 pub type Copies = RefCell<HashMap<Buffer, u32>>;
 
 pub fn first_lane(b: &Builder, value: Value) -> Value {
     b.intrinsic("llvm.amdgcn.readfirstlane", &[value], &[value.ty])[0]
 }
 
-/// The integers in which `count` neighbours move as one access.
+/// The integer type that moves `count` consecutive elements in one access.
 pub fn carrier(element: Type, count: u32) -> Type {
     match element.lane_bits() * count {
         bits @ ..32 => Type { lane: Lane::Int(bits as u8), lanes: 1 },
@@ -30,7 +30,7 @@ pub fn carrier(element: Type, count: u32) -> Type {
     }
 }
 
-/// Word by word: LLVM would take a long vector of bytes apart.
+/// Packs values into their [`carrier`] word by word, because LLVM would scalarise a long vector of bytes.
 pub fn carry(b: &Builder, values: &[Value]) -> Value {
     b.pack(&b.words(values, carrier(values[0].ty, values.len() as u32).element()))
 }
@@ -93,7 +93,7 @@ impl Isa for Amd {
         let (b, bits) = (e.b, e.b.to_bits(value));
         let within_row = |control| vec![b.poison(Type::I32), bits, e.int(control), e.int(15), e.int(15), b.bool(true)];
         let (name, operands) = match mask {
-            // Permutations of four lanes, and a rotation of sixteen, are part of an ordinary instruction.
+            // DPP does quad permutations and rotations within 16 lanes as part of an ordinary instruction.
             1 => ("update.dpp", within_row(0b10_11_00_01)),
             2 => ("update.dpp", within_row(0b01_00_11_10)),
             8 => ("update.dpp", within_row(0x128)),
@@ -174,7 +174,7 @@ impl Block<'_, Amd> {
         self.b.intrinsic(&format!("llvm.amdgcn.{name}"), operands, &[result])[0]
     }
 
-    /// Calls one that has none.
+    /// Calls an intrinsic that has no result.
     pub fn perform(&self, name: &str, operands: &[Value]) {
         self.b.intrinsic(&format!("llvm.amdgcn.{name}"), operands, &[]);
     }

@@ -8,7 +8,8 @@ use tilewright_ir::Elem::{Bf16, E4m3, E4m3Fnuz, F16};
 use tilewright_passes::Numbers::{self, Mxfp4, Plain};
 
 impl PartitionEmitter<'_, Amd> {
-    /// Reads the run of neighbours along the depth that holds a word. The passes transpose what needs it on its way in.
+    /// Reads the consecutive elements along K that include a word. The passes transpose an operand that needs it when
+    /// they store it to shared memory.
     pub fn read_run(&self, source: &Source, [row, word]: WordPlace) -> Vec<(WordPlace, Value)> {
         let (buffer, layout) = (&self.kernel.buffers[source.slot.buffer], &source.layout);
         let per_word = 4 / buffer.elem.bytes();
@@ -21,7 +22,7 @@ impl PartitionEmitter<'_, Amd> {
         (first..).map(|word| [row, word]).zip(words).collect()
     }
 
-    /// The hardware's rows are the tile's columns, so the operands change places.
+    /// The instruction's rows are the tile's columns, so the operands are swapped.
     pub fn matrix_instruction(&self, numbers: Numbers, [rows, columns]: [&Fragment; 2], sums: &[Value]) -> Registers {
         let (b, sums, generation) = (self.b, self.b.pack(sums), self.isa.generation);
         let (name, element) = match (generation, numbers) {
@@ -44,7 +45,7 @@ impl PartitionEmitter<'_, Amd> {
         });
         let (zero, no, plain) = (self.int(0), b.bool(false), b.zero(Type::I16));
         let operands = match (generation, numbers) {
-            // With no scales at all, LLVM picks the form that has none.
+            // If both scales are constant zeros, LLVM selects the unscaled instruction.
             (Cdna4, Plain(E4m3) | Mxfp4) => {
                 let format = self.int(if numbers == Mxfp4 { 4 } else { 0 });
                 let [x_scale, y_scale] =

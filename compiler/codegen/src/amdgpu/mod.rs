@@ -1,5 +1,5 @@
-//! AMD's GPUs. There is no inline assembly here: LLVM must see every instruction to place its waits and to keep the
-//! hardware's hazards apart.
+//! The AMD back end. It avoids inline assembly, because LLVM must see every instruction to insert wait counts and to
+//! resolve hardware hazards.
 
 mod access;
 mod audit;
@@ -19,18 +19,20 @@ use isa::Amd;
 use tilewright_passes::COPY_BYTES;
 use tilewright_passes::{GpuLaunch, Param, Scheduled};
 
-/// Packed `f32` instructions cannot run beside matrix instructions, as single ones can. Halves of registers, which
-/// only gfx11 would use, gain nothing here. And gfx1250's registers past 256 take a switch of banks, which LLVM 22 puts
-/// one instruction too early beside a barrier, so that the instruction gets the wrong operands.
+/// Features that are turned off. Packed `f32` instructions cannot overlap with matrix instructions, as unpacked ones
+/// can. 16-bit register halves, which only gfx11 would use, gain nothing here. And gfx1250's VGPRs past 256 need a bank
+/// switch, which LLVM 22 places one instruction too early next to a barrier, so that the instruction gets the wrong
+/// operands.
 pub const FEATURES: &str = "-packed-fp32-ops,-real-true16,-1024-addressable-vgprs";
 
-/// One that every ROCm from 6.0 on loads.
+/// Version 5, which every ROCm from 6.0 on loads.
 const CODE_OBJECT_VERSION: &str = r#"[#llvm.mlir.module_flag<error, "amdhsa_code_object_version", 500 : i32>]"#;
 
-/// A multiprocessor's warps are dealt to this many vector units, each with its own registers.
+/// The SIMDs that share a compute unit's waves, each with its own register file.
 const VECTOR_UNITS: u32 = 4;
 
-/// The grid's size is a parameter, so a kernel has no hidden ones, and any dispatcher can start it from its plan.
+/// The grid size is an explicit parameter, so a kernel has no hidden arguments and any dispatcher can launch it from
+/// its plan.
 pub fn emit(b: &Builder, scheduled: &Scheduled) -> GpuLaunch {
     let Scheduled { kernel, gpu, .. } = scheduled;
     let params: Vec<Param> = own_params(kernel).chain([Param::Blocks]).collect();

@@ -10,7 +10,8 @@ use tilewright_ir::{self as ir, Elem};
 const E2M1_AS_F16: [u32; 2] = [0x4644_4240, 0x3e3c_3800];
 
 impl PartitionEmitter<'_, Amd> {
-    /// A `Cast` from `f32`, where there is an instruction for it. That does not saturate.
+    /// A `Cast` from `f32` to `e4m3`, if the chip has an instruction for it. That does not saturate, so this clamps
+    /// first.
     pub fn narrow_to_e4m3(&self, value: ir::Value, result: ir::Value) -> Option<Registers> {
         let (b, numbers) = (self.b, self.registers(value));
         let types = [value, result].map(|tile| self.kernel.ty(tile).elem);
@@ -56,7 +57,7 @@ impl PartitionEmitter<'_, Amd> {
             _ => self.widen_e4m3(bytes),
         };
         let products: Registers = numbers.into_iter().enumerate().map(|(i, x)| b.mul(x, scale_of(i))).collect();
-        // Only the least `e4m3`s under the least powers of two have bits that `bf16` lacks.
+        // The product is exact in `bf16`, except for the smallest `e4m3` codes times the smallest E8M0 scales.
         if (code, scale) == (Elem::E4m3, Elem::U8) {
             return products.into_iter().map(|x| self.math.cast(x, Elem::F32, Elem::Bf16)).collect();
         }

@@ -6,7 +6,7 @@ use crate::gpu::PartitionEmitter;
 use crate::mlir::Type;
 use tilewright_ir::{Op, Pipeline};
 
-/// The most that a counter of loads can be asked to be at.
+/// The largest count that a wait on outstanding loads is given.
 const MOST_PENDING: u32 = 62;
 
 impl PartitionEmitter<'_, Amd> {
@@ -25,25 +25,27 @@ impl PartitionEmitter<'_, Amd> {
         self.barrier_between_fences("workgroup", || ());
     }
 
-    /// Leaves loads and copies in flight. Fences of one warp's scope bind only the compiler.
+    /// A barrier that waits only for LDS accesses, and leaves global loads and copies in flight. Its wavefront-scope
+    /// fences constrain only the compiler.
     pub fn shared_barrier(&self) {
         self.barrier_between_fences("wavefront", || match self.isa.generation {
-            // The field for shared memory is zero, and the others are at their most.
+            // `lgkmcnt` is zero, and the other counters are at their maximum.
             Cdna3 | Cdna4 => self.perform("s.waitcnt", &[self.int(0xc07f)]),
             Rdna3 => self.perform("s.waitcnt", &[self.int(0xfc07)]),
             Rdna4 | Gfx125 => self.perform("s.wait.dscnt", &[self.b.zero(Type::I16)]),
         });
     }
 
-    /// To save registers, LLVM would start a step's loads after its dots, or finish the dots after waiting for the loads.
-    /// Either way nothing would hide their latency.
+    /// A scheduling barrier. To save registers, LLVM would issue an iteration's loads after its dots, or sink the dots
+    /// below the wait for the loads. Either way nothing would hide the loads' latency.
     pub fn hold_in_place(&self, op: &Op) {
         let (vector, scalar, shared_reads) = (0x2, 0x4, 0x100);
         let may_cross = if matches!(op, Op::Wait(_)) { vector | scalar | shared_reads } else { scalar };
         self.perform("sched.barrier", &[self.int(may_cross)]);
     }
 
-    /// Copies complete in order, and the hardware counts instructions. Whatever else it counts only makes the wait longer.
+    /// Waits for the copies into all but the last `pending` slots. Copies complete in order, and the hardware counts
+    /// instructions; any other instructions that it counts only make the wait longer.
     pub fn await_copies(&self, pipeline: Pipeline, pending: u32) {
         let copies = self.state.borrow();
         let own = copies.iter().filter(|(buffer, _)| self.kernel.buffers[**buffer].pipeline == Some(pipeline));

@@ -11,7 +11,7 @@ use crate::mlir::{Predicate, Type};
 use cranelift_entity::EntityRef;
 use tilewright_ir::{Dim, Index, Op, Value, View};
 
-/// The level that a prefetch brings a line to, as LLVM numbers them.
+/// The cache level to prefetch into, as LLVM's locality hint.
 #[derive(Clone, Copy)]
 pub enum Cache {
     First = 3,
@@ -23,7 +23,7 @@ struct Place {
     /// The part of the address that does not move with the lanes' axis, so that it leaves the innermost loop.
     row: Reg,
     row_inside: Option<Reg>,
-    /// Bytes: a scalar if the lanes are neighbours, else a vector.
+    /// A byte offset: a scalar if the lanes are contiguous, else a vector.
     along: Option<Reg>,
     lanes_inside: Option<Reg>,
 }
@@ -70,7 +70,7 @@ impl Reader<'_> {
                     _ => e.size(dim),
                 };
                 // Given a constant mask of one lane, LLVM 22 turns a narrowing store into a scalar one of the wide
-                // type, which writes past the element. So it is never told what the limit of a mask is.
+                // type, which writes past the element. So the mask's limit is hidden from the optimiser.
                 let limit =
                     if position.ty.lanes > 1 { b.pure_asm("", "=r,0", &[limit], &[Type::I32])[0] } else { limit };
                 let inside = b.compare(Predicate::Below, position, b.splat(limit, position.ty.lanes));
@@ -152,7 +152,7 @@ impl Emitter<'_> {
             let mut reader = self.reader();
             let Place { row, row_inside, along, lanes_inside } = reader.place(view, point);
             let lanes = point.lanes;
-            // With nothing along the lanes, they all have one address.
+            // If no index varies across the lanes, they all have the same address.
             let along = along.unwrap_or_else(|| b.zero(Type::I64.vector(lanes)));
             // Scatters are slow even when they write nothing, and an idle vector need not be computed.
             let any = lanes_inside.map(|mask| b.value("llvm.intr.vector.reduce.or", &[mask], Type::I1, &[]));
@@ -178,7 +178,7 @@ impl Emitter<'_> {
         }
     }
 
-    /// Adds one element, and gives what was there.
+    /// Atomically adds one element, and returns the old value.
     pub fn atomic_add(&self, view: &View, value: Value, point: &Point) -> Reg {
         let (b, Place { row, row_inside, .. }) = (self.b, self.reader().place(view, point));
         let addend = self.read(value, point);
@@ -186,8 +186,8 @@ impl Emitter<'_> {
         b.if_else(row_inside.unwrap_or_else(|| b.bool(true)), &[addend.ty], add, || vec![b.zero(addend.ty)])[0]
     }
 
-    /// Asks for the cache line of `value` at a point, if `value` comes straight from a tensor by spans. The point may
-    /// lie past the tile, and past the tensor.
+    /// Prefetches the cache line of `value` at a point, if `value` is loaded from a tensor without a gather. The point
+    /// may lie past the tile, and past the tensor.
     pub fn prefetch(&self, value: Value, point: &Point, cache: Cache) {
         let b = self.b;
         match self.fusion.fused_op(value) {

@@ -20,7 +20,7 @@ impl Emitter<'_> {
         buffers.iter().for_each(|buffer| self.scratch.borrow_mut().keep(buffer.offset, until));
     }
 
-    /// Gets the tiles among `values` into `buffers`, as if all at once, and gives the scalars.
+    /// Moves the tiles among `values` into `buffers` as a parallel copy, and returns the scalars.
     fn pass(&self, values: &[Value], buffers: &[Buffer]) -> Vec<Reg> {
         let (scalars, tiles) = self.split(values);
         let moves: Vec<_> = tiles.into_iter().zip(buffers).filter(|&(value, to)| !self.is_in(value, to)).collect();

@@ -24,8 +24,8 @@ impl Reader<'_> {
             self.read_shared(codes, len, point, |code| math.cast(code, Elem::E4m3, Elem::F32))
         };
         let product = b.mul(number, scale);
-        // A product has at most eight significant bits, so it is a `bf16` already. Only `e4m3` codes under the
-        // least E8M0 scales underflow, and need rounding.
+        // A product has at most eight significant bits, so it is exact in `bf16`. Only `e4m3` codes times the smallest
+        // E8M0 scales underflow, and need rounding.
         match (code_elem, scale_elem) {
             (Elem::E4m3, Elem::U8) => math.cast(product, Elem::F32, Elem::Bf16),
             _ => b.trunc(b.shr(b.to_bits(product), 16), Type::I16),

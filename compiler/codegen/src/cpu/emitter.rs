@@ -125,8 +125,8 @@ impl<'a> Emitter<'a> {
         self.sweep(&buffer.ty.shape, lanes, |at| self.write(&buffer, at, compute(at)));
     }
 
-    /// Finds a buffer for the result of `op`. It takes over that of a tile which dies here, if each element of that
-    /// is read before the same element is written: this is what updates accumulators in place.
+    /// Finds a buffer for the result of `op`. It reuses the buffer of a tile that dies here, if each element of that is
+    /// read before the same element is written. This is what updates accumulators in place.
     fn place(&self, op: &Op, result: Value) -> Buffer {
         let (ty, sources) = (self.kernel.ty(result), self.fusion.sources_of(op));
         let heir = sources.iter().map(|source| source.value).find(|&value| {
@@ -145,7 +145,7 @@ impl<'a> Emitter<'a> {
         self.lifetimes.last_read[value] == self.scratch.borrow().now
     }
 
-    /// A buffer that lasts for the present instruction.
+    /// A buffer that lasts for the current instruction.
     pub fn temporary(&self, ty: &Type) -> Buffer {
         Buffer { offset: self.scratch.borrow_mut().take(ty.elements() * u64::from(ty.elem.bytes())), ty: ty.clone() }
     }
@@ -207,7 +207,7 @@ impl<'a> Emitter<'a> {
         if elem == Elem::Bool { b.compare(Predicate::Ne, raw, b.zero(ty)) } else { raw }
     }
 
-    /// The lanes must be neighbours in the buffer.
+    /// The lanes must be contiguous in the buffer.
     pub fn write(&self, buffer: &Buffer, point: &Point, value: Reg) {
         let elem = buffer.ty.elem;
         let raw = if elem == Elem::Bool { self.b.zext(value, mlir::Type::I8) } else { value };

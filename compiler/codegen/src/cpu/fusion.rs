@@ -85,7 +85,7 @@ impl<'k> Fusion<'k> {
     fn cost_of(&self, op: &Op) -> Option<u32> {
         let own = match op {
             Op::Iota => 1,
-            // Dearer than that, but storing the result would multiply the bytes that a dot must move.
+            // It costs more than 0, but storing the result would multiply the bytes that a dot must read.
             Op::Dequantize { .. } => 0,
             Op::Load(view) => {
                 let gathers_lanes = matches!(view.index.last(), Some(Index::Gather(_)));
@@ -132,7 +132,7 @@ impl<'k> Fusion<'k> {
         }
     }
 
-    /// Fuses the instruction into its users if that pays, and then gives their demand.
+    /// Fuses the instruction into its users if that is profitable, and if so returns their demand.
     fn fuse(&mut self, inst: Inst, region: Region) -> Option<Demand> {
         let (op, results) = (&self.kernel.insts[inst].op, &self.kernel.insts[inst].results);
         let &result = results.first().filter(|&&result| !self.kernel.ty(result).is_scalar())?;
@@ -174,12 +174,12 @@ impl<'k> Fusion<'k> {
         }
     }
 
-    /// What reading `value` reads.
+    /// The stored tiles that evaluating `value` reads.
     pub fn sources(&self, value: Value) -> Vec<Source> {
         self.expand(vec![Source { value, aligned: true }])
     }
 
-    /// What running an instruction reads, apart from its regions.
+    /// The stored tiles that an instruction reads, apart from its regions.
     pub fn sources_of(&self, op: &Op) -> Vec<Source> {
         self.expand(operand_sources(op, true))
     }

@@ -1,4 +1,4 @@
-//! The target record of the processor that this runs on, and what the back end reads from such a record.
+//! Detects the host processor, and answers feature queries on a `Cpu`.
 
 use crate::elementwise::Hardware;
 use inkwell::targets::TargetMachine;

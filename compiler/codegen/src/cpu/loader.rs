@@ -117,8 +117,8 @@ impl CpuKernel {
         Ok(CpuKernel { count, entry, scratch_bytes: *scratch_bytes as usize, _linker: linker })
     }
 
-    /// Lends the calling thread's scratch memory. It starts as NaNs, because no kernel may count on what it holds.
-    /// The error is the line of a loop that is past its limit.
+    /// Lends the calling thread's scratch memory. It starts as NaNs, because no kernel may rely on its contents. The
+    /// error is the source line of a loop that exceeds its limit.
     fn with_scratch<R>(&self, call: impl FnOnce(*mut u8, *mut u32) -> R) -> Result<R, Line> {
         SCRATCH.with_borrow_mut(|scratch| {
             let lines = self.scratch_bytes.div_ceil(size_of::<CacheLine>()).max(scratch.len());

@@ -56,7 +56,7 @@ impl Point {
     }
 }
 
-/// The axis along which neighbours in a row-major tile lie, unless it has one element.
+/// The axis along which a row-major tile is contiguous; `None` if the tile has one element.
 pub fn innermost(shape: &[u32]) -> Option<usize> {
     shape.iter().rposition(|&len| len > 1)
 }
@@ -65,7 +65,7 @@ impl Emitter<'_> {
     /// Runs `body(start, size, carried)` over `0..len` in runs of `step` and a shorter last one.
     pub fn fold(&self, len: u32, step: u32, init: Vec<Reg>, body: impl Fn(Reg, u32, &[Reg]) -> Vec<Reg>) -> Vec<Reg> {
         if self.b.size() > MAX_OPERATIONS {
-            // The kernel will be refused, and sooner without its loops.
+            // The kernel will be refused for its size, so skipping its loops saves time.
             return init;
         }
         let (b, whole) = (self.b, len - len % step);

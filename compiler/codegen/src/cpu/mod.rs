@@ -30,7 +30,7 @@ use tilewright_passes::{Cpu, Launch, Refusal};
 /// The most scratch memory that a kernel may need on each thread.
 pub const MAX_SCRATCH_BYTES: u64 = 16 << 20;
 
-/// The most operations in a kernel's code. LLVM's time grows with their square, and is some 15 seconds here.
+/// The most operations in a kernel's code. LLVM's time is quadratic in them, and about 15 seconds at this limit.
 const MAX_OPERATIONS: usize = 100_000;
 
 /// The loops arrive vectorised and blocked, so all that is left is to hoist their addresses and tidy up. The stock
@@ -40,7 +40,8 @@ pub const PIPELINE: &str = "function(early-cse,simplifycfg,instcombine<no-verify
 
 const ZEROS: &str = "tilewright.zeros";
 
-/// Fills the module with the two functions that the loader calls. Tiles are visited in bands `band` high.
+/// Fills the module with the two functions that the loader calls. Tiles are visited in groups of `band` rows, as with
+/// Triton's `GROUP_SIZE_M`.
 pub fn emit(b: &Builder, kernel: &Kernel, cpu: &Cpu, band: u32) -> Result<Launch, Refusal> {
     let Some((&last, preamble)) = kernel.regions[kernel.body].insts.split_last() else {
         return Err(Refusal::new("the kernel is empty"));

@@ -28,7 +28,7 @@ impl Emitter<'_> {
         self.b.splat(self.reader().compute(value, point), point.lanes)
     }
 
-    /// The axis along which reading `value` reads neighbours in memory, if it reads memory.
+    /// The axis along which `value` is contiguous in memory, if it reads memory.
     pub fn grain(&self, value: Value) -> Option<usize> {
         match self.fusion.fused_op(value) {
             Some(Op::Broadcast { value, axes } | Op::Transpose { value, axes }) => Some(axes[self.grain(*value)?]),

@@ -9,7 +9,7 @@ impl Emitter<'_> {
         let (b, ty) = (self.b, self.kernel.ty(value));
         let (len, identity) = (ty.shape[axis], self.math.constant(how.identity(ty.elem), 1));
         let combine = |x, y| self.math.binary(how.binary(), x, y);
-        // The lanes run along the reduced axis if memory does, and else along the result.
+        // Vectorise along the reduced axis if it is contiguous, and otherwise along the result.
         let along = innermost(&ty.shape) == Some(axis);
         let step = if along { self.width.min(len.next_power_of_two()) } else { 1 };
         self.define(op, result, if along { 1 } else { self.width }, |out| {

@@ -1,4 +1,4 @@
-//! Hands out pieces of a thread's scratch memory, first fit, and takes each back when its time is up.
+//! A first-fit allocator for a thread's scratch memory. It frees each piece when its lifetime ends.
 
 use super::MAX_SCRATCH_BYTES;
 use super::lifetimes::Time;
@@ -26,7 +26,7 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// The offset of a new piece, which stays in use at least for the present instruction.
+    /// The offset of a new piece, which stays in use at least for the current instruction.
     pub fn take(&mut self, bytes: u64) -> u64 {
         let (bytes, now) = (bytes.next_multiple_of(CACHE_LINE), self.now);
         self.pieces.retain(|piece| piece.until >= now);

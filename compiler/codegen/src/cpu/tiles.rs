@@ -1,14 +1,14 @@
 //! Numbers the iterations of `tiles`, so that threads can each take a run of them.
 //!
-//! The last axis moves fastest. With a band, the axis before it is cut into bands of that height, and each band is
-//! gone through column by column.
+//! The last axis moves fastest. With `band` (Triton's `GROUP_SIZE_M`), the axis before it is cut into groups of that
+//! many rows, and each group is traversed column by column.
 
 use super::emitter::{Emitter, Reg};
 use crate::mlir::Type;
 use tilewright_ir::{MAX_DIM, Region, Value};
 
 impl Emitter<'_> {
-    /// At least `least`, in 64 bits.
+    /// The counts as 64-bit values, each raised to at least `least`.
     fn extents(&self, counts: &[Value], least: i32) -> Vec<Reg> {
         let b = self.b;
         counts.iter().map(|&count| b.zext(b.max(self.scalar(count), b.i32(least)), Type::I64)).collect()
@@ -16,7 +16,7 @@ impl Emitter<'_> {
 
     pub fn count_tiles(&self, counts: &[Value]) -> Reg {
         let b = self.b;
-        // Capping what is too many already keeps the next product from wrapping.
+        // Capping a product that is already too large keeps the next one from wrapping.
         let too_many = b.i64(i64::from(MAX_DIM) + 1);
         self.extents(counts, 0).into_iter().fold(b.i64(1), |product, extent| b.mul(b.min(product, too_many), extent))
     }

@@ -51,7 +51,7 @@ impl Elementwise<'_> {
         }
         let bits = b.to_bits(a);
         let magnitude = b.and_const(bits, 0x7fff_ffff);
-        // The last place of 0.5 is worth the least subnormal `f16`, so the addition does the rounding.
+        // One ulp of 0.5 equals the smallest subnormal `f16`, so the addition does the rounding.
         let half = b.floats(lanes, 0.5);
         let subnormal = b.sub(b.to_bits(b.add(self.to_float(magnitude), half)), b.to_bits(half));
         let normal = b.shr(self.round_off(b.add_const(magnitude, -REBIAS), 13), 13);

@@ -4,7 +4,7 @@ use super::Elementwise;
 use crate::mlir::{Predicate, Type, Value};
 use std::f64::consts::LN_2;
 
-/// From here on every `f32` is a whole number, so adding this rounds to one.
+/// Every `f32` of at least this magnitude is an integer, so adding this rounds to an integer.
 const WHOLE: f32 = (1 << 23) as f32;
 
 impl Elementwise<'_> {

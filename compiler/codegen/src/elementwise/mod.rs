@@ -1,6 +1,6 @@
 //! The IR's elementwise operations on MLIR scalars and vectors, with the meaning that [`Scalar`] gives them.
 //!
-//! Nothing here traps, is contracted by fast math, or calls a library: what the hardware lacks is spelt out.
+//! Nothing here traps, is contracted by fast math, or calls a library: what the hardware lacks is emulated inline.
 
 mod half;
 mod math;
@@ -12,8 +12,8 @@ use tilewright_ir::{BinaryOp, CompareOp, Elem, Op, Scalar, UnaryOp};
 /// What the target has instructions for.
 #[derive(Clone, Copy, Debug)]
 pub struct Hardware {
-    /// Whether `f16` and `bf16` keep their own types. If not they travel as `i16`, because LLVM may call a library to
-    /// do as little as select one.
+    /// Whether `f16` and `bf16` keep their own types. If not they are held as `i16`, because LLVM may emit a library
+    /// call even for a select on them.
     pub half_types: bool,
     /// Conversions between `f16` and `f32`.
     pub f16_conversions: bool,
@@ -111,7 +111,7 @@ impl<'b> Elementwise<'b> {
     fn floor_divide(&self, x: Value, y: Value) -> Value {
         let b = self.b;
         let zero = b.zero(x.ty);
-        // The hardware traps on 0, and on -1 under the least integer. For both the answer is `x * y`.
+        // The hardware traps on a divisor of 0, and on `i32::MIN / -1`. For both divisors the answer is `x * y`.
         let special = b.compare(Predicate::Below, b.add_const(y, 1), b.int(y.ty, 2));
         let divisor = b.select(special, b.int(y.ty, 1), y);
         let truncated = b.binary("arith.divsi", x, divisor);
@@ -162,7 +162,7 @@ impl<'b> Elementwise<'b> {
         }
     }
 
-    /// `llvm.fptosi.sat` means the same, but x86 takes it one lane at a time.
+    /// `llvm.fptosi.sat` means the same, but LLVM scalarises it on x86.
     fn saturate(&self, a: Value) -> Value {
         let (b, ty) = (self.b, Type::I32.vector(a.ty.lanes));
         let least = i32::MIN as f32;

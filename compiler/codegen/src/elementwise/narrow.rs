@@ -17,7 +17,7 @@ impl Elementwise<'_> {
         self.to_float(b.or(wide, b.shl(b.and_const(bits, 1 << width), 31 - width)))
     }
 
-    /// Of the low nibble of each `i32`.
+    /// Converts the E2M1 number in the low nibble of each `i32`.
     pub fn widen_e2m1(&self, bits: Value) -> Value {
         self.widen_finite(bits, 2, 1)
     }
@@ -42,7 +42,7 @@ impl Elementwise<'_> {
     /// The low seven bits of the `e4m3` nearest to `magnitude`, where 0x7f would be 480.
     fn e4m3_bits(&self, magnitude: Value) -> Value {
         let (b, lanes) = (self.b, magnitude.ty.lanes);
-        // The last place of 2^14 is worth the least subnormal `e4m3`, so the addition does the rounding.
+        // One ulp of 2^14 equals the smallest subnormal `e4m3`, so the addition does the rounding.
         let big = b.floats(lanes, 16384.0);
         let subnormal = b.sub(b.to_bits(b.add(magnitude, big)), b.to_bits(big));
         let normal = b.shr(self.round_off(b.add_const(b.to_bits(magnitude), -((127 - 7) << 23)), 20), 20);

@@ -16,7 +16,7 @@ pub struct Piece {
 /// A thread's accesses to a view, as a part that all threads have in common and a part for each.
 pub struct Addresses {
     pub base: Value,
-    /// What all of them need to be in bounds.
+    /// The part of the bounds check that is the same for all of them.
     pub common: Guard,
     pub places: Vec<Place>,
 }
@@ -29,7 +29,7 @@ pub struct Place {
     pub in_bounds: Guard,
 }
 
-/// What one index adds to the address of an element, in bytes, and what it asks of it.
+/// One index's contribution to an element's byte address, and its bounds check.
 #[derive(Clone, Copy)]
 struct Term {
     offset: Option<Value>,
@@ -45,7 +45,7 @@ struct Stride {
 }
 
 impl<I: Isa> PartitionEmitter<'_, I> {
-    /// How many neighbours of `view` each of this thread's accesses takes.
+    /// The vector width, in elements, of this thread's accesses to `view`.
     pub fn width(&self, view: &View, layout: &Layout) -> u32 {
         held_width(layout, &self.kernel.view_type(view).shape, view.mode.width)
     }
@@ -156,7 +156,7 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         self.with_pointers(self.addresses(view, layout, width, origins, false))
     }
 
-    /// A piece for each run of `run` neighbours, whose bounds along the last axis are left to the caller.
+    /// A piece for each run of `run` consecutive elements. The caller checks the bounds of the last axis.
     pub fn unbounded_runs(&self, view: &View, layout: &Layout, run: u32) -> Vec<Piece> {
         self.with_pointers(self.addresses_within(
             view,

@@ -15,13 +15,13 @@ struct Places {
     origin: Value,
     last_origin: u32,
     bytes: u32,
-    /// The neighbours that move together, and for each such piece its offset from the origin.
+    /// The vector width of an access, and each access's offset from the origin and its guard.
     width: u32,
     pieces: Vec<(u32, Guard)>,
 }
 
 impl<I: Isa> PartitionEmitter<'_, I> {
-    /// Gives `registers`, which have the shape and layout of `from`, in the shape and layout of `to`. A tile that is larger than the
+    /// Converts `registers` from the shape and layout of `from` to those of `to`. A tile that is larger than the
     /// scratch memory takes several rounds.
     pub fn exchange(&self, registers: &[Value], from: ir::Value, to: ir::Value) -> Registers {
         let (b, elem) = (self.b, self.kernel.ty(from).elem);
@@ -81,7 +81,8 @@ impl<I: Isa> PartitionEmitter<'_, I> {
             .collect()
     }
 
-    /// The pieces that may lie in the `part` of a tile's bytes that scratch memory holds: each one's number, address and guard.
+    /// The index, address and guard of each piece that may lie in `part`, the range of the tile's bytes that is in
+    /// scratch memory in this round.
     fn pieces_in(&self, places: &Places, part: Option<Range<u32>>) -> Vec<(usize, Value, Guard)> {
         let (b, origin) = (self.b, self.scratch(places.origin));
         let piece = |(number, &(offset, guard)): (usize, &(u32, Guard))| {
@@ -100,8 +101,8 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         places.pieces.iter().enumerate().filter_map(piece).collect()
     }
 
-    /// Where this thread's registers lie in an array with these steps along its axes: an origin, and each one's
-    /// offset from that.
+    /// Where this thread's registers lie in an array with strides `steps`: an origin, and each register's offset from
+    /// it.
     pub fn strided(&self, layout: &Layout, steps: &[u32]) -> (Value, Vec<u32>) {
         let digits = steps
             .iter()

@@ -1,7 +1,7 @@
-//! `Mma` and `ScaledMma` where a warp multiplies fragments that it holds in registers.
+//! `Mma` and `ScaledMma` by warp-level instructions on register fragments (`mma.sync`, MFMA and WMMA).
 //!
-//! An operand in shared memory is read as its instructions need it, one step of the depth at a time. One in a
-//! quantised format is decoded so too, and then never takes its registers all at once.
+//! An operand in shared memory is read as its instructions need it, one K step at a time. A quantised operand is
+//! decoded the same way, so the decoded tile is never in registers all at once.
 
 use super::Isa;
 use super::partition::{PartitionEmitter, Registers};
@@ -43,10 +43,10 @@ enum Supply {
 
 struct Side {
     supply: Supply,
-    /// Those that have been had so far.
+    /// The words that have been loaded or decoded so far.
     words: HashMap<WordPlace, Value>,
     scales: Registers,
-    /// A thread's rows in one instruction, the instructions that its rows make, and the words of each row.
+    /// A thread's rows per instruction, the number of instructions along the rows, and the words per row.
     rows: u32,
     tiles: u32,
     row_words: u32,
@@ -92,7 +92,7 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         self.registers(tile).into_iter().zip(inside).map(masked).collect()
     }
 
-    /// One word of an operand, and whichever others come with it.
+    /// Loads or decodes one word of an operand, with any others that come with it.
     fn supplied(&self, side: &Side, [row, word]: WordPlace) -> Vec<(WordPlace, Value)> {
         match side.supply {
             Supply::Held => Vec::new(),
@@ -107,7 +107,7 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         }
     }
 
-    /// Some of `all` equal shares of a thread's part of a `Dequantize`.
+    /// Splits a thread's part of a `Dequantize` into `all` equal shares, and decodes the range `shares` of them.
     fn decode_share(&self, parts: [ir::Value; 2], shares: Range<u32>, all: u32) -> Registers {
         let [codes, scales] = parts.map(|tile| {
             let (registers, all) = (self.registers(tile), all as usize);
@@ -117,7 +117,8 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         I::dequantize(self, parts, &codes, &scales)
     }
 
-    /// A `Dequantize`. What only a warp's matrix instructions take is left to them.
+    /// A `Dequantize`. If only warp-level matrix instructions use the result, they decode it on demand and this returns
+    /// poison.
     pub(super) fn decoded(&self, parts: [ir::Value; 2], result: ir::Value) -> Registers {
         if self.needed_whole.contains(&result) || self.gpu.mma[0].is_async() {
             self.decode_share(parts, 0..1, 1)
@@ -163,8 +164,8 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         let mut sums = self.as_instruction(acc, &tiling);
         let scales = scale.map(|scale| self.as_instruction(scale, &tiling));
         let mut products = if scales.is_some() { vec![self.b.floats(1, 0.0); sums.len()] } else { sums.clone() };
-        // Products need registers of their own until they are scaled. So they are taken a strip of rows at a time, if
-        // it costs less to keep the other operand.
+        // Scaled products need their own registers until they are scaled. So they are computed one strip of rows at a
+        // time, if keeping the other operand live takes fewer registers than that.
         let kept = across.tiles * across.rows * across.row_words;
         let strip = if scales.is_some() && (kept as usize) < sums.len() { 1 } else { down.tiles };
         for strip in (0..down.tiles).step_by(strip as usize).map(|first| first..first + strip) {

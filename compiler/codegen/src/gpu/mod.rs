@@ -31,14 +31,14 @@ pub const SHARED: u8 = 3;
 
 /// What differs from one vendor's instructions to the other's.
 pub trait Isa: Sized {
-    /// What it keeps for each partition.
+    /// The back end's state for each partition.
     type State;
     /// The address space of stack slots.
     const STACK: u8;
 
     fn start_partition(block: &Block<Self>) -> Self::State;
 
-    /// Emits an instruction and gives its results' registers, unless the common code is to.
+    /// Emits an instruction and returns its results' registers, or `None` to leave it to the common code.
     fn instruction(e: &PartitionEmitter<Self>, inst: &InstData) -> Option<Registers>;
 
     /// Ends the basic block with a branch that the optimiser cannot remove, if long blocks make the back end slow.
@@ -52,7 +52,7 @@ pub trait Isa: Sized {
     /// Orders the partition's accesses to shared memory.
     fn barrier(e: &PartitionEmitter<Self>);
 
-    /// The value of the lane whose number differs in the one bit of `mask`.
+    /// A butterfly shuffle: the value in lane `lane ^ mask`. `mask` has one bit set.
     fn butterfly(e: &PartitionEmitter<Self>, value: Value, mask: u32) -> Value;
 
     /// Combines the values of all a warp's lanes, if that is faster than by butterflies.
@@ -68,12 +68,12 @@ pub trait Isa: Sized {
 
     fn store_global(e: &PartitionEmitter<Self>, guard: Value, values: &[Value], pointer: Value);
 
-    /// Reads `count` neighbours in one access, or gives zeros where the guard fails.
+    /// Reads `count` consecutive elements in one access, or returns zeros where the guard fails.
     fn load_shared(e: &PartitionEmitter<Self>, guard: Guard, element: Type, count: u32, pointer: Value) -> Registers;
 
     fn store_shared(e: &PartitionEmitter<Self>, guard: Guard, values: &[Value], pointer: Value);
 
-    /// Gives what was there, or zero where the guard fails.
+    /// Returns the old value, or zero where the guard fails.
     fn atomic_add(e: &PartitionEmitter<Self>, guard: Guard, pointer: Value, addend: Value) -> Value;
 
     fn approximate(e: &PartitionEmitter<Self>, function: Approximation, operands: &[Value]) -> Value;
@@ -83,7 +83,7 @@ pub trait Isa: Sized {
         e.widen_e4m3_word(word)
     }
 
-    /// The `bf16`s of a `Dequantize` of `parts`, for some of a thread's codes and the scales that they have.
+    /// Dequantises some of a thread's codes, with their scales, to `bf16`. `parts` are the `Dequantize`'s operands.
     fn dequantize(e: &PartitionEmitter<Self>, parts: [ir::Value; 2], codes: &[Value], scales: &[Value]) -> Registers;
 
     /// Reads one word of an operand, and whichever others the same instruction can.
@@ -93,7 +93,7 @@ pub trait Isa: Sized {
     fn multiply(e: &PartitionEmitter<Self>, numbers: Numbers, operands: [&Fragment; 2], sums: &[Value]) -> Registers;
 }
 
-/// What all the threads of a block have in common, and who this one is.
+/// The values that all threads of a block share, and this thread's warp and lane.
 pub struct Block<'a, I> {
     pub b: &'a Builder,
     pub isa: I,
@@ -122,13 +122,13 @@ pub fn param_type(b: &Builder, kernel: &Kernel, param: &Param) -> (Type, &'stati
     }
 }
 
-/// The prefix keeps a kernel's name apart from an assembler's own words.
+/// The prefix keeps a kernel's name from clashing with an assembler's keywords.
 pub fn entry_name(kernel: &Kernel) -> String {
     format!("tile_{}", kernel.name)
 }
 
 impl<'a, I: Isa> Block<'a, I> {
-    /// `place` is the block's shared memory, the thread's warp and its lane.
+    /// The array holds the base of the block's shared memory, the thread's warp and its lane.
     pub fn new(
         b: &'a Builder,
         isa: I,
@@ -156,12 +156,12 @@ impl<'a, I: Isa> Block<'a, I> {
         self.b.i32(value.cast_signed())
     }
 
-    /// A place in shared memory.
+    /// The address at `offset` in shared memory.
     pub fn shared_at(&self, offset: Value) -> Value {
         self.b.offset(self.shared, offset)
     }
 
-    /// A stack slot that holds 0, and that LLVM turns into a register.
+    /// A stack slot initialised to 0, which LLVM promotes to a register.
     pub fn counter(&self) -> Value {
         let cell = self.b.alloca_in(I::STACK, 4, 4);
         self.b.store(self.int(0), cell, 4);

@@ -11,8 +11,8 @@ pub const fn twice(half: i64) -> i64 {
 }
 
 impl<I: Isa> PartitionEmitter<'_, I> {
-    /// Puts a word's even bytes, and then its odd ones, in the upper byte of each half. `change` makes `f16`s of those,
-    /// which are given as `f32`s in the order of the bytes.
+    /// Widens a word's four bytes to `f32`s, in order. The even bytes, and then the odd ones, are placed in the upper
+    /// byte of each 16-bit half, and `change` turns such a word into two `f16`s.
     pub fn widen_bytes(&self, word: Value, change: impl Fn(Value) -> Value) -> [Value; 4] {
         let b = self.b;
         let pairs =
@@ -20,7 +20,8 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         [0, 1, 2, 3].map(|byte| self.math.cast(pairs[byte % 2][byte / 2], Elem::F16, Elem::F32))
     }
 
-    /// With no instruction for it. One bit lower, a byte is the `f16` of a 256th of its value, subnormals included.
+    /// Widens four `e4m3`s without a conversion instruction. With its magnitude shifted down one bit, a byte is the
+    /// upper byte of the `f16` that has 1/256 of its value, subnormals included.
     pub fn widen_e4m3_word(&self, word: Value) -> [Value; 4] {
         let b = self.b;
         let as_halves = |bytes| {
@@ -37,7 +38,7 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         words.flat_map(|word| I::widen_e4m3(self, word)).take(bytes.len()).collect()
     }
 
-    /// `f32`s that `bf16` holds exactly, as that.
+    /// Truncates `f32`s to `bf16`. They must be exactly representable.
     pub fn shorten(&self, numbers: &[Value]) -> Registers {
         let b = self.b;
         let word = |pair: &[Value]| {

@@ -9,7 +9,7 @@ use std::collections::{HashMap, HashSet};
 use tilewright_ir::{self as ir, BinaryOp, Elem, InstData, Kernel, Layout, Op, Partition, Region, UnaryOp, View};
 use tilewright_passes::geometry::reshapes_in_place;
 
-/// The most instructions of the IR in one basic block. Some of LLVM's passes take time with the square of a block's length.
+/// The most IR instructions in one basic block. Some of LLVM's passes are quadratic in a block's length.
 const LONGEST_BLOCK: usize = 256;
 
 /// One thread's part of a tile.
@@ -31,7 +31,7 @@ pub struct PartitionEmitter<'a, I: Isa> {
     pub kernel: &'a Kernel,
     pub partition: &'a Partition,
     pub number: usize,
-    /// Counted from the partition's first.
+    /// The warp index, relative to the partition's first warp.
     pub warp: Value,
     /// For each pipeline, a counter for each [`Cursor`].
     pub(super) cursors: Vec<[Value; 2]>,
@@ -50,7 +50,7 @@ impl<'a, I: Isa> std::ops::Deref for PartitionEmitter<'a, I> {
 }
 
 impl<'a, I: Isa> PartitionEmitter<'a, I> {
-    /// Emits a partition's body. What is returned can add to its end.
+    /// Emits a partition's body. The caller can append to it through the returned emitter.
     pub fn run(block: &'a Block<'a, I>, number: usize) -> Self {
         let (kernel, partition) = (&block.scheduled.kernel, &block.scheduled.partitions[number]);
         let warp = block.b.add_const(block.warp, -i64::from(partition.first_warp));
@@ -87,7 +87,7 @@ impl<'a, I: Isa> PartitionEmitter<'a, I> {
         values.iter().flat_map(|&value| self.registers(value)).collect()
     }
 
-    /// Deals `registers` out to `values`.
+    /// Splits `registers` among `values`, in order.
     pub fn bind(&self, values: &[ir::Value], mut registers: &[Value]) {
         for &value in values {
             let own;
@@ -138,7 +138,7 @@ impl<'a, I: Isa> PartitionEmitter<'a, I> {
                 vec![]
             }
             Op::SharedLoad(slot) => self.shared_load(*slot, results[0]),
-            // The pipelines that are left are local, so barriers do their waiting; and warps finish what they multiply.
+            // Only local pipelines get here, and `PipelineBarrier` does their waiting. The `Mma`s here are synchronous.
             Op::Acquire(pipeline) => vec![self.advance(*pipeline, Cursor::Leading).0],
             Op::Wait(pipeline) => vec![self.advance(*pipeline, Cursor::Trailing).0],
             Op::Commit(_) | Op::Release(_) => vec![],
@@ -186,8 +186,8 @@ impl<'a, I: Isa> PartitionEmitter<'a, I> {
         Some(4 / elem.bytes()).filter(|_| elem != Elem::Bool).filter(fills_words).unwrap_or(1)
     }
 
-    /// The registers in which a loop carries some values. Narrow elements stay in their words, so a load that is carried is not
-    /// waited for only to be taken apart.
+    /// The registers in which a loop carries some values. Narrow elements stay packed in words, because unpacking a
+    /// carried load would force a wait for it.
     fn carried_words(&self, values: &[ir::Value]) -> Registers {
         let words = |&value: &ir::Value| match self.per_word(value) {
             1 => self.registers(value),
@@ -230,7 +230,7 @@ impl<'a, I: Isa> PartitionEmitter<'a, I> {
             Op::Binary(BinaryOp::Div, ..) if to == Elem::F32 => Some(Approximation::Quotient),
             _ => None,
         };
-        // Registers that a broadcast made alike are computed once.
+        // Registers with the same operands, as after a broadcast, are computed once.
         let mut done = HashMap::new();
         let each = |i: usize| {
             *done.entry(operands.iter().map(|all| all[i]).collect()).or_insert_with_key(|own: &Registers| {

@@ -1,8 +1,9 @@
-//! Wide accesses to rows that start at any address.
+//! Vectorised accesses to rows that start at unaligned addresses.
 //!
-//! A thread's run of neighbours then straddles aligned *units* of up to 16 bytes. To load it, the thread reads one unit more and
-//! shifts the words into place. To store it, the thread takes the first words of the next lane and writes whole units, and only
-//! a row's ends go element by element. A unit that is read holds at least one byte of the tensor, so it cannot fault.
+//! A thread's run of consecutive elements then straddles aligned *units* of up to 16 bytes. To load it, the thread
+//! reads one extra unit and shifts the words into place. To store it, the thread takes the first words of the next lane
+//! and writes whole units; only a row's ends are written element by element. Every unit that is read holds at least one
+//! byte of the tensor, so the read cannot fault.
 
 use super::partition::{PartitionEmitter, Registers};
 use super::{Isa, Piece};
@@ -10,7 +11,8 @@ use crate::mlir::{Guard, Predicate, Type, Value};
 use tilewright_ir::{self as ir, Digit, Index, InstData, Layout, Op, Owner, View};
 use tilewright_passes::COPY_BYTES;
 
-/// With shorter runs, or fewer narrow accesses to a unit than this, those are coalesced well enough.
+/// Realigning pays only if a unit has at least this many bytes, and replaces at least `LEAST_GAIN` narrow accesses.
+/// Otherwise those coalesce well enough.
 const LEAST_UNIT_BYTES: u32 = 8;
 const LEAST_GAIN: u32 = 4;
 
@@ -18,7 +20,7 @@ const LEAST_GAIN: u32 = 4;
 pub struct Row {
     element: Type,
     element_bytes: u32,
-    /// The elements of a unit and of a run, which is whole units.
+    /// The elements in a unit, and in a run, which is a whole number of units.
     unit: u32,
     run: u32,
     start: Value,
@@ -71,7 +73,7 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         self.b.and_const(address, (row.unit * row.element_bytes - row.element_bytes).into())
     }
 
-    /// The words from `bytes` on. There is one unit more of them than is wanted.
+    /// Shifts `words` down by `bytes`. `words` must be one unit longer than the result.
     fn shifted(&self, row: &Row, mut words: Registers, bytes: Value) -> Registers {
         let b = self.b;
         for step in [2, 1].into_iter().filter(|step| 4 * step < row.unit * row.element_bytes) {
@@ -139,7 +141,7 @@ impl<I: Isa> PartitionEmitter<'_, I> {
             let bytes =
                 b.and_const(b.sub(self.int(0), self.misalignment(&row, piece.pointer)), (unit_bytes - 1).into());
             let skipped = b.shr(bytes, row.element_bytes.ilog2());
-            // Whether the element so many places after the run's first may be written.
+            // Whether the element at `offset` from the start of the run may be written.
             let is_in = |offset: Value| {
                 let at = b.add(*coordinate, offset);
                 let inside = b.and(

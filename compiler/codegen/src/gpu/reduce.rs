@@ -1,5 +1,5 @@
-//! Reductions and running sums, one digit of the axis at a time: registers in the thread, lanes by shuffles, and
-//! warps through scratch. Every thread that holds a result combines the same values in the same order.
+//! Reductions and scans, one digit of the axis at a time: across registers in the thread, across lanes by shuffles, and
+//! across warps through shared memory. Every thread that holds a result combines the same values in the same order.
 
 use super::Isa;
 use super::partition::{PartitionEmitter, Registers};
@@ -51,7 +51,7 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         if warps == 1 {
             return results;
         }
-        // Scratch holds [result, warp]. Padding has its place too, so no access needs a test.
+        // Scratch holds [result, warp]. It has room for padding too, so no access needs a bounds check.
         let mut steps = vec![4 * warps; kept.rank()];
         for axis in (1..kept.rank()).rev() {
             steps[axis - 1] = steps[axis] * kept.extent(axis);
@@ -65,7 +65,7 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         offsets.into_iter().map(gather).map(|all: Registers| tree(&all, &combine)).collect()
     }
 
-    /// Padding comes last along an axis, so it reaches no sum that counts.
+    /// Padding comes last along an axis, so it does not affect the sums of real elements.
     pub fn scan(&self, value: ir::Value, axis: usize) -> Registers {
         let (b, layout, registers) = (self.b, self.layout(value), self.registers(value));
         let others: Vec<usize> = (0..layout.rank()).filter(|&other| other != axis).collect();
@@ -74,7 +74,8 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         for (register, line) in register_sources(&layout, &others, &kept.register_shape()).enumerate() {
             lines[line].push(register);
         }
-        // A run is the registers that the digits so far span. `sums` run within it, and `totals` are of all of it.
+        // A run is the registers that the digits so far span. `sums` are prefix sums within a run, and `totals` has
+        // each run's total.
         let order = lines.concat();
         let mut sums: Registers = order.iter().map(|&register| registers[register]).collect();
         let (mut totals, mut run) = (sums.clone(), 1);

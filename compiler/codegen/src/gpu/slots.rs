@@ -1,4 +1,4 @@
-//! Places in shared buffers, the cursors of pipelines, and threads' own accesses to slots.
+//! Addresses in shared buffers, pipeline cursors, and per-thread shared loads and stores.
 
 use super::Isa;
 use super::partition::{PartitionEmitter, Registers};
@@ -7,17 +7,17 @@ use crate::mlir::{Predicate, Type, Value};
 use tilewright_ir::{self as ir, Buffer, BufferData, Layout, Pipeline, PipelineData, Slot};
 use tilewright_passes::COPY_BYTES;
 
-/// The neighbours in a row that stay together in a buffer.
+/// The consecutive elements of a row that the swizzle keeps contiguous.
 pub fn unit(buffer: &BufferData) -> u32 {
     buffer.swizzle.min(COPY_BYTES) / buffer.elem.bytes()
 }
 
-/// A partition has two places in each pipeline.
+/// A partition keeps two slot indices for each pipeline.
 #[derive(Clone, Copy)]
 pub enum Cursor {
-    /// The next slot to acquire, or for a partition that only drains the pipeline, to wait for.
+    /// The next slot to acquire or, in a consumer partition, to wait for.
     Leading,
-    /// The next slot to commit or release, or for a partition that has both ends, to wait for.
+    /// The next slot to commit or release or, in a partition that is both producer and consumer, to wait for.
     Trailing,
 }
 
@@ -32,7 +32,7 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         let slot = self.slot_at(pipeline, cursor);
         let PipelineData { slots, local, .. } = self.kernel.pipelines[pipeline];
         let (wraps, next) = (b.compare(Predicate::Eq, slot, self.int(slots - 1)), b.add_const(slot, 1));
-        // Between partitions the comparison is needed anyway.
+        // A pipeline between partitions needs the comparison anyway, to flip its phase.
         let is_masked = local && slots.is_power_of_two();
         b.store(if is_masked { b.and(next, self.int(slots - 1)) } else { b.select(wraps, self.int(0), next) }, cell, 4);
         (slot, wraps)
@@ -76,7 +76,7 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         }
     }
 
-    /// How many neighbours one access of a slot takes. A column is contiguous too.
+    /// The vector width, in elements, of an access to a slot. A one-axis tile is a column, which is contiguous too.
     fn slot_width(&self, slot: Slot, tile: ir::Value) -> u32 {
         let (buffer, shape) = (&self.kernel.buffers[slot.buffer], &self.kernel.ty(tile).shape);
         let most = if shape.len() == 1 { COPY_BYTES / buffer.elem.bytes() } else { unit(buffer) };

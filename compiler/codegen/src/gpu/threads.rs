@@ -15,7 +15,7 @@ pub fn register_sources(layout: &Layout, axes: &[usize], source: &[u32]) -> impl
     (0..layout.registers()).map(place).map(|place| place as usize)
 }
 
-/// The most neighbours along the last axis, a power of two up to `most`, that every thread holds together.
+/// The largest power of two, up to `most`, of consecutive elements along the last axis that every thread holds.
 pub fn held_width(layout: &Layout, shape: &[u32], most: u32) -> u32 {
     shape.last().map_or(1, |size| 1 << (layout.run(shape.len() - 1) | size | most).trailing_zeros())
 }

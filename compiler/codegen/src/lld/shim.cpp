@@ -1,6 +1,6 @@
 // lld's ELF driver behind a C interface. Calls must not overlap.
 //
-// lld expects to own its process. build.rs points its calls that would disturb ours at the two stand-ins here.
+// lld expects to own its process. build/lld.rs redirects the calls that would disturb ours to the two stubs here.
 
 #include "lld/Common/Driver.h"
 #include "llvm/Support/CrashRecoveryContext.h"

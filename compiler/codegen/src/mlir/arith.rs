@@ -3,7 +3,7 @@
 
 use super::{Builder, Lane, Type, Value};
 
-/// On integers `Lt` and `Le` are signed. On floats only `Ne` holds of a NaN.
+/// On integers `Lt` and `Le` are signed. On floats only `Ne` is true if an operand is NaN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Predicate {
     Eq,
@@ -14,7 +14,7 @@ pub enum Predicate {
     Below,
 }
 
-/// A condition on a thread; `None` always holds.
+/// A per-thread predicate; `None` is always true.
 pub type Guard = Option<Value>;
 
 impl Builder {
@@ -105,7 +105,7 @@ impl Builder {
         self.binary("arith.remui", a, b)
     }
 
-    /// Signed on integers. Of a NaN and a number it gives the number.
+    /// Signed on integers. Given a NaN and a number, it returns the number.
     pub fn min(&self, a: Value, b: Value) -> Value {
         self.either(["arith.minsi", "arith.minnumf"], a, b)
     }
@@ -217,7 +217,7 @@ impl Builder {
         (0..).zip(scalars).fold(empty, |vector, (lane, &scalar)| self.insert(vector, lane, scalar))
     }
 
-    /// Packs neighbours into integers of type `word`, the first lowest. Zeros fill up the last.
+    /// Packs consecutive values into integers of type `word`, little-endian. The last word is padded with zeros.
     pub fn words(&self, values: &[Value], word: Type) -> Vec<Value> {
         let (each, zero) = ((word.lane_bits() / values[0].ty.lane_bits()) as usize, self.zero(values[0].ty));
         let filled = |part: &[Value]| [part, &vec![zero; each - part.len()]].concat();
@@ -244,7 +244,7 @@ impl Builder {
         self.value("llvm.shufflevector", &[a, b], a.ty.vector(picks.len() as u32), &[("mask", &mask)])
     }
 
-    /// A scalar in each of `lanes` lanes. What is that wide already stays as it is.
+    /// Broadcasts a scalar to `lanes` lanes. A value that already has that many is returned as it is.
     pub fn splat(&self, scalar: Value, lanes: u32) -> Value {
         if scalar.ty.lanes == lanes {
             return scalar;

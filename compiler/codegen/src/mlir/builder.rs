@@ -1,4 +1,4 @@
-//! The module under construction, the place where operations go, and the stock passes that lower it.
+//! The module under construction, its insertion point, and the stock passes that lower it.
 
 use super::control::quoted;
 use super::{Type, Value};
@@ -104,7 +104,7 @@ impl Builder {
         self.move_to_line(1);
     }
 
-    /// Gives the next operations that line of the source. With 0 they keep the last one.
+    /// Sets the source line of the operations that follow. 0 keeps the current line.
     pub fn move_to_line(&self, line: u32) {
         if let Some((path, _)) = self.source.get().filter(|_| line > 0) {
             self.location.set(Location::new(self.context, path, line as usize, 0));
@@ -150,7 +150,7 @@ impl Builder {
         results.iter().enumerate().map(field).collect()
     }
 
-    /// As [`Builder::value`], but at the start of the function, where it is seen from everywhere.
+    /// As [`Builder::value`], but at the start of the function, where it dominates every use.
     pub(super) fn hoisted(&self, name: &str, operands: &[Value], result: Type, attributes: Attributes) -> Value {
         let operation = self.create(name, &self.raw_values(operands), &[self.raw_type(result)], attributes, Vec::new());
         let entry = self.entry.get();

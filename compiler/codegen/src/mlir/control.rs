@@ -61,7 +61,7 @@ impl Builder {
         self.op_with_regions("scf.for", &[&[start, end, step], carried].concat(), &results, &[], vec![region])
     }
 
-    /// Runs `body` while `holds` of the carried values, and gives the last of them.
+    /// Runs `body` while `holds` is true of the carried values, and returns their final values.
     pub fn while_loop(
         &self,
         carried: &[Value],

@@ -30,7 +30,8 @@ impl Builder {
         ]);
     }
 
-    /// Defines a GPU's own memory: zeros, or in shared memory anything. Call it once for each name, inside a function.
+    /// Defines a GPU global, zeroed if `is_zero` and otherwise uninitialised, as shared memory must be. Call it once
+    /// for each name, inside a function.
     pub fn device_global(&self, name: &str, bytes: u32, address_space: u8, is_zero: bool) -> Value {
         let attributes = [
             ("sym_name", &*quoted(name)),
@@ -104,7 +105,7 @@ impl Builder {
         self.op(name, &[value, pointer, mask], &[], &[("alignment", &format!("{align} : i32"))]);
     }
 
-    /// Adds an `i32` or `f32` with relaxed ordering, and gives what was there.
+    /// Atomically adds an `i32` or `f32` with relaxed ordering, and returns the old value.
     pub fn atomic_add(&self, pointer: Value, value: Value, scope: Attributes) -> Value {
         // The numbers of the `llvm` dialect's enumerations: `fadd` or `add`, and `monotonic`.
         let attributes = [("bin_op", if value.ty.is_float() { "11" } else { "1" }), ("ordering", "2")];

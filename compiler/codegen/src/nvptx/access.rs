@@ -1,4 +1,4 @@
-//! A thread's own loads and stores.
+//! Per-thread global loads and stores.
 
 use super::Nvidia;
 use crate::gpu::{PartitionEmitter, Piece, Registers};
@@ -10,7 +10,7 @@ impl PartitionEmitter<'_, Nvidia> {
         let width = self.width(view, &layout);
         let pieces = self.guarded_pieces(view, &layout, width, None);
         let load = |Piece { in_bounds, pointer, .. }| match self.state.early.get() {
-            // A stale line must not stay in the L1 cache for later loads to find.
+            // The previous kernel may still be writing, so bypass L1, where later loads would hit a stale line.
             true => self.ptx().load_as(
                 "ld.global.cg",
                 in_bounds.unwrap_or_else(|| self.b.bool(true)),

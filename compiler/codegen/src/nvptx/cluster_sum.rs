@@ -1,7 +1,8 @@
 //! `ClusterSum` through distributed shared memory.
 //!
-//! The other blocks store their registers straight into the first block's inbox, and those stores themselves complete
-//! its *arrived* barrier, so no fence is needed. When the first block has read them it tells each on its *read* barrier.
+//! The other blocks write their registers straight into the first block's inbox with `st.async`, which itself completes
+//! that block's *arrived* mbarrier, so no fence is needed. When the first block has read them, it arrives on each
+//! sender's *read* mbarrier.
 
 use super::Nvidia;
 use super::ptx::operand_list;
@@ -11,7 +12,7 @@ use tilewright_ir::Op;
 use tilewright_passes::geometry::{BARRIER_BYTES, sent_bytes};
 
 impl Block<'_, Nvidia> {
-    /// The two barriers, and the tiles after them.
+    /// The addresses of the *arrived* and *read* mbarriers, and of the tiles after them.
     fn inbox(&self) -> Option<[Value; 3]> {
         let start = self.scheduled.shared.inbox?;
         Some([0, 1, 2].map(|i| self.shared_at(self.int(start + i * BARRIER_BYTES))))
@@ -77,7 +78,7 @@ impl PartitionEmitter<'_, Nvidia> {
         )
     }
 
-    /// A block stays until the first has told it of the last sum.
+    /// A sender must not exit until the first block has arrived on its *read* mbarrier for the last sum.
     pub fn finish_cluster_sums(&self) {
         let (b, Some([_, read, _]), 0) = (self.b, self.inbox(), self.partition.first_warp) else { return };
         let last = b.xor(b.load(Type::I32, self.state.sums_done, 4), self.int(1));

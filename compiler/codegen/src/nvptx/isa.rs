@@ -1,4 +1,4 @@
-//! What NVIDIA's instructions do their own way.
+//! The [`Isa`] of NVIDIA's GPUs.
 
 use super::mma::zeros_of_single_steps;
 use super::strips::Strips;
@@ -10,20 +10,20 @@ use tilewright_ir::{self as ir, InstData, Op, ReduceOp};
 use tilewright_passes::Numbers;
 
 pub struct Nvidia {
-    /// The block's place in its cluster.
+    /// The block's rank in its cluster.
     pub rank: Value,
 }
 
 pub struct State {
-    /// For each pipeline, a counter with the parity of the lap that the partition is on.
+    /// For each pipeline, a cell with the partition's mbarrier phase bit, which flips on each lap of the slots.
     pub laps: Vec<Value>,
-    /// For each pipeline, a counter that is 1 if its next slot has been seen to be full.
+    /// For each pipeline, a cell that is 1 if a `Peek` has seen the next slot full.
     pub seen_full: Vec<Value>,
-    /// A counter of the partition's `ClusterSum`s.
+    /// A cell with the parity of the number of `ClusterSum`s that the partition has done.
     pub sums_done: Value,
-    /// Whether the kernel before this one may still be running.
+    /// Whether the previous kernel may still be running, under programmatic dependent launch.
     pub early: Cell<bool>,
-    /// Stores of copies by threads that wait for their pipeline's commit: guard, values and address.
+    /// The shared stores of `Engine::Threads` copies that are deferred until the commit: guard, values and address.
     pub held_back: RefCell<Vec<(Guard, Registers, Value)>>,
     pub strips: RefCell<Strips>,
     /// The accumulators that are known to hold zeros, beside constants.
@@ -73,7 +73,7 @@ impl Isa for Nvidia {
         Some(vec![])
     }
 
-    /// For this partition alone: the block's own would wait for warps that never come.
+    /// A named barrier for this partition alone. A block-wide one would wait for other partitions' warps forever.
     fn barrier(e: &PartitionEmitter<Self>) {
         match e.partition.warps {
             1 => e.ptx().sync_warp(),
@@ -94,7 +94,8 @@ impl Isa for Nvidia {
     }
 
     fn load_global(e: &PartitionEmitter<Self>, guard: Value, count: u32, pointer: Value) -> Registers {
-        // A stale line must not stay in the L1 cache. The next steps of a producer should find their rows in the L2.
+        // While the previous kernel may be running, bypass L1 so that no stale line stays there. A producer prefetches
+        // 256 bytes into L2 for its next iterations.
         let name = match (e.state.early.get(), e.number) {
             (true, _) => "ld.global.cg",
             (false, 0) => "ld.global",
@@ -147,7 +148,7 @@ impl Isa for Nvidia {
 }
 
 impl PartitionEmitter<'_, Nvidia> {
-    /// The instructions of a target with partitions, TMA copies and asynchronous matrix instructions.
+    /// The instructions of a target with warp specialisation, TMA and `wgmma`.
     fn between_partitions(&self, inst: &InstData) -> Option<Registers> {
         let (op, ptx) = (&inst.op, self.ptx());
         match op {

@@ -1,4 +1,4 @@
-//! `Mma` as `wgmma` instructions. MLIR's own operation has no form with a register operand, so they are inline.
+//! `Mma` as `wgmma` instructions, in inline PTX because MLIR's own operation cannot take an operand in registers.
 
 use super::Nvidia;
 use super::ptx::operand_list;
@@ -11,16 +11,16 @@ use tilewright_passes::geometry::Tiling;
 /// The bits of an address that are its offset in the block's own shared memory.
 const SHARED_OFFSET: i64 = 0x3ffff;
 
-/// All of a matrix descriptor but the address. The strides, in 16-byte units, lead to the next panel (used only
-/// when the depth runs down the rows) and to the next eight rows.
+/// The fields of a matrix descriptor other than the address. The offsets, in 16-byte units, lead to the next panel
+/// (used only for an MN-major operand) and to the next eight rows.
 fn descriptor_fields(buffer: &BufferData, transposed: bool) -> i64 {
     let next_panel = if transposed { buffer.panel_bytes() / 16 } else { 1 };
     let swizzle = 8 - buffer.swizzle.ilog2();
     (u64::from(next_panel) << 16 | u64::from(buffer.alignment() / 16) << 32 | u64::from(swizzle) << 62).cast_signed()
 }
 
-/// The places of a strip's registers, in the order in which an instruction wants them: for each eight columns, two of the upper
-/// row and then two of the lower. They are counted in a tile with `columns` columns in each warpgroup.
+/// The indices of a strip's registers, in the order of the `wgmma` accumulator: for each eight columns, two of the
+/// upper row and then two of the lower. They index a tile with `columns` columns in each warpgroup.
 pub fn strip_registers(
     plan: &MmaPlan,
     Strip { band, column, .. }: Strip,
@@ -30,8 +30,8 @@ pub fn strip_registers(
     (0..plan.columns / 2).map(place).map(|place| place as usize)
 }
 
-/// The accumulators that a loop of one step starts from zero. LLVM would clear one between two dots, and ptxas then waits for the
-/// first.
+/// The accumulators that a single-iteration loop initialises to zero. LLVM would clear such an accumulator between two
+/// dots, and ptxas would then wait for the first dot.
 pub fn zeros_of_single_steps(kernel: &Kernel) -> HashSet<ir::Value> {
     let carried = kernel.ops(kernel.body).filter_map(|op| match op {
         Op::For { count, init, body } if kernel.constant(*count) == Some(1.into()) => {
@@ -47,7 +47,7 @@ pub fn zeros_of_single_steps(kernel: &Kernel) -> HashSet<ir::Value> {
 }
 
 impl PartitionEmitter<'_, Nvidia> {
-    /// Gives the descriptor of a shared operand's block at `[row, depth]`, counting rows from `origin`.
+    /// Returns a function from `(row, k)` to the matrix descriptor of a shared operand there. Rows count from `origin`.
     fn descriptors(&self, slot: Slot, transposed: bool, origin: Value) -> impl Fn(u32, u32) -> Value {
         let (b, buffer) = (self.b, &self.kernel.buffers[slot.buffer]);
         // The origin is a whole number of panels, or of eight rows.
@@ -63,14 +63,14 @@ impl PartitionEmitter<'_, Nvidia> {
         }
     }
 
-    /// The words of an operand in registers. Whatever the instructions read from there must be in place before the fence.
+    /// The words of an operand in registers, pinned so that they are written before the `wgmma.fence`.
     pub fn pinned_words(&self, operand: &Operand) -> Option<Registers> {
         let Operand::Registers(value) = *operand else { return None };
         Some(self.ptx().pin("", &self.b.words(&self.registers(value), Type::I32)))
     }
 
-    /// Gives the function that issues the instructions for one strip. That takes the strip's sums, whether to add to them, and the
-    /// words of its rows if they are in registers.
+    /// Returns a function that issues the `wgmma`s for one strip. It takes the strip, its accumulator registers,
+    /// whether to add to them, and the words of the A operand if that is in registers.
     pub fn issuer<'s>(
         &'s self,
         operands: [&Operand; 2],
@@ -104,7 +104,7 @@ impl PartitionEmitter<'_, Nvidia> {
             for k in (0..depth).step_by(mma.depth as usize) {
                 let at = count + operands.len();
                 let rows = if let Some(words) = in_registers {
-                    // Of the upper and the lower row in turn.
+                    // The words alternate between the upper and the lower row.
                     let word = |i: u32| i % 2 * words.len() as u32 / 2 + k / mma.depth * 2 + i / 2;
                     operands.extend((0..4).map(|i| words[word(i) as usize]));
                     operand_list(at, 4)

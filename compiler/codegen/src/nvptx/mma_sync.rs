@@ -1,4 +1,4 @@
-//! One warp's matrix instruction, and `ldmatrix` to feed it.
+//! `mma.sync`, and `ldmatrix` to feed it.
 
 use super::Nvidia;
 use super::ptx::operand_list;
@@ -15,7 +15,7 @@ impl PartitionEmitter<'_, Nvidia> {
         // With no next row, the last is read twice.
         let next = (row + 1).min(rows.len() as u32 - 1);
         let bits = |shift, count: i64| b.and_const(b.shr(self.lane, shift), (1 << count) - 1);
-        // The matrices come in the order in which an instruction wants its registers, or each would have to be moved.
+        // The matrices are loaded in the register order of `mma.sync`, to avoid moves.
         let (row_bit, word_bit) = if source.rows > 1 { (0, 1) } else { (1, 0) };
         let down = b.mul_const(bits(3 + row_bit, 1), (rows[next as usize] - rows[row as usize]).into());
         let mut origin = [b.add(self.warp_origin(&source.layout, 0), down), b.mul_const(bits(3 + word_bit, 1), 8)];

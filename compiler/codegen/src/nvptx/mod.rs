@@ -1,4 +1,4 @@
-//! NVIDIA's GPUs: Hopper with its partitions, TMA copies and `wgmma`, and the others with `cp.async` and `mma.sync`.
+//! The NVIDIA back end: warp specialisation, TMA and `wgmma` on Hopper; `cp.async` and `mma.sync` on the others.
 
 mod access;
 mod cluster_sum;
@@ -50,7 +50,7 @@ pub fn emit(b: &Builder, scheduled: &Scheduled) -> GpuLaunch {
     let threads = scheduled.warps * gpu.lanes;
     let (block_shape, cluster_shape) =
         (format!("array<i32: {threads}>"), format!("array<i32: {}, 1, 1>", grid.cluster));
-    // This also fixes the registers at entry, without which ptxas ignores the trade between partitions.
+    // `minctasm` also fixes the register count at entry, without which ptxas ignores `setmaxnreg`.
     let resident = format!("{} : i32", scheduled.least_resident);
     let mut attributes = vec![("nvvm.kernel", "unit"), ("nvvm.reqntid", &block_shape), ("nvvm.minctasm", &resident)];
     attributes.extend((grid.cluster > 1).then_some(("nvvm.cluster_dim", &*cluster_shape)));
@@ -89,7 +89,7 @@ impl Block<'_, Nvidia> {
         emitter.finish_tma_stores();
     }
 
-    /// Each partition is one arm of one branch, which is the form in which ptxas honours a trade of registers.
+    /// Each partition is one arm of a single branch, which is the form in which ptxas honours `setmaxnreg`.
     fn run_partitions(&self) {
         let b = self.b;
         let within = |partition: &Partition| {

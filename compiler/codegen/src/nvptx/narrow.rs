@@ -6,8 +6,8 @@ use crate::mlir::{Predicate, Type, Value};
 use tilewright_ir::{self as ir, Elem};
 
 impl PartitionEmitter<'_, Nvidia> {
-    /// A `Cast` from `f32`. Left to find the pairs itself, LLVM also keeps single conversions, and ptxas serialises
-    /// matrix instructions whose accumulators those read.
+    /// A `Cast` from `f32`, two elements at a time. If LLVM pairs them itself it also keeps scalar conversions, and
+    /// ptxas serialises the `wgmma`s whose accumulators those read.
     pub fn narrow_in_pairs(&self, value: ir::Value, result: ir::Value) -> Option<Registers> {
         let (layout, to) = (self.layout(value), self.kernel.ty(result).elem);
         let narrows = self.kernel.ty(value).elem == Elem::F32
@@ -22,7 +22,7 @@ impl PartitionEmitter<'_, Nvidia> {
         Some(registers)
     }
 
-    /// The conversions came with the matrix instructions.
+    /// A GPU has FP8 conversions if it has FP8 matrix instructions.
     fn converts_fp8(&self) -> bool {
         self.gpu.instruction(Elem::E4m3).is_some()
     }
@@ -44,7 +44,7 @@ impl PartitionEmitter<'_, Nvidia> {
         self.b.pure_asm(&format!("{name}.bf16x2 $0, {names};"), constraints, operands, &[Type::I32])[0]
     }
 
-    /// Before Hopper there is only the fused form.
+    /// A `bf16x2` multiplication. Before Hopper there is only `fma`.
     fn product(&self, x: Value, y: Value) -> Value {
         let minus_zero = || self.b.int(Type::I32, twice(0x8000));
         if self.gpu.compute_capability >= 90 {
@@ -70,15 +70,16 @@ impl PartitionEmitter<'_, Nvidia> {
         self.b.pure_asm(&format!("mul.lo.u32 $0, $1, {factor};"), "=r,r", &[value], &[Type::I32])[0]
     }
 
-    /// The E2M1 codes at bit `at` of each half of a word, as `bf16`s of 2^-126 times their value: that is what a code
-    /// stands for with its exponent and fraction at the boundary of a `bf16`'s, subnormals included.
+    /// Converts the E2M1 code at bit `at` of each half of a word to a `bf16` of 2^-126 times its value. That is the
+    /// result of aligning the code's exponent and fraction bits with a `bf16`'s, subnormals included.
     fn tiny_pair(&self, word: Value, at: u32) -> Value {
         let codes = self.b.and_const(word, twice(0xf << at));
         self.b.and_const(self.times(codes, (1 << 12 | 1 << 6) >> at), twice(0x81c0))
     }
 
-    /// Each pair of numbers with the places of its halves. A whole word of codes takes 13 instructions, because
-    /// numbers four apart already lie in its two halves. A lone byte must be spread first, and takes four.
+    /// Decodes codes to `bf16x2` pairs, each with the indices of its two elements. A whole word of E2M1 codes takes 13
+    /// instructions, because numbers four apart already lie in its two halves. A lone byte must be spread first, and
+    /// takes four.
     fn pairs(&self, codes: ir::Value, registers: &[Value]) -> Vec<([usize; 2], Value)> {
         let (b, layout) = (self.b, self.layout(codes));
         let neighbours = |(i, pair)| ([2 * i, 2 * i + 1], pair);
@@ -102,8 +103,8 @@ impl PartitionEmitter<'_, Nvidia> {
         self.b.words(registers, Type::I32).into_iter().enumerate().flat_map(four).collect()
     }
 
-    /// An E8M0 scale in both halves. The maximum makes byte 0 the subnormal 2^-127, and the product with zero makes
-    /// the infinity of byte 255 a NaN.
+    /// Converts an E8M0 scale to a `bf16` in both halves. The `max` turns byte 0 into the subnormal 2^-127, and the
+    /// product with zero turns the infinity of byte 255 into a NaN.
     fn widen_e8m0(&self, byte: Value) -> Value {
         let b = self.b;
         let power =
@@ -129,8 +130,8 @@ impl PartitionEmitter<'_, Nvidia> {
             times(numbers, scales.iter().map(widen).collect())
         };
         let products = if is_tiny && in_powers && is_whole {
-            // A scale of 1 or less, as nearly all are, can take the factor of 2^126 into its own exponent. That is
-            // worth a branch for a whole tile.
+            // If every scale is at most 1, as nearly all are, the factor of 2^126 folds into the scales' exponents.
+            // That is worth a branch for a whole tile.
             let folded = |&scale| b.add_const(b.mul_const(b.zext(scale, Type::I32), twice(1 << 7)), twice(126 << 7));
             let word = |part: &[Value]| {
                 if part.len() == 4 {

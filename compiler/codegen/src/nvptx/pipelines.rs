@@ -1,7 +1,8 @@
 //! Pipelines as pairs of `mbarrier`s.
 //!
-//! A slot's *full* barrier counts one arrival that announces the bytes of its TMA copies, and one from each
-//! producer thread for each other engine. Its *empty* barrier counts one from each computing warp that shares it.
+//! A slot's *full* barrier expects one `expect_tx` arrival for its TMA copies, and one arrival from each producer
+//! thread for each other copy engine. Its *empty* barrier expects one from each consumer warp of each block that shares
+//! the slot.
 
 use super::Nvidia;
 use crate::gpu::{Block, Cursor, PartitionEmitter};
@@ -17,7 +18,8 @@ struct Filling {
     tma_bytes: u32,
     by_async: bool,
     by_threads: bool,
-    /// Whether a matrix instruction reads what an asynchronous copy wrote, and what threads wrote.
+    /// Whether a matrix instruction reads what `cp.async` wrote, and what ordinary stores wrote. Both need a proxy
+    /// fence.
     async_operand: bool,
     threads_operand: bool,
 }
@@ -96,7 +98,8 @@ impl Block<'_, Nvidia> {
         });
         self.ptx().run("fence.mbarrier_init.release.cluster;", &[]);
         if kernel.cluster > 1 {
-            // The fence has released all that there is to release. An arrival that did so would flush to the whole GPU.
+            // The fence has released the barriers' initialisation. An arrival with release semantics would flush to the
+            // whole GPU.
             self.ptx().run("barrier.cluster.arrive.relaxed.aligned;", &[]);
             self.ptx().run("barrier.cluster.wait.aligned;", &[]);
         } else {
@@ -106,7 +109,7 @@ impl Block<'_, Nvidia> {
 }
 
 impl PartitionEmitter<'_, Nvidia> {
-    /// Gives the next slot and its lap's parity.
+    /// Advances to the next slot, and returns its index and phase parity.
     fn next_slot(&self, pipeline: Pipeline) -> (Value, Value) {
         let (b, counter) = (self.b, self.state.laps[pipeline.as_u32() as usize]);
         let ((slot, wraps), lap) = (self.advance(pipeline, Cursor::Leading), b.load(Type::I32, counter, 4));
@@ -131,7 +134,7 @@ impl PartitionEmitter<'_, Nvidia> {
     fn await_empty(&self, pipeline: Pipeline) -> Value {
         let ((slot, lap), filling) = (self.next_slot(pipeline), self.filling(pipeline));
         let wait = || self.ptx().await_phase(self.empty_barrier(pipeline, slot), self.b.xor(lap, self.int(1)));
-        // A warp that fills nothing must not wait: the pipeline could lap it, and it would take one phase for another.
+        // A warp that copies nothing must not wait: the pipeline could lap it, and it would mistake the phase.
         if filling.by_async || filling.by_threads {
             wait()
         } else {
@@ -177,7 +180,7 @@ impl PartitionEmitter<'_, Nvidia> {
         slot
     }
 
-    /// Spares the next `wait` its work, if its slot is full already.
+    /// Tests the next slot's full barrier. If that has completed, the next `wait` is skipped.
     pub fn peek(&self, pipeline: Pipeline) {
         let (b, number) = (self.b, pipeline.as_u32() as usize);
         let (slot, lap) = (self.slot_at(pipeline, Cursor::Leading), b.load(Type::I32, self.state.laps[number], 4));
@@ -186,14 +189,14 @@ impl PartitionEmitter<'_, Nvidia> {
         b.store(b.zext(is_full, Type::I32), self.state.seen_full[number], 4);
     }
 
-    /// The producer cannot fence a copy that it never sees complete.
+    /// The consumer issues the proxy fence for `cp.async` data, because the producer never sees those copies complete.
     fn fence_operands(&self, pipeline: Pipeline, guard: Guard) {
         if self.filling(pipeline).async_operand {
             self.ptx().fence_async_proxy_if(guard);
         }
     }
 
-    /// Lane `i` tells block `i` of the cluster.
+    /// Lane `i` arrives on the empty barrier of block `i` of the cluster.
     pub fn release(&self, pipeline: Pipeline) {
         let empty = self.empty_barrier(pipeline, self.advance(pipeline, Cursor::Trailing).0);
         if self.is_exchanged_or_loaded(|buffer| self.kernel.buffers[buffer].pipeline == Some(pipeline)) {
@@ -206,7 +209,7 @@ impl PartitionEmitter<'_, Nvidia> {
         self.ptx().arrive_at(tells, empty, self.b.rem(self.lane, self.int(self.sharers(pipeline))));
     }
 
-    /// The producer stays until its copies have landed, and until no other block will arrive on its barriers.
+    /// The producer must not exit until its copies have completed and no other block will arrive on its barriers.
     pub fn finish_pipelines(&self) {
         let b = self.b;
         let acquired = self

@@ -24,8 +24,8 @@ pub fn operand_list(first: usize, count: usize) -> String {
 }
 
 impl Ptx<'_> {
-    /// An instruction that stays in order with all accesses to memory. Its results are `$0` and up, and its operands
-    /// follow. The first `tied` operands are also where the results start.
+    /// Inline PTX that is ordered with all memory accesses. Its results are `$0` and up, and its operands follow. The
+    /// first `tied` operands are tied to the results, as their initial values.
     pub fn asm(self, text: &str, results: &[Type], tied: usize, operands: &[Value]) -> Vec<Value> {
         let outputs = results.iter().map(|&ty| format!("={}", constraint(ty)));
         let input = |(i, value): (usize, &Value)| if i < tied { i.to_string() } else { constraint(value.ty).into() };
@@ -44,8 +44,8 @@ impl Ptx<'_> {
         }
     }
 
-    /// Runs `text`, and gives `values` back as its results, so that no use of them can move above it and nothing that
-    /// makes them can move below it.
+    /// Runs `text` with `values` tied to its results, so that no use of them can move above it and no definition of
+    /// them below it.
     pub fn pin(self, text: &str, values: &[Value]) -> Vec<Value> {
         self.asm(text, &values.iter().map(|value| value.ty).collect::<Vec<_>>(), values.len(), values)
     }
@@ -70,8 +70,8 @@ impl Ptx<'_> {
         self.shuffle("bfly", value, self.0.i32(mask.cast_signed()))
     }
 
-    /// One instruction for five butterflies. It takes only integers, so a float goes as one that ranks alike, and a NaN
-    /// as the one that loses to all, which is a NaN again on the way back.
+    /// One `redux.sync` in place of five shuffles. It takes only integers, so a float is mapped to an integer with the
+    /// same ordering. A NaN is mapped to the reduction's identity, which maps back to a NaN.
     pub fn reduce_warp(self, op: ReduceOp, value: Value) -> Option<Value> {
         let b = self.0;
         let (name, loser) = match op {
@@ -98,7 +98,7 @@ impl Ptx<'_> {
         self.run("bar.warp.sync -1;", &[]);
     }
 
-    /// Orders this thread's ordinary accesses to shared memory with those of TMA copies and matrix instructions.
+    /// Orders this thread's generic-proxy accesses to shared memory with those of TMA and `wgmma`.
     pub fn fence_async_proxy(self) {
         self.fence_async_proxy_if(None);
     }
@@ -107,19 +107,19 @@ impl Ptx<'_> {
         self.run_if(guard, "fence.proxy.async.shared::cta;", &[]);
     }
 
-    /// One thread should do this for all barriers: where lanes have different addresses, each takes a fence of its own.
+    /// One thread should initialise all barriers: if lanes have different addresses, each needs its own fence.
     pub fn init_barrier(self, barrier: Value, arrivals: u32) {
         self.run(&format!("mbarrier.init.shared::cta.b64 [$0], {arrivals};"), &[barrier]);
     }
 
-    /// Waits until the barrier's phase of that parity is complete. The one before its first counts as complete.
+    /// Waits until the mbarrier's phase of that parity is complete. On a fresh barrier, parity 1 counts as complete.
     pub fn await_phase(self, barrier: Value, parity: Value) {
         let text = "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; \
                     @!done bra again; }";
         self.run(text, &[barrier, parity]);
     }
 
-    /// Whether [`Ptx::await_phase`] would return at once. If so, this does all that it would.
+    /// Whether [`Ptx::await_phase`] would return at once. If so, this orders memory as that would.
     pub fn test_phase(self, barrier: Value, parity: Value) -> Value {
         self.asm("mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2;", &[Type::I1], 0, &[barrier, parity])[0]
     }
@@ -129,7 +129,7 @@ impl Ptx<'_> {
         self.0.pure_asm("mapa.shared::cluster.u32 $0, $1, $2;", "=r,r,r", &[place, rank], &[Type::I32])[0]
     }
 
-    /// Arrives on that block's copy of a barrier.
+    /// Arrives on the mbarrier at the same address in block `rank` of the cluster.
     pub fn arrive_at(self, guard: Guard, barrier: Value, rank: Value) {
         self.run_if(guard, "mbarrier.arrive.shared::cluster.b64 _, [$0];", &[self.in_block(barrier, rank)]);
     }
@@ -140,7 +140,7 @@ impl Ptx<'_> {
         self.0.pure_asm(&format!("{name}.f32 {text};"), constraints, operands, &[Type::F32])[0]
     }
 
-    /// Reads `count` neighbours in one access, or gives zeros where the guard fails.
+    /// Reads `count` consecutive elements in one access, or returns zeros where the guard fails.
     pub fn load(self, guard: Guard, element: Type, count: u32, pointer: Value) -> Vec<Value> {
         let Some(guard) = guard else {
             let vector = self.0.load(element.vector(count), pointer, Access::of(element, count).bytes);
@@ -159,7 +159,7 @@ impl Ptx<'_> {
         (0..count).map(|lane| b.extract(vector, lane)).collect()
     }
 
-    /// Writes neighbours in one access.
+    /// Writes consecutive elements in one access.
     pub fn store(self, guard: Guard, values: &[Value], pointer: Value) {
         let (b, access) = (self.0, Access::of(values[0].ty, values.len() as u32));
         if guard.is_none() {

@@ -1,7 +1,7 @@
-//! `Claim`: tiles from a counter in global memory.
+//! `Claim`: a dynamic tile scheduler on an atomic counter in global memory.
 //!
-//! One thread of a cluster takes the next number as it starts a tile, so that the answer is there when it ends, and
-//! posts it to a small pipeline in every block. Each tile is followed by exactly one claim, so a counter that wraps at the
+//! One thread of a cluster claims the next index as it starts a tile, which hides the atomic's latency, and posts it to
+//! a small pipeline in every block, the *mailbox*. There is exactly one claim per tile, so a counter that wraps at the
 //! number of tiles is zero again when the kernel ends.
 
 use super::Nvidia;
@@ -10,7 +10,8 @@ use crate::mlir::{Predicate, Type, Value};
 use tilewright_passes::Param;
 use tilewright_passes::geometry::{BARRIER_BYTES, MAILBOX_SLOTS};
 
-/// One slot's places. Only the first block's `empty` is used.
+/// One slot of the mailbox: the addresses of its mbarriers and its tile index, and its phase. Only the first block's
+/// `empty` is used.
 struct Letter {
     full: Value,
     empty: Value,
@@ -67,7 +68,7 @@ impl PartitionEmitter<'_, Nvidia> {
             }
             vec![next, b.add_const(carried[1], 1)]
         });
-        // The first block stays until the others have read their last letter, and so all before it.
+        // The first block must not exit until the others have read the last posted index, and so all earlier ones.
         if let Some(posts) = posts.filter(|_| cluster > 1) {
             b.when(posts, || await_empty(&letter(b.add_const(last[1], i64::from(MAILBOX_SLOTS) - 1))));
         }

@@ -1,4 +1,4 @@
-//! Threads' own copies into shared buffers, and fetches that have an instruction of their own.
+//! Per-thread copies into shared buffers, and shared loads that have a special instruction such as `ldmatrix`.
 
 use super::Nvidia;
 use super::ptx::operand_list;
@@ -8,7 +8,7 @@ use tilewright_ir::{self as ir, Digit, Engine, Layout, Op, Owner, Slot, View};
 use tilewright_passes::COPY_BYTES;
 use tilewright_passes::geometry::copy_layout;
 
-/// The units that a thread has loaded and not yet stored.
+/// The most units that a thread keeps in registers between their global load and their shared store.
 const MOST_HELD_BACK: usize = 4;
 
 impl PartitionEmitter<'_, Nvidia> {
@@ -33,11 +33,11 @@ impl PartitionEmitter<'_, Nvidia> {
         let pieces = self.pieces(from, &layout, width);
         if engine == Engine::Async {
             let bytes = width * buffer.elem.bytes();
-            // A narrow copy goes through the L1 cache, where the next steps find the rest of its sector. They find
-            // more of the row in the L2.
+            // A narrow copy goes through L1, where later iterations find the rest of its sector. It also prefetches
+            // more of the row into L2.
             let name = if bytes == COPY_BYTES { "cg.shared.global" } else { "ca.shared.global.L2::256B" };
             for piece in pieces {
-                // Reading no bytes writes zeros.
+                // A source size of 0 fills the destination with zeros.
                 let read =
                     piece.in_bounds.map_or(self.int(bytes), |within| b.select(within, self.int(bytes), self.int(0)));
                 let text = format!("cp.async.{name} [$0], [$1], {bytes}, $2;");
@@ -48,7 +48,7 @@ impl PartitionEmitter<'_, Nvidia> {
         let element = self.math.ty(buffer.elem);
         for unit in pieces.chunks((unit(buffer) / width) as usize) {
             let guard = inside[unit[0].first];
-            // The producer waits for these loads, so the next steps' should find their rows in the cache.
+            // The producer stalls on these loads, so prefetch the next iterations' part of each row into L2.
             let loaded = unit.iter().flat_map(|piece| {
                 let guard = self.b.both(guard, piece.in_bounds).unwrap_or_else(|| b.bool(true));
                 self.ptx().load_as("ld.global.L2::256B", guard, element, width, piece.pointer)
@@ -64,22 +64,22 @@ impl PartitionEmitter<'_, Nvidia> {
         }
     }
 
-    /// Stores what threads have loaded. Holding it back until the commit lets a slot's loads be in flight together.
+    /// Emits the deferred shared stores. Deferring them to the commit lets a slot's global loads be in flight together.
     pub fn finish_copies(&self) {
         for (guard, values, address) in self.state.held_back.take() {
             self.ptx().store(guard, &values, address);
         }
     }
 
-    /// A `SharedLoad` in a layout that some instruction reads at once.
+    /// A `SharedLoad` in a layout that has a fast path; `None` for any other.
     pub fn load_at_once(&self, from: Slot, result: ir::Value) -> Option<Registers> {
         let (layout, shape) = (self.layout(result), &self.kernel.ty(result).shape);
         let is_whole = shape.iter().enumerate().all(|(axis, &size)| layout.extent(axis) == size);
         is_whole.then(|| self.load_as_matrices(from, &layout).or_else(|| self.load_dealt_bytes(from, &layout)))?
     }
 
-    /// Reads the `strip`-th 16 of a warp's rows as 8×16-byte matrices, of which each lane gets one word. Gives the
-    /// words of the thread's upper row, then those of its lower. Of `layout` only the rows count.
+    /// Reads a warp's `strip`-th group of 16 rows with `ldmatrix`. Returns the words of the thread's upper row, then
+    /// those of its lower row. Only the row axis of `layout` is used.
     pub fn load_matrices(&self, from: Slot, layout: &Layout, strip: u32) -> Registers {
         let (b, buffer) = (self.b, &self.kernel.buffers[from.buffer]);
         let start = self.slot_start(from);
@@ -99,7 +99,7 @@ impl PartitionEmitter<'_, Nvidia> {
         words.iter().step_by(2).chain(words.iter().skip(1).step_by(2)).copied().collect()
     }
 
-    /// Where each lane holds words as a matrix instruction's operand does.
+    /// Loads with `ldmatrix`, if the layout is that of a matrix instruction's operand.
     fn load_as_matrices(&self, from: Slot, layout: &Layout) -> Option<Registers> {
         let (buffer, element) =
             (&self.kernel.buffers[from.buffer], self.math.ty(self.kernel.buffers[from.buffer].elem));
@@ -118,7 +118,7 @@ impl PartitionEmitter<'_, Nvidia> {
         Some(strips.flat_map(elements).collect())
     }
 
-    /// Where a row's bytes are dealt to four lanes in turn, each lane reads 16 at once and picks its own.
+    /// If a row's bytes are interleaved across four lanes, each lane reads 16 at once and picks out its own.
     fn load_dealt_bytes(&self, from: Slot, layout: &Layout) -> Option<Registers> {
         let (b, buffer) = (self.b, &self.kernel.buffers[from.buffer]);
         let columns = (layout.rank() == 2 && unit(buffer) == COPY_BYTES).then(|| layout.digits(1))?;
@@ -128,7 +128,7 @@ impl PartitionEmitter<'_, Nvidia> {
         };
         let whole = Layout::new(vec![layout.digits(0).to_vec(), vec![Digit::register(4 * size)]]);
         let address = self.slot_addresses(from, &whole);
-        // The selector takes one byte of the word, and three of the zero.
+        // The selector takes one byte from the word, and three from the zero operand.
         let selector = b.add_const(self.digit(lanes)?, 0x4440);
         let pick = |word| {
             let byte = b.pure_asm("prmt.b32 $0, $1, 0, $2;", "=r,r,r", &[word, selector], &[Type::I32])[0];

@@ -1,4 +1,4 @@
-//! Works round a fault of NVIDIA's assembler, seen in 12.8, 12.9 and 13.0.
+//! Works around a miscompilation by `ptxas`, seen in 12.8, 12.9 and 13.0.
 //!
 //! Within a basic block, it reuses an instruction's result for a later one with the same operands, even where a `wgmma`
 //! has written one of those in between:
@@ -8,13 +8,13 @@
 //! wgmma {r0, ...}; wait; mul b, r0, s     // a and b come out equal
 //! ```
 //!
-//! Which values share a register is decided only when LLVM writes the PTX, so this works on that text. It numbers values
-//! twice, as the assembler does and as they are, and ends the block wherever the two disagree.
+//! Which values share a register is decided only when LLVM writes the PTX, so this works on that text. It does value
+//! numbering twice, once as `ptxas` does and once correctly, and ends the basic block wherever the two disagree.
 
 use std::collections::HashMap;
 use std::hash::Hash;
 
-/// A loop of one turn that the assembler cannot remove.
+/// Ends a basic block: a loop of one iteration that the assembler cannot remove.
 const BOUNDARY: &str =
     "{ .reg .pred zero; .reg .b64 time; apart: mov.u64 time, %clock64; setp.eq.u64 zero, time, 0; @zero bra apart; }";
 
@@ -62,7 +62,7 @@ fn statements(line: &str) -> impl Iterator<Item = Statement<'_>> {
     })
 }
 
-/// A value's number to the assembler, and in truth.
+/// A value's number as the assembler sees it, and its correct number.
 type Numbers = [usize; 2];
 /// An instruction's name, its operands' numbers, and which of its results is meant.
 type Expression<'a> = (&'a str, Vec<usize>, usize);
@@ -101,7 +101,7 @@ impl<'a> Values<'a> {
         if line.starts_with("$L__BB") {
             self.changing.iter().for_each(|register| _ = self.held.remove(register));
         } else if line.contains("bra ") && line.contains(": ") {
-            // A loop within one line, as a wait for a barrier is.
+            // A loop within one line, such as an mbarrier wait.
             self.end_block();
         }
         statements(line).fold(false, |is_stale, statement| self.run(statement) | is_stale)
@@ -138,7 +138,7 @@ impl<'a> Values<'a> {
         [0, 1].map(|side| number(&mut self.known[side], key(side), &mut self.count))
     }
 
-    /// Of a register or a constant.
+    /// The numbers of a register or a constant.
     fn numbers(&mut self, word: &'a str) -> Numbers {
         let word = if word == "0f00000000" { "0" } else { word };
         let [seen, real] = *self.held.entry(word).or_insert_with(|| [next(&mut self.count); 2]);

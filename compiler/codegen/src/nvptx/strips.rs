@@ -1,4 +1,4 @@
-//! The strips of a scaled dot: `StripMma`, `AddStrip` and `LoadBand`.
+//! A scaled dot, computed one [`Strip`] of the accumulator at a time: `StripMma`, `AddStrip` and `LoadBand`.
 
 use super::Nvidia;
 use super::mma::strip_registers;
@@ -71,7 +71,7 @@ impl PartitionEmitter<'_, Nvidia> {
     }
 }
 
-/// The places of a strip's products in their own tile, in the order of the instruction.
+/// The indices of a strip's products in their own tile, in the instruction's register order.
 fn own_registers(plan: &MmaPlan) -> impl Iterator<Item = usize> + use<> {
     strip_registers(plan, Strip::default(), plan.columns)
 }

@@ -1,4 +1,4 @@
-//! TMA copies (TMA), into pipelines and the cache. The hardware tests the bounds and swizzles.
+//! TMA loads into pipelines, and TMA prefetches into L2. The hardware checks the bounds and swizzles.
 
 use super::Nvidia;
 use super::ptx::operand_list;
@@ -7,7 +7,7 @@ use crate::mlir::{Type, Value};
 use tilewright_ir::{Buffer, Engine, Index, Kernel, Op, Slot, View};
 use tilewright_passes::{Gpu, Param, TensorMap};
 
-/// The rows of a slot that one block fetches, and the rows of each box that it does so in.
+/// The rows of a slot that one block loads, and the rows of each TMA box.
 fn share_and_box(kernel: &Kernel, gpu: &Gpu, buffer: Buffer, multicast: bool) -> (u32, u32) {
     let share = kernel.buffers[buffer].rows / if multicast { kernel.cluster } else { 1 };
     let heights = (8..=gpu.tma_box).step_by(8);
@@ -59,7 +59,8 @@ impl PartitionEmitter<'_, Nvidia> {
         corners.map(place).collect()
     }
 
-    /// What evict-first adds to a copy whose next operand has that number: to its name, to its text, and the operand.
+    /// The evict-first hint for a copy, as operand number `operand`: the suffix of the instruction's name, the suffix
+    /// of its operand list, and the cache policy.
     fn cache_hint(&self, from: &View, operand: usize) -> (&'static str, String, Vec<Value>) {
         if !from.mode.evicts_first {
             return Default::default();

@@ -1,4 +1,4 @@
-//! `TmaStore`: each warp puts pieces of its accumulator into shared memory, and TMA copies take them from there.
+//! `TmaStore`: each warp writes pieces of its accumulator to shared memory with `stmatrix`, and stores them by TMA.
 
 use super::Nvidia;
 use super::ptx::operand_list;
@@ -40,7 +40,8 @@ impl PartitionEmitter<'_, Nvidia> {
         );
 
         let slots = buffer.slots / self.partition.warps;
-        // Slots take turns from tile to tile only if a tile's pieces fill them evenly.
+        // The rotation of slots carries on from one tile to the next only if a tile's pieces are a multiple of the
+        // slots.
         let even = pieces.len().is_multiple_of(slots as usize);
         let alone = self.kernel.ops(self.partition.body).filter(|op| matches!(op, Op::TmaStore { .. })).count() == 1;
         for (i, &((row, strip), column)) in (0..).zip(&pieces) {
@@ -90,7 +91,7 @@ impl PartitionEmitter<'_, Nvidia> {
         })
     }
 
-    /// A TMA copy knows only the tensor's bounds, so a piece in which the rows end is copied by its warp.
+    /// TMA clips only to the tensor's bounds, so a piece that straddles the span's end is stored by its warp's threads.
     fn store_piece_by_threads(&self, to: &View, buffer: &BufferData, slot: Value, within: [Value; 2]) {
         let (layout, width) = (copy_layout(buffer, 2, self.gpu, 1), unit(buffer));
         let origin = [0, 1].map(|axis| self.origin(&layout, axis));

@@ -100,7 +100,7 @@ fn float_arithmetic_is_exact() {
     use BinaryOp::{Add, Div, Max, Min, Mul, Sub};
     use UnaryOp::{Abs, Floor, Neg, Round, Rsqrt, Sqrt};
     check(pairs(Elem::F32), exactly, |b, x| [Add, Sub, Mul, Div].map(|op| b.binary(op, x[0], x[1])).to_vec());
-    // Of two zeros, either is the least.
+    // The minimum or maximum of +0 and -0 may be either.
     check(pairs(Elem::F32), |got, wanted| got == wanted, |b, x| [Min, Max].map(|op| b.binary(op, x[0], x[1])).to_vec());
     let unary = [Neg, Abs, Floor, Round, Sqrt, Rsqrt];
     check(vec![samples(Elem::F32)], exactly, |b, x| unary.map(|op| b.unary(op, x[0])).to_vec());

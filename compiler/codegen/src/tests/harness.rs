@@ -8,10 +8,11 @@ use tilewright_dsl::{Call, Module};
 use tilewright_ir::{Bytes, Elem, Kernel, Scalar, Trial, interpret};
 use tilewright_passes::{Cpu, Schedule};
 
-/// Bytes of ones around each tensor: NaNs to whoever reads them. Tensors start 4 bytes past a multiple of 16.
+/// The size of the guard bands around each tensor, whose 0xff bytes read as NaNs. Tensors start 4 bytes past a multiple
+/// of 16.
 const GUARD: usize = 260;
 
-/// This processor, and each lesser kind that it can stand in for.
+/// The host processor, and each older x86-64 level that it can run.
 pub fn processors() -> Vec<Cpu> {
     let lesser = |model: &str, features: &str, vector_bits| Cpu {
         model: model.to_owned(),
@@ -104,7 +105,7 @@ impl Case {
         memory.iter().zip(self.kernel.tensors.values().map(|tensor| tensor.elem)).map(decode).collect()
     }
 
-    /// `kernel` is its own, at either level.
+    /// Interprets `kernel`, which is this case's kernel at either level.
     pub fn interpreted_as(&self, kernel: &Kernel) -> Vec<Vec<Scalar>> {
         self.after(|tensors| {
             let mut tensors: Vec<_> = tensors.into_iter().map(Bytes::Write).collect();
@@ -129,7 +130,7 @@ impl Case {
         })
     }
 
-    /// Asserts that every element is the interpreter's, or a NaN as that is, or `close(got, wanted)`.
+    /// Asserts that every element equals the interpreter's, or that both are NaN, or that `close(got, wanted)`.
     pub fn check(&self, code: &CpuKernel, label: &str, close: impl Fn(f32, f32) -> bool) {
         let (wanted, got) = (self.interpreted(), self.executed(code));
         for (tensor, (got, wanted)) in self.kernel.tensors.values().zip(got.iter().zip(&wanted)) {

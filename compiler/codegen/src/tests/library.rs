@@ -1,4 +1,4 @@
-//! The kernel library on every kind of processor, in both regimes of a dot and at sizes that leave tails.
+//! The kernel library on every kind of processor, with inner- and outer-product dots and at sizes that leave tails.
 
 use super::harness::{Case, load, processors, schedule};
 use tilewright_dsl::library;
@@ -18,7 +18,7 @@ fn check(path: &str, settings: &str, schedules: &[&str], tolerance: f32, fill: i
     }
 }
 
-/// What the order of `f32` sums can change, and one unit in the last place of `bf16`.
+/// Tolerances: for the order of `f32` sums, and one unit in the last place of `bf16`.
 const F32: f32 = 2e-5;
 const BF16: f32 = 1.0 / 128.0;
 

@@ -46,7 +46,8 @@ fn every_code_under_every_scale_is_exact() {
     }
 }
 
-/// Both regimes of a dot. The tests keep their numbers so short that sums are exact in any order.
+/// Tiles for the inner- and the outer-product dot. The tests use so few significant bits that sums are exact in any
+/// order.
 const TILES: [&str; 2] = ["BM=2 BN=6", "BM=9 BN=18"];
 
 #[test]

@@ -1,4 +1,4 @@
-//! Inner products, for few rows and a `b` that lies along K: a model's weights while it decodes.
+//! Inner products, for few rows and a K-major `b`, such as a model's weights during decoding.
 //!
 //! Each lane sums its own share of K, and the lanes are added at the end. `b` is read once from memory, with no copy.
 
@@ -9,7 +9,8 @@ use crate::cpu::loops::Point;
 
 /// The columns of `b` that are read side by side.
 const STREAMS: u32 = 4;
-/// Streams of at least this many bytes, in columns of at least a 32nd of it, let the processor's prefetchers settle.
+/// The hardware prefetchers reach full speed on streams of at least this many bytes, if a column has at least 1/32 of
+/// them.
 const LONG_STREAM_BYTES: u32 = 32 << 10;
 /// How far each stream is prefetched.
 const AHEAD_BYTES: u32 = 2 << 10;
@@ -28,7 +29,8 @@ impl Dot<'_> {
         if share.min(32) * column_bytes < LONG_STREAM_BYTES {
             return e.runs(self.n, STREAMS, |first, count| blocks(first, count, 1, steps_ahead * STREAMS));
         }
-        // Each stream takes its own share of the columns, which draws a fifth more from memory than neighbours do.
+        // Each stream takes its own range of the columns, which gives a fifth more memory bandwidth than adjacent
+        // columns do.
         e.runs(share, 1, |first, _| blocks(first, STREAMS, share, steps_ahead));
         e.runs(self.n % STREAMS, STREAMS, |_, count| blocks(b.i64((share * STREAMS).into()), count, 1, 1));
     }

@@ -1,8 +1,8 @@
 //! `acc + a @ b` by blocks of sums that stay in registers. Products and sums are `f32`.
 //!
-//! `a` is widened into scratch memory first. Then `inner` reads `b` where it lies, along K, or `outer` reads it along
-//! N. Within either, every element's products are added in the same order, so a row's result does not depend on its
-//! place in the tile or on the other rows.
+//! `a` is widened into scratch memory first. Then `inner` reads `b` in place along K, or `outer` reads it along N.
+//! Within either, every element's products are added in the same order, so a row's result does not depend on its
+//! position in the tile or on the other rows.
 
 mod inner;
 mod outer;
@@ -30,15 +30,15 @@ fn even_runs(len: u32, most: u32) -> u32 {
 impl Emitter<'_> {
     pub fn dot(&self, a: Value, b: Value, acc: Value, out: &Buffer) {
         let ([m, n], k) = ([out.ty.shape[0], out.ty.shape[1]], self.kernel.ty(a).shape[1]);
-        // Rows of an odd number of vectors do not compete for the same sets of the cache.
+        // A pitch of an odd number of vectors avoids cache set conflicts between rows.
         let pitch = if k < self.width { k } else { (k.div_ceil(self.width) | 1) * self.width };
         let wide = self.temporary(&Type::tile(Elem::F32, &[m, pitch]));
         self.sweep(&[m, k], self.width, |point| self.write(&wide, point, self.read_wide(a, point)));
         self.copy(acc, out);
         let dot = Dot { e: self, a: wide, b, out, m, n, k };
         let along_k = self.grain(b) == Some(0);
-        // `inner` pays for each sum at its end, and `outer` for each element of `b` that it must transpose.
-        // Past 32 rows `outer` wins at any depth, because it loads less for each product.
+        // `inner` pays a horizontal reduction for each output, and `outer` a transpose for each element of `b`. Past 32
+        // rows `outer` wins at any K, because it loads less for each product.
         if along_k && (m <= 4 || m <= 32 && 16 * m <= k) { dot.inner() } else { dot.outer(along_k) }
     }
 

@@ -1,4 +1,4 @@
-//! Outer products, for many rows or a `b` that lies along N.
+//! Outer products, for many rows or an N-major `b`.
 //!
 //! Each step of K multiplies a few elements of `a`, broadcast, by a few vectors of `b`. Where more than one block of
 //! rows reads `b`, a panel of its columns is first packed into scratch memory as `f32`, and stays in cache for all.
@@ -13,7 +13,7 @@ use tilewright_ir::{Elem, Type};
 impl Dot<'_> {
     pub(super) fn outer(&self, along_k: bool) {
         let (e, b) = (self.e, self.e.b);
-        // Three quarters of the registers hold sums: 6 rows by 4 vectors of 32 registers, 6 by 2 of 16.
+        // Three quarters of the registers hold sums: 6 rows by 4 vectors with 32 registers, 6 by 2 with 16.
         let vectors = even_runs(self.n.div_ceil(e.width), e.cpu.vector_registers / 8);
         let height = even_runs(self.m, (e.cpu.vector_registers * 3 / 4 / vectors).min(12));
         let breadth = vectors * e.width;
@@ -39,8 +39,8 @@ impl Dot<'_> {
         });
     }
 
-    /// Loads the panel of `breadth` columns from `first` while the one before it is in use, so that packing does not
-    /// wait for memory. Each block of rows takes a share of the columns, and visits them in turn as `k` advances.
+    /// Prefetches the panel of `breadth` columns from `first` while the one before it is in use, so that packing does
+    /// not wait for memory. Each block of rows takes a share of the columns, and visits them in turn as `k` advances.
     fn prefetch_share(&self, first: Reg, breadth: u32, height: u32, row: Reg, k: Reg) {
         let (e, b) = (self.e, self.e.b);
         let steps_per_line = 64 / e.kernel.ty(self.b).elem.bytes();
@@ -76,8 +76,8 @@ impl Dot<'_> {
         points.iter().zip(after).for_each(|(point, sum)| e.write(self.out, point, sum));
     }
 
-    /// Packs a `b` that lies along K, by transposing squares of 32-bit words in registers. Narrow elements
-    /// go through several to a word, which saves as many shuffles.
+    /// Packs a K-major `b` by transposing squares of 32-bit words in registers. Narrow elements stay packed in their
+    /// words, which divides the number of shuffles.
     fn pack_transposed(&self, panel: &Buffer, first: Reg, columns: u32) {
         let (e, b, elem) = (self.e, self.e.b, self.e.kernel.ty(self.b).elem);
         let (ty, per_word, words) = (e.math.ty(elem), 4 / elem.bytes(), mlir::Type::I32.vector(e.width));
