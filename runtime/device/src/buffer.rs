@@ -14,7 +14,7 @@ use tilewright_ir::Elem;
 /// Kernels may assume that every tensor starts at a multiple of this many bytes.
 pub const ALIGNMENT: usize = 16;
 
-/// How much of a file is copied at a time, and so counts twice towards the process's memory.
+/// The chunk size for copying a file. Only one chunk at a time counts twice towards the process's memory.
 const FILE_PIECE: usize = 16 << 20;
 
 enum Memory {
@@ -52,7 +52,8 @@ impl Device {
         Ok(Buffer { device: self.clone(), memory: Arc::new(memory), offset: 0, len: bytes })
     }
 
-    /// A copy of a range of a file. The file's own pages would change under a run if the file were saved again.
+    /// Copies a range of a file to the device. Using the mapped pages directly would let a rewrite of the file change
+    /// them during a run.
     pub fn copy_file(&self, file: &MappedFile, range: Range<usize>) -> Result<Buffer> {
         let Some(bytes) = file.bytes().get(range.clone()) else {
             return Err(Error::Input(format!("bytes {range:?} are not in a file of {}", file.bytes().len())));
@@ -138,10 +139,10 @@ impl Buffer {
         Ok(bytes)
     }
 
-    /// As [`Buffer::read`], of as much as `bytes` holds.
+    /// As [`Buffer::read`], but reads the first `bytes.len()` bytes into `bytes`.
     ///
     /// # Panics
-    /// If that is more than the buffer.
+    /// If `bytes` is longer than the buffer.
     pub fn read_into(&self, bytes: &mut [u8]) -> Result<()> {
         assert!(bytes.len() <= self.len);
         self.check_own()?;
@@ -176,7 +177,7 @@ impl Buffer {
         ptr::with_exposed_provenance_mut(self.address())
     }
 
-    /// Whether the two, of one device, have a byte in common.
+    /// Whether two buffers of the same device overlap.
     pub fn overlaps(&self, other: &Buffer) -> bool {
         let (a, b) = (self.address(), other.address());
         a.max(b) < (a + self.len).min(b + other.len)

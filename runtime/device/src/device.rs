@@ -32,10 +32,10 @@ impl fmt::Display for Kind {
 pub struct Info {
     pub kind: Kind,
     pub name: String,
-    /// Multiprocessors, or the threads that run tiles.
+    /// A GPU's SMs (compute units on AMD), or the CPU threads that run tiles.
     pub processors: u32,
     pub memory_bytes: u64,
-    /// Of a CPU, one core's.
+    /// On a CPU, the L2 of one core.
     pub l2_bytes: u64,
     pub driver: Option<String>,
     /// What makes its machine code, as tuning tables name it: `cuda-13.0`, `rocm-7.2` or `llvm-22`.
@@ -48,8 +48,8 @@ pub(crate) enum Backend {
     Interpreter(Interpreter),
 }
 
-/// Memory, and one queue in which copies and launches run in the order they were asked for. A clone is the same
-/// device; one opened again is another, and shares no memory with it.
+/// A device's memory, and one queue in which copies and launches run in submission order. A clone is the same device.
+/// Opening the hardware again gives a separate device, which shares no memory with this one.
 #[derive(Clone)]
 pub struct Device {
     shared: Arc<Shared>,
@@ -65,7 +65,7 @@ struct Shared {
 }
 
 impl Device {
-    /// It starts on the first of `targets`.
+    /// The first of `targets` becomes the current target.
     pub(crate) fn new(backend: Backend, targets: Vec<Target>, info: Info, assembler: Assembler) -> Device {
         let target = Arc::new(targets[0].clone());
         Device { shared: Arc::new(Shared { backend, targets, info, assembler, queue: Mutex::new(()) }), target }
@@ -126,7 +126,7 @@ impl Device {
         if let Backend::Gpu(context) = self.backend() { context.stream()?.synchronize() } else { Ok(()) }
     }
 
-    /// How long the device takes over what `work` starts.
+    /// The device time of the work that `work` submits.
     pub fn time(&self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
         if let Backend::Gpu(context) = self.backend() {
             return gpu::time(context, work);
@@ -139,7 +139,7 @@ impl Device {
         &self.shared.backend
     }
 
-    /// The right to touch the memory of a device that works on the host. A GPU has its stream instead.
+    /// Locks the memory of a device that runs on the host. A GPU uses its stream instead.
     pub(crate) fn queue(&self) -> MutexGuard<'_, ()> {
         self.shared.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -9,11 +9,12 @@ use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-/// After this many runs, launches have cost the host about as much more than a graph's replays as making one does.
+/// After this many runs, the extra host time of plain launches over graph replays about equals the cost of making a
+/// graph.
 const RUNS_BEFORE_GRAPH: usize = 16;
 
-/// Launches for another library's streams. On an NVIDIA GPU, several that are run often become one graph, which costs
-/// the host as much as one launch.
+/// Launches for another library's streams. On an NVIDIA GPU, a sequence of several that runs often is captured as one
+/// graph, which costs the host as much as one launch.
 pub struct Sequence {
     // Declared first so that it is destroyed before what it refers to.
     graph: OnceLock<GuestGraph>,
@@ -24,8 +25,8 @@ pub struct Sequence {
 }
 
 impl Device {
-    /// Does `work`, which may load and bind, so that the other library does not notice: a stream that it is
-    /// capturing goes on being captured, and the thread's current GPU stays as it was.
+    /// Runs `work`, which may load and bind, without disturbing the other library: its stream captures stay valid, and
+    /// the thread's current GPU is restored.
     pub fn as_guest<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
         match self.backend() {
             Backend::Gpu(context) => gpu::as_guest(&*context.driver, work),
@@ -53,7 +54,7 @@ impl Sequence {
         // SAFETY: the caller vouches for the stream and the launches.
         self.device.as_guest(|| unsafe {
             if self.is_worth_a_graph && context.capture_of(stream)?.is_none() {
-                // One that cannot be made costs only time.
+                // If the graph cannot be made, plain launches still work.
                 if self.runs.fetch_add(1, Ordering::Relaxed) == RUNS_BEFORE_GRAPH
                     && let Ok(graph) = GuestGraph::new(context, stream, calls())
                 {

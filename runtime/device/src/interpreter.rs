@@ -9,7 +9,7 @@ use tilewright_ir::{Bytes, Kernel, Trial};
 
 pub struct Interpreter {
     processors: u32,
-    /// Moves on with each launch, so that repeating one tries other orders.
+    /// Incremented on each launch, so that repeating a launch tries other orders.
     seed: AtomicU64,
 }
 

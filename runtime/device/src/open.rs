@@ -14,12 +14,12 @@ impl Device {
         on_host(Backend::Cpu(cpu::Pool::new(info.processors as usize)), host_target(), info)
     }
 
-    /// How many GPUs of a kind there is a target for. Where there are none, [`Device::gpu`] says why.
+    /// The number of supported GPUs of a kind. If it is 0, [`Device::gpu`] says why.
     pub fn count(kind: Kind) -> usize {
         ordinals(kind).map_or(0, |ordinals| ordinals.len())
     }
 
-    /// One of those GPUs, counting from 0. If there is none at all, [`Error::Unavailable`] says why.
+    /// Opens a supported GPU, counting from 0. If there is none at all, [`Error::Unavailable`] says why.
     pub fn gpu(kind: Kind, index: usize) -> Result<Device> {
         let ordinals = ordinals(kind)?;
         let Some(&ordinal) = ordinals.get(index) else {
@@ -28,7 +28,7 @@ impl Device {
         open(kind, ordinal)
     }
 
-    /// The GPU that the driver gives this number, as do other libraries in the process.
+    /// Opens a GPU by the driver's ordinal, which is how other libraries in the process number it.
     pub fn gpu_numbered(kind: Kind, ordinal: usize) -> Result<Device> {
         match survey(kind)?.into_iter().nth(ordinal) {
             None => Err(Error::Input(format!("the {kind} driver has no GPU {ordinal}"))),
@@ -37,8 +37,8 @@ impl Device {
         }
     }
 
-    /// A GPU if the machine has one, and otherwise the CPU. One that is there but fails to open is an error, so
-    /// that nothing runs a hundred times slower in silence.
+    /// A GPU if the machine has one, and otherwise the CPU. A GPU that fails to open is an error, so that nothing
+    /// silently runs a hundred times slower.
     pub fn best() -> Result<Device> {
         let mut gpus = [Kind::Cuda, Kind::Hip].into_iter().map(|kind| Device::gpu(kind, 0));
         gpus.find(|gpu| !matches!(gpu, Err(Error::Unavailable(_)))).unwrap_or_else(|| Ok(Device::cpu()))
@@ -54,7 +54,7 @@ impl Device {
         })
     }
 
-    /// The first device that runs a target of that name, set to its own form of it.
+    /// The first device that runs a target of that name, set to that device's own variant of the target.
     pub fn for_target(target: &Target) -> Result<Device> {
         let kind = match target.gpu().map(|gpu| gpu.vendor) {
             None => return Ok(Device::cpu()),
@@ -97,7 +97,7 @@ fn open(kind: Kind, ordinal: i32) -> Result<Device> {
     Ok(Device::new(Backend::Gpu(context), targets, info, assembler))
 }
 
-/// For each GPU, why it cannot be used, unless it can.
+/// For each GPU, the reason it cannot be used, or `None` if it can.
 fn survey(kind: Kind) -> Result<Vec<Option<String>>> {
     match kind {
         Kind::Cuda => cuda::survey(),
@@ -106,7 +106,7 @@ fn survey(kind: Kind) -> Result<Vec<Option<String>>> {
     }
 }
 
-/// The driver's numbers of the GPUs that there is a target for: at least one.
+/// The driver's ordinals of the supported GPUs. Fails if there is none.
 fn ordinals(kind: Kind) -> Result<Vec<i32>> {
     let survey = survey(kind)?;
     let ordinals: Vec<_> = (0..).zip(&survey).filter(|(_, why)| why.is_none()).map(|(ordinal, _)| ordinal).collect();

@@ -23,7 +23,7 @@ pub fn bucket_range(tokens: u32) -> RangeInclusive<u32> {
     below.map_or(1, |below| below + 1)..=top
 }
 
-/// The counts that a row for this one may serve.
+/// The token counts that a table row for `tokens` may serve.
 pub fn served_range(tokens: u32) -> RangeInclusive<u32> {
     *bucket_range(bucket(tokens).div_ceil(2)).start()..=bucket(2 * bucket(tokens))
 }

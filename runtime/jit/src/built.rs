@@ -34,10 +34,10 @@ enum Product {
     Interpreted(Program),
 }
 
-/// Of a context, since it was made.
+/// A context's cache statistics since it was created.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Counters {
-    /// The misses that were not refused.
+    /// The misses that compiled successfully.
     pub compiled: u64,
     pub hits: u64,
     pub misses: u64,
@@ -63,7 +63,7 @@ impl Built {
         if let Product::Binary { compiled, .. } = &*self.product { Some(compiled) } else { None }
     }
 
-    /// Loads it on the context's device, the first time.
+    /// Loads it on the context's device on the first call, and returns the same program after that.
     pub fn program(&self) -> Result<Program> {
         match &*self.product {
             Product::Interpreted(program) => Ok(program.clone()),
@@ -120,7 +120,7 @@ impl Jit {
         jobs.map(|(key, (kernel, schedule))| made.remove(key).unwrap_or_else(|| self.build(kernel, schedule))).collect()
     }
 
-    /// A binary from elsewhere, which is loaded once for all who give this key.
+    /// Adds a precompiled binary to the cache in memory, so that it is loaded once for each key.
     pub(crate) fn adopt(&self, key: Key, compiled: impl FnOnce() -> Compiled) -> Built {
         let product =
             lock(&self.binaries.products).entry(key).or_insert_with(|| Arc::new(self.binary(compiled()))).clone();

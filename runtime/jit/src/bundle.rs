@@ -28,7 +28,7 @@ struct Index {
     /// A hash of all that the compiler knows of the target, such as a CPU's features.
     features: String,
     binaries: Vec<Binary>,
-    /// Each op's kernels, under a hash of all that decides them.
+    /// Each op's kernels, keyed by a hash of everything that determines them.
     ops: BTreeMap<String, Vec<Kernel>>,
 }
 
@@ -79,7 +79,7 @@ impl Bundle {
                     self.binaries.push(compiled.binary.clone());
                     self.binaries.len() - 1
                 });
-            // Only its name, since the file will be on another machine.
+            // Keep only the table's file name, since the bundle will be used on another machine.
             let table = table.as_ref().map(|path| format!("{} (bundled)", path.rsplit('/').next().unwrap_or(path)));
             let Report { schedule, schedule_from: origin, .. } = report.clone();
             kernels.push(Kernel { binary, schedule, origin, table });
@@ -93,12 +93,12 @@ impl Bundle {
         self.binaries.len()
     }
 
-    /// Whether it leaves a driver nothing to assemble.
+    /// Whether every binary is machine code, so that the driver has no PTX to assemble.
     pub fn is_assembled(&self) -> bool {
         self.index.binaries.iter().all(|binary| binary.kind != BinaryKind::Ptx)
     }
 
-    /// Gives the file's length.
+    /// Writes the bundle, and returns the file's length.
     pub fn write(&self, path: &Path) -> Result<usize> {
         let failed = |error: &dyn std::fmt::Display| Error::Failed(format!("cannot write {}: {error}", path.display()));
         let index = serde_json::to_vec(&self.index).map_err(|error| failed(&error))?;
@@ -121,7 +121,7 @@ impl Bundle {
             return Err(bad("the bundle is damaged or cut short"));
         }
         let (index, mut rest) = split_line(contents);
-        // Before the rest, whose form may differ between compilers.
+        // Check the compiler before parsing the rest, whose format may differ between compilers.
         let compiler = serde_json::from_slice::<serde_json::Value>(index).unwrap_or_default()["compiler"].take();
         if compiler != COMPILER {
             return Err(bad(&format!(

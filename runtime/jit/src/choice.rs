@@ -1,4 +1,4 @@
-//! How a caller asks for schedules, and what it is told of those it gets.
+//! How a caller asks for schedules, and the report on those that were chosen.
 
 use crate::error::Result;
 use crate::{Built, CacheUse, Error};
@@ -8,13 +8,14 @@ use tilewright_passes::{Quirk, Remark, Schedule};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Choice {
-    /// A table's, else the cost model's.
+    /// The schedule from a tuning table, or else the cost model's.
     #[default]
     Best,
     /// The cost model's, whatever the tables hold.
     Model,
-    /// As `Best`, with these fields set: a tuning parameter in each kernel that has it, and any other field in each
-    /// kernel with a dot, or in all if none has one. The model picks the rest where the table's do not suit.
+    /// As `Best`, with these fields overridden. A tuning parameter is set in each kernel that has it; any other field
+    /// is set in each kernel with a dot, or in all kernels if none has one. If the table's other fields do not fit with
+    /// them, the cost model picks those.
     Flag(Vec<(String, u32)>),
     /// One for each kernel, in order.
     Exact(Vec<Schedule>),

@@ -16,22 +16,22 @@ use tilewright_passes::{Target, Vendor};
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// Instead of the user's cache folder.
+    /// The cache folder, if not the user's default.
     pub cache: Option<PathBuf>,
     /// A folder of tables to look in before the user's own and the built-in ones.
     pub tables: Option<PathBuf>,
-    /// Whether to use nothing but those two.
+    /// Whether to use only `cache` and `tables`, and ignore the user's folders and the built-in tables.
     pub isolated: bool,
-    /// Whether a table or a row that has to be passed over is an error, and not a note.
+    /// Whether skipping a table or a row is an error rather than a note.
     pub strict_tables: bool,
-    /// Gives the key that the library has for a row's op and shape, or says what is wrong with them.
+    /// Turns a row's op and shape into the library's canonical key, or says what is wrong with them.
     pub library_key: Option<fn(&OpKey) -> Result<OpKey>>,
 }
 
 pub struct Jit {
     device: Option<Device>,
     hardware: Hardware,
-    /// A bad setting of the assembler matters only once something is compiled.
+    /// An error here is reported only when something is compiled.
     pub(crate) assembler: Result<Assembler>,
     /// The target and the version of every tool between source and binary.
     pub(crate) toolchain: String,
@@ -113,12 +113,12 @@ impl Jit {
         self.store.as_ref().map(Store::folder)
     }
 
-    /// What the user should be told, such as that a table was passed over. Each note is given once.
+    /// Takes the notes for the user, such as that a table was skipped. Each note is returned once.
     pub fn take_notes(&self) -> Vec<String> {
         self.notes.take()
     }
 
-    /// Saves an entry on disk. Failing to costs only speed.
+    /// Saves an entry on disk. A failure only adds a note, since it costs only speed.
     pub(crate) fn save(&self, kind: &str, key: Key, record: &impl Serialize, bytes: &[u8]) {
         if let Some(store) = &self.store
             && let Err(error) = store.write(kind, key, record, bytes)

@@ -13,7 +13,7 @@ use tilewright_dsl::{MAX_SOURCE_BYTES, Module, library};
 pub struct Source {
     module: Module,
     hash: Arc<str>,
-    /// Where a profiler finds the text. The library's files have none.
+    /// The path for line information in profilers. The library's files have none.
     pub(crate) path: Option<Arc<str>>,
 }
 
@@ -47,13 +47,13 @@ impl Source {
         &self.module
     }
 
-    /// The SHA-256 of the text and of all that it uses, whatever its line ends, in hexadecimal.
+    /// The SHA-256 of the text and its imports, in hexadecimal. Line endings do not affect it.
     pub fn hash(&self) -> &str {
         &self.hash
     }
 }
 
-/// Reads no more than `limit` bytes, whatever the file is.
+/// Reads a UTF-8 file. Fails, without reading on, if it is longer than `limit` bytes.
 pub fn read_text(path: &Path, limit: usize) -> Result<String> {
     let (name, mut bytes) = (path.display(), Vec::new());
     let read = File::open(path).and_then(|file| file.take(limit as u64 + 1).read_to_end(&mut bytes));

@@ -9,14 +9,14 @@ use tilewright_dsl::Bindings;
 use tilewright_ir::{Kernel, Line, Op};
 use tilewright_passes::{Refusal, Remark, Schedule};
 
-/// One kernel with all that is compiled into it but its schedule.
+/// One kernel, with everything that is compiled into it except its schedule.
 #[derive(Clone, Debug)]
 pub struct KernelSpec {
     pub source: Source,
     pub name: String,
     pub bindings: Bindings,
     pub hints: Hints,
-    /// Fields that every schedule must have, because the op promises bits that depend on them.
+    /// Field values that every schedule must have, because the op guarantees bitwise results that depend on them.
     pub pinned: Vec<(String, u32)>,
 }
 
@@ -55,13 +55,13 @@ impl KernelSpec {
         Ok(kernel)
     }
 
-    /// A refusal as the user should read it, with its line of source.
+    /// Formats a refusal for the user, with its source line.
     pub fn refused(&self, schedule: &Schedule, refusal: &Refusal) -> Error {
         let reason = format!("kernel `{}` cannot run with the schedule {schedule}: {}", self.name, refusal.reason);
         Error::Refused(self.source.module().explain(refusal.line, &reason).to_string())
     }
 
-    /// A remark as the user should read it, with its line of source.
+    /// Formats a remark for the user, with its source line.
     pub fn remarked(&self, Remark { line, reason, .. }: &Remark) -> String {
         let line = (*line > 0).then_some(Line(*line));
         self.source.module().explain(line, &format!("kernel `{}`: {reason}", self.name)).to_string()
@@ -86,7 +86,8 @@ impl KernelSpec {
         Ok(canonical)
     }
 
-    /// Whether it has a dot. If the probe is not to its liking, having a tile size of the target's choice will do.
+    /// Whether it has a dot. If it cannot be specialised with trial parameters, it counts as having one if a tile size
+    /// is left to the target.
     pub(crate) fn is_matrix(&self) -> bool {
         let params = self.params();
         let probe = params.iter().map(|(name, values)| (name.clone(), values.first().copied().unwrap_or(64)));
@@ -96,7 +97,7 @@ impl KernelSpec {
         }
     }
 
-    /// All that decides its IR, given the parameters and the compiler.
+    /// Everything that determines its IR, apart from the tuning parameters and the compiler.
     pub fn identity(&self) -> String {
         format!("{} {} {:?}", self.source.hash(), self.name, self.bindings)
     }
@@ -109,7 +110,8 @@ impl Work {
         Key::of(&Vec::from_iter(hashes)).to_string()[..16].to_owned()
     }
 
-    /// That there is a schedule for each kernel, with its pinned fields, and that they agree on the shared parameters.
+    /// Checks that there is a schedule for each kernel, with its pinned fields, and that they agree on the shared
+    /// parameters.
     pub(crate) fn check(&self, schedules: &[Schedule]) -> Result<()> {
         let (op, kernels) = (&self.key.op, self.kernels.len());
         if schedules.len() != kernels {

@@ -1,4 +1,4 @@
-//! One rank's place among the others. The first failure of any rank is told to all, and ends every wait.
+//! One rank's membership in a group. The first failure of any rank is broadcast to all, and ends every wait.
 
 use super::link::{Inbox, Link};
 use crate::Error;
@@ -31,7 +31,7 @@ impl Health {
         self.end(Some(error));
     }
 
-    /// Ends all ranks, for a reason that lies outside them.
+    /// Fails the whole group, for an external reason.
     pub fn give_up(&self, why: &str) {
         self.fail(Error::Failed(why.into()));
     }
@@ -40,7 +40,8 @@ impl Health {
         *self.0.graph_started.lock().unwrap_or_else(PoisonError::into_inner) = time;
     }
 
-    /// A rank whose GPU hangs still beats, and the others would wait in their sums for ever.
+    /// Fails the group if a graph has run longer than `limit`. A rank whose GPU hangs still sends heartbeats, so the
+    /// others would wait in their all-reduces forever.
     pub(super) fn look_for_hang(&self, limit: Duration) {
         let started = *self.0.graph_started.lock().unwrap_or_else(PoisonError::into_inner);
         if started.is_some_and(|started| started.elapsed() > limit) {
@@ -49,7 +50,7 @@ impl Health {
         }
     }
 
-    /// Only the first end counts.
+    /// Ends the group. Only the first call's `failure` is kept.
     fn end(&self, failure: Option<Error>) {
         let first = self.0.end.get_or_init(|| failure);
         let reactions = std::mem::take(&mut *self.0.reactions.lock().unwrap_or_else(PoisonError::into_inner));
@@ -64,7 +65,8 @@ impl Health {
     }
 }
 
-/// Rank 0 *leads*. When its group is dropped the others are dismissed; when another's is, that is a failure.
+/// Rank 0 is the *leader*. Dropping its group shuts the other ranks down cleanly; dropping any other rank's is a
+/// failure.
 pub struct Group {
     pub(super) rank: usize,
     pub(super) size: usize,
@@ -106,7 +108,7 @@ impl Group {
         self.health.check()
     }
 
-    /// The leader's next message, or `None` once it has dismissed the others.
+    /// The leader's next message, or `None` once the leader has shut the group down.
     pub fn receive(&self) -> Result<Option<Vec<u8>>> {
         let message = self.links[0].2.recv().ok().flatten();
         self.health.check().map(|()| message)
@@ -139,7 +141,7 @@ impl Drop for Group {
         if std::thread::panicking() {
             self.health.fail(left.clone());
         }
-        // What becomes of the links from here on is no news.
+        // Link errors after this point are expected, and are not reported.
         self.health.end(None);
         let failure = self.health.check().err().or(Some(left).filter(|_| self.rank > 0));
         self.links.iter().for_each(|(_, link, _)| link.close(failure.as_ref()));

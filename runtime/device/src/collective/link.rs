@@ -1,6 +1,6 @@
 //! A connection between two ranks, which notices when the other end has gone.
 //!
-//! One thread reads all that arrives, and another sends a beat, so silence means death however busy a rank is.
+//! One thread reads all incoming frames and another sends heartbeats, so a silent peer is dead and not just busy.
 
 use super::Health;
 use crate::Error;
@@ -10,18 +10,18 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-/// A rank that has said nothing for this long is dead, and so is one that holds up a graph for this long.
+/// A rank is considered dead if it has been silent for this long, or if one of its graphs has run for this long.
 pub const SILENCE: Duration = Duration::from_secs(15);
 const BEATS_IN_A_SILENCE: u32 = 8;
 
-/// A frame is one of these, its length in 8 bytes, and that many more.
+/// Frame kinds. A frame is one of these bytes, the body's length in 8 bytes, and the body.
 const BEAT: u8 = 0;
 const MESSAGE: u8 = 1;
 const GOODBYE: u8 = 2;
 const FAILED: u8 = 3;
 const BAD_INPUT: u8 = 4;
 
-/// `None` once there will be no more.
+/// Incoming messages. `None` marks the end.
 pub type Inbox = Receiver<Option<Vec<u8>>>;
 
 pub struct Link {
@@ -41,7 +41,7 @@ impl Link {
         let thread = |job: &str| std::thread::Builder::new().name(format!("{job}-{peer}"));
         thread("listen").spawn(move || {
             let failure = listener.listen(peer, silence);
-            // First, so that no writer is left waiting for this peer.
+            // Shut down first, so that no writer is left waiting for this peer.
             let _ = listener.stream.shutdown(Shutdown::Both);
             failure.into_iter().for_each(|error| watched.fail(error));
             let _ = listener.arrivals.send(None);
@@ -60,14 +60,14 @@ impl Link {
         Ok((link, inbox))
     }
 
-    /// If this fails, the listener will say why.
+    /// On failure this shuts the stream down, and the listener thread reports the error.
     pub fn send(&self, message: &[u8]) {
         if self.write(MESSAGE, message).is_err() {
             let _ = self.stream.shutdown(Shutdown::Both);
         }
     }
 
-    /// With the reason, unless the work is done.
+    /// Sends the failure to the peer, or a goodbye if there is none, and closes the link.
     pub fn close(&self, failure: Option<&Error>) {
         let kind = failure.map_or(GOODBYE, |error| if error.is_bad_input() { BAD_INPUT } else { FAILED });
         let _ = self.write(kind, failure.map(Error::to_string).unwrap_or_default().as_bytes());
@@ -84,7 +84,7 @@ impl Link {
         let mut head = [0; 9];
         (&self.stream).read_exact(&mut head)?;
         let [kind, length @ ..] = head;
-        // Memory follows what arrives, not what is announced.
+        // The buffer grows as bytes arrive, so a bogus length cannot force a large allocation.
         let (length, mut body) = (u64::from_le_bytes(length), Vec::new());
         if (&self.stream).take(length).read_to_end(&mut body)? as u64 != length {
             return Err(ErrorKind::UnexpectedEof.into());
@@ -92,7 +92,7 @@ impl Link {
         Ok((kind, body))
     }
 
-    /// Until the link ends, and then gives the failure, if it was one.
+    /// Reads frames until the link ends. Returns the failure, unless it ended cleanly.
     fn listen(&self, peer: usize, silence: Duration) -> Option<Error> {
         let why = loop {
             match self.read() {

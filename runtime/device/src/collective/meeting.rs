@@ -16,11 +16,11 @@ const GREETING: &str = "tilewright ranks 1";
 const GREETING_BYTES: u64 = 64;
 const GREETING_TIME: Duration = Duration::from_secs(2);
 
-/// How long machines wait for each other, and how often they look.
+/// How long nodes wait for each other, and how often they poll.
 const PATIENCE: Duration = Duration::from_secs(600);
 const PAUSE: Duration = Duration::from_millis(50);
 
-/// Where several machines meet. Each has an equal run of the ranks.
+/// The rendezvous of several nodes. Each has an equal, contiguous range of the ranks.
 #[derive(Clone, Debug)]
 pub struct Meeting {
     /// `HOST:PORT`, on which machine 0 listens.
@@ -78,7 +78,7 @@ impl Meeting {
                 continue;
             };
             let is_taken = rank == 0 || leader.links.iter().any(|link| link.0 == rank);
-            // Linked first, so that it hears why.
+            // Link before validating, so that a refused rank is told why.
             leader.link(rank, stream, silence)?;
             if theirs != size {
                 return Err(Error::Input(format!("a node has come for {theirs} ranks, and node 0 has {size}")));
@@ -91,7 +91,7 @@ impl Meeting {
     }
 }
 
-/// With its rank and the number of ranks, unless it is something else that found the port.
+/// Reads a peer's greeting: its rank and the number of ranks. `None` if the peer does not speak this protocol.
 fn greeted(stream: TcpStream) -> Option<(TcpStream, [usize; 2])> {
     stream
         .set_nonblocking(false)
@@ -107,7 +107,7 @@ fn greeted(stream: TcpStream) -> Option<(TcpStream, [usize; 2])> {
 }
 
 impl Group {
-    /// The ranks of this machine, once all `size` have come.
+    /// Waits until all `size` ranks have joined, and returns the groups of this node's ranks.
     pub fn form(size: usize, meeting: Option<&Meeting>) -> Result<Vec<Group>> {
         Group::form_with(size, meeting, SILENCE)
     }
@@ -122,7 +122,8 @@ impl Group {
         } else if let Some((leader, others)) = groups.split_first_mut() {
             for other in others {
                 let (near, far) = UnixStream::pair().map_err(|error| Error::Failed(format!("no socket: {error}")))?;
-                // A link uses only what all stream sockets have.
+                // A link uses only operations that all stream sockets have, so a Unix socket can stand in for a TCP
+                // one.
                 let [near, far] = [near, far].map(|end| TcpStream::from(OwnedFd::from(end)));
                 leader.link(other.rank, near, silence)?;
                 other.link(0, far, silence)?;

@@ -1,7 +1,8 @@
-//! Devices that work on one job, each as a *rank*, and add up their results.
+//! Collectives: several devices work on one job, each as a *rank*, and all-reduce their results.
 //!
-//! A [`Group`] is a rank's links to the others: rank 0 has one to each, and they carry orders and signs of life. A
-//! [`Rank`] runs launches and sums on its device. GPUs sum through NCCL or RCCL, and other devices through the links.
+//! A [`Group`] is a rank's links to the others: rank 0 has one to each, and they carry commands and heartbeats. A
+//! [`Rank`] runs launches and sums (all-reduces) on its device. GPUs sum through NCCL or RCCL, and other devices
+//! through the links.
 
 mod group;
 mod link;

@@ -16,11 +16,11 @@ use tilewright_ir::Elem;
 /// Names the library to use.
 const VARIABLE: &str = "TILEWRIGHT_NCCL";
 
-/// 2.14 can say what went wrong; graphs and `bf16` came earlier.
+/// 2.14 added `ncclGetLastError`; graph capture and `bf16` came earlier.
 const OLDEST: c_int = 21400;
 const SUM: c_int = 0;
 
-/// What tells ranks of one communicator how to find each other.
+/// An `ncclUniqueId`, with which the ranks of one communicator find each other.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Id(pub [u8; 128]);
@@ -118,7 +118,8 @@ pub struct Communicator {
 }
 
 impl Communicator {
-    /// `from` and `to` are alike, are on this GPU, and live until the stream has drained.
+    /// An all-reduce. `from` and `to` have the same type and shape, are on this GPU, and live until the stream has
+    /// drained.
     pub fn sum(&self, stream: &Stream, from: &Tensor, to: &Tensor) -> Result<()> {
         let kind = match from.elem() {
             Elem::F16 => 6,
@@ -134,8 +135,8 @@ impl Communicator {
         self.nccl.check("ncclAllReduce", status)
     }
 
-    /// Ends sums that wait for a dead rank, and frees all. Unlike `ncclCommDestroy`, it waits for no other rank; but
-    /// it may wait for graphs to be destroyed.
+    /// Aborts all-reduces that wait for a dead rank, and frees the communicator. Unlike `ncclCommDestroy` it waits for
+    /// no other rank, but it may wait for graphs to be destroyed.
     pub fn abort(&self) {
         if !self.is_over.swap(true, SeqCst) && self.context.driver.make_current().is_ok() {
             // SAFETY: this is the only call, and NCCL allows it while another thread is inside the communicator.

@@ -1,4 +1,4 @@
-//! Runs launches on one device, with sums over all ranks between them.
+//! Runs launches on one device, with all-reduces between them.
 
 use super::Group;
 use super::nccl::{Communicator, Id, Nccl};
@@ -13,13 +13,14 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use tilewright_ir::Elem;
 
-/// NCCL connects the ranks when it first uses each of its algorithms, which it picks by size. These many elements
-/// bring that about before any graph is recorded.
+/// NCCL connects the ranks when it first uses each of its algorithms, which it picks by size. All-reduces of these
+/// element counts make it connect before any graph is captured.
 const TRIAL_SIZES: [usize; 4] = [1 << 8, 1 << 15, 1 << 19, 1 << 23];
 
 pub enum Task {
     Launch(Launch),
-    /// Writes the sum of all ranks' first tensor to each one's second. They are alike, and `f32`, `f16` or `bf16`.
+    /// An all-reduce: writes the sum of all ranks' first tensor to each rank's second. The two have the same shape and
+    /// type, which is `f32`, `f16` or `bf16`.
     Sum(Tensor, Tensor),
 }
 
@@ -30,7 +31,7 @@ pub struct Rank {
     group: Option<Group>,
 }
 
-/// Tasks that are cheap to repeat: on a GPU a graph, sums included.
+/// Tasks that are cheap to replay. On a GPU they are captured in a graph, all-reduces included.
 pub struct Recording {
     // Declared first so that it is destroyed before what it refers to.
     graph: Option<gpu::Graph>,
@@ -62,7 +63,7 @@ impl Rank {
         self.group.as_ref()
     }
 
-    /// As [`Device::run`]. Results count only after [`Rank::settle`].
+    /// As [`Device::run`]. The results are valid only once [`Rank::settle`] has succeeded.
     pub fn run(&self, tasks: &[Task]) -> Result<()> {
         self.check_own(tasks)?;
         if let Backend::Gpu(context) = self.device.backend() {
@@ -83,7 +84,7 @@ impl Rank {
         self.device.run(&launches)
     }
 
-    /// Runs nothing.
+    /// Records the tasks without running them.
     pub fn record(&self, tasks: Vec<Task>) -> Result<Recording> {
         self.check_own(&tasks)?;
         let graph = match self.device.backend() {
@@ -93,7 +94,7 @@ impl Rank {
         Ok(Recording { graph, tasks, _communicator: self.communicator.clone() })
     }
 
-    /// Runs what this rank has recorded. A graph is watched until [`Rank::settle`], and must be short.
+    /// Runs what this rank has recorded. A graph must be short: a watchdog times it until [`Rank::settle`].
     pub fn replay(&self, recording: &Recording) -> Result<()> {
         self.group.iter().try_for_each(|group| group.health().check())?;
         let Some(graph) = &recording.graph else { return self.run(&recording.tasks) };
@@ -101,8 +102,8 @@ impl Rank {
         graph.start()
     }
 
-    /// To be called once the device has been waited for. An error voids what was read: a sum that was given up leaves
-    /// anything.
+    /// Call this after waiting for the device. On an error, discard what was read: an aborted all-reduce leaves
+    /// undefined data.
     pub fn settle(&self) -> Result<()> {
         let Some(health) = self.group.as_ref().map(Group::health) else { return Ok(()) };
         health.set_graph_started(None);
@@ -123,13 +124,13 @@ impl Rank {
     }
 
     fn start(&self, context: &Context, stream: &Stream, tasks: &[Task]) -> Result<()> {
-        // The tasks before these may have ended with one.
+        // The previous call's tasks may have ended with an all-reduce.
         let mut follows_sum = self.communicator.is_some();
         for task in tasks {
             match task {
                 Task::Launch(launch) => {
                     for call in &launch.0.gpu {
-                        // A kernel may start early only behind one of ours, which knows of that.
+                        // Use programmatic dependent launch only after our own kernels, which are written for it.
                         let patient = std::mem::take(&mut follows_sum).then(|| call.independent());
                         context.driver.start(stream, patient.as_ref().unwrap_or(call))?;
                     }
@@ -148,11 +149,11 @@ fn no_group() -> Error {
     Error::Input("a rank that is alone cannot sum".into())
 }
 
-/// Also proves the communicator, on sums whose results are known.
+/// Creates the communicator, and tests it with all-reduces whose results are known.
 fn connect(device: &Device, context: &Arc<Context>, group: &Group) -> Result<Arc<Communicator>> {
     let (nccl, rank, size) = (Nccl::get(device.info().kind)?, group.rank, group.size);
-    // Allocating or freeing can wait for every GPU of the process, and so for a sum that waits for this rank. Hence all
-    // ranks allocate before they agree here, and free after they have agreed again.
+    // Allocating or freeing can synchronise every GPU of the process, and so deadlock with an all-reduce that waits for
+    // this rank. So all ranks allocate before the `agree` below, and free after the final barrier.
     let trial = |count: usize| {
         let from = device.upload(Elem::F32, &[count], bytemuck::cast_slice(&vec![rank as f32 + 1.0; count]))?;
         Ok((count, from, device.zeros(Elem::F32, &[count])?))
@@ -185,7 +186,7 @@ fn connect(device: &Device, context: &Arc<Context>, group: &Group) -> Result<Arc
     }
 }
 
-/// In `f32` and in the order of the ranks, with one rounding, so that an element's sum depends on nothing else.
+/// Sums in `f32` in rank order and rounds once, so that an element's sum depends only on its inputs.
 fn add(parts: &[Vec<u8>], elem: Elem) -> Result<Vec<u8>> {
     let mut total = vec![0f32; parts[0].len() / elem.bytes() as usize];
     for part in parts {

@@ -33,7 +33,7 @@ fn call(meeting: &Meeting, greeting: &str) -> TcpStream {
 #[test]
 fn ranks_on_two_nodes_add_in_their_order_though_idle_past_the_deadline() {
     let sum = |group: Group| {
-        // Only from left to right do these give 1.
+        // These add up to 1 only from left to right.
         let (device, own) = (Device::cpu(), [1.0f32, 1e8, -1e8, 1.0][group.rank()]);
         let rank = Rank::join(&device, group).unwrap();
         let [from, to] = [own, 0.0].map(|x| device.upload(Elem::F32, &[1], &x.to_le_bytes()).unwrap());

@@ -20,7 +20,7 @@ pub trait Job: Send + Sync + 'static {
 
 pub struct Pool {
     threads: usize,
-    /// All threads but the caller's. `None` if there are no others, or they cannot be started.
+    /// The worker threads besides the caller. `None` if there are none, or they cannot be started.
     followers: OnceLock<Option<ThreadPool>>,
 }
 
@@ -73,14 +73,14 @@ const OVER: usize = usize::MAX;
 struct Run<J> {
     jobs: Arc<[J]>,
     progress: Vec<Progress>,
-    /// The job that is open. Storing it publishes all that earlier jobs wrote.
+    /// The index of the running job. Storing it publishes all that earlier jobs wrote.
     current: AtomicUsize,
     /// The first error of any thread.
     failure: OnceLock<Error>,
     threads: u64,
 }
 
-/// Each job counts for itself, so a thread that comes late finds nothing to take. One cache line.
+/// One job's counters, in one cache line. Each job has its own, so a thread that arrives late finds nothing to take.
 #[derive(Default)]
 #[repr(align(64))]
 struct Progress {
@@ -102,7 +102,8 @@ impl<J: Job> Run<J> {
         }
     }
 
-    /// Takes long ranges first, whose tiles share operands, and short ones last, so that all threads end together.
+    /// Guided self-scheduling: takes long ranges first, whose tiles share operands, and short ones last, so that all
+    /// threads finish together.
     fn work(&self, index: usize) {
         let progress = &self.progress[index];
         let tiles = progress.tiles.load(Relaxed);
@@ -117,7 +118,7 @@ impl<J: Job> Run<J> {
     }
 }
 
-/// Spins for a few microseconds, then lets other threads have the core between looks.
+/// Spins for a few microseconds, then yields the core between polls.
 fn spin_until(ready: impl Fn() -> bool) {
     let mut spins = 0;
     while !ready() {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use tilewright_codegen::oldest_assembler;
 use tilewright_passes::{Card, Target};
 
-/// For each of at least one GPU, why it cannot be used, unless it can.
+/// For each GPU, the reason it cannot be used, or `None` if it can. Fails if there is no GPU.
 pub fn survey() -> Result<Vec<Option<String>>> {
     Cuda::get()?;
     let mut count = 0;
@@ -49,7 +49,7 @@ pub fn open(ordinal: i32) -> Result<Opened> {
     Ok(Opened { driver: gpu, targets: targets(card), info, assembler })
 }
 
-/// The fastest first. `sm_90a` is for Hopper alone; later cards lack its matrix instructions.
+/// The targets that a card runs, the fastest first. `sm_90a` is for Hopper alone; later cards lack `wgmma`.
 fn targets(card: Card) -> Vec<Target> {
     match card.capability {
         ..80 => Vec::new(),

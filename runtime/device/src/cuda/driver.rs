@@ -1,6 +1,7 @@
-//! An open card: its primary context, and CUDA's way to load and start a kernel.
+//! An open GPU: its primary context, and how CUDA loads and launches a kernel.
 //!
-//! Clusters, dependent launches and tensor maps are asked for only by plans that have them, which are Hopper's.
+//! Clusters, programmatic dependent launch and tensor maps are requested only by plans that use them, which are
+//! Hopper's.
 
 use super::library::Cuda;
 use super::{check, link, tensor_map};
@@ -17,7 +18,7 @@ pub struct Gpu {
     cuda: &'static Cuda,
     device: sys::CUdevice,
     context: Handle,
-    /// As 86 or 120.
+    /// The compute capability, as 86 or 120.
     pub capability: u32,
 }
 
@@ -83,8 +84,8 @@ impl Driver for Gpu {
         if !grid.persistent || grid.cluster == 1 {
             return Ok(i32::MAX.cast_unsigned() / grid.cluster * grid.cluster);
         }
-        // A cluster lies within one group of multiprocessors, and groups differ in size, so fewer may fit than the
-        // count of multiprocessors suggests. One that had to wait for the others to end would double the time.
+        // A cluster lies within one GPC, and GPCs differ in size, so fewer clusters may fit than the SM count suggests.
+        // A persistent cluster that had to wait for the others to exit would double the time.
         let mut size = [attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)];
         (size[0].value.clusterDim.x, size[0].value.clusterDim.y, size[0].value.clusterDim.z) = (grid.cluster, 1, 1);
         let shape = Shape { blocks: grid.cluster, threads: *threads, shared_bytes: *shared_bytes };

@@ -13,12 +13,12 @@ use tilewright_passes::Vendor;
 pub const NO_DRIVER: &str = "there is no NVIDIA driver";
 pub const NO_GPU: &str = "the NVIDIA driver is installed, but sees no GPU";
 
-/// It brought tensor maps. cudarc panics on a missing symbol, so nothing newer is ever called.
+/// CUDA 12.0 introduced tensor maps. cudarc panics on a missing symbol, so nothing newer is ever called.
 const OLDEST_DRIVER: Release = Release { major: 12, minor: 0 };
 
 pub struct Cuda {
     pub api: Api,
-    /// What the driver implements.
+    /// The CUDA release that the driver implements.
     pub release: Release,
 }
 
@@ -52,7 +52,7 @@ fn start() -> Result<Cuda> {
     Ok(Cuda { api: unsafe { Api::new(sys::culib(), Vendor::Nvidia, describe) }?, release })
 }
 
-/// Names a failed call of cudarc's, and its error.
+/// Turns a failed status into an error that names the call.
 pub fn check(call: &str, status: CUresult) -> Result<()> {
     status.result().map_err(|_| Error::Failed(format!("{call} failed: {}", describe(status as Status))))
 }

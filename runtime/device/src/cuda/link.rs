@@ -17,8 +17,8 @@ use tilewright_codegen::{Assembled, Assembler, Release};
 
 const LOG_BYTES: usize = 64 << 10;
 
-/// The `ptxas` that is installed, if the driver can load its cubins and it knows the card; otherwise the driver.
-/// With it comes its CUDA release, as `13.0`, which is no older than `oldest`.
+/// The installed `ptxas`, if the driver can load its cubins and it knows the card; otherwise the driver. Also returns
+/// the assembler's CUDA release, as `13.0`, which is no older than `oldest`.
 pub fn assembler(gpu: &Arc<Gpu>, oldest: Release) -> Result<(Assembler, String)> {
     let found = Assembler::find_ptxas(oldest).map_err(|error| Error::Input(error.to_string()))?;
     if let Some(ptxas @ Assembler::Ptxas { version, .. }) = &found
@@ -42,7 +42,8 @@ pub fn assembler(gpu: &Arc<Gpu>, oldest: Release) -> Result<(Assembler, String)>
     Ok((Assembler::Driver { version: gpu.driver(), link }, gpu.release().to_string()))
 }
 
-/// CUDA 12.0 knows every card up to Hopper. Of a later card, all that is sure is that the driver's release knows it.
+/// Whether this `ptxas` can be used. CUDA 12.0 knows every card up to Hopper; a later card is only sure to be known
+/// from the driver's release on.
 fn suits(ptxas: Release, driver: Release, capability: u32) -> bool {
     (capability <= 90 || ptxas >= driver) && ptxas.major <= driver.major
 }
@@ -63,7 +64,7 @@ fn assemble(ptx: &str, arch: &str) -> Result<Assembled> {
         linked.filter(|linked| linked.log.contains(" registers")).map_or_else(|| compile_whole(&source), Ok)
     };
     let mut assembled = once(ptx)?;
-    // The driver has nothing to say of a kernel that it finds in its cache, so show it one that it has not seen.
+    // The driver logs nothing for a kernel that is in its cache, so append a unique comment and assemble again.
     if !assembled.log.contains("spill") {
         assembled.log = once(&format!("{ptx}\n// {:?}\n", SystemTime::now()))?.log;
     }
@@ -145,7 +146,7 @@ fn compile_whole(ptx: &CStr) -> Result<Assembled> {
     Ok(Assembled { cubin: ptx.to_bytes().to_vec(), log: log? })
 }
 
-/// What a loaded kernel uses, in the words of the log.
+/// A loaded kernel's registers and stack, in the format of the assembler's log.
 fn usage(module: sys::CUmodule, ptx: &str) -> Result<String> {
     let name = ptx.split_once(".entry").and_then(|(_, rest)| rest.split('(').next()).unwrap_or_default();
     let name = CString::new(name.trim()).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Descriptors for the TMA copy engine.
+//! TMA descriptors (tensor maps).
 
 use super::check;
 use crate::error::Result;
@@ -10,7 +10,7 @@ use tilewright_passes::TensorMap;
 
 const MAX_RANK: usize = 5;
 
-/// CUDA 13 aligns descriptors so.
+/// CUDA 13 requires this alignment.
 #[repr(C, align(128))]
 struct Descriptor([u8; size_of::<sys::CUtensorMap>()]);
 
@@ -29,7 +29,7 @@ impl Geometry {
         for (axis, (&size, &side)) in shape.iter().zip(box_shape).rev().enumerate() {
             (geometry.sizes[axis], geometry.boxes[axis]) = (size as u64, side);
             if axis > 0 {
-                // An axis of one element never takes its stride, but the driver checks it all the same.
+                // The stride of an axis of one element is never used, but the driver still checks its alignment.
                 geometry.strides[axis - 1] = if size == 1 { stride.next_multiple_of(ALIGNMENT as u64) } else { stride };
             }
             stride *= size as u64;
@@ -38,8 +38,8 @@ impl Geometry {
     }
 }
 
-/// How much the L2 fetches at a time. A piece that two rows share is fetched twice if it is evicted between the start of
-/// one and the end of the other, so rows that are not whole pieces get smaller ones.
+/// The L2 promotion size. A chunk that two rows share is read twice if it is evicted between the start of one and the
+/// end of the other, so rows that are not a multiple of 256 bytes get the smaller size.
 fn promotion(row_bytes: u64) -> sys::CUtensorMapL2promotion {
     match row_bytes % 256 {
         0 => sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

@@ -5,7 +5,7 @@ use crate::error::Result;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// A stream's flag: it does not wait for the default stream.
+/// `CU_STREAM_NON_BLOCKING`: the stream does not synchronise with the default stream.
 const NON_BLOCKING: u32 = 1;
 
 pub struct Context {
@@ -13,15 +13,16 @@ pub struct Context {
     pub api: &'static Api,
     stream: Mutex<Handle>,
     queue: u64,
-    /// The counters of other libraries' streams, by the stream and the capture that it is part of.
+    /// The tile counters of other libraries' streams, keyed by stream and capture id.
     pub(super) guest_queues: Mutex<HashMap<(usize, Option<u64>), u64>>,
 }
 
-/// Proof that the GPU is current on this thread, and that no other thread is using the context's own stream if this is
-/// it. Dropping an allocation, module or graph takes that stream too, so none may be dropped while it is held.
+/// A stream, with proof that the GPU is current on this thread. If it is the context's own stream, this holds its lock.
+/// Dropping an allocation, module or graph takes that lock too, so none may be dropped while this is held.
 pub struct Stream<'a> {
     pub(super) handle: Handle,
-    /// The address of the counter from which kernels take tiles. Each leaves it zero, and a stream runs one at a time.
+    /// The address of the dynamic tile scheduler's counter. Each kernel leaves it at zero, and only one kernel of a
+    /// stream uses it at a time.
     pub queue: u64,
     pub(super) api: &'static Api,
     pub(super) _held: Option<MutexGuard<'a, Handle>>,
@@ -57,8 +58,8 @@ impl Context {
         Ok(Stream { handle: *held, queue: self.queue, api: self.api, _held: Some(held) })
     }
 
-    /// Frees something once the work that may be using it is over. If the GPU has faulted, the next call that can
-    /// report it will.
+    /// Frees something once the work that may be using it has finished. A GPU fault is left for the next fallible call
+    /// to report.
     pub fn retire(&self, free: impl FnOnce(&Api) -> Result<()>) {
         if let Ok(stream) = self.stream() {
             let _ = stream.synchronize();

@@ -1,11 +1,11 @@
-//! Graphs and timing: the two uses of a stream besides running things.
+//! Graph capture and replay, and timing with events.
 
 use super::{Call, Context, Handle, Stream};
 use crate::error::Result;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// A capture's mode: other threads may go on allocating.
+/// The thread-local capture mode, in which other threads may go on allocating.
 const THREAD_LOCAL: u32 = 1;
 
 /// Valid while the modules and tensors of its calls live.
@@ -15,12 +15,13 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// Capture turns a dependent launch into a programmatic edge, so kernels overlap in a graph as in the stream.
+    /// Capture turns a programmatic dependent launch into a programmatic edge, so kernels overlap in a graph as they do
+    /// in a stream.
     pub fn capture<'a>(context: &Arc<Context>, mut calls: impl Iterator<Item = &'a Call>) -> Result<Graph> {
         Graph::record(context, |stream| calls.try_for_each(|call| context.driver.start(stream, call)))
     }
 
-    /// Of whatever `start` puts in the stream.
+    /// Captures whatever `start` submits to the stream.
     pub fn record(context: &Arc<Context>, start: impl FnOnce(&Stream) -> Result<()>) -> Result<Graph> {
         Ok(Graph { context: context.clone(), executable: instantiate(context, context.stream()?, start)? })
     }

@@ -6,12 +6,12 @@ use crate::error::Result;
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, PoisonError};
 
-/// A thread's capture mode: it may allocate and load while a stream is captured.
+/// The relaxed capture mode, in which a thread may allocate and load modules while a stream is being captured.
 const RELAXED: u32 = 2;
 /// A stream's capture status.
 const NOT_CAPTURED: u32 = 0;
 
-/// Does `work` without ending anyone's capture, and leaves the thread's current GPU as it was.
+/// Runs `work` without invalidating any stream capture, and restores the thread's current GPU afterwards.
 pub fn as_guest<T>(driver: &dyn Driver, work: impl FnOnce() -> T) -> Result<T> {
     let (current, mut mode) = (driver.current()?, RELAXED);
     driver.make_current()?;
@@ -38,13 +38,13 @@ impl Context {
         Ok(())
     }
 
-    /// The number of the capture that a stream is part of.
+    /// The id of the capture that a stream is part of, if any.
     ///
     /// # Safety
     /// The stream is null or a live one of this GPU.
     pub unsafe fn capture_of(&self, stream: Handle) -> Result<Option<u64>> {
         let (mut status, mut capture) = (NOT_CAPTURED, 0);
-        // The default stream cannot be captured, and HIP takes the question for an error.
+        // The default stream cannot be captured, and HIP returns an error if it is queried.
         if !stream.0.is_null() {
             // SAFETY: the stream is live, and the pointers are to live locals.
             unsafe { self.api.capture_info(stream, &mut status, &mut capture) }?;
@@ -52,8 +52,8 @@ impl Context {
         Ok((status != NOT_CAPTURED).then_some(capture))
     }
 
-    /// Kernels that may run together must not share a counter. So each stream has one, and so has each part of a
-    /// graph that was captured from one stream, since graphs can be replayed anywhere.
+    /// The tile counter for a stream. Kernels that may run concurrently must not share one. So each stream has its own,
+    /// and so does each stream within each capture, since a graph can be replayed on any stream.
     unsafe fn queue_of(&self, stream: Handle) -> Result<u64> {
         // SAFETY: the caller vouches for the stream.
         let capture = unsafe { self.capture_of(stream) }?;
@@ -70,7 +70,7 @@ impl Context {
     }
 }
 
-/// A graph for one of another library's streams, whose counter of tiles it uses.
+/// A graph for one of another library's streams. It uses that stream's tile counter.
 pub struct GuestGraph {
     context: Arc<Context>,
     executable: Handle,

@@ -38,10 +38,10 @@ pub trait Driver: Send + Sync {
     /// Makes a module of a binary that is aligned to 8 bytes, ends in a NUL and outlives the module.
     fn load(&self, image: &[u8]) -> Result<Handle>;
 
-    /// Readies a loaded function for its launch, and gives the most blocks that its grid should have.
+    /// Prepares a loaded function for launch, and returns the most blocks that its grid should have.
     fn prepare(&self, stream: &Stream, function: Handle, launch: &GpuLaunch) -> Result<u32>;
 
-    /// Describes a tensor with no empty axis to the TMA copy engine.
+    /// Encodes the TMA descriptor of a tensor with no empty axis.
     fn tensor_map(&self, map: &TensorMap, elem: Elem, shape: &[usize], address: u64) -> Result<Parameter>;
 
     fn start(&self, stream: &Stream, call: &Call) -> Result<()>;
@@ -50,7 +50,7 @@ pub trait Driver: Send + Sync {
 /// A GPU that has just been opened.
 pub struct Opened {
     pub driver: Arc<dyn Driver>,
-    /// Those that it runs, the fastest first.
+    /// The targets that it runs, the fastest first.
     pub targets: Vec<Target>,
     pub info: Info,
     pub assembler: Assembler,

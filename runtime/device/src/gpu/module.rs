@@ -28,18 +28,19 @@ struct Function {
 
 /// One launch, with its parameters encoded. It is valid while its module and tensors live.
 pub struct Call {
-    /// For its errors.
+    /// Names the launch in error messages.
     pub name: String,
     pub function: Handle,
     pub shape: Shape,
     pub dependent: bool,
     pub parameters: Vec<Parameter>,
-    /// The parameter that stands for the stream's counter of tiles.
+    /// The index of the parameter that is replaced at launch by the stream's tile counter.
     pub queue: Option<usize>,
 }
 
 impl Call {
-    /// The same, started only once all before it is over. It is valid while this is.
+    /// A copy without programmatic dependent launch, which starts only after all earlier work has finished. It is valid
+    /// as long as `self` is.
     pub fn independent(&self) -> Call {
         let (name, parameters) = (self.name.clone(), self.parameters.clone());
         Call { name, parameters, dependent: false, ..*self }
@@ -53,7 +54,7 @@ pub struct Shape {
     pub shared_bytes: u32,
 }
 
-/// One kernel parameter, at the front of room for the largest: a tensor map, which CUDA 13 aligns so.
+/// One kernel parameter, in storage with the size and alignment of the largest kind: a CUDA 13 tensor map.
 #[derive(Clone)]
 #[repr(C, align(128))]
 pub struct Parameter {
@@ -103,7 +104,7 @@ impl Module {
         Ok(Function { function, launch: launch.clone(), most_blocks })
     }
 
-    /// The calls that have work to do.
+    /// Encodes the module's launches for these arguments, and leaves out any with an empty grid.
     pub fn bind(&self, plan: &LaunchPlan, arguments: &Arguments, processors: u32) -> Result<Vec<Call>> {
         let mut calls = Vec::new();
         for Function { function, launch, most_blocks } in &self.functions {
@@ -148,7 +149,8 @@ impl Module {
         }
     }
 
-    /// A descriptor cannot be empty. One zero of its own reads as an empty tensor does, and takes writes.
+    /// A tensor map cannot describe an empty tensor. So each gets its own single zero element, which reads as an empty
+    /// tensor does and absorbs writes.
     fn stand_in(&self, tensor: tilewright_ir::Tensor) -> Result<u64> {
         match self.stand_ins.lock().unwrap_or_else(PoisonError::into_inner).entry(tensor) {
             Entry::Occupied(known) => Ok(known.get().address()),

@@ -25,7 +25,7 @@ impl Properties {
         bytemuck::pod_read_unaligned(&self.0[offset..][..size_of::<T>()])
     }
 
-    /// `gcnArchName`, less the features of `gfx942:sramecc+:xnack-`. Our code runs with them on or off.
+    /// `gcnArchName` without its feature suffixes, as in `gfx942:sramecc+:xnack-`. Our code runs with them on or off.
     fn arch(&self) -> String {
         text(&self.0[1160..][..256]).split(':').next().unwrap_or_default().to_owned()
     }
@@ -40,7 +40,7 @@ impl Properties {
         Info {
             kind: Kind::Hip,
             name: self.name(),
-            // On RDNA these are pairs of compute units, which is what a block is placed on.
+            // On RDNA this counts workgroup processors (pairs of compute units), which is what a block is placed on.
             processors: self.field(388),
             memory_bytes: self.field(288),
             l2_bytes: self.field::<u32>(616).into(),
@@ -54,7 +54,7 @@ fn amd_target(arch: &str) -> Option<Target> {
     Target::gpu_named(arch).filter(|target| target.gpu().is_some_and(|gpu| gpu.vendor == Vendor::Amd))
 }
 
-/// For each of at least one GPU, why it cannot be used, unless it can.
+/// For each GPU, the reason it cannot be used, or `None` if it can. There is at least one GPU.
 pub fn survey() -> Result<Vec<Option<String>>> {
     let hip = Hip::get()?;
     let known: Vec<_> = Target::NAMES.iter().copied().filter(|name| amd_target(name).is_some()).collect();

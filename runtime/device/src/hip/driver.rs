@@ -1,4 +1,4 @@
-//! An open GPU: HIP's way to load and start a kernel.
+//! An open GPU: how HIP loads and launches a kernel.
 
 use super::library::Hip;
 use crate::Error;
@@ -68,7 +68,7 @@ impl Driver for Gpu {
     }
 }
 
-/// Each at a multiple of its size, as in a C structure.
+/// Packs the parameters as a C structure would, each aligned to its size.
 fn pack(parameters: &[Parameter]) -> Vec<u8> {
     let mut packed = Vec::new();
     for bytes in parameters.iter().map(Parameter::bytes) {

@@ -25,7 +25,8 @@ const FILES: [&str; 3] = ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.s
 /// `hipErrorNoDevice`.
 const NO_DEVICE: Status = 100;
 
-/// A function, the grid in blocks, the block, shared bytes, a stream, and the parameters in one of two forms.
+/// `hipModuleLaunchKernel`: the function, the grid, the block, shared bytes, the stream, and the parameters in one of
+/// two forms.
 type Start = unsafe extern "C" fn(
     Handle,
     c_uint,
@@ -43,7 +44,7 @@ type Start = unsafe extern "C" fn(
 pub struct Hip {
     pub api: Api,
     pub version: Version,
-    /// The GPUs that it sees: at least one.
+    /// The number of visible GPUs, at least one.
     pub count: c_int,
     pub properties: unsafe extern "C" fn(*mut Properties, c_int) -> Status,
     pub get_device: unsafe extern "C" fn(*mut c_int) -> Status,
@@ -65,7 +66,7 @@ fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
-/// A library that the user has named must work. One that was only found is passed over, as a missing one is.
+/// A failure is an error if the user named the library. Otherwise the library is skipped, as a missing one is.
 fn unusable(why: &str) -> Error {
     match variable(HIP_VARIABLE) {
         Some(path) => Error::Input(format!("cannot use {} (set by {HIP_VARIABLE}): {why}", path.display())),
@@ -73,7 +74,8 @@ fn unusable(why: &str) -> Error {
     }
 }
 
-/// The HIP library that this process has loaded already, such as PyTorch's own. Streams mean nothing to any other.
+/// The HIP library that this process has already loaded, such as PyTorch's own. Its streams are not valid in any other
+/// copy of HIP.
 pub fn loaded_hip() -> Option<PathBuf> {
     let maps = fs::read("/proc/self/maps").ok()?;
     let paths =
@@ -91,7 +93,7 @@ fn find() -> Result<Library> {
     if let Some(path) = loaded_hip().or_else(|| variable(HIP_VARIABLE)) {
         return open(&path).map_err(|why| unusable(&why));
     }
-    // The empty folder stands for the loader's own path.
+    // The empty folder stands for the dynamic loader's search path.
     let prefixes = variable("ROCM_PATH").into_iter().chain(["/opt/rocm".into()]);
     let folders = [PathBuf::new()].into_iter().chain(prefixes.map(|prefix| prefix.join("lib")));
     let mut broken = None;
@@ -115,7 +117,7 @@ fn start() -> Result<Hip> {
         let init: unsafe extern "C" fn(c_uint) -> Status = symbol(library, "hipInit").map_err(old)?;
         let get_count: Number = symbol(library, "hipGetDeviceCount").map_err(old)?;
         let get_version: Number = symbol(library, "hipRuntimeGetVersion").map_err(old)?;
-        // The plain name fills ROCm 5's structure.
+        // The name without the suffix fills in ROCm 5's version of the structure.
         let properties = symbol(library, "hipGetDevicePropertiesR0600").map_err(old)?;
         let get_device = symbol(library, "hipGetDevice").map_err(old)?;
         let set_device = symbol(library, "hipSetDevice").map_err(old)?;

@@ -19,7 +19,7 @@ impl Version {
         Version { hip, rocm: library.and_then(installed_version) }
     }
 
-    /// The name of its tuning tables' folder. Where ROCm's version cannot be known, that is HIP's, and says so.
+    /// The name of its tuning tables' folder: `rocm-X.Y`, or `hip-X.Y` if ROCm's version cannot be determined.
     pub fn toolchain(&self) -> String {
         let [major, minor, _] = self.hip;
         match &self.rocm {

@@ -1,4 +1,4 @@
-//! The cache on disk: entries that are whole and right, or absent.
+//! The cache on disk. An entry is either complete and valid, or absent.
 //!
 //! An entry is published by renaming, so there are no locks for a dead process to hold, and racing writers of one
 //! key write the same bytes. It starts with a SHA-256 of its key and contents, and a damaged one reads as absent.
@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fmt, fs};
 
-/// The folder of this layout of entries. A change of layout takes a new one.
+/// The subfolder for this entry format. A change of format needs a new one.
 const VERSION: &str = "v1";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -70,7 +70,7 @@ impl Store {
     pub(crate) fn read<T: DeserializeOwned>(&self, kind: &str, key: Key) -> Option<(T, Vec<u8>)> {
         let (mut file, mut entry) = (fs::File::open(self.path(kind, key)).ok()?, Vec::new());
         file.read_to_end(&mut entry).ok()?;
-        // The time of its last use, for eviction. A read-only cache evicts nothing, and does without.
+        // Record the time of last use, for eviction. This fails in a read-only cache, which evicts nothing anyway.
         let _ = file.set_modified(SystemTime::now());
         unpack(key, &entry)
     }

@@ -1,4 +1,4 @@
-//! Listing the cache, clearing it, and keeping it within its limit by removing what was used longest ago.
+//! Listing the cache, clearing it, and keeping it within its limit by evicting the least recently used entries.
 //!
 //! Only files that are named as entries are ever removed, so a folder that holds other things too loses none of them.
 
@@ -10,9 +10,9 @@ use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
 const DEFAULT_LIMIT: u64 = 2 << 30;
-/// The file that holds another limit, as a number of bytes. Every process that uses the folder then has the same one.
+/// The file that overrides the size limit, in bytes, for every process that uses the folder.
 const LIMIT: &str = "limit";
-/// The folder is measured about this often while it is filled once. It is then cut to 7/8 of the limit.
+/// The expected number of sweeps for each limit's worth of bytes written. A sweep trims the cache to 7/8 of the limit.
 const SWEEPS: u64 = 64;
 /// A file that has been unfinished for this long was left by a process that died.
 const ABANDONED: Duration = Duration::from_secs(600);
@@ -23,7 +23,7 @@ pub struct Stored {
     pub key: String,
     /// `binaries` or `choices`.
     pub kind: String,
-    /// A binary's.
+    /// The kernel's name, if the entry is a binary.
     pub kernel: Option<String>,
     pub bytes: u64,
     pub used: SystemTime,
@@ -39,20 +39,20 @@ struct File {
 }
 
 impl Store {
-    /// In bytes.
+    /// The size limit, in bytes.
     pub fn limit(&self) -> u64 {
         let text = fs::read_to_string(self.folder.join(VERSION).join(LIMIT));
         text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(DEFAULT_LIMIT)
     }
 
-    /// Takes effect at once.
+    /// Sets the size limit, and evicts down to it at once.
     pub fn set_limit(&self, bytes: u64) -> io::Result<()> {
         fs::create_dir_all(self.folder.join(VERSION))?;
         write_atomically(&self.folder.join(VERSION).join(LIMIT), format!("{bytes}\n").as_bytes())?;
         self.sweep(bytes).map(drop)
     }
 
-    /// The entries, the last used first. Each is read and checked.
+    /// The entries, most recently used first. Each is read and checked.
     pub fn list(&self) -> Vec<Stored> {
         let stored = self.files().into_iter().filter_map(|File { path, key, bytes, used }| {
             let (key, kind) = (key?, path.parent()?.file_name()?.to_str()?.to_owned());
@@ -69,12 +69,12 @@ impl Store {
         self.sweep(0)
     }
 
-    /// Measuring the folder at each write would be slow, and processes share no count of what they have written. So
-    /// an entry's key serves as a lottery ticket, with a chance in proportion to the entry's size.
+    /// Sweeps with a probability proportional to the entry's size, using its key as the random number. Measuring the
+    /// folder on every write would be slow, and processes share no count of what they have written.
     pub(super) fn after_writing(&self, key: Key, bytes: usize) {
         let (limit, ticket) = (self.limit(), u64::from_le_bytes(std::array::from_fn(|place| key.0[place])));
         if ticket % (limit / SWEEPS).max(1) < bytes as u64 {
-            // What cannot be removed is someone else's, and costs only space.
+            // A file that cannot be removed is another user's, and costs only space.
             let _ = self.sweep(limit);
         }
     }
@@ -94,7 +94,7 @@ impl Store {
         failure.map_or(Ok(removed), Err)
     }
 
-    /// The last used first.
+    /// The cache's files, most recently used first.
     fn files(&self) -> Vec<File> {
         let inside = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
         let file = |entry: fs::DirEntry| {

@@ -13,7 +13,7 @@ use toml::{Spanned, Value};
 pub(super) const VERSION: i64 = 1;
 pub(super) const BOM: char = '\u{feff}';
 
-/// Read first, since another version may differ in all else.
+/// Only the version. It is read first, since another version may differ in everything else.
 #[derive(Deserialize)]
 struct Versioned {
     version: Spanned<i64>,
@@ -109,7 +109,7 @@ impl StoredRow {
             }
         }
         let mut key = OpKey { op: op.trim().to_owned(), shape: texts("shape", shape)? };
-        // As on the command line, letter case means nothing in the library. A file's names are its author's.
+        // Library ops are case-insensitive, as on the command line. The names in a user's file are case-sensitive.
         if !key.is_file() {
             let (given, count) = (key.to_string(), key.shape.len());
             key.op.make_ascii_lowercase();
@@ -119,7 +119,7 @@ impl StoredRow {
             }
         }
         let schedules = schedule.into_iter().map(|(kernel, fields)| (kernel, schedule_of(fields))).collect();
-        // What was measured says nothing of schedules that have been edited since.
+        // The measurements do not apply if the schedules have been edited since.
         let is_edited = self.measured.is_some_and(|measured| measured != digest(&schedules));
         let (us, error, source, compiler) = if is_edited { Default::default() } else { (us, error, source, compiler) };
         Ok(Row {
@@ -138,7 +138,8 @@ impl StoredRow {
     }
 }
 
-/// Only the fields that are written count, so that a new knob changes no row's.
+/// A short hash of a row's schedules. It covers only the fields that are written, so adding a schedule field changes no
+/// existing row's hash.
 pub(super) fn digest(schedules: &BTreeMap<String, Schedule>) -> String {
     let fields = schedules.iter().flat_map(|(kernel, it)| {
         it.chosen_fields().into_iter().map(move |(name, value)| format!("{kernel}.{name}={value}\n"))
@@ -157,7 +158,7 @@ fn texts(field: &str, values: BTreeMap<String, Value>) -> std::result::Result<BT
     values.into_iter().map(text).collect()
 }
 
-/// What is no knob is taken for a parameter. Only the kernel can tell whether it is one.
+/// A name that is not a schedule field is taken as a tuning parameter. It is checked later, against the kernel.
 fn schedule_of(fields: BTreeMap<String, u32>) -> Schedule {
     let mut schedule = Schedule::default();
     for (name, value) in fields {

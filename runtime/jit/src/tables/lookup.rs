@@ -1,8 +1,8 @@
 //! Finds the row for an op among the tables of `--tables`, of the user's folder and of the binary, in that order.
 //!
-//! A table applies only if both its place and its contents name this device and toolchain. One that does not is
-//! reported when it has a row for an op and no other table of the user's does, so an old table is no news once it has been
-//! carried forward.
+//! A table applies only if both its path and its contents name this device and toolchain. One that does not is reported
+//! when it has a row for an op and no other table of the user's does, so an old table is not reported once it has been
+//! upgraded.
 
 use super::places::File;
 use super::{Found, Row, TableId};
@@ -20,11 +20,12 @@ pub struct Tables {
     options: Options,
     /// Read at the first look-up, and not again.
     rows: OnceLock<Result<HashMap<OpKey, Vec<Entry>>>>,
-    /// The tables of this architecture in other places. Read when an op first finds no row.
+    /// This architecture's tables for other devices or toolchains. Read the first time that an op finds no row of the
+    /// user's.
     others: OnceLock<Vec<Found>>,
 }
 
-/// A row that applies, and where it is.
+/// A row that applies, with its file and line.
 pub(crate) struct Entry {
     pub row: Row,
     pub table: String,
@@ -49,17 +50,18 @@ impl Tables {
         Some(dirs::data_dir()?.join("tilewright").join("tuning-tables"))
     }
 
-    /// Every table in every place, in the order of look-up, as it is now.
+    /// Reads every table afresh, in look-up order.
     pub fn survey(&self) -> Vec<Found> {
         self.files().iter().map(File::read).collect()
     }
 
-    /// The key that a row answers to, with the defaults that it leaves out; or why it answers to none.
+    /// The key that a row matches, with omitted defaults filled in; or the reason that it matches none.
     pub fn key_of(&self, row: &Row) -> Result<OpKey> {
         self.options.library_key.filter(|_| !row.key.is_file()).map_or_else(|| Ok(row.key.clone()), |key| key(&row.key))
     }
 
-    /// The row of the nearest bucket, if one is near enough. Of two as near, the first place's, then the larger.
+    /// The row of the nearest bucket, if one is near enough. Ties go to the first table in look-up order, then to the
+    /// larger bucket.
     pub(crate) fn find(&self, work: &Work, notes: &Notes) -> Result<Option<&Entry>> {
         let rows = self.rows.get_or_init(|| self.load(notes)).as_ref().map_err(Error::clone)?;
         let entries = rows.get(&work.key).map_or(&[][..], Vec::as_slice);
@@ -110,14 +112,15 @@ impl Tables {
             let mut usable = Vec::new();
             for (row, line) in table?.rows.into_iter().zip(lines) {
                 let entry = Entry { row, table: path.clone(), folder: folder.clone(), line };
-                // Checking a key parses its op's kernels, which a run that does not need them should not wait for.
+                // Checking a key parses its op's kernels, which is slow, so built-in rows are not checked.
                 let check = || if folder.is_some() { self.key_of(&entry.row) } else { Ok(entry.row.key.clone()) };
                 match keys.entry(entry.row.key.clone()).or_insert_with(check) {
                     Ok(key) => usable.push((key.clone(), entry)),
                     Err(why) => self.pass_over(format!("{}: not using the row: {why}", entry.place()), notes)?,
                 }
             }
-            // The tuner spells a shape in full, and so does not replace a row that leaves out a default.
+            // The tuner writes shapes in full, so its row does not replace one that omits a default. If a table has
+            // both, prefer the full one.
             usable.sort_by_key(|(key, entry)| (Reverse(entry.row.identity().1), *key != entry.row.key));
             for (key, entry) in usable {
                 let own = entries.entry(key).or_default();
@@ -135,7 +138,7 @@ impl Tables {
     }
 
     fn load_others(&self) -> Vec<Found> {
-        // The user did not ask for a built-in table, so it is news only where it would have been the one.
+        // The user did not ask for a built-in table, so one is reported only if it is for this device.
         let is_news = |file: &&File| match file.is_built_in() {
             true => file.place.same_device(&self.id),
             false => file.place.arch.eq_ignore_ascii_case(&self.id.arch),
@@ -147,7 +150,7 @@ impl Tables {
         others
     }
 
-    /// Only a file itself can tell whether its row's shape is misspelt.
+    /// Reports a row whose shape has a name that the user's file lacks. This can be checked only with the file at hand.
     fn check_names(&self, entry: &Entry, work: &Work, notes: &Notes) -> Result<()> {
         let signatures = work.kernels.iter().flat_map(|kernel| kernel.source.module().signature(&kernel.name));
         let names = signatures.flat_map(|it| it.settable().chain(it.tensors.iter().map(|tensor| tensor.name.as_str())));
@@ -159,7 +162,7 @@ impl Tables {
         )
     }
 
-    /// Reports a row that would serve, had its file not been edited or renamed.
+    /// Reports a row that would apply if its `.tile` file had not been edited or renamed.
     fn check_namesakes<'a>(&self, entries: impl Iterator<Item = &'a Entry>, work: &Work, notes: &Notes) -> Result<()> {
         let is_namesake = |Entry { row, .. }: &&Entry| {
             let parts = row.key.op.rsplit_once('@').zip(work.key.op.rsplit_once('@'));

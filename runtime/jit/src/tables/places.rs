@@ -12,11 +12,11 @@ const BUILT_IN: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/tables.rs"
 /// A table's file, as it was read.
 #[derive(Clone, Debug)]
 pub struct Found {
-    /// As messages name it.
+    /// The path as messages show it.
     pub path: String,
     /// The folder of tables that it is in. A built-in one has none.
     pub folder: Option<PathBuf>,
-    /// What its path says that it is for.
+    /// The device and toolchain that its path names.
     pub place: TableId,
     pub table: Result<Table>,
     /// The line that each row starts on.

@@ -7,18 +7,18 @@ use std::collections::BTreeMap;
 use tilewright_codegen::COMPILER;
 use tilewright_passes::Schedule;
 
-/// One that was written by hand may have nothing after `schedules`.
+/// One row of a tuning table. In a handwritten row, the fields after `schedules` may be empty.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Row {
     pub key: OpKey,
-    /// The count that was measured. The row is its bucket's.
+    /// The token count that was measured. The row serves its whole bucket.
     pub tokens: u32,
-    /// By kernel. The model schedules any that is left out.
+    /// By kernel name. The cost model schedules any kernel that is left out.
     pub schedules: BTreeMap<String, Schedule>,
-    /// The op's time with these schedules, and with the model's.
+    /// The op's time in microseconds with these schedules, and with the cost model's.
     pub us: Option<f64>,
     pub default_us: Option<f64>,
-    /// Against the reference.
+    /// The numerical error against the reference.
     pub error: Option<f64>,
     /// The [`Work::source_hash`] and the version of the compiler that it was measured with.
     pub source: Option<String>,
@@ -35,12 +35,12 @@ pub struct Row {
 pub struct Setup {
     /// The path of a user's `.tile` file.
     pub file: Option<String>,
-    /// The path of the tensors that took the place of random ones.
+    /// The path of the tensors that were used instead of random ones.
     pub input: Option<String>,
-    /// The path of the `.tile` file that says what right results have in common.
+    /// The path of the `.tile` file given to `--check`, for an op that has several valid results.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub check: Option<String>,
-    /// `skewed`, or the path of a recording. `None` is uniform.
+    /// The expert routing: `skewed`, or the path of a recording. `None` is uniform.
     pub routing: Option<String>,
     /// Run-time arguments, such as an attention's `context`.
     pub set: BTreeMap<String, String>,
@@ -64,7 +64,7 @@ impl Row {
         }
     }
 
-    /// A table has one row for each of these.
+    /// The op's key and the bucket, which are unique within a table.
     pub fn identity(&self) -> (&OpKey, u32) {
         (&self.key, bucket(self.tokens))
     }
@@ -78,7 +78,7 @@ impl Row {
         self.compiler.as_deref() == Some(COMPILER)
     }
 
-    /// Why its measurement says nothing of today's binaries, if it does not.
+    /// Why the measurement does not apply to the current kernels and compiler; `None` if it does.
     pub fn staleness(&self, work: &Work) -> Option<String> {
         match (&self.source, &self.compiler) {
             (None, _) | (_, None) => Some("it was never measured".into()),
@@ -89,7 +89,8 @@ impl Row {
 
     /// The schedule that it has for each of the work's kernels.
     pub fn schedules_of(&self, work: &Work) -> Result<Vec<Option<Schedule>>> {
-        // A row for a nearby bucket may have a kernel that this one does without, but not one of no source.
+        // A row for a nearby bucket may name a kernel that this bucket does not use, but the kernel must exist in the
+        // source.
         let exists = |name: &str| work.kernels.iter().any(|kernel| kernel.source.module().signature(name).is_ok());
         if let Some(name) = self.schedules.keys().find(|name| !exists(name)) {
             return Err(Error::Input(format!("`{}` has no kernel `{name}`", work.key.op)));

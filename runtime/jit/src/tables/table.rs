@@ -26,7 +26,7 @@ pub struct Table {
 }
 
 impl TableId {
-    /// `dir/<arch>/<toolchain>/<device>.toml`. Names that differ only in letter case or punctuation are one.
+    /// `dir/<arch>/<toolchain>/<device>.toml`. Names that differ only in letter case or punctuation give the same path.
     pub fn path(&self, dir: &Path) -> PathBuf {
         dir.join(slug(&self.arch, "_")).join(slug(&self.toolchain, ".")).join(slug(&self.device, "") + ".toml")
     }
@@ -41,7 +41,8 @@ impl TableId {
     }
 }
 
-/// Lower-case words, with the characters of `kept`, joined by hyphens: always one plain part of a path.
+/// The name as lower-case words joined by hyphens, keeping the characters of `kept`. The result is always one safe path
+/// component.
 fn slug(name: &str, kept: &str) -> String {
     let name = name.to_ascii_lowercase().replace("(r)", "").replace("(tm)", "");
     let words = name.split(|c: char| !c.is_ascii_alphanumeric() && !kept.contains(c));
@@ -54,8 +55,8 @@ impl Table {
         Table::parse(&path.display().to_string(), &read_table(path)?)
     }
 
-    /// Adds its rows to its file under `dir`, in place of those for the same shape and bucket, and gives the path.
-    /// A file that cannot be understood is left as it is.
+    /// Merges its rows into its file under `dir`, replacing those for the same shape and bucket, and returns the path.
+    /// A file that cannot be parsed is left unchanged.
     pub fn merge_into(&self, dir: &Path) -> Result<PathBuf> {
         self.merge_where(dir, |_, _| true)
     }
@@ -66,7 +67,7 @@ impl Table {
         let folder = path.parent().unwrap_or(dir);
         let unusable = |error| Error::Input(format!("cannot write {}: {error}", path.display()));
         fs::create_dir_all(folder).map_err(unusable)?;
-        // The system drops the lock when its holder dies. A file system with no locks still gets whole files.
+        // The OS releases the lock if its holder dies. On a file system without locks, the write is still atomic.
         let lock = File::open(folder).map_err(unusable)?;
         let _ = lock.lock();
 
@@ -85,7 +86,7 @@ impl Table {
             }
         }
         let merged = Table { id: old.id.clone(), rows: rows.into_values().cloned().collect() };
-        // One row that cannot be read back would cost the user all the others.
+        // Parse before writing: one unreadable row would make the whole table unusable.
         let text = merged.to_toml_over(&old, &old_text);
         Table::parse(&path.display().to_string(), &text)?;
         write_atomically(&path, text.as_bytes()).map_err(unusable)?;

@@ -11,8 +11,9 @@ impl Table {
         self.with_rows(self.head(), [])
     }
 
-    /// As [`Table::to_toml`], in place of a file that holds `old`. What was written by hand stays: the text of each row
-    /// that is unchanged, and of the others the comments. Their lines that were written or remarked on by hand become comments too.
+    /// As [`Table::to_toml`], to replace a file that holds `old`. Handwritten text is kept: an unchanged row keeps all
+    /// its text, and a replaced row keeps its comments. A replaced row's handwritten schedules and commented lines
+    /// become comments too.
     pub(super) fn to_toml_over(&self, old: &Table, old_text: &str) -> String {
         let mut document = old_text.trim_start_matches(BOM).parse().unwrap_or_else(|_| self.head());
         let texts = document.remove("row").and_then(|rows| rows.into_array_of_tables().ok()).unwrap_or_default();
@@ -48,7 +49,7 @@ impl Table {
     }
 }
 
-/// Forgets where each table stood in its file.
+/// Clears each TOML table's recorded position, so that rows are written in their new order.
 struct InOrder;
 
 impl VisitMut for InOrder {
@@ -58,7 +59,7 @@ impl VisitMut for InOrder {
     }
 }
 
-/// What a person wrote of a row that is replaced, as comments.
+/// The handwritten parts of a replaced row, as comments.
 fn remarks((row, text): (&Row, toml_edit::Table)) -> String {
     let mut document = DocumentMut::new();
     document["row"] = Item::ArrayOfTables(ArrayOfTables::from_iter([text]));
