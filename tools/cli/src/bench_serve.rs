@@ -14,22 +14,23 @@ use tilewright_server::{Load, Measured, Settings};
 pub struct Args {
     #[command(flatten)]
     model: ModelFlags,
-    /// The numbers of simultaneous requests to measure
+    /// The numbers of concurrent requests to measure
     #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "1,64", value_parser = clap::value_parser!(u16).range(1..=512))]
     streams: Vec<u16>,
-    /// The length of each prompt
+    /// The number of tokens in each request's prompt
     #[arg(long, value_name = "N", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     prompt_tokens: u32,
-    /// The tokens to generate for each
+    /// The number of tokens to generate for each request
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     output_tokens: u32,
-    /// Of each request. Sampling costs more than 0, the likeliest token, does
+    /// The sampling temperature of every request. 0 is greedy decoding, which is faster than sampling
     #[arg(long, value_name = "T", default_value_t = 0.0)]
     temperature: f64,
-    /// Of each request
+    /// The top-p (nucleus sampling) threshold of every request
     #[arg(long, value_name = "P", default_value_t = 1.0)]
     top_p: f64,
-    /// The device's memory bandwidth [default: measured, as `bench --only read-bandwidth` does]
+    /// The device's memory bandwidth, for the "% of floor" column [default: measured, as by
+    /// `bench --only read-bandwidth`]
     #[arg(long, value_name = "GB/S", value_parser = clap::value_parser!(u32).range(1..))]
     bandwidth: Option<u32>,
     #[command(flatten)]

@@ -45,7 +45,7 @@ pub struct DraftFlags {
     /// Decode speculatively: `ngram`, `bundled`, or the folder or Hugging Face id of a DSpark or DFlash draft
     #[arg(long, value_name = "ngram|DIR", requires = "model")]
     pub draft: Option<String>,
-    /// Verify this many proposals in every step [default: as many as pay]
+    /// The number of draft tokens to verify per sequence in each step [default: adaptive]
     #[arg(long, value_name = "N", requires = "draft")]
     draft_depth: Option<usize>,
     /// How sampled proposals are judged: block, token or match [default: block; match with --batch-invariant]
@@ -201,13 +201,13 @@ impl BundleFlag {
 pub struct EngineFlags {
     #[command(flatten)]
     batch: BatchFlags,
-    /// The most tokens of a prompt and its answer [default: the model's limit, or what the KV cache holds]
+    /// The most tokens in one sequence, prompt plus output [default: the model's limit, or what the KV cache holds]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
     /// The tokens that the KV cache holds [default: as many as fit and can be used]
     #[arg(long, value_name = "N")]
     kv_tokens: Option<usize>,
-    /// How much of the device's memory to plan for
+    /// The fraction of the device's memory to use, above 0 and up to 1
     #[arg(long, value_name = "SHARE", default_value_t = 0.9)]
     memory_share: f64,
     #[command(flatten)]

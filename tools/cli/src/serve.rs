@@ -28,7 +28,7 @@ pub struct Args {
     /// How many sequences may wait beyond a full batch; more get status 429
     #[arg(long, value_name = "N", default_value_t = 1024)]
     max_queue: u16,
-    /// A step that takes longer has hung
+    /// If one engine step takes longer than this, fail all requests in flight and exit with status 1
     #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
     step_timeout: Duration,
     /// How long requests have to finish after SIGTERM
