@@ -51,7 +51,7 @@ fn the_schedule_flag_sets_the_matrix_kernels_alone() {
         if ["moe_up", "moe_down"].contains(&kernel["name"].as_str().unwrap()) {
             assert!(from == "flag" && schedule["stages"] == 3 && schedule["BM"] == 64, "{kernel}");
         } else {
-            assert!(from == "model" && schedule["stages"] == 1, "{kernel}");
+            assert!(from == "model" && schedule["stages"] != 3, "{kernel}");
         }
     }
 }

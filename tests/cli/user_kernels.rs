@@ -10,8 +10,15 @@ fn instructions(target: &str, expectation: &str) -> &'static [&'static str] {
     match (expectation, &target[..3]) {
         ("matrix", "sm_") => &["wgmma.mma_async", "mma.sync"],
         ("matrix", "gfx") => &["v_mfma", "v_wmma"],
-        ("wide", "sm_") => &["global.v4.", "global.nc.v4.", "global.v2.b64", "cp.async.cg", "cp.async.bulk.tensor"],
-        ("wide", "gfx") => &["load_dwordx4", "store_dwordx4", "r_load_b128", "l_load_b128", "async_to_lds_b128"],
+        ("wide", "sm_") => &["global.v4.", "global.nc.v4.", "256B.v4.", "cp.async.cg", "cp.async.bulk.tensor"],
+        ("wide", "gfx") => &[
+            "load_dwordx4",
+            "store_dwordx4",
+            "buffer_load_b128",
+            "global_load_b128",
+            "buffer_store_b128",
+            "async_to_lds_b128",
+        ],
         ("matrix", "cpu") => &["vfmadd"],
         ("wide", "cpu") => &["%ymm", "%zmm"],
         _ => panic!("there is no expectation `{expectation}`"),

@@ -31,7 +31,7 @@ fn column(name: &str) -> Option<&'static str> {
     let has = |wanted: &str| parts.iter().any(|part| part.starts_with(wanted));
     Some(match parts[0] {
         "fidelity" | "meter" | "draft" | "accuracy" | "prompts" => return None,
-        "language" => "Language",
+        "language" | "random" => "Language",
         "canary" => "Canaries",
         "table" => "Table rows",
         "speed" => "Speed",

@@ -37,7 +37,7 @@ impl Emitter<'_> {
             }
         }
         for (parked, to) in delayed {
-            self.fill(to, |at| self.shared_load(&parked, at));
+            self.fill(to, |at| self.fetch(&parked, at));
         }
         scalars.into_iter().map(|value| self.scalar(value)).collect()
     }

@@ -194,7 +194,7 @@ impl<'a> Emitter<'a> {
         (address, if point.lanes > 1 { stride(point.axis) } else { elem.bytes().into() })
     }
 
-    pub fn shared_load(&self, buffer: &Buffer, point: &Point) -> Reg {
+    pub fn fetch(&self, buffer: &Buffer, point: &Point) -> Reg {
         let (b, elem, lanes) = (self.b, buffer.ty.elem, point.lanes);
         let ty = self.math.ty(if elem == Elem::Bool { Elem::U8 } else { elem }).vector(lanes);
         let (address, stride) = self.address(buffer, point);

@@ -63,7 +63,7 @@ pub fn emit(b: &Builder, kernel: &Kernel, cpu: &Cpu, band: u32) -> Result<Launch
         emitter
     };
     // The prefix keeps a kernel's name from being taken for an intrinsic or a library function.
-    let [count, entry] = ["count", "entry"].map(|partition| format!("tilewright_{}_{partition}", kernel.name));
+    let [count, entry] = ["count", "entry"].map(|suffix| format!("tilewright_{}_{suffix}", kernel.name));
     b.function(&count, &params, &attributes, |params| Some(start(params).count_tiles(counts)));
     let mut scratch_bytes = Ok(0);
     b.function(&entry, &[&params[..], &[(Type::I64, ""); 2]].concat(), &attributes, |params| {

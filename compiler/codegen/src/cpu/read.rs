@@ -48,8 +48,7 @@ impl Reader<'_> {
         if let Some(&known) = self.known.get(&key) {
             return known;
         }
-        let reg =
-            if e.fusion.is_fused(value) { self.compute(value, point) } else { e.shared_load(&e.buffer(value), point) };
+        let reg = if e.fusion.is_fused(value) { self.compute(value, point) } else { e.fetch(&e.buffer(value), point) };
         self.known.insert(key, reg);
         reg
     }
@@ -72,7 +71,7 @@ impl Reader<'_> {
                 let axes = kernel.ty(*from).shape.iter().map(|&len| if len > 1 { long.next() } else { None });
                 self.read(*from, &point.project(axes, b.i64(0)))
             }
-            Op::Reshape(from) => self.e.shared_load(&Buffer { ty: ty.clone(), ..self.e.buffer(*from) }, point),
+            Op::Reshape(from) => self.e.fetch(&Buffer { ty: ty.clone(), ..self.e.buffer(*from) }, point),
             _ => {
                 let operands = op.operands();
                 let regs: Vec<_> = operands.iter().map(|&operand| self.read(operand, point)).collect();

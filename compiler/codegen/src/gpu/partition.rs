@@ -111,8 +111,8 @@ impl<'a, I: Isa> PartitionEmitter<'a, I> {
         self.b.move_to_line(inst.line.0);
         let realigned = self.realigned_access(inst);
         let mut registers = realigned.or_else(|| I::instruction(self, inst)).unwrap_or_else(|| self.instruction(inst));
-        let is_exchanged_or_loaded = inst.op.view().is_some() || matches!(inst.op, Op::Reduce { .. } | Op::Reshape(_));
-        if is_exchanged_or_loaded && inst.results.first().is_some_and(|&result| self.kernel.ty(result).is_scalar()) {
+        let is_from_other_lanes = inst.op.view().is_some() || matches!(inst.op, Op::Reduce { .. } | Op::Reshape(_));
+        if is_from_other_lanes && inst.results.first().is_some_and(|&result| self.kernel.ty(result).is_scalar()) {
             registers[0] = I::uniform(self, registers[0]);
         }
         self.bind(&inst.results, &registers);

@@ -90,6 +90,8 @@ impl Builder {
 
     /// Makes the module's one function carry a line table for that file, and no other debug information.
     pub fn record_lines(&self, path: &str, function: &str) {
+        // ptxas takes every escape that LLVM writes, except that of a quote.
+        let path = &path.replace('"', "'");
         let file = format!(r#"#llvm.di_file<{} in "">"#, quoted(path));
         let unit = format!(
             "#llvm.di_compile_unit<id = distinct[0]<>, sourceLanguage = DW_LANG_C, file = {file}, isOptimized = true, \

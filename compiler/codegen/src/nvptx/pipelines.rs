@@ -38,11 +38,11 @@ impl Block<'_, Nvidia> {
                 }
                 Op::Copy { to, engine: Engine::Async, .. } => {
                     filling.by_async = true;
-                    filling.async_operand |= !self.is_exchanged_or_loaded(|buffer| buffer == to.buffer);
+                    filling.async_operand |= !self.is_read_by_threads(|buffer| buffer == to.buffer);
                 }
                 Op::Copy { to, engine: Engine::Threads, .. } => {
                     filling.by_threads = true;
-                    filling.threads_operand |= !self.is_exchanged_or_loaded(|buffer| buffer == to.buffer);
+                    filling.threads_operand |= !self.is_read_by_threads(|buffer| buffer == to.buffer);
                 }
                 _ => {}
             }
@@ -50,7 +50,7 @@ impl Block<'_, Nvidia> {
         filling
     }
 
-    fn is_exchanged_or_loaded(&self, among: impl Fn(Buffer) -> bool) -> bool {
+    fn is_read_by_threads(&self, among: impl Fn(Buffer) -> bool) -> bool {
         let kernel = &self.scheduled.kernel;
         kernel.ops(kernel.body).any(|op| matches!(op, Op::SharedLoad(slot) if among(slot.buffer)))
     }
@@ -199,7 +199,7 @@ impl PartitionEmitter<'_, Nvidia> {
     /// Lane `i` arrives on the empty barrier of block `i` of the cluster.
     pub fn release(&self, pipeline: Pipeline) {
         let empty = self.empty_barrier(pipeline, self.advance(pipeline, Cursor::Trailing).0);
-        if self.is_exchanged_or_loaded(|buffer| self.kernel.buffers[buffer].pipeline == Some(pipeline)) {
+        if self.is_read_by_threads(|buffer| self.kernel.buffers[buffer].pipeline == Some(pipeline)) {
             self.ptx().sync_warp();
         }
         let tells = Some(self.b.compare(Predicate::Below, self.lane, self.int(self.sharers(pipeline))));

@@ -8,7 +8,7 @@
 
 use crate::context::Context;
 use crate::lower::transposes::transposed_loads;
-use crate::plan::buffers::{copy_layout, transposing_layout};
+use crate::plan::buffers::{copy_layout, transposing_layout, widening_layout};
 use crate::plan::tiling::Tiling;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
@@ -191,6 +191,9 @@ impl Layouts<'_> {
                 let (buffer, gpu) = (&kernel.buffers[*buffer], self.cx.gpu);
                 let tile = match kernel.op_of(*value) {
                     Some(Op::Transpose { .. }) => transposing_layout(buffer, gpu.lanes, self.warps),
+                    Some(&Op::Cast(loaded)) => {
+                        widening_layout(buffer, kernel.ty(loaded).elem, kernel.ty(loaded).shape.len(), gpu, self.warps)
+                    }
                     _ => copy_layout(buffer, kernel.ty(*value).shape.len(), gpu, self.warps),
                 };
                 vec![tile, scalar()]

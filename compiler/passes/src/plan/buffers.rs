@@ -26,8 +26,13 @@ pub fn buffer_for_threads(Type { elem, shape }: &Type) -> BufferData {
 ///
 /// Without a producer, the threads that a small tile leaves over repeat the others' work. A branch around it would cut the
 /// loop in two.
-pub fn copy_layout(buffer: &BufferData, rank: usize, gpu: &Gpu, mut warps: u32) -> Layout {
-    let unit = buffer.swizzle.min(COPY_BYTES);
+pub fn copy_layout(buffer: &BufferData, rank: usize, gpu: &Gpu, warps: u32) -> Layout {
+    widening_layout(buffer, buffer.elem, rank, gpu, warps)
+}
+
+/// The same for a tile that is loaded as `elem`s, and widened on its way. A thread still loads 16 bytes at a time.
+pub fn widening_layout(buffer: &BufferData, elem: Elem, rank: usize, gpu: &Gpu, mut warps: u32) -> Layout {
+    let unit = buffer.swizzle.min(COPY_BYTES * (buffer.elem.bytes() / elem.bytes()).max(1));
     let across = buffer.swizzle / unit;
     let mut down = gpu.lanes / across;
     if !gpu.specializes_warps {

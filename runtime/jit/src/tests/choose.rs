@@ -178,7 +178,7 @@ fn a_guess_that_spills_gives_way_to_the_next_unless_all_spill_or_it_was_stated()
         jit.assembler = Ok(Assembler::Driver { version: "test".into(), link: Arc::new(link) });
         jit
     };
-    let mut single = work(16);
+    let mut single = work(65536);
     single.kernels = vec![single.kernels.remove(1)];
     let jit = spilling(1);
     let guesses = model::rank(jit.hardware(), &single.kernels[0], &[], &single.shared).unwrap();

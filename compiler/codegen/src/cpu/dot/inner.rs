@@ -41,8 +41,7 @@ impl Dot<'_> {
         let zero = b.floats(1, 0.0);
         let zeros = vec![b.floats(width, 0.0); rows.len() * columns.len()];
         let sums = e.fold(self.k, width, zeros, |k, lanes, sums| {
-            let left =
-                rows.iter().map(|&row| e.pad(e.shared_load(&self.a, &Point::across(row, k, lanes)), width, zero));
+            let left = rows.iter().map(|&row| e.pad(e.fetch(&self.a, &Point::across(row, k, lanes)), width, zero));
             let (left, mut sums): (Vec<_>, _) = (left.collect(), sums.to_vec());
             for (j, &column) in columns.iter().enumerate() {
                 e.prefetch(self.b, &Point::down(k, b.add_const(column, ahead.into()), lanes), Cache::First);
@@ -58,7 +57,7 @@ impl Dot<'_> {
         for (i, (row, column)) in (0u32..).step_by(run).zip(starts) {
             let (vector, lane, point) = ((i / width) as usize, i % width, Point::across(row, column, run as u32));
             let own = b.shuffle(totals[vector], totals[(vector + 1) % totals.len()], lane..lane + point.lanes);
-            e.write(self.out, &point, b.add(e.shared_load(self.out, &point), own));
+            e.write(self.out, &point, b.add(e.fetch(self.out, &point), own));
         }
     }
 

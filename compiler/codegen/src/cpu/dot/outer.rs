@@ -57,16 +57,16 @@ impl Dot<'_> {
             (0..columns).step_by(e.width as usize).map(point)
         };
         let points: Vec<_> = rows.iter().flat_map(|&row| vectors(row, first)).collect();
-        let before = points.iter().map(|point| e.shared_load(self.out, point)).collect();
+        let before = points.iter().map(|point| e.fetch(self.out, point)).collect();
         let after = e.fold(self.k, 1, before, |k, _, sums| {
             meanwhile(k);
             let right: Vec<_> = match panel {
-                Some(panel) => vectors(k, b.i64(0)).map(|point| e.shared_load(panel, &point)).collect(),
+                Some(panel) => vectors(k, b.i64(0)).map(|point| e.fetch(panel, &point)).collect(),
                 None => vectors(k, first).map(|point| e.read_wide(self.b, &point)).collect(),
             };
             let mut sums = sums.to_vec();
             for (&row, sums) in rows.iter().zip(sums.chunks_mut(right.len())) {
-                let left = e.shared_load(&self.a, &Point::across(row, k, 1));
+                let left = e.fetch(&self.a, &Point::across(row, k, 1));
                 for (sum, &right) in sums.iter_mut().zip(&right) {
                     *sum = e.math.fma(b.splat(left, right.ty.lanes), right, *sum);
                 }
