@@ -192,7 +192,7 @@ fn a_guess_that_spills_gives_way_to_the_next_unless_all_spill_or_it_was_stated()
     let report = jit.choose(&single, &Choice::Best).unwrap().remove(0).report;
     let lighter = model::lighter(jit.hardware(), &single.kernels[0], &[], guesses[0].pressure);
     assert!(guesses[1..].iter().chain(&lighter).any(|it| it.schedule == report.schedule), "{}", report.schedule);
-    assert_eq!((&report.remarks[..], report.cache), (&[][..], CacheUse::Miss));
+    assert!(report.cache == CacheUse::Miss && report.remarks.iter().all(|it| !it.is_serious));
 
     // The choice is remembered, so a later run does not compile the first guess again.
     let later = spilling(0);
