@@ -74,7 +74,8 @@ impl Isa for Amd {
         Some(vec![])
     }
 
-    fn end_block(e: &PartitionEmitter<Self>) {
+    fn end_block(e: &PartitionEmitter<Self>, latest: &[Value]) {
+        latest.iter().for_each(|&value| drop(e.b.asm("", "v", &[value], &[])));
         let zero = || e.b.asm("s_mov_b32 $0, 0", "=s", &[], &[Type::I32])[0];
         e.b.while_loop(&[], |_| e.b.compare(Predicate::Ne, zero(), e.int(0)), |_| Vec::new());
     }

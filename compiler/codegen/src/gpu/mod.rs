@@ -41,8 +41,9 @@ pub trait Isa: Sized {
     /// Emits an instruction and returns its results' registers, or `None` to leave it to the common code.
     fn instruction(e: &PartitionEmitter<Self>, inst: &InstData) -> Option<Registers>;
 
-    /// Ends the basic block with a branch that the optimiser cannot remove, if long blocks make the back end slow.
-    fn end_block(_: &PartitionEmitter<Self>) {}
+    /// Ends the basic block with a branch that the optimiser cannot remove, if long blocks make the back end slow. The
+    /// `latest` values must be computed before it, or the optimiser would sink all their arithmetic into the next block.
+    fn end_block(_: &PartitionEmitter<Self>, _latest: &[Value]) {}
 
     /// Tells the compiler that all lanes have the same value.
     fn uniform(_: &PartitionEmitter<Self>, value: Value) -> Value {

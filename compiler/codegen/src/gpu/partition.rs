@@ -98,11 +98,15 @@ impl<'a, I: Isa> PartitionEmitter<'a, I> {
 
     /// Gives the registers of what the region yields.
     pub fn region(&self, region: Region) -> Registers {
-        for (number, insts) in self.kernel.regions[region].insts.chunks(LONGEST_BLOCK).enumerate() {
-            if number > 0 {
-                I::end_block(self);
+        for insts in self.kernel.regions[region].insts.chunks(LONGEST_BLOCK) {
+            let block = insts.iter().map(|&inst| &self.kernel.insts[inst]);
+            block.clone().for_each(|inst| self.emit(inst));
+            if insts.len() == LONGEST_BLOCK {
+                let latest = block
+                    .rev()
+                    .find(|inst| inst.op.is_elementwise() && self.kernel.ty(inst.results[0]).elem.bytes() == 4);
+                I::end_block(self, &latest.map(|inst| self.registers(inst.results[0])).unwrap_or_default());
             }
-            insts.iter().for_each(|&inst| self.emit(&self.kernel.insts[inst]));
         }
         self.all_registers(&self.kernel.regions[region].yields)
     }
