@@ -49,12 +49,16 @@ fn equal_maths_gives_an_equal_main_loop() {
         &[("bf16(acc)", "bf16(acc + out[m, n])")],
         &[("f32 = 0", "f32 = s[n]")],
         &[("f32 = 0", "f32 = out[m, n]")],
+        &[("a[m, k] @ w[n, k].T", "(w[n, k] @ a[m, k].T).T")],
+        &[("range(", "unroll(")],
         &[("{ acc +=", "{ if K > 0 { acc +="), (".T }", ".T } }")],
         &[("dyn M", "dyn M, N, K")],
         &batched,
     ] {
         assert_eq!(main_loop(&edited(edits)), plain, "{edits:?}");
     }
+    let twice = |sum: &str| main_loop(&edited(&[(".T }", sum), ("s: [N] f32", "b: [M, K] bf16")]));
+    assert_eq!(twice(".T + b[m, k] @ w[n, k].T }"), twice(".T; acc += b[m, k] @ w[n, k].T }"));
     let scaled = |product: &str| main_loop(&edited(&[("+= a[m, k] @ w[n, k].T", product)]));
     let once = scaled("+= a[m, k] @ w[n, k].T * (s[k.start] * s[n])");
     assert_eq!(scaled("+= a[m, k] @ w[n, k].T * s[k.start] * s[n]"), once);

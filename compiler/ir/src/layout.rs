@@ -99,7 +99,10 @@ impl Layout {
         };
         if let Some(last) = shape.len().checked_sub(1) {
             // A long row of odd length is padded to whole vectors.
-            let is_padded = shape[last].trailing_zeros() < 2 && shape[last] >= PADDED_ROW;
+            let vectors = shape[last].div_ceil(vector);
+            let covered = vector * vectors.next_multiple_of(vectors.next_power_of_two().min(lanes));
+            let is_padded =
+                shape[last].trailing_zeros() < 2 && shape[last] >= PADDED_ROW && 2 * covered <= 3 * shape[last];
             let most = if is_padded { vector } else { 1 << shape[last].trailing_zeros() };
             take(&mut left, last, Digit::register(vector.min(most)));
         }

@@ -1,10 +1,12 @@
 //! The order of the passes.
 
 use crate::analysis::races::refuse_races;
+use crate::canonicalize::chunk_dots::chunk_dots;
 use crate::canonicalize::fuse::fuse_products;
 use crate::canonicalize::hoist_loads::hoist_loads;
 use crate::canonicalize::legalize_dots::legalize_dots;
 use crate::canonicalize::pad_dots::pad_dots;
+use crate::canonicalize::reroll::reroll_sums;
 use crate::canonicalize::simplify::simplify;
 use crate::canonicalize::split_f32::split_f32_dots;
 use crate::context::{Context, check_cpu_knobs};
@@ -18,13 +20,14 @@ use crate::lower::overlap_launch::overlap_launch;
 use crate::lower::pipeline::{
     ahead::run_ahead, behind::run_behind, loads::load_ahead, order::order_steps, waits::place_waits,
 };
+use crate::lower::realign::{SourceAccess, confirm_realignment};
 use crate::lower::share_lookups::share_lookups;
 use crate::lower::specialize_warps::specialize_warps;
 use crate::lower::split_loop::split_loop;
 use crate::lower::stage_loads::stage_loads;
 use crate::plan::shared_memory;
 use crate::{Explanation, Gpu, Grid, KernelPlan, Planner, Quirk, Refusal, Schedule, Target};
-use tilewright_ir::{Facts, Kernel, MAX_DIM, Partition, Type};
+use tilewright_ir::{Facts, Kernel, MAX_DIM, Partition, Type, View};
 
 /// Is shown the name of each pass, with the kernel after it.
 pub type Trace<'a> = &'a mut dyn FnMut(&str, &Kernel);
@@ -53,6 +56,8 @@ pub struct Scheduled {
     pub launches_dependents_at_once: bool,
     pub shared: SharedMemory,
     pub grid: Grid,
+    /// The accesses that the plan would realign, and whose layouts do not gain by that.
+    narrow: Vec<SourceAccess>,
     pub explanation: Explanation,
 }
 
@@ -76,6 +81,9 @@ pub fn simplified(kernel: Kernel) -> Kernel {
 fn simplified_traced(mut kernel: Kernel, trace: Trace) -> Kernel {
     pass(&mut kernel, trace, "simplify", simplify);
     pass(&mut kernel, trace, "fuse", fuse_products);
+    if pass(&mut kernel, trace, "reroll", reroll_sums) {
+        pass(&mut kernel, trace, "simplify", simplify);
+    }
     kernel
 }
 
@@ -114,6 +122,9 @@ pub fn legalize(kernel: &mut Kernel, gpu: &Gpu, schedules: &[Schedule], trace: T
     for quirk in Quirk::triggered(kernel, gpu) {
         pass(kernel, trace, quirk.name(), |kernel| quirk.rewrite(kernel))?;
     }
+    if pass(kernel, trace, "chunk_dots", chunk_dots) {
+        pass(kernel, trace, "simplify", simplify);
+    }
     if !gpu.specializes_warps {
         pass(kernel, trace, "hoist_loads", hoist_loads);
     }
@@ -134,7 +145,12 @@ pub fn legalize(kernel: &mut Kernel, gpu: &Gpu, schedules: &[Schedule], trace: T
 pub fn schedule(prepared: &Prepared, gpu: &Gpu) -> Result<Scheduled, Refusal> {
     let gpu = &*gpu.under(&prepared.schedule);
     let planner = Planner::new(&prepared.kernel, gpu);
-    let (plan, scheduled) = settle(&planner, prepared, gpu, false)?;
+    let (mut plan, scheduled) = settle(&planner, prepared, gpu, false)?;
+    for access in &mut plan.accesses {
+        let data = &prepared.kernel.insts[access.inst];
+        let is_narrow = |view: &View| scheduled.narrow.contains(&(data.line, view.tensor, data.op.writes_tensor()));
+        access.mode.is_realigned &= !data.op.view().is_some_and(is_narrow);
+    }
     let mut explanation = planner.explain(&plan);
     explanation.remarks.extend(scheduled.shared.remark.clone());
     Ok(Scheduled { explanation, ..scheduled })
@@ -189,6 +205,9 @@ fn lower(mut kernel: Kernel, gpu: &Gpu, plan: &KernelPlan, trace: Trace) -> Resu
     pass(k, trace, "overlap_launch", |k| overlap_launch(k, cx, &partitions));
     pass(k, trace, "assign_layouts", |k| partitions.iter().for_each(|partition| assign_layouts(k, cx, partition)));
     partitions.iter().try_for_each(|partition| check_tiles(k, cx, partition))?;
+    let narrow = pass(k, trace, "confirm_realignment", |k| {
+        partitions.iter().flat_map(|partition| confirm_realignment(k, cx, partition)).collect()
+    });
     let shared = pass(k, trace, "allocate_shared", |k| allocate_shared(k, cx, plan, &partitions));
 
     // A producer carries on into the next tile, so its block stays. Other blocks are cheap, and balance the load.
@@ -208,6 +227,7 @@ fn lower(mut kernel: Kernel, gpu: &Gpu, plan: &KernelPlan, trace: Trace) -> Resu
         least_resident,
         launches_dependents_at_once: plan.schedule.early == 1,
         shared,
+        narrow,
         explanation: Explanation::default(),
     })
 }

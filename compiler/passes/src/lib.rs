@@ -34,6 +34,7 @@ pub use target::{Card, Cpu, Fragments, Gpu, Machine, Mma, Numbers, Target, Vendo
 pub mod geometry {
     pub use crate::analysis::alignment::is_near;
     pub use crate::lower::allocate::{exchange_pitch, reshapes_in_place, sent_bytes, warps_along};
+    pub use crate::lower::realign::realigned_unit;
     pub use crate::plan::buffers::copy_layout;
     pub use crate::plan::shared_memory::{BARRIER_BYTES, MAILBOX_SLOTS};
     pub use crate::plan::tiling::Tiling;

@@ -22,7 +22,7 @@ const LEADERS: usize = 10;
 const FINALISTS: usize = 4;
 /// A smaller gain is noise.
 pub const LEAST_GAIN: f64 = 1.01;
-/// The time reserved for the shortest final, as a multiple of one heat's duration.
+/// The time reserved for the shortest final, as a multiple of one heat's duration. Few contenders need less.
 const FINAL_HEATS: u32 = 8;
 /// The most failures that a row lists, and the most characters of each reason.
 const MOST_DROPPED: usize = 8;
@@ -240,7 +240,8 @@ impl<'a> Contest<'a> {
 
     /// When the search must end, to leave time for the final.
     pub fn until(&self) -> Option<Instant> {
-        self.session.until.map(|until| until.checked_sub(self.session.pace * FINAL_HEATS).unwrap_or_else(Instant::now))
+        let reserve = self.session.pace * FINAL_HEATS.min(2 + 2 * self.contenders.len() as u32);
+        self.session.until.map(|until| until.checked_sub(reserve).unwrap_or_else(Instant::now))
     }
 
     pub fn check_time(&self) -> Result<(), Setback> {

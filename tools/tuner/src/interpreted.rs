@@ -5,6 +5,7 @@
 
 use crate::check::Check;
 use crate::compare::{check_updated, compare, elements, row_bytes, tolerance};
+use rayon::prelude::*;
 use std::collections::BTreeMap;
 use tilewright_ir::BinaryOp::{Add, Div, Max, Min, Mul, Rem, Sub};
 use tilewright_ir::{Builder, Bytes, Elem, Kernel, Op as Inst, Scalar, Trial, Type, interpret};
@@ -100,14 +101,14 @@ impl Interpreted {
     pub fn finite_share(&self) -> f64 {
         let share = |(name, tensor): (&String, &HostTensor)| {
             let before = self.initial.get(name).map_or(&[][..], |it| &it.bytes);
-            let mut before = before.chunks(row_bytes(tensor));
-            let rows = tensor.bytes.chunks(row_bytes(tensor)).map(|row| (row, before.next().unwrap_or_default()));
-            let written = rows.filter(|(row, before)| row != before).flat_map(|(row, before)| {
-                let mut before = elements(tensor.elem, before);
-                elements(tensor.elem, row).filter(move |&element| before.next() != Some(element))
-            });
-            let (finite, all) =
-                written.fold((0, 0), |(finite, all), it| (finite + u64::from(it.to_f32().is_finite()), all + 1u64));
+            let count = |(number, row): (usize, &[u8])| {
+                let before = before.get(number * row.len()..(number + 1) * row.len()).unwrap_or_default();
+                let (row, mut before) = (if row == before { &[] } else { row }, elements(tensor.elem, before));
+                let written = elements(tensor.elem, row).filter(|&element| before.next() != Some(element));
+                written.fold((0, 0), |(finite, all), it| (finite + u64::from(it.to_f32().is_finite()), all + 1u64))
+            };
+            let rows = tensor.bytes.par_chunks(row_bytes(tensor)).enumerate();
+            let (finite, all) = rows.map(count).reduce(|| (0, 0), |a, b| (a.0 + b.0, a.1 + b.1));
             if all == 0 { 1.0 } else { finite as f64 / all as f64 }
         };
         self.outputs.iter().map(share).fold(1.0, f64::min)

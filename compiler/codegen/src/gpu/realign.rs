@@ -9,12 +9,7 @@ use super::partition::{PartitionEmitter, Registers};
 use super::{Isa, Piece};
 use crate::mlir::{Guard, Predicate, Type, Value};
 use tilewright_ir::{self as ir, Digit, Index, InstData, Layout, Op, Owner, View};
-use tilewright_passes::COPY_BYTES;
-
-/// Realigning pays only if a unit has at least this many bytes, and replaces at least `LEAST_GAIN` narrow accesses.
-/// Otherwise those coalesce well enough.
-const LEAST_UNIT_BYTES: u32 = 8;
-const LEAST_GAIN: u32 = 4;
+use tilewright_passes::geometry::realigned_unit;
 
 /// A view's last axis, and how this thread holds it.
 pub struct Row {
@@ -32,12 +27,11 @@ pub struct Row {
 }
 
 impl<I: Isa> PartitionEmitter<'_, I> {
-    /// Emits a load or a store, if it is to be realigned and its layout allows that.
+    /// Emits a load or a store, if it is to be realigned.
     pub(super) fn realigned_access(&self, inst: &InstData) -> Option<Registers> {
         match inst.op {
             Op::Load(ref view) if view.mode.is_realigned => {
-                let saves_loads = |row: &Row| row.run > 2 * view.mode.width * (row.run / row.unit + 1);
-                let row = self.row(view, &self.layout(inst.results[0]), None).filter(saves_loads)?;
+                let row = self.row(view, &self.layout(inst.results[0]), None)?;
                 Some(self.realigned_runs(&row).flatten().collect())
             }
             Op::Store(ref view, value) if view.mode.is_realigned => self.realigned_store(view, value).map(|()| vec![]),
@@ -45,17 +39,14 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         }
     }
 
-    /// `None` if the view is not to be realigned, or this layout would gain nothing by it.
+    /// `None` if the view is not to be realigned.
     pub fn row(&self, view: &View, layout: &Layout, guard: Guard) -> Option<Row> {
         let (b, tensor, last) = (self.b, &self.kernel.tensors[view.tensor], layout.rank().checked_sub(1)?);
         let (index @ &Index::Span { start, end, .. }, &dim) = view.index.last().zip(tensor.dims.last())? else {
             return None;
         };
         let (run, element_bytes) = (layout.run(last), tensor.elem.bytes());
-        let unit = 1 << (run | (COPY_BYTES / element_bytes)).trailing_zeros();
-        if !view.mode.is_realigned || unit * element_bytes < LEAST_UNIT_BYTES || unit < LEAST_GAIN * view.mode.width {
-            return None;
-        }
+        let unit = view.mode.is_realigned.then(|| realigned_unit(layout, element_bytes))?;
         let inside = self.inside(layout, &self.kernel.view_type(view).shape[..last], guard);
         let coordinates = self.coordinates(layout, last);
         let runs = self.unbounded_runs(view, layout, run).into_iter().map(|piece| {

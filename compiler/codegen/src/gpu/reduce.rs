@@ -109,11 +109,17 @@ impl<I: Isa> PartitionEmitter<'_, I> {
                 Owner::Warp { stride } => {
                     let (warp_bytes, own) = (4 * self.gpu.lanes, self.weigh([(digit, 1)]));
                     let place = b.add(b.mul_const(self.warp, warp_bytes.into()), b.mul_const(self.lane, 4));
-                    let offsets: Vec<u32> =
-                        (0..totals.len() as u32).map(|i| i * self.partition.warps * warp_bytes).collect();
-                    self.publish(&totals, place, &offsets, None);
+                    // The totals take several rounds if scratch memory is short.
+                    let (room, each) =
+                        (self.scheduled.shared.scratch[self.number].len(), self.partition.warps * warp_bytes);
+                    let offsets: Vec<u32> = (0..room as u32 / each).map(|i| i * each).collect();
                     let first = b.sub(place, b.mul_const(own, (stride * warp_bytes).into()));
-                    for ((sums, total), offset) in sums.chunks_mut(run).zip(&mut totals).zip(offsets) {
+                    let own_totals = totals.clone();
+                    for (number, (sums, total)) in sums.chunks_mut(run).zip(&mut totals).enumerate() {
+                        if number.is_multiple_of(offsets.len()) {
+                            self.publish(&own_totals[number..], place, &offsets, None);
+                        }
+                        let offset = offsets[number % offsets.len()];
                         let mut before = zero;
                         *total = zero;
                         for warp in 0..digit.size {

@@ -33,6 +33,8 @@ const SECTOR: f64 = 32.0;
 /// The time of a thread's load from the L2 while memory is busy, and the bytes that a producer's threads wait for at once.
 const CACHE_LATENCY: f64 = 900.0;
 const WAITED_BYTES: f64 = 16384.0;
+/// The share by which latency grows when memory is busy all the time.
+const QUEUEING: f64 = 0.4;
 /// The start of a cluster, whose blocks wait for each other, and what it takes them to add up a tile.
 const CLUSTER_START: f64 = 350.0;
 const CLUSTER_SUM: f64 = 300.0;
@@ -184,16 +186,15 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     let boxes: f64 = planned.streamed().map(|(load, _)| (load.row_bytes / 128.0).ceil()).sum();
     let by_threads: f64 =
         planned.streamed().filter(|(_, staged)| staged.engine == Engine::Threads).map(|(load, _)| load.bytes).sum();
-    let step =
-        (LATENCY / ahead).max((by_threads / WAITED_BYTES).ceil() * CACHE_LATENCY).max(PRODUCER_STEP + boxes * BOX);
+    let producing = ((by_threads / WAITED_BYTES).ceil() * CACHE_LATENCY).max(PRODUCER_STEP + boxes * BOX);
+    let waiting = |latency: f64| share * profile.steps * (latency / ahead).max(producing);
     let rate = |load: &Access| if load.is_gather { GATHER_RATE } else { HOPPER.processor };
     // A row shorter than a cache line costs TMA as much as a whole one, and so does one out of bounds.
     let lines = |load: &Access| match is_streamed_by_tma(planned, load) {
         true => load.bytes * load.runs * (128.0 / load.row_bytes).max(1.0),
         false => load.moved(),
     };
-    let (waiting, loading) =
-        (share * profile.steps * step, share * profile.loads().map(|load| lines(load) / rate(load)).sum::<f64>());
+    let loading = share * profile.loads().map(|load| lines(load) / rate(load)).sum::<f64>();
 
     let sharers = |access: &Access| split / (1.0 - multicast_share(planned, access) * (1.0 - 1.0 / cluster));
     let from_l2: f64 = profile.accesses.iter().map(|access| access.moved() / sharers(access)).sum();
@@ -202,12 +203,15 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     let tiles = profile.tiles() / along * (along / cluster).ceil() * cluster * split;
     let from_memory = memory_bytes(profile, processors * resident / split, schedule.band, chip.l2_bytes) / tiles;
     let from_memory = if schedule.stream == 1 { from_memory * STREAMED } else { from_memory };
-    let alone = overlapped(&[matrix, work, one_group]) + epilogue;
+    // A single stage cannot be filled while it is read.
+    let refilling = if schedule.stages == 1 { share * profile.steps * LATENCY + loading } else { 0.0 };
+    let alone = overlapped(&[matrix, work, one_group]) + refilling + epilogue;
     let waves = in_waves(tiles, processors * resident, |wave| {
         let together = (wave / processors).ceil();
         let arithmetic = overlapped(&[together * matrix, together * (work + epilogue)]).max(alone);
         let shared = [wave * from_l2 / HOPPER.l2, wave * from_memory / HOPPER.memory];
-        overlapped(&[arithmetic, together * loading, waiting, shared[0], shared[1]])
+        let latency = LATENCY * (1.0 + QUEUEING * (shared[1] / arithmetic).min(1.0));
+        overlapped(&[arithmetic, together * loading, waiting(latency), shared[0], shared[1]])
     });
     // Nothing hides the first step's loads, or the last tile's stores.
     let ends =

@@ -4,6 +4,8 @@
 //! c + dot(a, b, 0)            =>  dot(a, b, c)
 //! c - dot(a, b, 0)            =>  0 - dot(a, b, 0 - c)        and a loop carries `0 - c` in the place of `c`
 //! c ± dot(a, b, 0) * s * t    =>  fma(dot(a, b, 0), ±(s * t), c)
+//! c + dot(a, b, dot(p, q, 0)) =>  dot(a, b, dot(p, q, c))
+//! c + dot(a, b, 0).T          =>  dot(b.T, a.T, c)
 //! c ± a * b                   =>  fma(±a, b, c)
 //! ```
 //!
@@ -23,7 +25,9 @@ const LONGEST_CHAIN: usize = 8;
 /// `±dot * scales[0] * scales[1] ...`, where the dot starts from zero.
 struct Term {
     dot: Value,
-    operands: [Value; 2],
+    /// Of each dot that it adds up, in order.
+    operands: Vec<[Value; 2]>,
+    is_transposed: bool,
     scales: Vec<Value>,
     is_negative: bool,
 }
@@ -45,8 +49,8 @@ pub fn fuse_products(kernel: &mut Kernel) {
                     term(y, op == Sub).map(|it| (it, x)).or_else(|| Some((term(x, false).filter(|_| op == Add)?, y)));
                 let source = |value: Value| b.kernel.op_of(value).filter(|_| fusable.contains(&value)).cloned();
                 b.kernel.insts[inst].op = match (op, sum, source(x), source(y)) {
-                    (_, Some((term, acc)), ..) if term.is_negative || term.scales.len() != 1 => {
-                        is_rearranged |= term.is_negative || term.scales.len() > 1;
+                    (_, Some((term, acc)), ..) if term.is_negative || term.is_transposed || term.scales.len() != 1 => {
+                        is_rearranged |= term.is_negative || term.is_transposed || term.scales.len() > 1;
                         if let Def::Result(dot, _) = b.kernel.def(term.dot) {
                             b.line = b.kernel.insts[dot].line;
                             b.kernel.insts[inst].line = b.line;
@@ -75,7 +79,16 @@ impl Term {
         let inner = |value| Term::of(kernel, fusable, value, depth.checked_sub(1)?);
         match *kernel.op_of(value).filter(|_| fusable.contains(&value))? {
             Op::Dot { a, b, acc } if is_zero(kernel, acc) => {
-                Some(Term { dot: value, operands: [a, b], scales: Vec::new(), is_negative: false })
+                let (operands, scales) = (vec![[a, b]], Vec::new());
+                Some(Term { dot: value, operands, is_transposed: false, scales, is_negative: false })
+            }
+            Op::Dot { a, b, acc } => {
+                let first = inner(acc).filter(|it| it.scales.is_empty() && !it.is_negative && !it.is_transposed)?;
+                Some(Term { dot: value, operands: [first.operands, vec![[a, b]]].concat(), ..first })
+            }
+            Op::Transpose { value, .. } => {
+                let term = inner(value).filter(|term| term.scales.is_empty())?;
+                Some(Term { is_transposed: !term.is_transposed, ..term })
             }
             Op::Unary(UnaryOp::Neg, value) => Some(inner(value)?.signed(true)),
             Op::Binary(Mul, p, q) => {
@@ -92,18 +105,34 @@ impl Term {
     }
 
     fn added_to(self, b: &mut Builder, acc: Value) -> Op {
-        let dot = |acc| Op::Dot { a: self.operands[0], b: self.operands[1], acc };
+        let ty = b.ty(acc);
+        let dot = |b: &mut Builder, start: Value| {
+            let mut last = None;
+            for &[left, right] in &self.operands {
+                let acc = last.map_or(start, |op| b.value(op, ty.clone()));
+                let [a, b] =
+                    if self.is_transposed { [right, left].map(|it| b.transpose(it, &[1, 0])) } else { [left, right] };
+                last = Some(Op::Dot { a, b, acc });
+            }
+            last.expect("a term has a dot")
+        };
         let mut scales = self.scales.clone();
         if let (Some(first), true) = (scales.first_mut(), self.is_negative) {
             *first = b.unary(UnaryOp::Neg, *first);
         }
         match scales.into_iter().reduce(|product, scale| b.binary(Mul, product, scale)) {
+            Some(scale) if self.is_transposed => {
+                let zero = b.splat(0f32, &ty.shape);
+                let product = dot(b, zero);
+                Op::Fma(b.value(product, ty), scale, acc)
+            }
             Some(scale) => Op::Fma(self.dot, scale, acc),
             None if self.is_negative => {
-                let (start, ty) = (negated(b, acc), b.ty(acc));
-                Op::Binary(Sub, b.splat(0f32, &ty.shape), b.value(dot(start), ty))
+                let start = negated(b, acc);
+                let sum = dot(b, start);
+                Op::Binary(Sub, b.splat(0f32, &ty.shape), b.value(sum, ty))
             }
-            None => dot(acc),
+            None => dot(b, acc),
         }
     }
 }

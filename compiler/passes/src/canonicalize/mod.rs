@@ -1,9 +1,11 @@
 //! Rewrites at the tile level, which give equal maths one form, and each dot one that the target takes.
 
+pub mod chunk_dots;
 pub mod dead_code;
 pub mod fuse;
 pub mod hoist_loads;
 pub mod legalize_dots;
 pub mod pad_dots;
+pub mod reroll;
 pub mod simplify;
 pub mod split_f32;

@@ -18,7 +18,7 @@ use tilewright_ir::{Builder, CompareOp, Elem, Index, Kernel, Op, Scalar, Type, V
 const MOST_TILES: usize = 64;
 
 /// A tile, an axis of it, and that axis's new length.
-type Wider = (Value, usize, u32);
+pub(super) type Wider = (Value, usize, u32);
 
 /// Pads each dot for which `fits` accepts the new type of its first operand and the shape of its result. Says whether
 /// there was one.
@@ -58,7 +58,7 @@ pub fn pad_dots(kernel: &mut Kernel, fits: &dyn Fn(&Type, &[u32]) -> bool) -> bo
 }
 
 /// The place among a view's indices of the span that gives a tile's axis.
-fn span_of(kernel: &Kernel, view: &View, axis: usize) -> Option<usize> {
+pub(super) fn span_of(kernel: &Kernel, view: &View, axis: usize) -> Option<usize> {
     let rank = |index: &Index| match *index {
         Index::At(_) => 0,
         Index::Span { .. } => 1,
@@ -69,7 +69,7 @@ fn span_of(kernel: &Kernel, view: &View, axis: usize) -> Option<usize> {
 }
 
 /// The operands that must be wider for a tile to be, or `None` if it cannot.
-fn sources(kernel: &Kernel, (value, axis, len): Wider) -> Option<Vec<Wider>> {
+pub(super) fn sources(kernel: &Kernel, (value, axis, len): Wider) -> Option<Vec<Wider>> {
     match kernel.op_of(value)? {
         Op::Iota => Some(Vec::new()),
         Op::Load(view) => span_of(kernel, view, axis).map(|_| Vec::new()),
@@ -82,7 +82,7 @@ fn sources(kernel: &Kernel, (value, axis, len): Wider) -> Option<Vec<Wider>> {
     }
 }
 
-fn collect(kernel: &Kernel, wider: Wider, found: &mut BTreeSet<Wider>) -> Option<()> {
+pub(super) fn collect(kernel: &Kernel, wider: Wider, found: &mut BTreeSet<Wider>) -> Option<()> {
     if !found.insert(wider) {
         return Some(());
     }

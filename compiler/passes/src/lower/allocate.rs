@@ -71,7 +71,7 @@ fn lay_out(kernel: &mut Kernel, cx: Context, plan: &KernelPlan, partitions: &[Pa
             insts.clone().map(|it| (exchanged_bytes(kernel, &uses, it), it.line.0)).max().unwrap_or_default();
         let room = exchanged.saturating_sub(cut).max(exchanged / MOST_ROUNDS).max(LEAST_ROUND_BYTES) / 128 * 128;
         let room = if cut > 0 && partition.first_warp == 0 { room.min(exchanged) } else { exchanged };
-        let bytes = insts.map(|inst| combined_bytes(kernel, cx, partition, inst)).fold(room, u32::max);
+        let bytes = insts.map(|inst| combined_bytes(kernel, cx, partition, inst, cut > 0)).fold(room, u32::max);
         if bytes < exchanged {
             let reason = format!(
                 "a tile changes layout through shared memory in {} rounds, for lack of room. Use smaller tiles",
@@ -135,15 +135,17 @@ fn exchanged_bytes(kernel: &Kernel, uses: &Uses, inst: &InstData) -> u32 {
 }
 
 /// The bytes of the partial results that the warps of a reduction or a scan give each other.
-fn combined_bytes(kernel: &Kernel, cx: Context, partition: &Partition, inst: &InstData) -> u32 {
+fn combined_bytes(kernel: &Kernel, cx: Context, partition: &Partition, inst: &InstData, is_short: bool) -> u32 {
     let layout = |value: Value| kernel.layout(value).expect("tiles have their layouts");
     match inst.op {
         Op::Reduce { value, axis, .. } if warps_along(layout(value), axis) > 1 => {
             let kept = layout(value).without(axis);
             4 * warps_along(layout(value), axis) * (0..kept.rank()).map(|axis| kept.extent(axis)).product::<u32>()
         }
+        // One total of each thread, and as many more at once as there is room for.
         Op::Scan { value, axis } if warps_along(layout(value), axis) > 1 => {
-            4 * layout(value).registers() / layout(value).run(axis) * partition.warps * cx.gpu.lanes
+            let totals = layout(value).registers() / layout(value).run(axis);
+            4 * partition.warps * cx.gpu.lanes * if is_short { 1 } else { totals }
         }
         _ => 0,
     }

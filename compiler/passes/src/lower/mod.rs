@@ -7,6 +7,7 @@ pub mod lower_tiles;
 pub mod order_accesses;
 pub mod overlap_launch;
 pub mod pipeline;
+pub mod realign;
 pub mod share_lookups;
 pub mod specialize_warps;
 pub mod split_loop;

@@ -7,7 +7,7 @@ use crate::context::Context;
 use crate::{Numbers, Refusal};
 
 /// The most products that one thread takes on in a dot without matrix instructions.
-const MAX_PRODUCTS: u64 = 128;
+const MAX_PRODUCTS: u64 = 512;
 
 pub fn select_instructions(outline: &Outline, cx: Context) -> Result<Vec<DotPlan>, Refusal> {
     let select = |site: &DotSite| {

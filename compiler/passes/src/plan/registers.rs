@@ -20,6 +20,8 @@ const AMPLE: u32 = 96;
 const LEAST_SPARE: u32 = 16;
 /// What issuing TMA copies takes.
 const LEAST_PRODUCER: u32 = 40;
+/// What a producer needs to have several realigned loads in flight.
+const REALIGNING: u32 = 128;
 /// The assembler does not reach the hardware's limit beside `wgmma` without spilling.
 const MOST_BESIDE_ASYNC: u32 = 232;
 /// The fields that decide how many accumulators a thread has, and its registers.
@@ -65,7 +67,10 @@ pub fn budget(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> Result<(
     let loads_ahead = plan.loops.iter().any(|it| matches!(it.overlap, Overlap::LoadsAhead(_)));
     let ahead = outline.streams.iter().filter(|_| loads_ahead).map(|site| site.bytes / 4).max().unwrap_or(0);
     let live = u32::try_from((outline.peak.words + ahead).div_ceil((warps * gpu.lanes).into())).unwrap_or(u32::MAX / 2);
-    plan.registers = Budget { needed: multiplying.max(live + BASE), limit };
+    // A producer can only give registers away, so what it lacks spills.
+    let lacking = if plan.producer_warps > 0 { producer_registers(plan, cx).saturating_sub(even) } else { 0 };
+    let needed = multiplying.max(live + BASE);
+    plan.registers = Budget { needed: if lacking > 0 { needed.max(limit) + lacking } else { needed }, limit };
     Ok(())
 }
 
@@ -168,6 +173,7 @@ fn producer_registers(plan: &KernelPlan, cx: Context) -> u32 {
         plan.accesses.iter().filter_map(|it| it.staged()).filter(|it| !matches!(it.engine, Engine::Tma { .. }));
     let rows =
         by_threads.map(|staged| copy_layout(&plan.buffers[staged.buffer], 1, cx.gpu, plan.producer_warps).registers());
-    let shifting = if plan.accesses.iter().any(|it| it.mode.is_realigned && it.staged().is_some()) { 32 } else { 0 };
+    let shifting =
+        if plan.accesses.iter().any(|it| it.mode.is_realigned && it.staged().is_some()) { REALIGNING } else { 0 };
     (32 + 3 * rows.max().unwrap_or(0) + shifting).next_multiple_of(8).max(LEAST_PRODUCER)
 }

@@ -10,6 +10,10 @@ const INSTRUCTION_REGISTERS: u32 = 32;
 /// With a shorter K and at most so many products, plain multiply-adds are as fast as padded matrix instructions.
 pub const LEAST_PADDED_DEPTH: u32 = 8;
 const FEW_PRODUCTS: u64 = 1 << 14;
+/// The most elements of an operand in a thread. Where two lanes hold the same ones, that is the limit of any tile.
+const MOST_HELD: u64 = 512;
+/// The longest K that is not cut into parts. It leaves attention's widest heads alone.
+pub const LONGEST_WHOLE_DEPTH: u32 = 640;
 
 /// A plan with the instruction that it names.
 #[derive(Clone, Debug)]
@@ -33,6 +37,8 @@ pub enum Misfit {
     Type(Numbers),
     #[error("the matrix instruction needs {what} in multiples of {step}, not {size}")]
     Size { what: &'static str, step: u32, size: u32 },
+    #[error("a warp cannot hold its part of an operand with a K of {0}")]
+    Depth(u32),
 }
 
 impl Context<'_> {
@@ -62,6 +68,11 @@ impl Context<'_> {
         shape[0] = shape[0].next_multiple_of(mma.rows * down);
         shape[1] = padded(shape[1], mma.column_step * groups[1]);
         needs(names[1], shape[1], mma.column_step * groups[1])?;
+        // Each warp holds all of K, so a long one that could not be cut into parts is better off without padding.
+        let held = u64::from((shape[0] / groups[0]).max(shape[1] / groups[1])) * u64::from(depth);
+        if !mma.is_async() && depth > LONGEST_WHOLE_DEPTH && held > MOST_HELD * u64::from(self.gpu.lanes) {
+            return Err(Misfit::Depth(depth));
+        }
         // The assembler wants one instruction to fit the registers that a thread starts with, whatever it gains later.
         let room = self.starting_registers(warps + GROUP_WARPS).saturating_sub(INSTRUCTION_REGISTERS);
         let (own, widest) = (shape[1] / groups[1], (room * mma.warps * self.gpu.lanes / mma.rows).min(mma.max_columns));

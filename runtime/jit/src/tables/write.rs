@@ -15,9 +15,15 @@ impl Table {
     /// its text, and a replaced row keeps its comments. A replaced row's handwritten schedules and commented lines
     /// become comments too.
     pub(super) fn to_toml_over(&self, old: &Table, old_text: &str) -> String {
-        let mut document = old_text.trim_start_matches(BOM).parse().unwrap_or_else(|_| self.head());
+        let old_text = old_text.trim_start_matches(BOM);
+        let mut document = old_text.parse().unwrap_or_else(|_| self.head());
         let texts = document.remove("row").and_then(|rows| rows.into_array_of_tables().ok()).unwrap_or_default();
-        self.with_rows(document, old.rows.iter().zip(texts))
+        let mut text = self.with_rows(document, old.rows.iter().zip(texts));
+        // Rows that were written as one array become tables, which have no place for the comments between them.
+        let lost: String =
+            old_text.lines().filter(|it| it.contains('#') && !text.contains(it.trim())).map(as_comment).collect();
+        text += &lost;
+        text
     }
 
     fn head(&self) -> DocumentMut {
@@ -63,12 +69,12 @@ impl VisitMut for InOrder {
 fn remarks((row, text): (&Row, toml_edit::Table)) -> String {
     let mut document = DocumentMut::new();
     document["row"] = Item::ArrayOfTables(ArrayOfTables::from_iter([text]));
-    let remark = |line: &str| match line.trim_start() {
-        own if own.starts_with('#') => Some(format!("{line}\n")),
-        own if own.contains('#') || row.us.is_none() && own.starts_with("schedule") => Some(format!("# was: {line}\n")),
-        _ => None,
-    };
-    document.to_string().lines().filter_map(remark).collect()
+    let is_kept = |line: &&str| line.contains('#') || row.compiler.is_none() && !line.trim().is_empty();
+    document.to_string().lines().filter(is_kept).map(as_comment).collect()
+}
+
+fn as_comment(line: &str) -> String {
+    if line.trim_start().starts_with('#') { format!("{line}\n") } else { format!("# was: {line}\n") }
 }
 
 impl Row {

@@ -80,8 +80,15 @@ fn a_write_keeps_what_was_written_by_hand() {
 
     let head = &VERSION_1[..VERSION_1.find("[[row]]").unwrap()];
     let inline = |tokens| format!("{{ op = 'gemm', shape = {{}}, tokens = {tokens}, schedule = {{}} }}");
-    fs::write(&path, format!("{head}row = [{}, {}]", inline(1), inline(2))).unwrap();
+    fs::write(&path, format!("{head}# Above.\nrow = [\n# Inside.\n{}, {}]", inline(1), inline(2))).unwrap();
     assert_eq!(Table::read(&table.merge_into(folder.path()).unwrap()).unwrap().rows.len(), 3);
+    assert!(["# Above.", "# Inside."].iter().all(|comment| fs::read_to_string(&path).unwrap().contains(comment)));
+
+    let (start, schedule) = (VERSION_1.find("[[row]]").unwrap(), VERSION_1.find("schedule.").unwrap());
+    let by_hand = format!("{head}{}us = 9.0\n[row.schedule.gemm]\nBM = 24\n", &VERSION_1[start..schedule]);
+    fs::write(&path, by_hand).unwrap();
+    assert_eq!(Table::read(&table.merge_into(folder.path()).unwrap()).unwrap(), table);
+    assert!(fs::read_to_string(&path).unwrap().contains("# was: BM = 24"));
 }
 
 #[test]

@@ -155,8 +155,10 @@ impl OpenRow {
     fn check_ragged(&mut self, jit: &Jit, ready: &Ready, stock: &mut Stock) -> Result<(), Setback> {
         // A file's reference may cover only a sample, so run the witness first to define the rest.
         let is_first = !std::mem::replace(&mut self.has_ragged_witness, true) && self.op.source().is_some();
+        let schedules = |ready: &Ready| ready.reports().into_iter().map(|report| report.schedule).collect::<Vec<_>>();
+        let witness = self.witness.as_ref().filter(|witness| is_first && schedules(witness) != schedules(ready));
         for (op, workload) in &mut self.ragged {
-            if let Some(witness) = self.witness.as_ref().filter(|_| is_first) {
+            if let Some(witness) = witness {
                 workload.check(&like(jit, op, witness)?, stock).map(drop).map_err(fault)?;
             }
             let verdict = workload.check(&like(jit, op, ready)?, stock).map_err(fault)?;
