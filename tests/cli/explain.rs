@@ -27,7 +27,7 @@ fn explain_gives_the_plan_and_each_downgrade_with_its_line() {
         }
         let remark = &ran.json()["kernels"][0]["remarks"][0];
         assert!(
-            remark["line"] == 5 && remark["reason"].as_str().unwrap().contains("`odd` is shifted into place"),
+            remark["line"] == 5 && remark["reason"].as_str().unwrap().contains("`odd` is accessed 4 bytes"),
             "{remark}"
         );
     }

@@ -75,7 +75,7 @@ impl Isa for Amd {
     }
 
     fn end_block(e: &PartitionEmitter<Self>, latest: &[Value]) {
-        latest.iter().for_each(|&value| drop(e.b.asm("", "v", &[value], &[])));
+        e.compute_here(latest);
         let zero = || e.b.asm("s_mov_b32 $0, 0", "=s", &[], &[Type::I32])[0];
         e.b.while_loop(&[], |_| e.b.compare(Predicate::Ne, zero(), e.int(0)), |_| Vec::new());
     }
@@ -167,9 +167,21 @@ impl Isa for Amd {
     fn multiply(e: &PartitionEmitter<Self>, numbers: Numbers, operands: [&Fragment; 2], sums: &[Value]) -> Registers {
         e.matrix_instruction(numbers, operands, sums)
     }
+
+    /// LLVM 22 sinks RDNA3's WMMA into a branch that only some lanes take, where the others give it no operands.
+    fn keep_converged(e: &PartitionEmitter<Self>, sums: &[Value]) {
+        if e.isa.generation == Generation::Rdna3 {
+            e.compute_here(sums);
+        }
+    }
 }
 
 impl Block<'_, Amd> {
+    /// Gives each value a use that emits nothing, so that its computation is not moved past this place.
+    fn compute_here(&self, values: &[Value]) {
+        values.iter().for_each(|&value| drop(self.b.asm("", "v", &[value], &[])));
+    }
+
     /// Calls an intrinsic, named without `llvm.amdgcn.`, that has one result.
     pub fn call(&self, name: &str, operands: &[Value], result: Type) -> Value {
         self.b.intrinsic(&format!("llvm.amdgcn.{name}"), operands, &[result])[0]

@@ -181,7 +181,9 @@ impl<I: Isa> PartitionEmitter<'_, I> {
                     places([*i, j]).zip(after).for_each(|(place, sum)| products[place] = sum);
                 }
             }
-            for place in strip.flat_map(|i| (0..across.tiles).map(move |j| [i, j])).flat_map(places) {
+            let own = strip.flat_map(|i| (0..across.tiles).map(move |j| [i, j])).flat_map(places);
+            I::keep_converged(self, &own.clone().map(|place| products[place]).collect::<Registers>());
+            for place in own {
                 let scaled = |scales: &Registers| self.math.fma(products[place], scales[place], sums[place]);
                 sums[place] = scales.as_ref().map_or(products[place], scaled);
             }

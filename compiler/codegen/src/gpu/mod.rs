@@ -92,6 +92,9 @@ pub trait Isa: Sized {
 
     /// One matrix instruction of one warp, on the operands along its rows and its columns.
     fn multiply(e: &PartitionEmitter<Self>, numbers: Numbers, operands: [&Fragment; 2], sums: &[Value]) -> Registers;
+
+    /// Keeps the matrix instructions that gave these sums out of later branches, if the back end would not see to that.
+    fn keep_converged(_: &PartitionEmitter<Self>, _sums: &[Value]) {}
 }
 
 /// The values that all threads of a block share, and this thread's warp and lane.

@@ -18,7 +18,7 @@ fn each_impossible_schedule_names_its_cause() {
         (GEMM, "BM=256,BN=256,BK=64,warps=8", "too large for the target"),
         (GEMM, "BM=100,BN=128,BK=64", "rows in multiples of 64, not 100"),
         (GEMM, "BM=128,BN=100,BK=64,swap=1", "columns in multiples of 64, not 100"),
-        (GEMM, "BM=128,BN=128,BK=4", "a depth in multiples of 16"),
+        (GEMM, "BM=256,BN=128,BK=4", "a depth in multiples of 16"),
         (GEMM, "BM=64,BN=64,BK=64,warps=6", "`warps` in multiples of 4"),
         (GEMM, "BM=64,BN=64,BK=64,warps=32", "28 is the most"),
         (GEMM, "BM=64,BN=64,BK=64,stages=0", "`stages` is 0"),

@@ -97,6 +97,7 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("wide_transposes", "m=104"),
     program!("large_exchange", ""),
     program!("large_scan", ""),
+    program!("dot_guarded_use", ""),
     program!("dot_long", ""),
     program!("dot_unrolled", ""),
     program!("streams", "m=9"),

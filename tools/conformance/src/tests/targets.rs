@@ -159,3 +159,19 @@ fn the_assembler_rejects_an_instruction_that_the_chip_lacks() {
     let on = |name| assemble("v_cvt_scalef32_pk_bf16_fp4 v0, v1, v2", Target::gpu_named(name).unwrap().gpu().unwrap());
     assert!(on("gfx950").is_ok() && on("gfx942").is_err());
 }
+
+/// A lane that is masked off gives a matrix instruction no operands, and the interpreter cannot see LLVM move one.
+#[test]
+fn no_wmma_runs_under_a_lane_mask() {
+    let jit = assembling(Target::gpu_named("gfx1151").unwrap());
+    let mut ops = crate::suite::PROGRAMS.iter().map(|program| program.op().unwrap());
+    let op = ops.find(|op| op.name().starts_with("dot_guarded_use")).unwrap();
+    let schedule = op.compile(&jit, &Choice::Flag(vec![("warps".into(), 8)])).unwrap().reports().remove(0).schedule;
+    let (text, mut is_masked) = (jit.emit(&op.work(&jit).kernels[0], &schedule, Stage::Asm).unwrap(), false);
+    assert!(text.contains("v_wmma") && text.contains("s_and_saveexec"), "{text}");
+    for line in text.lines() {
+        let restores = line.contains("s_or_b32 exec") || line.contains("s_mov_b32 exec");
+        is_masked = (is_masked && !restores) || line.contains("s_and_saveexec") || line.contains("v_cmpx");
+        assert!(!(is_masked && line.contains("v_wmma")), "{text}");
+    }
+}
