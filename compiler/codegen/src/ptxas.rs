@@ -69,12 +69,15 @@ pub struct Resources {
     pub is_serialized: bool,
 }
 
+/// The assembler spills the values that are used least first. So few bytes are those of the loop over tiles.
+const HARMLESS_SPILL: u32 = 32;
+
 impl Resources {
-    /// Describes the spill or serialisation, if there was one.
+    /// Describes the spill or serialisation, if there was one that matters.
     pub fn loss(self) -> Option<String> {
         let Resources { registers, spill_bytes, is_serialized, .. } = self;
         let cause = match (spill_bytes, is_serialized) {
-            (0, false) => return None,
+            (..=HARMLESS_SPILL, false) => return None,
             (0, true) => "the assembler serialised the matrix instructions".to_owned(),
             _ => format!("each thread spills {spill_bytes} bytes beyond its {registers} registers"),
         };

@@ -86,8 +86,8 @@ impl Family {
     }
 }
 
-/// The knobs that change nothing else in a plan, and follow from it: the hints for the cache, and the queue of tiles.
-pub fn following(planned @ Planned { chip, profile, plan, .. }: Planned) -> [(&'static str, u32); 3] {
+/// The knobs that change nothing else in a plan, and follow from it: the hints for the cache, the queue of tiles, and ping-pong.
+pub fn following(planned @ Planned { chip, profile, plan, .. }: Planned) -> [(&'static str, u32); 4] {
     let weights = || profile.loads().filter(|load| load.is_weight && is_streamed_by_tma(planned, load));
     let (step_bytes, uses) = (weights().map(|load| load.bytes).sum::<f64>(), |load: &Access| {
         load.moved() * profile.tiles() / profile.distinct(load)
@@ -101,6 +101,7 @@ pub fn following(planned @ Planned { chip, profile, plan, .. }: Planned) -> [(&'
         ("prefetch", if is_foreseen { ((PREFETCH_BYTES / step_bytes).ceil() as u32).min(6) } else { 0 }),
         ("stream", is_read_once.into()),
         ("queue", (has_many_tiles && (weights().any(|load| uses(load) > 1.1) || is_uneven)).into()),
+        ("pingpong", plan.can_take_turns().into()),
     ]
 }
 

@@ -4,15 +4,17 @@
 //! step, so a triangular loop counts as half its length. Nothing here depends on a target or on a knob.
 
 use crate::{Hints, Params};
-use rustc_hash::FxHashMap;
-use tilewright_ir::{BinaryOp, Dim, Index, Kernel, MAX_DIM, Op, Region, Scalar, Tensor, UnaryOp, Value, View};
-use tilewright_passes::Dependents;
+use rustc_hash::{FxHashMap, FxHashSet};
+use tilewright_ir::{BinaryOp, Dim, Index, Inst, Kernel, MAX_DIM, Op, Region, Scalar, Tensor, UnaryOp, Value, View};
+use tilewright_passes::{Dependents, edge_work};
 
 /// What a loop's steps, the positions that it covers, and an axis of `tiles` are taken to count where that comes from
 /// memory and no hint covers it.
 const UNKNOWN_TRIPS: f64 = 2.0;
 const UNKNOWN_LENGTH: f64 = 2048.0;
 const UNKNOWN_TILES: f64 = 64.0;
+/// The steps of a loop that are taken to be masked.
+const EDGE_STEPS: f64 = 2.0;
 /// The special-function unit has an eighth of the lanes of the others.
 const SPECIAL_COST: f64 = 8.0;
 pub const DECODE_COST: f64 = 3.5;
@@ -113,6 +115,7 @@ impl Profile {
             hints,
             params,
             operands,
+            at_edges: edge_work(kernel),
             known: FxHashMap::default(),
             dots: 0,
             accesses: 0,
@@ -208,6 +211,7 @@ struct Reader<'a> {
     params: &'a Params,
     /// The loads that dots take.
     operands: Vec<Value>,
+    at_edges: FxHashSet<Inst>,
     known: FxHashMap<Value, Known>,
     /// How many of each have been met, with those before `tiles`.
     dots: usize,
@@ -293,6 +297,7 @@ impl Reader<'_> {
                         last = last.max(known.depth);
                     }
                 }
+                _ if self.at_edges.contains(&inst) => self.arithmetic(op, results, runs.min(EDGE_STEPS), in_loop),
                 _ => self.arithmetic(op, results, runs, in_loop),
             }
             self.known.extend(results.iter().map(|&result| (result, known)));

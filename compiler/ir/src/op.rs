@@ -126,11 +126,13 @@ pub struct AccessMode {
     pub is_realigned: bool,
     /// Whether the access has the L2 evict-first hint.
     pub evicts_first: bool,
+    /// A TMA copy of gathered rows takes this many with each box, as it expects them to be consecutive.
+    pub run: u32,
 }
 
 impl Default for AccessMode {
     fn default() -> AccessMode {
-        AccessMode { width: 1, is_realigned: false, evicts_first: false }
+        AccessMode { width: 1, is_realigned: false, evicts_first: false, run: 1 }
     }
 }
 
@@ -292,6 +294,10 @@ pub enum Op {
         buffer: Buffer,
         multicast: bool,
     },
+    /// Ping-pong: each warpgroup of the partition waits until the group before it has passed the turn on. It affects only
+    /// speed. No barrier may come between it and its `PassTurn`.
+    TakeTurn,
+    PassTurn,
     /// The same tile in the result's layout.
     Convert(Value),
     /// Orders the partition's earlier accesses to memory before its later ones, across its threads.
@@ -378,7 +384,7 @@ pub enum Op {
     /// sums; the results are undefined in the others.
     ClusterSum(Vec<Value>),
     /// A `Store` of an accumulator of `plan`, in pieces that are written to `staging` and stored from there by TMA.
-    /// Only the span of its rows may have an `end`.
+    /// Only its first span may have an `end`. The view's leading axes are flattened into the value's rows.
     TmaStore {
         to: View,
         value: Value,
@@ -390,6 +396,11 @@ pub enum Op {
 impl View {
     pub fn new(tensor: Tensor, index: Vec<Index>) -> View {
         View { tensor, index, only_if: None, mode: AccessMode::default() }
+    }
+
+    /// The first axis that is gathered, or whose span has an end.
+    pub fn ragged_axis(&self) -> Option<usize> {
+        self.index.iter().position(|index| matches!(index, Index::Gather(_) | Index::Span { end: Some(_), .. }))
     }
 }
 
@@ -464,7 +475,7 @@ impl Op {
             || matches!(self, Op::Acquire(_) | Op::Copy { .. } | Op::Commit(_) | Op::Wait(_) | Op::Release(_))
             || matches!(self, Op::Barrier | Op::PipelineBarrier { .. } | Op::SharedStore { .. })
             || matches!(self, Op::Mma { .. } | Op::StripMma { .. } | Op::MmaWait { .. })
-            || matches!(self, Op::Peek(_) | Op::LoadBand { .. } | Op::LaunchDependents)
+            || matches!(self, Op::Peek(_) | Op::LoadBand { .. } | Op::LaunchDependents | Op::TakeTurn | Op::PassTurn)
             || matches!(self, Op::ScaledMma { .. } | Op::ClusterSum(_) | Op::AwaitPrevious | Op::Prefetch { .. })
     }
 }

@@ -29,7 +29,7 @@ macro_rules! listings {
             match op {
                 Op::Const(_) | Op::Arg(_) | Op::Iota | Op::BlockId | Op::BlockCount | Op::Partitions(_) | Op::Barrier => {}
                 Op::Acquire(_) | Op::Commit(_) | Op::Wait(_) | Op::Release(_) | Op::PipelineBarrier { .. } => {}
-                Op::AwaitPrevious | Op::LaunchDependents | Op::Peek(_) => {}
+                Op::AwaitPrevious | Op::LaunchDependents | Op::Peek(_) | Op::TakeTurn | Op::PassTurn => {}
                 Op::Unary(_, value) | Op::Cast(value) | Op::Bitcast(value) | Op::Reshape(value) => found.push(value),
                 Op::Broadcast { value, .. } | Op::Transpose { value, .. } | Op::Convert(value) => found.push(value),
                 Op::Reduce { value, .. } | Op::Scan { value, .. } | Op::Halve(value) => found.push(value),

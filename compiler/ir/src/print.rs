@@ -79,10 +79,11 @@ impl<'k> Printer<'k> {
         });
         let tensor = self.kernel.tensors.get(view.tensor).map_or("undefined", |tensor| &tensor.name);
         let condition = view.only_if.map(|condition| format!(" if {}", self.name(condition)));
-        let AccessMode { width, is_realigned, evicts_first } = view.mode;
+        let AccessMode { width, is_realigned, evicts_first, run } = view.mode;
         let width = if width == 1 { String::new() } else { format!(" by {width}") };
         let flags = [flag(is_realigned, " realigned"), flag(evicts_first, " evict_first")].concat();
-        format!("{tensor}[{}]{}{width}{flags}", list(index), condition.unwrap_or_default())
+        let run = if run == 1 { String::new() } else { format!(" run {run}") };
+        format!("{tensor}[{}]{}{width}{run}{flags}", list(index), condition.unwrap_or_default())
     }
 
     fn slot(&self, Slot { buffer, slot }: Slot) -> String {
@@ -153,6 +154,8 @@ impl<'k> Printer<'k> {
             Op::Convert(_) => plain("convert"),
             Op::AwaitPrevious => plain("await_previous"),
             Op::LaunchDependents => plain("launch_dependents"),
+            Op::TakeTurn => plain("take_turn"),
+            Op::PassTurn => plain("pass_turn"),
             Op::Prefetch { from, buffer, multicast } => {
                 format!("prefetch{} {} for {buffer}", flag(*multicast, ".multicast"), self.view(from))
             }

@@ -26,6 +26,7 @@ impl<'a> Context<'a> {
             ("prefetch", schedule.prefetch, 0..=Context::MAX_STAGES),
             ("stream", schedule.stream, 0..=1),
             ("queue", schedule.queue, 0..=gpu.specializes_warps.into()),
+            ("pingpong", schedule.pingpong, 0..=gpu.specializes_warps.into()),
             ("band", schedule.band, 1..=1024),
             ("swap", schedule.swap, 0..=1),
             ("resident", schedule.resident, 1..=4),

@@ -4,6 +4,7 @@ use crate::analysis::races::refuse_races;
 use crate::canonicalize::chunk_dots::chunk_dots;
 use crate::canonicalize::fuse::fuse_products;
 use crate::canonicalize::hoist_loads::hoist_loads;
+use crate::canonicalize::hoist_scales::hoist_scales;
 use crate::canonicalize::legalize_dots::legalize_dots;
 use crate::canonicalize::pad_dots::pad_dots;
 use crate::canonicalize::reroll::reroll_sums;
@@ -18,7 +19,8 @@ use crate::lower::lower_tiles::lower_tiles;
 use crate::lower::order_accesses::order_accesses;
 use crate::lower::overlap_launch::overlap_launch;
 use crate::lower::pipeline::{
-    ahead::run_ahead, behind::run_behind, loads::load_ahead, order::order_steps, waits::place_waits,
+    ahead::run_ahead, behind::run_behind, edges::split_edges, loads::load_ahead, order::order_steps, turns::take_turns,
+    waits::place_waits,
 };
 use crate::lower::realign::{SourceAccess, confirm_realignment};
 use crate::lower::share_lookups::share_lookups;
@@ -80,6 +82,9 @@ pub fn simplified(kernel: Kernel) -> Kernel {
 
 fn simplified_traced(mut kernel: Kernel, trace: Trace) -> Kernel {
     pass(&mut kernel, trace, "simplify", simplify);
+    if pass(&mut kernel, trace, "hoist_scales", hoist_scales) {
+        pass(&mut kernel, trace, "simplify", simplify);
+    }
     pass(&mut kernel, trace, "fuse", fuse_products);
     if pass(&mut kernel, trace, "reroll", reroll_sums) {
         pass(&mut kernel, trace, "simplify", simplify);
@@ -202,9 +207,11 @@ fn lower(mut kernel: Kernel, gpu: &Gpu, plan: &KernelPlan, trace: Trace) -> Resu
     let busy = pass(k, trace, "lower_tiles", |k| lower_tiles(k, cx));
     pass(k, trace, "simplify", simplify);
     let partitions = pass(k, trace, "specialize_warps", |k| specialize_warps(k, plan));
+    pass(k, trace, "split_edges", |k| split_edges(k, cx, &partitions[0]));
     pass(k, trace, "overlap_launch", |k| overlap_launch(k, cx, &partitions));
     pass(k, trace, "assign_layouts", |k| partitions.iter().for_each(|partition| assign_layouts(k, cx, partition)));
     partitions.iter().try_for_each(|partition| check_tiles(k, cx, partition))?;
+    pass(k, trace, "take_turns", |k| take_turns(k, cx, &partitions[0]));
     let narrow = pass(k, trace, "confirm_realignment", |k| {
         partitions.iter().flat_map(|partition| confirm_realignment(k, cx, partition)).collect()
     });

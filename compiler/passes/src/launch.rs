@@ -81,6 +81,14 @@ pub struct TensorMap {
     pub box_shape: Vec<u32>,
     /// 32, 64 or 128 bytes.
     pub swizzle: u32,
+    /// The axis along which a box can be clipped anywhere. The map then has four coordinates, innermost first: the column, a
+    /// place along that axis which is below the box's height, `BIAS` plus any row of the flattened tensor, and `BIAS`.
+    /// The place counts from that row.
+    pub ragged: Option<usize>,
+}
+
+impl TensorMap {
+    pub const BIAS: u32 = 1 << 30;
 }
 
 /// Any number of clusters gives the right result, because each takes tiles until there are none left.

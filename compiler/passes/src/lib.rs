@@ -17,6 +17,7 @@ mod target;
 
 pub use analysis::alignment::COPY_BYTES;
 pub use analysis::dependence::Dependents;
+pub use analysis::masks::edge_work;
 pub use canonicalize::legalize_dots::multiplied_as;
 pub use context::Context;
 pub use driver::{
@@ -35,7 +36,7 @@ pub mod geometry {
     pub use crate::analysis::alignment::is_near;
     pub use crate::lower::allocate::{exchange_pitch, reshapes_in_place, sent_bytes, warps_along};
     pub use crate::lower::realign::realigned_unit;
-    pub use crate::plan::buffers::copy_layout;
+    pub use crate::plan::buffers::{copy_layout, run_layout};
     pub use crate::plan::shared_memory::{BARRIER_BYTES, MAILBOX_SLOTS};
     pub use crate::plan::tiling::Tiling;
 }

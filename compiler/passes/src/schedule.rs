@@ -48,6 +48,8 @@ pub struct Schedule {
     /// 1 to use warp-level matrix instructions (`mma.sync`) on a target that also has `wgmma`. They take dots of 16 rows,
     /// and both operands from registers.
     pub mma_sync: u32,
+    /// 1 to make the warpgroups take turns to start their dots, so that one's arithmetic runs beside another's dots.
+    pub pingpong: u32,
 }
 
 impl Default for Schedule {
@@ -71,13 +73,14 @@ impl Default for Schedule {
             chiplet_run: 1,
             early: 0,
             mma_sync: 0,
+            pingpong: 0,
         }
     }
 }
 
 impl Schedule {
     /// The fields that every schedule has. A tuning parameter cannot take one of these names.
-    pub const KNOBS: [&str; 16] = [
+    pub const KNOBS: [&str; 17] = [
         "warps",
         "stages",
         "lag",
@@ -94,9 +97,10 @@ impl Schedule {
         "chiplet_run",
         "early",
         "mma_sync",
+        "pingpong",
     ];
 
-    fn knobs_mut(&mut self) -> [&mut u32; 16] {
+    fn knobs_mut(&mut self) -> [&mut u32; 17] {
         let Schedule {
             params: _,
             warps,
@@ -115,6 +119,7 @@ impl Schedule {
             chiplet_run,
             early,
             mma_sync,
+            pingpong,
         } = self;
         [
             warps,
@@ -133,6 +138,7 @@ impl Schedule {
             chiplet_run,
             early,
             mma_sync,
+            pingpong,
         ]
     }
 

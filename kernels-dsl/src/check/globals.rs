@@ -10,7 +10,7 @@ use tilewright_ir::Elem;
 const MAX_NAMES: usize = 1024;
 
 /// The fields of a schedule. They share a namespace with the tuning parameters.
-const KNOBS: [&str; 16] = [
+const KNOBS: [&str; 17] = [
     "warps",
     "stages",
     "lag",
@@ -27,6 +27,7 @@ const KNOBS: [&str; 16] = [
     "chiplet_run",
     "early",
     "mma_sync",
+    "pingpong",
 ];
 
 #[derive(Clone, Default)]

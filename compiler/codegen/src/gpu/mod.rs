@@ -38,6 +38,9 @@ pub trait Isa: Sized {
 
     fn start_partition(block: &Block<Self>) -> Self::State;
 
+    /// Emits what comes before a partition's first instruction.
+    fn enter(_: &PartitionEmitter<Self>) {}
+
     /// Emits an instruction and returns its results' registers, or `None` to leave it to the common code.
     fn instruction(e: &PartitionEmitter<Self>, inst: &InstData) -> Option<Registers>;
 

@@ -61,6 +61,7 @@ impl<'a, I: Isa> PartitionEmitter<'a, I> {
             kernel.nested_regions(partition.body).into_iter().flat_map(|region| kernel.regions[region].yields.clone());
         let needed_whole = used.chain(yielded).collect();
         let emitter = PartitionEmitter { block, kernel, partition, number, warp, cursors, state, needed_whole, values };
+        I::enter(&emitter);
         emitter.region(partition.body);
         emitter
     }

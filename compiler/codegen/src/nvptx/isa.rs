@@ -46,6 +46,10 @@ impl Isa for Nvidia {
         }
     }
 
+    fn enter(e: &PartitionEmitter<Self>) {
+        e.start_turns();
+    }
+
     fn instruction(e: &PartitionEmitter<Self>, inst: &InstData) -> Option<Registers> {
         let (ptx, results) = (e.ptx(), &inst.results);
         match &inst.op {
@@ -53,7 +57,9 @@ impl Isa for Nvidia {
             Op::BlockCount => return Some(vec![ptx.special("nctaid.x")]),
             Op::Load(view) => return Some(e.load(view, results[0])),
             Op::SharedLoad(slot) => return e.load_at_once(*slot, results[0]),
-            Op::Cast(value) => return e.narrow_in_pairs(*value, results[0]),
+            Op::Cast(value) => {
+                return e.narrow_in_pairs(*value, results[0]).or_else(|| e.widen_in_pairs(*value, results[0]));
+            }
             Op::Store(view, value) => e.store(view, *value),
             Op::Barrier => Nvidia::barrier(e),
             Op::Copy { from, to, engine } => e.copy(&inst.op, from, *to, *engine),
@@ -160,6 +166,8 @@ impl PartitionEmitter<'_, Nvidia> {
                 return Some(self.add_strip([*products, *scale, *acc], *strip, *plan));
             }
             Op::LoadBand { from, band, plan } => return Some(self.load_band(*from, *band, *plan, inst.results[0])),
+            Op::TakeTurn => self.take_turn(),
+            Op::PassTurn => self.pass_turn(),
             Op::Peek(pipeline) => self.peek(*pipeline),
             Op::MmaWait { pending, values } => return Some(self.mma_wait(*pending, &self.all_registers(values))),
             Op::ClusterSum(values) => return Some(self.cluster_sum(op, &self.all_registers(values))),

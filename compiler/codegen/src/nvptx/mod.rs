@@ -13,7 +13,9 @@ mod slots;
 mod stale_reads;
 mod strips;
 mod tma;
+mod tma_ragged;
 mod tma_store;
+mod turns;
 
 pub use stale_reads::separate_stale_reads;
 

@@ -22,9 +22,23 @@ impl PartitionEmitter<'_, Nvidia> {
         Some(registers)
     }
 
-    /// A GPU has FP8 conversions if it has FP8 matrix instructions.
+    /// A `Cast` from `e4m3`, two neighbours at a time. The hardware only goes to `f16`.
+    pub fn widen_in_pairs(&self, value: ir::Value, result: ir::Value) -> Option<Registers> {
+        let (b, layout, to) = (self.b, self.layout(value), self.kernel.ty(result).elem);
+        let widens = self.kernel.ty(value).elem == Elem::E4m3 && matches!(to, Elem::F16 | Elem::Bf16 | Elem::F32);
+        if !(widens && self.converts_fp8() && layout.registers().is_multiple_of(2)) {
+            return None;
+        }
+        let pair = |codes| b.pure_asm("cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", &[codes], &[Type::I32])[0];
+        let halves =
+            b.words(&self.registers(value), Type::I16).into_iter().flat_map(|it| self.halves(pair(it), Elem::F16));
+        // LLVM packs the `bf16`s in whichever pairs their user wants.
+        let widen = |half| self.math.cast(self.math.cast(half, Elem::F16, Elem::F32), Elem::F32, to);
+        Some(halves.map(|half| if to == Elem::F16 { half } else { widen(half) }).collect())
+    }
+
     fn converts_fp8(&self) -> bool {
-        self.gpu.instruction(Elem::E4m3).is_some()
+        self.gpu.compute_capability >= 90
     }
 
     fn narrow_pair(&self, low: Value, high: Value, to: Elem) -> Value {

@@ -1,6 +1,6 @@
 //! Pipelines as pairs of `mbarrier`s.
 //!
-//! A slot's *full* barrier expects one `expect_tx` arrival for its TMA copies, and one arrival from each producer
+//! A slot's *full* barrier expects one `expect_tx` arrival from each warp that starts TMA copies, and one arrival from each producer
 //! thread for each other copy engine. Its *empty* barrier expects one from each consumer warp of each block that shares
 //! the slot.
 
@@ -16,6 +16,8 @@ use tilewright_passes::geometry::BARRIER_BYTES;
 #[derive(Default)]
 struct Filling {
     tma_bytes: u32,
+    /// Whether all the producer's warps start TMA copies, and not just its first.
+    by_warps: bool,
     by_async: bool,
     by_threads: bool,
     /// Whether a matrix instruction reads what `cp.async` wrote, and what ordinary stores wrote. Both need a proxy
@@ -33,7 +35,8 @@ impl Block<'_, Nvidia> {
             match *op {
                 Op::Copy { to, .. }
                     if kernel.buffers[to.buffer].pipeline != Some(pipeline) || !filled.insert(to.buffer) => {}
-                Op::Copy { to, engine: Engine::Tma { .. }, .. } => {
+                Op::Copy { ref from, to, engine: Engine::Tma { .. } } => {
+                    filling.by_warps |= from.mode.run > 1;
                     filling.tma_bytes += kernel.buffers[to.buffer].slot_bytes();
                 }
                 Op::Copy { to, engine: Engine::Async, .. } => {
@@ -86,9 +89,10 @@ impl Block<'_, Nvidia> {
             self.set_up_inbox();
             self.set_up_mailbox();
             for (pipeline, data) in &kernel.pipelines {
-                let Filling { tma_bytes, by_async, by_threads, .. } = self.filling(pipeline);
+                let Filling { tma_bytes, by_warps, by_async, by_threads, .. } = self.filling(pipeline);
                 let each_thread = u32::from(by_async) + u32::from(by_threads);
-                let fillers = u32::from(tma_bytes > 0) + each_thread * producer.warps * self.gpu.lanes;
+                let issuers = if by_warps { producer.warps } else { u32::from(tma_bytes > 0) };
+                let fillers = issuers + each_thread * producer.warps * self.gpu.lanes;
                 for slot in (0..data.slots).map(|slot| self.int(slot)) {
                     self.ptx().init_barrier(self.full_barrier(pipeline, slot), fillers);
                     self.ptx()
@@ -118,7 +122,7 @@ impl PartitionEmitter<'_, Nvidia> {
     }
 
     /// Runs `body` in the partition's first warp alone.
-    fn in_first_warp(&self, body: impl FnOnce()) {
+    pub fn in_first_warp(&self, body: impl FnOnce()) {
         if self.partition.warps == 1 {
             body()
         } else {
@@ -135,7 +139,7 @@ impl PartitionEmitter<'_, Nvidia> {
         let ((slot, lap), filling) = (self.next_slot(pipeline), self.filling(pipeline));
         let wait = || self.ptx().await_phase(self.empty_barrier(pipeline, slot), self.b.xor(lap, self.int(1)));
         // A warp that copies nothing must not wait: the pipeline could lap it, and it would mistake the phase.
-        if filling.by_async || filling.by_threads {
+        if filling.by_warps || filling.by_async || filling.by_threads {
             wait()
         } else {
             self.in_first_warp(wait)
@@ -144,8 +148,14 @@ impl PartitionEmitter<'_, Nvidia> {
     }
 
     pub fn acquire(&self, pipeline: Pipeline) -> Value {
-        let (slot, bytes) = (self.await_empty(pipeline), self.filling(pipeline).tma_bytes);
-        if bytes > 0 {
+        let (slot, Filling { tma_bytes: bytes, by_warps, .. }) = (self.await_empty(pipeline), self.filling(pipeline));
+        if by_warps {
+            // Every warp arrives, so that the pipeline cannot lap one that has no rows.
+            let own =
+                self.b.select(self.b.compare(Predicate::Eq, self.warp, self.int(0)), self.int(bytes), self.int(0));
+            let announce = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;";
+            self.ptx().run_if(Some(self.ptx().elect()), announce, &[self.full_barrier(pipeline, slot), own]);
+        } else if bytes > 0 {
             let announce = format!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {bytes};");
             self.in_issuer(|| self.ptx().run(&announce, &[self.full_barrier(pipeline, slot)]));
         }

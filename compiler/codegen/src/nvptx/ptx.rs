@@ -89,6 +89,20 @@ impl Ptx<'_> {
         Some(b.bitcast(ranked(reduce(own)), value.ty))
     }
 
+    /// A bit for each lane in which the condition holds.
+    pub fn ballot(self, condition: Value) -> Value {
+        self.0.intrinsic("llvm.nvvm.vote.ballot.sync", &[self.0.i32(-1), condition], &[Type::I32])[0]
+    }
+
+    pub fn count_bits(self, word: Value) -> Value {
+        self.0.pure_asm("popc.b32 $0, $1;", "=r,r", &[word], &[Type::I32])[0]
+    }
+
+    /// The place of a word's highest set bit, or -1 if it has none.
+    pub fn highest_bit(self, word: Value) -> Value {
+        self.0.pure_asm("bfind.u32 $0, $1;", "=r,r", &[word], &[Type::I32])[0]
+    }
+
     /// True in one lane of the warp, always the same.
     pub fn elect(self) -> Value {
         self.asm("elect.sync _|$0, -1;", &[Type::I1], 0, &[])[0]

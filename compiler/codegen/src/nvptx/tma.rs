@@ -7,26 +7,47 @@ use crate::mlir::{Type, Value};
 use tilewright_ir::{Buffer, Engine, Index, Kernel, Op, Slot, View};
 use tilewright_passes::{Gpu, Param, TensorMap};
 
-/// The rows of a slot that one block loads, and the rows of each TMA box.
-fn share_and_box(kernel: &Kernel, gpu: &Gpu, buffer: Buffer, multicast: bool) -> (u32, u32) {
-    let share = kernel.buffers[buffer].rows / if multicast { kernel.cluster } else { 1 };
-    let heights = (8..=gpu.tma_box).step_by(8);
-    (share, heights.filter(|&height| share.is_multiple_of(height)).max().unwrap_or(8))
+/// One TMA instruction's part of a slot.
+pub struct TmaBox {
+    /// Its bytes from the slot's start.
+    pub offset: Value,
+    /// Its coordinates in the tensor map, innermost first.
+    pub corner: Vec<Value>,
+}
+
+/// The rows of a slot that one block loads.
+fn share(kernel: &Kernel, buffer: Buffer, multicast: bool) -> u32 {
+    kernel.buffers[buffer].rows / if multicast { kernel.cluster } else { 1 }
+}
+
+/// The rows of each box.
+pub fn box_height(kernel: &Kernel, gpu: &Gpu, view: &View, buffer: Buffer, multicast: bool) -> u32 {
+    let heights =
+        (8..=gpu.tma_box).step_by(8).filter(|&height| share(kernel, buffer, multicast).is_multiple_of(height));
+    if view.mode.run > 1 { view.mode.run } else { heights.max().unwrap_or(8) }
+}
+
+/// The sides of a part of a view with these rows and columns. Its rows may be two of the view's axes, flattened.
+pub fn sides(kernel: &Kernel, view: &View, [rows, columns]: [u32; 2]) -> Vec<u32> {
+    match kernel.view_type(view).shape[..] {
+        [_, inner, _] => vec![rows.div_ceil(inner), inner.min(rows), columns],
+        _ => vec![rows, columns],
+    }
 }
 
 /// The tensor map that an instruction needs, if it needs one.
 pub fn tensor_map(kernel: &Kernel, gpu: &Gpu, op: &Op) -> Option<TensorMap> {
-    let (view, buffer, multicast) = match op {
-        Op::Copy { from, to, engine: Engine::Tma { multicast } } => (from, to.buffer, *multicast),
-        Op::Prefetch { from, buffer, multicast } => (from, *buffer, *multicast),
-        Op::TmaStore { to, staging, .. } => (to, *staging, false),
+    let (view, buffer, multicast, ragged) = match op {
+        Op::Copy { from, to, engine: Engine::Tma { multicast } } => (from, to.buffer, *multicast, from.ragged_axis()),
+        Op::Prefetch { from, buffer, multicast } => (from, *buffer, *multicast, None),
+        Op::TmaStore { to, staging, .. } => (to, *staging, false, None),
         _ => return None,
     };
-    let data = &kernel.buffers[buffer];
-    let mut sides = [share_and_box(kernel, gpu, buffer, multicast).1, data.panel_columns()].into_iter();
+    let (data, height) = (&kernel.buffers[buffer], box_height(kernel, gpu, view, buffer, multicast));
+    let mut sides = sides(kernel, view, [height, data.panel_columns()]).into_iter();
     let side = |index: &Index| if let Index::At(_) = index { Some(1) } else { sides.next() };
     let box_shape = view.index.iter().map(side).collect::<Option<_>>()?;
-    Some(TensorMap { tensor: view.tensor, box_shape, swizzle: data.swizzle })
+    Some(TensorMap { tensor: view.tensor, box_shape, swizzle: data.swizzle, ragged })
 }
 
 impl PartitionEmitter<'_, Nvidia> {
@@ -34,27 +55,36 @@ impl PartitionEmitter<'_, Nvidia> {
         self.param(&Param::Map(tensor_map(self.kernel, self.gpu, op).expect("this is a TMA copy")))
     }
 
+    /// The place of a buffer's element along each of the view's spans.
+    pub fn unflattened(&self, view: &View, [row, column]: [Value; 2]) -> Vec<Value> {
+        match self.kernel.view_type(view).shape[..] {
+            [_, inner, _] => vec![self.b.div(row, self.int(inner)), self.b.rem(row, self.int(inner)), column],
+            _ => vec![row, column],
+        }
+    }
+
     /// The tensor coordinates of the tile's element `[row, column]`, innermost first.
     pub fn corner(&self, view: &View, within: [Value; 2]) -> Vec<Value> {
-        let mut within = within.into_iter().rev();
+        let mut within = self.unflattened(view, within).into_iter().rev();
         let coordinate = |index: &Index| match *index {
-            Index::Span { start, .. } => self.b.add(self.scalar(start), within.next().expect("a box has two spans")),
+            Index::Span { start, .. } => self.b.add(self.scalar(start), within.next().expect("each span has a place")),
             Index::At(position) | Index::Gather(position) => self.scalar(position),
         };
         view.index.iter().rev().map(coordinate).collect()
     }
 
-    /// This block's boxes of a slot: each one's offset in the slot, and its corner in the tensor.
-    fn boxes(&self, from: &View, buffer: Buffer, multicast: bool) -> Vec<(Value, Vec<Value>)> {
+    /// This block's boxes of a slot.
+    fn boxes(&self, from: &View, buffer: Buffer, multicast: bool) -> Vec<TmaBox> {
         let (b, data) = (self.b, &self.kernel.buffers[buffer]);
-        let (share, height) = share_and_box(self.kernel, self.gpu, buffer, multicast);
+        let (share, height) =
+            (share(self.kernel, buffer, multicast), box_height(self.kernel, self.gpu, from, buffer, multicast));
         let first_row = if multicast { b.mul_const(self.isa.rank, share.into()) } else { self.int(0) };
         let start = b.mul_const(first_row, data.swizzle.into());
         let columns = (0..data.columns).step_by(data.panel_columns() as usize);
         let corners = columns.flat_map(|column| (0..share).step_by(height as usize).map(move |row| (row, column)));
         let place = |(row, column): (u32, u32)| {
             let corner = self.corner(from, [b.add_const(first_row, row.into()), self.int(column)]);
-            (b.add_const(start, data.plain_offset(row, column).into()), corner)
+            TmaBox { offset: b.add_const(start, data.plain_offset(row, column).into()), corner }
         };
         corners.map(place).collect()
     }
@@ -75,16 +105,31 @@ impl PartitionEmitter<'_, Nvidia> {
         let text =
             format!("cp.async.bulk.prefetch.tensor.{rank}d.L2.global{hint} [$0, {}]{tail};", operand_list(1, rank));
         self.in_issuer(|| {
-            for (_, corner) in self.boxes(from, buffer, multicast) {
+            for TmaBox { corner, .. } in self.boxes(from, buffer, multicast) {
                 self.ptx().run(&text, &[&[self.map_of(op)], &corner[..], &policy].concat());
             }
         });
     }
 
     pub fn tma_load(&self, op: &Op, from: &View, to: Slot, multicast: bool) {
-        let (b, buffer, rank) = (self.b, &self.kernel.buffers[to.buffer], from.index.len());
-        let (slot, pipeline) =
-            (to.slot.map(|slot| self.scalar(slot))).zip(buffer.pipeline).expect("copies go to pipelines");
+        match from.ragged_axis().map(|axis| (axis, from.index[axis])) {
+            Some((axis, Index::Gather(positions))) => self.tma_load_runs(op, from, to, axis, positions),
+            Some((axis, Index::Span { start, end: Some(end), .. })) => {
+                self.tma_load_span(op, from, to, axis, [start, end])
+            }
+            _ => self.in_issuer(|| self.start_boxes(op, from, to, multicast, self.boxes(from, to.buffer, multicast))),
+        }
+    }
+
+    /// The barrier that counts the bytes which land in a slot.
+    pub fn full_barrier_of(&self, to: Slot) -> Value {
+        let (slot, pipeline) = to.slot.zip(self.kernel.buffers[to.buffer].pipeline).expect("copies go to pipelines");
+        self.full_barrier(pipeline, self.scalar(slot))
+    }
+
+    /// Only one thread may run this.
+    pub fn start_boxes(&self, op: &Op, from: &View, to: Slot, multicast: bool, boxes: Vec<TmaBox>) {
+        let rank = boxes[0].corner.len();
         let mut name = format!("cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes");
         let mut operands = format!("[$0], [$1, {}], [$2]", operand_list(3, rank));
         if multicast {
@@ -92,12 +137,10 @@ impl PartitionEmitter<'_, Nvidia> {
             operands += &format!(", {}", (1 << self.kernel.cluster) - 1);
         }
         let (hint, tail, policy) = self.cache_hint(from, 3 + rank);
-        self.in_issuer(|| {
-            let start = self.slot_offset(to.buffer, Some(slot));
-            for (offset, corner) in self.boxes(from, to.buffer, multicast) {
-                let fixed = [self.shared_at(b.add(start, offset)), self.map_of(op), self.full_barrier(pipeline, slot)];
-                self.ptx().run(&format!("{name}{hint} {operands}{tail};"), &[&fixed, &corner[..], &policy].concat());
-            }
-        });
+        let start = self.slot_offset(to.buffer, to.slot.map(|slot| self.scalar(slot)));
+        for TmaBox { offset, corner } in boxes {
+            let fixed = [self.shared_at(self.b.add(start, offset)), self.map_of(op), self.full_barrier_of(to)];
+            self.ptx().run(&format!("{name}{hint} {operands}{tail};"), &[&fixed, &corner[..], &policy].concat());
+        }
     }
 }

@@ -2,9 +2,10 @@
 
 use super::Nvidia;
 use super::ptx::operand_list;
+use super::tma::sides;
 use crate::gpu::{PartitionEmitter, unit};
 use crate::mlir::{Predicate, Type, Value};
-use tilewright_ir::{self as ir, Buffer, BufferData, Index, Op, View};
+use tilewright_ir::{self as ir, Buffer, BufferData, Digit, Index, Layout, Op, View};
 use tilewright_passes::geometry::{Tiling, copy_layout};
 
 impl PartitionEmitter<'_, Nvidia> {
@@ -63,17 +64,11 @@ impl PartitionEmitter<'_, Nvidia> {
             let corner = self.corner(to, within);
             let signs = corner[1..].iter().fold(corner[0], |signs, &coordinate| b.or(signs, coordinate));
             let mut wanted = b.compare(Predicate::Le, self.int(0), signs);
-            if let Some((start, end)) = Self::row_bounds(to) {
-                let (first, last) = (b.add(self.scalar(start), within[0]), self.scalar(end));
-                let (has_rows, is_whole) = (
-                    b.compare(Predicate::Lt, first, last),
-                    b.compare(Predicate::Lt, b.add_const(first, (buffer.rows - 1).into()), last),
-                );
-                wanted = b.and(wanted, b.and(has_rows, is_whole));
-                if ![start, end].iter().all(|&bound| self.facts.get(bound).is_multiple_of(buffer.rows)) {
-                    let is_cut = b.and(has_rows, b.xor(is_whole, b.bool(true)));
-                    b.when(is_cut, || self.store_piece_by_threads(to, buffer, slot, within));
-                }
+            if let Some((is_whole, is_cut)) = self.clip_rows(to, buffer, within) {
+                wanted = b.and(wanted, is_whole);
+                is_cut
+                    .into_iter()
+                    .for_each(|cut| b.when(cut, || self.store_piece_by_threads(to, buffer, slot, within)));
             }
             b.when(self.ptx().elect(), || {
                 let operands = [&[self.map_of(op), slot], &corner[..]].concat();
@@ -83,21 +78,40 @@ impl PartitionEmitter<'_, Nvidia> {
         }
     }
 
-    /// The start and the end of the tile's rows, if they have an end of their own.
-    fn row_bounds(to: &View) -> Option<(ir::Value, ir::Value)> {
-        to.index.iter().find_map(|index| match *index {
-            Index::Span { start, end, .. } => Some((start, end?)),
+    /// TMA clips only at the tensor's far end. Unless that is enough, this gives whether a piece lies wholly within the first
+    /// span's bounds, and whether it straddles one, if it can.
+    fn clip_rows(&self, to: &View, buffer: &BufferData, within: [Value; 2]) -> Option<(Value, Option<Value>)> {
+        let (b, height) = (self.b, sides(self.kernel, to, [buffer.rows, buffer.columns])[0]);
+        let (start, end) = to.index.iter().find_map(|index| match *index {
+            Index::Span { start, end, .. } => Some((start, end)),
             _ => None,
-        })
+        })?;
+        let is_aligned = |bound| self.facts.get(bound).is_multiple_of(height);
+        if end.is_none() && (self.facts.get(start).min >= 0 || is_aligned(start)) {
+            return None;
+        }
+        let first = b.add(self.scalar(start), self.unflattened(to, within)[0]);
+        let limit = end.map_or(b.i32(i32::MAX), |end| b.max(self.scalar(end), self.int(0)));
+        let [has_first, has_last] =
+            [first, b.add_const(first, (height - 1).into())].map(|row| b.compare(Predicate::Below, row, limit));
+        let is_whole = b.and(has_first, has_last);
+        let straddles = b.and(b.compare(Predicate::Lt, first, limit), b.xor(is_whole, b.bool(true)));
+        Some((is_whole, (!(is_aligned(start) && end.is_none_or(is_aligned))).then_some(straddles)))
     }
 
-    /// TMA clips only to the tensor's bounds, so a piece that straddles the span's end is stored by its warp's threads.
     fn store_piece_by_threads(&self, to: &View, buffer: &BufferData, slot: Value, within: [Value; 2]) {
         let (layout, width) = (copy_layout(buffer, 2, self.gpu, 1), unit(buffer));
         let origin = [0, 1].map(|axis| self.origin(&layout, axis));
-        let offsets = layout.register_coordinates();
-        for piece in self.pieces_from(to, &layout, width, &[0, 1].map(|axis| self.b.add(within[axis], origin[axis]))) {
-            let offset = [0, 1].map(|axis| offsets[piece.first][axis]);
+        // Few pieces come this way, so their addresses must not be worked out beforehand and kept in registers.
+        let origin: [Value; 2] = self.ptx().pin("", &origin).try_into().expect("there are two");
+        let rank = self.kernel.view_type(to).shape.len();
+        let one_unit =
+            Layout::new((1..=rank).map(|axis| vec![Digit::register(if axis == rank { width } else { 1 })]).collect());
+        for offset in layout.register_coordinates().into_iter().step_by(width as usize) {
+            let offset = [offset[0], offset[1]];
+            let place =
+                [0, 1].map(|axis| self.b.add_const(self.b.add(within[axis], origin[axis]), offset[axis].into()));
+            let piece = self.pieces_from(to, &one_unit, width, &self.unflattened(to, place)).remove(0);
             let from = self.b.offset(slot, self.swizzled(buffer, origin, offset));
             let words = self.ptx().load_as("ld.shared", self.b.bool(true), Type::I32, 4, from);
             self.ptx().store(piece.in_bounds, &words, piece.pointer);

@@ -226,6 +226,7 @@ impl<'k> Thread<'k> {
                 return Err("a loop has more iterations than its limit".into());
             }
             Op::Prefetch { .. } | Op::CheckCount(_) | Op::Peek(_) | Op::LaunchDependents => return Ok(true),
+            Op::TakeTurn | Op::PassTurn => return Ok(true),
             Op::AddStrip { products, scale, acc, strip, plan } => {
                 let (mut sums, [rows, columns]) = (bits(acc).to_vec(), plan.shape);
                 let places = plan.rows_of(strip.band).flat_map(|row| {

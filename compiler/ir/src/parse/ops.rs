@@ -75,6 +75,8 @@ impl Parser<'_> {
             ("block_count", []) => Op::BlockCount,
             ("await_previous", []) => Op::AwaitPrevious,
             ("launch_dependents", []) => Op::LaunchDependents,
+            ("take_turn", []) => Op::TakeTurn,
+            ("pass_turn", []) => Op::PassTurn,
             ("barrier", []) => Op::Barrier,
             ("cast", &[value]) => Op::Cast(value),
             ("bitcast", &[value]) => Op::Bitcast(value),
@@ -114,8 +116,9 @@ impl Parser<'_> {
         let index = self.enclosed(["[", "]"], Self::index)?;
         let only_if = self.words.accept("if").then(|| self.value()).transpose()?;
         let width = self.words.optional("by")?.unwrap_or(1);
+        let run = self.words.optional("run")?.unwrap_or(1);
         let [is_realigned, evicts_first] = ["realigned", "evict_first"].map(|flag| self.words.accept(flag));
-        Ok(View { tensor, index, only_if, mode: AccessMode { width, is_realigned, evicts_first } })
+        Ok(View { tensor, index, only_if, mode: AccessMode { width, is_realigned, evicts_first, run } })
     }
 
     fn index(&mut self) -> Checked<Index> {

@@ -132,6 +132,8 @@ impl<'k> Walk<'k> {
             | Op::BlockCount
             | Op::Convert(_)
             | Op::Barrier
+            | Op::TakeTurn
+            | Op::PassTurn
             | Op::SharedStore { .. }
             | Op::TmaStore { .. } => {
                 require!(in_partition, "this belongs to the scheduled level");

@@ -101,10 +101,14 @@ fn slot(kernel: &Kernel, Slot { buffer, slot }: Slot) -> Checked<&BufferData> {
     Ok(data)
 }
 
-/// A TMA copy clips only to the tensor's bounds.
-fn is_box(view: &View) -> Checked {
-    let plain = |index: &Index| matches!(index, Index::At(_) | Index::Span { end: None, .. });
-    require!(view.index.iter().all(plain), "a TMA copy cannot gather, nor stop at the end of a span");
+/// A TMA copy takes whole spans. Without `multicast`, the rows of a matrix may instead have an end, or be gathered in runs.
+fn suits_tma(kernel: &Kernel, view: &View, multicast: bool) -> Checked {
+    let is_matrix = kernel.view_type(view).shape.len() == 2;
+    let axes = view.index.iter().filter(|index| !matches!(index, Index::At(_))).enumerate();
+    for (place, index) in axes.filter(|(_, index)| !matches!(index, Index::Span { end: None, .. })) {
+        require!(place == 0 && is_matrix && !multicast, "this TMA copy cannot gather, nor stop at the end of a span");
+        require!(view.mode.run > 1 || !matches!(index, Index::Gather(_)), "a TMA copy gathers only in runs");
+    }
     require!(view.only_if.is_none(), "a TMA copy takes no condition");
     Ok(())
 }
@@ -122,7 +126,7 @@ pub(super) fn copy(kernel: &Kernel, from: &View, to: Slot, engine: Engine) -> Ch
     let pipeline = buffer.pipeline.ok_or("only a pipeline's buffer can be copied to")?;
     fills(&types::view(kernel, from)?, buffer)?;
     if let Engine::Tma { multicast } = engine {
-        is_box(from)?;
+        suits_tma(kernel, from, multicast)?;
         require!(!multicast || kernel.pipelines[pipeline].clustered, "a multicast needs a clustered pipeline");
         require!(!multicast || buffer.rows.is_multiple_of(kernel.cluster), "the cluster cannot share the rows evenly");
     }
@@ -139,7 +143,10 @@ pub(super) fn shared_store(kernel: &Kernel, value: Value, to: Slot) -> Checked {
 }
 
 pub(super) fn tma_store(kernel: &Kernel, to: &View, value: Value, buffer: Buffer) -> Checked {
-    let (ty, staging) = (types::write(kernel, to, value)?, slot(kernel, Slot { buffer, slot: None })?);
+    let (ty, staging) = (types::view(kernel, to)?, slot(kernel, Slot { buffer, slot: None })?);
+    require!(kernel.tensors[to.tensor].mutable, "`{}` is not mutable", kernel.tensors[to.tensor].name);
+    let (columns, rows) = ty.shape.split_last().ok_or("a TMA store takes a matrix")?;
+    expect(kernel, value, &Type::tile(ty.elem, &[rows.iter().product(), *columns]))?;
     require!(ty.elem == staging.elem, "{buffer} holds {}", staging.elem);
     let is_alone = kernel.buffers.iter().all(|(other, data)| other == buffer || !data.overlaps(staging));
     require!(is_alone, "TMA may read {buffer} at any time, and another buffer overlaps it");

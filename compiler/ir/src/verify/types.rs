@@ -106,7 +106,7 @@ fn results(kernel: &Kernel, op: &Op, declared: Option<&Type>) -> Checked<Vec<Typ
             shared::partitions(partitions).map(|()| vec![])
         }
         Op::CheckCount(condition) => expect(kernel, condition, &Type::scalar(Elem::Bool)).map(|()| vec![]),
-        Op::Barrier | Op::AwaitPrevious | Op::LaunchDependents => Ok(vec![]),
+        Op::Barrier | Op::AwaitPrevious | Op::LaunchDependents | Op::TakeTurn | Op::PassTurn => Ok(vec![]),
         Op::Prefetch { ref from, .. } => view(kernel, from).map(|_| vec![]),
         Op::Acquire(pipeline) | Op::Wait(pipeline) => shared::pipeline(kernel, pipeline).map(|()| vec![INT]),
         Op::Commit(pipeline) | Op::Release(pipeline) | Op::Peek(pipeline) | Op::PipelineBarrier { pipeline, .. } => {

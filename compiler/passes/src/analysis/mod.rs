@@ -3,8 +3,10 @@
 pub mod alignment;
 pub mod dependence;
 pub mod liveness;
+pub mod masks;
 pub mod order;
 pub mod outline;
 pub mod races;
+pub mod runs;
 pub mod sharing;
 pub mod slice;

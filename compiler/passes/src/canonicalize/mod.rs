@@ -4,6 +4,7 @@ pub mod chunk_dots;
 pub mod dead_code;
 pub mod fuse;
 pub mod hoist_loads;
+pub mod hoist_scales;
 pub mod legalize_dots;
 pub mod pad_dots;
 pub mod reroll;

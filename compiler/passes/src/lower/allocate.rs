@@ -154,7 +154,7 @@ fn combined_bytes(kernel: &Kernel, cx: Context, partition: &Partition, inst: &In
 /// The most elements of one tile in a thread. Past its registers, they spill.
 const MAX_ELEMENTS: u32 = 1024;
 /// The most operations on single registers in a partition. The time to compile grows faster than they do.
-const MAX_OPERATIONS: u32 = 60_000;
+pub const MAX_OPERATIONS: u32 = 60_000;
 
 /// Refuses a tile that no thread could hold, or too much code, before any time goes into compiling it.
 pub fn check_tiles(kernel: &Kernel, cx: Context, partition: &Partition) -> Result<(), Refusal> {

@@ -8,7 +8,7 @@
 
 use crate::context::Context;
 use crate::lower::transposes::transposed_loads;
-use crate::plan::buffers::{copy_layout, transposing_layout, widening_layout};
+use crate::plan::buffers::{copy_layout, run_layout, transposing_layout, widening_layout};
 use crate::plan::tiling::Tiling;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
@@ -210,6 +210,10 @@ impl Layouts<'_> {
             Op::Store(view, value) => access(view, self.written(kernel, view, *value).layout),
             Op::TmaStore { to, plan, .. } => access(to, Tiling::of(self.cx.gpu, *plan).accumulator()),
             Op::AtomicAdd(view, _) => access(view, results[0].clone()),
+            Op::Copy { from, to, .. } if from.mode.run > 1 => {
+                let tile = run_layout(&kernel.buffers[to.buffer], from.mode.run, self.cx.gpu, self.warps);
+                [index_layouts(kernel, from, &tile), vec![scalar()]].concat()
+            }
             Op::Copy { from, to, .. } => {
                 let tile = copy_layout(
                     &kernel.buffers[to.buffer],

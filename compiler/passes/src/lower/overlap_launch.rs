@@ -69,7 +69,9 @@ fn prefetching_copy(kernel: &mut Kernel, producer: Region, steps: u32) -> Region
     for region in kernel.nested_regions(copy) {
         rebuild(kernel, region, |b, inst| {
             b.kernel.insts[inst].op = match b.kernel.insts[inst].op.clone() {
-                Op::Copy { from, to, engine: Engine::Tma { multicast } } if is_weight(b.kernel, &from) => {
+                Op::Copy { from, to, engine: Engine::Tma { multicast } }
+                    if is_weight(b.kernel, &from) && from.ragged_axis().is_none() =>
+                {
                     Op::Prefetch { from, buffer: to.buffer, multicast }
                 }
                 Op::For { count, init, body } => {

@@ -9,6 +9,7 @@
 //! The result holds both ends of each pipeline, and treats matrix instructions as if they completed at once. The pipeliner and
 //! `specialize_warps` give it meaning again.
 
+use crate::analysis::outline::stored_matrix;
 use crate::context::Context;
 use crate::edit::{define, rebuild};
 use crate::plan::tiling::Tiling;
@@ -25,10 +26,10 @@ pub fn stage_loads(kernel: &mut Kernel, cx: Context, plan: &KernelPlan) {
         releases.entry(group.last_reader).or_default().push(group.pipeline);
     }
     for access in &plan.accesses {
-        let op = &mut kernel.insts[access.inst].op;
-        op.view_mut().expect("an access has a view").mode = access.mode;
-        if let (Route::Tma { staging, plan }, Op::Store(to, value)) = (access.route, &*op) {
-            *op = Op::TmaStore { to: to.clone(), value: *value, staging, plan };
+        kernel.insts[access.inst].op.view_mut().expect("an access has a view").mode = access.mode;
+        if let (Route::Tma { staging, plan }, Op::Store(to, value)) = (access.route, &kernel.insts[access.inst].op) {
+            let value = stored_matrix(kernel, *value);
+            kernel.insts[access.inst].op = Op::TmaStore { to: to.clone(), value, staging, plan };
         }
     }
     let tiled = plan.dots.iter().filter(|dot| dot.tiling.is_ok());

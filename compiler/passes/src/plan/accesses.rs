@@ -9,13 +9,16 @@ use super::shared_memory::ALWAYS;
 use super::{AccessPlan, DotPlan, KernelPlan, Route, Staged};
 use crate::Gpu;
 use crate::analysis::alignment::COPY_BYTES;
-use crate::analysis::outline::{AccessSite, Outline, Reader, Stageable};
+use crate::analysis::outline::{AccessSite, Outline, Reader, Stageable, TmaRows};
 use crate::context::Context;
 use tilewright_ir::{AccessMode, BufferData, Engine, Op};
 
 /// Accesses of this many bytes or fewer are worth realigning, in rows of at least this many.
 const NARROW_BYTES: u32 = 4;
 const LEAST_ROW_BYTES: u32 = 64;
+
+/// A box must cover whole periods of the swizzle.
+const LEAST_RUN: u32 = 8;
 
 /// Gives every access its mode, and stages the loads that gain by it.
 pub fn route_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
@@ -34,30 +37,39 @@ pub fn route_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
             && engine.is_none_or(|engine| engine == Engine::Threads)
             && !matches!(outline.kernel.insts[site.inst].op, Op::AtomicAdd(..));
         let evicts_first = cx.schedule.stream == 1 && site.is_weight && matches!(engine, Some(Engine::Tma { .. }));
-        let mode = AccessMode { width: site.width, is_realigned, evicts_first };
+        let run = match (site.tma, engine) {
+            (Some(TmaRows::Runs(run)), Some(Engine::Tma { .. })) => run.min(cx.gpu.lanes),
+            _ => 1,
+        };
+        let mode = AccessMode { width: site.width, is_realigned, evicts_first, run };
         plan.accesses.push(AccessPlan { inst: site.inst, mode, route: staged.map_or(Route::Direct, Route::Staged) });
     }
 }
 
 fn stage(plan: &mut KernelPlan, outline: &Outline, gpu: &Gpu, site: &AccessSite, load: &Stageable) -> Option<Staged> {
     let (value, elem) = (outline.kernel.insts[site.inst].results[0], outline.kernel.ty(load.tile).elem);
+    let is_folded = site.ty.shape.len() > 2;
     let for_instructions = |is_transposed: bool| {
         let swizzle = load
             .readers
             .iter()
             .map(|&reader| swizzle_for_reader(&plan.dots, outline, reader, is_transposed))
             .min()??;
-        let [rows, columns] = [is_transposed, !is_transposed].map(|axis| site.ty.shape[usize::from(axis)]);
+        let [rows, columns] =
+            [is_transposed, !is_transposed].map(|axis| outline.kernel.ty(load.tile).shape[usize::from(axis)]);
         Some((buffer(elem, rows, columns, swizzle), load.tile, is_transposed, false))
     };
     let for_threads = || {
-        let is_wanted = plan.dots[load.wanted_by?].tiling.is_ok();
+        let is_wanted = plan.dots[load.wanted_by?].tiling.is_ok() && !is_folded;
         is_wanted.then(|| (buffer_for_threads(&site.ty), value, false, true))
     };
     let turned = || (!gpu.specializes_warps).then(|| for_instructions(true))?;
     let (data, tile, is_transposed, is_read_back) = for_instructions(false).or_else(turned).or_else(for_threads)?;
-    let is_converted = tile != value;
+    let is_converted = tile != value && !is_folded;
     let engine = if is_transposed || is_converted { Engine::Threads } else { engine_for(site, gpu, &data) };
+    if is_folded && engine != (Engine::Tma { multicast: false }) {
+        return None;
+    }
     Some(Staged { buffer: plan.add_buffer(data, ALWAYS), engine, is_read_back, tile, is_converted, is_transposed })
 }
 
@@ -86,9 +98,14 @@ fn swizzle_for_reader(
 fn engine_for(site: &AccessSite, gpu: &Gpu, buffer: &BufferData) -> Engine {
     let (widest, unit) = (site.width * site.ty.elem.bytes(), buffer.swizzle.min(COPY_BYTES));
     let in_order = || widest >= unit && site.is_near && buffer.panel_bytes() >= unit * gpu.lanes;
+    let suits_tma = site.tma.is_some_and(|rows| match rows {
+        TmaRows::Span | TmaRows::Ragged => true,
+        TmaRows::Runs(run) => run >= LEAST_RUN,
+        TmaRows::Folded(_) => buffer.rows <= gpu.tma_box,
+    });
     if !gpu.async_bytes.contains(&widest.min(unit)) || (gpu.async_in_lane_order && !in_order()) {
         Engine::Threads
-    } else if gpu.tma_box > 0 && widest == COPY_BYTES && buffer.swizzle > COPY_BYTES && site.is_box {
+    } else if gpu.tma_box > 0 && widest == COPY_BYTES && buffer.swizzle > COPY_BYTES && suits_tma {
         Engine::Tma { multicast: false }
     } else {
         Engine::Async
@@ -102,13 +119,21 @@ fn engine_for(site: &AccessSite, gpu: &Gpu, buffer: &BufferData) -> Engine {
 /// for another, and the next tile starts before the stores have landed.
 pub fn route_stores(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
     for (number, site) in outline.accesses.iter().enumerate().filter(|_| cx.gpu.tma_box > 0) {
-        let Some((dot, starts)) = site.accumulator.filter(|_| site.ty.elem.bytes() == 2) else { continue };
-        let (Ok(tiling), elem) = (plan.dots[dot].tiling.clone(), site.ty.elem) else { continue };
+        let Some((dot, starts)) = site.accumulator.as_ref().filter(|_| site.ty.elem.bytes() == 2) else { continue };
+        let (Ok(tiling), elem) = (plan.dots[*dot].tiling.clone(), site.ty.elem) else { continue };
         let Some(swizzle) = swizzle_for(elem, tiling.group_columns()) else { continue };
         let (own, along) = (tiling.rows / tiling.mma.warps, swizzle / elem.bytes());
         let piece = if tiling.swap { [along, own] } else { [own, along] };
-        // A TMA store cannot start at a negative index, so such a piece must lie wholly outside and be skipped.
-        let is_skippable = starts.iter().zip(piece).all(|(start, size)| start.min >= 0 || start.is_multiple_of(size));
+        // A TMA store cannot start at a negative index, so such a piece must lie wholly outside and be skipped. Only along the
+        // first span can threads store a piece that is cut.
+        let sides = match site.tma {
+            Some(TmaRows::Folded(inner)) if piece[0].is_multiple_of(inner) => vec![piece[0] / inner, inner, piece[1]],
+            Some(TmaRows::Folded(inner)) if inner.is_multiple_of(piece[0]) => vec![1, piece[0], piece[1]],
+            Some(TmaRows::Span) => piece.to_vec(),
+            _ => continue,
+        };
+        let is_skippable =
+            starts.iter().zip(sides).skip(1).all(|(start, size)| start.min >= 0 || start.is_multiple_of(size));
         let data = BufferData { slots: cx.schedule.warps, ..buffer(elem, piece[0], piece[1], piece[1] * elem.bytes()) };
         if is_skippable && matches!(engine_for(site, cx.gpu, &data), Engine::Tma { .. }) {
             plan.accesses[number].route = Route::Tma { staging: plan.add_buffer(data, ALWAYS), plan: tiling.plan };

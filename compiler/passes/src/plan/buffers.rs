@@ -46,6 +46,14 @@ pub fn widening_layout(buffer: &BufferData, elem: Elem, rank: usize, gpu: &Gpu, 
     Layout::new([rows, columns].into_iter().take(rank).collect())
 }
 
+/// How threads share the positions of gathered rows that TMA copies in runs. A run lies in neighbouring lanes, and the warps have
+/// as few runs each as they can.
+pub fn run_layout(buffer: &BufferData, run: u32, gpu: &Gpu, warps: u32) -> Layout {
+    let lanes = buffer.rows.div_ceil(warps).next_power_of_two().clamp(run, gpu.lanes);
+    let rows = vec![Digit::lane(lanes, 1), Digit::warp(warps, 1), Digit::register(buffer.rows.div_ceil(lanes * warps))];
+    Layout::new(vec![rows, vec![Digit::register(buffer.columns)]])
+}
+
 /// How threads share a tile that was loaded as the transpose of what its buffer holds. Each has a few neighbours both
 /// ways, so that its loads are wide and so are its stores, and the lanes of one store cover a panel's row.
 pub fn transposing_layout(buffer: &BufferData, lanes: u32, warps: u32) -> Layout {

@@ -2,11 +2,12 @@
 
 use super::{AccessPlan, DotPlan, KernelPlan, LoopPlan, Overlap, Place, Planner, Route};
 use crate::analysis::alignment::COPY_BYTES;
+use crate::analysis::masks::masks;
 use crate::analysis::outline::{AccessSite, DotSite, Misalignment};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::fmt;
-use tilewright_ir::{Dim, Engine, Inst, Kernel, Op};
+use tilewright_ir::{Dim, Engine, Facts, Inst, Kernel, Op};
 
 /// A dot with fewer multiply-adds than this gains little from matrix instructions.
 const SMALL_DOT: u64 = 16 * 16 * 16;
@@ -47,6 +48,10 @@ impl Planner<'_> {
         plan.dots.iter().zip(&self.outline.dots).for_each(|(dot, site)| writer.dot(dot, site));
         plan.accesses.iter().zip(&self.outline.accesses).for_each(|(access, site)| writer.access(access, site));
         plan.loops.iter().for_each(|it| writer.overlap(it));
+        let facts = Facts::of(self.outline.kernel);
+        for mask in self.outline.loops.iter().flat_map(|site| masks(self.outline.kernel, &facts, site.body)) {
+            writer.decide(mask.inst, "the mask is applied only in the steps at the loop's edges".to_owned());
+        }
         writer.all
     }
 }
@@ -117,6 +122,7 @@ impl Writer<'_> {
             (Route::Staged(staged), _) => {
                 let engine = match staged.engine {
                     Engine::Tma { multicast: true } => "a TMA multicast".to_owned(),
+                    Engine::Tma { .. } if access.mode.run > 1 => format!("TMA, in runs of {} rows,", access.mode.run),
                     Engine::Tma { .. } => "TMA".to_owned(),
                     Engine::Async => format!("asynchronous copies of up to {bytes} bytes"),
                     Engine::Threads => format!("loads of up to {bytes} bytes"),
@@ -148,8 +154,7 @@ impl Writer<'_> {
             && self.planner.gpu.tma_box > 0
             && site.ty.shape.len() == 2
         {
-            let why =
-                "which takes only boxes: no gathered rows, no span with an end, and rows of a multiple of 32 bytes";
+            let why = "which needs rows of a multiple of 32 bytes with no end of their own, gathered only in runs of 8 or more";
             self.remark(access.inst, false, format!("`{name}` is not copied by TMA, {why}"));
         }
     }
@@ -172,6 +177,9 @@ impl Writer<'_> {
             Overlap::CopiesAhead(_, steps) => format!("its copies run {steps} steps ahead"),
             Overlap::LoadsAhead(_) => "its loads run one step ahead".to_owned(),
             Overlap::ReleaseBehind(_) => "its dots run on into the next step".to_owned(),
+            Overlap::DotsBehind(_) if self.plan.schedule.pingpong == 1 => {
+                "its last dots run beside the next step's arithmetic, and the warpgroups take turns".to_owned()
+            }
             Overlap::DotsBehind(_) => "its last dots run beside the next step's arithmetic".to_owned(),
         };
         self.decide(*inst, format!("the loop is software-pipelined: {how}"));

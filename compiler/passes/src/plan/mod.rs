@@ -226,6 +226,7 @@ impl<'k> Planner<'k> {
         let cx = Context { schedule, ..cx };
         check_knobs(&plan, outline, cx)?;
         pipelines::overlap_steps(&mut plan, outline, cx)?;
+        pipelines::check_turns(&plan, cx)?;
         registers::budget(&mut plan, outline, cx)?;
         Ok(plan)
     }

@@ -3,8 +3,8 @@
 use super::shared_memory::limit;
 use super::{DotPlan, Group, KernelPlan, LoopPlan, Overlap, Place, Route, Staged};
 use crate::Refusal;
-use crate::analysis::outline::{LoopSite, Outline, StreamSite};
-use crate::context::Context;
+use crate::analysis::outline::{LoopSite, Outline, StreamSite, TmaRows};
+use crate::context::{Context, GROUP_WARPS};
 use cranelift_entity::{EntityRef, PrimaryMap};
 use std::ops::Range;
 use tilewright_ir::{Buffer, Engine, Few, Inst, Op, Pipeline, PipelineData};
@@ -36,6 +36,7 @@ pub fn group_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
             };
             // Each block's share must be whole periods of the swizzle.
             *multicast = cx.schedule.cluster > 1
+                && outline.accesses[load].tma == Some(TmaRows::Span)
                 && plan.buffers[*buffer].rows.is_multiple_of(8 * cx.schedule.cluster)
                 && outline.is_shared(load, cx.schedule.cluster_axis);
             clustered |= *multicast;
@@ -134,7 +135,7 @@ fn twin(plan: &KernelPlan, outline: &Outline, group: &Group) -> Option<Group> {
     let form = |&load: &usize| {
         let Staged { buffer, engine, is_read_back, .. } = plan.staged(load);
         let data = &plan.buffers[buffer];
-        (data.elem, data.rows, data.columns, data.swizzle, engine, is_read_back)
+        (data.elem, data.rows, data.columns, data.swizzle, engine, is_read_back, plan.accesses[load].mode.run)
     };
     let span = |group: &Group| {
         let order = &outline.order;
@@ -217,7 +218,21 @@ pub fn overlap_steps(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> R
     Ok(())
 }
 
+/// Refuses `pingpong` where the warpgroups have no turns to take.
+pub fn check_turns(plan: &KernelPlan, cx: Context) -> Result<(), Refusal> {
+    if cx.schedule.pingpong == 1 && !plan.can_take_turns() {
+        let reason = "`pingpong` needs several warpgroups, and `lag` in a loop in which one dot feeds another";
+        return Err(Refusal::of_fields(&["pingpong", "lag", "swap", "warps"], reason));
+    }
+    Ok(())
+}
+
 impl KernelPlan {
+    /// Whether it could have `pingpong`.
+    pub fn can_take_turns(&self) -> bool {
+        self.schedule.warps > GROUP_WARPS && self.loops.iter().any(|it| matches!(it.overlap, Overlap::DotsBehind(_)))
+    }
+
     pub(crate) fn staged(&self, load: usize) -> Staged {
         self.accesses[load].staged().expect("a group has only staged loads")
     }

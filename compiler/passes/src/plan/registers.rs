@@ -22,6 +22,8 @@ const LEAST_SPARE: u32 = 16;
 const LEAST_PRODUCER: u32 = 40;
 /// What a producer needs to have several realigned loads in flight.
 const REALIGNING: u32 = 128;
+/// What it needs to look up and check the runs of a gather.
+const CHECKING_RUNS: u32 = 24;
 /// The assembler does not reach the hardware's limit beside `wgmma` without spilling.
 const MOST_BESIDE_ASYNC: u32 = 232;
 /// The fields that decide how many accumulators a thread has, and its registers.
@@ -39,7 +41,8 @@ pub fn budget(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> Result<(
         }
         let by_threads =
             plan.accesses.iter().filter_map(|it| it.staged()).any(|it| !matches!(it.engine, Engine::Tma { .. }));
-        plan.producer_warps = if by_threads { GROUP_WARPS } else { 1 };
+        let by_warps = plan.accesses.iter().any(|it| it.mode.run > 1);
+        plan.producer_warps = if by_threads || by_warps { GROUP_WARPS } else { 1 };
     }
     let in_regions =
         |of: &dyn Fn(&[usize]) -> u32| outline.dots_by_region.iter().map(|dots| of(dots)).max().unwrap_or(0);
@@ -50,7 +53,7 @@ pub fn budget(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> Result<(
         let consumers = warps.div_ceil(GROUP_WARPS);
         let pool = even * (consumers + 1);
         let spare = pool.saturating_sub(producer_registers(plan, cx)) / consumers;
-        let gained = spare.min(accumulators + AMPLE).min(gpu.thread_registers) / 8 * 8;
+        let gained = spare.min((accumulators + AMPLE).max(multiplying + LEAST_SPARE)).min(gpu.thread_registers) / 8 * 8;
         if accumulators + WORKING > even && gained > even {
             plan.traded_registers = Some([gained, pool - gained * consumers]);
         }
@@ -175,5 +178,6 @@ fn producer_registers(plan: &KernelPlan, cx: Context) -> u32 {
         by_threads.map(|staged| copy_layout(&plan.buffers[staged.buffer], 1, cx.gpu, plan.producer_warps).registers());
     let shifting =
         if plan.accesses.iter().any(|it| it.mode.is_realigned && it.staged().is_some()) { REALIGNING } else { 0 };
-    (32 + 3 * rows.max().unwrap_or(0) + shifting).next_multiple_of(8).max(LEAST_PRODUCER)
+    let checking = if plan.accesses.iter().any(|it| it.mode.run > 1) { CHECKING_RUNS } else { 0 };
+    (32 + checking + 3 * rows.max().unwrap_or(0) + shifting).next_multiple_of(8).max(LEAST_PRODUCER)
 }

@@ -36,6 +36,20 @@ impl Geometry {
         }
         geometry
     }
+
+    /// The geometry of a [ragged](TensorMap::ragged) map, unless the tensor has too many rows. A load faults if the map's own
+    /// address is unmapped, so the map cannot simply start early. Its last axis moves it back instead, by wrapping around 2⁶⁴.
+    fn ragged(elem: Elem, shape: &[usize], box_shape: &[u32], axis: usize) -> Option<Geometry> {
+        let ((&columns, outer), bias) = (shape.split_last()?, u64::from(TensorMap::BIAS));
+        let rows = |dims: &[usize]| dims.iter().product::<usize>() as u64;
+        let (row_bytes, apart) =
+            ((columns as u64 * u64::from(elem.bytes())).next_multiple_of(ALIGNMENT as u64), rows(&outer[axis + 1..]));
+        (rows(outer).max(apart * u64::from(box_shape[axis])) < bias).then(|| Geometry {
+            sizes: [columns as u64, box_shape[axis].into(), bias + rows(outer), bias + 1, 0],
+            strides: [apart * row_bytes, row_bytes, (u64::MAX / bias + 1) - row_bytes, 0, 0],
+            boxes: [box_shape[outer.len()], box_shape[axis], 1, 1, 0],
+        })
+    }
 }
 
 /// The L2 promotion size. A chunk that two rows share is read twice if it is evicted between the start of one and the
@@ -53,7 +67,8 @@ pub fn encode(map: &TensorMap, elem: Elem, shape: &[usize], address: u64) -> Res
         let TensorMap { box_shape, swizzle, .. } = map;
         Error::Failed(format!("no tensor map for {shape:?} {elem} in boxes of {box_shape:?}, swizzle {swizzle}: {why}"))
     };
-    if !(1..=MAX_RANK).contains(&shape.len()) || map.box_shape.len() != shape.len() {
+    let rank = if map.ragged.is_some() { 4 } else { shape.len() };
+    if !(1..=MAX_RANK).contains(&rank) || map.box_shape.len() != shape.len() {
         return Err(refuse(format!("both must have the same 1 to {MAX_RANK} axes")));
     }
     let swizzle = match map.swizzle {
@@ -70,14 +85,18 @@ pub fn encode(map: &TensorMap, elem: Elem, shape: &[usize], address: u64) -> Res
         Elem::Bf16 => DataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
         Elem::F32 => DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
     };
-    let geometry = Geometry::new(elem, shape, &map.box_shape);
+    let geometry = match map.ragged {
+        None => Geometry::new(elem, shape, &map.box_shape),
+        Some(axis) => Geometry::ragged(elem, shape, &map.box_shape, axis)
+            .ok_or_else(|| refuse(format!("it must have fewer than {} rows", TensorMap::BIAS)))?,
+    };
     let mut descriptor = Descriptor([0; _]);
     // SAFETY: `descriptor` has the right size and alignment, and each array has an entry for every axis.
     let status = unsafe {
         sys::cuTensorMapEncodeTiled(
             (&raw mut descriptor).cast(),
             data_type,
-            shape.len() as u32,
+            rank as u32,
             std::ptr::without_provenance_mut(address as usize),
             geometry.sizes.as_ptr(),
             geometry.strides.as_ptr(),
@@ -85,7 +104,7 @@ pub fn encode(map: &TensorMap, elem: Elem, shape: &[usize], address: u64) -> Res
             [1; MAX_RANK].as_ptr(),
             sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
             swizzle,
-            promotion(geometry.strides[0]),
+            promotion(geometry.strides[usize::from(map.ragged.is_some())]),
             // "None" fills with zeros; the other choice is NaN.
             sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
@@ -108,6 +127,18 @@ mod tests {
                 boxes: [64, 128, 1, 1, 0]
             }
         );
+    }
+
+    #[test]
+    fn a_ragged_map_reaches_any_row_from_its_bias() {
+        let Geometry { sizes, strides, boxes } =
+            Geometry::ragged(Elem::Bf16, &[3, 100, 4, 128], &[1, 16, 1, 64], 1).unwrap();
+        let bias = u64::from(TensorMap::BIAS);
+        assert_eq!((sizes, boxes), ([128, 16, bias + 1200, bias + 1, 0], [64, 16, 1, 1, 0]));
+        // Row 2 of the tensor, as the tenth of a box.
+        let terms = [9, bias + 2 - 9 * 4, bias].into_iter().zip(strides).map(|(at, stride)| at.wrapping_mul(stride));
+        assert_eq!(terms.fold(0, u64::wrapping_add), 2 * 256);
+        assert_eq!(Geometry::ragged(Elem::U8, &[1 << 20, 1 << 10, 32], &[16, 1, 32], 0), None);
     }
 
     #[test]

@@ -19,7 +19,7 @@ const SCHEDULES: usize = 40;
 
 /// Field values to draw from, which may be outside the tuner's search space. Each field keeps the kernel's own value
 /// with the probability `KEEP`.
-pub(super) const KNOBS: [(&str, &[u32]); 15] = [
+pub(super) const KNOBS: [(&str, &[u32]); 16] = [
     ("warps", &[4, 8, 12, 2, 1]),
     ("stages", &[1, 2, 3, 4, 5]),
     ("lag", &[0, 1]),
@@ -35,6 +35,7 @@ pub(super) const KNOBS: [(&str, &[u32]); 15] = [
     ("across", &[1, 2, 4]),
     ("chiplet_run", &[1, 2, 3]),
     ("early", &[0, 1]),
+    ("pingpong", &[0, 1]),
 ];
 const KEEP: f64 = 0.7;
 
@@ -93,7 +94,7 @@ pub(super) fn add(suite: &mut Suite) {
 fn has(gpu: &Gpu, (name, value): (&str, u32)) -> bool {
     match name {
         "lag" => gpu.mma.iter().any(|mma| mma.is_async()),
-        "queue" => gpu.specializes_warps,
+        "queue" | "pingpong" => gpu.specializes_warps,
         "cluster" | "cluster_axis" | "split" => gpu.max_cluster > 1,
         "prefetch" | "stream" => gpu.tma_box > 0,
         "mma_sync" => !gpu.warp_mma.is_empty(),

@@ -106,6 +106,10 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("dot_odd_depth", ""),
     program!("dot_late", ""),
     program!("dot_two_loops", "m=200"),
+    program!("dot_paged", ""),
+    program!("dot_short_spans", ""),
+    program!("dot_folded", ""),
+    program!("dot_masked", "far=2147483600"),
 ];
 
 /// What `approximate` is allowed: eight units in the last place.
@@ -115,6 +119,7 @@ pub(super) fn add(suite: &mut Suite) {
     // Other fields give other layouts and pipelines. A program may refuse any of them.
     for (program, warps) in PROGRAMS.iter().zip([8, 1, 12, 2].into_iter().cycle()) {
         let (has_dot, mut fields) = (program.name.starts_with("dot"), Vec::new());
+        let takes_turns = has_dot && suite.gpu.as_ref().is_some_and(|gpu| gpu.specializes_warps);
         if let Some(gpu) = &suite.gpu {
             fields.push(("warps", if has_dot { 8 } else { warps }));
             fields.extend((!has_dot).then_some(("stages", 2)));
@@ -124,7 +129,8 @@ pub(super) fn add(suite: &mut Suite) {
             );
         }
         suite.add(format!("language/{}", program.name), move |rig| {
-            let each: Vec<_> = fields.iter().map(|&field| vec![field]).collect();
+            let mut each: Vec<_> = fields.iter().map(|&field| vec![field]).collect();
+            each.extend(takes_turns.then(|| vec![("warps", 8), ("lag", 1), ("pingpong", 1)]));
             agrees(rig, &program.op()?, &each, if program.name == "approximate" { APPROXIMATE } else { 0.0 })
         });
     }

@@ -4,6 +4,7 @@ use super::DotSite;
 use crate::analysis::alignment::{COPY_BYTES, access_width, is_near, is_weight};
 use crate::analysis::dependence::Dependents;
 use crate::analysis::order::Order;
+use crate::analysis::runs::run_length;
 use crate::analysis::slice::Slice;
 use crate::edit::{Uses, written_tensors};
 use cranelift_entity::SecondaryMap;
@@ -24,12 +25,24 @@ pub struct AccessSite {
     pub is_strided: bool,
     pub is_weight: bool,
     pub is_near: bool,
-    /// Whether a tensor map can describe it. The rows of a store may have an end.
-    pub is_box: bool,
+    /// How TMA could take it, if it is aligned.
+    pub tma: Option<TmaRows>,
     pub stageable: Option<Stageable>,
     /// For a store that needs no order with any other access: the dot whose accumulator it stores, and what is known of the
-    /// starts of its two spans.
-    pub accumulator: Option<(usize, [Fact; 2])>,
+    /// starts of its spans.
+    pub accumulator: Option<(usize, Few<Fact>)>,
+}
+
+/// The rows of a view whose columns are a whole span.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TmaRows {
+    Span,
+    /// A span with an end of its own.
+    Ragged,
+    /// Gathered, in runs of this length.
+    Runs(u32),
+    /// Two spans that are flattened into one axis, as tokens and their heads are. The inner is this long.
+    Folded(u32),
 }
 
 /// What is not known to be a multiple of the full width.
@@ -44,7 +57,7 @@ pub enum Misalignment {
 /// A load whose address other warps can work out: neither that nor the loops around it depend on a dot or on what the kernel
 /// writes.
 pub struct Stageable {
-    /// What is loaded, or the conversion that is its only use.
+    /// What is loaded, or the conversion or the flattening to a matrix that is its only use.
     pub tile: Value,
     /// The dots that take that tile as it is. Empty if anything else uses it too.
     pub readers: Few<Reader>,
@@ -67,12 +80,7 @@ pub fn sites(kernel: &Kernel, order: &Order, uses: &Uses, dots: &[DotSite], conv
     let site = |(inst, view): (Inst, &View)| {
         let (tensor, op) = (&kernel.tensors[view.tensor], &kernel.insts[inst].op);
         let width = access_width(kernel, &facts, view);
-        let mut spans = view.index.iter().filter(|index| !matches!(index, Index::At(_))).enumerate();
-        let is_box = spans.all(|(place, index)| match index {
-            Index::Span { end, .. } => end.is_none() || (place == 0 && op.writes_tensor()),
-            _ => false,
-        });
-        let is_unordered = || needs_no_order(kernel, order, inst, view, &accesses[view.tensor]);
+        let is_unordered = || needs_no_order(kernel, order, &facts, inst, view, &accesses[view.tensor]);
         AccessSite {
             inst,
             region: order.region(inst),
@@ -82,12 +90,48 @@ pub fn sites(kernel: &Kernel, order: &Order, uses: &Uses, dots: &[DotSite], conv
             is_strided: matches!(view.index.last(), Some(Index::At(_))) && tensor.dims.last() != Some(&Dim::Static(1)),
             is_weight: is_weight(kernel, view),
             is_near: is_near(kernel, view),
-            is_box: is_box && tensor.dims.len() <= MAX_TMA_RANK && !tensor.dims.contains(&Dim::Static(0)),
+            tma: tma_rows(kernel, &facts, view, op.writes_tensor()),
             stageable: feeding.as_ref().and_then(|it| it.stageable(inst)),
             accumulator: feeding.as_ref().and_then(|it| it.accumulator(op, &facts)).filter(|_| is_unordered()),
         }
     };
     views().map(site).collect()
+}
+
+/// A store clips its first span by itself.
+fn tma_rows(kernel: &Kernel, facts: &Facts, view: &View, is_store: bool) -> Option<TmaRows> {
+    let dims = &kernel.tensors[view.tensor].dims;
+    let axes: Few<Index> = view.index.iter().copied().filter(|index| !matches!(index, Index::At(_))).collect();
+    let (Index::Span { end: None, .. }, rows) = axes.split_last()? else { return None };
+    let rows = match *rows {
+        [Index::Span { end, .. }] if end.is_none() || is_store => TmaRows::Span,
+        [Index::Span { .. }] => TmaRows::Ragged,
+        [Index::Gather(positions)] if kernel.ty(positions).shape.len() == 1 && !is_store => {
+            TmaRows::Runs(run_length(kernel, facts, positions))
+        }
+        [Index::Span { end, .. }, Index::Span { len, end: None, .. }] if end.is_none() || is_store => {
+            TmaRows::Folded(len)
+        }
+        _ => return None,
+    };
+    (dims.len() <= MAX_TMA_RANK && !dims.contains(&Dim::Static(0))).then_some(rows)
+}
+
+/// Whether `matrix` has the elements of a tile of three axes, with the first two flattened.
+fn is_folding(kernel: &Kernel, tile: Value, matrix: Value) -> bool {
+    matches!((&kernel.ty(tile).shape[..], &kernel.ty(matrix).shape[..]), ([_, _, a], [_, b]) if a == b)
+}
+
+/// The matrix that a store writes.
+pub fn stored_matrix(kernel: &Kernel, value: Value) -> Value {
+    match kernel.op_of(value) {
+        Some(&(Op::Reshape(matrix) | Op::Broadcast { value: matrix, .. }))
+            if is_folding(kernel, value, matrix) && kernel.ty(value).elements() == kernel.ty(matrix).elements() =>
+        {
+            matrix
+        }
+        _ => value,
+    }
 }
 
 fn misalignment(kernel: &Kernel, facts: &Facts, view: &View, width: u32) -> Option<Misalignment> {
@@ -105,22 +149,23 @@ fn misalignment(kernel: &Kernel, facts: &Facts, view: &View, width: u32) -> Opti
 
 /// Whether a store may land at any later time. `all` are the accesses to its tensor. Loads that come before it have
 /// ended by then, and the steps of a loop must store side by side.
-fn needs_no_order(kernel: &Kernel, order: &Order, store: Inst, view: &View, all: &[Inst]) -> bool {
+fn needs_no_order(kernel: &Kernel, order: &Order, facts: &Facts, store: Inst, view: &View, all: &[Inst]) -> bool {
     match order.loops_around(kernel, store).collect::<Few<_>>()[..] {
         [] => all.split_last().is_some_and(|(&last, others)| {
             last == store && others.iter().all(|&other| matches!(kernel.insts[other].op, Op::Load(_)))
         }),
         [around] if all.len() == 1 => view.index.iter().any(|index| match *index {
-            Index::Span { start, len, .. } => step_of(kernel, order, around, start) == Some(len.cast_signed()),
-            Index::At(position) => step_of(kernel, order, around, position) == Some(1),
+            Index::Span { start, len, .. } => least_step(kernel, order, facts, around, start) >= Some(len.into()),
+            Index::At(position) => least_step(kernel, order, facts, around, position).is_some(),
             Index::Gather(_) => false,
         }),
         _ => false,
     }
 }
 
-/// What each step of a loop adds to a value, if that is its index times a constant, plus something from before the loop.
-fn step_of(kernel: &Kernel, order: &Order, around: Inst, value: Value) -> Option<i32> {
+/// The least that each step of a loop adds to a value, if that is made of its index, and of terms and positive factors from before
+/// the loop.
+fn least_step(kernel: &Kernel, order: &Order, facts: &Facts, around: Inst, mut value: Value) -> Option<i64> {
     let index = kernel.regions[kernel.insts[around].op.regions()[0]].params[0];
     let is_earlier = |value| match kernel.def(value) {
         Def::Result(inst, _) => order.span(inst).end <= order.span(around).start,
@@ -128,14 +173,14 @@ fn step_of(kernel: &Kernel, order: &Order, around: Inst, value: Value) -> Option
             order.owner(region).is_some_and(|owner| order.span(owner).start < order.span(around).start)
         }
     };
-    let product = match kernel.op_of(value) {
-        Some(&Op::Binary(BinaryOp::Add, a, b)) => [[a, b], [b, a]].into_iter().find(|pair| is_earlier(pair[0]))?[1],
-        _ => value,
-    };
-    match kernel.op_of(product) {
-        Some(&Op::Binary(BinaryOp::Mul, a, b)) if a == index => Some(kernel.constant(b)?.to_i32()),
-        _ => (product == index).then_some(1),
+    let mut step = 1i64;
+    while value != index {
+        let &Op::Binary(op @ (BinaryOp::Add | BinaryOp::Mul), a, b) = kernel.op_of(value)? else { return None };
+        let [fixed, moving] = [[a, b], [b, a]].into_iter().find(|pair| is_earlier(pair[0]))?;
+        let factor = if op == BinaryOp::Mul { Some(facts.get(fixed).min).filter(|&least| least > 0)? } else { 1 };
+        (step, value) = (step.saturating_mul(factor), moving);
     }
+    Some(step)
 }
 
 /// How values flow into and out of the dots.
@@ -206,10 +251,14 @@ impl<'a> Feeding<'a> {
     fn stageable(&self, inst: Inst) -> Option<Stageable> {
         let (kernel, data) = (self.kernel, &self.kernel.insts[inst]);
         let (Op::Load(_), &[value]) = (&data.op, &data.results[..]) else { return None };
-        if kernel.ty(value).shape.len() > 2 || self.computed.contain(value) || self.computed.control(inst) {
+        if self.computed.contain(value) || self.computed.control(inst) {
             return None;
         }
         let tile = match self.uses[value][..] {
+            [Some(user)] if kernel.ty(value).shape.len() > 2 && matches!(kernel.insts[user].op, Op::Reshape(_)) => {
+                Some(kernel.insts[user].results[0]).filter(|&matrix| is_folding(kernel, value, matrix))?
+            }
+            _ if kernel.ty(value).shape.len() > 2 => return None,
             [Some(user)] if self.converts && matches!(kernel.insts[user].op, Op::Cast(_) | Op::Halve(_)) => {
                 kernel.insts[user].results[0]
             }
@@ -236,10 +285,11 @@ impl<'a> Feeding<'a> {
         Some(readers)
     }
 
-    fn accumulator(&self, op: &Op, facts: &Facts) -> Option<(usize, [Fact; 2])> {
+    fn accumulator(&self, op: &Op, facts: &Facts) -> Option<(usize, Few<Fact>)> {
         let Op::Store(view, value) = op else { return None };
-        let dot = self.sums_of[*value].filter(|&dot| self.kernel.ty(*value).shape == self.dots[dot].shape)?;
+        let matrix = stored_matrix(self.kernel, *value);
+        let dot = self.sums_of[matrix].filter(|&dot| self.kernel.ty(matrix).shape == self.dots[dot].shape)?;
         let start = |index: &Index| if let Index::Span { start, .. } = index { Some(facts.get(*start)) } else { None };
-        Some((dot, view.index.iter().filter_map(start).collect::<Vec<_>>().try_into().ok()?))
+        Some((dot, view.index.iter().filter_map(start).collect()))
     }
 }

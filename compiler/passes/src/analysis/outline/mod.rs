@@ -6,7 +6,7 @@ mod dots;
 mod loops;
 mod streams;
 
-pub use accesses::{AccessSite, Misalignment, Reader, Stageable};
+pub use accesses::{AccessSite, Misalignment, Reader, Stageable, TmaRows, stored_matrix};
 pub use dots::{DotSite, Scaling, scaling_of};
 pub use loops::{LoopSite, followers};
 pub use streams::StreamSite;

@@ -8,10 +8,13 @@
 //! | One step behind | A slot's release, or the dots that take another dot's result | `behind` |
 //!
 //! Within a step, `order` then starts matrix instructions early, and `waits` waits for them late. The other way to overlap
-//! copies is by partition and not by stage: `specialize_warps` gives them to other warps.
+//! copies is by partition and not by stage: `specialize_warps` gives them to other warps. Last, `edges` drops the masks from a loop's
+//! interior steps, and `turns` staggers the warpgroups.
 
 pub mod ahead;
 pub mod behind;
+pub mod edges;
 pub mod loads;
 pub mod order;
+pub mod turns;
 pub mod waits;

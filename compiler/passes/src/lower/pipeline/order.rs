@@ -86,6 +86,8 @@ fn start_early(kernel: &Kernel, insts: Vec<Inst>) -> Vec<Inst> {
             Op::Peek(_) => (false, true),
             _ if fills_pipeline(op) => (false, !needs(&later)),
             _ if op.has_effect() || !op.regions().is_empty() => (false, false),
+            // A thread has few predicate registers, so a mask that is worked out early must be packed and unpacked again.
+            Op::Compare(..) if !running.is_empty() && kernel.ty(results[0]).shape.len() > 1 => (true, true),
             _ => (needs(&running) || needs(&later), true),
         };
         if is_held {
