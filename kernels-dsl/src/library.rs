@@ -8,7 +8,8 @@ use std::sync::{LazyLock, OnceLock};
 pub const PRELUDE: &str = include_str!("../kernels/prelude.tile");
 
 /// The files that `use` can import.
-pub(crate) const IMPORTS: [(&str, &str); 1] = [("formats", include_str!("../kernels/formats.tile"))];
+pub(crate) const IMPORTS: [(&str, &str); 2] =
+    [("cache", include_str!("../kernels/cache.tile")), ("formats", include_str!("../kernels/formats.tile"))];
 
 const FILES: [(&str, &str); 8] = [
     ("attention", include_str!("../kernels/attention.tile")),

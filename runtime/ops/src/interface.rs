@@ -1,5 +1,6 @@
 //! An op's signature, and how settings and tensors bind the names in it.
 
+use crate::library::cache::{CacheFormat, KV_FORMAT};
 use crate::library::formats::{FORMAT, QUANTIZED};
 use crate::library::invariance;
 use crate::recipe::{Recipe, Request};
@@ -16,7 +17,7 @@ const TYPE: &str = "T";
 const TYPES: [Elem; 2] = [Elem::Bf16, Elem::F16];
 
 /// The library's constants that a table's key leaves out when they have their defaults.
-const SELDOM_SET: [&str; 5] = ["ACTIVATIONS", "BATCH_INVARIANT", "NORM_OVER", "SHARED_EXPERTS", "WINDOW"];
+const SELDOM_SET: &[&str] = &["ACTIVATIONS", "BATCH_INVARIANT", "NORM_OVER", "Q8KV4", "SHARED_EXPERTS", "WINDOW"];
 
 /// An op before it has sizes.
 pub struct Interface {
@@ -98,8 +99,8 @@ impl Interface {
             self.set(&mut values, name, text).map_err(|error| error.within(format!("--set {key}={text}")))?;
         }
         if let Some(tensors) = request.tensors {
-            if let Some((name, size)) = (self.recipe.deduce)(request).filter(|(name, _)| !values.has(name)) {
-                values.0.bindings.constants.insert(name.into(), size.into());
+            for (name, size) in (self.recipe.deduce)(request) {
+                values.0.bindings.constants.entry(name.into()).or_insert(size.into());
             }
             let axes = || tensors.iter().filter_map(|given| self.signature.tensor(&given.name)).flat_map(|it| &it.dims);
             for (name, other) in self.recipe.alike {
@@ -179,7 +180,8 @@ impl Interface {
     /// Whether a constant is omitted from a table's key.
     pub fn is_usual(&self, name: &str, value: &Constant) -> bool {
         let is_default = self.signature.consts.iter().any(|it| it.name == name && it.default.as_ref() == Some(value));
-        self.recipe.is_library() && SELDOM_SET.contains(&name) && is_default
+        let is_plain_cache = name == KV_FORMAT && *value == CacheFormat::Auto.name().into();
+        self.recipe.is_library() && (SELDOM_SET.contains(&name) && is_default || is_plain_cache)
     }
 }
 

@@ -1,6 +1,7 @@
 //! An op with all its sizes known.
 
 use crate::interface::{Interface, infer};
+use crate::library::cache::KV_FORMAT;
 use crate::library::formats::FORMAT;
 use crate::library::{RECIPES, invariance};
 use crate::ready::Kernels;
@@ -97,8 +98,13 @@ impl Op {
         let mut values = given.clone();
         // A quantised format is fixed by the interface. If it was inferred from tensors, it is not among the values
         // yet.
-        let format = signature.consts.iter().find(|param| recipe.is_library() && param.name == FORMAT);
-        values.0.bindings.constants.extend(format.and_then(|param| Some((param.name.clone(), param.default.clone()?))));
+        let formats =
+            signature.consts.iter().filter(|it| recipe.is_library() && [FORMAT, KV_FORMAT].contains(&&*it.name));
+        values
+            .0
+            .bindings
+            .constants
+            .extend(formats.filter_map(|param| Some((param.name.clone(), param.default.clone()?))));
         for (name, text) in recipe.defaults.iter().filter(|(name, _)| !given.has(name)) {
             interface.set(&mut values, name, text)?;
         }

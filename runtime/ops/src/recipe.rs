@@ -27,8 +27,8 @@ pub struct Recipe {
     pub sparse: &'static [&'static str],
     /// Turns the union of the kernels' signatures into what the op itself takes.
     pub interface: fn(&mut Signature, &Request) -> Result<()>,
-    /// Infers a dimension from the tensors where it is not the length of any axis.
-    pub deduce: fn(&Request) -> Option<(&'static str, usize)>,
+    /// Infers dimensions from the tensors where they are not the length of any axis.
+    pub deduce: fn(&Request) -> Vec<(&'static str, usize)>,
     /// Checks the values, and fills in the defaults that depend on others.
     pub complete: fn(&mut Values) -> Result<()>,
     /// Checks the values against the inputs' contents, for a caller that has those on the host.
@@ -82,7 +82,7 @@ impl Recipe {
         updated: &[],
         sparse: &[],
         interface: |_, _| Ok(()),
-        deduce: |_| None,
+        deduce: |_| Vec::new(),
         complete: |_| Ok(()),
         admit: |_, _| Ok(()),
         arrange: |values, _| Arrangement::new(values.hints()),

@@ -1,6 +1,7 @@
 //! Causal attention over a paged cache.
 
 use super::bounds::{Expected, F32};
+use super::cache::{self, Cache};
 use super::dots::{dot, rounded_dot};
 use super::{Matrix, Part, Problem};
 
@@ -11,7 +12,8 @@ fn lost(problem: &Problem) -> Vec<Expected> {
 
 /// Every head of row `token` of `q`, over the first `length` positions of `sequence`.
 fn attend(problem: &Problem, token: usize, sequence: usize, length: usize) -> Vec<Expected> {
-    let (q, keys, values) = (problem.matrix("q"), problem.matrix("keys"), problem.matrix("values"));
+    let (q, keys, values) = (problem.matrix("q"), Cache::of(problem, cache::KEYS), Cache::of(problem, cache::VALUES));
+    let rounded = cache::weight_rounding(problem, q.elem);
     let (heads, group, scale) = (problem.shape("q")[1], problem.shape("q")[2], problem.number("scale"));
     let (pages, page) = (problem.matrix("pages").row(sequence), problem.number("page") as usize);
     let slot = |position: usize| pages[position / page] as i64 * page as i64 + (position % page) as i64;
@@ -22,17 +24,17 @@ fn attend(problem: &Problem, token: usize, sequence: usize, length: usize) -> Ve
     }
     let mut out = Vec::new();
     for head in 0..heads {
-        let place = |position| slot(position) * heads as i64 + head as i64;
-        let keys: Vec<_> = seen.clone().map(|position| keys.picked(place(position))).collect();
-        let values: Vec<_> = seen.clone().map(|position| values.picked(place(position))).collect();
+        let place = |position| slot(position) as usize * heads + head;
+        let keys: Vec<_> = seen.clone().map(|position| keys.row(place(position))).collect();
+        let values: Vec<_> = seen.clone().map(|position| values.row(place(position))).collect();
         let channels: Vec<Vec<_>> =
-            (0..problem.shape("values")[2]).map(|d| values.iter().map(|value| value[d]).collect()).collect();
+            (0..problem.shape("out")[3]).map(|d| values.iter().map(|value| value[d]).collect()).collect();
         for member in 0..group {
-            let query = q.row((token * heads + head) * group + member);
+            let query = cache::query(problem, q.row((token * heads + head) * group + member));
             let logits: Vec<_> = keys.iter().map(|key| dot(&query, key).after(4.0)).collect();
             let top = logits.iter().map(|logit| logit.value * scale).fold(f64::NEG_INFINITY, f64::max);
             // The softmax weights are rounded to the values' type, scaled so that the running maximum is 1.
-            let weight = |logit: &Expected| Expected::exactly((logit.value * scale - top).exp()).rounded(q.elem);
+            let weight = |logit: &Expected| rounded((logit.value * scale - top).exp());
             let weights: Vec<_> = logits.iter().map(weight).collect();
             let sink = problem.inputs.get("sinks").map_or(f64::NEG_INFINITY, |it| Matrix::of(it).row(head)[member]);
             let sunk = if length == 0 { 0.0 } else { (sink - top).exp() };

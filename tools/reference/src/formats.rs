@@ -94,7 +94,7 @@ fn to_bf16(value: f64) -> f64 {
     bf16::from_f32(value as f32).to_f64()
 }
 
-fn between(low: f64, high: f64) -> Expected {
+pub(super) fn between(low: f64, high: f64) -> Expected {
     Expected { value: f64::midpoint(low, high), bound: (high - low).abs() / 2.0 }
 }
 

@@ -1,6 +1,6 @@
 //! Seeded inputs like those that an op gets in a model: valid ids, and weights that keep sums near 1.
 
-use crate::{E2M1, E2M1_CODES};
+use crate::{E2M1, E2M1_CODES, cache};
 use rand::seq::{SliceRandom, index};
 use rand::{RngExt, SeedableRng};
 use rand_distr::StandardNormal;
@@ -88,6 +88,10 @@ fn input(op: &Op, spec: &TensorSpec, random: &mut Random) -> HostTensor {
     let below = |limit: usize, random: &mut Random| {
         ints(&spec.shape, (0..count).map(|_| random.random_range(0..limit.max(1)) as i32))
     };
+    let caches = op.setting("kv_format").map(|_| [cache::KEYS, cache::VALUES]);
+    if let Some(tensor) = caches.and_then(|caches| cache::random(spec, &caches, random)) {
+        return tensor;
+    }
     match (op.name(), spec.name.as_str()) {
         ("gemm" | "moe", _) if spec.name.contains("_scale") => scales(op, spec, random),
         ("gemm" | "moe", _) if spec.elem == Elem::E4m3 => normal(E4M3_DEVIATION, random),
@@ -245,7 +249,7 @@ pub fn set_sequences(op: &Op, inputs: &mut HostTensors, sequences: &[Sequence], 
             "lengths" => each(|it| it.length),
             "query_starts" => each(|it| it.start),
             "query_counts" => each(|it| it.queries),
-            "keys" | "values" => {
+            "keys" | "values" | "key_scales" | "value_scales" => {
                 let mut cache = input(op, spec, random);
                 let rows = cache.bytes.chunks_mut((spec.bytes() / slots.max(1)).max(1)).zip(&used);
                 rows.filter(|(_, used)| !**used).for_each(|(row, _)| row.fill(0xff));

@@ -1,6 +1,6 @@
 //! Compares outputs with a reference, element by element, and names the worst.
 
-use super::{Matrix, Part, Reference};
+use super::{Matrix, Part, Reference, cache};
 use rayon::prelude::*;
 use tilewright_ops::{HostTensor, HostTensors};
 
@@ -35,20 +35,22 @@ impl Reference {
 fn compare(part: &Part, tensor: &HostTensor) -> Result<f64, Mismatch> {
     let (name, matrix) = (&part.name, Matrix::by_first_axis(tensor));
     let (mut worst, mut wrong) = (0.0, Vec::new());
+    let pack = if part.has_nibbles { 2 } else { 1 };
     for (row, expected) in &part.rows {
-        if *row >= matrix.rows || expected.len() != matrix.columns {
+        if *row >= matrix.rows || expected.len() != pack * matrix.columns {
             return Err(Mismatch(format!("`{name}` has the wrong shape, {:?}", tensor.shape)));
         }
-        for (column, (&expected, found)) in expected.iter().zip(matrix.row(*row)).enumerate() {
+        let found = if part.has_nibbles { cache::numbers(matrix, *row) } else { matrix.row(*row) };
+        for (column, (&expected, found)) in expected.iter().zip(found).enumerate() {
             let share = expected.share(found);
             worst = share.max(worst);
             if share > 1.0 {
-                wrong.push((share, *row, column, found, expected));
+                wrong.push((share, *row, column / pack, found, expected));
             }
         }
     }
     let (Some(&(_, first, ..)), Some(&(_, last, ..))) = (wrong.first(), wrong.last()) else { return Ok(worst) };
-    let (count, checked) = (wrong.len(), part.rows.len() * matrix.columns);
+    let (count, checked) = (wrong.len(), part.rows.len() * pack * matrix.columns);
     wrong.sort_by(|a, b| b.0.total_cmp(&a.0));
     let named = wrong.iter().take(NAMED).map(|&(_, row, column, found, expected)| {
         let place = coordinates(row * matrix.columns + column, &tensor.shape);

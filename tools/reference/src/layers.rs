@@ -2,7 +2,7 @@
 
 use super::bounds::{Expected, F32, sum};
 use super::dots::dot;
-use super::{Matrix, Part, Problem, Rows};
+use super::{Matrix, Part, Problem, cache};
 use tilewright_ir::Elem;
 
 pub(super) fn embedding(problem: &Problem) -> Part {
@@ -84,12 +84,11 @@ pub(super) fn mean_squares(problem: &Problem) -> Part {
     })
 }
 
-/// With all rows asked for, a slot that no token has must keep the NaN that outputs start as.
 pub(super) fn rope(problem: &Problem) -> Vec<Part> {
     let (qkv, rotation, rows) = (problem.matrix("qkv"), problem.matrix("rotation"), problem.rows("q"));
     let (positions, slots) = (problem.ints("positions"), problem.ints("slots"));
     let (heads, kv_heads, half) = (problem.shape("q")[1], problem.shape("keys")[1], rotation.columns);
-    let (width, value_width, elem) = (problem.shape("q")[2], problem.shape("values")[2], problem.op.outputs()[0].elem);
+    let (width, elem) = (problem.shape("q")[2], problem.op.outputs()[0].elem);
     // Each channel's value, and how many roundings to `f32` it is worth.
     let head = |token: usize, number: usize| -> (Vec<f64>, f64) {
         let row = qkv.row(token);
@@ -117,19 +116,14 @@ pub(super) fn rope(problem: &Problem) -> Vec<Part> {
                 1 => (x[i] * cosine[i - half], x[i - half] * sine[i - half]),
                 _ => (x[i], 0.0),
             };
-            Expected { value: own + other, bound: (2.0 + roundings) * F32 * (own.abs() + other.abs()) }.rounded(elem)
+            Expected { value: own + other, bound: (2.0 + roundings) * F32 * (own.abs() + other.abs()) }
         })
     };
-    let value = |&x: &f64| if qkv.elem == elem { Expected::exactly(x) } else { Expected::exactly(x).rounded(elem) };
-    let owner = |slot: usize| slots.iter().position(|&filed| usize::try_from(filed) == Ok(slot));
-    let asked = |&slot: &usize| owner(slot).map_or(problem.rows == Rows::All, |token| rows.contains(&token));
-    let filed: Vec<_> = (0..problem.shape("keys")[0]).filter(asked).collect();
-    let cache = |name, width: usize, row: &(dyn Fn(usize) -> Vec<Expected> + Sync)| {
-        Part::compute(name, &filed, |slot| owner(slot).map_or_else(|| exactly(&vec![f64::NAN; width * kv_heads]), row))
-    };
-    vec![
-        Part::compute("q", &rows, |token| (0..heads).flat_map(|number| rotated(token, number)).collect()),
-        cache("keys", width, &|token| (0..kv_heads).flat_map(|number| rotated(token, heads + number)).collect()),
-        cache("values", value_width, &|token| qkv.row(token)[(heads + kv_heads) * width..].iter().map(value).collect()),
-    ]
+    let queries = |token| (0..heads).flat_map(|number| rotated(token, number)).map(|it| it.rounded(elem)).collect();
+    let keys = |token| (0..kv_heads).flat_map(|number| rotated(token, heads + number)).collect();
+    let values = |token| exactly(&qkv.row(token)[(heads + kv_heads) * width..]);
+    let mut parts = vec![Part::compute("q", &rows, queries)];
+    parts.extend(cache::written(problem, cache::KEYS, elem, keys));
+    parts.extend(cache::written(problem, cache::VALUES, elem, values));
+    parts
 }

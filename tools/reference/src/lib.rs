@@ -5,6 +5,7 @@
 
 mod attention;
 mod bounds;
+mod cache;
 mod dots;
 mod draft;
 mod formats;
@@ -52,11 +53,13 @@ impl Rows {
 struct Part {
     name: String,
     rows: Vec<(usize, Vec<Expected>)>,
+    /// Whether each byte of the output is two E2M1 numbers.
+    has_nibbles: bool,
 }
 
 impl Part {
     fn new(name: &str, rows: &[usize], values: Vec<Vec<Expected>>) -> Part {
-        Part { name: name.to_owned(), rows: rows.iter().copied().zip(values).collect() }
+        Part { name: name.to_owned(), rows: rows.iter().copied().zip(values).collect(), has_nibbles: false }
     }
 
     fn compute(name: &str, rows: &[usize], row: impl Fn(usize) -> Vec<Expected> + Sync) -> Part {
@@ -165,6 +168,7 @@ impl Reference {
         let part = |part: &Part| Part {
             name: part.name.clone(),
             rows: part.rows.iter().filter(|(row, _)| *row < tokens).cloned().collect(),
+            has_nibbles: part.has_nibbles,
         };
         Reference { parts: self.parts.iter().map(part).collect(), ..*self }
     }

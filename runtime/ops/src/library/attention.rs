@@ -3,7 +3,8 @@
 //! Lengths are read on the device. The `context` setting, a typical length, only guides the choice of a schedule and
 //! the default size of the cache.
 
-use super::{BYTES, ids, invariance};
+use super::cache::{self, Cache, CacheFormat};
+use super::{ids, invariance};
 use crate::recipe::{Arrangement, Recipe, Request};
 use crate::values::Values;
 use crate::{Error, Result};
@@ -16,12 +17,15 @@ const DECODE_CONTEXT: u64 = 1024;
 const SHORTEST_RUN: u64 = 64;
 const MOST_SPLITS: u64 = 32;
 
+const CACHES: &[Cache] = &[cache::KEYS, cache::VALUES];
+
 const ATTENTION: Recipe = Recipe {
     file: "attention",
     keys: &[("head_dim", "D"), ("value_dim", "DV")],
     alike: &[("DV", "D")],
     defaults: &[("PAGE", "16")],
-    sparse: &["keys", "values"],
+    sparse: &["keys", "values", "key_scales", "value_scales"],
+    deduce: |request| cache::deduce(request, CACHES),
     interface,
     admit: ids::sequences,
     pins: invariance::attention,
@@ -71,7 +75,8 @@ pub const DECODE: Recipe = Recipe {
     ..ATTENTION
 };
 
-fn interface(signature: &mut Signature, _: &Request) -> Result<()> {
+fn interface(signature: &mut Signature, request: &Request) -> Result<()> {
+    cache::declare(signature, request, CACHES);
     signature.tensors.retain(|tensor| !["sums", "totals", "tops"].contains(&tensor.name.as_str()));
     signature.scalars.push(ScalarParam { name: "context".into(), elem: Elem::I32 });
     Ok(())
@@ -93,6 +98,7 @@ fn seen(values: &Values, keys: u64) -> u64 {
 }
 
 fn complete(values: &mut Values, context: u64) -> Result<()> {
+    cache::check(values, CACHES)?;
     for (name, least) in [("PAGE", 1), ("SPLITS", 1), ("WINDOW", 0), ("context", 0), ("most_queries", 0)] {
         if let Some(value) = values.get(name).filter(|&value| value < least) {
             return Err(Error::Input(format!("`{}` must be at least {least}, not {value}", name.to_lowercase())));
@@ -106,7 +112,8 @@ fn complete(values: &mut Values, context: u64) -> Result<()> {
     Ok(())
 }
 
-fn arrange(values: &Values) -> Arrangement {
+fn arrange(values: &mut Values) -> Arrangement {
+    cache::arrange(values, CACHES);
     Arrangement::new(values.hints().with_loaded("lengths", values.product(&["context"])))
 }
 
@@ -117,6 +124,6 @@ fn cost(values: &Values, queries: &str, hidden: f64) -> (f64, f64) {
     let read = seen(values, values.size("context")).max(values.size("most_queries").min(values.size("context")));
     (
         2.0 * keys * channels * values.product(&[queries, "GROUP"]),
-        BYTES * channels * values.product(&["SEQS"]) * read as f64,
+        CacheFormat::of(values).bytes() * channels * values.product(&["SEQS"]) * read as f64,
     )
 }

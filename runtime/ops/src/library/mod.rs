@@ -1,12 +1,14 @@
 //! The library's ops. An op with a single kernel needs little more than that kernel's name.
 
 mod attention;
+pub mod cache;
 mod draft;
 pub mod formats;
 mod gemm;
 mod ids;
 pub mod invariance;
 mod moe;
+mod rope;
 mod router;
 
 use crate::Error;
@@ -19,7 +21,7 @@ pub const RECIPES: &[Recipe] = &[
     ROUTE,
     EMBEDDING,
     RMS_NORM,
-    ROPE,
+    rope::ROPE,
     GATHER_ROWS,
     ARGMAX,
     SAMPLE,
@@ -79,32 +81,6 @@ const RMS_NORM: Recipe = Recipe {
     defaults: &[("scale", "1"), ("eps", "1e-6")],
     updated: &["residual"],
     pins: invariance::rows,
-    ..LAYER
-};
-
-const ROPE: Recipe = Recipe {
-    name: "rope",
-    kernels: &["rope"],
-    keys: &[("head_dim", "D"), ("value_dim", "DV"), ("rotary_dim", "R")],
-    defaults: &[("eps", "1e-6")],
-    alike: &[("DV", "D"), ("R", "D")],
-    deduce: |request| Some(("R", 2 * request.tensor("rotation")?.shape.last()?)),
-    // Only a norm has a sum whose order a schedule could change.
-    pins: |values, gpu| {
-        if values.0.bindings.present.contains("gain") { invariance::rows(values, gpu) } else { Vec::new() }
-    },
-    sparse: &["rotation", "keys", "values"],
-    admit: |values, inputs| {
-        ids::within(values, inputs, "positions", "POSITIONS")?;
-        ids::within_or_padding(values, inputs, "slots", "SLOTS")
-    },
-    complete: |values| {
-        ["SLOTS", "POSITIONS"].iter().try_for_each(|name| values.set_default(name, values.size("TOKENS")))
-    },
-    cost: |values| {
-        let filed = values.product(&["KV_HEADS", "D"]) + values.product(&["KV_HEADS", "DV"]);
-        (0.0, values.product(&["TOKENS"]) * (4.0 * values.product(&["R"]) + BYTES * filed))
-    },
     ..LAYER
 };
 

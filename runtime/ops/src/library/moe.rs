@@ -40,8 +40,8 @@ pub const MOE: Recipe = Recipe {
     interface,
     // With packed 4-bit weights, no axis has the length of the intermediate size.
     deduce: |request| {
-        let w13 = request.tensor("w13").filter(|w13| w13.elem == U8)?;
-        Some(("I", w13.shape.get(1)? / 2))
+        let w13 = request.tensor("w13").filter(|w13| w13.elem == U8);
+        w13.and_then(|w13| Some(("I", w13.shape.get(1)? / 2))).into_iter().collect()
     },
     admit: |values, inputs| match inputs.contains_key("expert_map") {
         true => super::ids::within_or_padding(values, inputs, "expert_map", "E"),

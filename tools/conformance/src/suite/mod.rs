@@ -2,6 +2,7 @@
 
 mod attention;
 mod author;
+mod cache;
 mod canary;
 mod case;
 mod draft;
@@ -92,6 +93,7 @@ pub(crate) fn checks(device: &Device, &Options { small, programs, .. }: &Options
         sample::add,
         draft::add,
         attention::add,
+        cache::add,
         invariance::add,
         drawn::add,
         regression::add,
