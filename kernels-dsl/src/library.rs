@@ -8,18 +8,24 @@ use std::sync::{LazyLock, OnceLock};
 pub const PRELUDE: &str = include_str!("../kernels/prelude.tile");
 
 /// The files that `use` can import.
-pub(crate) const IMPORTS: [(&str, &str); 2] =
-    [("cache", include_str!("../kernels/cache.tile")), ("formats", include_str!("../kernels/formats.tile"))];
+pub(crate) const IMPORTS: [(&str, &str); 4] = [
+    ("blocks", include_str!("../kernels/blocks.tile")),
+    ("cache", include_str!("../kernels/cache.tile")),
+    ("formats", include_str!("../kernels/formats.tile")),
+    ("pages", include_str!("../kernels/pages.tile")),
+];
 
-const FILES: [(&str, &str); 8] = [
+const FILES: [(&str, &str); 10] = [
     ("attention", include_str!("../kernels/attention.tile")),
     ("draft", include_str!("../kernels/draft.tile")),
     ("gemm", include_str!("../kernels/gemm.tile")),
+    ("indexer", include_str!("../kernels/indexer.tile")),
     ("layers", include_str!("../kernels/layers.tile")),
     ("moe", include_str!("../kernels/moe.tile")),
     ("route", include_str!("../kernels/route.tile")),
     ("router", include_str!("../kernels/router.tile")),
     ("sample", include_str!("../kernels/sample.tile")),
+    ("sparse", include_str!("../kernels/sparse.tile")),
 ];
 
 /// The names that [`module`] accepts.

@@ -34,6 +34,8 @@ pub struct Ready {
     views: Vec<Vec<(TensorSpec, String)>>,
     scalars: BTreeMap<String, Scalar>,
     scratch: Vec<TensorSpec>,
+    /// The first token of each round, or one `None` for an op that takes all its tokens at once.
+    rounds: Vec<Option<i32>>,
 }
 
 impl Ready {
@@ -52,7 +54,11 @@ impl Ready {
             }
             views.push(own);
         }
-        Ok(Ready { op: op.clone(), kernels, views, scalars: values.0.args.clone(), scratch })
+        let rounds = match op.recipe().runs_in_rounds {
+            true => (0..op.tokens().max(1) as i32).step_by(values.size("ROUND") as usize).map(Some).collect(),
+            false => vec![None],
+        };
+        Ok(Ready { op: op.clone(), kernels, views, scalars: values.0.args.clone(), scratch, rounds })
     }
 
     pub fn op(&self) -> &Op {
@@ -85,12 +91,16 @@ impl Ready {
     /// result depends on the contents of scratch memory, and other ops may use it between runs.
     pub fn bind(&self, tensors: &[(&str, &Tensor)], scratch: &Buffer) -> Result<Vec<Launch>> {
         let tensors = self.gather(tensors, scratch).map_err(|error| error.within(format!("`{}`", self.op.name())))?;
-        let launches = self.kernels().iter().zip(&self.views).map(|(kernel, views)| {
+        let kernels = || self.kernels().iter().zip(&self.views);
+        let turns = self.rounds.iter().flat_map(|&first_token| kernels().map(move |kernel| (first_token, kernel)));
+        let launches = turns.map(|(first_token, (kernel, views))| {
+            let first_token = first_token.map(Scalar::from);
+            let scalar = |name: &str| first_token.filter(|_| name == "first_token").or(self.scalars.get(name).copied());
             let viewed = views.iter().map(|(spec, whole)| tensors[whole.as_str()].reshape(&spec.shape));
             let viewed = viewed.collect::<std::result::Result<Vec<_>, _>>()?;
             let named: Vec<_> = views.iter().map(|(spec, _)| spec.name.as_str()).zip(&viewed).collect();
-            let scalars = kernel.built.plan().args.iter().map(|arg| match self.scalars.get(&arg.name) {
-                Some(&scalar) => Ok((arg.name.as_str(), scalar)),
+            let scalars = kernel.built.plan().args.iter().map(|arg| match scalar(&arg.name) {
+                Some(scalar) => Ok((arg.name.as_str(), scalar)),
                 None => {
                     let (op, name) = (self.op.name(), &arg.name);
                     Err(Error::Input(format!("`{op}` needs a value for `{name}`, as in --set {name}=1")))

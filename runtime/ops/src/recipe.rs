@@ -25,6 +25,8 @@ pub struct Recipe {
     pub updated: &'static [&'static str],
     /// Tensors of which only a part is touched.
     pub sparse: &'static [&'static str],
+    /// Whether its kernels are launched again for each `ROUND` tokens, with the first of them as `first_token`.
+    pub runs_in_rounds: bool,
     /// Turns the union of the kernels' signatures into what the op itself takes.
     pub interface: fn(&mut Signature, &Request) -> Result<()>,
     /// Infers dimensions from the tensors where they are not the length of any axis.
@@ -81,6 +83,7 @@ impl Recipe {
         alike: &[],
         updated: &[],
         sparse: &[],
+        runs_in_rounds: false,
         interface: |_, _| Ok(()),
         deduce: |_| Vec::new(),
         complete: |_| Ok(()),

@@ -1,6 +1,6 @@
 //! Seeded inputs like those that an op gets in a model: valid ids, and weights that keep sums near 1.
 
-use crate::{E2M1, E2M1_CODES, cache};
+use crate::{E2M1, E2M1_CODES, cache, sparse};
 use rand::seq::{SliceRandom, index};
 use rand::{RngExt, SeedableRng};
 use rand_distr::StandardNormal;
@@ -25,7 +25,7 @@ pub fn random_inputs_where(op: &Op, seed: u64, wanted: impl Fn(&TensorSpec) -> b
     let mut random = Random::seed_from_u64(seed);
     let mut inputs: HostTensors =
         read_by(op).filter(|spec| wanted(spec)).map(|spec| (spec.name.clone(), input(op, spec, &mut random))).collect();
-    if let "attention_prefill" | "attention_decode" = op.name() {
+    if op.source().is_none() && !shape(op, "lengths").is_empty() && !shape(op, "pages").is_empty() {
         let sequences = even_sequences(op);
         set_sequences(op, &mut inputs, &sequences, &mut random);
         inputs.retain(|name, tensor| wanted(&tensor.spec(name)));
@@ -62,6 +62,11 @@ pub fn make_exact(op: &Op, name: &str, tensor: &mut HostTensor, seed: u64) -> bo
         ("moe", Some("fp8_block"), "w13_scale") => {
             let scales: Vec<_> = tensor.to_f32().iter().map(|scale| scale * 56.0).collect();
             *tensor = HostTensor::from_f32(spec.elem, &spec.shape, &scales);
+        }
+        // In eighths, the scores are exact in any order, so every schedule makes the same choice.
+        ("index_prefill" | "index_decode", _, "q" | "keys") if spec.elem != Elem::U8 => {
+            let eighths: Vec<_> = tensor.to_f32().iter().map(|value| (value * 8.0).round() / 8.0).collect();
+            *tensor = HostTensor::from_f32(spec.elem, &spec.shape, &eighths);
         }
         _ => return false,
     }
@@ -108,7 +113,9 @@ fn input(op: &Op, spec: &TensorSpec, random: &mut Random) -> HostTensor {
         }
         ("moe", "topk_weights") => drawn(spec, random, |it| it.random_range(0.2..1.8) / width as f32),
         ("route", "bias") => normal(0.1, random),
-        ("route", "logits") | ("attention_prefill" | "attention_decode", "q") => normal(2.0, random),
+        ("route", "logits") | ("attention_prefill" | "attention_decode" | "sparse_prefill" | "sparse_decode", "q") => {
+            normal(2.0, random)
+        }
         ("sample", "logits") => normal(3.0, random),
         ("sample", "temperature") => drawn(spec, random, |it| [0.0, 0.3, 1.0, 1.7][it.random_range(0..4)]),
         ("sample", "top_k") => drawn(spec, random, |it| [0.0, 0.0, 2.0, 20.0][it.random_range(0..4)]),
@@ -249,6 +256,7 @@ pub fn set_sequences(op: &Op, inputs: &mut HostTensors, sequences: &[Sequence], 
             "lengths" => each(|it| it.length),
             "query_starts" => each(|it| it.start),
             "query_counts" => each(|it| it.queries),
+            "blocks" => sparse::random_blocks(spec, setting(op, "block"), sequences, random),
             "keys" | "values" | "key_scales" | "value_scales" => {
                 let mut cache = input(op, spec, random);
                 let rows = cache.bytes.chunks_mut((spec.bytes() / slots.max(1)).max(1)).zip(&used);

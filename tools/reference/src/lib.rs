@@ -16,6 +16,7 @@ mod matrix;
 mod products;
 mod route;
 mod sample;
+mod sparse;
 
 pub(crate) use bounds::Expected;
 pub(crate) use formats::{E2M1, E2M1_CODES};
@@ -130,6 +131,8 @@ impl Reference {
             "route" => route::route(&problem),
             "attention_prefill" => vec![attention::prefill(&problem)],
             "attention_decode" => vec![attention::decode(&problem)],
+            "index_prefill" | "index_decode" => vec![sparse::index(&problem)],
+            "sparse_prefill" | "sparse_decode" => vec![sparse::attention(&problem)],
             "embedding" => vec![layers::embedding(&problem)],
             "rms_norm" => layers::rms_norm(&problem),
             "router" => vec![layers::router(&problem)],

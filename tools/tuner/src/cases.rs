@@ -22,6 +22,9 @@ const LAYERS: [(&str, &str); 5] = [
 ];
 const TOKENS: [u32; 5] = [1, 16, 128, 1024, 8192];
 const HEADS: &str = "kv_heads=4 group=8 head_dim=128 page=16";
+/// MiniMax-M3's indexer and attention.
+const M3_INDEX: &str = "heads=4 head_dim=128 top_k=16 page=128";
+const M3_HEADS: &str = "kv_heads=4 group=16 head_dim=128 top_k=16 page=128";
 /// The ops here that are users' files, and not the library's.
 const FILES: [(&str, &str); 2] = [
     ("read.tile", include_str!("read.tile")),
@@ -83,6 +86,14 @@ fn all() -> Vec<(String, &'static str, String, Option<Latency>)> {
     }
     add("attention-prefill/8192", "attention_prefill", &format!("tokens=8192 {HEADS}"));
     add("attention-decode/64x4096", "attention_decode", &format!("tokens=64 context=4096 {HEADS}"));
+    for (op, prefill, decode, heads) in
+        [("index", "index_prefill", "index_decode", M3_INDEX), ("sparse", "sparse_prefill", "sparse_decode", M3_HEADS)]
+    {
+        add(&format!("{op}-prefill/8192-of-131072"), prefill, &format!("tokens=8192 context=131072 {heads}"));
+        for seqs in [1, 8] {
+            add(&format!("{op}-decode/{seqs}x131072"), decode, &format!("tokens={seqs} context=131072 {heads}"));
+        }
+    }
     add("read-bandwidth", "read.tile", "rows=131072");
 
     let (layer, tiny) = (format!("tokens=1024 {}", LAYERS[0].1), "m=1 n=64 k=64".to_owned());

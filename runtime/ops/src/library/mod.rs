@@ -10,6 +10,7 @@ pub mod invariance;
 mod moe;
 mod rope;
 mod router;
+mod sparse;
 
 use crate::Error;
 use crate::recipe::{Arrangement, Recipe};
@@ -34,6 +35,10 @@ pub const RECIPES: &[Recipe] = &[
     draft::CONFIDENCE,
     draft::VERIFY,
     router::ROUTER,
+    sparse::INDEX_PREFILL,
+    sparse::INDEX_DECODE,
+    sparse::PREFILL,
+    sparse::DECODE,
 ];
 
 /// The size of an element of any unquantised format.

@@ -27,6 +27,11 @@ pub(super) fn add(suite: &mut Suite) {
     for op in ["attention_prefill", "attention_decode"] {
         suite.add(format!("invariant/{op}"), move |rig| check(rig, &attention(op), true));
     }
+    for op in ["index_prefill", "index_decode", "sparse_prefill", "sparse_decode"] {
+        let heads = if op.starts_with("index") { "heads=2" } else { "kv_heads=1 group=2" };
+        let case = Case::new(op, "head_dim=32 block=64 top_k=3 context=600 max_pages=38 slots=1024").with(heads);
+        suite.add(format!("invariant/{op}"), move |rig| check(rig, &case, true));
+    }
 }
 
 /// In decode, each token is its own sequence. In prefill, the tokens are the last positions of one sequence.

@@ -18,6 +18,7 @@ mod random;
 mod regression;
 mod route;
 mod sample;
+mod sparse;
 
 use crate::Options;
 use crate::rig::{Rig, Stop, Tried};
@@ -94,6 +95,7 @@ pub(crate) fn checks(device: &Device, &Options { small, programs, .. }: &Options
         draft::add,
         attention::add,
         cache::add,
+        sparse::add,
         invariance::add,
         drawn::add,
         regression::add,
