@@ -1,11 +1,13 @@
 //! The library's ops. An op with a single kernel needs little more than that kernel's name.
 
 mod attention;
+mod blocks;
 pub mod cache;
 mod draft;
 pub mod formats;
 mod gemm;
 mod ids;
+mod indexer;
 pub mod invariance;
 mod moe;
 mod rope;
@@ -35,8 +37,8 @@ pub const RECIPES: &[Recipe] = &[
     draft::CONFIDENCE,
     draft::VERIFY,
     router::ROUTER,
-    sparse::INDEX_PREFILL,
-    sparse::INDEX_DECODE,
+    indexer::PREFILL,
+    indexer::DECODE,
     sparse::PREFILL,
     sparse::DECODE,
 ];
