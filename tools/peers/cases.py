@@ -49,6 +49,12 @@ ATTENTION = {
     ],
     "decode": [(sequences, 4096, 32, kv_heads, 128) for kv_heads in (4, 8) for sequences in (1, 64)],
 }
+# (phase, sequences, length, page size)
+SPARSE = [
+    (phase, sequences, 131072, page)
+    for phase, sequences in (("prefill", 1), ("decode", 1), ("decode", 8), ("decode", 32))
+    for page in (128, 16)
+]
 GROUPED = [(layer, tokens) for layer in ("qwen3-30b-a3b", "mixtral-tp2") for tokens in (1024, 8192)]
 # Every run times this plain read too, as the yardstick for the cases that wait for memory.
 YARDSTICK = "read-bandwidth"
@@ -87,6 +93,8 @@ def recipes() -> Iterator[tuple[str, Recipe]]:
     for phase, shapes in ATTENTION.items():
         for shape in shapes:
             yield "attention-{}/{}x{}/{}q{}kv-d{}".format(phase, *shape), Recipe("attention", "case", (phase, *shape))
+    for problem in SPARSE:
+        yield "sparse-{}/{}x{}/page{}".format(*problem), Recipe("sparse", "case", problem)
     for tokens in TOKENS:
         yield f"mxfp4/gpt-oss-20b/{tokens}", Recipe("mxfp4", "case", (tokens,))
     for layer, tokens in GROUPED:

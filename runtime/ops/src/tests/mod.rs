@@ -5,6 +5,7 @@ mod files;
 mod formats;
 mod invariance;
 mod run;
+mod sparse;
 
 use crate::{Op, Result, Settings};
 use std::fmt::Debug;

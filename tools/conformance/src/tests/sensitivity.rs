@@ -140,6 +140,28 @@ fn attention_cannot_lose_one_key() {
 }
 
 #[test]
+fn sparse_attention_cannot_lose_one_key_or_take_another_block() {
+    const SIZES: &str = "tokens=4 head_dim=32 block=16 top_k=8 context=600";
+    let plants: [Plant; 3] = [
+        ("a dropped position", "lengths", |_, length| length[0] -= 1.0),
+        ("a scale that is 2% off", "q", |_, row| row.iter_mut().for_each(|x| *x *= 1.02)),
+        ("a dropped block", "blocks", |_, row| row[0] = -1.0),
+    ];
+    for name in ["sparse_prefill", "sparse_decode"] {
+        notices(&op(name, &format!("{SIZES} kv_heads=2 group=2")), &plants);
+    }
+    let plants: [Plant; 2] = [
+        ("a dropped channel", "keys", drop_last),
+        ("a block's last key dropped", "keys", |slot, key| {
+            key.iter_mut().for_each(|x| *x *= f32::from(slot % 16 < 15))
+        }),
+    ];
+    for name in ["index_prefill", "index_decode"] {
+        notices(&op(name, &format!("{SIZES} heads=4")), &plants);
+    }
+}
+
+#[test]
 fn the_small_ops_cannot_be_slightly_off() {
     let bias: Plant = ("an ignored bias", "bias", |_, bias| bias[0] = 0.0);
     let logits: Plant = ("logits in 16 bits", "logits", |_, row| row.iter_mut().for_each(|x| *x *= 1.0005));
