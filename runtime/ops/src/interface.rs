@@ -17,7 +17,19 @@ const TYPE: &str = "T";
 const TYPES: [Elem; 2] = [Elem::Bf16, Elem::F16];
 
 /// The library's constants that a table's key leaves out when they have their defaults.
-const SELDOM_SET: &[&str] = &["ACTIVATIONS", "BATCH_INVARIANT", "NORM_OVER", "Q8KV4", "SHARED_EXPERTS", "WINDOW"];
+const SELDOM_SET: &[&str] = &[
+    "ACTIVATIONS",
+    "BATCH_INVARIANT",
+    "CAUSAL",
+    "HEAD_MAJOR",
+    "JOINED",
+    "NORM_OVER",
+    "PAGE_PITCH",
+    "Q8KV4",
+    "SHARED_EXPERTS",
+    "SOFT_CAP",
+    "WINDOW",
+];
 
 /// An op before it has sizes.
 pub struct Interface {

@@ -35,7 +35,8 @@ fn column(name: &str) -> Option<&'static str> {
         "canary" => "Canaries",
         "table" => "Table rows",
         "speed" => "Speed",
-        _ if has("attention") => "Attention",
+        "rope" => "Other ops",
+        _ if has("attention") || has("mla_") => "Attention",
         _ => match FORMATS.into_iter().find(|format| has(format)) {
             Some(format) => format,
             None if has("gemm") || has("moe") || has("regression") => COLUMNS[0],

@@ -1,5 +1,6 @@
 //! Seeded inputs like those that an op gets in a model: valid ids, and weights that keep sums near 1.
 
+use crate::pages::Pages;
 use crate::{E2M1, E2M1_CODES, cache};
 use rand::seq::{SliceRandom, index};
 use rand::{RngExt, SeedableRng};
@@ -25,7 +26,7 @@ pub fn random_inputs_where(op: &Op, seed: u64, wanted: impl Fn(&TensorSpec) -> b
     let mut random = Random::seed_from_u64(seed);
     let mut inputs: HostTensors =
         read_by(op).filter(|spec| wanted(spec)).map(|spec| (spec.name.clone(), input(op, spec, &mut random))).collect();
-    if let "attention_prefill" | "attention_decode" = op.name() {
+    if let "attention_prefill" | "attention_decode" | "mla_decode" = op.name() {
         let sequences = even_sequences(op);
         set_sequences(op, &mut inputs, &sequences, &mut random);
         inputs.retain(|name, tensor| wanted(&tensor.spec(name)));
@@ -70,14 +71,16 @@ pub fn make_exact(op: &Op, name: &str, tensor: &mut HostTensor, seed: u64) -> bo
 
 /// Its inputs, and an output that it updates.
 pub(crate) fn read_by(op: &Op) -> impl Iterator<Item = &TensorSpec> {
-    op.inputs().iter().chain(op.outputs().iter().filter(|spec| (op.name(), &*spec.name) == ("rms_norm", "residual")))
+    let is_updated =
+        |spec: &&TensorSpec| [("rms_norm", "residual"), ("mla_rope", "q")].contains(&(op.name(), &spec.name));
+    op.inputs().iter().chain(op.outputs().iter().filter(is_updated))
 }
 
 pub fn shape<'a>(op: &'a Op, name: &str) -> &'a [usize] {
     op.inputs().iter().chain(op.outputs()).find(|spec| spec.name == name).map_or(&[], |spec| &spec.shape)
 }
 
-fn setting(op: &Op, name: &str) -> usize {
+pub(crate) fn setting(op: &Op, name: &str) -> usize {
     op.setting(name).and_then(|text| text.parse().ok()).unwrap_or(0)
 }
 
@@ -108,7 +111,7 @@ fn input(op: &Op, spec: &TensorSpec, random: &mut Random) -> HostTensor {
         }
         ("moe", "topk_weights") => drawn(spec, random, |it| it.random_range(0.2..1.8) / width as f32),
         ("route", "bias") => normal(0.1, random),
-        ("route", "logits") | ("attention_prefill" | "attention_decode", "q") => normal(2.0, random),
+        ("route", "logits") | ("attention_prefill" | "attention_decode" | "mla_decode", "q") => normal(2.0, random),
         ("sample", "logits") => normal(3.0, random),
         ("sample", "temperature") => drawn(spec, random, |it| [0.0, 0.3, 1.0, 1.7][it.random_range(0..4)]),
         ("sample", "top_k") => drawn(spec, random, |it| [0.0, 0.0, 2.0, 20.0][it.random_range(0..4)]),
@@ -130,8 +133,8 @@ fn input(op: &Op, spec: &TensorSpec, random: &mut Random) -> HostTensor {
         ("rope", "squares") => drawn(spec, random, |it| it.random_range(0.5..2.0)),
         ("embedding", "ids") => below(shape(op, "table")[0], random),
         ("gather_rows", "rows") => below(shape(op, "x")[0], random),
-        ("rope", "positions") => below(shape(op, "rotation")[0], random),
-        ("rope", "slots") => ints(&spec.shape, distinct(count, shape(op, "keys")[0], random)),
+        ("rope" | "mla_rope", "positions") => below(shape(op, "rotation")[0], random),
+        ("rope" | "mla_rope", "slots") => ints(&spec.shape, distinct(count, shape(op, "keys")[0], random)),
         _ if spec.elem.is_float() => normal(1.0, random),
         _ => drawn(spec, random, |it| it.random_range(0..8) as f32),
     }
@@ -230,15 +233,16 @@ fn even_sequences(op: &Op) -> Vec<Sequence> {
 /// Gives the sequences shuffled pages, which are shared only if there are too few. Unused cache slots hold NaN, and
 /// unused page table entries point to some other page.
 pub fn set_sequences(op: &Op, inputs: &mut HostTensors, sequences: &[Sequence], random: &mut Random) {
-    let (page, slots, width) = (setting(op, "page").max(1), shape(op, "keys")[0], shape(op, "pages")[1]);
-    let mut pool: Vec<_> = (0..(slots / page).max(1)).collect();
+    let (layout, heads, width) = (Pages::of(op), shape(op, "q")[1], shape(op, "pages")[1]);
+    let (page, mut pool) = (layout.size, Vec::from_iter(0..layout.count().max(1)));
     pool.shuffle(random);
-    let (mut table, mut used) = (Vec::new(), vec![false; slots]);
+    let (mut table, mut used) = (Vec::new(), vec![false; layout.rows()]);
     let mut free = pool.iter().cycle();
     for sequence in sequences {
         let own: Vec<_> = free.by_ref().take(sequence.length.div_ceil(page)).copied().collect();
-        let positions = (0..sequence.length).map(|position| own[position / page] * page + position % page);
-        positions.filter(|&slot| slot < slots).for_each(|slot| used[slot] = true);
+        let places = (0..sequence.length).flat_map(|position| (0..heads).map(move |head| (position, head)));
+        let rows = places.filter_map(|(position, head)| layout.row(own[position / page] as i64, position, head));
+        rows.for_each(|row| used[row] = true);
         table.extend((0..width).map(|i| own.get(i).map_or(pool[pool.len() - 1], |&number| number) as i32));
     }
     inputs.insert("pages".into(), ints(shape(op, "pages"), table));
@@ -249,9 +253,16 @@ pub fn set_sequences(op: &Op, inputs: &mut HostTensors, sequences: &[Sequence], 
             "lengths" => each(|it| it.length),
             "query_starts" => each(|it| it.start),
             "query_counts" => each(|it| it.queries),
+            "query_bounds" => {
+                let ends = sequences.iter().map(|it| it.start + it.queries);
+                ints(
+                    &spec.shape,
+                    [sequences.first().map_or(0, |it| it.start)].into_iter().chain(ends).map(|it| it as i32),
+                )
+            }
             "keys" | "values" | "key_scales" | "value_scales" => {
                 let mut cache = input(op, spec, random);
-                let rows = cache.bytes.chunks_mut((spec.bytes() / slots.max(1)).max(1)).zip(&used);
+                let rows = cache.bytes.chunks_mut((spec.bytes() / layout.rows().max(1)).max(1)).zip(&used);
                 rows.filter(|(_, used)| !**used).for_each(|(row, _)| row.fill(0xff));
                 cache
             }

@@ -13,6 +13,8 @@ mod inputs;
 mod judge;
 mod layers;
 mod matrix;
+mod mla_rope;
+mod pages;
 mod products;
 mod route;
 mod sample;
@@ -128,8 +130,9 @@ impl Reference {
             "gemm" => vec![products::gemm(&problem)],
             "moe" => vec![products::moe(&problem)],
             "route" => route::route(&problem),
-            "attention_prefill" => vec![attention::prefill(&problem)],
-            "attention_decode" => vec![attention::decode(&problem)],
+            "attention_prefill" => attention::prefill(&problem),
+            "attention_decode" | "mla_decode" => attention::decode(&problem),
+            "mla_rope" => mla_rope::mla_rope(&problem),
             "embedding" => vec![layers::embedding(&problem)],
             "rms_norm" => layers::rms_norm(&problem),
             "router" => vec![layers::router(&problem)],

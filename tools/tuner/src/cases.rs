@@ -83,6 +83,17 @@ fn all() -> Vec<(String, &'static str, String, Option<Latency>)> {
     }
     add("attention-prefill/8192", "attention_prefill", &format!("tokens=8192 {HEADS}"));
     add("attention-decode/64x4096", "attention_decode", &format!("tokens=64 context=4096 {HEADS}"));
+    for format in ["fp8", "nvfp4"] {
+        let settings = format!("tokens=64 context=4096 kv_format={format} {HEADS}");
+        add(&format!("attention-decode-{format}/64x4096"), "attention_decode", &settings);
+    }
+    for heads in [16, 128] {
+        add(
+            &format!("mla-decode/64x4096/{heads}"),
+            "mla_decode",
+            &format!("tokens=64 context=4096 page=64 heads={heads}"),
+        );
+    }
     add("read-bandwidth", "read.tile", "rows=131072");
 
     let (layer, tiny) = (format!("tokens=1024 {}", LAYERS[0].1), "m=1 n=64 k=64".to_owned());

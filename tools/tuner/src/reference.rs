@@ -73,7 +73,7 @@ impl Reference {
             Authority::Float64(..) => agreement(op),
             Authority::Interpreter(interpreted) => interpreted.tolerance,
         };
-        let is_loose = op.source().is_none() && agreement > tolerance(Elem::Bf16);
+        let is_loose = op.name() == "moe" && agreement > tolerance(Elem::Bf16);
         let tokens = is_loose.then(|| TOKEN_INPUTS.map(|name| (name.to_owned(), inputs[name].clone())).into());
         Reference { op: op.clone(), authority, agreement, tokens, witness: None }
     }
@@ -168,6 +168,8 @@ fn agreement(op: &Op) -> f64 {
     match [op.setting("format"), op.setting("activations")].each_ref().map(Option::as_deref) {
         [Some("mxfp4"), Some("native" | "native_even" | "native_ceil")] if requantizes => 0.5,
         [Some("fp8_block"), _] | [_, Some("native" | "native_even" | "native_ceil")] if requantizes => 0.125,
+        // Softmax weights are rounded to e4m3 beside a running maximum, which depends on the schedule.
+        _ if op.setting("q8kv4").is_some_and(|setting| setting == "true") => 0.125,
         _ => tolerance(Elem::Bf16),
     }
 }

@@ -210,7 +210,7 @@ fn is_weight(op: &Op, spec: &TensorSpec) -> bool {
 
 /// Whether an input is the KV cache, which in a real run is as cold as the weights.
 fn is_history(op: &Op, spec: &TensorSpec) -> bool {
-    op.source().is_none() && ["keys", "values"].contains(&spec.name.as_str())
+    op.source().is_none() && ["keys", "values", "key_scales", "value_scales"].contains(&spec.name.as_str())
 }
 
 /// How many draws of the routing it takes for one call's experts to be cold in the next.

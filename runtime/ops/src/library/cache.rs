@@ -1,18 +1,21 @@
 //! The formats of a KV cache: how each is recognised, the tensors that it has, and the parameters that it gives
 //! `cache.tile`.
 
-use super::BYTES;
+use super::{BYTES, invariance};
 use crate::recipe::Request;
 use crate::values::Values;
 use crate::{Error, Result};
 use tilewright_dsl::{ConstParam, Constant, ElemRef, Signature, Size};
 use tilewright_ir::Elem;
+use tilewright_jit::Hardware;
 
 /// The constant that names the format of an op's caches.
 pub const KV_FORMAT: &str = "KV_FORMAT";
 
 /// The channels that share a scale in NVFP4.
 const BLOCK: u32 = 16;
+/// With more queries, a cache is better decoded once into shared memory than for each product in registers.
+const FEW_QUERIES: u64 = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum CacheFormat {
@@ -78,7 +81,7 @@ impl CacheFormat {
 pub fn declare(signature: &mut Signature, request: &Request, caches: &[Cache]) {
     let format = CacheFormat::requested(request, caches);
     signature.types.retain(|param| param.name != "Cached");
-    signature.consts.retain(|param| param.name != "KV_PACK");
+    signature.consts.retain(|param| !["KV_PACK", "KV_PERMUTED"].contains(&param.name.as_str()));
     let choices = CacheFormat::ALL.map(|format| format.name().into()).to_vec();
     signature.consts.push(ConstParam { name: KV_FORMAT.into(), default: Some(format.name().into()), choices });
     for cache in caches {
@@ -130,4 +133,13 @@ pub fn arrange(values: &mut Values, caches: &[Cache]) {
     if format == CacheFormat::Nvfp4 {
         bindings.present.extend(caches.iter().map(|cache| cache.block_scales.into()));
     }
+}
+
+/// Reorders channels as `cache.tile` describes, for a kernel that multiplies this many queries at a time by a cache, if it
+/// then decodes faster. That changes the order of summation, so batch invariance goes without.
+pub fn permute(values: &mut Values, hardware: &Hardware, queries: u64) {
+    let has_wgmma = hardware.target.gpu().is_some_and(|gpu| gpu.mma[0].is_async());
+    let is_quantized = CacheFormat::of(values) != CacheFormat::Auto;
+    let gains = has_wgmma && is_quantized && queries <= FEW_QUERIES && !invariance::is_asked(values);
+    values.0.bindings.constants.insert("KV_PERMUTED".into(), gains.into());
 }

@@ -1,5 +1,6 @@
 //! Checks of an op's indices, for a caller that has them on the host. On a device, a bad one gives NaN.
 
+use super::{attention, cache_layout};
 use crate::values::Values;
 use crate::{Error, HostTensors, Result};
 
@@ -41,11 +42,28 @@ pub fn scalar_within(values: &Values, name: &str, dim: &str) -> Result<()> {
     }
 }
 
+/// The queries of each sequence, if their bounds rise and are rows of `q`.
+fn query_counts(bounds: &[i32], tokens: i64) -> Result<Vec<i32>> {
+    for (place, (&least, &bound)) in [0].iter().chain(bounds).zip(bounds).enumerate() {
+        if bound < least || i64::from(bound) > tokens {
+            refuse("query_bounds", &place.to_string(), bound, &format!("from {least} to the {tokens} rows of `q`"))?;
+        }
+    }
+    Ok(bounds.windows(2).map(|ends| ends[1] - ends[0]).collect())
+}
+
 /// Checks that attention's queries are rows of `q`, and that each page that they attend to is in the cache.
 pub fn sequences(values: &Values, inputs: &HostTensors) -> Result<()> {
     let [page, width, window, slots, tokens] =
         ["PAGE", "MAX_PAGES", "WINDOW", "SLOTS", "TOKENS"].map(|name| values.size(name) as i64);
-    let [starts, counts] = ["query_starts", "query_counts"].map(|name| inputs.get(name).map(|it| it.to_i32()));
+    let (pitch, last_head) = (cache_layout::pitch(values) as i64, cache_layout::last_head(values) as i64);
+    let [starts, counts] = match inputs.get("query_bounds").map(|it| it.to_i32()) {
+        Some(bounds) => {
+            let counts = query_counts(&bounds, tokens)?;
+            [Some(bounds), Some(counts)]
+        }
+        None => ["query_starts", "query_counts"].map(|name| inputs.get(name).map(|it| it.to_i32())),
+    };
     let pages = inputs["pages"].to_i32();
     for (sequence, length) in inputs["lengths"].to_i32().into_iter().enumerate() {
         let (place, count) = (sequence.to_string(), counts.as_ref().map_or(1, |counts| counts[sequence]));
@@ -61,7 +79,13 @@ pub fn sequences(values: &Values, inputs: &HostTensors) -> Result<()> {
             );
         }
         if let Some(start) = starts.as_ref().map(|starts| starts[sequence]).filter(|_| count != 0) {
-            if !(0..=length).contains(&count) {
+            if !attention::is_causal(values) && count < 0 {
+                return refuse("query_counts", &place, count, "at least 0");
+            }
+            if attention::is_causal(values) && inputs.contains_key("query_bounds") && count > length {
+                return refuse("lengths", &place, length, &format!("at least the sequence's {count} queries"));
+            }
+            if attention::is_causal(values) && !(0..=length).contains(&count) {
                 return refuse("query_counts", &place, count, &format!("from 0 to the sequence's length, {length}"));
             }
             if start < 0 || i64::from(start) + i64::from(count) > tokens {
@@ -77,7 +101,10 @@ pub fn sequences(values: &Values, inputs: &HostTensors) -> Result<()> {
         let first = if window > 0 { (length - i64::from(count) + 1 - window).max(0) } else { 0 };
         for column in (first / page..width).take_while(|column| count > 0 && column * page < length) {
             let id = pages[sequence * width as usize + column as usize];
-            if id < 0 || i64::from(id) * page + (length - column * page).min(page) > slots {
+            if id < 0
+                || i64::from(id).saturating_mul(pitch).saturating_add(last_head)
+                    > slots - (length - column * page).min(page)
+            {
                 let allowed = format!("a page of the cache, which has {slots} slots in pages of {page}");
                 return refuse("pages", &format!("{sequence}, {column}"), id, &allowed);
             }

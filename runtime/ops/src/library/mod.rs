@@ -2,6 +2,7 @@
 
 mod attention;
 pub mod cache;
+mod cache_layout;
 mod draft;
 pub mod formats;
 mod gemm;
@@ -34,6 +35,8 @@ pub const RECIPES: &[Recipe] = &[
     draft::CONFIDENCE,
     draft::VERIFY,
     router::ROUTER,
+    attention::MLA_DECODE,
+    rope::MLA_ROPE,
 ];
 
 /// The size of an element of any unquantised format.

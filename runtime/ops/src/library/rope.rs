@@ -1,11 +1,13 @@
 //! Rotary embedding, which also writes the KV cache.
 
 use super::cache::{self, Cache, CacheFormat};
-use super::{LAYER, ids, invariance};
-use crate::Error;
-use crate::recipe::{Arrangement, Recipe};
+use super::{BYTES, LAYER, ids, invariance};
+use crate::recipe::{Arrangement, Recipe, Request};
+use crate::values::Values;
+use crate::{Error, Result};
 
 const CACHES: &[Cache] = &[cache::KEYS, cache::VALUES];
+const LATENTS: &[Cache] = &[cache::KEYS];
 
 pub const ROPE: Recipe = Recipe {
     name: "rope",
@@ -17,10 +19,7 @@ pub const ROPE: Recipe = Recipe {
         cache::declare(signature, request, CACHES);
         Ok(())
     },
-    deduce: |request| {
-        let rotated = request.tensor("rotation").and_then(|rotation| Some(("R", 2 * rotation.shape.last()?)));
-        rotated.into_iter().chain(cache::deduce(request, CACHES)).collect()
-    },
+    deduce: |request| rotated(request).into_iter().chain(cache::deduce(request, CACHES)).collect(),
     // Only a norm has a sum whose order a schedule could change.
     pins: |values, gpu| {
         if values.0.bindings.present.contains("gain") { invariance::rows(values, gpu) } else { Vec::new() }
@@ -30,21 +29,59 @@ pub const ROPE: Recipe = Recipe {
         ids::within(values, inputs, "positions", "POSITIONS")?;
         ids::within_or_padding(values, inputs, "slots", "SLOTS")
     },
-    complete: |values| {
-        cache::check(values, CACHES)?;
-        let rotated = values.size("R");
-        if CacheFormat::of(values) == CacheFormat::Nvfp4 && !rotated.is_multiple_of(32) {
-            return Err(Error::Input(format!("`rotary_dim` is {rotated}, but nvfp4 needs a multiple of 32")));
-        }
-        ["SLOTS", "POSITIONS"].iter().try_for_each(|name| values.set_default(name, values.size("TOKENS")))
-    },
-    arrange: |values, _| {
-        cache::arrange(values, CACHES);
-        Arrangement::new(values.hints())
-    },
+    complete: |values| complete(values, CACHES, 32),
+    arrange: |values, _| arrange(values, CACHES),
     cost: |values| {
         let filed = values.product(&["KV_HEADS", "D"]) + values.product(&["KV_HEADS", "DV"]);
         (0.0, values.product(&["TOKENS"]) * (4.0 * values.product(&["R"]) + CacheFormat::of(values).bytes() * filed))
     },
     ..LAYER
 };
+
+pub const MLA_ROPE: Recipe = Recipe {
+    name: "mla_rope",
+    kernels: &["mla_rope"],
+    keys: &[("head_dim", "D"), ("query_dim", "DQ"), ("rotary_dim", "R")],
+    defaults: &[("eps", "1e-6"), ("D", "576"), ("R", "64")],
+    alike: &[("DQ", "D")],
+    updated: &["q"],
+    interface: |signature, request| {
+        cache::declare(signature, request, LATENTS);
+        Ok(())
+    },
+    deduce: |request| rotated(request).into_iter().collect(),
+    complete: |values| {
+        let [rotated, keys, queries] = ["R", "D", "DQ"].map(|name| values.size(name));
+        if rotated == 0 || rotated >= keys || rotated > queries {
+            let heads = format!("some of a key's {keys} channels, and at most a query's {queries}");
+            return Err(Error::Input(format!("`rotary_dim` is {rotated}, but should be {heads}")));
+        }
+        complete(values, LATENTS, 16)
+    },
+    arrange: |values, _| arrange(values, LATENTS),
+    sparse: &["rotation", "keys", "key_scales", "q"],
+    cost: |values| {
+        let rotated = values.product(&["R"]) * (4.0 + 2.0 * BYTES * values.product(&["HEADS"]));
+        (0.0, values.product(&["TOKENS"]) * (rotated + CacheFormat::of(values).bytes() * values.product(&["D"])))
+    },
+    ..ROPE
+};
+
+fn rotated(request: &Request) -> Option<(&'static str, usize)> {
+    Some(("R", 2 * request.tensor("rotation")?.shape.last()?))
+}
+
+/// In NVFP4, the channels that rotate must be a multiple of `step`, so that no block has some that do not.
+fn complete(values: &mut Values, caches: &[Cache], step: u64) -> Result<()> {
+    cache::check(values, caches)?;
+    let rotated = values.size("R");
+    if CacheFormat::of(values) == CacheFormat::Nvfp4 && !rotated.is_multiple_of(step) {
+        return Err(Error::Input(format!("`rotary_dim` is {rotated}, but nvfp4 needs a multiple of {step}")));
+    }
+    ["SLOTS", "POSITIONS"].iter().try_for_each(|name| values.set_default(name, values.size("TOKENS")))
+}
+
+fn arrange(values: &mut Values, caches: &[Cache]) -> Arrangement {
+    cache::arrange(values, caches);
+    Arrangement::new(values.hints())
+}

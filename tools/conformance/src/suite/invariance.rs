@@ -27,6 +27,16 @@ pub(super) fn add(suite: &mut Suite) {
     for op in ["attention_prefill", "attention_decode"] {
         suite.add(format!("invariant/{op}"), move |rig| check(rig, &attention(op), true));
     }
+    for (label, case) in [
+        ("attention_decode/nvfp4", attention("attention_decode").with("kv_format=nvfp4")),
+        ("mla_decode", attention("mla_decode").with("value_dim=16")),
+    ] {
+        suite.add(format!("invariant/{label}"), move |rig| check(rig, &case, true));
+    }
+    // Every token is padding, so that all batches leave the same cache. `rows` has what would be written.
+    let rope = Case::new("mla_rope", "heads=2 gain=true rows=true slots=1 positions=64");
+    let rope = rope.edit(|_, inputs, _| change(inputs, "slots", |_, slot| slot[0] = -1.0));
+    suite.add("invariant/mla_rope", move |rig| check(rig, &rope, true));
 }
 
 /// In decode, each token is its own sequence. In prefill, the tokens are the last positions of one sequence.
@@ -67,7 +77,9 @@ fn check(rig: &Rig, case: &Case, is_invariant: bool) -> Tried<String> {
     let share = blame(&largest, &first, || Ok(reference.judge(&all)?))?;
     for ready in &others {
         let op = ready.op();
-        let mut own = last(&inputs, op.inputs());
+        let read: Vec<_> =
+            op.inputs().iter().chain(op.outputs()).filter(|it| inputs.contains_key(&it.name)).cloned().collect();
+        let mut own = last(&inputs, &read);
         own.entry("query_counts".into()).and_modify(|counts| *counts = ints(&[1], [op.tokens() as i32]));
         let when = format!("from those in a batch of {LARGEST}");
         blame(op, ready, || same_bits(&last(&all, op.outputs()), &rig.run(op, ready, &own)?, &when))?;

@@ -13,6 +13,7 @@ mod gemm;
 mod invariance;
 mod language;
 mod layers;
+mod mla;
 mod moe;
 mod random;
 mod regression;
@@ -94,6 +95,7 @@ pub(crate) fn checks(device: &Device, &Options { small, programs, .. }: &Options
         draft::add,
         attention::add,
         cache::add,
+        mla::add,
         invariance::add,
         drawn::add,
         regression::add,
