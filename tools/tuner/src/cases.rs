@@ -86,6 +86,16 @@ fn all() -> Vec<(String, &'static str, String, Option<Latency>)> {
     }
     add("attention-prefill/8192", "attention_prefill", &format!("tokens=8192 {HEADS}"));
     add("attention-decode/64x4096", "attention_decode", &format!("tokens=64 context=4096 {HEADS}"));
+    for format in ["fp8", "nvfp4"] {
+        let settings = format!("tokens=64 context=4096 kv_format={format} {HEADS}");
+        add(&format!("attention-decode-{format}/64x4096"), "attention_decode", &settings);
+    }
+    for heads in [16, 128] {
+        add(
+            &format!("mla-decode/64x4096/{heads}"),
+            "mla_decode",
+            &format!("tokens=64 context=4096 page=64 heads={heads}"),
+        );
     for (op, prefill, decode, heads) in
         [("index", "index_prefill", "index_decode", M3_INDEX), ("sparse", "sparse_prefill", "sparse_decode", M3_HEADS)]
     {

@@ -3,6 +3,7 @@
 mod attention;
 mod blocks;
 pub mod cache;
+mod cache_layout;
 mod draft;
 pub mod formats;
 mod gemm;
@@ -37,6 +38,8 @@ pub const RECIPES: &[Recipe] = &[
     draft::CONFIDENCE,
     draft::VERIFY,
     router::ROUTER,
+    attention::MLA_DECODE,
+    rope::MLA_ROPE,
     indexer::PREFILL,
     indexer::DECODE,
     sparse::PREFILL,
