@@ -36,6 +36,7 @@ fn column(name: &str) -> Option<&'static str> {
         "table" => "Table rows",
         "speed" => "Speed",
         "rope" => "Other ops",
+        _ if has("index_") || has("sparse_") => "Attention",
         _ if has("attention") || has("mla_") => "Attention",
         _ => match FORMATS.into_iter().find(|format| has(format)) {
             Some(format) => format,

@@ -96,6 +96,7 @@ fn all() -> Vec<(String, &'static str, String, Option<Latency>)> {
             "mla_decode",
             &format!("tokens=64 context=4096 page=64 heads={heads}"),
         );
+    }
     for (op, prefill, decode, heads) in
         [("index", "index_prefill", "index_decode", M3_INDEX), ("sparse", "sparse_prefill", "sparse_decode", M3_HEADS)]
     {

@@ -1,7 +1,7 @@
 //! What the recipes of block-sparse attention and of its indexer share.
 //!
-//! As in dense attention, lengths are read on the device, and `context` is only a guide. Scratch memory has room for one
-//! round of tokens, and the kernels are launched again for each round.
+//! As in dense attention, lengths are read on the device, and `context` is only a guide. Scratch memory has room for
+//! one round of tokens, and the kernels are launched again for each round.
 
 use super::cache::{self, Cache};
 use super::invariance;

@@ -87,6 +87,7 @@ fn arrange(values: &mut Values, hardware: &Hardware, phase: Phase) -> Arrangemen
     let tiles = rows.div_ceil(TYPICAL_HEIGHT).max(round.div_ceil(blocks::queries(values).max(1)));
     let splits = (TILES_PER_PROCESSOR * processors / tiles).min(processors).min(blocks / SHORTEST_RUN).max(1);
     values.0.args.entry("SPLITS".into()).or_insert((splits as i32).into());
+    cache::permute(values, hardware, blocks::queries(values) * values.size("HEADS"));
     let hints = blocks::arrange(values, CACHES, phase, &sizes);
     Arrangement { skipped: Vec::new(), views: vec![("queries", "q")], hints }
 }

@@ -174,6 +174,7 @@ fn arrange(values: &mut Values, hardware: &Hardware, phase: Phase) -> Arrangemen
     let sizes = sizes(values, is_sorted.then_some(TYPICAL_HEIGHT));
     let hints = blocks::arrange(values, CACHES, phase, &sizes);
     if !is_sorted {
+        cache::permute(values, hardware, values.size("GROUP"));
         return Arrangement { skipped: BY_BLOCK.into(), views: Vec::new(), hints };
     }
     values.0.bindings.present.insert("ranks".into());

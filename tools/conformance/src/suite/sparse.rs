@@ -1,8 +1,8 @@
 //! `index_prefill/*`, `index_decode/*`, `sparse_prefill/*` and `sparse_decode/*`, over shuffled pages with NaN in every
-//! slot that is not in use. Most have small blocks, so that a few hundred positions are far more than a token attends to.
+//! slot that is not in use. Most have small blocks, so that a token attends to a small part of a short sequence.
 
 use super::Suite;
-use super::attention::{decode, prefill};
+use super::attention::{decode, prefill, with_entries};
 use super::case::{Case, change};
 use tilewright_reference::{ints, make_exact};
 
@@ -39,16 +39,6 @@ fn sparse_decode(settings: &str, page: usize, lengths: &[usize]) -> Case {
     as_op("sparse_decode", decode(settings, page, lengths))
 }
 
-/// Sets some elements of an index tensor, given by their row-major places.
-fn setting(case: Case, name: &'static str, entries: &[(usize, i32)]) -> Case {
-    let entries = entries.to_vec();
-    case.edit(move |_, inputs, _| {
-        let mut ids = inputs[name].to_i32();
-        entries.iter().for_each(|&(place, id)| ids[place] = id);
-        inputs.insert(name.into(), ints(&inputs[name].shape, ids));
-    })
-}
-
 /// Queries and keys of -1, 0 and 1, whose scores are exact and often equal.
 fn tied(case: Case) -> Case {
     case.edit(|_, inputs, _| {
@@ -66,17 +56,17 @@ fn negative(case: Case) -> Case {
     })
 }
 
-/// Adds cases with page ids, lengths and starts out of range, from `case` for sequences of `(queries, length)`. Each must
-/// spoil the rows that depend on it, and no others.
+/// Adds cases with page ids, lengths and starts out of range, from `case` for sequences of `(queries, length)`. Each
+/// must spoil the rows that depend on it, and no others.
 fn add_strays(suite: &mut Suite, prefix: &str, case: impl Fn(&[(usize, usize)]) -> Case) {
     // Four sequences have 8 entries each in a table over 31 pages. Times 16, the third id wraps around to page 1.
     const PAGES: [(usize, i32); 3] = [(2, -1), (8 + 2, 31), (16 + 2, (1 << 28) + 1)];
     const WRONG: [(usize, i32); 4] = [(0, i32::MAX), (1, 49), (2, -1), (3, i32::MIN)];
-    suite.case(&format!("{prefix}stray-pages"), setting(case(&[(72, 100); 4]), "pages", &PAGES));
-    suite.case(&format!("{prefix}stray-lengths"), setting(case(&[(1, 20); 5]), "lengths", &WRONG));
+    suite.case(&format!("{prefix}stray-pages"), with_entries(case(&[(72, 100); 4]), "pages", &PAGES));
+    suite.case(&format!("{prefix}stray-lengths"), with_entries(case(&[(1, 20); 5]), "lengths", &WRONG));
     let starts = case(&[(5, 20); 3]);
     if starts.op.ends_with("prefill") {
-        suite.case(&format!("{prefix}stray-starts"), setting(starts, "query_starts", &[(0, -1), (2, 13)]));
+        suite.case(&format!("{prefix}stray-starts"), with_entries(starts, "query_starts", &[(0, -1), (2, 13)]));
     }
 }
 
@@ -86,9 +76,12 @@ fn lengths(sizes: &[(usize, usize)]) -> Vec<usize> {
 
 /// Gives wrong blocks to each head of three tokens in block 6, and leaves a fourth as it is.
 fn stray_blocks(case: Case) -> Case {
-    let rows =
+    const ROWS: [[i32; 4]; 6] =
         [[0, 1, 7, 6], [0, -2, 1, 6], [3, 1, 3, 6], [-1; 4], [i32::MAX, 0, 1, 2], [6, 0, i32::MIN, (1 << 28) + 1]];
-    setting(case, "blocks", &rows.concat().into_iter().enumerate().collect::<Vec<_>>())
+    case.edit(|_, inputs, _| {
+        let ids = ROWS.concat().into_iter().chain(inputs["blocks"].to_i32().split_off(24));
+        inputs.insert("blocks".into(), ints(&inputs["blocks"].shape, ids));
+    })
 }
 
 fn add_index(suite: &mut Suite) {
@@ -120,6 +113,14 @@ fn add_index(suite: &mut Suite) {
 
     suite.case("m3", index_prefill(M3_INDEX, 128, &[(5, 2690)]));
     suite.case("m3", index_decode(M3_INDEX, 16, &[2700]));
+    for (label, settings) in CACHES {
+        suite.case(&format!("m3/{label}"), index_decode(M3_INDEX, 128, &[2400]).with(settings));
+    }
+    // The stray page is past the 256 that are looked at first.
+    suite.case(
+        "late-stray-page",
+        with_entries(index_decode(INDEX, 1, &[400; 2]).with("splits=1"), "pages", &[(300, -1)]),
+    );
     if !suite.slow {
         let exact = |case: Case| {
             case.edit(|op, inputs, _| inputs.iter_mut().for_each(|(name, tensor)| _ = make_exact(op, name, tensor, 0)))
@@ -178,6 +179,10 @@ fn add_decode(suite: &mut Suite) {
     add_strays(suite, "", |sizes| sparse_decode(HEADS, 16, &lengths(sizes)));
     suite.add("sparse_decode/nan-token", move |rig| batch.check_isolation(rig, "q", 2));
     suite.case("m3", sparse_decode("kv_heads=1 group=16 head_dim=128 top_k=16", 128, &[2700]));
+    for (label, settings) in CACHES {
+        let wide = sparse_decode("kv_heads=1 group=16 head_dim=128 top_k=2", 128, &[400]);
+        suite.case(&format!("wide-heads/{label}"), wide.with(settings));
+    }
     if !suite.slow {
         suite.case("long", sparse_decode(M3_HEADS, 16, &[40000, 1, 2049]));
     }
