@@ -276,6 +276,7 @@ impl Op {
         let mut pins = (recipe.pins)(&values, jit.hardware().target.gpu());
         pins.extend(jit.hardware().target.gpu().map(|_| ("mma_sync", 0)));
         pins.retain(|_| invariance::is_asked(&values));
+        pins.extend(&arrangement.pins);
         // As with `--schedule`, a tuning parameter applies to the kernels that have it, and any other field to the
         // matrix kernels, if there are any.
         let tunes = |kernel: &Signature, name: &str| kernel.tuning.iter().any(|param| param.name == name);

@@ -62,11 +62,13 @@ pub struct Arrangement {
     /// name, or scratch if there is none.
     pub views: Vec<(&'static str, &'static str)>,
     pub hints: Hints,
+    /// The schedule fields that the kernels are arranged for.
+    pub pins: Pins,
 }
 
 impl Arrangement {
     pub fn new(hints: Hints) -> Arrangement {
-        Arrangement { skipped: Vec::new(), views: Vec::new(), hints }
+        Arrangement { skipped: Vec::new(), views: Vec::new(), hints, pins: Vec::new() }
     }
 }
 

@@ -7,11 +7,12 @@ from ._op import Op, check_order
 from ._tuning import Setting
 
 
-def library_op(name: str, inputs: str, per_token: str) -> Op:
-    """Declares a library op. Its only output, `out`, and the `per_token` inputs have a row for each token."""
-    rows = [*per_token.split(), "out"]
-    tensors = [*inputs.split(), "out"]
-    return Op(_native.Op.library(name, [(it, it == "out", ["tokens"] if it in rows else []) for it in tensors]))
+def library_op(name: str, inputs: str, per_token: str, outputs: str = "out") -> Op:
+    """Declares a library op. Its outputs and the `per_token` inputs have a row for each token."""
+    written = outputs.split()
+    rows = [*per_token.split(), *written]
+    tensors = [*inputs.split(), *written]
+    return Op(_native.Op.library(name, [(it, it in written, ["tokens"] if it in rows else []) for it in tensors]))
 
 
 GEMM = library_op("gemm", "a w a_scale w_scale w_scale_2 bias", "a a_scale")

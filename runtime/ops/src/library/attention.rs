@@ -81,7 +81,10 @@ pub const DECODE: Recipe = Recipe {
         Ok(())
     },
     complete: |values| complete_decode(values, CACHES),
-    arrange: |values, hardware| arrange_decode(values, hardware, CACHES),
+    arrange: |values, hardware| {
+        let pins = cache::permute(values, hardware, CACHES, values.size("GROUP"));
+        Arrangement { pins, ..arrange_decode(values, hardware, CACHES) }
+    },
     finish: |values, arranged, _| values.set_default("SPLITS", arranged.size("SPLITS")),
     cost: |values| cost(values, "SEQS", 0.0, CACHES),
     ..ATTENTION
@@ -204,7 +207,6 @@ fn arrange_decode(values: &mut Values, hardware: &Hardware, caches: &[Cache]) ->
     let most = (seen(values, capacity(values)) / SHORTEST_RUN).clamp(1, MOST_SPLITS);
     let splits = (u64::from(hardware.processors) / tiles).clamp(1, most) as i32;
     values.0.args.entry("SPLITS".into()).or_insert(splits.into());
-    cache::permute(values, hardware, values.size("GROUP"));
     arrange(values, caches)
 }
 

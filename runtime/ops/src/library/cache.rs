@@ -1,7 +1,8 @@
 //! The formats of a KV cache: how each is recognised, the tensors that it has, and the parameters that it gives
 //! `cache.tile`.
 
-use super::{BYTES, invariance};
+use super::BYTES;
+use super::invariance::{self, Pins};
 use crate::recipe::Request;
 use crate::values::Values;
 use crate::{Error, Result};
@@ -135,11 +136,17 @@ pub fn arrange(values: &mut Values, caches: &[Cache]) {
     }
 }
 
-/// Reorders channels as `cache.tile` describes, for a kernel that multiplies this many queries at a time by a cache, if it
-/// then decodes faster. That changes the order of summation, so batch invariance goes without.
-pub fn permute(values: &mut Values, hardware: &Hardware, queries: u64) {
+/// For a kernel that multiplies this many queries at a time by the caches: if those then decode faster, reorders their
+/// channels as `cache.tile` describes, and pins the schedule that the order is for. It changes the order of summation, so
+/// batch invariance goes without.
+pub fn permute(values: &mut Values, hardware: &Hardware, caches: &[Cache], queries: u64) -> Pins {
     let has_wgmma = hardware.target.gpu().is_some_and(|gpu| gpu.mma[0].is_async());
     let is_quantized = CacheFormat::of(values) != CacheFormat::Auto;
-    let gains = has_wgmma && is_quantized && queries <= FEW_QUERIES && !invariance::is_asked(values);
-    values.0.bindings.constants.insert("KV_PERMUTED".into(), gains.into());
+    // A step's decoded keys and values must fit in registers.
+    let fits = caches.iter().all(|cache| [64, 128, 192, 256].contains(&values.size(cache.channels)));
+    if !(has_wgmma && is_quantized && fits && queries <= FEW_QUERIES) || invariance::is_asked(values) {
+        return Vec::new();
+    }
+    values.0.bindings.constants.insert("KV_PERMUTED".into(), true.into());
+    vec![("swap", 1), ("warps", 4), ("mma_sync", 0)]
 }

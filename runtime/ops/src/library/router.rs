@@ -21,7 +21,7 @@ pub const ROUTER: Recipe = Recipe {
     arrange: |values, hardware| {
         let is_few = values.size("TOKENS") * values.size("E") <= FEW_LOGITS && !invariance::is_asked(values);
         let skipped = if is_few || hardware.target.gpu().is_none() { "router_tiles" } else { "router_rows" };
-        Arrangement { skipped: vec![skipped], views: vec![("gains", "gain")], hints: values.hints() }
+        Arrangement { skipped: vec![skipped], views: vec![("gains", "gain")], ..Arrangement::new(values.hints()) }
     },
     pins,
     cost: |values| (2.0 * values.product(&["TOKENS", "E", "H"]), 0.0),
