@@ -139,8 +139,10 @@ fn input(op: &Op, spec: &TensorSpec, random: &mut Random) -> HostTensor {
         ("rope", "squares") => drawn(spec, random, |it| it.random_range(0.5..2.0)),
         ("embedding", "ids") => below(shape(op, "table")[0], random),
         ("gather_rows", "rows") => below(shape(op, "x")[0], random),
-        ("rope" | "mla_rope", "positions") => below(shape(op, "rotation")[0], random),
-        ("rope" | "mla_rope", "slots") => ints(&spec.shape, distinct(count, shape(op, "keys")[0], random)),
+        ("rope" | "mla_rope" | "index_rope", "positions") => below(shape(op, "rotation")[0], random),
+        ("rope" | "mla_rope" | "index_rope", "slots") => {
+            ints(&spec.shape, distinct(count, shape(op, "keys")[0], random))
+        }
         _ if spec.elem.is_float() => normal(1.0, random),
         _ => drawn(spec, random, |it| it.random_range(0..8) as f32),
     }

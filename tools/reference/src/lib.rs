@@ -134,6 +134,7 @@ impl Reference {
             "attention_prefill" => attention::prefill(&problem),
             "attention_decode" | "mla_decode" => attention::decode(&problem),
             "mla_rope" => mla_rope::mla_rope(&problem),
+            "index_rope" => sparse::index_rope(&problem),
             "index_prefill" | "index_decode" => vec![sparse::index(&problem)],
             "sparse_prefill" | "sparse_decode" => vec![sparse::attention(&problem)],
             "embedding" => vec![layers::embedding(&problem)],

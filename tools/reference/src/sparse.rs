@@ -74,6 +74,33 @@ fn by_heads(
     })
 }
 
+pub(super) fn index_rope(problem: &Problem) -> Vec<Part> {
+    let (rotation, positions, slots) = (problem.matrix("rotation"), problem.ints("positions"), problem.ints("slots"));
+    let (heads, half, elem) = (problem.shape("q")[1], rotation.columns, problem.inputs["gain"].elem);
+    let head = |token: usize, number: usize| -> Vec<Expected> {
+        let is_sound = positions[token] >= 0 && (-1..problem.shape("keys")[0] as i32).contains(&slots[token]);
+        let [cosine, sine] = [0, 1]
+            .map(|part| rotation.picked(if is_sound { 2 * i64::from(positions[token]) + part } else { i64::MAX }));
+        let (given, gain) =
+            (problem.matrix("qk").row(token * (heads + 1) + number), problem.matrix("gain").row(number / heads));
+        let width = given.len() as f64;
+        let root = (given.iter().map(|x| x * x).sum::<f64>() / width + problem.number("eps")).sqrt();
+        let x = |i: usize| given[i] / root * gain[i];
+        let terms = (0..given.len()).map(|i| match i / half {
+            0 => [x(i) * cosine[i], -x(i + half) * sine[i]],
+            1 => [x(i) * cosine[i - half], x(i - half) * sine[i - half]],
+            _ => [x(i), 0.0],
+        });
+        // Each term has the roundings of the norm, and two of its own.
+        terms
+            .map(|[a, b]| Expected { value: a + b, bound: (18.0 + 2.0 * width.sqrt()) * F32 * (a.abs() + b.abs()) })
+            .collect()
+    };
+    let queries = |token| (0..heads).flat_map(|number| head(token, number)).map(|it| it.rounded(elem)).collect();
+    let keys = cache::written(problem, cache::KEYS, elem, |token| head(token, heads));
+    [Part::compute("q", &problem.rows("q"), queries)].into_iter().chain(keys).collect()
+}
+
 /// A row that is no sequence's query is not written, and so keeps the -1 that outputs start as.
 pub(super) fn index(problem: &Problem) -> Part {
     by_heads(problem, "blocks", -1.0, |query, head| {

@@ -1,9 +1,9 @@
-//! The indexer of block-sparse attention, which chooses each token's blocks.
+//! The indexer of block-sparse attention, which chooses each token's blocks, and the op that fills its cache.
 
 use super::blocks::{self, BLOCKWISE, Phase, TYPICAL_HEIGHT};
 use super::cache::{self, Cache, CacheFormat};
 use super::formats::{dynamic, fixed, tensor};
-use super::ids;
+use super::{ids, invariance};
 use crate::recipe::{Arrangement, Recipe, Request};
 use crate::values::Values;
 use crate::{Error, Result};
@@ -58,6 +58,43 @@ pub const DECODE: Recipe = Recipe {
     ..INDEX
 };
 
+pub const ROPE: Recipe = Recipe {
+    name: "index_rope",
+    file: "indexer",
+    kernels: &["index_rope"],
+    keys: &[("head_dim", "D"), ("rotary_dim", "R")],
+    defaults: &[("eps", "1e-6")],
+    alike: &[("R", "D")],
+    sparse: &["rotation", "keys", "key_scales"],
+    interface: |signature, request| {
+        cache::declare(signature, request, CACHES);
+        Ok(())
+    },
+    deduce: |request| {
+        let rotated = request.tensor("rotation").and_then(|rotation| Some(("R", 2 * rotation.shape.last()?)));
+        let heads = request.tensor("qk").and_then(|qk| Some(("HEADS", qk.shape.get(1)?.checked_sub(1)?)));
+        rotated.into_iter().chain(heads).collect()
+    },
+    complete: |values| {
+        cache::check(values, CACHES)?;
+        blocks::at_least(values, 1, &["HEADS"])?;
+        ["SLOTS", "POSITIONS"].iter().try_for_each(|name| values.set_default(name, values.size("TOKENS")))
+    },
+    admit: super::rope::ROPE.admit,
+    arrange: |values, _| {
+        cache::arrange(values, CACHES);
+        Arrangement::new(values.hints())
+    },
+    pins: invariance::rows,
+    cost: |values| {
+        (
+            0.0,
+            4.0 * values.product(&["TOKENS", "R"]) + CacheFormat::of(values).bytes() * values.product(&["TOKENS", "D"]),
+        )
+    },
+    ..Recipe::FILE
+};
+
 fn interface(signature: &mut Signature, request: &Request, phase: Phase) {
     signature.tensors.push(tensor("q", &[dynamic("TOKENS"), fixed("HEADS"), fixed("D")], None));
     blocks::interface(signature, request, CACHES, phase);
@@ -87,7 +124,9 @@ fn arrange(values: &mut Values, hardware: &Hardware, phase: Phase) -> Arrangemen
     let tiles = rows.div_ceil(TYPICAL_HEIGHT).max(round.div_ceil(blocks::queries(values).max(1)));
     let splits = (TILES_PER_PROCESSOR * processors / tiles).min(processors).min(blocks / SHORTEST_RUN).max(1);
     values.0.args.entry("SPLITS".into()).or_insert((splits as i32).into());
-    cache::permute(values, hardware, blocks::queries(values) * values.size("HEADS"));
+    let own_rows = blocks::queries(values) * values.size("HEADS");
+    // Swapped, a row's products would lie across lanes and warps, and their maximum would take longer than the dot.
+    let pins = if own_rows >= TYPICAL_HEIGHT { vec![("swap", 0)] } else { cache::permute(values, hardware, CACHES, own_rows) };
     let hints = blocks::arrange(values, CACHES, phase, &sizes);
-    Arrangement { skipped: Vec::new(), views: vec![("queries", "q")], hints }
+    Arrangement { skipped: Vec::new(), views: vec![("queries", "q")], hints, pins }
 }

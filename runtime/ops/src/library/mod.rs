@@ -40,6 +40,7 @@ pub const RECIPES: &[Recipe] = &[
     router::ROUTER,
     attention::MLA_DECODE,
     rope::MLA_ROPE,
+    indexer::ROPE,
     indexer::PREFILL,
     indexer::DECODE,
     sparse::PREFILL,

@@ -174,8 +174,8 @@ fn arrange(values: &mut Values, hardware: &Hardware, phase: Phase) -> Arrangemen
     let sizes = sizes(values, is_sorted.then_some(TYPICAL_HEIGHT));
     let hints = blocks::arrange(values, CACHES, phase, &sizes);
     if !is_sorted {
-        cache::permute(values, hardware, values.size("GROUP"));
-        return Arrangement { skipped: BY_BLOCK.into(), views: Vec::new(), hints };
+        let pins = cache::permute(values, hardware, CACHES, values.size("GROUP"));
+        return Arrangement { skipped: BY_BLOCK.into(), views: Vec::new(), hints, pins };
     }
     values.0.bindings.present.insert("ranks".into());
     let (pairs, sharers) = (sizes[1].1 as f64, sharers(values));
@@ -184,7 +184,7 @@ fn arrange(values: &mut Values, hardware: &Hardware, phase: Phase) -> Arrangemen
     Arrangement {
         skipped: vec!["sparse_by_token"],
         views: BY_BLOCK_VIEWS.into(),
-        hints: hints.with_blocks("used", batches),
+        ..Arrangement::new(hints.with_blocks("used", batches))
     }
 }
 

@@ -1,5 +1,5 @@
-//! `index_prefill/*`, `index_decode/*`, `sparse_prefill/*` and `sparse_decode/*`, over shuffled pages with NaN in every
-//! slot that is not in use. Most have small blocks, so that a token attends to a small part of a short sequence.
+//! `index_*/*` and `sparse_*/*`, over shuffled pages with NaN in every slot that is not in use. Most have small
+//! blocks, so that a token attends to a small part of a short sequence.
 
 use super::Suite;
 use super::attention::{decode, prefill, with_entries};
@@ -82,6 +82,19 @@ fn stray_blocks(case: Case) -> Case {
         let ids = ROWS.concat().into_iter().chain(inputs["blocks"].to_i32().split_off(24));
         inputs.insert("blocks".into(), ints(&inputs["blocks"].shape, ids));
     })
+}
+
+fn add_rope(suite: &mut Suite) {
+    let case = |settings| Case::new("index_rope", "tokens=9 slots=12 positions=50").with(settings);
+    let m3 = case("heads=4 head_dim=128 rotary_dim=64");
+    suite.both("m3", m3.clone());
+    suite.case("unrounded", m3.clone().with("projected=f32"));
+    for (label, settings) in &CACHES[..2] {
+        suite.case(label, m3.clone().with(settings));
+    }
+    suite.case("unaligned", case("heads=3 head_dim=10"));
+    let strays = with_entries(m3, "positions", &[(0, -1), (1, 50)]);
+    suite.case("strays", with_entries(strays, "slots", &[(2, -1), (3, 12), (4, -2)]));
 }
 
 fn add_index(suite: &mut Suite) {
@@ -189,6 +202,7 @@ fn add_decode(suite: &mut Suite) {
 }
 
 pub(super) fn add(suite: &mut Suite) {
+    add_rope(suite);
     add_index(suite);
     add_prefill(suite, "token");
     add_prefill(suite, "block");

@@ -159,6 +159,11 @@ fn sparse_attention_cannot_lose_one_key_or_take_another_block() {
     for name in ["index_prefill", "index_decode"] {
         notices(&op(name, &format!("{SIZES} heads=4")), &plants);
     }
+    let plants: [Plant; 2] = [
+        ("a position off by one", "positions", |_, position| position[0] = (position[0] + 1.0) % 100.0),
+        ("a key's gain that is 2% off", "gain", |row, gain| gain[40] *= 1.0 + 0.02 * row as f32),
+    ];
+    notices(&op("index_rope", "tokens=4 heads=2 head_dim=64 rotary_dim=32 positions=100"), &plants);
 }
 
 #[test]

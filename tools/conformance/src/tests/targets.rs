@@ -30,6 +30,7 @@ const OPS: &[(&str, &[&str])] = &[
     ("attention_prefill", &["tokens=4096 kv_heads=4 group=8 head_dim=128"]),
     ("attention_decode", &["tokens=8 kv_heads=4 group=8 head_dim=80 context=2048"]),
     ("attention_decode", &["tokens=1 kv_heads=4 group=4 head_dim=256 context=2048"]),
+    ("index_rope", &["tokens=64 heads=4 head_dim=128 rotary_dim=64"]),
     ("index_prefill", &["tokens=131072 heads=4 head_dim=128 top_k=16"]),
     ("index_decode", &["tokens=1 heads=4 head_dim=128 top_k=16 page=128 context=1048576"]),
     ("sparse_prefill", &["tokens=131072 kv_heads=4 group=16 head_dim=128 top_k=16"]),
