@@ -49,6 +49,9 @@ ATTENTION = {
     ],
     "decode": [(sequences, 4096, 32, kv_heads, 128) for kv_heads in (4, 8) for sequences in (1, 64)],
 }
+QUANTIZED_CACHES = [(kv_format, 64, 4096, 32, kv_heads, 128) for kv_format in ("fp8", "nvfp4") for kv_heads in (4, 8)]
+# (sequences, length, query heads)
+MLA = [(64, 4096, 16), (64, 4096, 128)]
 GROUPED = [(layer, tokens) for layer in ("qwen3-30b-a3b", "mixtral-tp2") for tokens in (1024, 8192)]
 # Every run times this plain read too, as the yardstick for the cases that wait for memory.
 YARDSTICK = "read-bandwidth"
@@ -87,6 +90,10 @@ def recipes() -> Iterator[tuple[str, Recipe]]:
     for phase, shapes in ATTENTION.items():
         for shape in shapes:
             yield "attention-{}/{}x{}/{}q{}kv-d{}".format(phase, *shape), Recipe("attention", "case", (phase, *shape))
+    for cached in QUANTIZED_CACHES:
+        yield "attention-decode-{}/{}x{}/{}q{}kv-d{}".format(*cached), Recipe("quantized_cache", "case", cached)
+    for latent in MLA:
+        yield "mla-decode/{}x{}/{}".format(*latent), Recipe("mla", "case", latent)
     for tokens in TOKENS:
         yield f"mxfp4/gpt-oss-20b/{tokens}", Recipe("mxfp4", "case", (tokens,))
     for layer, tokens in GROUPED:

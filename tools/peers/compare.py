@@ -97,7 +97,7 @@ def main() -> int:
             is_finished = True
     final = report(contests, options, is_finished)
     out.write_text(json.dumps(final, indent=1))
-    print(summary.text(final["cases"]))
+    print(summary.text(final))
     if final["read_tb_s"]:
         print(f"\nA plain read reached {final['read_tb_s']} TB/s on this {final['gpu']}.")
     return int(not is_finished or bool(summary.failures(final["cases"])))

@@ -44,6 +44,9 @@ GROUPS = {
     "attention prefill, tuned": Group("attention-prefill/", is_tuned=True),
     "attention decode": Group("attention-decode/"),
     "attention decode, tuned": Group("attention-decode/", is_tuned=True),
+    "FP8 cache against 16 bits": Group("attention-decode-fp8/"),
+    "NVFP4 cache against 16 bits": Group("attention-decode-nvfp4/"),
+    "MLA decode": Group("mla-decode/"),
     "MXFP4 MoE": Group("mxfp4/"),
     "grouped bf16 MoE": Group("grouped/"),
 }
@@ -100,6 +103,16 @@ def case_lines(cases: Rows, width: int) -> list[str]:
     return lines
 
 
+def rate_lines(cases: Rows, width: int, read_tb_s: float | None) -> list[str]:
+    """For decode, our share of the yardstick's bandwidth and our rate of arithmetic."""
+    lines = [f"{'rates':{width}} {'bandwidth':>10} {'TFLOP/s':>10}"]
+    for key, row in cases.items():
+        if "-decode" in key and "us" in row and read_tb_s:
+            share = row["bytes"] / row["us"] / 1e6 / read_tb_s
+            lines.append(f"{key:{width}} {share:10.1%} {row['flops'] / row['us'] / 1e6:10.1f}")
+    return lines
+
+
 def group_lines(cases: Rows, width: int) -> list[str]:
     lines = [f"{'group':{width}} {'cases':>10} {'geo. mean':>10} {'worst':>6}"]
     for name, group in groups(cases).items():
@@ -110,16 +123,18 @@ def group_lines(cases: Rows, width: int) -> list[str]:
     return lines
 
 
-def text(cases: Rows) -> str:
+def text(report: dict[str, Any]) -> str:
+    cases = report["cases"]
     width = max(28, *map(len, cases))
-    tables = ["failures", *failures(cases)], case_lines(cases, width), group_lines(cases, width)
+    rates = rate_lines(cases, width, report["read_tb_s"])
+    tables = ["failures", *failures(cases)], case_lines(cases, width), rates, group_lines(cases, width)
     return "\n\n".join("\n".join(lines) for lines in tables if lines[1:])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("report", type=Path, help="what compare.py wrote")
-    print(text(json.loads(parser.parse_args().report.read_text())["cases"]))
+    print(text(json.loads(parser.parse_args().report.read_text())))
 
 
 if __name__ == "__main__":

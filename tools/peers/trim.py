@@ -19,9 +19,8 @@ from pathlib import Path
 FATBIN_MAGIC = 0xBA55ED50
 # The kinds of image in a fatbin.
 PTX, CUBIN = 1, 2
-FA3_KEPT = (
-    rb"_(flash_fwd_combine|flash_prepare_scheduler|flash_fwd_hdim(64|128)_bf16(_packgqa|_paged|_split)*_sm90)_cu_"
-)
+FA3_FORWARD = rb"fwd_hdim(64|128|64_512)_bf16(_packgqa|_paged|_split)*_sm90"
+FA3_KEPT = rb"_flash_(fwd_combine|prepare_scheduler|" + FA3_FORWARD + rb")_cu_"
 
 HEAD = """\
 # Lifted from vLLM 0.20.2 (Apache-2.0).

@@ -15,10 +15,11 @@ pub fn tile_sizes() -> BTreeMap<String, u32> {
     [("BM", 4), ("BN", 8), ("BK", 16)].map(|(name, size)| (name.to_owned(), size)).into()
 }
 
-/// Gives 8 to all that has no default.
+/// Gives 8 to all that has no default, and more to a latent head, of which other dimensions are parts.
 pub fn any_bindings(signature: &Signature) -> Bindings {
     let consts = signature.consts.iter().filter(|param| param.default.is_none()).map(|param| &param.name);
-    signature.static_dims.iter().chain(consts).fold(Bindings::default(), |all, name| all.with(name, 8))
+    let size = |name: &str| if signature.name.starts_with("mla_") && name == "D" { 16 } else { 8 };
+    signature.static_dims.iter().chain(consts).fold(Bindings::default(), |all, name| all.with(name, size(name)))
 }
 
 /// Lowers every kernel, without and with its optional tensors. Panics if the verifier rejects one.
@@ -27,7 +28,7 @@ pub fn compile(module: &Module) -> Result<Vec<Kernel>, Diagnostic> {
     for signature in module.kernels() {
         let bare = any_bindings(signature);
         // Scales go with other types than the default ones.
-        let others = signature.tensors.iter().filter(|tensor| !tensor.name.ends_with("_scale"));
+        let others = signature.tensors.iter().filter(|tensor| !tensor.name.contains("_scale"));
         let full = others.fold(bare.clone(), |all, tensor| all.with_tensor(&tensor.name));
         for bindings in [bare, full] {
             let kernel = module.specialize(&signature.name, &bindings, &tile_sizes())?;

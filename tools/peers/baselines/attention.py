@@ -6,6 +6,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from baselines.packages import unpacked
 from harness.timer import Call
+from inputs import latents
 from inputs.data import HALF
 from inputs.sequences import PAGE, Inputs, Sequences
 
@@ -45,6 +46,31 @@ def fa3(batch: Sequences, is_paged: bool, is_planned: bool = False) -> Call:
             *(batch.q_bounds, k_bounds, None, None, lengths, batch.queries, batch.length, pages),
             *[None] * 8,  # There is no batch index, left padding, rotary embedding or FP8 scale.
             *(batch.d**-0.5, True, -1, -1, 0.0, True),  # It is causal, with no window and no soft cap.
+            *(plan, splits, None, 0, None, 1, 0, None),
+        )[0]
+
+    return call
+
+
+def fa3_latent(batch: latents.Latents, is_planned: bool) -> Call:
+    """As vLLM's flashattn_mla.py: the rotated channels are the queries and keys, and `q_v` multiplies the values."""
+    torch.ops.load_library(unpacked("fa3") / "vllm_fa3.so")
+    ops, plan, splits, shared = torch.ops._vllm_fa3_C, None, 32 if is_planned else 0, latents.VALUE_WIDTH
+    if is_planned:
+        plan = ops.get_scheduler_metadata(
+            *(batch.count, 1, batch.length, batch.heads, 1, latents.WIDTH - shared, shared, HALF),
+            *(batch.lengths, batch.q_bounds, None, None, None, None, latents.PAGE, 0),
+            *(True, -1, -1, False),
+            *(splits, None, 0),
+        )
+
+    def call(it: latents.Inputs) -> torch.Tensor:
+        pool = it.pool.unsqueeze(2)
+        return ops.fwd(
+            *(it.q[..., shared:], pool[..., shared:], pool[..., :shared], None, None, it.q[..., :shared], None),
+            *(batch.q_bounds, None, None, None, batch.lengths, 1, batch.length, batch.pages),
+            *[None] * 8,
+            *(latents.SCALE, True, -1, -1, 0.0, True),
             *(plan, splits, None, 0, None, 1, 0, None),
         )[0]
 

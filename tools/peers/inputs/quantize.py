@@ -54,6 +54,12 @@ def nibbles(codes: torch.Tensor) -> torch.Tensor:
     return torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
 
 
+def e2m1(codes: torch.Tensor) -> torch.Tensor:
+    """The two numbers in each byte, in float32."""
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=codes.device)
+    return torch.cat([sizes, -sizes])[nibbles(codes).int()]
+
+
 class Mxfp4(NamedTuple):
     """These are one GEMM's weights for all experts: [E, N, K/2] and [E, N, K/32] bytes, and an [E, N] bias."""
 
@@ -63,6 +69,5 @@ class Mxfp4(NamedTuple):
 
     def apply(self, e: int, x: torch.Tensor) -> torch.Tensor:
         """Multiplies by one expert's weights in float32, and adds its bias."""
-        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=x.device)
-        values = torch.cat([sizes, -sizes])[nibbles(self.codes[e]).long()]
+        values = e2m1(self.codes[e])
         return x @ (values * torch.exp2(self.scales[e].float() - 127).repeat_interleave(32, -1)).T + self.bias[e]

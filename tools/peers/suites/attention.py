@@ -34,17 +34,12 @@ def check(batch: Sequences, inputs: Inputs) -> Check:
     return Check(reference / size, pick=lambda out: out.reshape(inputs.q.shape)[:, rows].float() / size)
 
 
-def ours(batch: Sequences, op_name: str, settings: dict[str, Any]) -> Call:
-    from tilewright._library import library_op  # The package has no public attention.
-
-    tables = {"pages": batch.pages, "lengths": batch.lengths}
-    if not batch.is_decode:
-        tables |= {"query_starts": batch.q_bounds[:-1].clone(), "query_counts": batch.q_bounds.diff()}
-    op = library_op(op_name, " ".join(["q keys values", *tables]), "q")
-
+def ours(batch: Sequences, settings: dict[str, Any]) -> Call:
     def call(it: Inputs) -> torch.Tensor:
-        q = it.q.view(-1, batch.kv_heads, batch.group, batch.d)
-        return op.run((q, it.k_pool.flatten(0, 1), it.v_pool.flatten(0, 1), *tables.values(), None), dict(settings))[0]
+        tensors = it.q.flatten(0, 1), it.k_pool, it.v_pool, batch.pages, batch.lengths
+        if batch.is_decode:
+            return tilewright.attention_decode(*tensors, **settings)
+        return tilewright.attention_prefill(*tensors, batch.q_bounds, **settings)
 
     return call
 
@@ -65,7 +60,7 @@ def case(phase: str, count: int, length: int, heads: int, kv_heads: int, d: int)
         )
 
     contenders: dict[str, Contender] = {
-        "tilewright": partial(ours, batch, op_name, settings),
+        "tilewright": partial(ours, batch, settings),
         "cudnn_dense": partial(sdpa, batch, SDPBackend.CUDNN_ATTENTION),
         "fa2_dense": partial(sdpa, batch, SDPBackend.FLASH_ATTENTION),
         "fa3_dense": partial(fa3, batch, is_paged=False),

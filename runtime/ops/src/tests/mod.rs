@@ -1,5 +1,6 @@
 //! How ops are described and bound. The conformance suite checks what they compute.
 
+mod attention;
 mod describe;
 mod files;
 mod formats;

@@ -140,6 +140,38 @@ fn attention_cannot_lose_one_key() {
 }
 
 #[test]
+fn attention_cannot_misread_a_cache_or_misplace_a_logit() {
+    const HEADS: &str = "tokens=4 kv_heads=1 group=4 head_dim=64 context=100";
+    let dropped: Plant = ("a dropped position", "lengths", |_, length| length[0] -= 1.0);
+    let sharper: Plant = ("a scale that is 2% off", "q", |_, row| row.iter_mut().for_each(|x| *x *= 1.02));
+    let scale: Plant = ("a tensor's scale that is 2% off", "v_scale", |_, scale| scale[0] *= 1.02);
+    let block: Plant = ("a neighbouring block's scale", "key_scales", |_, scales| scales.swap(0, 1));
+    let decode = |settings| op("attention_decode", &format!("{HEADS} {settings}"));
+    notices(&decode("kv_format=fp8 v_scale=true"), &[dropped, scale]);
+    notices(&decode("kv_format=nvfp4 v_scale=true"), &[dropped, scale, block]);
+    notices(&decode("kv_format=nvfp4 q8kv4=true"), &[block]);
+    notices(&op("attention_prefill", &format!("{HEADS} soft_cap=5 causal=false")), &[dropped, sharper]);
+    notices(&op("mla_decode", "tokens=4 heads=2 context=100"), &[dropped, sharper]);
+    // `out` cannot show so small a change.
+    notices(&decode("lse=true sinks=true"), &[("sinks that are 0.1 off", "sinks", |_, sinks| sinks[0] += 0.1)]);
+
+    let rounded = decode("kv_format=nvfp4 q8kv4=true");
+    let inputs = random_inputs(&rounded, 1);
+    let unrounded = outputs(&decode("kv_format=nvfp4"), &inputs);
+    assert!(Reference::new(&rounded, &inputs, Rows::All).unwrap().judge(&unrounded).is_err());
+}
+
+#[test]
+fn a_cache_cannot_be_written_slightly_off() {
+    let larger: Plant = ("values that are 1% off", "qkv", |_, row| row[128..].iter_mut().for_each(|x| *x *= 1.01));
+    let latents: Plant = ("latents that are 1% off", "latents", |_, row| row.iter_mut().for_each(|x| *x *= 1.01));
+    for format in ["fp8", "nvfp4"] {
+        notices(&op("rope", &format!("tokens=4 heads=1 kv_heads=1 d=64 kv_format={format}")), &[larger]);
+        notices(&op("mla_rope", &format!("tokens=4 heads=1 kv_format={format}")), &[latents]);
+    }
+}
+
+#[test]
 fn the_small_ops_cannot_be_slightly_off() {
     let bias: Plant = ("an ignored bias", "bias", |_, bias| bias[0] = 0.0);
     let logits: Plant = ("logits in 16 bits", "logits", |_, row| row.iter_mut().for_each(|x| *x *= 1.0005));
