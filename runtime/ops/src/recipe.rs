@@ -25,10 +25,12 @@ pub struct Recipe {
     pub updated: &'static [&'static str],
     /// Tensors of which only a part is touched.
     pub sparse: &'static [&'static str],
+    /// Whether its kernels are launched again for each `ROUND` tokens, with the first of them as `first_token`.
+    pub runs_in_rounds: bool,
     /// Turns the union of the kernels' signatures into what the op itself takes.
     pub interface: fn(&mut Signature, &Request) -> Result<()>,
-    /// Infers a dimension from the tensors where it is not the length of any axis.
-    pub deduce: fn(&Request) -> Option<(&'static str, usize)>,
+    /// Infers dimensions from the tensors where they are not the length of any axis.
+    pub deduce: fn(&Request) -> Vec<(&'static str, usize)>,
     /// Checks the values, and fills in the defaults that depend on others.
     pub complete: fn(&mut Values) -> Result<()>,
     /// Checks the values against the inputs' contents, for a caller that has those on the host.
@@ -62,11 +64,13 @@ pub struct Arrangement {
     /// name, or scratch if there is none.
     pub views: Vec<(&'static str, &'static str)>,
     pub hints: Hints,
+    /// The schedule fields that the kernels are arranged for.
+    pub pins: Pins,
 }
 
 impl Arrangement {
     pub fn new(hints: Hints) -> Arrangement {
-        Arrangement { skipped: Vec::new(), views: Vec::new(), hints }
+        Arrangement { skipped: Vec::new(), views: Vec::new(), hints, pins: Vec::new() }
     }
 }
 
@@ -81,8 +85,9 @@ impl Recipe {
         alike: &[],
         updated: &[],
         sparse: &[],
+        runs_in_rounds: false,
         interface: |_, _| Ok(()),
-        deduce: |_| None,
+        deduce: |_| Vec::new(),
         complete: |_| Ok(()),
         admit: |_, _| Ok(()),
         arrange: |values, _| Arrangement::new(values.hints()),

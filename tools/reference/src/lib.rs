@@ -5,6 +5,7 @@
 
 mod attention;
 mod bounds;
+mod cache;
 mod dots;
 mod draft;
 mod formats;
@@ -12,9 +13,12 @@ mod inputs;
 mod judge;
 mod layers;
 mod matrix;
+mod mla_rope;
+mod pages;
 mod products;
 mod route;
 mod sample;
+mod sparse;
 
 pub(crate) use bounds::Expected;
 pub(crate) use formats::{E2M1, E2M1_CODES};
@@ -52,11 +56,13 @@ impl Rows {
 struct Part {
     name: String,
     rows: Vec<(usize, Vec<Expected>)>,
+    /// Whether each byte of the output is two E2M1 numbers.
+    has_nibbles: bool,
 }
 
 impl Part {
     fn new(name: &str, rows: &[usize], values: Vec<Vec<Expected>>) -> Part {
-        Part { name: name.to_owned(), rows: rows.iter().copied().zip(values).collect() }
+        Part { name: name.to_owned(), rows: rows.iter().copied().zip(values).collect(), has_nibbles: false }
     }
 
     fn compute(name: &str, rows: &[usize], row: impl Fn(usize) -> Vec<Expected> + Sync) -> Part {
@@ -125,8 +131,12 @@ impl Reference {
             "gemm" => vec![products::gemm(&problem)],
             "moe" => vec![products::moe(&problem)],
             "route" => route::route(&problem),
-            "attention_prefill" => vec![attention::prefill(&problem)],
-            "attention_decode" => vec![attention::decode(&problem)],
+            "attention_prefill" => attention::prefill(&problem),
+            "attention_decode" | "mla_decode" => attention::decode(&problem),
+            "mla_rope" => mla_rope::mla_rope(&problem),
+            "index_rope" => sparse::index_rope(&problem),
+            "index_prefill" | "index_decode" => vec![sparse::index(&problem)],
+            "sparse_prefill" | "sparse_decode" => vec![sparse::attention(&problem)],
             "embedding" => vec![layers::embedding(&problem)],
             "rms_norm" => layers::rms_norm(&problem),
             "router" => vec![layers::router(&problem)],
@@ -165,6 +175,7 @@ impl Reference {
         let part = |part: &Part| Part {
             name: part.name.clone(),
             rows: part.rows.iter().filter(|(row, _)| *row < tokens).cloned().collect(),
+            has_nibbles: part.has_nibbles,
         };
         Reference { parts: self.parts.iter().map(part).collect(), ..*self }
     }

@@ -1,10 +1,12 @@
 //! How ops are described and bound. The conformance suite checks what they compute.
 
+mod attention;
 mod describe;
 mod files;
 mod formats;
 mod invariance;
 mod run;
+mod sparse;
 
 use crate::{Op, Result, Settings};
 use std::fmt::Debug;

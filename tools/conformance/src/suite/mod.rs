@@ -2,6 +2,7 @@
 
 mod attention;
 mod author;
+mod cache;
 mod canary;
 mod case;
 mod draft;
@@ -12,11 +13,13 @@ mod gemm;
 mod invariance;
 mod language;
 mod layers;
+mod mla;
 mod moe;
 mod random;
 mod regression;
 mod route;
 mod sample;
+mod sparse;
 
 use crate::Options;
 use crate::rig::{Rig, Stop, Tried};
@@ -92,6 +95,9 @@ pub(crate) fn checks(device: &Device, &Options { small, programs, .. }: &Options
         sample::add,
         draft::add,
         attention::add,
+        cache::add,
+        mla::add,
+        sparse::add,
         invariance::add,
         drawn::add,
         regression::add,
