@@ -8,13 +8,17 @@ use std::sync::{LazyLock, OnceLock};
 pub const PRELUDE: &str = include_str!("../kernels/prelude.tile");
 
 /// The files that `use` can import.
-pub(crate) const IMPORTS: [(&str, &str); 1] = [("formats", include_str!("../kernels/formats.tile"))];
+pub(crate) const IMPORTS: [(&str, &str); 2] =
+    [("formats", include_str!("../kernels/formats.tile")), ("recurrent", include_str!("../kernels/recurrent.tile"))];
 
-const FILES: [(&str, &str); 8] = [
+const FILES: [(&str, &str); 11] = [
     ("attention", include_str!("../kernels/attention.tile")),
+    ("causal_conv", include_str!("../kernels/causal_conv.tile")),
     ("draft", include_str!("../kernels/draft.tile")),
+    ("gated_delta", include_str!("../kernels/gated_delta.tile")),
     ("gemm", include_str!("../kernels/gemm.tile")),
     ("layers", include_str!("../kernels/layers.tile")),
+    ("mamba2", include_str!("../kernels/mamba2.tile")),
     ("moe", include_str!("../kernels/moe.tile")),
     ("route", include_str!("../kernels/route.tile")),
     ("router", include_str!("../kernels/router.tile")),

@@ -1,6 +1,6 @@
 //! Seeded inputs like those that an op gets in a model: valid ids, and weights that keep sums near 1.
 
-use crate::{E2M1, E2M1_CODES};
+use crate::{E2M1, E2M1_CODES, recurrent};
 use rand::seq::{SliceRandom, index};
 use rand::{RngExt, SeedableRng};
 use rand_distr::StandardNormal;
@@ -29,6 +29,9 @@ pub fn random_inputs_where(op: &Op, seed: u64, wanted: impl Fn(&TensorSpec) -> b
         let sequences = even_sequences(op);
         set_sequences(op, &mut inputs, &sequences, &mut random);
         inputs.retain(|name, tensor| wanted(&tensor.spec(name)));
+    }
+    if recurrent::is_recurrent(op) {
+        recurrent::set_typical(op, &mut inputs, &mut random);
     }
     inputs
 }
@@ -70,7 +73,9 @@ pub fn make_exact(op: &Op, name: &str, tensor: &mut HostTensor, seed: u64) -> bo
 
 /// Its inputs, and an output that it updates.
 pub(crate) fn read_by(op: &Op) -> impl Iterator<Item = &TensorSpec> {
-    op.inputs().iter().chain(op.outputs().iter().filter(|spec| (op.name(), &*spec.name) == ("rms_norm", "residual")))
+    let states = op.outputs().iter().filter(|spec| recurrent::is_recurrent(op) && spec.name == "states");
+    let residual = op.outputs().iter().filter(|spec| (op.name(), &*spec.name) == ("rms_norm", "residual"));
+    op.inputs().iter().chain(residual).chain(states)
 }
 
 pub fn shape<'a>(op: &'a Op, name: &str) -> &'a [usize] {

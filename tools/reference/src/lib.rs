@@ -13,6 +13,7 @@ mod judge;
 mod layers;
 mod matrix;
 mod products;
+mod recurrent;
 mod route;
 mod sample;
 
@@ -140,6 +141,7 @@ impl Reference {
             "markov" => vec![draft::markov(&problem)],
             "confidence" => vec![draft::confidence(&problem)],
             "verify" => vec![draft::verify(&problem)],
+            _ if recurrent::is_recurrent(op) => recurrent::parts(&problem),
             _ => return None,
         };
         let distinct = (op.name() == "route").then(|| ("topk_ids", problem.shape("logits")[1]));

@@ -22,6 +22,11 @@ const LAYERS: [(&str, &str); 5] = [
 ];
 const TOKENS: [u32; 5] = [1, 16, 128, 1024, 8192];
 const HEADS: &str = "kv_heads=4 group=8 head_dim=128 page=16";
+const RECURRENT: [(&str, [&str; 2], &str); 3] = [
+    ("gated-delta", ["gated_delta_prefill", "gated_delta_decode"], "heads=16 key_heads=16 head_dim=128"),
+    ("mamba2", ["mamba2_prefill", "mamba2_decode"], "heads=64 groups=8 head_dim=64 state_dim=128"),
+    ("causal-conv", ["causal_conv_prefill", "causal_conv_decode"], "channels=8192 width=4"),
+];
 /// The ops here that are users' files, and not the library's.
 const FILES: [(&str, &str); 2] = [
     ("read.tile", include_str!("read.tile")),
@@ -83,6 +88,10 @@ fn all() -> Vec<(String, &'static str, String, Option<Latency>)> {
     }
     add("attention-prefill/8192", "attention_prefill", &format!("tokens=8192 {HEADS}"));
     add("attention-decode/64x4096", "attention_decode", &format!("tokens=64 context=4096 {HEADS}"));
+    for (name, op, shape) in RECURRENT {
+        add(&format!("{name}-prefill/4x4096"), op[0], &format!("tokens=16384 seqs=4 {shape}"));
+        add(&format!("{name}-decode/256"), op[1], &format!("tokens=256 {shape}"));
+    }
     add("read-bandwidth", "read.tile", "rows=131072");
 
     let (layer, tiny) = (format!("tokens=1024 {}", LAYERS[0].1), "m=1 n=64 k=64".to_owned());

@@ -6,7 +6,7 @@ use crate::{Error, HostTensors, Result};
 /// Marks a row that is there only to fill a batch.
 const PADDING: i32 = -1;
 
-fn refuse(name: &str, place: &str, id: i32, allowed: &str) -> Result<()> {
+pub fn refuse(name: &str, place: &str, id: i32, allowed: &str) -> Result<()> {
     Err(Error::Input(format!("`{name}[{place}]` is {id}, but should be {allowed}")))
 }
 

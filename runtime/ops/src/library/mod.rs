@@ -7,6 +7,7 @@ mod gemm;
 mod ids;
 pub mod invariance;
 mod moe;
+mod recurrent;
 mod router;
 
 use crate::Error;
@@ -32,6 +33,12 @@ pub const RECIPES: &[Recipe] = &[
     draft::CONFIDENCE,
     draft::VERIFY,
     router::ROUTER,
+    recurrent::GATED_DELTA_PREFILL,
+    recurrent::GATED_DELTA_DECODE,
+    recurrent::MAMBA2_PREFILL,
+    recurrent::MAMBA2_DECODE,
+    recurrent::CAUSAL_CONV_PREFILL,
+    recurrent::CAUSAL_CONV_DECODE,
 ];
 
 /// The size of an element of any unquantised format.

@@ -4,6 +4,7 @@ mod describe;
 mod files;
 mod formats;
 mod invariance;
+mod recurrent;
 mod run;
 
 use crate::{Op, Result, Settings};

@@ -14,6 +14,7 @@ mod language;
 mod layers;
 mod moe;
 mod random;
+mod recurrent;
 mod regression;
 mod route;
 mod sample;
@@ -92,6 +93,7 @@ pub(crate) fn checks(device: &Device, &Options { small, programs, .. }: &Options
         sample::add,
         draft::add,
         attention::add,
+        recurrent::add,
         invariance::add,
         drawn::add,
         regression::add,

@@ -1,6 +1,7 @@
 //! Runs the suite on each device that needs no GPU, shows that it can fail, and inspects each GPU's generated code.
 
 mod assembly;
+mod recurrent;
 mod sensitivity;
 mod targets;
 

@@ -23,7 +23,7 @@ fn outputs(op: &Op, inputs: &HostTensors) -> HostTensors {
 }
 
 #[track_caller]
-fn notices(op: &Op, plants: &[Plant]) {
+pub(super) fn notices(op: &Op, plants: &[Plant]) {
     notices_in(op, random_inputs(op, 1), plants);
 }
 
