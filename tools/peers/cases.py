@@ -49,6 +49,8 @@ ATTENTION = {
     ],
     "decode": [(sequences, 4096, 32, kv_heads, 128) for kv_heads in (4, 8) for sequences in (1, 64)],
 }
+# (sequences, length, heads, head size)
+GATED_DELTA = (4, 4096, 16, 128)
 GROUPED = [(layer, tokens) for layer in ("qwen3-30b-a3b", "mixtral-tp2") for tokens in (1024, 8192)]
 # Every run times this plain read too, as the yardstick for the cases that wait for memory.
 YARDSTICK = "read-bandwidth"
@@ -87,6 +89,7 @@ def recipes() -> Iterator[tuple[str, Recipe]]:
     for phase, shapes in ATTENTION.items():
         for shape in shapes:
             yield "attention-{}/{}x{}/{}q{}kv-d{}".format(phase, *shape), Recipe("attention", "case", (phase, *shape))
+    yield f"gated-delta-prefill/{sized(GATED_DELTA[:2])}", Recipe("gated_delta", "case", GATED_DELTA, uses_tables=False)
     for tokens in TOKENS:
         yield f"mxfp4/gpt-oss-20b/{tokens}", Recipe("mxfp4", "case", (tokens,))
     for layer, tokens in GROUPED:

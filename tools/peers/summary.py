@@ -44,6 +44,8 @@ GROUPS = {
     "attention prefill, tuned": Group("attention-prefill/", is_tuned=True),
     "attention decode": Group("attention-decode/"),
     "attention decode, tuned": Group("attention-decode/", is_tuned=True),
+    "gated delta rule": Group("gated-delta-"),
+    "gated delta rule, tuned": Group("gated-delta-", is_tuned=True),
     "MXFP4 MoE": Group("mxfp4/"),
     "grouped bf16 MoE": Group("grouped/"),
 }

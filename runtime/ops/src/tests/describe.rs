@@ -9,7 +9,7 @@ use tilewright_jit::Choice;
 const MOE: &str = "experts=4 hidden=32 intermediate=16 top_k=2";
 
 /// Settings for each library op, and its key. Tables hold these keys, so they must not change.
-const EXAMPLES: [(&str, &str); 18] = [
+const EXAMPLES: [(&str, &str); 24] = [
     ("n=24 K=32 bias=TRUE out=f32", "gemm bias=true format=bf16 k=32 n=24 out=f32"),
     (MOE, "moe activation=swiglu experts=4 format=bf16 hidden=32 intermediate=16 top_k=2"),
     ("experts=8 top_k=2 groups=2", "route experts=8 groups=2 renormalize=true scoring=softmax top_groups=2 top_k=2"),
@@ -31,6 +31,12 @@ const EXAMPLES: [(&str, &str); 18] = [
     ("block=3 vocab=50 rank=16 h=32", "confidence block=3 format=bf16 h=32 rank=16 vocab=50"),
     ("vocab=50", "verify rule=block vocab=50"),
     ("experts=8 hidden=32 weights=f32", "router experts=8 format=bf16 hidden=32 weights=f32"),
+    ("heads=4 key_heads=2 head_dim=16", "gated_delta_prefill format=bf16 head_dim=16 heads=4 key_heads=2"),
+    ("heads=4 key_heads=2 head_dim=16", "gated_delta_decode format=bf16 head_dim=16 heads=4 key_heads=2"),
+    ("heads=4 groups=2 head_dim=8 state_dim=16", "mamba2_prefill format=bf16 groups=2 head_dim=8 heads=4 state_dim=16"),
+    ("heads=4 groups=2 head_dim=8 state_dim=16", "mamba2_decode format=bf16 groups=2 head_dim=8 heads=4 state_dim=16"),
+    ("channels=8 width=4", "causal_conv_prefill activation=silu channels=8 format=bf16 width=4"),
+    ("channels=8 width=4", "causal_conv_decode activation=silu channels=8 format=bf16 width=4"),
 ];
 
 #[test]
