@@ -16,7 +16,7 @@ const GRANITE: &str = "experts=32 top_k=8 hidden=1024 intermediate=512";
 const QWEN: &str = "experts=128 top_k=8 hidden=2048 intermediate=768";
 const MIXTRAL: &str = "experts=8 top_k=2 hidden=4096 intermediate=14336";
 
-const SHAPES: [(&str, &str, &[u32]); 24] = [
+const SHAPES: [(&str, &str, &[u32]); 26] = [
     ("gemm", "n=4096 k=4096", &[1, 128, 4096]),
     ("gemm", "n=8192 k=8192 format=f16 bias=true", &[8192]),
     ("gemm", "n=49155 k=1024 out=f32", &[1]),
@@ -37,6 +37,8 @@ const SHAPES: [(&str, &str, &[u32]); 24] = [
     ("rope", "heads=32 kv_heads=4 d=128 gain=true projected=f32", &[1]),
     ("attention_prefill", "kv_heads=8 group=8 head_dim=192 value_dim=128 window=129 sinks=true", &[2048]),
     ("attention_decode", "kv_heads=8 group=8 head_dim=64 window=128 sinks=true", &[16]),
+    ("gated_delta_prefill", "seqs=4 heads=16 key_heads=16 head_dim=128", &[16384]),
+    ("mamba2_prefill", "seqs=4 heads=64 groups=8 head_dim=64 state_dim=128", &[16384]),
     ("sample", "vocab=151936", &[1]),
     ("argmax", "vocab=151936", &[1]),
     ("markov", "block=7 vocab=151936 rank=256", &[1]),

@@ -32,7 +32,7 @@ const OPS: &[(&str, &[&str])] = &[
     ("attention_decode", &["tokens=1 kv_heads=4 group=4 head_dim=256 context=2048"]),
     ("gated_delta_prefill", &["tokens=16384 seqs=4 heads=32 key_heads=16 head_dim=128"]),
     ("gated_delta_decode", &["tokens=64 heads=32 key_heads=16 head_dim=128"]),
-    ("mamba2_prefill", &["tokens=16384 seqs=4 heads=64 groups=8 head_dim=64 state_dim=128"]),
+    ("mamba2_prefill", &["tokens=16384 seqs=4 heads=64 groups=8 head_dim=64 state_dim=64"]),
     ("mamba2_decode", &["tokens=64 heads=64 groups=8 head_dim=64 state_dim=128"]),
     ("causal_conv_prefill", &["tokens=16384 seqs=4 channels=8192 width=4"]),
     ("causal_conv_decode", &["tokens=64 channels=6144 width=4 bias=true"]),
