@@ -58,6 +58,8 @@ SPARSE = [
     for phase, sequences in (("prefill", 1), ("decode", 1), ("decode", 8), ("decode", 32))
     for page in (128, 16)
 ]
+# (sequences, length, heads, head size)
+GATED_DELTA = (4, 4096, 16, 128)
 GROUPED = [(layer, tokens) for layer in ("qwen3-30b-a3b", "mixtral-tp2") for tokens in (1024, 8192)]
 # Every run times this plain read too, as the yardstick for the cases that wait for memory.
 YARDSTICK = "read-bandwidth"
@@ -102,6 +104,7 @@ def recipes() -> Iterator[tuple[str, Recipe]]:
         yield "mla-decode/{}x{}/{}".format(*latent), Recipe("mla", "case", latent)
     for problem in SPARSE:
         yield "sparse-{}/{}x{}/page{}".format(*problem), Recipe("sparse", "case", problem)
+    yield f"gated-delta-prefill/{sized(GATED_DELTA[:2])}", Recipe("gated_delta", "case", GATED_DELTA, uses_tables=False)
     for tokens in TOKENS:
         yield f"mxfp4/gpt-oss-20b/{tokens}", Recipe("mxfp4", "case", (tokens,))
     for layer, tokens in GROUPED:

@@ -49,6 +49,8 @@ GROUPS = {
     "MLA decode": Group("mla-decode/"),
     "sparse prefill": Group("sparse-prefill/"),
     "sparse decode": Group("sparse-decode/"),
+    "gated delta rule": Group("gated-delta-"),
+    "gated delta rule, tuned": Group("gated-delta-", is_tuned=True),
     "MXFP4 MoE": Group("mxfp4/"),
     "grouped bf16 MoE": Group("grouped/"),
 }

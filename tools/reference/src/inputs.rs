@@ -1,7 +1,7 @@
 //! Seeded inputs like those that an op gets in a model: valid ids, and weights that keep sums near 1.
 
 use crate::pages::Pages;
-use crate::{E2M1, E2M1_CODES, cache, sparse};
+use crate::{E2M1, E2M1_CODES, cache, recurrent, sparse};
 use rand::seq::{SliceRandom, index};
 use rand::{RngExt, SeedableRng};
 use rand_distr::StandardNormal;
@@ -30,6 +30,9 @@ pub fn random_inputs_where(op: &Op, seed: u64, wanted: impl Fn(&TensorSpec) -> b
         let sequences = even_sequences(op);
         set_sequences(op, &mut inputs, &sequences, &mut random);
         inputs.retain(|name, tensor| wanted(&tensor.spec(name)));
+    }
+    if recurrent::is_recurrent(op) {
+        recurrent::set_typical(op, &mut inputs, &mut random);
     }
     inputs
 }
@@ -78,7 +81,8 @@ pub fn make_exact(op: &Op, name: &str, tensor: &mut HostTensor, seed: u64) -> bo
 pub(crate) fn read_by(op: &Op) -> impl Iterator<Item = &TensorSpec> {
     let is_updated =
         |spec: &&TensorSpec| [("rms_norm", "residual"), ("mla_rope", "q")].contains(&(op.name(), &spec.name));
-    op.inputs().iter().chain(op.outputs().iter().filter(is_updated))
+    let states = op.outputs().iter().filter(|spec| recurrent::is_recurrent(op) && spec.name == "states");
+    op.inputs().iter().chain(op.outputs().iter().filter(is_updated)).chain(states)
 }
 
 pub fn shape<'a>(op: &'a Op, name: &str) -> &'a [usize] {

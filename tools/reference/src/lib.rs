@@ -16,6 +16,7 @@ mod matrix;
 mod mla_rope;
 mod pages;
 mod products;
+mod recurrent;
 mod route;
 mod sample;
 mod sparse;
@@ -150,6 +151,7 @@ impl Reference {
             "markov" => vec![draft::markov(&problem)],
             "confidence" => vec![draft::confidence(&problem)],
             "verify" => vec![draft::verify(&problem)],
+            _ if recurrent::is_recurrent(op) => recurrent::parts(&problem),
             _ => return None,
         };
         let distinct = (op.name() == "route").then(|| ("topk_ids", problem.shape("logits")[1]));

@@ -25,6 +25,11 @@ const HEADS: &str = "kv_heads=4 group=8 head_dim=128 page=16";
 /// MiniMax-M3's indexer and attention.
 const M3_INDEX: &str = "heads=4 head_dim=128 top_k=16 page=128";
 const M3_HEADS: &str = "kv_heads=4 group=16 head_dim=128 top_k=16 page=128";
+const RECURRENT: [(&str, [&str; 2], &str); 3] = [
+    ("gated-delta", ["gated_delta_prefill", "gated_delta_decode"], "heads=16 key_heads=16 head_dim=128"),
+    ("mamba2", ["mamba2_prefill", "mamba2_decode"], "heads=64 groups=8 head_dim=64 state_dim=128"),
+    ("causal-conv", ["causal_conv_prefill", "causal_conv_decode"], "channels=8192 width=4"),
+];
 /// The ops here that are users' files, and not the library's.
 const FILES: [(&str, &str); 2] = [
     ("read.tile", include_str!("read.tile")),
@@ -104,6 +109,10 @@ fn all() -> Vec<(String, &'static str, String, Option<Latency>)> {
         for seqs in [1, 8] {
             add(&format!("{op}-decode/{seqs}x131072"), decode, &format!("tokens={seqs} context=131072 {heads}"));
         }
+    }
+    for (name, op, shape) in RECURRENT {
+        add(&format!("{name}-prefill/4x4096"), op[0], &format!("tokens=16384 seqs=4 {shape}"));
+        add(&format!("{name}-decode/256"), op[1], &format!("tokens=256 {shape}"));
     }
     add("read-bandwidth", "read.tile", "rows=131072");
 

@@ -11,6 +11,7 @@ mod ids;
 mod indexer;
 pub mod invariance;
 mod moe;
+mod recurrent;
 mod rope;
 mod router;
 mod sparse;
@@ -45,6 +46,12 @@ pub const RECIPES: &[Recipe] = &[
     indexer::DECODE,
     sparse::PREFILL,
     sparse::DECODE,
+    recurrent::GATED_DELTA_PREFILL,
+    recurrent::GATED_DELTA_DECODE,
+    recurrent::MAMBA2_PREFILL,
+    recurrent::MAMBA2_DECODE,
+    recurrent::CAUSAL_CONV_PREFILL,
+    recurrent::CAUSAL_CONV_DECODE,
 ];
 
 /// The size of an element of any unquantised format.

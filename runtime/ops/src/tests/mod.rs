@@ -5,6 +5,7 @@ mod describe;
 mod files;
 mod formats;
 mod invariance;
+mod recurrent;
 mod run;
 mod sparse;
 

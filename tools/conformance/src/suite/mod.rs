@@ -16,6 +16,7 @@ mod layers;
 mod mla;
 mod moe;
 mod random;
+mod recurrent;
 mod regression;
 mod route;
 mod sample;
@@ -98,6 +99,7 @@ pub(crate) fn checks(device: &Device, &Options { small, programs, .. }: &Options
         cache::add,
         mla::add,
         sparse::add,
+        recurrent::add,
         invariance::add,
         drawn::add,
         regression::add,
