@@ -91,7 +91,7 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> f64 {
     // What passes through registers is only one step ahead.
     let by_threads = planned.streamed().any(|(_, staged)| staged.engine == Engine::Threads);
     let looping = match schedule.stages {
-        1 => busy + profile.steps * LATENCY,
+        1 => busy + profile.steps * LATENCY + written / rates.processor,
         stages => overlapped(&[busy, profile.steps * LATENCY / if by_threads { 1.0 } else { f64::from(stages - 1) }]),
     };
     let moved: f64 = profile.accesses.iter().map(|it| it.moved() * (64.0 / it.row_bytes).clamp(1.0, 2.0)).sum();

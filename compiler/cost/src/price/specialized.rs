@@ -25,6 +25,8 @@ const BOX: f64 = 25.0;
 const ISSUE: f64 = 22.0;
 /// Operations to read one more scale and multiply it in.
 const SCALE_COST: f64 = 1.6;
+/// A thread's operations to reduce one column of an accumulator among lanes and warps.
+const COLUMN_COST: f64 = 24.0;
 /// Bytes that a processor gathers row by row, and stores, in a nanosecond.
 const GATHER_RATE: f64 = 60.0;
 const STORE_RATE: f64 = 60.0;
@@ -73,7 +75,7 @@ struct Dots {
     drains: f64,
     /// Operations on single elements, beyond those of the profile.
     work: f64,
-    /// The time to store operands to shared memory.
+    /// The time in which the warps exchange operands and partial results through shared memory.
     storing: f64,
 }
 
@@ -85,7 +87,8 @@ impl Dots {
             let rows_in_registers = plan.operands[tiling.operand_on(0)] == Place::Registers;
             // Groups side by side would gain nothing on so few columns, would each work out the same operand, or would fall
             // into step with their strips.
-            if across > 1 && (n < 16 * across || rows_in_registers || (plan.is_scaled && m > tiling.rows)) {
+            let is_exchanged = across > 1 && rows_in_registers && plan.takes_sums[tiling.operand_on(0)];
+            if across > 1 && (n < 16 * across || (rows_in_registers && !is_exchanged) || (plan.is_scaled && m > tiling.rows)) {
                 return None;
             }
             let [rows, columns, strips] =
@@ -112,8 +115,15 @@ impl Dots {
                 all.work +=
                     dot.runs * f64::from(own.saturating_sub(held[0]) * schedule.warps * planned.gpu.lanes) * SCALE_COST;
             }
+            all.storing += dot.runs * f64::from(is_exchanged) * (2.0 * BARRIER + DRAIN);
+            // Four lanes hold an accumulator's row. Its column lies in eight lanes of every warp.
+            for side in (0..2).filter(|&side| plan.is_reduced[tiling.operand_on(side)] && (side == 0 || across > 1)) {
+                let shuffled = if side == 0 { f64::from(tiling.group_columns() / 4) * COLUMN_COST } else { 0.0 };
+                all.work += dot.runs * shuffled * f64::from(schedule.warps * planned.gpu.lanes);
+                all.storing += dot.runs * 4.0 * BARRIER;
+            }
             for place in plan.operands {
-                if let Place::Stored(buffer) = place {
+                if let Place::Stored { buffer, .. } = place {
                     let writing =
                         f64::from(planned.plan.buffers[buffer].slot_bytes()) / OPERAND_BYTES_PER_CLOCK / CLOCK;
                     all.storing += dot.runs * (2.0 * BARRIER + DRAIN + 2.0 * writing);
@@ -188,7 +198,7 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
         planned.streamed().filter(|(_, staged)| staged.engine == Engine::Threads).map(|(load, _)| load.bytes).sum();
     let producing = ((by_threads / WAITED_BYTES).ceil() * CACHE_LATENCY).max(PRODUCER_STEP + boxes * BOX);
     let waiting = |latency: f64| share * profile.steps * (latency / ahead).max(producing);
-    let rate = |load: &Access| if load.is_gather { GATHER_RATE } else { HOPPER.processor };
+    let rate = |load: &Access| if load.is_gather && !is_streamed_by_tma(planned, load) { GATHER_RATE } else { HOPPER.processor };
     // A row shorter than a cache line costs TMA as much as a whole one, and so does one out of bounds.
     let lines = |load: &Access| match is_streamed_by_tma(planned, load) {
         true => load.bytes * load.runs * (128.0 / load.row_bytes).max(1.0),

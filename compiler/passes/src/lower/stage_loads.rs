@@ -120,17 +120,18 @@ impl Stager<'_> {
         if let Place::Staged { access, transposed } = place {
             return Operand::Shared { slot: self.full_slot(access), transposed };
         }
-        let value = match (b.kernel.op_of(value), side) {
-            (Some(&Op::Transpose { value, .. }), 1) => value,
-            (_, 1) => b.transpose(value, &[1, 0]),
+        let transposed = matches!(place, Place::Stored { transposed: true, .. });
+        let value = match (b.kernel.op_of(value), (side == 1) != transposed) {
+            (Some(&Op::Transpose { value, .. }), true) => value,
+            (_, true) => b.transpose(value, &[1, 0]),
             _ => value,
         };
-        let Place::Stored(buffer) = place else { return Operand::Registers(value) };
+        let Place::Stored { buffer, .. } = place else { return Operand::Registers(value) };
         let to = Slot { buffer, slot: None };
         for op in [Op::Barrier, Op::SharedStore { value, to }, Op::Barrier] {
             b.effect(op);
         }
-        Operand::Shared { slot: to, transposed: false }
+        Operand::Shared { slot: to, transposed }
     }
 
     /// A scaled product is taken and added strip by strip, so that it never needs all its registers at once.

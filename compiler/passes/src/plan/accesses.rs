@@ -118,7 +118,8 @@ fn engine_for(site: &AccessSite, gpu: &Gpu, buffer: &BufferData) -> Engine {
 /// writes its own part piece by piece into its own slots, and TMA takes each piece away while the warp goes on. No warp waits
 /// for another, and the next tile starts before the stores have landed.
 pub fn route_stores(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
-    for (number, site) in outline.accesses.iter().enumerate().filter(|_| cx.gpu.tma_box > 0) {
+    let has_room = !plan.is_tight;
+    for (number, site) in outline.accesses.iter().enumerate().filter(|_| cx.gpu.tma_box > 0 && has_room) {
         let Some((dot, starts)) = site.accumulator.as_ref().filter(|_| site.ty.elem.bytes() == 2) else { continue };
         let (Ok(tiling), elem) = (plan.dots[*dot].tiling.clone(), site.ty.elem) else { continue };
         let Some(swizzle) = swizzle_for(elem, tiling.group_columns()) else { continue };

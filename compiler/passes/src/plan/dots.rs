@@ -29,7 +29,7 @@ pub fn select_instructions(outline: &Outline, cx: Context) -> Result<Vec<DotPlan
         }
         let scaling = site.scaling.filter(|_| tiling.is_ok());
         let is_scaled = tiling.as_ref().is_ok_and(|tiling| scaling.is_some() || tiling.mma.short_sums);
-        Ok(DotPlan { inst, tiling, operands: [Place::Registers; 2], scaling, is_scaled, is_late: false })
+        Ok(DotPlan { inst, tiling, operands: [Place::Registers; 2], scaling, is_scaled, takes_sums: site.takes_sums, is_reduced: site.is_reduced, is_late: false })
     };
     outline.dots.iter().map(select).collect()
 }
@@ -50,10 +50,16 @@ pub fn place_operands(plan: &mut KernelPlan, outline: &Outline) {
         // Only the operand along the instruction's rows can come from registers, and not in every type.
         for side in (0..2).filter(|&side| !(tiling.mma.flexible && tiling.operand_on(side) == 0)) {
             if plan.dots[number].operands[side] == Place::Registers {
-                let swizzle = swizzle_for(site.elem, site.depth).expect("an instruction's depth is whole panels");
-                let data = buffer(site.elem, site.shape[side], site.depth, swizzle);
-                plan.dots[number].operands[side] =
-                    Place::Stored(plan.add_buffer(data, outline.order.span(site.runs_at())));
+                // A thread's neighbours lie along the tile's last axis, or along its first in a swapped accumulator.
+                let runs_along_rows = site.operands[side].1 != (tiling.swap && site.takes_sums[side]);
+                let turned = swizzle_for(site.elem, [tiling.rows, tiling.columns][tiling.operand_on(side)]);
+                let turned = turned.filter(|_| runs_along_rows && tiling.mma.flexible);
+                let data = turned.map(|swizzle| buffer(site.elem, site.depth, site.shape[side], swizzle)).unwrap_or_else(|| {
+                    let swizzle = swizzle_for(site.elem, site.depth).expect("an instruction's depth is whole panels");
+                    buffer(site.elem, site.shape[side], site.depth, swizzle)
+                });
+                let buffer = plan.add_buffer(data, outline.order.span(site.runs_at()));
+                plan.dots[number].operands[side] = Place::Stored { buffer, transposed: turned.is_some() };
             }
         }
     }

@@ -101,7 +101,7 @@ impl Writer<'_> {
             let place = match place {
                 Place::Registers => "registers",
                 Place::Staged { .. } => "a multistage buffer",
-                Place::Stored(_) => {
+                Place::Stored { .. } => {
                     let reason = "passes through registers, so it is stored to shared memory between two barriers";
                     let remedy =
                         "Load it as it is, in rows of a multiple of 32 bytes, or use the schedule `mma_sync=1`";

@@ -33,6 +33,8 @@ pub struct KernelPlan {
     pub loops: Vec<LoopPlan>,
     /// How many loads go straight to registers only because shared memory has no room for them.
     pub unstaged: usize,
+    /// Whether what is loaded once for a tile has a single slot, and stores do without TMA, to make room for a second stage.
+    pub is_tight: bool,
     /// The loop that the blocks of a cluster divide among them.
     pub(crate) split_loop: Option<Inst>,
     /// The bytes of their sums that the others send to the first block.
@@ -67,6 +69,9 @@ pub struct DotPlan {
     pub(crate) scaling: Option<Scaling>,
     /// Whether the products are summed from zero, and are then scaled and added by ordinary arithmetic.
     pub is_scaled: bool,
+    /// Whether each operand comes from another dot's accumulator, and whether the result is reduced along each axis.
+    pub takes_sums: [bool; 2],
+    pub is_reduced: [bool; 2],
     /// Whether it runs one step behind the rest of its loop.
     pub is_late: bool,
 }
@@ -80,7 +85,10 @@ pub enum Place {
     },
     Registers,
     /// It is computed in registers and stored to this buffer, between two barriers.
-    Stored(Buffer),
+    Stored {
+        buffer: Buffer,
+        transposed: bool,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -196,18 +204,22 @@ impl<'k> Planner<'k> {
         trims_stages: bool,
         unstaged: usize,
     ) -> Result<KernelPlan, Refusal> {
-        let mut plan = self.make(schedule, trims_stages, unstaged)?;
+        let start = |unstaged, is_tight| KernelPlan { schedule: schedule.clone(), unstaged, is_tight, ..KernelPlan::default() };
+        let mut plan = self.make(start(unstaged, false), trims_stages)?;
+        let is_roomy = |plan: &KernelPlan| plan.shared.excess() == 0 && plan.schedule.stages > 1;
+        if !is_roomy(&plan) && schedule.stages > 1 && plan.groups.iter().any(|group| !group.is_deep) && plan.producer_warps > 0 {
+            plan = self.make(start(unstaged, true), trims_stages).ok().filter(is_roomy).unwrap_or(plan);
+        }
         while let Err(refusal) = shared_memory::check(shared_memory::certain_bytes(&plan), plan.shared.limit) {
-            plan = self.make(
-                &plan.schedule,
-                trims_stages,
-                plan.can_unstage().then_some(plan.unstaged + 1).ok_or(refusal)?,
-            )?;
+            let unstaged = plan.can_unstage().then_some(plan.unstaged + 1).ok_or(refusal)?;
+            plan = self.make(KernelPlan { schedule: plan.schedule, ..start(unstaged, false) }, trims_stages)?;
         }
         Ok(plan)
     }
 
-    fn make(&self, schedule: &Schedule, trims_stages: bool, unstaged: usize) -> Result<KernelPlan, Refusal> {
+    /// `start` has the schedule, and says how shared memory is to be saved.
+    fn make(&self, start: KernelPlan, trims_stages: bool) -> Result<KernelPlan, Refusal> {
+        let schedule = &start.schedule.clone();
         let (outline, cx) = (&self.outline, Context::new(self.gpu, schedule)?);
         let split_loop = self.check_clusters(schedule)?;
         let dots = dots::select_instructions(outline, cx)?;
@@ -216,7 +228,7 @@ impl<'k> Planner<'k> {
             .map(|&sum| 4 * (schedule.split - 1) * outline.kernel.ty(sum).elements() as u32)
             .fold(0, u32::saturating_add);
         let mut plan =
-            KernelPlan { schedule: schedule.clone(), dots, unstaged, split_loop, sent_bytes, ..KernelPlan::default() };
+            KernelPlan { dots, split_loop, sent_bytes, ..start };
         accesses::route_loads(&mut plan, outline, cx);
         dots::place_operands(&mut plan, outline);
         pipelines::group_loads(&mut plan, outline, cx);

@@ -68,7 +68,7 @@ pub fn group_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
 /// Whether all of a loop's dots are asynchronous and need no barrier, and some can wait for the next step.
 fn can_run_late(dots: &[DotPlan], site: &LoopSite) -> bool {
     let suits = |dot: &DotPlan| {
-        dot.tiling.is_ok() && !dot.is_scaled && !dot.operands.iter().any(|place| matches!(place, Place::Stored(_)))
+        dot.tiling.is_ok() && !dot.is_scaled && !dot.operands.iter().any(|place| matches!(place, Place::Stored { .. }))
     };
     !site.late_dots.is_empty() && site.dots.iter().all(|&dot| suits(&dots[dot]))
 }
@@ -167,7 +167,7 @@ fn drop_unused_buffers(plan: &mut KernelPlan) {
     });
     let places = plan.dots.iter_mut().flat_map(|dot| &mut dot.operands);
     for buffer in
-        staged.chain(places.filter_map(|place| if let Place::Stored(buffer) = place { Some(buffer) } else { None }))
+        staged.chain(places.filter_map(|place| if let Place::Stored { buffer, .. } = place { Some(buffer) } else { None }))
     {
         *buffer = *renamed[buffer.index()].get_or_insert_with(|| {
             plan.lifetimes.push(lifetimes[buffer.index()].clone());

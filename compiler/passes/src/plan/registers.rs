@@ -96,6 +96,11 @@ fn sums(tiling: &Tiling, cx: Context) -> u32 {
     tiling.registers([tiling.shape[0] / tiling.groups[0], tiling.group_columns()], cx.gpu)
 }
 
+/// A thread's part of all the accumulators that are in use while a dot runs.
+fn live_sums(plan: &KernelPlan, cx: Context, site: &DotSite) -> u32 {
+    site.beside.iter().filter_map(|&dot| plan.dots[dot].tiling.as_ref().ok()).map(|tiling| sums(tiling, cx)).sum()
+}
+
 /// Whether the right operand is decoded into the registers that an asynchronous instruction reads.
 fn is_decoded((dot, tiling, _): Tiled) -> bool {
     tiling.swap && tiling.mma.is_async() && dot.operands[1] == Place::Registers
@@ -103,39 +108,41 @@ fn is_decoded((dot, tiling, _): Tiled) -> bool {
 
 /// The registers in which one region's matrix instructions hold sums and decoded operands.
 fn accumulators(plan: &KernelPlan, outline: &Outline, cx: Context, dots: &[usize]) -> u32 {
-    let (mut held, mut strip) = (0, 0);
+    let (mut held, mut live, mut strip) = (0, 0, 0);
     for all @ (dot, tiling, site) in tiled(plan, outline, dots) {
         // A decoded operand is made while the one before it is still being read.
         held += u32::from(is_decoded(all))
             * tiling.registers([tiling.shape[0] / tiling.groups[0], tiling.depth], cx.gpu)
             / 2;
-        held += u32::from(!site.continues) * sums(tiling, cx);
+        live = live.max(live_sums(plan, cx, site));
         if dot.is_scaled {
             strip = strip.max(tiling.registers([tiling.rows, tiling.columns], cx.gpu) * (1 + cx.schedule.lag));
         }
     }
-    held + strip
+    held + live + strip
 }
 
 /// All that a thread needs in a region with dots.
 fn while_multiplying(plan: &KernelPlan, outline: &Outline, cx: Context, dots: &[usize]) -> u32 {
     let threads = cx.schedule.warps * cx.gpu.lanes;
-    let (mut held, mut passing, mut base) = (0, 0, 0);
+    let (mut held, mut chained, mut passing, mut base) = (0, 0, 0, 0);
     for all @ (dot, tiling, site) in tiled(plan, outline, dots) {
         let computed =
             (0..2).filter(|&side| site.is_first_reader[side] && !matches!(dot.operands[side], Place::Staged { .. }));
-        held += computed.map(|side| site.shape[side] * site.depth / 2).sum::<u32>() / threads;
-        held += u32::from(!site.continues) * sums(tiling, cx);
+        let mut operands = computed.map(|side| site.shape[side] * site.depth / 2).sum::<u32>() / threads;
         let is_busy = u32::from(site.reduces || is_decoded(all));
         if tiling.mma.is_async() {
             // About half of a decoded operand is in registers at a time, beside the words that it comes from.
-            held += u32::from(is_decoded(all)) * site.shape[1] * site.depth * site.elem.bytes() / 8 / threads;
+            operands += u32::from(is_decoded(all)) * site.shape[1] * site.depth * site.elem.bytes() / 8 / threads;
             let strip = tiling.registers([tiling.rows, tiling.columns], cx.gpu) * (1 + cx.schedule.lag);
             (passing, base) = (passing.max(u32::from(dot.is_scaled) * strip), base.max(ASYNC_BASE << is_busy));
         } else {
             let products = u32::from(dot.is_scaled) * sums(tiling, cx) * 3 / 4;
             (passing, base) = (passing.max(fragments(all, cx) + products), base.max(SYNC_BASE << is_busy));
         }
+        // The dots of one sum run back to back, so their operands are made together.
+        chained = operands + if site.continues || dot.is_late { chained } else { 0 };
+        held = held.max(chained + live_sums(plan, cx, site));
     }
     // A dot without matrix instructions holds all its products at once.
     let plain = dots.iter().filter(|&&dot| plan.dots[dot].tiling.is_err()).map(|&dot| outline.dots[dot].products());

@@ -89,6 +89,7 @@ fn set_depths(plan: &mut KernelPlan, cx: Context) {
             (true, false) if by_threads => (stages - 1).max(1),
             (true, _) => stages,
             (false, false) => 1,
+            (false, true) if plan.is_tight => 1,
             (false, true) => stages.min(OUTER_SLOTS),
         };
     }

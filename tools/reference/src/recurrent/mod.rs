@@ -84,6 +84,6 @@ pub(crate) fn parts(problem: &Problem) -> Vec<Part> {
         states.entry(slot).or_insert_with(|| pool.row(slot).into_iter().map(Expected::exactly).collect());
     }
     [("out", out), ("states", states)]
-        .map(|(name, it)| Part { name: name.into(), rows: it.into_iter().collect() })
+        .map(|(name, it)| Part { name: name.into(), rows: it.into_iter().collect(), has_nibbles: false })
         .into()
 }

@@ -2,8 +2,9 @@
 
 use crate::analysis::order::Order;
 use crate::edit::Uses;
+use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashSet;
-use tilewright_ir::{Def, Elem, Inst, Kernel, Op, Region, Scalar, Value};
+use tilewright_ir::{Def, Elem, Few, Inst, Kernel, Op, Region, Scalar, Value};
 
 pub struct DotSite {
     pub inst: Inst,
@@ -21,6 +22,12 @@ pub struct DotSite {
     pub scaling: Option<Scaling>,
     /// Whether it adds to another dot's sums, and so needs no accumulator of its own.
     pub continues: bool,
+    /// The dots of its region whose sums are in registers while it runs. Those that continue another's are left out.
+    pub beside: Few<usize>,
+    /// Whether each operand is computed element by element from a dot's result, and so has an accumulator's layout.
+    pub takes_sums: [bool; 2],
+    /// Whether its result is reduced along its rows, and along its columns.
+    pub is_reduced: [bool; 2],
     /// Whether it is in a loop that also reduces.
     pub reduces: bool,
 }
@@ -49,6 +56,7 @@ pub fn sites(kernel: &Kernel, order: &Order, uses: &Uses) -> Vec<DotSite> {
     let reductions =
         order.insts.iter().filter(|&&inst| matches!(kernel.insts[inst].op, Op::Reduce { .. } | Op::Scan { .. }));
     let reducing: FxHashSet<Region> = reductions.map(|&inst| order.region(inst)).collect();
+    let flow = Flow::of(kernel, order);
     for &inst in &order.insts {
         let Op::Dot { a, b, acc } = kernel.insts[inst].op else { continue };
         let (region, scaling) = (order.region(inst), scaling_of(kernel, order, uses, inst));
@@ -69,12 +77,60 @@ pub fn sites(kernel: &Kernel, order: &Order, uses: &Uses) -> Vec<DotSite> {
             is_first_reader: [a, b].map(|operand| read.insert((region, operand))),
             scaling,
             continues: matches!(kernel.def(start), Def::Result(other, _) if sums.contains(&other) && order.region(other) == region),
+            beside: Few::new(),
+            takes_sums: operands.map(|(tile, _)| flow.is_sums[tile]),
+            is_reduced: flow.is_reduced[kernel.insts[inst].results[0]],
             reduces: reducing.contains(&region),
         };
         sums.insert(site.runs_at());
         sites.push(site);
     }
+    for dot in (0..sites.len()).filter(|&dot| !sites[dot].continues).collect::<Vec<_>>() {
+        let (region, end) = (sites[dot].region, flow.ends[kernel.insts[sites[dot].inst].results[0]]);
+        let others = sites[if end == CARRIED { 0 } else { dot }..].iter_mut();
+        let others = others.take_while(|other| order.span(other.inst).start <= end);
+        others.filter(|other| other.region == region).for_each(|other| other.beside.push(dot));
+    }
     sites
+}
+
+/// The end of a value that leaves its region. A loop holds it from the start of each step.
+const CARRIED: u32 = u32::MAX;
+
+/// What becomes of values through the operations that keep them in their registers.
+#[derive(Default)]
+struct Flow {
+    is_sums: SecondaryMap<Value, bool>,
+    /// The place in the kernel's text of the last use.
+    ends: SecondaryMap<Value, u32>,
+    is_reduced: SecondaryMap<Value, [bool; 2]>,
+}
+
+impl Flow {
+    fn of(kernel: &Kernel, order: &Order) -> Flow {
+        let mut flow = Flow::default();
+        for data in order.insts.iter().map(|&inst| &kernel.insts[inst]) {
+            let passes = data.op.is_elementwise() && data.op.operands().iter().any(|&it| flow.is_sums[it]);
+            if passes || matches!(data.op, Op::Dot { .. }) {
+                flow.is_sums[data.results[0]] = true;
+            }
+            let yields = data.op.regions().into_iter().flat_map(|region| &kernel.regions[region].yields);
+            yields.for_each(|&value| flow.ends[value] = CARRIED);
+        }
+        for &inst in order.insts.iter().rev() {
+            let (op, results) = (&kernel.insts[inst].op, &kernel.insts[inst].results);
+            for operand in op.operands() {
+                let stays = op.is_elementwise() || matches!(*op, Op::Dot { acc, .. } if acc == operand);
+                let later = if stays || matches!(op, Op::Transpose { .. }) { flow.ends[results[0]] } else { 0 };
+                flow.ends[operand] = flow.ends[operand].max(later).max(order.span(inst).start);
+                for axis in 0..2 {
+                    let is_direct = matches!(*op, Op::Reduce { axis: own, .. } if own == axis);
+                    flow.is_reduced[operand][axis] |= is_direct || (stays && flow.is_reduced[results[0]][axis]);
+                }
+            }
+        }
+        flow
+    }
 }
 
 pub fn scaling_of(kernel: &Kernel, order: &Order, uses: &Uses, dot: Inst) -> Option<Scaling> {

@@ -24,7 +24,7 @@ const GATED_DELTA: Recipe = Recipe {
     file: "gated_delta",
     keys: &[("head_dim", "D"), ("value_dim", "DV")],
     alike: &[("DV", "D")],
-    deduce: |request| Some(("KEY_HEADS", groups(request, "qkv")?)),
+    deduce: |request| groups(request, "qkv").map(|count| ("KEY_HEADS", count)).into_iter().collect(),
     complete: |values| {
         let scale = values.product(&["D"]).max(1.0).sqrt().recip() as f32;
         values.0.args.entry("scale".into()).or_insert(scale.into());
@@ -49,7 +49,7 @@ const MAMBA2: Recipe = Recipe {
     file: "mamba2",
     keys: &[("head_dim", "DV"), ("state_dim", "D")],
     defaults: &[("min_step", "0")],
-    deduce: |request| Some(("GROUPS", groups(request, "xbc")?)),
+    deduce: |request| groups(request, "xbc").map(|count| ("GROUPS", count)).into_iter().collect(),
     complete: |values| complete_scan(values, "GROUPS"),
     cost: |values| scan_cost(values, 2.0),
     ..RECURRENT
