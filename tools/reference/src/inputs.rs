@@ -271,7 +271,10 @@ pub fn set_sequences(op: &Op, inputs: &mut HostTensors, sequences: &[Sequence], 
             "blocks" => sparse::random_blocks(spec, setting(op, "block"), sequences, random),
             "keys" | "values" | "key_scales" | "value_scales" => {
                 let mut cache = input(op, spec, random);
-                let rows = cache.bytes.chunks_mut((spec.bytes() / layout.rows().max(1)).max(1)).zip(&used);
+                // The indexer's heads all share one row.
+                let count = (spec.shape[0] * spec.shape[1]).max(1);
+                let used = used.iter().step_by((layout.rows() / count).max(1));
+                let rows = cache.bytes.chunks_mut((spec.bytes() / count).max(1)).zip(used);
                 rows.filter(|(_, used)| !**used).for_each(|(row, _)| row.fill(0xff));
                 cache
             }
