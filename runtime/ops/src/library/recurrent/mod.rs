@@ -141,8 +141,9 @@ fn scan_cost(values: &Values, products: f64) -> (f64, f64) {
     (2.0 * products * state * values.product(&[tokens]), 8.0 * state * values.product(&["SEQS"]))
 }
 
+/// No kernel has a `BM`, so the knobs are pinned in all four.
 fn scan_pins(_: &Values, _: Option<&Gpu>) -> Pins {
-    vec![("BM", 64), ("warps", 4), ("across", 1), ("swap", 0)]
+    vec![("HEIGHT", 64), ("warps", 4), ("across", 1), ("swap", 0)]
 }
 
 fn step_pins(_: &Values, _: Option<&Gpu>) -> Pins {
