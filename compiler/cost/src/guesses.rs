@@ -54,7 +54,8 @@ impl Guess {
 }
 
 fn detours(plan: &KernelPlan) -> usize {
-    plan.unstaged + plan.dots.iter().flat_map(|dot| dot.operands).filter(|it| matches!(it, Place::Stored { .. })).count()
+    plan.unstaged
+        + plan.dots.iter().flat_map(|dot| dot.operands).filter(|it| matches!(it, Place::Stored { .. })).count()
 }
 
 /// What one schedule of a simplified kernel is expected to take, if it has a plan that is worth having.

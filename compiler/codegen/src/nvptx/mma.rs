@@ -11,6 +11,8 @@ use tilewright_passes::geometry::Tiling;
 /// The bits of an address that are its offset in the block's own shared memory.
 const SHARED_OFFSET: i64 = 0x3ffff;
 
+const WIDEST_HOISTED: u32 = 256;
+
 /// The fields of a matrix descriptor other than the address. The offsets, in 16-byte units, lead to the next panel
 /// (used only for an MN-major operand) and to the next eight rows.
 fn descriptor_fields(buffer: &BufferData, transposed: bool) -> i64 {
@@ -55,6 +57,8 @@ impl PartitionEmitter<'_, Nvidia> {
         let base = b.and_const(b.value("llvm.ptrtoint", &[self.shared], Type::I32, &[]), SHARED_OFFSET);
         let start = b.add(base, self.slot_offset(slot.buffer, slot.slot.map(|slot| self.scalar(slot))));
         let start = b.shr(b.add(start, b.mul_const(origin, row_bytes.into())), 4);
+        // Worked out before a loop, the descriptors of so wide a buffer would not fit in the uniform registers.
+        let start = if buffer.columns > WIDEST_HOISTED { self.ptx().pin("", &[start])[0] } else { start };
         let fields = descriptor_fields(buffer, transposed);
         move |row, depth| {
             let offset = if transposed { buffer.plain_offset(depth, row) } else { buffer.plain_offset(row, depth) };

@@ -88,7 +88,9 @@ impl Dots {
             // Groups side by side would gain nothing on so few columns, would each work out the same operand, or would fall
             // into step with their strips.
             let is_exchanged = across > 1 && rows_in_registers && plan.takes_sums[tiling.operand_on(0)];
-            if across > 1 && (n < 16 * across || (rows_in_registers && !is_exchanged) || (plan.is_scaled && m > tiling.rows)) {
+            if across > 1
+                && (n < 16 * across || (rows_in_registers && !is_exchanged) || (plan.is_scaled && m > tiling.rows))
+            {
                 return None;
             }
             let [rows, columns, strips] =
@@ -191,14 +193,20 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     let epilogue = work_time(profile.straight_work, schedule.warps) + storing(planned) + summing;
 
     // Slots that the dots hold are not in flight, and the rest take a whole latency to fill.
-    let held = f64::from(schedule.lag) * if dots.late > 0.0 { 0.0 } else { 1.0 };
+    let reads = |is_late| plan.dots.iter().filter(move |dot| dot.is_late == is_late).flat_map(|dot| dot.operands);
+    let access = |place| if let Place::Staged { access, .. } = place { Some(access) } else { None };
+    let is_read_twice =
+        reads(true).filter_map(access).any(|late| reads(false).any(|early| access(early) == Some(late)));
+    let held = f64::from(schedule.lag) * if dots.late > 0.0 && !is_read_twice { 0.0 } else { 1.0 };
     let ahead = (f64::from(schedule.stages) - held - 0.5).max(0.5);
     let boxes: f64 = planned.streamed().map(|(load, _)| (load.row_bytes / 128.0).ceil()).sum();
     let by_threads: f64 =
         planned.streamed().filter(|(_, staged)| staged.engine == Engine::Threads).map(|(load, _)| load.bytes).sum();
     let producing = ((by_threads / WAITED_BYTES).ceil() * CACHE_LATENCY).max(PRODUCER_STEP + boxes * BOX);
     let waiting = |latency: f64| share * profile.steps * (latency / ahead).max(producing);
-    let rate = |load: &Access| if load.is_gather && !is_streamed_by_tma(planned, load) { GATHER_RATE } else { HOPPER.processor };
+    let rate = |load: &Access| {
+        if load.is_gather && !is_streamed_by_tma(planned, load) { GATHER_RATE } else { HOPPER.processor }
+    };
     // A row shorter than a cache line costs TMA as much as a whole one, and so does one out of bounds.
     let lines = |load: &Access| match is_streamed_by_tma(planned, load) {
         true => load.bytes * load.runs * (128.0 / load.row_bytes).max(1.0),

@@ -29,7 +29,16 @@ pub fn select_instructions(outline: &Outline, cx: Context) -> Result<Vec<DotPlan
         }
         let scaling = site.scaling.filter(|_| tiling.is_ok());
         let is_scaled = tiling.as_ref().is_ok_and(|tiling| scaling.is_some() || tiling.mma.short_sums);
-        Ok(DotPlan { inst, tiling, operands: [Place::Registers; 2], scaling, is_scaled, takes_sums: site.takes_sums, is_reduced: site.is_reduced, is_late: false })
+        Ok(DotPlan {
+            inst,
+            tiling,
+            operands: [Place::Registers; 2],
+            scaling,
+            is_scaled,
+            takes_sums: site.takes_sums,
+            is_reduced: site.is_reduced,
+            is_late: false,
+        })
     };
     outline.dots.iter().map(select).collect()
 }
@@ -54,10 +63,13 @@ pub fn place_operands(plan: &mut KernelPlan, outline: &Outline) {
                 let runs_along_rows = site.operands[side].1 != (tiling.swap && site.takes_sums[side]);
                 let turned = swizzle_for(site.elem, [tiling.rows, tiling.columns][tiling.operand_on(side)]);
                 let turned = turned.filter(|_| runs_along_rows && tiling.mma.flexible);
-                let data = turned.map(|swizzle| buffer(site.elem, site.depth, site.shape[side], swizzle)).unwrap_or_else(|| {
-                    let swizzle = swizzle_for(site.elem, site.depth).expect("an instruction's depth is whole panels");
-                    buffer(site.elem, site.shape[side], site.depth, swizzle)
-                });
+                let data = turned
+                    .map(|swizzle| buffer(site.elem, site.depth, site.shape[side], swizzle))
+                    .unwrap_or_else(|| {
+                        let swizzle =
+                            swizzle_for(site.elem, site.depth).expect("an instruction's depth is whole panels");
+                        buffer(site.elem, site.shape[side], site.depth, swizzle)
+                    });
                 let buffer = plan.add_buffer(data, outline.order.span(site.runs_at()));
                 plan.dots[number].operands[side] = Place::Stored { buffer, transposed: turned.is_some() };
             }

@@ -204,10 +204,15 @@ impl<'k> Planner<'k> {
         trims_stages: bool,
         unstaged: usize,
     ) -> Result<KernelPlan, Refusal> {
-        let start = |unstaged, is_tight| KernelPlan { schedule: schedule.clone(), unstaged, is_tight, ..KernelPlan::default() };
+        let start =
+            |unstaged, is_tight| KernelPlan { schedule: schedule.clone(), unstaged, is_tight, ..KernelPlan::default() };
         let mut plan = self.make(start(unstaged, false), trims_stages)?;
         let is_roomy = |plan: &KernelPlan| plan.shared.excess() == 0 && plan.schedule.stages > 1;
-        if !is_roomy(&plan) && schedule.stages > 1 && plan.groups.iter().any(|group| !group.is_deep) && plan.producer_warps > 0 {
+        if !is_roomy(&plan)
+            && schedule.stages > 1
+            && plan.groups.iter().any(|group| !group.is_deep)
+            && plan.producer_warps > 0
+        {
             plan = self.make(start(unstaged, true), trims_stages).ok().filter(is_roomy).unwrap_or(plan);
         }
         while let Err(refusal) = shared_memory::check(shared_memory::certain_bytes(&plan), plan.shared.limit) {
@@ -227,8 +232,7 @@ impl<'k> Planner<'k> {
         let sent_bytes = sums
             .map(|&sum| 4 * (schedule.split - 1) * outline.kernel.ty(sum).elements() as u32)
             .fold(0, u32::saturating_add);
-        let mut plan =
-            KernelPlan { dots, split_loop, sent_bytes, ..start };
+        let mut plan = KernelPlan { dots, split_loop, sent_bytes, ..start };
         accesses::route_loads(&mut plan, outline, cx);
         dots::place_operands(&mut plan, outline);
         pipelines::group_loads(&mut plan, outline, cx);

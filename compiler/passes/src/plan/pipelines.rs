@@ -4,7 +4,7 @@ use super::shared_memory::limit;
 use super::{DotPlan, Group, KernelPlan, LoopPlan, Overlap, Place, Route, Staged};
 use crate::Refusal;
 use crate::analysis::outline::{LoopSite, Outline, StreamSite, TmaRows};
-use crate::context::{Context, GROUP_WARPS};
+use crate::context::Context;
 use cranelift_entity::{EntityRef, PrimaryMap};
 use std::ops::Range;
 use tilewright_ir::{Buffer, Engine, Few, Inst, Op, Pipeline, PipelineData};
@@ -166,8 +166,8 @@ fn drop_unused_buffers(plan: &mut KernelPlan) {
         _ => None,
     });
     let places = plan.dots.iter_mut().flat_map(|dot| &mut dot.operands);
-    for buffer in
-        staged.chain(places.filter_map(|place| if let Place::Stored { buffer, .. } = place { Some(buffer) } else { None }))
+    for buffer in staged
+        .chain(places.filter_map(|place| if let Place::Stored { buffer, .. } = place { Some(buffer) } else { None }))
     {
         *buffer = *renamed[buffer.index()].get_or_insert_with(|| {
             plan.lifetimes.push(lifetimes[buffer.index()].clone());
@@ -221,7 +221,7 @@ pub fn overlap_steps(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> R
 /// Refuses `pingpong` where the warpgroups have no turns to take.
 pub fn check_turns(plan: &KernelPlan, cx: Context) -> Result<(), Refusal> {
     if cx.schedule.pingpong == 1 && !plan.can_take_turns() {
-        let reason = "`pingpong` needs several warpgroups, and `lag` in a loop in which one dot feeds another";
+        let reason = "`pingpong` needs several warpgroups with rows of their own, and `lag` in a loop in which one dot feeds another";
         return Err(Refusal::of_fields(&["pingpong", "lag", "swap", "warps"], reason));
     }
     Ok(())
@@ -230,7 +230,9 @@ pub fn check_turns(plan: &KernelPlan, cx: Context) -> Result<(), Refusal> {
 impl KernelPlan {
     /// Whether it could have `pingpong`.
     pub fn can_take_turns(&self) -> bool {
-        self.schedule.warps > GROUP_WARPS && self.loops.iter().any(|it| matches!(it.overlap, Overlap::DotsBehind(_)))
+        let has_own_rows =
+            self.dots.iter().flat_map(|dot| &dot.tiling).all(|tiling| tiling.groups[0] > 1 && tiling.groups[1] == 1);
+        has_own_rows && self.loops.iter().any(|it| matches!(it.overlap, Overlap::DotsBehind(_)))
     }
 
     pub(crate) fn staged(&self, load: usize) -> Staged {

@@ -10,9 +10,12 @@ use tilewright_ir::Engine;
 
 /// What any thread needs beside its tiles, for addresses, counters and temporaries.
 const BASE: u32 = 24;
-/// The same in a loop of asynchronous instructions, and in one of synchronous ones. Reductions or decoding take as much again.
+/// The same in a loop of asynchronous instructions, and in one of synchronous ones. Decoding takes as much again, and so
+/// do reductions beside synchronous ones.
 const ASYNC_BASE: u32 = 32;
 const SYNC_BASE: u32 = 38;
+/// What reductions add beside asynchronous instructions. With `lag`, two steps' results are live.
+const REDUCING: u32 = 8;
 /// A computing thread that has fewer than this beside its accumulators takes registers from the producer, up to `AMPLE`.
 const WORKING: u32 = 56;
 const AMPLE: u32 = 96;
@@ -127,15 +130,20 @@ fn while_multiplying(plan: &KernelPlan, outline: &Outline, cx: Context, dots: &[
     let threads = cx.schedule.warps * cx.gpu.lanes;
     let (mut held, mut chained, mut passing, mut base) = (0, 0, 0, 0);
     for all @ (dot, tiling, site) in tiled(plan, outline, dots) {
-        let computed =
-            (0..2).filter(|&side| site.is_first_reader[side] && !matches!(dot.operands[side], Place::Staged { .. }));
+        // An operand takes over the registers of the sums that it is made of, unless the next step's are there by then.
+        let is_own = |side: usize| !(site.takes_sums[side] && tiling.mma.is_async()) || dot.is_late;
+        let computed = (0..2).filter(|&side| {
+            site.is_first_reader[side] && is_own(side) && !matches!(dot.operands[side], Place::Staged { .. })
+        });
         let mut operands = computed.map(|side| site.shape[side] * site.depth / 2).sum::<u32>() / threads;
         let is_busy = u32::from(site.reduces || is_decoded(all));
         if tiling.mma.is_async() {
             // About half of a decoded operand is in registers at a time, beside the words that it comes from.
             operands += u32::from(is_decoded(all)) * site.shape[1] * site.depth * site.elem.bytes() / 8 / threads;
             let strip = tiling.registers([tiling.rows, tiling.columns], cx.gpu) * (1 + cx.schedule.lag);
-            (passing, base) = (passing.max(u32::from(dot.is_scaled) * strip), base.max(ASYNC_BASE << is_busy));
+            let extra =
+                if is_decoded(all) { ASYNC_BASE } else { u32::from(site.reduces) * (REDUCING << cx.schedule.lag) };
+            (passing, base) = (passing.max(u32::from(dot.is_scaled) * strip), base.max(ASYNC_BASE + extra));
         } else {
             let products = u32::from(dot.is_scaled) * sums(tiling, cx) * 3 / 4;
             (passing, base) = (passing.max(fragments(all, cx) + products), base.max(SYNC_BASE << is_busy));
