@@ -11,7 +11,7 @@ from torch.nn.functional import softplus
 
 import tilewright
 from baselines.linear_attention import load_gated_delta_rule
-from harness.case import Case
+from harness.case import Case, Contender
 from harness.check import Check
 from harness.settings import DEVICE, SMALL
 from harness.timer import Call, Result
@@ -94,5 +94,5 @@ def case(count: int, length: int, heads: int, d: int) -> Case:
         shape["format"] = "f16" if SMALL else "bf16"
         return tilewright.tune("gated_delta_prefill", tokens=[count * length], budget=seconds, device=DEVICE, **shape)
 
-    contenders = {"tilewright": partial(ours, count, length, heads, d), "fla": fla}
+    contenders: dict[str, Contender] = {"tilewright": partial(ours, count, length, heads, d), "fla": fla}
     return Case(sets, Check(recurrence(sets[0])), contenders, 6 * count * length * heads * d * d, nbytes, tune)
