@@ -115,6 +115,10 @@ fn audit(jit: &Jit, kernel: &KernelSpec, report: &Report) -> Result<(), String> 
     if kernel.bindings.types.get("W") == Some(&tilewright_ir::Elem::F32) {
         wanted.truncate(1);
     }
+    // All of its operands are gathered along a `dyn` axis, which takes full pointers.
+    if kernel.name == "sparse_by_block" && target.name == "gfx942" {
+        wanted[1] = "global_load_dwordx4";
+    }
     wanted.iter().find(|&name| !text.contains(name)).map_or(Ok(()), |name| Err(format!("it has no {name}")))
 }
 
