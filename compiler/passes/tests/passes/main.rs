@@ -1,6 +1,7 @@
 //! The passes, driven from source text.
 
 mod analyses;
+mod attention;
 mod filetests;
 mod pipelined;
 mod quirks;
