@@ -3,6 +3,7 @@
 With random inputs each token chooses its blocks uniformly, which leaves neighbouring tokens the least to share.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -83,15 +84,15 @@ def check(batch: Batch, it: Inputs, blocks: torch.Tensor | None) -> Check:
     return Check(reference / size, pick=lambda out: out[batch.checked].float() / size)
 
 
-def run(batch: Batch, kind: str, output: str, **settings: Any) -> Any:
+def run(batch: Batch, kind: str, output: str, **settings: Any) -> Callable[..., torch.Tensor]:
     """A function from an op's tensors, by name and without the batch's tables, to its output."""
     from tilewright import _native  # The package has no public sparse attention.
     from tilewright._op import Op
 
     given = {"index": ["q", "keys"], "sparse": ["q", "keys", "values", "blocks"], "attention": ["q", "keys", "values"]}
     names = [*given[kind], *batch.tables, output]
-    rows = [(name, name == output, ["tokens"] if name in ("q", "blocks", "out") else []) for name in names]
-    op = Op(_native.Op.library(f"{kind}_{batch.phase}", rows))
+    op_name, per_token = f"{kind}_{batch.phase}", ("q", "blocks", "out")
+    op = Op(_native.Op.library(op_name, [(it, it == output, ["tokens"] if it in per_token else []) for it in names]))
     settings |= {"page": batch.page, "context": batch.length}
     return lambda *tensors: op.run((*tensors, *batch.tables.values(), None), dict(settings))[0]
 
