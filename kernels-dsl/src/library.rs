@@ -8,10 +8,11 @@ use std::sync::{LazyLock, OnceLock};
 pub const PRELUDE: &str = include_str!("../kernels/prelude.tile");
 
 /// The files that `use` can import.
-pub(crate) const IMPORTS: [(&str, &str); 4] = [
+pub(crate) const IMPORTS: [(&str, &str); 5] = [
     ("blocks", include_str!("../kernels/blocks.tile")),
     ("cache", include_str!("../kernels/cache.tile")),
     ("formats", include_str!("../kernels/formats.tile")),
+    ("pages", include_str!("../kernels/pages.tile")),
     ("recurrent", include_str!("../kernels/recurrent.tile")),
 ];
 

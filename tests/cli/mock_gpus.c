@@ -109,7 +109,10 @@ int cuModuleLoadDataEx(u64 *module, const char *ptx, int count, const int *optio
 int cuModuleGetFunction(u64 *function, u64 module) { *function = module; return !NEED(module == context); }
 int cuOccupancyMaxActiveClusters(int *clusters) { *clusters = 16; return 0; }
 int cuTensorMapEncodeTiled(void *map, int type, int rank, void *start, u64 *sizes, u64 *strides) {
-    NEED((u64)start % 16 == 0 && is_own(start, rank > 1 ? strides[rank - 2] * (sizes[rank - 1] - 1) + 1 : 1));
+    u64 last = rank > 1 ? strides[rank - 2] * (sizes[rank - 1] - 1) : 0;
+    // The last axis of a ragged map wraps around, and so takes the bias off the axis before it.
+    if (rank == 4 && sizes[3] > 1 << 30) last += strides[1] * (sizes[2] - 1);
+    NEED((u64)start % 16 == 0 && is_own(start, last + 1));
     for (int axis = 0; axis < rank; axis++) NEED(sizes[axis] > 0 && (axis == 0 || strides[axis - 1] % 16 == 0));
     return 0;
 }

@@ -67,17 +67,20 @@ pub struct Resources {
     pub stack_bytes: u32,
     /// Whether it serialised `wgmma`s, or ignored `setmaxnreg`.
     pub is_serialized: bool,
+    /// Whether it is warp-specialised with `setmaxnreg`, and so persistent.
+    pub trades_registers: bool,
 }
 
-/// The assembler spills the values that are used least first. So few bytes are those of the loop over tiles.
+/// The assembler spills the values that are used least first. In a persistent kernel, so few bytes belong to its loop over tiles.
 const HARMLESS_SPILL: u32 = 32;
 
 impl Resources {
     /// Describes the spill or serialisation, if there was one that matters.
     pub fn loss(self) -> Option<String> {
-        let Resources { registers, spill_bytes, is_serialized, .. } = self;
+        let Resources { registers, spill_bytes, is_serialized, trades_registers, .. } = self;
         let cause = match (spill_bytes, is_serialized) {
-            (..=HARMLESS_SPILL, false) => return None,
+            (0, false) => return None,
+            (..=HARMLESS_SPILL, false) if trades_registers => return None,
             (0, true) => "the assembler serialised the matrix instructions".to_owned(),
             _ => format!("each thread spills {spill_bytes} bytes beyond its {registers} registers"),
         };
@@ -133,7 +136,7 @@ impl Assembler {
             Assembler::Driver { link, .. } => link(ptx, arch),
         };
         let Assembled { cubin, log } = assembled.map_err(blame)?;
-        Ok(Some((cubin, audit(&log)?)))
+        Ok(Some((cubin, Resources { trades_registers: ptx.contains("setmaxnreg"), ..audit(&log)? })))
     }
 }
 
@@ -178,5 +181,6 @@ fn audit(log: &str) -> Result<Resources, Error> {
         spill_bytes: figure(" bytes spill stores").unwrap_or(0),
         stack_bytes: figure(" bytes stack frame").unwrap_or(0),
         is_serialized: log.contains("(C75"),
+        ..Resources::default()
     })
 }

@@ -274,7 +274,7 @@ fn names() {
     1 | tune Warps in [4]
       |      ^^^^^
       |
-      = help: a tuning parameter cannot be named `warps`, `stages`, `lag`, `cluster`, `cluster_axis`, `band`, `swap`, `resident`, `split`, `prefetch`, `stream`, `queue`, `across`, `chiplet_run`, `early` or `mma_sync`
+      = help: a tuning parameter cannot be named `warps`, `stages`, `lag`, `cluster`, `cluster_axis`, `band`, `swap`, `resident`, `split`, `prefetch`, `stream`, `queue`, `across`, `chiplet_run`, `early`, `mma_sync` or `pingpong`
     ");
     assert_snapshot!(file("dyn M\nkernel k(x: [2 * M] f32) { }"), @r"
     `M` is `dyn`, so no size can be computed from it

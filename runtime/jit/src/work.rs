@@ -88,7 +88,7 @@ impl KernelSpec {
 
     /// Whether it has a dot. If it cannot be specialised with trial parameters, it counts as having one if a tile size
     /// is left to the target.
-    pub(crate) fn is_matrix(&self) -> bool {
+    pub fn is_matrix(&self) -> bool {
         let params = self.params();
         let probe = params.iter().map(|(name, values)| (name.clone(), values.first().copied().unwrap_or(64)));
         match self.specialize(&probe.collect()) {

@@ -28,10 +28,8 @@ fn logit(product: Expected, scale: f64, cap: f64) -> Expected {
 
 /// Every head of row `token` of `q`, over the first `length` positions of `sequence`.
 fn attend(problem: &Problem, token: usize, sequence: usize, length: usize) -> Attended {
-    let (q, layout, table) = (problem.matrix("q"), Pages::of(problem.op), problem.matrix("pages").row(sequence));
-    let ([_, heads, group, width], value_width) =
-        ([0, 1, 2, 3].map(|it| problem.shape("q")[it]), problem.shape("out")[3]);
-    let (scale, cap, window) = (problem.number("scale"), problem.number("soft_cap"), problem.number("window") as usize);
+    let (layout, table) = (Pages::of(problem.op), problem.matrix("pages").row(sequence));
+    let ([heads, width], window) = ([1, 3].map(|it| problem.shape("q")[it]), problem.number("window") as usize);
     let keys = Cache::of(problem, cache::KEYS);
     // The values have a tensor of their own, or lie after the keys, or are the keys' first channels.
     let (values, first_value) = match problem.op.name() {
@@ -39,37 +37,55 @@ fn attend(problem: &Problem, token: usize, sequence: usize, length: usize) -> At
         _ if problem.is("joined", "true") => (Cache::of(problem, ["keys", "key_scales", "v_scale"]), width),
         _ => (Cache::of(problem, cache::VALUES), 0),
     };
-    let rounded = cache::weight_rounding(problem, q.elem);
     let seen = if window == 0 { 0..length } else { length.saturating_sub(window)..length };
     let [mut out, mut lse]: Attended = Default::default();
     for head in 0..heads {
         let row = |position: usize| layout.row(*table.get(position / layout.size)? as i64, position, head);
         let Some(rows) = seen.clone().map(row).collect::<Option<Vec<_>>>() else { return lost(problem) };
         let [keys, values] = [keys, values].map(|cache| rows.iter().map(|&row| cache.row(row)).collect::<Vec<_>>());
-        let channels: Vec<Vec<_>> =
-            (0..value_width).map(|d| values.iter().map(|value| value[first_value + d]).collect()).collect();
-        for member in 0..group {
-            let query = cache::query(problem, q.row((token * heads + head) * group + member));
-            let logits: Vec<_> = keys.iter().map(|key| logit(dot(&query, &key[..width]), scale, cap)).collect();
-            let top = logits.iter().map(|logit| logit.value).fold(f64::NEG_INFINITY, f64::max);
-            // The softmax weights are rounded, scaled so that the running maximum is 1.
-            let weights: Vec<_> = logits.iter().map(|logit| rounded((logit.value - top).exp())).collect();
-            let sink = problem.inputs.get("sinks").map_or(f64::NEG_INFINITY, |it| Matrix::of(it).row(head)[member]);
-            let sunk = if length == 0 { 0.0 } else { (sink - top).exp() };
-            let own: f64 = weights.iter().map(|weight| weight.value).sum();
-            let total = (own + sunk).max(1.0);
-            // An absolute error in a logit is a relative error in its weight, in both the numerator and the
-            // denominator.
-            let slack = logits.iter().map(|logit| logit.bound).fold(0.0, f64::max) + 16.0 * F32;
-            let slack = slack + if sunk > 0.0 { 4.0 * F32 * (sink.abs() + top.abs()) } else { 0.0 };
-            out.extend(channels.iter().map(|channel| {
-                let sum = rounded_dot(&weights, channel);
-                let spread: f64 = weights.iter().zip(channel).map(|(weight, value)| weight.value * value.abs()).sum();
-                let mean = Expected { value: sum.value / total, bound: (sum.bound + 2.0 * slack * spread) / total };
-                mean.after(length as f64).rounded(q.elem)
-            }));
-            lse.push(log_sum(own, top, sink, slack + F32 * length as f64));
-        }
+        let values: Vec<_> = values.iter().map(|value| &value[first_value..]).collect();
+        let [own_out, own_lse] = attend_head(problem, token, head, &keys, &values, problem.number("soft_cap"));
+        out.extend(own_out);
+        lse.extend(own_lse);
+    }
+    [out, lse]
+}
+
+/// The query heads of one KV head, over these keys and values. A row may be longer than a head.
+pub(super) fn attend_head(
+    problem: &Problem,
+    token: usize,
+    head: usize,
+    keys: &[Vec<f64>],
+    values: &[&[f64]],
+    cap: f64,
+) -> Attended {
+    let (q, scale, length) = (problem.matrix("q"), problem.number("scale"), keys.len());
+    let ([heads, group, width], value_width) = ([1, 2, 3].map(|it| problem.shape("q")[it]), problem.shape("out")[3]);
+    let rounded = cache::weight_rounding(problem, q.elem);
+    let [mut out, mut lse]: Attended = Default::default();
+    let channels: Vec<Vec<_>> = (0..value_width).map(|d| values.iter().map(|value| value[d]).collect()).collect();
+    for member in 0..group {
+        let query = cache::query(problem, q.row((token * heads + head) * group + member));
+        let logits: Vec<_> = keys.iter().map(|key| logit(dot(&query, &key[..width]), scale, cap)).collect();
+        let top = logits.iter().map(|logit| logit.value).fold(f64::NEG_INFINITY, f64::max);
+        // The softmax weights are rounded, scaled so that the running maximum is 1.
+        let weights: Vec<_> = logits.iter().map(|logit| rounded((logit.value - top).exp())).collect();
+        let sink = problem.inputs.get("sinks").map_or(f64::NEG_INFINITY, |it| Matrix::of(it).row(head)[member]);
+        let sunk = if length == 0 { 0.0 } else { (sink - top).exp() };
+        let own: f64 = weights.iter().map(|weight| weight.value).sum();
+        let total = (own + sunk).max(1.0);
+        // An absolute error in a logit is a relative error in its weight, in both the numerator and the
+        // denominator.
+        let slack = logits.iter().map(|logit| logit.bound).fold(0.0, f64::max) + 16.0 * F32;
+        let slack = slack + if sunk > 0.0 { 4.0 * F32 * (sink.abs() + top.abs()) } else { 0.0 };
+        out.extend(channels.iter().map(|channel| {
+            let sum = rounded_dot(&weights, channel);
+            let spread: f64 = weights.iter().zip(channel).map(|(weight, value)| weight.value * value.abs()).sum();
+            let mean = Expected { value: sum.value / total, bound: (sum.bound + 2.0 * slack * spread) / total };
+            mean.after(length as f64).rounded(q.elem)
+        }));
+        lse.push(log_sum(own, top, sink, slack + F32 * length as f64));
     }
     [out, lse]
 }

@@ -1,8 +1,9 @@
 //! Block-sparse attention, and the indexer that chooses its blocks.
 
+use super::attention::attend_head;
 use super::bounds::{Expected, F32};
 use super::cache::{self, Cache};
-use super::dots::{dot, rounded_dot};
+use super::dots::dot;
 use super::formats::between;
 use super::inputs::{Random, Sequence, ints};
 use super::{Part, Problem};
@@ -161,32 +162,13 @@ pub(super) fn attention(problem: &Problem) -> Part {
 
 /// The query heads of one KV head, over these slots.
 fn attend(problem: &Problem, token: usize, head: usize, slots: &[usize]) -> Vec<Expected> {
-    let (q, scale, &[_, heads, group, width]) = (problem.matrix("q"), problem.number("scale"), problem.shape("out"))
-    else {
-        unreachable!("`out` has four axes")
-    };
+    let heads = problem.shape("q")[1];
     let [keys, values] = [cache::KEYS, cache::VALUES].map(|names| {
         let cache = Cache::of(problem, names);
         slots.iter().map(|slot| cache.row(slot * heads + head)).collect::<Vec<_>>()
     });
-    let channels: Vec<Vec<_>> = (0..width).map(|d| values.iter().map(|value| value[d]).collect()).collect();
-    let rounded = cache::weight_rounding(problem, q.elem);
-    let member = |member: usize| {
-        let query = cache::query(problem, q.row((token * heads + head) * group + member));
-        let logits: Vec<_> = keys.iter().map(|key| dot(&query, key).after(4.0)).collect();
-        let top = logits.iter().map(|logit| logit.value * scale).fold(f64::NEG_INFINITY, f64::max);
-        let weights: Vec<_> = logits.iter().map(|logit| rounded((logit.value * scale - top).exp())).collect();
-        let total: f64 = weights.iter().map(|weight| weight.value).sum();
-        // An absolute error in a logit is a relative error in its weight, in both the numerator and the denominator.
-        let slack = logits.iter().map(|logit| logit.bound * scale.abs()).fold(0.0, f64::max) + 16.0 * F32;
-        channels.iter().map(move |channel| {
-            let sum = rounded_dot(&weights, channel);
-            let spread: f64 = weights.iter().zip(channel).map(|(weight, value)| weight.value * value.abs()).sum();
-            let mean = Expected { value: sum.value / total, bound: (sum.bound + 2.0 * slack * spread) / total };
-            mean.after(slots.len() as f64).rounded(q.elem)
-        })
-    };
-    (0..group).flat_map(member).collect()
+    let [out, _] = attend_head(problem, token, head, &keys, &values.iter().map(Vec::as_slice).collect::<Vec<_>>(), 0.0);
+    out
 }
 
 /// For each query and head, its own block and a uniform choice of the earlier ones, in a random order with any padding.

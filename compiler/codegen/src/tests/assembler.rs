@@ -17,7 +17,7 @@ fn log(spilled: u32) -> String {
 
 #[test]
 fn a_clean_log_gives_the_resources() {
-    assert_eq!(audit(log(0)), Ok(Resources { registers: 168, spill_bytes: 0, stack_bytes: 8, is_serialized: false }));
+    assert_eq!(audit(log(0)), Ok(Resources { registers: 168, spill_bytes: 0, stack_bytes: 8, ..Resources::default() }));
 }
 
 #[test]
@@ -27,6 +27,8 @@ fn spills_and_notes_of_lost_speed_are_reported() {
     for (log, cause) in [(log(24), "spills 24 bytes"), (serialised.to_owned() + &log(0), "serialised")] {
         assert!(audit(log).unwrap().loss().unwrap().contains(cause), "{cause}");
     }
+    let persistent = |bytes| Resources { trades_registers: true, ..audit(log(bytes)).unwrap() }.loss().is_some();
+    assert_eq!([32, 36].map(persistent), [false, true]);
 }
 
 #[test]

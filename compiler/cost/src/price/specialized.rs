@@ -86,8 +86,8 @@ impl Dots {
             let ([m, n], [down, across]) = (tiling.shape, tiling.groups);
             let rows_in_registers = plan.operands[tiling.operand_on(0)] == Place::Registers;
             // Groups side by side would gain nothing on so few columns, would each work out the same operand, or would fall
-            // into step with their strips.
-            let is_exchanged = across > 1 && rows_in_registers && plan.takes_sums[tiling.operand_on(0)];
+            // into step with their strips. Only sums too wide for one group are worth passing an operand between them.
+            let is_exchanged = n > tiling.mma.max_columns && rows_in_registers && plan.takes_sums[tiling.operand_on(0)];
             if across > 1
                 && (n < 16 * across || (rows_in_registers && !is_exchanged) || (plan.is_scaled && m > tiling.rows))
             {
@@ -117,7 +117,7 @@ impl Dots {
                 all.work +=
                     dot.runs * f64::from(own.saturating_sub(held[0]) * schedule.warps * planned.gpu.lanes) * SCALE_COST;
             }
-            all.storing += dot.runs * f64::from(is_exchanged) * (2.0 * BARRIER + DRAIN);
+            all.storing += dot.runs * f64::from(is_exchanged && across > 1) * (2.0 * BARRIER + DRAIN);
             // Four lanes hold an accumulator's row. Its column lies in eight lanes of every warp.
             for side in (0..2).filter(|&side| plan.is_reduced[tiling.operand_on(side)] && (side == 0 || across > 1)) {
                 let shuffled = if side == 0 { f64::from(tiling.group_columns() / 4) * COLUMN_COST } else { 0.0 };
@@ -179,7 +179,8 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     let (own_work, issuing) = (work_time(looped, group_warps), share * dots.issued * ISSUE);
     // Late dots have their own pipeline. Threads that copy into two pipelines take longer than the overlap saves.
     let by_tma = planned.streamed().all(|(_, staged)| matches!(staged.engine, Engine::Tma { .. }));
-    let hidden = if by_tma { dots.late } else { 0.0 };
+    // Groups that take turns never want the tensor cores together.
+    let hidden = f64::from(by_tma) * if schedule.pingpong == 1 { dots.matrix } else { dots.late };
     let stalls =
         stalls + if dots.late > 0.0 { 2.0 * DRAIN + if by_tma { 0.0 } else { profile.steps * DRAIN } } else { 0.0 };
     let one_group = (matrix.max(issuing) + own_work - own_work.min(share * hidden)) / groups + stalls;

@@ -15,7 +15,7 @@ const BASE: u32 = 24;
 const ASYNC_BASE: u32 = 32;
 const SYNC_BASE: u32 = 38;
 /// What reductions add beside asynchronous instructions. With `lag`, two steps' results are live.
-const REDUCING: u32 = 8;
+const REDUCING: u32 = 9;
 /// A computing thread that has fewer than this beside its accumulators takes registers from the producer, up to `AMPLE`.
 const WORKING: u32 = 56;
 const AMPLE: u32 = 96;

@@ -45,7 +45,7 @@ fn only_the_edges_of_a_loop_are_masked() {
         ("!(last + far < key)", &[false, true]),
         ("key < S && key / 1 <= minimum(last, far)", &[false, true]),
         ("key <= last && last - key < 300", &[true, false, true]),
-        ("key <= last || key < 4", &[true]),
+        ("key <= last || key < far", &[true]),
         ("key % 3 <= ids[m][:, None]", &[true]),
         ("ids[n] > 0", &[true]),
     ];

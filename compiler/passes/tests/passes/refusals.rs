@@ -9,7 +9,7 @@ kernel copy(x: [4096, 4096] f32, out: mut [4096, 4096] f32) {
 
 #[test]
 fn each_impossible_schedule_names_its_cause() {
-    let gathered = GEMM.replace("w[n, k]", "w[positions(n) + 1, k]");
+    let gathered = GEMM.replace("w[n, k]", "w[positions(n) * 3, k]");
     let rescaled = GEMM.replace("acc += a[m, k] @ w[n, k].T", "acc = acc * 0.5 + a[m, k] @ w[n, k].T");
     let unrolled =
         COPY.replace("out[m, :] = x[m, :]", "var y = x[m, :]; for _ in unroll(4000) { y *= y }; out[m, :] = y");

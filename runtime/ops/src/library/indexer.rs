@@ -125,13 +125,7 @@ fn arrange(values: &mut Values, hardware: &Hardware, phase: Phase) -> Arrangemen
     let splits = (TILES_PER_PROCESSOR * processors / tiles).min(processors).min(blocks / SHORTEST_RUN).max(1);
     values.0.args.entry("SPLITS".into()).or_insert((splits as i32).into());
     let own_rows = blocks::queries(values) * values.size("HEADS");
-    // Swapped, a row's products would lie across lanes and warps, and their maximum would take longer than the dot.
-    // That can still pay where it lets quantised keys be decoded in registers.
-    let pins = if own_rows >= TYPICAL_HEIGHT && CacheFormat::of(values) == CacheFormat::Auto {
-        vec![("swap", 0)]
-    } else {
-        cache::permute(values, hardware, CACHES, own_rows)
-    };
+    let pins = cache::permute(values, hardware, CACHES, own_rows);
     let hints = blocks::arrange(values, CACHES, phase, &sizes);
     Arrangement { skipped: Vec::new(), views: vec![("queries", "q")], hints, pins }
 }

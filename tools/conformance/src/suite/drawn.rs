@@ -138,6 +138,7 @@ fn schedules(jit: &Jit, op: &Op, insisted: &[(&str, u32)], random: &mut Random) 
     let mut shared: Vec<(String, u32)> = Vec::new();
     let mut next = |kernel: &KernelSpec| {
         let own = shared.iter().filter(|(name, _)| kernel.params().iter().any(|(param, _)| param == name));
+        let insisted = if kernel.is_matrix() { insisted } else { &[] };
         let schedule = schedule(jit, kernel, &own.cloned().collect::<Vec<_>>(), insisted, random)?;
         shared.extend(schedule.fields().into_iter().filter(|(name, _)| work.shared.contains(name)));
         Ok(schedule)

@@ -61,7 +61,7 @@ fn expected(kernel: &KernelSpec) -> &'static [&'static str] {
         "moe_up" if kernel.bindings.present.contains("ids") => &[WGMMA, TMA],
         "gemm" | "moe_down" => &[WGMMA, TMA, "mbarrier.try_wait"],
         "moe_up" => &[WGMMA, TMA, GATHER],
-        "attention_prefill" | "attention_decode" => &[WGMMA, GATHER],
+        "attention_prefill" | "attention_decode" => &[WGMMA, TMA],
         "index_score" | "sparse_by_token" | "sparse_by_block" => &[WGMMA],
         _ => &[],
     }
@@ -70,7 +70,7 @@ fn expected(kernel: &KernelSpec) -> &'static [&'static str] {
 fn audit(jit: &Jit, kernel: &KernelSpec, schedule: &Schedule) -> Result<(), String> {
     let built = jit.build(kernel, schedule).map_err(|error| error.to_string())?;
     let resources = built.compiled().and_then(|compiled| compiled.resources).ok_or("it was not assembled")?;
-    if resources.loss().is_some() || resources.stack_bytes > 0 {
+    if resources.loss().is_some() || resources.stack_bytes > resources.spill_bytes.next_multiple_of(8) {
         return Err(format!("it uses local memory, or is serialised: {resources:?}"));
     }
     let wanted = expected(kernel);
