@@ -464,6 +464,13 @@ impl Op {
         matches!(self, Unary(..) | Binary(..) | Fma(..) | Compare(..) | Select(..) | Cast(_) | Bitcast(_) | Halve(_))
     }
 
+    /// Whether it may come between a `TakeTurn` and its `PassTurn`, since it never waits for another warpgroup.
+    pub fn suits_turn(&self) -> bool {
+        self.is_elementwise()
+            || matches!(self, Op::Mma { .. } | Op::Wait(_) | Op::Broadcast { .. } | Op::Transpose { .. })
+            || matches!(self, Op::Const(_) | Op::Iota | Op::Load(_) | Op::SharedLoad(_))
+    }
+
     pub fn writes_tensor(&self) -> bool {
         matches!(self, Op::Store(..) | Op::AtomicAdd(..) | Op::TmaStore { .. })
     }

@@ -105,11 +105,6 @@ pub fn rank(
         found.clear();
         space.widen();
     }
-    if std::env::var("TW_E").is_ok() {
-        for it in &found {
-            eprintln!("  est {:.1} p{:.2} {}", it.seconds * 1e6, it.pressure, it.schedule);
-        }
-    } // TEMP
     if !found.is_empty() {
         return Ok(found);
     }

@@ -148,6 +148,17 @@ def test_a_page_past_the_cache_gives_nan_in_its_sequence_alone(layout):
     assert out[0].isnan().all() and out[1:].isfinite().all()
 
 
+def test_bounds_that_fall_make_every_row_nan():
+    batch = Batch()
+    batch.bounds = ints([0, 17, 12, 23])
+    assert batch.prefill(*LAYOUTS["separate"]()).isnan().all()
+
+
+def test_settings_of_none_and_a_causal_decode_are_the_defaults():
+    cache, batch = LAYOUTS["separate"](), decoding()
+    assert batch.decode(*cache, causal=True, scale=None, window=None, soft_cap=None).equal(batch.decode(*cache))
+
+
 def test_refusals_name_their_cause():
     (keys, values), batch = LAYOUTS["separate"](), decoding()
     for cache, options, message in [

@@ -40,7 +40,7 @@ def attention_prefill(
     sinks: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     return_lse: bool = False,
-    **settings: Setting,
+    **settings: Setting | None,
 ) -> Attended:
     """Attention for `q` [tokens, heads, D], of which sequence s has the rows `query_bounds[s]:query_bounds[s + 1]`.
 
@@ -65,7 +65,7 @@ def attention_decode(
     sinks: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     return_lse: bool = False,
-    **settings: Setting,
+    **settings: Setting | None,
 ) -> Attended:
     """As `attention_prefill`, for one query of each sequence, at its last position."""
     tensors = q, keys, values, key_scales, value_scales, k_scale, v_scale, pages, lengths, None, sinks
@@ -84,7 +84,7 @@ def mla_decode(
     k_scale: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     return_lse: bool = False,
-    **settings: Setting,
+    **settings: Setting | None,
 ) -> Attended:
     """Absorbed latent attention for `q` [sequences, heads, 576]. A key's first `value_dim` channels are also its value.
 
@@ -95,7 +95,12 @@ def mla_decode(
     return attention("mla_decode", tensors, out, return_lse, settings)
 
 
-def attention(op: str, tensors: Tensors, out: torch.Tensor | None, return_lse: bool, settings: Settings) -> Attended:
+def attention(
+    op: str, tensors: Tensors, out: torch.Tensor | None, return_lse: bool, options: dict[str, Setting | None]
+) -> Attended:
+    settings: Settings = {key: value for key, value in options.items() if value is not None}
+    if op != "attention_prefill":
+        settings.pop("causal", None)  # A last position sees every key either way.
     for name, tensor in zip([*NAMES, "out"], (*tensors, out), strict=True):
         if not isinstance(tensor, torch.Tensor) and (tensor is not None or name in ("q", "keys")):
             raise TypeError(f"`{name}` should be a tensor, not {type(tensor).__name__}")

@@ -11,6 +11,7 @@ use tilewright_passes::geometry::Tiling;
 /// The bits of an address that are its offset in the block's own shared memory.
 const SHARED_OFFSET: i64 = 0x3ffff;
 
+/// The most columns of a buffer whose descriptors may be worked out before a loop.
 const WIDEST_HOISTED: u32 = 256;
 
 /// The fields of a matrix descriptor other than the address. The offsets, in 16-byte units, lead to the next panel
@@ -57,7 +58,7 @@ impl PartitionEmitter<'_, Nvidia> {
         let base = b.and_const(b.value("llvm.ptrtoint", &[self.shared], Type::I32, &[]), SHARED_OFFSET);
         let start = b.add(base, self.slot_offset(slot.buffer, slot.slot.map(|slot| self.scalar(slot))));
         let start = b.shr(b.add(start, b.mul_const(origin, row_bytes.into())), 4);
-        // Worked out before a loop, the descriptors of so wide a buffer would not fit in the uniform registers.
+        // Those of a wider buffer would not fit in the uniform registers.
         let start = if buffer.columns > WIDEST_HOISTED { self.ptx().pin("", &[start])[0] } else { start };
         let fields = descriptor_fields(buffer, transposed);
         move |row, depth| {

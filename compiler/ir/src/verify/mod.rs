@@ -88,7 +88,8 @@ impl<'k> Walk<'k> {
 
     /// `warps` is the warp count of the enclosing partition. The caller takes the region's values out of scope.
     fn region(&mut self, region: Region, warps: Option<u32>) -> Result<(), Fault> {
-        self.kernel.regions[region].insts.iter().try_for_each(|&inst| self.inst(inst, warps))
+        self.kernel.regions[region].insts.iter().try_for_each(|&inst| self.inst(inst, warps))?;
+        shared::turns(self.kernel, region)
     }
 
     fn inst(&mut self, inst: Inst, warps: Option<u32>) -> Result<(), Fault> {

@@ -5,7 +5,7 @@ use crate::fault::{Checked, require};
 use crate::{
     Buffer, BufferData, Elem, Engine, Fault, Index, Kernel, MAX_TILE_ELEMENTS, Op, Operand, Partition, Pipeline, Slot,
 };
-use crate::{Type, Value, View};
+use crate::{Region, Type, Value, View};
 use std::collections::HashMap;
 
 /// More than any target's shared memory has room for.
@@ -83,6 +83,21 @@ pub(super) fn ownership(kernel: &Kernel) -> Result<(), Fault> {
         }
     }
     Ok(())
+}
+
+/// A turn ends in the region that takes it, and holds nothing that may need a barrier.
+pub(super) fn turns(kernel: &Kernel, region: Region) -> Result<(), Fault> {
+    let mut taken = None;
+    for &inst in &kernel.regions[region].insts {
+        match (&kernel.insts[inst].op, taken) {
+            (Op::TakeTurn, None) => taken = Some(inst),
+            (Op::PassTurn, Some(_)) => taken = None,
+            (Op::PassTurn, None) => return Err(Fault::at(kernel, inst, "no turn has been taken")),
+            (op, Some(_)) if !op.suits_turn() => return Err(Fault::at(kernel, inst, "this cannot be part of a turn")),
+            _ => {}
+        }
+    }
+    taken.map_or(Ok(()), |inst| Err(Fault::at(kernel, inst, "the turn is never passed on")))
 }
 
 pub(super) fn pipeline(kernel: &Kernel, pipeline: Pipeline) -> Checked {

@@ -76,10 +76,11 @@ pub fn edge_work(kernel: &Kernel) -> FxHashSet<Inst> {
     found
 }
 
-/// The masks in a loop's own body, at either level of the IR.
+/// The masks in an innermost loop's own body, at either level of the IR.
 pub fn masks(kernel: &Kernel, facts: &Facts, body: Region) -> Vec<Mask> {
     let insts = || kernel.regions[body].insts.iter().map(|&inst| (inst, &kernel.insts[inst]));
-    if !insts().any(|(_, data)| matches!(data.op, Op::Select(..))) {
+    let is_innermost = || !kernel.ops(body).any(|op| matches!(op, Op::For { .. }));
+    if !insts().any(|(_, data)| matches!(data.op, Op::Select(..))) || !is_innermost() {
         return Vec::new();
     }
     let dots = insts().filter(|(_, data)| matches!(data.op, Op::Dot { .. }) || data.op.matrix_operands().is_some());
@@ -88,12 +89,21 @@ pub fn masks(kernel: &Kernel, facts: &Facts, body: Region) -> Vec<Mask> {
     let mut reader = Reader { kernel, facts, index: kernel.regions[body].params[0], inside, budget: 0 };
     let mask = |(inst, data): (Inst, &InstData)| {
         let Op::Select(condition, a, b) = data.op else { return None };
-        // The side that is kept is the one nearer to the dot.
         let is_made_of = |value, part| kernel.op_of(value).is_some_and(|op| op.operands().contains(&part));
-        let holds = products.contain(a);
-        if (holds == products.contain(b) && !(holds && is_made_of(b, a))) || kernel.ty(a).shape.len() < 2 {
-            return None;
-        }
+        let is_added = || {
+            insts().any(|(_, it)| {
+                it.op.operands().contains(&data.results[0]) && it.results.iter().any(|&sum| products.contain(sum))
+            })
+        };
+        // The side that is kept is the one nearer to the dot, or the zero of an additive mask.
+        let holds = match [a, b].map(|side| (products.contain(side), kernel.constant(side))) {
+            _ if kernel.ty(a).shape.len() < 2 => return None,
+            [(true, _), (false, _)] => true,
+            [(false, _), (true, _)] => false,
+            [(true, _), (true, _)] if is_made_of(b, a) => true,
+            [(_, Some(x)), (_, Some(y))] if [x, y].contains(&0f32.into()) && is_added() => x == 0f32.into(),
+            _ => return None,
+        };
         let mut bounds = Vec::new();
         reader.budget = MOST_OPERATIONS;
         reader.require(condition, holds, &mut bounds)?;

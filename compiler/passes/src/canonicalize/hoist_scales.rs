@@ -46,14 +46,21 @@ fn times(b: &mut Builder, tile: Value, scalar: Value) -> Op {
 }
 
 impl Scaled {
-    /// `score` must have two uses: its maximum, and a subtraction.
+    /// `score` must have two uses: its maximum, and a subtraction from it that is only exponentiated. Fused, that is no longer
+    /// exactly zero at the maximum, which only a softmax does not mind.
     fn of(kernel: &Kernel, uses: &Uses, mut score: Value) -> Option<Scaled> {
         let [Some(first), Some(second)] = uses[score][..] else { return None };
-        let (Op::Reduce { op: ReduceOp::Max, .. }, Op::Binary(Sub, ..)) =
-            (&kernel.insts[first].op, &kernel.insts[second].op)
-        else {
+        let only_user =
+            |value: Value| if let [Some(user)] = uses[value][..] { Some(&kernel.insts[user]) } else { None };
+        let (maximum, difference) = (&kernel.insts[first], &kernel.insts[second]);
+        if !matches!((&maximum.op, &difference.op), (Op::Reduce { op: ReduceOp::Max, .. }, &Op::Binary(Sub, from, _)) if from == score)
+        {
             return None;
-        };
+        }
+        let user = only_user(difference.results[0])?;
+        let is_change_of_base = matches!(user.op, Op::Binary(Mul, _, factor) if kernel.constant(factor).is_some());
+        let user = if is_change_of_base { only_user(user.results[0])? } else { user };
+        matches!(user.op, Op::Unary(UnaryOp::Exp2, _)).then_some(())?;
         let (mut masks, hides) = (Vec::new(), |value| kernel.constant(value) == Some(f32::NEG_INFINITY.into()));
         while let &Op::Select(condition, a, b) = kernel.op_of(score)? {
             score =

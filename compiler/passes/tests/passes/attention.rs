@@ -1,7 +1,7 @@
 //! What a kernel that is shaped like attention gets, however it is spelt.
 
 use crate::scheduled;
-use tilewright_ir::{Engine, Kernel, Op};
+use tilewright_ir::{Engine, Kernel, Op, parse, verify};
 
 const TWO_GROUPS: &str = "warps=8,stages=2,lag=1";
 
@@ -55,6 +55,14 @@ fn only_the_edges_of_a_loop_are_masked() {
 }
 
 #[test]
+fn a_bias_or_an_additive_mask_keeps_the_overlap() {
+    let scores = "exp2(rows @ k[n, :].T * 0.1 + where(key <= last, 0.0, -1e6))";
+    let source = source("n", "true").replace("where(true, rows @ k[n, :].T, 0)", scores);
+    let kernel = scheduled(&source, &format!("{TWO_GROUPS},pingpong=1")).unwrap().kernel;
+    assert_eq!(masked_loops(&kernel), [false, true]);
+}
+
+#[test]
 fn gathered_runs_are_copied_by_tma() {
     let cases = [
         ("ids[key / 16] * 16 + key % 16", Some(16)),
@@ -89,6 +97,8 @@ fn a_turn_covers_both_dots_and_no_wait_for_them() {
         _ => None,
     };
     assert_eq!(kernel.ops(kernel.body).filter_map(letter).collect::<String>(), "mw[mm]ww[mm]wwmw");
+    let blocking = parse(&kernel.to_string().replacen("take_turn", "take_turn\nbarrier", 1)).unwrap();
+    assert!(verify(&blocking).unwrap_err().to_string().contains("cannot be part of a turn"));
     for schedule in ["warps=4,stages=2,lag=1,pingpong=1", "warps=8,stages=2,pingpong=1"] {
         let refusal = scheduled(&source("n", "key <= last"), schedule).unwrap_err();
         assert!(refusal.reason.contains("`pingpong` needs"), "{schedule}: {}", refusal.reason);

@@ -52,6 +52,21 @@ fn query_counts(bounds: &[i32], tokens: i64) -> Result<Vec<i32>> {
     Ok(bounds.windows(2).map(|ends| ends[1] - ends[0]).collect())
 }
 
+/// Checks that no row of `q` belongs to two sequences.
+fn disjoint(starts: &[i32], counts: &[i32]) -> Result<()> {
+    let mut sequences: Vec<usize> = (0..counts.len()).filter(|&it| counts[it] > 0).collect();
+    sequences.sort_by_key(|&it| starts[it]);
+    let end = |it: usize| i64::from(starts[it]) + i64::from(counts[it]);
+    sequences.array_windows().find(|&&[first, next]| end(first) > starts[next].into()).map_or(
+        Ok(()),
+        |&[first, next]| {
+            let allowed =
+                format!("outside rows {} to {} of `q`, which sequence {first} has", starts[first], end(first) - 1);
+            refuse("query_starts", &next.to_string(), starts[next], &allowed)
+        },
+    )
+}
+
 /// Checks that attention's queries are rows of `q`, and that each page that they attend to is in the cache.
 pub fn sequences(values: &Values, inputs: &HostTensors) -> Result<()> {
     let [page, width, window, slots, tokens] =
@@ -64,6 +79,7 @@ pub fn sequences(values: &Values, inputs: &HostTensors) -> Result<()> {
         }
         None => ["query_starts", "query_counts"].map(|name| inputs.get(name).map(|it| it.to_i32())),
     };
+    starts.iter().zip(&counts).try_for_each(|(starts, counts)| disjoint(starts, counts))?;
     let pages = inputs["pages"].to_i32();
     for (sequence, length) in inputs["lengths"].to_i32().into_iter().enumerate() {
         let (place, count) = (sequence.to_string(), counts.as_ref().map_or(1, |counts| counts[sequence]));

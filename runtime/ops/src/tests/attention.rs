@@ -7,6 +7,11 @@ use tilewright_jit::Choice;
 
 const HEADS: &str = "tokens=3 kv_heads=2 group=2 head_dim=32";
 
+fn zeros(op: &Op) -> HostTensors {
+    let inputs = op.inputs().iter();
+    inputs.map(|it| (it.name.clone(), HostTensor::from_f32(it.elem, &it.shape, &vec![0.0; it.elements()]))).collect()
+}
+
 #[test]
 fn a_caches_format_and_channels_are_inferred_from_its_tensors() {
     let narrow = format!("{HEADS} value_dim=16");
@@ -50,11 +55,7 @@ fn run_names_a_bound_or_a_page_that_is_out_of_range() {
     let op = op("attention_prefill", &format!("{HEADS} bounds=3 head_major=true max_pages=1 slots=63")).unwrap();
     let ready = op.compile(&jit(&device), &Choice::Best).unwrap();
     let run = |bounds: [i32; 3], lengths: [i32; 2], page: i32| {
-        let zeros = op
-            .inputs()
-            .iter()
-            .map(|it| (it.name.clone(), HostTensor::from_f32(it.elem, &it.shape, &vec![0.0; it.elements()])));
-        let mut inputs: HostTensors = zeros.collect();
+        let mut inputs = zeros(&op);
         inputs.insert("query_bounds".into(), HostTensor::from_i32(&[3], &bounds));
         inputs.insert("lengths".into(), HostTensor::from_i32(&[2], &lengths));
         inputs.insert("pages".into(), HostTensor::from_i32(&[2, 1], &[0, page]));
@@ -66,4 +67,21 @@ fn run_names_a_bound_or_a_page_that_is_out_of_range() {
     refused(run([0, 2, 1], [2, 15], 1), "`query_bounds[2]` is 1");
     refused(run([0, 2, 4], [2, 15], 1), "`query_bounds[2]` is 4");
     refused(run([0, 2, 3], [1, 15], 1), "`lengths[0]` is 1");
+}
+
+#[test]
+fn run_refuses_sequences_that_share_rows() {
+    let device = Device::interpreter();
+    let op = op("attention_prefill", &format!("{HEADS} seqs=2 max_pages=1")).unwrap();
+    let ready = op.compile(&jit(&device), &Choice::Best).unwrap();
+    let run = |starts: [i32; 2], counts: [i32; 2]| {
+        let mut inputs = zeros(&op);
+        inputs.insert("query_starts".into(), HostTensor::from_i32(&[2], &starts));
+        inputs.insert("query_counts".into(), HostTensor::from_i32(&[2], &counts));
+        inputs.insert("lengths".into(), HostTensor::from_i32(&[2], &[4, 4]));
+        ready.run(&device, &inputs).map(drop)
+    };
+    run([1, 0], [2, 1]).unwrap();
+    run([0, 1], [3, 0]).unwrap();
+    refused(run([1, 0], [2, 2]), "`query_starts[0]` is 1");
 }

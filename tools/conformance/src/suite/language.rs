@@ -106,6 +106,7 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("dot_odd_depth", ""),
     program!("dot_late", ""),
     program!("dot_two_loops", "m=200"),
+    program!("dot_row_maxima", "scale=0.3"),
     program!("dot_paged", ""),
     program!("dot_short_spans", ""),
     program!("dot_folded", ""),

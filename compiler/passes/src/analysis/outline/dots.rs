@@ -4,7 +4,7 @@ use crate::analysis::order::Order;
 use crate::edit::Uses;
 use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashSet;
-use tilewright_ir::{Def, Elem, Few, Inst, Kernel, Op, Region, Scalar, Value};
+use tilewright_ir::{Def, Elem, Few, Inst, Kernel, Op, Region, Scalar, UnaryOp, Value};
 
 pub struct DotSite {
     pub inst: Inst,
@@ -145,7 +145,22 @@ pub fn scaling_of(kernel: &Kernel, order: &Order, uses: &Uses, dot: Inst) -> Opt
         Some(x).filter(|&x| y == product && !matches!(kernel.op_of(x), Some(Op::Dot { .. })))?
     };
     let fits = kernel.constant(start) == Some(Scalar::zero(Elem::F32)) && order.region(user) == order.region(dot);
-    fits.then_some(Scaling { user, scale, acc })
+    (fits && !is_logit(kernel, uses, kernel.insts[user].results[0], LOGIT_DEPTH)).then_some(Scaling {
+        user,
+        scale,
+        acc,
+    })
+}
+
+/// How many operations may lie between a logit and its exponential.
+const LOGIT_DEPTH: u32 = 5;
+
+/// Whether a tile is exponentiated. What is added to such a product is a bias and no accumulator, so strips would save no registers.
+fn is_logit(kernel: &Kernel, uses: &Uses, tile: Value, depth: u32) -> bool {
+    uses[tile].iter().flatten().map(|&user| &kernel.insts[user]).any(|user| {
+        matches!(user.op, Op::Unary(UnaryOp::Exp2, _))
+            || (depth > 0 && user.op.is_elementwise() && is_logit(kernel, uses, user.results[0], depth - 1))
+    })
 }
 
 fn is_mxfp4(kernel: &Kernel, tile: Value) -> bool {

@@ -30,8 +30,7 @@ pub fn split_edges(kernel: &mut Kernel, cx: Context, partition: &Partition) {
     let (facts, mut is_split) = (Facts::of(kernel), false);
     rebuild_all(kernel, partition.body, |b, inst| {
         let Op::For { count, mut init, body } = b.kernel.insts[inst].op.clone() else { return b.append(inst) };
-        let is_innermost = !b.kernel.ops(body).any(|op| matches!(op, Op::For { .. }));
-        let masks = if is_innermost { masks(b.kernel, &facts, body) } else { Vec::new() };
+        let masks = masks(b.kernel, &facts, body);
         if masks.is_empty() {
             return b.append(inst);
         }

@@ -16,12 +16,7 @@ pub fn take_turns(kernel: &mut Kernel, cx: Context, partition: &Partition) {
     for body in bodies {
         let insts = kernel.regions[body].insts.clone();
         let starts = |inst: &Inst| matches!(kernel.insts[*inst].op, Op::Mma { .. });
-        let stays_in_warp = |inst: &&Inst| {
-            let op = &kernel.insts[**inst].op;
-            op.is_elementwise()
-                || matches!(op, Op::Mma { .. } | Op::Wait(_) | Op::Broadcast { .. } | Op::Transpose { .. })
-                || matches!(op, Op::Const(_) | Op::Iota | Op::Load(_) | Op::SharedLoad(_))
-        };
+        let stays_in_warp = |inst: &&Inst| kernel.insts[**inst].op.suits_turn();
         let Some(first) = insts.iter().position(starts) else { continue };
         let turn = &insts[first..first + insts[first..].iter().take_while(stays_in_warp).count()];
         let Some(last) = turn.iter().rposition(starts).filter(|&last| last > 0) else { continue };
