@@ -201,8 +201,10 @@ impl Jit {
                     let lighter = model::lighter(self.hardware(), &work.kernels[index], &fields(index), pressure);
                     list.extend(lighter.into_iter().filter(|it| !list.contains(it)).collect::<Vec<_>>());
                 }
+                // A small spill says little about other numbers of warps, which have other layouts.
+                let is_alike = |it: &Estimate| it.schedule.warps == key.1.warps || excess >= MOST_EXCESS;
                 list.iter_mut()
-                    .filter(|it| it.pressure >= pressure - excess && is_untried(it))
+                    .filter(|it| it.pressure >= pressure - excess && is_alike(it) && is_untried(it))
                     .for_each(|it| it.seconds *= slowdown);
                 list.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
                 lossy.insert(key);

@@ -179,8 +179,9 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     let (own_work, issuing) = (work_time(looped, group_warps), share * dots.issued * ISSUE);
     // Late dots have their own pipeline. Threads that copy into two pipelines take longer than the overlap saves.
     let by_tma = planned.streamed().all(|(_, staged)| matches!(staged.engine, Engine::Tma { .. }));
-    // Groups that take turns never want the tensor cores together.
-    let hidden = f64::from(by_tma) * if schedule.pingpong == 1 { dots.matrix } else { dots.late };
+    // Groups that take turns never want the tensor cores together, and so fare as one group does alone.
+    let has_turns = schedule.pingpong == 1 || (groups == 1.0 && resident == 1.0 && dots.late > 0.0);
+    let hidden = f64::from(by_tma) * if has_turns { dots.matrix } else { dots.late };
     let stalls =
         stalls + if dots.late > 0.0 { 2.0 * DRAIN + if by_tma { 0.0 } else { profile.steps * DRAIN } } else { 0.0 };
     let one_group = (matrix.max(issuing) + own_work - own_work.min(share * hidden)) / groups + stalls;

@@ -57,7 +57,7 @@ pub fn budget(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> Result<(
         let pool = even * (consumers + 1);
         let spare = pool.saturating_sub(producer_registers(plan, cx)) / consumers;
         let gained = spare.min((accumulators + AMPLE).max(multiplying + LEAST_SPARE)).min(gpu.thread_registers) / 8 * 8;
-        if accumulators + WORKING > even && gained > even {
+        if (accumulators + WORKING).max(multiplying + LEAST_SPARE) > even && gained > even {
             plan.traded_registers = Some([gained, pool - gained * consumers]);
         }
         limit = (pool.saturating_sub(LEAST_PRODUCER) / consumers).max(even).min(MOST_BESIDE_ASYNC);

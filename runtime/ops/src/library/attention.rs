@@ -57,7 +57,9 @@ pub const PREFILL: Recipe = Recipe {
     },
     arrange: |values, _| {
         let mut arrangement = arrange(values, CACHES);
-        arrangement.hints = arrangement.hints.with_loaded("query_counts", queries(values) as f64);
+        // The tiles past a sequence's queries take almost no time.
+        let typical = queries(values) as f64;
+        arrangement.hints = arrangement.hints.with_loaded("query_counts", typical).with_arg("most_queries", typical);
         if values.has("BOUNDS") {
             arrangement.views.extend([("query_starts", "starts"), ("query_counts", "counts")]);
         } else {

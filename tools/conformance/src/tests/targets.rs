@@ -62,8 +62,9 @@ const OPS: &[(&str, &[&str])] = &[
     ("verify", &["tokens=8 vocab=151936"]),
 ];
 
-/// The widest heads. They must compile, but may spill.
-const WIDE: [(&str, &str); 2] = [
+/// The widest heads and states. They must compile, but may spill.
+const WIDE: [(&str, &str); 3] = [
+    ("mamba2_prefill", "tokens=16384 seqs=4 heads=64 groups=8 head_dim=64 state_dim=128"),
     ("attention_prefill", "tokens=512 kv_heads=1 group=8 head_dim=576"),
     ("mla_decode", "tokens=64 heads=16 context=4096"),
 ];
