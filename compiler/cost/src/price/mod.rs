@@ -48,7 +48,12 @@ impl<'a> Planned<'a> {
         each.filter_map(|(dot, planned)| Some((dot, planned, planned.tiling.as_ref().ok()?)))
     }
 
-    /// The operations of the others, in a tile.
+    /// Whether a dot takes an operand that is computed from another's sums, as attention's second one does.
+    fn is_chained(self) -> bool {
+        self.tiled().any(|(_, plan, _)| plan.takes_sums.contains(&true))
+    }
+
+    /// The operations of the dots that have no matrix instruction, in a tile.
     fn plain_products(self) -> f64 {
         let plain = self.profile.dots.iter().filter(|dot| self.plan.dots[dot.number].tiling.is_err());
         plain.map(|dot| plain::PRODUCT_COST * dot.products() * dot.runs).sum()

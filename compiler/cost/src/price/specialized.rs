@@ -42,6 +42,8 @@ const CLUSTER_START: f64 = 350.0;
 const CLUSTER_SUM: f64 = 300.0;
 /// Bytes of the other blocks' sums that the first takes in and adds in a nanosecond.
 const SUM_RATE: f64 = 30.0;
+/// Blocks on one processor cannot take turns, so their chains of dots overlap less well: they take this many times as long.
+const UNORDERED: f64 = 1.15;
 /// Blocks that share a load less often than this only hold each other up.
 const SELDOM_SHARED: f64 = 0.25;
 /// The share of memory's time that is left when weights displace nothing from the cache.
@@ -229,6 +231,7 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     let waves = in_waves(tiles, processors * resident, |wave| {
         let together = (wave / processors).ceil();
         let arithmetic = overlapped(&[together * matrix, together * (work + epilogue)]).max(alone);
+        let arithmetic = if together > 1.0 && planned.is_chained() { arithmetic * UNORDERED } else { arithmetic };
         let shared = [wave * from_l2 / HOPPER.l2, wave * from_memory / HOPPER.memory];
         let latency = LATENCY * (1.0 + QUEUEING * (shared[1] / arithmetic).min(1.0));
         overlapped(&[arithmetic, together * loading, waiting(latency), shared[0], shared[1]])
