@@ -131,6 +131,11 @@ for_test() {
     cp tools/requirements.txt .venv/requirements.txt
 }
 
+# A real editor for the language server's test. Without it, that test says that it skipped.
+for_editor_test() {
+    has nvim || apt_install neovim || say "Neovim is missing, so its test will be skipped"
+}
+
 # A real HIP runtime for the tests to load. Without it, that test says that it skipped.
 for_hip_test() {
     [ ! -e .venv/rocm/lib/libamdhip64.so.6 ] && has micromamba || return 0
@@ -152,6 +157,7 @@ test)
     { for_dist; for_test; for_hip_test; } &
     trap wait EXIT
     for_build
+    for_editor_test
     wait $!
     ;;
 *) fail "usage: tools/setup.sh build|conda|dist|test" ;;

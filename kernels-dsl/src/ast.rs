@@ -39,6 +39,10 @@ pub struct Function {
     pub depth: u32,
     /// How many locals it has. Set by the checker.
     pub locals: usize,
+    /// Whether it has a `return` with a value.
+    pub returns_values: bool,
+    /// Set by the checker.
+    pub flags: Flags,
     /// Whether it was imported by a `use`. If so, all its source locations point at that `use`.
     pub imported: bool,
 }
@@ -66,7 +70,32 @@ pub enum Stmt {
     Let(Box<Let>),
     Assign(Box<Assign>),
     For(Box<For>),
+    Exit(Box<Exit>),
     Expr(Expr),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ExitKind {
+    Break,
+    Continue,
+    Return,
+}
+
+pub struct Exit {
+    pub loc: Loc,
+    pub kind: ExitKind,
+    pub value: Option<Expr>,
+    /// The [`Flags`] that it makes false. Set by the checker.
+    pub clears: Vec<usize>,
+}
+
+/// The hidden `bool` locals of a function or a loop.
+#[derive(Clone, Copy, Default)]
+pub struct Flags {
+    /// Whether the rest of the function, or of the loop's step, is to run.
+    pub running: usize,
+    /// Whether the loop is to take further steps.
+    pub goes_on: usize,
 }
 
 pub struct Let {
@@ -96,6 +125,8 @@ pub enum LoopKind {
     Tiles,
     Range,
     Unroll,
+    /// The longest `range`, whose body is an `if` that breaks when the condition fails.
+    While,
 }
 
 pub struct For {
@@ -105,8 +136,9 @@ pub struct For {
     pub pattern: Pattern,
     pub axes: Vec<Axis>,
     pub body: Block,
-    /// The outer variables that the body assigns. Set by the checker.
+    /// The outer variables that the body assigns, and its flags. Set by the checker.
     pub assigned: Vec<usize>,
+    pub flags: Flags,
 }
 
 /// `from..to by step`.
@@ -192,11 +224,17 @@ pub enum SuffixKind {
 }
 
 pub enum Subscript {
-    /// `:`
-    All(Loc),
+    Range(Box<Range>),
     /// `None`
     NewAxis(Loc),
     Expr(Expr),
+}
+
+/// `from:to`, where either may be left out.
+pub struct Range {
+    pub loc: Loc,
+    pub from: Option<Expr>,
+    pub to: Option<Expr>,
 }
 
 pub struct CallExpr {
@@ -220,7 +258,18 @@ impl Stmt {
             Stmt::Let(node) => node.pattern.loc,
             Stmt::Assign(node) => node.target.loc.to(node.value.loc),
             Stmt::For(node) => node.loc,
+            Stmt::Exit(node) => node.loc,
             Stmt::Expr(expr) => expr.loc,
+        }
+    }
+}
+
+impl ExitKind {
+    pub fn word(self) -> &'static str {
+        match self {
+            ExitKind::Break => "break",
+            ExitKind::Continue => "continue",
+            ExitKind::Return => "return",
         }
     }
 }
@@ -239,7 +288,8 @@ impl Block {
 impl Subscript {
     pub fn loc(&self) -> Loc {
         match self {
-            Subscript::All(loc) | Subscript::NewAxis(loc) | Subscript::Expr(Expr { loc, .. }) => *loc,
+            Subscript::Range(range) => range.loc,
+            Subscript::NewAxis(loc) | Subscript::Expr(Expr { loc, .. }) => *loc,
         }
     }
 }

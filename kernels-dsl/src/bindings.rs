@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use tilewright_ir::{Elem, Scalar};
+use tilewright_ir::{Elem, Placement, Scalar};
 
 /// The value of a static dimension or of a `const`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -28,6 +28,8 @@ pub struct Bindings {
     /// Divisibility hints: for each `dyn` dimension that is a row length, a number that the kernel may assume divides
     /// it.
     pub multiples: BTreeMap<String, u32>,
+    /// The tensors that are not dense, or not aligned.
+    pub placements: BTreeMap<String, Placement>,
 }
 
 /// What is known of one use of a kernel. [`crate::Signature::set`] and [`crate::Signature::infer`] fill it in.

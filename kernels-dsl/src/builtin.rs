@@ -1,14 +1,25 @@
 //! The functions that the prelude cannot define.
 
 use std::ops::RangeInclusive;
-use tilewright_ir::{BinaryOp, ReduceOp, UnaryOp};
+use tilewright_ir::{AtomicOp, BinaryOp, ReduceOp, UnaryOp};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Builtin {
     Unary(UnaryOp),
     Binary(BinaryOp),
     Reduce(ReduceOp),
-    AtomicAdd,
+    /// The operation, or `None` for a compare-and-swap.
+    Atomic(Option<AtomicOp>),
+    Assert,
+    /// `reduce` or `scan`, with a function of the user's.
+    Combine {
+        is_scan: bool,
+    },
+    Concat,
+    Print,
+    Split,
+    Stack,
+    Zip,
     Bitcast,
     Cdiv,
     Cumsum,
@@ -29,11 +40,17 @@ pub enum Builtin {
     End,
     /// A power of two that is known at compile time to divide an integer.
     Alignment,
+    /// A tile's element type, the length of one of its axes, and the product of the lengths after that.
+    Type,
+    Length,
+    Stride,
+    /// Gives a tile the shape of another, but for the length of one axis.
+    ReshapeLike,
 }
 
-/// Each built-in function's name and parameters; a parameter in brackets is optional. Names that start with `_` are
+/// Each built-in function's name and parameters; a parameter in brackets is optional, and `...` is any number more. Names that start with `_` are
 /// private to the library.
-pub const BUILTINS: [(&str, Builtin, &[&str]); 29] = [
+pub const BUILTINS: [(&str, Builtin, &[&str]); 44] = [
     ("abs", Builtin::Unary(UnaryOp::Abs), &["x"]),
     ("floor", Builtin::Unary(UnaryOp::Floor), &["x"]),
     ("round", Builtin::Unary(UnaryOp::Round), &["x"]),
@@ -46,7 +63,18 @@ pub const BUILTINS: [(&str, Builtin, &[&str]); 29] = [
     ("sum", Builtin::Reduce(ReduceOp::Sum), &["x", "axis"]),
     ("min", Builtin::Reduce(ReduceOp::Min), &["x", "axis"]),
     ("max", Builtin::Reduce(ReduceOp::Max), &["x", "axis"]),
-    ("atomic_add", Builtin::AtomicAdd, &["view", "value"]),
+    ("atomic_add", Builtin::Atomic(Some(AtomicOp::Add)), &["view", "value"]),
+    ("atomic_min", Builtin::Atomic(Some(AtomicOp::Min)), &["view", "value"]),
+    ("atomic_max", Builtin::Atomic(Some(AtomicOp::Max)), &["view", "value"]),
+    ("atomic_cas", Builtin::Atomic(None), &["view", "expected", "value"]),
+    ("assert", Builtin::Assert, &["condition", "[message]"]),
+    ("print", Builtin::Print, &["value", "..."]),
+    ("reduce", Builtin::Combine { is_scan: false }, &["x", "axis", "function"]),
+    ("scan", Builtin::Combine { is_scan: true }, &["x", "axis", "function"]),
+    ("concat", Builtin::Concat, &["tiles", "axis"]),
+    ("stack", Builtin::Stack, &["tiles", "axis"]),
+    ("split", Builtin::Split, &["x", "count", "axis"]),
+    ("zip", Builtin::Zip, &["a", "b", "..."]),
     ("bitcast", Builtin::Bitcast, &["x", "type"]),
     ("cdiv", Builtin::Cdiv, &["a", "b"]),
     ("cumsum", Builtin::Cumsum, &["x", "axis"]),
@@ -63,6 +91,10 @@ pub const BUILTINS: [(&str, Builtin, &[&str]); 29] = [
     ("_indices", Builtin::Indices, &["x", "axis"]),
     ("_end", Builtin::End, &["span"]),
     ("_alignment", Builtin::Alignment, &["x"]),
+    ("_type", Builtin::Type, &["x"]),
+    ("_length", Builtin::Length, &["x", "axis"]),
+    ("_stride", Builtin::Stride, &["x", "axis"]),
+    ("_reshape_like", Builtin::ReshapeLike, &["x", "like", "axis", "length"]),
 ];
 
 impl Builtin {
@@ -73,5 +105,6 @@ impl Builtin {
 
 /// How many arguments a function with these parameters takes.
 pub fn arity(params: &[&str]) -> RangeInclusive<usize> {
-    params.iter().filter(|param| !param.starts_with('[')).count()..=params.len()
+    let most = if params.last() == Some(&"...") { usize::MAX } else { params.len() };
+    params.iter().filter(|param| !param.starts_with(['[', '.'])).count()..=most
 }

@@ -113,6 +113,17 @@ impl Diagnostic {
         &self.0.message
     }
 
+    /// The message, with the words beside the caret and the help.
+    pub(crate) fn with_help(&self) -> String {
+        let label = self.0.labels.first().map(|(_, label)| label).filter(|label| !self.0.message.contains(*label));
+        Vec::from_iter([&self.0.message].into_iter().chain(label).chain(&self.0.help).map(String::as_str)).join("\n")
+    }
+
+    /// Its primary location, or the start of the file.
+    pub(crate) fn place(&self) -> Loc {
+        self.0.labels.first().map(|(loc, _)| *loc).unwrap_or_default()
+    }
+
     /// The line of the source that it is about, counted from 1.
     pub fn line(&self) -> Option<u32> {
         self.0.labels.first().map(|(loc, _)| loc.line)

@@ -3,7 +3,7 @@
 use crate::diagnostic::{Result, quoted};
 use crate::{Bindings, Call, ConstParam, Constant, Diagnostic, ElemRef, Signature, Size, TensorParam};
 use std::collections::BTreeMap;
-use tilewright_ir::{Elem, MAX_DIM};
+use tilewright_ir::{Elem, MAX_DIM, Scalar};
 
 impl Signature {
     /// Sets a dimension, `const`, type or scalar from text, by its name in any letter case.
@@ -16,14 +16,16 @@ impl Signature {
         };
         let (name, text) = (name.to_owned(), text.trim());
         if self.types.iter().any(|param| param.name == name) {
-            let elem = tensor_elems().find(|elem| elem.name().eq_ignore_ascii_case(text));
-            let elem = elem.ok_or_else(|| mismatch(&name, &quoted(tensor_elems(), "or"), text))?;
+            let elem = Elem::ALL.into_iter().find(|elem| elem.name().eq_ignore_ascii_case(text));
+            let elem = elem.ok_or_else(|| mismatch(&name, &quoted(Elem::ALL, "or"), text))?;
             call.bindings.types.insert(name, elem);
         } else if let Some(param) = self.scalars.iter().find(|param| param.name == name) {
-            let value = match param.elem {
-                Elem::F32 => text.parse::<f32>().map_err(|_| mismatch(&name, "a number", text))?.into(),
-                _ => text.parse::<i32>().map_err(|_| mismatch(&name, "a 32-bit integer", text))?.into(),
+            let wanted = if param.elem.is_float() {
+                "a number".to_owned()
+            } else {
+                format!("a {}-bit integer", 8 * param.elem.bytes())
             };
+            let value = Scalar::parse(param.elem, text).ok_or_else(|| mismatch(&name, &wanted, text))?;
             call.args.insert(name, value);
         } else if let Some(param) = self.consts.iter().find(|param| param.name == name) {
             let value = if param.choices.is_empty() { literal(text) } else { text.into() };
@@ -42,7 +44,11 @@ impl Signature {
         for &(name, elem, shape) in tensors {
             self.learn(call, self.tensor_named(name)?, elem, shape, &mut origins)?;
         }
-        // Check computed sizes in a second pass, because any tensor may be the one that binds their names.
+        for &(name, _, shape) in tensors {
+            let mut dims = self.tensor_named(name)?.dims.iter().zip(shape);
+            dims.try_for_each(|(size, &found)| self.solve(call, size, found as i64))?;
+        }
+        // Check computed sizes in a later pass, because any tensor may be the one that binds their names.
         for &(name, elem, shape) in tensors {
             let param = self.tensor_named(name)?;
             let wrong = |problem: String| {
@@ -170,7 +176,6 @@ impl Signature {
                 ElemRef::Param(name) => name,
             };
             elem = match (bindings.types.get(name), self.types.iter().find(|param| param.name == *name)) {
-                (Some(Elem::Bool), _) => return Err(mismatch(name, &quoted(tensor_elems(), "or"), "bool")),
                 (Some(elem), _) => return Ok(*elem),
                 (None, Some(param)) => &param.default,
                 (None, None) => return Err(self.unset(name)),
@@ -178,28 +183,50 @@ impl Signature {
         }
     }
 
-    fn size(&self, call: &Call, size: &Size) -> Result<u32> {
-        let Size::Dynamic(name) = size else { return self.static_size(&call.bindings, size) };
-        dimension(name, &call.args.get(name).ok_or_else(|| self.unset(name))?.to_i32().into())
+    /// Binds the one `dyn` dimension of a size that has no value yet, if sums and products alone lead from it to `found`.
+    fn solve(&self, call: &mut Call, size: &Size, found: i64) -> Result<()> {
+        let is_open = |size: &Size| size.dynamic_dims().iter().any(|name| !call.args.contains_key(*name));
+        let (op, sizes) = match size {
+            Size::Dynamic(name) if is_open(size) => {
+                return dimension(name, &Constant::Int(found)).map(|size| self.set_dim(call, name, size));
+            }
+            Size::Binary(op, sizes) if is_open(&sizes[0]) != is_open(&sizes[1]) => (op, sizes),
+            _ => return Ok(()),
+        };
+        let open = usize::from(is_open(&sizes[1]));
+        let known = i64::from(self.evaluate(call, &sizes[1 - open])?);
+        let rest = match op {
+            '+' => found - known,
+            '-' if open == 0 => found + known,
+            '-' => known - found,
+            '*' if known != 0 => found / known,
+            _ => return Ok(()),
+        };
+        self.solve(call, &sizes[open], rest)
     }
 
-    pub(crate) fn static_size(&self, bindings: &Bindings, size: &Size) -> Result<u32> {
-        dimension(&size.to_string(), &self.evaluate(bindings, size)?.into())
+    pub(crate) fn size(&self, call: &Call, size: &Size) -> Result<u32> {
+        let value = self.evaluate(call, size)?;
+        u32::try_from(value)
+            .ok()
+            .filter(|&value| value <= MAX_DIM)
+            .map_or_else(|| dimension(&size.to_string(), &value.into()), Ok)
     }
 
     /// Evaluates a size as the kernel's code would, except that an overflow or a divisor below 1 is an error.
-    fn evaluate(&self, bindings: &Bindings, size: &Size) -> Result<i32> {
+    fn evaluate(&self, call: &Call, size: &Size) -> Result<i32> {
         let operands = match size {
             Size::Fixed(size) => return Ok(size.cast_signed()),
-            Size::Dynamic(name) | Size::Static(name) => {
-                return match self.constant(bindings, name)? {
+            Size::Dynamic(name) => return call.args.get(name).map(|it| it.to_i32()).ok_or_else(|| self.unset(name)),
+            Size::Static(name) => {
+                return match self.constant(&call.bindings, name)? {
                     Some(Constant::Int(value)) => Ok(value as i32),
                     _ => Err(self.unset(name)),
                 };
             }
             Size::Binary(_, operands) | Size::Cdiv(operands) => operands,
         };
-        let (a, b) = (self.evaluate(bindings, &operands[0])?, self.evaluate(bindings, &operands[1])?);
+        let (a, b) = (self.evaluate(call, &operands[0])?, self.evaluate(call, &operands[1])?);
         let value = match size {
             Size::Binary('+', _) => a.checked_add(b),
             Size::Binary('-', _) => a.checked_sub(b),
@@ -236,10 +263,6 @@ impl ConstParam {
             }
         }
     }
-}
-
-fn tensor_elems() -> impl Iterator<Item = Elem> {
-    Elem::ALL.into_iter().filter(|&elem| elem != Elem::Bool)
 }
 
 fn literal(text: &str) -> Constant {

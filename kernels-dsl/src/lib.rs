@@ -9,6 +9,8 @@ mod bindings;
 mod builtin;
 mod check;
 mod diagnostic;
+mod editor;
+mod foreign;
 mod infer;
 mod lexer;
 pub mod library;
@@ -19,6 +21,7 @@ mod signature;
 
 pub use bindings::{Bindings, Call, Constant};
 pub use diagnostic::Diagnostic;
+pub use editor::{Problem, Survey};
 pub use module::Module;
 pub use signature::{ConstParam, ElemRef, ScalarParam, Signature, Size, TensorParam, TuneParam, TypeParam};
 

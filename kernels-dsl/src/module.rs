@@ -63,7 +63,7 @@ impl Module {
     /// The tile-level IR of one kernel. A tuning parameter that is not in `params` has its default, and a name in
     /// `params` that the kernel does not use is ignored.
     pub fn specialize(&self, kernel: &str, bindings: &Bindings, params: &BTreeMap<String, u32>) -> Result<Kernel> {
-        lower::lower(&self.program, self.position(kernel)?, bindings, params)
+        lower::lower((&self.program, self.file_name()), self.position(kernel)?, bindings, params)
             .map_err(|error| error.in_source(&self.source))
     }
 

@@ -27,7 +27,7 @@ pub struct TensorParam {
     pub optional: bool,
 }
 
-/// A run-time `i32` or `f32`.
+/// A run-time `i32`, `i64` or `f32`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ScalarParam {
     pub name: String,
@@ -70,9 +70,9 @@ pub enum Size {
     Dynamic(String),
     /// A static dimension or an integer `const`.
     Static(String),
-    /// One of `+ - * / %`, on sizes that are not dynamic.
+    /// One of `+ - * / %`.
     Binary(char, Box<[Size; 2]>),
-    /// `cdiv(a, b)`, likewise.
+    /// `cdiv(a, b)`.
     Cdiv(Box<[Size; 2]>),
 }
 
@@ -88,6 +88,17 @@ impl Signature {
         let types = self.types.iter().map(|param| &param.name);
         let scalars = self.scalars.iter().map(|param| &param.name);
         dims.chain(consts).chain(types).chain(scalars).map(String::as_str)
+    }
+}
+
+impl Size {
+    /// The `dyn` dimensions that it is made of.
+    pub fn dynamic_dims(&self) -> Vec<&String> {
+        match self {
+            Size::Dynamic(name) => vec![name],
+            Size::Binary(_, sizes) | Size::Cdiv(sizes) => sizes.iter().flat_map(Size::dynamic_dims).collect(),
+            _ => Vec::new(),
+        }
     }
 }
 

@@ -15,6 +15,8 @@ const UNKNOWN_LENGTH: f64 = 2048.0;
 const UNKNOWN_TILES: f64 = 64.0;
 /// The steps of a loop that are taken to be masked.
 const EDGE_STEPS: f64 = 2.0;
+/// The steps after which a loop that can break is taken to do so.
+const STEPS_TO_BREAK: f64 = 16.0;
 /// The special-function unit has an eighth of the lanes of the others.
 const SPECIAL_COST: f64 = 8.0;
 pub const DECODE_COST: f64 = 3.5;
@@ -262,6 +264,7 @@ impl Reader<'_> {
                 Op::Tiles { counts, body } => self.tiles(counts, *body),
                 Op::For { count, body, .. } => {
                     let trips = self.count(*count).unwrap_or_else(|| self.loaded_trips(*body, known.looked_up));
+                    let trips = if kernel.break_of(*body).is_some() { trips.min(STEPS_TO_BREAK) } else { trips };
                     self.known.insert(kernel.regions[*body].params[0], Known { typical: middle(trips), ..known });
                     self.profile.steps += runs * trips;
                     self.profile.is_uneven |= self.get(*count).direct != 0;
@@ -282,7 +285,7 @@ impl Reader<'_> {
                     self.profile.dots.push(Dot { m, n, k, runs, number: self.dots, scales });
                     self.dots += 1;
                 }
-                Op::Load(view) | Op::Store(view, _) | Op::AtomicAdd(view, _) => {
+                Op::Load(view) | Op::Store(view, _) | Op::Atomic(view, _, _) => {
                     self.access(
                         view,
                         results.first().copied().filter(|_| !op.writes_tensor()),

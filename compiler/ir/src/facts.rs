@@ -141,6 +141,7 @@ impl Facts {
             Op::Select(_, a, b) => self.get(a).either(self.get(b)),
             Op::Cast(from) if kernel.ty(from).elem == Elem::Bool => Fact::between(0, 1),
             Op::Cast(from) if kernel.ty(from).elem == Elem::U8 => Fact::between(0, 255),
+            Op::Cast(from) if kernel.ty(from).elem == Elem::I8 => Fact::between(-128, 127),
             Op::Broadcast { value, .. } | Op::Transpose { value, .. } => self.get(value),
             Op::Reshape(value) | Op::Convert(value) => self.get(value),
             Op::Reduce { op: ReduceOp::Min | ReduceOp::Max, value, .. } => self.get(value),

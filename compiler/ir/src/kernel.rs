@@ -1,8 +1,11 @@
 //! The arena that holds one kernel.
 
-use crate::{Buffer, BufferData, Elem, Few, Index, Layout, Op, Pipeline, PipelineData, Scalar, Type, View};
+use crate::message::Message;
+use crate::{Buffer, BufferData, Dim, Elem, Few, Index, Layout, Op, Pipeline, PipelineData, Scalar, Shape, TensorData};
+use crate::{Type, View};
 use cranelift_entity::{PrimaryMap, entity_impl};
 use serde::{Deserialize, Serialize};
+use std::ops::Range;
 
 /// An SSA value.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -27,27 +30,10 @@ entity_impl!(Tensor, "tensor");
 pub struct Arg(u32);
 entity_impl!(Arg, "arg");
 
-/// The size of a tensor's axis, from 0 to `MAX_DIM`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Dim {
-    Static(u32),
-    Dynamic(Arg),
-}
-
-/// A dense row-major tensor at an address that is a multiple of 16. A mutable one overlaps no other.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TensorData {
-    pub name: String,
-    pub elem: Elem,
-    pub dims: Vec<Dim>,
-    pub mutable: bool,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ArgData {
     pub name: String,
-    /// `I32` or `F32`.
+    /// `I32`, `I64` or `F32`.
     pub elem: Elem,
     /// Whether this is the size of an axis, and so lies in `0..=MAX_DIM`.
     pub is_dim: bool,
@@ -103,6 +89,7 @@ pub struct Kernel {
     pub pipelines: PrimaryMap<Pipeline, PipelineData>,
     /// Blocks per cluster.
     pub cluster: u32,
+    pub messages: Vec<Message>,
 }
 
 impl Kernel {
@@ -120,6 +107,7 @@ impl Kernel {
             buffers: PrimaryMap::new(),
             pipelines: PrimaryMap::new(),
             cluster: 1,
+            messages: Vec::new(),
         }
     }
 
@@ -160,12 +148,37 @@ impl Kernel {
 
     /// The type of the tile that a view reads or writes.
     pub fn view_type(&self, view: &View) -> Type {
-        let shape = view.index.iter().flat_map(|index| match index {
-            Index::At(_) => &[],
-            Index::Span { len, .. } => std::slice::from_ref(len),
-            Index::Gather(positions) => &self.ty(*positions).shape,
+        let mut shape = Shape::SCALAR;
+        let mut gathers = 0;
+        for index in &view.index {
+            gathers += usize::from(matches!(index, Index::Gather(_)));
+            match index {
+                Index::At(_) => {}
+                Index::Span { len, .. } => shape.push(*len),
+                Index::Gather(_) if view.is_paired && gathers > 1 => {}
+                Index::Gather(positions) => self.ty(*positions).shape.iter().for_each(|&len| shape.push(len)),
+            }
+        }
+        Type { elem: self.tensors[view.tensor].elem, shape }
+    }
+
+    /// For each index of a view, the axes of its tile that it runs along.
+    pub fn view_axes(&self, view: &View) -> Few<Range<usize>> {
+        let (mut next, mut paired) = (0, None);
+        let mut take = |rank: usize| (next..next + rank, next += rank).0;
+        let axes = view.index.iter().map(|index| match *index {
+            Index::At(_) => take(0),
+            Index::Span { .. } => take(1),
+            Index::Gather(it) if view.is_paired => paired.get_or_insert_with(|| take(self.ty(it).shape.len())).clone(),
+            Index::Gather(it) => take(self.ty(it).shape.len()),
         });
-        Type { elem: self.tensors[view.tensor].elem, shape: shape.copied().collect() }
+        axes.collect()
+    }
+
+    /// The condition of the [`Op::BreakIf`] in a loop's body, if it has one.
+    pub fn break_of(&self, body: Region) -> Option<Value> {
+        let condition = |&inst: &Inst| if let Op::BreakIf(it) = self.insts[inst].op { Some(it) } else { None };
+        self.regions[body].insts.iter().rev().find_map(condition)
     }
 
     /// A number that an axis's size is known to be a multiple of.

@@ -10,14 +10,17 @@ mod fault;
 mod interpret;
 mod kernel;
 mod layout;
+pub mod message;
 mod mma;
 mod op;
 mod operands;
 mod parse;
+mod placement;
 mod print;
 mod scalar;
 mod shape;
 mod shared;
+mod tensor;
 mod types;
 mod verify;
 
@@ -25,14 +28,18 @@ pub use builder::Builder;
 pub use facts::{Fact, Facts};
 pub use fault::Fault;
 pub use interpret::{Bytes, Trial, interpret};
-pub use kernel::{Arg, ArgData, Def, Dim, Inst, InstData, Kernel, Line, Region, RegionData, Tensor, TensorData, Value};
+pub use kernel::{Arg, ArgData, Def, Inst, InstData, Kernel, Line, Region, RegionData, Tensor, Value};
 pub use layout::{Digit, Layout, Owner};
 pub use mma::{MmaPlan, Strip};
-pub use op::{AccessMode, BinaryOp, CompareOp, Engine, Index, Op, Operand, Partition, ReduceOp, Slot, UnaryOp, View};
+pub use op::{
+    AccessMode, AtomicOp, BinaryOp, CompareOp, Engine, Index, Op, Operand, Partition, ReduceOp, Slot, UnaryOp, View,
+};
 pub use parse::parse;
+pub use placement::{PlacedAxis, Placement};
 pub use scalar::Scalar;
 pub use shape::Shape;
 pub use shared::{Buffer, BufferData, Pipeline, PipelineData};
+pub use tensor::{Dim, Strides, TensorData};
 pub use types::{Elem, Type};
 pub use verify::{verify, verify_between_passes};
 

@@ -3,7 +3,7 @@
 use crate::{Arg, Buffer, Elem, MmaPlan, Pipeline, Region, Scalar, Strip, Tensor, Value};
 use serde::{Deserialize, Serialize};
 
-/// `Neg` and `Abs` take `i32` or `f32`, the others `f32`. `Exp2`, `Log2`, `Sqrt` and `Rsqrt` may be off by a few
+/// `Neg` and `Abs` take integers or `f32`, the others `f32`. `Exp2`, `Log2`, `Sqrt` and `Rsqrt` may be off by a few
 /// units in the last place, and may treat subnormal numbers as zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum UnaryOp {
@@ -40,7 +40,7 @@ pub enum BinaryOp {
     And,
     Or,
     Xor,
-    /// Shifts use the low five bits of `b`. `Shr` keeps the sign.
+    /// Shifts use the low five bits of `b`, or six for an `i64`. `Shr` keeps the sign.
     Shl,
     Shr,
 }
@@ -50,6 +50,7 @@ impl BinaryOp {
         use BinaryOp::{Add, And, Div, Max, Min, Mul, Or, Sub, Xor};
         match elem {
             Elem::I32 => true,
+            Elem::I64 => !matches!(self, BinaryOp::UDiv | BinaryOp::URem),
             Elem::F32 => matches!(self, Add | Sub | Mul | Div | Min | Max),
             Elem::Bool => matches!(self, And | Or | Xor),
             _ => false,
@@ -57,7 +58,7 @@ impl BinaryOp {
     }
 }
 
-/// On `i32` or `f32`. With a NaN, only `Ne` holds.
+/// On `i32`, `i64` or `f32`. With a NaN, only `Ne` holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CompareOp {
     Eq,
@@ -66,7 +67,7 @@ pub enum CompareOp {
     Le,
 }
 
-/// On `i32` or `f32`. The order of a sum is unspecified, but fixed for one compiled kernel.
+/// On `i32`, `i64` or `f32`. The order of a sum is unspecified, but fixed for one compiled kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ReduceOp {
     Sum,
@@ -89,8 +90,27 @@ impl ReduceOp {
             (ReduceOp::Sum, _) => Scalar::zero(elem),
             (ReduceOp::Min, Elem::I32) => i32::MAX.into(),
             (ReduceOp::Max, Elem::I32) => i32::MIN.into(),
+            (ReduceOp::Min, Elem::I64) => i64::MAX.into(),
+            (ReduceOp::Max, Elem::I64) => i64::MIN.into(),
             (ReduceOp::Min | ReduceOp::Max, _) => f32::NAN.into(),
         }
+    }
+}
+
+/// What an atomic makes of an element and its operand. All take `i32`, `i64` and `f32`, and `Add` takes `f16` and `bf16` too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum AtomicOp {
+    Add,
+    /// As for [`BinaryOp`].
+    Min,
+    Max,
+    /// Writes the operand if the element has the bits of this value.
+    CompareSwap(Value),
+}
+
+impl AtomicOp {
+    pub fn accepts(self, elem: Elem) -> bool {
+        elem.is_index() || elem == Elem::F32 || (self == AtomicOp::Add && matches!(elem, Elem::F16 | Elem::Bf16))
     }
 }
 
@@ -111,6 +131,8 @@ pub enum Index {
 pub struct View {
     pub tensor: Tensor,
     pub index: Vec<Index>,
+    /// Whether its gathers, which then have one shape, all run along the axes of the first, so that they pick matching positions.
+    pub is_paired: bool,
     /// A scalar predicate. If it is false, every element counts as out of bounds. Used only at the scheduled level.
     pub only_if: Option<Value>,
     pub mode: AccessMode,
@@ -220,7 +242,7 @@ pub enum Op {
         value: Value,
         axis: usize,
     },
-    /// The inclusive running sum along `axis`, on `i32` or `f32`.
+    /// The inclusive running sum along `axis`, on `i32`, `i64` or `f32`.
     Scan {
         value: Value,
         axis: usize,
@@ -240,8 +262,8 @@ pub enum Op {
     Load(View),
     /// Where two elements have the same position, either may win.
     Store(View, Value),
-    /// Atomically adds each `i32` or `f32` element, and returns the old values (0 out of bounds).
-    AtomicAdd(View, Value),
+    /// Atomically changes each element, and returns the old values (0 out of bounds). It orders no other access.
+    Atomic(View, Value, AtomicOp),
     /// Runs `body(i, carried...)` for `i` in `0..count`. The body yields the next carried values, which start as
     /// `init` and end as the results.
     For {
@@ -249,6 +271,9 @@ pub enum Op {
         init: Vec<Value>,
         body: Region,
     },
+    /// Makes this step of a `For` its last if the scalar condition holds. The step still runs to its end. A loop has at most one,
+    /// in its own body.
+    BreakIf(Value),
     /// On a scalar condition. The results are what the chosen region yields.
     If {
         condition: Value,
@@ -395,7 +420,7 @@ pub enum Op {
 
 impl View {
     pub fn new(tensor: Tensor, index: Vec<Index>) -> View {
-        View { tensor, index, only_if: None, mode: AccessMode::default() }
+        View { tensor, index, is_paired: false, only_if: None, mode: AccessMode::default() }
     }
 
     /// The first axis that is gathered, or whose span has an end.
@@ -427,7 +452,7 @@ impl Op {
     /// The part of a tensor that the instruction reads or writes.
     pub fn view(&self) -> Option<&View> {
         match self {
-            Op::Load(view) | Op::Store(view, _) | Op::AtomicAdd(view, _) => Some(view),
+            Op::Load(view) | Op::Store(view, _) | Op::Atomic(view, _, _) => Some(view),
             Op::Copy { from: view, .. } | Op::TmaStore { to: view, .. } => Some(view),
             _ => None,
         }
@@ -435,7 +460,7 @@ impl Op {
 
     pub fn view_mut(&mut self) -> Option<&mut View> {
         match self {
-            Op::Load(view) | Op::Store(view, _) | Op::AtomicAdd(view, _) => Some(view),
+            Op::Load(view) | Op::Store(view, _) | Op::Atomic(view, _, _) => Some(view),
             Op::Copy { from: view, .. } | Op::TmaStore { to: view, .. } => Some(view),
             _ => None,
         }
@@ -472,13 +497,13 @@ impl Op {
     }
 
     pub fn writes_tensor(&self) -> bool {
-        matches!(self, Op::Store(..) | Op::AtomicAdd(..) | Op::TmaStore { .. })
+        matches!(self, Op::Store(..) | Op::Atomic(..) | Op::TmaStore { .. })
     }
 
     /// Whether the instruction matters even if its results are unused. Its regions are not considered.
     pub fn has_effect(&self) -> bool {
         self.writes_tensor()
-            || matches!(self, Op::CheckCount(_))
+            || matches!(self, Op::CheckCount(_) | Op::BreakIf(_))
             || matches!(self, Op::Acquire(_) | Op::Copy { .. } | Op::Commit(_) | Op::Wait(_) | Op::Release(_))
             || matches!(self, Op::Barrier | Op::PipelineBarrier { .. } | Op::SharedStore { .. })
             || matches!(self, Op::Mma { .. } | Op::StripMma { .. } | Op::MmaWait { .. })

@@ -1,6 +1,6 @@
 //! An instruction's operands. The passes query them more often than anything else, so this avoids allocating.
 
-use crate::{Few, Index, Op, Operand, Slot, Value, View};
+use crate::{AtomicOp, Few, Index, Op, Operand, Slot, Value, View};
 
 /// Defines the operand lists of a view and of an instruction, for shared or for mutable references.
 macro_rules! listings {
@@ -34,12 +34,16 @@ macro_rules! listings {
                 Op::Broadcast { value, .. } | Op::Transpose { value, .. } | Op::Convert(value) => found.push(value),
                 Op::Reduce { value, .. } | Op::Scan { value, .. } | Op::Halve(value) => found.push(value),
                 Op::SharedStore { value, to } => found.extend([value].into_iter().chain(to.slot.$iter())),
-                Op::If { condition, .. } | Op::CheckCount(condition) => found.push(condition),
+                Op::If { condition, .. } | Op::CheckCount(condition) | Op::BreakIf(condition) => found.push(condition),
                 Op::Binary(_, a, b) | Op::Compare(_, a, b) | Op::Dequantize { codes: a, scales: b } => found.extend([a, b]),
                 Op::Fma(a, b, c) | Op::Select(a, b, c) | Op::Dot { a, b, acc: c } => found.extend([a, b, c]),
                 Op::Claim { first, stride, count, .. } => found.extend([first, stride, count]),
                 Op::Load(view) | Op::Prefetch { from: view, .. } => found = $of_view(view),
-                Op::Store(view, value) | Op::AtomicAdd(view, value) | Op::TmaStore { to: view, value, .. } => {
+                Op::Atomic(view, value, AtomicOp::CompareSwap(expected)) => {
+                    found = $of_view(view);
+                    found.extend([value, expected]);
+                }
+                Op::Store(view, value) | Op::Atomic(view, value, _) | Op::TmaStore { to: view, value, .. } => {
                     found = $of_view(view);
                     found.push(value);
                 }

@@ -5,7 +5,7 @@
 //! and `[%3]` a gather. A kernel that does not verify still prints.
 
 use crate::{
-    AccessMode, Dim, Elem, Engine, Index, Inst, Kernel, MmaPlan, Op, Operand, Partition, Region, Scalar, Slot,
+    AccessMode, AtomicOp, Dim, Elem, Engine, Index, Inst, Kernel, MmaPlan, Op, Operand, Partition, Region, Scalar, Slot,
 };
 use crate::{Strip, Value, View};
 use cranelift_entity::SecondaryMap;
@@ -81,7 +81,9 @@ impl<'k> Printer<'k> {
         let condition = view.only_if.map(|condition| format!(" if {}", self.name(condition)));
         let AccessMode { width, is_realigned, evicts_first, run } = view.mode;
         let width = if width == 1 { String::new() } else { format!(" by {width}") };
-        let flags = [flag(is_realigned, " realigned"), flag(evicts_first, " evict_first")].concat();
+        let flags =
+            [flag(view.is_paired, " paired"), flag(is_realigned, " realigned"), flag(evicts_first, " evict_first")]
+                .concat();
         let run = if run == 1 { String::new() } else { format!(" run {run}") };
         format!("{tensor}[{}]{}{width}{run}{flags}", list(index), condition.unwrap_or_default())
     }
@@ -143,7 +145,11 @@ impl<'k> Printer<'k> {
             }
             Op::Load(view) => format!("load {}", self.view(view)),
             Op::Store(view, value) => format!("store {}, {}", self.view(view), self.name(*value)),
-            Op::AtomicAdd(view, value) => format!("atomic_add {}, {}", self.view(view), self.name(*value)),
+            Op::Atomic(view, value, AtomicOp::CompareSwap(expected)) => {
+                format!("atomic_cas {}, {}", self.view(view), self.names(&[*value, *expected]))
+            }
+            Op::Atomic(view, value, op) => format!("atomic_{} {}, {}", lower(op), self.view(view), self.name(*value)),
+            Op::BreakIf(_) => plain("break_if"),
             Op::For { body, .. } => format!("for {}", self.loop_head(*body, &operands, 1)),
             Op::If { .. } => plain("if"),
             Op::CheckCount(_) => plain("check_count"),
@@ -248,7 +254,12 @@ impl<'k> Printer<'k> {
         };
         let tensors = kernel.tensors.values().map(|tensor| {
             let mutable = if tensor.mutable { "mut " } else { "" };
-            format!("{}: {mutable}[{}] {}", tensor.name, list(tensor.dims.iter().map(dim)), tensor.elem)
+            let strides = tensor
+                .strides
+                .as_ref()
+                .map(|it| format!(" by [{}]{}", list(it.pitches.iter().map(dim)), flag(it.is_aligned, " aligned")));
+            let (dims, strides) = (list(tensor.dims.iter().map(dim)), strides.unwrap_or_default());
+            format!("{}: {mutable}[{dims}] {}{strides}", tensor.name, tensor.elem)
         });
         let scalars = kernel.args.values().filter(|arg| !arg.is_dim).map(|arg| format!("{}: {}", arg.name, arg.elem));
         list(tensors.chain(scalars))

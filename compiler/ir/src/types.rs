@@ -4,35 +4,44 @@ use crate::Shape;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
-/// The type of one element. Arithmetic is defined on `Bool`, `I32` and `F32` alone; the others are storage
+/// The type of one element. Arithmetic is defined on `Bool`, `I32`, `I64` and `F32` alone; the others are storage
 /// types, which can be loaded, stored, cast, selected, rearranged and fed to a dot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Elem {
-    /// Never the element of a tensor.
+    /// A kernel sees a tensor of these as one of `U8`.
     Bool,
     U8,
+    I8,
     I32,
+    I64,
     /// The OCP 8-bit float: up to ±448, with NaN and no infinity.
     E4m3,
     /// The 8-bit float of gfx942: up to ±240, with one zero, and the byte 0x80 for NaN.
     E4m3Fnuz,
+    /// The OCP 8-bit float that is the upper byte of an `F16`: up to ±57344, with infinities.
+    E5m2,
     F16,
     Bf16,
     F32,
 }
 
 impl Elem {
-    pub const ALL: [Elem; 8] =
-        [Elem::Bool, Elem::U8, Elem::I32, Elem::E4m3, Elem::E4m3Fnuz, Elem::F16, Elem::Bf16, Elem::F32];
+    pub const ALL: [Elem; 11] = {
+        use Elem::{Bf16, Bool, E4m3, E4m3Fnuz, E5m2, F16, F32, I8, I32, I64, U8};
+        [Bool, U8, I8, I32, I64, E4m3, E4m3Fnuz, E5m2, F16, Bf16, F32]
+    };
 
     pub fn name(self) -> &'static str {
         match self {
             Elem::Bool => "bool",
             Elem::U8 => "u8",
+            Elem::I8 => "i8",
             Elem::I32 => "i32",
+            Elem::I64 => "i64",
             Elem::E4m3 => "e4m3",
             Elem::E4m3Fnuz => "e4m3fnuz",
+            Elem::E5m2 => "e5m2",
             Elem::F16 => "f16",
             Elem::Bf16 => "bf16",
             Elem::F32 => "f32",
@@ -45,9 +54,10 @@ impl Elem {
 
     pub const fn bytes(self) -> u32 {
         match self {
-            Elem::Bool | Elem::U8 | Elem::E4m3 | Elem::E4m3Fnuz => 1,
+            Elem::Bool | Elem::U8 | Elem::I8 | Elem::E4m3 | Elem::E4m3Fnuz | Elem::E5m2 => 1,
             Elem::F16 | Elem::Bf16 => 2,
             Elem::I32 | Elem::F32 => 4,
+            Elem::I64 => 8,
         }
     }
 
@@ -55,12 +65,23 @@ impl Elem {
         self.arithmetic() == Elem::F32
     }
 
+    /// Whether it is `I32` or `I64`, the types of positions and lengths.
+    pub fn is_index(self) -> bool {
+        matches!(self, Elem::I32 | Elem::I64)
+    }
+
+    /// The type that holds it in memory.
+    pub fn stored(self) -> Elem {
+        if self == Elem::Bool { Elem::U8 } else { self }
+    }
+
     /// The type that arithmetic on this one is done in.
     pub fn arithmetic(self) -> Elem {
         match self {
             Elem::Bool => Elem::Bool,
-            Elem::U8 | Elem::I32 => Elem::I32,
-            Elem::E4m3 | Elem::E4m3Fnuz | Elem::F16 | Elem::Bf16 | Elem::F32 => Elem::F32,
+            Elem::U8 | Elem::I8 | Elem::I32 => Elem::I32,
+            Elem::I64 => Elem::I64,
+            Elem::E4m3 | Elem::E4m3Fnuz | Elem::E5m2 | Elem::F16 | Elem::Bf16 | Elem::F32 => Elem::F32,
         }
     }
 }

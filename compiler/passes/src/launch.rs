@@ -2,6 +2,7 @@
 
 use crate::{Quirk, Remark};
 use serde::{Deserialize, Serialize};
+use tilewright_ir::message::Message;
 use tilewright_ir::{Arg, ArgData, BinaryOp, Elem, Kernel, MAX_DIM, Op, Scalar, Tensor, TensorData, Value};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +18,8 @@ pub struct LaunchPlan {
     /// The workarounds that the code was compiled with.
     pub quirks: Vec<Quirk>,
     pub remarks: Vec<Remark>,
+    /// What it can print and assert.
+    pub messages: Vec<Message>,
 }
 
 impl LaunchPlan {
@@ -31,6 +34,7 @@ impl LaunchPlan {
             launches,
             quirks,
             remarks: Vec::new(),
+            messages: kernel.messages.clone(),
         }
     }
 }
@@ -64,7 +68,7 @@ pub struct GpuLaunch {
 #[serde(rename_all = "snake_case")]
 pub enum Param {
     Pointer(Tensor),
-    /// Four bytes.
+    /// As many bytes as its type has.
     Arg(Arg),
     /// Four bytes: the number of blocks that are started.
     Blocks,

@@ -16,6 +16,7 @@ mod schedule;
 mod target;
 
 pub use analysis::alignment::COPY_BYTES;
+pub use analysis::coverage::overwritten;
 pub use analysis::dependence::Dependents;
 pub use analysis::masks::edge_work;
 pub use canonicalize::legalize_dots::multiplied_as;

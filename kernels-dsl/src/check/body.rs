@@ -1,5 +1,6 @@
 //! Resolves the names in one function or kernel, and notes which variables each loop and branch assigns.
 
+use super::exits::{Scope, return_tail};
 use super::globals::{Globals, declared_twice};
 use crate::Diagnostic;
 use crate::ast::{Assign, Block, CallExpr, Expr, ExprKind, For, Function, Ident, If, Let, LoopKind, Meaning, Name};
@@ -14,6 +15,8 @@ pub struct Uses {
     pub globals: BTreeSet<String>,
     /// For each function called, the nesting depth and location of its deepest call.
     pub calls: BTreeMap<usize, (u32, Loc)>,
+    /// Each use of a name that the file declares, and that declaration.
+    pub declarations: Vec<[Loc; 2]>,
 }
 
 struct Local {
@@ -23,24 +26,33 @@ struct Local {
     hides: Option<usize>,
 }
 
-struct Checker<'g> {
+pub(super) struct Checker<'g> {
     globals: &'g Globals,
     /// Every local so far. Indices are never reused, so locals declared inside a statement come after all those outside
     /// it.
     locals: Vec<Local>,
     in_scope: Vec<usize>,
     visible: BTreeMap<String, usize>,
-    assigned: BTreeSet<usize>,
+    pub assigned: BTreeSet<usize>,
+    pub scopes: Vec<Scope>,
+    pub returns_values: bool,
+    /// How many `if`s on a scope's flag are around the statement, and the most that there have been.
+    pub guards: u32,
+    pub most_guards: u32,
     /// The location of the kernel's one legal `tiles` loop.
     tiles: Option<Loc>,
     uses: Uses,
 }
 
 pub fn check_function(function: &mut Function, globals: &Globals) -> Result<Uses> {
+    if function.returns_values {
+        return_tail(&mut function.body);
+    }
     check(function, globals, None)
 }
 
 pub fn check_kernel(kernel: &mut Function, globals: &Globals) -> Result<Uses> {
+    kernel.returns_values = false;
     kernel.body.discard_tail();
     let stmts = &kernel.body.stmts;
     let position = stmts.iter().position(|stmt| matches!(stmt, Stmt::For(node) if node.kind == LoopKind::Tiles));
@@ -63,17 +75,32 @@ pub fn check_kernel(kernel: &mut Function, globals: &Globals) -> Result<Uses> {
 }
 
 fn check(function: &mut Function, globals: &Globals, tiles: Option<Loc>) -> Result<Uses> {
-    let (locals, in_scope, visible, assigned, uses) = Default::default();
-    let mut checker = Checker { globals, locals, in_scope, visible, assigned, tiles, uses };
+    let (locals, in_scope, visible, assigned, scopes, guards, most_guards, uses) = Default::default();
+    let returns_values = function.returns_values;
+    let mut checker = Checker {
+        globals,
+        locals,
+        in_scope,
+        visible,
+        assigned,
+        scopes,
+        returns_values,
+        guards,
+        most_guards,
+        tiles,
+        uses,
+    };
     checker.declare(&function.params, false)?;
+    function.flags = checker.open(None, function.name.loc)?;
     checker.block(&mut function.body, true)?;
+    function.depth += checker.most_guards;
     function.locals = checker.locals.len();
     Ok(checker.uses)
 }
 
 impl Checker<'_> {
     /// Declares locals, and returns the index of the first.
-    fn declare(&mut self, names: &[Ident], mutable: bool) -> Result<usize> {
+    pub(super) fn declare(&mut self, names: &[Ident], mutable: bool) -> Result<usize> {
         let first = self.locals.len();
         for name in names {
             let hides = self.visible.insert(name.text.clone(), self.locals.len());
@@ -100,16 +127,25 @@ impl Checker<'_> {
             block.discard_tail();
         }
         let outer = self.in_scope.len();
-        for stmt in &mut block.stmts {
-            match stmt {
+        for place in 0..block.stmts.len() {
+            let exits = self.scope().exits;
+            match &mut block.stmts[place] {
+                Stmt::Exit(node) => self.exit(node),
                 Stmt::Let(node) => self.declaration(node),
                 Stmt::Assign(node) => self.assignment(node),
                 Stmt::For(node) => self.for_loop(node),
                 Stmt::Expr(expr) => self.expr_stmt(expr),
             }?;
+            if self.scope().exits > exits {
+                self.guard_rest(block, place + 1)?;
+                break;
+            }
         }
-        if let Some(tail) = &mut block.tail {
-            self.expr(tail)?;
+        match block.tail.as_deref_mut() {
+            // A function's last `if` may `return` without a value, and then has none itself.
+            Some(Expr { kind: ExprKind::If(node), .. }) => self.branch(node, true)?,
+            Some(tail) => self.expr(tail)?,
+            None => {}
         }
         self.leave_scope(outer);
         Ok(())
@@ -168,12 +204,16 @@ impl Checker<'_> {
         }
         let outer = self.in_scope.len();
         node.pattern.first_local = self.declare(&node.pattern.names, false)?;
-        node.assigned = self.assigned_by(|checker| checker.block(&mut node.body, false))?;
+        node.assigned = self.assigned_by(|checker| {
+            node.flags = checker.open(Some(node.kind), node.loc)?;
+            checker.block(&mut node.body, false)
+        })?;
+        self.scopes.pop();
         self.leave_scope(outer);
         Ok(())
     }
 
-    fn branch(&mut self, node: &mut If, value_is_used: bool) -> Result<()> {
+    pub(super) fn branch(&mut self, node: &mut If, value_is_used: bool) -> Result<()> {
         let value_is_used = value_is_used && node.otherwise.is_some();
         node.assigned = self.assigned_by(|checker| {
             for (condition, block) in &mut node.arms {
@@ -191,7 +231,8 @@ impl Checker<'_> {
         }
         self.expr(expr)?;
         if let ExprKind::Call(call) = &expr.kind
-            && let Meaning::Function(_) | Meaning::Builtin(Builtin::AtomicAdd | Builtin::StaticAssert) =
+            && let Meaning::Function(_)
+            | Meaning::Builtin(Builtin::Atomic(_) | Builtin::StaticAssert | Builtin::Assert | Builtin::Print) =
                 call.callee.meaning
         {
             return Ok(());
@@ -200,7 +241,7 @@ impl Checker<'_> {
         Err(error.help("name it with `let`, or store it"))
     }
 
-    fn expr(&mut self, expr: &mut Expr) -> Result<()> {
+    pub(super) fn expr(&mut self, expr: &mut Expr) -> Result<()> {
         match &mut expr.kind {
             ExprKind::Literal(_) | ExprKind::Pattern(_) | ExprKind::Text(_) => Ok(()),
             ExprKind::Name(name) => self.value_name(name),
@@ -215,18 +256,33 @@ impl Checker<'_> {
                 for suffix in suffixes {
                     let SuffixKind::Index(subscripts) = &mut suffix.kind else { continue };
                     for subscript in subscripts {
-                        if let Subscript::Expr(index) = subscript {
-                            self.expr(index)?;
+                        match subscript {
+                            Subscript::Expr(index) => self.expr(index)?,
+                            Subscript::Range(it) => {
+                                it.from.iter_mut().chain(&mut it.to).try_for_each(|end| self.expr(end))?
+                            }
+                            Subscript::NewAxis(_) => {}
                         }
                     }
                 }
                 self.expr(base)
             }
             ExprKind::Call(call) => {
-                self.callee(call, expr.loc)?;
-                call.args.iter_mut().try_for_each(|arg| self.expr(arg))
+                let CallExpr { callee, args, depth } = &mut **call;
+                let count = args.len();
+                self.callee(callee, (count, *depth), expr.loc)?;
+                let takes_function = matches!(callee.meaning, Meaning::Builtin(Builtin::Combine { .. }));
+                let (values, function) = args.split_at_mut(count - usize::from(takes_function));
+                values.iter_mut().try_for_each(|arg| self.expr(arg))?;
+                function.iter_mut().try_for_each(|arg| match &mut arg.kind {
+                    ExprKind::Name(name) => self.combiner(name, *depth, arg.loc),
+                    _ => Err(Diagnostic::at(arg.loc, "expected the name of a function")),
+                })
             }
-            ExprKind::If(node) => self.branch(node, true),
+            ExprKind::If(node) => {
+                self.scope().in_values += 1;
+                self.branch(node, true).map(|()| self.scope().in_values -= 1)
+            }
         }
     }
 
@@ -248,9 +304,13 @@ impl Checker<'_> {
     fn resolve(&mut self, name: &mut Name) -> Option<Meaning> {
         let text = &name.ident.text;
         name.meaning = self.visible.get(text).map(|&local| Meaning::Local(local)).or_else(|| self.globals.get(text))?;
-        if !matches!(name.meaning, Meaning::Local(_)) {
+        let declared = if let Meaning::Local(local) = name.meaning {
+            Some(self.locals[local].name.loc).filter(|_| !text.starts_with(' '))
+        } else {
             self.uses.globals.insert(text.clone());
-        }
+            self.globals.place(text)
+        };
+        self.uses.declarations.extend(declared.map(|declared| [name.ident.loc, declared]));
         Some(name.meaning)
     }
 
@@ -267,7 +327,12 @@ impl Checker<'_> {
                     error = error.help(format!("declare it as `const {text} = 1` or `tune {text} in [1, 2]`"));
                 }
                 let globals = self.globals.names(|meaning| !is_function(meaning));
-                Err(error.suggest(text, self.visible.keys().map(String::as_str).chain(globals)))
+                Err(error
+                    .suggest(
+                        text,
+                        self.visible.keys().map(String::as_str).filter(|it| !it.starts_with(' ')).chain(globals),
+                    )
+                    .translate(text))
             }
             Some(meaning) if is_function(meaning) => {
                 Err(Diagnostic::at(*loc, format!("`{text}` is a function, not a value")))
@@ -277,14 +342,24 @@ impl Checker<'_> {
         }
     }
 
-    fn callee(&mut self, call: &mut CallExpr, loc: Loc) -> Result<()> {
-        let meaning = self.resolve(&mut call.callee);
-        let name = &call.callee.ident;
+    /// The function of `reduce` or `scan`.
+    fn combiner(&mut self, name: &mut Name, depth: u32, loc: Loc) -> Result<()> {
+        self.callee(name, (2, depth), loc)?;
+        if matches!(name.meaning, Meaning::Function(_) | Meaning::Prelude(_) | Meaning::Builtin(Builtin::Binary(_))) {
+            return Ok(());
+        }
+        Err(Diagnostic::at(loc, format!("`{}` does not combine two values", name.ident.text)))
+    }
+
+    /// `depth` is how deeply the call is nested in its function.
+    fn callee(&mut self, callee: &mut Name, (arguments, depth): (usize, u32), loc: Loc) -> Result<()> {
+        let (meaning, depth) = (self.resolve(callee), depth + self.guards);
+        let name = &callee.ident;
         let refuse = |message: &str| Diagnostic::at(name.loc, message.replace("NAME", &name.text));
         let params = match meaning {
             Some(Meaning::Function(index)) => {
-                let deepest = self.uses.calls.entry(index).or_insert((call.depth, loc));
-                *deepest = if call.depth > deepest.0 { (call.depth, loc) } else { *deepest };
+                let deepest = self.uses.calls.entry(index).or_insert((depth, loc));
+                *deepest = if depth > deepest.0 { (depth, loc) } else { *deepest };
                 self.globals.params(&name.text)
             }
             Some(Meaning::Prelude(_)) => self.globals.params(&name.text),
@@ -302,13 +377,15 @@ impl Checker<'_> {
             None => {
                 let callable =
                     |meaning| is_function(meaning) || matches!(meaning, Meaning::Elem(_) | Meaning::TypeParam);
-                return Err(refuse("unknown function `NAME`").suggest(&name.text, self.globals.names(callable)));
+                return Err(refuse("unknown function `NAME`")
+                    .suggest(&name.text, self.globals.names(callable))
+                    .translate(&name.text));
             }
         };
-        if arity(&params).contains(&call.args.len()) {
+        if arity(&params).contains(&arguments) {
             return Ok(());
         }
-        let given = counted(call.args.len(), "argument", "arguments");
+        let given = counted(arguments, "argument", "arguments");
         Err(Diagnostic::at(loc, format!("`{}({})` is called with {given}", name.text, params.join(", "))))
     }
 }

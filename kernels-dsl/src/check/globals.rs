@@ -109,9 +109,6 @@ impl Globals {
         if let Some(&other) = self.places.get(&name.text) {
             return Err(declared_twice(name, other));
         }
-        if Elem::from_name(&name.text).is_some() {
-            return Err(Diagnostic::at(name.loc, format!("`{}` is a built-in type", name.text)));
-        }
         if self.places.len() == MAX_NAMES {
             return Err(Diagnostic::at(name.loc, format!("the file declares more than {MAX_NAMES} names")));
         }
@@ -184,9 +181,6 @@ impl Globals {
     /// The element type of a tensor, or the default of a type parameter.
     pub fn tensor_elem(&self, name: &Ident) -> Result<ElemRef> {
         match self.get(&name.text) {
-            Some(Meaning::Elem(Elem::Bool)) => {
-                Err(Diagnostic::at(name.loc, "a tensor cannot hold `bool`").help("store flags as `u8` or `i32`"))
-            }
             Some(Meaning::Elem(elem)) => Ok(ElemRef::Fixed(elem)),
             Some(Meaning::TypeParam) => Ok(ElemRef::Param(name.text.clone())),
             _ => Err(self.unknown_type(name)),
@@ -196,11 +190,13 @@ impl Globals {
     pub fn unknown_type(&self, name: &Ident) -> Diagnostic {
         let types = || self.names(|meaning| matches!(meaning, Meaning::Elem(_) | Meaning::TypeParam));
         let error = Diagnostic::at(name.loc, format!("unknown type `{}`", name.text));
-        error.help(format!(
-            "the types are {}; declare a parameter as `type {} = bf16`",
-            quoted(types(), "and"),
-            name.text
-        ))
+        error
+            .help(format!(
+                "the types are {}; declare a parameter as `type {} = bf16`",
+                quoted(types(), "and"),
+                name.text
+            ))
+            .translate(&name.text)
     }
 }
 

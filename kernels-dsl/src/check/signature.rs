@@ -17,7 +17,7 @@ pub fn parameters(kernel: &Function, types: &[ParamType], globals: &Globals) -> 
         let name = name.text.clone();
         match (&ty.shape, globals.get(&ty.elem.ident.text)) {
             (Some(shape), _) if (1..=MAX_RANK).contains(&shape.len()) => {
-                let dims = shape.iter().map(|expr| size(expr, globals, true, &mut 0)).collect::<Result<_>>()?;
+                let dims = shape.iter().map(|expr| size(expr, globals, &mut 0)).collect::<Result<_>>()?;
                 let elem = globals.tensor_elem(&ty.elem.ident)?;
                 signature.tensors.push(TensorParam { name, dims, elem, mutable, optional });
             }
@@ -26,47 +26,49 @@ pub fn parameters(kernel: &Function, types: &[ParamType], globals: &Globals) -> 
                 let error = Diagnostic::at(ty.loc, "only a tensor can be `mut` or optional");
                 return Err(error.help(format!("a tensor has a shape, as in `[1] {}`", ty.elem.ident.text)));
             }
-            (None, Some(Meaning::Elem(elem @ (Elem::I32 | Elem::F32)))) => {
+            (None, Some(Meaning::Elem(elem @ (Elem::I32 | Elem::I64 | Elem::F32)))) => {
                 signature.scalars.push(ScalarParam { name, elem });
             }
-            (None, _) => return Err(Diagnostic::at(ty.loc, "a scalar parameter is `i32` or `f32`")),
+            (None, _) => {
+                return Err(Diagnostic::at(ty.loc, "a scalar parameter is `i32`, `i64` or `f32`")
+                    .translate(&ty.elem.ident.text));
+            }
         }
     }
     Ok(signature)
 }
 
-/// Parses a size. `whole` says that `expr` is an axis's entire size, and not a subexpression.
-fn size(expr: &Expr, globals: &Globals, whole: bool, terms: &mut u32) -> Result<Size> {
+/// Parses a size.
+fn size(expr: &Expr, globals: &Globals, terms: &mut u32) -> Result<Size> {
     let refuse = |message: String| Err(Diagnostic::at(expr.loc, message));
     *terms += u32::from(matches!(expr.kind, ExprKind::Literal(_) | ExprKind::Name(_)));
     if *terms > MAX_TERMS {
         return refuse(format!("this size has more than {MAX_TERMS} terms"));
     }
     match &expr.kind {
-        ExprKind::Literal(scalar) if scalar.elem == Elem::I32 && scalar.bits <= MAX_DIM => Ok(Size::Fixed(scalar.bits)),
+        ExprKind::Literal(scalar) if scalar.elem == Elem::I32 && scalar.word() <= MAX_DIM => {
+            Ok(Size::Fixed(scalar.word()))
+        }
         ExprKind::Literal(_) | ExprKind::Pattern(_) => refuse(format!("a size is an integer from 0 to {MAX_DIM}")),
         ExprKind::Name(name) => match (&name.ident.text, globals.get(&name.ident.text)) {
             (name, Some(Meaning::StaticDim | Meaning::Const)) => Ok(Size::Static(name.clone())),
-            (name, Some(Meaning::DynamicDim)) if whole => Ok(Size::Dynamic(name.clone())),
-            (name, Some(Meaning::DynamicDim)) => {
-                refuse(format!("`{name}` is `dyn`, so no size can be computed from it"))
-            }
+            (name, Some(Meaning::DynamicDim)) => Ok(Size::Dynamic(name.clone())),
             (name, Some(Meaning::Tuning)) => {
                 refuse(format!("a tensor's size cannot depend on the tuning parameter `{name}`"))
             }
             (name, _) => refuse(format!("`{name}` is not a dimension")),
         },
         ExprKind::Chain(first, links) => {
-            links.iter().try_fold(size(first, globals, false, terms)?, |left, (operator, right)| {
+            links.iter().try_fold(size(first, globals, terms)?, |left, (operator, right)| {
                 let Some(symbol) = operator.symbol.chars().find(|&symbol| "+-*/%".contains(symbol)) else {
                     return Err(Diagnostic::at(operator.loc, "a size can use only `+ - * / %` and `cdiv`"));
                 };
-                Ok(Size::Binary(symbol, Box::new([left, size(right, globals, false, terms)?])))
+                Ok(Size::Binary(symbol, Box::new([left, size(right, globals, terms)?])))
             })
         }
         ExprKind::Call(call) if call.callee.ident.text == "cdiv" && call.args.len() == 2 => {
-            let dividend = size(&call.args[0], globals, false, terms)?;
-            Ok(Size::Cdiv(Box::new([dividend, size(&call.args[1], globals, false, terms)?])))
+            let dividend = size(&call.args[0], globals, terms)?;
+            Ok(Size::Cdiv(Box::new([dividend, size(&call.args[1], globals, terms)?])))
         }
         _ => refuse("a size is made of names, integers, `+ - * / %` and `cdiv(a, b)`".to_owned()),
     }

@@ -2,7 +2,7 @@
 
 use super::Lowering;
 use super::marks::check_fits;
-use super::shape::{check_shape, common_shape};
+use super::shape::common_shape;
 use super::value::{Num, Operand};
 use crate::Diagnostic;
 use crate::ast::{Operator, OperatorKind};
@@ -11,13 +11,19 @@ use tilewright_ir::{BinaryOp, Elem, Op, Scalar, Type, UnaryOp};
 
 /// The type that arithmetic on these is done in.
 pub(super) fn widened(elems: &[Elem]) -> Elem {
-    if elems.iter().any(|elem| elem.is_float()) { Elem::F32 } else { Elem::I32 }
+    if elems.iter().any(|elem| elem.is_float()) {
+        Elem::F32
+    } else if elems.contains(&Elem::I64) {
+        Elem::I64
+    } else {
+        Elem::I32
+    }
 }
 
 /// Whether a constant is exactly representable as an `elem`.
 fn is_exact(num: Num, elem: Elem) -> bool {
     let Num::Const(scalar) = num else { return false };
-    let same_kind = elem.is_float() || (elem == Elem::U8 && scalar.elem == Elem::I32);
+    let same_kind = elem.is_float() || (matches!(elem, Elem::U8 | Elem::I8) && scalar.elem == Elem::I32);
     let exact = |x: Scalar| if x.elem.is_float() { f64::from(x.to_f32()) } else { f64::from(x.to_i32()) };
     same_kind && matches!(scalar.elem, Elem::I32 | Elem::F32) && exact(scalar.cast(elem)) == exact(scalar)
 }
@@ -39,15 +45,17 @@ impl Lowering<'_> {
     }
 
     /// Casts, and then broadcasts.
-    pub(super) fn convert(&mut self, num: Num, ty: &Type) -> Num {
-        let num = self.cast(num, ty.elem);
+    pub(super) fn convert(&mut self, from: Operand, ty: &Type) -> Num {
+        let num = self.cast(from.widened_to(ty.elem), ty.elem);
         self.broadcast(num, &ty.shape)
     }
 
     /// Makes `from` fit a variable or a view of type `ty`. `cast` is how the source would spell its element type.
     pub(super) fn coerce(&mut self, from: Operand, ty: &Type, cast: &str, place: Loc) -> Result<Num> {
         let own = self.ty(from.num);
-        let widens = own.elem == ty.elem || ty.elem == Elem::F32 || (ty.elem == Elem::I32 && !own.elem.is_float());
+        let widens = own.elem == ty.elem
+            || ty.elem == Elem::F32
+            || (ty.elem.is_index() && widened(&[own.elem, ty.elem]) == ty.elem);
         let adapts =
             is_exact(from.num, ty.elem) || matches!(from.num, Num::Const(scalar) if rounds_to(scalar, ty.elem));
         let help = if common_shape(&own.shape, &ty.shape).is_none_or(|shape| shape != ty.shape) {
@@ -56,7 +64,7 @@ impl Lowering<'_> {
             if ty.elem.is_float() {
                 from.as_float()?;
             }
-            return Ok(self.convert(from.num, ty));
+            return Ok(self.convert(from, ty));
         } else {
             format!("a conversion that can lose something is written out: `{cast}(...)`")
         };
@@ -96,6 +104,7 @@ impl Lowering<'_> {
         match (op, a, b) {
             (_, Num::Const(a), Num::Const(b)) => Num::Const(a.binary(op, b)),
             (BinaryOp::Add | BinaryOp::Sub, _, _) if b == Num::of(0) => a,
+            (BinaryOp::Add, ..) if a == Num::of(0) => b,
             _ => {
                 let b = self.broadcast(b, &self.ty(a).shape);
                 let (a, b) = (self.value(a), self.value(b));
@@ -126,7 +135,7 @@ impl Lowering<'_> {
     /// Brings two operands to one shape and the type `elem`.
     pub(super) fn align(&mut self, a: Operand, b: Operand, elem: Elem, loc: Loc) -> Result<(Num, Num)> {
         let ty = Type { elem, shape: self.joint_shape(&[a, b], loc)? };
-        Ok((self.convert(a.num, &ty), self.convert(b.num, &ty)))
+        Ok((self.convert(a, &ty), self.convert(b, &ty)))
     }
 
     pub(super) fn binary(&mut self, operator: Operator, a: Operand, b: Operand) -> Result<Operand> {
@@ -166,33 +175,13 @@ impl Lowering<'_> {
         }
     }
 
-    fn dot(&mut self, a: Operand, b: Operand, loc: Loc) -> Result<Num> {
-        let (left, right) = (self.ty(a.num), self.ty(b.num));
-        let refuse = |message: String| self.with_types(Diagnostic::at(loc, message), &[a, b]);
-        let (&[rows, inner], &[other_inner, columns]) = (&left.shape[..], &right.shape[..]) else {
-            return Err(refuse("`@` takes two tiles of 2 axes".to_owned()));
-        };
-        if inner != other_inner {
-            let error = refuse(format!("`@` takes [M, K] and [K, N], but K is {inner} and {other_inner} here"));
-            return Err(if inner == columns { error.help("transpose the right side with `.T`") } else { error });
-        }
-        if left.elem != right.elem || !left.elem.is_float() {
-            let error = refuse("`@` takes one float type on both sides".to_owned());
-            return Err(error.help("cast a side, as in `bf16(x)`; the sums are `f32` whatever the type"));
-        }
-        let shape = [rows, columns];
-        check_shape(&shape, loc)?;
-        let (a, b, acc) = (self.value(a.num), self.value(b.num), self.emit().splat(0.0, &shape));
-        Ok(Num::Value(self.emit().value(Op::Dot { a, b, acc }, Type::tile(Elem::F32, &shape))))
-    }
-
     pub(super) fn select(&mut self, condition: Operand, a: Operand, b: Operand, loc: Loc) -> Result<Num> {
         self.require_bool(condition)?;
         let ty = Type { elem: self.either_elem(a.num, b.num), shape: self.joint_shape(&[condition, a, b], loc)? };
         if let Num::Const(known) = condition.num {
-            return Ok(self.convert(if known.to_bool() { a.num } else { b.num }, &ty));
+            return Ok(self.convert(if known.to_bool() { a } else { b }, &ty));
         }
-        let nums = [self.broadcast(condition.num, &ty.shape), self.convert(a.num, &ty), self.convert(b.num, &ty)];
+        let nums = [self.broadcast(condition.num, &ty.shape), self.convert(a, &ty), self.convert(b, &ty)];
         let [condition, a, b] = nums.map(|num| self.value(num));
         Ok(Num::Value(self.emit().select(condition, a, b)))
     }

@@ -5,9 +5,9 @@ use super::Lowering;
 use super::shape::{check_shape, common_shape};
 use super::value::{Num, Operand, Val};
 use crate::Diagnostic;
-use crate::ast::{Expr, If};
+use crate::ast::{Block, Expr, If};
 use crate::diagnostic::{Loc, Result};
-use tilewright_ir::{Op, Region, Type, Value};
+use tilewright_ir::{Op, Region, Scalar, Type, Value};
 
 /// The result of lowering one side of a run-time `if`.
 struct Side<'a> {
@@ -15,6 +15,7 @@ struct Side<'a> {
     val: Val<'a>,
     /// The final values of the variables that the `if` assigns.
     variables: Vec<Operand>,
+    returned: Val<'a>,
 }
 
 impl<'a> Lowering<'a> {
@@ -25,13 +26,20 @@ impl<'a> Lowering<'a> {
                 Num::Const(known) if known.to_bool() => return self.block(block),
                 Num::Const(_) => {}
                 Num::Value(value) => {
-                    let then = self.side(node, condition.loc, |this| this.block(block))?;
-                    let otherwise = self.side(node, condition.loc, |this| this.branch(node, arm + 1))?;
-                    return self.join(node, value, [then, otherwise], condition.loc);
+                    let then = self.side(&node.assigned, condition.loc, |this| this.block(block))?;
+                    let otherwise = self.side(&node.assigned, condition.loc, |this| this.branch(node, arm + 1))?;
+                    return self.join(&node.assigned, value, [then, otherwise], condition.loc);
                 }
             }
         }
         node.otherwise.as_ref().map_or(Ok(Val::Nothing), |block| self.block(block))
+    }
+
+    /// Lowers a block that may assign some variables, under an `if` with no `else`.
+    pub(super) fn guarded(&mut self, condition: Value, assigned: &[usize], block: &'a Block) -> Result<()> {
+        let then = self.side(assigned, block.loc, |this| this.block(block))?;
+        let otherwise = self.side(assigned, block.loc, |_| Ok(Val::Nothing))?;
+        self.join(assigned, condition, [then, otherwise], block.loc).map(drop)
     }
 
     fn condition(&mut self, expr: &'a Expr) -> Result<Num> {
@@ -44,29 +52,41 @@ impl<'a> Lowering<'a> {
     }
 
     /// Lowers one side, and then restores the variables.
-    fn side(&mut self, node: &If, loc: Loc, fill: impl FnOnce(&mut Self) -> Result<Val<'a>>) -> Result<Side<'a>> {
-        self.spend(node.assigned.len(), loc)?;
-        let variables = |this: &Self| this.variables(&node.assigned, loc);
+    fn side(
+        &mut self,
+        assigned: &[usize],
+        loc: Loc,
+        fill: impl FnOnce(&mut Self) -> Result<Val<'a>>,
+    ) -> Result<Side<'a>> {
+        self.spend(assigned.len(), loc)?;
+        let variables = |this: &Self| this.variables(assigned, loc);
         let (before, region) = (variables(self), self.kernel.new_region(&[]));
-        let side = Side { region, val: self.inside(region, loc, fill)?, variables: variables(self) };
-        self.set_variables(&node.assigned, before);
+        let returned = self.returned.clone();
+        let val = self.inside(region, loc, fill)?;
+        let side =
+            Side { region, val, variables: variables(self), returned: std::mem::replace(&mut self.returned, returned) };
+        self.set_variables(assigned, before);
         Ok(side)
     }
 
-    fn join(&mut self, node: &If, condition: Value, sides: [Side<'a>; 2], loc: Loc) -> Result<Val<'a>> {
+    fn join(&mut self, assigned: &[usize], condition: Value, sides: [Side<'a>; 2], loc: Loc) -> Result<Val<'a>> {
         let [then, otherwise] = sides;
         let mut pairs: Vec<_> = then.variables.into_iter().zip(otherwise.variables).collect();
+        let returned =
+            [self.or_zeros(&then.returned, &otherwise.returned), self.or_zeros(&otherwise.returned, &then.returned)];
+        pairs.extend(self.pair_up(&returned[0], &returned[1], loc)?);
         pairs.extend(self.pair_up(&then.val, &otherwise.val, loc)?);
         self.at(loc);
         let mut types = Vec::new();
-        for (a, b) in pairs.iter().map(|(a, b)| (a.num, b.num)).filter(|(a, b)| a != b) {
+        for &(first, second) in pairs.iter().filter(|(a, b)| a.num != b.num) {
+            let (a, b) = (first.num, second.num);
             let shape = common_shape(&self.ty(a).shape, &self.ty(b).shape);
             let shape = shape.ok_or_else(|| self.unlike(&a.into(), &b.into(), loc))?;
             check_shape(&shape, loc)?;
             let ty = Type { elem: self.either_elem(a, b), shape };
-            for (region, num) in [(then.region, a), (otherwise.region, b)] {
+            for (region, operand) in [(then.region, first), (otherwise.region, second)] {
                 let num = self.inside(region, loc, |this| {
-                    let num = this.convert(num, &ty);
+                    let num = this.convert(operand, &ty);
                     Ok(this.value(num))
                 });
                 self.kernel.regions[region].yields.push(num?);
@@ -80,11 +100,28 @@ impl<'a> Lowering<'a> {
             Some(self.inherit(&[a, b], num).map(|mark| Operand { num, mark, loc }))
         });
         let mut joined = joined.collect::<Result<Vec<_>>>()?.into_iter();
-        self.set_variables(&node.assigned, joined.by_ref().take(node.assigned.len()));
+        self.set_variables(assigned, joined.by_ref().take(assigned.len()));
+        self.returned = match &returned[0] {
+            Val::Nothing => Val::Nothing,
+            Val::Tuple(items) => Val::Tuple(joined.by_ref().take(items.len()).map(Val::from).collect()),
+            _ => joined.next().map_or(Val::Nothing, Val::from),
+        };
         Ok(match (then.val, otherwise.val) {
             (Val::Tuple(_), Val::Tuple(_)) => Val::Tuple(joined.map(Val::from).collect()),
             _ => joined.next().map_or(Val::Nothing, Val::from),
         })
+    }
+
+    /// What a side has returned. If only the `other` has, any numbers of its types will do.
+    fn or_zeros(&self, own: &Val<'a>, other: &Val<'a>) -> Val<'a> {
+        match (own, other) {
+            (Val::Nothing, Val::Num(num, _)) => Num::Const(Scalar::zero(self.elem(*num))).into(),
+            (Val::Nothing, Val::Tuple(items)) => {
+                Val::Tuple(items.iter().map(|item| self.or_zeros(own, item)).collect())
+            }
+            (Val::Nothing, _) => other.clone(),
+            _ => own.clone(),
+        }
     }
 
     /// The numbers that the two sides give, pair by pair.

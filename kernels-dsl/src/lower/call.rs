@@ -3,7 +3,7 @@
 use super::Lowering;
 use super::arithmetic::widened;
 use super::value::{Num, Operand, Span, Val};
-use crate::ast::{CallExpr, Function, Meaning};
+use crate::ast::{CallExpr, Function, Meaning, Name};
 use crate::builtin::Builtin;
 use crate::diagnostic::{Loc, Result};
 use crate::{Diagnostic, library};
@@ -13,19 +13,25 @@ use tilewright_ir::{BinaryOp, Elem, MAX_DIM, Op, ReduceOp, Scalar, Type, UnaryOp
 const ALIGNMENT_DEPTH: u32 = 10;
 
 /// An argument and its source location.
-type Argument<'a> = (Val<'a>, Loc);
+pub(super) type Argument<'a> = (Val<'a>, Loc);
 
 impl<'a> Lowering<'a> {
     pub(super) fn call(&mut self, call: &'a CallExpr, loc: Loc) -> Result<Val<'a>> {
-        if call.callee.meaning == Meaning::Builtin(Builtin::AtomicAdd) {
-            return self.atomic_add(&call.args[0], &call.args[1]).map(Val::from);
+        match call.callee.meaning {
+            Meaning::Builtin(Builtin::Atomic(op)) => return self.atomic(op, call).map(Val::from),
+            Meaning::Builtin(Builtin::Combine { is_scan }) => return self.combine(call, is_scan, loc),
+            _ => {}
         }
         let mut args = Vec::new();
         for arg in &call.args {
             args.push((self.expr(arg)?, arg.loc));
         }
+        self.call_with(&call.callee, args, loc)
+    }
+
+    pub(super) fn call_with(&mut self, callee: &Name, args: Vec<Argument<'a>>, loc: Loc) -> Result<Val<'a>> {
         self.at(loc);
-        match call.callee.meaning {
+        match callee.meaning {
             Meaning::Function(index) if self.in_prelude => self.inline(&library::prelude().functions[index], args),
             Meaning::Function(index) if self.program.functions[index].imported => {
                 self.inline_unseen(&self.program.functions[index], args, loc)
@@ -35,7 +41,7 @@ impl<'a> Lowering<'a> {
             }
             Meaning::Prelude(index) => self.inline_prelude(&library::prelude().functions[index], args, loc),
             Meaning::Builtin(builtin) => self.builtin(builtin, &args, loc),
-            _ => self.cast_call(call, &args[0]),
+            _ => self.cast_call(callee, &args[0]),
         }
     }
 
@@ -43,9 +49,16 @@ impl<'a> Lowering<'a> {
         self.spend(function.locals, function.name.loc)?;
         let mut locals: Vec<_> = args.into_iter().map(|(val, _)| val).collect();
         locals.resize(function.locals, Val::Nothing);
-        let outer = std::mem::replace(&mut self.locals, locals);
-        let result = self.block(&function.body);
-        self.locals = outer;
+        function.params.iter().zip(&locals).for_each(|(param, val)| self.note(param.loc, val));
+        let outer = (std::mem::replace(&mut self.locals, locals), std::mem::replace(&mut self.returned, Val::Nothing));
+        self.raise(function.flags);
+        let result = self.block(&function.body).and_then(|tail| match self.locals[function.flags.running] {
+            _ if !function.returns_values => Ok(tail),
+            Val::Num(running, _) if running == Num::of(false) => Ok(self.returned.clone()),
+            _ if matches!(self.returned, Val::Nothing) => Ok(Val::Nothing),
+            _ => Err(Diagnostic::at(function.name.loc, format!("`{}` can end without a value", function.name.text))),
+        });
+        (self.locals, self.returned) = outer;
         result
     }
 
@@ -66,20 +79,20 @@ impl<'a> Lowering<'a> {
         result.map_err(|error| Diagnostic::at(loc, error.message()).label(label()))
     }
 
-    fn cast_call(&mut self, call: &CallExpr, arg: &Argument) -> Result<Val<'a>> {
-        match self.name(&call.callee)? {
+    fn cast_call(&mut self, callee: &Name, arg: &Argument) -> Result<Val<'a>> {
+        match self.name(callee)? {
             Val::Type(elem) => {
                 let number = self.number(arg)?;
                 if elem.is_float() {
                     number.as_signed()?;
                 }
-                Ok(self.cast(number.num, elem).into())
+                Ok(self.cast(number.widened_to(elem), elem).into())
             }
-            other => Err(self.expected("a function or a type", &other, call.callee.ident.loc)),
+            other => Err(self.expected("a function or a type", &other, callee.ident.loc)),
         }
     }
 
-    fn number(&self, (val, loc): &Argument) -> Result<Operand> {
+    pub(super) fn number(&self, (val, loc): &Argument) -> Result<Operand> {
         self.operand_of(val, *loc)
     }
 
@@ -107,6 +120,12 @@ impl<'a> Lowering<'a> {
         let num = match (builtin, first) {
             (Builtin::Span, _) => return self.span(args).map(Val::Span),
             (Builtin::StaticAssert, _) => return self.static_assert(args).map(|()| Val::Nothing),
+            (Builtin::Print, _) => return self.print(args, loc).map(|()| Val::Nothing),
+            (Builtin::Assert, _) => return self.assert(args, loc).map(|()| Val::Nothing),
+            (Builtin::Split, _) => return self.split(args, loc),
+            (Builtin::Concat | Builtin::Stack, _) => return self.join_tiles(args, builtin == Builtin::Stack, loc),
+            (Builtin::Zip, _) => return self.zip(args, loc),
+            (Builtin::Type, _) => return Ok(Val::Type(self.elem(self.number(&args[0])?.num))),
             (Builtin::Has, Val::Tensor(param)) => Num::of(self.tensors[*param].is_some()),
             (Builtin::Has, _) => return Err(self.expected("a tensor", first, first_loc)),
             (Builtin::Positions, Val::Span(span)) => {
@@ -146,12 +165,20 @@ impl<'a> Lowering<'a> {
             Builtin::Unary(op) => self.unary(op, x),
             Builtin::Binary(_) | Builtin::Cdiv => {
                 let y = self.number(&rest[0])?;
-                x.as_signed().and(y.as_signed())?;
                 let elem = widened(&[ty.elem, self.elem(y.num)]);
+                if elem != Elem::I64 {
+                    x.as_signed().and(y.as_signed())?;
+                }
                 let (a, b) = self.align(x, y, elem, loc)?;
                 match builtin {
                     Builtin::Binary(op) => Ok(self.apply(op, a, b)),
                     _ if elem == Elem::I32 => Ok(self.cdiv(a, b)),
+                    _ if elem == Elem::I64 => {
+                        let (quotient, rest) = (self.apply(BinaryOp::Div, a, b), self.apply(BinaryOp::Rem, a, b));
+                        let is_inexact = self.cast(rest, Elem::Bool);
+                        let extra = self.cast(is_inexact, Elem::I64);
+                        Ok(self.apply(BinaryOp::Add, quotient, extra))
+                    }
                     _ => Err(Diagnostic::at(loc, "`cdiv` takes integers")),
                 }
             }
@@ -165,10 +192,12 @@ impl<'a> Lowering<'a> {
             Builtin::Bitcast => self.bitcast(x, &rest[0]),
             Builtin::Reshape => self.reshape(x, &self.shape_for(&ty, &rest[0])?, loc),
             Builtin::Transpose => self.transpose(x, &self.list(&rest[0], |val, loc| self.axis(val, rank, loc))?, loc),
-            Builtin::Expand => {
-                let (axis, mut shape) = (self.axis(&rest[0].0, rank + 1, rest[0].1)?, ty.shape);
-                shape.insert(axis, 1);
-                Ok(self.spread(x.num, (0..=rank).filter(|&other| other != axis).collect(), &shape))
+            Builtin::Expand => Ok(self.expand(x.num, self.axis(&rest[0].0, rank + 1, rest[0].1)?)),
+            Builtin::ReshapeLike => {
+                let mut shape = self.ty(self.number(&rest[0])?.num).shape;
+                let axis = self.axis(&rest[1].0, shape.len(), rest[1].1)?;
+                shape[axis] = self.length(&rest[2].0, rest[2].1)?;
+                self.reshape(x, &shape, loc)
             }
             _ => self.along_axis(builtin, x, &rest[0]),
         }
@@ -182,9 +211,14 @@ impl<'a> Lowering<'a> {
             }
             _ => error,
         })?;
-        if builtin == Builtin::Indices {
-            let positions = Num::Value(self.emit().iota(ty.shape[axis]));
-            return Ok(self.spread(positions, vec![axis], &ty.shape));
+        match builtin {
+            Builtin::Length => return Ok(Num::of(ty.shape[axis].cast_signed())),
+            Builtin::Stride => return Ok(Num::of(ty.shape[axis + 1..].iter().product::<u32>().cast_signed())),
+            Builtin::Indices => {
+                let positions = Num::Value(self.emit().iota(ty.shape[axis]));
+                return Ok(self.spread(positions, vec![axis], &ty.shape));
+            }
+            _ => {}
         }
         let ty = ty.with_elem(widened(&[ty.elem]));
         let wide = self.cast(x.num, ty.elem);

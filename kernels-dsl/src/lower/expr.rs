@@ -11,7 +11,7 @@ use tilewright_ir::{BinaryOp, CompareOp, MAX_DIM, UnaryOp};
 impl<'a> Lowering<'a> {
     pub(super) fn expr(&mut self, expr: &'a Expr) -> Result<Val<'a>> {
         self.spend(1, expr.loc)?;
-        match &expr.kind {
+        let val = match &expr.kind {
             ExprKind::Literal(scalar) => Ok(Num::Const(*scalar).into()),
             ExprKind::Pattern(scalar) => Ok(Val::Num(Num::Const(*scalar), Some(Mark::Pattern(expr.loc)))),
             ExprKind::Text(text) => Ok(Val::Text(text)),
@@ -23,7 +23,13 @@ impl<'a> Lowering<'a> {
             ExprKind::Postfix(base, suffixes) => self.postfix(base, suffixes),
             ExprKind::Call(call) => self.call(call, expr.loc),
             ExprKind::If(node) => self.branch(node, 0),
+        }?;
+        match &expr.kind {
+            ExprKind::Name(name) if !name.ident.text.starts_with(' ') => self.note(expr.loc, &val),
+            ExprKind::Call(_) | ExprKind::Postfix(..) | ExprKind::Chain(..) => self.note(expr.loc, &val),
+            _ => {}
         }
+        Ok(val)
     }
 
     pub(super) fn name(&mut self, name: &Name) -> Result<Val<'a>> {
@@ -123,13 +129,13 @@ impl<'a> Lowering<'a> {
     }
 
     /// Lowers any suffix except a tensor load.
-    fn suffix(&mut self, val: &Val, loc: Loc, suffix: &Suffix) -> Result<Num> {
+    fn suffix(&mut self, val: &Val, loc: Loc, suffix: &'a Suffix) -> Result<Num> {
         self.spend(1, suffix.loc)?;
         self.at(suffix.loc);
         match (&suffix.kind, val) {
             (SuffixKind::Start, Val::Span(span)) => Ok(span.start),
             (SuffixKind::Start, _) => Err(self.expected("a span before `.start`", val, loc)),
-            (SuffixKind::Index(subscripts), _) => self.add_axes(self.operand_of(val, loc)?, subscripts, suffix.loc),
+            (SuffixKind::Index(subscripts), _) => self.subscript(self.operand_of(val, loc)?, subscripts, suffix.loc),
             (SuffixKind::Transpose, _) => {
                 let tile = self.operand_of(val, loc)?;
                 if self.ty(tile.num).shape.len() != 2 {

@@ -41,7 +41,7 @@ impl Operand {
     pub fn as_signed(self) -> Result<()> {
         match (self.mark, self.num) {
             (Some(Mark::Pattern(origin)), Num::Const(scalar)) if scalar.to_i32() < 0 => {
-                let (unsigned, signed) = (scalar.bits, scalar.to_i32());
+                let (unsigned, signed) = (scalar.word(), scalar.to_i32());
                 let message = format!(
                     "{unsigned} does not fit in `i32`, where its bits mean {signed}: write `{unsigned}.0` for the \
                      float, or `{signed}` for the integer"
@@ -56,6 +56,11 @@ impl Operand {
         }
     }
 
+    /// Its number, on the way to type `elem`. As an `i64`, a bit pattern has zeros above it.
+    pub fn widened_to(self, elem: Elem) -> Num {
+        self.constant().filter(|_| self.is_bits() && elem == Elem::I64).map_or(self.num, Num::of)
+    }
+
     fn is_bits(self) -> bool {
         matches!(self.mark, Some(Mark::Pattern(_) | Mark::Wrapped(_)))
     }
@@ -63,7 +68,7 @@ impl Operand {
     /// The constant's value. A bit pattern counts as unsigned.
     fn constant(self) -> Option<i64> {
         let Num::Const(scalar) = self.num else { return None };
-        Some(if self.is_bits() { scalar.bits.into() } else { scalar.to_i32().into() })
+        Some(if self.is_bits() { scalar.word().into() } else { scalar.to_i64() })
     }
 }
 
@@ -72,8 +77,10 @@ pub(super) fn check_fits(exact: i64, operands: &[Operand], loc: Loc) -> Result<(
     if i32::try_from(exact).is_ok() || operands.iter().any(|it| it.is_bits()) {
         return Ok(());
     }
-    let help =
-        format!("for a float, cast an operand with `f32(...)`; for the low 32 bits, write {:#010x}", exact as u32);
+    let help = format!(
+        "for a float, cast an operand with `f32(...)`, and for a long integer with `i64(...)`; for the low 32 bits, write {:#010x}",
+        exact as u32
+    );
     Err(Diagnostic::at(loc, format!("this constant is {exact}, which does not fit in `i32`")).help(help))
 }
 
@@ -83,7 +90,8 @@ impl Lowering<'_> {
         if self.elem(result).is_float() {
             return operands.iter().try_for_each(|operand| operand.as_float()).map(|()| None);
         }
-        let lasts = |mark: &Mark| matches!((mark, result), (Mark::Quotient(_), _) | (_, Num::Const(_)));
+        let is_word = matches!(result, Num::Const(scalar) if scalar.elem != Elem::I64);
+        let lasts = |mark: &Mark| is_word || matches!(mark, Mark::Quotient(_));
         Ok(operands.iter().filter_map(|operand| operand.mark).find(lasts))
     }
 
@@ -93,20 +101,26 @@ impl Lowering<'_> {
         if operands.iter().any(|operand| self.elem(operand.num).is_float()) {
             return operands.iter().try_for_each(|operand| operand.as_float()).map(|()| None);
         }
+        let is_long = operands.iter().any(|operand| self.elem(operand.num) == Elem::I64);
         let op = match operator.kind {
             OperatorKind::Arithmetic(op) => op,
+            _ if is_long => return Ok(None),
             OperatorKind::Compare(CompareOp::Lt | CompareOp::Le) | OperatorKind::Reversed(_) => {
                 return a.as_signed().and(b.as_signed()).map(|()| None);
             }
             _ => return Ok(None),
         };
-        if matches!(op, BinaryOp::Div | BinaryOp::Rem) {
+        if matches!(op, BinaryOp::Div | BinaryOp::Rem) && !is_long {
             a.as_signed().and(b.as_signed())?;
         }
-        if let (BinaryOp::Shl | BinaryOp::Shr, Some(count @ (..0 | 32..))) = (op, b.constant()) {
-            return Err(Diagnostic::at(b.loc, format!("an `i32` is shifted by 0 to 31 bits, and this is {count}")));
+        let bits = if is_long { 64 } else { 32 };
+        if let Some(count) =
+            b.constant().filter(|it| matches!(op, BinaryOp::Shl | BinaryOp::Shr) && !(0..bits).contains(it))
+        {
+            let message = format!("an `i{bits}` is shifted by 0 to {} bits, and this is {count}", bits - 1);
+            return Err(Diagnostic::at(b.loc, message));
         }
-        let exact = a.constant().zip(b.constant()).and_then(|(a, b)| match op {
+        let exact = a.constant().zip(b.constant()).filter(|_| !is_long).and_then(|(a, b)| match op {
             BinaryOp::Add => Some(a + b),
             BinaryOp::Sub => Some(a - b),
             BinaryOp::Mul => Some(a.saturating_mul(b)),
@@ -122,7 +136,7 @@ impl Lowering<'_> {
             Some(exact) => check_fits(exact, &operands, loc)?,
             None => {}
         }
-        let inherited = self.inherit(&operands, result)?.filter(|_| self.elem(result) == Elem::I32);
+        let inherited = self.inherit(&operands, result)?.filter(|_| self.elem(result).is_index());
         Ok(match op {
             BinaryOp::Div => Some(Mark::Quotient(operator.loc)),
             BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul => inherited,

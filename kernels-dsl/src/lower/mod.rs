@@ -6,10 +6,15 @@
 mod arithmetic;
 mod branch;
 mod call;
+mod combine;
 mod counts;
+mod dot;
 mod expr;
 mod marks;
+mod messages;
+mod parts;
 mod shape;
+mod slices;
 mod stmt;
 mod value;
 mod view;
@@ -17,7 +22,7 @@ mod view;
 use crate::ast::Function;
 use crate::check::Program;
 use crate::diagnostic::{Loc, Result};
-use crate::{Bindings, Diagnostic, Signature, Size, TensorParam};
+use crate::{Bindings, Call, Diagnostic, Signature, TensorParam};
 use std::collections::BTreeMap;
 use tilewright_ir::{Arg, ArgData, Builder, Dim, Elem, Facts, Kernel, Line, Op, Region, Tensor, TensorData};
 use value::{Num, Val};
@@ -28,9 +33,10 @@ const MAX_STEPS: usize = 1 << 20;
 
 struct Lowering<'a> {
     program: &'a Program,
+    file: &'a str,
     signature: &'a Signature,
     bindings: &'a Bindings,
-    params: &'a BTreeMap<String, u32>,
+    params: &'a Params,
     /// For each tensor of the signature, unless it is absent.
     tensors: Vec<Option<Tensor>>,
     kernel: Kernel,
@@ -40,6 +46,12 @@ struct Lowering<'a> {
     line: Line,
     /// The locals of the function that is being inlined.
     locals: Vec<Val<'a>>,
+    /// What that function returns, where it has done so.
+    returned: Val<'a>,
+    /// The name and the first position of each index of `tiles`.
+    tile: Vec<(String, Num)>,
+    /// For an editor, what the names and calls that the user can see have turned out to be.
+    notes: Option<Vec<(Loc, String)>>,
     in_prelude: bool,
     /// Whether that function is from the prelude or from a `use`, where the user cannot see it.
     in_library: bool,
@@ -49,11 +61,40 @@ struct Lowering<'a> {
     learnt: usize,
 }
 
-pub fn lower(program: &Program, index: usize, bindings: &Bindings, params: &BTreeMap<String, u32>) -> Result<Kernel> {
+type Params = BTreeMap<String, u32>;
+
+/// The program comes with the name of its file.
+pub fn lower(source: (&Program, &str), index: usize, bindings: &Bindings, params: &Params) -> Result<Kernel> {
+    let mut kernel = run(source, index, bindings, params, &mut None)?;
+    for tensor in kernel.tensors.keys() {
+        bindings.placements.get(&kernel.tensors[tensor].name).inspect(|placement| placement.apply(&mut kernel, tensor));
+    }
+    Ok(kernel)
+}
+
+/// Lowers a kernel as far as it can, and says what its names and calls are.
+pub fn survey(
+    program: &Program,
+    index: usize,
+    bindings: &Bindings,
+    params: &Params,
+) -> (Result<Kernel>, Vec<(Loc, String)>) {
+    let mut notes = Some(Vec::new());
+    (run((program, ""), index, bindings, params, &mut notes), notes.unwrap_or_default())
+}
+
+fn run(
+    (program, file): (&Program, &str),
+    index: usize,
+    bindings: &Bindings,
+    params: &Params,
+    notes: &mut Option<Vec<(Loc, String)>>,
+) -> Result<Kernel> {
     let (function, signature) = (&program.kernels[index], &program.signatures[index]);
     let kernel = Kernel::new(&signature.name);
     let mut lowering = Lowering {
         program,
+        file,
         signature,
         bindings: &signature.resolve(bindings)?,
         params,
@@ -63,15 +104,19 @@ pub fn lower(program: &Program, index: usize, bindings: &Bindings, params: &BTre
         line: Line(function.name.loc.line),
         kernel,
         locals: vec![Val::Nothing; function.locals],
+        returned: Val::Nothing,
+        tile: Vec::new(),
+        notes: notes.take(),
         in_prelude: false,
         in_library: false,
         steps: 0,
         facts: Facts::default(),
         learnt: 0,
     };
-    lowering.parameters(function)?;
-    lowering.body(function)?;
-    Ok(lowering.kernel)
+    lowering.raise(function.flags);
+    let outcome = lowering.parameters(function).and_then(|()| lowering.body(function));
+    *notes = lowering.notes;
+    outcome.map(|()| lowering.kernel)
 }
 
 impl<'a> Lowering<'a> {
@@ -98,13 +143,14 @@ impl<'a> Lowering<'a> {
     }
 
     fn declare_tensor(&mut self, param: &TensorParam) -> Result<Tensor> {
-        let dims = param.dims.iter().map(|size| match size {
-            Size::Dynamic(name) => Ok(Dim::Dynamic(self.dynamic_dim(name))),
-            _ => self.signature.static_size(self.bindings, size).map(Dim::Static),
+        let known = Call { bindings: self.bindings.clone(), ..Call::default() };
+        let dims = param.dims.iter().map(|size| match size.dynamic_dims()[..] {
+            [] => self.signature.size(&known, size).map(Dim::Static),
+            _ => Ok(Dim::Dynamic(self.dynamic_dim(&size.to_string()))),
         });
         let dims = dims.collect::<Result<_>>()?;
         let elem = self.signature.elem(self.bindings, &param.elem)?;
-        Ok(self.kernel.tensors.push(TensorData { name: param.name.clone(), elem, dims, mutable: param.mutable }))
+        Ok(self.kernel.tensors.push(TensorData::dense(param.name.clone(), elem.stored(), dims, param.mutable)))
     }
 
     /// A dimension becomes an argument when it is first needed.
@@ -149,6 +195,12 @@ impl<'a> Lowering<'a> {
         self.region_depth -= 1;
         self.region = outer;
         result
+    }
+
+    /// Records what the source at `loc` is, if an editor has asked.
+    fn note(&mut self, loc: Loc, val: &Val) {
+        let text = (self.notes.is_some() && !self.in_library).then(|| self.annotation(val));
+        self.notes.iter_mut().zip(text).for_each(|(notes, text)| notes.push((loc, text)));
     }
 
     /// Charges compile-time work against the limits.

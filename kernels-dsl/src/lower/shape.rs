@@ -2,7 +2,6 @@
 
 use super::Lowering;
 use super::value::{Num, Operand, Val};
-use crate::ast::Subscript;
 use crate::diagnostic::{Loc, Result, counted};
 use crate::{Diagnostic, MAX_RANK};
 use tilewright_ir::{Elem, MAX_TILE_ELEMENTS, Op, Shape, Type};
@@ -66,26 +65,6 @@ impl Lowering<'_> {
         Num::Value(self.emit().broadcast(value, &axes, shape))
     }
 
-    /// `x[:, None]`.
-    pub(super) fn add_axes(&mut self, tile: Operand, subscripts: &[Subscript], loc: Loc) -> Result<Num> {
-        let ty = self.ty(tile.num);
-        if let Some(Subscript::Expr(index)) = subscripts.iter().find(|each| matches!(each, Subscript::Expr(_))) {
-            let error = Diagnostic::at(index.loc, "a tile can be indexed only by `:` and `None`");
-            let help =
-                "only tensors have positions; pick from a tile with `where`, as in `sum(where(iota(N) == i, x, 0), 0)`";
-            return Err(self.with_types(error, &[tile]).help(help));
-        }
-        let axes: Vec<_> = (0..subscripts.len()).filter(|&i| matches!(subscripts[i], Subscript::All(_))).collect();
-        if axes.len() != ty.shape.len() {
-            let has = counted(ty.shape.len(), "axis", "axes");
-            return Err(Diagnostic::at(loc, format!("`{ty}` has {has}, but there are {} `:` here", axes.len())));
-        }
-        let mut shape = vec![1; subscripts.len()];
-        axes.iter().zip(&ty.shape).for_each(|(&axis, &size)| shape[axis] = size);
-        check_shape(&shape, loc)?;
-        Ok(self.spread(tile.num, axes, &shape))
-    }
-
     /// Reads the index of one of `rank` axes. Negative ones count from the last.
     pub(super) fn axis(&self, val: &Val, rank: usize, loc: Loc) -> Result<usize> {
         let axis = self.known_integer(val, loc)?;
@@ -121,10 +100,6 @@ impl Lowering<'_> {
                 format!("`{from}` has {has} elements, but the shape {shape:?} has {needs}"),
             ));
         }
-        if from == to || from.is_scalar() {
-            return Ok(self.broadcast(tile.num, shape));
-        }
-        let value = self.value(tile.num);
-        Ok(Num::Value(self.emit().value(Op::Reshape(value), to)))
+        Ok(self.reshaped(tile.num, shape))
     }
 }

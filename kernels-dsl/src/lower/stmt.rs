@@ -4,9 +4,9 @@ use super::Lowering;
 use super::shape::check_shape;
 use super::value::{Num, Operand, Span, Val};
 use crate::Diagnostic;
-use crate::ast::{Assign, Axis, Block, Expr, ExprKind, For, Let, LoopKind, Meaning, Name, Stmt, TypeExpr};
+use crate::ast::{Assign, Axis, Block, Exit, Expr, ExprKind, Flags, For, Let, LoopKind, Meaning, Name, Stmt, TypeExpr};
 use crate::diagnostic::{Loc, Result};
-use tilewright_ir::{BinaryOp, Elem, MAX_DIM, Op, Type, Value};
+use tilewright_ir::{BinaryOp, CompareOp, Elem, MAX_DIM, Op, Type, Value};
 
 /// One axis of a loop.
 #[derive(Clone, Copy)]
@@ -24,10 +24,27 @@ impl<'a> Lowering<'a> {
                 Stmt::Let(node) => self.declaration(node),
                 Stmt::Assign(node) => self.assignment(node),
                 Stmt::For(node) => self.for_loop(node),
+                Stmt::Exit(node) => self.exit(node),
                 Stmt::Expr(expr) => self.expr(expr).map(drop),
             }?;
         }
         block.tail.as_ref().map_or(Ok(Val::Nothing), |tail| self.expr(tail))
+    }
+
+    /// Starts a function, or a step of a loop.
+    pub(super) fn raise(&mut self, Flags { running, goes_on }: Flags) {
+        [running, goes_on].into_iter().for_each(|flag| self.locals[flag] = Num::of(true).into());
+    }
+
+    fn exit(&mut self, node: &'a Exit) -> Result<()> {
+        if let Some(value) = &node.value {
+            self.returned = self.expr(value)?;
+            if matches!(self.returned, Val::Nothing) {
+                self.operand_of(&Val::Nothing, value.loc)?;
+            }
+        }
+        node.clears.iter().for_each(|&flag| self.locals[flag] = Num::of(false).into());
+        Ok(())
     }
 
     fn declaration(&mut self, node: &'a Let) -> Result<()> {
@@ -71,6 +88,7 @@ impl<'a> Lowering<'a> {
                 return Err(self.expected("a number or a tile for a `var`", part, loc).help("use `let`"));
             }
             self.locals[node.pattern.first_local + i] = part.clone();
+            self.note(node.pattern.names[i].loc, part);
         }
         self.spend(names, loc)
     }
@@ -107,7 +125,23 @@ impl<'a> Lowering<'a> {
     fn bound(&mut self, expr: &'a Expr) -> Result<Num> {
         let val = self.expr(expr)?;
         self.at(expr.loc);
-        self.integer(&val, expr.loc)
+        let bound = self.integer(&val, expr.loc)?;
+        match val {
+            Val::Num(Num::Const(long), _) if Num::of(long.to_i64()) != self.cast(bound, Elem::I64) => {
+                return Err(Diagnostic::at(expr.loc, "a loop's bounds must fit in `i32`"));
+            }
+            Val::Num(Num::Value(long), _) if self.kernel.ty(long).elem == Elem::I64 => {
+                let (short, mut b) = (self.value(bound), self.emit());
+                let short = b.cast(short, Elem::I64);
+                let fits = b.compare(CompareOp::Eq, short, long);
+                b.effect(Op::CheckCount(fits));
+                // The CPU keeps running after a failed check, so give the loop a bound that it can reach.
+                let factor = Num::Value(b.cast(fits, Elem::I32));
+                return Ok(self.apply(BinaryOp::Mul, bound, factor));
+            }
+            _ => {}
+        }
+        Ok(bound)
     }
 
     fn range(&mut self, axis: &'a Axis, node: &For) -> Result<Range> {
@@ -135,6 +169,9 @@ impl<'a> Lowering<'a> {
                 Some(len) => Val::Span(Span { start, len, end: Some(range.to) }),
                 None => start.into(),
             };
+            let name = &node.pattern.names[i];
+            self.note(name.loc, &self.locals[node.pattern.first_local + i].clone());
+            self.tile.extend((node.kind == LoopKind::Tiles).then(|| (name.text.clone(), start)));
         }
     }
 
@@ -149,10 +186,17 @@ impl<'a> Lowering<'a> {
             let error = Diagnostic::at(node.loc, "`unroll` needs bounds that are known at compile time");
             return Err(error.help("use `range`"));
         };
+        let assigned = [&node.assigned[..], &[node.flags.goes_on]].concat();
+        self.raise(node.flags);
         for counter in 0..count.to_i32() {
             self.spend(1, node.loc)?;
             self.enter(node, &[range], &[Num::of(counter)]);
-            self.block(&node.body)?;
+            self.locals[node.flags.running] = Num::of(true).into();
+            match self.variable(node.flags.goes_on, node.loc).num {
+                Num::Value(goes_on) => self.guarded(goes_on, &assigned, &node.body)?,
+                Num::Const(goes_on) if goes_on.to_bool() => self.block(&node.body).map(drop)?,
+                Num::Const(_) => break,
+            }
         }
         Ok(())
     }
@@ -162,7 +206,10 @@ impl<'a> Lowering<'a> {
             check_iterations(ranges, node.loc)?;
         }
         let counts: Vec<_> = ranges.iter().map(|range| self.value(range.count)).collect();
-        let (before, init) = (self.variables(&node.assigned, node.loc), self.variable_values(node));
+        let (before, mut init) = (self.variables(&node.assigned, node.loc), self.variable_values(node));
+        // A `while` also carries whether it has ended by itself, and not at the limit of steps.
+        let is_while = node.kind == LoopKind::While;
+        init.extend(is_while.then(|| self.emit().constant(false)));
         let carried: Vec<_> = init.iter().map(|&value| self.kernel.ty(value).clone()).collect();
         let body = self.kernel.new_region(&[&vec![Type::scalar(Elem::I32); ranges.len()][..], &carried].concat());
         self.learn_loop(body, &counts);
@@ -172,8 +219,18 @@ impl<'a> Lowering<'a> {
             this.enter(node, ranges, &counters.iter().copied().map(Num::Value).collect::<Vec<_>>());
             let current = current.iter().zip(&before).map(|(&value, &old)| Operand { num: Num::Value(value), ..old });
             this.set_variables(&node.assigned, current);
+            this.raise(node.flags);
             this.block(&node.body)?;
-            this.kernel.regions[body].yields = this.variable_values(node);
+            let mut yields = this.variable_values(node);
+            let goes_on = this.variable(node.flags.goes_on, node.loc).num;
+            if goes_on != Num::of(true) || is_while {
+                this.at(node.loc);
+                let is_last = this.apply(BinaryOp::Xor, goes_on, Num::of(true));
+                let is_last = this.value(is_last);
+                this.emit().effect(Op::BreakIf(is_last));
+                yields.extend(is_while.then_some(is_last));
+            }
+            this.kernel.regions[body].yields = yields;
             Ok(())
         })?;
         let op = if node.kind == LoopKind::Tiles {
@@ -182,6 +239,7 @@ impl<'a> Lowering<'a> {
             Op::For { count: counts[0], init, body }
         };
         let results = self.at(node.loc).inst(op, &carried);
+        results.last().filter(|_| is_while).inspect(|&&has_ended| self.emit().effect(Op::CheckCount(has_ended)));
         let after = self.variables(&node.assigned, node.loc).into_iter().zip(before).zip(results);
         let after = after.map(|((new, old), value)| Val::Num(Num::Value(value), new.mark.or(old.mark)));
         node.assigned.iter().zip(after).for_each(|(&local, val)| self.locals[local] = val);

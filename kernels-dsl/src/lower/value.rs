@@ -6,7 +6,7 @@ use crate::Diagnostic;
 use crate::ast::Expr;
 use crate::diagnostic::{Loc, Result};
 use std::rc::Rc;
-use tilewright_ir::{Elem, MAX_TILE_ELEMENTS, Scalar, Type, Value};
+use tilewright_ir::{BinaryOp, Elem, MAX_TILE_ELEMENTS, Scalar, Type, Value};
 
 /// A scalar or a tile.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,6 +41,8 @@ pub enum Val<'a> {
     Text(&'a str),
     /// Tuples do not nest.
     Tuple(Rc<[Val<'a>]>),
+    /// Indices that pick matching positions: `i32`s of one shape.
+    Zip(Rc<[Num]>),
     /// What a block with no last expression gives.
     Nothing,
 }
@@ -100,7 +102,22 @@ impl<'a> Lowering<'a> {
             Val::Type(elem) => format!("the type `{elem}`"),
             Val::Text(_) => "a string".to_owned(),
             Val::Tuple(items) => format!("a tuple of {}", items.len()),
+            Val::Zip(_) => "a `zip` of indices".to_owned(),
             Val::Nothing => "no value".to_owned(),
+        }
+    }
+
+    /// As [`Self::describe`], in the notation of the language.
+    pub(super) fn annotation(&self, val: &Val) -> String {
+        match val {
+            Val::Num(Num::Const(scalar), _) => format!("{} = {scalar}", scalar.elem),
+            Val::Num(num, _) => self.ty(*num).to_string(),
+            Val::Span(span) => format!("span of {}", span.len),
+            Val::Tensor(index) => self.signature.tensors[*index].to_string(),
+            Val::Type(elem) => format!("type = {elem}"),
+            Val::Text(text) => format!("\"{text}\""),
+            Val::Tuple(items) => format!("({})", Vec::from_iter(items.iter().map(|it| self.annotation(it))).join(", ")),
+            _ => self.describe(val),
         }
     }
 
@@ -124,11 +141,25 @@ impl<'a> Lowering<'a> {
         self.operand_of(&val, expr.loc)
     }
 
-    /// Reads an `i32` scalar, which may be a constant or a run-time value.
+    /// Reads an integer or a tile of them as `i32`s. An `i64` saturates, and so stays out of bounds.
+    pub(super) fn position(&mut self, val: &Val, loc: Loc) -> Result<Num> {
+        let num = match *val {
+            Val::Num(num, _) if self.elem(num) == Elem::I64 => {
+                let above = self.apply(BinaryOp::Max, num, Num::of(i64::from(i32::MIN)));
+                self.apply(BinaryOp::Min, above, Num::of(i64::from(i32::MAX)))
+            }
+            Val::Num(num, _) if self.elem(num).arithmetic() == Elem::I32 => num,
+            _ => return Err(self.expected("an index (an integer, a span or a tile of integers)", val, loc)),
+        };
+        Ok(self.cast(num, Elem::I32))
+    }
+
+    /// Reads an integer scalar as an `i32`, which may be a constant or a run-time value.
     pub(super) fn integer(&mut self, val: &Val, loc: Loc) -> Result<Num> {
         match *val {
             Val::Num(num, mark) if self.ty(num).is_scalar() && !self.elem(num).is_float() => {
-                Operand { num, mark, loc }.as_signed().map(|()| self.cast(num, Elem::I32))
+                Operand { num, mark, loc }.as_signed()?;
+                if self.elem(num) == Elem::I64 { self.position(val, loc) } else { Ok(self.cast(num, Elem::I32)) }
             }
             _ => Err(self.expected("an integer", val, loc)),
         }

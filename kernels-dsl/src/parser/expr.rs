@@ -2,10 +2,11 @@
 
 use super::Parser;
 use crate::Diagnostic;
-use crate::ast::{CallExpr, Expr, ExprKind, If, Operator, OperatorKind, Subscript, Suffix, SuffixKind};
+use crate::ast::{CallExpr, Expr, ExprKind, If, Operator, OperatorKind, Range, Subscript, Suffix, SuffixKind};
 use crate::diagnostic::{Loc, Result};
+use crate::foreign::MODULES;
 use crate::lexer::Kind;
-use tilewright_ir::{BinaryOp, CompareOp, Scalar};
+use tilewright_ir::{BinaryOp, CompareOp, Elem, Scalar};
 
 const COMPARISON: u8 = 3;
 
@@ -95,28 +96,47 @@ impl Parser<'_> {
     fn suffixes(&mut self, base: Expr) -> Result<Expr> {
         let mut suffixes = Vec::new();
         while self.at("[") || self.at(".") {
-            let kind =
-                if self.eat(".") { self.field()? } else { SuffixKind::Index(self.list("[", "]", Self::subscript)?) };
+            let kind = if self.eat(".") {
+                self.field(&base)?
+            } else {
+                SuffixKind::Index(self.list("[", "]", Self::subscript)?)
+            };
             suffixes.push(Suffix { loc: self.since(base.loc), kind });
         }
         Ok(Expr { loc: self.since(base.loc), kind: ExprKind::Postfix(Box::new(base), suffixes) })
     }
 
-    fn field(&mut self) -> Result<SuffixKind> {
+    fn field(&mut self, base: &Expr) -> Result<SuffixKind> {
         if self.eat("T") {
             Ok(SuffixKind::Transpose)
         } else if self.eat("start") {
             Ok(SuffixKind::Start)
         } else {
-            Err(self.expected("`T` or `start`").help("there are no methods: write `sum(x, 0)` or `f32(x)`"))
+            let (name, error) = (self.peek().text, self.expected("`T` or `start`"));
+            Err(match &base.kind {
+                ExprKind::Name(module) if MODULES.contains(&&*module.ident.text) => {
+                    error.help(format!("there are no modules: write `{name}` alone"))
+                }
+                _ => error.help("there are no methods: write `sum(x, 0)` or `f32(x)`"),
+            }
+            .translate(name))
         }
     }
 
     fn subscript(&mut self) -> Result<Subscript> {
-        match self.peek().text {
-            ":" => Ok(Subscript::All(self.advance().loc)),
-            "None" => Ok(Subscript::NewAxis(self.advance().loc)),
-            _ => self.expr().map(Subscript::Expr),
+        let start = self.peek().loc;
+        let from = match self.peek().text {
+            "None" => return Ok(Subscript::NewAxis(self.advance().loc)),
+            ":" => None,
+            _ => Some(self.expr()?),
+        };
+        match from {
+            Some(index) if !self.at(":") => Ok(Subscript::Expr(index)),
+            _ => {
+                self.advance();
+                let to = (!matches!(self.peek().text, "," | "]" | ":")).then(|| self.expr()).transpose()?;
+                Ok(Subscript::Range(Box::new(Range { loc: self.since(start), from, to })))
+            }
         }
     }
 
@@ -153,7 +173,7 @@ impl Parser<'_> {
             (Kind::Number, text) => {
                 self.advance();
                 let scalar = number(text, negative).map_err(|why| Diagnostic::at(self.since(start), why))?;
-                let is_pattern = text.starts_with("0x") && !negative && scalar.to_i32() < 0;
+                let is_pattern = text.starts_with("0x") && !negative && scalar.elem == Elem::I32 && scalar.to_i32() < 0;
                 Ok(if is_pattern { ExprKind::Pattern(scalar) } else { ExprKind::Literal(scalar) })
             }
             (Kind::Text, _) => Ok(ExprKind::Text(self.advance().text.trim_matches('"').to_owned())),
@@ -189,11 +209,14 @@ fn number(text: &str, negative: bool) -> std::result::Result<Scalar, String> {
     let digits = text.replace('_', "");
     let signed = format!("{}{digits}", if negative { "-" } else { "" });
     if let Some(hex) = digits.strip_prefix("0x") {
-        let bits = u32::from_str_radix(hex, 16).map_err(|_| format!("`{text}` is not a 32-bit hexadecimal number"))?;
-        return Ok(if negative { bits.wrapping_neg() } else { bits }.cast_signed().into());
+        let bits = u64::from_str_radix(hex, 16)
+            .map_err(|_| format!("`{text}` is not a hexadecimal number of up to 64 bits"))?;
+        let number = Scalar::from(if negative { bits.wrapping_neg() } else { bits }.cast_signed());
+        return Ok(if bits >> 32 == 0 { number.cast(Elem::I32) } else { number });
     }
     if digits.bytes().all(|byte| byte.is_ascii_digit()) {
-        return signed.parse::<i32>().map(Scalar::from).map_err(|_| "this integer does not fit in `i32`".to_owned());
+        let number = Scalar::parse(Elem::I32, &signed).or_else(|| Scalar::parse(Elem::I64, &signed));
+        return number.ok_or_else(|| "this integer does not fit in `i64`".to_owned());
     }
     match signed.parse::<f32>() {
         Ok(value) if value.is_finite() => Ok(value.into()),

@@ -1,7 +1,7 @@
 //! The top-level items of a file.
 
 use super::Parser;
-use crate::ast::{ExprKind, File, Function, Ident, ParamType, TypeExpr};
+use crate::ast::{ExprKind, File, Flags, Function, Ident, ParamType, TypeExpr};
 use crate::diagnostic::{Result, quoted};
 use crate::lexer::Kind;
 use crate::library::IMPORTS;
@@ -88,9 +88,10 @@ impl Parser<'_> {
     }
 
     fn function(&mut self, name: Ident, params: Vec<Ident>) -> Result<Function> {
-        self.deepest = 0;
+        (self.deepest, self.returns_values) = (0, false);
         let body = self.block()?;
-        Ok(Function { name, params, body, depth: self.deepest, locals: 0, imported: false })
+        let Parser { deepest: depth, returns_values, .. } = *self;
+        Ok(Function { name, params, body, depth, locals: 0, returns_values, flags: Flags::default(), imported: false })
     }
 
     fn function_param(&mut self) -> Result<Ident> {
@@ -133,6 +134,7 @@ impl Parser<'_> {
             param.default = Some(match scalar.elem {
                 Elem::Bool => scalar.to_bool().into(),
                 Elem::I32 => scalar.to_i32().into(),
+                Elem::I64 => return Err(Diagnostic::at(value.loc, "an integer `const` must fit in `i32`")),
                 _ => Constant::from(scalar.to_f32()),
             });
         }
@@ -159,7 +161,7 @@ impl Parser<'_> {
     fn candidate(&mut self) -> Result<u32> {
         let value = self.expr()?;
         match value.kind {
-            ExprKind::Literal(scalar) if scalar.elem == Elem::I32 && scalar.bits <= MAX_DIM => Ok(scalar.bits),
+            ExprKind::Literal(scalar) if scalar.elem == Elem::I32 && scalar.word() <= MAX_DIM => Ok(scalar.word()),
             _ => Err(Diagnostic::at(value.loc, format!("a candidate is an integer from 0 to {MAX_DIM}"))),
         }
     }

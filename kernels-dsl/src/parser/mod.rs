@@ -11,7 +11,7 @@ use crate::lexer::{Kind, Token, lex};
 use crate::{Diagnostic, MAX_NESTING};
 
 /// The most parameters, arguments, candidates or parts of a tuple.
-const MAX_LIST: usize = 256;
+pub const MAX_LIST: usize = 256;
 
 pub fn parse(source: &str) -> Result<File> {
     let parser = Parser::new(source)?;
@@ -26,11 +26,13 @@ struct Parser<'s> {
     depth: u32,
     /// The greatest nesting depth in the current function.
     deepest: u32,
+    /// Whether that function has had a `return` with a value.
+    returns_values: bool,
 }
 
 impl<'s> Parser<'s> {
     fn new(source: &'s str) -> Result<Parser<'s>> {
-        Ok(Parser { source, tokens: lex(source)?, next: 0, depth: 0, deepest: 0 })
+        Ok(Parser { source, tokens: lex(source)?, next: 0, depth: 0, deepest: 0, returns_values: false })
     }
 
     fn peek(&self) -> Token<'s> {
@@ -120,7 +122,9 @@ impl<'s> Parser<'s> {
         }
         let error = self.expected(&format!("`,` or `{close}`"));
         match (self.peek().text, close) {
-            (":" | "..", "]") => error.help("a run of positions is written `span(start, LENGTH)`"),
+            (":" | "..", "]") => {
+                error.help("a run of positions is written `0:64` or `span(start, LENGTH)`, and has no step")
+            }
             _ => error.also(start, "opened here"),
         }
     }

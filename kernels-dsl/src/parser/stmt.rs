@@ -4,6 +4,7 @@ use super::Parser;
 use super::expr::operator;
 use crate::Diagnostic;
 use crate::ast::{Assign, Axis, Block, Expr, ExprKind, For, Ident, Let, LoopKind, OperatorKind, Pattern, Stmt};
+use crate::ast::{Exit, ExitKind, Flags, If};
 use crate::diagnostic::{Loc, Result, counted};
 use crate::lexer::Kind;
 
@@ -58,11 +59,7 @@ impl Parser<'_> {
         }
         let error = self.expected("the end of the statement");
         let Some(Expr { kind: ExprKind::Name(name), .. }) = block.tail.as_deref() else { return Err(error) };
-        Err(match name.ident.text.as_str() {
-            "return" => error.help("there is no `return`: a function gives its last expression"),
-            "while" => error.help("there is no `while`: loop with `for i in range(n)`"),
-            word => error.suggest(word, ["let", "var", "for", "if"]),
-        })
+        Err(error.suggest(&name.ident.text, ["let", "var", "for", "if", "while", "return"]))
     }
 
     fn stmt(&mut self, block: Loc) -> Result<Stmt> {
@@ -70,8 +67,54 @@ impl Parser<'_> {
             "" | "kernel" | "fn" => Err(self.expected("`}`").also(block, "this block is not closed")),
             "let" | "var" => self.declaration(),
             "for" => self.for_loop(),
+            // These four are not keywords, and can be variables.
+            _ if self.is_assigned() => self.assignment_or_expr(),
+            "while" => self.while_loop(),
+            "break" => self.exit(ExitKind::Break),
+            "continue" => self.exit(ExitKind::Continue),
+            "return" => self.exit(ExitKind::Return),
             _ => self.assignment_or_expr(),
         }
+    }
+
+    /// Whether the token after the next is `=`, `+=` or the like.
+    fn is_assigned(&self) -> bool {
+        self.tokens[self.next + 1].text.ends_with('=')
+    }
+
+    fn exit(&mut self, kind: ExitKind) -> Result<Stmt> {
+        let loc = self.advance().loc;
+        let has_value = kind == ExitKind::Return && !matches!(self.peek().text, "\n" | ";" | "}" | "");
+        self.returns_values |= has_value;
+        Ok(Stmt::Exit(Box::new(Exit {
+            loc,
+            kind,
+            value: has_value.then(|| self.expr()).transpose()?,
+            clears: Vec::new(),
+        })))
+    }
+
+    fn while_loop(&mut self) -> Result<Stmt> {
+        let loc = self.advance().loc;
+        self.descend()?;
+        let arms = vec![(self.expr()?, self.block()?)];
+        self.depth -= 1;
+        let only = |stmt| Block { loc, stmts: vec![stmt], tail: None };
+        let stop = Stmt::Exit(Box::new(Exit { loc, kind: ExitKind::Break, value: None, clears: Vec::new() }));
+        let step = If { arms, otherwise: Some(only(stop)), assigned: Vec::new() };
+        Ok(Stmt::For(Box::new(For {
+            loc,
+            kind: LoopKind::While,
+            pattern: Pattern { loc, names: vec![Ident { text: "_".to_owned(), loc }], first_local: 0 },
+            axes: vec![Axis {
+                from: None,
+                to: Expr { loc, kind: ExprKind::Literal((i32::MAX - 1).into()) },
+                step: None,
+            }],
+            body: only(Stmt::Expr(Expr { loc, kind: ExprKind::If(Box::new(step)) })),
+            assigned: Vec::new(),
+            flags: Flags::default(),
+        })))
     }
 
     fn assignment_or_expr(&mut self) -> Result<Stmt> {
@@ -121,7 +164,15 @@ impl Parser<'_> {
         let axes = self.list("(", ")", Self::axis)?;
         let loc = self.since(start);
         check_axes(kind, &pattern, axes.len(), loc)?;
-        Ok(Stmt::For(Box::new(For { loc, kind, pattern, axes, body: self.block()?, assigned: Vec::new() })))
+        Ok(Stmt::For(Box::new(For {
+            loc,
+            kind,
+            pattern,
+            axes,
+            body: self.block()?,
+            assigned: Vec::new(),
+            flags: Flags::default(),
+        })))
     }
 
     fn loop_kind(&mut self) -> Result<LoopKind> {
@@ -129,7 +180,7 @@ impl Parser<'_> {
         kinds.into_iter().find(|(word, _)| self.eat(word)).map(|(_, kind)| kind).ok_or_else(|| {
             let error = self.expected("`tiles`, `range` or `unroll`");
             match self.peek().kind {
-                Kind::Name => error.suggest(self.peek().text, kinds.map(|(word, _)| word)),
+                Kind::Name => error.suggest(self.peek().text, kinds.map(|(word, _)| word)).translate(self.peek().text),
                 _ => error.help("a loop looks like `for i in range(0..n)`"),
             }
         })

@@ -47,21 +47,21 @@ fn syntax() {
     3 |     let y = 1.5f
       |             ^^^^
     ");
-    assert_snapshot!(body("let y = 3000000000"), @r"
-    this integer does not fit in `i32`
+    assert_snapshot!(body("let y = 30000000000000000000"), @r"
+    this integer does not fit in `i64`
      --> test.tile:3:13
       |
-    3 |     let y = 3000000000
-      |             ^^^^^^^^^^
+    3 |     let y = 30000000000000000000
+      |             ^^^^^^^^^^^^^^^^^^^^
     ");
-    assert_snapshot!(body("let y = a[0:4, 0]"), @r"
-    expected `,` or `]`, found `:`
-     --> test.tile:3:16
+    assert_snapshot!(body("let y = a[0:M, 0]"), @r"
+    expected an integer that is known at compile time, found a run-time `i32`
+     --> test.tile:3:15
       |
-    3 |     let y = a[0:4, 0]
-      |                ^ expected `,` or `]`
+    3 |     let y = a[0:M, 0]
+      |               ^^^
       |
-      = help: a run of positions is written `span(start, LENGTH)`
+      = help: for a run that starts anywhere, write `span(start, LENGTH)`
     ");
     assert_snapshot!(body("let y = 2 × 3"), @r"
     unexpected character `×`
@@ -71,13 +71,13 @@ fn syntax() {
       |               ^
     ");
     assert_snapshot!(body("return 1"), @r"
-    expected the end of the statement, found `1`
-     --> test.tile:3:12
+    a kernel returns no value
+     --> test.tile:3:5
       |
     3 |     return 1
-      |            ^ expected the end of the statement
+      |     ^^^^^^
       |
-      = help: there is no `return`: a function gives its last expression
+      = help: a kernel stores its results; all the `return`s of a function have values, or none do
     ");
     assert_snapshot!(body("for i in 0..4 { }"), @r"
     expected `tiles`, `range` or `unroll`, found `0`
@@ -220,7 +220,7 @@ fn names() {
     1 | kernel k(x: [4] float) { }
       |                 ^^^^^
       |
-      = help: the types are `bf16`, `bool`, `e4m3`, `e4m3fnuz`, `f16`, `f32`, `i32` and `u8`; declare a parameter as `type float = bf16`
+      = help: write `f32`
     ");
     assert_snapshot!(file("dyn M\nconst M = 1\nkernel k() { }"), @r"
     `M` is declared twice
@@ -275,13 +275,6 @@ fn names() {
       |      ^^^^^
       |
       = help: a tuning parameter cannot be named `warps`, `stages`, `lag`, `cluster`, `cluster_axis`, `band`, `swap`, `resident`, `split`, `prefetch`, `stream`, `queue`, `across`, `chiplet_run`, `early`, `mma_sync` or `pingpong`
-    ");
-    assert_snapshot!(file("dyn M\nkernel k(x: [2 * M] f32) { }"), @r"
-    `M` is `dyn`, so no size can be computed from it
-     --> test.tile:2:18
-      |
-    2 | kernel k(x: [2 * M] f32) { }
-      |                  ^
     ");
 }
 
@@ -387,7 +380,7 @@ fn types() {
       = help: transpose the right side with `.T`
     ");
     assert_snapshot!(body("let x = a[span(0, 4), :]\n    let y = (x * 2) @ x.T"), @r"
-    `@` takes one float type on both sides
+    `@` takes one float type on both sides, or `i8`
      --> test.tile:4:21
       |
     4 |     let y = (x * 2) @ x.T
@@ -395,7 +388,7 @@ fn types() {
       |             |
       |             [4, 8] f32
       |
-      = help: cast a side, as in `bf16(x)`; the sums are `f32` whatever the type
+      = help: cast a side, as in `bf16(x)`; the sums of floats are `f32` whatever the type
     ");
     assert_snapshot!(body("let y = a[0, 0] % 2"), @r"
     `%` takes integers
@@ -505,16 +498,14 @@ fn views() {
       |
       = help: use it inside `if has(bias) { ... }`
     ");
-    assert_snapshot!(body("let y = a[0, :][3]"), @r"
-    a tile can be indexed only by `:` and `None`
+    assert_snapshot!(body("let y = a[0, :][8]"), @r"
+    this reaches outside an axis of 8, from position 8
      --> test.tile:3:21
       |
-    3 |     let y = a[0, :][3]
-      |             ------- ^
-      |             |
-      |             [8] bf16
+    3 |     let y = a[0, :][8]
+      |                     ^
       |
-      = help: only tensors have positions; pick from a tile with `where`, as in `sum(where(iota(N) == i, x, 0), 0)`
+      = help: positions count from 0, and never from the end
     ");
 }
 

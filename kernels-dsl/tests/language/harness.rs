@@ -75,10 +75,7 @@ fn encode(values: &[f64], elem: Elem) -> Vec<u8> {
 }
 
 fn decode(bytes: &[u8], elem: Elem) -> Vec<f64> {
-    let bits = bytes
-        .chunks(elem.bytes() as usize)
-        .map(|bytes| bytes.iter().rfold(0, |bits, &byte| bits << 8 | u32::from(byte)));
-    bits.map(|bits| Scalar { elem, bits }.to_f32().into()).collect()
+    bytes.chunks(elem.bytes() as usize).map(|bytes| Scalar::from_bytes(elem, bytes).to_f32().into()).collect()
 }
 
 /// Multiples of 1/32 below 4, which every float type holds exactly.

@@ -75,3 +75,34 @@ fn gelu_is_cheap_enough_for_an_epilogue() {
     let free = count(|op| matches!(op, Op::Binary(BinaryOp::Mul, ..) | Op::Unary(UnaryOp::Neg | UnaryOp::Abs, _)));
     assert!(count(Op::is_elementwise) - free <= 12);
 }
+
+#[test]
+fn powers_and_small_logarithms() {
+    check("log1p", f64::ln_1p, (-0.99, 100.0), 5e-7, 0.0);
+    let module =
+        Module::parse("test.tile", "kernel k(x: [N] f32, y: [N] f32, z: mut [N] f32) { z[:] = pow(x[:], y[:]) }")
+            .unwrap();
+    let numbers =
+        [f64::NEG_INFINITY, -7.0, -2.0, -1.0, -0.5, -0.0, 0.0, 0.25, 1.0, 1.5, 3.0, 7.0, f64::INFINITY, f64::NAN];
+    let (x, y): (Vec<_>, Vec<_>) = numbers.iter().flat_map(|&x| numbers.map(|y| (x, y))).unzip();
+    let found = run(&module, "k", &[], &[("x", Elem::F32, &[x.len()], &x), ("y", Elem::F32, &[y.len()], &y)]);
+    for ((x, y), found) in x.iter().zip(y).zip(&found["z"]) {
+        let right = x.powf(y);
+        let is_same = found.to_bits() == right.to_bits() || (found.is_nan() && right.is_nan());
+        assert!(is_same || (found / right - 1.0).abs() < 2e-6, "pow({x}, {y}) is {found}, not {right}");
+    }
+}
+
+/// The first is a known answer that the generator's authors publish with Random123.
+#[test]
+fn random_numbers() {
+    let source = "kernel k(words: mut [4, 2] i32, moments: mut [4] f32) {
+        let all = stack(philox(0, 0), 0)
+        words[:, :] = stack((all >> 16 & 0xffff, all & 0xffff), 1)
+        let (u, z) = (rand(7, iota(40000)), randn(7, iota(40000)))
+        moments[:] = stack((sum(u, 0), sum(u * u, 0), sum(z, 0), sum(z * z, 0)), 0) / 40000
+    }";
+    let out = run(&Module::parse("test.tile", source).unwrap(), "k", &[], &[]);
+    assert_eq!(out["words"], [0x6627, 0xe8d5, 0xe169, 0xc58d, 0xbc57, 0xac4c, 0x9b00, 0xdbd8].map(f64::from));
+    assert_close(&out["moments"], &[0.5, 1.0 / 3.0, 0.0, 1.0], 0.02, 1.0);
+}

@@ -90,7 +90,7 @@ fn bad_settings() {
     kernel `k` has nothing to set named `q`; it has `M`, `N`, `K`, `EXTRA`, `GAIN`, `MODE`, `T`, `Out` and `eps`
     `M` should be a size from 0 to 1073741824, but is `-1`
     `N` should be a size from 0 to 1073741824, but is `2.5`
-    `T` should be `u8`, `i32`, `e4m3`, `e4m3fnuz`, `f16`, `bf16` or `f32`, but is `f64`
+    `T` should be `bool`, `u8`, `i8`, `i32`, `i64`, `e4m3`, `e4m3fnuz`, `e5m2`, `f16`, `bf16` or `f32`, but is `f64`
     `MODE` should be `fast` or `exact`, but is `slow`
     `GAIN` should be a number, but is `x`
     `eps` should be a number, but is ``

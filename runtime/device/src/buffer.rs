@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::{fmt, ptr};
 use tilewright_ir::Elem;
 
-/// Kernels may assume that every tensor starts at a multiple of this many bytes.
+/// Unless it was compiled for another placement, a GPU kernel needs a tensor to start at a multiple of this many bytes.
 pub const ALIGNMENT: usize = 16;
 
 /// The chunk size for copying a file. Only one chunk at a time counts twice towards the process's memory.
@@ -71,11 +71,8 @@ impl Device {
     /// # Safety
     /// Whenever a launch on it runs, the range is memory of this device, holds whole aligned elements, and is
     /// touched by nothing else in a way that conflicts.
-    pub unsafe fn borrow(&self, address: usize, len: usize) -> Result<Buffer> {
-        if matches!(self.backend(), Backend::Gpu(_)) && len > 0 && !address.is_multiple_of(ALIGNMENT) {
-            return Err(Error::Input(format!("its address is not a multiple of {ALIGNMENT}")));
-        }
-        Ok(Buffer { device: self.clone(), memory: Arc::new(Memory::Borrowed(address)), offset: 0, len })
+    pub unsafe fn borrow(&self, address: usize, len: usize) -> Buffer {
+        Buffer { device: self.clone(), memory: Arc::new(Memory::Borrowed(address)), offset: 0, len }
     }
 }
 
@@ -105,6 +102,11 @@ impl Buffer {
     /// A tensor over the front of the buffer.
     pub fn tensor(&self, elem: Elem, shape: &[usize]) -> Result<Tensor> {
         Tensor::over(self, elem, shape)
+    }
+
+    /// The same with a stride for each axis, in elements.
+    pub fn strided(&self, elem: Elem, shape: &[usize], strides: &[usize]) -> Result<Tensor> {
+        Tensor::strided(self, elem, shape, strides)
     }
 
     /// Overwrites the front of the buffer, after the launches that have been started.
@@ -163,7 +165,7 @@ impl Buffer {
     }
 
     /// Where it starts, in the device's address space.
-    pub(crate) fn address(&self) -> usize {
+    pub fn address(&self) -> usize {
         self.offset
             + match &*self.memory {
                 Memory::Host(pages) => pages.as_mut_ptr().expose_provenance(),

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use tilewright_codegen::Assembler;
 use tilewright_passes::Target;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     Cpu,

@@ -2,7 +2,7 @@
 
 use crate::device::Backend;
 use crate::error::Result;
-use crate::{Device, Error, Launch, cpu, gpu};
+use crate::{Device, Error, Launch, cpu, gpu, log};
 use std::sync::Arc;
 
 /// Launches in a fixed order on fixed tensors. Each run sees what the tensors hold by then.
@@ -20,9 +20,16 @@ enum Replay {
 }
 
 impl Device {
-    /// Starts launches in order. A GPU may still be running them on return; reading a buffer waits for it.
+    /// Starts launches in order. A GPU may still be running them on return; reading a buffer waits for it. So does
+    /// this, after each kernel that prints or asserts.
     pub fn run(&self, launches: &[Launch]) -> Result<()> {
         self.check_own(launches)?;
+        let _turn = launches.iter().any(Launch::has_log).then(log::turn);
+        let mut runs = launches.split_inclusive(Launch::has_log);
+        runs.try_for_each(|run| self.start(run).and_then(|()| run[run.len() - 1].drain_log()))
+    }
+
+    fn start(&self, launches: &[Launch]) -> Result<()> {
         match self.backend() {
             Backend::Cpu(pool) => {
                 let _queue = self.queue();
@@ -44,6 +51,7 @@ impl Device {
     pub fn graph(&self, launches: Vec<Launch>) -> Result<Graph> {
         self.check_own(&launches)?;
         let replay = match self.backend() {
+            _ if launches.iter().any(Launch::has_log) => Replay::OneByOne,
             Backend::Cpu(_) => Replay::Cpu(cpu_calls(&launches)),
             Backend::Gpu(context) if gpu_calls(&launches).next().is_some() => {
                 Replay::Gpu(gpu::Graph::capture(context, gpu_calls(&launches))?)

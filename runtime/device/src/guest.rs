@@ -4,7 +4,7 @@ use crate::device::Backend;
 use crate::error::Result;
 use crate::gpu::{self, GuestGraph, Handle};
 use crate::graph::gpu_calls;
-use crate::{Device, Kind, Launch};
+use crate::{Device, Error, Kind, Launch, log};
 use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -53,6 +53,17 @@ impl Sequence {
         let (stream, calls) = (Handle(ptr::with_exposed_provenance_mut(stream)), || gpu_calls(&self.launches));
         // SAFETY: the caller vouches for the stream and the launches.
         self.device.as_guest(|| unsafe {
+            if let Some(logging) = self.launches.iter().find(|launch| launch.has_log()) {
+                if context.capture_of(stream)?.is_some() {
+                    let why = "prints or asserts, which waits for it to end, so it cannot be captured in a graph";
+                    return Err(Error::Input(format!("kernel `{}` {why}", logging.name())));
+                }
+                let _turn = log::turn();
+                return self.launches.iter().try_for_each(|launch| {
+                    context.start_on(stream, launch.0.gpu.iter())?;
+                    context.api.synchronize(stream).and_then(|()| launch.drain_log())
+                });
+            }
             if self.is_worth_a_graph && context.capture_of(stream)?.is_none() {
                 // If the graph cannot be made, plain launches still work.
                 if self.runs.fetch_add(1, Ordering::Relaxed) == RUNS_BEFORE_GRAPH

@@ -1,8 +1,8 @@
 //! The IR interpreter as a device, so that whatever runs on a real one can run on it.
 
-use crate::Error;
 use crate::arguments::Arguments;
 use crate::error::Result;
+use crate::{Error, Tensor};
 use std::slice;
 use std::sync::atomic::{AtomicU64, Ordering};
 use tilewright_ir::{Bytes, Kernel, Trial};
@@ -20,21 +20,31 @@ impl Interpreter {
 
     /// `arguments` were checked against the kernel, and their device's queue is held.
     pub fn run(&self, kernel: &Kernel, arguments: &Arguments) -> Result<()> {
-        let memory = kernel.tensors.values().zip(&arguments.tensors).map(|(data, tensor)| {
-            let (start, len) = (tensor.buffer().host(), tensor.buffer().len());
-            // SAFETY: the memory is the host's and alive, a mutable tensor is writable and overlaps no other, and
-            // nothing else touches any of it while the queue is held.
-            unsafe {
-                if data.mutable {
-                    Bytes::Write(slice::from_raw_parts_mut(start, len))
-                } else {
-                    Bytes::Read(slice::from_raw_parts(start, len))
+        // SAFETY: the memory is the host's and alive, and nothing else touches any of it while the queue is held.
+        let bytes = |tensor: &Tensor| unsafe { slice::from_raw_parts(tensor.buffer().host(), tensor.buffer().len()) };
+        // Another tensor may lie between the elements of one that is not dense, so the kernel runs on a copy of that.
+        let copy = |tensor: &Tensor| (!tensor.is_dense()).then(|| [(); 2].map(|()| bytes(tensor).to_vec()));
+        let mut copies: Vec<_> = arguments.tensors.iter().map(copy).collect();
+        let memory = kernel.tensors.values().zip(&arguments.tensors).zip(&mut copies).map(|((data, tensor), copy)| {
+            match copy {
+                Some([copy, _]) => Bytes::Write(copy),
+                // SAFETY: as above, and a mutable tensor is writable and overlaps no other.
+                None if data.mutable => {
+                    Bytes::Write(unsafe { slice::from_raw_parts_mut(tensor.buffer().host(), tensor.buffer().len()) })
                 }
+                None => Bytes::Read(bytes(tensor)),
             }
         });
         let blocks = (self.processors / kernel.cluster).max(1) * kernel.cluster;
         let trial = Trial { seed: self.seed.fetch_add(1, Ordering::Relaxed), blocks, races: true };
-        tilewright_ir::interpret(kernel, &mut memory.collect::<Vec<_>>(), &arguments.scalars, &trial)
-            .map_err(|fault| Error::Failed(fault.to_string()))
+        let outcome = tilewright_ir::interpret(kernel, &mut memory.collect::<Vec<_>>(), &arguments.scalars, &trial);
+        for (tensor, [after, before]) in arguments.tensors.iter().zip(copies).filter_map(|(it, copy)| Some((it, copy?)))
+        {
+            for place in (0..after.len()).filter(|&place| after[place] != before[place]) {
+                // SAFETY: as above, since only a mutable tensor has changed.
+                unsafe { tensor.buffer().host().add(place).write(after[place]) };
+            }
+        }
+        outcome.map_err(|fault| Error::Failed(fault.to_string()))
     }
 }

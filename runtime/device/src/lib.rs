@@ -19,8 +19,10 @@ mod graph;
 mod guest;
 mod hip;
 mod interpreter;
+mod log;
 mod open;
 mod program;
+mod strides;
 mod tensor;
 #[cfg(test)]
 mod tests;
@@ -35,4 +37,5 @@ pub use graph::Graph;
 pub use guest::Sequence;
 pub use hip::{HIP_VARIABLE, loaded_hip};
 pub use program::{Launch, Program};
-pub use tensor::{Tensor, tensor_bytes};
+pub use strides::{dense_strides, is_dense, viewed_strides};
+pub use tensor::{Tensor, strided_bytes, tensor_bytes};

@@ -3,10 +3,12 @@
 use crate::arguments::Arguments;
 use crate::device::Backend;
 use crate::error::Result;
+use crate::log::Log;
 use crate::{Device, Error, Tensor, cpu, gpu};
 use std::fmt;
 use std::sync::Arc;
 use tilewright_codegen::CpuKernel;
+use tilewright_ir::message::LOG;
 use tilewright_ir::{Kernel, Scalar};
 use tilewright_passes::{Grid, LaunchPlan, Schedule};
 
@@ -18,6 +20,7 @@ struct Loaded {
     device: Device,
     plan: LaunchPlan,
     code: Code,
+    log: Option<Log>,
 }
 
 enum Code {
@@ -58,7 +61,7 @@ impl Device {
             Backend::Gpu(context) => Code::Gpu(gpu::Module::load(context, binary, plan)?),
             Backend::Interpreter(_) => return Err(Error::Input("the interpreter takes IR, not a binary".into())),
         };
-        Ok(Program(Arc::new(Loaded { device: self.clone(), plan: plan.clone(), code })))
+        self.program(plan.clone(), code)
     }
 
     /// Loads a tile-level kernel on an interpreter. The simulator schedules it first.
@@ -73,7 +76,12 @@ impl Device {
             (kernel, grid, quirks) = (scheduled.kernel, Some(scheduled.grid), prepared.quirks);
         }
         let plan = LaunchPlan::new(&kernel, Vec::new(), quirks);
-        Ok(Program(Arc::new(Loaded { device: self.clone(), plan, code: Code::Ir(Box::new(kernel), grid) })))
+        self.program(plan, Code::Ir(Box::new(kernel), grid))
+    }
+
+    fn program(&self, plan: LaunchPlan, code: Code) -> Result<Program> {
+        let log = (!plan.messages.is_empty()).then(|| Log::new(self)).transpose()?;
+        Ok(Program(Arc::new(Loaded { device: self.clone(), plan, code, log })))
     }
 }
 
@@ -84,8 +92,9 @@ impl Program {
 
     /// Takes each of the plan's tensors and scalars by name. A dynamic dimension comes from the tensors that have it.
     pub fn bind(&self, tensors: &[(&str, &Tensor)], scalars: &[(&str, Scalar)]) -> Result<Launch> {
-        let Loaded { device, plan, code } = &*self.0;
-        let arguments = Arc::new(Arguments::new(device, plan, tensors, scalars)?);
+        let Loaded { device, plan, code, log } = &*self.0;
+        let with_log = log.as_ref().map(|log| [tensors, &[(LOG, &log.0)]].concat());
+        let arguments = Arc::new(Arguments::new(device, plan, with_log.as_deref().unwrap_or(tensors), scalars)?);
         let (mut cpu, mut gpu) = (Vec::new(), Vec::new());
         match code {
             Code::Cpu(kernels) => {
@@ -105,6 +114,16 @@ impl Launch {
     /// The kernel's name.
     pub fn name(&self) -> &str {
         &self.0.program.plan().kernel
+    }
+
+    /// Whether the kernel prints or asserts.
+    pub(crate) fn has_log(&self) -> bool {
+        self.0.program.0.log.is_some()
+    }
+
+    /// Waits for the device, and reports what the kernel has printed and asserted.
+    pub(crate) fn drain_log(&self) -> Result<()> {
+        self.0.program.0.log.as_ref().map_or(Ok(()), |log| log.drain(self.0.program.plan()))
     }
 
     pub(crate) fn device(&self) -> &Device {

@@ -18,6 +18,9 @@ const SERIALIZED: f64 = 2.0;
 /// However much a kernel spills, those that need this share of the registers less are still tried.
 const MOST_EXCESS: f64 = 0.15;
 
+/// Before a small spill is accepted, so many schedules that were passed over for being like one that spilled are built after all.
+const RETRIALS: u32 = 3;
+
 /// What is cached of a choice, for each kernel.
 pub(crate) type Decision = Vec<(Schedule, Origin)>;
 
@@ -99,23 +102,24 @@ impl Jit {
         let question = (device, kernels, &work.shared, flag, entry.map(|entry| &entry.row.schedules));
         let key = Key::of(&[&self.toolchain, env!("TILEWRIGHT_JIT_SOURCES"), &format!("{question:?}")]);
 
+        let is_placed = work.kernels.iter().any(|kernel| !kernel.bindings.placements.is_empty());
         let remembered = lock(&self.decisions).get(&key).cloned();
         let outcome = match remembered.or_else(|| Some(self.store.as_ref()?.read(KIND, key)?.0)) {
             Some(decision) => self.realize(work, decision)?,
             None => match (self.decide(work, flag, entry), entry) {
                 // The row was right for the kernels that it was measured with, and an upgrade must not break a run.
-                (Err(error), Some(entry)) if error.is_bad_input() && entry.row.has_other_source(work) => {
+                (Err(error), Some(entry)) if error.is_bad_input() && entry.row.has_other_source(work) && !is_placed => {
                     let outcome = self.recall(work, flag, None)?;
                     self.tables().pass_over_outdated(entry, &self.notes)?;
                     return Ok(outcome);
                 }
-                // A row serves sizes of every alignment, but its schedule may need the one that it was measured with.
+                // A row serves all alignments and strides, but its schedule may need those that it was measured with.
                 (Err(Error::Refused(_)), Some(_))
-                    if work.kernels.iter().any(|it| !it.bindings.multiples.is_empty()) =>
+                    if is_placed || work.kernels.iter().any(|it| !it.bindings.multiples.is_empty()) =>
                 {
                     let outcome = self.recall(work, flag, None)?;
                     self.notes.add(format!(
-                        "the row for `{}` does not suit this alignment, so the cost model is used",
+                        "the row for `{}` does not suit this alignment or these strides, so the cost model is used",
                         work.key
                     ));
                     return Ok(outcome);
@@ -171,6 +175,8 @@ impl Jit {
 
         let (mut refusal, mut missed, mut lossy, mut widened) =
             (None, BTreeMap::new(), BTreeSet::new(), BTreeSet::new());
+        // The model's own times for the schedules that are only suspected of spilling, and how many more of them will be tried.
+        let (mut suspects, mut retrials) = (BTreeMap::new(), RETRIALS);
         while let Some(picks) = fastest(&lists, &work.shared) {
             let schedules: Vec<_> = lists.iter().zip(&picks).map(|(list, &pick)| list[pick].schedule.clone()).collect();
             let results = self.build_all(&work.kernels.iter().zip(&schedules).collect::<Vec<_>>());
@@ -184,6 +190,12 @@ impl Jit {
                 let result = result.map(|kernel| missed.entry(key.clone()).or_insert(kernel).clone());
                 let (slowdown, excess) = match (result, loss) {
                     (Ok(_), Some(loss)) if !lossy.contains(&key) => loss,
+                    (Ok(_), Some((_, excess)))
+                        if excess < MOST_EXCESS && retrials > 0 && acquit(list, index, &mut suspects, picks[index]) =>
+                    {
+                        retrials -= 1;
+                        continue;
+                    }
                     (Ok(kernel), _) => {
                         built.push(kernel);
                         continue;
@@ -203,10 +215,14 @@ impl Jit {
                 }
                 // A small spill says little about other numbers of warps, which have other layouts.
                 let is_alike = |it: &Estimate| it.schedule.warps == key.1.warps || excess >= MOST_EXCESS;
-                list.iter_mut()
-                    .filter(|it| it.pressure >= pressure - excess && is_alike(it) && is_untried(it))
-                    .for_each(|it| it.seconds *= slowdown);
+                for it in
+                    list.iter_mut().filter(|it| it.pressure >= pressure - excess && is_alike(it) && is_untried(it))
+                {
+                    suspects.entry((index, it.schedule.clone())).or_insert(it.seconds);
+                    it.seconds *= slowdown;
+                }
                 list.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+                suspects.remove(&key);
                 lossy.insert(key);
             }
             if built.len() == schedules.len() {
@@ -223,6 +239,24 @@ impl Jit {
             Error::Refused(format!("the kernels of `{op}` must have the same {shared}, and do not"))
         }))
     }
+}
+
+/// Gives the best suspect among one kernel's schedules the model's time again, if that beats the one that is `picked`.
+fn acquit(
+    list: &mut [Estimate],
+    kernel: usize,
+    suspects: &mut BTreeMap<(usize, Schedule), f64>,
+    picked: usize,
+) -> bool {
+    let limit = list[picked].seconds;
+    let hoped = list.iter_mut().filter_map(|it| Some((*suspects.get(&(kernel, it.schedule.clone()))?, it)));
+    let Some((seconds, best)) = hoped.filter(|(seconds, _)| *seconds < limit).min_by(|a, b| a.0.total_cmp(&b.0)) else {
+        return false;
+    };
+    suspects.remove(&(kernel, best.schedule.clone()));
+    best.seconds = seconds;
+    list.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    true
 }
 
 /// How many times as long as the model thought a kernel is expected to take, if its assembler gave up speed, and

@@ -1,6 +1,6 @@
 //! What schedules are chosen for.
 
-use crate::TableId;
+use crate::{Error, TableId};
 use tilewright_cost::{Chip, Rates};
 use tilewright_device::Device;
 use tilewright_passes::Target;
@@ -41,4 +41,11 @@ impl Hardware {
     pub fn table_id(&self) -> TableId {
         TableId { arch: self.target.arch.to_owned(), toolchain: self.toolchain.clone(), device: self.device.clone() }
     }
+}
+
+/// A target by the name that a user gives it.
+pub fn target_named(name: &str) -> Result<Target, Error> {
+    tilewright_codegen::target_named(name.trim()).ok_or_else(|| {
+        Error::Input(format!("the target `{name}` is not supported; the targets are {}", Target::NAMES.join(", ")))
+    })
 }

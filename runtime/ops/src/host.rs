@@ -74,10 +74,7 @@ impl HostTensor {
     }
 
     fn scalars(&self) -> impl Iterator<Item = Scalar> {
-        let bits = |bytes: &[u8]| bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u32::from(byte));
-        self.bytes
-            .chunks_exact(self.elem.bytes() as usize)
-            .map(move |bytes| Scalar { elem: self.elem, bits: bits(bytes) })
+        self.bytes.chunks_exact(self.elem.bytes() as usize).map(|bytes| Scalar::from_bytes(self.elem, bytes))
     }
 
     pub fn spec(&self, name: &str) -> TensorSpec {
@@ -95,8 +92,12 @@ impl HostTensor {
 
 fn dtype(elem: Elem) -> Dtype {
     match elem {
-        Elem::Bool | Elem::U8 => Dtype::U8,
+        Elem::Bool => Dtype::BOOL,
+        Elem::U8 => Dtype::U8,
+        Elem::I8 => Dtype::I8,
         Elem::I32 => Dtype::I32,
+        Elem::I64 => Dtype::I64,
+        Elem::E5m2 => Dtype::F8_E5M2,
         Elem::E4m3 => Dtype::F8_E4M3,
         Elem::E4m3Fnuz => Dtype::F8_E4M3FNUZ,
         Elem::F16 => Dtype::F16,
@@ -110,7 +111,7 @@ pub fn read_safetensors(path: &Path) -> Result<HostTensors> {
     let file = MappedFile::open(path).map_err(|error| Error::Input(format!("cannot read {place}: {error}")))?;
     let tensors = SafeTensors::deserialize(file.bytes())
         .map_err(|error| Error::Input(format!("{place} is not a whole safetensors file: {error}")))?;
-    let known = || Elem::ALL.into_iter().filter(|&elem| elem != Elem::Bool);
+    let known = || Elem::ALL.into_iter();
     let read = |(name, view): (&str, TensorView)| {
         // Kernels take the E8M0 scales of MX formats as `u8`.
         let found = if view.dtype() == Dtype::F8_E8M0 { Dtype::U8 } else { view.dtype() };

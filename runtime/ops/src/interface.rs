@@ -61,13 +61,14 @@ impl Interface {
         }
 
         let is_read_first = |tensor: &&TensorParam| !tensor.mutable || recipe.updated.contains(&tensor.name.as_str());
-        let required = signature.tensors.iter().filter(is_read_first).filter(|tensor| !tensor.optional);
+        let required =
+            signature.tensors.iter().filter(is_read_first).filter(|it| request.has_all_inputs && !it.optional);
         let required = required.map(|tensor| tensor.name.clone()).collect();
         for tensor in &mut signature.tensors {
             tensor.mutable |= kernels.iter().filter_map(|kernel| kernel.tensor(&tensor.name)).any(|it| it.mutable);
         }
-        let mut dims = signature.tensors.iter().flat_map(|tensor| &tensor.dims);
-        let tokens = dims.find_map(|size| if let Size::Dynamic(name) = size { Some(name.clone()) } else { None });
+        let dims = signature.tensors.iter().flat_map(|tensor| &tensor.dims);
+        let tokens = dims.flat_map(Size::dynamic_dims).next().cloned();
         Ok(Interface { recipe, source, kernels, signature, tokens, required })
     }
 
@@ -124,7 +125,7 @@ impl Interface {
             for tensor in self.signature.tensors.iter().filter(|tensor| tensor.optional) {
                 let is_given = tensors.iter().any(|given| given.name == tensor.name);
                 if let Some((key, text)) = keys.get(&*tensor.name).filter(|(_, text)| flag(text) != Some(is_given))
-                    && (is_given || !tensor.mutable)
+                    && (is_given || (request.has_all_inputs && !tensor.mutable))
                 {
                     let is = if is_given { "is" } else { "is not" };
                     return Err(Error::Input(format!("`{key}` is set to {text}, but that tensor {is} given")));
@@ -159,8 +160,14 @@ impl Interface {
                 let names = self.signature.tensors.iter().map(|tensor| &*tensor.name).collect::<Vec<_>>().join(", ");
                 return Err(Error::Input(format!("`{op}` takes no tensor `{}`; its tensors are {names}", given.name)));
             };
-            if self.recipe.is_library() && param.elem == ElemRef::Param(TYPE.into()) && !TYPES.contains(&given.elem) {
-                return Err(Error::Input(format!("tensor `{}` is {given}, but should be bf16 or f16", given.name)));
+            if let ElemRef::Param(name) = &param.elem
+                && let Some(types) = self.types_of(name).filter(|types| !types.contains(&given.elem))
+            {
+                return Err(Error::Input(format!(
+                    "tensor `{}` is {given}, but should be {}",
+                    given.name,
+                    either(types)
+                )));
             }
         }
         let mut required = self.required.iter().filter_map(|name| self.signature.tensor(name));
@@ -172,21 +179,29 @@ impl Interface {
         infer(&self.signature, values, ordered)
     }
 
-    /// Checks that a library op's other types are its format, or `f32`.
+    /// The types that a type parameter of the library may have, if they do not depend on its format.
+    fn types_of(&self, name: &str) -> Option<&'static [Elem]> {
+        let own = self.recipe.input_types.iter().find(|(own, _)| *own == name).map(|(_, types)| *types);
+        own.or((self.recipe.is_library() && name == TYPE).then_some(&TYPES))
+    }
+
+    /// Checks a library op's types. Those that its recipe does not list are its format, or `f32`.
     pub fn check_types(&self, types: &BTreeMap<String, Elem>) -> Result<()> {
         let Some(&format) = types.get(TYPE).filter(|_| self.recipe.is_library()) else { return Ok(()) };
-        match types.iter().find(|&(_, &elem)| elem != format && elem != Elem::F32) {
-            Some((name, elem)) => {
-                Err(Error::Input(format!("`{}` is {elem}, but should be {format} or f32", self.key_of(name))))
+        let usual = [format, Elem::F32];
+        types.iter().try_for_each(|(name, elem)| match self.types_of(name).unwrap_or(&usual) {
+            allowed if allowed.contains(elem) => Ok(()),
+            allowed => {
+                Err(Error::Input(format!("`{}` is {elem}, but should be {}", self.key_of(name), either(allowed))))
             }
-            None => Ok(()),
-        }
+        })
     }
 
     /// Whether a type is omitted from a table's key.
     pub fn is_implied(&self, name: &str, types: &BTreeMap<String, Elem>) -> bool {
         let implied = if name == TYPE { Some(&TYPES[0]).filter(|_| self.is_quantized()) } else { types.get(TYPE) };
-        self.recipe.is_library() && types.get(name) == implied
+        let is_of_input = self.recipe.input_types.iter().any(|(own, _)| *own == name);
+        is_of_input || (self.recipe.is_library() && types.get(name) == implied)
     }
 
     /// Whether a constant is omitted from a table's key.
@@ -206,6 +221,10 @@ pub fn infer<'a>(
     let own = tensors.filter(|tensor| signature.tensor(&tensor.name).is_some());
     let own: Vec<_> = own.map(|tensor| (tensor.name.as_str(), tensor.elem, tensor.shape.as_slice())).collect();
     Ok(signature.infer(&mut values.0, &own)?)
+}
+
+fn either(types: &[Elem]) -> String {
+    Vec::from_iter(types.iter().map(|elem| elem.name())).join(" or ")
 }
 
 fn flag(text: &str) -> Option<bool> {

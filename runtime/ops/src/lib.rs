@@ -9,8 +9,10 @@
 
 mod host;
 mod interface;
+mod interpreted;
 mod library;
 mod op;
+mod placing;
 mod ready;
 mod recipe;
 mod settings;
@@ -20,6 +22,7 @@ mod values;
 
 pub use host::{HostTensor, HostTensors, TensorSpec, read_safetensors, write_safetensors};
 pub use op::Op;
+pub use placing::Storage;
 pub use ready::Ready;
 pub use settings::Settings;
 pub use tilewright_device::{Buffer, Device, Launch, Tensor};

@@ -7,28 +7,30 @@ use crate::library::{RECIPES, invariance};
 use crate::ready::Kernels;
 use crate::recipe::{Arrangement, Recipe, Request};
 use crate::values::Values;
-use crate::{Error, HostTensors, Ready, Result, Settings, TensorSpec};
+use crate::{Error, HostTensors, Ready, Result, Settings, Storage, TensorSpec};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 use tilewright_device::Tensor;
-use tilewright_dsl::{Bindings, Signature, Size};
+use tilewright_dsl::{Bindings, Signature};
 use tilewright_ir::Elem;
 use tilewright_jit::{Choice, Jit, KernelSpec, OpKey, Source, Work, bucket};
-use tilewright_passes::COPY_BYTES;
 use tilewright_passes::Schedule;
 
 #[derive(Clone)]
-pub struct Op(Arc<Instance>);
+pub struct Op(pub(crate) Arc<Instance>);
 
-struct Instance {
-    interface: Arc<Interface>,
+#[derive(Clone)]
+pub(crate) struct Instance {
+    pub interface: Arc<Interface>,
     /// The values that the caller gave, and the same with all defaults filled in.
     given: Values,
-    values: Values,
+    pub values: Values,
     inputs: Vec<TensorSpec>,
     outputs: Vec<TensorSpec>,
+    /// The tensors that are not dense, or not aligned.
+    pub storage: BTreeMap<String, Storage>,
 }
 
 impl Op {
@@ -44,27 +46,39 @@ impl Op {
 
     /// A library op or a `.tile` file, with its sizes from settings alone.
     pub fn new(name_or_path: &str, settings: &Settings) -> Result<Op> {
-        Op::with(open(name_or_path)?, &Request { settings, tensors: None })
+        Op::with(open(name_or_path)?, &Request { settings, tensors: None, has_all_inputs: false })
     }
 
     /// An op with sizes and types inferred from its tensors: all its inputs, and any of its outputs.
     pub fn infer(name_or_path: &str, settings: &Settings, tensors: &[TensorSpec]) -> Result<Op> {
-        Op::with(open(name_or_path)?, &Request { settings, tensors: Some(tensors) })
+        Op::with(open(name_or_path)?, &Request { settings, tensors: Some(tensors), has_all_inputs: true })
     }
 
-    /// As [`Op::infer`], from tensors on a device.
+    /// The same, except that a file may lack inputs, as for [`Op::from_some`].
+    pub fn infer_some(name_or_path: &str, settings: &Settings, tensors: &[TensorSpec]) -> Result<Op> {
+        let (recipe, source) = open(name_or_path)?;
+        Op::with((recipe, source), &Request { settings, tensors: Some(tensors), has_all_inputs: recipe.is_library() })
+    }
+
+    /// As [`Op::infer`], from tensors on a device. It is compiled for their strides.
     pub fn of(name_or_path: &str, settings: &Settings, tensors: &[(&str, &Tensor)]) -> Result<Op> {
         let specs: Vec<_> = tensors.iter().map(|(name, it)| TensorSpec::new(name, it.elem(), it.shape())).collect();
-        Op::infer(name_or_path, settings, &specs)
+        let placed = |op: Op, (name, tensor): &(&str, &Tensor)| op.with_storage(name, Storage::of(tensor));
+        tensors.iter().try_fold(Op::infer(name_or_path, settings, &specs)?, placed)
     }
 
     /// An op from a user's source. It behaves like [`Op::infer`], or with no tensors like [`Op::new`].
     pub fn from_source(source: &Source, settings: &Settings, tensors: &[TensorSpec]) -> Result<Op> {
         let tensors = Some(tensors).filter(|it| !it.is_empty());
-        Op::with((&Recipe::FILE, source.clone()), &Request { settings, tensors })
+        Op::with((&Recipe::FILE, source.clone()), &Request { settings, tensors, has_all_inputs: true })
     }
 
-    /// The same op for another number of tokens. A file with no dynamic dimension stays as it is.
+    /// The same from only some of its inputs. The settings give the sizes and types that those do not.
+    pub fn from_some(source: &Source, settings: &Settings, tensors: &[TensorSpec]) -> Result<Op> {
+        Op::with((&Recipe::FILE, source.clone()), &Request { settings, tensors: Some(tensors), has_all_inputs: false })
+    }
+
+    /// The same op for another number of tokens, on dense tensors. A file with no dynamic dimension stays as it is.
     pub fn with_tokens(&self, tokens: u32) -> Result<Op> {
         let (interface, mut given) = (&self.0.interface, self.0.given.clone());
         interface.tokens.iter().try_for_each(|name| given.set(name, tokens.into()))?;
@@ -138,7 +152,7 @@ impl Op {
         interface.check_types(&values.0.bindings.types)?;
         let [inputs, outputs] =
             [false, true].map(|mutable| tensors.iter().filter(|it| it.1 == mutable).map(|it| it.0.clone()).collect());
-        Ok(Op(Arc::new(Instance { interface, given, values, inputs, outputs })))
+        Ok(Op(Arc::new(Instance { interface, given, values, inputs, outputs, storage: BTreeMap::new() })))
     }
 
     /// A library op's name, or a file's.
@@ -201,7 +215,7 @@ impl Op {
         let scalar = call
             .args
             .get(name)
-            .map(|it| if it.elem == Elem::F32 { it.to_f32().to_string() } else { it.to_i32().to_string() });
+            .map(|it| if it.elem == Elem::F32 { it.to_f32().to_string() } else { it.to_i64().to_string() });
         let optional = self.0.interface.signature.tensor(name).filter(|tensor| tensor.optional);
         scalar
             .or_else(|| call.bindings.constants.get(name).map(ToString::to_string))
@@ -268,7 +282,7 @@ impl Op {
     }
 
     /// The work, the values and arrangement that it was decided from, and its kernels' signatures.
-    fn arrange(&self, jit: &Jit) -> (Work, Values, Arrangement, Vec<&Signature>) {
+    pub(crate) fn arrange(&self, jit: &Jit) -> (Work, Values, Arrangement, Vec<&Signature>) {
         let Interface { recipe, source, kernels, signature, .. } = &*self.0.interface;
         let mut values = self.0.values.bucketed();
         let arrangement = (recipe.arrange)(&mut values, jit.hardware());
@@ -287,17 +301,18 @@ impl Op {
             own.map(|&(name, value)| (name.to_owned(), value)).collect()
         };
         // The first kernel's indices are most likely still being computed by the previous launch.
-        let specs = signatures.iter().enumerate().map(|(place, kernel)| KernelSpec {
-            source: source.clone(),
-            name: kernel.name.clone(),
-            // Drop the bindings that a kernel ignores, so that more ops share its binary. Specialising reports any
-            // error.
-            bindings: Bindings {
-                multiples: if recipe.is_library() { BTreeMap::new() } else { self.multiples(jit, kernel) },
-                ..kernel.resolve(&values.0.bindings).unwrap_or_else(|_| values.0.bindings.clone())
-            },
-            hints: arrangement.hints.clone().with_early_indices(place > 0),
-            pinned: pinned(kernel),
+        let specs = signatures.iter().enumerate().map(|(place, kernel)| {
+            let placed = self.placements(jit, kernel, &values, &arrangement);
+            let placements = placed.into_iter().filter_map(|it| Some((it.name, it.placement?))).collect();
+            // Drop the bindings that a kernel ignores, so that more ops share its binary. Specialising reports any error.
+            let own = kernel.resolve(&values.0.bindings).unwrap_or_else(|_| values.0.bindings.clone());
+            KernelSpec {
+                source: source.clone(),
+                name: kernel.name.clone(),
+                bindings: Bindings { multiples: self.multiples(jit, kernel, &placements), placements, ..own },
+                hints: arrangement.hints.clone().with_early_indices(place > 0),
+                pinned: pinned(kernel),
+            }
         });
         // A `tune` declaration looks like one constant of the file, so all its kernels must get the same value.
         let declared = signature.tuning.iter().filter(|param| !recipe.is_library() && !param.candidates.is_empty());
@@ -306,27 +321,6 @@ impl Op {
         let work =
             Work { key: self.key(), tokens: bucket(self.tokens()), kernels: specs.collect(), shared: shared.collect() };
         (work, values, arrangement, signatures)
-    }
-
-    /// The divisibility hints of a kernel. On a GPU it has two variants for each `dyn` dimension that is a row length:
-    /// one for rows that are a multiple of 16 bytes, and one for any length.
-    fn multiples(&self, jit: &Jit, kernel: &Signature) -> BTreeMap<String, u32> {
-        let mut wanted = BTreeMap::<_, u32>::new();
-        for param in kernel.tensors.iter().filter(|_| jit.hardware().target.gpu().is_some()) {
-            if let (Some(Size::Dynamic(name)), Some(spec)) =
-                (param.dims.last(), self.tensors().find(|it| it.name == param.name))
-            {
-                let multiple = wanted.entry(name.clone()).or_default();
-                *multiple = (COPY_BYTES / spec.elem.bytes()).max(*multiple);
-            }
-        }
-        for (name, multiple) in &mut wanted {
-            let size = self.0.values.size(name);
-            if size == 0 || !size.is_multiple_of((*multiple).into()) {
-                *multiple = 1;
-            }
-        }
-        wanted
     }
 
     pub(crate) fn recipe(&self) -> &'static Recipe {

@@ -1,13 +1,14 @@
 //! A compiled op: its scratch memory, and its launches on given tensors.
 
+use crate::recipe::whole;
 use crate::values::Values;
 use crate::{Error, HostTensor, HostTensors, Op, Result, TensorSpec};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use tilewright_device::{Buffer, Device, Launch, Tensor};
 use tilewright_dsl::Signature;
 use tilewright_ir::Scalar;
-use tilewright_jit::{Chosen, OpKey, Report};
+use tilewright_jit::{Chosen, Jit, OpKey, Report, Stage};
 
 /// Scratch tensors start on whole cache lines of any device.
 const SCRATCH_ALIGNMENT: usize = 256;
@@ -43,10 +44,12 @@ impl Ready {
         let (mut views, mut scratch) = (Vec::new(), Vec::<TensorSpec>::new());
         for (kernel, signature) in kernels.chosen.iter().zip(&kernels.signatures) {
             let mut own = Vec::new();
-            for name in kernel.built.plan().tensors.iter().map(|tensor| tensor.name.as_str()) {
+            // The device supplies the log of a kernel that prints, which is in no signature.
+            let names = kernel.built.plan().tensors.iter().map(|tensor| tensor.name.as_str());
+            for name in names.filter(|name| signature.tensor(name).is_some()) {
                 let (elem, shape) = signature.tensor_type(&values.0, name)?;
                 let spec = TensorSpec::new(name, elem, &shape).checked()?;
-                let whole = kernels.views.iter().find(|(view, _)| *view == name).map_or(name, |(_, whole)| whole);
+                let whole = whole(&kernels.views, name);
                 if op.tensors().chain(&scratch).all(|known| known.name != whole) {
                     scratch.push(spec.clone());
                 }
@@ -78,6 +81,37 @@ impl Ready {
         self.kernels().iter().map(|kernel| kernel.report.clone()).collect()
     }
 
+    /// One stage of the compiler for each kernel, as text. `jit` is the one that compiled it.
+    pub fn emit(&self, jit: &Jit, stage: Stage) -> Result<Vec<String>> {
+        let specs = self.op.work(jit).kernels;
+        specs.iter().zip(self.kernels()).map(|(spec, kernel)| jit.emit(spec, &kernel.report.schedule, stage)).collect()
+    }
+
+    /// Each kernel's plan, and then its remarks.
+    pub fn explain(&self, jit: &Jit) -> Result<Vec<String>> {
+        let (specs, mut paragraphs) = (self.op.work(jit).kernels, Vec::new());
+        for ((spec, Chosen { report, .. }), plan) in
+            specs.iter().zip(self.kernels()).zip(self.emit(jit, Stage::Explanation)?)
+        {
+            paragraphs.push(format!("the plan of `{}`, with {}:\n{}", report.name, report.schedule, plan.trim_end()));
+            paragraphs.extend(report.remarks.iter().map(|remark| format!("remark: {}", spec.remarked(remark))));
+        }
+        Ok(paragraphs)
+    }
+
+    /// For a user's file, the outputs that are sure to be written whole before anything reads them, so that their first contents
+    /// do not matter.
+    pub fn overwritten(&self, jit: &Jit) -> Result<BTreeSet<String>> {
+        let (mut seen, mut overwritten) = (BTreeSet::new(), BTreeSet::new());
+        for (spec, chosen) in self.op.work(jit).kernels.iter().zip(self.kernels()) {
+            let kernel = spec.specialize(&chosen.report.schedule.params)?;
+            let whole = tilewright_passes::overwritten(&kernel, |name| self.scalars.get(name).copied());
+            let first = kernel.tensors.iter().filter(|(_, data)| seen.insert(data.name.clone()));
+            overwritten.extend(first.filter(|(tensor, _)| whole.contains(tensor)).map(|(_, data)| data.name.clone()));
+        }
+        Ok(overwritten)
+    }
+
     /// The tensors that its kernels pass to each other.
     pub fn scratch(&self) -> &[TensorSpec] {
         &self.scratch
@@ -99,7 +133,9 @@ impl Ready {
             let viewed = views.iter().map(|(spec, whole)| tensors[whole.as_str()].reshape(&spec.shape));
             let viewed = viewed.collect::<std::result::Result<Vec<_>, _>>()?;
             let named: Vec<_> = views.iter().map(|(spec, _)| spec.name.as_str()).zip(&viewed).collect();
-            let scalars = kernel.built.plan().args.iter().map(|arg| match scalar(&arg.name) {
+            // Strides, and sizes that are expressions, come from the tensors.
+            let args = kernel.built.plan().args.iter().filter(|arg| !arg.is_dim || scalar(&arg.name).is_some());
+            let scalars = args.map(|arg| match scalar(&arg.name) {
                 Some(scalar) => Ok((arg.name.as_str(), scalar)),
                 None => {
                     let (op, name) = (self.op.name(), &arg.name);

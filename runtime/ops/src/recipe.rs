@@ -4,6 +4,7 @@ use crate::library::invariance::Pins;
 use crate::values::Values;
 use crate::{HostTensors, Result, Settings, TensorSpec};
 use tilewright_dsl::Signature;
+use tilewright_ir::Elem;
 use tilewright_jit::{Hardware, Hints};
 use tilewright_passes::Gpu;
 
@@ -21,6 +22,8 @@ pub struct Recipe {
     pub defaults: &'static [(&'static str, &'static str)],
     /// Dimensions that default to another dimension. When they are equal, a table's key omits them.
     pub alike: &'static [(&'static str, &'static str)],
+    /// Type parameters that only say how a small input is stored, each with its types. A table's key omits them.
+    pub input_types: &'static [(&'static str, &'static [Elem])],
     /// Outputs that are updated in place, and so must be given instead of starting as zeros.
     pub updated: &'static [&'static str],
     /// Tensors of which only a part is touched.
@@ -49,6 +52,8 @@ pub struct Recipe {
 pub struct Request<'a> {
     pub settings: &'a Settings,
     pub tensors: Option<&'a [TensorSpec]>,
+    /// Whether `tensors` has every input. If not, the settings give the sizes and types of the others.
+    pub has_all_inputs: bool,
 }
 
 impl Request<'_> {
@@ -74,6 +79,11 @@ impl Arrangement {
     }
 }
 
+/// The name of the tensor that a kernel's tensor is a view of.
+pub fn whole<'a>(views: &[(&str, &'a str)], name: &'a str) -> &'a str {
+    views.iter().find(|(view, _)| *view == name).map_or(name, |(_, whole)| whole)
+}
+
 impl Recipe {
     pub const FILE: Recipe = Recipe {
         name: "",
@@ -83,6 +93,7 @@ impl Recipe {
         keys: &[],
         defaults: &[],
         alike: &[],
+        input_types: &[],
         updated: &[],
         sparse: &[],
         runs_in_rounds: false,

@@ -12,7 +12,7 @@ impl Values {
     /// A dimension, or an integer constant or scalar.
     pub fn get(&self, name: &str) -> Option<i64> {
         match (self.0.args.get(name), self.0.bindings.constants.get(name)) {
-            (Some(scalar), _) => Some(scalar.to_i32().into()),
+            (Some(scalar), _) => Some(scalar.to_i64()),
             (_, Some(Constant::Int(value))) => Some(*value),
             _ => None,
         }
@@ -56,14 +56,14 @@ impl Values {
     pub fn bucketed(&self) -> Values {
         let mut values = self.clone();
         for scalar in values.0.args.values_mut().filter(|scalar| scalar.elem == Elem::I32 && scalar.to_i32() >= 0) {
-            scalar.bits = bucket(scalar.bits);
+            scalar.bits = bucket(scalar.word()).into();
         }
         values
     }
 
     /// The run-time integers, for the cost model.
     pub fn hints(&self) -> Hints {
-        let integers = self.0.args.iter().filter(|(_, scalar)| scalar.elem == Elem::I32);
-        integers.fold(Hints::default(), |hints, (name, scalar)| hints.with_arg(name, scalar.to_i32().into()))
+        let integers = self.0.args.iter().filter(|(_, scalar)| scalar.elem.is_index());
+        integers.fold(Hints::default(), |hints, (name, scalar)| hints.with_arg(name, scalar.to_i64() as f64))
     }
 }

@@ -1,11 +1,12 @@
 //! `tilewright._native`: runs ops on PyTorch's tensors, and contains the command-line tool.
 //!
-//! It reaches PyTorch only through Python and DLPack, so one build serves every version. A call reads its tensors
+//! It reaches PyTorch only through Python and DLPack, so one build serves every version. A [`call`] reads its tensors
 //! ([`torch`]), looks up the [`plan`] for their shapes and the launches for their addresses in the [`session`], and
 //! starts those.
 
 #![allow(unsafe_code)]
 
+mod call;
 mod dlpack;
 mod marks;
 mod op;
@@ -20,7 +21,7 @@ use tilewright_jit::Error;
 fn exception(error: impl Into<Error>) -> PyErr {
     let error = error.into();
     // In Python, settings are keyword arguments.
-    let message = error.to_string().replace("--set ", "");
+    let message = error.to_string().replace("--set ", "").replace("--schedule", "`schedule`");
     if error.is_bad_input() { PyValueError::new_err(message) } else { PyRuntimeError::new_err(message) }
 }
 

@@ -1,22 +1,20 @@
 //! A library op or a user's file, as Python calls it.
 
+use crate::call::next_number;
 use crate::exception;
-use crate::marks::check_order;
-use crate::plan::{IDS, Plan};
-use crate::session::Session;
-use crate::torch::{self, Blank, Place, Torch};
-use pyo3::exceptions::{PyRuntimeWarning, PyTypeError, PyValueError};
+use crate::session::{Machinery, Session};
+use crate::torch::Torch;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use tilewright_device::ALIGNMENT;
-use tilewright_dsl::Size;
+use tilewright_dsl::{Signature, Size};
 use tilewright_ir::Elem;
-use tilewright_jit::{Chosen, Error, Jit, Source};
+use tilewright_jit::{Choice, Error, Source, Stage, target_named};
 use tilewright_ops::{HostTensor, HostTensors, Op, Settings, TensorSpec, write_safetensors};
+
+/// What the key of a setting starts with if it is a field of the schedule.
+const SCHEDULE: &str = "schedule.";
 
 /// A tensor's name, whether it is written, and the name of each axis that is dynamic.
 type Parameter = (String, bool, Vec<Option<String>>);
@@ -25,39 +23,16 @@ type Described<'py> = (String, Bound<'py, PyAny>, Vec<usize>);
 
 #[pyclass(frozen, name = "Op", module = "tilewright._native")]
 pub struct NativeOp {
-    number: usize,
+    pub number: usize,
     /// A library op's name, or a file's name and hash.
     #[pyo3(get)]
-    name: String,
+    pub name: String,
     source: Option<Source>,
     /// Its tensor parameters, in the order that `run` takes them.
     #[pyo3(get)]
-    tensors: Vec<Parameter>,
+    pub tensors: Vec<Parameter>,
     #[pyo3(get)]
     scalars: Vec<String>,
-}
-
-/// The cache key of a [`Call`].
-#[derive(PartialEq, Eq, Hash)]
-pub struct Question {
-    op: usize,
-    /// For each tensor that is given: its position, and what [`Torch::read`] says of it.
-    tensors: Vec<usize>,
-    settings: Vec<String>,
-}
-
-/// A plan, and the tensors that PyTorch allocates for each run of it.
-pub struct Call {
-    number: usize,
-    place: Place,
-    plan: Plan,
-    outputs: Vec<Blank>,
-    scratch: Option<Blank>,
-}
-
-fn next_number() -> usize {
-    static COUNT: AtomicUsize = AtomicUsize::new(0);
-    COUNT.fetch_add(1, Ordering::Relaxed)
 }
 
 #[pymethods]
@@ -73,9 +48,13 @@ impl NativeOp {
         let read = || text.map_or_else(|| Source::read(&path), |text| Source::parse(&path.to_string_lossy(), text));
         let source = Session::current(py)?.apart(py, read)?;
         let (mut tensors, mut scalars) = (Vec::<Parameter>::new(), Vec::new());
+        // A dimension that is part of an expression cannot stay a symbol.
+        let sizes = source.module().kernels().iter().flat_map(|kernel| &kernel.tensors).flat_map(|param| &param.dims);
+        let computed: Vec<_> =
+            sizes.filter(|size| !matches!(size, Size::Dynamic(_))).flat_map(Size::dynamic_dims).collect();
         for kernel in source.module().kernels() {
             for param in &kernel.tensors {
-                let dynamic = |size: &Size| if let Size::Dynamic(name) = size { Some(name.clone()) } else { None };
+                let dynamic = |size: &Size| size.dynamic_dims().pop().filter(|name| !computed.contains(name)).cloned();
                 match tensors.iter_mut().find(|known| known.0 == param.name) {
                     Some(known) => known.1 |= param.mutable,
                     None => tensors.push((param.name.clone(), param.mutable, param.dims.iter().map(dynamic).collect())),
@@ -100,140 +79,112 @@ impl NativeOp {
         self.source.iter().flat_map(|source| source.module().parameters()).collect()
     }
 
+    /// The names of a file's tuning parameters, of all else that a call can set, and of the tensors that it must write.
+    #[getter]
+    fn declared(&self) -> (BTreeSet<&str>, BTreeSet<&str>, BTreeSet<&str>) {
+        let kernels = || self.source.iter().flat_map(|source| source.module().kernels());
+        let tuning = kernels().flat_map(|kernel| &kernel.tuning).map(|param| param.name.as_str());
+        let outputs = kernels().flat_map(|kernel| &kernel.tensors).filter(|param| param.mutable && !param.optional);
+        (
+            tuning.collect(),
+            kernels().flat_map(Signature::settable).collect(),
+            outputs.map(|param| param.name.as_str()).collect(),
+        )
+    }
+
     /// The outputs for such input tensors, and the settings that give `tune` their shapes. Nothing is compiled.
     fn describe<'py>(
         &self,
         tensors: Vec<Described<'py>>,
         settings: &Bound<'py, PyDict>,
     ) -> PyResult<(Vec<Described<'py>>, BTreeMap<String, String>)> {
-        let (py, torch) = (settings.py(), Torch::get(settings.py())?);
-        let specs = tensors.iter().map(|(name, dtype, shape)| self.spec(name, torch.elem(name, dtype)?, shape));
-        let op = self.op(&pairs(settings)?, &specs.collect::<PyResult<Vec<_>>>()?).map_err(exception)?;
-        let outputs = op.outputs().iter().map(|it| Ok((it.name.clone(), torch.dtype(py, it.elem)?, it.shape.clone())));
+        let (py, op) = (settings.py(), self.described(&tensors, settings)?);
+        let outputs =
+            op.outputs().iter().map(|it| Ok((it.name.clone(), Torch::get(py)?.dtype(py, it.elem)?, it.shape.clone())));
         let mut shape = op.key().shape;
         shape.extend(op.arguments().into_iter().chain(op.setting("tokens").map(|count| ("tokens".into(), count))));
         Ok((outputs.collect::<PyResult<_>>()?, shape))
     }
 
+    /// Those of such input tensors for which random values would mean nothing.
+    fn indices(&self, tensors: Vec<Described>, settings: &Bound<PyDict>) -> PyResult<Vec<String>> {
+        let (op, session) = (self.described(&tensors, settings)?, Session::current(settings.py())?);
+        let names = || {
+            Ok(tilewright_tuner::index_tensors(session.jit(Machinery::Cpu)?, &op)?
+                .into_iter()
+                .map(str::to_owned)
+                .collect())
+        };
+        session.apart(settings.py(), names)
+    }
+
     /// Runs the op on a tensor or `None` for each parameter, and returns its outputs. If the call must go through
     /// PyTorch's dispatcher and `is_seen` says that it has not, this runs nothing and returns `None`.
+    #[pyo3(signature = (arguments, settings, is_seen, is_interpreted = false))]
     fn run<'py>(
         &self,
         arguments: &Bound<'py, PyTuple>,
         settings: &Bound<'py, PyDict>,
         is_seen: bool,
+        is_interpreted: bool,
     ) -> PyResult<Option<Bound<'py, PyTuple>>> {
-        let (py, torch) = (arguments.py(), Torch::get(arguments.py())?);
-        if !is_seen && torch.must_see(arguments)? {
+        let py = arguments.py();
+        if !is_seen && Torch::get(py)?.must_see(arguments)? {
             return Ok(None);
         }
         let session = Session::current(py)?;
-        let (question, mut given) = self.ask(torch, arguments, settings)?;
-        let call = session.calls.get_or_make(question, |question| self.prepare(torch, &session, question, &given))?;
+        let (question, given) = self.ask(arguments, settings, is_interpreted)?;
+        let call = session.calls.get_or_make(question, |question| self.prepare(py, &session, question, &given))?;
+        call.run(py, &session, given).map(Some)
+    }
 
-        let (place, mut key) = (call.place, Vec::with_capacity(call.plan.tensors.len() + 2));
-        key.push(call.number);
-        for ((_, is_written, _), tensor, address) in &mut given {
-            if place.is_some() && !address.is_multiple_of(ALIGNMENT) && !*is_written {
-                *tensor = tensor.call_method0("clone")?;
-                *address = torch::address(tensor)?;
-            }
-            key.push(*address);
-        }
-        let outputs = if call.outputs.is_empty() {
-            let written: Vec<_> = given.iter().filter(|(parameter, ..)| parameter.1).map(|it| &it.1).collect();
-            PyTuple::new(py, written).and_then(|written| torch.mark_written(&written).map(|()| written))?
-        } else {
-            // The library's kernels write all of their outputs, but a user's may not, so those start as zeros.
-            let fresh = call.outputs.iter().map(|blank| torch.allocate(py, blank, place, self.source.is_some()));
-            let fresh = fresh.collect::<PyResult<Vec<_>>>()?;
-            fresh.iter().try_for_each(|tensor| torch::address(tensor).map(|address| key.push(address)))?;
-            PyTuple::new(py, fresh)?
+    /// The assembly of such a call's kernels, or else their plans, for a target or for the tensors' device. Nothing runs.
+    fn show(
+        &self,
+        arguments: &Bound<PyTuple>,
+        settings: &Bound<PyDict>,
+        target: Option<&str>,
+        is_asm: bool,
+    ) -> PyResult<String> {
+        let (py, (question, given)) = (arguments.py(), self.ask(arguments, settings, false)?);
+        let (session, gpu) = (Session::current(py)?, Torch::get(py)?.gpu);
+        let context = |place| match target {
+            Some(name) => target_named(name).map(|target| session.jit_for(target)),
+            None => session.own_jit(Machinery::of(gpu, place)),
         };
-        let scratch = call.scratch.as_ref().map(|blank| torch.allocate(py, blank, place, false)).transpose()?;
-        key.push(scratch.as_ref().map_or(Ok(0), torch::address)?);
-
-        let (plan, stream) = (&call.plan, torch.stream(py, place)?);
-        let launches = session.launches.get_or_make(key, |key| {
-            // SAFETY: the launches are found again only by a call that has this plan and these addresses.
-            let bound = plan.device.as_guest(|| unsafe { plan.bind(&key[1..]) });
-            plan.device.sequence(bound.map_err(exception)?.map_err(exception)?).map(Arc::new).map_err(exception)
-        })?;
-        // SAFETY: kernels and devices are never freed. The tensors are held until the launches have been started, and
-        // PyTorch reuses their memory only for later work on the stream, or keeps it for a captured graph.
-        py.detach(|| unsafe { launches.run_on(stream) }).map_err(exception)?;
-        Ok(Some(outputs))
+        let (jit, plan, _) = self.plan(&session, (&question.settings, &given), context)?;
+        let texts =
+            session.apart(py, || if is_asm { plan.ready.emit(&jit, Stage::Asm) } else { plan.ready.explain(&jit) })?;
+        Ok(texts.join("\n"))
     }
 }
 
-/// Each tensor, with its address.
-type Given<'a, 'py> = Vec<(&'a Parameter, Bound<'py, PyAny>, usize)>;
-
 impl NativeOp {
-    fn ask<'py>(
-        &self,
-        torch: &Torch,
-        arguments: &Bound<'py, PyTuple>,
-        settings: &Bound<PyDict>,
-    ) -> PyResult<(Question, Given<'_, 'py>)> {
-        let (mut tensors, mut given) = (Vec::with_capacity(12 * arguments.len()), Vec::with_capacity(arguments.len()));
-        for (position, (parameter, tensor)) in self.tensors.iter().zip(arguments).enumerate() {
-            if !tensor.is_none() {
-                tensors.push(position);
-                let address = torch.read(&parameter.0, &tensor, &mut tensors)?;
-                check_order(&parameter.0, &tensor)?;
-                given.push((parameter, tensor, address));
-            }
-        }
-        Ok((Question { op: self.number, tensors, settings: pairs(settings)? }, given))
+    fn described(&self, tensors: &[Described], settings: &Bound<PyDict>) -> PyResult<Op> {
+        let specs = tensors
+            .iter()
+            .map(|(name, dtype, shape)| Ok(spec(name, Torch::get(settings.py())?.elem(name, dtype)?, shape)));
+        Ok(self.op(&pairs(settings)?, &specs.collect::<PyResult<Vec<_>>>()?).map_err(exception)?.0)
     }
 
-    /// Checks the tensors and compiles. Only the first call with a given key needs this.
-    fn prepare(&self, torch: &Torch, session: &Session, question: &Question, given: &Given) -> PyResult<Arc<Call>> {
-        let none = || PyTypeError::new_err(format!("`{}` needs a tensor, which says where it runs", self.name));
-        let ((first, ..), tensor, _) = given.first().ok_or_else(none)?;
-        let (device, mut specs, mut has_wide_ids) = (torch::device(tensor)?, Vec::new(), false);
-        let place = torch::place(first, tensor, &device)?;
-        for ((name, ..), tensor, _) in given {
-            let (elem, own) = (torch.dense_elem(name, tensor)?, torch::device(tensor)?);
-            if !own.eq(&device)? {
-                let message = format!("tensor `{name}` is on the device {own}, but `{first}` is on {device}");
-                return Err(PyValueError::new_err(message));
-            }
-            has_wide_ids |= elem.is_none();
-            specs.push(self.spec(name, elem, &torch::shape(tensor)?)?);
-        }
-        let (py, gpu) = (device.py(), torch.gpu);
-        let (jit, plan) = session.apart(py, || {
-            let (op, jit) = (self.op(&question.settings, &specs)?, session.jit(gpu, place)?);
-            Ok((jit, Plan::new(jit, &op, specs, has_wide_ids)?))
-        })?;
-        tell(py, jit, &plan)?;
-        let outputs = plan.tensors[given.len()..].iter().map(|spec| torch.blank(spec.elem, &spec.shape, &device));
-        let scratch = Some(plan.scratch_bytes()).filter(|&bytes| bytes > 0);
-        let scratch = scratch.map(|bytes| torch.blank(Elem::U8, &[bytes], &device)).transpose()?;
-        Ok(Arc::new(Call { number: next_number(), place, outputs: outputs.collect::<PyResult<_>>()?, plan, scratch }))
-    }
-
-    /// A tensor as the op is to see it.
-    fn spec(&self, name: &str, elem: Option<Elem>, shape: &[usize]) -> PyResult<TensorSpec> {
-        spec(name, elem.or((self.source.is_none() && name == IDS).then_some(Elem::I32)), shape)
-    }
-
-    fn op(&self, settings: &[String], tensors: &[TensorSpec]) -> Result<Op, Error> {
-        let settings = Settings::parse(settings)?;
+    /// The op for dense tensors, and the fields of its schedule that the settings name.
+    pub fn op(&self, settings: &[String], tensors: &[TensorSpec]) -> Result<(Op, Choice), Error> {
+        let fields = Vec::from_iter(settings.iter().filter_map(|pair| pair.strip_prefix(SCHEDULE)));
+        let settings =
+            Settings::parse(&Vec::from_iter(settings.iter().filter(|pair| !pair.starts_with(SCHEDULE)).cloned()))?;
         let op = match &self.source {
             Some(source) => Op::from_source(source, &settings, tensors),
             None => Op::infer(&self.name, &settings, tensors),
         };
         // When two tensors' sizes disagree, the blamed one may be the correct one, so list them all.
-        op.map_err(|error| match error {
+        let op = op.map_err(|error| match error {
             Error::Input(message) if message.starts_with("tensor `") => {
                 let all: Vec<_> = tensors.iter().map(|spec| format!("{} {spec}", spec.name)).collect();
                 Error::Input(format!("{message}\n = note: the call has {}", all.join(", ")))
             }
             other => other,
-        })
+        });
+        Ok((op?, Choice::parse(&fields.join(","))?))
     }
 }
 
@@ -242,31 +193,18 @@ impl NativeOp {
 pub fn save(py: Python, path: PathBuf, tensors: Vec<(Described, Vec<u8>)>) -> PyResult<()> {
     let mut all = HostTensors::new();
     for ((name, dtype, shape), bytes) in tensors {
-        let TensorSpec { name, elem, shape } = spec(&name, Torch::get(py)?.elem(&name, &dtype)?, &shape)?;
+        let TensorSpec { name, elem, shape } = spec(&name, Torch::get(py)?.elem(&name, &dtype)?, &shape);
         all.insert(name, HostTensor { elem, shape, bytes });
     }
     py.detach(|| write_safetensors(&path, &all)).map_err(exception)
 }
 
 /// A tensor's spec. A zero-dimensional tensor counts as having one element.
-fn spec(name: &str, elem: Option<Elem>, shape: &[usize]) -> PyResult<TensorSpec> {
-    let wide = || PyTypeError::new_err(format!("tensor `{name}` is torch.int64, and a kernel's integers are int32"));
-    Ok(TensorSpec::new(name, elem.ok_or_else(wide)?, if shape.is_empty() { &[1] } else { shape }))
+pub fn spec(name: &str, elem: Elem, shape: &[usize]) -> TensorSpec {
+    TensorSpec::new(name, elem, if shape.is_empty() { &[1] } else { shape })
 }
 
 /// The settings as `KEY=VALUE` strings, as `--set` takes them.
-fn pairs(settings: &Bound<PyDict>) -> PyResult<Vec<String>> {
+pub fn pairs(settings: &Bound<PyDict>) -> PyResult<Vec<String>> {
     settings.iter().map(|(key, value)| Ok([key.str()?.to_str()?, "=", value.str()?.to_str()?].concat())).collect()
-}
-
-/// Logs where each schedule came from, and raises the JIT's notes as warnings.
-fn tell(py: Python, jit: &Jit, plan: &Plan) -> PyResult<()> {
-    let logger = py.import("logging")?.call_method1("getLogger", ("tilewright",))?;
-    for Chosen { report, table, .. } in plan.kernels() {
-        let origin = table.as_ref().map_or("the cost model".into(), |table| format!("the table {table}"));
-        let line = format!("{:?}: {}: {} (from {origin})", plan.op(), report.name, report.schedule);
-        logger.call_method1("info", ("%s", line))?;
-    }
-    let (warnings, category) = (py.import("warnings")?, py.get_type::<PyRuntimeWarning>());
-    jit.take_notes().into_iter().try_for_each(|note| warnings.call_method1("warn", (note, &category)).map(drop))
 }

@@ -1,101 +1,103 @@
-//! An op that is compiled for the shapes of a call, and binding it to borrowed memory.
+//! An op that is compiled for the shapes and strides of a call, and binding it to borrowed memory.
 
-use std::sync::LazyLock;
-use tilewright_device::{Device, Launch, Tensor};
-use tilewright_ir::Elem;
-use tilewright_jit::{Choice, Chosen, Error, Jit, Source};
-use tilewright_ops::{Op, Ready, Settings, TensorSpec};
+use std::collections::BTreeSet;
+use tilewright_device::{Device, Launch, Tensor, dense_strides, is_dense, strided_bytes};
+use tilewright_jit::{Choice, Error, Jit};
+use tilewright_ops::{Op, Ready, Storage, TensorSpec};
 
-/// The one tensor that may be `int64`.
-pub const IDS: &str = "topk_ids";
+/// One of an op's tensors in a call.
+pub struct Slot {
+    pub spec: TensorSpec,
+    strides: Vec<usize>,
+    pub origin: Origin,
+    pub is_written: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    Given,
+    /// A dense and aligned copy of an input.
+    Copied,
+    Uninitialized,
+    Zeros,
+}
 
 pub struct Plan {
-    pub device: Device,
-    ready: Ready,
-    /// A kernel that converts `int64` ids to `i32`. Its output is placed after the op's own scratch memory.
-    narrow: Option<Ready>,
-    /// All of the op's tensors: those that were given, and then the outputs that were not.
-    pub tensors: Vec<TensorSpec>,
+    pub ready: Ready,
+    /// The tensors that were given, in their order, and then the outputs that were not.
+    pub slots: Vec<Slot>,
 }
 
 impl Plan {
-    /// Compiles and loads all that it needs.
-    pub fn new(jit: &Jit, op: &Op, mut tensors: Vec<TensorSpec>, has_wide_ids: bool) -> Result<Plan, Error> {
-        let is_given = |output: &&TensorSpec| tensors.iter().any(|given| given.name == output.name);
-        let (given, missing): (Vec<_>, Vec<_>) = op.outputs().iter().partition(is_given);
-        if let ([given, ..], [missing, ..]) = (&given[..], &missing[..]) {
-            let (given, missing) = (&given.name, &missing.name);
-            return Err(Error::Input(format!("`{given}` is given, so `{missing}` must be: give all outputs or none")));
+    /// Compiles all that it needs. `op` is for dense tensors.
+    pub fn new(jit: &Jit, op: &Op, given: Vec<(TensorSpec, Storage)>, choice: &Choice) -> Result<Plan, Error> {
+        let placed = |but: &BTreeSet<String>| {
+            let mut own = given.iter().filter(|(spec, _)| !but.contains(&spec.name));
+            own.try_fold(op.clone(), |op, (spec, storage)| op.with_storage(&spec.name, storage.clone()))
+        };
+        // A copy costs a GPU far less than what a dense input loses by an odd address: its wide accesses and TMA.
+        let is_shifted = |(spec, storage): &&(TensorSpec, Storage)| {
+            !storage.starts_aligned && is_dense(&spec.shape, &storage.strides) && op.inputs().contains(spec)
+        };
+        let shifted = given.iter().filter(|_| jit.hardware().target.gpu().is_some()).filter(is_shifted);
+        let mut copied: BTreeSet<_> = shifted.map(|(spec, _)| spec.name.clone()).collect();
+        copied.extend(placed(&copied)?.needs_dense(jit));
+        if let Some(TensorSpec { name, .. }) = op.outputs().iter().find(|spec| copied.contains(&spec.name)) {
+            return Err(Error::Input(format!(
+                "tensor `{name}` should be contiguous, since `{}` merges its axes",
+                op.name()
+            )));
         }
-        tensors.extend(missing.into_iter().cloned());
+        let ready = placed(&copied)?.compile(jit, choice)?;
 
-        let ids = tensors.iter().find(|spec| has_wide_ids && spec.name == IDS);
-        let narrow = ids.map(|ids| narrowing(ids.elements())?.compile(jit, &Choice::Best)).transpose()?;
-        let device = jit.device().ok_or_else(|| Error::Failed("there is no device to run on".into()))?.clone();
-        let plan = Plan { device, ready: op.compile(jit, &Choice::Best)?, narrow, tensors };
-        plan.device.as_guest(|| plan.kernels().try_for_each(|kernel| kernel.built.program().map(drop)))??;
-        Ok(plan)
+        let is_missing = |output: &&TensorSpec| given.iter().all(|(spec, _)| spec.name != output.name);
+        let missing: Vec<_> = op.outputs().iter().filter(is_missing).cloned().collect();
+        // The library's kernels write all of their outputs, but a user's may not.
+        let overwritten = op.source().filter(|_| !missing.is_empty()).map(|_| ready.overwritten(jit)).transpose()?;
+        let slot = |spec: TensorSpec, strides: Option<Vec<usize>>, origin| {
+            let is_written = op.outputs().iter().any(|output| output.name == spec.name);
+            Slot { strides: strides.unwrap_or_else(|| dense_strides(&spec.shape)), spec, origin, is_written }
+        };
+        let given = given.into_iter().map(|(spec, storage)| match copied.contains(&spec.name) {
+            true => slot(spec, None, Origin::Copied),
+            false => slot(spec, Some(storage.strides), Origin::Given),
+        });
+        let fresh =
+            missing.into_iter().map(|spec| match overwritten.as_ref().is_none_or(|names| names.contains(&spec.name)) {
+                true => slot(spec, None, Origin::Uninitialized),
+                false => slot(spec, None, Origin::Zeros),
+            });
+        Ok(Plan { slots: given.chain(fresh).collect(), ready })
     }
 
-    pub fn op(&self) -> &Op {
-        self.ready.op()
-    }
-
-    pub fn kernels(&self) -> impl Iterator<Item = &Chosen> {
-        self.narrow.iter().chain([&self.ready]).flat_map(Ready::kernels)
-    }
-
-    pub fn is_written(&self, name: &str) -> bool {
-        self.op().outputs().iter().any(|output| output.name == name)
-    }
-
-    pub fn scratch_bytes(&self) -> usize {
-        self.ready.scratch_bytes() + self.narrow.as_ref().map_or(0, |narrow| narrow.op().outputs()[0].bytes())
-    }
-
-    /// `addresses` has one for each of its tensors, and then the scratch memory's.
+    /// `addresses` has one for each slot, and then the scratch memory's.
     ///
     /// # Safety
     /// The launches run only while such tensors, and that much scratch memory, are at these addresses.
-    pub unsafe fn bind(&self, addresses: &[usize]) -> Result<Vec<Launch>, Error> {
+    pub unsafe fn bind(&self, device: &Device, addresses: &[usize]) -> Result<Vec<Launch>, Error> {
         // SAFETY: the caller vouches for the memory.
-        let scratch = unsafe { self.device.borrow(addresses[self.tensors.len()], self.scratch_bytes()) }?;
-        let mut tensors: Vec<(&str, Tensor)> = Vec::new();
-        for (spec, &address) in self.tensors.iter().zip(addresses) {
-            let halves = self.narrow.as_ref().filter(|_| spec.name == IDS).map(|narrow| &narrow.op().inputs()[0]);
-            let (name, spec) = (spec.name.as_str(), halves.unwrap_or(spec));
-            if spec.bytes() > 0 && (address == 0 || !address.is_multiple_of(spec.elem.bytes() as usize)) {
+        let scratch = unsafe { device.borrow(addresses[self.slots.len()], self.ready.scratch_bytes()) };
+        let mut tensors: Vec<Tensor> = Vec::with_capacity(self.slots.len());
+        for (Slot { spec, strides, is_written, .. }, &address) in self.slots.iter().zip(addresses) {
+            let (name, bytes) = (&spec.name, strided_bytes(spec.elem, &spec.shape, strides)?);
+            if bytes > 0 && (address == 0 || !address.is_multiple_of(spec.elem.bytes() as usize)) {
                 let why = if address == 0 { "has no memory" } else { "does not start at a whole element" };
                 return Err(Error::Input(format!("tensor `{name}` {why}")));
             }
             // SAFETY: as above.
-            let buffer = unsafe { self.device.borrow(address, spec.bytes()) };
-            let buffer = buffer.map_err(|error| Error::from(error).within(format!("tensor `{name}`")))?;
+            let tensor = unsafe { device.borrow(address, bytes) }.strided(spec.elem, &spec.shape, strides)?;
             // Each launch checks its own tensors for overlap, but one kernel's output could overlap another's input.
-            let mut overlapped = tensors.iter().filter(|(_, other)| other.buffer().overlaps(&buffer));
-            if let Some((other, _)) = overlapped.find(|(other, _)| self.is_written(name) || self.is_written(other)) {
+            let clashes =
+                |(other, earlier): &(&Slot, &Tensor)| (*is_written || other.is_written) && earlier.overlaps(&tensor);
+            if let Some((other, _)) = self.slots.iter().zip(&tensors).find(clashes) {
                 return Err(Error::Input(format!(
-                    "tensors `{other}` and `{name}` overlap, and one of them is written"
+                    "tensors `{}` and `{name}` overlap, and one of them is written",
+                    other.spec.name
                 )));
             }
-            tensors.push((name, buffer.tensor(spec.elem, &spec.shape)?));
+            tensors.push(tensor);
         }
-
-        let (own, mut launches) = (self.ready.scratch_bytes(), Vec::new());
-        if let Some((narrow, at)) = self.narrow.as_ref().zip(self.tensors.iter().position(|spec| spec.name == IDS)) {
-            let spec = &self.tensors[at];
-            let ids = scratch.slice(own, spec.bytes())?.tensor(Elem::I32, &[spec.elements()])?;
-            launches = narrow.bind(&[("halves", &tensors[at].1), ("ids", &ids)], &scratch.slice(0, 0)?)?;
-            tensors[at].1 = ids.reshape(&spec.shape)?;
-        }
-        let named: Vec<_> = tensors.iter().map(|(name, tensor)| (*name, tensor)).collect();
-        launches.extend(self.ready.bind(&named, &scratch)?);
-        Ok(launches)
+        let named: Vec<_> = self.slots.iter().map(|slot| slot.spec.name.as_str()).zip(&tensors).collect();
+        self.ready.bind(&named, &scratch)
     }
-}
-
-fn narrowing(ids: usize) -> Result<Op, Error> {
-    static SOURCE: LazyLock<Result<Source, Error>> =
-        LazyLock::new(|| Source::parse("narrow_ids.tile", include_str!("narrow_ids.tile")));
-    Op::from_source(SOURCE.as_ref().map_err(Error::clone)?, &Settings::default().with("ids", ids), &[])
 }

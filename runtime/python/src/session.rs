@@ -2,8 +2,8 @@
 //!
 //! No kernel is ever unloaded, because nothing says when the last CUDA graph that captured it is gone.
 
+use crate::call::{Call, Question};
 use crate::exception;
-use crate::op::{Call, Question};
 use crate::torch::Place;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -17,6 +17,7 @@ use std::sync::{Arc, Mutex};
 use tilewright_device::{Device, Kind, Sequence};
 use tilewright_jit::{Error, Jit, Options, Tables, lock};
 use tilewright_ops::Op;
+use tilewright_passes::Target;
 
 /// The most plans, and the most launch sequences, that are cached. A MoE layer's launches take about 15 KB.
 const MOST_REMEMBERED: usize = 2048;
@@ -35,14 +36,28 @@ struct State {
 /// The state that does not survive a fork. It has its own thread pool, because rayon's global one cannot be restarted.
 struct Machine {
     threads: ThreadPool,
-    devices: Mutex<HashMap<Place, Device>>,
+    devices: Mutex<HashMap<Machinery, Device>>,
+}
+
+/// What a call runs on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Machinery {
+    Cpu,
+    Gpu(Kind, usize),
+    Interpreter,
+}
+
+impl Machinery {
+    pub fn of(gpu: Kind, place: Place) -> Machinery {
+        place.map_or(Machinery::Cpu, |index| Machinery::Gpu(gpu, index))
+    }
 }
 
 /// The state that depends on the tuning tables.
 pub struct Session {
     machine: &'static Machine,
     options: Options,
-    jits: Mutex<HashMap<Place, &'static Jit>>,
+    jits: Mutex<HashMap<Machinery, &'static Jit>>,
     pub calls: Recent<Question, Call>,
     /// Keyed by a plan's number and its tensors' addresses, because TMA tensor maps contain addresses.
     pub launches: Recent<Vec<usize>, Sequence>,
@@ -72,12 +87,30 @@ impl Session {
     }
 
     /// The JIT context of a device. Call it inside [`Session::apart`].
-    pub fn jit(&self, gpu: Kind, place: Place) -> Result<&'static Jit, Error> {
+    pub fn jit(&self, machinery: Machinery) -> Result<&'static Jit, Error> {
+        let mut jits = lock(&self.jits);
+        let jit = jits
+            .get(&machinery)
+            .copied()
+            .map_or_else(|| self.own_jit(machinery).map(|jit| &*Box::leak(Box::new(jit))), Ok)?;
+        Ok(jits.entry(machinery).or_insert(jit))
+    }
+
+    /// A new context for a device, whose kernels and notes no call sees.
+    pub fn own_jit(&self, machinery: Machinery) -> Result<Jit, Error> {
         let mut devices = lock(&self.machine.devices);
-        let open = || place.map_or_else(|| Ok(Device::cpu()), |index| Device::gpu_numbered(gpu, index));
-        let device = devices.get(&place).cloned().map_or_else(open, Ok)?;
-        let device = devices.entry(place).or_insert(device);
-        Ok(lock(&self.jits).entry(place).or_insert_with(|| Box::leak(Box::new(Jit::new(device, self.options.clone())))))
+        let open = || match machinery {
+            Machinery::Cpu => Ok(Device::cpu()),
+            Machinery::Gpu(kind, index) => Device::gpu_numbered(kind, index),
+            Machinery::Interpreter => Ok(Device::interpreter()),
+        };
+        let device = devices.get(&machinery).cloned().map_or_else(open, Ok)?;
+        Ok(Jit::new(devices.entry(machinery).or_insert(device), self.options.clone()))
+    }
+
+    /// A new context that only compiles.
+    pub fn jit_for(&self, target: Target) -> Jit {
+        Jit::for_target(target, None, None, self.options.clone())
     }
 }
 

@@ -9,18 +9,21 @@ use pyo3::types::{PyDict, PyTuple, PyType};
 use tilewright_device::Kind;
 use tilewright_ir::Elem;
 
-/// Each supported dtype, and its element type in a kernel. `int64` has none.
-const DTYPES: [(&str, Option<Elem>); 10] = [
-    ("bfloat16", Some(Elem::Bf16)),
-    ("float32", Some(Elem::F32)),
-    ("int32", Some(Elem::I32)),
-    ("float16", Some(Elem::F16)),
-    ("float8_e4m3fn", Some(Elem::E4m3)),
-    ("uint8", Some(Elem::U8)),
-    ("int64", None),
-    ("float8_e4m3fnuz", Some(Elem::E4m3Fnuz)),
-    ("float8_e8m0fnu", Some(Elem::U8)),
-    ("float4_e2m1fn_x2", Some(Elem::U8)),
+/// Each supported dtype, and its element type in a kernel. An output has the first dtype of its type.
+const DTYPES: [(&str, Elem); 13] = [
+    ("bfloat16", Elem::Bf16),
+    ("float32", Elem::F32),
+    ("int32", Elem::I32),
+    ("float16", Elem::F16),
+    ("float8_e4m3fn", Elem::E4m3),
+    ("uint8", Elem::U8),
+    ("int64", Elem::I64),
+    ("int8", Elem::I8),
+    ("bool", Elem::Bool),
+    ("float8_e5m2", Elem::E5m2),
+    ("float8_e4m3fnuz", Elem::E4m3Fnuz),
+    ("float8_e8m0fnu", Elem::U8),
+    ("float4_e2m1fn_x2", Elem::U8),
 ];
 
 /// The CPU, or a GPU by the driver's number.
@@ -31,7 +34,7 @@ pub struct Torch {
     /// `Tensor.__torch_dispatch__`, which a subclass overrides if it is not plain memory.
     no_dispatch: Py<PyAny>,
     /// Those of [`DTYPES`] that this version has.
-    dtypes: Vec<(Py<PyAny>, Option<Elem>)>,
+    dtypes: Vec<(Py<PyAny>, Elem)>,
     exchange: Exchange,
     empty: Py<PyAny>,
     /// Inductor's allocator for the current GPU, which bypasses the dispatcher, and a function that says which GPU that
@@ -119,7 +122,7 @@ impl Torch {
         unsafe { pyo3::ffi::PyObject_TypeCheck(value.as_ptr(), self.tensor.as_ptr().cast()) != 0 }
     }
 
-    /// Appends to `words` all that [`Torch::dense_elem`], [`shape`] and [`place`] depend on, and gives the address.
+    /// Appends to `words` all that [`Torch::checked_elem`], [`shape`], [`strides`] and [`place`] depend on, and gives the address.
     pub fn read(&self, name: &str, value: &Bound<PyAny>, words: &mut Vec<usize>) -> PyResult<usize> {
         if !self.is_tensor(value) {
             return Err(PyTypeError::new_err(format!("`{name}` should be a tensor, not {}", value.get_type().name()?)));
@@ -127,22 +130,17 @@ impl Torch {
         words.push(value.call_method0(intern!(value.py(), "is_neg"))?.is_truthy()?.into());
         // SAFETY: it is a tensor.
         unsafe { self.exchange.read(value, words) }.or_else(|error| {
-            self.dense_elem(name, value)?;
+            self.checked_elem(name, value)?;
             place(name, value, &device(value)?)?;
             Err(PyValueError::new_err(format!("tensor `{name}` has no memory: {}", error.value(value.py()))))
         })
     }
 
-    /// Checks that the tensor `name` is dense, and gives its type: `None` for `int64`.
-    pub fn dense_elem(&self, name: &str, value: &Bound<PyAny>) -> PyResult<Option<Elem>> {
-        let py = value.py();
-        // On a sparse tensor, this call may raise.
-        if !value.call_method0(intern!(py, "is_contiguous")).is_ok_and(|answer| answer.is_truthy().unwrap_or(false)) {
-            let (shape, layout) = (shape(value)?, value.getattr("layout")?.to_string());
-            let has =
-                if layout == "torch.strided" { format!("strides {}", value.call_method0("stride")?) } else { layout };
-            let message = format!("tensor `{name}` is {shape:?} with {has}, but should be contiguous");
-            return Err(PyValueError::new_err(message));
+    /// Checks that the tensor `name` is plain strided memory, and gives its type.
+    pub fn checked_elem(&self, name: &str, value: &Bound<PyAny>) -> PyResult<Elem> {
+        let (py, layout) = (value.py(), value.getattr("layout")?.to_string());
+        if layout != "torch.strided" {
+            return Err(PyValueError::new_err(format!("tensor `{name}` is {layout}, but should be torch.strided")));
         }
         if value.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
             return Err(PyValueError::new_err(format!("tensor `{name}` is a negated view; call `resolve_neg` on it")));
@@ -150,13 +148,13 @@ impl Torch {
         self.elem(name, &value.getattr(intern!(py, "dtype"))?)
     }
 
-    pub fn elem(&self, name: &str, dtype: &Bound<PyAny>) -> PyResult<Option<Elem>> {
+    pub fn elem(&self, name: &str, dtype: &Bound<PyAny>) -> PyResult<Elem> {
         let found = self.dtypes.iter().find(|(known, _)| dtype.is(known)).map(|&(_, elem)| elem);
         found.ok_or_else(|| PyTypeError::new_err(format!("tensor `{name}` is {dtype}, which no kernel takes")))
     }
 
     pub fn dtype<'py>(&self, py: Python<'py>, elem: Elem) -> PyResult<Bound<'py, PyAny>> {
-        let found = self.dtypes.iter().find(|(_, known)| *known == Some(elem)).map(|(dtype, _)| dtype.bind(py).clone());
+        let found = self.dtypes.iter().find(|(_, known)| *known == elem).map(|(dtype, _)| dtype.bind(py).clone());
         found.ok_or_else(|| PyTypeError::new_err(format!("this PyTorch has no type for {elem}")))
     }
 
@@ -203,6 +201,16 @@ impl Torch {
 
 pub fn shape(tensor: &Bound<PyAny>) -> PyResult<Vec<usize>> {
     tensor.getattr(intern!(tensor.py(), "shape"))?.extract()
+}
+
+pub fn strides(tensor: &Bound<PyAny>) -> PyResult<Vec<usize>> {
+    tensor.call_method0(intern!(tensor.py(), "stride"))?.extract()
+}
+
+/// A copy that is dense and aligned.
+pub fn dense<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let contiguous = tensor.call_method0(intern!(tensor.py(), "contiguous"))?;
+    if contiguous.is(tensor) { tensor.call_method0("clone") } else { Ok(contiguous) }
 }
 
 pub fn address(tensor: &Bound<PyAny>) -> PyResult<usize> {

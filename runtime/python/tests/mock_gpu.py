@@ -66,7 +66,6 @@ assert len(set(counters)) == len(counters)
 launch(empty((4096 * 4096 + 1,))[1:].view(4096, 4096).as_subclass(OnGpu), w, 11)
 assert variable("waits").value == waits
 
-try:
-    tilewright.gemm(a, w, out=empty((4096 * 28672 + 1,))[1:].view(4096, 28672).as_subclass(OnGpu))
-except ValueError as error:
-    print(error)
+# A row-strided input keeps its tensor map.
+columns = empty((4096, 3 * 4096))[:, 4096:8192].as_subclass(OnGpu)
+launch(columns, w, 11)

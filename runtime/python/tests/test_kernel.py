@@ -93,8 +93,28 @@ def test_outputs_start_as_zeros_or_as_given():
         assert counts.tolist() == values.bincount().tolist() and total.item() == 100
     histogram(values, counts, total)
     assert counts.sum().item() == total.item() == 200
-    with pytest.raises(ValueError, match="`counts` is given, so `total` must be"):
-        histogram(values, counts)
+    for call in (histogram, torch.compile(lambda *tensors: histogram(*tensors), fullgraph=True, backend="aot_eager")):
+        before = counts.sum().item()
+        same, fresh = call(values, counts)
+        assert same is counts and counts.sum().item() == before + 100 and fresh.item() == 100
+
+
+@pytest.mark.parametrize(
+    "statement, right",
+    [
+        ("for i in tiles(N by 2) { out[i] = 1 }", [1, 1, 1]),
+        ("for i in tiles(N - 1) { out[i] = 1 }", [1, 1, 0]),
+        ("for i in tiles(N) { if x[i] > 1 { out[i] = 1 } }", [0, 0, 1]),
+        ("for i in tiles(N) { out[i] += 1 }", [1, 1, 1]),
+    ],
+)
+def test_an_output_is_zeroed_unless_it_is_wholly_written(statement, right):
+    kernel = tilewright.kernel(f"dyn N\nkernel k(x: [N] f32, out: mut [N] f32) {{ {statement} }}")
+    x = torch.arange(3.0, device=DEVICE)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        out = kernel(x)
+    assert out.tolist() == right
+    assert any(event.name == "aten::zeros" for event in profile.events()) != ("by 2" in statement)
 
 
 def test_bad_source_is_shown_with_its_line():
@@ -137,6 +157,18 @@ def test_a_kernel_that_takes_indices_is_tuned_on_them(tables, caplog, tmp_path):
     values = torch.randint(5, (100,), dtype=torch.int32, device=DEVICE)
     assert histogram.tune(values, bins=5)["rows"][0]["status"] == "tuned"
     assert origins(caplog, lambda: histogram(values, bins=5)) == {"table"}
+
+
+def test_tuning_keeps_the_indices_and_not_the_weights(tables):
+    source = """dyn M
+    kernel pick(w: [V, 512] f32, ids: [M] i64, out: mut [M, 512] f32) {
+        for m in tiles(M) { out[m, :] = w[ids[m], :] }
+    }"""
+    result = tilewright.kernel(source).tune(randn(1024, 512).float(), torch.arange(9, device=DEVICE), budget=4)
+    assert result["rows"][0]["status"] == "tuned"
+    assert [file.stat().st_size < 1000 for file in tables.glob("kernels/*/input.safetensors")] == [True]
+    audit = json.loads(python("-m", "tilewright", "tables", "audit", "--json", "--tables", tables))
+    assert len(audit["rows"]) == 1
 
 
 def test_a_library_op_is_tuned_by_its_settings(tables, caplog):

@@ -15,16 +15,13 @@ def without_memory(tensor):
 @pytest.mark.parametrize(
     "name, make, error, words",
     [
-        ("a", lambda: randn(256, 7).T, ValueError, "contiguous"),
-        ("a", lambda: randn(7, 512)[:, :256], ValueError, "contiguous"),
-        ("a", lambda: randn(1, 256).expand(7, 256), ValueError, "contiguous"),
         ("a", lambda: randn(7, 256).to_sparse(), ValueError, "sparse"),
         ("a", lambda: randn(7, 256)._neg_view(), ValueError, "negated"),
         ("a", lambda: without_memory(randn(7, 256)), ValueError, "no memory"),
         ("a", lambda: randn(7, 256).float(), ValueError, "bf16 or f16"),
         ("a", lambda: randn(7, 256).double(), TypeError, "float64"),
-        ("a", lambda: randn(7, 256).long(), TypeError, "int64"),
-        ("a", lambda: randn(1, 7, 256), ValueError, "rank"),
+        ("a", lambda: randn(7, 256).long(), ValueError, "bf16 or f16"),
+        ("w", lambda: randn(1, 200, 256), ValueError, "rank"),
         ("a", lambda: randn(7, 256).to("meta"), ValueError, "meta"),
         ("a", lambda: None, ValueError, "missing"),
         ("w", lambda: randn(200, 256).to("meta"), ValueError, "meta"),
@@ -32,8 +29,7 @@ def without_memory(tensor):
         ("w", lambda: randn(200, 128), ValueError, "K = 256"),
         ("w", lambda: [[1.0]], TypeError, "list"),
         ("w_scale", lambda: randn(2, 2).float(), ValueError, "takes no tensor"),
-        ("bias", lambda: randn(400)[::2], ValueError, "contiguous"),
-        ("out", lambda: randn(200, 7).T, ValueError, "contiguous"),
+        ("out", lambda: randn(1, 200).expand(7, 200), ValueError, "overlap"),
         ("out", lambda: randn(8, 200), ValueError, "M = 7"),
         ("out", lambda: randn(7, 200).half(), ValueError, "f16"),
     ],
@@ -47,9 +43,8 @@ def test_gemm(name, make, error, words):
 @pytest.mark.parametrize(
     "name, change",
     [
-        ("topk_weights", lambda tensor: tensor.bfloat16()),
+        ("topk_weights", lambda tensor: tensor.int()),
         ("topk_ids", lambda tensor: tensor.float()),
-        ("topk_ids", lambda tensor: tensor.T.contiguous().T),
         ("w13", lambda tensor: tensor.view(torch.float8_e4m3fnuz)),
         ("w13_scale", lambda tensor: None),
         ("w2_scale", lambda tensor: tensor.flatten()[:4]),
@@ -85,11 +80,9 @@ def test_out_may_not_overlap_an_input(format):
 
 
 @needs_gpu
-def test_tensors_on_the_wrong_device_or_a_misaligned_output():
+def test_tensors_on_the_wrong_device():
     with pytest.raises(ValueError, match="`w` is on the device cpu"):
         tilewright.gemm(randn(7, 256), randn(200, 256).cpu())
-    with pytest.raises(ValueError, match=r"`out`.* multiple of 16"):
-        tilewright.gemm(randn(7, 256), randn(200, 256), out=randn(1401)[1:].view(7, 200))
 
 
 def test_a_gradient_is_never_dropped_in_silence():

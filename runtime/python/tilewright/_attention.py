@@ -10,7 +10,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from ._library import library_op
-from ._op import LIBRARY, NUMBERS, Settings, Tensors
+from ._op import LIBRARY, NUMBERS, Schedule, Settings, Tensors, scheduled
 from ._pages import flatten
 from ._tuning import Setting
 
@@ -40,6 +40,7 @@ def attention_prefill(
     sinks: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     return_lse: bool = False,
+    schedule: Schedule | None = None,
     **settings: Setting | None,
 ) -> Attended:
     """Attention for `q` [tokens, heads, D], of which sequence s has the rows `query_bounds[s]:query_bounds[s + 1]`.
@@ -48,7 +49,7 @@ def attention_prefill(
     [pages, page, kv_heads, channels], or [slots, kv_heads, channels] with the setting `page`, by default 1.
     """
     tensors = q, keys, values, key_scales, value_scales, k_scale, v_scale, pages, lengths, query_bounds, sinks
-    return attention("attention_prefill", tensors, out, return_lse, settings)
+    return attention("attention_prefill", tensors, out, return_lse, settings, schedule)
 
 
 def attention_decode(
@@ -65,11 +66,12 @@ def attention_decode(
     sinks: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     return_lse: bool = False,
+    schedule: Schedule | None = None,
     **settings: Setting | None,
 ) -> Attended:
     """As `attention_prefill`, for one query of each sequence, at its last position."""
     tensors = q, keys, values, key_scales, value_scales, k_scale, v_scale, pages, lengths, None, sinks
-    return attention("attention_decode", tensors, out, return_lse, settings)
+    return attention("attention_decode", tensors, out, return_lse, settings, schedule)
 
 
 def mla_decode(
@@ -84,6 +86,7 @@ def mla_decode(
     k_scale: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     return_lse: bool = False,
+    schedule: Schedule | None = None,
     **settings: Setting | None,
 ) -> Attended:
     """Absorbed latent attention for `q` [sequences, heads, 576]. A key's first `value_dim` channels are also its value.
@@ -92,13 +95,18 @@ def mla_decode(
     """
     settings["scale"], settings["value_dim"] = scale, value_dim
     tensors = q, keys, None, key_scales, None, k_scale, None, pages, lengths, None, None
-    return attention("mla_decode", tensors, out, return_lse, settings)
+    return attention("mla_decode", tensors, out, return_lse, settings, schedule)
 
 
 def attention(
-    op: str, tensors: Tensors, out: torch.Tensor | None, return_lse: bool, options: dict[str, Setting | None]
+    op: str,
+    tensors: Tensors,
+    out: torch.Tensor | None,
+    return_lse: bool,
+    options: dict[str, Setting | None],
+    schedule: Schedule | None,
 ) -> Attended:
-    settings: Settings = {key: value for key, value in options.items() if value is not None}
+    settings = scheduled({key: value for key, value in options.items() if value is not None}, schedule)
     if op != "attention_prefill":
         settings.pop("causal", None)  # A last position sees every key either way.
     for name, tensor in zip([*NAMES, "out"], (*tensors, out), strict=True):
@@ -141,10 +149,7 @@ def run(
             f"tensor `q` is {list(q.shape)}, but should be [tokens, a multiple of {heads} heads, channels]"
         )
     split = heads, q.shape[1] // heads
-    # An engine's queries are often a slice of a fused projection, and its page table one of a wider table.
-    given["q"] = q.contiguous().unflatten(1, split)
-    if "pages" in given:
-        given["pages"] = given["pages"].contiguous()
+    given["q"] = q.unflatten(1, split)
     if "sinks" in given:
         if given["sinks"].shape != q.shape[1:2]:
             raise ValueError(f"tensor `sinks` is {list(given['sinks'].shape)}, but `q` has {q.shape[1]} heads")

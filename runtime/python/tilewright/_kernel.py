@@ -3,19 +3,24 @@
 import ctypes
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from . import _native, _tuning
-from ._op import NUMBERS, Op, Settings, Tensors
+from ._op import BACKWARDS, NUMBERS, Op, Schedule, Settings, Tensors, scheduled
 from ._tuning import Setting, StrPath
 
 # The file name that errors and tables use for source that was passed as text.
 TEXT_NAME = "kernel.tile"
+# Beside tensors of indices, `tune` uses the caller's values for those up to this size, since they may belong together.
+SMALL_BYTES = 1 << 20
+
+Argument: TypeAlias = torch.Tensor | float | None
+Named: TypeAlias = torch.Tensor | Setting | Schedule | None
 
 
 def kernel(source_or_path: StrPath) -> "Kernel":
@@ -24,9 +29,10 @@ def kernel(source_or_path: StrPath) -> "Kernel":
 
 
 class Kernel:
-    """Call it with the kernel's parameters, in order or by name, and any other setting by name.
+    """Call it with the kernel's parameters, in order or by name, and by name any other setting, a tuning
+    parameter or `schedule`.
 
-    It returns its `mut` tensors: one, or a tuple of several. If none of them is passed, they start as zeros.
+    It returns its `mut` tensors: one, or a tuple of several. Those that are not passed start as zeros.
     """
 
     def __init__(self, source_or_path: StrPath) -> None:
@@ -46,14 +52,46 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<tilewright.Kernel {self._op.name}>"
 
-    def __call__(self, /, *arguments: torch.Tensor | float | None, **named: torch.Tensor | Setting | None) -> Any:
-        outputs = self._op.run(*self._sort(arguments, named))
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    def __call__(self, /, *arguments: Argument, **named: Named) -> Any:
+        return one_or_all(self._op.run(*self._sort(arguments, named)))
+
+    def explain(self, /, *arguments: Argument, target: str | None = None, **named: Named) -> str:
+        """The plan of each kernel of such a call, and its remarks, for the tensors' device or for `target`."""
+        return self._op.native.show(*self._sort(arguments, named), target, False)
+
+    def asm(self, /, *arguments: Argument, target: str | None = None, **named: Named) -> str:
+        """The PTX or the assembly of such a call, for the tensors' device or for `target`."""
+        return self._op.native.show(*self._sort(arguments, named), target, True)
+
+    def interpret(self, /, *arguments: Argument, **named: Named) -> Any:
+        """Makes the call in the interpreter, which finds races. Tensors on a GPU are copied to the CPU and back."""
+        tensors, settings = self._sort(arguments, named)
+        copies = tuple(tensor.cpu() if isinstance(tensor, torch.Tensor) else tensor for tensor in tensors)
+        with torch.no_grad():
+            outputs = self._op.native.run(copies, settings, True, True) or ()
+            given = {id(copy): tensor for copy, tensor in zip(copies, tensors, strict=True) if tensor is not None}
+            device = next(iter(given.values())).device
+            return one_or_all([given[id(it)].copy_(it) if id(it) in given else it.to(device) for it in outputs])
+
+    def register_backward(self, backward: "Kernel") -> None:
+        """Makes autograd use a kernel for the gradients of calls that allocate all their outputs.
+
+        Its parameters are matched by name. It may read this kernel's tensors and scalars, and `grad_NAME` for each
+        output. It writes `grad_NAME` for each input that has a gradient.
+        """
+        inputs = [name for name, is_written, _ in self._op.tensors if not is_written]
+        for name, is_written, _ in backward._op.tensors:
+            allowed = [f"grad_{it}" for it in (inputs if is_written else self._op.outputs)]
+            allowed += [] if is_written else self._op.names
+            if name not in allowed:
+                verb = "writes" if is_written else "reads"
+                raise ValueError(f"the backward kernel {verb} `{name}`, which is none of {allowed}")
+        BACKWARDS[self._op.name] = backward._op
 
     def tune(
         self,
         /,
-        *arguments: torch.Tensor | float | None,
+        *arguments: Argument,
         tokens: Iterable[int] | None = None,
         budget: float | None = None,
         check: StrPath | None = None,
@@ -62,7 +100,8 @@ class Kernel:
         """Tunes it for a call with these arguments, on their device. Later calls use the rows, in any process.
 
         `tokens` lists other sizes of the first dynamic dimension to tune it at. No argument is changed. The data is
-        random, unless a tensor is int32: then the arguments are used, and saved beside the tables for `tables audit`.
+        random, unless a tensor holds indices or lengths. Then it and the other small tensors are used, and are saved
+        beside the tables for `tables audit`.
         `check` is the file or the source of a check, for a kernel with several valid results.
         """
         tensors, settings = self._sort(arguments, named)
@@ -73,13 +112,13 @@ class Kernel:
         described = [(name, tensor.dtype, list(tensor.shape)) for name, tensor in given.items()]
         _, shape = self._op.native.describe(described, settings)
         tables = _tuning.tables_folder()
-        if any(tensor.dtype == torch.int32 for tensor in given.values()):
-            contents = [bytes_of(tensor) for tensor in given.values()]
+        words = _tuning.pairs(shape)
+        if indices := self._op.native.indices(described, settings):
+            described = [it for it in described if it[0] in indices or given[it[0]].nbytes <= SMALL_BYTES]
+            contents = [bytes_of(given[name]) for name, _, _ in described]
             file = kept(tables, "input.safetensors", repr(described).encode(), *contents)
             _native.save(file, list(zip(described, contents, strict=True)))
-            words = [f"--input={file}", *_tuning.pairs(settings)]
-        else:
-            words = _tuning.pairs(shape)
+            words.append(f"--input={file}")
         checker = None if check is None else Kernel(check)._file(tables)
         words += _tuning.flags(tokens=_tuning.listed(tokens), check=checker)
         kind, variables = only(devices.pop())
@@ -95,13 +134,16 @@ class Kernel:
                 raise TypeError(f"`{name}` is given twice")
             named[name] = value
         tensors = tuple([named.pop(name, None) for name in names])
+        # A file may have a setting of its own that is named `schedule`.
+        schedule = None if "schedule" in self._op.settable else named.pop("schedule", None)
+        tuned = {name: named.pop(name) for name in list(named) if name.lower() in self._op.tuning}
         for name, value in named.items():
             if isinstance(value, (*NUMBERS, str)):
                 continue
             if not isinstance(value, Real):
                 raise TypeError(f"`{name}` is none of the tensors {names}, so it should be a number or a string")
             named[name] = int(value) if isinstance(value, Integral) else float(value)
-        return tensors, named
+        return tensors, scheduled(scheduled(named, schedule), tuned) if tuned or schedule is not None else named
 
     def _file(self, tables: Path) -> Path:
         """The path of a file that holds the source as it was parsed."""
@@ -115,6 +157,10 @@ class Kernel:
         draft = copy.with_name(f".{os.getpid()}")
         draft.write_bytes(text.encode())
         return draft.replace(copy)
+
+
+def one_or_all(outputs: Sequence[torch.Tensor]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
 def restore(path: Path | None, text: str) -> Kernel:

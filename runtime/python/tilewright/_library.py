@@ -3,7 +3,7 @@
 import torch
 
 from . import _native
-from ._op import Op, check_order
+from ._op import Op, Schedule, check_order, scheduled
 from ._tuning import Setting
 
 
@@ -32,10 +32,33 @@ def gemm(
     w_scale_2: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
+    schedule: Schedule | None = None,
     **settings: Setting,
 ) -> torch.Tensor:
-    """`a @ w.T + bias`, for `a` [M, K] and `w` [N, K]. `out` may be float32, and may overlap no other argument."""
-    return GEMM.run((a, w, a_scale, w_scale, w_scale_2, bias, out), settings)[0]
+    """`a @ w.T + bias`, for `a` [..., K] and `w` [N, K]. `out` may be float32, and may overlap no other argument."""
+    if schedule is not None:
+        scheduled(settings, schedule)
+    if not isinstance(a, torch.Tensor) or a.ndim == 2 or a.ndim == 0:
+        return GEMM.run((a, w, a_scale, w_scale, w_scale_2, bias, out), settings)[0]
+    given = {"a": a, "a_scale": a_scale, "out": out}
+    rows = {name: as_rows(name, tensor, a.shape[:-1]) for name, tensor in given.items() if tensor is not None}
+    result = GEMM.run((rows["a"], w, rows.get("a_scale"), w_scale, w_scale_2, bias, rows.get("out")), settings)[0]
+    return result.view(*a.shape[:-1], result.shape[1]) if out is None else out
+
+
+def as_rows(name: str, tensor: torch.Tensor, batch: torch.Size) -> torch.Tensor:
+    """Merges a tensor's leading axes. An input is copied if its strides do not allow that."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"`{name}` should be a tensor, not {type(tensor).__name__}")
+    if tensor.ndim == 0 or tensor.shape[:-1] != batch:
+        raise ValueError(f"tensor `{name}` is {list(tensor.shape)}, but `a` has the leading axes {list(batch)}")
+    check_order(name, tensor)
+    if name != "out":
+        return tensor.reshape(batch.numel(), tensor.shape[-1])
+    try:
+        return tensor.view(batch.numel(), tensor.shape[-1])
+    except RuntimeError as error:
+        raise ValueError(f"tensor `out` has the strides {tensor.stride()}, so its leading axes do not merge") from error
 
 
 def fused_experts(
@@ -53,13 +76,16 @@ def fused_experts(
     w13_bias: torch.Tensor | None = None,
     w2_bias: torch.Tensor | None = None,
     expert_map: torch.Tensor | None = None,
+    schedule: Schedule | None = None,
     **settings: Setting,
 ) -> torch.Tensor:
     """A mixture-of-experts layer, for `x` [T, H], `w13` [E, 2I, H] with the gate's rows first, and `w2` [E, H, I].
 
-    `topk_weights` [T, k] is float32, and `topk_ids` int32 or int64. An id that names no expert adds zero.
+    `topk_weights` [T, k] is float32 or 16-bit, and `topk_ids` int32 or int64. An id that names no expert adds zero.
     """
     settings["activation"] = activation
+    if schedule is not None:
+        scheduled(settings, schedule)
     # Flatten gpt-oss's `down_proj_blocks` here. Using `prepare` on them would give a wrong result.
     if isinstance(w2, torch.Tensor) and w2.ndim == 4 and w2.itemsize == 1 and w2.is_contiguous():
         check_order("w2", w2)

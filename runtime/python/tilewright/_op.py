@@ -1,9 +1,10 @@
 """The two ways to run an op: directly through the extension, or as a custom op when PyTorch must see the call.
 
-Two custom ops serve every kernel, which they take by name. One allocates the outputs, and the other is given them.
+The custom ops serve every kernel, which they take by name. `call` allocates the outputs, `call_into` is given them, and
+`blanks` allocates those that a call into the others lacks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -13,6 +14,7 @@ from . import _native
 from ._tuning import Setting
 
 Settings: TypeAlias = dict[str, Setting]
+Schedule: TypeAlias = str | Mapping[str, int]
 Tensors: TypeAlias = tuple[torch.Tensor | None, ...]
 
 
@@ -20,6 +22,10 @@ class Op:
     def __init__(self, native: _native.Op) -> None:
         self.native, self.name, self.tensors, self.scalars = native, native.name, native.tensors, native.scalars
         self.names = [name for name, _, _ in self.tensors]
+        # Lists, which Dynamo can trace. A call can set the first two in any letter case.
+        tuning, settable, outputs = native.declared
+        self.tuning, self.settable = ([name.lower() for name in names] for names in (tuning, settable))
+        self.outputs = [name for name in self.names if name in outputs]
         OPS[self.name] = self
 
     def run(self, tensors: Tensors, settings: Settings) -> Sequence[torch.Tensor]:
@@ -45,13 +51,32 @@ class Op:
         for name, tensor in {**read, **written}.items():
             if tensor.requires_grad and torch.is_grad_enabled():
                 raise ValueError(f"tensor `{name}` requires a gradient, which a call that is given its outputs loses")
+        if missing := [name for name in self.outputs if name not in written]:
+            given = [*read.values(), *written.values()]
+            blanks = torch.ops.tilewright.blanks(self.name, names, given, list(numbers.values()))
+            written.update(zip(missing, blanks, strict=True))
+            names = ",".join([*read, *written, *numbers, *texts])
         arguments = list(read.values()), list(written.values()), list(numbers.values())
         torch.ops.tilewright.call_into(self.name, names, *arguments)
-        return list(written.values())
+        return [written[name] for name in self.names if name in written]
+
+
+def scheduled(settings: Settings, schedule: Schedule | None) -> Settings:
+    """Adds a schedule's fields to the settings, as the extension takes them."""
+    if isinstance(schedule, str):
+        fields = [field.partition("=") for field in schedule.split(",") if field.strip()]
+        settings.update({f"schedule.{name.strip()}": value for name, _, value in fields})
+    elif isinstance(schedule, Mapping):
+        settings.update({f"schedule.{name}": str(value) for name, value in schedule.items()})
+    elif schedule is not None:
+        raise TypeError(f"`schedule` should be a string or a dict, not {type(schedule).__name__}")
+    return settings
 
 
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 OPS: dict[str, Op] = {}
+# The backward kernel of an op, by its name.
+BACKWARDS: dict[str, Op] = {}
 
 
 def check_order(name: str, tensor: torch.Tensor) -> None:
@@ -84,8 +109,15 @@ def call_into(
     call(name, names, inputs + outputs, numbers)
 
 
+def blanks(name: str, names: str, inputs: list[torch.Tensor], numbers: list[Any]) -> list[torch.Tensor]:
+    return [tensor.zero_() for tensor in fake_call(name, names, inputs, numbers)]
+
+
 def fake_call(name: str, names: str, inputs: list[torch.Tensor], numbers: list[Any]) -> list[torch.Tensor]:
-    """A dynamic axis keeps its symbol. Any other size is compiled into the kernel, and so specialises the graph too."""
+    """The outputs that are not given, left empty.
+
+    A dynamic axis keeps its symbol. Any other size is compiled into the kernel, and so specialises the graph too.
+    """
     op, tensors, settings = unpack(name, names, inputs, numbers)
     scalars = {scalar.lower() for scalar in op.scalars}
     settings = {key: plain(value) for key, value in settings.items() if key.lower() not in scalars}
@@ -106,6 +138,7 @@ def fake_call(name: str, names: str, inputs: list[torch.Tensor], numbers: list[A
     return [
         inputs[0].new_empty([symbols.get(axes[name].get(index), size) for index, size in enumerate(shape)], dtype=dtype)
         for name, dtype, shape in op.native.describe(described, settings)[0]
+        if all(name != given for given, _, _ in described)
     ]
 
 
@@ -115,36 +148,54 @@ def plain(value: Any) -> Any:
     )
 
 
-def keep_types(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    ctx.op, ctx.types = inputs[0], [(tensor.shape, tensor.dtype) for tensor in inputs[2]]
+def keep(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
+    """Saves what the op's backward kernel reads, if it has one."""
+    op, tensors, settings = unpack(*inputs)
+    ctx.op, ctx.names = op, inputs[1].split(",")[: len(inputs[2])]
+    ctx.types, ctx.kernel = [(tensor.shape, tensor.dtype) for tensor in inputs[2]], BACKWARDS.get(op.name)
+    if ctx.kernel:
+        known = dict(zip(op.names, tensors, strict=True)) | dict(zip(op.outputs, output, strict=True))
+        ctx.save_for_backward(*map(known.get, ctx.kernel.names))
+        ctx.settings = {key: value for key, value in settings.items() if key.lower() in ctx.kernel.settable}
 
 
 def backward(ctx: Any, gradients: list[torch.Tensor]) -> tuple[Any, ...]:
-    """It fails when it runs, and not when it is traced, so that a model with parameters compiles for inference."""
-    wanted = zip(ctx.types, ctx.needs_input_grad[2], strict=True)
-    missing = torch.ops.tilewright.no_gradient
-    results = [missing(ctx.op, gradients[0], *kind) if is_wanted else None for kind, is_wanted in wanted]
+    """A missing gradient fails when it runs, and not when it is traced, so that a model compiles for inference."""
+    found = {}
+    if ctx.kernel:
+        given = dict(zip(ctx.kernel.names, ctx.saved_tensors, strict=True))
+        given.update({f"grad_{name}": gradient for name, gradient in zip(ctx.op.outputs, gradients, strict=True)})
+        results = ctx.kernel.run(tuple(map(given.get, ctx.kernel.names)), ctx.settings)
+        found = dict(zip(ctx.kernel.outputs, results, strict=True))
+
+    def gradient(name: str, shape: torch.Size, dtype: torch.dtype) -> Any:
+        if f"grad_{name}" in found:
+            return found[f"grad_{name}"].view(shape)
+        return torch.ops.tilewright.no_gradient(ctx.op.name, gradients[0], shape, dtype)
+
+    wanted = zip(ctx.names, ctx.types, ctx.needs_input_grad[2], strict=True)
+    results = [gradient(name, *kind) if is_wanted else None for name, kind, is_wanted in wanted]
     # PyTorch mistakes an empty list of numbers for a list of tensors.
     return None, None, results, [] if ctx.needs_input_grad[3] == [] else None
 
 
 def no_gradient(op: str, gradient: torch.Tensor, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
-    raise RuntimeError(f"Tilewright's `{op}` has no backward pass")
+    raise RuntimeError(f"Tilewright's `{op}` has no backward pass for an input that requires a gradient")
 
 
 def define(schema: str, real: Any, fake: Any) -> None:
-    # Inductor ignores the other stride tags for tensors that are in a list.
-    LIBRARY.define(real.__name__ + schema, tags=(torch.Tag.needs_contiguous_strides,))
+    LIBRARY.define(real.__name__ + schema, tags=(torch.Tag.flexible_layout,))
     LIBRARY.impl(real.__name__, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"tilewright::{real.__name__}", fake, lib=LIBRARY)
 
 
 LIBRARY = torch.library.Library("tilewright", "DEF")
 define("(str op, str names, Tensor[] inputs, Scalar[] numbers) -> Tensor[]", call, fake_call)
+define("(str op, str names, Tensor[] inputs, Scalar[] numbers) -> Tensor[]", blanks, fake_call)
 define("(str op, str names, Tensor[] inputs, Tensor(a!)[] outputs, Scalar[] numbers) -> ()", call_into, lambda *_: None)
 define(
     "(str op, Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor",
     no_gradient,
     lambda _, gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype),
 )
-torch.library.register_autograd("tilewright::call", backward, setup_context=keep_types, lib=LIBRARY)
+torch.library.register_autograd("tilewright::call", backward, setup_context=keep, lib=LIBRARY)

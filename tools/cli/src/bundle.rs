@@ -1,11 +1,12 @@
 //! `tilewright bundle`: compiles all that serving a model needs into one file, for a target that need not be present.
 
-use crate::flags::{Global, say_notes, target_named};
+use crate::flags::{Global, say_notes};
 use crate::model::{BatchFlags, ModelFlags};
 use crate::outcome::{Error, Outcome, say};
 use serde_json::json;
 use std::path::PathBuf;
 use tilewright_engine::Engine;
+use tilewright_jit::target_named;
 use tilewright_jit::{Bundle, Jit};
 
 #[derive(clap::Args)]

@@ -1,6 +1,6 @@
 //! `tilewright compile`: one stage of each of an op's kernels, for any target, with no device.
 
-use crate::flags::{Global, Scheduling, Set, say_explanations, say_schedules, target_named};
+use crate::flags::{Global, Scheduling, Set, say_explanations, say_schedules};
 use crate::outcome::{Error, Outcome};
 use clap::ValueEnum;
 use serde_json::json;
@@ -8,7 +8,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use tilewright_codegen::{BinaryKind, Stage};
 use tilewright_device::Device;
-use tilewright_jit::{Chosen, Jit, KernelSpec};
+use tilewright_jit::{Chosen, Jit, KernelSpec, target_named};
 use tilewright_ops::Op;
 use tilewright_passes::Vendor;
 

@@ -4,9 +4,8 @@ use crate::outcome::{Error, say};
 use clap::ValueEnum;
 use std::ffi::OsString;
 use std::path::PathBuf;
-use tilewright_codegen::Stage;
 use tilewright_device::{Device, Kind};
-use tilewright_jit::{Choice, Chosen, Jit, Options, Origin, Tables};
+use tilewright_jit::{Choice, Chosen, Jit, Options, Origin, Tables, target_named};
 use tilewright_ops::Ready;
 use tilewright_ops::{Op, Settings};
 use tilewright_passes::Target;
@@ -105,12 +104,6 @@ impl Global {
     }
 }
 
-pub fn target_named(name: &str) -> Result<Target, Error> {
-    tilewright_codegen::target_named(name.trim()).ok_or_else(|| {
-        Error::Input(format!("the target `{name}` is not supported; the targets are {}", Target::NAMES.join(", ")))
-    })
-}
-
 #[derive(clap::Args)]
 pub struct Set {
     /// Sizes and options of the op
@@ -190,13 +183,9 @@ pub fn say_schedules(jit: &Jit, kernels: &[Chosen]) {
     }
 }
 
-/// What `--explain` prints: each kernel's decisions, then its remarks.
+/// What `--explain` prints.
 pub fn say_explanations(jit: &Jit, ready: &Ready) -> Result<(), Error> {
-    for (kernel, Chosen { report, .. }) in ready.op().work(jit).kernels.iter().zip(ready.kernels()) {
-        let decisions = jit.emit(kernel, &report.schedule, Stage::Explanation)?;
-        say(format!("the plan of `{}`, with {}:\n{}", report.name, report.schedule, decisions.trim_end()));
-        report.remarks.iter().for_each(|remark| say(format!("remark: {}", kernel.remarked(remark))));
-    }
+    ready.explain(jit)?.into_iter().for_each(say);
     Ok(())
 }
 

@@ -13,6 +13,7 @@ mod compile;
 mod doctor;
 mod flags;
 mod generate;
+mod lsp;
 mod measuring;
 mod model;
 mod outcome;
@@ -68,6 +69,12 @@ enum Command {
     Bench(bench::Args),
     /// Explain this machine: devices, toolchains, tables, and what is missing
     Doctor(doctor::Args),
+    /// Serve an editor of .tile files, with the Language Server Protocol on standard input and output
+    Lsp {
+        /// Changes nothing; some editors pass it
+        #[arg(long)]
+        stdio: bool,
+    },
     /// Print the script that completes this command in a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -87,6 +94,7 @@ fn dispatch(Cli { command, global }: &Cli) -> Result<Outcome, Error> {
         Command::Check(args) => check::run(args, global),
         Command::Bench(args) => bench::run(args, global),
         Command::Doctor(args) => doctor::run(args, global),
+        Command::Lsp { .. } => lsp::run(),
         Command::Completions { shell } => Ok(completions(*shell)),
     }
 }

@@ -4,12 +4,11 @@ use crate::flags::{Global, Set, pattern};
 use crate::measuring::Measuring;
 use crate::model::DraftFlags;
 use crate::outcome::{Error, Outcome, say};
-use crate::run::read_op;
 use crate::tuning::Tuning;
 use regex::Regex;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
-use tilewright_ops::Op;
+use tilewright_ops::{Op, read_safetensors};
 use tilewright_tuner::{Import, Task, cases};
 
 /// The token counts that SGLang and vLLM tune.
@@ -94,7 +93,8 @@ fn ops(args: &Args, tables: &Path) -> Result<Vec<Op>, Error> {
     } else if args.imported {
         imported(tables, &args.tokens)
     } else if let Some(input) = &args.input {
-        let op = read_op(name, &args.set, input)?.0;
+        let given: Vec<_> = read_safetensors(input)?.iter().map(|(name, tensor)| tensor.spec(name)).collect();
+        let op = Op::infer_some(name, &args.set.settings()?, &given)?;
         let tokens = if args.tokens.is_empty() { &[op.tokens()][..] } else { tokens };
         Ok(tokens.iter().map(|&tokens| op.with_tokens(tokens)).collect::<Result<_, _>>()?)
     } else {

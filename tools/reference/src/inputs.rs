@@ -198,7 +198,7 @@ pub fn ints(shape: &[usize], values: impl IntoIterator<Item = i32>) -> HostTenso
 pub fn drawn(spec: &TensorSpec, random: &mut Random, draw: impl Fn(&mut Random) -> f32) -> HostTensor {
     const PALETTE_BITS: usize = 12;
     const CHUNK: usize = 1 << 18;
-    fn fill<const SIZE: usize>(bytes: &mut [u8], palette: &[u32], seed: u64) {
+    fn fill<const SIZE: usize>(bytes: &mut [u8], palette: &[u64], seed: u64) {
         let palette: Vec<[u8; SIZE]> =
             palette.iter().map(|bits| std::array::from_fn(|i| bits.to_le_bytes()[i])).collect();
         bytes.as_chunks_mut::<SIZE>().0.par_chunks_mut(CHUNK).enumerate().for_each(|(chunk, elements)| {
@@ -214,10 +214,11 @@ pub fn drawn(spec: &TensorSpec, random: &mut Random, draw: impl Fn(&mut Random) 
     }
     let palette: Vec<_> = (0..1 << PALETTE_BITS).map(|_| Scalar::from(draw(random)).cast(spec.elem).bits).collect();
     let (mut bytes, seed) = (vec![0; spec.bytes()], random.random());
-    match spec.elem {
-        Elem::Bool | Elem::U8 | Elem::E4m3 | Elem::E4m3Fnuz => fill::<1>(&mut bytes, &palette, seed),
-        Elem::F16 | Elem::Bf16 => fill::<2>(&mut bytes, &palette, seed),
-        Elem::I32 | Elem::F32 => fill::<4>(&mut bytes, &palette, seed),
+    match spec.elem.bytes() {
+        1 => fill::<1>(&mut bytes, &palette, seed),
+        2 => fill::<2>(&mut bytes, &palette, seed),
+        4 => fill::<4>(&mut bytes, &palette, seed),
+        _ => fill::<8>(&mut bytes, &palette, seed),
     }
     HostTensor { elem: spec.elem, shape: spec.shape.clone(), bytes }
 }

@@ -66,6 +66,9 @@ impl<'a> Matrix<'a> {
                 let table = HALVES.as_slice();
                 halves.map(|bits| table[usize::from(bits)].into()).collect()
             }
+            Elem::E5m2 => bytes.iter().map(|&byte| HALVES[usize::from(byte) << 8].into()).collect(),
+            Elem::I8 => bytes.iter().map(|byte| byte.cast_signed().into()).collect(),
+            Elem::I64 => bytes.as_chunks().0.iter().map(|&long| i64::from_le_bytes(long) as f64).collect(),
             Elem::I32 => words.map(|word| i32::from_le_bytes(word).into()).collect(),
             Elem::F32 => words.map(|word| f32::from_le_bytes(word).into()).collect(),
         }

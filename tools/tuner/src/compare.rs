@@ -13,7 +13,7 @@ const OUTLIER: f64 = 16.0;
 /// One in so many of a row's 8-bit floats may have been rounded the other way.
 const FLIPS: usize = 16;
 /// A change of no more units in the last place than this may be lost in rounding.
-const ROUNDINGS: u32 = 2;
+const ROUNDINGS: u64 = 2;
 
 /// The relative error that a row may have, where the narrowest float type on the way to it is `elem`.
 pub fn tolerance(elem: Elem) -> f64 {
@@ -25,8 +25,7 @@ pub fn tolerance(elem: Elem) -> f64 {
 }
 
 pub fn elements(elem: Elem, bytes: &[u8]) -> impl Iterator<Item = Scalar> {
-    let bits = |bytes: &[u8]| bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u32::from(byte));
-    bytes.chunks_exact(elem.bytes() as usize).map(move |bytes| Scalar { elem, bits: bits(bytes) })
+    bytes.chunks_exact(elem.bytes() as usize).map(move |bytes| Scalar::from_bytes(elem, bytes))
 }
 
 /// The bytes of one row, which is a run along the last axis.

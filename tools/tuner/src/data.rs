@@ -77,13 +77,13 @@ impl FileData {
 }
 
 fn holds_indices(roles: &Roles, spec: &TensorSpec) -> bool {
-    spec.elem == Elem::I32 && roles.holds_indices(&spec.name)
+    spec.elem.is_index() && roles.holds_indices(&spec.name)
 }
 
-/// The names of an op's index tensors, whose values cannot be altered. For a library op, that is every `i32` input.
+/// The names of an op's index tensors, whose values cannot be altered. For a library op, that is every `i32` or `i64` input.
 pub fn index_tensors<'o>(jit: &Jit, op: &'o Op) -> Result<Vec<&'o str>, Error> {
     let roles = op.source().map(|_| Program::of(jit, op)).transpose()?.map(|program| Roles::of(&program.kernels));
-    let is_index = |spec: &&TensorSpec| roles.as_ref().map_or(spec.elem == Elem::I32, |it| holds_indices(it, spec));
+    let is_index = |spec: &&TensorSpec| roles.as_ref().map_or(spec.elem.is_index(), |it| holds_indices(it, spec));
     Ok(op.inputs().iter().filter(is_index).map(|spec| spec.name.as_str()).collect())
 }
 
@@ -116,8 +116,9 @@ fn is_uniform(tensor: &HostTensor) -> bool {
 fn random_tensor(spec: &TensorSpec, roles: &Roles, spread: Spread, random: &mut Random) -> HostTensor {
     let between = |least: i32, most: i32, random: &mut Random| random.random_range(least..=most) as f32;
     match spec.elem {
-        Elem::I32 if roles.holds_indices(&spec.name) => drawn(spec, random, |it| between(1, 99, it)),
-        Elem::I32 => {
+        Elem::I32 | Elem::I64 if roles.holds_indices(&spec.name) => drawn(spec, random, |it| between(1, 99, it)),
+        Elem::Bool => drawn(spec, random, |it| between(0, 1, it)),
+        Elem::I8 | Elem::I32 | Elem::I64 => {
             let mut bytes = vec![0; spec.bytes()];
             random.fill(&mut bytes[..]);
             HostTensor { elem: spec.elem, shape: spec.shape.clone(), bytes }

@@ -8,7 +8,7 @@ use crate::compare::{check_updated, compare, elements, row_bytes, tolerance};
 use rayon::prelude::*;
 use std::collections::BTreeMap;
 use tilewright_ir::BinaryOp::{Add, Div, Max, Min, Mul, Rem, Sub};
-use tilewright_ir::{Builder, Bytes, Elem, Kernel, Op as Inst, Scalar, Trial, Type, interpret};
+use tilewright_ir::{Builder, Elem, Kernel, Op as Inst, Trial, Type};
 use tilewright_jit::{Error, Jit, KernelSpec, model};
 use tilewright_ops::{HostTensor, HostTensors, Op};
 
@@ -75,7 +75,7 @@ impl Interpreted {
         let operations: f64 = sizes.iter().map(|(tiles, each)| tiles * each).sum();
         // Tiles cannot be sampled if a later kernel or a check reads what all of them wrote, or if an atomic sum needs
         // all its terms.
-        let is_atomic = |op: &Inst| matches!(op, Inst::AtomicAdd(..));
+        let is_atomic = |op: &Inst| matches!(op, Inst::Atomic(..));
         let separable = check.is_none() && matches!(&kernels[..], [only] if !only.ops(only.body).any(is_atomic));
         let patience = if effort == Effort::Full { PATIENCE } else { PATIENCE / 8.0 };
         let affordable = (patience / sizes[0].1).max(FEWEST_TILES);
@@ -145,27 +145,13 @@ fn with_defaults(specs: &[KernelSpec]) -> Result<(BTreeMap<String, u32>, Vec<Ker
 }
 
 fn run(op: &Op, kernel: &Kernel, inputs: &HostTensors, outputs: &mut HostTensors, races: bool) -> Result<(), Error> {
-    let mut writable: BTreeMap<_, _> = outputs.iter_mut().map(|(name, tensor)| (name, &mut tensor.bytes)).collect();
-    let bytes = kernel.tensors.values().map(|tensor| match writable.remove(&tensor.name) {
-        Some(bytes) => Bytes::Write(bytes),
-        None => Bytes::Read(&inputs[&tensor.name].bytes),
-    });
-    let args: Vec<_> = kernel.args.values().map(|arg| argument(op, &arg.name, arg.elem)).collect::<Result<_, _>>()?;
-    interpret(kernel, &mut bytes.collect::<Vec<_>>(), &args, &Trial { races, ..Trial::default() })
+    op.interpret(kernel, inputs, outputs, &Trial { races, ..Trial::default() })?
         .map_err(|fault| Error::Input(format!("`{}` {UNDEFINED}: {fault}", op.name())))
 }
 
 /// Whether the reference itself had a data race or exceeded a limit.
 pub fn is_undefined(error: &Error) -> bool {
     error.to_string().contains(UNDEFINED)
-}
-
-fn argument(op: &Op, name: &str, elem: Elem) -> Result<Scalar, Error> {
-    let value = op.setting(name).and_then(|text| match elem {
-        Elem::F32 => text.parse::<f32>().ok().map(Scalar::from),
-        _ => text.parse::<i32>().ok().map(Scalar::from),
-    });
-    value.ok_or_else(|| Error::Input(format!("`{name}` needs a value: --set {name}=...")))
 }
 
 /// Makes the kernel run at most `samples` of its tiles: the last one, and one from each equal interval of the others.

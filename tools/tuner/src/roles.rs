@@ -38,7 +38,7 @@ impl Roles {
         }
     }
 
-    /// Whether an `i32` tensor holds indices, lengths or the like, for which random values would mean nothing.
+    /// Whether an `i32` or `i64` tensor holds indices, lengths or the like, for which random values would mean nothing.
     pub fn holds_indices(&self, name: &str) -> bool {
         self.steering.contains(name) || self.numbers.contains(name)
     }
@@ -52,10 +52,12 @@ impl Roles {
             let dependents = Dependents::of(kernel, values.iter().copied());
             let is_code = |value: Value| facts.get(value).max - facts.get(value).min < MOST_CODES;
             let steers = |inst: &&InstData| match &inst.op {
-                Op::For { count: value, .. } | Op::If { condition: value, .. } => dependents.contain(*value),
+                Op::For { count: value, .. } | Op::If { condition: value, .. } | Op::BreakIf(value) => {
+                    dependents.contain(*value)
+                }
                 Op::Tiles { counts, .. } => counts.iter().any(|&count| dependents.contain(count)),
                 Op::Load(view) => view.operands().into_iter().any(|it| dependents.contain(it) && !is_code(it)),
-                op @ (Op::Store(view, _) | Op::AtomicAdd(view, _)) => {
+                op @ (Op::Store(view, _) | Op::Atomic(view, _, _)) => {
                     let is_passed_on = self.steering.contains(&kernel.tensors[view.tensor].name);
                     let used = if is_passed_on { op.operands() } else { view.operands() };
                     used.into_iter().any(|it| dependents.contain(it))
@@ -77,7 +79,7 @@ impl Roles {
                 set.extend(is_member.then(|| data.name.clone()));
             }
         }
-        for (arg, data) in kernel.args.iter().filter(|(_, data)| !data.is_dim && data.elem == Elem::I32) {
+        for (arg, data) in kernel.args.iter().filter(|(_, data)| !data.is_dim && data.elem.is_index()) {
             let values = insts.iter().filter(|inst| inst.op == Op::Arg(arg)).map(|inst| inst.results[0]);
             let dependents = Dependents::of(kernel, values);
             let is_count = insts.iter().any(|inst| match &inst.op {
@@ -99,7 +101,7 @@ fn only_bit_fields(kernel: &Kernel, insts: &[&InstData], mut words: Vec<Value>) 
             true
         }
         Op::Binary(BinaryOp::And | BinaryOp::Xor | BinaryOp::Shl | BinaryOp::Shr, ..) | Op::Bitcast(_) => true,
-        Op::Cast(_) => kernel.ty(inst.results[0]).elem == Elem::U8,
+        Op::Cast(_) => matches!(kernel.ty(inst.results[0]).elem, Elem::U8 | Elem::I8),
         _ => false,
     })
 }

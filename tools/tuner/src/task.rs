@@ -116,7 +116,7 @@ impl Spec {
         let tensors: Vec<_> =
             self.tensors.iter().map(|(name, elem, shape)| TensorSpec::new(name, *elem, shape)).collect();
         let make = |settings: &Settings| match &source {
-            Some(source) => Op::from_source(source, settings, &tensors),
+            Some(source) => Op::from_some(source, settings, &tensors),
             None if tensors.is_empty() => Op::new(&self.name, settings),
             None => Op::infer(&self.name, settings, &tensors),
         };

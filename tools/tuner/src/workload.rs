@@ -8,7 +8,6 @@ use crate::timer::Timer;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 use tilewright_device::{Buffer, Device, Kind, Launch, Tensor};
-use tilewright_ir::Elem;
 use tilewright_jit::{Error, Jit, OpKey, Source};
 use tilewright_ops::{HostTensor, HostTensors, Op, Ready, TensorSpec};
 use tilewright_reference::{make_exact, random_inputs_where};
@@ -114,7 +113,7 @@ impl Workload {
         stock.host.extend(routing.draw(op, 0).map(|ids| (Routing::TENSOR.to_owned(), ids)));
         let mut tensors = BTreeMap::new();
         for spec in op.inputs() {
-            let is_routing = spec.elem == Elem::I32;
+            let is_routing = spec.elem.is_index();
             let wanted = if cold.contains(&spec) {
                 copies
             } else if is_routing {
@@ -205,7 +204,7 @@ impl Workload {
 /// Whether an input is a weight, which means that its shape does not depend on the token count.
 fn is_weight(op: &Op, spec: &TensorSpec) -> bool {
     let other = op.with_tokens(if op.tokens() == 1 { 2 } else { 1 });
-    spec.elem != Elem::I32 && !is_history(op, spec) && other.is_ok_and(|other| other.inputs().contains(spec))
+    !spec.elem.is_index() && !is_history(op, spec) && other.is_ok_and(|other| other.inputs().contains(spec))
 }
 
 /// Whether an input is the KV cache, which in a real run is as cold as the weights.

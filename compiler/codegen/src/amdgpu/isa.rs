@@ -3,7 +3,7 @@
 use super::copies::APART_FROM_COPIES;
 use super::generation::Generation;
 use crate::gpu::{Approximation, Block, Fragment, Isa, PartitionEmitter, Registers, Source, WordPlace};
-use crate::mlir::{Builder, Guard, Lane, Predicate, Type, Value};
+use crate::mlir::{Attributes, Builder, Guard, Lane, Predicate, Type, Value};
 use std::cell::RefCell;
 use std::collections::HashMap;
 use tilewright_ir::{self as ir, Buffer, InstData, Op};
@@ -36,6 +36,9 @@ pub fn carry(b: &Builder, values: &[Value]) -> Value {
 }
 
 pub fn uncarry(b: &Builder, carried: Value, element: Type) -> Registers {
+    if element == Type::I64 {
+        return b.words(&b.unpack(carried), element);
+    }
     b.unpack(carried).into_iter().flat_map(|word| b.elements(word, element)).collect()
 }
 
@@ -46,6 +49,7 @@ pub fn bytes_of(ty: Type) -> u32 {
 impl Isa for Amd {
     type State = Copies;
     const STACK: u8 = 5;
+    const DEVICE_SCOPE: Attributes<'static> = &[("syncscope", "\"agent\"")];
 
     fn start_partition(_: &Block<Self>) -> Copies {
         Copies::default()
@@ -128,12 +132,6 @@ impl Isa for Amd {
         let value = carry(e.b, values);
         let attributes = [("alignment", &*bytes_of(value.ty).to_string()), APART_FROM_COPIES];
         e.b.guarded(guard, || drop(e.b.op("llvm.store", &[value, pointer], &[], &attributes)));
-    }
-
-    fn atomic_add(e: &PartitionEmitter<Self>, guard: Guard, pointer: Value, addend: Value) -> Value {
-        let (b, ty) = (e.b, addend.ty);
-        let add = || vec![b.atomic_add(pointer, addend, &[("syncscope", "\"agent\"")])];
-        guard.map_or_else(add, |guard| b.if_else(guard, &[ty], add, || vec![b.zero(ty)]))[0]
     }
 
     fn approximate(e: &PartitionEmitter<Self>, function: Approximation, operands: &[Value]) -> Value {

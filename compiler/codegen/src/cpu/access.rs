@@ -1,4 +1,4 @@
-//! Loads, stores and atomic additions through views.
+//! Loads, stores and atomics through views.
 //!
 //! Bounds are checked in 32 bits, where a position that wraps is out of bounds too, and addresses are made in 64.
 //! Checks that the facts prove are left out. Tensors need only be aligned to their elements.
@@ -9,7 +9,7 @@ use super::loops::Point;
 use super::read::Reader;
 use crate::mlir::{Predicate, Type};
 use cranelift_entity::EntityRef;
-use tilewright_ir::{Dim, Index, Op, Value, View};
+use tilewright_ir::{AtomicOp, Dim, Index, Op, Value, View};
 
 /// The cache level to prefetch into, as LLVM's locality hint.
 #[derive(Clone, Copy)]
@@ -34,27 +34,23 @@ impl Reader<'_> {
         let tensor = &e.kernel.tensors[view.tensor];
         let mut place =
             Place { row: e.tensors[view.tensor.index()], row_inside: None, along: None, lanes_inside: None };
-        let mut axis = 0;
-        for (i, (index, &dim)) in view.index.iter().zip(&tensor.dims).enumerate() {
-            let inner = &tensor.dims[i + 1..];
+        for (i, axes) in e.kernel.view_axes(view).into_iter().enumerate() {
+            let (index, dim, inner) = (&view.index[i], tensor.dims[i], tensor.stride(i));
             let stride = inner
                 .iter()
                 .fold(b.i64(tensor.elem.bytes().into()), |n, &dim| b.mul(n, b.zext(e.size(dim), Type::I64)));
             let bytes = |position: Reg| b.mul(b.sext(position, Type::I64), b.splat(stride, position.ty.lanes));
             let position = match *index {
                 Index::At(value) | Index::Gather(value) => {
-                    let axes = axis..axis + e.kernel.ty(value).shape.len();
-                    axis = axes.end;
                     let position = self.read(value, &point.project(axes.map(Some), b.i64(0)));
                     match position.ty.lanes {
                         1 => place.row = b.offset(place.row, bytes(position)),
-                        _ => place.along = Some(bytes(position)),
+                        _ => place.along = Some(place.along.map_or(bytes(position), |it| b.add(it, bytes(position)))),
                     }
                     position
                 }
                 Index::Span { start, .. } => {
-                    let (start, at, lanes) = (e.scalar(start), point.at[axis], point.lanes_along(axis));
-                    axis += 1;
+                    let (start, at, lanes) = (e.scalar(start), point.at[axes.start], point.lanes_along(axes.start));
                     place.row = b.offset(place.row, bytes(start));
                     match lanes {
                         1 => place.row = b.offset(place.row, bytes(at)),
@@ -76,7 +72,7 @@ impl Reader<'_> {
                 let inside = b.compare(Predicate::Below, position, b.splat(limit, position.ty.lanes));
                 match position.ty.lanes {
                     1 => place.row_inside = Some(place.row_inside.map_or(inside, |others| b.and(others, inside))),
-                    _ => place.lanes_inside = Some(inside),
+                    _ => place.lanes_inside = b.both(place.lanes_inside, Some(inside)),
                 }
             }
         }
@@ -178,12 +174,14 @@ impl Emitter<'_> {
         }
     }
 
-    /// Atomically adds one element, and returns the old value.
-    pub fn atomic_add(&self, view: &View, value: Value, point: &Point) -> Reg {
+    /// Atomically changes one element, and returns the old value.
+    pub fn atomic(&self, op: AtomicOp, view: &View, value: Value, point: &Point) -> Reg {
         let (b, Place { row, row_inside, .. }) = (self.b, self.reader().place(view, point));
-        let addend = self.read(value, point);
-        let add = || vec![b.atomic_add(row, addend, &[])];
-        b.if_else(row_inside.unwrap_or_else(|| b.bool(true)), &[addend.ty], add, || vec![b.zero(addend.ty)])[0]
+        let expected = if let AtomicOp::CompareSwap(expected) = op { Some(expected) } else { None };
+        let operands: Vec<_> = [value].into_iter().chain(expected).map(|it| self.read(it, point)).collect();
+        let (ty, elem) = (operands[0].ty, self.kernel.ty(value).elem);
+        let change = || vec![self.math.atomic(op, elem, row, &operands, &[])];
+        b.if_else(row_inside.unwrap_or_else(|| b.bool(true)), &[ty], change, || vec![b.zero(ty)])[0]
     }
 
     /// Prefetches the cache line of `value` at a point, if `value` is loaded from a tensor without a gather. The point

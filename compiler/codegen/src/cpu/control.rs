@@ -56,10 +56,15 @@ impl Emitter<'_> {
         }
         self.reserve(&buffers, self.lifetimes.end[body]);
         let (b, params) = (self.b, &self.kernel.regions[body].params);
-        let regs = b.for_loop(b.i32(0), self.scalar(count), b.i32(1), &self.pass(init, &buffers), |index, regs| {
+        let (count, first) = (self.scalar(count), self.pass(init, &buffers));
+        let step = |index, regs: &[Reg]| {
             self.bind(params, &[&[index], regs].concat(), &buffers);
             self.region(body, &buffers)
-        });
+        };
+        let regs = match self.kernel.break_of(body) {
+            Some(is_last) => b.breaking_loop(count, &first, |index, regs| (step(index, regs), self.scalar(is_last))),
+            None => b.for_loop(b.i32(0), count, b.i32(1), &first, step),
+        };
         self.bind(results, &regs, &buffers);
     }
 

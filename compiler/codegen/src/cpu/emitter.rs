@@ -106,7 +106,10 @@ impl<'a> Emitter<'a> {
                     b.when(fails, || b.store(b.i32(line.0.cast_signed()), self.failed_line, 4));
                 }
                 Op::Store(view, value) => self.store(view, *value),
-                Op::AtomicAdd(view, value) => self.define(op, results[0], 1, |at| self.atomic_add(view, *value, at)),
+                Op::Atomic(view, value, how) => {
+                    self.define(op, results[0], 1, |at| self.atomic(*how, view, *value, at))
+                }
+                Op::BreakIf(_) => {}
                 Op::Reduce { op: how, value, axis } => self.reduce(op, *how, *value, *axis, results[0]),
                 Op::Scan { value, axis } => self.scan(*value, *axis, &self.place(op, results[0])),
                 Op::Dot { a, b, acc } => self.dot(*a, *b, *acc, &self.place(op, results[0])),

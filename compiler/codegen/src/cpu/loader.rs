@@ -26,7 +26,7 @@ impl CpuArguments {
     /// Both in the order of the plan.
     pub fn new(tensors: impl IntoIterator<Item = *mut u8>, args: &[Scalar]) -> CpuArguments {
         let addresses = tensors.into_iter().map(|tensor| tensor.expose_provenance() as u64);
-        CpuArguments(addresses.chain(args.iter().map(|arg| arg.bits.into())).collect())
+        CpuArguments(addresses.chain(args.iter().map(|arg| arg.bits)).collect())
     }
 }
 

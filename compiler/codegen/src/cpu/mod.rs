@@ -52,7 +52,7 @@ pub fn emit(b: &Builder, kernel: &Kernel, cpu: &Cpu, band: u32) -> Result<Launch
 
     let longest =
         kernel.ops(kernel.body).filter_map(Op::view).flat_map(|view| kernel.view_type(view).shape.to_vec()).max();
-    b.zeroed_global(ZEROS, 4 * longest.unwrap_or(1));
+    b.zeroed_global(ZEROS, 8 * longest.unwrap_or(1));
     let analysis = Analysis::of(kernel);
     let params =
         [(Type::PTR, "llvm.noalias"), (Type::PTR, "llvm.noalias, llvm.align = 64"), (Type::PTR, "llvm.noalias")];

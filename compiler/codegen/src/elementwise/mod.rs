@@ -2,6 +2,7 @@
 //!
 //! Nothing here traps, is contracted by fast math, or calls a library: what the hardware lacks is emulated inline.
 
+mod atomic;
 mod half;
 mod math;
 mod narrow;
@@ -41,8 +42,9 @@ impl<'b> Elementwise<'b> {
     pub fn ty(&self, elem: Elem) -> Type {
         match elem {
             Elem::Bool => Type::I1,
-            Elem::U8 | Elem::E4m3 | Elem::E4m3Fnuz => Type::I8,
+            Elem::U8 | Elem::I8 | Elem::E4m3 | Elem::E4m3Fnuz | Elem::E5m2 => Type::I8,
             Elem::I32 => Type::I32,
+            Elem::I64 => Type::I64,
             Elem::F16 | Elem::Bf16 if !self.hardware.half_types => Type::I16,
             Elem::F16 => Type::F16,
             Elem::Bf16 => Type::BF16,
@@ -51,7 +53,7 @@ impl<'b> Elementwise<'b> {
     }
 
     pub fn constant(&self, scalar: Scalar, lanes: u32) -> Value {
-        self.b.bits(self.ty(scalar.elem).vector(lanes), scalar.bits.into())
+        self.b.bits(self.ty(scalar.elem).vector(lanes), scalar.bits)
     }
 
     /// Any operation that [`Op::is_elementwise`], on operands in the order of [`Op::operands`]. The first of them has
@@ -103,8 +105,8 @@ impl<'b> Elementwise<'b> {
             BinaryOp::And => b.and(x, y),
             BinaryOp::Or => b.or(x, y),
             BinaryOp::Xor => b.xor(x, y),
-            BinaryOp::Shl => b.binary("arith.shli", x, b.and_const(y, 31)),
-            BinaryOp::Shr => b.binary("arith.shrsi", x, b.and_const(y, 31)),
+            BinaryOp::Shl => b.binary("arith.shli", x, b.and_const(y, (y.ty.lane_bits() - 1).into())),
+            BinaryOp::Shr => b.binary("arith.shrsi", x, b.and_const(y, (y.ty.lane_bits() - 1).into())),
         }
     }
 
@@ -142,18 +144,25 @@ impl<'b> Elementwise<'b> {
         let b = self.b;
         let wide = match from {
             Elem::Bool | Elem::U8 => b.zext(a, Type::I32),
+            Elem::I8 => b.sext(a, Type::I32),
+            Elem::E5m2 => self.widen_f16(b.shl(b.zext(a, Type::I16), 8)),
             Elem::E4m3 => self.widen_e4m3(a),
             Elem::E4m3Fnuz => self.widen_fnuz(a),
             Elem::F16 => self.widen_f16(a),
             Elem::Bf16 => self.widen_bf16(a),
-            Elem::I32 | Elem::F32 => a,
+            Elem::I32 | Elem::I64 | Elem::F32 => a,
         };
-        let int = || if from.is_float() { self.saturate(wide) } else { wide };
+        let int = |ty: Type| match wide.ty.lane_bits() {
+            _ if from.is_float() => self.saturate(wide, ty),
+            bits if bits > ty.lane_bits() => b.trunc(wide, ty),
+            _ => b.sext(wide, ty),
+        };
         let float = || b.convert("arith.sitofp", wide, Type::F32);
         match to {
             Elem::Bool => b.compare(Predicate::Ne, wide, b.zero(wide.ty)),
-            Elem::U8 => b.trunc(int(), Type::I8),
-            Elem::I32 => int(),
+            Elem::U8 => b.trunc(int(Type::I32), Type::I8),
+            Elem::I8 | Elem::I32 | Elem::I64 => int(self.ty(to)),
+            Elem::E5m2 => self.narrow_e5m2(float()),
             Elem::E4m3 => self.narrow_e4m3(float()),
             Elem::E4m3Fnuz => self.narrow_fnuz(float()),
             Elem::F16 => self.narrow_f16(float()),
@@ -163,13 +172,13 @@ impl<'b> Elementwise<'b> {
     }
 
     /// `llvm.fptosi.sat` means the same, but LLVM scalarises it on x86.
-    fn saturate(&self, a: Value) -> Value {
-        let (b, ty) = (self.b, Type::I32.vector(a.ty.lanes));
-        let least = i32::MIN as f32;
+    fn saturate(&self, a: Value, to: Type) -> Value {
+        let (b, ty, min) = (self.b, to.vector(a.ty.lanes), i64::MIN >> (64 - to.lane_bits()));
+        let least = min as f32;
         let inside = b.convert("arith.fptosi", a, ty);
         let above = b.compare(Predicate::Le, b.floats(ty.lanes, -least), a);
         let below = b.compare(Predicate::Le, a, b.floats(ty.lanes, least));
-        let number = b.select(below, b.int(ty, i32::MIN.into()), b.select(above, b.int(ty, i32::MAX.into()), inside));
+        let number = b.select(below, b.int(ty, min), b.select(above, b.int(ty, !min), inside));
         b.select(self.is_nan(a), b.zero(ty), number)
     }
 

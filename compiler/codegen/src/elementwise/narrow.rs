@@ -39,14 +39,15 @@ impl Elementwise<'_> {
         self.to_float(b.or(b.shl(bits, 23), b.select(ordinary, b.zero(bits.ty), b.int(bits.ty, 1 << 22))))
     }
 
-    /// The low seven bits of the `e4m3` nearest to `magnitude`, where 0x7f would be 480.
-    fn e4m3_bits(&self, magnitude: Value) -> Value {
-        let (b, lanes) = (self.b, magnitude.ty.lanes);
-        // One ulp of 2^14 equals the smallest subnormal `e4m3`, so the addition does the rounding.
-        let big = b.floats(lanes, 16384.0);
+    /// The low seven bits of the 8-bit float nearest to `magnitude`, which has so many bits of `fraction` and no special values.
+    fn float8_bits(&self, magnitude: Value, fraction: u32) -> Value {
+        let (b, lanes, dropped, bias) = (self.b, magnitude.ty.lanes, 23 - fraction, (1 << (6 - fraction)) - 1);
+        // One ulp of this equals the smallest subnormal number, so the addition does the rounding.
+        let big = b.floats(lanes, 2f32.powi(1 - bias + dropped.cast_signed()));
         let subnormal = b.sub(b.to_bits(b.add(magnitude, big)), b.to_bits(big));
-        let normal = b.shr(self.round_off(b.add_const(b.to_bits(magnitude), -((127 - 7) << 23)), 20), 20);
-        b.select(b.compare(Predicate::Lt, magnitude, b.floats(lanes, 2f32.powi(-6))), subnormal, normal)
+        let normal =
+            b.shr(self.round_off(b.add_const(b.to_bits(magnitude), -(i64::from(127 - bias) << 23)), dropped), dropped);
+        b.select(b.compare(Predicate::Lt, magnitude, b.floats(lanes, 2f32.powi(1 - bias))), subnormal, normal)
     }
 
     fn with_sign_of(&self, a: Value, bits: Value) -> Value {
@@ -54,8 +55,16 @@ impl Elementwise<'_> {
     }
 
     pub(super) fn narrow_e4m3(&self, a: Value) -> Value {
+        self.narrow_ocp(a, 3, 448.0)
+    }
+
+    pub(super) fn narrow_e5m2(&self, a: Value) -> Value {
+        self.narrow_ocp(a, 2, 57344.0)
+    }
+
+    fn narrow_ocp(&self, a: Value, fraction: u32, largest: f32) -> Value {
         let b = self.b;
-        let number = self.e4m3_bits(b.min(b.unary("math.absf", a), b.floats(a.ty.lanes, 448.0)));
+        let number = self.float8_bits(b.min(b.unary("math.absf", a), b.floats(a.ty.lanes, largest)), fraction);
         b.trunc(b.select(self.is_nan(a), b.int(number.ty, 0x7f), self.with_sign_of(a, number)), Type::I8)
     }
 
@@ -68,7 +77,7 @@ impl Elementwise<'_> {
     pub(super) fn narrow_fnuz(&self, a: Value) -> Value {
         let b = self.b;
         let magnitude = b.min(b.unary("math.absf", a), b.floats(a.ty.lanes, 240.0));
-        let number = self.e4m3_bits(b.add(magnitude, magnitude));
+        let number = self.float8_bits(b.add(magnitude, magnitude), 3);
         let is_zero = b.compare(Predicate::Eq, number, b.zero(number.ty));
         let signed = b.select(is_zero, number, self.with_sign_of(a, number));
         b.trunc(b.select(self.is_nan(a), b.int(number.ty, 0x80), signed), Type::I8)

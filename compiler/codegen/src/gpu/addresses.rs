@@ -69,6 +69,24 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         }
     }
 
+    fn stride(&self, view: &View, axis: usize) -> Stride {
+        let (b, tensor) = (self.b, &self.kernel.tensors[view.tensor]);
+        let mut stride = Stride { dynamic: None, constant: tensor.elem.bytes().into() };
+        for &factor in tensor.stride(axis).iter().rev() {
+            match factor {
+                Dim::Static(size) => stride.constant = stride.constant.wrapping_mul(size.into()),
+                Dim::Dynamic(arg) => {
+                    // This shows LLVM the low bits of the addresses, so that a shift by a constant costs nothing.
+                    let (size, multiple) = (self.arg(arg), i64::from(self.kernel.args[arg].multiple));
+                    let size = if view.mode.is_realigned { b.and_const(size, -(multiple & -multiple)) } else { size };
+                    let size = b.zext(size, Type::I64);
+                    stride.dynamic = Some(stride.dynamic.map_or(size, |inner| b.mul(inner, size)));
+                }
+            }
+        }
+        stride
+    }
+
     /// Only the first `checked` indices are tested against their bounds.
     fn addresses_within(
         &self,
@@ -79,11 +97,10 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         (is_near, checked): (bool, usize),
     ) -> Addresses {
         let (b, tensor, registers) = (self.b, &self.kernel.tensors[view.tensor], layout.register_shape());
-        let mut stride = Stride { dynamic: None, constant: tensor.elem.bytes().into() };
         let (mut base, mut common) = (self.pointer(view.tensor), view.only_if.map(|condition| self.scalar(condition)));
         let mut terms: Vec<Vec<Term>> = Vec::new();
-        let mut next_axis = layout.rank();
-        for (place, (index, &dim)) in view.index.iter().zip(&tensor.dims).enumerate().rev() {
+        for (place, axes) in self.kernel.view_axes(view).into_iter().enumerate().rev() {
+            let (index, dim, stride) = (&view.index[place], tensor.dims[place], self.stride(view, place));
             let (size, checked) = (self.size(dim), place < checked && !self.facts.in_bounds(index, dim));
             let below = |position, limit| checked.then(|| b.compare(Predicate::Below, position, limit));
             let bytes = |position| {
@@ -91,47 +108,36 @@ impl<I: Isa> PartitionEmitter<'_, I> {
                 stride.dynamic.map_or(scaled, |dynamic| b.mul(scaled, dynamic))
             };
             let own_bytes = |position| if is_near { b.mul_const(position, stride.constant) } else { bytes(position) };
-            let (rank, own): (usize, Vec<Term>) = match *index {
+            let own: Vec<Term> = match *index {
                 Index::At(position) => {
                     base = b.offset(base, bytes(self.scalar(position)));
                     common = self.b.both(common, below(self.scalar(position), size));
-                    (0, vec![Term { offset: None, constant: 0, in_bounds: None }])
+                    vec![Term { offset: None, constant: 0, in_bounds: None }]
                 }
                 Index::Span { start, end, .. } => {
-                    let origin = b.add(self.scalar(start), origins[next_axis - 1]);
+                    let origin = b.add(self.scalar(start), origins[axes.start]);
                     let limit = self.limit(end, dim);
                     base = b.offset(base, bytes(if is_near { self.scalar(start) } else { origin }));
-                    let near = is_near.then(|| own_bytes(origins[next_axis - 1]));
+                    let near = is_near.then(|| own_bytes(origins[axes.start]));
                     let term = |step: u32| Term {
                         offset: stride.dynamic.map(|_| bytes(self.int(step))).or(near),
                         constant: if stride.dynamic.is_some() { 0 } else { stride.constant.wrapping_mul(step.into()) },
                         in_bounds: below(b.add_const(origin, step.into()), limit),
                     };
-                    (1, layout.register_offsets(next_axis - 1).into_iter().map(term).collect())
+                    layout.register_offsets(axes.start).into_iter().map(term).collect()
                 }
                 Index::Gather(positions) => {
                     let term = |at| Term { offset: Some(own_bytes(at)), constant: 0, in_bounds: below(at, size) };
-                    (self.kernel.ty(positions).shape.len(), self.registers(positions).into_iter().map(term).collect())
+                    self.registers(positions).into_iter().map(term).collect()
                 }
             };
-            let axes: Vec<usize> = (next_axis - rank..next_axis).collect();
+            let axes: Vec<usize> = axes.collect();
             // An index that is 1 long is replicated, even where the tile's layout pads that axis.
             let own_shape = match *index {
                 Index::Gather(positions) => self.layout(positions).register_shape(),
                 _ => axes.iter().map(|&axis| registers[axis]).collect(),
             };
             terms.push(register_sources(layout, &axes, &own_shape).map(|i| own[i]).collect());
-            next_axis -= rank;
-            match dim {
-                Dim::Static(size) => stride.constant = stride.constant.wrapping_mul(size.into()),
-                Dim::Dynamic(arg) => {
-                    // This shows LLVM the low bits of the addresses, so that a shift by a constant costs nothing.
-                    let multiple = i64::from(self.kernel.args[arg].multiple);
-                    let size = if view.mode.is_realigned { b.and_const(size, -(multiple & -multiple)) } else { size };
-                    let size = b.zext(size, Type::I64);
-                    stride.dynamic = Some(stride.dynamic.map_or(size, |inner| b.mul(inner, size)));
-                }
-            }
         }
         let place = |first: usize| {
             let own = || terms.iter().rev().map(|each| each[first]);

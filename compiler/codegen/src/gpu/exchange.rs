@@ -112,7 +112,7 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         (self.weigh(digits), layout.register_coordinates().into_iter().map(offset).collect())
     }
 
-    /// Writes a thread's 32-bit values to scratch, at these offsets from `origin`, for the whole partition to read.
+    /// Writes a thread's values to scratch, at these offsets from `origin`, for the whole partition to read.
     pub fn publish(&self, values: &[Value], origin: Value, offsets: &[u32], guard: Guard) {
         I::barrier(self);
         for (&value, &offset) in values.iter().zip(offsets) {

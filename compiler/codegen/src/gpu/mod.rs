@@ -21,7 +21,7 @@ pub use slots::{Cursor, unit};
 pub use threads::register_sources;
 
 use crate::elementwise::{Elementwise, Hardware};
-use crate::mlir::{Builder, Guard, Type, Value};
+use crate::mlir::{Attributes, Builder, Guard, Type, Value};
 use tilewright_ir::{self as ir, Arg, Facts, InstData, Kernel, ReduceOp, Tensor};
 use tilewright_passes::{Gpu, Numbers, Param, Scheduled};
 
@@ -35,6 +35,8 @@ pub trait Isa: Sized {
     type State;
     /// The address space of stack slots.
     const STACK: u8;
+    /// The attributes of an atomic that the whole device sees.
+    const DEVICE_SCOPE: Attributes<'static>;
 
     fn start_partition(block: &Block<Self>) -> Self::State;
 
@@ -77,8 +79,10 @@ pub trait Isa: Sized {
 
     fn store_shared(e: &PartitionEmitter<Self>, guard: Guard, values: &[Value], pointer: Value);
 
-    /// Returns the old value, or zero where the guard fails.
-    fn atomic_add(e: &PartitionEmitter<Self>, guard: Guard, pointer: Value, addend: Value) -> Value;
+    /// A predicated addition to an `i32` or `f32`, if there is one. Returns the old value, or zero where the guard fails.
+    fn atomic_add(_: &PartitionEmitter<Self>, _: Guard, _pointer: Value, _addend: Value) -> Option<Value> {
+        None
+    }
 
     fn approximate(e: &PartitionEmitter<Self>, function: Approximation, operands: &[Value]) -> Value;
 
@@ -125,6 +129,7 @@ pub fn param_type(b: &Builder, kernel: &Kernel, param: &Param) -> (Type, &'stati
     match param {
         Param::Arg(arg) => (Elementwise::new(b, Hardware::GPU).ty(kernel.args[*arg].elem), ""),
         Param::Blocks => (Type::I32, ""),
+        Param::Pointer(tensor) if !kernel.tensors[*tensor].is_aligned() => (Type::pointer(GLOBAL), ""),
         _ => (Type::pointer(GLOBAL), "llvm.align = 16 : i64"),
     }
 }

@@ -2,11 +2,13 @@
 
 use super::slots::Cursor;
 use super::threads::register_sources;
-use super::{Block, Isa};
+use super::{Block, Isa, Piece};
 use crate::mlir::{Type, Value};
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
-use tilewright_ir::{self as ir, BinaryOp, Elem, InstData, Kernel, Layout, Op, Partition, Region, UnaryOp, View};
+use tilewright_ir::{
+    self as ir, AtomicOp, BinaryOp, Elem, InstData, Kernel, Layout, Op, Partition, Region, UnaryOp, View,
+};
 use tilewright_passes::geometry::reshapes_in_place;
 
 /// The most IR instructions in one basic block. Some of LLVM's passes are quadratic in a block's length.
@@ -118,7 +120,7 @@ impl<'a, I: Isa> PartitionEmitter<'a, I> {
         let mut registers = realigned.or_else(|| I::instruction(self, inst)).unwrap_or_else(|| self.instruction(inst));
         let is_from_other_lanes = inst.op.view().is_some() || matches!(inst.op, Op::Reduce { .. } | Op::Reshape(_));
         if is_from_other_lanes && inst.results.first().is_some_and(|&result| self.kernel.ty(result).is_scalar()) {
-            registers[0] = I::uniform(self, registers[0]);
+            registers[0] = self.b.by_words(registers[0], |word| I::uniform(self, word));
         }
         self.bind(&inst.results, &registers);
     }
@@ -137,7 +139,7 @@ impl<'a, I: Isa> PartitionEmitter<'a, I> {
             Op::Convert(value) | Op::Reshape(value) => self.exchange(&self.registers(*value), *value, results[0]),
             Op::Reduce { op, value, axis } => self.reduce(*op, *value, *axis),
             Op::Scan { value, axis } => self.scan(*value, *axis),
-            Op::AtomicAdd(view, value) => self.atomic_add(view, *value, results[0]),
+            Op::Atomic(view, value, op) => self.atomic(*op, view, *value, results[0]),
             Op::SharedStore { value, to } => {
                 self.shared_store(*value, *to);
                 vec![]
@@ -146,18 +148,24 @@ impl<'a, I: Isa> PartitionEmitter<'a, I> {
             // Only local pipelines get here, and `PipelineBarrier` does their waiting. The `Mma`s here are synchronous.
             Op::Acquire(pipeline) => vec![self.advance(*pipeline, Cursor::Leading).0],
             Op::Wait(pipeline) => vec![self.advance(*pipeline, Cursor::Trailing).0],
-            Op::Commit(_) | Op::Release(_) => vec![],
+            Op::Commit(_) | Op::Release(_) | Op::BreakIf(_) => vec![],
             Op::Mma { a, b, acc, plan } => self.warp_mma([a, b], None, *acc, *plan),
             Op::ScaledMma { a, b, scale, acc, plan } => self.warp_mma([a, b], Some(*scale), *acc, *plan),
             Op::MmaWait { values, .. } => self.all_registers(values),
             Op::For { count, init, body } => {
                 let (params, yields) = (&self.kernel.regions[*body].params, &self.kernel.regions[*body].yields);
-                let last =
-                    b.for_loop(b.i32(0), self.scalar(*count), b.i32(1), &self.carried_words(init), |index, carried| {
-                        self.bind(params, &[vec![index], self.carried_elements(init, carried)].concat());
-                        self.region(*body);
-                        self.carried_words(yields)
-                    });
+                let (count, first) = (self.scalar(*count), self.carried_words(init));
+                let step = |index, carried: &[Value]| {
+                    self.bind(params, &[vec![index], self.carried_elements(init, carried)].concat());
+                    self.region(*body);
+                    self.carried_words(yields)
+                };
+                let last = match self.kernel.break_of(*body) {
+                    Some(is_last) => {
+                        b.breaking_loop(count, &first, |index, it| (step(index, it), self.scalar(is_last)))
+                    }
+                    None => b.for_loop(b.i32(0), count, b.i32(1), &first, step),
+                };
                 self.carried_elements(init, &last)
             }
             Op::If { condition, then, otherwise } => {
@@ -188,7 +196,7 @@ impl<'a, I: Isa> PartitionEmitter<'a, I> {
     fn per_word(&self, value: ir::Value) -> u32 {
         let (elem, layout) = (self.kernel.ty(value).elem, self.layout(value));
         let fills_words = |each: &u32| layout.rank() > 0 && layout.run(layout.rank() - 1).is_multiple_of(*each);
-        Some(4 / elem.bytes()).filter(|_| elem != Elem::Bool).filter(fills_words).unwrap_or(1)
+        Some(4 / elem.bytes()).filter(|&each| each > 1 && elem != Elem::Bool).filter(fills_words).unwrap_or(1)
     }
 
     /// The registers in which a loop carries some values. Narrow elements stay packed in words, because unpacking a
@@ -211,12 +219,22 @@ impl<'a, I: Isa> PartitionEmitter<'a, I> {
         registers
     }
 
-    fn atomic_add(&self, view: &View, value: ir::Value, result: ir::Value) -> Registers {
-        let (layout, registers) = (self.layout(value), self.registers(value));
+    fn atomic(&self, op: AtomicOp, view: &View, value: ir::Value, result: ir::Value) -> Registers {
+        let (layout, registers, elem) = (self.layout(value), self.registers(value), self.kernel.ty(value).elem);
+        let expected = self.registers(if let AtomicOp::CompareSwap(expected) = op { expected } else { value });
         let first_holder = self.is_first_holder(&layout);
-        let pieces = self.guarded_pieces(view, &layout, 1, first_holder).into_iter();
-        let old: Registers =
-            pieces.map(|it| I::atomic_add(self, it.in_bounds, it.pointer, registers[it.first])).collect();
+        let change = |Piece { first, pointer, in_bounds }| {
+            let (operands, ty) = ([registers[first], expected[first]], registers[first].ty);
+            let change = || vec![self.math.atomic(op, elem, pointer, &operands, I::DEVICE_SCOPE)];
+            let guarded =
+                || in_bounds.map_or_else(change, |it| self.b.if_else(it, &[ty], change, || vec![self.b.zero(ty)]))[0];
+            let is_sum_of_words = op == AtomicOp::Add && elem.bytes() == 4;
+            is_sum_of_words
+                .then(|| I::atomic_add(self, in_bounds, pointer, operands[0]))
+                .flatten()
+                .unwrap_or_else(guarded)
+        };
+        let old: Registers = self.guarded_pieces(view, &layout, 1, first_holder).into_iter().map(change).collect();
         if first_holder.is_some() && self.is_used(result) { self.exchange(&old, value, value) } else { old }
     }
 

@@ -23,9 +23,13 @@ fn lane_bits(digit: Digit) -> impl Iterator<Item = u32> {
 }
 
 impl<I: Isa> PartitionEmitter<'_, I> {
+    fn butterfly(&self, value: Value, mask: u32) -> Value {
+        self.b.by_words(value, |word| I::butterfly(self, word, mask))
+    }
+
     pub fn reduce(&self, op: ReduceOp, value: ir::Value, axis: usize) -> Registers {
         let (b, ty, layout) = (self.b, self.kernel.ty(value), self.layout(value));
-        let combine = |x, y| self.math.binary(op.binary(), x, y);
+        let (combine, bytes) = (|x, y| self.math.binary(op.binary(), x, y), ty.elem.bytes());
         let (kept, identity) = (layout.without(axis), self.math.constant(op.identity(ty.elem), 1));
         let kept_axes: Vec<usize> = (0..layout.rank()).filter(|&other| other != axis).collect();
 
@@ -37,12 +41,12 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         let mut results: Registers = parts.iter().map(|part| tree(part, &combine)).collect();
 
         let bits: Vec<u32> = layout.digits(axis).iter().copied().flat_map(lane_bits).collect();
-        let is_whole_warp = 1 << bits.len() == self.gpu.lanes;
+        let is_whole_warp = 1 << bits.len() == self.gpu.lanes && bytes == 4;
         match results.iter().map(|&own| is_whole_warp.then(|| I::reduce_warp(self, op, own))?).collect() {
             Some(reduced) => results = reduced,
             None => {
                 for bit in bits {
-                    results = results.into_iter().map(|own| combine(own, I::butterfly(self, own, bit))).collect();
+                    results = results.into_iter().map(|own| combine(own, self.butterfly(own, bit))).collect();
                 }
             }
         }
@@ -52,16 +56,17 @@ impl<I: Isa> PartitionEmitter<'_, I> {
             return results;
         }
         // Scratch holds [result, warp]. It has room for padding too, so no access needs a bounds check.
-        let mut steps = vec![4 * warps; kept.rank()];
+        let mut steps = vec![bytes * warps; kept.rank()];
         for axis in (1..kept.rank()).rev() {
             steps[axis - 1] = steps[axis] * kept.extent(axis);
         }
         let (origin, offsets) = self.strided(&kept, &steps);
         let digits = layout.digits(axis).iter().filter(|digit| matches!(digit.owner, Owner::Warp { .. }));
-        let own = self.weigh(digits.scan(4, |step, &digit| Some((digit, std::mem::replace(step, *step * digit.size)))));
+        let own =
+            self.weigh(digits.scan(bytes, |step, &digit| Some((digit, std::mem::replace(step, *step * digit.size)))));
         self.publish(&results, b.add(origin, own), &offsets, self.is_first_holder(&layout));
         let gather =
-            |offset: u32| (0..warps).map(|warp| self.published(identity.ty, origin, offset + 4 * warp)).collect();
+            |offset: u32| (0..warps).map(|warp| self.published(identity.ty, origin, offset + bytes * warp)).collect();
         offsets.into_iter().map(gather).map(|all: Registers| tree(&all, &combine)).collect()
     }
 
@@ -98,7 +103,7 @@ impl<I: Isa> PartitionEmitter<'_, I> {
                     for (sums, total) in sums.chunks_mut(run).zip(&mut totals) {
                         let mut before = zero;
                         for bit in lane_bits(digit) {
-                            let other = I::butterfly(self, *total, bit);
+                            let other = self.butterfly(*total, bit);
                             let is_upper = b.compare(Predicate::Ne, b.and_const(self.lane, bit.into()), self.int(0));
                             before = b.add(before, b.select(is_upper, other, zero));
                             *total = b.add(*total, other);
@@ -107,8 +112,9 @@ impl<I: Isa> PartitionEmitter<'_, I> {
                     }
                 }
                 Owner::Warp { stride } => {
-                    let (warp_bytes, own) = (4 * self.gpu.lanes, self.weigh([(digit, 1)]));
-                    let place = b.add(b.mul_const(self.warp, warp_bytes.into()), b.mul_const(self.lane, 4));
+                    let bytes = self.kernel.ty(value).elem.bytes();
+                    let (warp_bytes, own) = (bytes * self.gpu.lanes, self.weigh([(digit, 1)]));
+                    let place = b.add(b.mul_const(self.warp, warp_bytes.into()), b.mul_const(self.lane, bytes.into()));
                     // The totals take several rounds if scratch memory is short.
                     let (room, each) =
                         (self.scheduled.shared.scratch[self.number].len(), self.partition.warps * warp_bytes);

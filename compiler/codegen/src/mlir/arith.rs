@@ -219,9 +219,20 @@ impl Builder {
 
     /// Packs consecutive values into integers of type `word`, little-endian. The last word is padded with zeros.
     pub fn words(&self, values: &[Value], word: Type) -> Vec<Value> {
+        if values[0].ty.lane_bits() > word.lane_bits() {
+            return values.iter().flat_map(|&value| self.elements(value, word)).collect();
+        }
         let (each, zero) = ((word.lane_bits() / values[0].ty.lane_bits()) as usize, self.zero(values[0].ty));
         let filled = |part: &[Value]| [part, &vec![zero; each - part.len()]].concat();
         values.chunks(each).map(|part| self.bitcast(self.pack(&filled(part)), word)).collect()
+    }
+
+    /// Applies a function of 32 bits, such as a shuffle, to each word of a value of 32 or 64.
+    pub fn by_words(&self, value: Value, change: impl Fn(Value) -> Value) -> Value {
+        if value.ty != Type::I64 {
+            return change(value);
+        }
+        self.words(&Vec::from_iter(self.elements(value, Type::I32).into_iter().map(change)), Type::I64)[0]
     }
 
     /// The lanes of a vector; a scalar is its own only one.

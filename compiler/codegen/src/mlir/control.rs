@@ -1,6 +1,6 @@
 //! Functions, structured control flow, intrinsics and inline assembly.
 
-use super::{Attributes, Builder, Guard, Type, Value};
+use super::{Attributes, Builder, Guard, Predicate, Type, Value};
 use std::fmt::Write;
 
 /// `text` as a string attribute.
@@ -59,6 +59,21 @@ impl Builder {
             self.op("scf.yield", &body(arguments[0], &arguments[1..]), &[], &[])
         });
         self.op_with_regions("scf.for", &[&[start, end, step], carried].concat(), &results, &[], vec![region])
+    }
+
+    /// As [`Builder::for_loop`] from 0 in steps of 1, but the body also says whether its step is the last.
+    pub fn breaking_loop(
+        &self,
+        end: Value,
+        carried: &[Value],
+        body: impl FnOnce(Value, &[Value]) -> (Vec<Value>, Value),
+    ) -> Vec<Value> {
+        let step = |all: &[Value]| {
+            let (next, is_last) = body(all[0], &all[1..]);
+            [vec![self.select(is_last, end, self.add_const(all[0], 1))], next].concat()
+        };
+        let first = [&[self.zero(end.ty)], carried].concat();
+        self.while_loop(&first, |all| self.compare(Predicate::Lt, all[0], end), step).split_off(1)
     }
 
     /// Runs `body` while `holds` is true of the carried values, and returns their final values.

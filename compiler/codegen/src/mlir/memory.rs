@@ -104,11 +104,4 @@ impl Builder {
         let name = if pointer.ty.lanes > 1 { "llvm.intr.masked.scatter" } else { "llvm.intr.masked.store" };
         self.op(name, &[value, pointer, mask], &[], &[("alignment", &format!("{align} : i32"))]);
     }
-
-    /// Atomically adds an `i32` or `f32` with relaxed ordering, and returns the old value.
-    pub fn atomic_add(&self, pointer: Value, value: Value, scope: Attributes) -> Value {
-        // The numbers of the `llvm` dialect's enumerations: `fadd` or `add`, and `monotonic`.
-        let attributes = [("bin_op", if value.ty.is_float() { "11" } else { "1" }), ("ordering", "2")];
-        self.value("llvm.atomicrmw", &[pointer, value], value.ty, &[&attributes, scope].concat())
-    }
 }

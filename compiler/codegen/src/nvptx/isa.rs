@@ -3,7 +3,7 @@
 use super::mma::zeros_of_single_steps;
 use super::strips::Strips;
 use crate::gpu::{Approximation, Block, Fragment, Isa, PartitionEmitter, Registers, Source, WordPlace};
-use crate::mlir::{Guard, Type, Value};
+use crate::mlir::{Attributes, Guard, Type, Value};
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use tilewright_ir::{self as ir, InstData, Op, ReduceOp};
@@ -33,6 +33,7 @@ pub struct State {
 impl Isa for Nvidia {
     type State = State;
     const STACK: u8 = 0;
+    const DEVICE_SCOPE: Attributes<'static> = &[("syncscope", "\"device\"")];
 
     fn start_partition(block: &Block<Self>) -> State {
         State {
@@ -122,10 +123,10 @@ impl Isa for Nvidia {
         e.ptx().store(guard, values, pointer);
     }
 
-    fn atomic_add(e: &PartitionEmitter<Self>, guard: Guard, pointer: Value, addend: Value) -> Value {
+    fn atomic_add(e: &PartitionEmitter<Self>, guard: Guard, pointer: Value, addend: Value) -> Option<Value> {
         let kind = if addend.ty.is_float() { "f32" } else { "s32" };
         let operands = [e.b.zero(addend.ty), pointer, addend, guard.unwrap_or_else(|| e.b.bool(true))];
-        e.ptx().asm(&format!("@$4 atom.relaxed.gpu.global.add.{kind} $0, [$2], $3;"), &[addend.ty], 1, &operands)[0]
+        e.ptx().asm(&format!("@$4 atom.relaxed.gpu.global.add.{kind} $0, [$2], $3;"), &[addend.ty], 1, &operands).pop()
     }
 
     fn approximate(e: &PartitionEmitter<Self>, function: Approximation, operands: &[Value]) -> Value {

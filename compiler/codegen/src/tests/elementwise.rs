@@ -13,13 +13,17 @@ fn edges(elem: Elem) -> Vec<Scalar> {
     let floats = small.into_iter().chain(large).chain([f32::INFINITY, f32::NAN]);
     match elem {
         Elem::I32 => ints.into_iter().flat_map(|x| [x, x.wrapping_neg()]).map(Scalar::from).collect(),
+        Elem::I64 => {
+            let longs = ints.into_iter().map(i64::from).chain([63, 64, 1 << 32, (1 << 40) + 1, i64::MAX, i64::MIN]);
+            longs.flat_map(|x| [x, x.wrapping_neg()]).map(Scalar::from).collect()
+        }
         _ => floats.flat_map(|x| [x, -x]).map(Scalar::from).collect(),
     }
 }
 
 /// Every value of a narrow type. Of a wide one, its edges and a spread that has the ties of both 16-bit floats.
 fn samples(elem: Elem) -> Vec<Scalar> {
-    let of = |bits| Scalar { elem, bits };
+    let of = |bits: u32| Scalar { elem, bits: bits.into() };
     if elem.bytes() < 4 {
         return (0..1 << (8 * elem.bytes())).map(of).collect();
     }
@@ -43,7 +47,7 @@ fn check(
     let (mut kernel, len) = (Kernel::new("elementwise"), tensors[0].len() as u32);
     let declare = |kernel: &mut Kernel, elem, mutable| {
         let name = format!("t{}", kernel.tensors.len());
-        kernel.tensors.push(TensorData { name, elem, dims: vec![Dim::Static(len)], mutable })
+        kernel.tensors.push(TensorData::dense(name, elem, vec![Dim::Static(len)], mutable))
     };
     let inputs: Vec<_> = tensors.iter().map(|input| declare(&mut kernel, input[0].elem, false)).collect();
     let top = kernel.body;
@@ -73,7 +77,7 @@ fn check(
 
 #[test]
 fn casts_are_exact() {
-    for from in [Elem::U8, Elem::I32, Elem::E4m3, Elem::E4m3Fnuz, Elem::F16, Elem::Bf16, Elem::F32] {
+    for from in Elem::ALL.into_iter().filter(|&elem| elem != Elem::Bool) {
         check(vec![samples(from)], exactly, |b, x| Elem::ALL.map(|to| b.cast(x[0], to)).to_vec());
     }
 }
@@ -81,16 +85,18 @@ fn casts_are_exact() {
 #[test]
 fn integer_arithmetic_is_exact_and_never_traps() {
     use BinaryOp::{Add, And, Div, Max, Min, Mul, Or, Rem, Shl, Shr, Sub, Xor};
-    check(pairs(Elem::I32), exactly, |b, x| {
-        let binary = [Add, Sub, Mul, Div, Rem, Min, Max, And, Or, Xor, Shl, Shr].map(|op| b.binary(op, x[0], x[1]));
-        [&binary[..], &[UnaryOp::Neg, UnaryOp::Abs].map(|op| b.unary(op, x[0]))].concat()
-    });
+    for elem in [Elem::I32, Elem::I64] {
+        check(pairs(elem), exactly, |b, x| {
+            let binary = [Add, Sub, Mul, Div, Rem, Min, Max, And, Or, Xor, Shl, Shr].map(|op| b.binary(op, x[0], x[1]));
+            [&binary[..], &[UnaryOp::Neg, UnaryOp::Abs].map(|op| b.unary(op, x[0]))].concat()
+        });
+    }
 }
 
 #[test]
 fn comparisons_are_exact() {
     use CompareOp::{Eq, Le, Lt, Ne};
-    for elem in [Elem::I32, Elem::F32] {
+    for elem in [Elem::I32, Elem::I64, Elem::F32] {
         check(pairs(elem), exactly, |b, x| [Eq, Ne, Lt, Le].map(|op| b.compare(op, x[0], x[1])).to_vec());
     }
 }

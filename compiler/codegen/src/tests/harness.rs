@@ -82,7 +82,7 @@ impl Case {
     /// With these bits in the first elements of a tensor.
     pub fn with(mut self, name: &str, bits: impl IntoIterator<Item = u32>) -> Case {
         let tensor = self.kernel.tensors.values().position(|tensor| tensor.name == name).unwrap();
-        self.tensors[tensor].iter_mut().zip(bits).for_each(|(element, bits)| element.bits = bits);
+        self.tensors[tensor].iter_mut().zip(bits).for_each(|(element, bits)| element.bits = bits.into());
         self
     }
 
@@ -99,8 +99,7 @@ impl Case {
         let decode = |(bytes, elem): (&Vec<u8>, Elem)| {
             let (inside, behind) = bytes[GUARD..].split_last_chunk::<GUARD>().unwrap();
             assert!(bytes[..GUARD] == [0xff; GUARD] && *behind == [0xff; GUARD], "a guard band was written");
-            let bits = |bytes: &[u8]| bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u32::from(byte));
-            inside.chunks(elem.bytes() as usize).map(|bytes| Scalar { elem, bits: bits(bytes) }).collect()
+            inside.chunks(elem.bytes() as usize).map(|bytes| Scalar::from_bytes(elem, bytes)).collect()
         };
         memory.iter().zip(self.kernel.tensors.values().map(|tensor| tensor.elem)).map(decode).collect()
     }

@@ -85,7 +85,7 @@ impl Author {
         let draw = |_| Scalar::from(self.random.random_range(-9..10)).cast(elem);
         self.tensors.push((0..shape.iter().product::<u32>()).map(draw).collect());
         let (name, dims) = (format!("t{}", self.tensors.len()), shape.iter().map(|&len| Dim::Static(len)).collect());
-        b.kernel.tensors.push(TensorData { name, elem, dims, mutable })
+        b.kernel.tensors.push(TensorData::dense(name, elem, dims, mutable))
     }
 
     /// A view of a new tensor. No two elements of a mutable one have the same position.
@@ -176,7 +176,7 @@ impl Author {
             6 => {
                 let elem = self.any(&[Elem::I32, Elem::F32]);
                 let (view, value) = (self.view(b, elem, &shape, true), self.small(b, &shape, elem));
-                b.value(Op::AtomicAdd(view, value), ty.with_elem(elem))
+                b.value(Op::Atomic(view, value, tilewright_ir::AtomicOp::Add), ty.with_elem(elem))
             }
             7 | 8 => {
                 let (elem, [m, n, k]) =

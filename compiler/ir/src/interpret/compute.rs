@@ -1,6 +1,7 @@
 //! The instructions whose result depends on their operands alone. A tile is its elements' bits in row-major order.
 
 use super::dot::{Rows, dot};
+use super::wide;
 use crate::{BinaryOp, Elem, Kernel, Op, Scalar, Type, Value};
 
 /// The result of `UDiv` and `URem` if the operands' signs are not as a pass assumed. This is not a fault by itself,
@@ -9,36 +10,43 @@ const UNDEFINED: u32 = 0xbad0_bad0;
 
 /// The result of `op`, of type `ty`; `None` if it is not such an instruction.
 pub(super) fn compute<'v>(kernel: &Kernel, op: &Op, ty: &Type, bits: impl Fn(Value) -> &'v [u32]) -> Option<Vec<u32>> {
+    if wide::is_wide(kernel, op, ty) {
+        return wide::compute(kernel, op, ty, bits);
+    }
     let each = |value: Value| {
         let elem = kernel.ty(value).elem;
-        bits(value).iter().map(move |&bits| Scalar { elem, bits })
+        bits(value).iter().map(move |&bits| Scalar { elem, bits: bits.into() })
     };
     let triples = |a, b, c| bits(a).iter().zip(bits(b)).zip(bits(c)).map(|((&a, &b), &c)| [a, b, c]);
     Some(match *op {
         Op::Iota => (0..ty.shape[0]).collect(),
-        Op::Unary(op, value) => each(value).map(|x| x.unary(op).bits).collect(),
+        Op::Unary(op, value) => each(value).map(|x| x.unary(op).word()).collect(),
         // The commonest cases have their own arms, so that their loops are vectorised.
         Op::Binary(BinaryOp::Add, a, b) if ty.elem == Elem::F32 => floats(BinaryOp::Add, bits(a), bits(b)),
         Op::Binary(BinaryOp::Mul, a, b) if ty.elem == Elem::F32 => floats(BinaryOp::Mul, bits(a), bits(b)),
         Op::Binary(op, a, b) => each(a).zip(each(b)).map(|(a, b)| binary(op, a, b)).collect(),
-        Op::Compare(op, a, b) => each(a).zip(each(b)).map(|(a, b)| a.compare(op, b).bits).collect(),
+        Op::Compare(op, a, b) => each(a).zip(each(b)).map(|(a, b)| a.compare(op, b).word()).collect(),
         Op::Fma(a, b, c) => {
             triples(a, b, c).map(|bits| bits.map(f32::from_bits)).map(|[a, b, c]| a.mul_add(b, c).to_bits()).collect()
         }
         Op::Select(condition, a, b) => triples(condition, a, b).map(|[c, a, b]| if c != 0 { a } else { b }).collect(),
-        Op::Cast(value) => each(value).map(|x| x.cast(ty.elem).bits).collect(),
-        Op::Halve(value) => each(value).map(|x| x.halve().bits).collect(),
+        Op::Cast(value) => each(value).map(|x| x.cast(ty.elem).word()).collect(),
+        Op::Halve(value) => each(value).map(|x| x.halve().word()).collect(),
         Op::Broadcast { value, ref axes } | Op::Transpose { value, ref axes } => {
             rearrange(bits(value), &kernel.ty(value).shape, axes, &ty.shape)
         }
         Op::Reduce { op, value, axis } => {
             let (length, inner) = split(&kernel.ty(value).shape, axis);
             let running = running(op.binary(), each(value).collect(), length, inner);
-            running.chunks_exact(length * inner).flat_map(|all| &all[(length - 1) * inner..]).map(|x| x.bits).collect()
+            running
+                .chunks_exact(length * inner)
+                .flat_map(|all| &all[(length - 1) * inner..])
+                .map(|x| x.word())
+                .collect()
         }
         Op::Scan { value, axis } => {
             let (length, inner) = split(&ty.shape, axis);
-            running(BinaryOp::Add, each(value).collect(), length, inner).iter().map(|x| x.bits).collect()
+            running(BinaryOp::Add, each(value).collect(), length, inner).iter().map(|x| x.word()).collect()
         }
         Op::Dot { a, b, acc } => {
             let rows =
@@ -49,7 +57,7 @@ pub(super) fn compute<'v>(kernel: &Kernel, op: &Op, ty: &Type, bits: impl Fn(Val
             let group = (ty.elements() / kernel.ty(scales).elements()) as usize;
             let scales = each(scales).flat_map(|scale| std::iter::repeat_n(scale.decode_scale(), group));
             let numbers = each(codes).flat_map(Scalar::decode).zip(scales);
-            numbers.map(|(number, scale)| Scalar::from(number * scale).cast(ty.elem).bits).collect()
+            numbers.map(|(number, scale)| Scalar::from(number * scale).cast(ty.elem).word()).collect()
         }
         _ => return None,
     })
@@ -59,26 +67,26 @@ pub(super) fn compute<'v>(kernel: &Kernel, op: &Op, ty: &Type, bits: impl Fn(Val
 pub(super) fn binary(op: BinaryOp, a: Scalar, b: Scalar) -> u32 {
     match op {
         BinaryOp::UDiv | BinaryOp::URem if a.to_i32() < 0 || b.to_i32() <= 0 => UNDEFINED,
-        _ => a.binary(op, b).bits,
+        _ => a.binary(op, b).word(),
     }
 }
 
 #[inline(always)]
 fn floats(op: BinaryOp, a: &[u32], b: &[u32]) -> Vec<u32> {
-    let (float, mut result) = (|bits| Scalar { elem: Elem::F32, bits }, a.to_vec());
+    let (float, mut result) = (|bits| Scalar::from(f32::from_bits(bits)), a.to_vec());
     for (a, &b) in result.iter_mut().zip(b) {
-        *a = float(*a).binary(op, float(b)).bits;
+        *a = float(*a).binary(op, float(b)).word();
     }
     result
 }
 
 /// The length of an axis, and the distance between its elements.
-fn split(shape: &[u32], axis: usize) -> (usize, usize) {
+pub(super) fn split(shape: &[u32], axis: usize) -> (usize, usize) {
     (shape[axis] as usize, shape[axis + 1..].iter().product::<u32>() as usize)
 }
 
 /// Combines each element with all before it along an axis.
-fn running(op: BinaryOp, mut values: Vec<Scalar>, length: usize, inner: usize) -> Vec<Scalar> {
+pub(super) fn running(op: BinaryOp, mut values: Vec<Scalar>, length: usize, inner: usize) -> Vec<Scalar> {
     for slab in values.chunks_exact_mut(length * inner) {
         for i in inner..slab.len() {
             slab[i] = slab[i - inner].binary(op, slab[i]);
@@ -88,7 +96,7 @@ fn running(op: BinaryOp, mut values: Vec<Scalar>, length: usize, inner: usize) -
 }
 
 /// A tile of shape `to` whose axis `axes[i]` runs along axis `i` of `bits`, and which repeats along the others.
-fn rearrange(bits: &[u32], from: &[u32], axes: &[usize], to: &[u32]) -> Vec<u32> {
+pub(super) fn rearrange<T: Copy>(bits: &[T], from: &[u32], axes: &[usize], to: &[u32]) -> Vec<T> {
     let mut steps = vec![0; to.len()];
     for (axis, &target) in axes.iter().enumerate().filter(|&(axis, _)| from[axis] > 1) {
         steps[target] = split(from, axis).1;

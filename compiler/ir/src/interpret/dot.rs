@@ -14,7 +14,10 @@ impl Rows {
         let (height, width) = (shape[0] as usize, shape[1] as usize);
         let values: Vec<f32> = match elem {
             Elem::Bf16 => bits.iter().map(|&bits| f32::from_bits(bits << 16)).collect(),
-            _ => bits.iter().map(|&bits| if bits == 0 { 0.0 } else { Scalar { elem, bits }.to_f32() }).collect(),
+            _ => bits
+                .iter()
+                .map(|&bits| if bits == 0 { 0.0 } else { Scalar { elem, bits: bits.into() }.to_f32() })
+                .collect(),
         };
         if !transposed {
             return Rows { values, depth: width };

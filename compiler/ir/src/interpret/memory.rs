@@ -1,7 +1,8 @@
 //! The caller's tensors and arguments, and the access records that detect races.
 
+use super::wide;
 use crate::fault::{Checked, require};
-use crate::{Dim, Elem, Kernel, MAX_DIM, Scalar, Tensor};
+use crate::{AtomicOp, BinaryOp, Dim, Elem, Kernel, MAX_DIM, Scalar, Tensor};
 use cranelift_entity::EntityRef;
 
 /// A tensor's elements, little-endian and at any alignment. Bytes past the last element are left alone.
@@ -22,7 +23,7 @@ pub(super) struct Window {
     pub places: Vec<usize>,
 }
 
-/// The kinds of access, as bits. Many tiles may read an element, or add to it atomically, but not both.
+/// The kinds of access, as bits. Many tiles may read an element, or change it atomically, but not both.
 const READ: u64 = 1;
 const ADD: u64 = 2;
 const WRITE: u64 = READ | ADD;
@@ -41,10 +42,17 @@ pub(super) struct Who {
 /// A tile index or a barrier count, with the kinds of access in the two lowest bits.
 type Record = u64;
 
+#[derive(Clone, Copy)]
+pub(super) struct Axis {
+    pub size: u32,
+    /// In elements.
+    pub stride: usize,
+}
+
 struct Storage<'a> {
     bytes: Bytes<'a>,
     elem: Elem,
-    dims: Vec<u32>,
+    axes: Vec<Axis>,
     /// For each element, the tile that touched it. Empty if that is not tracked.
     touched: Vec<Record>,
     /// Likewise, how many barriers had been passed when it was last touched.
@@ -63,16 +71,22 @@ impl<'a> Memory<'a> {
         require!(args.len() == kernel.args.len(), "it takes {} arguments, not {}", kernel.args.len(), args.len());
         for (arg, value) in kernel.args.values().zip(args) {
             require!(arg.elem == value.elem, "`{}` must be {}, not {}", arg.name, arg.elem, value.elem);
-            require!(!arg.is_dim || value.bits <= MAX_DIM, "`{}` must be in 0..={MAX_DIM}, not {value}", arg.name);
+            require!(!arg.is_dim || value.word() <= MAX_DIM, "`{}` must be in 0..={MAX_DIM}, not {value}", arg.name);
         }
         let mut tensors = Vec::new();
         for (tensor, bytes) in kernel.tensors.values().zip(given) {
             let size = |dim: &Dim| match *dim {
                 Dim::Static(size) => size,
-                Dim::Dynamic(arg) => args[arg.index()].bits,
+                Dim::Dynamic(arg) => args[arg.index()].word(),
             };
             let dims: Vec<u32> = tensor.dims.iter().map(size).collect();
-            let elements = dims.iter().fold(1usize, |product, &size| product.saturating_mul(size as usize));
+            let stride =
+                |axis| tensor.stride(axis).iter().fold(1usize, |all, dim| all.saturating_mul(size(dim) as usize));
+            let axes: Vec<_> =
+                dims.iter().enumerate().map(|(axis, &size)| Axis { size, stride: stride(axis) }).collect();
+            let reach =
+                |end: usize, axis: &Axis| end.saturating_add(axis.stride.saturating_mul(axis.size as usize - 1));
+            let elements = if dims.contains(&0) { 0 } else { axes.iter().fold(1, reach) };
             let (length, bytes) = match bytes {
                 Bytes::Read(_) if tensor.mutable => return Err(format!("`{}` must be writable", tensor.name)),
                 Bytes::Read(bytes) => (bytes.len(), Bytes::Read(bytes)),
@@ -82,37 +96,49 @@ impl<'a> Memory<'a> {
             require!(needed <= length, "`{}` is {dims:?} {}, but has {length} bytes", tensor.name, tensor.elem);
             let touched = vec![0; if races && tensor.mutable { elements } else { 0 }];
             let recent = vec![0; if kernel.is_scheduled() { touched.len() } else { 0 }];
-            tensors.push(Storage { bytes, elem: tensor.elem, dims, touched, recent });
+            tensors.push(Storage { bytes, elem: tensor.elem, axes, touched, recent });
         }
         Ok(Memory { kernel, tensors, args })
     }
 
-    pub fn dims(&self, tensor: Tensor) -> &[u32] {
-        &self.tensors[tensor.index()].dims
+    pub fn axes(&self, tensor: Tensor) -> &[Axis] {
+        &self.tensors[tensor.index()].axes
     }
 
     pub fn load(&mut self, window: &Window, who: Who) -> Checked<Vec<u32>> {
         self.touch(window, who, READ)?;
         let storage = &self.tensors[window.tensor.index()];
-        Ok(window.places.iter().map(|&place| storage.get(place)).collect())
+        let elements = window.places.iter().map(|&place| storage.get(place));
+        Ok(if storage.elem == Elem::I64 { wide::words(elements) } else { elements.map(Scalar::word).collect() })
     }
 
     pub fn store(&mut self, window: &Window, values: &[u32], who: Who) -> Checked {
         self.touch(window, who, WRITE)?;
         let storage = &mut self.tensors[window.tensor.index()];
-        window.places.iter().zip(values).for_each(|(&place, &value)| storage.set(place, value));
+        let values = wide::scalars(storage.elem, values);
+        window.places.iter().zip(values).for_each(|(&place, value)| storage.set(place, value));
         Ok(())
     }
 
-    pub fn add(&mut self, window: &Window, values: &[u32], who: Who) -> Checked<Vec<u32>> {
+    /// `operands` are the values, and for a compare-and-swap those that it expects.
+    pub fn atomic(&mut self, op: AtomicOp, window: &Window, operands: [&[u32]; 2], who: Who) -> Checked<Vec<u32>> {
         self.touch(window, who, ADD)?;
         let storage = &mut self.tensors[window.tensor.index()];
-        let add = |(&place, &bits): (&usize, &u32)| {
-            let old = Scalar { elem: storage.elem, bits: storage.get(place) };
-            storage.set(place, old.binary(crate::BinaryOp::Add, Scalar { bits, ..old }).bits);
-            old.bits
+        let (elem, [values, expected]) = (storage.elem, operands.map(|words| wide::scalars(storage.elem, words)));
+        let change = |(number, (&place, value)): (usize, (&usize, Scalar))| {
+            let old = storage.get(place);
+            let combined = |op| old.cast(elem.arithmetic()).binary(op, value.cast(elem.arithmetic())).cast(elem);
+            let new = match op {
+                AtomicOp::Add => combined(BinaryOp::Add),
+                AtomicOp::Min => combined(BinaryOp::Min),
+                AtomicOp::Max => combined(BinaryOp::Max),
+                AtomicOp::CompareSwap(_) if old == expected[number] => value,
+                AtomicOp::CompareSwap(_) => old,
+            };
+            storage.set(place, new);
+            old
         };
-        Ok(window.places.iter().zip(values).map(add).collect())
+        Ok(wide::words(window.places.iter().zip(values).enumerate().map(change)))
     }
 
     fn touch(&mut self, window: &Window, who: Who, way: u64) -> Checked {
@@ -145,23 +171,25 @@ impl<'a> Memory<'a> {
 
 impl Storage<'_> {
     #[inline]
-    fn get(&self, place: usize) -> u32 {
+    fn get(&self, place: usize) -> Scalar {
         let bytes: &[u8] = match &self.bytes {
             Bytes::Read(bytes) => bytes,
             Bytes::Write(bytes) => bytes,
         };
-        match self.elem {
+        let bits = match self.elem.bytes() {
             _ if place == OUTSIDE => 0,
-            Elem::Bool | Elem::U8 | Elem::E4m3 | Elem::E4m3Fnuz => bytes[place].into(),
-            Elem::F16 | Elem::Bf16 => u16::from_le_bytes(bytes.as_chunks().0[place]).into(),
-            Elem::I32 | Elem::F32 => u32::from_le_bytes(bytes.as_chunks().0[place]),
-        }
+            1 => bytes[place].into(),
+            2 => u16::from_le_bytes(bytes.as_chunks().0[place]).into(),
+            4 => u32::from_le_bytes(bytes.as_chunks().0[place]).into(),
+            _ => u64::from_le_bytes(bytes.as_chunks().0[place]),
+        };
+        Scalar { elem: self.elem, bits }
     }
 
-    fn set(&mut self, place: usize, value: u32) {
+    fn set(&mut self, place: usize, value: Scalar) {
         let size = self.elem.bytes() as usize;
         if let (Bytes::Write(bytes), true) = (&mut self.bytes, place != OUTSIDE) {
-            bytes[place * size..][..size].copy_from_slice(&value.to_le_bytes()[..size]);
+            bytes[place * size..][..size].copy_from_slice(&value.bits.to_le_bytes()[..size]);
         }
     }
 
@@ -179,9 +207,10 @@ impl Storage<'_> {
     }
 
     fn coordinates(&self, mut place: usize) -> Vec<usize> {
-        let mut coordinates = vec![0; self.dims.len()];
-        for (coordinate, &size) in coordinates.iter_mut().zip(&self.dims).rev() {
-            (place, *coordinate) = (place / size as usize, place % size as usize);
+        let (mut coordinates, mut axes) = (vec![0; self.axes.len()], Vec::from_iter(self.axes.iter().enumerate()));
+        axes.sort_by_key(|(_, axis)| std::cmp::Reverse(axis.stride));
+        for (number, axis) in axes.into_iter().filter(|(_, axis)| axis.size > 1 && axis.stride > 0) {
+            (coordinates[number], place) = (place / axis.stride, place % axis.stride);
         }
         coordinates
     }

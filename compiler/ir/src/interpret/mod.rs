@@ -9,6 +9,7 @@ mod dot;
 mod memory;
 mod pipelines;
 mod thread;
+mod wide;
 
 pub use memory::Bytes;
 

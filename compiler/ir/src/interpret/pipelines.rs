@@ -46,7 +46,7 @@ impl<'k> Shared<'k> {
     /// Each turn's slot starts full of NaN, so that unwritten elements cannot pass for data.
     pub fn contents(&mut self, buffer: Buffer, turn: u64) -> &mut Vec<u32> {
         let data = &self.kernel.buffers[buffer];
-        let poison = || vec![Scalar::from(f32::NAN).cast(data.elem).bits; (data.rows * data.columns) as usize];
+        let poison = || vec![Scalar::from(f32::NAN).cast(data.elem).word(); (data.rows * data.columns) as usize];
         self.contents.entry((buffer, turn)).or_insert_with(poison)
     }
 

@@ -2,9 +2,10 @@
 //! that it can suspend at any instruction that interacts with other partitions.
 
 use super::compute::{binary, compute};
-use super::memory::{Memory, OUTSIDE, Who, Window};
+use super::memory::{Axis, Memory, OUTSIDE, Who, Window};
+use super::wide;
 use crate::fault::Checked;
-use crate::{Fault, Index, Inst, Kernel, Op, Region, Scalar, Value, View};
+use crate::{AtomicOp, Elem, Fault, Index, Inst, Kernel, Op, Region, Scalar, Value, View};
 use cranelift_entity::{EntityRef, SecondaryMap};
 use std::cell::OnceCell;
 use std::rc::Rc;
@@ -29,6 +30,12 @@ pub(super) enum Data {
 impl From<u32> for Data {
     fn from(bits: u32) -> Data {
         Data::Scalar(bits)
+    }
+}
+
+impl From<Scalar> for Data {
+    fn from(scalar: Scalar) -> Data {
+        if scalar.elem == Elem::I64 { wide::words([scalar]).into() } else { scalar.word().into() }
     }
 }
 
@@ -60,6 +67,8 @@ pub(super) struct Thread<'k> {
     kernel: &'k Kernel,
     values: SecondaryMap<Value, Data>,
     frames: Vec<Frame>,
+    /// For each loop's body, whether its current step is the last.
+    breaks: SecondaryMap<Region, bool>,
     who: Who,
     /// Whether any value has been a promise.
     promised: bool,
@@ -74,7 +83,8 @@ impl<'k> Thread<'k> {
         let who = Who { unit, barriers: kernel.is_scheduled().then_some(0) };
         let is_early = kernel.ops(region).any(|op| matches!(op, Op::AwaitPrevious));
         let prefetches = kernel.ops(region).any(|op| matches!(op, Op::Prefetch { .. }));
-        let mut thread = Thread { kernel, values, frames: Vec::new(), who, promised: false, is_early, prefetches };
+        let (frames, breaks) = Default::default();
+        let mut thread = Thread { kernel, values, frames, breaks, who, promised: false, is_early, prefetches };
         thread.start(region, unit);
         thread
     }
@@ -110,9 +120,12 @@ impl<'k> Thread<'k> {
 
     pub fn window(&self, view: &View, memory: &Memory) -> Window {
         let mut places = vec![if view.only_if.is_none_or(|condition| self.int(condition) != 0) { 0 } else { OUTSIDE }];
-        for (index, &size) in view.index.iter().zip(memory.dims(view.tensor)) {
-            let within = |end: i64| move |at: i64| if (0..end).contains(&at) { at as usize } else { OUTSIDE };
-            let positions: Vec<usize> = match *index {
+        // Saturation keeps an element `OUTSIDE` once one of its indices is.
+        let mut terms: Vec<Vec<usize>> = Vec::new();
+        let mut paired: Option<usize> = None;
+        for (index, &Axis { size, stride }) in view.index.iter().zip(memory.axes(view.tensor)) {
+            let within = |end: i64| move |at: i64| if (0..end).contains(&at) { at as usize * stride } else { OUTSIDE };
+            let offsets: Vec<usize> = match *index {
                 Index::At(value) | Index::Gather(value) => {
                     self.get(value).bits().iter().map(|at| at.cast_signed().into()).map(within(size.into())).collect()
                 }
@@ -121,10 +134,17 @@ impl<'k> Thread<'k> {
                     (start..start + i64::from(len)).map(within(i64::from(end).min(size.into()))).collect()
                 }
             };
-            // Saturation keeps an element `OUTSIDE` once one of its indices is.
-            let mut inner = Vec::with_capacity(places.len() * positions.len());
-            for row in places.iter().map(|place| place.saturating_mul(size.max(1) as usize)) {
-                inner.extend(positions.iter().map(|&at| row.saturating_add(at)));
+            let first =
+                (view.is_paired && matches!(index, Index::Gather(_))).then(|| *paired.get_or_insert(terms.len()));
+            match first.and_then(|first| terms.get_mut(first)) {
+                Some(first) => first.iter_mut().zip(offsets).for_each(|(all, own)| *all = all.saturating_add(own)),
+                None => terms.push(offsets),
+            }
+        }
+        for offsets in terms {
+            let mut inner = Vec::with_capacity(places.len() * offsets.len());
+            for row in places {
+                inner.extend(offsets.iter().map(|&at| row.saturating_add(at)));
             }
             places = inner;
         }
@@ -152,6 +172,7 @@ impl<'k> Thread<'k> {
     fn leave(&mut self) {
         let Some(Frame { region, owner: Some(owner), trip, .. }) = self.frames.pop() else { return };
         let kernel = self.kernel;
+        let trip = if std::mem::take(&mut self.breaks[region]) { i32::MAX - 1 } else { trip };
         self.repeat_or_finish(owner, trip + 1, &kernel.regions[region].yields);
     }
 
@@ -205,16 +226,24 @@ impl<'k> Thread<'k> {
         }
         let bits = |value| self.get(value).bits();
         let result: Data = match *op {
-            Op::Const(scalar) => scalar.bits.into(),
-            Op::Arg(arg) => memory.args[arg.index()].bits.into(),
+            Op::Const(scalar) => scalar.into(),
+            Op::Arg(arg) => memory.args[arg.index()].into(),
             Op::BlockId => self.who.unit.into(),
-            Op::Binary(op, a, b) if kernel.ty(a).is_scalar() => {
-                let [a, b] = [a, b].map(|value| Scalar { elem: kernel.ty(value).elem, bits: bits(value)[0] });
+            Op::Binary(op, a, b) if kernel.ty(a).is_scalar() && kernel.ty(a).elem != Elem::I64 => {
+                let [a, b] = [a, b].map(|value| Scalar { elem: kernel.ty(value).elem, bits: bits(value)[0].into() });
                 binary(op, a, b).into()
             }
             Op::Bitcast(value) | Op::Reshape(value) | Op::Convert(value) => self.get(value).clone(),
             Op::Load(ref view) => memory.load(&self.window(view, memory), self.who)?.into(),
-            Op::AtomicAdd(ref view, value) => memory.add(&self.window(view, memory), bits(value), self.who)?.into(),
+            Op::Atomic(ref view, value, op) => {
+                let expected = if let AtomicOp::CompareSwap(expected) = op { bits(expected) } else { &[] };
+                memory.atomic(op, &self.window(view, memory), [bits(value), expected], self.who)?.into()
+            }
+            Op::BreakIf(condition) => {
+                let body = self.frames.last().expect("an instruction is in a region").region;
+                self.breaks[body] = self.int(condition) != 0;
+                return Ok(true);
+            }
             Op::Store(ref view, value) | Op::TmaStore { to: ref view, value, .. } => {
                 return memory.store(&self.window(view, memory), bits(value), self.who).map(|()| true);
             }

@@ -6,7 +6,7 @@ mod words;
 
 use crate::fault::Checked;
 use crate::{ArgData, Buffer, BufferData, Builder, Digit, Dim, Elem, Fault, Kernel, Layout, Op, Pipeline, Region};
-use crate::{Partition, PipelineData, Scalar, TensorData, Type, Value};
+use crate::{Partition, PipelineData, Scalar, Strides, TensorData, Type, Value};
 use std::collections::HashMap;
 use words::Words;
 
@@ -78,7 +78,10 @@ impl<'t> Parser<'t> {
         let mutable = self.words.accept("mut");
         if self.words.peek() == "[" {
             let (dims, elem) = (self.enclosed(["[", "]"], Self::dim)?, self.elem()?);
-            self.kernel.tensors.push(TensorData { name, elem, dims, mutable });
+            let pitches = self.words.accept("by").then(|| self.enclosed(["[", "]"], Self::dim)).transpose()?;
+            let (unit_axis, is_aligned) = (dims.len().checked_sub(1), self.words.accept("aligned"));
+            let strides = pitches.map(|pitches| Strides { unit_axis, pitches, is_aligned });
+            self.kernel.tensors.push(TensorData { name, elem, dims, mutable, strides });
         } else {
             let elem = self.elem()?;
             self.kernel.args.push(ArgData { name, elem, is_dim: false, multiple: 1 });
@@ -180,6 +183,10 @@ impl<'t> Parser<'t> {
             return Ok(self.builder().arg(arg));
         }
         let scalar = match Elem::from_name(word) {
+            Some(Elem::I64) => {
+                let number: i64 = self.words.field("(")?;
+                self.words.expect(")").map(|()| number.into())?
+            }
             Some(elem) => {
                 let number: f32 = self.words.field("(")?;
                 self.words.expect(")").map(|()| Scalar::from(number).cast(elem))?

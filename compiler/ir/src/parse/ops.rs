@@ -3,7 +3,7 @@
 use super::Parser;
 use crate::fault::Checked;
 use crate::{AccessMode, BinaryOp, CompareOp, Engine, Index, MmaPlan, Op, Operand, ReduceOp, Slot, Strip, UnaryOp};
-use crate::{Value, View};
+use crate::{AtomicOp, Value, View};
 use std::fmt::Debug;
 
 /// The operation with this printed name.
@@ -16,7 +16,10 @@ impl Parser<'_> {
         Ok(match name {
             "load" => Op::Load(self.view()?),
             "store" => Op::Store(self.view()?, self.after(",")?),
-            "atomic_add" => Op::AtomicAdd(self.view()?, self.after(",")?),
+            "atomic_add" => Op::Atomic(self.view()?, self.after(",")?, AtomicOp::Add),
+            "atomic_min" => Op::Atomic(self.view()?, self.after(",")?, AtomicOp::Min),
+            "atomic_max" => Op::Atomic(self.view()?, self.after(",")?, AtomicOp::Max),
+            "atomic_cas" => Op::Atomic(self.view()?, self.after(",")?, AtomicOp::CompareSwap(self.after(",")?)),
             "store.tma" => {
                 let (to, value) = (self.view()?, self.after(",")?);
                 self.words.expect("through")?;
@@ -84,6 +87,7 @@ impl Parser<'_> {
             ("reshape", &[value]) => Op::Reshape(value),
             ("convert", &[value]) => Op::Convert(value),
             ("check_count", &[value]) => Op::CheckCount(value),
+            ("break_if", &[value]) => Op::BreakIf(value),
             ("splat", &[value]) => Op::Broadcast { value, axes: Vec::new() },
             ("broadcast", &[value]) => Op::Broadcast { value, axes: axes()? },
             ("transpose", &[value]) => Op::Transpose { value, axes: axes()? },
@@ -117,8 +121,9 @@ impl Parser<'_> {
         let only_if = self.words.accept("if").then(|| self.value()).transpose()?;
         let width = self.words.optional("by")?.unwrap_or(1);
         let run = self.words.optional("run")?.unwrap_or(1);
-        let [is_realigned, evicts_first] = ["realigned", "evict_first"].map(|flag| self.words.accept(flag));
-        Ok(View { tensor, index, only_if, mode: AccessMode { width, is_realigned, evicts_first, run } })
+        let [is_paired, is_realigned, evicts_first] =
+            ["paired", "realigned", "evict_first"].map(|flag| self.words.accept(flag));
+        Ok(View { tensor, index, is_paired, only_if, mode: AccessMode { width, is_realigned, evicts_first, run } })
     }
 
     fn index(&mut self) -> Checked<Index> {

@@ -2,7 +2,7 @@
 //! other instructions need operands that are already where they are used. Types are checked before this.
 
 use crate::fault::{Checked, require};
-use crate::{Index, InstData, Kernel, Layout, Op, Owner, Type, Value, View};
+use crate::{AtomicOp, Index, InstData, Kernel, Layout, Op, Owner, Type, Value, View};
 
 /// The widest warp of any target.
 const MAX_LANES: u32 = 64;
@@ -61,7 +61,8 @@ pub(super) fn agree(kernel: &Kernel, inst: &InstData) -> Checked {
         Op::Transpose { value, ref axes } => derived(kernel, results[0], value, |operand| operand.transposed(axes)),
         Op::Reduce { value, axis, .. } => derived(kernel, results[0], value, |operand| operand.without(axis)),
         Op::Load(ref view) => gathers(kernel, view, results[0]),
-        Op::Store(ref view, value) | Op::AtomicAdd(ref view, value) => {
+        Op::Atomic(_, _, AtomicOp::CompareSwap(expected)) if let Err(fault) = as_results(&[expected]) => Err(fault),
+        Op::Store(ref view, value) | Op::Atomic(ref view, value, _) => {
             as_results(&[value]).and_then(|()| gathers(kernel, view, value))
         }
         Op::For { ref init, body, .. } => {
@@ -90,17 +91,10 @@ fn derived(kernel: &Kernel, value: Value, from: Value, derive: impl Fn(&Layout) 
 
 /// A thread must hold the gathered positions of the elements of `tile` that it holds.
 fn gathers(kernel: &Kernel, view: &View, tile: Value) -> Checked {
-    let mut axis = 0;
-    for index in &view.index {
-        match *index {
-            Index::At(_) => {}
-            Index::Span { .. } => axis += 1,
-            Index::Gather(positions) => {
-                let shape = &kernel.ty(positions).shape;
-                let axes: Vec<_> = (axis..axis + shape.len()).collect();
-                derived(kernel, positions, tile, |layout| layout.project(&axes, shape))?;
-                axis += shape.len();
-            }
+    for (index, axes) in view.index.iter().zip(kernel.view_axes(view)) {
+        if let Index::Gather(positions) = *index {
+            let axes: Vec<_> = axes.collect();
+            derived(kernel, positions, tile, |layout| layout.project(&axes, &kernel.ty(positions).shape))?;
         }
     }
     Ok(())

@@ -29,7 +29,7 @@ pub fn verify_between_passes(kernel: &Kernel) -> Result<(), Fault> {
 
 fn parameters(kernel: &Kernel) -> Checked {
     for arg in kernel.args.values() {
-        let allowed = arg.elem == Elem::I32 || (arg.elem == Elem::F32 && !arg.is_dim);
+        let allowed = arg.elem == Elem::I32 || (matches!(arg.elem, Elem::F32 | Elem::I64) && !arg.is_dim);
         require!(allowed, "the argument `{}` cannot be {}", arg.name, arg.elem);
     }
     for tensor in kernel.tensors.values() {
@@ -38,7 +38,13 @@ fn parameters(kernel: &Kernel) -> Checked {
             Dim::Static(size) => size <= MAX_DIM,
             Dim::Dynamic(arg) => kernel.args.get(arg).is_some_and(|arg| arg.is_dim),
         };
-        require!(tensor.dims.iter().all(valid), "an axis of `{}` is past {MAX_DIM}, or no dimension", tensor.name);
+        let pitches = tensor.strides.as_ref().map(|strides| &strides.pitches);
+        require!(pitches.is_none_or(|it| it.len() + 1 == tensor.dims.len()), "`{}` has the wrong strides", tensor.name);
+        require!(
+            tensor.dims.iter().chain(pitches.into_iter().flatten()).all(valid),
+            "an axis of `{}` is past {MAX_DIM}, or no dimension",
+            tensor.name
+        );
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use super::shared;
 use crate::fault::{Checked, require};
-use crate::{Elem, Index, InstData, Kernel, Op, Operand, Region, Shape, Type, UnaryOp, Value, View};
+use crate::{AtomicOp, Elem, Index, InstData, Kernel, Op, Operand, Region, Shape, Type, UnaryOp, Value, View};
 
 const INT: Type = Type::scalar(Elem::I32);
 
@@ -27,7 +27,7 @@ pub(super) fn expect(kernel: &Kernel, value: Value, ty: &Type) -> Checked {
 }
 
 fn number(ty: &Type) -> Checked<Type> {
-    require!(matches!(ty.elem, Elem::I32 | Elem::F32), "there is no such arithmetic on {}", ty.elem);
+    require!(matches!(ty.elem, Elem::I32 | Elem::I64 | Elem::F32), "there is no such arithmetic on {}", ty.elem);
     Ok(ty.clone())
 }
 
@@ -56,6 +56,9 @@ pub(super) fn view(kernel: &Kernel, view: &View) -> Checked<Type> {
             Index::Gather(value) => expect(kernel, value, &kernel.ty(value).with_elem(Elem::I32))?,
         }
     }
+    let gathered = |index: &Index| if let Index::Gather(it) = index { Some(kernel.ty(*it)) } else { None };
+    let shapes: Vec<_> = view.index.iter().filter(|_| view.is_paired).filter_map(gathered).collect();
+    require!(shapes.windows(2).all(|pair| pair[0] == pair[1]), "its paired indices have several shapes");
     view.only_if.map_or(Ok(()), |condition| expect(kernel, condition, &Type::scalar(Elem::Bool)))?;
     Ok(kernel.view_type(view))
 }
@@ -105,7 +108,9 @@ fn results(kernel: &Kernel, op: &Op, declared: Option<&Type>) -> Checked<Vec<Typ
             partitions.iter().try_for_each(|partition| signature(kernel, partition.body, &[], &[]))?;
             shared::partitions(partitions).map(|()| vec![])
         }
-        Op::CheckCount(condition) => expect(kernel, condition, &Type::scalar(Elem::Bool)).map(|()| vec![]),
+        Op::CheckCount(condition) | Op::BreakIf(condition) => {
+            expect(kernel, condition, &Type::scalar(Elem::Bool)).map(|()| vec![])
+        }
         Op::Barrier | Op::AwaitPrevious | Op::LaunchDependents | Op::TakeTurn | Op::PassTurn => Ok(vec![]),
         Op::Prefetch { ref from, .. } => view(kernel, from).map(|_| vec![]),
         Op::Acquire(pipeline) | Op::Wait(pipeline) => shared::pipeline(kernel, pipeline).map(|()| vec![INT]),
@@ -126,7 +131,7 @@ fn result(kernel: &Kernel, op: &Op, declared: &Type) -> Checked<Type> {
     Ok(match *op {
         Op::Const(scalar) => {
             let bits = if scalar.elem == Elem::Bool { 1 } else { scalar.elem.bytes() * 8 };
-            require!(u64::from(scalar.bits) >> bits == 0, "the constant has more bits than its type");
+            require!(scalar.bits.unbounded_shr(bits) == 0, "the constant has more bits than its type");
             Type::scalar(scalar.elem)
         }
         Op::Arg(arg) => Type::scalar(kernel.args.get(arg).ok_or("the kernel has no such argument")?.elem),
@@ -215,7 +220,11 @@ fn result(kernel: &Kernel, op: &Op, declared: &Type) -> Checked<Type> {
         Op::Dequantize { codes, scales } => Type::dequantized(&ty(codes), &ty(scales))?,
         Op::SharedLoad(from) => shared::shared_load(kernel, from, declared).map(|()| declared.clone())?,
         Op::Load(ref from) => view(kernel, from)?,
-        Op::AtomicAdd(ref to, value) => number(&write(kernel, to, value)?)?,
+        Op::Atomic(ref to, value, op) => {
+            let ty = write(kernel, to, value)?;
+            require!(op.accepts(ty.elem), "there is no such atomic on {}", ty.elem);
+            if let AtomicOp::CompareSwap(expected) = op { both(value, expected)? } else { ty }
+        }
         Op::Convert(value) => ty(value),
         _ => return Err("it should not have exactly one result".into()),
     })

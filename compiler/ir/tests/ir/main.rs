@@ -7,7 +7,7 @@ use tilewright_ir::{Bytes, Dim, Elem, Fault, Index, Kernel, Scalar, Tensor, Tens
 
 fn tensor(kernel: &mut Kernel, name: &str, elem: Elem, dims: &[u32], mutable: bool) -> Tensor {
     let dims = dims.iter().map(|&size| Dim::Static(size)).collect();
-    kernel.tensors.push(TensorData { name: name.into(), elem, dims, mutable })
+    kernel.tensors.push(TensorData::dense(name.into(), elem, dims, mutable))
 }
 
 fn span(start: Value, len: u32) -> Index {
@@ -25,7 +25,7 @@ fn run(kernel: &Kernel, numbers: &[&[i32]], trial: Trial) -> Result<Vec<i32>, Fa
     interpret(kernel, &mut bytes, &[], &trial)?;
     let elem = kernel.tensors.values().last().unwrap().elem;
     let words = storage.last().unwrap().as_chunks().0.iter();
-    Ok(words.map(|&word| Scalar { elem, bits: u32::from_le_bytes(word) }.to_i32()).collect())
+    Ok(words.map(|word: &[u8; 4]| Scalar::from_bytes(elem, word).to_i32()).collect())
 }
 
 #[track_caller]

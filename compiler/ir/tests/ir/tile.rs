@@ -101,7 +101,8 @@ fn carries_values_through_loops() {
 fn visits_every_tile_once_in_a_seeded_order() {
     let kernel = kernel(7, 8, |b, tile, [_, out]| {
         let (counter, one) = (b.constant(7), b.constant(1));
-        let turn = b.value(Op::AtomicAdd(View::new(out, vec![Index::At(counter)]), one), INT);
+        let turn =
+            b.value(Op::Atomic(View::new(out, vec![Index::At(counter)]), one, tilewright_ir::AtomicOp::Add), INT);
         b.effect(Op::Store(View::new(out, vec![Index::At(turn)]), tile));
     });
     let order = |seed| run(&kernel, &[&X, &[0; 8]], Trial { seed, ..Trial::default() }).unwrap();

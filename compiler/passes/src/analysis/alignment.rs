@@ -12,7 +12,7 @@ pub fn access_width(kernel: &Kernel, facts: &Facts, view: &View) -> u32 {
     let (Some(&Index::Span { start, len, end }), Some(&dim)) = (view.index.last(), tensor.dims.last()) else {
         return 1;
     };
-    let size = kernel.known_multiple(dim);
+    let size = if tensor.is_aligned() { kernel.known_multiple(dim) } else { 1 };
     let fits = |width: &u32| {
         let aligned = |value| facts.get(value).is_multiple_of(*width);
         len.is_multiple_of(*width) && size.is_multiple_of(*width) && aligned(start) && end.is_none_or(aligned)
@@ -24,17 +24,17 @@ pub fn access_width(kernel: &Kernel, facts: &Facts, view: &View) -> u32 {
 pub fn is_near(kernel: &Kernel, view: &View) -> bool {
     let tensor = &kernel.tensors[view.tensor];
     let size = |dim: Dim| u64::from(if let Dim::Static(size) = dim { size } else { MAX_DIM });
-    let (mut stride, mut reach) = (Some(u64::from(tensor.elem.bytes())), Some(0u64));
-    for (index, &dim) in view.index.iter().zip(&tensor.dims).rev() {
+    let mut reach = Some(0u64);
+    for (axis, (index, &dim)) in view.index.iter().zip(&tensor.dims).enumerate() {
         let positions = match *index {
-            Index::At(_) => 0,
+            Index::At(_) => continue,
             Index::Span { len, .. } => len.into(),
             Index::Gather(_) => size(dim),
         };
-        if positions > 0 {
-            reach = stride.zip(reach).and_then(|(stride, reach)| reach.checked_add(stride.checked_mul(positions)?));
-        }
-        stride = stride.filter(|_| matches!(dim, Dim::Static(_))).and_then(|stride| stride.checked_mul(size(dim)));
+        let times =
+            |bytes: u64, &factor: &Dim| bytes.checked_mul(size(factor)).filter(|_| matches!(factor, Dim::Static(_)));
+        let stride = tensor.stride(axis).iter().try_fold(tensor.elem.bytes().into(), times);
+        reach = stride.zip(reach).and_then(|(stride, reach)| reach.checked_add(stride.checked_mul(positions)?));
     }
     reach.is_some_and(|reach| reach < 1 << 31)
 }

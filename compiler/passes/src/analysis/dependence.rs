@@ -49,7 +49,7 @@ impl Dependents {
                     partitions.iter().for_each(|partition| self.spread(kernel, partition.body, controlled))
                 }
                 Op::For { count, init, body } => {
-                    let steered = self.values.contains(count);
+                    let steered = [*count].iter().chain(&kernel.break_of(*body)).any(|it| self.values.contains(it));
                     self.spread(kernel, *body, controlled || steered);
                     let body = &kernel.regions[*body];
                     for (i, &result) in data.results.iter().enumerate() {

@@ -76,10 +76,10 @@ pub fn edge_work(kernel: &Kernel) -> FxHashSet<Inst> {
     found
 }
 
-/// The masks in an innermost loop's own body, at either level of the IR.
+/// The masks in the body of an innermost loop that runs all its steps, at either level of the IR.
 pub fn masks(kernel: &Kernel, facts: &Facts, body: Region) -> Vec<Mask> {
     let insts = || kernel.regions[body].insts.iter().map(|&inst| (inst, &kernel.insts[inst]));
-    let is_innermost = || !kernel.ops(body).any(|op| matches!(op, Op::For { .. }));
+    let is_innermost = || !kernel.ops(body).any(|op| matches!(op, Op::For { .. } | Op::BreakIf(_)));
     if !insts().any(|(_, data)| matches!(data.op, Op::Select(..))) || !is_innermost() {
         return Vec::new();
     }

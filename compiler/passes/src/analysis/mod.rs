@@ -1,6 +1,7 @@
 //! What can be known of a kernel. Nothing here changes one.
 
 pub mod alignment;
+pub mod coverage;
 pub mod dependence;
 pub mod liveness;
 pub mod masks;

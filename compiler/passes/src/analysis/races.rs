@@ -222,7 +222,7 @@ impl Iteration<'_> {
         for (own, theirs) in pairs {
             let [first, second] = [own, theirs].map(|access| &kernel.insts[access.inst]);
             let is_harmless = match (&first.op, &second.op) {
-                (Op::Load(_), Op::Load(_)) | (Op::AtomicAdd(..), Op::AtomicAdd(..)) => true,
+                (Op::Load(_), Op::Load(_)) | (Op::Atomic(..), Op::Atomic(..)) => true,
                 (Op::Store(..), Op::Store(..)) if clashes == Clashes::WithLoads => true,
                 // Whichever wins, the same numbers land in the same places.
                 (Op::Store(..), Op::Store(..)) => {

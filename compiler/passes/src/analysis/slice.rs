@@ -43,7 +43,11 @@ impl Marker<'_> {
             return;
         }
         match &self.kernel.insts[inst].op {
-            Op::For { count, .. } => self.work.push(*count),
+            &Op::For { count, body, .. } => {
+                let (kernel, steps) = (self.kernel, &self.kernel.regions[body].insts);
+                steps.iter().filter(|&&it| matches!(kernel.insts[it].op, Op::BreakIf(_))).for_each(|&it| self.keep(it));
+                self.work.push(count);
+            }
             op => self.work.extend(op.operands()),
         }
         if let Some(parent) = self.parent[inst] {

@@ -20,13 +20,13 @@ pub fn multiplied_as(gpu: &Gpu, elem: Elem) -> Elem {
     match elem {
         _ if gpu.instruction(elem).is_some() => elem,
         Elem::E4m3 if gpu.instruction(Elem::E4m3Fnuz).is_some() => Elem::E4m3Fnuz,
-        Elem::E4m3 | Elem::E4m3Fnuz => Elem::Bf16,
+        Elem::E4m3 | Elem::E4m3Fnuz | Elem::E5m2 => Elem::Bf16,
         _ => elem,
     }
 }
 
 pub fn legalize_dots(kernel: &mut Kernel, gpu: &Gpu) {
-    for elem in [Elem::E4m3, Elem::E4m3Fnuz] {
+    for elem in [Elem::E4m3, Elem::E4m3Fnuz, Elem::E5m2] {
         match multiplied_as(gpu, elem) {
             same if same == elem => {}
             Elem::Bf16 => widen_dots(kernel, elem),

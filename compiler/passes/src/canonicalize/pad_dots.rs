@@ -59,13 +59,8 @@ pub fn pad_dots(kernel: &mut Kernel, fits: &dyn Fn(&Type, &[u32]) -> bool) -> bo
 
 /// The place among a view's indices of the span that gives a tile's axis.
 pub(super) fn span_of(kernel: &Kernel, view: &View, axis: usize) -> Option<usize> {
-    let rank = |index: &Index| match *index {
-        Index::At(_) => 0,
-        Index::Span { .. } => 1,
-        Index::Gather(positions) => kernel.ty(positions).shape.len(),
-    };
-    let mut places = view.index.iter().enumerate().flat_map(|(place, index)| std::iter::repeat_n(place, rank(index)));
-    places.nth(axis).filter(|&place| matches!(view.index[place], Index::Span { .. }))
+    let place = kernel.view_axes(view).iter().position(|axes| axes.contains(&axis));
+    place.filter(|&place| matches!(view.index[place], Index::Span { .. }))
 }
 
 /// The operands that must be wider for a tile to be, or `None` if it cannot.

@@ -123,9 +123,9 @@ pub fn exchange_pitch(shape: &[u32], elem_bytes: u32) -> u32 {
 /// The bytes of a tile that changes threads.
 fn exchanged_bytes(kernel: &Kernel, uses: &Uses, inst: &InstData) -> u32 {
     match inst.op {
-        Op::AtomicAdd(..) if uses[inst.results[0]].is_empty() => 0,
+        Op::Atomic(..) if uses[inst.results[0]].is_empty() => 0,
         Op::Reshape(value) if reshapes_in_place(kernel, value, inst.results[0]) => 0,
-        Op::Convert(value) | Op::Reshape(value) | Op::AtomicAdd(_, value) => {
+        Op::Convert(value) | Op::Reshape(value) | Op::Atomic(_, value, _) => {
             let ty = kernel.ty(value);
             let rows: u32 = ty.shape.iter().rev().skip(1).product();
             rows * exchange_pitch(&ty.shape, ty.elem.bytes()) * ty.elem.bytes()
@@ -140,12 +140,14 @@ fn combined_bytes(kernel: &Kernel, cx: Context, partition: &Partition, inst: &In
     match inst.op {
         Op::Reduce { value, axis, .. } if warps_along(layout(value), axis) > 1 => {
             let kept = layout(value).without(axis);
-            4 * warps_along(layout(value), axis) * (0..kept.rank()).map(|axis| kept.extent(axis)).product::<u32>()
+            kernel.ty(value).elem.bytes()
+                * warps_along(layout(value), axis)
+                * (0..kept.rank()).map(|axis| kept.extent(axis)).product::<u32>()
         }
         // One total of each thread, and as many more at once as there is room for.
         Op::Scan { value, axis } if warps_along(layout(value), axis) > 1 => {
             let totals = layout(value).registers() / layout(value).run(axis);
-            4 * partition.warps * cx.gpu.lanes * if is_short { 1 } else { totals }
+            kernel.ty(value).elem.bytes() * partition.warps * cx.gpu.lanes * if is_short { 1 } else { totals }
         }
         _ => 0,
     }

@@ -12,6 +12,7 @@ use crate::plan::buffers::{copy_layout, run_layout, transposing_layout, widening
 use crate::plan::tiling::Tiling;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
+use std::ops::Range;
 use tilewright_ir::{
     Builder, Def, Index, Inst, InstData, Kernel, Layout, Line, Op, Operand, Partition, Region, Slot, Value, View,
 };
@@ -142,7 +143,7 @@ impl Layouts<'_> {
                 source: Source::Shape,
             },
             Op::Load(_) => Anchor { layout: self.transposed.get(&result)?.clone(), source: Source::Load },
-            Op::AtomicAdd(view, value) => self.written(kernel, view, *value),
+            Op::Atomic(view, value, _) => self.written(kernel, view, *value),
             Op::For { init, body, .. } => self.settled(kernel, &[yielded(body), init[i]]),
             Op::If { then, otherwise, .. } => self.settled(kernel, &[yielded(then), yielded(otherwise)]),
             _ if op.is_elementwise() => self.strongest(op.operands())?,
@@ -209,7 +210,7 @@ impl Layouts<'_> {
             Op::Load(view) => index_layouts(kernel, view, &results[0]),
             Op::Store(view, value) => access(view, self.written(kernel, view, *value).layout),
             Op::TmaStore { to, plan, .. } => access(to, Tiling::of(self.cx.gpu, *plan).accumulator()),
-            Op::AtomicAdd(view, _) => access(view, results[0].clone()),
+            Op::Atomic(view, ..) => [access(view, results[0].clone()), results.to_vec()].concat(),
             Op::Copy { from, to, .. } if from.mode.run > 1 => {
                 let tile = run_layout(&kernel.buffers[to.buffer], from.mode.run, self.cx.gpu, self.warps);
                 [index_layouts(kernel, from, &tile), vec![scalar()]].concat()
@@ -326,17 +327,15 @@ fn pick<'v>(values: impl IntoIterator<Item = &'v mut Value>, layouts: &[Layout],
 /// The layout of each of a view's operands, where its tile has the layout `tile`.
 fn index_layouts(kernel: &Kernel, view: &View, tile: &Layout) -> Vec<Layout> {
     let scalar = Layout::new(vec![]);
-    let mut axes = 0..;
-    let for_index = |index: &Index| match *index {
+    let for_index = |(index, axes): (&Index, Range<usize>)| match *index {
         Index::At(_) => vec![scalar.clone()],
-        Index::Span { end, .. } => {
-            axes.next();
-            vec![scalar.clone(); 1 + usize::from(end.is_some())]
-        }
-        Index::Gather(positions) => {
-            let shape = &kernel.ty(positions).shape;
-            vec![tile.project(&axes.by_ref().take(shape.len()).collect::<Vec<_>>(), shape)]
-        }
+        Index::Span { end, .. } => vec![scalar.clone(); 1 + usize::from(end.is_some())],
+        Index::Gather(positions) => vec![tile.project(&Vec::from_iter(axes), &kernel.ty(positions).shape)],
     };
-    view.index.iter().flat_map(for_index).chain(view.only_if.map(|_| scalar.clone())).collect()
+    view.index
+        .iter()
+        .zip(kernel.view_axes(view))
+        .flat_map(for_index)
+        .chain(view.only_if.map(|_| scalar.clone()))
+        .collect()
 }

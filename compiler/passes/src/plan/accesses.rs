@@ -35,7 +35,7 @@ pub fn route_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
             && site.width * bytes <= NARROW_BYTES
             && site.ty.shape.last().is_some_and(|&len| len * bytes >= LEAST_ROW_BYTES)
             && engine.is_none_or(|engine| engine == Engine::Threads)
-            && !matches!(outline.kernel.insts[site.inst].op, Op::AtomicAdd(..));
+            && !matches!(outline.kernel.insts[site.inst].op, Op::Atomic(..));
         let evicts_first = cx.schedule.stream == 1 && site.is_weight && matches!(engine, Some(Engine::Tma { .. }));
         let run = match (site.tma, engine) {
             (Some(TmaRows::Runs(run)), Some(Engine::Tma { .. })) => run.min(cx.gpu.lanes),

@@ -165,6 +165,7 @@ impl Writer<'_> {
         let (subject, remedy) = match misalignment {
             Misalignment::Rows(Dim::Static(size)) => rows(&size),
             Misalignment::Rows(Dim::Dynamic(arg)) => rows(&format!("`{}`", self.kernel.args[arg].name)),
+            Misalignment::Strides => ("the start of each row".to_owned(), "Align the view to 16 bytes, or copy it"),
             Misalignment::Length => ("the span's length".to_owned(), "Round it up, and give the span an end"),
             Misalignment::Start => ("the span's start".to_owned(), "Compute it as a product"),
             Misalignment::End => ("the span's end".to_owned(), "Load the whole span, and mask it with `where`"),

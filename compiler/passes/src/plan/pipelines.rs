@@ -94,7 +94,8 @@ fn runs(plan: &KernelPlan, outline: &Outline, cx: Context) -> Vec<Run> {
         let is_nested = |&load: &usize| {
             sites[load].region != region && order.outwards(sites[load].inst).any(|outer| order.region(outer) == region)
         };
-        let is_loop = owner.is_some_and(|owner| matches!(outline.kernel.insts[owner].op, Op::For { .. }));
+        let is_loop = owner.is_some_and(|owner| matches!(outline.kernel.insts[owner].op, Op::For { .. }))
+            && outline.kernel.break_of(region).is_none();
         let is_deep = (cx.gpu.specializes_warps || is_loop) && !staged.iter().any(is_nested);
         let run = |loads: Few<usize>, is_deep| {
             let last_reader = loads.iter().map(|&load| last_reader(load)).max_by_key(|&inst| order.span(inst).start)?;

@@ -96,8 +96,8 @@ impl Driver for Gpu {
         Ok(clusters.max(1).cast_unsigned() * grid.cluster)
     }
 
-    fn tensor_map(&self, map: &TensorMap, elem: Elem, shape: &[usize], address: u64) -> Result<Parameter> {
-        tensor_map::encode(map, elem, shape, address)
+    fn tensor_map(&self, map: &TensorMap, elem: Elem, axes: &[(usize, usize)], address: u64) -> Result<Parameter> {
+        tensor_map::encode(map, elem, axes, address)
     }
 
     /// The size of a cluster is part of the kernel, so a launch need not give it.

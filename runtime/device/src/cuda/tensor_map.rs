@@ -23,16 +23,15 @@ struct Geometry {
 }
 
 impl Geometry {
-    fn new(elem: Elem, shape: &[usize], box_shape: &[u32]) -> Geometry {
+    fn new(elem: Elem, axes: &[(usize, usize)], box_shape: &[u32]) -> Geometry {
         let mut geometry = Geometry::default();
-        let mut stride = u64::from(elem.bytes());
-        for (axis, (&size, &side)) in shape.iter().zip(box_shape).rev().enumerate() {
+        for (axis, (&(size, stride), &side)) in axes.iter().zip(box_shape).rev().enumerate() {
+            let stride = stride as u64 * u64::from(elem.bytes());
             (geometry.sizes[axis], geometry.boxes[axis]) = (size as u64, side);
             if axis > 0 {
                 // The stride of an axis of one element is never used, but the driver still checks its alignment.
                 geometry.strides[axis - 1] = if size == 1 { stride.next_multiple_of(ALIGNMENT as u64) } else { stride };
             }
-            stride *= size as u64;
         }
         geometry
     }
@@ -61,8 +60,9 @@ fn promotion(row_bytes: u64) -> sys::CUtensorMapL2promotion {
     }
 }
 
-/// Describes a tensor with no empty axis. The context must be current.
-pub fn encode(map: &TensorMap, elem: Elem, shape: &[usize], address: u64) -> Result<Parameter> {
+/// Describes a tensor with no empty axis, given the size and the stride of each. The context must be current.
+pub fn encode(map: &TensorMap, elem: Elem, axes: &[(usize, usize)], address: u64) -> Result<Parameter> {
+    let shape = &Vec::from_iter(axes.iter().map(|&(size, _)| size));
     let refuse = |why: String| {
         let TensorMap { box_shape, swizzle, .. } = map;
         Error::Failed(format!("no tensor map for {shape:?} {elem} in boxes of {box_shape:?}, swizzle {swizzle}: {why}"))
@@ -79,14 +79,17 @@ pub fn encode(map: &TensorMap, elem: Elem, shape: &[usize], address: u64) -> Res
         _ => return Err(refuse("there is no such swizzle".into())),
     };
     let data_type = match elem {
-        Elem::Bool | Elem::U8 | Elem::E4m3 | Elem::E4m3Fnuz => DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        Elem::Bool | Elem::U8 | Elem::I8 | Elem::E4m3 | Elem::E4m3Fnuz | Elem::E5m2 => {
+            DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8
+        }
         Elem::I32 => DataType::CU_TENSOR_MAP_DATA_TYPE_INT32,
+        Elem::I64 => DataType::CU_TENSOR_MAP_DATA_TYPE_INT64,
         Elem::F16 => DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
         Elem::Bf16 => DataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
         Elem::F32 => DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
     };
     let geometry = match map.ragged {
-        None => Geometry::new(elem, shape, &map.box_shape),
+        None => Geometry::new(elem, axes, &map.box_shape),
         Some(axis) => Geometry::ragged(elem, shape, &map.box_shape, axis)
             .ok_or_else(|| refuse(format!("it must have fewer than {} rows", TensorMap::BIAS)))?,
     };
@@ -120,7 +123,7 @@ mod tests {
     #[test]
     fn axes_go_innermost_first_with_byte_strides() {
         assert_eq!(
-            Geometry::new(Elem::Bf16, &[32, 2, 512, 1024], &[1, 1, 128, 64]),
+            Geometry::new(Elem::Bf16, &[(32, 1 << 20), (2, 1 << 19), (512, 1024), (1024, 1)], &[1, 1, 128, 64]),
             Geometry {
                 sizes: [1024, 512, 2, 32, 0],
                 strides: [2048, 1 << 20, 1 << 21, 0, 0],
@@ -143,6 +146,6 @@ mod tests {
 
     #[test]
     fn a_single_element_has_strides_that_the_driver_takes() {
-        assert_eq!(Geometry::new(Elem::F16, &[1, 1, 1], &[1, 64, 64]).strides, [16, 16, 0, 0, 0]);
+        assert_eq!(Geometry::new(Elem::F16, &[(1, 1); 3], &[1, 64, 64]).strides, [16, 16, 0, 0, 0]);
     }
 }

@@ -42,7 +42,7 @@ pub trait Driver: Send + Sync {
     fn prepare(&self, stream: &Stream, function: Handle, launch: &GpuLaunch) -> Result<u32>;
 
     /// Encodes the TMA descriptor of a tensor with no empty axis.
-    fn tensor_map(&self, map: &TensorMap, elem: Elem, shape: &[usize], address: u64) -> Result<Parameter>;
+    fn tensor_map(&self, map: &TensorMap, elem: Elem, axes: &[(usize, usize)], address: u64) -> Result<Parameter>;
 
     fn start(&self, stream: &Stream, call: &Call) -> Result<()>;
 }

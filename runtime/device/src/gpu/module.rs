@@ -131,17 +131,21 @@ impl Module {
         let tensor = |tensor: tilewright_ir::Tensor| &arguments.tensors[tensor.as_u32() as usize];
         match param {
             Param::Pointer(id) => Ok(Parameter::new(&(tensor(*id).buffer().address() as u64).to_le_bytes())),
-            Param::Arg(arg) => Ok(Parameter::new(&arguments.scalars[arg.as_u32() as usize].bits.to_le_bytes())),
+            Param::Arg(arg) => {
+                let scalar = arguments.scalars[arg.as_u32() as usize];
+                Ok(Parameter::new(&scalar.bits.to_le_bytes()[..scalar.elem.bytes() as usize]))
+            }
             Param::Blocks => Ok(Parameter::new(&blocks.to_le_bytes())),
             Param::Queue => Ok(Parameter::new(&0u64.to_le_bytes())),
             Param::Map(map) => {
                 let tensor = tensor(map.tensor);
-                let (mut shape, mut address) = (tensor.shape().to_vec(), tensor.buffer().address() as u64);
+                let mut axes: Vec<_> = tensor.shape().iter().copied().zip(tensor.strides()).collect();
+                let mut address = tensor.buffer().address() as u64;
                 if tensor.buffer().is_empty() {
-                    (shape, address) = (vec![1; shape.len()], self.stand_in(map.tensor)?);
+                    (axes, address) = (vec![(1, 1); axes.len()], self.stand_in(map.tensor)?);
                 }
                 self.context.driver.make_current()?;
-                self.context.driver.tensor_map(map, tensor.elem(), &shape, address).map_err(|error| {
+                self.context.driver.tensor_map(map, tensor.elem(), &axes, address).map_err(|error| {
                     let name = &plan.tensors[map.tensor.as_u32() as usize].name;
                     Error::Failed(format!("kernel `{}`, tensor `{name}`: {error}", plan.kernel))
                 })

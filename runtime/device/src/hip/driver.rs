@@ -49,7 +49,7 @@ impl Driver for Gpu {
         Ok(i32::MAX.cast_unsigned() / launch.threads.max(1))
     }
 
-    fn tensor_map(&self, _: &TensorMap, _: Elem, _: &[usize], _: u64) -> Result<Parameter> {
+    fn tensor_map(&self, _: &TensorMap, _: Elem, _: &[(usize, usize)], _: u64) -> Result<Parameter> {
         Err(Error::Input("an AMD GPU takes no tensor map".into()))
     }
 

@@ -9,7 +9,7 @@ use tilewright_device::MappedFile;
 use tilewright_ir::{Elem, Scalar};
 
 static E4M3: LazyLock<[f32; 256]> =
-    LazyLock::new(|| std::array::from_fn(|bits| Scalar { elem: Elem::E4m3, bits: bits as u32 }.to_f32()));
+    LazyLock::new(|| std::array::from_fn(|bits| Scalar { elem: Elem::E4m3, bits: bits as u64 }.to_f32()));
 
 #[derive(Clone)]
 pub struct View {

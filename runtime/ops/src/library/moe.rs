@@ -9,8 +9,8 @@ use super::invariance;
 use crate::recipe::{Arrangement, Recipe, Request};
 use crate::values::Values;
 use crate::{Error, Result};
-use tilewright_dsl::{Signature, Size, TensorParam};
-use tilewright_ir::Elem::{F32, I32, U8};
+use tilewright_dsl::{ElemRef, Signature, Size, TensorParam};
+use tilewright_ir::Elem::{Bf16, F16, F32, I32, I64, U8};
 use tilewright_ir::MAX_DIM;
 use tilewright_jit::{Hardware, PaddedGroups};
 
@@ -30,12 +30,17 @@ const FUSED_COLUMNS: u64 = 40;
 /// The block height (BM) that the cost model's hints assume, because they are computed before it is chosen.
 const TYPICAL_HEIGHT: f64 = 64.0;
 
+/// The types of `topk_ids` and `topk_weights`.
+const ID: &str = "ExpertId";
+const WEIGHT: &str = "RoutingWeight";
+
 pub const MOE: Recipe = Recipe {
     name: "moe",
     file: "moe",
     kernels: &["quantize", "moe_count", "moe_sort", "moe_up", "moe_down", "moe_combine", "moe_down_sum"],
     shared: &["BM"],
     keys: &[("experts", "E"), ("hidden", "H"), ("intermediate", "I")],
+    input_types: &[(ID, &[I32, I64]), (WEIGHT, &[F32, Bf16, F16])],
     sparse: &["w13", "w13_scale", "w13_bias", "w2", "w2_scale", "w2_bias"],
     interface,
     // With packed 4-bit weights, no axis has the length of the intermediate size.
@@ -73,9 +78,13 @@ fn interface(signature: &mut Signature, request: &Request) -> Result<()> {
             .extend([tensor("w13_scale_2", dims, Some(F32)), tensor("w2_scale_2", &[dynamic("W2_SCALES")], Some(F32))]);
         signature.dynamic_dims.extend(["W13_SCALES", "W13_HALVES", "W2_SCALES"].map(str::to_owned));
     }
+    let routing = |name, elem: &str| TensorParam {
+        elem: ElemRef::Param(elem.into()),
+        ..tensor(name, &[tokens(), fixed("TOP_K")], None)
+    };
     tensors.extend([
-        tensor("topk_ids", &[tokens(), fixed("TOP_K")], Some(I32)),
-        tensor("topk_weights", &[tokens(), fixed("TOP_K")], Some(F32)),
+        routing("topk_ids", ID),
+        routing("topk_weights", WEIGHT),
         optional(tensor("w13_bias", &[e(), both()], None)),
         optional(tensor("w2_bias", &[e(), h()], None)),
         optional(tensor("expert_map", &[dynamic("GLOBAL_EXPERTS")], Some(I32))),

@@ -83,8 +83,8 @@ fn safetensors_files_come_back_as_they_were_written() {
         fs::write(&path, damaged).unwrap();
         refused(read_safetensors(&path), "t.safetensors is not a whole safetensors file");
     }
-    let header = br#"{"ids":{"dtype":"I64","shape":[1],"data_offsets":[0,8]}}"#;
+    let header = br#"{"ids":{"dtype":"F64","shape":[1],"data_offsets":[0,8]}}"#;
     fs::write(&path, [&(header.len() as u64).to_le_bytes()[..], header, &[0; 8]].concat()).unwrap();
-    refused(read_safetensors(&path), "tensor `ids` is i64");
+    refused(read_safetensors(&path), "tensor `ids` is f64");
     refused(read_safetensors(folder.path()), "cannot read");
 }

@@ -61,7 +61,10 @@ pub fn program(random: &mut Random) -> Program {
     let Author { parameters, dynamic, body, .. } = author;
     let declared: String = dynamic.iter().map(|(name, _)| format!("dyn {name}\n")).collect();
     Program {
-        text: format!("{declared}kernel random({}) {{\n{body}}}\n", parameters.join(", ")),
+        text: format!(
+            "{declared}fn later(a, b) {{ where(b > 0, b, a) }}\nkernel random({}) {{\n{body}}}\n",
+            parameters.join(", ")
+        ),
         settings: dynamic.iter().map(|(name, size)| format!("{name}={size} ")).collect(),
     }
 }
@@ -149,7 +152,7 @@ impl Author<'_> {
         self.line(&format!("for {indices} in tiles({batches}{}) {{", bounds.join(", ")));
         for _ in 0..self.any(&[1, 1, 2]) {
             let value = if self.chance(0.5) { self.accumulated(&axes, 2) } else { self.value(&axes, 3) };
-            let elem = self.any(&["bf16", "bf16", "f16", "f32", "f32", "i32"]);
+            let elem = self.any(&["bf16", "bf16", "bf16", "f16", "f32", "f32", "f32", "i32", "i64"]);
             let (ty, kind) = (format!("mut [{batches}{shape}] {elem}"), self.random.random_range(0..10));
             let value = within(value, if elem == "f16" { 1 << 15 } else { EXACT }).text;
             let statement = match kind {
@@ -157,7 +160,10 @@ impl Author<'_> {
                     let name = self.tensor("updated", &ty);
                     format!("{name}[{place}] = {elem}({value} + f32({name}[{place}]))")
                 }
-                2 => format!("atomic_add({}[{place}], {value})", self.tensor("sums", &ty.replace(elem, "f32"))),
+                2 => {
+                    let atomic = self.any(&["atomic_add", "atomic_add", "atomic_min", "atomic_max"]);
+                    format!("{atomic}({}[{place}], {value})", self.tensor("sums", &ty.replace(elem, "f32")))
+                }
                 3 if axes.len() == 2 => {
                     let ty = format!("mut [{batches}{}, {}] {elem}", axes[1].dimension, axes[0].dimension);
                     format!(
@@ -182,6 +188,7 @@ impl Author<'_> {
             0 => format!("span({span}.start + {}, {length})", self.any(&["1", "3", "8", "0 - 2", "0 - 16"])),
             1 => format!("span({span}.start, {length}, {})", self.random.random_range(0..100)),
             2 => format!("{}[{span}]", self.tensor("rows", &format!("[{dimension}] i32"))),
+            4 => format!("{}[{span}]", self.tensor("rows", &format!("[{dimension}] i64"))),
             3 => format!("positions({span}) / 2"),
             _ => span.clone(),
         };
@@ -201,8 +208,9 @@ impl Author<'_> {
             (Some(value), _) if self.random.random_bool(0.5) => value.clone(),
             (_, [axis]) if self.random.random_bool(0.2) => expr(format!("f32(positions({}) % 5)", axis.span), 4),
             _ => {
-                let elem = self.any(&["bf16", "f16", "f32", "f32", "e4m3", "i32", "u8"]);
-                expr(format!("f32({})", self.load(axes, elem)), if elem == "u8" { 255 } else { 12 })
+                let elem =
+                    self.any(&["bf16", "bf16", "f16", "f32", "f32", "e4m3", "e5m2", "i32", "i64", "u8", "i8", "bool"]);
+                expr(format!("f32({})", self.load(axes, elem)), if elem.ends_with('8') { 255 } else { 12 })
             }
         }
     }
@@ -210,7 +218,7 @@ impl Author<'_> {
     /// A tile of exactly these axes.
     fn value(&mut self, axes: &[Axis], depth: u32) -> Expr {
         let Some(depth) = depth.checked_sub(1) else { return self.leaf(axes) };
-        let value = match (self.random.random_range(0..16), axes) {
+        let value = match (self.random.random_range(0..18), axes) {
             (0..=2, _) => self.arithmetic(axes, depth),
             (3, _) => {
                 let (a, b, c) = (self.value(axes, depth), self.part(axes, 0), self.part(axes, depth));
@@ -244,6 +252,7 @@ impl Author<'_> {
                 let (elem, Expr { text, bound }) = (self.any(FLOATS), within(self.value(axes, depth), 400));
                 expr(format!("f32({elem}({text}))"), 2 * bound)
             }
+            (14 | 15, [_, ..]) => self.rearranged(axes, depth),
             _ => self.leaf(axes),
         };
         let value = within(value, EXACT / 4);
@@ -254,6 +263,24 @@ impl Author<'_> {
         self.line(&format!("let {name} = {}", value.text));
         self.scope.push((axes.to_vec(), expr(name.clone(), value.bound)));
         expr(name, value.bound)
+    }
+
+    /// Cuts, sorts or scans a tile along one of its axes.
+    fn rearranged(&mut self, axes: &[Axis], depth: u32) -> Expr {
+        let (axis, name, Expr { text, bound }) =
+            (self.random.random_range(0..axes.len()), self.name("t"), self.value(axes, depth));
+        let (length, size) = (axes[axis].longest, elements(axes));
+        self.line(&format!("let {name} = {text}"));
+        let part =
+            |range: String| format!("{name}[{}{range}{}]", ":, ".repeat(axis), ", :".repeat(axes.len() - 1 - axis));
+        let cut = length / self.any(&[2, 2, 4]);
+        let text = match self.random.random_range(0..4) {
+            _ if axes.iter().any(|axis| axis.length.starts_with('B')) || cut == 0 || size > LARGEST_TILE / 4 => name,
+            0 if length.is_power_of_two() => format!("sort({name}, {axis})"),
+            1 => format!("scan({name}, {axis}, later)"),
+            _ => format!("concat(({}, {}), {axis})", part(format!("{cut}:")), part(format!(":{cut}"))),
+        };
+        expr(text, bound)
     }
 
     /// A value that broadcasts to these axes.
@@ -319,6 +346,10 @@ impl Author<'_> {
             false => inner.dimension.clone(),
         };
         self.line(&format!("for {} in range({end} by {}) {{", inner.span, inner.length));
+        if self.chance(0.1) {
+            let (flag, exit) = (self.load(&[], "i32"), self.any(&["break", "continue"]));
+            self.line(&format!("if {}.start / {} % 3 == {flag} % 3 {{ {exit} }}", inner.span, inner.length));
+        }
         let (outer_scope, is_guarded) = (self.scope.len(), self.chance(0.15));
         if is_guarded {
             let flags = self.tensor("flags", &format!("[{}] i32", inner.dimension));

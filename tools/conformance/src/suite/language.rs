@@ -1,4 +1,4 @@
-//! `language/*`: the programs in `programs/`, which use the language in ways that the library does not. The device
+//! `language/*` and `strided/*`: the programs in `programs/`, which use the language in ways that the library does not. The device
 //! must agree with the interpreter, which runs the front end's IR untouched by any pass.
 //!
 //! Inputs are small whole numbers, so sums are exact in any order and the results must be equal. A mutable tensor
@@ -6,10 +6,11 @@
 
 use super::Suite;
 use super::case::{settings, within};
+use super::strides::Strides;
 use crate::rig::{POISON, Rig, Stop, Tried, blame};
 use rand::RngExt;
 use std::collections::{BTreeMap, BTreeSet};
-use tilewright_ir::{ArgData, Bytes, Dim, Elem, Kernel, Scalar, Trial, interpret};
+use tilewright_ir::{Elem, Kernel, Trial};
 use tilewright_jit::{Choice, Error, Source};
 use tilewright_ops::{HostTensor, HostTensors, Op, Ready, TensorSpec};
 use tilewright_reference::{Random, Reference, drawn};
@@ -111,6 +112,32 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("dot_short_spans", ""),
     program!("dot_folded", ""),
     program!("dot_masked", "far=2147483600"),
+    program!("longs", "big=98765432101"),
+    program!("small_types", "m=21"),
+    program!("exits", "m=14"),
+    program!("slices", "m=37"),
+    program!("pairs", "m=100"),
+    program!("combines", ""),
+    program!("sorts", "m=6"),
+    program!("philox", "seed=-12345678901"),
+    program!("more_atomics", "m=300"),
+    program!("asserted", "seqs=9"),
+    program!("dot_int8", "m=20"),
+    program!("dot_batched", ""),
+    program!("dot_until", "m=200"),
+];
+
+/// Those that also run on tensors with strides drawn at random.
+const STRIDED: &[&str] = &[
+    "dot_plain",
+    "dot_aligned",
+    "dot_gathered",
+    "dot_paged",
+    "dot_in_place",
+    "dot_ragged",
+    "odd_rows",
+    "pairs",
+    "rank_three",
 ];
 
 /// What `approximate` is allowed: eight units in the last place.
@@ -132,7 +159,13 @@ pub(super) fn add(suite: &mut Suite) {
         suite.add(format!("language/{}", program.name), move |rig| {
             let mut each: Vec<_> = fields.iter().map(|&field| vec![field]).collect();
             each.extend(takes_turns.then(|| vec![("warps", 8), ("lag", 1), ("pingpong", 1)]));
-            agrees(rig, &program.op()?, &each, if program.name == "approximate" { APPROXIMATE } else { 0.0 })
+            agrees(rig, (&program.op()?, None), &each, if program.name == "approximate" { APPROXIMATE } else { 0.0 })
+        });
+    }
+    for program in PROGRAMS.iter().filter(|program| STRIDED.contains(&program.name)) {
+        suite.add(format!("strided/{}", program.name), move |rig| {
+            let op = program.op()?;
+            agrees(rig, (&op, Some(&Strides::drawn(&op, &mut rig.random()))), &[], 0.0)
         });
     }
 }
@@ -145,13 +178,19 @@ impl Program {
 }
 
 /// Compares a file's one kernel with the interpreter: with the default schedule, and with each list of `fields` that it
-/// does not refuse.
-pub(super) fn agrees(rig: &Rig, op: &Op, fields: &[Vec<(&str, u32)>], relative: f64) -> Tried<String> {
-    let mut compiled = vec![op.compile(rig.jit, &Choice::Model)?];
+/// does not refuse. The interpreter's tensors are dense, whatever `strides` the device's have.
+pub(super) fn agrees(
+    rig: &Rig,
+    (op, strides): (&Op, Option<&Strides>),
+    fields: &[Vec<(&str, u32)>],
+    relative: f64,
+) -> Tried<String> {
+    let placed = strides.map_or_else(|| Ok(op.clone()), |strides| strides.of(op))?;
+    let mut compiled = vec![placed.compile(rig.jit, &Choice::Model)?];
     let mut also = String::new();
     for fields in fields {
         let flag = fields.iter().map(|&(name, value)| (name.to_owned(), value)).collect();
-        match op.compile(rig.jit, &Choice::Flag(flag)) {
+        match placed.compile(rig.jit, &Choice::Flag(flag)) {
             Err(Error::Refused(_)) => {
                 let fields: Vec<_> = fields.iter().map(|(name, value)| format!("{name}={value}")).collect();
                 also += &format!("; {} is refused", fields.join(","));
@@ -166,12 +205,17 @@ pub(super) fn agrees(rig: &Rig, op: &Op, fields: &[Vec<(&str, u32)>], relative: 
     let (params, mut references) = (|ready: &Ready| ready.reports().remove(0).schedule.params, BTreeMap::new());
     for params in compiled.iter().map(params).collect::<BTreeSet<_>>() {
         let kernel = op.work(rig.jit).kernels[0].specialize(&params)?;
-        references.insert(params, Reference::like(&interpreted(&kernel, op, inputs.clone())?, relative));
+        references.insert(params, interpreted(&kernel, op, &inputs)?);
     }
     let mut worst = 0.0;
     for ready in &compiled {
-        let reference = &references[&params(ready)];
-        worst = blame(op, ready, || Ok(reference.judge(&rig.run(op, ready, &inputs)?)?))?.max(worst);
+        let expected = &references[&params(ready)];
+        let judge = || {
+            let outputs = strides.map_or_else(|| rig.run(op, ready, &inputs), |it| it.run(rig, ready, &inputs))?;
+            let share = Reference::like(expected, relative).judge(&outputs)?;
+            has_equal_longs(&outputs, expected).map(|()| share)
+        };
+        worst = blame(op, ready, judge)?.max(worst);
     }
     Ok(within(worst) + &also)
 }
@@ -182,33 +226,23 @@ fn start(spec: &TensorSpec, random: &mut Random) -> HostTensor {
     }
     let (least, most) = match spec.elem {
         Elem::U8 => (0, 255),
-        Elem::I32 => (-3, 12),
+        Elem::I8 => (-128, 127),
+        Elem::Bool => (0, 1),
+        Elem::I32 | Elem::I64 => (-3, 12),
         _ => (-4, 4),
     };
     drawn(spec, random, |random| random.random_range(least..=most) as f32)
 }
 
 /// The mutable tensors after the interpreter has run.
-fn interpreted(kernel: &Kernel, op: &Op, mut tensors: HostTensors) -> Tried<HostTensors> {
-    let scalar = |(arg, data): (_, &ArgData)| {
-        let mut axes = kernel.tensors.values().flat_map(|tensor| tensor.dims.iter().zip(&tensors[&tensor.name].shape));
-        let size = axes.find(|(dim, _)| **dim == Dim::Dynamic(arg)).map(|(_, size)| size.to_string());
-        let text = size.or_else(|| op.setting(&data.name))?;
-        if data.elem == Elem::F32 {
-            text.parse::<f32>().ok().map(Scalar::from)
-        } else {
-            text.parse::<i32>().ok().map(Scalar::from)
-        }
-    };
-    let args: Option<Vec<_>> = kernel.args.iter().map(scalar).collect();
-    let args = args.ok_or_else(|| Stop::Failed("a scalar has no value".into()))?;
-    let mut ordered: Vec<_> = kernel.tensors.values().filter_map(|tensor| tensors.remove_entry(&tensor.name)).collect();
-    let mut bytes: Vec<_> = ordered.iter_mut().map(|(_, tensor)| Bytes::Write(&mut tensor.bytes)).collect();
-    interpret(kernel, &mut bytes, &args, &Trial::default())?;
-    Ok(ordered
-        .into_iter()
-        .zip(kernel.tensors.values())
-        .filter(|(_, data)| data.mutable)
-        .map(|(entry, _)| entry)
-        .collect())
+fn interpreted(kernel: &Kernel, op: &Op, inputs: &HostTensors) -> Tried<HostTensors> {
+    let mut outputs = op.outputs().iter().map(|spec| (spec.name.clone(), inputs[&spec.name].clone())).collect();
+    op.interpret(kernel, inputs, &mut outputs, &Trial::default())??;
+    Ok(outputs)
+}
+
+/// The reference's `f64`s do not hold all the bits of an `i64`.
+fn has_equal_longs(outputs: &HostTensors, expected: &HostTensors) -> Tried<()> {
+    let wrong = expected.iter().find(|&(name, tensor)| tensor.elem == Elem::I64 && outputs[name] != *tensor);
+    wrong.map_or(Ok(()), |(name, _)| Err(Stop::Failed(format!("the low bits of `{name}` are wrong"))))
 }

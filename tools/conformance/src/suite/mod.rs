@@ -21,6 +21,7 @@ mod regression;
 mod route;
 mod sample;
 mod sparse;
+mod strides;
 
 use crate::Options;
 use crate::rig::{Rig, Stop, Tried};

@@ -1,12 +1,15 @@
 //! `random/*`: programs that nobody has seen, drawn from the seed. Each must compile with the default schedule, and
-//! agree with the interpreter both with that and with a few fields drawn at random, unless those are refused.
+//! agree with the interpreter both with that and with a few fields drawn at random, unless those are refused. One in
+//! three runs on tensors that are not dense.
 
 use super::Suite;
 use super::author::{Program, program};
 use super::case::settings;
 use super::drawn::KNOBS;
 use super::language::agrees;
+use super::strides::Strides;
 use crate::rig::{Rig, Stop, Tried};
+use rand::RngExt;
 use rand::seq::IndexedRandom;
 use tilewright_jit::Source;
 use tilewright_ops::Op;
@@ -28,7 +31,11 @@ fn check(rig: &Rig, gpu: Option<&Gpu>) -> Tried<String> {
     let mut random = rig.random();
     let program = program(&mut random);
     let fields: Vec<_> = gpu.map(|gpu| fields(gpu, &mut random)).into_iter().collect();
-    op(&program).and_then(|op| agrees(rig, &op, &fields, 0.0)).map_err(|stop| match stop {
+    let run = |op: Op| {
+        let strides = random.random_ratio(1, 3).then(|| Strides::drawn(&op, &mut random));
+        agrees(rig, (&op, strides.as_ref()), &fields, 0.0)
+    };
+    op(&program).and_then(run).map_err(|stop| match stop {
         Stop::Failed(why) => Stop::Failed(format!("{why}\n// --set {}\n{}", program.settings, program.text)),
         skipped => skipped,
     })

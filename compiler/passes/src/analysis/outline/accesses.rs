@@ -9,6 +9,7 @@ use crate::analysis::slice::Slice;
 use crate::edit::{Uses, written_tensors};
 use cranelift_entity::SecondaryMap;
 use tilewright_ir::{BinaryOp, Def, Dim, Fact, Facts, Few, Index, Inst, Kernel, Op, Region, Tensor, Type, Value, View};
+use tilewright_ir::{Elem, TensorData};
 
 /// The most axes that a tensor map has.
 const MAX_TMA_RANK: usize = 5;
@@ -49,6 +50,8 @@ pub enum TmaRows {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Misalignment {
     Rows(Dim),
+    /// The tensor's address, or one of its strides.
+    Strides,
     Start,
     Length,
     End,
@@ -87,7 +90,8 @@ pub fn sites(kernel: &Kernel, order: &Order, uses: &Uses, dots: &[DotSite], conv
             ty: kernel.view_type(view),
             width,
             misalignment: misalignment(kernel, &facts, view, width),
-            is_strided: matches!(view.index.last(), Some(Index::At(_))) && tensor.dims.last() != Some(&Dim::Static(1)),
+            is_strided: matches!(view.index.last(), Some(Index::At(_)))
+                && (tensor.dims.last() != Some(&Dim::Static(1)) || tensor.strides.is_some()),
             is_weight: is_weight(kernel, view),
             is_near: is_near(kernel, view),
             tma: tma_rows(kernel, &facts, view, op.writes_tensor()),
@@ -100,7 +104,7 @@ pub fn sites(kernel: &Kernel, order: &Order, uses: &Uses, dots: &[DotSite], conv
 
 /// A store clips its first span by itself.
 fn tma_rows(kernel: &Kernel, facts: &Facts, view: &View, is_store: bool) -> Option<TmaRows> {
-    let dims = &kernel.tensors[view.tensor].dims;
+    let TensorData { dims, strides, .. } = &kernel.tensors[view.tensor];
     let axes: Few<Index> = view.index.iter().copied().filter(|index| !matches!(index, Index::At(_))).collect();
     let (Index::Span { end: None, .. }, rows) = axes.split_last()? else { return None };
     let rows = match *rows {
@@ -114,7 +118,13 @@ fn tma_rows(kernel: &Kernel, facts: &Facts, view: &View, is_store: bool) -> Opti
         }
         _ => return None,
     };
-    (dims.len() <= MAX_TMA_RANK && !dims.contains(&Dim::Static(0))).then_some(rows)
+    // A ragged map counts the rows of the whole tensor, so they must be evenly spaced.
+    let suits_strides = strides.as_ref().is_none_or(|it| {
+        let is_box =
+            matches!(rows, TmaRows::Span | TmaRows::Folded(_)) && matches!(view.index.last(), Some(Index::Span { .. }));
+        is_box && it.is_aligned && !it.pitches.contains(&Dim::Static(0))
+    });
+    (dims.len() <= MAX_TMA_RANK && !dims.contains(&Dim::Static(0)) && suits_strides).then_some(rows)
 }
 
 /// Whether `matrix` has the elements of a tile of three axes, with the first two flattened.
@@ -140,6 +150,7 @@ fn misalignment(kernel: &Kernel, facts: &Facts, view: &View, width: u32) -> Opti
     let &Index::Span { start, len, .. } = view.index.last()? else { return None };
     Some(match () {
         () if width == full || len < full => return None,
+        () if !tensor.is_aligned() => Misalignment::Strides,
         () if !kernel.known_multiple(dim).is_multiple_of(full) => Misalignment::Rows(dim),
         () if !len.is_multiple_of(full) => Misalignment::Length,
         () if !facts.get(start).is_multiple_of(full) => Misalignment::Start,
@@ -251,7 +262,7 @@ impl<'a> Feeding<'a> {
     fn stageable(&self, inst: Inst) -> Option<Stageable> {
         let (kernel, data) = (self.kernel, &self.kernel.insts[inst]);
         let (Op::Load(_), &[value]) = (&data.op, &data.results[..]) else { return None };
-        if self.computed.contain(value) || self.computed.control(inst) {
+        if self.computed.contain(value) || self.computed.control(inst) || kernel.ty(value).elem == Elem::I64 {
             return None;
         }
         let tile = match self.uses[value][..] {

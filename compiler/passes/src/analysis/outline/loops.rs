@@ -25,7 +25,9 @@ pub fn sites(kernel: &Kernel, order: &Order, uses: &Uses, dots: &[DotSite]) -> V
         let inside =
             (start..dots.len()).take_while(|&dot| order.span(inst).contains(&order.span(dots[dot].inst).start));
         let own: Few<usize> = inside.filter(|&dot| dots[dot].region == body).collect();
-        let is_flat = !own.is_empty() && order.span(inst).len() == 1 + kernel.regions[body].insts.len();
+        let is_flat = !own.is_empty()
+            && order.span(inst).len() == 1 + kernel.regions[body].insts.len()
+            && kernel.break_of(body).is_none();
         let only_accumulates = is_flat && chained_dots(kernel, uses, body) == own.len();
         let late_dots = if is_flat && own.len() > 1 { late_dots(kernel, body, dots, &own) } else { Few::new() };
         (!own.is_empty()).then_some(LoopSite { inst, body, dots: own, only_accumulates, late_dots })
@@ -127,6 +129,6 @@ fn only_adds(kernel: &Kernel, uses: &Uses, inst: Inst) -> bool {
         !ty.is_scalar() && ty.elem == Elem::F32 && chain(kernel, uses, ends, adds_to).is_some()
     };
     kernel.ops(body).any(|op| matches!(op, Op::Dot { .. }))
-        && !kernel.ops(body).any(Op::writes_tensor)
+        && !kernel.ops(body).any(Op::has_effect)
         && carried(kernel, body).all(is_sum)
 }

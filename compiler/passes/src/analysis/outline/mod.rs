@@ -103,9 +103,9 @@ impl<'k> Outline<'k> {
         *self.suits_clusters.get_or_init(|| {
             let dependents = self.after_rereads();
             self.order.insts.iter().all(|&inst| match self.kernel.insts[inst].op {
-                Op::AtomicAdd(..) => false,
+                Op::Atomic(..) => false,
                 Op::Store(..) | Op::Dot { .. } => !dependents.control(inst),
-                Op::CheckCount(_) => !dependents.reach(self.kernel, inst),
+                Op::CheckCount(_) | Op::BreakIf(_) => !dependents.reach(self.kernel, inst),
                 _ => true,
             })
         })

@@ -17,7 +17,7 @@ pub fn sites(kernel: &Kernel, order: &Order) -> Vec<StreamSite> {
     let written = written_tensors(kernel);
     let site = |&inst: &Inst| {
         let Op::For { body, .. } = kernel.insts[inst].op else { return None };
-        if kernel.ops(body).any(|op| matches!(op, Op::For { .. })) {
+        if kernel.ops(body).any(|op| matches!(op, Op::For { .. } | Op::BreakIf(_))) {
             return None;
         }
         let (params, own) = (&kernel.regions[body].params, kernel.regions[body].insts.iter().copied());

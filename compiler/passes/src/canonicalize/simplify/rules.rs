@@ -26,7 +26,7 @@ impl Simplifier<'_> {
                 }
                 _ => None,
             },
-            Op::Load(ref view) => self.without_uniform_gather(view, ty),
+            Op::Load(ref view) if !view.is_paired => self.without_uniform_gather(view, ty),
             Op::Reshape(value) => {
                 let axes = embedding(&self.kernel.ty(value).shape, &ty.shape)?;
                 Some(self.make(Op::Broadcast { value, axes }, ty.clone()))
@@ -82,7 +82,7 @@ impl Simplifier<'_> {
             }
             // The reciprocal of a power of two is exact.
             (&Op::Binary(BinaryOp::Div, a, b), Elem::F32) => {
-                let divisor = self.kernel.constant(b).filter(|it| it.bits << 9 == 0)?.to_f32();
+                let divisor = self.kernel.constant(b).filter(|it| it.word() << 9 == 0)?.to_f32();
                 let factor = Some(divisor.recip()).filter(|factor| factor.is_normal() && divisor.is_normal())?;
                 let factor = self.splat(factor.into(), &ty.shape);
                 Some(self.make(Op::Binary(BinaryOp::Mul, a, factor), ty.clone()))
