@@ -1,4 +1,4 @@
-"""Every case's name and shape. `tilewright bench` has the `gemm-` and `moe` ones under the same names."""
+"""Every case's name and shape. `tilewright bench` has the dense GEMMs and the MoE layers under the same names."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,6 +12,7 @@ GEMM_BF16 = [
     (4096, 28672, 4096),
     (8192, 8192, 8192),
 ]
+GEMM_STRIDED = [(128, 6144, 4096), (4096, 4096, 4096)]
 GEMM_FP8 = [(m, n, k) for m in (64, 4096) for n, k in ((2112, 7168), (24576, 1536), (7168, 16384), (7168, 2048))]
 # name: (format, experts, intermediate size per rank, hidden size, top-k)
 MOE = {
@@ -84,6 +85,8 @@ def recipes() -> Iterator[tuple[str, Recipe]]:
     yield YARDSTICK, Recipe("bandwidth", "read")
     for mnk in GEMM_BF16:
         yield f"gemm-bf16/{sized(mnk)}", Recipe("gemm", "bf16", mnk, process="gemm-bf16")
+    for mnk in GEMM_STRIDED:
+        yield f"gemm-strided/{sized(mnk)}", Recipe("gemm", "strided", mnk, process="gemm-strided")
     for mnk in GEMM_FP8:
         yield f"gemm-fp8/{sized(mnk)}", Recipe("gemm", "fp8", mnk)
     for layer in MOE:

@@ -33,6 +33,7 @@ GROUPS = {
     "  at 1 token": Group("moe/.*/1$"),
     "bf16 GEMM against cuBLAS": Group("gemm-bf16/"),
     "FP8 GEMM against DeepGEMM": Group("gemm-fp8/"),
+    "strided GEMM against dense": Group("gemm-strided/"),
     "user kernels, no table": Group("user/"),
     "user kernels, tuned": Group("user/", is_tuned=True),
     "flash attention, no table": Group("flash/"),

@@ -26,6 +26,20 @@ def bf16(m: int, n: int, k: int) -> Case:
     return Case(weights, check, contenders, 2 * m * n * k, 2 * (m * k + n * k + m * n))
 
 
+def strided(m: int, n: int, k: int) -> Case:
+    """Every tensor is a slice of the columns of a wider one. The peer is our own GEMM on dense copies."""
+    m, n, k = SMALL_SHAPE if SMALL else (m, n, k)
+    a, out = randn(m, 3 * k, dtype=BF16)[:, k : 2 * k], randn(m, 2 * n, dtype=BF16)[:, n:]
+    views = [randn(n, 2 * k, scale=k**-0.5, dtype=BF16)[:, :k] for _ in range(copies(2 * n * k, least=4))]
+    dense_a, dense_out = a.contiguous(), out.contiguous()
+    contenders: dict[str, Contender] = {
+        "tilewright": lambda: lambda w: tilewright.gemm(a, w[0], out=out),
+        "dense": lambda: lambda w: tilewright.gemm(dense_a, w[1], out=dense_out),
+    }
+    check = Check(a.float() @ views[0].float().T)
+    return Case([(w, w.contiguous()) for w in views], check, contenders, 2 * m * n * k, 2 * (m * k + n * k + m * n))
+
+
 def fp8(m: int, n: int, k: int) -> Case:
     m, n, k = SMALL_SHAPE if SMALL else (m, n, k)
     (a, a_scale), out = group_quantize(randn(m, k)), randn(m, n, dtype=BF16)
