@@ -3,10 +3,13 @@
 use crate::Error;
 use crate::mlir::Builder;
 use inkwell::OptimizationLevel;
+use inkwell::attributes::{Attribute, AttributeLoc};
 use inkwell::context::Context;
+use inkwell::llvm_sys::core::{LLVMGetCalledValue, LLVMGetInlineAsmHasSideEffects, LLVMIsAInlineAsm};
 use inkwell::module::Module;
 use inkwell::passes::PassBuilderOptions;
 use inkwell::targets::{CodeModel, FileType, InitializationConfig, RelocMode, Target, TargetMachine, TargetTriple};
+use inkwell::values::{AsValueRef, CallSiteValue};
 use std::sync::Once;
 
 pub fn initialize() {
@@ -48,6 +51,25 @@ fn internal(error: impl ToString) -> Error {
     Error::Internal(error.to_string())
 }
 
+/// Marks each inline assembly with side effects as `convergent`, for which MLIR has no attribute. Otherwise LLVM may copy a
+/// barrier or an `mma.sync` into both arms of a divergent branch, where the two halves of a warp wait for each other for ever.
+fn keep_assembly_convergent(module: &Module) {
+    let kind = Attribute::get_named_enum_kind_id("convergent");
+    let convergent = module.get_context().create_enum_attribute(kind, 0);
+    let blocks = module.get_functions().flat_map(|function| function.get_basic_block_iter());
+    let instructions = blocks.flat_map(|block| block.get_instructions());
+    for call in instructions.filter_map(|instruction| CallSiteValue::try_from(instruction).ok()) {
+        // SAFETY: `call` is a live call, and its callee is asked about side effects only if it is inline assembly.
+        let has_side_effects = unsafe {
+            let assembly = LLVMIsAInlineAsm(LLVMGetCalledValue(call.as_value_ref()));
+            !assembly.is_null() && LLVMGetInlineAsmHasSideEffects(assembly) != 0
+        };
+        if has_side_effects {
+            call.add_attribute(AttributeLoc::Function, convergent);
+        }
+    }
+}
+
 impl Llvm {
     /// `pipeline` is in the syntax of `opt -passes`.
     pub fn new(triple: &str, processor: &str, features: &str, pipeline: &'static str) -> Result<Llvm, Error> {
@@ -76,6 +98,7 @@ impl Llvm {
             }
         };
         let module = builder.lower(translate).map_err(Error::Internal)?;
+        keep_assembly_convergent(&module);
         // Our back ends choose vector widths and unroll by themselves. On a GPU, vectorising would also pack the
         // accumulators, which matrix instructions need in separate registers.
         let options = PassBuilderOptions::create();

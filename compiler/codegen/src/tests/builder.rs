@@ -44,6 +44,19 @@ fn every_kind_of_operation_reaches_ptx() {
 }
 
 #[test]
+fn a_barrier_between_two_divergent_branches_is_not_copied_into_them() {
+    let text = ptx(|b, out| {
+        let thread = b.value("nvvm.read.ptx.sreg.tid.x", &[], Type::I32, &[]);
+        let is_early = b.compare(Predicate::Below, thread, b.i32(7));
+        b.when(is_early, || b.store(thread, out, 4));
+        b.asm("bar.sync 1, 128;", "~{memory}", &[], &[]);
+        b.when(is_early, || b.store(b.i32(1), out, 4));
+    })
+    .unwrap();
+    assert_eq!(text.matches("bar.sync").count(), 1, "{text}");
+}
+
+#[test]
 fn an_invalid_module_is_an_error_that_names_the_operation() {
     let error = ptx(|b, out| b.store(b.add(b.i32(1), b.i64(1)), out, 4)).unwrap_err();
     assert!(matches!(&error, Error::Internal(message) if message.contains("arith.addi")), "{error}");
