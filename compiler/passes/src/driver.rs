@@ -14,6 +14,7 @@ use crate::context::{Context, check_cpu_knobs};
 use crate::edit::tiles;
 use crate::lower::allocate::{SharedMemory, allocate_shared, check_tiles};
 use crate::lower::assign_layouts::assign_layouts;
+use crate::lower::defer_sums::defer_sums;
 use crate::lower::expand_dots::expand_dots;
 use crate::lower::lower_tiles::lower_tiles;
 use crate::lower::order_accesses::order_accesses;
@@ -211,6 +212,7 @@ fn lower(mut kernel: Kernel, gpu: &Gpu, plan: &KernelPlan, trace: Trace) -> Resu
     pass(k, trace, "overlap_launch", |k| overlap_launch(k, cx, &partitions));
     pass(k, trace, "assign_layouts", |k| partitions.iter().for_each(|partition| assign_layouts(k, cx, partition)));
     partitions.iter().try_for_each(|partition| check_tiles(k, cx, partition))?;
+    pass(k, trace, "defer_sums", |k| defer_sums(k, &partitions[0]));
     pass(k, trace, "take_turns", |k| take_turns(k, cx, &partitions[0]));
     let narrow = pass(k, trace, "confirm_realignment", |k| {
         partitions.iter().flat_map(|partition| confirm_realignment(k, cx, partition)).collect()

@@ -10,7 +10,6 @@ use crate::kernels::Kernels;
 use crate::memory::{Largest, choices_stride, row_bytes, tensor};
 use crate::program::{Call, LOGITS, Place, Program};
 use crate::traffic::{StepTraffic, Traffic};
-use crate::weights::Wanted;
 use crate::{Config, Error, Meter};
 use rayon::prelude::{IntoParallelRefIterator, ParallelIterator};
 use std::collections::HashMap;
@@ -50,16 +49,16 @@ pub(crate) fn shared(group: Option<&Group>, error: Error) -> Error {
 }
 
 impl Decoder {
-    /// Calls `load` to upload the weights, and allocates all other buffers.
-    pub fn load(
+    /// Allocates all buffers but the weights.
+    pub fn new(
         device: &Device,
         config: &Config,
         (program, kernels, limits): (Program, Kernels, Limits),
-        load: impl FnOnce(&Wanted) -> Result<HashMap<String, Buffer>, Error>,
+        weights: HashMap<String, Buffer>,
     ) -> Result<Decoder, Error> {
         let largest = Largest::new(&program, limits)?;
-        let (mut memory, mut weights) = (HashMap::new(), Wanted::new());
-        for (place, (op, spec, bytes)) in largest.places() {
+        let mut memory: HashMap<_, _> = weights.into_iter().map(|(name, it)| (Place::Weight(name), it)).collect();
+        for (place, (_, spec, bytes)) in largest.places() {
             let floats = |numbers: Vec<f32>| -> Result<_, Error> {
                 Ok(device.upload(spec.elem, &spec.shape, bytemuck::cast_slice(&numbers))?.buffer().clone())
             };
@@ -67,16 +66,11 @@ impl Decoder {
                 Place::Work(_) | Place::Cache(..) => device.alloc(bytes)?,
                 Place::Ones => floats(vec![1.0; spec.elements()])?,
                 Place::Rotation(index) => floats(program.rotaries[*index].table(limits.context))?,
-                Place::Weight(name) => {
-                    weights.insert(name, (op, spec));
-                    continue;
-                }
                 _ => continue,
             };
             memory.insert(place.clone(), buffer);
         }
-        let traffic = Traffic::new(config, &weights);
-        memory.extend(load(&weights)?.into_iter().map(|(name, buffer)| (Place::Weight(name), buffer)));
+        let traffic = Traffic::new(config, &largest.weights());
         Ok(Decoder {
             rank: Rank::alone(device),
             orders: Orders::new(limits),

@@ -46,7 +46,7 @@ impl Engine {
         Ok(Kernels::compile(jit, &program, options, model)?.all().cloned().collect())
     }
 
-    /// Plans the memory, compiles, loads the weights and records the graphs. Nothing is compiled or allocated later. A
+    /// Plans the memory, compiles while it loads the weights, and records the graphs. Nothing is compiled or allocated later. A
     /// tensor-parallel model uses the machine's first GPUs, and `jit` must be on the first of them.
     pub fn new(jit: &Jit, model: &Model, options: &Options) -> Result<Engine, Error> {
         if options.meeting.as_ref().is_some_and(|meeting| meeting.node > 0) {

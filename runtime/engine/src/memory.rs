@@ -1,8 +1,9 @@
-//! The memory plan: what the weights, the activations and the KV cache will take, settled before anything is loaded.
+//! The memory plan: what the weights, the activations and the KV cache will take, checked before anything is loaded.
 
 use crate::batch::{Limits, PAGE, Sizes, VIEW_STEP, WORD};
 use crate::indices::Indices;
 use crate::program::{Place, Program};
+use crate::weights::Wanted;
 use crate::{Config, Error, Options};
 use serde::Serialize;
 use std::collections::HashMap;
@@ -78,6 +79,14 @@ impl<'a> Largest<'a> {
             }
         }
         places
+    }
+
+    pub fn weights(&self) -> Wanted<'_> {
+        let named = self.places().into_iter().filter_map(|(place, (op, spec, _))| match place {
+            Place::Weight(name) => Some((name.as_str(), (op, spec))),
+            _ => None,
+        });
+        named.collect()
     }
 }
 

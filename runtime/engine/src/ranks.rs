@@ -1,21 +1,23 @@
-//! Starts this machine's ranks: plans their memory, compiles, loads, and runs every rank but 0 on a follower thread.
+//! Starts this machine's ranks: plans their memory, compiles while it loads, and runs every rank but 0 on a follower thread.
 //!
 //! Each rank has a GPU of its own. Any other device is shared by the ranks, which take turns with all its cores.
 
 use crate::batch::PAGE;
 use crate::decoder::{Decoder, shared};
 use crate::kernels::Kernels;
-use crate::memory::Room;
+use crate::memory::{Largest, Room};
 use crate::program::{Design, Program};
 use crate::{Error, Limits, MemoryPlan, Model, Options, memory};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use std::thread::JoinHandle;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{JoinHandle, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 use tilewright_device::{Device, Group, Health, Kind, Meeting, Rank};
 use tilewright_jit::Jit;
 
-/// What the ranks exchange before any of them loads weights.
+/// What the ranks exchange once they have their kernels.
 #[derive(Serialize, Deserialize)]
 struct Offer {
     /// A hash of everything that the ranks must agree on. With different kernels their hidden states would drift apart.
@@ -60,6 +62,8 @@ struct Start<'a> {
     model: &'a Model,
     options: &'a Options,
     design: Design,
+    /// Ranks compile one at a time, so that all but the first find their kernels in the cache.
+    compiling: Mutex<()>,
 }
 
 /// Starts this machine's ranks. Returns rank 0's decoder, if it is on this machine, and the followers.
@@ -79,7 +83,7 @@ pub(crate) fn start(
     let others = other_gpus(jit, first, ranks.len())?;
     model.ranks.iter().try_for_each(|_| Rank::check(first))?;
     let (design, sharers) = (model.design(options.batch_invariant)?, ranks.len() - others.len());
-    let start = Start { model, options, design };
+    let start = Start { model, options, design, compiling: Mutex::default() };
 
     let mut members = Vec::new();
     for (rank, jit) in ranks.clone().zip([jit].into_iter().chain(&others).cycle()) {
@@ -90,20 +94,14 @@ pub(crate) fn start(
         members.push((jit, room, program));
     }
     let groups = model.ranks.map(|tp| Group::form(tp, options.meeting.as_ref())).transpose()?.unwrap_or_default();
-    // Compile one rank at a time, so that all but the first find their kernels in the cache.
-    let compile = |(jit, _, program): &(&Jit, _, Program)| Kernels::compile(jit, program, options, model);
-    let kernels = members.iter().map(compile).collect::<Result<Vec<_>, _>>();
-    let kernels = kernels.map_err(|error| shared(groups.first(), error))?;
-
     let mut groups = groups.into_iter();
     let loaded = std::thread::scope(|scope| {
-        let spawn = |(index, ((_, room, program), kernels))| {
+        let spawn = |(index, (jit, room, program))| {
             let (start, group, Room { device, .. }) = (&start, groups.next(), room);
-            scope.spawn(move || Ok::<_, Error>((start.rank(room, program, kernels, group, index == 0)?, device)))
+            scope.spawn(move || Ok::<_, Error>((start.rank(jit, room, program, group, index == 0)?, device)))
         };
-        let threads: Vec<_> = members.into_iter().zip(kernels).enumerate().map(spawn).collect();
-        let join = |thread: std::thread::ScopedJoinHandle<_>| thread.join();
-        threads.into_iter().map(|it| join(it).unwrap_or_else(|why| std::panic::resume_unwind(why))).collect::<Vec<_>>()
+        let threads: Vec<_> = members.into_iter().enumerate().map(spawn).collect();
+        threads.into_iter().map(join).collect::<Vec<_>>()
     });
     let mut loaded = loaded.into_iter().collect::<Result<Vec<_>, _>>()?.into_iter();
     let leader = (ranks.start == 0).then(|| loaded.next()).flatten().map(|(leader, _)| leader);
@@ -113,6 +111,10 @@ pub(crate) fn start(
         (std::thread::spawn(work), health)
     };
     Ok((leader, Followers(loaded.map(follow).collect())))
+}
+
+fn join<T>(thread: ScopedJoinHandle<T>) -> T {
+    thread.join().unwrap_or_else(|why| std::panic::resume_unwind(why))
 }
 
 fn is_gpu(device: &Device) -> bool {
@@ -143,41 +145,63 @@ impl Start<'_> {
         memory::plan(room, &self.design.config, program, (options, options.limits(self.model)), scratch)
     }
 
-    /// Starts one rank, in lockstep with the others.
+    /// Compiles a rank's kernels, and agrees with the other ranks on the size of the KV cache.
+    fn settle(
+        &self,
+        jit: &Jit,
+        room: Room,
+        program: &Program,
+        group: Option<&Group>,
+    ) -> Result<(Kernels, Limits, Started), Error> {
+        let turn = self.compiling.lock();
+        let kernels = Kernels::compile(jit, program, self.options, self.model)?;
+        drop(turn);
+        let (mut plan, mut limits) = self.plan(room, program, self.options, kernels.scratch_bytes())?;
+        let mut rank_weight_bytes = vec![plan.weights];
+        if let Some(group) = group {
+            let fingerprint = self.fingerprint(&kernels, room.device);
+            let offers = exchange(group, &Offer { fingerprint, pages: limits.pages, weight_bytes: plan.weights })?;
+            rank_weight_bytes = offers.iter().map(|offer| offer.weight_bytes).collect();
+            let kv_tokens = offers.iter().map(|offer| offer.pages * PAGE).min();
+            let options = Options { kv_tokens, ..self.options.clone() };
+            (plan, limits) = self.plan(room, program, &options, kernels.scratch_bytes())?;
+        }
+        Ok((kernels, limits, Started { plan, loading: Duration::ZERO, rank_weight_bytes }))
+    }
+
+    /// Starts one rank, in lockstep with the others. Its weights load while its kernels compile.
     fn rank(
         &self,
+        jit: &Jit,
         room: Room,
         program: Program,
-        kernels: Kernels,
         group: Option<Group>,
         shows_progress: bool,
     ) -> Result<(Decoder, Started), Error> {
-        let device = room.device;
+        let (device, has_failed, fail) = (room.device, AtomicBool::new(false), |error| shared(group.as_ref(), error));
+        let (cuts, began) = (self.model.cuts(&self.design, group.as_ref().map_or(0, Group::rank)), Instant::now());
         let load = || {
-            let (mut plan, mut limits) = self.plan(room, &program, self.options, kernels.scratch_bytes())?;
-            let mut rank_weight_bytes = vec![plan.weights];
-            if let Some(group) = &group {
-                let fingerprint = self.fingerprint(&kernels, device);
-                let offers = exchange(group, &Offer { fingerprint, pages: limits.pages, weight_bytes: plan.weights })?;
-                rank_weight_bytes = offers.iter().map(|offer| offer.weight_bytes).collect();
-                let kv_tokens = offers.iter().map(|offer| offer.pages * PAGE).min();
-                let options = Options { kv_tokens, ..self.options.clone() };
-                (plan, limits) = self.plan(room, &program, &options, kernels.scratch_bytes())?;
-            }
-            let (cuts, began) = (self.model.cuts(&self.design, group.as_ref().map_or(0, Group::rank)), Instant::now());
-            let decoder = Decoder::load(device, &self.design.config, (program, kernels, limits), |wanted| {
-                self.model.weights.place(device, (wanted, &cuts), shows_progress)
-            })?;
-            Ok((decoder, Started { plan, loading: began.elapsed(), rank_weight_bytes }))
+            let (_, limits) = self.plan(room, &program, self.options, 0)?;
+            let largest = Largest::new(&program, limits)?;
+            let weights = self.model.weights.place(device, (&largest.weights(), &cuts), shows_progress, &has_failed)?;
+            Ok((weights, began.elapsed()))
         };
-        let (mut decoder, started) = load().map_err(|error| shared(group.as_ref(), error))?;
+        let (settled, loaded) = std::thread::scope(|scope| {
+            let loader = scope.spawn(load);
+            let settled = self.settle(jit, room, &program, group.as_ref()).map_err(fail);
+            has_failed.store(settled.is_err(), Ordering::Relaxed);
+            (settled, join(loader))
+        });
+        let ((kernels, limits, started), (weights, loading)) = (settled?, loaded.map_err(fail)?);
+        let mut decoder =
+            Decoder::new(device, &self.design.config, (program, kernels, limits), weights).map_err(fail)?;
         if let Some(group) = group {
             decoder.rank = Rank::join(device, group)?;
         }
         decoder.prepare().map_err(|error| shared(decoder.rank.group(), error))?;
         // Rank 0 is ready only when all are.
         decoder.rank.group().into_iter().try_for_each(Group::barrier)?;
-        Ok((decoder, started))
+        Ok((decoder, Started { loading, ..started }))
     }
 
     fn fingerprint(&self, kernels: &Kernels, device: &Device) -> Vec<u8> {

@@ -47,6 +47,8 @@ pub struct Counters {
 #[derive(Default)]
 pub(crate) struct Binaries {
     products: Mutex<HashMap<Key, Arc<Product>>>,
+    /// A lock for each key. Threads that want one kernel at the same time wait for the first, and so compile it once.
+    turns: Mutex<HashMap<Key, Arc<Mutex<()>>>>,
     counters: Mutex<Counters>,
 }
 
@@ -93,6 +95,8 @@ impl Jit {
     pub fn build(&self, kernel: &KernelSpec, schedule: &Schedule) -> Result<Built> {
         let schedule = &kernel.canonical(schedule)?;
         let key = self.key(kernel, schedule);
+        let turn = lock(&self.binaries.turns).entry(key).or_default().clone();
+        let _turn = lock(&turn);
         let remembered = lock(&self.binaries.products).get(&key).cloned();
         let (product, cache) = match remembered.or_else(|| self.fetch(key).map(Arc::new)) {
             Some(product) => {

@@ -127,7 +127,7 @@ impl Dots {
                 all.storing += dot.runs * 4.0 * BARRIER;
             }
             for place in plan.operands {
-                if let Place::Stored { buffer, .. } = place {
+                if let Place::Stored { buffer, before: None, .. } = place {
                     let writing =
                         f64::from(planned.plan.buffers[buffer].slot_bytes()) / OPERAND_BYTES_PER_CLOCK / CLOCK;
                     all.storing += dot.runs * (2.0 * BARRIER + DRAIN + 2.0 * writing);

@@ -2,6 +2,7 @@
 
 pub mod allocate;
 pub mod assign_layouts;
+pub mod defer_sums;
 pub mod expand_dots;
 pub mod lower_tiles;
 pub mod order_accesses;

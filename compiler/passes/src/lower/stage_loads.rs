@@ -39,9 +39,20 @@ pub fn stage_loads(kernel: &mut Kernel, cx: Context, plan: &KernelPlan) {
     let unread = plan.accesses.iter().filter_map(|it| it.staged()).filter(|it| !it.is_read_back);
     let in_buffers: FxHashSet<Value> = unread.map(|it| it.tile).collect();
     let dropped: FxHashSet<Value> = moved.chain(in_buffers.iter().copied()).collect();
+    let mut hoisted = FxHashMap::<Inst, Few<_>>::default();
+    for (dot, side) in plan.dots.iter().flat_map(|dot| [(dot, 0), (dot, 1)]) {
+        if let Place::Stored { before: Some(inst), .. } = dot.operands[side] {
+            hoisted.entry(inst).or_default().push((
+                kernel.insts[dot.inst].op.operands()[side],
+                side,
+                dot.operands[side],
+            ));
+        }
+    }
     for region in kernel.nested_regions(kernel.body) {
         stager.band = None;
         rebuild(kernel, region, |b, inst| {
+            hoisted.get(&inst).into_iter().flatten().for_each(|&(value, side, place)| store(b, value, side, place));
             if let Some(&(load, group)) = loads.get(&inst) {
                 stager.load(b, load, group);
             } else if let Some(dot) = dots.get(&inst) {
@@ -117,21 +128,16 @@ impl Stager<'_> {
 
     /// The left (side 0) or right operand as the instruction takes it, which is `[rows, K]`.
     fn operand(&self, b: &mut Builder, value: Value, side: usize, place: Place) -> Operand {
-        if let Place::Staged { access, transposed } = place {
-            return Operand::Shared { slot: self.full_slot(access), transposed };
+        match place {
+            Place::Staged { access, transposed } => Operand::Shared { slot: self.full_slot(access), transposed },
+            Place::Registers => Operand::Registers(turned(b, value, side == 1)),
+            Place::Stored { buffer, transposed, before } => {
+                if before.is_none() {
+                    store(b, value, side, place);
+                }
+                Operand::Shared { slot: Slot { buffer, slot: None }, transposed }
+            }
         }
-        let transposed = matches!(place, Place::Stored { transposed: true, .. });
-        let value = match (b.kernel.op_of(value), (side == 1) != transposed) {
-            (Some(&Op::Transpose { value, .. }), true) => value,
-            (_, true) => b.transpose(value, &[1, 0]),
-            _ => value,
-        };
-        let Place::Stored { buffer, .. } = place else { return Operand::Registers(value) };
-        let to = Slot { buffer, slot: None };
-        for op in [Op::Barrier, Op::SharedStore { value, to }, Op::Barrier] {
-            b.effect(op);
-        }
-        Operand::Shared { slot: to, transposed }
     }
 
     /// A scaled product is taken and added strip by strip, so that it never needs all its registers at once.
@@ -164,6 +170,24 @@ impl Stager<'_> {
             }
             acc = b.value(add, b.ty(acc));
         }
+    }
+}
+
+/// The tile, transposed if `turns`.
+fn turned(b: &mut Builder, value: Value, turns: bool) -> Value {
+    match b.kernel.op_of(value) {
+        _ if !turns => value,
+        Some(&Op::Transpose { value, .. }) => value,
+        _ => b.transpose(value, &[1, 0]),
+    }
+}
+
+/// Writes the left (side 0) or right operand of a dot to its buffer.
+fn store(b: &mut Builder, value: Value, side: usize, place: Place) {
+    let Place::Stored { buffer, transposed, .. } = place else { unreachable!("only a stored operand has a buffer") };
+    let (value, to) = (turned(b, value, (side == 1) != transposed), Slot { buffer, slot: None });
+    for op in [Op::Barrier, Op::SharedStore { value, to }, Op::Barrier] {
+        b.effect(op);
     }
 }
 

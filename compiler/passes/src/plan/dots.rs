@@ -70,8 +70,9 @@ pub fn place_operands(plan: &mut KernelPlan, outline: &Outline) {
                             swizzle_for(site.elem, site.depth).expect("an instruction's depth is whole panels");
                         buffer(site.elem, site.shape[side], site.depth, swizzle)
                     });
-                let buffer = plan.add_buffer(data, outline.order.span(site.runs_at()));
-                plan.dots[number].operands[side] = Place::Stored { buffer, transposed: turned.is_some() };
+                let before = site.invariant_in[side];
+                let buffer = plan.add_buffer(data, outline.order.span(before.unwrap_or(site.runs_at())));
+                plan.dots[number].operands[side] = Place::Stored { buffer, transposed: turned.is_some(), before };
             }
         }
     }

@@ -102,6 +102,7 @@ impl Writer<'_> {
             let place = match place {
                 Place::Registers => "registers",
                 Place::Staged { .. } => "a multistage buffer",
+                Place::Stored { before: Some(_), .. } => "shared memory, where it is stored before the loop",
                 Place::Stored { .. } => {
                     let reason = "passes through registers, so it is stored to shared memory between two barriers";
                     let remedy =

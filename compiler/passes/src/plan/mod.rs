@@ -88,6 +88,8 @@ pub enum Place {
     Stored {
         buffer: Buffer,
         transposed: bool,
+        /// The outermost loop in which it does not change. It is stored once, before that.
+        before: Option<Inst>,
     },
 }
 

@@ -68,7 +68,9 @@ pub fn group_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
 /// Whether all of a loop's dots are asynchronous and need no barrier, and some can wait for the next step.
 fn can_run_late(dots: &[DotPlan], site: &LoopSite) -> bool {
     let suits = |dot: &DotPlan| {
-        dot.tiling.is_ok() && !dot.is_scaled && !dot.operands.iter().any(|place| matches!(place, Place::Stored { .. }))
+        dot.tiling.is_ok()
+            && !dot.is_scaled
+            && !dot.operands.iter().any(|place| matches!(place, Place::Stored { before: None, .. }))
     };
     !site.late_dots.is_empty() && site.dots.iter().all(|&dot| suits(&dots[dot]))
 }

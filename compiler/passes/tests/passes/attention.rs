@@ -1,7 +1,7 @@
 //! What a kernel that is shaped like attention gets, however it is spelt.
 
 use crate::scheduled;
-use tilewright_ir::{Engine, Kernel, Op, parse, verify};
+use tilewright_ir::{Engine, Kernel, Op, Owner, parse, verify};
 
 const TWO_GROUPS: &str = "warps=8,stages=2,lag=1";
 
@@ -103,4 +103,21 @@ fn a_turn_covers_both_dots_and_no_wait_for_them() {
         let refusal = scheduled(&source("n", "key <= last"), schedule).unwrap_err();
         assert!(refusal.reason.contains("`pingpong` needs"), "{schedule}: {}", refusal.reason);
     }
+}
+
+#[test]
+fn a_step_neither_finishes_a_running_sum_nor_stores_an_unchanged_operand() {
+    let source = crate::ATTENTION.replace("q[m, :]", "f16(q[m, :] * 0.5)");
+    let kernel = scheduled(&source, "swap=1,stages=2").unwrap().kernel;
+    let has_mma = |body| kernel.regions[body].insts.iter().any(|&inst| matches!(kernel.insts[inst].op, Op::Mma { .. }));
+    let step = kernel.ops(kernel.body).find_map(|op| op.regions().into_iter().find(|&body| has_mma(body))).unwrap();
+    // Only the weights pass through shared memory.
+    assert_eq!(kernel.ops(step).filter(|op| matches!(op, Op::SharedStore { .. })).count(), 1);
+    let is_in_thread = |op: &Op| match *op {
+        Op::Reduce { value, axis, .. } => {
+            Some(kernel.layout(value).unwrap().digits(axis).iter().all(|digit| digit.owner == Owner::Register))
+        }
+        _ => None,
+    };
+    assert_eq!(kernel.ops(step).filter_map(is_in_thread).collect::<Vec<_>>(), [true]);
 }

@@ -21,6 +21,7 @@ use cuts::Cuts;
 use indicatif::{ProgressBar, ProgressStyle};
 use stack::Stack;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::atomic::{AtomicBool, Ordering};
 use tilewright_device::{Buffer, Device};
 use tilewright_ops::{Op, TensorSpec};
 use upload::Upload;
@@ -70,11 +71,13 @@ impl Weights {
         bytes
     }
 
+    /// Gives up once `is_abandoned` is set.
     pub fn place(
         &self,
         device: &Device,
         (wanted, cuts): (&Wanted, &Cuts),
         shows_progress: bool,
+        is_abandoned: &AtomicBool,
     ) -> Result<HashMap<String, Buffer>, Error> {
         let style = ProgressStyle::with_template("loading {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
         let bytes = wanted.values().map(|(_, spec)| spec.bytes() as u64).sum();
@@ -83,6 +86,10 @@ impl Weights {
         let mut placed = HashMap::new();
         // The names are sorted, so a matrix comes before its scales.
         for (&name, &(op, spec)) in wanted {
+            if is_abandoned.load(Ordering::Relaxed) {
+                bar.finish_and_clear();
+                return Err(Error::Failed("loading the weights was abandoned".into()));
+            }
             match self.stored.get(name) {
                 Some(Weight::Matrices(stack)) => {
                     let names = ["", "_scale", "_scale_2"].map(|suffix| format!("{name}{suffix}"));

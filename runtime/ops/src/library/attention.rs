@@ -17,6 +17,8 @@ const DECODE_CONTEXT: u64 = 1024;
 /// Split-KV limits: a shorter split, or more splits, cost more to merge than they save.
 const SHORTEST_RUN: u64 = 64;
 const MOST_SPLITS: u64 = 32;
+/// About the most partial sums that a tile of the merge holds at once.
+const MERGED_ELEMENTS: u64 = 4096;
 /// The query heads of a KV head that one tile of decode usually takes.
 const TILE_HEADS: u64 = 64;
 
@@ -87,7 +89,7 @@ pub const DECODE: Recipe = Recipe {
         let pins = cache::permute(values, hardware, CACHES, values.size("GROUP"));
         Arrangement { pins, ..arrange_decode(values, hardware, CACHES) }
     },
-    finish: |values, arranged, _| values.set_default("SPLITS", arranged.size("SPLITS")),
+    finish: finish_decode,
     cost: |values| cost(values, "SEQS", 0.0, CACHES),
     ..ATTENTION
 };
@@ -117,19 +119,8 @@ pub const MLA_DECODE: Recipe = Recipe {
         }
         complete_decode(values, LATENTS)
     },
-    arrange: |values, hardware| {
-        let mut arrangement = arrange_decode(values, hardware, LATENTS);
-        if values.size("SPLITS") == 1 {
-            values.0.bindings.present.insert("out".into());
-            arrangement.skipped.push("attention_merge");
-        }
-        arrangement
-    },
-    // Kernels that were compiled with no merge have one run.
-    finish: |values, arranged, _| match arranged.size("SPLITS") {
-        1 => values.set("SPLITS", 1),
-        splits => values.set_default("SPLITS", splits),
-    },
+    arrange: |values, hardware| arrange_decode(values, hardware, LATENTS),
+    finish: finish_decode,
     cost: |values| cost(values, "SEQS", 0.0, LATENTS),
     ..ATTENTION
 };
@@ -138,6 +129,7 @@ fn declare(signature: &mut Signature, request: &Request, caches: &[Cache]) {
     cache::declare(signature, request, caches);
     cache_layout::declare(signature, request, caches);
     signature.tensors.retain(|tensor| !["sums", "totals", "tops"].contains(&tensor.name.as_str()));
+    signature.consts.retain(|param| param.name != "RUNS");
     signature.scalars.push(ScalarParam { name: "context".into(), elem: Elem::I32 });
 }
 
@@ -209,7 +201,23 @@ fn arrange_decode(values: &mut Values, hardware: &Hardware, caches: &[Cache]) ->
     let most = (seen(values, capacity(values)) / SHORTEST_RUN).clamp(1, MOST_SPLITS);
     let splits = (u64::from(hardware.processors) / tiles).clamp(1, most) as i32;
     values.0.args.entry("SPLITS".into()).or_insert(splits.into());
-    arrange(values, caches)
+    let (splits, mut arrangement) = (values.size("SPLITS"), arrange(values, caches));
+    if splits == 1 {
+        values.0.bindings.present.insert("out".into());
+        arrangement.skipped.push("attention_merge");
+    } else {
+        let runs = splits.min(MOST_SPLITS).min(MERGED_ELEMENTS / values.size("DV").max(1)).next_power_of_two();
+        values.0.bindings.constants.insert("RUNS".into(), (runs as u32).into());
+    }
+    arrangement
+}
+
+/// Kernels that were compiled with no merge have one run.
+fn finish_decode(values: &mut Values, arranged: &Values, _: &[u32]) -> Result<()> {
+    match arranged.size("SPLITS") {
+        1 => values.set("SPLITS", 1),
+        splits => values.set_default("SPLITS", splits),
+    }
 }
 
 fn arrange(values: &mut Values, caches: &[Cache]) -> Arrangement {

@@ -17,6 +17,8 @@ pub struct DotSite {
     pub is_mxfp4: bool,
     /// Each operand under its transpose, if it has one, and whether that tile is `[K, rows]`.
     pub operands: [(Value, bool); 2],
+    /// For each operand, the outermost loop around the dot in which it does not change.
+    pub invariant_in: [Option<Inst>; 2],
     /// Whether no earlier dot of the region has the same operand.
     pub is_first_reader: [bool; 2],
     pub scaling: Option<Scaling>,
@@ -74,6 +76,13 @@ pub fn sites(kernel: &Kernel, order: &Order, uses: &Uses) -> Vec<DotSite> {
             depth: kernel.ty(a).shape[1],
             is_mxfp4: is_mxfp4_dot(kernel, [a, b]),
             operands,
+            invariant_in: [a, b].map(|operand| {
+                let home = match kernel.def(operand) {
+                    Def::Result(source, _) => order.region(source),
+                    Def::Param(region, _) => region,
+                };
+                order.outermost_loop(kernel, inst, home)
+            }),
             is_first_reader: [a, b].map(|operand| read.insert((region, operand))),
             scaling,
             continues: matches!(kernel.def(start), Def::Result(other, _) if sums.contains(&other) && order.region(other) == region),
