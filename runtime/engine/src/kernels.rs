@@ -4,10 +4,11 @@
 use crate::batch::Sizes;
 use crate::format::plain_type;
 use crate::options::MOST_DRAFTED_ROWS;
-use crate::program::{Extent, Program};
+use crate::program::{Extent, Program, Template};
 use crate::{Drafting, Error, Format, Hub, Model, ModelFiles, Options};
-use rayon::prelude::{IntoParallelIterator, IntoParallelRefIterator, ParallelIterator};
-use std::collections::HashSet;
+use rayon::prelude::{ParallelBridge, ParallelIterator};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashSet};
 use tilewright_jit::{Choice, Jit, bucket};
 use tilewright_ops::{Op, Ready};
 
@@ -31,11 +32,20 @@ fn buckets_for(extent: Extent, buckets: &[usize], [rows, blocks]: [usize; 2]) ->
 impl Kernels {
     pub fn compile(jit: &Jit, program: &Program, options: &Options, model: &Model) -> Result<Kernels, Error> {
         let (limits, buckets) = (options.limits(model), options.buckets(model));
-        let each = program.templates.par_iter().map(|template| {
-            let counts = buckets_for(template.extent, &buckets, [limits.rows, limits.blocks()]).into_par_iter();
-            counts.map(|count| template.typical(count)?.compile(jit, &Choice::Best)).collect()
-        });
-        each.collect::<Result<_, _>>().map(Kernels)
+        let counts = |template: &Template| buckets_for(template.extent, &buckets, [limits.rows, limits.blocks()]);
+        let templates = program.templates.iter().enumerate();
+        let mut jobs: Vec<_> =
+            templates.flat_map(|(index, it)| counts(it).into_iter().map(move |count| (index, count))).collect();
+        // Attention's kernels take several times as long to compile as the others, so they start first.
+        let is_attention = |index: usize| matches!(program.templates[index].extent, Extent::Prefill | Extent::Decode);
+        jobs.sort_by_key(|&(index, count)| Reverse((is_attention(index), count)));
+        let compile = |(index, count): (usize, usize)| {
+            Ok(((index, count), program.templates[index].typical(count)?.compile(jit, &Choice::Best)?))
+        };
+        let compiled: BTreeMap<_, _> = jobs.into_iter().par_bridge().map(compile).collect::<Result<_, Error>>()?;
+        let mut kernels = vec![Vec::new(); program.templates.len()];
+        compiled.into_iter().for_each(|((index, _), ready)| kernels[index].push(ready));
+        Ok(Kernels(kernels))
     }
 
     /// A template's op at one step's sizes, or `None` if it has no rows in that step.

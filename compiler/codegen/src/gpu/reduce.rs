@@ -6,6 +6,7 @@ use super::partition::{PartitionEmitter, Registers};
 use super::threads::register_sources;
 use crate::mlir::{Predicate, Value};
 use tilewright_ir::{self as ir, Digit, Owner, ReduceOp};
+use tilewright_passes::COPY_BYTES;
 use tilewright_passes::geometry::warps_along;
 
 /// Combines neighbours, then pairs of them, and so on, which keeps the chain of dependent instructions short.
@@ -55,19 +56,33 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         if warps == 1 {
             return results;
         }
-        // Scratch holds [result, warp]. It has room for padding too, so no access needs a bounds check.
-        let mut steps = vec![bytes * warps; kept.rank()];
-        for axis in (1..kept.rank()).rev() {
-            steps[axis - 1] = steps[axis] * kept.extent(axis);
-        }
-        let (origin, offsets) = self.strided(&kept, &steps);
-        let digits = layout.digits(axis).iter().filter(|digit| matches!(digit.owner, Owner::Warp { .. }));
-        let own =
-            self.weigh(digits.scan(bytes, |step, &digit| Some((digit, std::mem::replace(step, *step * digit.size)))));
-        self.publish(&results, b.add(origin, own), &offsets, self.is_first_holder(&layout));
-        let gather =
-            |offset: u32| (0..warps).map(|warp| self.published(identity.ty, origin, offset + bytes * warp)).collect();
+        // Scratch holds [register, warp / run, thread, warp % run], so lanes read neighbouring vectors, with no bank conflicts.
+        // It has room for padding too, so no access needs a bounds check.
+        let run = (COPY_BYTES / bytes).min(1 << warps.trailing_zeros());
+        let mut threads: Vec<_> = (0..kept.rank()).flat_map(|axis| kept.digits(axis)).copied().collect();
+        threads.retain(|digit| digit.owner != Owner::Register);
+        threads.sort();
+        let pitch = run * bytes * threads.iter().map(|digit| digit.size).product::<u32>();
+        let origin = self.number(threads, run * bytes);
+        let own = layout.digits(axis).iter().copied().filter(|digit| matches!(digit.owner, Owner::Warp { .. }));
+        let own = self.number(own, 1);
+        let place = b.add(
+            b.mul_const(b.div(own, self.int(run)), pitch.into()),
+            b.mul_const(b.rem(own, self.int(run)), bytes.into()),
+        );
+        let offsets: Vec<u32> = (0..kept.registers()).map(|register| register * (warps / run) * pitch).collect();
+        self.publish(&results, b.add(origin, place), &offsets, self.is_first_holder(&layout));
+        let read = |offset: u32| {
+            I::load_shared(self, None, identity.ty, run, self.scratch(b.add_const(origin, offset.into())))
+        };
+        let gather = |offset: u32| (0..warps / run).flat_map(|part| read(offset + part * pitch)).collect();
         offsets.into_iter().map(gather).map(|all: Registers| tree(&all, &combine)).collect()
+    }
+
+    /// This thread's number in these digits, the least significant first, times `unit`.
+    fn number(&self, digits: impl IntoIterator<Item = Digit>, unit: u32) -> Value {
+        let weighted = |step: &mut u32, digit: Digit| Some((digit, std::mem::replace(step, *step * digit.size)));
+        self.weigh(digits.into_iter().scan(unit, weighted))
     }
 
     /// Padding comes last along an axis, so it does not affect the sums of real elements.

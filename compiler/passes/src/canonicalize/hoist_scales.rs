@@ -8,10 +8,10 @@
 
 use crate::edit::{Uses, define, rebuild_all, uses};
 use rustc_hash::FxHashMap;
-use tilewright_ir::BinaryOp::{Mul, Sub};
+use tilewright_ir::BinaryOp::{Add, Mul, Sub};
 use tilewright_ir::{Builder, CompareOp, Kernel, Op, ReduceOp, UnaryOp, Value};
 
-/// A dot times a scalar, under masks, the outermost first. Each has its condition, and whether that keeps the product.
+/// A dot, or a sum of dots, times a scalar, under masks, the outermost first. Each has its condition, and whether that keeps the product.
 struct Scaled {
     dot: Value,
     scale: Value,
@@ -45,6 +45,16 @@ fn times(b: &mut Builder, tile: Value, scalar: Value) -> Op {
     Op::Binary(Mul, tile, b.broadcast(scalar, &[], &b.ty(tile).shape))
 }
 
+fn is_sum_of_dots(kernel: &Kernel, mut value: Value) -> bool {
+    let is_dot = |value| matches!(kernel.op_of(value), Some(Op::Dot { .. }));
+    while let Some(&Op::Binary(Add, a, b)) = kernel.op_of(value)
+        && is_dot(b)
+    {
+        value = a;
+    }
+    is_dot(value)
+}
+
 impl Scaled {
     /// `score` must have two uses: its maximum, and a subtraction from it that is only exponentiated. Fused, that is no longer
     /// exactly zero at the maximum, which only a softmax does not mind.
@@ -68,8 +78,8 @@ impl Scaled {
             masks.push((condition, hides(b)));
         }
         let &Op::Binary(Mul, a, b) = kernel.op_of(score)? else { return None };
-        [[a, b], [b, a]].into_iter().find_map(|[dot, factor]| match (kernel.op_of(dot)?, kernel.op_of(factor)?) {
-            (Op::Dot { .. }, &Op::Broadcast { value: scale, .. }) if kernel.ty(scale).is_scalar() => {
+        [[a, b], [b, a]].into_iter().find_map(|[dot, factor]| match *kernel.op_of(factor)? {
+            Op::Broadcast { value: scale, .. } if kernel.ty(scale).is_scalar() && is_sum_of_dots(kernel, dot) => {
                 Some(Scaled { dot, scale, masks: masks.clone() })
             }
             _ => None,
