@@ -25,6 +25,9 @@ pub struct Guess {
     detours: usize,
     /// Whether more than two dots compute both their operands.
     pub(crate) is_heavy: bool,
+    /// Whether a chain of dots has mostly padding in an operand, as attention has with few queries. Swapping the operands avoids
+    /// that, and may be worth a detour.
+    pub(crate) is_padded_chain: bool,
 }
 
 impl Guess {
@@ -38,7 +41,7 @@ impl Guess {
         self.family != Family::Plain && self.detours == 0 && self.pressure <= 1.0
     }
 
-    fn of(planned @ Planned { plan, .. }: Planned, family: Family) -> Option<Guess> {
+    fn of(planned @ Planned { plan, profile, .. }: Planned, family: Family) -> Option<Guess> {
         let seconds = planned.time().map(|time| time * 1e-9).filter(|seconds| seconds.is_finite())?;
         let is_computed = |place: &Place| !matches!(place, Place::Staged { .. });
         Some(Guess {
@@ -49,6 +52,7 @@ impl Guess {
             family,
             detours: detours(plan),
             is_heavy: plan.dots.iter().filter(|dot| dot.operands.iter().all(is_computed)).count() > 2,
+            is_padded_chain: planned.is_chained() && profile.loads().any(|load| load.feeds_dot && load.filled <= 0.25),
         })
     }
 }
@@ -117,6 +121,7 @@ impl<'a> Guesser<'a> {
                         family,
                         detours: 0,
                         is_heavy: false,
+                        is_padded_chain: false,
                     })
                 });
             }

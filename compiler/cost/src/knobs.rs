@@ -95,12 +95,12 @@ pub fn following(planned @ Planned { chip, profile, plan, .. }: Planned) -> [(&'
     let is_foreseen = step_bytes > 0.0 && weights().all(|load| load.is_foreseen);
     // The cache fetches 256 bytes at a time. Of a streamed weight, what a step does not use may be gone by the next.
     let is_read_once = step_bytes > 0.0 && weights().all(|load| load.row_bytes >= 256.0 && uses(load) < 1.1);
-    let has_many_tiles = profile.tiles() > 3.0 * f64::from(chip.processors);
-    let is_uneven = profile.is_uneven && plan.producer_warps > 0;
+    let waves = profile.tiles() / f64::from(chip.processors);
+    let is_uneven = profile.most_steps.is_some() && plan.producer_warps > 0 && waves > 2.0;
     [
         ("prefetch", if is_foreseen { ((PREFETCH_BYTES / step_bytes).ceil() as u32).min(6) } else { 0 }),
         ("stream", is_read_once.into()),
-        ("queue", (has_many_tiles && (weights().any(|load| uses(load) > 1.1) || is_uneven)).into()),
+        ("queue", (is_uneven || (waves > 3.0 && weights().any(|load| uses(load) > 1.1))).into()),
         ("pingpong", plan.can_take_turns().into()),
     ]
 }

@@ -31,8 +31,8 @@ pub struct Profile {
     pub accesses: Vec<Access>,
     /// Loop steps in a tile.
     pub steps: f64,
-    /// Whether their number differs from tile to tile, as a causal mask makes it.
-    pub is_uneven: bool,
+    /// Those of the first or the last tile, if they can differ from tile to tile, as under a causal mask or in a ragged batch.
+    pub most_steps: Option<f64>,
     /// Operations on single elements in a tile, inside loops and outside them.
     pub looped_work: f64,
     pub straight_work: f64,
@@ -107,6 +107,18 @@ impl Access {
 impl Profile {
     /// The kernel has been simplified.
     pub fn of(kernel: &Kernel, hints: &Hints, params: &Params) -> Profile {
+        let at = |place| Profile::of_tile(kernel, hints, params, place);
+        let middle = at(0.5);
+        if middle.most_steps.is_none() {
+            return middle;
+        }
+        let longest = std::cmp::max_by(at(0.0), at(1.0), |a, b| a.steps.total_cmp(&b.steps));
+        // Where most tiles find nothing to do, the others decide the time.
+        Profile { most_steps: Some(longest.steps), ..if middle.steps < 1.0 { longest } else { middle } }
+    }
+
+    /// Of the tile that lies this share of the way along each axis.
+    fn of_tile(kernel: &Kernel, hints: &Hints, params: &Params, place: f64) -> Profile {
         let operands = kernel.ops(kernel.body).flat_map(|op| match *op {
             Op::Dot { a, b, .. } => [loaded(kernel, a), loaded(kernel, b)],
             _ => [None, None],
@@ -116,6 +128,7 @@ impl Profile {
             kernel,
             hints,
             params,
+            place,
             operands,
             at_edges: edge_work(kernel),
             known: FxHashMap::default(),
@@ -125,6 +138,11 @@ impl Profile {
         };
         reader.region(kernel.body, 1.0, false);
         reader.profile
+    }
+
+    /// How many times as many steps the longest tile has as a typical one.
+    pub fn unevenness(&self) -> f64 {
+        self.most_steps.map_or(1.0, |most| (most / self.steps.max(1.0)).max(1.0))
     }
 
     pub fn tiles(&self) -> f64 {
@@ -211,6 +229,7 @@ struct Reader<'a> {
     kernel: &'a Kernel,
     hints: &'a Hints,
     params: &'a Params,
+    place: f64,
     /// The loads that dots take.
     operands: Vec<Value>,
     at_edges: FxHashSet<Inst>,
@@ -267,7 +286,9 @@ impl Reader<'_> {
                     let trips = if kernel.break_of(*body).is_some() { trips.min(STEPS_TO_BREAK) } else { trips };
                     self.known.insert(kernel.regions[*body].params[0], Known { typical: middle(trips), ..known });
                     self.profile.steps += runs * trips;
-                    self.profile.is_uneven |= self.get(*count).direct != 0;
+                    if self.get(*count).direct | self.get(*count).looked_up != 0 {
+                        self.profile.most_steps = Some(self.profile.steps);
+                    }
                     self.region(*body, runs * trips, true);
                 }
                 // The middle tile may be one that skips its work, so both sides count in full.
@@ -340,7 +361,8 @@ impl Reader<'_> {
         for (axis, (&count, &index)) in counts.iter().zip(&self.kernel.regions[body].params).enumerate() {
             let count = self.count(count).unwrap_or(UNKNOWN_TILES).max(1.0);
             self.profile.axes.push(count);
-            self.known.insert(index, Known { typical: middle(count), direct: 1 << axis.min(31), ..Known::default() });
+            let typical = Some(((count * self.place).min(count - 1.0) as i32).into());
+            self.known.insert(index, Known { typical, direct: 1 << axis.min(31), ..Known::default() });
         }
         self.region(body, 1.0, false);
     }

@@ -62,7 +62,7 @@ impl<'a> Space<'a> {
         let mut free = Guesser { fixed: &[], families: self.guesser.families.clone(), ..self.guesser };
         let mut guesses = free.guesses(&kernel, &params, 0);
         if guesses.iter().any(Guess::is_smooth) {
-            self.guesser.is_lenient = false;
+            self.guesser.is_lenient = guesses.iter().any(|guess| guess.is_padded_chain);
         } else if self.guesser.widen() {
             free.widen();
             guesses = free.guesses(&kernel, &params, 0);

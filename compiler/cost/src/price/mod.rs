@@ -14,6 +14,8 @@ use tilewright_passes::{Gpu, KernelPlan, geometry::Tiling};
 /// What any spill is taken to cost, and the bytes for each thread that add a kernel's whole time again.
 const LEAST_SLOWDOWN: f64 = 1.4;
 const DOUBLING_SPILL: f64 = 150.0;
+/// The nanoseconds that it takes to fetch the code for one of a thread's operations, the first time that it runs.
+const FETCH: f64 = 0.6;
 
 /// How many times as long a kernel takes if each thread spills so many bytes. It only ranks such a kernel against others.
 pub fn spill_slowdown(bytes: u32) -> f64 {
@@ -38,8 +40,15 @@ impl<'a> Planned<'a> {
             Some(_) => pipelined::time(self),
             None => plain::time(self),
         };
-        let excess = self.plan.registers.excess();
+        let (time, excess) = (time + self.fetching(), self.plan.registers.excess());
         Some(if excess > 0 { time * spill_slowdown(excess.saturating_mul(4)) } else { time })
+    }
+
+    /// A chain of dots makes a step's code long, which counts where a kernel has few steps. With late dots there is a second copy.
+    fn fetching(self) -> f64 {
+        let copies = u8::from(self.is_chained()) + u8::from(self.plan.dots.iter().any(|dot| dot.is_late));
+        let threads = f64::from(self.plan.schedule.warps * self.gpu.lanes);
+        f64::from(copies) * FETCH * self.profile.looped_work / self.profile.steps.max(1.0) / threads
     }
 
     /// The dots that have matrix instructions.
@@ -49,7 +58,7 @@ impl<'a> Planned<'a> {
     }
 
     /// Whether a dot takes an operand that is computed from another's sums, as attention's second one does.
-    fn is_chained(self) -> bool {
+    pub fn is_chained(self) -> bool {
         self.tiled().any(|(_, plan, _)| plan.takes_sums.contains(&true))
     }
 

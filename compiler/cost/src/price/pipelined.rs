@@ -108,5 +108,5 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> f64 {
         let own = (wave / processors).ceil() * overlapped(&own);
         overlapped(&[alone, own, wave * moved / rates.l2, wave * from_memory / rates.memory])
     });
-    LAUNCH + waves
+    LAUNCH + waves.max(profile.unevenness() * alone)
 }

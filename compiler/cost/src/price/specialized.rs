@@ -26,7 +26,7 @@ const ISSUE: f64 = 22.0;
 /// Operations to read one more scale and multiply it in.
 const SCALE_COST: f64 = 1.6;
 /// A thread's operations to reduce one column of an accumulator among lanes and warps.
-const COLUMN_COST: f64 = 24.0;
+const COLUMN_COST: f64 = 12.0;
 /// Bytes that a processor gathers row by row, and stores, in a nanosecond.
 const GATHER_RATE: f64 = 60.0;
 const STORE_RATE: f64 = 60.0;
@@ -44,6 +44,8 @@ const CLUSTER_SUM: f64 = 300.0;
 const SUM_RATE: f64 = 30.0;
 /// Blocks on one processor cannot take turns, so their chains of dots overlap less well: they take this many times as long.
 const UNORDERED: f64 = 1.15;
+/// The tiles that a block is idle for at the end, where uneven ones come from a queue.
+const QUEUE_TAIL: f64 = 0.25;
 /// Blocks that share a load less often than this only hold each other up.
 const SELDOM_SHARED: f64 = 0.25;
 /// The share of memory's time that is left when weights displace nothing from the cache.
@@ -124,13 +126,13 @@ impl Dots {
             for side in (0..2).filter(|&side| plan.is_reduced[tiling.operand_on(side)] && (side == 0 || across > 1)) {
                 let shuffled = if side == 0 { f64::from(tiling.group_columns() / 4) * COLUMN_COST } else { 0.0 };
                 all.work += dot.runs * shuffled * f64::from(schedule.warps * planned.gpu.lanes);
-                all.storing += dot.runs * 4.0 * BARRIER;
+                all.storing += dot.runs * 2.0 * BARRIER;
             }
             for place in plan.operands {
                 if let Place::Stored { buffer, before: None, .. } = place {
                     let writing =
                         f64::from(planned.plan.buffers[buffer].slot_bytes()) / OPERAND_BYTES_PER_CLOCK / CLOCK;
-                    all.storing += dot.runs * (2.0 * BARRIER + DRAIN + 2.0 * writing);
+                    all.storing += dot.runs * (BARRIER + writing);
                 }
             }
         }
@@ -228,14 +230,20 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     // A single stage cannot be filled while it is read.
     let refilling = if schedule.stages == 1 { share * profile.steps * LATENCY + loading } else { 0.0 };
     let alone = overlapped(&[matrix, work, one_group]) + refilling + epilogue;
-    let waves = in_waves(tiles, processors * resident, |wave| {
+    let wave = |wave: f64| {
         let together = (wave / processors).ceil();
         let arithmetic = overlapped(&[together * matrix, together * (work + epilogue)]).max(alone);
         let arithmetic = if together > 1.0 && planned.is_chained() { arithmetic * UNORDERED } else { arithmetic };
         let shared = [wave * from_l2 / HOPPER.l2, wave * from_memory / HOPPER.memory];
         let latency = LATENCY * (1.0 + QUEUEING * (shared[1] / arithmetic).min(1.0));
         overlapped(&[arithmetic, together * loading, waiting(latency), shared[0], shared[1]])
-    });
+    };
+    let width = processors * resident;
+    let (first, unevenness) = (wave(tiles.min(width)), profile.unevenness());
+    let waves = match profile.most_steps.is_some() && schedule.queue == 1 && tiles > width {
+        true => first * (tiles / width + QUEUE_TAIL).max(unevenness),
+        false => in_waves(tiles, width, wave) + first * (unevenness - 1.0),
+    };
     // Nothing hides the first step's loads, or the last tile's stores.
     let ends =
         LATENCY + planned.streamed().map(|(load, _)| load.bytes).sum::<f64>() / HOPPER.processor + epilogue / 2.0;
