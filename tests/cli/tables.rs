@@ -139,3 +139,12 @@ fn an_imported_file_gives_a_shape_its_token_counts_and_first_candidates() {
     sandbox.refuses("tables import theirs --tables tables --set hiden=64", &["`hiden`"]);
     sandbox.refuses("tables import theirs/other.json", &["other.json", "E=...,N=..."]);
 }
+
+#[test]
+fn the_built_in_tables_can_be_left_out() {
+    let sandbox = Sandbox::new();
+    let line = "compile gemm --set m=4096 n=4096 k=4096 --target sm_90a --toolchain cuda-13.0 -o out --json";
+    let origin = |ran: Ran| ran.json()["kernels"][0]["schedule_from"].clone();
+    assert_eq!(origin(sandbox.run(line)), "table");
+    assert_eq!(origin(Ran::of(sandbox.command(line).env("TILEWRIGHT_BUILT_IN_TABLES", "none"))), "model");
+}

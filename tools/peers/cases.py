@@ -77,6 +77,10 @@ class Recipe(NamedTuple):
     uses_tables: bool = True
 
 
+def untuned(suite: str, arguments: tuple[object, ...]) -> Recipe:
+    return Recipe(suite, "case", arguments, uses_tables=False)
+
+
 def sized(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape))
 
@@ -97,17 +101,17 @@ def recipes() -> Iterator[tuple[str, Recipe]]:
     for suffix, is_causal in (("-causal", True), ("", False)):
         yield f"flash/{sized(FLASH)}{suffix}", Recipe("user", "flash", (*FLASH, is_causal), uses_tables=False)
     for edit in EDITS:
-        yield f"edits/{edit}", Recipe("edits", "case", (edit,), uses_tables=False)
+        yield f"edits/{edit}", untuned("edits", (edit,))
     for phase, shapes in ATTENTION.items():
         for shape in shapes:
-            yield "attention-{}/{}x{}/{}q{}kv-d{}".format(phase, *shape), Recipe("attention", "case", (phase, *shape))
+            yield "attention-{}/{}x{}/{}q{}kv-d{}".format(phase, *shape), untuned("attention", (phase, *shape))
     for cached in QUANTIZED_CACHES:
-        yield "attention-decode-{}/{}x{}/{}q{}kv-d{}".format(*cached), Recipe("quantized_cache", "case", cached)
+        yield "attention-decode-{}/{}x{}/{}q{}kv-d{}".format(*cached), untuned("quantized_cache", cached)
     for latent in MLA:
-        yield "mla-decode/{}x{}/{}".format(*latent), Recipe("mla", "case", latent)
+        yield "mla-decode/{}x{}/{}".format(*latent), untuned("mla", latent)
     for problem in SPARSE:
-        yield "sparse-{}/{}x{}/page{}".format(*problem), Recipe("sparse", "case", problem)
-    yield f"gated-delta-prefill/{sized(GATED_DELTA[:2])}", Recipe("gated_delta", "case", GATED_DELTA, uses_tables=False)
+        yield "sparse-{}/{}x{}/page{}".format(*problem), untuned("sparse", problem)
+    yield f"gated-delta-prefill/{sized(GATED_DELTA[:2])}", untuned("gated_delta", GATED_DELTA)
     for tokens in TOKENS:
         yield f"mxfp4/gpt-oss-20b/{tokens}", Recipe("mxfp4", "case", (tokens,))
     for layer, tokens in GROUPED:

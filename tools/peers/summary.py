@@ -16,6 +16,8 @@ Rows = dict[str, Row]
 class Group(NamedTuple):
     pattern: str
     is_tuned: bool = False
+    # The family of contenders to compare with, in the place of the fastest peer.
+    peer: str | None = None
 
     def members(self, cases: Rows) -> Rows:
         """Gives the part of each of its cases' rows that holds the ratio, if there is one."""
@@ -23,7 +25,14 @@ class Group(NamedTuple):
         return {key: row.get("tuned", {}) for key, row in rows.items()} if self.is_tuned else rows
 
     def ratios(self, cases: Rows) -> dict[str, float]:
-        return {key: row["ratio"] for key, row in self.members(cases).items() if "ratio" in row}
+        timed = {key: row for key, row in self.members(cases).items() if "ratio" in row}
+        if not self.peer:
+            return {key: row["ratio"] for key, row in timed.items()}
+        times = {
+            key: [it["us"] for name, it in row["contenders"].items() if family(name) == self.peer and "us" in it]
+            for key, row in timed.items()
+        }
+        return {key: round(min(all_us) / timed[key]["us"], 3) for key, all_us in times.items() if all_us}
 
 
 # An indented group is a part of the one above it.
@@ -42,8 +51,10 @@ GROUPS = {
     # The plain GEMM is its own peer, and the peers of the two others run on other matrix instructions.
     "  of the spelling alone": Group("edits/(?!(base|fp8one|f32)$)"),
     "attention prefill": Group("attention-prefill/"),
+    "  prefill on the same pages": Group("attention-prefill/", peer="fa3_paged"),
     "attention prefill, tuned": Group("attention-prefill/", is_tuned=True),
     "attention decode": Group("attention-decode/"),
+    "  decode on the same pages": Group("attention-decode/", peer="fa3_paged"),
     "attention decode, tuned": Group("attention-decode/", is_tuned=True),
     "FP8 cache against 16 bits": Group("attention-decode-fp8/"),
     "NVFP4 cache against 16 bits": Group("attention-decode-nvfp4/"),

@@ -50,6 +50,7 @@ def teams(keys: Iterable[str], options: Options, scratch: Path) -> list[Team]:
             folder, variables = scratch / str(len(remotes)), environment(options.device, options.packages)
             if not recipe.uses_tables:
                 variables["XDG_DATA_HOME"] = str(folder)  # The user's own tables lie under it.
+                variables["TILEWRIGHT_BUILT_IN_TABLES"] = "none"
             tables = options.tables if recipe.uses_tables else None
             remotes[process] = Remote(variables, tables, folder, options.timeout)
         found.setdefault(process, []).append(Contest(key, remotes[process]))

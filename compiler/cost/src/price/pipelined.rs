@@ -17,6 +17,8 @@ use tilewright_passes::plan::Place;
 const UNITS: f64 = 4.0;
 /// Operations to convert an FP8 number on its way to shared memory, beyond the one that the profile counts.
 const CONVERSION_COST: f64 = 1.5;
+/// Operations to write a 16-bit number to shared memory, or to read it, on its own.
+const EXCHANGE_COST: f64 = 4.0;
 /// The share of `wgmma`'s rate that `mma.sync` reaches on the same tensor cores.
 const MMA_SYNC_SHARE: f64 = 0.62;
 
@@ -60,7 +62,10 @@ impl Dots {
             let is_exchanged =
                 plan.operands[0] == Place::Registers && mma.operand != Numbers::Mxfp4 && (shares_rows || repeats > 1.0);
             let is_reduced = shares_rows && planned.profile.reductions >= planned.profile.steps;
-            all.barriers += 2.0 * dot.runs * f64::from(u8::from(is_exchanged) + u8::from(is_reduced));
+            // Sums that become a right operand change threads too, by narrow accesses.
+            let is_turned = plan.takes_sums[1];
+            all.work += dot.runs * f64::from(u32::from(is_turned) * dot.n * dot.k * (1 + groups[0])) * EXCHANGE_COST;
+            all.barriers += 2.0 * dot.runs * f64::from(u8::from(is_exchanged) + u8::from(is_reduced) + u8::from(is_turned));
         }
         let converted = planned.streamed().filter(|(_, staged)| staged.is_converted);
         all.work += converted.map(|(load, _)| load.bytes * load.runs * CONVERSION_COST).sum::<f64>();

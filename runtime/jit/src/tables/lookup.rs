@@ -212,6 +212,7 @@ impl Tables {
         let Options { tables, isolated, .. } = &self.options;
         let users = Tables::user_dir().filter(|folder| !isolated && tables.as_ref() != Some(folder));
         let on_disk = tables.iter().chain(&users).flat_map(|folder| File::all_in(folder));
-        on_disk.chain(File::built_in().filter(|_| !isolated)).collect()
+        let is_off = std::env::var_os("TILEWRIGHT_BUILT_IN_TABLES").is_some_and(|value| value == "none");
+        on_disk.chain(File::built_in().filter(|_| !isolated && !is_off)).collect()
     }
 }
