@@ -1,6 +1,6 @@
 //! `tables`, and what runs do with tables that are edited, stale or wrong.
 
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Ran, Sandbox};
 use serde_json::{Value, json};
 use std::fs;
 

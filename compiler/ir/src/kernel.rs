@@ -146,6 +146,11 @@ impl Kernel {
         }
     }
 
+    /// Whether `value` is a constant whose bits are all zero.
+    pub fn is_zero(&self, value: Value) -> bool {
+        self.constant(value).is_some_and(|scalar| scalar.bits == 0)
+    }
+
     /// The type of the tile that a view reads or writes.
     pub fn view_type(&self, view: &View) -> Type {
         let mut shape = Shape::SCALAR;

@@ -51,3 +51,6 @@ pub const MAX_DIM: u32 = 1 << 30;
 
 /// The most elements that one tile may have, on any target.
 pub const MAX_TILE_ELEMENTS: u64 = 1 << 20;
+
+/// The longest K of one dot of `i8`s. Its sums are then exact in `f32` too, so a target with no such instruction can use `bf16`.
+pub const MAX_INTEGER_DEPTH: u32 = 1024;

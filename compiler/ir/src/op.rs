@@ -247,7 +247,8 @@ pub enum Op {
         value: Value,
         axis: usize,
     },
-    /// `acc[M, N] + a[M, K] @ b[K, N]`. `a` and `b` have one float type; `acc` and the sums are `f32`.
+    /// `acc[M, N] + a[M, K] @ b[K, N]`. `a` and `b` have one float type, and `acc` and the sums are `f32`. Or they are `i8`, with
+    /// `i32` sums that wrap.
     Dot {
         a: Value,
         b: Value,
@@ -405,7 +406,7 @@ pub enum Op {
         acc: Value,
         plan: MmaPlan,
     },
-    /// Sums `f32` tiles across the blocks of the cluster, in rank order, for split-K. Only the first block gets the
+    /// Sums `f32` or `i32` tiles across the blocks of the cluster, in rank order, for split-K. Only the first block gets the
     /// sums; the results are undefined in the others.
     ClusterSum(Vec<Value>),
     /// A `Store` of an accumulator of `plan`, in pieces that are written to `staging` and stored from there by TMA.

@@ -52,6 +52,11 @@ impl Elem {
         Elem::ALL.into_iter().find(|elem| elem.name() == name)
     }
 
+    /// The type of the sums of a dot of these.
+    pub const fn sums(self) -> Elem {
+        if matches!(self, Elem::I8) { Elem::I32 } else { Elem::F32 }
+    }
+
     pub const fn bytes(self) -> u32 {
         match self {
             Elem::Bool | Elem::U8 | Elem::I8 | Elem::E4m3 | Elem::E4m3Fnuz | Elem::E5m2 => 1,

@@ -5,7 +5,7 @@ use crate::canonicalize::chunk_dots::chunk_dots;
 use crate::canonicalize::fuse::fuse_products;
 use crate::canonicalize::hoist_loads::hoist_loads;
 use crate::canonicalize::hoist_scales::hoist_scales;
-use crate::canonicalize::legalize_dots::legalize_dots;
+use crate::canonicalize::legalize_dots::{legalize_dots, widen_integer_dots};
 use crate::canonicalize::pad_dots::pad_dots;
 use crate::canonicalize::reroll::reroll_sums;
 use crate::canonicalize::simplify::simplify;
@@ -112,6 +112,7 @@ pub fn prepare_traced(kernel: Kernel, target: &Target, schedule: &Schedule, trac
     }
     refuse_races(&kernel)?;
     let Some(gpu) = target.gpu() else {
+        pass(&mut kernel, trace, "widen_integer_dots", widen_integer_dots);
         return check_cpu_knobs(&schedule).map(|()| Prepared { kernel, schedule, quirks: Vec::new() });
     };
     let gpu = &*gpu.under(&schedule);

@@ -5,12 +5,10 @@ use super::shape::check_shape;
 use super::value::{Num, Operand};
 use crate::Diagnostic;
 use crate::diagnostic::{Loc, Result};
-use tilewright_ir::{BinaryOp, Elem, Op, Type};
+use tilewright_ir::{Elem, MAX_INTEGER_DEPTH, Op, Scalar, Type};
 
 /// A batched dot is one dot for each matrix.
 const LARGEST_BATCH: u32 = 64;
-/// The sum of so many products of `i8`s is exact in `f32`.
-const EXACT_DEPTH: u32 = 1024;
 
 impl Lowering<'_> {
     pub(super) fn dot(&mut self, a: Operand, b: Operand, loc: Loc) -> Result<Num> {
@@ -55,20 +53,20 @@ impl Lowering<'_> {
 
     fn matrix_product(&mut self, a: Num, b: Num, loc: Loc) -> Result<Num> {
         let (left, columns) = (self.ty(a), self.ty(b).shape[1]);
-        if left.elem != Elem::I8 {
-            let ty = Type::tile(Elem::F32, &[left.shape[0], columns]);
-            let (a, b, acc) = (self.value(a), self.value(b), self.emit().splat(0.0, &ty.shape));
-            return Ok(Num::Value(self.emit().value(Op::Dot { a, b, acc }, ty)));
+        let (depth, ty) = (left.shape[1], Type::tile(left.elem.sums(), &[left.shape[0], columns]));
+        let longest = if left.elem == Elem::I8 { MAX_INTEGER_DEPTH } else { depth };
+        let mut sums = None;
+        for first in (0..depth).step_by(longest as usize) {
+            let (start, len) = (Num::of(first as i32), longest.min(depth - first));
+            let parts = if len == depth {
+                [a, b]
+            } else {
+                [self.slice(a, 1, start, len, loc)?, self.slice(b, 0, start, len, loc)?]
+            };
+            let [a, b] = parts.map(|part| self.value(part));
+            let acc = sums.unwrap_or_else(|| self.emit().splat(Scalar::zero(ty.elem), &ty.shape));
+            sums = Some(self.emit().value(Op::Dot { a, b, acc }, ty.clone()));
         }
-        let mut total = Num::of(0);
-        for first in (0..left.shape[1]).step_by(EXACT_DEPTH as usize) {
-            let (start, len) = (Num::of(first as i32), EXACT_DEPTH.min(left.shape[1] - first));
-            let parts = [self.slice(a, 1, start, len, loc)?, self.slice(b, 0, start, len, loc)?];
-            let [a, b] = parts.map(|part| self.cast(part, Elem::Bf16));
-            let sums = self.matrix_product(a, b, loc)?;
-            let sums = self.cast(sums, Elem::I32);
-            total = self.apply(BinaryOp::Add, sums, total);
-        }
-        Ok(total)
+        Ok(Num::Value(sums.expect("a tile has no empty axis")))
     }
 }

@@ -4,7 +4,7 @@ use super::generation::Generation::{Cdna3, Cdna4, Gfx125, Rdna3, Rdna4};
 use super::isa::Amd;
 use crate::gpu::{Fragment, Isa, PartitionEmitter, Registers, Source, WordPlace, unit};
 use crate::mlir::{Type, Value};
-use tilewright_ir::Elem::{Bf16, E4m3, E4m3Fnuz, F16};
+use tilewright_ir::Elem::{Bf16, E4m3, E4m3Fnuz, F16, I8};
 use tilewright_passes::Numbers::{self, Mxfp4, Plain};
 
 impl PartitionEmitter<'_, Amd> {
@@ -38,12 +38,16 @@ impl PartitionEmitter<'_, Amd> {
             (Gfx125, Plain(Bf16)) => ("wmma.f32.16x16x32.bf16", Type::BF16),
             (Gfx125, Plain(F16)) => ("wmma.f32.16x16x32.f16", Type::F16),
             (Gfx125, Plain(E4m3)) => ("wmma.f32.16x16x64.fp8.fp8", Type::I32),
+            (Cdna3, Plain(I8)) => ("mfma.i32.16x16x32.i8", Type::I64),
+            (Cdna4, Plain(I8)) => ("mfma.i32.16x16x64.i8", Type::I32),
+            (Rdna3 | Rdna4, Plain(I8)) => ("wmma.i32.16x16x16.iu8", Type::I32),
+            (Gfx125, Plain(I8)) => ("wmma.i32.16x16x64.iu8", Type::I32),
             _ => unreachable!("{generation:?} has no matrix instruction for {numbers}"),
         };
         let [x, y] = [columns, rows].map(|Fragment { words, .. }| {
             b.bitcast(b.pack(words), element.vector(32 * words.len() as u32 / element.lane_bits()))
         });
-        let (zero, no, plain) = (self.int(0), b.bool(false), b.zero(Type::I16));
+        let (zero, no, signed, plain) = (self.int(0), b.bool(false), b.bool(true), b.zero(Type::I16));
         let operands = match (generation, numbers) {
             // If both scales are constant zeros, LLVM selects the unscaled instruction.
             (Cdna4, Plain(E4m3) | Mxfp4) => {
@@ -53,6 +57,8 @@ impl PartitionEmitter<'_, Amd> {
                 vec![x, y, sums, format, format, zero, x_scale, zero, y_scale]
             }
             (Cdna3 | Cdna4, _) => vec![x, y, sums, zero, zero, zero],
+            (Rdna3 | Rdna4, Plain(I8)) => vec![signed, x, signed, y, sums, no],
+            (Gfx125, Plain(I8)) => vec![signed, x, signed, y, sums, no, no, no],
             (Rdna3 | Rdna4, _) => vec![x, y, sums],
             (Gfx125, Plain(E4m3)) => vec![x, y, plain, sums, no, no],
             (Gfx125, _) => vec![no, x, no, y, plain, sums, no, no],

@@ -45,8 +45,8 @@ impl PartitionEmitter<'_, Nvidia> {
             let sums = b.for_loop(self.int(0), self.int(others), self.int(1), registers, |other, sums| {
                 let from = b.offset(own, b.mul_const(other, bytes.into()));
                 let parts =
-                    (0..bytes / step).flat_map(|i| ptx.load(None, Type::F32, 4, b.offset(from, self.int(i * step))));
-                sums.iter().zip(parts).map(|(&sum, part)| b.add(sum, part)).collect()
+                    (0..bytes / step).flat_map(|i| ptx.load(None, Type::I32, 4, b.offset(from, self.int(i * step))));
+                sums.iter().zip(parts).map(|(&sum, part)| b.add(sum, b.bitcast(part, sum.ty))).collect()
             });
             ptx.sync_warp();
             let other = b.add_const(b.rem(self.lane, self.int(others)), 1);
@@ -59,7 +59,7 @@ impl PartitionEmitter<'_, Nvidia> {
                 ptx.in_block(b.offset(own, b.mul_const(b.add_const(self.isa.rank, -1), bytes.into())), self.int(0));
             let barrier = ptx.in_block(arrived, self.int(0));
             let text = format!(
-                "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [$0], {}, [$1];",
+                "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [$0], {}, [$1];",
                 operand_list(2, 4)
             );
             for (i, four) in (0..).zip(registers.chunks(4)) {
@@ -72,7 +72,7 @@ impl PartitionEmitter<'_, Nvidia> {
         };
         b.if_else(
             b.compare(Predicate::Eq, self.isa.rank, self.int(0)),
-            &vec![Type::F32; registers.len()],
+            &registers.iter().map(|sum| sum.ty).collect::<Vec<_>>(),
             receive,
             send,
         )

@@ -5,7 +5,8 @@ use super::ptx::operand_list;
 use crate::gpu::{PartitionEmitter, Registers, as_tile};
 use crate::mlir::{Type, Value};
 use std::collections::HashSet;
-use tilewright_ir::{self as ir, BufferData, Kernel, MmaPlan, Op, Operand, Slot, Strip};
+use tilewright_ir::{self as ir, BufferData, Elem, Kernel, MmaPlan, Op, Operand, Slot, Strip};
+use tilewright_passes::Numbers;
 use tilewright_passes::geometry::Tiling;
 
 /// The bits of an address that are its offset in the block's own shared memory.
@@ -20,6 +21,14 @@ fn descriptor_fields(buffer: &BufferData, transposed: bool) -> i64 {
     let next_panel = if transposed { buffer.panel_bytes() / 16 } else { 1 };
     let swizzle = 8 - buffer.swizzle.ilog2();
     (u64::from(next_panel) << 16 | u64::from(buffer.alignment() / 16) << 32 | u64::from(swizzle) << 62).cast_signed()
+}
+
+/// The type of an instruction's sums, and PTX's names for that and for its operands'.
+pub fn types_of(numbers: Numbers) -> (Type, [String; 2]) {
+    match numbers {
+        Numbers::Plain(Elem::I8) => (Type::I32, ["s32".into(), "s8".into()]),
+        _ => (Type::F32, ["f32".into(), numbers.to_string()]),
+    }
 }
 
 /// The indices of a strip's registers, in the order of the `wgmma` accumulator: for each eight columns, two of the
@@ -42,11 +51,7 @@ pub fn zeros_of_single_steps(kernel: &Kernel) -> HashSet<ir::Value> {
         }
         _ => None,
     });
-    carried
-        .flatten()
-        .filter(|(start, _)| kernel.constant(**start) == Some(0f32.into()))
-        .map(|(_, &param)| param)
-        .collect()
+    carried.flatten().filter(|(start, _)| kernel.is_zero(**start)).map(|(_, &param)| param).collect()
 }
 
 impl PartitionEmitter<'_, Nvidia> {
@@ -95,14 +100,16 @@ impl PartitionEmitter<'_, Nvidia> {
             Operand::Registers(_) => (None, false),
         };
         move |strip, sums, adds, in_registers| {
+            let (sum, [sums_name, name]) = types_of(mma.operand);
             let modes = match (mma.flexible, in_registers) {
-                (false, _) => String::new(),
-                (true, Some(_)) => format!(", {}", u8::from(columns_transposed)),
-                (true, None) => format!(", {}, {}", u8::from(rows_transposed), u8::from(columns_transposed)),
+                _ if !sum.is_float() => String::new(),
+                (false, _) => ", 1, 1".into(),
+                (true, Some(_)) => format!(", 1, 1, {}", u8::from(columns_transposed)),
+                (true, None) => format!(", 1, 1, {}, {}", u8::from(rows_transposed), u8::from(columns_transposed)),
             };
             let name = format!(
-                "wgmma.mma_async.sync.aligned.m{}n{}k{}.f32.{3}.{3}",
-                mma.rows, tiling.columns, mma.depth, mma.operand
+                "wgmma.mma_async.sync.aligned.m{}n{}k{}.{sums_name}.{name}.{name}",
+                mma.rows, tiling.columns, mma.depth
             );
             let (count, mut operands) = (tiling.columns as usize / 2, sums.unwrap_or_default());
             let (tied, mut lines) = (operands.len(), Vec::new());
@@ -119,16 +126,16 @@ impl PartitionEmitter<'_, Nvidia> {
                 };
                 let (columns, adds) = (count + operands.len(), u8::from(adds || k > 0));
                 operands.push(columns_at(strip.column, k));
-                lines.push(format!("{name} {}, {rows}, ${columns}, {adds}, 1, 1{modes};", operand_list(0, count)));
+                lines.push(format!("{name} {}, {rows}, ${columns}, {adds}{modes};", operand_list(0, count)));
             }
-            self.ptx().asm(&lines.join("\n\t"), &vec![Type::F32; count], tied, &operands)
+            self.ptx().asm(&lines.join("\n\t"), &vec![sum; count], tied, &operands)
         }
     }
 
     pub fn mma(&self, operands: [&Operand; 2], acc: ir::Value, plan: MmaPlan) -> Registers {
         let tiling = Tiling::of(self.gpu, plan);
         let (issue, words) = (self.issuer(operands, &tiling), self.pinned_words(operands[tiling.operand_on(0)]));
-        let fresh = self.state.zeros.contains(&acc) || self.kernel.constant(acc) == Some(0f32.into());
+        let fresh = self.state.zeros.contains(&acc) || self.kernel.is_zero(acc);
         let mut sums = self.as_instruction(acc, &tiling);
         if !fresh && !matches!(self.kernel.op_of(acc), Some(Op::Mma { .. })) {
             sums = self.ptx().pin("", &sums);

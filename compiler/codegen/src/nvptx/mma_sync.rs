@@ -1,25 +1,27 @@
 //! `mma.sync`, and `ldmatrix` to feed it.
 
 use super::Nvidia;
-use super::ptx::operand_list;
+use super::mma::types_of;
+use super::ptx::{constraint, operand_list};
 use crate::gpu::{Fragment, PartitionEmitter, Registers, Source, WordPlace};
 use crate::mlir::{Type, Value};
 use tilewright_passes::Numbers;
 
 impl PartitionEmitter<'_, Nvidia> {
-    /// Reads four 8×8 matrices: two words of two of the thread's rows. Lanes 8i to 8i + 7 give the addresses of the
+    /// Reads four matrices of 8 rows of 16 bytes: two words of two of the thread's rows. Lanes 8i to 8i + 7 give the addresses of the
     /// rows of matrix i, as the buffer holds it.
     pub fn read_matrices(&self, source: &Source, place: WordPlace) -> Vec<(WordPlace, Value)> {
         let (b, buffer, rows) = (self.b, &self.kernel.buffers[source.slot.buffer], source.layout.register_offsets(0));
-        let [row, word] = place.map(|at| at & !1);
+        let ([row, word], width) = (place.map(|at| at & !1), 16 / buffer.elem.bytes());
         // With no next row, the last is read twice.
         let next = (row + 1).min(rows.len() as u32 - 1);
         let bits = |shift, count: i64| b.and_const(b.shr(self.lane, shift), (1 << count) - 1);
         // The matrices are loaded in the register order of `mma.sync`, to avoid moves.
         let (row_bit, word_bit) = if source.rows > 1 { (0, 1) } else { (1, 0) };
         let down = b.mul_const(bits(3 + row_bit, 1), (rows[next as usize] - rows[row as usize]).into());
-        let mut origin = [b.add(self.warp_origin(&source.layout, 0), down), b.mul_const(bits(3 + word_bit, 1), 8)];
-        let mut offset = [rows[row as usize], 8 * word];
+        let mut origin =
+            [b.add(self.warp_origin(&source.layout, 0), down), b.mul_const(bits(3 + word_bit, 1), width.into())];
+        let mut offset = [rows[row as usize], width * word];
         if source.transposed {
             origin.reverse();
             offset.reverse();
@@ -34,8 +36,9 @@ impl PartitionEmitter<'_, Nvidia> {
 
     pub fn mma_sync(&self, numbers: Numbers, [rows, columns]: [&Fragment; 2], sums: &[Value]) -> Registers {
         let lists = [(0, 4), (4, 4), (8, 2), (10, 4)].map(|(first, count)| operand_list(first, count)).join(", ");
-        let text = format!("mma.sync.aligned.m16n8k16.row.col.f32.{numbers}.{numbers}.f32 {lists};");
-        let operands = [&rows.words, &columns.words, sums].concat();
-        self.b.asm(&text, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", &operands, &[Type::F32; 4])
+        let ((sum, [sums_name, name]), depth) = (types_of(numbers), 256 / numbers.bits());
+        let text = format!("mma.sync.aligned.m16n8k{depth}.row.col.{sums_name}.{name}.{name}.{sums_name} {lists};");
+        let constraints = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f".replace('f', constraint(sum));
+        self.b.asm(&text, &constraints, &[&rows.words, &columns.words, sums].concat(), &[sum; 4])
     }
 }

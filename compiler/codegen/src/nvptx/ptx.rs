@@ -8,7 +8,7 @@ use tilewright_ir::ReduceOp;
 #[derive(Clone, Copy)]
 pub struct Ptx<'a>(pub &'a Builder);
 
-fn constraint(ty: Type) -> &'static str {
+pub fn constraint(ty: Type) -> &'static str {
     match ty.lane {
         Lane::Int(1) => "b",
         Lane::Int(16) => "h",

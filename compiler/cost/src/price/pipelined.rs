@@ -65,7 +65,8 @@ impl Dots {
             // Sums that become a right operand change threads too, by narrow accesses.
             let is_turned = plan.takes_sums[1];
             all.work += dot.runs * f64::from(u32::from(is_turned) * dot.n * dot.k * (1 + groups[0])) * EXCHANGE_COST;
-            all.barriers += 2.0 * dot.runs * f64::from(u8::from(is_exchanged) + u8::from(is_reduced) + u8::from(is_turned));
+            all.barriers +=
+                2.0 * dot.runs * f64::from(u8::from(is_exchanged) + u8::from(is_reduced) + u8::from(is_turned));
         }
         let converted = planned.streamed().filter(|(_, staged)| staged.is_converted);
         all.work += converted.map(|(load, _)| load.bytes * load.runs * CONVERSION_COST).sum::<f64>();

@@ -11,7 +11,10 @@ use super::pipelines::Shared;
 use super::thread::{Data, Promise, Thread};
 use crate::fault::{Checked, require};
 use crate::print::Printer;
-use crate::{Buffer, Engine, Fault, Inst, Kernel, MmaPlan, Op, Operand, Pipeline, Slot, Strip, Type, Value, View};
+use crate::{
+    BinaryOp, Buffer, Engine, Fault, Inst, Kernel, MmaPlan, Op, Operand, Pipeline, Scalar, Slot, Strip, Type, Value,
+    View,
+};
 use rand::seq::IndexedRandom;
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
@@ -285,8 +288,9 @@ impl<'k> Cluster<'k> {
     /// Adds up `value` in the first of the actors that stand at `inst`, and poisons it in the others.
     fn sum(&mut self, inst: Inst, value: Value, result: Value) {
         let mut actors: Vec<_> = self.actors.iter_mut().filter(|actor| actor.next == Some(inst)).collect();
+        let number = |word: u32| Scalar { elem: self.kernel.ty(value).elem, bits: word.into() };
         let add = |a: Vec<u32>, b: Vec<u32>| {
-            a.iter().zip(b).map(|(&a, b)| (f32::from_bits(a) + f32::from_bits(b)).to_bits()).collect()
+            a.iter().zip(b).map(|(&a, b)| number(a).binary(BinaryOp::Add, number(b)).word()).collect()
         };
         let total = actors.iter().map(|actor| actor.thread.get(value).bits().to_vec()).reduce(add).unwrap_or_default();
         for actor in &mut actors {

@@ -6,6 +6,7 @@ use crate::{Elem, Scalar};
 pub(super) struct Rows {
     values: Vec<f32>,
     depth: usize,
+    is_integer: bool,
 }
 
 impl Rows {
@@ -19,19 +20,20 @@ impl Rows {
                 .map(|&bits| if bits == 0 { 0.0 } else { Scalar { elem, bits: bits.into() }.to_f32() })
                 .collect(),
         };
+        let is_integer = elem.sums() == Elem::I32;
         if !transposed {
-            return Rows { values, depth: width };
+            return Rows { values, depth: width, is_integer };
         }
         let mut turned = vec![0.0; values.len()];
         for (row, values) in values.chunks_exact(width).enumerate() {
             values.iter().enumerate().for_each(|(column, &value)| turned[column * height + row] = value);
         }
-        Rows { values: turned, depth: height }
+        Rows { values: turned, depth: height, is_integer }
     }
 
     pub fn select(&self, rows: impl Iterator<Item = u32>) -> Rows {
         let values = rows.flat_map(|row| &self.values[row as usize * self.depth..][..self.depth]).copied().collect();
-        Rows { values, depth: self.depth }
+        Rows { values, ..*self }
     }
 
     pub fn len(&self) -> usize {
@@ -52,6 +54,14 @@ const LANES: usize = 16;
 
 /// `acc[M, N] + a[M, K] @ b[N, K]ᵀ`, with each sum taken in the order of K.
 pub(super) fn dot(a: &Rows, b: &Rows, acc: &[u32]) -> Vec<u32> {
+    if !a.is_integer {
+        return float_dot(a, b, acc);
+    }
+    let exact = float_dot(a, b, &vec![0; acc.len()]).into_iter().map(|sum| f32::from_bits(sum) as i32);
+    exact.zip(acc).map(|(sum, acc)| acc.wrapping_add_signed(sum)).collect()
+}
+
+fn float_dot(a: &Rows, b: &Rows, acc: &[u32]) -> Vec<u32> {
     let (mut sums, width, rows) = (acc.to_vec(), b.len(), a.live(b));
     let mut panel = vec![[0.0; LANES]; b.depth];
     // In a short last group, the spare lanes work on stale values and are not stored.

@@ -73,9 +73,10 @@ pub(super) fn write(kernel: &Kernel, to: &View, value: Value) -> Checked<Type> {
 /// Checks the product of `a[M, K]` and `b[N, K]`, and gives its type.
 pub(super) fn product(kernel: &Kernel, a: &Type, b: &Type, acc: Value) -> Checked<Type> {
     let ([m, k], [n, depth]) = (matrix(a)?, matrix(b)?);
-    require!(a.elem == b.elem && a.elem.is_float(), "{} and {} are not one float type", a.elem, b.elem);
+    let is_integer = a.elem == Elem::I8 && k <= crate::MAX_INTEGER_DEPTH;
+    require!(a.elem == b.elem && (a.elem.is_float() || is_integer), "there is no dot of {a} and {b}");
     require!(k == depth, "the operands are {k} and {depth} deep");
-    let ty = Type::tile(Elem::F32, &[m, n]);
+    let ty = Type::tile(a.elem.sums(), &[m, n]);
     expect(kernel, acc, &ty)?;
     Ok(ty)
 }

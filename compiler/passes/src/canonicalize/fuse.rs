@@ -41,13 +41,18 @@ pub fn fuse_products(kernel: &mut Kernel) {
             let data = b.kernel.insts[inst].clone();
             fusable.extend(data.results.iter().filter(|&&result| uses[result].len() == 1));
             if let Op::Binary(op @ (Add | Sub), x, y) = data.op
-                && b.kernel.ty(x).elem == Elem::F32
+                && let elem @ (Elem::F32 | Elem::I32) = b.kernel.ty(x).elem
             {
-                let term =
-                    |value, sign: bool| Term::of(b.kernel, &fusable, value, LONGEST_CHAIN).map(|it| it.signed(sign));
+                // Integers have no FMA.
+                let is_float = elem == Elem::F32;
+                let term = |value, sign: bool| {
+                    let term = Term::of(b.kernel, &fusable, value, LONGEST_CHAIN)?;
+                    (is_float || term.scales.is_empty()).then(|| term.signed(sign))
+                };
                 let sum =
                     term(y, op == Sub).map(|it| (it, x)).or_else(|| Some((term(x, false).filter(|_| op == Add)?, y)));
-                let source = |value: Value| b.kernel.op_of(value).filter(|_| fusable.contains(&value)).cloned();
+                let source =
+                    |value: Value| b.kernel.op_of(value).filter(|_| is_float && fusable.contains(&value)).cloned();
                 b.kernel.insts[inst].op = match (op, sum, source(x), source(y)) {
                     (_, Some((term, acc)), ..) if term.is_negative || term.is_transposed || term.scales.len() != 1 => {
                         is_rearranged |= term.is_negative || term.is_transposed || term.scales.len() > 1;
@@ -78,7 +83,7 @@ impl Term {
     fn of(kernel: &Kernel, fusable: &FxHashSet<Value>, value: Value, depth: usize) -> Option<Term> {
         let inner = |value| Term::of(kernel, fusable, value, depth.checked_sub(1)?);
         match *kernel.op_of(value).filter(|_| fusable.contains(&value))? {
-            Op::Dot { a, b, acc } if is_zero(kernel, acc) => {
+            Op::Dot { a, b, acc } if kernel.is_zero(acc) => {
                 let (operands, scales) = (vec![[a, b]], Vec::new());
                 Some(Term { dot: value, operands, is_transposed: false, scales, is_negative: false })
             }
@@ -130,21 +135,22 @@ impl Term {
             None if self.is_negative => {
                 let start = negated(b, acc);
                 let sum = dot(b, start);
-                Op::Binary(Sub, b.splat(0f32, &ty.shape), b.value(sum, ty))
+                Op::Binary(Sub, zeros_like(b, acc), b.value(sum, ty))
             }
             None => dot(b, acc),
         }
     }
 }
 
-fn is_zero(kernel: &Kernel, value: Value) -> bool {
-    kernel.constant(value) == Some(Scalar::zero(Elem::F32))
+fn zeros_like(b: &mut Builder, value: Value) -> Value {
+    let ty = b.ty(value);
+    b.splat(Scalar::zero(ty.elem), &ty.shape)
 }
 
 /// The `x` of `0 - x`.
 fn negation_of(kernel: &Kernel, value: Value) -> Option<Value> {
     match *kernel.op_of(value)? {
-        Op::Binary(Sub, zero, x) if is_zero(kernel, zero) => Some(x),
+        Op::Binary(Sub, zero, x) if kernel.is_zero(zero) => Some(x),
         _ => None,
     }
 }
@@ -152,7 +158,7 @@ fn negation_of(kernel: &Kernel, value: Value) -> Option<Value> {
 /// Unlike `-value`, this keeps a zero positive, as a subtraction from the accumulator would.
 fn negated(b: &mut Builder, value: Value) -> Value {
     negation_of(b.kernel, value).unwrap_or_else(|| {
-        let zero = b.splat(0f32, &b.ty(value).shape);
+        let zero = zeros_like(b, value);
         b.binary(Sub, zero, value)
     })
 }
@@ -183,7 +189,7 @@ fn carry_negated(kernel: &mut Kernel) {
         renames.apply_within(b.kernel, inst);
         b.append(inst);
         for (result, carried) in moved {
-            let zero = b.splat(0f32, &b.ty(carried).shape);
+            let zero = zeros_like(b, carried);
             define(b, result, Op::Binary(Sub, zero, carried));
         }
     });

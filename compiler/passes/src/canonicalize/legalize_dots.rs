@@ -42,6 +42,21 @@ pub fn widen_dots(kernel: &mut Kernel, elem: Elem) {
     }
 }
 
+/// Makes every dot of `i8`s one of `bf16`s, for the CPU. That is exact too.
+pub fn widen_integer_dots(kernel: &mut Kernel) {
+    rebuild_all(kernel, kernel.body, |b, inst| {
+        if let (Op::Dot { a, b: other, acc }, true) =
+            (b.kernel.insts[inst].op.clone(), is_dot_of(b.kernel, inst, Elem::I8))
+        {
+            let ([a, other], ty) = ([a, other].map(|it| b.cast(it, Elem::Bf16)), b.ty(acc).with_elem(Elem::F32));
+            let zero = b.splat(0f32, &ty.shape);
+            let sums = b.value(Op::Dot { a, b: other, acc: zero }, ty);
+            b.kernel.insts[inst].op = Op::Binary(BinaryOp::Add, acc, b.cast(sums, Elem::I32));
+        }
+        b.append(inst);
+    });
+}
+
 fn halve_dots(kernel: &mut Kernel) {
     let (order, uses) = (Order::of(kernel), uses(kernel, kernel.body));
     let (mut scaled, mut plain) = (FxHashMap::default(), FxHashSet::default());

@@ -12,7 +12,7 @@ use crate::edit::{define, rebuild_all, uses};
 use rustc_hash::FxHashMap;
 use tilewright_ir::BinaryOp::{Add, Mul};
 use tilewright_ir::{
-    Builder, Def, Digit, Elem, Few, Kernel, Layout, Op, Owner, Partition, ReduceOp, Region, Scalar, Type, Value,
+    Builder, Def, Digit, Elem, Few, Kernel, Layout, Op, Owner, Partition, ReduceOp, Region, Type, Value,
 };
 
 /// How a sum is spread over threads: the layout of its parts, and the axis that they lie along.
@@ -50,10 +50,6 @@ fn spread(kernel: &Kernel, op: &Op) -> Option<Spread> {
     let threads: Vec<_> = layout.digits(axis).iter().copied().filter(|digit| digit.owner != Owner::Register).collect();
     (ty.shape[..] == shape_of(layout) && ty.elem == Elem::F32 && !threads.is_empty())
         .then(|| Spread { layout: with_axes(layout, axis, vec![threads]), axis })
-}
-
-fn is_zero(kernel: &Kernel, value: Value) -> bool {
-    kernel.constant(value) == Some(Scalar::zero(Elem::F32))
 }
 
 /// The places of the operands in which an operation is linear. Of two factors it takes one that `is_term`.
@@ -111,7 +107,7 @@ fn running_sums(kernel: &Kernel, body: Region) -> Deferred {
     }
     let uses = if deferred.is_empty() { return deferred } else { uses(kernel, body) };
     loop {
-        let is_term = |value| deferred.contains_key(&value) || is_zero(kernel, value);
+        let is_term = |value| deferred.contains_key(&value) || kernel.is_zero(value);
         let mut as_term = FxHashMap::<Value, usize>::default();
         for &value in deferred.keys().filter(|&&value| !matches!(kernel.op_of(value), Some(Op::For { .. }))) {
             terms(kernel, &inits, value, is_term).into_iter().for_each(|term| *as_term.entry(term).or_default() += 1);
@@ -119,7 +115,7 @@ fn running_sums(kernel: &Kernel, body: Region) -> Deferred {
         let qualifies = |value: Value, own: &Spread| {
             let is_result = kernel.op_of(value).is_some_and(|op| !op.regions().is_empty());
             let count = as_term.get(&value).copied().unwrap_or(0);
-            let agrees = |term| deferred.get(&term).map_or_else(|| is_zero(kernel, term), |other| other == own);
+            let agrees = |term| deferred.get(&term).map_or_else(|| kernel.is_zero(term), |other| other == own);
             terms(kernel, &inits, value, is_term).into_iter().all(agrees)
                 && (is_result || (count > 0 && count == uses[value].len()))
         };
@@ -177,7 +173,7 @@ fn keep_in_parts(kernel: &mut Kernel, body: Region, deferred: &Deferred) {
                 return define(b, parts[&results[0]], Op::Reshape(own));
             }
             (_, [(_, spread)]) if op.is_elementwise() => {
-                let terms = linear_in(&op, |value| deferred.contains_key(&value) || is_zero(b.kernel, value));
+                let terms = linear_in(&op, |value| deferred.contains_key(&value) || b.kernel.is_zero(value));
                 for (place, it) in op.operands_mut().into_iter().enumerate() {
                     *it = if terms.contains(&place) { widen(b, *it, spread) } else { repeat(b, *it, spread) };
                 }

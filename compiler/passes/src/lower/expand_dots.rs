@@ -7,7 +7,7 @@
 use crate::edit::rebuild_all;
 use crate::plan::KernelPlan;
 use rustc_hash::FxHashSet;
-use tilewright_ir::{BinaryOp, Elem, Kernel, Op, ReduceOp};
+use tilewright_ir::{BinaryOp, Kernel, Op, ReduceOp};
 
 pub fn expand_dots(kernel: &mut Kernel, plan: &KernelPlan) {
     let plain: FxHashSet<_> = plan.dots.iter().filter(|dot| dot.tiling.is_err()).map(|dot| dot.inst).collect();
@@ -18,7 +18,7 @@ pub fn expand_dots(kernel: &mut Kernel, plan: &KernelPlan) {
             let shape = [&builder.ty(acc).shape[..], &[builder.ty(a).shape[1]]].concat();
             let b = builder.transpose(b, &[1, 0]);
             let [a, b] = [(a, [0, 2]), (b, [1, 2])].map(|(operand, axes)| {
-                let wide = builder.cast(operand, Elem::F32);
+                let wide = builder.cast(operand, builder.ty(acc).elem);
                 builder.broadcast(wide, &axes, &shape)
             });
             let products = builder.binary(BinaryOp::Mul, a, b);

@@ -10,9 +10,7 @@ use crate::edit::{Renames, define, rebuild_all, types};
 use crate::lower::lower_tiles::{clamp_index, rank_in_cluster};
 use crate::plan::KernelPlan;
 use tilewright_ir::BinaryOp::{Add, Max, Min, Mul, Sub, UDiv};
-use tilewright_ir::{Builder, Elem, Kernel, Op, Scalar};
-
-const ZERO: Scalar = Scalar { elem: Elem::F32, bits: 0 };
+use tilewright_ir::{Builder, Kernel, Op, Scalar};
 
 pub fn split_loop(kernel: &mut Kernel, plan: &KernelPlan) {
     let (Some(chosen), blocks) = (plan.split_loop, plan.schedule.split.cast_signed()) else { return };
@@ -34,10 +32,13 @@ pub fn split_loop(kernel: &mut Kernel, plan: &KernelPlan) {
                 renames.apply_within(inner.kernel, inst);
                 inner.append(inst);
             }
-            let (sums, is_zero) = (types(b.kernel, &init), |b: &Builder, start| b.kernel.constant(start) == Some(ZERO));
-            let has_start = !init.iter().all(|&start| is_zero(b, start));
+            let (sums, has_start) = (types(b.kernel, &init), !init.iter().all(|&start| b.kernel.is_zero(start)));
             // What the accumulators start from is added once, at the end.
-            let zeros = if has_start { sums.iter().map(|ty| b.splat(ZERO, &ty.shape)).collect() } else { init.clone() };
+            let zeros = if has_start {
+                sums.iter().map(|ty| b.splat(Scalar::zero(ty.elem), &ty.shape)).collect()
+            } else {
+                init.clone()
+            };
             let parts: Vec<_> =
                 sums.iter().enumerate().map(|(i, ty)| b.kernel.new_result(inst, i, ty.clone())).collect();
             let results = b.kernel.insts[inst].results.to_vec();

@@ -84,7 +84,10 @@ impl Context<'_> {
             (true, _, false) => widest.min(96),
         };
         let widths = (1..=most.min(own) / mma.column_step).rev().map(|steps| steps * mma.column_step);
-        let columns = widths.into_iter().find(|&width| own.is_multiple_of(width)).unwrap_or(mma.column_step);
+        let columns = widths
+            .filter(|&width| width <= 32 || width.is_multiple_of(mma.wide_step))
+            .find(|&width| own.is_multiple_of(width))
+            .unwrap_or(mma.column_step);
         Ok(Tiling { mma, plan: MmaPlan { instruction, swap, shape, depth, groups, rows: mma.rows, columns } })
     }
 }
@@ -123,7 +126,9 @@ impl Tiling {
         let Some(Fragments { rows, sharers, run_bits, .. }) = self.mma.fragments else {
             return self.mma.layout([self.shape[0], self.depth], [self.groups[0], 1]);
         };
-        let widest = if like_sums { self.mma.accumulator[1][0].size } else { run_bits / self.mma.operand.bits() };
+        // A lane holds whole words.
+        let bits = self.mma.operand.bits();
+        let widest = if like_sums { self.mma.accumulator[1][0].size.max(32 / bits) } else { run_bits / bits };
         let each = self.depth / sharers.size;
         let run = widest.min(1 << each.trailing_zeros());
         let rows = self.mma.repeated(rows[side], side, self.shape[side], self.groups);

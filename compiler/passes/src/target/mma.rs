@@ -6,7 +6,7 @@
 
 use serde::Serialize;
 use std::fmt;
-use tilewright_ir::Elem::{Bf16, E4m3, E4m3Fnuz, F16};
+use tilewright_ir::Elem::{Bf16, E4m3, E4m3Fnuz, F16, I8};
 use tilewright_ir::{Digit, Elem, Layout};
 
 /// What the operands of a matrix instruction hold.
@@ -38,7 +38,7 @@ impl fmt::Display for Numbers {
     }
 }
 
-/// A family of matrix instructions: `acc[rows, n] += a[rows, depth] @ b[n, depth]ᵀ` with `f32` sums.
+/// A family of matrix instructions: `acc[rows, n] += a[rows, depth] @ b[n, depth]ᵀ` with `f32` sums, or `i32` for integers.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Mma {
     pub operand: Numbers,
@@ -48,6 +48,8 @@ pub struct Mma {
     /// `n` is a multiple of `column_step`, up to `max_columns`.
     pub column_step: u32,
     pub max_columns: u32,
+    /// From 32 on, `n` is a multiple of this.
+    pub wide_step: u32,
     /// A dot's depth must be a multiple of this.
     pub depth: u32,
     /// Whether an operand can come from a buffer that holds it transposed, and `a` from registers.
@@ -101,7 +103,8 @@ impl Mma {
 const NVIDIA_ROWS: &[Digit] = &[Digit::lane(8, 4), Digit::register(2)];
 const NVIDIA_COLUMNS: &[Digit] = &[Digit::register(2), Digit::lane(4, 1)];
 
-pub const HOPPER: &[Mma] = &[wgmma(Bf16), wgmma(F16), wgmma(E4m3)];
+pub const HOPPER: &[Mma] =
+    &[wgmma(Bf16), wgmma(F16), wgmma(E4m3), Mma { short_sums: false, wide_step: 16, ..wgmma(I8) }];
 
 const fn wgmma(operand: Elem) -> Mma {
     const ROWS: &[Digit] = &[Digit::lane(8, 4), Digit::register(2), Digit::warp(4, 1)];
@@ -110,8 +113,6 @@ const fn wgmma(operand: Elem) -> Mma {
         warps: 4,
         rows: 64,
         max_columns: 256,
-        depth: 32 / operand.bytes(),
-        flexible: wide,
         short_sums: !wide,
         accumulator: [ROWS, NVIDIA_COLUMNS],
         fragments: None,
@@ -119,7 +120,7 @@ const fn wgmma(operand: Elem) -> Mma {
     }
 }
 
-pub const AMPERE: &[Mma] = &[mma_sync(Bf16), mma_sync(F16)];
+pub const AMPERE: &[Mma] = &[mma_sync(Bf16), mma_sync(F16), mma_sync(I8)];
 
 const fn mma_sync(operand: Elem) -> Mma {
     const COLUMN_LANES: &[Digit] = &[Digit::lane(8, 4)];
@@ -130,8 +131,9 @@ const fn mma_sync(operand: Elem) -> Mma {
         rows: 16,
         column_step: 8,
         max_columns: 8,
-        depth: 16,
-        flexible: true,
+        wide_step: 8,
+        depth: 32 / operand.bytes(),
+        flexible: operand.bytes() == 2,
         short_sums: false,
         accumulator: [NVIDIA_ROWS, NVIDIA_COLUMNS],
         fragments: Some(Fragments { rows, sharers: Digit::lane(4, 1), words: 2, run_bits: 32 }),
@@ -140,9 +142,14 @@ const fn mma_sync(operand: Elem) -> Mma {
 
 const SIXTEEN_LANES: &[Digit] = &[Digit::lane(16, 1)];
 
-pub const CDNA3: &[Mma] = &[mfma(Bf16, 2), mfma(F16, 2), mfma(E4m3Fnuz, 2)];
-pub const CDNA4: &[Mma] =
-    &[mfma(Bf16, 4), mfma(F16, 4), mfma(E4m3, 8), Mma { operand: Numbers::Mxfp4, depth: 128, ..mfma(E4m3, 4) }];
+pub const CDNA3: &[Mma] = &[mfma(Bf16, 2), mfma(F16, 2), mfma(E4m3Fnuz, 2), mfma(I8, 2)];
+pub const CDNA4: &[Mma] = &[
+    mfma(Bf16, 4),
+    mfma(F16, 4),
+    mfma(E4m3, 8),
+    Mma { operand: Numbers::Mxfp4, depth: 128, ..mfma(E4m3, 4) },
+    mfma(I8, 4),
+];
 
 /// The 16×16 forms, which need half the registers of the 32×32 ones for a row of operands, and less power.
 const fn mfma(operand: Elem, words: u32) -> Mma {
@@ -150,7 +157,7 @@ const fn mfma(operand: Elem, words: u32) -> Mma {
     square(operand, COLUMNS, Fragments { rows: [SIXTEEN_LANES; 2], sharers: Digit::lane(4, 16), words, run_bits: 128 })
 }
 
-pub const RDNA3: &[Mma] = &[repeating_wmma(Bf16), repeating_wmma(F16)];
+pub const RDNA3: &[Mma] = &[repeating_wmma(Bf16), repeating_wmma(F16), repeating_wmma(I8)];
 
 /// Both halves of a warp hold the same operands, and they take the instruction's results in turn. The order of the
 /// rows of `b` makes runs of four of that.
@@ -158,11 +165,11 @@ const fn repeating_wmma(operand: Elem) -> Mma {
     const COLUMNS: &[Digit] = &[Digit::register(4), Digit::lane(2, 16), Digit::register(2)];
     const ROWS: &[Digit] = &[Digit::lane(4, 2), Digit::lane(2, 1), Digit::lane(2, 8)];
     let rows = [SIXTEEN_LANES, ROWS];
-    square(operand, COLUMNS, Fragments { rows, sharers: Digit::lane(1, 16), words: 8, run_bits: 128 })
+    square(operand, COLUMNS, Fragments { rows, sharers: Digit::lane(1, 16), words: 4 * operand.bytes(), run_bits: 128 })
 }
 
-pub const RDNA4: &[Mma] = &[wmma(Bf16, 4), wmma(F16, 4), wmma(E4m3, 2)];
-pub const GFX1250: &[Mma] = &[wmma(Bf16, 8), wmma(F16, 8), wmma(E4m3, 8)];
+pub const RDNA4: &[Mma] = &[wmma(Bf16, 4), wmma(F16, 4), wmma(E4m3, 2), wmma(I8, 2)];
+pub const GFX1250: &[Mma] = &[wmma(Bf16, 8), wmma(F16, 8), wmma(E4m3, 8), wmma(I8, 8)];
 
 const fn wmma(operand: Elem, words: u32) -> Mma {
     const COLUMNS: &[Digit] = &[Digit::register(8), Digit::lane(2, 16)];
@@ -173,6 +180,7 @@ const fn square(operand: Elem, columns: &'static [Digit], fragments: Fragments) 
     Mma {
         column_step: 16,
         max_columns: 16,
+        depth: 16,
         flexible: false,
         accumulator: [SIXTEEN_LANES, columns],
         fragments: Some(fragments),

@@ -4,7 +4,7 @@ use crate::analysis::order::Order;
 use crate::edit::Uses;
 use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashSet;
-use tilewright_ir::{Def, Elem, Few, Inst, Kernel, Op, Region, Scalar, UnaryOp, Value};
+use tilewright_ir::{Def, Elem, Few, Inst, Kernel, Op, Region, UnaryOp, Value};
 
 pub struct DotSite {
     pub inst: Inst,
@@ -153,7 +153,7 @@ pub fn scaling_of(kernel: &Kernel, order: &Order, uses: &Uses, dot: Inst) -> Opt
     } else {
         Some(x).filter(|&x| y == product && !matches!(kernel.op_of(x), Some(Op::Dot { .. })))?
     };
-    let fits = kernel.constant(start) == Some(Scalar::zero(Elem::F32)) && order.region(user) == order.region(dot);
+    let fits = kernel.is_zero(start) && order.region(user) == order.region(dot);
     (fits && !is_logit(kernel, uses, kernel.insts[user].results[0], LOGIT_DEPTH)).then_some(Scaling {
         user,
         scale,

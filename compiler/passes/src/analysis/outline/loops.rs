@@ -126,7 +126,7 @@ fn only_adds(kernel: &Kernel, uses: &Uses, inst: Inst) -> bool {
     };
     let is_sum = |ends: [Value; 2]| {
         let ty = kernel.ty(ends[0]);
-        !ty.is_scalar() && ty.elem == Elem::F32 && chain(kernel, uses, ends, adds_to).is_some()
+        !ty.is_scalar() && matches!(ty.elem, Elem::F32 | Elem::I32) && chain(kernel, uses, ends, adds_to).is_some()
     };
     kernel.ops(body).any(|op| matches!(op, Op::Dot { .. }))
         && !kernel.ops(body).any(Op::has_effect)
