@@ -8,11 +8,12 @@ use std::sync::{LazyLock, OnceLock};
 pub const PRELUDE: &str = include_str!("../kernels/prelude.tile");
 
 /// The files that `use` can import.
-pub(crate) const IMPORTS: [(&str, &str); 5] = [
+pub(crate) const IMPORTS: [(&str, &str); 6] = [
     ("blocks", include_str!("../kernels/blocks.tile")),
     ("cache", include_str!("../kernels/cache.tile")),
     ("formats", include_str!("../kernels/formats.tile")),
     ("pages", include_str!("../kernels/pages.tile")),
+    ("products", include_str!("../kernels/products.tile")),
     ("recurrent", include_str!("../kernels/recurrent.tile")),
 ];
 

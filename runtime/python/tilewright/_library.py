@@ -15,10 +15,11 @@ def library_op(name: str, inputs: str, per_token: str, outputs: str = "out") -> 
     return Op(_native.Op.library(name, [(it, it in written, ["tokens"] if it in rows else []) for it in tensors]))
 
 
-GEMM = library_op("gemm", "a w a_scale w_scale w_scale_2 bias", "a a_scale")
+GEMM = library_op("gemm", "a w a_scale w_scale w_scale_2 w_zero bias", "a a_scale")
 MOE = library_op(
     "moe",
-    "x w13 w2 topk_weights topk_ids w13_scale w2_scale w13_scale_2 w2_scale_2 w13_bias w2_bias expert_map",
+    "x w13 w2 topk_weights topk_ids w13_scale w2_scale w13_scale_2 w2_scale_2 w13_zero w2_zero "
+    "w13_bias w2_bias expert_map",
     "x topk_weights topk_ids",
 )
 
@@ -30,6 +31,7 @@ def gemm(
     a_scale: torch.Tensor | None = None,
     w_scale: torch.Tensor | None = None,
     w_scale_2: torch.Tensor | None = None,
+    w_zero: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     schedule: Schedule | None = None,
@@ -39,10 +41,10 @@ def gemm(
     if schedule is not None:
         scheduled(settings, schedule)
     if not isinstance(a, torch.Tensor) or a.ndim == 2 or a.ndim == 0:
-        return GEMM.run((a, w, a_scale, w_scale, w_scale_2, bias, out), settings)[0]
+        return GEMM.run((a, w, a_scale, w_scale, w_scale_2, w_zero, bias, out), settings)[0]
     given = {"a": a, "a_scale": a_scale, "out": out}
     rows = {name: as_rows(name, tensor, a.shape[:-1]) for name, tensor in given.items() if tensor is not None}
-    result = GEMM.run((rows["a"], w, rows.get("a_scale"), w_scale, w_scale_2, bias, rows.get("out")), settings)[0]
+    result = GEMM.run((rows["a"], w, rows.get("a_scale"), w_scale, w_scale_2, w_zero, bias, rows.get("out")), settings)[0]
     return result.view(*a.shape[:-1], result.shape[1]) if out is None else out
 
 
@@ -73,6 +75,8 @@ def fused_experts(
     activation: str = "swiglu",
     w13_scale_2: torch.Tensor | None = None,
     w2_scale_2: torch.Tensor | None = None,
+    w13_zero: torch.Tensor | None = None,
+    w2_zero: torch.Tensor | None = None,
     w13_bias: torch.Tensor | None = None,
     w2_bias: torch.Tensor | None = None,
     expert_map: torch.Tensor | None = None,
@@ -90,7 +94,7 @@ def fused_experts(
     if isinstance(w2, torch.Tensor) and w2.ndim == 4 and w2.itemsize == 1 and w2.is_contiguous():
         check_order("w2", w2)
         w2 = w2.flatten(2)
-    scales = w13_scale, w2_scale, w13_scale_2, w2_scale_2
+    scales = w13_scale, w2_scale, w13_scale_2, w2_scale_2, w13_zero, w2_zero
     return MOE.run((x, w13, w2, topk_weights, topk_ids, *scales, w13_bias, w2_bias, expert_map, None), settings)[0]
 
 

@@ -7,7 +7,7 @@
 use super::bounds::{Expected, F32};
 use super::{Matrix, Problem};
 use half::bf16;
-use tilewright_ir::Elem;
+use tilewright_ir::{Elem, Scalar};
 
 /// The side of a block of `fp8_block`, and the length of a group of the MX formats.
 pub(super) const BLOCK: usize = 128;
@@ -27,6 +27,8 @@ pub(crate) struct Grid {
 pub(crate) const E2M1: Grid = Grid { fraction_bits: 1, least_exponent: 0, largest: 6.0 };
 pub(crate) const E4M3: Grid = Grid { fraction_bits: 3, least_exponent: -6, largest: 448.0 };
 
+const INT8: Grid = Grid { fraction_bits: 7, least_exponent: 7, largest: 127.0 };
+
 impl Grid {
     /// To nearest, with ties to even.
     pub fn round(self, value: f64) -> f64 {
@@ -45,20 +47,35 @@ pub(super) fn exponent(value: f64) -> i32 {
 pub(super) struct Weights<'a> {
     codes: Matrix<'a>,
     scales: Option<Matrix<'a>>,
+    zeros: Option<Matrix<'a>>,
+    scales_rows: bool,
     /// The rows of one expert.
     pub height: usize,
 }
 
 impl<'a> Weights<'a> {
     pub fn of(problem: &'a Problem, name: &str) -> Weights<'a> {
-        let scales = problem.inputs.get(&format!("{name}_scale")).map(Matrix::of);
-        Weights { codes: problem.matrix(name), scales, height: *problem.shape(name).iter().nth_back(1).unwrap_or(&0) }
+        let [scales, zeros] =
+            ["scale", "zero"].map(|part| problem.inputs.get(&format!("{name}_{part}")).map(Matrix::of));
+        let scales_rows = RowRule::of(problem).is_some();
+        Weights {
+            codes: problem.matrix(name),
+            scales,
+            zeros,
+            scales_rows,
+            height: *problem.shape(name).iter().nth_back(1).unwrap_or(&0),
+        }
     }
 
-    /// A row's values, and the scale of each block. Only `fp8_block` returns scales; other formats' are already
+    /// A row's values, and the scale of each block. Only formats with `f32` scales return them; other formats' are already
     /// applied.
     pub fn row(&self, row: usize) -> (Vec<f64>, Vec<f64>) {
         let Some(scales) = self.scales else { return (self.codes.row(row), Vec::new()) };
+        if [Elem::Bf16, Elem::F16].contains(&scales.elem) {
+            return (self.int4_row(row, scales), Vec::new());
+        } else if self.scales_rows {
+            return (self.codes.row(row), scales.row(row).repeat(self.codes.columns.div_ceil(BLOCK).max(1)));
+        }
         let mut numbers = match self.codes.elem {
             Elem::U8 => {
                 let nibbles = self.codes.row_bytes(row).iter().map(|byte| [byte & 15, byte >> 4]);
@@ -84,6 +101,18 @@ impl<'a> Weights<'a> {
         }
         (numbers, Vec::new())
     }
+
+    /// Each weight is rounded to the type of the scales.
+    fn int4_row(&self, row: usize, scales: Matrix) -> Vec<f64> {
+        let codes = self.codes.row_bytes(row).iter().flat_map(|byte| [byte & 15, byte >> 4]);
+        let (zeros, factors) = (self.zeros.map(|zeros| zeros.row(row)), scales.row(row));
+        let weight = |(k, code): (usize, u8)| {
+            let group = k * factors.len() / (2 * self.codes.columns);
+            let exact = (f64::from(code) - zeros.as_ref().map_or(8.0, |zeros| zeros[group])) * factors[group];
+            f64::from(Scalar::from(exact as f32).cast(scales.elem).to_f32())
+        };
+        codes.enumerate().map(weight).collect()
+    }
 }
 
 fn e8m0(byte: u8) -> f64 {
@@ -103,21 +132,44 @@ fn peak(group: &[Expected]) -> [f64; 2] {
     [-1.0, 1.0].map(|side| group.iter().map(|it| it.value.abs() + side * it.bound).fold(0.0, f64::max))
 }
 
-/// The e4m3 codes of a row in `fp8_block`, and the scale of each block.
-pub(super) fn quantize_blocks(row: &[Expected]) -> (Vec<Expected>, Vec<Expected>) {
+/// The codes of a group that shares an `f32` scale, and that scale. A smaller magnitude than `least_peak` does not lower it.
+fn quantize_group(group: &[Expected], grid: Grid, least_peak: f64) -> (Vec<Expected>, Expected) {
     // Allows for two divisions, each up to 2 ulp off on a GPU, and a multiplication.
     const SLACK: f64 = 9.0 * F32;
-    let (mut codes, mut scales) = (Vec::new(), Vec::new());
-    for group in row.chunks(BLOCK) {
-        let [least, most] = peak(group).map(|peak| peak.max(1e-10) / E4M3.largest);
-        let (least, most) = (least * (1.0 - SLACK), most * (1.0 + SLACK));
-        scales.push(between(least, most));
-        codes.extend(group.iter().map(|it| {
-            let (low, high) = (it.value - it.bound, it.value + it.bound);
-            between(E4M3.round((low / least).min(low / most)), E4M3.round((high / least).max(high / most)))
-        }));
+    let [least, most] = peak(group).map(|peak| peak.max(least_peak) / grid.largest);
+    let (least, most) = (least * (1.0 - SLACK), most * (1.0 + SLACK));
+    let code = |it: &Expected| {
+        let (low, high) = (it.value - it.bound, it.value + it.bound);
+        between(grid.round((low / least).min(low / most)), grid.round((high / least).max(high / most)))
+    };
+    (group.iter().map(code).collect(), between(least, most))
+}
+
+/// The e4m3 codes of a row in `fp8_block`, and the scale of each block.
+pub(super) fn quantize_blocks(row: &[Expected]) -> (Vec<Expected>, Vec<Expected>) {
+    let (codes, scales): (Vec<_>, _) = row.chunks(BLOCK).map(|group| quantize_group(group, E4M3, 1e-10)).unzip();
+    (codes.concat(), scales)
+}
+
+/// The formats that give a whole row one scale.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum RowRule {
+    Int8,
+    Fp8,
+}
+
+impl RowRule {
+    pub fn of(problem: &Problem) -> Option<RowRule> {
+        let rules = [("int8", RowRule::Int8), ("fp8_channel", RowRule::Fp8)];
+        rules.into_iter().find(|(name, _)| problem.is("format", name)).map(|(_, rule)| rule)
     }
-    (codes, scales)
+
+    pub fn quantize(self, row: &[Expected]) -> (Vec<Expected>, Expected) {
+        match self {
+            RowRule::Int8 => quantize_group(row, INT8, 1e-30),
+            RowRule::Fp8 => quantize_group(row, E4M3, 1.0 / 512.0),
+        }
+    }
 }
 
 /// How a block's largest magnitude is rounded to the power of two that determines its scale.

@@ -15,6 +15,8 @@ pub type Random = rand::rngs::Xoshiro256PlusPlus;
 /// data.
 const E4M3_DEVIATION: f32 = 112.0;
 const E2M1_DEVIATION: f32 = 2.5;
+const INT8_DEVIATION: f32 = 32.0;
+const INT4_DEVIATION: f32 = 4.0;
 
 /// Each tensor that an op reads. A `.tile` file gets normal floats, and integers from 0 to 7.
 pub fn random_inputs(op: &Op, seed: u64) -> HostTensors {
@@ -106,6 +108,11 @@ fn input(op: &Op, spec: &TensorSpec, random: &mut Random) -> HostTensor {
     }
     match (op.name(), spec.name.as_str()) {
         ("gemm" | "moe", _) if spec.name.contains("_scale") => scales(op, spec, random),
+        ("gemm" | "moe", _) if spec.name.ends_with("_zero") => drawn(spec, random, |it| it.random_range(5..12) as f32),
+        ("gemm" | "moe", _) if spec.elem == Elem::I8 => normal(INT8_DEVIATION, random),
+        ("gemm" | "moe", _) if spec.elem == Elem::U8 && op.setting("group_size").is_some() => {
+            drawn(spec, random, |it| it.random_range(0..256) as f32)
+        }
         ("gemm" | "moe", _) if spec.elem == Elem::E4m3 => normal(E4M3_DEVIATION, random),
         ("gemm" | "moe", _) if spec.elem == Elem::U8 => drawn(spec, random, |it| nibble(it) + 16.0 * nibble(it)),
         ("gemm" | "router", "w") | ("moe", "w13" | "w2") => normal((width as f32).sqrt().recip(), random),
@@ -168,7 +175,9 @@ fn scales(op: &Op, spec: &TensorSpec, random: &mut Random) -> HostTensor {
     let owner = spec.name.split('_').next().unwrap_or_default();
     let width = shape(op, owner).last().map_or(1, |&width| width.max(1)) as f32;
     let typical = match op.inputs().iter().find(|it| it.name == owner).map(|it| it.elem) {
+        Some(Elem::I8) => (INT8_DEVIATION * if owner == "a" { 1.0 } else { width.sqrt() }).recip(),
         _ if owner == "a" => E4M3_DEVIATION.recip(),
+        _ if op.setting("group_size").is_some() => (INT4_DEVIATION * (2.0 * width).sqrt()).recip(),
         Some(Elem::U8) => (E2M1_DEVIATION * (2.0 * width).sqrt()).recip(),
         _ => (E4M3_DEVIATION * width.sqrt()).recip(),
     };

@@ -2,12 +2,12 @@
 
 use super::bounds::{Expected, F32};
 use super::dots::{block_dot, dot, quantized_dot, rounded_dot};
-use super::formats::{E2M1, E4M3, ScaleRule, Weights, quantize_blocks, quantize_mx};
+use super::formats::{BLOCK, E2M1, E4M3, RowRule, ScaleRule, Weights, between, quantize_blocks, quantize_mx};
 use super::{Part, Problem};
 use rayon::prelude::*;
 use std::collections::BTreeMap;
 use std::f64::consts::SQRT_2;
-use tilewright_ir::Elem;
+use tilewright_ir::{Elem, Scalar};
 
 /// One token's activations, as a product takes them.
 #[derive(Clone)]
@@ -17,14 +17,27 @@ enum Operand {
     Quantized(Vec<Expected>),
     /// Codes, and a scale for each block.
     Blocks(Vec<Expected>, Vec<Expected>),
+    /// Codes whose products are summed exactly, and their one scale.
+    Integers(Vec<Expected>, Expected),
 }
 
 impl Operand {
+    fn with_row_scale(rule: RowRule, (codes, scale): (Vec<Expected>, Expected)) -> Operand {
+        let blocks = codes.len().div_ceil(BLOCK);
+        if rule == RowRule::Int8 {
+            Operand::Integers(codes, scale)
+        } else {
+            Operand::Blocks(codes, vec![scale; blocks])
+        }
+    }
+
     /// `None` if the op does not quantise its activations.
     fn quantized(problem: &Problem, row: &[Expected]) -> Option<Operand> {
         if problem.is("format", "fp8_block") {
             let (codes, scales) = quantize_blocks(row);
             return Some(Operand::Blocks(codes, scales));
+        } else if let Some(rule) = RowRule::of(problem) {
+            return Some(Operand::with_row_scale(rule, rule.quantize(row)));
         }
         let grid = if problem.is("format", "mxfp4") { E2M1 } else { E4M3 };
         ScaleRule::of(problem).map(|rule| Operand::Quantized(quantize_mx(row, grid, rule)))
@@ -33,12 +46,21 @@ impl Operand {
     fn given(problem: &Problem, name: &str, row: usize) -> Operand {
         let exact = |name| problem.matrix(name).row(row).into_iter().map(Expected::exactly).collect::<Vec<_>>();
         if problem.inputs.contains_key("a_scale") {
-            return Operand::Blocks(exact(name), exact("a_scale"));
+            return match RowRule::of(problem) {
+                Some(rule) => Operand::with_row_scale(rule, (exact(name), exact("a_scale")[0])),
+                None => Operand::Blocks(exact(name), exact("a_scale")),
+            };
         }
         Operand::quantized(problem, &exact(name)).unwrap_or_else(|| Operand::Exact(problem.matrix(name).row(row)))
     }
 
     fn computed(problem: &Problem, row: &[Expected], elem: Elem) -> Operand {
+        if let Some(rule) = RowRule::of(problem) {
+            // Both ends are rounded, so that only a value near a step of `elem` is left open.
+            let round = |value: f64| f64::from(Scalar::from(value as f32).cast(elem).to_f32());
+            let ends = |it: &Expected| between(round(it.value - it.bound), round(it.value + it.bound));
+            return Operand::with_row_scale(rule, rule.quantize(&row.iter().map(ends).collect::<Vec<_>>()));
+        }
         let rounded = || Operand::Rounded(row.iter().map(|it| it.rounded(elem)).collect());
         Operand::quantized(problem, row).unwrap_or_else(rounded)
     }
@@ -49,6 +71,11 @@ impl Operand {
             Operand::Rounded(row) => rounded_dot(row, weights),
             Operand::Quantized(row) => quantized_dot(row, weights),
             Operand::Blocks(codes, own) => block_dot(codes, own, weights, scales),
+            Operand::Integers(codes, own) => {
+                let (sum, factor) = (quantized_dot(codes, weights), scales[0]);
+                let bound = (sum.bound * own.value + (sum.value.abs() + sum.bound) * own.bound) * factor.abs();
+                Expected { value: sum.value * own.value * factor, bound }.after(3.0)
+            }
         }
     }
 }

@@ -167,7 +167,11 @@ fn agreement(op: &Op) -> f64 {
     let requantizes = op.name() == "moe";
     match [op.setting("format"), op.setting("activations")].each_ref().map(Option::as_deref) {
         [Some("mxfp4"), Some("native" | "native_even" | "native_ceil")] if requantizes => 0.5,
-        [Some("fp8_block"), _] | [_, Some("native" | "native_even" | "native_ceil")] if requantizes => 0.125,
+        [Some("fp8_block" | "fp8_channel" | "int8"), _] | [_, Some("native" | "native_even" | "native_ceil")]
+            if requantizes =>
+        {
+            0.125
+        }
         // Softmax weights are rounded to e4m3 beside a running maximum, which depends on the schedule.
         _ if op.setting("q8kv4").is_some_and(|setting| setting == "true") => 0.125,
         _ => tolerance(Elem::Bf16),

@@ -95,13 +95,12 @@ impl Task {
     /// The roofline time.
     pub(crate) fn floor_us(&self, hardware: &Hardware) -> f64 {
         let routing = Routing::open(self.setup.routing.as_deref(), &self.op).unwrap_or(Routing::Uniform);
-        let is_fp8 = self.op.setting("format").as_deref() == Some("fp8_block");
-        1e6 * model::floor(
-            hardware,
-            self.op.flops(),
-            if is_fp8 { Elem::E4m3 } else { Elem::Bf16 },
-            routing.bytes(&self.op),
-        )
+        let operand = match self.op.setting("format").as_deref() {
+            Some("fp8_block" | "fp8_channel") => Elem::E4m3,
+            Some("int8") => Elem::I8,
+            _ => Elem::Bf16,
+        };
+        1e6 * model::floor(hardware, self.op.flops(), operand, routing.bytes(&self.op))
     }
 }
 

@@ -1,32 +1,54 @@
 //! The quantised formats of weights: how each is recognised, the tensors that it has, and the parameters that it
-//! gives `formats.tile`.
+//! gives `formats.tile` and `products.tile`.
 
 use crate::recipe::{Arrangement, Request};
 use crate::values::Values;
-use crate::{Error, Result};
+use crate::{Error, Result, TensorSpec};
 use tilewright_dsl::{ConstParam, Constant, ElemRef, Signature, Size, TensorParam};
-use tilewright_ir::Elem::{self, Bf16, E4m3, F32, U8};
+use tilewright_ir::Elem::{self, Bf16, E4m3, F16, F32, I8, U8};
 use tilewright_jit::Hardware;
 use tilewright_passes::{Gpu, Numbers};
 
 /// The constant that names an op's format, if it is one of these.
 pub const FORMAT: &str = "FORMAT";
 
+/// The constant that gives the weights in a group of `int4`.
+const GROUP: &str = "GROUP_SIZE";
+const USUAL_GROUP: u32 = 128;
+/// Sums of more products of `i8`s could overflow.
+const LONGEST_INT8_ROW: u64 = (1 << 17) - 1;
+
 pub struct Format {
     pub name: &'static str,
     code: Elem,
     /// Weights in one element of `code`.
     pub pack: u32,
-    scale: Elem,
-    /// The scale block: the rows and columns of weights that share a scale.
-    block: [u32; 2],
+    scaling: Scaling,
 }
 
-pub const QUANTIZED: [Format; 4] = [
-    Format { name: "fp8_block", code: E4m3, pack: 1, scale: F32, block: [128, 128] },
-    Format { name: "mxfp4", code: U8, pack: 2, scale: U8, block: [1, 32] },
-    Format { name: "mxfp8", code: E4m3, pack: 1, scale: U8, block: [1, 32] },
-    Format { name: "nvfp4", code: U8, pack: 2, scale: E4m3, block: [1, 16] },
+/// Which weights share a scale, and its type.
+#[derive(Clone, Copy, PartialEq)]
+enum Scaling {
+    /// An `f32` for each block of 128 × 128.
+    Blocks,
+    /// An `f32` for each row.
+    Rows,
+    /// A byte of this type for each run of so many.
+    Runs(Elem, u32),
+    /// A T, and optionally a zero point, for each [`GROUP`].
+    Groups,
+}
+
+const BLOCK: u32 = 128;
+
+pub const QUANTIZED: [Format; 7] = [
+    Format { name: "fp8_block", code: E4m3, pack: 1, scaling: Scaling::Blocks },
+    Format { name: "mxfp4", code: U8, pack: 2, scaling: Scaling::Runs(U8, 32) },
+    Format { name: "mxfp8", code: E4m3, pack: 1, scaling: Scaling::Runs(U8, 32) },
+    Format { name: "nvfp4", code: U8, pack: 2, scaling: Scaling::Runs(E4m3, 16) },
+    Format { name: "int4", code: U8, pack: 2, scaling: Scaling::Groups },
+    Format { name: "int8", code: I8, pack: 1, scaling: Scaling::Rows },
+    Format { name: "fp8_channel", code: E4m3, pack: 1, scaling: Scaling::Rows },
 ];
 
 impl Format {
@@ -43,31 +65,80 @@ impl Format {
         if let Some(name) = request.settings.get("format") {
             return Ok(Format::named(name));
         }
-        let Some(given) = request.tensor(weights).filter(|it| [U8, E4m3].contains(&it.elem)) else { return Ok(None) };
+        let Some(given) = request.tensor(weights).filter(|it| [U8, I8, E4m3].contains(&it.elem)) else {
+            return Ok(None);
+        };
         let (name, fitting) = (format!("{weights}_scale"), || QUANTIZED.iter().filter(|it| it.code == given.elem));
         let scales = request.tensor(&name);
-        let found = fitting().find(|format| scales.is_some_and(|scales| scales.elem == format.scale));
+        // With one row, a scale for each row is also one for each block, if the row is one block long.
+        let rows = |tensor: &TensorSpec| tensor.shape.iter().nth_back(1).copied();
+        let is_by_rows = |scales: &TensorSpec| {
+            let is_one_block = rows(given) <= Some(1) && given.shape.last() <= Some(&(BLOCK as usize));
+            rows(scales) == rows(given) && scales.shape.last() == Some(&1) && !is_one_block
+        };
+        let suits = |format: &Format, scales: &TensorSpec| match format.scale() {
+            Some(elem) => scales.elem == elem && !(format.scaling == Scaling::Blocks && is_by_rows(scales)),
+            None => [Bf16, F16].contains(&scales.elem),
+        };
+        let found = fitting().find(|format| scales.is_some_and(|scales| suits(format, scales)));
         found.map(Some).ok_or_else(|| {
             let is = scales.map_or("missing".into(), ToString::to_string);
-            let types = fitting().map(|it| format!("{} for {}", it.scale, it.name)).collect::<Vec<_>>().join(" or ");
+            let each = |it: &Format| format!("{} for {}", it.scale().map_or("16-bit floats", Elem::name), it.name);
+            let types = fitting().map(each).collect::<Vec<_>>().join(" or ");
             Error::Input(format!("tensor `{name}` is {is}, but `{weights}` is {given}, so it should be {types}"))
         })
     }
 
-    /// Whether the matrix instructions take the codes directly, and so need FP8 activations too.
-    pub fn has_fp8_inputs(&self) -> bool {
-        self.scale == F32
+    /// `None` for the op's own type.
+    fn scale(&self) -> Option<Elem> {
+        match self.scaling {
+            Scaling::Blocks | Scaling::Rows => Some(F32),
+            Scaling::Runs(elem, _) => Some(elem),
+            Scaling::Groups => None,
+        }
+    }
+
+    /// If the matrix instructions take the codes directly, the type that activations need too.
+    pub fn input(&self) -> Option<Elem> {
+        (self.scale() == Some(F32)).then_some(self.code)
+    }
+
+    /// Whether each row of weights, and of activations, has one scale.
+    pub fn scales_rows(&self) -> bool {
+        self.scaling == Scaling::Rows
     }
 
     /// Whether it also has a per-tensor scale.
     pub fn has_second_scale(&self) -> bool {
-        self.scale == E4m3
+        self.scale() == Some(E4m3)
     }
 
     /// The size of an axis of scales, for an axis of `columns` numbers.
     pub fn scale_columns(&self, columns: Size) -> Size {
-        if self.has_fp8_inputs() { cdiv(columns, self.block[1]) } else { divided(columns, self.block[1]) }
+        match self.scaling {
+            Scaling::Blocks => cdiv(columns, BLOCK),
+            Scaling::Rows => Size::Fixed(1),
+            Scaling::Runs(_, run) => divided(columns, run),
+            Scaling::Groups => Size::Cdiv(Box::new([columns, fixed(GROUP)])),
+        }
     }
+
+    /// SCALE_ROWS and SCALE_COLUMNS. Where rows have one scale, the second is how often FP8 sums are promoted.
+    fn block(&self, values: &Values) -> [u32; 2] {
+        match self.scaling {
+            Scaling::Blocks => [BLOCK; 2],
+            Scaling::Rows => [1, BLOCK],
+            Scaling::Runs(_, run) => [1, run],
+            Scaling::Groups => [1, values.size(GROUP) as u32],
+        }
+    }
+}
+
+/// The group of `int4`, from the shapes of the tensor `weights` and its scales.
+pub fn deduce_group(request: &Request, weights: &str) -> Option<(&'static str, usize)> {
+    Format::requested(request, weights).ok()?.filter(|format| format.scaling == Scaling::Groups)?;
+    let columns = |name: &str| request.tensor(name)?.shape.last().copied().filter(|&columns| columns > 0);
+    Some((GROUP, (2 * columns(weights)?).div_ceil(columns(&format!("{weights}_scale"))?)))
 }
 
 pub fn fixed(name: &str) -> Size {
@@ -96,12 +167,16 @@ pub fn optional(tensor: TensorParam) -> TensorParam {
     TensorParam { optional: true, ..tensor }
 }
 
-/// The tensors that hold matrices of `rows` by `columns` weights: codes, and any scales of blocks.
+/// The tensors that hold matrices of `rows` by `columns` weights: codes, and any scales and zero points.
 pub fn weights(format: Option<&Format>, name: &str, outer: &[Size], rows: Size, columns: Size) -> Vec<TensorParam> {
     let Some(format) = format else { return vec![tensor(name, &[outer, &[rows, columns]].concat(), None)] };
     let codes = [outer, &[rows.clone(), divided(columns.clone(), format.pack)]].concat();
-    let scales = [outer, &[cdiv(rows, format.block[0]), format.scale_columns(columns)]].concat();
-    vec![tensor(name, &codes, Some(format.code)), tensor(&format!("{name}_scale"), &scales, Some(format.scale))]
+    let rows = if format.scaling == Scaling::Blocks { cdiv(rows, BLOCK) } else { rows };
+    let scales = [outer, &[rows, format.scale_columns(columns)]].concat();
+    let zeros =
+        (format.scaling == Scaling::Groups).then(|| optional(tensor(&format!("{name}_zero"), &scales, Some(U8))));
+    let always = [tensor(name, &codes, Some(format.code)), tensor(&format!("{name}_scale"), &scales, format.scale())];
+    always.into_iter().chain(zeros).collect()
 }
 
 /// In the signature, replaces the parameters of `formats.tile` by the format's name, which determines them.
@@ -115,6 +190,12 @@ pub fn declare(signature: &mut Signature, format: Option<&Format>) {
         default: Some(format.name.into()),
         choices: vec![format.name.into()],
     }));
+    let group = format.filter(|format| format.scaling == Scaling::Groups);
+    signature.consts.extend(group.map(|_| ConstParam {
+        name: GROUP.into(),
+        default: Some(USUAL_GROUP.into()),
+        choices: Vec::new(),
+    }));
 }
 
 /// The setting `activations`, if it asks for activations to be quantised to the weights' format.
@@ -126,18 +207,33 @@ pub fn is_native(values: &Values) -> bool {
     native(values).is_some()
 }
 
-/// Checks the format's constraints. `input` names the activations, and `depths` pairs each weight tensor with its K
+/// Fills in the format's defaults, and checks its constraints. `input` names the activations, and `depths` pairs each weight tensor with its K
 /// dimension.
-pub fn check(values: &Values, input: &str, depths: &[(&str, &str)]) -> Result<()> {
+pub fn complete(values: &mut Values, input: &str, depths: &[(&str, &str)]) -> Result<()> {
     let format = Format::of(values);
-    if let Some(setting) = native(values).filter(|_| format.is_none_or(|format| format.scale != U8)) {
+    if let Some(setting) = native(values).filter(|_| format.is_none_or(|format| format.scale() != Some(U8))) {
         return Err(Error::Input(format!("`activations={setting}` needs the format mxfp4 or mxfp8")));
     }
-    let Some(&Format { name, block: [_, group], .. }) = format.filter(|it| !it.has_fp8_inputs()) else { return Ok(()) };
-    if let Some(elem) = values.0.bindings.types.get("T").filter(|&&elem| elem != Bf16) {
+    let Some(format @ Format { name, .. }) = format else { return Ok(()) };
+    if format.scaling == Scaling::Groups {
+        values.set_default(GROUP, USUAL_GROUP.into())?;
+    }
+    let depths = || depths.iter().map(|(tensor, depth)| (tensor, values.size(depth)));
+    if let Some((tensor, depth)) = depths().find(|it| format.code == I8 && it.1 > LONGEST_INT8_ROW) {
+        return Err(Error::Input(format!(
+            "tensor `{tensor}` has rows of {depth} weights, but int8 takes at most {LONGEST_INT8_ROW}"
+        )));
+    } else if format.input().is_some() {
+        return Ok(());
+    }
+    if let Some(group) = values.get(GROUP).filter(|group| *group < 1 || group % 32 != 0) {
+        return Err(Error::Input(format!("`group_size` is {group}, but should be a positive multiple of 32")));
+    }
+    if let Some(elem) = values.0.bindings.types.get("T").filter(|&&elem| elem != Bf16 && format.scale().is_some()) {
         return Err(Error::Input(format!("tensor `{input}` is {elem}, but should be bf16 for {name}")));
     }
-    match depths.iter().map(|(tensor, depth)| (tensor, values.size(depth))).find(|it| it.1 % u64::from(group) != 0) {
+    let [_, group] = format.block(values);
+    match depths().find(|it| it.1 % u64::from(group) != 0) {
         Some((tensor, depth)) => Err(Error::Input(format!(
             "tensor `{tensor}` has rows of {depth} weights, but {name} needs a multiple of {group}"
         ))),
@@ -145,45 +241,68 @@ pub fn check(values: &Values, input: &str, depths: &[(&str, &str)]) -> Result<()
     }
 }
 
-/// Binds the kernels' format parameters, and skips the `quantize` kernel unless the tensor `input` needs it.
+/// What the kernels call a tensor, the tensor of its scales, and their view of that where each row has one scale.
+pub type Names = [&'static str; 3];
+
+/// Binds the kernels' format parameters, and skips the kernels that quantise the tensor `input` unless it needs them.
 pub fn arrange(
     values: &mut Values,
     hardware: &Hardware,
     arrangement: &mut Arrangement,
-    input: [&'static str; 2],
-    weights: &[&str],
+    input: Names,
+    weights: &[Names],
 ) {
-    let (format, [input, input_scale]) = (Format::of(values), input);
-    let has_fp8_inputs = format.is_some_and(Format::has_fp8_inputs);
-    let for_mxfp4 = hardware.target.gpu().filter(|_| format.is_some_and(|it| it.code == U8 && it.scale == U8));
-    let is_interleaved = for_mxfp4.is_some_and(Gpu::deals_pairs);
+    let (format, [input, input_scale, input_row_scale]) = (Format::of(values), input);
+    let (has_coded_inputs, scales_rows) =
+        (format.and_then(Format::input).is_some(), format.is_some_and(Format::scales_rows));
+    let packed =
+        |scaling| hardware.target.gpu().filter(|_| format.is_some_and(|it| it.code == U8 && it.scaling == scaling));
+    let for_mxfp4 = packed(Scaling::Runs(U8, 32));
+    let is_interleaved = for_mxfp4.or(packed(Scaling::Groups)).is_some_and(Gpu::deals_pairs);
     let has_fp4_inputs = is_native(values) && for_mxfp4.is_some_and(|gpu| gpu.instruction(Numbers::Mxfp4).is_some());
-    if is_native(values) || is_interleaved || (has_fp8_inputs && !values.0.bindings.present.contains(input_scale)) {
+    let quantizes =
+        is_native(values) || is_interleaved || (has_coded_inputs && !values.0.bindings.present.contains(input_scale));
+    if quantizes {
         arrangement.views.extend([("given", input), (input, "codes"), (input_scale, "scales")]);
-    } else {
-        arrangement.skipped.push("quantize");
     }
-    let (Some(format), bindings) = (format, &mut values.0.bindings) else { return };
-    let sizes = [("PACK", format.pack), ("SCALE_ROWS", format.block[0]), ("SCALE_COLUMNS", format.block[1])];
+    let skips = [("quantize", !quantizes || scales_rows), ("quantize_rows", !quantizes || !scales_rows)];
+    arrangement.skipped.extend(skips.iter().filter(|(_, skips)| *skips).map(|(kernel, _)| kernel));
+    let Some(format) = format else { return };
+    let ([rows, columns], bindings) = (format.block(values), &mut values.0.bindings);
+    let sizes = [("PACK", format.pack), ("SCALE_ROWS", rows), ("SCALE_COLUMNS", columns)];
     bindings.constants.extend(sizes.map(|(name, size)| (name.into(), size.into())));
     bindings.constants.insert("INTERLEAVED".into(), is_interleaved.into());
-    bindings.types.extend([("Code".into(), format.code), ("Scale".into(), format.scale)]);
-    bindings.present.extend(weights.iter().map(|name| format!("{name}_scale")));
-    if format.has_second_scale() {
-        bindings.present.extend(weights.iter().map(|name| format!("{name}_scale_2")));
-    }
+    let scale = format.scale().or(bindings.types.get("T").copied()).unwrap_or(Bf16);
+    bindings.types.extend([("Code".into(), format.code), ("Scale".into(), scale)]);
     if has_fp4_inputs {
         bindings.constants.insert("INPUT_PACK".into(), format.pack.into());
     }
-    if has_fp8_inputs || has_fp4_inputs {
-        bindings.types.extend([("Input".into(), format.code), ("InputScale".into(), format.scale)]);
+    if has_coded_inputs || has_fp4_inputs {
+        bindings.types.extend([("Input".into(), format.code), ("InputScale".into(), scale)]);
+    }
+    if scales_rows {
+        arrangement.views.push((input_row_scale, if quantizes { "row_scales" } else { input_scale }));
+        arrangement.views.extend(weights.iter().map(|&[_, scales, by_rows]| (by_rows, scales)));
+        let by_rows =
+            weights.iter().map(|[.., by_rows]| *by_rows).chain([input_row_scale, "activated", "hidden_row_scale"]);
+        bindings.present.extend(by_rows.map(str::to_owned));
+        bindings.present.remove(input_scale);
+        return;
+    }
+    bindings.present.extend(weights.iter().map(|[_, scales, _]| scales.to_string()));
+    if format.has_second_scale() {
+        bindings.present.extend(weights.iter().map(|[name, ..]| format!("{name}_scale_2")));
+    }
+    if has_coded_inputs || has_fp4_inputs {
         bindings.present.extend([input_scale, "scales", "hidden_scale"].map(str::to_owned));
     }
 }
 
 /// Bytes per weight, including its share of a scale.
 pub fn bytes_per_weight(values: &Values) -> f64 {
-    Format::of(values).map_or(super::BYTES, |Format { pack, scale, block: [rows, columns], .. }| {
-        1.0 / f64::from(*pack) + f64::from(scale.bytes()) / f64::from(rows * columns)
+    Format::of(values).map_or(super::BYTES, |format| {
+        let ([rows, columns], scale) = (format.block(values), format.scale().unwrap_or(Bf16));
+        1.0 / f64::from(format.pack)
+            + if format.scales_rows() { 0.0 } else { f64::from(scale.bytes()) / f64::from(rows * columns) }
     })
 }

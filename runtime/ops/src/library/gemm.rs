@@ -4,17 +4,24 @@ use super::formats::{self, Format, dynamic, fixed, optional, tensor};
 use crate::recipe::{Arrangement, Recipe, Request};
 use crate::{Error, Result};
 use tilewright_dsl::{ElemRef, Signature, Size, TensorParam};
-use tilewright_ir::Elem::{E4m3, F32};
+use tilewright_ir::Elem::F32;
 
 pub const GEMM: Recipe = Recipe {
     name: "gemm",
     file: "gemm",
-    kernels: &["quantize", "gemm"],
+    kernels: &["quantize", "quantize_rows", "gemm"],
     interface,
-    complete: |values| formats::check(values, "a", &[("w", "K")]),
+    deduce: |request| formats::deduce_group(request, "w").into_iter().collect(),
+    complete: |values| formats::complete(values, "a", &[("w", "K")]),
     arrange: |values, hardware| {
         let mut arrangement = Arrangement::new(values.hints());
-        formats::arrange(values, hardware, &mut arrangement, ["a", "a_scale"], &["w"]);
+        formats::arrange(
+            values,
+            hardware,
+            &mut arrangement,
+            ["a", "a_scale", "a_row_scale"],
+            &[["w", "w_scale", "w_row_scale"]],
+        );
         arrangement
     },
     pins: super::invariance::products,
@@ -26,11 +33,11 @@ fn interface(signature: &mut Signature, request: &Request) -> Result<()> {
     let format = Format::requested(request, "w")?;
     let (m, n, k) = (|| dynamic("M"), || fixed("N"), || fixed("K"));
     let mut tensors = vec![tensor("a", &[m(), k()], None)];
-    if let Some(format) = format.filter(|format| format.has_fp8_inputs()) {
+    if let Some((format, code)) = format.and_then(|format| Some((format, format.input()?))) {
         let is_set = request.settings.get("a_scale").is_some_and(|text| text.eq_ignore_ascii_case("true"));
         if is_set || request.tensor("a_scale").is_some() {
-            tensors[0].elem = ElemRef::Fixed(E4m3);
-        } else if let Some(a) = request.tensor("a").filter(|a| a.elem == E4m3) {
+            tensors[0].elem = ElemRef::Fixed(code);
+        } else if let Some(a) = request.tensor("a").filter(|a| a.elem == code) {
             return Err(Error::Input(format!("tensor `a_scale` is missing, and `a` is {a}, which needs it")));
         }
         tensors.push(optional(tensor("a_scale", &[m(), format.scale_columns(k())], Some(F32))));

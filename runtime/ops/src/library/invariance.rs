@@ -28,7 +28,7 @@ pub fn products(values: &Values, gpu: Option<&Gpu>) -> Pins {
         Vec::new()
     } else if gpu.is_none() {
         vec![("BM", 4), ("BK", 512)]
-    } else if Format::of(values).is_some_and(Format::has_fp8_inputs) || is_native(values) {
+    } else if Format::of(values).and_then(Format::input) == Some(Elem::E4m3) || is_native(values) {
         // Widened to bf16, two 128×128 blocks of weights would fill a small shared memory.
         let is_tight =
             gpu.is_some_and(|gpu| multiplied_as(gpu, Elem::E4m3) == Elem::Bf16 && gpu.shared_bytes <= 64 << 10);

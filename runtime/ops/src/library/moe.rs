@@ -37,16 +37,29 @@ const WEIGHT: &str = "RoutingWeight";
 pub const MOE: Recipe = Recipe {
     name: "moe",
     file: "moe",
-    kernels: &["quantize", "moe_count", "moe_sort", "moe_up", "moe_down", "moe_combine", "moe_down_sum"],
+    kernels: &[
+        "quantize",
+        "quantize_rows",
+        "moe_count",
+        "moe_sort",
+        "moe_up",
+        "quantize_hidden",
+        "moe_down",
+        "moe_combine",
+        "moe_down_sum",
+    ],
     shared: &["BM"],
     keys: &[("experts", "E"), ("hidden", "H"), ("intermediate", "I")],
     input_types: &[(ID, &[I32, I64]), (WEIGHT, &[F32, Bf16, F16])],
-    sparse: &["w13", "w13_scale", "w13_bias", "w2", "w2_scale", "w2_bias"],
+    sparse: &["w13", "w13_scale", "w13_zero", "w13_bias", "w2", "w2_scale", "w2_zero", "w2_bias"],
     interface,
     // With packed 4-bit weights, no axis has the length of the intermediate size.
     deduce: |request| {
         let w13 = request.tensor("w13").filter(|w13| w13.elem == U8);
-        w13.and_then(|w13| Some(("I", w13.shape.get(1)? / 2))).into_iter().collect()
+        w13.and_then(|w13| Some(("I", w13.shape.get(1)? / 2)))
+            .into_iter()
+            .chain(formats::deduce_group(request, "w13"))
+            .collect()
     },
     admit: |values, inputs| match inputs.contains_key("expert_map") {
         true => super::ids::within_or_padding(values, inputs, "expert_map", "E"),
@@ -97,7 +110,7 @@ fn interface(signature: &mut Signature, request: &Request) -> Result<()> {
 }
 
 fn complete(values: &mut Values) -> Result<()> {
-    formats::check(values, "x", &[("w13", "H"), ("w2", "I")])?;
+    formats::complete(values, "x", &[("w13", "H"), ("w2", "I")])?;
     let experts = values.size("E");
     if let Some(shared) = values.get("SHARED_EXPERTS").filter(|shared| !(0..=experts.cast_signed()).contains(shared)) {
         return Err(Error::Input(format!("`shared_experts` must be from 0 to the {experts} experts, not {shared}")));
@@ -159,17 +172,25 @@ fn arrange(values: &mut Values, hardware: &Hardware) -> Arrangement {
     arrangement.views.extend([("ids", "topk_ids"), ("weights", "topk_weights")]);
     // The fused down-and-combine kernel changes the order of summation, and is parallel only over the columns.
     let is_wide = values.size("H") >= FUSED_COLUMNS * u64::from(hardware.processors);
-    let is_fused = is_few && !is_empty && is_wide && hardware.target.gpu().is_some() && !invariance::is_asked(values);
+    let scales_rows = Format::of(values).is_some_and(Format::scales_rows);
+    let is_fused = is_few
+        && !is_empty
+        && is_wide
+        && hardware.target.gpu().is_some()
+        && !invariance::is_asked(values)
+        && !scales_rows;
     let skips = [
         ("moe_count", is_empty || is_few || runs(values) == 1),
         ("moe_sort", is_empty || is_few),
         ("moe_up", is_empty),
+        ("quantize_hidden", is_empty || !scales_rows),
         ("moe_down", is_empty || is_fused),
         ("moe_combine", is_fused),
         ("moe_down_sum", !is_fused),
     ];
     arrangement.skipped.extend(skips.iter().filter(|(_, skips)| *skips).map(|(kernel, _)| kernel));
-    formats::arrange(values, hardware, &mut arrangement, ["x", "x_scale"], &["w13", "w2"]);
+    let weights = [["w13", "w13_scale", "w13_row_scale"], ["w2", "w2_scale", "w2_row_scale"]];
+    formats::arrange(values, hardware, &mut arrangement, ["x", "x_scale", "x_row_scale"], &weights);
     arrangement
 }
 

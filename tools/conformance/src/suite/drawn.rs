@@ -222,6 +222,9 @@ fn quantized(random: &mut Random) -> (&'static str, usize) {
         ("format=mxfp4 activations=native", 32),
         ("format=mxfp8", 32),
         ("format=nvfp4", 16),
+        ("format=int4 group_size=32", 32),
+        ("format=int8", 1),
+        ("format=fp8_channel", 16),
     ];
     pick(&formats, random)
 }

@@ -10,7 +10,8 @@ use tilewright_jit::{Choice, Error};
 use tilewright_ops::{HostTensor, HostTensors, Op};
 use tilewright_reference::{Random, Rows, ints, make_exact};
 
-const QUANTIZED: [&str; 4] = ["fp8_block", "mxfp4", "mxfp8", "nvfp4"];
+/// Each format, with what it needs for sizes that are only multiples of 32.
+const QUANTIZED: [&str; 7] = ["fp8_block", "mxfp4", "mxfp8", "nvfp4", "int4 group_size=32", "int8", "fp8_channel"];
 
 /// No size is a multiple of 128, and one block of FP8 scales holds both gate and up rows.
 const RAGGED: &str = "experts=4 top_k=2 hidden=160 intermediate=224";
@@ -23,15 +24,16 @@ fn gemm(settings: &str) -> Case {
 pub(super) fn add(suite: &mut Suite) {
     let wide = suite.wide();
     for format in QUANTIZED {
+        let name = format.split(' ').next().unwrap_or(format);
         let mut add = |label: &str, case: Case| {
-            suite.case(&format!("{format}/{label}"), case.with(&format!("format={format}")).edit(whole_numbers));
+            suite.case(&format!("{name}/{label}"), case.with(&format!("format={format}")).edit(whole_numbers));
         };
         add("edges", moe(37, RAGGED).with(BIASES).with("activation=swiglu_oai").runs(3));
         add("one-token", moe(1, "experts=4 top_k=2 hidden=256 intermediate=128"));
         add("two-tokens-wide", moe(2, "experts=64 top_k=2 intermediate=160").with(wide).with(BIASES));
-        suite.case(&format!("{format}/edges"), gemm(&format!("m=67 n=200 k=288 bias=true format={format}")));
-        suite.case(&format!("{format}/one-row"), gemm(&format!("m=1 n=264 k=1024 out=f32 format={format}")));
-        suite.case(&format!("{format}/every-code"), every_code(format));
+        suite.case(&format!("{name}/edges"), gemm(&format!("m=67 n=200 k=288 bias=true format={format}")));
+        suite.case(&format!("{name}/one-row"), gemm(&format!("m=1 n=264 k=1024 out=f32 format={format}")));
+        suite.case(&format!("{name}/every-code"), every_code(format));
     }
     for format in ["mxfp4", "mxfp8"] {
         let native = format!("format={format} activations=native");
@@ -53,6 +55,41 @@ pub(super) fn add(suite: &mut Suite) {
         suite.add(format!("moe/nvfp4/{label}"), move |rig| second_scales(rig, count));
     }
     fp8(suite);
+    int4(suite);
+    row_scales(suite);
+}
+
+fn int4(suite: &mut Suite) {
+    let wide = suite.wide();
+    for (label, case) in [
+        ("zero-points", gemm("m=67 n=200 k=384 w_zero=true bias=true")),
+        ("f16", gemm("m=9 n=131 k=192 w_zero=true group_size=64 dtype=f16")),
+        ("one-group", gemm("m=20 n=72 k=480 w_zero=true group_size=480")),
+        ("odd-groups", gemm("m=20 n=72 k=480 group_size=96")),
+        ("zero-points", moe(37, "experts=4 top_k=2 hidden=256 intermediate=128 w13_zero=true w2_zero=true")),
+        ("one-token-wide", moe(1, "experts=4 top_k=2 intermediate=64 group_size=32 w2_zero=true dtype=f16").with(wide)),
+    ] {
+        suite.case(&format!("int4/{label}"), case.with("format=int4"));
+    }
+}
+
+fn row_scales(suite: &mut Suite) {
+    for format in ["int8", "fp8_channel"] {
+        let setting = format!("format={format}");
+        for (label, case) in [
+            ("given-scales", gemm("m=131 n=264 k=400 a_scale=true")),
+            ("unaligned-f16", gemm("m=9 n=131 k=141 bias=true dtype=f16")),
+            ("hostile-tokens", hostile(gemm("m=67 n=200 k=288 bias=true"))),
+            ("long-rows", gemm("m=3 n=24 k=8300")),
+            ("zero-k", gemm("m=5 n=24 k=0")),
+            ("unaligned-f16", moe(21, "experts=5 top_k=3 hidden=141 intermediate=75 dtype=f16")),
+        ] {
+            suite.case(&format!("{format}/{label}"), case.with(&setting));
+        }
+        suite.add(format!("moe/{format}/nan-token"), move |rig| {
+            moe(37, RAGGED).with(&setting).check_isolation(rig, "x", 5)
+        });
+    }
 }
 
 fn fp8(suite: &mut Suite) {
