@@ -1,5 +1,6 @@
 """Every case's name and shape. `tilewright bench` has the dense GEMMs and the MoE layers under the same names."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ GEMM_BF16 = [
     (8192, 8192, 8192),
 ]
 GEMM_STRIDED = [(128, 6144, 4096), (4096, 4096, 4096)]
+GEMM_BY_ROWS = [(4096, 4096, 4096), (4096, 14336, 4096), (8192, 8192, 8192)]
 GEMM_FP8 = [(m, n, k) for m in (64, 4096) for n, k in ((2112, 7168), (24576, 1536), (7168, 16384), (7168, 2048))]
 # name: (format, experts, intermediate size per rank, hidden size, top-k)
 MOE = {
@@ -93,6 +95,8 @@ def recipes() -> Iterator[tuple[str, Recipe]]:
         yield f"gemm-strided/{sized(mnk)}", Recipe("gemm", "strided", mnk, process="gemm-strided")
     for mnk in GEMM_FP8:
         yield f"gemm-fp8/{sized(mnk)}", Recipe("gemm", "fp8", mnk)
+    for name, mnk in itertools.product(("int8", "fp8_channel"), GEMM_BY_ROWS):
+        yield f"gemm-{name}/{sized(mnk)}", Recipe("gemm", "by_rows", (name, *mnk), process=f"gemm-{name}")
     for layer in MOE:
         for tokens in TOKENS:
             yield f"moe/{layer}/{tokens}", Recipe("moe", "case", (layer, tokens), process=layer)

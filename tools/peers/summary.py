@@ -42,6 +42,8 @@ GROUPS = {
     "  at 1 token": Group("moe/.*/1$"),
     "bf16 GEMM against cuBLAS": Group("gemm-bf16/"),
     "FP8 GEMM against DeepGEMM": Group("gemm-fp8/"),
+    "int8 GEMM against _int_mm": Group("gemm-int8/"),
+    "FP8 GEMM against _scaled_mm": Group("gemm-fp8_channel/"),
     "strided GEMM against dense": Group("gemm-strided/"),
     "user kernels, no table": Group("user/"),
     "user kernels, tuned": Group("user/", is_tuned=True),

@@ -106,7 +106,7 @@ pub fn compile(kernel: Kernel, target: &Target, schedule: &Schedule, assembler: 
     };
     if gpu.vendor == Vendor::Amd {
         let object = llvm.compile(module, Output::Object)?;
-        let resources = Some(amdgpu::audit(&object)?);
+        let resources = Some(amdgpu::audit(&object, gpu.lanes)?);
         return Ok(Compiled { binary: lld::link(&object)?, kind: BinaryKind::Hsaco, plan: plan(resources), resources });
     }
     let ptx =

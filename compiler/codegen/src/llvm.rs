@@ -1,6 +1,7 @@
 //! From an MLIR module to optimised LLVM IR, assembly or an object file.
 
 use crate::Error;
+use crate::amdgpu::SGPR_SPILL_VGPRS;
 use crate::mlir::Builder;
 use inkwell::OptimizationLevel;
 use inkwell::attributes::{Attribute, AttributeLoc};
@@ -10,6 +11,7 @@ use inkwell::module::Module;
 use inkwell::passes::PassBuilderOptions;
 use inkwell::targets::{CodeModel, FileType, InitializationConfig, RelocMode, Target, TargetMachine, TargetTriple};
 use inkwell::values::{AsValueRef, CallSiteValue};
+use std::ffi::{CStr, CString};
 use std::sync::Once;
 
 pub fn initialize() {
@@ -18,11 +20,13 @@ pub fn initialize() {
         Target::initialize_x86(&InitializationConfig::default());
         Target::initialize_nvptx(&InitializationConfig::default());
         Target::initialize_amd_gpu(&InitializationConfig::default());
-        // These have no other interface. The first makes pointers to shared memory 32 bits wide, and the second keeps
-        // MFMA accumulators in VGPRs rather than AGPRs.
-        let options = [c"tilewright".as_ptr(), c"-nvptx-short-ptr".as_ptr(), c"-amdgpu-mfma-vgpr-form".as_ptr()];
-        // SAFETY: the strings are static, and nothing uses LLVM before this returns.
-        unsafe { inkwell::llvm_sys::support::LLVMParseCommandLineOptions(3, options.as_ptr(), c"".as_ptr()) };
+        // These have no other interface. The first makes pointers to shared memory 32 bits wide, the second keeps
+        // MFMA accumulators in VGPRs rather than AGPRs, and the third keeps spilled SGPRs out of scratch memory.
+        let spills =
+            CString::new(format!("-amdgpu-num-vgprs-for-wwm-alloc={SGPR_SPILL_VGPRS}")).expect("it has no NUL");
+        let options = [c"tilewright", c"-nvptx-short-ptr", c"-amdgpu-mfma-vgpr-form", &spills].map(CStr::as_ptr);
+        // SAFETY: the strings outlive the call, and nothing uses LLVM before this returns.
+        unsafe { inkwell::llvm_sys::support::LLVMParseCommandLineOptions(4, options.as_ptr(), c"".as_ptr()) };
     });
 }
 

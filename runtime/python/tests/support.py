@@ -10,7 +10,7 @@ import torch
 ROOT = Path(__file__).resolve().parents[3]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
-FORMATS = ["bf16", "f16", "fp8_block", "mxfp4", "mxfp8", "nvfp4"]
+FORMATS = ["bf16", "f16", "fp8_block", "mxfp4", "mxfp8", "nvfp4", "int4", "int8", "fp8_channel"]
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
 
 AXPY = """
@@ -38,12 +38,28 @@ def randn(*shape, dtype=torch.bfloat16, scale=1.0):
     return (torch.randn(shape) * scale).to(dtype).to(DEVICE)
 
 
+def int4_weights(_, name, shape):
+    codes, groups = torch.randint(16, shape, dtype=torch.uint8), (*shape[:-1], shape[-1] // 64)
+    scale, zero = ((0.2 + torch.rand(groups)) / 64).bfloat16(), torch.randint(6, 10, groups, dtype=torch.uint8)
+    values = (codes.double() - zero.repeat_interleave(64, -1)) * scale.repeat_interleave(64, -1)
+    return {name: codes[..., ::2] | codes[..., 1::2] << 4, f"{name}_scale": scale, f"{name}_zero": zero}, values
+
+
+def row_scaled_weights(format, name, shape):
+    codes = (32 * torch.randn(shape)).clamp(-128, 127).to(torch.int8 if format == "int8" else torch.float8_e4m3fn)
+    scale = (0.2 + torch.rand(*shape[:-1], 1)) / 512
+    return {name: codes, f"{name}_scale": scale}, codes.double() * scale
+
+
 def weights(format, name, *shape):
     """The arguments that hold random weights, and the weights' values."""
     *outer, n, k = shape
     if format in ("bf16", "f16"):
         codes = randn(*shape, dtype=torch.float16 if format == "f16" else torch.bfloat16, scale=k**-0.5)
         return {name: codes}, codes.double()
+    if format in ("int4", "int8", "fp8_channel"):
+        given, values = (int4_weights if format == "int4" else row_scaled_weights)(format, name, shape)
+        return {key: tensor.to(DEVICE) for key, tensor in given.items()}, values.to(DEVICE)
     if format in ("mxfp4", "nvfp4"):
         codes = torch.randint(256, (*outer, n, k // 2), dtype=torch.uint8)
         values = E2M1[torch.stack((codes & 15, codes >> 4), -1).flatten(-2).long()]

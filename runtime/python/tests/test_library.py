@@ -6,6 +6,8 @@ from support import DEVICE, FORMATS, Layer, assert_close, randn, weights
 
 import tilewright
 
+ROUNDING = {"fp8_block": 4e-2, "fp8_channel": 4e-2, "int8": 1.5e-2}
+
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_gemm(format):
@@ -14,8 +16,8 @@ def test_gemm(format):
     a, bias = randn(7, 256, dtype=dtype), randn(200, dtype=dtype)
     out = tilewright.gemm(a, **given, bias=bias)
     assert (out.dtype, out.device) == (dtype, a.device)
-    # The reference does not round activations to FP8.
-    assert_close(out, a.double() @ w.T + bias, 4e-2 if format == "fp8_block" else 1e-2)
+    # The reference does not round activations to 8 bits.
+    assert_close(out, a.double() @ w.T + bias, ROUNDING.get(format, 1e-2))
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -24,7 +26,7 @@ def test_fused_experts(format):
     inputs = layer.inputs(7)
     out = tilewright.fused_experts(**inputs, **layer.weights)
     assert out.dtype == layer.dtype
-    assert_close(out, layer.reference(**inputs), 8e-2 if format == "fp8_block" else 1e-2)
+    assert_close(out, layer.reference(**inputs), 2 * ROUNDING[format] if format in ROUNDING else 1e-2)
 
 
 def test_quantised_activations_and_an_unrounded_result():
@@ -124,3 +126,19 @@ def test_settings_reach_the_op():
     assert torch.equal(whole[:1], first)
     with pytest.raises(ValueError, match="no setting `batch_invariance`"):
         tilewright.gemm(a, w, batch_invariance=True)
+
+
+def test_int8_sums_are_exact_past_what_float32_holds():
+    a, w = (torch.full((rows, 4096), 127, dtype=torch.int8, device=DEVICE) for rows in (2, 8))
+    a[:, 2048:], w[:, -1] = -127, 126
+    scales = {name: torch.ones(rows, 1, device=DEVICE) for name, rows in (("a_scale", 2), ("w_scale", 8))}
+    assert (tilewright.gemm(a, w, **scales, out=torch.empty(2, 8, device=DEVICE)) == 127).all()
+
+
+def test_a_group_of_int4_must_divide_the_row():
+    given, _ = weights("int4", "w", 8, 192)
+    for columns, cause in ((12, "`group_size` is 16"), (5, "`group_size` is 39")):
+        with pytest.raises(ValueError, match=cause):
+            tilewright.gemm(randn(2, 192), given["w"], w_scale=randn(8, columns))
+    with pytest.raises(ValueError, match="a multiple of 128"):
+        tilewright.gemm(randn(2, 192), given["w"], w_scale=randn(8, 2), group_size=128)

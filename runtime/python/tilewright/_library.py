@@ -44,7 +44,9 @@ def gemm(
         return GEMM.run((a, w, a_scale, w_scale, w_scale_2, w_zero, bias, out), settings)[0]
     given = {"a": a, "a_scale": a_scale, "out": out}
     rows = {name: as_rows(name, tensor, a.shape[:-1]) for name, tensor in given.items() if tensor is not None}
-    result = GEMM.run((rows["a"], w, rows.get("a_scale"), w_scale, w_scale_2, w_zero, bias, rows.get("out")), settings)[0]
+    result = GEMM.run((rows["a"], w, rows.get("a_scale"), w_scale, w_scale_2, w_zero, bias, rows.get("out")), settings)[
+        0
+    ]
     return result.view(*a.shape[:-1], result.shape[1]) if out is None else out
 
 

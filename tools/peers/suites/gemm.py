@@ -1,4 +1,4 @@
-"""The library's GEMM against cuBLAS in bf16, and against DeepGEMM in block FP8. The calls rotate over the weights."""
+"""The library's GEMM against cuBLAS, DeepGEMM and PyTorch's 8-bit products. The calls rotate over the weights."""
 
 import torch
 
@@ -60,4 +60,28 @@ def fp8(m: int, n: int, k: int) -> Case:
         "deepgemm": deepgemm,
     }
     check = Check((a.float() * a_scale.repeat_interleave(128, 1)) @ block_dequantize(*weights[0]).T)
+    return Case(weights, check, contenders, 2 * m * n * k, m * k + n * k + 2 * m * n)
+
+
+def by_rows(name: str, m: int, n: int, k: int) -> Case:
+    """Both sides are given quantised activations. `torch._int_mm` applies no scales, and writes its int32 sums."""
+    m, n, k = SMALL_SHAPE if SMALL else (m, n, k)
+
+    def draw(rows: int, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+        x = randn(rows, k, scale=scale).float()
+        unit = x.abs().amax(1, keepdim=True) / (127 if name == "int8" else 448)
+        return (x / unit).round().to(torch.int8) if name == "int8" else (x / unit).to(torch.float8_e4m3fn), unit
+
+    (a, a_scale), out = draw(m, 1), randn(m, n, dtype=BF16)
+    weights = [draw(n, k**-0.5) for _ in range(copies(n * k, least=4))]
+    sums = a.float() @ weights[0][0].float().T
+    contenders: dict[str, Contender] = {
+        "tilewright": lambda: lambda w: tilewright.gemm(a, w[0], a_scale=a_scale, w_scale=w[1], out=out)
+    }
+    if name == "int8":
+        unscaled = Check(sums, start=sums.new_zeros((), dtype=torch.int32))
+        contenders["int_mm"] = lambda: (lambda w: torch._int_mm(a, w[0].T), unscaled)
+    else:
+        contenders["scaled_mm"] = lambda: lambda w: torch._scaled_mm(a, w[0].T, a_scale, w[1].T, out_dtype=BF16)
+    check = Check(sums * a_scale * weights[0][1].T)
     return Case(weights, check, contenders, 2 * m * n * k, m * k + n * k + 2 * m * n)

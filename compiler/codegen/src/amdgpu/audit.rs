@@ -1,9 +1,21 @@
 //! Reads register use from a code object's metadata. Any scratch memory counts as a spill.
 
 use crate::{Error, Resources};
+use tilewright_passes::Refusal;
 
-pub fn audit(object: &[u8]) -> Result<Resources, Error> {
+/// The most VGPRs that LLVM sets aside for spilled SGPRs, one in each lane. Past that it spills those VGPRs too, and LLVM 22 can
+/// then save the wrong one.
+pub const SGPR_SPILL_VGPRS: u32 = 64;
+
+pub fn audit(object: &[u8], lanes: u32) -> Result<Resources, Error> {
     let figure = |key| number(object, key).ok_or_else(|| Error::Internal(format!("the code object has no `{key}`")));
+    let (scalars, most) = (figure(".sgpr_spill_count")?, SGPR_SPILL_VGPRS * lanes);
+    if scalars > most {
+        return Err(Refusal::new(format!(
+            "it spills {scalars} scalar registers, and the limit is {most}: use smaller tiles"
+        ))
+        .into());
+    }
     let spill_bytes = figure(".private_segment_fixed_size")?;
     Ok(Resources { registers: figure(".vgpr_count")?, spill_bytes, ..Resources::default() })
 }

@@ -61,7 +61,9 @@ impl Isa for Amd {
             Op::BlockId => return Some(vec![e.b.value("rocdl.workgroup.id.x", &[], Type::I32, &[])]),
             Op::BlockCount => return Some(vec![e.param(&Param::Blocks)]),
             Op::Load(view) => return Some(e.load(view, results[0])),
-            Op::Cast(value) => return e.narrow_to_e4m3(*value, results[0]),
+            Op::Cast(value) => {
+                return e.narrow_to_e4m3(*value, results[0]).or_else(|| e.through_e4m3(*value, results[0]));
+            }
             Op::Store(view, value) => e.store(view, *value),
             Op::Copy { from, to, .. } => e.copy(from, *to),
             Op::Wait(_) | Op::Release(_) => {

@@ -10,7 +10,7 @@ mod mma;
 mod narrow;
 mod waits;
 
-pub use audit::audit;
+pub use audit::{SGPR_SPILL_VGPRS, audit};
 
 use crate::gpu::{Block, GLOBAL, PartitionEmitter, SHARED, entry_name, own_params, param_type};
 use crate::mlir::{Builder, Type};

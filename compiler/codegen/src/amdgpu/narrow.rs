@@ -4,7 +4,7 @@ use super::generation::Generation;
 use super::isa::Amd;
 use crate::gpu::{PartitionEmitter, Registers};
 use crate::mlir::{Predicate, Type, Value};
-use tilewright_ir::{self as ir, Elem};
+use tilewright_ir::{self as ir, Elem, Op};
 
 /// The upper bytes of the `f16`s that E2M1's eight magnitudes stand for, the last first. Their lower bytes are zero.
 const E2M1_AS_F16: [u32; 2] = [0x4644_4240, 0x3e3c_3800];
@@ -28,6 +28,15 @@ impl PartitionEmitter<'_, Amd> {
         };
         let word = |four: &[Value]| [false, true].into_iter().zip(four.chunks(2)).fold(self.int(0), add_pair);
         Some(numbers.chunks(4).flat_map(|four| b.elements(word(four), Type::I8)).take(numbers.len()).collect())
+    }
+
+    /// A `Cast` of what was just cast to `e4m3`, if the chip has no instruction for that.
+    pub fn through_e4m3(&self, value: ir::Value, result: ir::Value) -> Option<Registers> {
+        let &Op::Cast(source) = self.kernel.op_of(value)? else { return None };
+        let [from, through, to] = [source, value, result].map(|tile| self.kernel.ty(tile).elem);
+        let round = |x| self.math.cast(self.math.round_to_e4m3(self.math.cast(x, from, Elem::F32)), Elem::F32, to);
+        let applies = through == Elem::E4m3 && from.is_float() && to.is_float() && !self.isa.generation.converts_e4m3();
+        applies.then(|| self.registers(source).into_iter().map(round).collect())
     }
 
     /// A word's eight E2M1 codes as `f32`s. One permutation looks up four of them.

@@ -19,6 +19,8 @@ impl PartitionEmitter<'_, Amd> {
         wait();
         self.perform("s.barrier", &[]);
         fence(acquire);
+        // LLVM's machine sinking takes neither a fence nor a barrier for a store, and would move earlier loads past them.
+        self.b.asm("", "~{memory}", &[], &[]);
     }
 
     pub fn full_barrier(&self) {

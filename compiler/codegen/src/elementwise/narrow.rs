@@ -58,6 +58,17 @@ impl Elementwise<'_> {
         self.narrow_ocp(a, 3, 448.0)
     }
 
+    /// The `e4m3` nearest to an `f32`, as an `f32`. That takes far less than narrowing it and widening it again.
+    pub fn round_to_e4m3(&self, a: Value) -> Value {
+        let (b, lanes) = (self.b, a.ty.lanes);
+        let magnitude = b.min(b.unary("math.absf", a), b.floats(lanes, 448.0));
+        // One ulp of this is a step of `e4m3` at that magnitude, so the addition does the rounding.
+        let power = b.and_const(b.to_bits(b.max(magnitude, b.floats(lanes, 2f32.powi(-6)))), 0xff << 23);
+        let big = self.to_float(b.add_const(power, 20 << 23));
+        let rounded = b.to_bits(b.sub(b.add(magnitude, big), big));
+        b.select(self.is_nan(a), a, self.to_float(b.or(rounded, b.and_const(b.to_bits(a), 1 << 31))))
+    }
+
     pub(super) fn narrow_e5m2(&self, a: Value) -> Value {
         self.narrow_ocp(a, 2, 57344.0)
     }

@@ -77,9 +77,18 @@ fn a_quantized_gemm_cannot_lose_one_term_or_misread_one_scale() {
     let wider: Plant =
         ("one scale that is an eighth more", "w_scale", |n, row| row[3] *= if n == 17 { 1.125 } else { 1.0 });
     let block: Plant = ("one block's scale that is 10% off", "w_scale", |_, row| row[3] *= 1.1);
-    for (format, scale) in
-        [("fp8_block", block), ("mxfp4", next), ("mxfp8", next), ("nvfp4", wider), ("mxfp8 activations=native", next)]
-    {
+    let of_row: Plant =
+        ("one row's scale that is 10% off", "w_scale", |n, row| row[0] *= if n == 17 { 1.1 } else { 1.0 });
+    for (format, scale) in [
+        ("fp8_block", block),
+        ("int4", wider),
+        ("int8", of_row),
+        ("fp8_channel", of_row),
+        ("mxfp4", next),
+        ("mxfp8", next),
+        ("nvfp4", wider),
+        ("mxfp8 activations=native", next),
+    ] {
         notices(&op("gemm", &format!("m=4 n=64 k=4096 format={format}")), &[dropped, scale]);
     }
 }
