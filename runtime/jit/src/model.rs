@@ -39,7 +39,7 @@ struct Judge<'a> {
     hardware: &'a Hardware,
     kernel: &'a KernelSpec,
     fixed: &'a Fixed,
-    refusals: BTreeMap<(Params, [u32; 3]), usize>,
+    refusals: BTreeMap<(Params, [u32; 4]), usize>,
     first_refusal: Option<Error>,
 }
 
@@ -49,8 +49,8 @@ impl<'a> Judge<'a> {
     }
 
     fn accept(&mut self, guess: Estimate) -> Option<Estimate> {
-        let Schedule { ref params, warps, across, mma_sync, .. } = guess.schedule;
-        let refusals = self.refusals.entry((params.clone(), [warps, across, mma_sync])).or_default();
+        let Schedule { ref params, warps, across, mma_sync, resident, .. } = guess.schedule;
+        let refusals = self.refusals.entry((params.clone(), [warps, across, mma_sync, resident])).or_default();
         match (*refusals < MOST_REFUSALS).then(|| fit(self.hardware, self.kernel, &guess.schedule, self.fixed))? {
             Ok(schedule) => return Some(Estimate { schedule, ..guess }),
             Err(error) => self.first_refusal.get_or_insert(error),

@@ -80,10 +80,14 @@ impl Isa for Amd {
         Some(vec![])
     }
 
-    fn end_block(e: &PartitionEmitter<Self>, latest: &[Value]) {
-        e.compute_here(latest);
+    fn end_block(e: &PartitionEmitter<Self>, live: &[Value]) {
+        e.compute_here(live);
         let zero = || e.b.asm("s_mov_b32 $0, 0", "=s", &[], &[Type::I32])[0];
         e.b.while_loop(&[], |_| e.b.compare(Predicate::Ne, zero(), e.int(0)), |_| Vec::new());
+    }
+
+    fn pinned(e: &PartitionEmitter<Self>, value: Value) -> Value {
+        e.b.asm("", "=v,0", &[value], &[Type::I32])[0]
     }
 
     /// Descriptors and the conditions of branches must be in scalar registers.
@@ -126,8 +130,10 @@ impl Isa for Amd {
     fn load_shared(e: &PartitionEmitter<Self>, guard: Guard, element: Type, count: u32, pointer: Value) -> Registers {
         let (b, ty) = (e.b, carrier(element, count));
         let alignment = bytes_of(ty).to_string();
-        let load = || vec![b.value("llvm.load", &[pointer], ty, &[("alignment", &alignment), APART_FROM_COPIES])];
-        uncarry(b, guard.map_or_else(load, |guard| b.if_else(guard, &[ty], load, || vec![b.zero(ty)]))[0], element)
+        // Thousands of branches would make LLVM slow, so a lane that is masked off reads the first bytes instead.
+        let pointer = guard.map_or(pointer, |guard| b.select(guard, pointer, e.shared));
+        let loaded = b.value("llvm.load", &[pointer], ty, &[("alignment", &alignment), APART_FROM_COPIES]);
+        uncarry(b, guard.map_or(loaded, |guard| b.select(guard, loaded, b.zero(ty))), element)
     }
 
     fn store_shared(e: &PartitionEmitter<Self>, guard: Guard, values: &[Value], pointer: Value) {

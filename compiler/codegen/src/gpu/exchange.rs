@@ -84,13 +84,15 @@ impl<I: Isa> PartitionEmitter<'_, I> {
     /// The index, address and guard of each piece that may lie in `part`, the range of the tile's bytes that is in
     /// scratch memory in this round.
     fn pieces_in(&self, places: &Places, part: Option<Range<u32>>) -> Vec<(usize, Value, Guard)> {
-        let (b, origin) = (self.b, self.scratch(places.origin));
+        // Worked out before a loop, the guards of all rounds would not fit in the registers.
+        let first = if part.is_some() { I::pinned(self, places.origin) } else { places.origin };
+        let (b, origin) = (self.b, self.scratch(first));
         let piece = |(number, &(offset, guard)): (usize, &(u32, Guard))| {
             let Some(Range { start, end }) = part else {
                 return Some((number, b.offset(origin, self.int(offset)), guard));
             };
             (offset < end && offset + places.last_origin >= start).then(|| {
-                let place = b.add_const(places.origin, i64::from(offset) - i64::from(start));
+                let place = b.add_const(first, i64::from(offset) - i64::from(start));
                 (
                     number,
                     self.scratch(place),

@@ -47,8 +47,11 @@ pub trait Isa: Sized {
     fn instruction(e: &PartitionEmitter<Self>, inst: &InstData) -> Option<Registers>;
 
     /// Ends the basic block with a branch that the optimiser cannot remove, if long blocks make the back end slow. The
-    /// `latest` values must be computed before it, or the optimiser would sink all their arithmetic into the next block.
-    fn end_block(_: &PartitionEmitter<Self>, _latest: &[Value]) {}
+    /// `live` values must be computed before it, or the optimiser would sink all their arithmetic into a later block.
+    fn end_block(_: &PartitionEmitter<Self>, _live: &[Value]) {}
+
+    /// The same `i32`. Nothing that is computed from the result moves out of a loop, or to an earlier place.
+    fn pinned(e: &PartitionEmitter<Self>, value: Value) -> Value;
 
     /// Tells the compiler that all lanes have the same value.
     fn uniform(_: &PartitionEmitter<Self>, value: Value) -> Value {

@@ -101,17 +101,33 @@ impl<'a, I: Isa> PartitionEmitter<'a, I> {
 
     /// Gives the registers of what the region yields.
     pub fn region(&self, region: Region) -> Registers {
-        for insts in self.kernel.regions[region].insts.chunks(LONGEST_BLOCK) {
+        let data = &self.kernel.regions[region];
+        let last_uses = if data.insts.len() < LONGEST_BLOCK { HashMap::new() } else { self.last_uses(region) };
+        for (number, insts) in data.insts.chunks(LONGEST_BLOCK).enumerate() {
             let block = insts.iter().map(|&inst| &self.kernel.insts[inst]);
             block.clone().for_each(|inst| self.emit(inst));
             if insts.len() == LONGEST_BLOCK {
-                let latest = block
-                    .rev()
-                    .find(|inst| inst.op.is_elementwise() && self.kernel.ty(inst.results[0]).elem.bytes() == 4);
-                I::end_block(self, &latest.map(|inst| self.registers(inst.results[0])).unwrap_or_default());
+                let computed = block.filter(|inst| inst.op.is_elementwise() || matches!(inst.op, Op::Reduce { .. }));
+                let is_live =
+                    |value: &ir::Value| last_uses.get(value).is_some_and(|last| last / LONGEST_BLOCK > number);
+                let live = computed.map(|inst| inst.results[0]).filter(is_live);
+                let words: Vec<_> = live.filter(|&value| self.kernel.ty(value).elem.bytes() == 4).collect();
+                I::end_block(self, &self.all_registers(&words));
             }
         }
-        self.all_registers(&self.kernel.regions[region].yields)
+        self.all_registers(&data.yields)
+    }
+
+    /// For each value that a region uses, the place in it of the last instruction that does.
+    fn last_uses(&self, region: Region) -> HashMap<ir::Value, usize> {
+        let (kernel, data) = (self.kernel, &self.kernel.regions[region]);
+        let mut last = HashMap::new();
+        for (place, op) in data.insts.iter().map(|&inst| &kernel.insts[inst].op).enumerate() {
+            let nested = op.regions().into_iter().flat_map(|inner| kernel.ops(inner));
+            last.extend(nested.chain([op]).flat_map(Op::operands).map(|value| (value, place)));
+        }
+        last.extend(data.yields.iter().map(|&value| (value, data.insts.len())));
+        last
     }
 
     fn emit(&self, inst: &InstData) {

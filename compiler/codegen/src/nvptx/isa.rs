@@ -115,6 +115,10 @@ impl Isa for Nvidia {
         e.ptx().store(Some(guard), values, pointer);
     }
 
+    fn pinned(e: &PartitionEmitter<Self>, value: Value) -> Value {
+        e.ptx().pin("", &[value])[0]
+    }
+
     fn load_shared(e: &PartitionEmitter<Self>, guard: Guard, element: Type, count: u32, pointer: Value) -> Registers {
         e.ptx().load(guard, element, count, pointer)
     }

@@ -14,6 +14,8 @@ use tilewright_passes::{Gpu, KernelPlan, geometry::Tiling};
 /// What any spill is taken to cost, and the bytes for each thread that add a kernel's whole time again.
 const LEAST_SLOWDOWN: f64 = 1.4;
 const DOUBLING_SPILL: f64 = 150.0;
+/// The shortfall of shared memory that is taken to add a kernel's whole time again.
+const ROUND_BYTES: f64 = 8192.0;
 /// The nanoseconds that it takes to fetch the code for one of a thread's operations, the first time that it runs.
 const FETCH: f64 = 0.6;
 
@@ -41,6 +43,8 @@ impl<'a> Planned<'a> {
             None => plain::time(self),
         };
         let (time, excess) = (time + self.fetching(), self.plan.registers.excess());
+        // A tile that finds too little scratch memory changes layout in several rounds, each of which goes through all of it.
+        let time = time * (1.0 + f64::from(self.plan.shared.excess()) / ROUND_BYTES);
         Some(if excess > 0 { time * spill_slowdown(excess.saturating_mul(4)) } else { time })
     }
 

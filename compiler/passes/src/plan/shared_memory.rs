@@ -108,7 +108,8 @@ pub fn certain_bytes(plan: &KernelPlan) -> u32 {
         .unwrap_or(u32::MAX)
 }
 
-/// An operand that comes from another dot's accumulator changes layout through scratch, if several warps share its rows.
+/// An operand that comes from another dot's accumulator changes layout through scratch, if several warps share its rows. So
+/// does one that is decoded along its rows, on its way to a warp-level instruction.
 fn likely_scratch(plan: &KernelPlan, outline: &Outline) -> u32 {
     let converted = plan.dots.iter().zip(&outline.dots).filter_map(|(dot, site)| {
         let tiling =
@@ -116,5 +117,10 @@ fn likely_scratch(plan: &KernelPlan, outline: &Outline) -> u32 {
         (dot.operands[0] == Place::Registers)
             .then(|| tiling.shape[tiling.operand_on(0)] * site.depth * site.elem.bytes())
     });
-    converted.max().unwrap_or(0)
+    let turned = plan.dots.iter().zip(&outline.dots).flat_map(|(dot, site)| {
+        let is_turned = |&side: &usize| dot.operands[side] == Place::Registers && site.is_decoded_across[side];
+        (0..2).filter(is_turned).map(|side| site.shape[side] * site.depth * site.elem.bytes())
+    });
+    let is_async = plan.dots.iter().flat_map(|dot| &dot.tiling).any(|tiling| tiling.mma.is_async());
+    converted.chain(turned.filter(|_| !is_async)).max().unwrap_or(0)
 }

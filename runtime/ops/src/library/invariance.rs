@@ -10,6 +10,9 @@ use tilewright_passes::multiplied_as;
 
 const NAME: &str = "BATCH_INVARIANT";
 
+/// The sums of a wider head do not fit the registers of the warps that own its rows, so several stand side by side.
+const WIDEST_FOR_ONE_GROUP: u64 = 256;
+
 pub type Pins = Vec<(&'static str, u32)>;
 
 pub fn declare(signature: &mut Signature) {
@@ -40,8 +43,14 @@ pub fn products(values: &Values, gpu: Option<&Gpu>) -> Pins {
 
 /// The pins for both prefill and decode, so that the two agree. BN sets the steps of the online softmax, and the other
 /// fields how a row of scores is distributed over threads.
-pub fn attention(_: &Values, gpu: Option<&Gpu>) -> Pins {
-    vec![("BM", if gpu.is_some() { 64 } else { 4 }), ("BN", 64), ("warps", 4), ("swap", 0)]
+pub fn attention(values: &Values, gpu: Option<&Gpu>) -> Pins {
+    let [rows, keys, warps] = match gpu {
+        None => [4, 64, 4],
+        Some(_) if values.size("D").max(values.size("DV")) <= WIDEST_FOR_ONE_GROUP => [64, 64, 4],
+        Some(gpu) if gpu.mma[0].is_async() => [64, 32, 8],
+        Some(_) => [16, 16, 4],
+    };
+    vec![("BM", rows), ("BN", keys), ("warps", warps), ("across", 1), ("swap", 0)]
 }
 
 /// The pins for a kernel that reduces along a row.

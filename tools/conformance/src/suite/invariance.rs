@@ -30,6 +30,12 @@ pub(super) fn add(suite: &mut Suite) {
     for (label, case) in [
         ("attention_decode/nvfp4", attention("attention_decode").with("kv_format=nvfp4")),
         ("mla_decode", attention("mla_decode").with("value_dim=16")),
+        // `lse` is not rounded to 16 bits, and so shows the order of the softmax's sum.
+        (
+            "attention_prefill/lse",
+            attention("attention_prefill").with("kv_heads=8 group=4 head_dim=128 lse=true context=513"),
+        ),
+        ("mla_decode/wide", attention("mla_decode").with("head_dim=576 context=40 lse=true")),
     ] {
         suite.add(format!("invariant/{label}"), move |rig| check(rig, &case, true));
     }

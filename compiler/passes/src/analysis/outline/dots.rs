@@ -17,6 +17,8 @@ pub struct DotSite {
     pub is_mxfp4: bool,
     /// Each operand under its transpose, if it has one, and whether that tile is `[K, rows]`.
     pub operands: [(Value, bool); 2],
+    /// Whether each operand is decoded from codes that lie along its rows, and not along K.
+    pub is_decoded_across: [bool; 2],
     /// For each operand, the outermost loop around the dot in which it does not change.
     pub invariant_in: [Option<Inst>; 2],
     /// Whether no earlier dot of the region has the same operand.
@@ -76,6 +78,7 @@ pub fn sites(kernel: &Kernel, order: &Order, uses: &Uses) -> Vec<DotSite> {
             depth: kernel.ty(a).shape[1],
             is_mxfp4: is_mxfp4_dot(kernel, [a, b]),
             operands,
+            is_decoded_across: operands.map(|(tile, is_transposed)| is_transposed && is_decoded(kernel, tile)),
             invariant_in: [a, b].map(|operand| {
                 let home = match kernel.def(operand) {
                     Def::Result(source, _) => order.region(source),
@@ -170,6 +173,13 @@ fn is_logit(kernel: &Kernel, uses: &Uses, tile: Value, depth: u32) -> bool {
         matches!(user.op, Op::Unary(UnaryOp::Exp2, _))
             || (depth > 0 && user.op.is_elementwise() && is_logit(kernel, uses, user.results[0], depth - 1))
     })
+}
+
+fn is_decoded(kernel: &Kernel, mut tile: Value) -> bool {
+    while let Some(&Op::Cast(source)) = kernel.op_of(tile) {
+        tile = source;
+    }
+    matches!(kernel.op_of(tile), Some(Op::Dequantize { .. }))
 }
 
 fn is_mxfp4(kernel: &Kernel, tile: Value) -> bool {
