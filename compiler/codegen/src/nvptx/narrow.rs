@@ -24,17 +24,30 @@ impl PartitionEmitter<'_, Nvidia> {
 
     /// A `Cast` from `e4m3`, two neighbours at a time. The hardware only goes to `f16`.
     pub fn widen_in_pairs(&self, value: ir::Value, result: ir::Value) -> Option<Registers> {
-        let (b, layout, to) = (self.b, self.layout(value), self.kernel.ty(result).elem);
+        let (layout, to) = (self.layout(value), self.kernel.ty(result).elem);
         let widens = self.kernel.ty(value).elem == Elem::E4m3 && matches!(to, Elem::F16 | Elem::Bf16 | Elem::F32);
         if !(widens && self.converts_fp8() && layout.registers().is_multiple_of(2)) {
             return None;
         }
-        let pair = |codes| b.pure_asm("cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", &[codes], &[Type::I32])[0];
-        let halves =
-            b.words(&self.registers(value), Type::I16).into_iter().flat_map(|it| self.halves(pair(it), Elem::F16));
+        let halves = self.e4m3_to_f16(&self.registers(value)).into_iter().flatten();
         // LLVM packs the `bf16`s in whichever pairs their user wants.
         let widen = |half| self.math.cast(self.math.cast(half, Elem::F16, Elem::F32), Elem::F32, to);
         Some(halves.map(|half| if to == Elem::F16 { half } else { widen(half) }).collect())
+    }
+
+    /// Converts `e4m3`s two at a time. The upper half of a word is shifted down, not unpacked: ptxas (12.8 to 13.0) folds
+    /// an unpacking into the conversion, and encodes a wrong operand if it then finds the word to be a constant, as that
+    /// of a load that is always masked is.
+    fn e4m3_to_f16(&self, codes: &[Value]) -> Vec<[Value; 2]> {
+        let pair = |word, shift: u32| {
+            let text = format!(
+                "{{ .reg .b32 low; .reg .b16 codes; shr.u32 low, $1, {shift}; cvt.u16.u32 codes, low; \
+                 cvt.rn.f16x2.e4m3x2 $0, codes; }}"
+            );
+            self.halves(self.b.pure_asm(&text, "=r,r", &[word], &[Type::I32])[0], Elem::F16)
+        };
+        let words = self.b.words(codes, Type::I32);
+        (0..codes.len() / 2).map(|i| pair(words[i / 2], 16 * (i as u32 % 2))).collect()
     }
 
     fn converts_fp8(&self) -> bool {
@@ -68,15 +81,17 @@ impl PartitionEmitter<'_, Nvidia> {
         }
     }
 
-    /// Two `e4m3`s as `bf16`s. The hardware only goes to `f16`.
-    fn widen_e4m3_pair(&self, codes: [Value; 2]) -> Value {
-        let b = self.b;
+    /// `e4m3`s as words of two `bf16`s. The hardware only goes to `f16`.
+    fn widen_e4m3_pairs(&self, codes: &[Value]) -> Registers {
         if !self.converts_fp8() {
-            return b.words(&self.shorten(&self.widen_e4m3(&codes)), Type::I32)[0];
+            let pair = |two| self.b.words(&self.shorten(&self.widen_e4m3(two)), Type::I32)[0];
+            return codes.chunks(2).map(pair).collect();
         }
-        let word = b.pure_asm("cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", &self.b.words(&codes, Type::I16), &[Type::I32])[0];
-        let [low, high] = self.halves(word, Elem::F16).map(|half| self.math.cast(half, Elem::F16, Elem::F32));
-        self.narrow_pair(low, high, Elem::Bf16)
+        let pair = |halves: [Value; 2]| {
+            let [low, high] = halves.map(|half| self.math.cast(half, Elem::F16, Elem::F32));
+            self.narrow_pair(low, high, Elem::Bf16)
+        };
+        self.e4m3_to_f16(codes).into_iter().map(pair).collect()
     }
 
     /// A multiplication that LLVM will not turn into shifts, which share the integer pipe with the masks.
@@ -98,12 +113,7 @@ impl PartitionEmitter<'_, Nvidia> {
         let (b, layout) = (self.b, self.layout(codes));
         let neighbours = |(i, pair)| ([2 * i, 2 * i + 1], pair);
         if self.kernel.ty(codes).elem == Elem::E4m3 {
-            return registers
-                .chunks(2)
-                .map(|two| self.widen_e4m3_pair([two[0], two[1]]))
-                .enumerate()
-                .map(neighbours)
-                .collect();
+            return self.widen_e4m3_pairs(registers).into_iter().enumerate().map(neighbours).collect();
         }
         if !layout.run(layout.rank() - 1).is_multiple_of(4) {
             let spread = |&byte| self.tiny_pair(self.times(b.zext(byte, Type::I32), 1 << 18 | 1 << 6), 6);
@@ -140,7 +150,7 @@ impl PartitionEmitter<'_, Nvidia> {
             let numbers =
                 if is_tiny { times(numbers(), vec![b.int(Type::I32, twice((127 + 126) << 7))]) } else { numbers() };
             let widen =
-                |&scale: &Value| if in_powers { self.widen_e8m0(scale) } else { self.widen_e4m3_pair([scale; 2]) };
+                |&scale: &Value| if in_powers { self.widen_e8m0(scale) } else { self.widen_e4m3_pairs(&[scale; 2])[0] };
             times(numbers, scales.iter().map(widen).collect())
         };
         let products = if is_tiny && in_powers && is_whole {

@@ -112,6 +112,7 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("dot_short_spans", ""),
     program!("dot_folded", ""),
     program!("dot_masked", "far=2147483600"),
+    program!("dot_masked_fp8", ""),
     program!("running_sums", "m=9"),
     program!("dot_fixed_operand", "m=200"),
     program!("longs", "big=98765432101"),
