@@ -130,8 +130,9 @@ impl Isa for Amd {
     fn load_shared(e: &PartitionEmitter<Self>, guard: Guard, element: Type, count: u32, pointer: Value) -> Registers {
         let (b, ty) = (e.b, carrier(element, count));
         let alignment = bytes_of(ty).to_string();
-        // Thousands of branches would make LLVM slow, so a lane that is masked off reads the first bytes instead.
-        let pointer = guard.map_or(pointer, |guard| b.select(guard, pointer, e.shared));
+        // Thousands of branches would make LLVM slow, so a lane that is masked off reads scratch memory, which is written only
+        // between two barriers.
+        let pointer = guard.map_or(pointer, |guard| b.select(guard, pointer, e.scratch(e.int(0))));
         let loaded = b.value("llvm.load", &[pointer], ty, &[("alignment", &alignment), APART_FROM_COPIES]);
         uncarry(b, guard.map_or(loaded, |guard| b.select(guard, loaded, b.zero(ty))), element)
     }

@@ -19,6 +19,8 @@ const UNITS: f64 = 4.0;
 const CONVERSION_COST: f64 = 1.5;
 /// Operations to write a 16-bit number to shared memory, or to read it, on its own.
 const EXCHANGE_COST: f64 = 4.0;
+/// From one dot's last instruction to the first of a dot that takes its sums.
+const DEPENDENT_DOT: f64 = 150.0;
 /// The share of `wgmma`'s rate that `mma.sync` reaches on the same tensor cores.
 const MMA_SYNC_SHARE: f64 = 0.62;
 
@@ -31,6 +33,8 @@ struct Dots {
     /// Operations on single elements, beyond those of the profile.
     work: f64,
     barriers: f64,
+    /// The time in which a dot waits for the one that gives its operand.
+    waits: f64,
 }
 
 impl Dots {
@@ -68,6 +72,10 @@ impl Dots {
             all.barriers +=
                 2.0 * dot.runs * f64::from(u8::from(is_exchanged) + u8::from(is_reduced) + u8::from(is_turned));
         }
+        if planned.is_chained() {
+            let waiting = planned.tiled().filter(|(_, plan, _)| plan.operands.contains(&Place::Registers));
+            all.waits = waiting.map(|(dot, ..)| dot.runs * DEPENDENT_DOT).sum();
+        }
         let converted = planned.streamed().filter(|(_, staged)| staged.is_converted);
         all.work += converted.map(|(load, _)| load.bytes * load.runs * CONVERSION_COST).sum::<f64>();
         all
@@ -93,7 +101,7 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> f64 {
     let busy = matrix / units + exposed * (reading + work_time(work, schedule.warps));
     let has_one_slot = planned.streamed().all(|(_, staged)| plan.buffers[staged.buffer].slots == 1);
     let barriers = dots.barriers + profile.steps * if has_one_slot { 2.0 } else { 1.0 };
-    let busy = busy + barriers * BARRIER + profile.reductions * SHUFFLES;
+    let busy = busy + dots.waits + barriers * BARRIER + profile.reductions * SHUFFLES;
     // What passes through registers is only one step ahead.
     let by_threads = planned.streamed().any(|(_, staged)| staged.engine == Engine::Threads);
     let looping = match schedule.stages {
