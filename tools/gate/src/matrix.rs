@@ -8,12 +8,13 @@ const START: &str = "<!-- matrix -->";
 const END: &str = "<!-- end of matrix -->";
 
 const FORMATS: [&str; 4] = ["fp8_block", "mxfp4", "mxfp8", "nvfp4"];
-const COLUMNS: [&str; 11] = [
+const COLUMNS: [&str; 12] = [
     "bf16, f16",
     FORMATS[0],
     FORMATS[1],
     FORMATS[2],
     FORMATS[3],
+    "int4, int8, fp8_channel",
     "Attention",
     "Other ops",
     "Language",
@@ -38,6 +39,7 @@ fn column(name: &str) -> Option<&'static str> {
         "rope" => "Other ops",
         _ if has("index_") || has("sparse_") => "Attention",
         _ if has("attention") || has("mla_") => "Attention",
+        _ if has("int4") || has("int8") || has("fp8_channel") => COLUMNS[5],
         _ => match FORMATS.into_iter().find(|format| has(format)) {
             Some(format) => format,
             None if has("gemm") || has("moe") || has("regression") => COLUMNS[0],

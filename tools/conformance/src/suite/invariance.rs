@@ -33,9 +33,15 @@ pub(super) fn add(suite: &mut Suite) {
         // `lse` is not rounded to 16 bits, and so shows the order of the softmax's sum.
         (
             "attention_prefill/lse",
-            attention("attention_prefill").with("kv_heads=8 group=4 head_dim=128 lse=true context=513"),
+            Case::new(
+                "attention_prefill",
+                "kv_heads=8 group=4 head_dim=128 lse=true context=513 max_pages=38 slots=1024",
+            ),
         ),
-        ("mla_decode/wide", attention("mla_decode").with("head_dim=576 context=40 lse=true")),
+        (
+            "mla_decode/wide",
+            Case::new("mla_decode", "group=2 head_dim=576 context=80 max_pages=38 slots=1024 lse=true"),
+        ),
     ] {
         suite.add(format!("invariant/{label}"), move |rig| check(rig, &case, true));
     }
