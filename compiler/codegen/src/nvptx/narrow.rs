@@ -87,11 +87,22 @@ impl PartitionEmitter<'_, Nvidia> {
             let pair = |two| self.b.words(&self.shorten(&self.widen_e4m3(two)), Type::I32)[0];
             return codes.chunks(2).map(pair).collect();
         }
-        let pair = |halves: [Value; 2]| {
-            let [low, high] = halves.map(|half| self.math.cast(half, Elem::F16, Elem::F32));
-            self.narrow_pair(low, high, Elem::Bf16)
-        };
-        self.e4m3_to_f16(codes).into_iter().map(pair).collect()
+        self.e4m3_to_f16(codes).into_iter().map(|halves| self.f16_to_bf16(halves)).collect()
+    }
+
+    /// An `e4m3` scale as a `bf16` in both halves. A doubled byte is no half of a wider word, so it needs no shift.
+    fn widen_e4m3_scale(&self, code: Value) -> Value {
+        if !self.converts_fp8() {
+            return self.widen_e4m3_pairs(&[code; 2])[0];
+        }
+        let codes = self.b.words(&[code; 2], Type::I16);
+        let word = self.b.pure_asm("cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", &codes, &[Type::I32])[0];
+        self.f16_to_bf16(self.halves(word, Elem::F16))
+    }
+
+    fn f16_to_bf16(&self, halves: [Value; 2]) -> Value {
+        let [low, high] = halves.map(|half| self.math.cast(half, Elem::F16, Elem::F32));
+        self.narrow_pair(low, high, Elem::Bf16)
     }
 
     /// A multiplication that LLVM will not turn into shifts, which share the integer pipe with the masks.
@@ -149,8 +160,7 @@ impl PartitionEmitter<'_, Nvidia> {
         let in_two_steps = || {
             let numbers =
                 if is_tiny { times(numbers(), vec![b.int(Type::I32, twice((127 + 126) << 7))]) } else { numbers() };
-            let widen =
-                |&scale: &Value| if in_powers { self.widen_e8m0(scale) } else { self.widen_e4m3_pairs(&[scale; 2])[0] };
+            let widen = |&scale: &Value| if in_powers { self.widen_e8m0(scale) } else { self.widen_e4m3_scale(scale) };
             times(numbers, scales.iter().map(widen).collect())
         };
         let products = if is_tiny && in_powers && is_whole {
