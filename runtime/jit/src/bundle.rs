@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::Path;
+use std::sync::Arc;
 use tilewright_codegen::{BinaryKind, COMPILER, Compiled};
 use tilewright_passes::{LaunchPlan, Schedule};
 
@@ -27,6 +28,8 @@ struct Index {
     target: String,
     /// A hash of all that the compiler knows of the target, such as a CPU's features.
     features: String,
+    /// The number of processors that the ops were arranged for, which decides how some of them split their work.
+    processors: u32,
     binaries: Vec<Binary>,
     /// Each op's kernels, keyed by a hash of everything that determines them.
     ops: BTreeMap<String, Vec<Kernel>>,
@@ -57,8 +60,8 @@ impl Bundle {
     pub fn new(jit: &Jit) -> Bundle {
         let target = &jit.hardware().target;
         let (compiler, features) = (COMPILER.to_owned(), Key::of(&[format!("{target:?}")]).to_string());
-        let index =
-            Index { compiler, target: target.name.to_string(), features, binaries: Vec::new(), ops: BTreeMap::new() };
+        let (target, processors) = (target.name.to_string(), jit.hardware().processors);
+        let index = Index { compiler, target, features, processors, binaries: Vec::new(), ops: BTreeMap::new() };
         Bundle { index, binaries: Vec::new() }
     }
 
@@ -175,7 +178,7 @@ fn split_line(bytes: &[u8]) -> (&[u8], &[u8]) {
 
 impl Jit {
     /// A context that takes every op from the bundle.
-    pub fn with_bundle(mut self, bundle: Bundle) -> Result<Jit> {
+    pub fn with_bundle(self, bundle: Bundle) -> Result<Jit> {
         let (ours, theirs) = (Bundle::new(&self).index, &bundle.index);
         if ours.features != theirs.features {
             let kind = if ours.target == theirs.target { "another kind of " } else { "" };
@@ -184,7 +187,13 @@ impl Jit {
                 theirs.target, ours.target
             )));
         }
-        self.bundle = Some(bundle.into());
-        Ok(self)
+        Ok(self.taking(bundle.into()))
+    }
+
+    /// Ops are then arranged as they were for the bundle. Grids still follow the device's own number of processors.
+    pub(crate) fn taking(mut self, bundle: Arc<Bundle>) -> Jit {
+        self.hardware.processors = bundle.index.processors;
+        self.bundle = Some(bundle);
+        self
     }
 }

@@ -30,7 +30,7 @@ pub struct Options {
 
 pub struct Jit {
     device: Option<Device>,
-    hardware: Hardware,
+    pub(crate) hardware: Hardware,
     /// An error here is reported only when something is compiled.
     pub(crate) assembler: Result<Assembler>,
     /// The target and the version of every tool between source and binary.
@@ -51,7 +51,8 @@ impl Jit {
 
     /// With the same cache, tables and bundle, for another device of the same target.
     pub fn on(&self, device: &Device) -> Jit {
-        Jit { bundle: self.bundle.clone(), ..Jit::new(device, self.options.clone()) }
+        let jit = Jit::new(device, self.options.clone());
+        if let Some(bundle) = &self.bundle { jit.taking(bundle.clone()) } else { jit }
     }
 
     /// A context that compiles but cannot run. `toolchain` and `device_name` pick a table; without them it compiles
