@@ -28,6 +28,7 @@ const OPS: &[(&str, &[&str])] = &[
     ("gemm", &["m=4096 n=4096 k=4096 format=fp8_channel"]),
     ("moe", &["tokens=2048", LAYER]),
     ("moe", &["tokens=128", MIMO]),
+    ("moe", &["tokens=128 format=int8", LAYER]),
     ("moe", &["tokens=1 experts=8 top_k=2 hidden=12288 intermediate=512 format=mxfp4"]),
     ("moe", &["tokens=128 format=mxfp4 activations=native", LAYER]),
     ("attention_prefill", &["tokens=4096 kv_heads=4 group=8 head_dim=128"]),
@@ -75,6 +76,11 @@ const WIDE: [(&str, &str); 3] = [
 /// The instructions that a matrix kernel must have, given its type of inputs.
 fn expected(target: &str, input: &str) -> Vec<&'static str> {
     let (matrix, copy) = match (target, input) {
+        ("sm_80", "i8") => ("mma.sync.aligned.m16n8k32.row.col.s32", "ldmatrix"),
+        ("gfx942", "i8") => ("v_mfma_i32_16x16x32_i8", "buffer_load_dwordx4"),
+        ("gfx950", "i8") => ("v_mfma_i32_16x16x64_i8", "offen lds"),
+        ("gfx1250", "i8") => ("v_wmma_i32_16x16x64_iu8", "ds_load_b128"),
+        (_, "i8") => ("v_wmma_i32_16x16x16_iu8", "ds_load_b128"),
         ("sm_80", _) => ("mma.sync.aligned.m16n8k16", "ldmatrix"),
         ("gfx942", "e4m3") => ("v_mfma_f32_16x16x32_fp8_fp8", "buffer_load_dwordx4"),
         ("gfx942", _) => ("v_mfma_f32_16x16x16", "buffer_load_dwordx4"),
