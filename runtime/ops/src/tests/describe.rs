@@ -106,7 +106,7 @@ fn bad_settings_are_named() {
     refused(op("gemm", "m=1 n=1 k=-1"), "--set k=-1");
     refused(op("gemm", "m=1 n=1 k=99999999999999999999"), "--set k=");
     refused(op("gemm", "m=1 tokens=2 n=1 k=1"), "`m` and `tokens`");
-    refused(op("gemm", "m=1 n=1 k=1 format=int4"), "`int4` is not supported");
+    refused(op("gemm", "m=1 n=1 k=1 format=int3"), "`int3` is not supported");
     refused(op("gemm", "m=1 n=1 k=1 out=i32"), "`out` is i32");
     refused(op("gemm", "m=1 n=1 k=1 bias=maybe"), "`true` or `false`");
     refused(op("gemm", "m=1 n=1000000000 k=1000000000"), "tensor `w`");

@@ -48,7 +48,7 @@ fn what_fits_no_format_is_named() {
     refused(with(&gemm("mxfp4"), &[spec("w_scale", E4m3, &[4, 4])]), "tensor `w_scale_2` is missing");
     refused(with(&gemm("mxfp4"), &[spec("w", U8, &[4, 64])]), "tensor `w` is [4, 64] u8");
     refused(with(&gemm("mxfp8"), &[spec("a", F16, &[2, 64])]), "tensor `a` is f16, but should be bf16");
-    refused(with(&gemm("fp8_block"), &[spec("w_scale", F32, &[4, 1])]), "tensor `w_scale` is [4, 1] f32");
+    refused(with(&gemm("fp8_block"), &[spec("w_scale", F32, &[3, 1])]), "tensor `w_scale` is [3, 1] f32");
     refused(with(&gemm("fp8_block"), &[spec("a", E4m3, &[2, 64])]), "tensor `a_scale` is missing");
     refused(with(&gemm("fp8_block"), &[spec("a_scale", F32, &[2, 1])]), "tensor `a` is [2, 64] bf16");
     refused(op("gemm", "m=1 n=1 k=48 format=mxfp4"), "tensor `w` has rows of 48 weights");
