@@ -113,5 +113,8 @@ fn specializing_takes_only_what_is_present() {
     let error = |kernel, bindings: &Bindings| gemm.specialize(kernel, bindings, &Default::default()).unwrap_err();
     assert_eq!(error("gemm", &bindings).message(), "kernel `gemm` needs a value for `BM`");
     assert_eq!(error("gemm", &Bindings::default()).message(), "kernel `gemm` needs a value for `K`");
-    assert_eq!(error("gem", &bindings).message(), "gemm.tile has no kernel `gem`; it has `quantize`, `quantize_rows` and `gemm`");
+    assert_eq!(
+        error("gem", &bindings).message(),
+        "gemm.tile has no kernel `gem`; it has `quantize`, `quantize_rows` and `gemm`"
+    );
 }
