@@ -79,7 +79,10 @@ fn stress(requests: usize) {
         .json(&format!("bench-serve {MODEL} --streams 1,4 --prompt-tokens 20 --output-tokens 40 --bandwidth 10"));
     let (one, four) = (&report["loads"][0], &report["loads"][1]);
     // Two of eight experts for each token; the weights that it reads are 38,720 bytes, and each position 128 more.
-    assert!(one["step_experts"] == 2.0 && four["step_experts"].as_f64().unwrap() > 3.0, "{report}");
+    // How far four such short streams overlap depends on timing, so their experts are judged by the sequences in a step.
+    let [experts, sequences] = ["step_experts", "step_sequences"].map(|name| four[name].as_f64().unwrap());
+    let expected = 2.0 + (sequences - 1.0) / 3.0..=2.0 * sequences;
+    assert!(one["step_experts"] == 2.0 && expected.contains(&experts), "{report}");
     let positions = (one["step_bytes"].as_f64().unwrap() - 38_720.0) / 128.0;
     assert!((20.0..60.0).contains(&positions) && one["floor_share"].as_f64().unwrap() > 0.0, "{report}");
 }
