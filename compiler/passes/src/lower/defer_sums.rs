@@ -10,9 +10,9 @@
 use crate::canonicalize::dead_code::remove_dead_code;
 use crate::edit::{define, rebuild_all, uses};
 use rustc_hash::FxHashMap;
-use tilewright_ir::BinaryOp::{Add, Mul};
+use tilewright_ir::BinaryOp::{Add, Mul, Sub};
 use tilewright_ir::{
-    Builder, Def, Digit, Elem, Few, Kernel, Layout, Op, Owner, Partition, ReduceOp, Region, Type, Value,
+    Builder, Def, Digit, Elem, Few, Kernel, Layout, Op, Owner, Partition, ReduceOp, Region, Type, UnaryOp, Value,
 };
 
 /// How a sum is spread over threads: the layout of its parts, and the axis that they lie along.
@@ -56,7 +56,8 @@ fn spread(kernel: &Kernel, op: &Op) -> Option<Spread> {
 fn linear_in(op: &Op, is_term: impl Fn(Value) -> bool) -> Vec<usize> {
     let scaled = |a, b| usize::from(is_term(b) && !is_term(a));
     match *op {
-        Op::Binary(Add, ..) => vec![0, 1],
+        Op::Binary(Add | Sub, ..) => vec![0, 1],
+        Op::Unary(UnaryOp::Neg, _) => vec![0],
         Op::Binary(Mul, a, b) => vec![scaled(a, b)],
         Op::Fma(a, b, _) => vec![scaled(a, b), 2],
         _ => vec![],
