@@ -74,6 +74,15 @@ fn keep_assembly_convergent(module: &Module) {
     }
 }
 
+/// Marks the parameters as `noundef`. Otherwise strength reduction looks for a proof of that for each pair of addresses, which
+/// takes seconds in a kernel with hundreds of loads.
+fn define_parameters(module: &Module) {
+    let defined = module.get_context().create_enum_attribute(Attribute::get_named_enum_kind_id("noundef"), 0);
+    for function in module.get_functions().filter(|function| function.count_basic_blocks() > 0) {
+        (0..function.count_params()).for_each(|place| function.add_attribute(AttributeLoc::Param(place), defined));
+    }
+}
+
 impl Llvm {
     /// `pipeline` is in the syntax of `opt -passes`.
     pub fn new(triple: &str, processor: &str, features: &str, pipeline: &'static str) -> Result<Llvm, Error> {
@@ -103,6 +112,7 @@ impl Llvm {
         };
         let module = builder.lower(translate).map_err(Error::Internal)?;
         keep_assembly_convergent(&module);
+        define_parameters(&module);
         // Our back ends choose vector widths and unroll by themselves. On a GPU, vectorising would also pack the
         // accumulators, which matrix instructions need in separate registers.
         let options = PassBuilderOptions::create();

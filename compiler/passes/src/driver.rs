@@ -1,5 +1,6 @@
 //! The order of the passes.
 
+use crate::analysis::masks::repays_splitting;
 use crate::analysis::races::refuse_races;
 use crate::canonicalize::chunk_dots::chunk_dots;
 use crate::canonicalize::fuse::fuse_products;
@@ -196,6 +197,7 @@ fn settle(planner: &Planner, prepared: &Prepared, gpu: &Gpu, trims: bool) -> Res
 /// Carries out a plan.
 fn lower(mut kernel: Kernel, gpu: &Gpu, plan: &KernelPlan, trace: Trace) -> Result<Scheduled, Refusal> {
     let (cx, k) = (Context { gpu, schedule: &plan.schedule }, &mut kernel);
+    let splits_edges = repays_splitting(k, gpu);
     pass(k, trace, "expand_dots", |k| expand_dots(k, plan));
     pass(k, trace, "split_loop", |k| split_loop(k, plan));
     pass(k, trace, "order_accesses", |k| order_accesses(k, plan));
@@ -209,7 +211,9 @@ fn lower(mut kernel: Kernel, gpu: &Gpu, plan: &KernelPlan, trace: Trace) -> Resu
     let busy = pass(k, trace, "lower_tiles", |k| lower_tiles(k, cx));
     pass(k, trace, "simplify", simplify);
     let partitions = pass(k, trace, "specialize_warps", |k| specialize_warps(k, plan));
-    pass(k, trace, "split_edges", |k| split_edges(k, cx, &partitions[0]));
+    if splits_edges {
+        pass(k, trace, "split_edges", |k| split_edges(k, cx, &partitions[0]));
+    }
     pass(k, trace, "overlap_launch", |k| overlap_launch(k, cx, &partitions));
     pass(k, trace, "assign_layouts", |k| partitions.iter().for_each(|partition| assign_layouts(k, cx, partition)));
     partitions.iter().try_for_each(|partition| check_tiles(k, cx, partition))?;

@@ -1,5 +1,6 @@
 //! Finds the masks on a dot's result that hide nothing in a loop's interior steps, as causal masks and windows do.
 
+use crate::Gpu;
 use crate::analysis::dependence::Dependents;
 use rustc_hash::FxHashSet;
 use std::cell::OnceCell;
@@ -9,6 +10,10 @@ use tilewright_ir::{BinaryOp, CompareOp, Def, Elem, Facts, Few, Inst, InstData, 
 const LARGEST: i64 = 1 << 24;
 /// The most operations that are looked at for one mask.
 const MOST_OPERATIONS: u32 = 128;
+/// The clocks that a mask takes of a multiprocessor for each element: three instructions, on 128 lanes.
+const MASK_CLOCKS: f64 = 3.0 / 128.0;
+/// Masks that take less than this share of the time of a step's dots do not repay copies of the step.
+const LEAST_SHARE: f64 = 1.0 / 32.0;
 
 /// A `Select` that gives `kept` in each step in which all the `bounds` hold.
 pub struct Mask {
@@ -74,6 +79,35 @@ pub fn edge_work(kernel: &Kernel) -> FxHashSet<Inst> {
         }
     }
     found
+}
+
+/// Whether some loop of a tile-level kernel gains enough without its masks to be worth copying. Copies take time to compile.
+pub fn repays_splitting(kernel: &Kernel, gpu: &Gpu) -> bool {
+    let facts = OnceCell::new();
+    let elements = |value| kernel.ty(value).elements() as f64;
+    kernel.ops(kernel.body).any(|op| {
+        let Op::For { body, .. } = *op else { return false };
+        let masks = masks(kernel, facts.get_or_init(|| Facts::of(kernel)), body);
+        let masked: f64 = masks.iter().map(|mask| elements(mask.kept)).sum();
+        let products = kernel.ops(body).map(|op| match *op {
+            Op::Dot { a, acc, .. } => elements(acc) * f64::from(kernel.ty(a).shape[1]),
+            _ => 0.0,
+        });
+        masked * MASK_CLOCKS > LEAST_SHARE * products.sum::<f64>() / f64::from(gpu.products)
+    })
+}
+
+/// Whether a mask in this loop has a limit on each side, as a window has.
+pub fn has_window(kernel: &Kernel, body: Region) -> bool {
+    let is_window = |mask: &Mask| {
+        let mut steps = mask.bounds.iter().filter_map(|bound| match bound {
+            Bound::Ordered { below, above, .. } => Some((below.step - above.step).signum()),
+            Bound::Flag(..) => None,
+        });
+        steps.clone().any(|step| step < 0) && steps.any(|step| step > 0)
+    };
+    kernel.ops(body).any(|op| matches!(op, Op::Select(..)))
+        && masks(kernel, &Facts::of(kernel), body).iter().any(is_window)
 }
 
 /// The masks in the body of an innermost loop that runs all its steps, at either level of the IR.

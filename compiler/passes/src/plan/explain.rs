@@ -2,7 +2,7 @@
 
 use super::{AccessPlan, DotPlan, KernelPlan, LoopPlan, Overlap, Place, Planner, Route};
 use crate::analysis::alignment::COPY_BYTES;
-use crate::analysis::masks::{Bound, masks};
+use crate::analysis::masks::{Bound, masks, repays_splitting};
 use crate::analysis::outline::{AccessSite, DotSite, Misalignment};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -49,7 +49,13 @@ impl Planner<'_> {
         plan.accesses.iter().zip(&self.outline.accesses).for_each(|(access, site)| writer.access(access, site));
         plan.loops.iter().for_each(|it| writer.overlap(it));
         let facts = Facts::of(self.outline.kernel);
-        let masks = self.outline.loops.iter().flat_map(|site| masks(self.outline.kernel, &facts, site.body));
+        let is_split = repays_splitting(self.outline.kernel, self.gpu);
+        let masks = self
+            .outline
+            .loops
+            .iter()
+            .filter(|_| is_split)
+            .flat_map(|site| masks(self.outline.kernel, &facts, site.body));
         for mask in masks.filter(|mask| mask.bounds.iter().any(|bound| matches!(bound, Bound::Ordered { .. }))) {
             writer.decide(mask.inst, "the mask is applied only in the steps at the loop's edges".to_owned());
         }

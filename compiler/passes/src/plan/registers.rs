@@ -16,6 +16,8 @@ const ASYNC_BASE: u32 = 32;
 const SYNC_BASE: u32 = 38;
 /// What reductions add beside asynchronous instructions. With `lag`, two steps' results are live.
 const REDUCING: u32 = 9;
+/// What a mask with two limits adds: a second limit for each row, and the ends of a third copy of the loop.
+const WINDOW: u32 = 8;
 /// A computing thread that has fewer than this beside its accumulators takes registers from the producer, up to `AMPLE`.
 const WORKING: u32 = 56;
 const AMPLE: u32 = 96;
@@ -51,12 +53,16 @@ pub fn budget(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> Result<(
         |of: &dyn Fn(&[usize]) -> u32| outline.dots_by_region.iter().map(|dots| of(dots)).max().unwrap_or(0);
     let accumulators = in_regions(&|dots| accumulators(plan, outline, cx, dots));
     let multiplying = in_regions(&|dots| while_multiplying(plan, outline, cx, dots));
+    let loads_ahead = plan.loops.iter().any(|it| matches!(it.overlap, Overlap::LoadsAhead(_)));
+    let ahead = outline.streams.iter().filter(|_| loads_ahead).map(|site| site.bytes / 4).max().unwrap_or(0);
+    let live = u32::try_from((outline.peak.words + ahead).div_ceil((warps * gpu.lanes).into())).unwrap_or(u32::MAX / 2);
     let (even, mut limit) = (cx.starting_registers(plan.block_warps()), cx.starting_registers(plan.block_warps()));
     if plan.producer_warps > 0 {
         let consumers = warps.div_ceil(GROUP_WARPS);
         let pool = even * (consumers + 1);
         let spare = pool.saturating_sub(producer_registers(plan, cx)) / consumers;
-        let gained = spare.min((accumulators + AMPLE).max(multiplying + LEAST_SPARE)).min(gpu.thread_registers) / 8 * 8;
+        let wanted = (accumulators.max(live) + AMPLE).max(multiplying + LEAST_SPARE);
+        let gained = spare.min(wanted).min(gpu.thread_registers) / 8 * 8;
         if (accumulators + WORKING).max(multiplying + LEAST_SPARE) > even && gained > even {
             plan.traded_registers = Some([gained, pool - gained * consumers]);
         }
@@ -70,9 +76,6 @@ pub fn budget(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> Result<(
         );
         return Err(Refusal::of_fields(FIELDS, reason));
     }
-    let loads_ahead = plan.loops.iter().any(|it| matches!(it.overlap, Overlap::LoadsAhead(_)));
-    let ahead = outline.streams.iter().filter(|_| loads_ahead).map(|site| site.bytes / 4).max().unwrap_or(0);
-    let live = u32::try_from((outline.peak.words + ahead).div_ceil((warps * gpu.lanes).into())).unwrap_or(u32::MAX / 2);
     // A producer can only give registers away, so what it lacks spills.
     let lacking = if plan.producer_warps > 0 { producer_registers(plan, cx).saturating_sub(even) } else { 0 };
     let needed = multiplying.max(live + BASE);
@@ -155,7 +158,8 @@ fn while_multiplying(plan: &KernelPlan, outline: &Outline, cx: Context, dots: &[
     // A dot without matrix instructions holds all its products at once.
     let plain = dots.iter().filter(|&&dot| plan.dots[dot].tiling.is_err()).map(|&dot| outline.dots[dot].products());
     let plain = plain.max().map_or(0, |products| products.div_ceil(threads.into()) as u32 + BASE);
-    (held + passing + base + in_transit(plan, outline, cx, dots)).max(plain)
+    let has_window = outline.loops.iter().any(|site| site.has_window && site.dots[..] == *dots);
+    (held + passing + base + u32::from(has_window) * WINDOW + in_transit(plan, outline, cx, dots)).max(plain)
 }
 
 /// The operands of synchronous instructions: a step and a half of one that is read from shared memory, and half of any other.

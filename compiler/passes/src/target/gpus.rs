@@ -17,15 +17,17 @@ pub fn named(name: &str) -> Option<Gpu> {
             async_bytes: &[4, 16],
             async_in_lane_order: true,
             mma: CDNA4,
+            products: 2048,
             ..amd(name, [160, 160], 128)
         },
         // Their multiprocessor is a pair of compute units.
-        "gfx1151" => Gpu { mma: RDNA3, ..amd(name, [64, 128], 192) },
+        "gfx1151" => Gpu { mma: RDNA3, products: 512, ..amd(name, [64, 128], 192) },
         "gfx1201" => Gpu { mma: RDNA4, ..amd(name, [64, 128], 192) },
         "gfx1250" => Gpu {
             chiplets: 8,
             async_bytes: &[4, 8, 16],
             mma: GFX1250,
+            products: 4096,
             quirks: Quirk::ALL.to_vec(),
             ..amd(name, [320, 320], 128)
         },
@@ -53,6 +55,7 @@ pub fn ampere(Card { capability, shared_bytes, processor_shared_bytes }: Card) -
         async_bytes: &[4, 8, 16],
         async_in_lane_order: false,
         mma: AMPERE,
+        products: 1024,
         warp_mma: &[],
         quirks: Vec::new(),
     }
@@ -66,6 +69,7 @@ pub fn hopper() -> Gpu {
         overlaps_launches: true,
         tma_box: 256,
         mma: HOPPER,
+        products: 2048,
         warp_mma: AMPERE,
         ..ampere(Card { capability: 90, shared_bytes: 227 << 10, processor_shared_bytes: 228 << 10 })
     }
@@ -93,6 +97,7 @@ fn amd(name: &str, shared: [u32; 2], registers: u32) -> Gpu {
         async_bytes: &[],
         async_in_lane_order: false,
         mma: &[],
+        products: 1024,
         warp_mma: &[],
         quirks: Vec::new(),
     }

@@ -75,6 +75,8 @@ pub struct Gpu {
     /// Whether those copies take 32-bit offsets, and put each lane's bytes after its neighbour's.
     pub async_in_lane_order: bool,
     pub mma: &'static [Mma],
+    /// The multiply-adds of 16-bit numbers that a multiprocessor's matrix units do in a clock.
+    pub products: u32,
     /// The warp-level instructions that `mma_sync=1` selects, where `mma` are those of a warpgroup.
     pub warp_mma: &'static [Mma],
     /// The workarounds that are switched on.

@@ -51,10 +51,6 @@ const SHAPES: [(&str, &str, &[u32]); 32] = [
     ("verify", "vocab=151936", &[8]),
 ];
 
-/// Kernels, by a setting of their op, whose registers the plan is known to underestimate. The model's first choice spills,
-/// so it is the search's result that must not. The estimate lacks a window's scalars, and the tiles that outlive a dot.
-const UNDERESTIMATED: [(&str, &str); 2] = [("attention_prefill", "window=129"), ("gated_delta_chunks", "head_dim=128")];
-
 /// The instructions that a kernel must have.
 fn expected(kernel: &KernelSpec) -> &'static [&'static str] {
     const WGMMA: &str = "wgmma.mma_async";
@@ -88,9 +84,7 @@ fn audit_op(jit: &Jit, op: &Op) -> Result<(), String> {
     for (kernel, report) in work.kernels.iter().zip(ready.reports()) {
         let shared: Vec<_> =
             report.schedule.params.clone().into_iter().filter(|(name, _)| work.shared.contains(name)).collect();
-        let first = model::rank(jit.hardware(), kernel, &shared, &work.shared).unwrap().remove(0).schedule;
-        let is_listed = |&(name, setting): &(&str, &str)| kernel.name == name && work.key.to_string().contains(setting);
-        let schedule = if UNDERESTIMATED.iter().any(is_listed) { report.schedule } else { first };
+        let schedule = model::rank(jit.hardware(), kernel, &shared, &work.shared).unwrap().remove(0).schedule;
         audit(jit, kernel, &schedule).map_err(|why| format!("{} {schedule}: {why}", kernel.name))?;
     }
     Ok(())

@@ -3,6 +3,7 @@
 use super::{DotSite, Outline};
 use crate::Refusal;
 use crate::analysis::dependence::Dependents;
+use crate::analysis::masks::has_window;
 use crate::analysis::order::Order;
 use crate::edit::Uses;
 use rustc_hash::FxHashSet;
@@ -16,6 +17,7 @@ pub struct LoopSite {
     pub only_accumulates: bool,
     /// The dots that take an earlier dot's result, if they can run one step late, beside the next step's first dots.
     pub late_dots: Few<usize>,
+    pub has_window: bool,
 }
 
 pub fn sites(kernel: &Kernel, order: &Order, uses: &Uses, dots: &[DotSite]) -> Vec<LoopSite> {
@@ -30,7 +32,8 @@ pub fn sites(kernel: &Kernel, order: &Order, uses: &Uses, dots: &[DotSite]) -> V
             && kernel.break_of(body).is_none();
         let only_accumulates = is_flat && chained_dots(kernel, uses, body) == own.len();
         let late_dots = if is_flat && own.len() > 1 { late_dots(kernel, body, dots, &own) } else { Few::new() };
-        (!own.is_empty()).then_some(LoopSite { inst, body, dots: own, only_accumulates, late_dots })
+        let has_window = own.len() > 1 && has_window(kernel, body);
+        (!own.is_empty()).then_some(LoopSite { inst, body, dots: own, only_accumulates, late_dots, has_window })
     };
     order.insts.iter().filter_map(site).collect()
 }
