@@ -24,6 +24,7 @@ pub enum Builtin {
     Cdiv,
     Cumsum,
     Dequantize,
+    DequantizeInt4,
     Has,
     Iota,
     Positions,
@@ -50,7 +51,7 @@ pub enum Builtin {
 
 /// Each built-in function's name and parameters; a parameter in brackets is optional, and `...` is any number more. Names that start with `_` are
 /// private to the library.
-pub const BUILTINS: [(&str, Builtin, &[&str]); 44] = [
+pub const BUILTINS: [(&str, Builtin, &[&str]); 46] = [
     ("abs", Builtin::Unary(UnaryOp::Abs), &["x"]),
     ("floor", Builtin::Unary(UnaryOp::Floor), &["x"]),
     ("round", Builtin::Unary(UnaryOp::Round), &["x"]),
@@ -58,6 +59,7 @@ pub const BUILTINS: [(&str, Builtin, &[&str]); 44] = [
     ("log2", Builtin::Unary(UnaryOp::Log2), &["x"]),
     ("sqrt", Builtin::Unary(UnaryOp::Sqrt), &["x"]),
     ("rsqrt", Builtin::Unary(UnaryOp::Rsqrt), &["x"]),
+    ("tf32", Builtin::Unary(UnaryOp::Tf32), &["x"]),
     ("minimum", Builtin::Binary(BinaryOp::Min), &["a", "b"]),
     ("maximum", Builtin::Binary(BinaryOp::Max), &["a", "b"]),
     ("sum", Builtin::Reduce(ReduceOp::Sum), &["x", "axis"]),
@@ -79,6 +81,7 @@ pub const BUILTINS: [(&str, Builtin, &[&str]); 44] = [
     ("cdiv", Builtin::Cdiv, &["a", "b"]),
     ("cumsum", Builtin::Cumsum, &["x", "axis"]),
     ("dequantize", Builtin::Dequantize, &["codes", "scales"]),
+    ("dequantize_int4", Builtin::DequantizeInt4, &["codes", "scales", "zeros"]),
     ("has", Builtin::Has, &["tensor"]),
     ("iota", Builtin::Iota, &["length"]),
     ("positions", Builtin::Positions, &["span"]),

@@ -15,6 +15,12 @@ GEMM_BF16 = [
 ]
 GEMM_STRIDED = [(128, 6144, 4096), (4096, 4096, 4096)]
 GEMM_BY_ROWS = [(4096, 4096, 4096), (4096, 14336, 4096), (8192, 8192, 8192)]
+# Llama-3.1-8B's layers, and its largest again with zero points.
+GEMM_INT4 = [
+    (has_zeros, m, n, 4096 if n > 4096 else 14336)
+    for has_zeros, n in ((False, 6144), (False, 28672), (False, 4096), (True, 28672))
+    for m in (1, 16, 64, 128, 1024, 4096)
+]
 GEMM_FP8 = [(m, n, k) for m in (64, 4096) for n, k in ((2112, 7168), (24576, 1536), (7168, 16384), (7168, 2048))]
 # name: (format, experts, intermediate size per rank, hidden size, top-k)
 MOE = {
@@ -39,7 +45,7 @@ USER = [
 ]
 # (heads, length, head size)
 FLASH = (64, 4096, 128)
-EDITS = ["base", "minus", "dynK", "biasinit", "batched", "inplace", "sparse", "fp8one", "fp8two", "f32"]
+EDITS = ["base", "minus", "dynK", "biasinit", "batched", "inplace", "sparse", "fp8one", "fp8two", "f32", "tf32"]
 # (sequences, length, query heads, KV heads, head size)
 ATTENTION = {
     "prefill": [
@@ -97,6 +103,11 @@ def recipes() -> Iterator[tuple[str, Recipe]]:
         yield f"gemm-fp8/{sized(mnk)}", Recipe("gemm", "fp8", mnk)
     for name, mnk in itertools.product(("int8", "fp8_channel"), GEMM_BY_ROWS):
         yield f"gemm-{name}/{sized(mnk)}", Recipe("gemm", "by_rows", (name, *mnk), process=f"gemm-{name}")
+    for has_zeros, m, n, k in GEMM_INT4:
+        name = f"gemm-int4/{sized((m, n, k))}{'-zeros' if has_zeros else ''}"
+        yield name, Recipe("int4", "gemm", (has_zeros, m, n, k))
+    for tokens in TOKENS:
+        yield f"moe-int4/qwen3-30b-a3b/{tokens}", Recipe("int4", "moe", ("qwen3-30b-a3b", tokens))
     for layer in MOE:
         for tokens in TOKENS:
             yield f"moe/{layer}/{tokens}", Recipe("moe", "case", (layer, tokens), process=layer)

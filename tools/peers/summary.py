@@ -43,6 +43,8 @@ GROUPS = {
     "bf16 GEMM against cuBLAS": Group("gemm-bf16/"),
     "FP8 GEMM against DeepGEMM": Group("gemm-fp8/"),
     "int8 GEMM against _int_mm": Group("gemm-int8/"),
+    "int4 GEMM against Marlin": Group("gemm-int4/"),
+    "int4 MoE against Marlin": Group("moe-int4/"),
     "FP8 GEMM against _scaled_mm": Group("gemm-fp8_channel/"),
     "strided GEMM against dense": Group("gemm-strided/"),
     "user kernels, no table": Group("user/"),
@@ -51,7 +53,7 @@ GROUPS = {
     "flash attention, tuned": Group("flash/", is_tuned=True),
     "edits of a GEMM, no table": Group("edits/"),
     # The plain GEMM is its own peer, and the peers of the two others run on other matrix instructions.
-    "  of the spelling alone": Group("edits/(?!(base|fp8one|f32)$)"),
+    "  of the spelling alone": Group("edits/(?!(base|fp8one|t?f32)$)"),
     "attention prefill": Group("attention-prefill/"),
     "  prefill on the same pages": Group("attention-prefill/", peer="fa3_paged"),
     "attention prefill, tuned": Group("attention-prefill/", is_tuned=True),

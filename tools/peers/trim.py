@@ -82,18 +82,17 @@ def assemble(ptx: bytes) -> bytes:
         return Path(scratch, "m.fatbin").read_bytes()
 
 
-def marlin_types(vllm: Path) -> bytes:
-    """Mangles the template's first arguments: bf16 activations, E2M1 weights, bf16 results and E8M0 scales."""
+def marlin_types(vllm: Path, weights: str, scales: str) -> bytes:
+    """Mangles the template's first arguments: bf16 activations, the weights, bf16 results and the scales."""
     types = runpy.run_path(str(vllm / "scalar_type.py"))["scalar_types"]
-    wanted = types.bfloat16, types.float4_e2m1f, types.bfloat16, types.float8_e8m0fnu
-    return "".join(f"Ll{it.id}E" for it in wanted).encode()
+    return "".join(f"Ll{getattr(types, it).id}E" for it in ("bfloat16", weights, "bfloat16", scales)).encode()
 
 
-def keep_marlin(types: bytes, fatbin: bytes) -> bytes | None:
+def keep_marlin(wanted: list[bytes], fatbin: bytes) -> bytes | None:
     for kind, image in images(fatbin):
         if kind == CUBIN and b"moe_align_block_size_kernel" in image:
             return fatbin
-        if kind == PTX and types in image:
+        if kind == PTX and any(types in image for types in wanted):
             return assemble(image)
     return None
 
@@ -116,7 +115,10 @@ def main() -> None:
     weights = lift(vllm, "marlin_utils_test.py", "marlin_permute_weights", "get_weight_perm")
     scales = lift(vllm, "marlin_utils.py", "get_scale_perms", "marlin_permute_scales", "marlin_permute_bias")
     (out / "marlin/vllm_marlin.py").write_text(HEAD + "GPTQ_MARLIN_TILE = 16\n" + weights + scales)
-    trim(vllm / "_moe_C.abi3.so", out / "marlin/vllm_moe.so", partial(keep_marlin, marlin_types(vllm)))
+    mxfp4 = [marlin_types(vllm, "float4_e2m1f", "float8_e8m0fnu")]
+    int4 = [marlin_types(vllm, weights, "bfloat16") for weights in ("uint4b8", "uint4")]
+    trim(vllm / "_moe_C.abi3.so", out / "marlin/vllm_moe.so", partial(keep_marlin, mxfp4 + int4[:1]))
+    trim(vllm / "_C.abi3.so", out / "marlin/vllm_dense.so", partial(keep_marlin, int4))
     trim(vllm / "vllm_flash_attn/_vllm_fa3_C.abi3.so", out / "fa3/vllm_fa3.so", keep_fa3)
 
 

@@ -23,7 +23,7 @@ pub struct Guess {
     pub(crate) family: Family,
     /// The operands that are stored to shared memory, and the loads that find no room there.
     detours: usize,
-    /// Whether more than two dots compute both their operands.
+    /// Whether more than two dots compute both their operands, or one has 32-bit operands. Either needs a short K.
     pub(crate) is_heavy: bool,
     /// Whether a chain of dots has mostly padding in an operand, as attention has with few queries. Swapping the operands avoids
     /// that, and may be worth a detour.
@@ -51,7 +51,8 @@ impl Guess {
             score: seconds,
             family,
             detours: detours(plan),
-            is_heavy: plan.dots.iter().filter(|dot| dot.operands.iter().all(is_computed)).count() > 2,
+            is_heavy: plan.dots.iter().filter(|dot| dot.operands.iter().all(is_computed)).count() > 2
+                || plan.dots.iter().flat_map(|dot| &dot.tiling).any(|tiling| tiling.mma.operand.bits() == 32),
             is_padded_chain: planned.is_chained() && profile.loads().any(|load| load.feeds_dot && load.filled <= 0.25),
         })
     }

@@ -111,7 +111,7 @@ pub enum Kind {
     NoDots,
     DotsOnCpu,
     Dots(Family),
-    /// Dots that compute many of their operands, as those of `f32` do.
+    /// Dots that compute many of their operands, as those of `f32` do, or whose operands are wide, as those of TF32 are.
     HeavyDots,
 }
 

@@ -16,6 +16,13 @@ pub enum UnaryOp {
     Log2,
     Sqrt,
     Rsqrt,
+    /// Clears the low 13 bits, which leaves a TF32 number.
+    Tf32,
+}
+
+impl UnaryOp {
+    /// The bits of an `f32` that TF32 keeps.
+    pub const TF32_BITS: u32 = !0x1fff;
 }
 
 /// Integer arithmetic wraps, and no operation traps.
@@ -256,9 +263,13 @@ pub enum Op {
     },
     /// `bf16(code * scale)`. `codes` are `e4m3`, or `u8` holding two E2M1 numbers, the low nibble first. `scales` are
     /// `e4m3`, or `u8` in E8M0. Along the last axis one scale serves 16 or 32 numbers; the other axes are the same.
+    ///
+    /// With `zeros`, which are `u8`s in the shape of `scales`, it is `(code - zero) * scale` in the scales' type, `bf16` or `f16`.
+    /// `codes` then hold two numbers from 0 to 15, and one scale serves a power of two of them, from 16 to 256.
     Dequantize {
         codes: Value,
         scales: Value,
+        zeros: Option<Value>,
     },
     Load(View),
     /// Where two elements have the same position, either may win.

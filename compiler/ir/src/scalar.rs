@@ -171,6 +171,7 @@ impl Scalar {
             UnaryOp::Log2 => float.log2().into(),
             UnaryOp::Sqrt => float.sqrt().into(),
             UnaryOp::Rsqrt => float.sqrt().recip().into(),
+            UnaryOp::Tf32 => f32::from_bits(float.to_bits() & UnaryOp::TF32_BITS).into(),
         }
     }
 

@@ -126,16 +126,38 @@ impl Type {
         if let Some(ty) = [codes, scales].into_iter().find(|ty| !matches!(ty.elem, Elem::U8 | Elem::E4m3)) {
             return Err(format!("codes and scales are `u8` or `e4m3`, not `{}`", ty.elem));
         }
+        let (rows, columns, groups) = Type::groups_of(codes, scales)?;
+        let numbers = if codes.elem == Elem::U8 { 2 * columns } else { columns };
+        if numbers != 16 * groups && numbers != 32 * groups {
+            return Err(format!("a row has {numbers} numbers and {groups} scales, but a scale serves 16 or 32"));
+        }
+        Ok(Type::tile(Elem::Bf16, &[rows, &[numbers]].concat()))
+    }
+
+    /// The same for one with zero points.
+    pub fn dequantized_int4(codes: &Type, scales: &Type, zeros: &Type) -> Result<Type, String> {
+        if codes.elem != Elem::U8 || !matches!(scales.elem, Elem::Bf16 | Elem::F16) {
+            return Err(format!(
+                "codes are `u8` and scales `bf16` or `f16`, not `{}` and `{}`",
+                codes.elem, scales.elem
+            ));
+        } else if *zeros != scales.with_elem(Elem::U8) {
+            return Err(format!("the zero points should be `{}`, not `{zeros}`", scales.with_elem(Elem::U8)));
+        }
+        let (rows, columns, groups) = Type::groups_of(codes, scales)?;
+        if ![16, 32, 64, 128, 256].map(|group| group * groups).contains(&(2 * columns)) {
+            return Err(format!(
+                "a row has {} numbers and {groups} scales, but a scale serves 16, 32, 64, 128 or 256",
+                2 * columns
+            ));
+        }
+        Ok(Type::tile(scales.elem, &[rows, &[2 * columns]].concat()))
+    }
+
+    /// The axes that codes and scales share, and the last axis of each.
+    fn groups_of<'t>(codes: &'t Type, scales: &Type) -> Result<(&'t [u32], u32, u32), String> {
         match (codes.shape.split_last(), scales.shape.split_last()) {
-            (Some((&columns, rows)), Some((&groups, same))) if rows == same => {
-                let numbers = if codes.elem == Elem::U8 { 2 * columns } else { columns };
-                if numbers != 16 * groups && numbers != 32 * groups {
-                    return Err(format!(
-                        "a row has {numbers} numbers and {groups} scales, but a scale serves 16 or 32"
-                    ));
-                }
-                Ok(Type::tile(Elem::Bf16, &[rows, &[numbers]].concat()))
-            }
+            (Some((&columns, rows)), Some((&groups, same))) if rows == same => Ok((rows, columns, groups)),
             _ => Err(format!("`{codes}` and `{scales}` must be tiles that differ in their last axis alone")),
         }
     }

@@ -143,7 +143,7 @@ pub fn legalize(kernel: &mut Kernel, gpu: &Gpu, schedules: &[Schedule], trace: T
         schedules.iter().any(|schedule| tiling(schedule).is_ok())
     };
     let is_padded = pass(kernel, trace, "pad_dots", |kernel| pad_dots(kernel, &fits));
-    if pass(kernel, trace, "split_f32", |kernel| split_f32_dots(kernel, &fits)) || is_padded {
+    if pass(kernel, trace, "split_f32", |kernel| split_f32_dots(kernel, gpu, &fits)) || is_padded {
         pass(kernel, trace, "simplify", simplify);
     }
     Ok(())

@@ -187,7 +187,22 @@ impl<'a> Lowering<'a> {
                 let scales = self.number(&rest[0])?.num;
                 let result = Type::dequantized(&ty, &self.ty(scales)).map_err(|why| Diagnostic::at(loc, why))?;
                 let (codes, scales) = (self.value(x.num), self.value(scales));
-                Ok(Num::Value(self.emit().value(Op::Dequantize { codes, scales }, result)))
+                Ok(Num::Value(self.emit().value(Op::Dequantize { codes, scales, zeros: None }, result)))
+            }
+            Builtin::DequantizeInt4 => {
+                let (scales, zeros) = (self.number(&rest[0])?.num, self.number(&rest[1])?);
+                let of_scales = self.ty(scales);
+                let zeros = match zeros.num {
+                    Num::Const(zero) if zero.elem == Elem::I32 && (0..256).contains(&zero.to_i32()) => {
+                        self.convert(zeros, &of_scales.with_elem(Elem::U8))
+                    }
+                    num if self.ty(num).is_scalar() => self.broadcast(num, &of_scales.shape),
+                    num => num,
+                };
+                let result = Type::dequantized_int4(&ty, &of_scales, &self.ty(zeros));
+                let result = result.map_err(|why| Diagnostic::at(loc, why))?;
+                let [codes, scales, zeros] = [x.num, scales, zeros].map(|num| self.value(num));
+                Ok(Num::Value(self.emit().value(Op::Dequantize { codes, scales, zeros: Some(zeros) }, result)))
             }
             Builtin::Bitcast => self.bitcast(x, &rest[0]),
             Builtin::Reshape => self.reshape(x, &self.shape_for(&ty, &rest[0])?, loc),

@@ -1,11 +1,13 @@
-"""The language server, driven by Neovim."""
+"""The language server, driven by Neovim, and the grammar, run by the TextMate tokenizer of the editor babi."""
 
 import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from babi.highlight import Grammars, highlight_line
 
 SOURCE = """dyn M
 kernel twice(x: [M, N] bf16, out: mut [M, N] f32) {
@@ -63,3 +65,32 @@ def test_errors_types_and_definitions(tmp_path):
     assert seen["definition"] == {"line": 3, "character": 25}
     [(line, foreign)], [(_, shape)], mended = seen["errors"]
     assert line == 4 and "write `sum` alone" in foreign and "[N, BM]" in shape and not mended
+
+
+def test_the_grammar_scopes_each_kind_of_token(tmp_path):
+    shutil.copy(Path(__file__).parents[3] / "editors/tile.tmLanguage.json", tmp_path / "source.tile.json")
+    compiler = Grammars(str(tmp_path)).compiler_for_file("twice.tile", "")
+    lines = [
+        "kernel iffy(x: mut [ROWS, 0x10] e4m3fnuz) { // if 1\n",
+        'for k in range(1..2.5e-3 by BK) { print("a // b", true) }\n',
+    ]
+    scopes, state = {}, compiler.root_state
+    for line in lines:
+        state, regions = highlight_line(compiler, state, line, first_line=False)
+        scopes.update({line[it.start : it.end].strip(): it.scope[-1].removesuffix(".tile") for it in regions})
+    wanted = {
+        "storage.type.function": ["kernel"],
+        "entity.name.function": ["iffy"],
+        "storage.modifier": ["mut"],
+        "variable.other.constant": ["ROWS", "BK"],
+        "constant.numeric": ["0x10", "1", "2.5e-3"],
+        "support.type": ["e4m3fnuz"],
+        "comment.line.double-slash": ["// if 1"],
+        "keyword.control": ["for", "in", "range", "by"],
+        "keyword.operator": [".."],
+        "support.function": ["print"],
+        "string.quoted.double": ['"a // b"'],
+        "constant.language": ["true"],
+        "source": ["k"],
+    }
+    assert {word: scope for scope, words in wanted.items() for word in words}.items() <= scopes.items()

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from harness.jit import jit
-from harness.settings import SMALL
-from inputs.data import FP8
+from harness.settings import DEVICE, SMALL
+from inputs.data import BF16, FP8
 
 
 def block_quantize(w: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -71,3 +71,26 @@ class Mxfp4(NamedTuple):
         """Multiplies by one expert's weights in float32, and adds its bias."""
         values = e2m1(self.codes[e])
         return x @ (values * torch.exp2(self.scales[e].float() - 127).repeat_interleave(32, -1)).T + self.bias[e]
+
+
+class Int4(NamedTuple):
+    """Weights in groups of 128: [..., N, K/2] bytes, and [..., N, K/128] scales and zero points. With none, those are 8."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+    zeros: torch.Tensor | None
+
+    @staticmethod
+    def random(*shape: int, has_zeros: bool = False) -> "Int4":
+        """`shape` is that of the weights."""
+        *rows, k = shape
+        codes = torch.randint(0, 256, (*rows, k // 2), device=DEVICE, dtype=torch.uint8)
+        scales = ((0.5 + torch.rand(*rows, k // 128, device=DEVICE)) * k**-0.5 / 4).to(BF16)
+        return Int4(codes, scales, torch.randint_like(scales, 16, dtype=torch.uint8) if has_zeros else None)
+
+    def expert(self, e: int) -> "Int4":
+        return Int4(self.codes[e], self.scales[e], None if self.zeros is None else self.zeros[e])
+
+    def values(self) -> torch.Tensor:
+        zeros = 8 if self.zeros is None else self.zeros[..., None]
+        return ((nibbles(self.codes).unflatten(-1, (-1, 128)).float() - zeros) * self.scales[..., None]).flatten(-2)

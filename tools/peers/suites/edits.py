@@ -1,6 +1,6 @@
-"""One GEMM in ten spellings, with no table. Each one's peer is its plain form, so a ratio is the cost of an edit.
+"""One GEMM in eleven spellings, with no table. Each one's peer is its plain form, so a ratio is the cost of an edit.
 
-`base` is its own peer, which shows the noise. `fp8one` is measured against `base`, and `f32` against cuBLAS.
+`base` is its own peer, which shows the noise. `fp8one` is measured against `base`, and `f32` and `tf32` against cuBLAS.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 def tensors(edit: str) -> Tensors:
-    batch, dtype = [2] if edit == "batched" else [], torch.float32 if edit == "f32" else BF16
+    batch, dtype = [2] if edit == "batched" else [], torch.float32 if edit.endswith("f32") else BF16
     found = {
         "a": randn(*batch, M, K, dtype=dtype),
         "w": randn(*batch, N, K, scale=K**-0.5, dtype=dtype),
@@ -83,7 +83,17 @@ def check(edit: str, inputs: Tensors, product: torch.Tensor) -> Check:
         case "f32":
             # TF32 would be off by 3e-4.
             return Check(product, limit=1e-5)
+        case "tf32":
+            return Check(product, limit=1e-3)
     return Check(product)
+
+
+def cublas(inputs: Tensors, is_tf32: bool) -> torch.Tensor:
+    torch.backends.cuda.matmul.allow_tf32 = is_tf32
+    try:
+        return torch.mm(inputs["a"], inputs["w"].T, out=inputs["out"])
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
 
 
 def case(edit: str) -> Case:
@@ -93,8 +103,8 @@ def case(edit: str) -> Case:
     a, w = values(first, torch.float64)
     product = a @ w.mT
     contenders: dict[str, Contender] = {"tilewright": partial(spelt, edit)}
-    if edit == "f32":
-        contenders["cublas"] = lambda: lambda it: torch.mm(it["a"], it["w"].T, out=it["out"])
+    if edit.endswith("f32"):
+        contenders["cublas"] = lambda: partial(cublas, is_tf32=edit == "tf32")
     elif edit == "fp8two":
         contenders["fp8one"] = partial(spelt, "fp8one")
     else:

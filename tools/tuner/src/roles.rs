@@ -64,8 +64,7 @@ impl Roles {
                 }
                 _ => false,
             };
-            let scales =
-                |inst: &&InstData| matches!(inst.op, Op::Dequantize { scales, .. } if dependents.contain(scales));
+            let scales = |inst: &&InstData| matches!(inst.op, Op::Dequantize { scales, zeros: None, .. } if dependents.contain(scales));
             let scatters = |inst: &&InstData| matches!(inst.op, Op::Store(..)) && steers(inst);
             let (is_scattering, is_steering) = (insts.iter().any(scatters), insts.iter().any(steers));
             for (set, is_member) in [

@@ -82,6 +82,7 @@ impl<'b> Elementwise<'b> {
             UnaryOp::Round => self.round(a),
             UnaryOp::Exp2 => self.exp2(a),
             UnaryOp::Log2 => self.log2(a),
+            UnaryOp::Tf32 => b.bitcast(b.and_const(b.to_bits(a), UnaryOp::TF32_BITS.into()), a.ty),
             UnaryOp::Sqrt => b.unary("math.sqrt", a),
             UnaryOp::Rsqrt => b.div(b.floats(a.ty.lanes, 1.0), b.unary("math.sqrt", a)),
         }

@@ -37,8 +37,8 @@ pub struct Fragment {
 enum Supply {
     Held,
     Shared(Source),
-    /// The codes and scales of a `Dequantize`.
-    Coded([ir::Value; 2]),
+    /// The result of a `Dequantize`.
+    Coded(ir::Value),
 }
 
 struct Side {
@@ -72,10 +72,10 @@ impl<I: Isa> PartitionEmitter<'_, I> {
                 (Supply::Shared(Source { slot, transposed, layout, rows }), vec![], vec![])
             }
             Operand::Registers(tile) => match self.kernel.op_of(tile) {
-                Some(&Op::Dequantize { codes, scales }) if tiling.mma.operand == Numbers::Mxfp4 => {
+                Some(&Op::Dequantize { codes, scales, .. }) if tiling.mma.operand == Numbers::Mxfp4 => {
                     (Supply::Held, words_of(codes), self.registers(scales))
                 }
-                Some(&Op::Dequantize { codes, scales }) => (Supply::Coded([codes, scales]), vec![], vec![]),
+                Some(Op::Dequantize { .. }) => (Supply::Coded(tile), vec![], vec![]),
                 _ => (Supply::Held, self.b.words(&self.zero_padded(tile), Type::I32), vec![]),
             },
         };
@@ -97,33 +97,39 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         match side.supply {
             Supply::Held => Vec::new(),
             Supply::Shared(ref source) => I::read_operand(self, source, [row, word]),
-            Supply::Coded(parts) => {
+            Supply::Coded(tile) => {
                 let count = 1 << (side.row_words | 4).trailing_zeros();
                 let (first, all) = (word / count * count, side.tiles * side.rows * side.row_words);
                 let start = row * side.row_words + first;
-                let numbers = self.decode_share(parts, start..start + count, all);
+                let numbers = self.decode_share(tile, start..start + count, all);
                 (first..).map(|word| [row, word]).zip(self.b.words(&numbers, Type::I32)).collect()
             }
         }
     }
 
     /// Splits a thread's part of a `Dequantize` into `all` equal shares, and decodes the range `shares` of them.
-    fn decode_share(&self, parts: [ir::Value; 2], shares: Range<u32>, all: u32) -> Registers {
-        let [codes, scales] = parts.map(|tile| {
+    fn decode_share(&self, result: ir::Value, shares: Range<u32>, all: u32) -> Registers {
+        let Some(&Op::Dequantize { codes, scales, zeros }) = self.kernel.op_of(result) else {
+            unreachable!("nothing else is decoded")
+        };
+        let share = |tile| {
             let (registers, all) = (self.registers(tile), all as usize);
             let [start, end] = [shares.start, shares.end].map(|share| share as usize * registers.len());
             registers[start / all..end.div_ceil(all)].to_vec()
-        });
-        I::dequantize(self, parts, &codes, &scales)
+        };
+        match zeros {
+            Some(zeros) => I::dequantize_int4(self, [codes, scales], &[codes, scales, zeros].map(share)),
+            None => I::dequantize(self, [codes, scales], &share(codes), &share(scales)),
+        }
     }
 
     /// A `Dequantize`. If only warp-level matrix instructions use the result, they decode it on demand and this returns
     /// poison.
-    pub(super) fn decoded(&self, parts: [ir::Value; 2], result: ir::Value) -> Registers {
+    pub(super) fn decoded(&self, result: ir::Value) -> Registers {
         if self.needed_whole.contains(&result) || self.gpu.mma[0].is_async() {
-            self.decode_share(parts, 0..1, 1)
+            self.decode_share(result, 0..1, 1)
         } else {
-            vec![self.b.poison(Type::BF16); self.layout(result).registers() as usize]
+            vec![self.b.poison(self.math.ty(self.kernel.ty(result).elem)); self.layout(result).registers() as usize]
         }
     }
 

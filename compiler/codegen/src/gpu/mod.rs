@@ -97,6 +97,11 @@ pub trait Isa: Sized {
     /// Dequantises some of a thread's codes, with their scales, to `bf16`. `parts` are the `Dequantize`'s operands.
     fn dequantize(e: &PartitionEmitter<Self>, parts: [ir::Value; 2], codes: &[Value], scales: &[Value]) -> Registers;
 
+    /// The same for integer codes, given their registers and those of their scales and zero points.
+    fn dequantize_int4(e: &PartitionEmitter<Self>, parts: [ir::Value; 2], registers: &[Registers; 3]) -> Registers {
+        e.dequantize_int4_as_f32(e.kernel.ty(parts[1]).elem, registers)
+    }
+
     /// Reads one word of an operand, and whichever others the same instruction can.
     fn read_operand(e: &PartitionEmitter<Self>, source: &Source, place: WordPlace) -> Vec<(WordPlace, Value)>;
 

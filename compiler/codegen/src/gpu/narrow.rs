@@ -1,4 +1,4 @@
-//! Bytes of `e4m3`, a word at a time.
+//! Bytes of `e4m3` or of 4-bit integers, a word at a time.
 
 use super::Isa;
 use super::partition::{PartitionEmitter, Registers};
@@ -46,6 +46,20 @@ impl<I: Isa> PartitionEmitter<'_, I> {
             b.or(b.shr(low, 16), b.and_const(high, 0xffff_0000))
         };
         numbers.chunks(2).flat_map(|pair| b.elements(word(pair), Type::BF16)).take(numbers.len()).collect()
+    }
+
+    /// Each half of a word's nibbles is masked at once, and then converted as bytes.
+    pub fn dequantize_int4_as_f32(&self, elem: Elem, [codes, scales, zeros]: &[Registers; 3]) -> Registers {
+        let (b, math, group) = (self.b, self.math, 2 * codes.len() / scales.len());
+        let nibbles = b.words(codes, Type::I32).into_iter().flat_map(|word| {
+            let halves = [word, b.shr(word, 4)].map(|half| b.elements(b.and_const(half, twice(0x0f0f)), Type::I8));
+            (0..8).map(move |i| halves[i % 2][i / 2])
+        });
+        let weight = |(i, code): (usize, Value)| {
+            let [code, zero] = [code, zeros[i / group]].map(|byte| math.cast(byte, Elem::U8, Elem::F32));
+            math.cast(b.mul(b.sub(code, zero), math.cast(scales[i / group], elem, Elem::F32)), Elem::F32, elem)
+        };
+        nibbles.take(2 * codes.len()).enumerate().map(weight).collect()
     }
 
     pub fn halve(&self, bytes: &[Value]) -> Registers {

@@ -194,7 +194,7 @@ impl<'a, I: Isa> PartitionEmitter<'a, I> {
             Op::CheckCount(condition) => {
                 b.if_else(self.scalar(*condition), &[], Vec::new, || b.intrinsic("llvm.trap", &[], &[]))
             }
-            Op::Dequantize { codes, scales } => self.decoded([*codes, *scales], results[0]),
+            Op::Dequantize { .. } => self.decoded(results[0]),
             Op::Halve(value) => self.halve(&self.registers(*value)),
             Op::Cast(value) if [*value, results[0]].map(|it| self.kernel.ty(it).elem) == [Elem::E4m3, Elem::Bf16] => {
                 self.shorten(&self.widen_e4m3(&self.registers(*value)))

@@ -149,6 +149,10 @@ impl Isa for Nvidia {
         e.dequantize(parts, codes, scales)
     }
 
+    fn dequantize_int4(e: &PartitionEmitter<Self>, parts: [ir::Value; 2], registers: &[Registers; 3]) -> Registers {
+        e.dequantize_int4(parts, registers)
+    }
+
     fn read_operand(e: &PartitionEmitter<Self>, source: &Source, place: WordPlace) -> Vec<(WordPlace, Value)> {
         e.read_matrices(source, place)
     }

@@ -2,6 +2,7 @@
 
 mod access;
 mod cluster_sum;
+mod int4;
 mod isa;
 mod mma;
 mod mma_sync;

@@ -54,13 +54,13 @@ impl PartitionEmitter<'_, Nvidia> {
         self.gpu.compute_capability >= 90
     }
 
-    fn narrow_pair(&self, low: Value, high: Value, to: Elem) -> Value {
+    pub(super) fn narrow_pair(&self, low: Value, high: Value, to: Elem) -> Value {
         let (mode, constraints, word) =
             if to == Elem::E4m3 { (".satfinite", "=h,f,f", Type::I16) } else { ("", "=r,f,f", Type::I32) };
         self.b.pure_asm(&format!("cvt.rn{mode}.{to}x2.f32 $0, $2, $1;"), constraints, &[low, high], &[word])[0]
     }
 
-    fn halves(&self, word: Value, elem: Elem) -> [Value; 2] {
+    pub(super) fn halves(&self, word: Value, elem: Elem) -> [Value; 2] {
         let pair = self.b.bitcast(word, self.math.ty(elem).vector(2));
         [0, 1].map(|half| self.b.extract(pair, half))
     }
@@ -106,7 +106,7 @@ impl PartitionEmitter<'_, Nvidia> {
     }
 
     /// A multiplication that LLVM will not turn into shifts, which share the integer pipe with the masks.
-    fn times(&self, value: Value, factor: i64) -> Value {
+    pub(super) fn times(&self, value: Value, factor: i64) -> Value {
         self.b.pure_asm(&format!("mul.lo.u32 $0, $1, {factor};"), "=r,r", &[value], &[Type::I32])[0]
     }
 

@@ -104,11 +104,11 @@ fn comparisons_are_exact() {
 #[test]
 fn float_arithmetic_is_exact() {
     use BinaryOp::{Add, Div, Max, Min, Mul, Sub};
-    use UnaryOp::{Abs, Floor, Neg, Round, Rsqrt, Sqrt};
+    use UnaryOp::{Abs, Floor, Neg, Round, Rsqrt, Sqrt, Tf32};
     check(pairs(Elem::F32), exactly, |b, x| [Add, Sub, Mul, Div].map(|op| b.binary(op, x[0], x[1])).to_vec());
     // The minimum or maximum of +0 and -0 may be either.
     check(pairs(Elem::F32), |got, wanted| got == wanted, |b, x| [Min, Max].map(|op| b.binary(op, x[0], x[1])).to_vec());
-    let unary = [Neg, Abs, Floor, Round, Sqrt, Rsqrt];
+    let unary = [Neg, Abs, Floor, Round, Sqrt, Rsqrt, Tf32];
     check(vec![samples(Elem::F32)], exactly, |b, x| unary.map(|op| b.unary(op, x[0])).to_vec());
 }
 

@@ -42,10 +42,10 @@ struct Product {
 impl Product {
     fn compute(&self, kernel: &Kernel, shared: &mut Shared) -> Vec<u32> {
         let [a, b] = self.operands.each_ref().map(|source| match *source {
-            Source::Registers(ref data, ref ty) => Rows::new(data.bits(), ty.elem, &ty.shape, false),
+            Source::Registers(ref data, ref ty) => Rows::of_instruction(data.bits(), ty.elem, &ty.shape, false),
             Source::Shared { buffer, turn, transposed } => {
                 let data = &kernel.buffers[buffer];
-                Rows::new(shared.contents(buffer, turn), data.elem, &[data.rows, data.columns], transposed)
+                Rows::of_instruction(shared.contents(buffer, turn), data.elem, &[data.rows, data.columns], transposed)
             }
         });
         match self.sums {

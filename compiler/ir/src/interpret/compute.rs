@@ -53,7 +53,15 @@ pub(super) fn compute<'v>(kernel: &Kernel, op: &Op, ty: &Type, bits: impl Fn(Val
                 |value, transposed| Rows::new(bits(value), kernel.ty(value).elem, &kernel.ty(value).shape, transposed);
             dot(&rows(a, false), &rows(b, true), bits(acc))
         }
-        Op::Dequantize { codes, scales } => {
+        Op::Dequantize { codes, scales, zeros: Some(zeros) } => {
+            let group = (ty.elements() / kernel.ty(scales).elements()) as usize;
+            let groups = each(scales).zip(each(zeros)).flat_map(|pair| std::iter::repeat_n(pair, group));
+            let codes = each(codes).flat_map(|byte| [byte.word() & 15, byte.word() >> 4]);
+            let weight =
+                |(code, (scale, zero)): (u32, (Scalar, Scalar))| (code as f32 - zero.to_f32()) * scale.to_f32();
+            codes.zip(groups).map(|parts| Scalar::from(weight(parts)).cast(ty.elem).word()).collect()
+        }
+        Op::Dequantize { codes, scales, zeros: None } => {
             let group = (ty.elements() / kernel.ty(scales).elements()) as usize;
             let scales = each(scales).flat_map(|scale| std::iter::repeat_n(scale.decode_scale(), group));
             let numbers = each(codes).flat_map(Scalar::decode).zip(scales);

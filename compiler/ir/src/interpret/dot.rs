@@ -1,6 +1,6 @@
 //! The matrix product, where the interpreter spends most of its time.
 
-use crate::{Elem, Scalar};
+use crate::{Elem, Scalar, UnaryOp};
 
 /// An operand seen as `[rows, K]`, in `f32`.
 pub(super) struct Rows {
@@ -29,6 +29,15 @@ impl Rows {
             values.iter().enumerate().for_each(|(column, &value)| turned[column * height + row] = value);
         }
         Rows { values: turned, depth: height, is_integer }
+    }
+
+    /// As [`Rows::new`], for a matrix instruction, which takes `f32`s as TF32.
+    pub fn of_instruction(bits: &[u32], elem: Elem, shape: &[u32], transposed: bool) -> Rows {
+        let mut rows = Rows::new(bits, elem, shape, transposed);
+        if elem == Elem::F32 {
+            rows.values.iter_mut().for_each(|value| *value = Scalar::from(*value).unary(UnaryOp::Tf32).to_f32());
+        }
+        rows
     }
 
     pub fn select(&self, rows: impl Iterator<Item = u32>) -> Rows {

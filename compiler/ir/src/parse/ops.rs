@@ -65,8 +65,8 @@ impl Parser<'_> {
     /// An instruction whose operands are a plain list.
     fn on_values(&mut self, name: &str, operands: Vec<Value>) -> Checked<Op> {
         use BinaryOp::{Add, And, Div, Max, Min, Mul, Or, Rem, Shl, Shr, Sub, UDiv, URem, Xor};
-        use UnaryOp::{Abs, Exp2, Floor, Log2, Neg, Round, Rsqrt, Sqrt};
-        let unary = named(&[Neg, Abs, Floor, Round, Exp2, Log2, Sqrt, Rsqrt], name);
+        use UnaryOp::{Abs, Exp2, Floor, Log2, Neg, Round, Rsqrt, Sqrt, Tf32};
+        let unary = named(&[Neg, Abs, Floor, Round, Exp2, Log2, Sqrt, Rsqrt, Tf32], name);
         let binary = named(&[Add, Sub, Mul, Div, Rem, UDiv, URem, Min, Max, And, Or, Xor, Shl, Shr], name);
         let compare = named(&[CompareOp::Eq, CompareOp::Ne, CompareOp::Lt, CompareOp::Le], name);
         let reduce =
@@ -92,7 +92,8 @@ impl Parser<'_> {
             ("broadcast", &[value]) => Op::Broadcast { value, axes: axes()? },
             ("transpose", &[value]) => Op::Transpose { value, axes: axes()? },
             ("scan", &[value]) => Op::Scan { value, axis: self.words.field("axis")? },
-            ("dequantize", &[codes, scales]) => Op::Dequantize { codes, scales },
+            ("dequantize", &[codes, scales]) => Op::Dequantize { codes, scales, zeros: None },
+            ("dequantize", &[codes, scales, zeros]) => Op::Dequantize { codes, scales, zeros: Some(zeros) },
             ("fma", &[a, b, c]) => Op::Fma(a, b, c),
             ("select", &[condition, a, b]) => Op::Select(condition, a, b),
             ("dot", &[a, b, acc]) => Op::Dot { a, b, acc },

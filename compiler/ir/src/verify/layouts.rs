@@ -49,7 +49,7 @@ pub(super) fn agree(kernel: &Kernel, inst: &InstData) -> Checked {
             as_results(&[scale]).and_then(|()| as_results(&[acc]))
         }
         Op::MmaWait { ref values, .. } | Op::ClusterSum(ref values) => as_results(values),
-        Op::Dequantize { codes, scales } => [codes, scales].into_iter().try_for_each(|value| {
+        Op::Dequantize { .. } => inst.op.operands().into_iter().try_for_each(|value| {
             let columns = |value| kernel.ty(value).shape.last().copied().unwrap_or(1);
             let needed = kernel.layout(results[0]).and_then(|all| all.coarsened(columns(results[0]) / columns(value)));
             require!(kernel.layout(value) == needed.as_ref(), "a thread lacks codes or scales of what it holds");

@@ -218,7 +218,10 @@ fn result(kernel: &Kernel, op: &Op, declared: &Type) -> Checked<Type> {
             require!(plan.rows_of(band).end <= whole.shape[0], "{whole} has no such band");
             Type::tile(whole.elem, &[plan.band_rows(), whole.shape[1]])
         }
-        Op::Dequantize { codes, scales } => Type::dequantized(&ty(codes), &ty(scales))?,
+        Op::Dequantize { codes, scales, zeros: None } => Type::dequantized(&ty(codes), &ty(scales))?,
+        Op::Dequantize { codes, scales, zeros: Some(zeros) } => {
+            Type::dequantized_int4(&ty(codes), &ty(scales), &ty(zeros))?
+        }
         Op::SharedLoad(from) => shared::shared_load(kernel, from, declared).map(|()| declared.clone())?,
         Op::Load(ref from) => view(kernel, from)?,
         Op::Atomic(ref to, value, op) => {

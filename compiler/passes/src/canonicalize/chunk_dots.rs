@@ -12,7 +12,7 @@ use crate::plan::tiling::LONGEST_WHOLE_DEPTH;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 use tilewright_ir::BinaryOp::{Add, Min, Mul};
-use tilewright_ir::{Builder, CompareOp, Elem, Index, Kernel, Op, Scalar, Type, Value};
+use tilewright_ir::{Builder, CompareOp, Elem, Index, Kernel, Op, Scalar, Type, UnaryOp, Value};
 
 /// The bytes of a part's rows.
 const PART_BYTES: u32 = 128;
@@ -70,7 +70,9 @@ impl Part {
     /// The last part may reach past K. A load gives zeros there, and arithmetic anything.
     fn operand(&mut self, b: &mut Builder, wider @ (value, axis, len): Wider) -> Value {
         let (part, mut source) = (self.of(b, wider), value);
-        while let Some(&(Op::Cast(value) | Op::Transpose { value, .. })) = b.kernel.op_of(source) {
+        while let Some(&(Op::Cast(value) | Op::Unary(UnaryOp::Tf32, value) | Op::Transpose { value, .. })) =
+            b.kernel.op_of(source)
+        {
             source = value;
         }
         if self.depth.is_multiple_of(len) || matches!(b.kernel.op_of(source), Some(Op::Load(_))) {

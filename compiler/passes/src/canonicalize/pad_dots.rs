@@ -12,7 +12,7 @@ use crate::plan::tiling::LEAST_PADDED_DEPTH;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 use tilewright_ir::BinaryOp::{Add, Min};
-use tilewright_ir::{Builder, CompareOp, Elem, Index, Kernel, Op, Scalar, Type, Value, View};
+use tilewright_ir::{Builder, CompareOp, Elem, Index, Kernel, Op, Scalar, Type, UnaryOp, Value, View};
 
 /// The most tiles that are computed again for one dot.
 const MOST_TILES: usize = 64;
@@ -105,7 +105,10 @@ fn widened(b: &mut Builder, wider @ (value, axis, len): Wider, made: &FxHashMap<
 /// A load's padding is zero already. Arithmetic may have made it anything.
 fn masked(b: &mut Builder, (old, axis, len): Wider, padded: Value) -> Value {
     let mut source = old;
-    while let Some(&(Op::Cast(value) | Op::Halve(value) | Op::Transpose { value, .. })) = b.kernel.op_of(source) {
+    while let Some(
+        &(Op::Cast(value) | Op::Unary(UnaryOp::Tf32, value) | Op::Halve(value) | Op::Transpose { value, .. }),
+    ) = b.kernel.op_of(source)
+    {
         source = value;
     }
     if matches!(b.kernel.op_of(source), Some(Op::Load(_))) {

@@ -4,6 +4,8 @@
 //! bit. The matrix units truncate their sums, so each dot is summed from zero, the smallest terms first, and is added to
 //! its accumulator by ordinary arithmetic.
 
+use crate::Gpu;
+use crate::analysis::outline::narrower_numbers;
 use crate::edit::rebuild_all;
 use tilewright_ir::BinaryOp::{Add, And, Sub};
 use tilewright_ir::{Builder, CompareOp, Elem, Kernel, Op, Type, UnaryOp, Value};
@@ -12,12 +14,13 @@ use tilewright_ir::{Builder, CompareOp, Elem, Kernel, Op, Type, UnaryOp, Value};
 const SMALL_TERMS: [[usize; 2]; 5] = [[2, 0], [0, 2], [1, 1], [1, 0], [0, 1]];
 
 /// Rewrites each dot for which `fits` accepts the type of its first operand and the shape of its result. Says whether
-/// there was one.
-pub fn split_f32_dots(kernel: &mut Kernel, fits: &dyn Fn(&Type, &[u32]) -> bool) -> bool {
+/// there was one. A dot of TF32 numbers stays whole where the target has an instruction for those.
+pub fn split_f32_dots(kernel: &mut Kernel, gpu: &Gpu, fits: &dyn Fn(&Type, &[u32]) -> bool) -> bool {
     let mut is_changed = false;
     rebuild_all(kernel, kernel.body, |builder, inst| {
         if let Op::Dot { a, b, acc } = builder.kernel.insts[inst].op
             && builder.ty(a).elem == Elem::F32
+            && narrower_numbers(builder.kernel, [a, b]).is_none_or(|numbers| gpu.instruction(numbers).is_none())
             && fits(&builder.ty(a).with_elem(Elem::Bf16), &builder.ty(acc).shape)
         {
             let (ty, [a, b]) = (builder.ty(acc), [a, b].map(|operand| pieces(builder, operand)));

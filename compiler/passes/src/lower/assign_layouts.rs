@@ -200,12 +200,11 @@ impl Layouts<'_> {
                 vec![tile, scalar()]
             }
             Op::Reduce { value, .. } | Op::Reshape(value) | Op::SharedStore { value, .. } => own(value),
-            Op::Dequantize { codes, scales } => {
+            Op::Dequantize { .. } => {
                 let factor =
                     |value: &Value| (shape.iter().product::<u32>() as u64 / kernel.ty(*value).elements()) as u32;
-                [codes, scales]
-                    .map(|value| results[0].coarsened(factor(value)).unwrap_or_else(|| own(value).remove(0)))
-                    .to_vec()
+                let coarse = |value| results[0].coarsened(factor(value)).unwrap_or_else(|| own(value).remove(0));
+                op.operands().iter().map(coarse).collect()
             }
             Op::Load(view) => index_layouts(kernel, view, &results[0]),
             Op::Store(view, value) => access(view, self.written(kernel, view, *value).layout),

@@ -9,7 +9,7 @@ use super::shared_memory::ALWAYS;
 use super::{AccessPlan, DotPlan, KernelPlan, Route, Staged};
 use crate::Gpu;
 use crate::analysis::alignment::COPY_BYTES;
-use crate::analysis::outline::{AccessSite, Outline, Reader, Stageable, TmaRows};
+use crate::analysis::outline::{AccessSite, Outline, Reader, Stageable, TmaRows, is_tf32};
 use crate::context::Context;
 use tilewright_ir::{AccessMode, BufferData, Engine, Op};
 
@@ -65,7 +65,8 @@ fn stage(plan: &mut KernelPlan, outline: &Outline, gpu: &Gpu, site: &AccessSite,
     };
     let turned = || (!gpu.specializes_warps).then(|| for_instructions(true))?;
     let (data, tile, is_transposed, is_read_back) = for_instructions(false).or_else(turned).or_else(for_threads)?;
-    let is_converted = tile != value && !is_folded;
+    // The instruction truncates to TF32 itself.
+    let is_converted = tile != value && !is_folded && !is_tf32(outline.kernel, tile);
     let engine = if is_transposed || is_converted { Engine::Threads } else { engine_for(site, gpu, &data) };
     if is_folded && engine != (Engine::Tma { multicast: false }) {
         return None;

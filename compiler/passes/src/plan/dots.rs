@@ -2,9 +2,10 @@
 
 use super::buffers::{buffer, swizzle_for};
 use super::{DotPlan, KernelPlan, Place};
+use crate::Refusal;
 use crate::analysis::outline::{DotSite, Outline, Reader};
 use crate::context::Context;
-use crate::{Numbers, Refusal};
+use tilewright_ir::Elem;
 
 /// The most products that one thread takes on in a dot without matrix instructions.
 const MAX_PRODUCTS: u64 = 512;
@@ -12,9 +13,11 @@ const MAX_PRODUCTS: u64 = 512;
 pub fn select_instructions(outline: &Outline, cx: Context) -> Result<Vec<DotPlan>, Refusal> {
     let select = |site: &DotSite| {
         let tiling = |numbers| cx.tiling(numbers, site.shape, site.depth, site.scaling.is_some());
-        // An instruction that applies the scales itself is preferred.
-        let tiling =
-            site.is_mxfp4.then(|| tiling(Numbers::Mxfp4).ok()).flatten().map_or_else(|| tiling(site.elem.into()), Ok);
+        let tiling = match site.narrower.filter(|&numbers| cx.gpu.instruction(numbers).is_some()).map(tiling) {
+            // Decoded MXFP4 may still fit the instruction for `bf16`.
+            Some(narrow) if narrow.is_ok() || site.elem == Elem::F32 => narrow,
+            _ => tiling(site.elem.into()),
+        };
         let (&DotSite { inst, elem, shape: [m, n], depth, .. }, warps) = (site, cx.schedule.warps);
         let (products, most) = (site.products(), MAX_PRODUCTS * u64::from(warps * cx.gpu.lanes));
         if let (Err(why), true) = (&tiling, products > most) {

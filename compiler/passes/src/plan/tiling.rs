@@ -128,7 +128,8 @@ impl Tiling {
         };
         // A lane holds whole words.
         let bits = self.mma.operand.bits();
-        let widest = if like_sums { self.mma.accumulator[1][0].size.max(32 / bits) } else { run_bits / bits };
+        let widest = if like_sums { self.mma.accumulator[1][0].size.max(32 / bits) } else { u32::MAX };
+        let widest = widest.min(run_bits / bits);
         let each = self.depth / sharers.size;
         let run = widest.min(1 << each.trailing_zeros());
         let rows = self.mma.repeated(rows[side], side, self.shape[side], self.groups);

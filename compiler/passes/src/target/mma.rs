@@ -6,7 +6,7 @@
 
 use serde::Serialize;
 use std::fmt;
-use tilewright_ir::Elem::{Bf16, E4m3, E4m3Fnuz, F16, I8};
+use tilewright_ir::Elem::{Bf16, E4m3, E4m3Fnuz, F16, F32, I8};
 use tilewright_ir::{Digit, Elem, Layout};
 
 /// What the operands of a matrix instruction hold.
@@ -15,6 +15,8 @@ pub enum Numbers {
     Plain(Elem),
     /// E2M1 codes with an E8M0 scale for every 32, which the instruction applies itself.
     Mxfp4,
+    /// `f32`s whose low 13 bits the instruction ignores.
+    Tf32,
 }
 
 impl Numbers {
@@ -22,6 +24,7 @@ impl Numbers {
         match self {
             Numbers::Plain(elem) => 8 * elem.bytes(),
             Numbers::Mxfp4 => 4,
+            Numbers::Tf32 => 32,
         }
     }
 }
@@ -34,7 +37,11 @@ impl From<Elem> for Numbers {
 
 impl fmt::Display for Numbers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if let Numbers::Plain(elem) = self { elem.name() } else { "mxfp4" })
+        f.write_str(match self {
+            Numbers::Plain(elem) => elem.name(),
+            Numbers::Mxfp4 => "mxfp4",
+            Numbers::Tf32 => "tf32",
+        })
     }
 }
 
@@ -103,8 +110,13 @@ impl Mma {
 const NVIDIA_ROWS: &[Digit] = &[Digit::lane(8, 4), Digit::register(2)];
 const NVIDIA_COLUMNS: &[Digit] = &[Digit::register(2), Digit::lane(4, 1)];
 
-pub const HOPPER: &[Mma] =
-    &[wgmma(Bf16), wgmma(F16), wgmma(E4m3), Mma { short_sums: false, wide_step: 16, ..wgmma(I8) }];
+pub const HOPPER: &[Mma] = &[
+    wgmma(Bf16),
+    wgmma(F16),
+    wgmma(E4m3),
+    Mma { short_sums: false, wide_step: 16, ..wgmma(I8) },
+    Mma { operand: Numbers::Tf32, short_sums: false, ..wgmma(F32) },
+];
 
 const fn wgmma(operand: Elem) -> Mma {
     const ROWS: &[Digit] = &[Digit::lane(8, 4), Digit::register(2), Digit::warp(4, 1)];
@@ -120,7 +132,8 @@ const fn wgmma(operand: Elem) -> Mma {
     }
 }
 
-pub const AMPERE: &[Mma] = &[mma_sync(Bf16), mma_sync(F16), mma_sync(I8)];
+pub const AMPERE: &[Mma] =
+    &[mma_sync(Bf16), mma_sync(F16), mma_sync(I8), Mma { operand: Numbers::Tf32, ..mma_sync(F32) }];
 
 const fn mma_sync(operand: Elem) -> Mma {
     const COLUMN_LANES: &[Digit] = &[Digit::lane(8, 4)];

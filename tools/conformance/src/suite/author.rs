@@ -313,10 +313,14 @@ impl Author<'_> {
     }
 
     fn dot(&mut self, [rows, columns]: [&Axis; 2], inner: &Axis, depth: u32) -> Expr {
-        let elem = self.any(FLOATS);
+        let elem = if self.chance(0.1) { "tf32" } else { self.any(FLOATS) };
         let [a, b] = [[rows, inner], [inner, columns]].map(|axes| {
             let axes = axes.map(Axis::clone);
             match self.chance(0.7) {
+                true if matches!(elem, "bf16" | "f16") && inner.length != "BK" && self.chance(0.15) => {
+                    self.integers(&axes, inner, elem)
+                }
+                true if elem == "tf32" => expr(format!("tf32({})", self.load(&axes, "f32")), 4),
                 true => expr(self.load(&axes, elem), 4),
                 false => {
                     let Expr { text, bound } =
@@ -328,6 +332,22 @@ impl Author<'_> {
         // The CPU's `BK` can be far longer than a GPU's.
         let length = if inner.length == "BK" { 4096 } else { inner.longest };
         expr(format!("({} @ {})", a.text, b.text), a.bound * b.bound * u64::from(length))
+    }
+
+    /// An operand that is decoded from 4-bit integers, if its `inner` axis is whole groups.
+    fn integers(&mut self, axes: &[Axis; 2], inner: &Axis, elem: &str) -> Expr {
+        let group = self.any(&[16, 32, 64]);
+        if !inner.longest.is_multiple_of(group) {
+            return expr(self.load(axes, elem), 4);
+        }
+        let (is_left, outer) = (axes[1] == *inner, &axes[usize::from(axes[1] != *inner)]);
+        let mut part = |per: u32, elem: &str| {
+            let (columns, length) = (inner.size.div_ceil(per), inner.longest / per);
+            let name = self.tensor("x", &format!("[{}, {columns}] {elem}", outer.dimension));
+            format!("{name}[{}, span({}.start / {per}, {length})]", outer.span, inner.span)
+        };
+        let (codes, scales, zeros) = (part(2, "u8"), part(group, elem), part(group, "u8"));
+        expr(format!("dequantize_int4({codes}, {scales}, u8({zeros} & 15)){}", if is_left { "" } else { ".T" }), 60)
     }
 
     /// A loop that adds up dots or reductions.

@@ -126,6 +126,8 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("more_atomics", "m=300"),
     program!("asserted", "seqs=9"),
     program!("dot_int8", "m=20"),
+    program!("dot_tf32", "m=100"),
+    program!("dequantize_int4", "m=20"),
     program!("dot_batched", ""),
     program!("dot_until", "m=200"),
 ];

@@ -9,7 +9,7 @@ use crate::analysis::slice::Slice;
 use crate::edit::{Uses, written_tensors};
 use cranelift_entity::SecondaryMap;
 use tilewright_ir::{BinaryOp, Def, Dim, Fact, Facts, Few, Index, Inst, Kernel, Op, Region, Tensor, Type, Value, View};
-use tilewright_ir::{Elem, TensorData};
+use tilewright_ir::{Elem, TensorData, UnaryOp};
 
 /// The most axes that a tensor map has.
 const MAX_TMA_RANK: usize = 5;
@@ -60,7 +60,7 @@ pub enum Misalignment {
 /// A load whose address other warps can work out: neither that nor the loops around it depend on a dot or on what the kernel
 /// writes.
 pub struct Stageable {
-    /// What is loaded, or the conversion or the flattening to a matrix that is its only use.
+    /// What is loaded, or the conversion, the truncation to TF32 or the flattening to a matrix that is its only use.
     pub tile: Value,
     /// The dots that take that tile as it is. Empty if anything else uses it too.
     pub readers: Few<Reader>,
@@ -270,6 +270,9 @@ impl<'a> Feeding<'a> {
                 Some(kernel.insts[user].results[0]).filter(|&matrix| is_folding(kernel, value, matrix))?
             }
             _ if kernel.ty(value).shape.len() > 2 => return None,
+            [Some(user)] if matches!(kernel.insts[user].op, Op::Unary(UnaryOp::Tf32, _)) => {
+                kernel.insts[user].results[0]
+            }
             [Some(user)] if self.converts && matches!(kernel.insts[user].op, Op::Cast(_) | Op::Halve(_)) => {
                 kernel.insts[user].results[0]
             }

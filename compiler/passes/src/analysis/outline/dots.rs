@@ -1,5 +1,6 @@
 //! The dots of a kernel.
 
+use crate::Numbers;
 use crate::analysis::order::Order;
 use crate::edit::Uses;
 use cranelift_entity::SecondaryMap;
@@ -13,8 +14,8 @@ pub struct DotSite {
     /// M and N, and K.
     pub shape: [u32; 2],
     pub depth: u32,
-    /// Whether both operands are decoded from MXFP4, with their scales along K.
-    pub is_mxfp4: bool,
+    /// The narrower numbers that both operands are made of: TF32, or MXFP4 with its scales along K.
+    pub narrower: Option<Numbers>,
     /// Each operand under its transpose, if it has one, and whether that tile is `[K, rows]`.
     pub operands: [(Value, bool); 2],
     /// Whether each operand is decoded from codes that lie along its rows, and not along K.
@@ -76,7 +77,7 @@ pub fn sites(kernel: &Kernel, order: &Order, uses: &Uses) -> Vec<DotSite> {
             elem: kernel.ty(a).elem,
             shape: [0, 1].map(|axis| kernel.ty(acc).shape[axis]),
             depth: kernel.ty(a).shape[1],
-            is_mxfp4: is_mxfp4_dot(kernel, [a, b]),
+            narrower: narrower_numbers(kernel, [a, b]),
             operands,
             is_decoded_across: operands.map(|(tile, is_transposed)| is_transposed && is_decoded(kernel, tile)),
             invariant_in: [a, b].map(|operand| {
@@ -183,11 +184,21 @@ fn is_decoded(kernel: &Kernel, mut tile: Value) -> bool {
 }
 
 fn is_mxfp4(kernel: &Kernel, tile: Value) -> bool {
-    let Some(&Op::Dequantize { codes, scales }) = kernel.op_of(tile) else { return false };
+    let Some(&Op::Dequantize { codes, scales, .. }) = kernel.op_of(tile) else { return false };
     [codes, scales].iter().all(|&part| kernel.ty(part).elem == Elem::U8)
         && kernel.ty(tile).elements() == 32 * kernel.ty(scales).elements()
 }
 
-fn is_mxfp4_dot(kernel: &Kernel, [a, b]: [Value; 2]) -> bool {
-    is_mxfp4(kernel, a) && matches!(kernel.op_of(b), Some(&Op::Transpose { value, .. }) if is_mxfp4(kernel, value))
+pub fn is_tf32(kernel: &Kernel, tile: Value) -> bool {
+    matches!(kernel.op_of(tile), Some(Op::Unary(UnaryOp::Tf32, _)))
+}
+
+/// See [`DotSite::narrower`].
+pub fn narrower_numbers(kernel: &Kernel, operands: [Value; 2]) -> Option<Numbers> {
+    let [a, b] =
+        operands.map(|tile| if let Some(&Op::Transpose { value, .. }) = kernel.op_of(tile) { value } else { tile });
+    if is_tf32(kernel, a) && is_tf32(kernel, b) {
+        return Some(Numbers::Tf32);
+    }
+    (is_mxfp4(kernel, operands[0]) && b != operands[1] && is_mxfp4(kernel, b)).then_some(Numbers::Mxfp4)
 }

@@ -7,7 +7,7 @@ mod loops;
 mod streams;
 
 pub use accesses::{AccessSite, Misalignment, Reader, Stageable, TmaRows, stored_matrix};
-pub use dots::{DotSite, Scaling, scaling_of};
+pub use dots::{DotSite, Scaling, is_tf32, narrower_numbers, scaling_of};
 pub use loops::{LoopSite, followers};
 pub use streams::StreamSite;
 

@@ -1,11 +1,18 @@
 //! The simplifier's rewrites. None changes a result's bits.
 
 use super::Simplifier;
-use tilewright_ir::{BinaryOp, CompareOp, Elem, Index, Op, Scalar, Shape, Type, Value, View};
+use tilewright_ir::{BinaryOp, CompareOp, Elem, Index, Op, Scalar, Shape, Type, UnaryOp, Value, View};
 
 impl Simplifier<'_> {
     pub(super) fn apply_rules(&mut self, op: &Op, ty: &Type) -> Option<Value> {
         match *op {
+            // A dot can then read a transposed operand where it lies.
+            Op::Unary(UnaryOp::Tf32, tile)
+                if let Some(Op::Transpose { value, axes }) = self.kernel.op_of(tile).cloned() =>
+            {
+                let value = self.make(Op::Unary(UnaryOp::Tf32, value), self.kernel.ty(value).clone());
+                Some(self.make(Op::Transpose { value, axes }, ty.clone()))
+            }
             _ if op.is_elementwise() => {
                 self.fold(op, ty).or_else(|| self.identity(op, ty)).or_else(|| self.before_broadcast(op, ty))
             }
