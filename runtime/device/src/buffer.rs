@@ -179,6 +179,11 @@ impl Buffer {
         ptr::with_exposed_provenance_mut(self.address())
     }
 
+    /// Whether both are parts of one allocation, or of one borrowed range.
+    pub(crate) fn shares_memory(&self, other: &Buffer) -> bool {
+        Arc::ptr_eq(&self.memory, &other.memory)
+    }
+
     /// Whether two buffers of the same device overlap.
     pub fn overlaps(&self, other: &Buffer) -> bool {
         let (a, b) = (self.address(), other.address());

@@ -4,10 +4,11 @@ use crate::device::Backend;
 use crate::error::Result;
 use crate::gpu::{self, GuestGraph, Handle};
 use crate::graph::gpu_calls;
-use crate::{Device, Error, Kind, Launch, log};
+use crate::relocate::Relocatable;
+use crate::{Buffer, Device, Error, Kind, Launch, log};
 use std::ptr;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 /// After this many runs, the extra host time of plain launches over graph replays about equals the cost of making a
 /// graph.
@@ -19,7 +20,15 @@ pub struct Sequence {
     // Declared first so that it is destroyed before what it refers to.
     graph: OnceLock<GuestGraph>,
     runs: AtomicUsize,
+    /// Those of the regions that it was made with.
+    addresses: Vec<usize>,
+    bound: Arc<Bound>,
+}
+
+/// What a sequence shares with its [moved](Sequence::moved) copies.
+struct Bound {
     is_worth_a_graph: bool,
+    calls: Relocatable,
     launches: Vec<Launch>,
     device: Device,
 }
@@ -34,40 +43,59 @@ impl Device {
         }
     }
 
-    pub fn sequence(&self, launches: Vec<Launch>) -> Result<Sequence> {
+    /// The launches' tensors are parts of the borrowed `regions`.
+    pub fn sequence(&self, launches: Vec<Launch>, regions: &[Buffer]) -> Result<Sequence> {
         self.check_own(&launches)?;
         // CUDA lets a graph be destroyed while it runs, and HIP does not say that it does.
         let is_worth_a_graph = self.info().kind == Kind::Cuda && gpu_calls(&launches).count() > 1;
-        Ok(Sequence { graph: OnceLock::new(), runs: 0.into(), is_worth_a_graph, launches, device: self.clone() })
+        let (calls, addresses) = (Relocatable::new(&launches, regions), regions.iter().map(Buffer::address).collect());
+        let bound = Arc::new(Bound { is_worth_a_graph, calls, launches, device: self.clone() });
+        Ok(Sequence { graph: OnceLock::new(), runs: 0.into(), addresses, bound })
     }
 }
 
 impl Sequence {
+    /// The same launches with their regions at other addresses, unless they must be bound and checked again for those.
+    pub fn moved(&self, addresses: &[usize]) -> Option<Sequence> {
+        let Bound { calls, device, .. } = &*self.bound;
+        (matches!(device.backend(), Backend::Gpu(_)) && calls.suits(addresses)).then(|| Sequence {
+            graph: OnceLock::new(),
+            runs: 0.into(),
+            addresses: addresses.to_vec(),
+            bound: self.bound.clone(),
+        })
+    }
+
     /// As [`Device::run`], on a `CUstream` or a `hipStream_t`, which may be under capture. The CPU ignores it.
     ///
     /// # Safety
     /// The stream is 0 or a live one of this GPU. The launches' programs, the device and the tensors' memory outlive
     /// the run, and every replay of a graph that captures it: nothing here waits for that stream.
     pub unsafe fn run_on(&self, stream: usize) -> Result<()> {
-        let Backend::Gpu(context) = self.device.backend() else { return self.device.run(&self.launches) };
-        let (stream, calls) = (Handle(ptr::with_exposed_provenance_mut(stream)), || gpu_calls(&self.launches));
+        let Bound { is_worth_a_graph, calls, launches, device } = &*self.bound;
+        let Backend::Gpu(context) = device.backend() else { return device.run(launches) };
+        let (stream, driver) = (Handle(ptr::with_exposed_provenance_mut(stream)), &*context.driver);
         // SAFETY: the caller vouches for the stream and the launches.
-        self.device.as_guest(|| unsafe {
-            if let Some(logging) = self.launches.iter().find(|launch| launch.has_log()) {
+        device.as_guest(|| unsafe {
+            if let Some(logging) = launches.iter().find(|launch| launch.has_log()) {
                 if context.capture_of(stream)?.is_some() {
                     let why = "prints or asserts, which waits for it to end, so it cannot be captured in a graph";
                     return Err(Error::Input(format!("kernel `{}` {why}", logging.name())));
                 }
                 let _turn = log::turn();
-                return self.launches.iter().try_for_each(|launch| {
-                    context.start_on(stream, launch.0.gpu.iter())?;
-                    context.api.synchronize(stream).and_then(|()| launch.drain_log())
+                return calls.at(driver, &self.addresses, |calls| {
+                    let mut calls = calls.iter();
+                    launches.iter().try_for_each(|launch| {
+                        context.start_on(stream, calls.by_ref().take(launch.0.gpu.len()))?;
+                        context.api.synchronize(stream).and_then(|()| launch.drain_log())
+                    })
                 });
             }
-            if self.is_worth_a_graph && context.capture_of(stream)?.is_none() {
+            if *is_worth_a_graph && context.capture_of(stream)?.is_none() {
                 // If the graph cannot be made, plain launches still work.
                 if self.runs.fetch_add(1, Ordering::Relaxed) == RUNS_BEFORE_GRAPH
-                    && let Ok(graph) = GuestGraph::new(context, stream, calls())
+                    && let Ok(graph) =
+                        calls.at(driver, &self.addresses, |calls| GuestGraph::new(context, stream, calls.iter()))
                 {
                     self.graph.get_or_init(|| graph);
                 }
@@ -75,7 +103,7 @@ impl Sequence {
                     return graph.start();
                 }
             }
-            context.start_on(stream, calls())
+            calls.at(driver, &self.addresses, |calls| context.start_on(stream, calls.iter()))
         })?
     }
 }

@@ -22,6 +22,7 @@ mod interpreter;
 mod log;
 mod open;
 mod program;
+mod relocate;
 mod strides;
 mod tensor;
 #[cfg(test)]

@@ -113,7 +113,11 @@ impl Program {
 impl Launch {
     /// The kernel's name.
     pub fn name(&self) -> &str {
-        &self.0.program.plan().kernel
+        &self.plan().kernel
+    }
+
+    pub(crate) fn plan(&self) -> &LaunchPlan {
+        self.0.program.plan()
     }
 
     /// Whether the kernel prints or asserts.

@@ -10,9 +10,9 @@ use pyo3::exceptions::{PyRuntimeWarning, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use std::borrow::Borrow;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use tilewright_device::{ALIGNMENT, Device};
+use std::sync::{Arc, OnceLock};
+use tilewright_device::{ALIGNMENT, Device, Sequence};
 use tilewright_ir::Elem;
 use tilewright_jit::{Chosen, Error, Jit};
 use tilewright_ops::{Storage, TensorSpec};
@@ -38,6 +38,8 @@ pub struct Call {
     /// The slots that the call returns, in the order of the op's parameters.
     outputs: Vec<usize>,
     scratch: Option<Blank>,
+    /// The launches of its first run, which later ones move to their own addresses.
+    first: OnceLock<Arc<Sequence>>,
 }
 
 /// A tensor of the caller's.
@@ -132,7 +134,16 @@ impl NativeOp {
         let slot_of =
             |(name, ..): &(String, _, _)| plan.slots.iter().position(|slot| slot.is_written && slot.spec.name == *name);
         let outputs = self.tensors.iter().filter_map(slot_of).collect();
-        Ok(Arc::new(Call { number: next_number(), place, device, plan, blanks, outputs, scratch }))
+        Ok(Arc::new(Call {
+            number: next_number(),
+            place,
+            device,
+            plan,
+            blanks,
+            outputs,
+            scratch,
+            first: OnceLock::new(),
+        }))
     }
 }
 
@@ -163,9 +174,14 @@ impl Call {
 
         let (device, stream) = (&self.device, torch.stream(py, self.place)?);
         let launches = session.launches.get_or_make([self.number].into_iter().chain(addresses).collect(), |key| {
+            if let Some(moved) = self.first.get().and_then(|first| first.moved(&key[1..])) {
+                return Ok(Arc::new(moved));
+            }
             // SAFETY: the launches are found again only by a call that has this plan and these addresses.
             let bound = device.as_guest(|| unsafe { self.plan.bind(device, &key[1..]) });
-            device.sequence(bound.map_err(exception)?.map_err(exception)?).map(Arc::new).map_err(exception)
+            let bound = Arc::new(bound.map_err(exception)?.map_err(exception)?);
+            self.first.get_or_init(|| bound.clone());
+            Ok(bound)
         })?;
         // SAFETY: kernels and devices are never freed. The tensors are held until the launches have been started, and
         // PyTorch reuses their memory only for later work on the stream, or keeps it for a captured graph.

@@ -1,7 +1,7 @@
 //! An op that is compiled for the shapes and strides of a call, and binding it to borrowed memory.
 
 use std::collections::BTreeSet;
-use tilewright_device::{Device, Launch, Tensor, dense_strides, is_dense, strided_bytes};
+use tilewright_device::{Device, Sequence, Tensor, dense_strides, is_dense, strided_bytes};
 use tilewright_jit::{Choice, Error, Jit};
 use tilewright_ops::{Op, Ready, Storage, TensorSpec};
 
@@ -74,7 +74,7 @@ impl Plan {
     ///
     /// # Safety
     /// The launches run only while such tensors, and that much scratch memory, are at these addresses.
-    pub unsafe fn bind(&self, device: &Device, addresses: &[usize]) -> Result<Vec<Launch>, Error> {
+    pub unsafe fn bind(&self, device: &Device, addresses: &[usize]) -> Result<Sequence, Error> {
         // SAFETY: the caller vouches for the memory.
         let scratch = unsafe { device.borrow(addresses[self.slots.len()], self.ready.scratch_bytes()) };
         let mut tensors: Vec<Tensor> = Vec::with_capacity(self.slots.len());
@@ -98,6 +98,8 @@ impl Plan {
             tensors.push(tensor);
         }
         let named: Vec<_> = self.slots.iter().map(|slot| slot.spec.name.as_str()).zip(&tensors).collect();
-        self.ready.bind(&named, &scratch)
+        let launches = self.ready.bind(&named, &scratch)?;
+        let regions: Vec<_> = tensors.iter().map(|tensor| tensor.buffer().clone()).chain([scratch]).collect();
+        Ok(device.sequence(launches, &regions)?)
     }
 }

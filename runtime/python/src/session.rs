@@ -59,7 +59,7 @@ pub struct Session {
     options: Options,
     jits: Mutex<HashMap<Machinery, &'static Jit>>,
     pub calls: Recent<Question, Call>,
-    /// Keyed by a plan's number and its tensors' addresses, because TMA tensor maps contain addresses.
+    /// Keyed by a plan's number and its tensors' addresses, because a graph contains addresses.
     pub launches: Recent<Vec<usize>, Sequence>,
 }
 

@@ -51,6 +51,7 @@ int cuMemsetD8Async(u64 to, char byte, u64 count, u64 stream) { filled = to; fil
 int cuModuleLoadDataEx() { return unsafe_call(); }
 int cuOccupancyMaxActiveClusters(int *clusters) { *clusters = 66; return 0; }
 int cuTensorMapEncodeTiled(u64 *map, int type, int rank, u64 address) { *map = address; return 0; }
+int cuTensorMapReplaceAddress(u64 *map, u64 address) { *map = address; return 0; }
 
 int cuLaunchKernelEx(const u64 *config, u64 function, void **given) {
     launches++;

@@ -4,6 +4,7 @@ import ctypes
 import json
 from pathlib import Path
 
+import pytest
 import torch
 
 import tilewright
@@ -69,3 +70,9 @@ assert variable("waits").value == waits
 # A row-strided input keeps its tensor map.
 columns = empty((4096, 3 * 4096))[:, 4096:8192].as_subclass(OnGpu)
 launch(columns, w, 11)
+
+# Launches that are moved to new addresses still refuse an output that overlaps an input.
+square = empty((4096, 4096))
+tilewright.gemm(a, square, out=other)
+with pytest.raises(ValueError, match="overlap"):
+    tilewright.gemm(a, square, out=a)

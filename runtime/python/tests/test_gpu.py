@@ -27,6 +27,16 @@ def test_a_call_is_ordered_on_the_current_stream_and_does_not_wait():
     assert_close(out, layer.reference(**inputs))
 
 
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_calls_of_one_shape_each_use_their_own_tensors(tokens):
+    layers = [Layer(), Layer()]
+    calls = [(layer, layer.inputs(tokens)) for layer in layers * 2]
+    for _ in range(20):
+        outputs = [tilewright.fused_experts(**inputs, **layer.weights) for layer, inputs in calls]
+    for out, (layer, inputs) in zip(outputs, calls, strict=True):
+        assert_close(out, layer.reference(**inputs))
+
+
 def test_streams_and_graphs_that_run_together_share_no_state():
     """On an H100 this shape uses the dynamic tile scheduler, which has a counter."""
     w, inputs = randn(4096, 28672).T.contiguous(), [randn(4096, 4096) for _ in range(4)]

@@ -100,6 +100,12 @@ impl Driver for Gpu {
         tensor_map::encode(map, elem, axes, address)
     }
 
+    fn move_tensor_map(&self, map: &mut Parameter, address: u64) -> Result<()> {
+        let (map, address) = (map.bytes_mut().as_mut_ptr().cast(), ptr::without_provenance_mut(address as usize));
+        // SAFETY: a parameter has the size and the alignment of a tensor map.
+        check("cuTensorMapReplaceAddress", unsafe { sys::cuTensorMapReplaceAddress(map, address) })
+    }
+
     /// The size of a cluster is part of the kernel, so a launch need not give it.
     fn start(&self, stream: &Stream, call: &Call) -> Result<()> {
         let mut overlap = [attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)];

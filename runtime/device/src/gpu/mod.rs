@@ -44,6 +44,9 @@ pub trait Driver: Send + Sync {
     /// Encodes the TMA descriptor of a tensor with no empty axis.
     fn tensor_map(&self, map: &TensorMap, elem: Elem, axes: &[(usize, usize)], address: u64) -> Result<Parameter>;
 
+    /// Points such a descriptor at another address.
+    fn move_tensor_map(&self, map: &mut Parameter, address: u64) -> Result<()>;
+
     fn start(&self, stream: &Stream, call: &Call) -> Result<()>;
 }
 

@@ -36,14 +36,19 @@ pub struct Call {
     pub parameters: Vec<Parameter>,
     /// The index of the parameter that is replaced at launch by the stream's tile counter.
     pub queue: Option<usize>,
+    /// Each parameter that has the address of a tensor that is not empty, with that tensor, and whether it is a tensor map.
+    pub tensors: Vec<(usize, usize, bool)>,
 }
 
 impl Call {
-    /// A copy without programmatic dependent launch, which starts only after all earlier work has finished. It is valid
-    /// as long as `self` is.
+    /// A copy that is valid as long as `self` is.
+    pub fn duplicate(&self) -> Call {
+        Call { name: self.name.clone(), parameters: self.parameters.clone(), tensors: self.tensors.clone(), ..*self }
+    }
+
+    /// The same without programmatic dependent launch, so that it starts only after all earlier work has finished.
     pub fn independent(&self) -> Call {
-        let (name, parameters) = (self.name.clone(), self.parameters.clone());
-        Call { name, parameters, dependent: false, ..*self }
+        Call { dependent: false, ..self.duplicate() }
     }
 }
 
@@ -71,6 +76,10 @@ impl Parameter {
 
     pub fn bytes(&self) -> &[u8] {
         &self.room[..self.len]
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.room[..self.len]
     }
 }
 
@@ -114,7 +123,16 @@ impl Module {
             let blocks = launch.grid.blocks(&arguments.scalars, processors).min(*most_blocks);
             if blocks > 0 {
                 let parameters = launch.params.iter().map(|param| self.encode(plan, param, arguments, blocks));
+                let tensors = launch.params.iter().enumerate().filter_map(|(place, param)| {
+                    let (tensor, is_map) = match param {
+                        Param::Pointer(tensor) => (tensor.as_u32() as usize, false),
+                        Param::Map(map) => (map.tensor.as_u32() as usize, true),
+                        _ => return None,
+                    };
+                    (!arguments.tensors[tensor].buffer().is_empty()).then_some((place, tensor, is_map))
+                });
                 calls.push(Call {
+                    tensors: tensors.collect(),
                     name: format!("the launch of `{}`", launch.entry),
                     function: *function,
                     shape: Shape { blocks, threads: launch.threads, shared_bytes: launch.shared_bytes },

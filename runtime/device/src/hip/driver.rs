@@ -53,6 +53,10 @@ impl Driver for Gpu {
         Err(Error::Input("an AMD GPU takes no tensor map".into()))
     }
 
+    fn move_tensor_map(&self, _: &mut Parameter, _: u64) -> Result<()> {
+        Err(Error::Input("an AMD GPU takes no tensor map".into()))
+    }
+
     fn start(&self, stream: &Stream, call: &Call) -> Result<()> {
         let mut packed = pack(&call.parameters);
         let mut len = packed.len();
