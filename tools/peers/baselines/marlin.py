@@ -96,7 +96,7 @@ def packed_layer(up: Mxfp4, down: Mxfp4) -> tuple[Packed, Packed]:
 
 
 def pipeline(routings: Sequence[Routing], up: Packed, down: Packed, sorts: bool) -> Call:
-    """With `sorts`, the sort by expert is timed too. An MXFP4 layer is gpt-oss's, and its result has the padded width."""
+    """With `sorts`, the sort by expert is timed too. An MXFP4 layer is gpt-oss's, with a padded result."""
     torch.ops.load_library(unpacked("marlin") / "vllm_moe.so")
     make_importable("marlin")
     from vllm_scalar_type import scalar_types

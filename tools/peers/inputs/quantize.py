@@ -74,7 +74,7 @@ class Mxfp4(NamedTuple):
 
 
 class Int4(NamedTuple):
-    """Weights in groups of 128: [..., N, K/2] bytes, and [..., N, K/128] scales and zero points. With none, those are 8."""
+    """Weights in groups of 128: [..., N, K/2] bytes, and [..., N, K/128] scales and zero points, by default 8."""
 
     codes: torch.Tensor
     scales: torch.Tensor
