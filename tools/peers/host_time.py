@@ -22,7 +22,7 @@ def median_us(inputs: list[torch.Tensor], others: tuple[torch.Tensor, ...]) -> f
         if number % BURST == 0:
             torch.cuda.synchronize()
         began = time.perf_counter()
-        tilewright.fused_experts(x, *others)  # type: ignore[arg-type]
+        tilewright.fused_experts(x, *others)
         times.append(time.perf_counter() - began)
     return statistics.median(times) * 1e6
 

@@ -45,7 +45,9 @@ def moe(layer: str, tokens: int) -> Case:
 
     contenders: dict[str, Contender] = {
         "tilewright": lambda: ours,
-        "marlin": lambda: marlin.pipeline(routings, *map(marlin.packed_int4_experts, (up, down)), sorts=True),
+        "marlin": lambda: marlin.pipeline(
+            routings, marlin.packed_int4_experts(up), marlin.packed_int4_experts(down), sorts=True
+        ),
     }
     count, check = 3 * hidden * inner, Check(reference(routings[0], expert), 1.5e-2)
     return Case(routings, check, contenders, 2 * tokens * top_k * count, int(experts_read(routings) * count * 33 / 64))
