@@ -8,7 +8,8 @@ use std::sync::{LazyLock, OnceLock};
 pub const PRELUDE: &str = include_str!("../kernels/prelude.tile");
 
 /// The files that `use` can import.
-pub(crate) const IMPORTS: [(&str, &str); 6] = [
+pub(crate) const IMPORTS: [(&str, &str); 7] = [
+    ("activations", include_str!("../kernels/activations.tile")),
     ("blocks", include_str!("../kernels/blocks.tile")),
     ("cache", include_str!("../kernels/cache.tile")),
     ("formats", include_str!("../kernels/formats.tile")),
@@ -17,12 +18,14 @@ pub(crate) const IMPORTS: [(&str, &str); 6] = [
     ("recurrent", include_str!("../kernels/recurrent.tile")),
 ];
 
-const FILES: [(&str, &str); 13] = [
+const FILES: [(&str, &str); 15] = [
     ("attention", include_str!("../kernels/attention.tile")),
     ("causal_conv", include_str!("../kernels/causal_conv.tile")),
     ("draft", include_str!("../kernels/draft.tile")),
     ("gated_delta", include_str!("../kernels/gated_delta.tile")),
+    ("gates", include_str!("../kernels/gates.tile")),
     ("gemm", include_str!("../kernels/gemm.tile")),
+    ("head_gemm", include_str!("../kernels/head_gemm.tile")),
     ("indexer", include_str!("../kernels/indexer.tile")),
     ("layers", include_str!("../kernels/layers.tile")),
     ("mamba2", include_str!("../kernels/mamba2.tile")),

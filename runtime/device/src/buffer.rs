@@ -134,6 +134,22 @@ impl Buffer {
         Ok(())
     }
 
+    /// Copies `len` bytes to another part of the buffer, after the launches that have been started.
+    ///
+    /// # Panics
+    /// If either part lies outside the buffer, or they overlap.
+    pub fn copy_within(&self, from: usize, to: usize, len: usize) -> Result<()> {
+        assert!(len <= self.len && from.max(to) <= self.len - len && from.abs_diff(to) >= len);
+        self.check_own()?;
+        if let Memory::Gpu(allocation) = &*self.memory {
+            return allocation.copy_within(self.offset + from, self.offset + to, len);
+        }
+        let _queue = self.device.queue();
+        // SAFETY: both ranges are in bounds and apart, and nothing else touches them while the queue is held.
+        unsafe { ptr::copy_nonoverlapping(self.host().add(from), self.host().add(to), len) };
+        Ok(())
+    }
+
     /// The contents, once the launches that have been started are over.
     pub fn read(&self) -> Result<Vec<u8>> {
         let mut bytes = vec![0; self.len];

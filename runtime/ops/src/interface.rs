@@ -23,11 +23,14 @@ const SELDOM_SET: &[&str] = &[
     "CAUSAL",
     "HEAD_MAJOR",
     "JOINED",
+    "NORMALIZE",
     "NORM_OVER",
+    "NORM_VALUES",
     "PAGE_PITCH",
     "Q8KV4",
     "SHARED_EXPERTS",
     "SOFT_CAP",
+    "SPARE",
     "WINDOW",
 ];
 

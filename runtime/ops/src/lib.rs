@@ -15,6 +15,7 @@ mod op;
 mod placing;
 mod ready;
 mod recipe;
+mod replacing;
 mod settings;
 #[cfg(test)]
 mod tests;

@@ -31,6 +31,8 @@ pub(crate) struct Instance {
     outputs: Vec<TensorSpec>,
     /// The tensors that are not dense, or not aligned.
     pub storage: BTreeMap<String, Storage>,
+    /// For a user's file, the library op whose place it takes.
+    pub replaced: Option<Op>,
 }
 
 impl Op {
@@ -152,7 +154,15 @@ impl Op {
         interface.check_types(&values.0.bindings.types)?;
         let [inputs, outputs] =
             [false, true].map(|mutable| tensors.iter().filter(|it| it.1 == mutable).map(|it| it.0.clone()).collect());
-        Ok(Op(Arc::new(Instance { interface, given, values, inputs, outputs, storage: BTreeMap::new() })))
+        Ok(Op(Arc::new(Instance {
+            interface,
+            given,
+            values,
+            inputs,
+            outputs,
+            storage: BTreeMap::new(),
+            replaced: None,
+        })))
     }
 
     /// A library op's name, or a file's.
@@ -264,7 +274,11 @@ impl Op {
     /// than those they were compiled for.
     pub fn reuse(&self, other: &Ready) -> Result<Ready> {
         let kernels = other.shared();
-        if self.key() != kernels.key || other.op().tokens() == 0 {
+        // A file's key has its other dynamic sizes too, and a library op's has none.
+        let stands_for = |op: &Op| Some((op.source()?.hash().to_owned(), op.replaced()?.key()));
+        let is_same =
+            self.key() == kernels.key || stands_for(self).is_some_and(|it| Some(it) == stands_for(other.op()));
+        if !is_same || other.op().tokens() == 0 {
             return Err(Error::Input(format!("{self:?} cannot run on the kernels of {:?}", other.op())));
         }
         self.ready(kernels.clone())

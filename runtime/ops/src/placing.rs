@@ -89,7 +89,8 @@ impl Op {
     }
 
     /// The divisibility hints of a kernel. On a GPU it has two variants for each `dyn` dimension that is a row length: one for rows
-    /// that are a multiple of 16 bytes, and one for any length. The library's dense tensors need none.
+    /// that are a multiple of 16 bytes, and one for any length. The library's dense tensors get none, also in a file that
+    /// replaces one of its ops, so that one kernel serves all sizes.
     pub(crate) fn multiples(
         &self,
         jit: &Jit,
@@ -100,7 +101,7 @@ impl Op {
         for param in kernel.tensors.iter().filter(|_| jit.hardware().target.gpu().is_some()) {
             let row = match placements.get(&param.name) {
                 Some(placement) => placement.unit_axis.map(|axis| &param.dims[axis]),
-                None => param.dims.last().filter(|_| self.source().is_some()),
+                None => param.dims.last().filter(|_| self.source().is_some() && self.replaced().is_none()),
             };
             if let (Some(Size::Dynamic(name)), Some(spec)) = (row, self.tensors().find(|it| it.name == param.name)) {
                 let multiple = wanted.entry(name.clone()).or_default();

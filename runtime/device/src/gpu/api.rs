@@ -61,6 +61,7 @@ calls! {
     memory(free: *mut usize, total: *mut usize) = "cuMemGetInfo_v2", "hipMemGetInfo";
     fill(to: u64, byte: u8, len: usize, stream: Handle) = "cuMemsetD8Async", "hipMemsetD8Async";
     write(to: u64, from: *const u8, len: usize, stream: Handle) = "cuMemcpyHtoDAsync_v2", "hipMemcpyHtoDAsync";
+    copy(to: u64, from: u64, len: usize, stream: Handle) = "cuMemcpyDtoDAsync_v2", "hipMemcpyDtoDAsync";
     read(to: *mut u8, from: u64, len: usize, stream: Handle) = "cuMemcpyDtoHAsync_v2", "hipMemcpyDtoHAsync";
 
     create_stream(stream: *mut Handle, flags: c_uint) = "cuStreamCreate", "hipStreamCreateWithFlags";

@@ -45,35 +45,9 @@ pub const PREFILL: Recipe = Recipe {
         declare_queries(signature, request);
         Ok(())
     },
-    complete: |values| {
-        values.set_default("SEQS", if values.has("BOUNDS") { values.size("BOUNDS").saturating_sub(1) } else { 1 })?;
-        if let Some(bounds) = values.get("BOUNDS").filter(|&bounds| bounds != values.size("SEQS") as i64 + 1) {
-            let wanted = format!("one more than the {} sequences", values.size("SEQS"));
-            return Err(Error::Input(format!("tensor `query_bounds` has {bounds} elements, but should have {wanted}")));
-        }
-        if !is_causal(values) && values.size("WINDOW") > 0 {
-            return Err(Error::Input("a `window` needs `causal=true`".into()));
-        }
-        values.set_default("most_queries", values.size("TOKENS"))?;
-        complete(values, queries(values), CACHES)
-    },
-    arrange: |values, _| {
-        let mut arrangement = arrange(values, CACHES);
-        // The tiles past a sequence's queries take almost no time.
-        let typical = queries(values) as f64;
-        arrangement.hints = arrangement.hints.with_loaded("query_counts", typical).with_arg("most_queries", typical);
-        if values.has("BOUNDS") {
-            arrangement.views.extend([("query_starts", "starts"), ("query_counts", "counts")]);
-        } else {
-            arrangement.skipped.push("attention_queries");
-        }
-        arrangement
-    },
-    // The causal mask hides half of the query-to-query scores.
-    cost: |values| {
-        let hidden = if is_causal(values) { queries(values).saturating_sub(1) as f64 / 2.0 } else { 0.0 };
-        cost(values, "TOKENS", hidden, CACHES)
-    },
+    complete: |values| complete_prefill(values, CACHES),
+    arrange: |values, _| arrange_prefill(values, CACHES),
+    cost: |values| prefill_cost(values, CACHES),
     ..ATTENTION
 };
 
@@ -101,29 +75,48 @@ pub const MLA_DECODE: Recipe = Recipe {
     alike: &[],
     defaults: &[("PAGE", "16"), ("KV_HEADS", "1"), ("D", "576"), ("DV", "512")],
     interface: |signature, request| {
-        signature.tensors.retain(|tensor| tensor.name != "sinks");
-        signature.consts.retain(|param| param.name != "JOINED");
-        declare(signature, request, LATENTS);
+        declare_latents(signature, request);
         Ok(())
     },
     deduce: |request| cache::deduce(request, LATENTS),
-    complete: |values| {
-        let [keys, shared] = ["D", "DV"].map(|name| values.size(name));
-        if !(1..keys).contains(&shared) {
-            return Err(Error::Input(format!(
-                "`value_dim` is {shared}, but should be some of a key's {keys} channels"
-            )));
-        }
-        if CacheFormat::of(values) == CacheFormat::Nvfp4 && !shared.is_multiple_of(16) {
-            return Err(Error::Input(format!("`value_dim` is {shared}, but nvfp4 needs a multiple of 16")));
-        }
-        complete_decode(values, LATENTS)
-    },
+    complete: |values| check_latents(values).and_then(|()| complete_decode(values, LATENTS)),
     arrange: |values, hardware| arrange_decode(values, hardware, LATENTS),
     finish: finish_decode,
     cost: |values| cost(values, "SEQS", 0.0, LATENTS),
     ..ATTENTION
 };
+
+pub const MLA_PREFILL: Recipe = Recipe {
+    name: "mla_prefill",
+    kernels: &["attention_queries", "mla_prefill"],
+    interface: |signature, request| {
+        declare_latents(signature, request);
+        declare_queries(signature, request);
+        Ok(())
+    },
+    complete: |values| check_latents(values).and_then(|()| complete_prefill(values, LATENTS)),
+    arrange: |values, _| arrange_prefill(values, LATENTS),
+    finish: Recipe::FILE.finish,
+    cost: |values| prefill_cost(values, LATENTS),
+    ..MLA_DECODE
+};
+
+fn declare_latents(signature: &mut Signature, request: &Request) {
+    signature.tensors.retain(|tensor| tensor.name != "sinks");
+    signature.consts.retain(|param| param.name != "JOINED");
+    declare(signature, request, LATENTS);
+}
+
+fn check_latents(values: &Values) -> Result<()> {
+    let [keys, shared] = ["D", "DV"].map(|name| values.size(name));
+    if !(1..keys).contains(&shared) {
+        return Err(Error::Input(format!("`value_dim` is {shared}, but should be some of a key's {keys} channels")));
+    }
+    if CacheFormat::of(values) == CacheFormat::Nvfp4 && !shared.is_multiple_of(16) {
+        return Err(Error::Input(format!("`value_dim` is {shared}, but nvfp4 needs a multiple of 16")));
+    }
+    Ok(())
+}
 
 fn declare(signature: &mut Signature, request: &Request, caches: &[Cache]) {
     cache::declare(signature, request, caches);
@@ -164,6 +157,19 @@ fn seen(values: &Values, keys: u64) -> u64 {
     if values.size("WINDOW") > 0 { keys.min(values.size("WINDOW")) } else { keys }
 }
 
+fn complete_prefill(values: &mut Values, caches: &[Cache]) -> Result<()> {
+    values.set_default("SEQS", if values.has("BOUNDS") { values.size("BOUNDS").saturating_sub(1) } else { 1 })?;
+    if let Some(bounds) = values.get("BOUNDS").filter(|&bounds| bounds != values.size("SEQS") as i64 + 1) {
+        let wanted = format!("one more than the {} sequences", values.size("SEQS"));
+        return Err(Error::Input(format!("tensor `query_bounds` has {bounds} elements, but should have {wanted}")));
+    }
+    if !is_causal(values) && values.size("WINDOW") > 0 {
+        return Err(Error::Input("a `window` needs `causal=true`".into()));
+    }
+    values.set_default("most_queries", values.size("TOKENS"))?;
+    complete(values, queries(values), caches)
+}
+
 fn complete_decode(values: &mut Values, caches: &[Cache]) -> Result<()> {
     // Prefill does not split the keys, so decode must not either, if the two are to agree bit for bit.
     if invariance::is_asked(values) {
@@ -196,6 +202,19 @@ fn complete(values: &mut Values, context: u64, caches: &[Cache]) -> Result<()> {
     Ok(())
 }
 
+fn arrange_prefill(values: &mut Values, caches: &[Cache]) -> Arrangement {
+    let mut arrangement = arrange(values, caches);
+    // The tiles past a sequence's queries take almost no time.
+    let typical = queries(values) as f64;
+    arrangement.hints = arrangement.hints.with_loaded("query_counts", typical).with_arg("most_queries", typical);
+    if values.has("BOUNDS") {
+        arrangement.views.extend([("query_starts", "starts"), ("query_counts", "counts")]);
+    } else {
+        arrangement.skipped.push("attention_queries");
+    }
+    arrangement
+}
+
 fn arrange_decode(values: &mut Values, hardware: &Hardware, caches: &[Cache]) -> Arrangement {
     let tiles = (values.size("SEQS") * values.size("KV_HEADS") * values.size("GROUP").div_ceil(TILE_HEADS)).max(1);
     let most = (seen(values, capacity(values)) / SHORTEST_RUN).clamp(1, MOST_SPLITS);
@@ -225,6 +244,12 @@ fn arrange(values: &mut Values, caches: &[Cache]) -> Arrangement {
     cache::arrange(values, caches);
     cache_layout::arrange(values, &mut arrangement);
     arrangement
+}
+
+/// The causal mask hides half of the query-to-query scores.
+fn prefill_cost(values: &Values, caches: &[Cache]) -> (f64, f64) {
+    let hidden = if is_causal(values) { queries(values).saturating_sub(1) as f64 / 2.0 } else { 0.0 };
+    cost(values, "TOKENS", hidden, caches)
 }
 
 /// Attention's FLOPs and KV bytes. `hidden` is how many of its sequence's keys are masked for a query, on average.

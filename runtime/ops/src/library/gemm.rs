@@ -1,4 +1,4 @@
-//! GEMM, preceded by a kernel that quantises `a` if the format needs that.
+//! GEMM, preceded by a kernel that quantises `a` if the format needs that; and a GEMM for each head.
 
 use super::formats::{self, Format, dynamic, fixed, optional, tensor};
 use crate::recipe::{Arrangement, Recipe, Request};
@@ -26,6 +26,20 @@ pub const GEMM: Recipe = Recipe {
     },
     pins: super::invariance::products,
     cost: |values| (2.0 * values.product(&["M", "N", "K"]), 0.0),
+    ..Recipe::FILE
+};
+
+pub const HEAD_GEMM: Recipe = Recipe {
+    name: "head_gemm",
+    file: "head_gemm",
+    kernels: &["head_gemm"],
+    deduce: |request| {
+        let [a, w] = ["a", "w"].map(|name| request.tensor(name)?.shape.last());
+        a.zip(w).map(|(a, w)| ("KEPT", a.saturating_sub(*w))).into_iter().collect()
+    },
+    complete: |values| super::blocks::at_least(values, 0, &["KEPT"]),
+    pins: super::invariance::products,
+    cost: |values| (2.0 * values.product(&["M", "HEADS", "N", "K"]), 0.0),
     ..Recipe::FILE
 };
 

@@ -65,6 +65,7 @@ pub const ROPE: Recipe = Recipe {
     keys: &[("head_dim", "D"), ("rotary_dim", "R")],
     defaults: &[("eps", "1e-6")],
     alike: &[("R", "D")],
+    input_types: super::NORM_TYPES,
     sparse: &["rotation", "keys", "key_scales"],
     interface: |signature, request| {
         cache::declare(signature, request, CACHES);

@@ -6,6 +6,7 @@ pub mod cache;
 mod cache_layout;
 mod draft;
 pub mod formats;
+mod gates;
 mod gemm;
 mod ids;
 mod indexer;
@@ -19,6 +20,7 @@ mod sparse;
 use crate::Error;
 use crate::recipe::{Arrangement, Recipe};
 use crate::values::Values;
+use tilewright_ir::Elem;
 
 pub const RECIPES: &[Recipe] = &[
     gemm::GEMM,
@@ -52,10 +54,17 @@ pub const RECIPES: &[Recipe] = &[
     recurrent::MAMBA2_DECODE,
     recurrent::CAUSAL_CONV_PREFILL,
     recurrent::CAUSAL_CONV_DECODE,
+    attention::MLA_PREFILL,
+    gemm::HEAD_GEMM,
+    gates::GATED_NORM,
+    gates::SOFT_CAP,
 ];
 
 /// The size of an element of any unquantised format.
 const BYTES: f64 = 2.0;
+
+/// The `input_types` of an op that has a norm's weights.
+const NORM_TYPES: &[(&str, &[Elem])] = &[("Norm", &[Elem::Bf16, Elem::F16, Elem::F32])];
 
 /// For a kernel that reads one row through each element of the tensor `indices`.
 fn gathering(values: &Values, indices: &str, count: &str) -> Arrangement {
@@ -98,6 +107,7 @@ const RMS_NORM: Recipe = Recipe {
     kernels: &["rms_norm"],
     defaults: &[("scale", "1"), ("eps", "1e-6")],
     updated: &["residual"],
+    input_types: NORM_TYPES,
     pins: invariance::rows,
     ..LAYER
 };

@@ -56,7 +56,7 @@ pub const MOE: Recipe = Recipe {
     // With packed 4-bit weights, no axis has the length of the intermediate size.
     deduce: |request| {
         let w13 = request.tensor("w13").filter(|w13| w13.elem == U8);
-        w13.and_then(|w13| Some(("I", w13.shape.get(1)? / 2)))
+        w13.and_then(|w13| Some(("I", w13.shape.get(1)? / halves(request.settings.get("activation")) as usize)))
             .into_iter()
             .chain(formats::deduce_group(request, "w13"))
             .collect()
@@ -70,16 +70,28 @@ pub const MOE: Recipe = Recipe {
     finish,
     pins: invariance::products,
     cost: |values| {
-        let weights = 3.0 * values.product(&["H", "I"]);
+        let weights = f64::from(1 + halves_of(values)) * values.product(&["H", "I"]);
         (2.0 * weights * pairs(values) as f64, formats::bytes_per_weight(values) * weights * routing(values).occupied())
     },
     ..Recipe::FILE
 };
 
+/// The matrices in `w13`. An activation with no gate has only the up projection.
+fn halves(activation: Option<&str>) -> u32 {
+    if activation.is_some_and(|name| name.trim().eq_ignore_ascii_case("relu2")) { 1 } else { 2 }
+}
+
+fn halves_of(values: &Values) -> u32 {
+    halves(values.0.bindings.constants.get("ACTIVATION").map(ToString::to_string).as_deref())
+}
+
 fn interface(signature: &mut Signature, request: &Request) -> Result<()> {
     let format = Format::requested(request, "w13")?;
     let (tokens, e, h, i) = (|| dynamic("TOKENS"), || fixed("E"), || fixed("H"), || fixed("I"));
-    let both = || Size::Binary('*', Box::new([Size::Fixed(2), i()]));
+    let both = || match halves(request.settings.get("activation")) {
+        1 => i(),
+        count => Size::Binary('*', Box::new([Size::Fixed(count), i()])),
+    };
     let mut tensors = vec![tensor("x", &[tokens(), h()], None)];
     tensors.extend(formats::weights(format, "w13", &[e()], both(), h()));
     tensors.extend(formats::weights(format, "w2", &[e()], h(), i()));
@@ -105,6 +117,7 @@ fn interface(signature: &mut Signature, request: &Request) -> Result<()> {
     ]);
     signature.tensors = tensors;
     signature.scalars.clear();
+    signature.consts.retain(|param| param.name != "HALVES");
     formats::declare(signature, format);
     Ok(())
 }
@@ -116,10 +129,11 @@ fn complete(values: &mut Values) -> Result<()> {
         return Err(Error::Input(format!("`shared_experts` must be from 0 to the {experts} experts, not {shared}")));
     }
     values.set_default("GLOBAL_EXPERTS", experts)?;
-    values.set_default("W13_HALVES", if values.has("W13_SCALES") { 1 } else { 2 })?;
+    let halves = halves_of(values).into();
+    values.set_default("W13_HALVES", if values.has("W13_SCALES") { 1 } else { halves })?;
     for (tensor, axis, dim, full) in [
         ("w13_scale_2", 0, "W13_SCALES", experts),
-        ("w13_scale_2", 1, "W13_HALVES", 2),
+        ("w13_scale_2", 1, "W13_HALVES", halves),
         ("w2_scale_2", 0, "W2_SCALES", experts),
     ] {
         values.set_default(dim, full)?;
@@ -153,6 +167,8 @@ fn runs(values: &Values) -> u64 {
 
 fn arrange(values: &mut Values, hardware: &Hardware) -> Arrangement {
     let (tokens, pairs, routing) = (values.size("TOKENS"), pairs(values).min(MAX_DIM.into()) as f64, routing(values));
+    let halves = halves_of(values);
+    values.0.bindings.constants.insert("HALVES".into(), halves.into());
     // With no valid id, the sums are all empty.
     let is_empty = pairs == 0.0 || values.size("E") == 0;
     let is_few = tokens == 1 || (tokens <= MOST_UNSORTED_TOKENS && pairs <= MOST_REREADING * routing.occupied());

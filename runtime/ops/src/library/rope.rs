@@ -1,10 +1,10 @@
 //! Rotary embedding, which also writes the KV cache.
 
 use super::cache::{self, Cache, CacheFormat};
-use super::{BYTES, LAYER, ids, invariance};
+use super::{BYTES, LAYER, NORM_TYPES, blocks, ids, invariance};
 use crate::recipe::{Arrangement, Recipe, Request};
 use crate::values::Values;
-use crate::{Error, Result};
+use crate::{Error, HostTensors, Result};
 
 const CACHES: &[Cache] = &[cache::KEYS, cache::VALUES];
 const LATENTS: &[Cache] = &[cache::KEYS];
@@ -15,6 +15,7 @@ pub const ROPE: Recipe = Recipe {
     keys: &[("head_dim", "D"), ("value_dim", "DV"), ("rotary_dim", "R")],
     defaults: &[("eps", "1e-6")],
     alike: &[("DV", "D"), ("R", "D")],
+    input_types: NORM_TYPES,
     interface: |signature, request| {
         cache::declare(signature, request, CACHES);
         Ok(())
@@ -22,14 +23,16 @@ pub const ROPE: Recipe = Recipe {
     deduce: |request| rotated(request).into_iter().chain(cache::deduce(request, CACHES)).collect(),
     // Only a norm has a sum whose order a schedule could change.
     pins: |values, gpu| {
-        if values.0.bindings.present.contains("gain") { invariance::rows(values, gpu) } else { Vec::new() }
+        let bindings = &values.0.bindings;
+        let has_norm = bindings.present.contains("gain") || bindings.constants.get("NORM_VALUES") == Some(&true.into());
+        if has_norm { invariance::rows(values, gpu) } else { Vec::new() }
     },
     sparse: &["rotation", "keys", "values", "key_scales", "value_scales"],
-    admit: |values, inputs| {
-        ids::within(values, inputs, "positions", "POSITIONS")?;
-        ids::within_or_padding(values, inputs, "slots", "SLOTS")
+    admit,
+    complete: |values| {
+        blocks::at_least(values, 0, &["SPARE"])?;
+        complete(values, CACHES, 32)
     },
-    complete: |values| complete(values, CACHES, 32),
     arrange: |values, _| arrange(values, CACHES),
     cost: |values| {
         let filed = values.product(&["KV_HEADS", "D"]) + values.product(&["KV_HEADS", "DV"]);
@@ -66,6 +69,18 @@ pub const MLA_ROPE: Recipe = Recipe {
     },
     ..ROPE
 };
+
+fn admit(values: &Values, inputs: &HostTensors) -> Result<()> {
+    ids::within(values, inputs, "positions", "POSITIONS")?;
+    for (head, start) in inputs.get("starts").iter().flat_map(|starts| starts.to_i32()).enumerate() {
+        let is_value = head as u64 >= values.size("HEADS") + values.size("KV_HEADS");
+        let last = inputs["qkv"].shape[1] as u64 - values.size(if is_value { "DV" } else { "D" });
+        if !u64::try_from(start).is_ok_and(|start| start <= last) {
+            return ids::refuse("starts", &head.to_string(), start, &format!("from 0 to {last}"));
+        }
+    }
+    ids::within_or_padding(values, inputs, "slots", "SLOTS")
+}
 
 fn rotated(request: &Request) -> Option<(&'static str, usize)> {
     Some(("R", 2 * request.tensor("rotation")?.shape.last()?))

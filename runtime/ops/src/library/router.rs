@@ -14,6 +14,7 @@ pub const ROUTER: Recipe = Recipe {
     kernels: &["router_rows", "router_tiles"],
     keys: &[("experts", "E"), ("hidden", "H"), ("weights", "W")],
     defaults: &[("eps", "1e-6")],
+    input_types: super::NORM_TYPES,
     interface: |signature, _| {
         signature.tensors.retain(|tensor| tensor.name != "gains");
         Ok(())

@@ -9,6 +9,9 @@ use std::collections::BTreeMap;
 pub fn check(values: &Values, inputs: &HostTensors) -> Result<()> {
     let [starts, counts] = ["query_starts", "query_counts"].map(|name| inputs.get(name).map(|it| it.to_i32()));
     let (lengths, [pool, tokens]) = (inputs["lengths"].to_i32(), ["SLOTS", "TOKENS"].map(|it| values.size(it) as i64));
+    if let Some(runs) = inputs.get("runs") {
+        check_runs(runs.to_i32().as_chunks().0, &inputs["slots"].to_i32())?;
+    }
     let (mut holders, mut rows) = (BTreeMap::new(), Vec::new());
     for (sequence, slot) in inputs["slots"].to_i32().into_iter().enumerate() {
         let (place, count) = (sequence.to_string(), counts.as_ref().map_or(1, |counts| counts[sequence]));
@@ -47,4 +50,25 @@ pub fn check(values: &Values, inputs: &HostTensors) -> Result<()> {
         }
         None => Ok(()),
     }
+}
+
+/// Checks that the runs of a decode cover each row once.
+fn check_runs(runs: &[[i32; 2]], slots: &[i32]) -> Result<()> {
+    let mut end = 0;
+    for (row, &[count, kept]) in runs.iter().enumerate() {
+        let left = (runs.len() - row) as i32;
+        if row < end && count != 0 {
+            return refuse("runs", &format!("{row}, 0"), count, "0, since the row is in an earlier one's run");
+        } else if row < end && slots[row] != -1 {
+            return refuse("slots", &row.to_string(), slots[row], "-1, since the row is in an earlier one's run");
+        } else if row < end {
+            continue;
+        } else if !(1..=left).contains(&count) {
+            return refuse("runs", &format!("{row}, 0"), count, &format!("from 1 to the {left} rows that are left"));
+        } else if !(1..=count).contains(&kept) {
+            return refuse("runs", &format!("{row}, 1"), kept, &format!("from 1 to the run's {count} rows"));
+        }
+        end = row + count as usize;
+    }
+    Ok(())
 }

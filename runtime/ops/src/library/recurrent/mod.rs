@@ -15,7 +15,7 @@ const CHUNK: u64 = 64;
 
 /// The tensors that a caller sees, in order. All others are scratch.
 const TENSORS: &str =
-    "qkv xbc x a b dt a_log dt_bias skip weight bias slots lengths query_starts query_counts out states";
+    "qkv xbc x a b dt a_log dt_bias skip weight bias slots lengths runs query_starts query_counts out states";
 
 const RECURRENT: Recipe =
     Recipe { updated: &["states"], sparse: &["states"], interface, admit: batch::check, ..Recipe::FILE };
