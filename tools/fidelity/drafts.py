@@ -11,7 +11,7 @@ from typing import Any
 
 import tiny
 import torch
-from oracle import Oracle, Pass
+from oracle import MINIMAX, Oracle, Pass, flattened, is_minimax, minimax_name
 from runner import Run, arguments, generate, step_errors, verdict
 from safetensors.torch import save_file
 
@@ -35,10 +35,31 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
             "dflash_config": {"target_layer_ids": [0, 1], "mask_token_id": 7},
         },
     ),
+    "DSpark as MiniMax saves it": (
+        "minimax_m3_vl",
+        {
+            "architectures": [MINIMAX],
+            "text_config": COMMON | {"num_target_layers": 3, "rotary_dim": 32, "sliding_window": 12},
+            "num_target_layers": 3,
+            "dspark_block_size": 3,
+            "dspark_noise_token_id": 130,
+            "dspark_markov_rank": 16,
+            "dspark_ffn_hidden_size": 128,
+            "dspark_target_layer_ids": [0, 2],
+            "dflash_config": {"num_hidden_layers": 2, "layer_types": ["sliding_attention"] * 2},
+            "enable_confidence_head": True,
+            "confidence_head_with_markov": True,
+        },
+    ),
 }
 
 
-def shapes(config: dict[str, Any]) -> dict[str, list[int]]:
+def shapes(saved: dict[str, Any]) -> dict[str, list[int]]:
+    found = usual_shapes(flattened(saved))
+    return {minimax_name(name): shape for name, shape in found.items()} if is_minimax(saved) else found
+
+
+def usual_shapes(config: dict[str, Any]) -> dict[str, list[int]]:
     vocabulary, hidden, inner, width = (
         config[name] for name in ("vocab_size", "hidden_size", "intermediate_size", "head_dim")
     )
@@ -73,7 +94,7 @@ def save(case: str, folder: Path) -> None:
     tiny.save(family, folder, torch.float16)
     (folder / "draft").mkdir()
     (folder / "draft/config.json").write_text(json.dumps(config))
-    tensors = {name: tiny.weight(name, shape).half() for name, shape in shapes(config).items()}
+    tensors = {name: tiny.weight(name, shape, family).half() for name, shape in shapes(config).items()}
     save_file(tensors, folder / "draft/model.safetensors")
 
 

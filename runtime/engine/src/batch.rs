@@ -11,6 +11,9 @@ use tilewright_device::{ALIGNMENT, Buffer};
 /// The positions in one page of the KV cache.
 pub(crate) const PAGE: usize = 16;
 
+/// The most sizes of sliding windows: one of a model, and one of its draft. Each has its own pool of pages.
+pub(crate) const WINDOWS: usize = 2;
+
 pub(crate) const WORD: usize = size_of::<u32>();
 
 /// A view of 32-bit elements must start at a multiple of this many elements, to be aligned.
@@ -28,11 +31,21 @@ pub struct Limits {
     pub sequences: usize,
     /// Positions in one sequence.
     pub context: usize,
-    /// Pages in the KV cache.
+    /// Pages in the KV cache of the layers that keep every position.
     pub pages: usize,
+    pub(crate) windows: [Option<Window>; WINDOWS],
+    /// The states of recurrent layers that the cache has room for.
+    pub(crate) states: usize,
     /// Decode rows in one step, and also rows of logits.
     pub(crate) rows: usize,
     pub(crate) block: Option<Block>,
+}
+
+/// The pool of pages of the layers that see only their last `window` positions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Window {
+    pub window: usize,
+    pub pages: usize,
 }
 
 /// A draft network's input for one sequence: the sequence's last token, called the *anchor*, followed by mask tokens.
@@ -64,6 +77,28 @@ impl Limits {
     /// Positions in the KV cache.
     pub fn slots(&self) -> usize {
         self.pages * PAGE
+    }
+
+    pub(crate) fn pools(&self) -> usize {
+        1 + self.windows.iter().flatten().count()
+    }
+
+    pub(crate) fn pool_pages(&self, pool: usize) -> usize {
+        pool.checked_sub(1).and_then(|index| self.windows[index]).map_or(self.pages, |it| it.pages)
+    }
+
+    /// The sizes of all pools: the states, and then the pages of each.
+    pub(crate) fn capacity(&self) -> Vec<usize> {
+        [self.states].into_iter().chain((0..self.pools()).map(|pool| self.pool_pages(pool))).collect()
+    }
+
+    /// The same with no pool larger than in that [`Limits::capacity`], and a context that fits.
+    pub(crate) fn within(mut self, capacity: &[usize]) -> Limits {
+        let windows = self.windows.iter_mut().flatten().map(|it| &mut it.pages);
+        for (own, other) in [&mut self.states, &mut self.pages].into_iter().chain(windows).zip(capacity) {
+            *own = (*own).min(*other);
+        }
+        Limits { context: self.context.min(self.slots()), ..self }
     }
 
     pub(crate) fn table_width(&self) -> usize {
@@ -145,8 +180,12 @@ pub(crate) struct Sequence<'a> {
     pub past: usize,
     /// The tokens that follow those.
     pub tokens: Cow<'a, [u32]>,
-    /// Position `p` lies in page `pages[p / PAGE]`. No page that the step writes may be another sequence's.
-    pub pages: &'a [u32],
+    /// How many of those are the sequence's own, and not a draft's proposals. Its state advances by that many.
+    pub kept: usize,
+    /// In each pool, position `p` lies in the page at `p / PAGE`. No page that the step writes may be another sequence's.
+    pub pages: &'a [Vec<u32>],
+    /// The slot of its state, if the model has recurrent layers.
+    pub state: Option<u32>,
     /// Sampling parameters for each trailing token that needs logits.
     pub draws: Vec<Draw>,
 }
@@ -154,6 +193,10 @@ pub(crate) struct Sequence<'a> {
 impl Sequence<'_> {
     pub fn length(&self) -> usize {
         self.past + self.tokens.len()
+    }
+
+    pub fn slot(&self, pool: usize, position: usize) -> usize {
+        self.pages[pool][position / PAGE] as usize * PAGE + position % PAGE
     }
 }
 

@@ -2,51 +2,36 @@
 //!
 //! [`ModelFiles`] finds a model, and a [`Model`] is its [`Config`] with checked weights. An [`Engine`] loads it and
 //! answers [`Request`]s, many at a time. Nothing here prints, except the progress of a download or a load.
+//!
+//! A model passes through these folders in order: `files`, `config`, `checkpoint`, `graph`, `mixers`, `families`,
+//! `forward`, `runner` and `schedule`. `docs/architecture.md` says what each does.
 
 mod batch;
+mod cache;
+mod checkpoint;
 mod config;
-mod decoder;
 mod draft;
-mod engine;
+mod families;
 mod files;
 mod format;
-mod host_draw;
-mod hub;
-mod indices;
-mod job;
-mod kernels;
-mod memory;
-mod meter;
+mod forward;
+mod graph;
+mod mixers;
 mod model;
 mod options;
-mod pages;
-mod program;
-mod ranks;
-mod request;
-mod retry;
-mod sampling;
-mod stats;
-mod template;
-mod tokenizer;
-mod traffic;
-mod weights;
+mod runner;
+mod schedule;
+mod text;
 
 pub use batch::Limits;
-pub use config::Config;
 pub use draft::{Drafting, Verification};
-pub use engine::{Engine, Ticket};
-pub use files::ModelFiles;
-pub use format::{Format, ScaleRule};
-pub use hub::Hub;
-pub use kernels::model_ops;
-pub use memory::MemoryPlan;
-pub use meter::{Meter, Reading};
+pub use families::Config;
+pub use files::{Hub, ModelFiles};
+pub use format::{Format, KvFormat, ScaleRule};
 pub use model::Model;
 pub use options::Options;
-pub use request::{Event, Finish, Logprobs, Penalties, Proposed, Request};
-pub use sampling::Sampling;
-pub use stats::Stats;
-pub use template::ChatTemplate;
+pub use runner::{MemoryPlan, Meter, Reading};
+pub use schedule::{Engine, Event, Finish, Logprobs, Penalties, Proposed, Request, Sampling, Stats, Ticket};
+pub use text::{ChatTemplate, Rendered, TextStream, Tokenizer};
 pub use tilewright_device::{Health, Meeting};
 pub use tilewright_jit::Error;
-pub use tokenizer::{Rendered, TextStream, Tokenizer};

@@ -1,11 +1,14 @@
 //! A model that has been checked, and not yet loaded.
 
-use crate::config::Network;
+use crate::checkpoint::Checkpoint;
+use crate::families::Network;
 use crate::format::plain_type;
-use crate::program::{DRAFT, Design};
-use crate::weights::cuts::{self, Cuts};
-use crate::weights::{Checkpoint, WIDENED, Weights};
-use crate::{Config, Drafting, Error, Format, Hub, ModelFiles, Tokenizer, Verification};
+use crate::forward::{Design, Part, own_ends};
+use crate::graph::{Facts, Graph};
+use crate::{Config, Drafting, Error, Format, Hub, KvFormat, ModelFiles, Tokenizer, Verification, runner};
+use std::path::Path;
+use tilewright_ir::Elem;
+use tilewright_ops::{Op, Source};
 
 /// Where a checkpoint may keep its draft.
 const DRAFT_FOLDERS: [&str; 3] = ["dspark", "dflash", "draft"];
@@ -17,17 +20,30 @@ const MOST_RANKS: usize = 256;
 
 pub struct Model {
     pub config: Config,
-    pub(crate) weights: Weights,
     pub(crate) draft: Option<Draft>,
     /// The number of ranks in each all-reduce, or `None` without collectives.
     pub(crate) ranks: Option<usize>,
+    /// What its graph has shown, with all the options so far.
+    pub(crate) facts: Facts,
     files: ModelFiles,
+    /// Without one, the weights are random.
+    checkpoint: Option<Checkpoint>,
+    /// The format that the user asks for in place of the checkpoint's.
+    format: Option<Format>,
+    kv_format: KvFormat,
+    /// Users' files, each with the name of the op that it replaces.
+    kernels: Vec<(String, Source)>,
+    has_f32_matrices: bool,
+    /// Whether it was opened to run with its checkpoints, so that a draft's must be there too.
+    needs_weights: bool,
 }
 
 pub(crate) struct Draft {
     pub drafting: Drafting,
     /// `None` for n-gram drafting.
     pub network: Option<Network>,
+    checkpoint: Option<Checkpoint>,
+    format: Option<Format>,
 }
 
 impl Draft {
@@ -36,91 +52,142 @@ impl Draft {
         self.drafting.depth.unwrap_or(self.network.as_ref().map_or(NGRAM_DEPTH, |network| network.block.proposals()))
     }
 
-    fn verification(&self, batch_invariant: bool) -> Verification {
+    pub fn verification(&self, batch_invariant: bool) -> Verification {
         match self.drafting.verification {
             Some(verification) if self.network.is_some() => verification,
             None if self.network.is_some() && !batch_invariant => Verification::Block,
             _ => Verification::Match,
         }
     }
+
+    fn part(&self) -> Option<(&Network, Part<'_>)> {
+        let network = self.network.as_ref()?;
+        Some((network, Part { config: &network.config, checkpoint: self.checkpoint.as_ref(), format: self.format }))
+    }
+}
+
+fn is_quantized(formats: &[Format]) -> bool {
+    formats.iter().any(|format| format.stored() != Format::Plain)
 }
 
 impl Model {
     /// Checks the config, the index and the header of every shard, downloading what is not on this machine.
     pub fn open(files: &ModelFiles) -> Result<Model, Error> {
-        let mut model = Model::dummy(files)?;
+        let mut config = Config::load(files)?;
         files.refuse_adapter()?;
-        model.weights = Weights::open(files, &mut model.config)?;
-        model.config.read_stop_tokens(files)?;
-        model.config.stop_tokens.extend(Tokenizer::stop_tokens(files)?);
-        Ok(model)
+        let checkpoint = Checkpoint::open(files)?;
+        config.read_stop_tokens(files)?;
+        config.stop_tokens.extend(Tokenizer::stop_tokens(files)?);
+        Ok(Model { needs_weights: true, ..Model::new(files, config, Some(checkpoint))? })
     }
 
     /// A model with random weights, in the formats that its config states.
     pub fn dummy(files: &ModelFiles) -> Result<Model, Error> {
-        let (config, mut weights) = (Config::load(files)?, Weights::default());
-        weights.notes.extend(config.formats().any(|format| format == Format::Widened).then_some(WIDENED));
-        Ok(Model { config, weights, draft: None, ranks: None, files: files.clone() })
+        Model::new(files, Config::load(files)?, None)
+    }
+
+    /// For a caller that needs only the model's ops. It downloads no weights, but if they are on this machine already,
+    /// their headers give the formats.
+    pub fn outline(files: &ModelFiles) -> Result<Model, Error> {
+        let config = Config::load(files)?;
+        Model::new(files, config, Checkpoint::is_present(files).then(|| Checkpoint::open(files)).transpose()?)
+    }
+
+    fn new(files: &ModelFiles, config: Config, checkpoint: Option<Checkpoint>) -> Result<Model, Error> {
+        let stored = Part { config: &config, checkpoint: checkpoint.as_ref(), format: None }.stored_type()?;
+        let config = Config { elem: stored.filter(|&elem| elem != Elem::F32).unwrap_or(config.elem), ..config };
+        let (draft, ranks, facts, format, kv_format, kernels, needs_weights) = Default::default();
+        let (files, has_f32_matrices) = (files.clone(), stored == Some(Elem::F32));
+        let model = Model {
+            config,
+            draft,
+            ranks,
+            facts,
+            files,
+            checkpoint,
+            format,
+            kv_format,
+            kernels,
+            has_f32_matrices,
+            needs_weights,
+        };
+        model.surveyed().map(Model::with_fitting_type)
+    }
+
+    /// Builds its graph once, which checks every tensor and how the layers divide among the ranks.
+    fn surveyed(self) -> Result<Model, Error> {
+        Ok(Model { facts: self.design(false).graph(0)?.facts, ..self })
+    }
+
+    /// An f16 model runs in bf16 if one of its formats has no kernel for f16.
+    fn with_fitting_type(mut self) -> Model {
+        if self.facts.formats[0].iter().any(|format| format.needs_bf16()) {
+            self.config.elem = Elem::Bf16;
+        }
+        self
     }
 
     /// Checks a draft as [`Model::open`] does a model. If the model's weights are random, so are the draft's.
-    pub fn with_draft(mut self, drafting: &Drafting) -> Result<Model, Error> {
+    pub fn with_draft(self, drafting: &Drafting) -> Result<Model, Error> {
         drafting.check()?;
-        let network = self.open_network(drafting).map_err(|error| error.within("--draft"))?;
-        match (&network, drafting.depth) {
+        let draft = self.open_draft(drafting).map_err(|error| error.within("--draft"))?;
+        match (&draft.network, drafting.depth) {
             (None, _) if drafting.queries.or(drafting.offset).is_some() => {
-                return Err(Error::Input("--draft-queries and --draft-offset are for a network, not for ngram".into()));
+                Err(Error::Input("--draft-queries and --draft-offset are for a network, not for ngram".into()))
             }
             (Some(Network { block, .. }), Some(depth)) if depth > block.proposals() => {
                 let most = block.proposals();
-                return Err(Error::Input(format!("--draft-depth is {depth}, and the draft proposes {most} tokens")));
+                Err(Error::Input(format!("--draft-depth is {depth}, and the draft proposes {most} tokens")))
             }
-            _ => {}
+            _ => Model { draft: Some(draft), ..self }.surveyed(),
         }
-        Ok(Model { draft: Some(Draft { drafting: drafting.clone(), network }), ..self })
     }
 
-    fn open_network(&mut self, drafting: &Drafting) -> Result<Option<Network>, Error> {
+    fn open_draft(&self, drafting: &Drafting) -> Result<Draft, Error> {
+        let plain = Draft { drafting: drafting.clone(), network: None, checkpoint: None, format: None };
         let files = match drafting.source.trim().to_ascii_lowercase().as_str() {
-            "ngram" => return Ok(None),
+            "ngram" => return Ok(plain),
             "bundled" => self.files.clone(),
             _ => ModelFiles::locate(&drafting.source, Hub::from_env())?,
         };
         let files = if files.is(&self.files) { files.within(&DRAFT_FOLDERS)? } else { files };
-        let mut network = Network::load(&files, &self.config, drafting)?;
+        let network = Network::load(&files, &self.config, drafting)?;
         files.refuse_adapter()?;
-        if !self.weights.are_random() {
-            self.weights.add_network(Checkpoint::open(&files)?, &mut network)?;
-        } else if Checkpoint::is_present(&files) {
-            // Read the formats from the tensors: DeepSpec copies the model's `quantization_config`, whatever it saves.
-            Weights::default().add_network(Checkpoint::open(&files)?, &mut network)?;
-            network.config.head = network.config.head.filter(|&format| Some(format) != self.config.head);
-            network.has_embedding = false;
-        }
-        Ok(Some(network))
+        // Also random weights get the tensors' formats: DeepSpec copies the model's `quantization_config`, whatever it saves.
+        let is_wanted = self.needs_weights || Checkpoint::is_present(&files);
+        let checkpoint = is_wanted.then(|| Checkpoint::open(&files)).transpose()?;
+        let part = Part { config: &network.config, checkpoint: checkpoint.as_ref(), format: None };
+        let [has_embedding, has_head] = own_ends(self.design(false).model, part)?;
+        Ok(Draft { network: Some(Network { has_embedding, has_head, ..network }), checkpoint, ..plain })
     }
 
-    fn network(&self) -> Option<&Network> {
-        self.draft.as_ref()?.network.as_ref()
-    }
-
-    /// Quantises the experts at load time, and for block FP8 attention's projections too. It also applies to a draft
+    /// Quantises the experts at load time, and for block FP8 the mixers' projections too. It also applies to a draft
     /// that has already been added, unless that is quantised already.
-    pub fn quantize(mut self, format: Format) -> Result<Model, Error> {
+    pub fn quantize(self, format: Format) -> Result<Model, Error> {
         if ![Format::Fp8Block, Format::Mxfp4].contains(&format) {
             return Err(Error::Input(format!("--quantize takes fp8_block or mxfp4, not {format}")));
         }
-        if self.config.is_quantized() {
+        if is_quantized(&self.facts.formats[0]) {
             return Err(Error::Input("--quantize needs a model that is not quantised already".into()));
         }
-        self.set_format(format);
-        Ok(self)
+        self.with_weights_as(format)
     }
 
-    pub(crate) fn set_format(&mut self, format: Format) {
-        self.config.set_format(format);
-        let network = self.draft.iter_mut().flat_map(|draft| &mut draft.network);
-        network.filter(|it| !it.config.is_quantized()).for_each(|network| network.config.set_format(format));
+    /// For a caller that needs only the model's ops: `name` is a type for all the weights, or a quantised format for
+    /// those that [`Model::quantize`] would convert.
+    pub fn with_format(self, name: &str) -> Result<Model, Error> {
+        match plain_type(name) {
+            Some(_) => self.with_weights_as(Format::Plain)?.with_dtype(name),
+            None => self.with_weights_as(name.parse()?),
+        }
+    }
+
+    fn with_weights_as(mut self, format: Format) -> Result<Model, Error> {
+        self.format = Some(format);
+        if let Some(draft) = self.draft.as_mut().filter(|_| !is_quantized(&self.facts.formats[1])) {
+            draft.format = Some(format);
+        }
+        self.surveyed().map(Model::with_fitting_type)
     }
 
     /// Sets the type to run in, `bf16` or `f16`, regardless of the checkpoint's.
@@ -130,43 +197,70 @@ impl Model {
         Ok(self)
     }
 
+    /// Sets the format of the model's KV cache. A draft's stays in 16 bits.
+    pub fn with_kv_format(self, kv_format: KvFormat) -> Result<Model, Error> {
+        Model { kv_format, ..self }.surveyed()
+    }
+
+    /// Runs the kernels of a `.tile` file wherever they fit the tensors of the library's op `name`.
+    pub fn with_kernel(mut self, name: &str, path: &Path) -> Result<Model, Error> {
+        let name = name.trim().to_ascii_lowercase();
+        if self.kernels.iter().any(|(other, _)| *other == name) {
+            return Err(Error::Input(format!("--kernel names the op `{name}` twice")));
+        }
+        self.kernels.push((name, Source::read(path)?));
+        self.graph(0, false)?;
+        Ok(self)
+    }
+
     /// Shards the model over `tp` ranks, in its current formats. After this even a single rank uses the collectives.
-    pub fn split(mut self, tp: usize) -> Result<Model, Error> {
+    pub fn split(self, tp: usize) -> Result<Model, Error> {
         if !(1..=MOST_RANKS).contains(&tp) {
             return Err(Error::Input(format!("--tp {tp} is not from 1 to {MOST_RANKS}")));
         }
-        self.ranks = Some(tp);
-        let Design { config, network, .. } = self.design(false)?;
-        if config.widens(&self.config) || network.zip(self.network()).is_some_and(|(a, b)| a.config.widens(&b.config)) {
-            self.weights.notes.insert("a rank's heads cut FP8 blocks, so their projections are widened to 16 bits");
-        }
-        Ok(self)
+        Model { ranks: Some(tp), ..self }.surveyed()
     }
 
     /// Notes about the checkpoint, to show to the user.
     pub fn notes(&self) -> impl Iterator<Item = &str> {
-        let inputs = "some activations that the checkpoint's config quantises keep their 16 bits";
-        self.weights.notes.iter().copied().chain(self.config.has_wider_inputs.then_some(inputs))
+        let others = [
+            (self.has_f32_matrices, "the checkpoint's f32 matrices are rounded to 16 bits"),
+            (
+                self.config.rules.has_wider_inputs,
+                "some activations that the checkpoint's config quantises keep their 16 bits",
+            ),
+        ];
+        self.facts.notes.iter().copied().chain(others.into_iter().filter_map(|(holds, note)| holds.then_some(note)))
     }
 
-    pub(crate) fn design(&self, batch_invariant: bool) -> Result<Design, Error> {
-        let tp = self.ranks.unwrap_or(1);
-        let part = |network: &Network| {
-            let config = network.config.shard(tp).map_err(|error| error.within("--draft"))?;
-            Ok::<_, Error>(Network { config: Config { elem: self.config.elem, ..config }, ..network.clone() })
-        };
-        let verification = self.draft.as_ref().map(|draft| draft.verification(batch_invariant));
-        let (config, network) = (self.config.shard(tp)?, self.network().map(part).transpose()?);
-        Ok(Design { config, network, verification, ranks: self.ranks, batch_invariant })
+    /// The distinct ops that one rank runs at each of these token counts.
+    pub fn ops(&self, tokens: &[u32]) -> Result<Vec<Op>, Error> {
+        runner::tuned_ops(&self.graph(0, false)?, self.draft.is_some(), tokens)
     }
 
-    /// The slices of the weights that one rank loads.
-    pub(crate) fn cuts(&self, design: &Design, rank: usize) -> Cuts {
-        let tp = self.ranks.unwrap_or(1);
-        let mut cuts = cuts::of_layers("", [&self.config, &design.config], rank, tp);
-        if let Some((whole, part)) = self.network().zip(design.network.as_ref()) {
-            cuts.extend(cuts::of_layers(DRAFT, [&whole.config, &part.config], rank, tp));
+    fn design(&self, batch_invariant: bool) -> Design<'_> {
+        Design {
+            model: Part { config: &self.config, checkpoint: self.checkpoint.as_ref(), format: self.format },
+            draft: self.draft.as_ref().and_then(Draft::part),
+            verification: self.draft.as_ref().map(|draft| draft.verification(batch_invariant)),
+            kv_format: self.kv_format,
+            ranks: self.ranks,
+            batch_invariant,
         }
-        cuts
+    }
+
+    /// One rank's graph, checked against its ops.
+    pub(crate) fn graph(&self, rank: usize, batch_invariant: bool) -> Result<Graph, Error> {
+        let mut graph = self.design(batch_invariant).graph(rank)?;
+        graph.check()?;
+        for (name, source) in &self.kernels {
+            graph.replace(name, source).map_err(|error| error.within(format!("--kernel {name}")))?;
+        }
+        Ok(graph)
+    }
+
+    /// A few numbers of every weight, which are the same on all ranks.
+    pub(crate) fn sample(&self) -> Result<Vec<u8>, Error> {
+        Ok(Design { ranks: None, ..self.design(false) }.graph(0)?.weights.sample())
     }
 }

@@ -1,5 +1,6 @@
 //! How an engine is sized.
 
+use crate::batch::Window;
 use crate::{Error, Limits, Model};
 use tilewright_device::Meeting;
 use tilewright_ir::MAX_DIM;
@@ -61,18 +62,26 @@ impl Options {
         if !(self.memory_share > 0.0 && self.memory_share <= 1.0) {
             return Err(Error::Input(format!("--memory-share is {}; expected above 0, up to 1", self.memory_share)));
         }
+        if self.batch_invariant && model.facts.has_states {
+            let why = "they take a prompt in chunks and its answer token by token, which round differently";
+            return Err(Error::Input(format!("--batch-invariant cannot be used with recurrent layers: {why}")));
+        }
         Ok(())
     }
 
-    /// The limits before memory planning, with a placeholder of one KV page.
+    /// The limits before memory planning, with a placeholder of one page in each pool, and of one state.
     pub(crate) fn limits(&self, model: &Model) -> Limits {
         let block = model.draft.as_ref().and_then(|draft| Some(draft.network.as_ref()?.block));
-        let each = model.draft.as_ref().map_or(1, |draft| draft.depth() + 1).max(block.map_or(1, |it| it.queries));
+        // A state takes in the proposals that were accepted only in the next step, as more rows.
+        let (states, depth) = (usize::from(model.facts.has_states), model.draft.as_ref().map_or(0, |it| it.depth()));
+        let each = (1 + (1 + states) * depth).max(block.map_or(1, |it| it.queries));
         let rows = (self.max_batch * each).min(MOST_DRAFTED_ROWS).max(self.max_batch);
         // Every running sequence must fit in every step.
         let tokens = self.chunk.min(self.only_prompt.unwrap_or(usize::MAX)).max(rows);
         let context = self.context.unwrap_or(model.config.context);
-        Limits { tokens, sequences: self.max_batch, context, pages: 1, rows, block }
+        let windows =
+            std::array::from_fn(|index| model.facts.windows.get(index).map(|&window| Window { window, pages: 1 }));
+        Limits { tokens, sequences: self.max_batch, context, pages: 1, windows, states, rows, block }
     }
 
     /// The token counts that kernels are compiled for, in ascending order.

@@ -48,6 +48,9 @@ pub struct Args {
     /// Makes sampling repeatable [default: a new one each run]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
+    /// The most tokens in one step; a longer prompt is read in chunks [default: 4096 on a GPU, 512 on the CPU]
+    #[arg(long, value_name = "N")]
+    chunk: Option<usize>,
     /// Save the logits of each generated token, and those of a draft network
     #[arg(long, value_name = "FILE.safetensors")]
     logits: Option<PathBuf>,
@@ -100,14 +103,16 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     // Leave room for a draft's last proposals, which reach past the text's end.
     let more =
         args.max_tokens.max(1).saturating_add(args.model.draft.draft.as_ref().map_or(0, |_| Drafting::MOST_ROWS));
+    let usual = Options::for_target(device.target());
     let options = Options {
         max_batch: 1,
+        chunk: args.chunk.unwrap_or(usual.chunk),
         context: Some(prompt.len().saturating_add(more).min(config.context)),
         batch_invariant: args.model.batch_invariant,
         // A bundle holds a server's kernels, not those for one prompt length.
         only_prompt: args.bundle.bundle.is_none().then_some(prompt.len()),
         meeting: args.nodes.meeting(),
-        ..Options::for_target(device.target())
+        ..usual
     };
     if args.nodes.follows() {
         return args.nodes.follow(&jit, &model, options, || {});

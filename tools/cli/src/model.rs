@@ -4,7 +4,7 @@ use crate::flags::say_notes;
 use crate::outcome::{Error, Outcome, say};
 use serde_json::json;
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 use tilewright_engine::{Drafting, Engine, Hub, Meeting, Model, ModelFiles, Options, Sampling};
 use tilewright_jit::{Bundle, Jit};
@@ -13,7 +13,7 @@ use tilewright_passes::Target;
 
 // clap leaves the group of a struct that flattens another empty, and `check` asks it whether there is a model.
 #[derive(clap::Args)]
-#[group(args = ["model", "dtype", "quantize", "dummy_weights", "batch_invariant", "tp", "collectives"])]
+#[group(args = ["model", "dtype", "quantize", "dummy_weights", "batch_invariant", "tp", "collectives", "kv_format", "kernels"])]
 pub struct ModelFlags {
     /// A Hugging Face id or a folder
     #[arg(long)]
@@ -38,6 +38,40 @@ pub struct ModelFlags {
     collectives: bool,
     #[command(flatten)]
     pub draft: DraftFlags,
+    #[command(flatten)]
+    ops: OpFlags,
+}
+
+/// What changes a model's ops, other than its weights and its draft.
+#[derive(clap::Args)]
+pub struct OpFlags {
+    /// Keep the KV cache in fp8 or nvfp4 [default: auto, the type of the activations]
+    #[arg(long, value_name = "FORMAT", requires = "model")]
+    kv_format: Option<String>,
+    /// Run your own kernel in the place of a library op, once its results have been checked against that op's
+    #[arg(long = "kernel", value_name = "OP=FILE.tile", requires = "model")]
+    kernels: Vec<String>,
+}
+
+impl OpFlags {
+    pub fn is_set(&self) -> bool {
+        self.kv_format.is_some() || !self.kernels.is_empty()
+    }
+
+    /// Call it last, because a kernel must fit the ops as all other flags leave them.
+    pub fn apply(&self, model: Model) -> Result<Model, Error> {
+        let model = self.kv_format.iter().try_fold(model, |model, name| model.with_kv_format(name.parse()?))?;
+        self.kernels.iter().try_fold(model, |model, pair| match pair.split_once('=') {
+            Some((op, path)) => Ok(model.with_kernel(op, Path::new(path))?),
+            None => Err(Error::Input(format!("--kernel takes OP=FILE.tile, not `{pair}`"))),
+        })
+    }
+
+    fn shapes(&self) -> impl Iterator<Item = (&str, Option<String>)> {
+        [("kv-format", self.kv_format.clone())]
+            .into_iter()
+            .chain(self.kernels.iter().map(|it| ("kernel", Some(it.clone()))))
+    }
 }
 
 #[derive(clap::Args)]
@@ -120,7 +154,7 @@ impl ModelFlags {
         let model = format.into_iter().try_fold(model, Model::quantize)?;
         let model = self.dtype.as_deref().into_iter().try_fold(model, Model::with_dtype)?;
         let tp = Some(self.tp.unwrap_or(1)).filter(|&tp| tp != 1 || self.collectives);
-        let model = tp.into_iter().try_fold(model, Model::split)?;
+        let model = self.ops.apply(tp.into_iter().try_fold(model, Model::split)?)?;
         model.notes().for_each(|note| say(format!("note: {note}")));
         Ok(model)
     }
@@ -139,7 +173,13 @@ impl ModelFlags {
             let own = [("format", self.quantize.clone().or(dtype)), ("tp", self.tp.map(|tp| tp.to_string()))];
             let tokens = ("tokens", Some(list(&untuned.into_values().flatten().collect())));
             let word = |(flag, value): (&str, Option<String>)| Some(format!(" --{flag} {}", quoted(&value?)));
-            let flags: String = own.into_iter().chain(self.draft.shapes()).chain([tokens]).filter_map(word).collect();
+            let flags: String = own
+                .into_iter()
+                .chain(self.draft.shapes())
+                .chain(self.ops.shapes())
+                .chain([tokens])
+                .filter_map(word)
+                .collect();
             say(format!("to tune them: tilewright tune --model '{}'{flags}", self.model.replace('\'', r"'\''")));
         }
     }

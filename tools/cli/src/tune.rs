@@ -2,12 +2,13 @@
 
 use crate::flags::{Global, Set, pattern};
 use crate::measuring::Measuring;
-use crate::model::DraftFlags;
+use crate::model::{DraftFlags, OpFlags};
 use crate::outcome::{Error, Outcome, say};
 use crate::tuning::Tuning;
 use regex::Regex;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
+use tilewright_engine::{Hub, Model, ModelFiles};
 use tilewright_ops::{Op, read_safetensors};
 use tilewright_tuner::{Import, Task, cases};
 
@@ -42,6 +43,8 @@ pub struct Args {
     tp: u32,
     #[command(flatten)]
     draft: DraftFlags,
+    #[command(flatten)]
+    ops: OpFlags,
     /// The format of the model's weights [default: as its config says]
     #[arg(long)]
     format: Option<String>,
@@ -79,10 +82,15 @@ fn ops(args: &Args, tables: &Path) -> Result<Vec<Op>, Error> {
     let name = args.op.as_deref().unwrap_or_default();
     let tokens = if args.tokens.is_empty() { &USUAL_TOKENS[..] } else { &args.tokens };
     if let Some(model) = &args.model {
-        let (draft, format) = (args.draft.drafting()?, args.format.as_deref());
-        Ok(tilewright_engine::model_ops((model, draft.as_ref()), args.tp, format, tokens)?)
+        let model = Model::outline(&ModelFiles::locate(model, Hub::from_env())?)?;
+        let model = args.draft.drafting()?.iter().try_fold(model, Model::with_draft)?;
+        let model = args.format.as_deref().into_iter().try_fold(model, Model::with_format)?;
+        let model = if args.tp == 1 { model } else { model.split(args.tp as usize)? };
+        Ok(args.ops.apply(model)?.ops(tokens)?)
     } else if args.draft.draft.is_some() {
         Err(Error::Input("--draft needs --model".into()))
+    } else if args.ops.is_set() {
+        Err(Error::Input("--kv-format and --kernel need --model".into()))
     } else if let Some(only) = &args.bench {
         let ops: Vec<_> =
             cases(|name| only.is_match(name), false)?.into_iter().filter_map(|case| case.tunable()).collect();

@@ -364,6 +364,13 @@ mod tests {
     }
 
     #[test]
+    fn the_profile_for_minimax_has_its_floors() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/profiles/minimax-m3.1-flash.toml");
+        let profile = Profile::load(Some(path.as_ref()), &device("gfx950", "rocm-7.2"), &[]).unwrap();
+        assert_eq!((profile.accuracy.threshold.0, profile.draft.accept_length.0), (0.93, 3.8));
+    }
+
+    #[test]
     fn a_slip_is_named_with_its_line_in_any_section() {
         for (text, cause) in [
             ("seed = 1\n[on.gfx950.accuracy]\ntreshold = 0.9", "3: unknown field `treshold`"),

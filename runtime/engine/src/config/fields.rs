@@ -1,22 +1,43 @@
 //! Typed reads of a JSON file, whose errors name the file and the field.
 
 use crate::Error;
-use crate::files::{bad_file, read_object};
+use crate::files::{bad_file, parse_object, read_text};
+use regex::{Captures, Regex};
 use serde_json::{Map, Value};
 use std::path::Path;
+use std::sync::LazyLock;
 
 /// Far larger than in any model, and small enough that no product of three sizes overflows.
 const LARGEST_SIZE: u64 = 1 << 20;
+
+/// Matches a string, or else the `Infinity` that Python writes and JSON lacks.
+static INFINITY: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#"("(?:[^"\\]|\\.)*")|\bInfinity\b"#).expect("the pattern is valid"));
 
 /// Null is the same as absent, and `a.b` looks inside `a`.
 pub struct Fields<'a> {
     path: &'a Path,
     object: Map<String, Value>,
+    /// What errors put before a field's name.
+    prefix: &'static str,
 }
 
-impl Fields<'_> {
+impl<'a> Fields<'a> {
+    /// `Infinity` reads as a string.
     pub fn read(path: &Path) -> Result<Fields<'_>, Error> {
-        Ok(Fields { path, object: read_object(path)? })
+        let quoted = |found: &Captures| found.get(1).map_or("\"Infinity\"", |string| string.as_str()).to_owned();
+        Ok(Fields { path, object: parse_object(path, &INFINITY.replace_all(&read_text(path)?, quoted))?, prefix: "" })
+    }
+
+    /// The fields of the language model. A multimodal config has them in `text_config`, except for those that are
+    /// `shared` and that it sets itself.
+    pub fn text(&self, shared: impl Fn(&str, &Value) -> bool) -> Fields<'a> {
+        let Some(Value::Object(inner)) = self.get("text_config") else {
+            return Fields { object: self.object.clone(), ..*self };
+        };
+        let outer = self.object.iter().filter(|(name, value)| !value.is_null() && shared(name, value));
+        let object = inner.iter().chain(outer).map(|(name, value)| (name.clone(), value.clone())).collect();
+        Fields { path: self.path, object, prefix: "text_config." }
     }
 
     pub fn path(&self) -> &Path {
@@ -41,14 +62,12 @@ impl Fields<'_> {
 
     pub fn expected(&self, name: &str, what: &str) -> Error {
         let found = self.get(name).map_or("missing".into(), |value| format!("{:.200}", value.to_string()));
-        bad_file(self.path, format!("{name} is {found}; expected {what}"))
+        bad_file(self.path, format!("{}{name} is {found}; expected {what}", self.prefix))
     }
 
     pub fn unsupported(&self, name: &str) -> Error {
-        bad_file(
-            self.path,
-            format!("{name} = {:.200} is not supported", self.get(name).unwrap_or(&Value::Null).to_string()),
-        )
+        let value = self.get(name).unwrap_or(&Value::Null).to_string();
+        bad_file(self.path, format!("{}{name} = {value:.200} is not supported", self.prefix))
     }
 
     /// Refuses an option unless it is absent or has one of the supported values.
@@ -58,6 +77,16 @@ impl Fields<'_> {
             Some(value) if !supported.iter().any(|other| same(value, other)) => Err(self.unsupported(name)),
             _ => Ok(()),
         }
+    }
+
+    /// As [`Fields::only`], for options that each have one supported value.
+    pub fn fixed<const N: usize>(&self, options: [(&str, Value); N]) -> Result<(), Error> {
+        options.into_iter().try_for_each(|(name, value)| self.only(name, &[value]))
+    }
+
+    /// Reads a size that may be 0.
+    pub fn natural(&self, name: &str, default: usize) -> Result<usize, Error> {
+        if self.get(name).is_some_and(|value| value == 0) { Ok(0) } else { self.size(name, Some(default)) }
     }
 
     pub fn size(&self, name: &str, default: Option<usize>) -> Result<usize, Error> {
@@ -87,15 +116,19 @@ impl Fields<'_> {
 
     /// Reads a list with one of two values for each layer, and returns whether each entry is the second value.
     pub fn pattern(&self, name: &str, layers: usize, values: [Value; 2]) -> Result<Option<Vec<bool>>, Error> {
+        Ok(self.kinds(name, layers, &values)?.map(|kinds| kinds.into_iter().map(|kind| kind == 1).collect()))
+    }
+
+    /// Reads a list with one of these values for each layer, and returns each entry's place among them.
+    pub fn kinds(&self, name: &str, layers: usize, values: &[Value]) -> Result<Option<Vec<usize>>, Error> {
         let Some(value) = self.get(name) else { return Ok(None) };
         let list = value.as_array().filter(|list| list.len() == layers);
         let list = list.ok_or_else(|| self.expected(name, &format!("a list of {layers} entries")))?;
-        match list.iter().find(|entry| !values.contains(entry)) {
-            Some(entry) => {
-                Err(bad_file(self.path, format!("{name} holds {:.200}, which is not supported", entry.to_string())))
-            }
-            None => Ok(Some(list.iter().map(|entry| *entry == values[1]).collect())),
-        }
+        let kind = |entry: &Value| {
+            let why = || format!("{}{name} holds {:.200}, which is not supported", self.prefix, entry.to_string());
+            values.iter().position(|value| value == entry).ok_or_else(|| bad_file(self.path, why()))
+        };
+        list.iter().map(kind).collect::<Result<_, _>>().map(Some)
     }
 
     pub fn stop_tokens(&self) -> Result<Option<Vec<u32>>, Error> {

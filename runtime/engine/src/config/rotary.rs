@@ -1,4 +1,4 @@
-//! Rotary embeddings (RoPE): unscaled, or with linear, Llama 3 or YaRN scaling.
+//! Rotary embeddings (RoPE): unscaled, proportional, or with linear, Llama 3 or YaRN scaling.
 
 use super::fields::Fields;
 use crate::Error;
@@ -10,6 +10,8 @@ use std::f64::consts::TAU;
 pub(crate) struct Rotary {
     /// How many of a head's channels rotate.
     pub channels: usize,
+    /// How many pairs of them have a frequency. The others keep their values.
+    moving: usize,
     theta: f64,
     /// The lowest frequencies are divided by `factor`. `ramp` says how far that applies to the others.
     factor: f64,
@@ -39,9 +41,13 @@ enum Ramp {
     Pairs(f64, f64),
 }
 
-pub(super) const MOST_POSITIONS: u64 = 1 << 30;
+pub const MOST_POSITIONS: u64 = 1 << 30;
 
-const COMMON_KEYS: [&str; 4] = ["rope_type", "type", "rope_theta", "partial_rotary_factor"];
+/// The last two deal the frequencies out to the axes of an image. For text, all axes have the same position.
+const COMMON_KEYS: [&str; 6] =
+    ["rope_type", "type", "rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"];
+/// The fewest channels that the op `rope` rotates for a cache of any format.
+const FEWEST_CHANNELS: usize = 32;
 const ORIGINAL: &str = "original_max_position_embeddings";
 /// `finetuned` matters only to dynamic YaRN.
 const YARN_KEYS: &[&str] = &[
@@ -75,12 +81,28 @@ fn yarn_gain(fields: &Fields, outer: &str, factor: f64) -> Result<f64, Error> {
 }
 
 impl Rotary {
-    pub(super) fn plain(channels: usize, theta: f64) -> Rotary {
-        Rotary { channels, theta, factor: 1.0, ramp: Ramp::All, gain: 1.0, reach: Reach::Stated }
+    pub fn plain(channels: usize, theta: f64) -> Rotary {
+        Rotary { channels, moving: channels / 2, theta, factor: 1.0, ramp: Ramp::All, gain: 1.0, reach: Reach::Stated }
+    }
+
+    /// For heads that do not rotate.
+    pub fn still(head_dim: usize) -> Rotary {
+        Rotary { moving: 0, ..Rotary::plain(head_dim.min(FEWEST_CHANNELS), 1.0) }
+    }
+
+    /// The factor by which DeepSeek multiplies attention's scores under YaRN. `outer` is the object that this was read from.
+    pub fn score_gain(&self, fields: &Fields, outer: &str) -> Result<f64, Error> {
+        let name = format!("{outer}.mscale_all_dim");
+        let slope = if fields.get(&name).is_none_or(|it| it.as_f64() == Some(0.0)) {
+            0.0
+        } else {
+            fields.positive(&name, None)?
+        };
+        Ok((1.0 + 0.1 * slope * self.factor.max(1.0).ln()).powi(2))
     }
 
     /// Reads the object `outer`, which may be absent. `theta` and `share` are the defaults.
-    pub(super) fn read(fields: &Fields, outer: &str, head_dim: usize, theta: f64, share: f64) -> Result<Rotary, Error> {
+    pub fn read(fields: &Fields, outer: &str, head_dim: usize, theta: f64, share: f64) -> Result<Rotary, Error> {
         let key = |name: &str| format!("{outer}.{name}");
         let theta = fields.positive(&key("rope_theta"), theta)?;
         let channels = (head_dim as f64 * fields.positive(&key("partial_rotary_factor"), share)?) as usize;
@@ -92,6 +114,10 @@ impl Rotary {
         let kind = fields.spelling(&[&key("rope_type"), &key("type")]).to_owned();
         let (rotary, keys): (_, &[&str]) = match fields.get(&kind).map_or(Some("default"), Value::as_str) {
             Some("default") => (plain, &[]),
+            Some("proportional") => {
+                let factor = number("factor", Some(1.0))?;
+                (Rotary { channels: head_dim, factor, ..plain }, &["factor"])
+            }
             Some("linear") => {
                 (Rotary { factor: number("factor", None)?, reach: Reach::Stretched, ..plain }, &["factor"])
             }
@@ -129,7 +155,7 @@ impl Rotary {
     }
 
     /// The context length of a model whose `max_position_embeddings` is `stated`.
-    pub(super) fn reach(&self, stated: usize) -> usize {
+    pub fn reach(&self, stated: usize) -> usize {
         let stretched = match self.reach {
             Reach::Stated => 0.0,
             Reach::Stretched => stated as f64 * self.factor,
@@ -139,6 +165,9 @@ impl Rotary {
     }
 
     fn frequency(&self, pair: usize) -> f64 {
+        if pair >= self.moving {
+            return 0.0;
+        }
         let plain = self.theta.powf(-2.0 * pair as f64 / self.channels as f64);
         let between =
             |at: f64, from: f64, to: f64| if at == from { 0.0 } else { ((at - from) / (to - from)).clamp(0.0, 1.0) };

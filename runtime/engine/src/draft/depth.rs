@@ -9,9 +9,9 @@ use super::ngram::Ngram;
 use super::odds::{Class, Odds};
 use super::{Drafter, Proposal};
 use crate::batch::padded;
-use crate::decoder::Decoder;
-use crate::job::Job;
 use crate::model::Draft;
+use crate::runner::Decoder;
+use crate::schedule::Job;
 use crate::{Error, Limits, Verification};
 use std::time::{Duration, Instant};
 
@@ -70,6 +70,7 @@ impl Speculation {
     /// Gives each job its proposals for the next step, which must be decode-only.
     pub fn propose(&mut self, decoder: &mut Decoder, jobs: &mut [Job]) -> Result<(), Error> {
         let (limits, count, forecast) = (decoder.limits, jobs.len(), self.drafter.forecast());
+        let rows: usize = jobs.iter().map(Job::pending).sum();
         let is_repeatable = jobs.iter().all(|job| job.group.is_some() && job.group == jobs[0].group);
         // A draft pass holds a limited number of blocks, which go to the oldest sequences.
         let jobs = &mut jobs[..if forecast.is_some() { count.min(limits.blocks()) } else { count }];
@@ -82,11 +83,11 @@ impl Speculation {
         let is_probe = self.turns <= FIRST_PROBES || self.turns.is_multiple_of(PROBE_PERIOD);
         let is_full = self.is_fixed || self.is_on_trial || (forecast.is_some() && is_probe && !is_repeatable);
 
-        let (mut budget, mut pass) = (limits.rows - count, 0.0);
+        let (mut budget, mut pass) = (limits.rows - rows, 0.0);
         if let Some(classes) = forecast.as_deref().filter(|_| !is_full && !is_repeatable) {
             pass = self.passes.curve()(blocks);
             let ranking = rank(&self.odds, rooms.iter().map(|&room| &classes[..room]));
-            budget = self.best(&ranking, count, limits, [0.0, pass]);
+            budget = self.best(&ranking, [count, rows], limits, [0.0, pass]);
             if budget == 0 {
                 return Ok(());
             }
@@ -111,21 +112,20 @@ impl Speculation {
             // its own chance depend only on the tokens before it.
             budget = budget.min(ranking.partition_point(|&(chance, _)| chance >= LEAST_CHANCE));
         } else if !is_full {
-            budget = self.best(&ranking, count, limits, [pass; 2]);
+            budget = self.best(&ranking, [count, rows], limits, [pass; 2]);
         }
         jobs.iter_mut().zip(proposals).for_each(|(job, proposal)| job.proposal = proposal);
         ranking.iter().take(budget).for_each(|&(_, index)| jobs[index].proposal.depth += 1);
         Ok(())
     }
 
-    /// How many of the ranked proposals to verify in a step of `count` sequences. `extra` is the step's additional cost
+    /// How many of the ranked proposals to verify in a step of `count` sequences that have `rows` rows. `extra` is the step's additional cost
     /// in seconds if it verifies none, and if it verifies some.
-    fn best(&self, ranking: &Ranking, count: usize, limits: Limits, extra: [f64; 2]) -> usize {
+    fn best(&self, ranking: &Ranking, [count, rows]: [usize; 2], limits: Limits, extra: [f64; 2]) -> usize {
         let (seconds, mut tokens) = (self.steps.curve(), count as f64);
-        let rate =
-            |tokens: f64, more: usize| tokens / (seconds(padded(count + more, limits.rows)) + extra[more.min(1)]);
+        let rate = |tokens: f64, more: usize| tokens / (seconds(padded(rows + more, limits.rows)) + extra[more.min(1)]);
         let mut best = (rate(tokens, 0), 0);
-        for (more, (chance, _)) in (1..=limits.rows - count).zip(ranking) {
+        for (more, (chance, _)) in (1..=limits.rows - rows).zip(ranking) {
             tokens += chance;
             best = if rate(tokens, more) > best.0 { (rate(tokens, more), more) } else { best };
         }

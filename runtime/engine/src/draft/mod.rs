@@ -8,8 +8,8 @@ mod network;
 mod ngram;
 mod odds;
 
-use crate::decoder::Decoder;
-use crate::job::Job;
+use crate::runner::Decoder;
+use crate::schedule::Job;
 use crate::{Error, Proposed};
 pub(crate) use depth::Speculation;
 use odds::Class;
@@ -91,7 +91,7 @@ trait Drafter: Send {
     /// The classes that its proposals will have, if making them takes a pass on the device.
     fn forecast(&self) -> Option<Vec<Class>>;
 
-    /// Returns a proposal for each job. Each job's last token must be the only one that is not in the KV cache.
+    /// Returns a proposal for each job. The KV cache must have all of each job's tokens but its last.
     fn propose(&mut self, decoder: &mut Decoder, jobs: &mut [Job]) -> Result<Vec<Proposal>, Error>;
 }
 

@@ -1,11 +1,11 @@
-//! The drafter that is a network: DSpark or DFlash. Its calls are in the [program](crate::program).
+//! The drafter that is a network: DSpark or DFlash. Its calls are in the [graph](crate::forward).
 
 use super::{Class, Drafter, Proposal, Sampled};
 use crate::batch::{Block, Draw, NONE, Phase, Sequence};
-use crate::config::Network;
-use crate::decoder::Decoder;
-use crate::job::Job;
-use crate::program::{CONFIDENCE, DRAFTED, PROPOSED};
+use crate::families::Network;
+use crate::graph::{CONFIDENCE, DRAFTED, PROPOSED};
+use crate::runner::Decoder;
+use crate::schedule::Job;
 use crate::{Error, Proposed, Verification};
 
 pub struct NetworkDrafter {
@@ -37,11 +37,20 @@ impl Drafter for NetworkDrafter {
         let block = jobs.iter().zip(uniforms).map(|(job, uniforms)| {
             let draw = Draw { temperature: self.temperature(job), top_p: 1.0, ..Draw::default() };
             let mut tokens = vec![self.mask; self.block.queries];
-            tokens[0] = job.tokens[job.past];
+            let past = job.tokens.len() - 1;
+            tokens[0] = job.tokens[past];
             let draws = uniforms.into_iter().map(|uniform| Draw { uniform, ..draw }).collect();
-            Sequence { phase: Phase::Block, past: job.past, tokens: tokens.into(), pages: &job.table.pages, draws }
+            Sequence {
+                phase: Phase::Block,
+                past,
+                tokens: tokens.into(),
+                kept: 0,
+                pages: &job.table.pages,
+                state: None,
+                draws,
+            }
         });
-        decoder.step(&block.collect::<Vec<_>>())?;
+        decoder.step(&block.collect::<Vec<_>>(), Vec::new())?;
         let ids = decoder.read(&PROPOSED, rows)?;
         let confidence = self.has_confidence.then(|| decoder.read(&CONFIDENCE, rows)).transpose()?;
 
@@ -62,7 +71,7 @@ impl Drafter for NetworkDrafter {
                 let logits = own.iter().map(|&row| decoder.row(&DRAFTED, row)).collect::<Result<_, _>>()?;
                 let confidence =
                     confidence.as_ref().map(|bits| own.iter().map(|&it| f32::from_bits(bits[it])).collect());
-                Ok::<_, Error>(Proposed { anchor: job.past, tokens: tokens.clone(), logits, confidence })
+                Ok::<_, Error>(Proposed { anchor: job.tokens.len() - 1, tokens: tokens.clone(), logits, confidence })
             });
             Ok(Proposal {
                 report: report.transpose()?,

@@ -2,8 +2,8 @@
 //! and proposes what followed it.
 
 use super::{Class, Drafter, Proposal};
-use crate::decoder::Decoder;
-use crate::job::Job;
+use crate::runner::Decoder;
+use crate::schedule::Job;
 use crate::{Error, Ticket};
 use std::collections::HashMap;
 

@@ -1,13 +1,13 @@
 //! The decoder and generation, on the CPU, against the float64 reference.
 
-use crate::assert_refused;
 use crate::drafts::{drafting, dspark};
 use crate::families::recorded;
 use crate::reference::{Answer, dot, forward, softmax};
 use crate::running::{JIT, Output, alone, jit, run, tokens};
 use crate::tiny::{Saved, Tiny};
+use crate::{assert_refused, model_ops};
 use serde_json::json;
-use tilewright_engine::{Engine, Error, Event, Finish, Model, Options, Request, model_ops};
+use tilewright_engine::{Engine, Error, Event, Finish, Model, Options, Request};
 use tilewright_ir::Elem;
 use tilewright_jit::{Choice, Jit, Origin, Row, Table};
 use tilewright_ops::HostTensor;

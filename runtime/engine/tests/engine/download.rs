@@ -138,8 +138,11 @@ fn a_cache_that_lacks_the_stop_tokens_is_completed() {
 #[test]
 fn modelopts_own_file_comes_with_the_config() {
     let mock = Mock::new();
-    fs::write(mock.cache.path().join("served/hf_quant_config.json"), r#"{"quantization": {"quant_algo": "FP8"}}"#)
-        .unwrap();
+    fs::write(
+        mock.cache.path().join("served/hf_quant_config.json"),
+        r#"{"quantization": {"quant_algo": "W8A16_FP8"}}"#,
+    )
+    .unwrap();
     let model = Model::dummy(&ModelFiles::locate("owner/tiny", mock.hub.clone()).unwrap()).unwrap();
     assert!(model.notes().any(|note| note.contains("widened")));
 }

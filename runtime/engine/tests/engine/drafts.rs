@@ -72,7 +72,7 @@ impl Recorded {
 
 #[test]
 fn each_kind_of_draft_gives_the_oracles_logits_and_fails_when_shifted_by_a_row() {
-    assert_eq!(all().count(), 3);
+    assert_eq!(all().count(), 4);
     for recorded in all() {
         let draft = recorded.draft().save();
         recorded.assert_matches(&recorded.open(&drafting(&draft)).unwrap());

@@ -48,10 +48,16 @@ pub fn six_bits(name: &str) -> impl Fn(usize) -> u8 {
 
 /// A model whose weights are seeded by their names.
 pub fn from_names(config: &Value, shapes: &Shapes, elem: Elem) -> Tiny {
+    // These families store their norms' weights as offsets from 1.
+    let is_centred = ["MiniMaxM3", "DSparkMiniMax", "Qwen3Next", "Qwen3_5"]
+        .iter()
+        .any(|family| config["architectures"][0].as_str().is_some_and(|name| name.starts_with(family)));
     let tensor = |(name, shape): (&String, &Vec<usize>)| {
         let units = (0..shape.iter().product()).map(six_bits(name)).map(|bits| (f32::from(bits) - 31.5) / 32.0);
         let (offset, factor) = match shape.len() {
-            _ if name.contains("norm") => (1.0, 0.5),
+            _ if name.contains("norm") && is_centred && !name.contains("linear_attn") => (0.0, 0.5),
+            _ if name.contains("norm") || name.contains("scalar") => (1.0, 0.5),
+            _ if name.contains("conv1d") => (0.0, 1.0),
             1 if !name.contains("correction") => (0.0, 1.0),
             _ => (0.0, 0.125),
         };
@@ -87,7 +93,7 @@ impl Recorded {
 #[test]
 fn every_family_gives_the_answers_of_transformers() {
     let errors: Vec<_> = all().map(|it| (it.config["model_type"].clone(), it.error(&it.model(Elem::F16)))).collect();
-    assert!(errors.len() == 9 && errors.iter().all(|(_, error)| *error < TOLERANCE), "{errors:?}");
+    assert!(errors.len() == 20 && errors.iter().all(|(_, error)| *error < TOLERANCE), "{errors:?}");
 }
 
 #[test]
@@ -143,6 +149,10 @@ fn an_option_that_is_slightly_off_shows() {
         ("llama", "/rope_parameters/high_freq_factor", json!(3.0)),
         ("mimo_v2_flash", "/attention_value_scale", json!(0.68)),
         ("mimo_v2_flash", "/routed_scaling_factor", json!(1.4)),
+        ("minimax_m3_vl", "/text_config/index_topk_blocks", json!(4)),
+        ("deepseek_v3", "/rope_parameters/mscale_all_dim", json!(0.8)),
+        ("gemma4", "/text_config/final_logit_softcapping", json!(3.2)),
+        ("nemotron_h", "/time_step_limit/0", json!(0.5)),
     ] {
         let recorded = recorded(family);
         let mut model = recorded.model(Elem::F16);
@@ -171,6 +181,56 @@ fn mimo_reads_the_same_as_its_makers_spell_it() {
         Saved::with_config(&config).config()
     };
     assert_eq!(scaled(json!(null)), scaled(json!(1.0)));
-    config["attention_projection_layout"] = json!("fused_qkv");
-    assert_refused(Config::load(&Saved::with_config(&config).files), &["attention_projection_layout", "fused_qkv"]);
+}
+
+#[test]
+fn minimax_m3_and_gemma_4_read_the_same_as_their_makers_spell_them() {
+    let sparse = json!({
+        "sparse_attention_freq": [0, 1, 1], "sparse_num_index_heads": 2, "sparse_index_dim": 32, "sparse_block_size": 16,
+        "sparse_topk_blocks": 3, "sparse_local_block": 1, "sparse_init_block": 0, "sparse_disable_index_value": [0, 1, 1],
+    });
+    let minimax = json!({
+        "sparse_attention_config": sparse, "moe_layer_freq": [0, 0, 1], "hidden_act": "swigluoai", "rotary_dim": 32,
+        "rope_theta": 500.0, "layer_types": null, "mlp_layer_types": null, "rope_parameters": null, "index_n_heads": null,
+    });
+    for (family, published) in
+        [("minimax_m3_vl", minimax), ("gemma4", json!({ "per_layer_config": null, "global_head_dim": 32 }))]
+    {
+        let mut config = recorded(family).config;
+        let saved = Saved::with_config(&config).config();
+        config["text_config"].as_object_mut().unwrap().extend(published.as_object().unwrap().clone());
+        assert_eq!(Saved::with_config(&config).config(), saved);
+    }
+}
+
+#[test]
+fn nemotron_reads_the_same_with_a_pattern_and_pythons_infinity() {
+    let mut config = recorded("nemotron_h").config;
+    let saved = Saved::with_config(&config);
+    let usual = saved.config();
+    (config["layers_block_type"], config["hybrid_override_pattern"]) = (json!(null), json!("M*-ME"));
+    (config["time_step_limit"], config["_name_or_path"]) = (json!([0.0, "bare"]), json!("to Infinity"));
+    saved.write("config.json", config.to_string().replace("\"bare\"", "Infinity"));
+    assert_eq!(saved.config(), usual);
+}
+
+#[test]
+fn an_option_that_no_mixer_has_is_refused_by_name() {
+    for (family, path, value) in [
+        ("minimax_m3_vl", "text_config.attention_output_gate", json!(true)),
+        ("minimax_m3_vl", "text_config.sparse_attention_config.sparse_score_type", json!("lse")),
+        ("minimax_m3_vl", "text_config.sparse_attention_config.sparse_disable_index_value", json!([0, 0, 1])),
+        ("deepseek_v3", "index_topk", json!(2048)),
+        ("deepseek_v3", "rope_interleave", json!(false)),
+        ("kimi_k2", "topk_method", json!("greedy")),
+        ("qwen3_next", "attn_output_gate", json!(false)),
+        ("gemma4_text", "use_bidirectional_attention", json!("all")),
+        ("gemma4_text", "num_kv_shared_layers", json!(2)),
+        ("nemotron_h", "time_step_limit", json!([0.0, 0.1])),
+        ("mimo_v2_flash", "attention_projection_layout", json!("by_head")),
+    ] {
+        let mut config = recorded(family).config;
+        *path.split('.').fold(&mut config, |outer, key| &mut outer[key]) = value;
+        assert_refused(Config::load(&Saved::with_config(&config).files), &["config.json", path]);
+    }
 }

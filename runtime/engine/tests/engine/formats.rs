@@ -37,7 +37,7 @@ pub const MODELOPT: Layout =
 const COMPRESSED: Layout = Layout { codes: (U8, "_packed"), second: Some(("_global_scale", 2.0)), ..MODELOPT };
 
 /// Gives the weight `name` new values: unquantised in `plain`, and in the given layout in `quantised`.
-fn rewrite(name: &str, layout: Layout, plain: &mut Tiny, quantised: &mut Tiny) {
+pub fn rewrite(name: &str, layout: Layout, plain: &mut Tiny, quantised: &mut Tiny) {
     let stored = quantised.tensors.remove(name).unwrap().shape;
     let is_transposed = layout.codes.1 == "_blocks";
     let (outer, &[a, b]) = stored.split_last_chunk().unwrap();
@@ -157,7 +157,7 @@ fn a_wrong_scale_is_named_and_an_unused_one_is_reported() {
     let [_, mut model] = pair("qwen3", &[("_proj", MODELOPT)]);
     model.config["quantization_config"] = json!({ "quant_method": "modelopt", "quant_algo": "NVFP4" });
     model.tensors.extend(ones(F32, &[]).map(|scale| ("model.layers.0.self_attn.k_proj.k_scale".to_owned(), scale)));
-    assert!(model.save().open().notes().any(|note| note.contains("KV cache is not quantised")));
+    assert!(model.save().open().notes().any(|note| note.contains("only with --kv-format fp8")));
 }
 
 /// MiMo-V2-Flash with its published heads. In the full layer, each head's keys and values are quantised as one matrix.

@@ -1,11 +1,11 @@
 //! Configs and checkpoints, good and bad.
 
-use crate::assert_refused;
 use crate::running::alone;
 use crate::tiny::{HIDDEN, Saved, Tiny};
+use crate::{assert_refused, model_ops};
 use serde_json::{Value, json};
 use std::fs;
-use tilewright_engine::{Config, Error, Hub, Model, ModelFiles, Options, model_ops};
+use tilewright_engine::{Config, Error, Hub, Model, ModelFiles, Options};
 use tilewright_ir::Elem;
 use tilewright_ops::{HostTensor, Op};
 
@@ -35,7 +35,7 @@ fn a_bad_or_unsupported_field_is_named() {
         ("sliding_window", json!(128), "not supported"),
         ("is_causal", json!(false), "not supported"),
         ("layer_types", json!(["full_attention", "mamba"]), "not supported"),
-        ("quantization_config", json!({ "quant_method": "awq" }), "awq"),
+        ("quantization_config", json!({ "quant_method": "hqq" }), "hqq"),
         ("quantization_config", json!({ "quant_method": "fp8", "weight_block_size": [128] }), "rows and columns"),
         ("rope_scaling", json!({ "factor": 4.0, "type": "dynamic" }), "dynamic"),
         ("rope_scaling", json!({ "factor": 4.0, "type": "yarn", "mscale": 2 }), "mscale = 2 is not supported"),

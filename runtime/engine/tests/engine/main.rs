@@ -1,12 +1,14 @@
 //! All tests are in one binary, because each binary links LLVM. No test needs a network, Python or a real model.
 
 mod batching;
+mod caches;
 mod chats;
 mod decoding;
 mod download;
 mod drafts;
 mod families;
 mod formats;
+mod integers;
 mod loading;
 mod makers;
 mod meter;
@@ -19,7 +21,21 @@ mod templates;
 mod text;
 mod tiny;
 
-use tilewright_engine::Error;
+use tilewright_engine::{Drafting, Error, Hub, Model, ModelFiles};
+use tilewright_ops::Op;
+
+/// The ops that `tune --model` finds from a config alone.
+fn model_ops(
+    (path, draft): (&str, Option<&Drafting>),
+    tp: u32,
+    format: Option<&str>,
+    tokens: &[u32],
+) -> Result<Vec<Op>, Error> {
+    let model =
+        draft.into_iter().try_fold(Model::dummy(&ModelFiles::locate(path, Hub::from_env())?)?, Model::with_draft)?;
+    let model = format.into_iter().try_fold(model, Model::with_format)?;
+    if tp == 1 { model } else { model.split(tp as usize)? }.ops(tokens)
+}
 
 /// The result must be bad input, and its message must hold each of `parts`.
 #[track_caller]

@@ -1,15 +1,15 @@
 //! Checkpoints with the configs, names and shapes that each quantising tool writes.
 
-use crate::assert_refused;
 use crate::families::recorded;
 use crate::formats::{
     FP8, FP8_ACTIVATIONS, FP8_ROWS, Layout, MODELOPT, QUARK, SAME_WEIGHTS, difference, pair, rewritten,
 };
 use crate::running::{JIT, alone};
 use crate::tiny::{Saved, Tiny};
+use crate::{assert_refused, model_ops};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
-use tilewright_engine::{Config, Engine, Format, Model, model_ops};
+use tilewright_engine::{Config, Engine, Format, Model};
 use tilewright_ir::Elem::{Bf16, F16, F32};
 use tilewright_ops::{HostTensor, Op};
 
@@ -35,13 +35,13 @@ pub fn foreseen_formats(saved: &Saved, tp: u32) -> Vec<String> {
 
 /// The config alone must predict these formats, and exactly the ops that the checkpoint then runs.
 #[track_caller]
-fn assert_foreseen(saved: &Saved, formats: &[&str]) {
+pub fn assert_foreseen(saved: &Saved, formats: &[&str]) {
     assert_eq!(foreseen_formats(saved, 1), formats);
     let served = Engine::compile(&JIT, &saved.open(), &alone(1)).unwrap();
     assert_eq!(products(tuned(saved, 1).into_iter()), products(served.iter().map(|ready| ready.op().clone())));
 }
 
-fn with_config(mut model: Tiny, quantization: Value) -> Tiny {
+pub fn with_config(mut model: Tiny, quantization: Value) -> Tiny {
     model.config["quantization_config"] = quantization;
     model
 }
@@ -66,7 +66,7 @@ fn fp4(mode: Value) -> Value {
     })
 }
 
-fn compressed(format: &str, weights: Value, inputs: Value) -> Value {
+pub fn compressed(format: &str, weights: Value, inputs: Value) -> Value {
     let group = json!({ "targets": ["Linear"], "weights": weights, "input_activations": inputs });
     json!({
         "quant_method": "compressed-tensors", "format": format, "config_groups": { "group_0": group },
@@ -84,7 +84,7 @@ fn modelopt(algorithm: &str) -> Value {
 }
 
 #[test]
-fn fp8_that_no_kernel_takes_is_widened_exactly() {
+fn fp8_by_rows_keeps_its_format_if_activations_are_quantised_and_is_otherwise_widened_exactly() {
     type Reshape = fn(&[usize]) -> Vec<usize>;
     let (dynamic, none) = (json!({ "type": "float", "num_bits": 8, "dynamic": true }), Value::Null);
     let per_row = json!({ "dtype": "fp8_e4m3", "qscheme": "per_channel", "ch_axis": 0 });
@@ -107,11 +107,13 @@ fn fp8_that_no_kernel_takes_is_widened_exactly() {
         let [plain, mut quantised] = pair(family, &[("_proj", layout)]);
         reshape(&mut quantised, layout.scales.1, shape);
         let (plain, saved) = (plain.save(), with_config(quantised, config).save());
-        assert_foreseen(&saved, &["bf16"]);
-        assert!(saved.open().notes().any(|note| note.contains("widened")), "case {index}");
+        let is_widened = [3, 5, 8, 9].contains(&index);
+        assert_foreseen(&saved, if is_widened { &["bf16"] } else { &["bf16", "fp8_channel"] });
+        assert_eq!(saved.open().notes().any(|note| note.contains("widened")), is_widened, "case {index}");
         let tp = 1 + index % 2;
-        let [plain, widened] = [&plain, &saved].map(|it| it.open().split(tp).unwrap());
-        assert_eq!(difference(&plain, &widened), 0.0, "case {index}");
+        let [plain, quantised] = [&plain, &saved].map(|it| it.open().split(tp).unwrap());
+        let error = difference(&plain, &quantised);
+        assert!((error == 0.0) == is_widened && error < FP8_ACTIVATIONS, "case {index} is off by {error}");
     }
 }
 
@@ -179,8 +181,8 @@ fn gpt_oss_loads_with_a_module_for_each_expert() {
     let per_row = json!({ "dtype": "fp8_e4m3", "qscheme": "per_channel" });
     for (layout, weight, formats, tolerance) in [
         (QUARK, fp4(json!("even")), &["bf16", "mxfp4"][..], SAME_WEIGHTS),
-        (FP8_TENSOR, fixed.clone(), &["bf16"], 0.0),
-        (FP8_ROWS, per_row, &["bf16"], 0.0),
+        (FP8_TENSOR, fixed.clone(), &["bf16", "fp8_channel"], FP8_ACTIVATIONS),
+        (FP8_ROWS, per_row, &["bf16", "fp8_channel"], FP8_ACTIVATIONS),
     ] {
         let [plain, mut model] = gpt_oss(layout);
         for (name, all) in model.tensors.extract_if(.., |name, _| name.contains("experts")).collect::<Vec<_>>() {
@@ -292,7 +294,7 @@ fn the_format_may_be_stated_only_in_modelopts_own_file() {
     });
     let write = |settings| saved.write("hf_quant_config.json", json!({ "quantization": settings }));
     write(json!({ "quant_algo": "MIXED_PRECISION", "quantized_layers": layers }));
-    assert_foreseen(&saved, &["bf16", "nvfp4"]);
+    assert_foreseen(&saved, &["bf16", "fp8_channel", "nvfp4"]);
     write(json!({ "quant_algo": "W4A16_AWQ" }));
     assert_refused(Config::load(&saved.files), &["hf_quant_config.json", "quant_algo", "W4A16_AWQ"]);
 }
@@ -347,6 +349,8 @@ fn an_f16_model_takes_the_type_that_its_format_needs() {
 fn a_setting_that_would_change_the_numbers_is_refused_by_name() {
     let by_quark = quark(&fp4(json!("even")), &fp4(json!("even")));
     let by_compressed = compressed_fp8("channel", Value::Null, Value::Null);
+    let by_packing =
+        compressed("pack-quantized", json!({ "type": "int", "num_bits": 4, "strategy": "channel" }), Value::Null);
     let columns = json!({ "dtype": "fp8_e4m3", "qscheme": "per_channel", "ch_axis": 1 });
     for (config, path, value, named) in [
         (&by_quark, "algo_config", json!([{ "name": "rotation", "online_r1_rotation": true }]), "online_r1_rotation"),
@@ -360,7 +364,14 @@ fn a_setting_that_would_change_the_numbers_is_refused_by_name() {
         (&by_quark, "global_quant_config.input_tensors.scale_calculation_mode", json!("rceil"), "rceil"),
         (&by_quark, "global_quant_config.input_tensors.round_method", json!("floor"), "round_method"),
         (&by_quark, "layer_type_quant_config.Linear.weight.dtype", json!("int4"), "int4"),
-        (&by_compressed, "config_groups.group_0.weights.type", json!("int"), "int"),
+        (&by_compressed, "config_groups.group_0.weights.type", json!("posit"), "posit"),
+        (&by_packing, "config_groups.group_0.weights.num_bits", json!(8), "num_bits"),
+        (&by_packing, "config_groups.group_0.weights.actorder", json!("group"), "actorder"),
+        (&json!({ "quant_method": "gptq" }), "desc_act", json!(true), "true"),
+        (&json!({ "quant_method": "gptq" }), "bits", json!(8), "8"),
+        (&json!({ "quant_method": "gptq" }), "checkpoint_format", json!("marlin"), "marlin"),
+        (&json!({ "quant_method": "awq" }), "version", json!("gemv"), "gemv"),
+        (&json!({ "quant_method": "mxfp8" }), "moe_quant_algo", json!("INT3"), "INT3"),
         (&by_compressed, "config_groups.group_0.weights.symmetric", json!(false), "symmetric"),
         (&by_compressed, "sparsity_config.format", json!("sparse-24-bitmask"), "sparse-24"),
         (&by_compressed, "transform_config.config_groups", json!({ "R1": {} }), "R1"),

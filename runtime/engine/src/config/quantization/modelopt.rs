@@ -37,7 +37,8 @@ pub fn read(settings: &Node, rules: &mut Rules) -> Result<Format, Error> {
 fn algorithm(settings: &Node, rules: &mut Rules) -> Result<Format, Error> {
     let name = settings.at("quant_algo").text();
     let (format, group) = match name.as_str() {
-        "fp8" | "fp8_per_channel_per_token" | "w8a16_fp8" => return Ok(Format::Widened),
+        "fp8" | "fp8_per_channel_per_token" => return Ok(Format::Fp8Channel),
+        "w8a16_fp8" => return Ok(Format::Widened),
         // The first is named "weight only", but vLLM also quantises its activations.
         "fp8_pb_wo" | "fp8_block_scales" => (Format::Fp8Block, FP8_BLOCK),
         "nvfp4" | "w4a16_nvfp4" => (Format::Nvfp4, NVFP4_BLOCK),

@@ -1,7 +1,7 @@
 //! A nested value of a JSON file, whose errors name the file and the value's path. Keys here may contain dots.
 
 use crate::Error;
-use crate::config::fields::Fields;
+use crate::config::Fields;
 use crate::files::bad_file;
 use serde_json::Value;
 use std::path::Path;

@@ -37,9 +37,9 @@ fn scheme(scheme: &Node, rules: &mut Rules) -> Result<Format, Error> {
     scheme.at("bias").only(&[])?;
     let (format, inputs) = (weights(&scheme.at("weight"), rules)?, scheme.at("input_tensors").items());
     Ok(match (format, &inputs[..]) {
-        // The block-FP8 kernel would quantise activations that the checkpoint leaves unquantised.
-        (Format::Fp8Block, []) => Format::Widened,
-        (Format::Fp8Block | Format::Widened, _) => format,
+        // The FP8 kernels would quantise activations that the checkpoint leaves unquantised.
+        (Format::Fp8Block | Format::Fp8Channel, []) => Format::Widened,
+        (Format::Fp8Block | Format::Fp8Channel | Format::Widened, _) => format,
         (Format::Mxfp4, [input]) if is_mxfp4(input) && !input.at("is_dynamic").is(&json!(false)) => {
             input.at("round_method").only(&[json!("half_even")])?;
             let mode = input.at("scale_calculation_mode");
@@ -77,11 +77,14 @@ fn weights(stages: &Node, rules: &mut Rules) -> Result<Format, Error> {
         [] => Ok(Format::Plain),
         [weight] if is_mxfp4(weight) => Ok(Format::Mxfp4),
         [weight] if weight.at("dtype").text() == "fp8_e4m3" => match weight.at("qscheme").text().as_str() {
-            "per_tensor" => Ok(Format::Widened),
+            "per_tensor" => Ok(Format::Fp8Channel),
             // Refuse per-column scales, which in a square matrix could be mistaken for per-row ones.
-            "per_channel" => weight.at("ch_axis").only(&[json!(0), json!(-2)]).map(|()| Format::Widened),
+            "per_channel" => weight.at("ch_axis").only(&[json!(0), json!(-2)]).map(|()| Format::Fp8Channel),
             "per_group" => Ok(rules.fp8([1, weight.at("group_size").size()?], has_e8m0_scales(weight))),
-            "per_block" if weight.at("block_size").is_set() => Ok(rules.fp8(weight.at("block_size").block()?, false)),
+            "per_block" if weight.at("block_size").is_set() => {
+                let is_e8m0 = ["scale_type", "scale_format"].iter().any(|name| weight.at(name).text().contains("e8m0"));
+                Ok(rules.fp8(weight.at("block_size").block()?, is_e8m0))
+            }
             "per_block" => Ok(Format::Fp8Block),
             _ => Err(weight.at("qscheme").unsupported()),
         },

@@ -6,15 +6,32 @@ use crate::{Error, Format};
 use fancy_regex::Regex;
 use std::collections::HashMap;
 
-const HEAD: &str = "lm_head";
+/// How a checkpoint's `qweight` and `qzeros` hold their nibbles.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Packing {
+    Awq,
+    /// A zero point is this much more than what is stored.
+    Gptq {
+        zero_offset: u8,
+    },
+}
 
-#[derive(Default)]
+#[derive(Clone, Debug)]
+struct Pattern(Regex, usize);
+
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Pattern) -> bool {
+        (self.0.as_str(), self.1) == (other.0.as_str(), other.1)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Rules {
     formats: Vec<Format>,
     /// Maps exact names to indices in `formats`. It is a hash map because a config may name tens of thousands of
     /// modules.
     names: HashMap<String, usize>,
-    patterns: Vec<(Regex, usize)>,
+    patterns: Vec<Pattern>,
     /// The format of the modules that no rule matches, and whether that default applies to the output head.
     pub usual: Option<Format>,
     pub reaches_head: bool,
@@ -24,6 +41,7 @@ pub struct Rules {
     pub blocks: Vec<[usize; 2]>,
     /// Whether the config asks for a dynamic quantisation of activations that no kernel implements.
     pub has_wider_inputs: bool,
+    pub packing: Option<Packing>,
 }
 
 impl Rules {
@@ -43,7 +61,7 @@ impl Rules {
             }
         };
         let regex = Regex::new(&expression).map_err(|_| source.expected("a pattern of modules"))?;
-        self.patterns.push((regex, place));
+        self.patterns.push(Pattern(regex, place));
         Ok(())
     }
 
@@ -64,29 +82,15 @@ impl Rules {
         let starts = [0].into_iter().chain(dots.iter().map(|dot| dot + 1));
         let runs = starts
             .flat_map(|start| dots.iter().copied().chain([module.len()]).filter_map(move |end| module.get(start..end)));
-        let matched =
-            self.patterns.iter().find(|(regex, _)| regex.is_match(module).unwrap_or(false)).map(|(_, place)| place);
+        let matched = self.patterns.iter().find(|it| it.0.is_match(module).unwrap_or(false)).map(|it| &it.1);
         runs.filter_map(|run| self.names.get(run)).chain(matched).min().copied()
     }
 
-    /// The one format in which a single op can take all these modules. `aliases` are other names for the whole group.
-    pub fn common(&self, modules: &[String], aliases: &[String]) -> Format {
-        let of_all = aliases.iter().filter_map(|alias| self.first(alias)).min();
-        let format = |module: &String| {
-            let place = self.first(module).into_iter().chain(of_all).min();
-            place.map(|place| self.formats[place]).or(self.usual).unwrap_or(Format::Plain)
-        };
-        let join = |a: Format, b: Format| match a.stored() {
-            _ if a == b => a,
-            stored if stored == b.stored() => stored,
-            _ => Format::Widened,
-        };
-        modules.iter().map(format).reduce(join).unwrap_or(Format::Plain)
-    }
-
-    pub fn head(&self) -> Format {
-        let usual = self.usual.filter(|_| self.reaches_head);
-        self.first(HEAD).map(|place| self.formats[place]).or(usual).unwrap_or(Format::Plain)
+    /// The format of a module that has all these names.
+    pub fn format(&self, names: impl Iterator<Item = String>, is_head: bool) -> Format {
+        let place = if self.formats.is_empty() { None } else { names.filter_map(|name| self.first(&name)).min() };
+        let usual = self.usual.filter(|_| self.reaches_head || !is_head);
+        place.map(|place| self.formats[place]).or(usual).unwrap_or(Format::Plain)
     }
 }
 
