@@ -1,8 +1,11 @@
 //! How quantised formats are recognised, and what they refuse.
 
-use super::{op, refused, settings};
+use super::{jit, op, refused, settings};
 use crate::{Op, TensorSpec};
+use tilewright_device::Device;
 use tilewright_ir::Elem::{Bf16, E4m3, F16, F32, U8};
+use tilewright_jit::{Choice, model};
+use tilewright_passes::Target;
 
 const MOE: &str = "tokens=3 experts=4 hidden=160 intermediate=96 top_k=2";
 
@@ -62,4 +65,23 @@ fn what_fits_no_format_is_named() {
     }
     refused(with(&moe, &[spec("w13_scale_2", F32, &[3])]), "tensor `w13_scale_2` is 3 long");
     refused(with(&moe, &[spec("w2_bias", Bf16, &[4, 96])]), "tensor `w2_bias` is [4, 96] bf16");
+}
+
+/// NVIDIA's GPUs take the activations of 4-bit weights permuted in runs of 32.
+#[test]
+fn a_step_that_cuts_a_permuted_run_is_refused_and_searched_past() {
+    let ops = [("gemm", "m=7 n=24 k=96"), ("moe", MOE)];
+    let ops = ops.map(|(name, sizes)| op(name, &format!("{sizes} format=int4 group_size=32")).unwrap());
+    for (op, target) in ops.iter().flat_map(|op| ["sm_90a", "sm_80"].map(|target| (op, target))) {
+        let jit = jit(&Device::simulator(Target::gpu_named(target).unwrap(), 4, 0));
+        for step in [16, 48] {
+            refused(op.compile(&jit, &Choice::Flag(vec![("BK".into(), step)])).map(drop), "a multiple of 32");
+        }
+        op.compile(&jit, &Choice::Model).unwrap();
+        for kernel in op.work(&jit).kernels.iter().filter(|kernel| kernel.is_matrix()) {
+            let tried = model::candidates(jit.hardware(), kernel, &[]);
+            assert!(!tried.is_empty() && tried.iter().all(|it| it.schedule.params["BK"] % 32 == 0));
+        }
+    }
+    ops[0].compile(&jit(&Device::interpreter()), &Choice::Flag(vec![("BK".into(), 16)])).unwrap();
 }
