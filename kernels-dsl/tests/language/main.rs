@@ -2,6 +2,7 @@
 
 mod diagnostics;
 mod docs;
+mod editor;
 mod harness;
 mod integers;
 mod library;
