@@ -17,6 +17,8 @@ pub struct Ident {
 pub struct File {
     /// The text of each library file that it imports with `use`. Their items are merged into this file's.
     pub imports: Vec<&'static str>,
+    /// The location of each `use`, which all the tokens of its library file have too.
+    pub uses: Vec<Loc>,
     /// The type parameters, each with its default.
     pub types: Vec<(Ident, Ident)>,
     pub dynamic_dims: Vec<Ident>,

@@ -303,12 +303,15 @@ impl Checker<'_> {
 
     fn resolve(&mut self, name: &mut Name) -> Option<Meaning> {
         let text = &name.ident.text;
-        name.meaning = self.visible.get(text).map(|&local| Meaning::Local(local)).or_else(|| self.globals.get(text))?;
-        let declared = if let Meaning::Local(local) = name.meaning {
-            Some(self.locals[local].name.loc).filter(|_| !text.starts_with(' '))
-        } else {
-            self.uses.globals.insert(text.clone());
-            self.globals.place(text)
+        let local = self.visible.get(text).map(|&local| Meaning::Local(local));
+        name.meaning = local.or_else(|| self.globals.resolve(&name.ident))?;
+        let declared = match name.meaning {
+            Meaning::Local(local) => Some(self.locals[local].name.loc).filter(|_| !text.starts_with(' ')),
+            Meaning::Builtin(_) | Meaning::Prelude(_) | Meaning::Constant(_) | Meaning::Elem(_) => None,
+            _ => {
+                self.uses.globals.insert(text.clone());
+                self.globals.place(text)
+            }
         };
         self.uses.declarations.extend(declared.map(|declared| [name.ident.loc, declared]));
         Some(name.meaning)
@@ -360,9 +363,9 @@ impl Checker<'_> {
             Some(Meaning::Function(index)) => {
                 let deepest = self.uses.calls.entry(index).or_insert((depth, loc));
                 *deepest = if depth > deepest.0 { (depth, loc) } else { *deepest };
-                self.globals.params(&name.text)
+                self.globals.params(callee)
             }
-            Some(Meaning::Prelude(_)) => self.globals.params(&name.text),
+            Some(Meaning::Prelude(_)) => self.globals.params(callee),
             Some(Meaning::Builtin(builtin)) => builtin.params().to_vec(),
             Some(Meaning::Local(local)) if self.globals.get(&name.text).is_some_and(is_function) => {
                 let error = refuse("the function `NAME` is hidden here");

@@ -1,6 +1,7 @@
 //! The file-level names. A file's own names shadow the prelude's, so that additions to the prelude break no file.
+//! They do so only in the file's own code, and not in the library code that it uses.
 
-use crate::ast::{Expr, ExprKind, File, Ident, Meaning};
+use crate::ast::{Expr, ExprKind, File, Ident, Meaning, Name};
 use crate::builtin::BUILTINS;
 use crate::diagnostic::{Loc, Result, quoted};
 use crate::{Constant, Diagnostic, ElemRef, TILE_SIZES};
@@ -30,13 +31,18 @@ const KNOBS: [&str; 17] = [
     "pingpong",
 ];
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Globals {
     meanings: BTreeMap<String, Meaning>,
     /// Where the file's own names are declared.
     places: BTreeMap<String, Loc>,
     /// The names of each function's parameters.
     params: BTreeMap<String, Vec<String>>,
+    prelude_params: BTreeMap<String, Vec<String>>,
+    /// What library code was written against: all the built-ins and the prelude. The tile sizes are the file's to declare.
+    standard: BTreeMap<String, Meaning>,
+    /// The locations that library code has.
+    uses: BTreeSet<u32>,
     /// The allowed values of each string parameter.
     pub choices: BTreeMap<String, Vec<String>>,
 }
@@ -44,6 +50,7 @@ pub struct Globals {
 impl Globals {
     pub fn collect(file: &File, prelude: Option<&Globals>) -> Result<Globals> {
         let mut globals = prelude.map_or_else(Globals::built_in, Globals::exported);
+        globals.uses = file.uses.iter().map(|loc| loc.start).collect();
         for (name, _) in &file.types {
             globals.declare(name, Meaning::TypeParam)?;
         }
@@ -94,15 +101,11 @@ impl Globals {
             Meaning::Function(index) => (name.clone(), Meaning::Prelude(index)),
             _ => (name.clone(), meaning),
         });
-        Globals { meanings: meanings.collect(), params: self.params.clone(), ..Globals::default() }
-    }
-
-    /// The names that imported library functions see, which include the private built-ins.
-    pub fn with_private(&self) -> Globals {
-        let mut globals = self.clone();
-        let private = BUILTINS.into_iter().filter(|(name, ..)| name.starts_with('_'));
-        globals.meanings.extend(private.map(|(name, builtin, _)| (name.to_owned(), Meaning::Builtin(builtin))));
-        globals
+        let meanings: BTreeMap<_, _> = meanings.collect();
+        let private = self.meanings.iter().filter(|(_, meaning)| matches!(meaning, Meaning::Builtin(_)));
+        let standard = private.chain(&meanings).filter(|(_, meaning)| !matches!(meaning, Meaning::Tuning));
+        let standard = standard.map(|(name, &meaning)| (name.clone(), meaning)).collect();
+        Globals { meanings, standard, prelude_params: self.params.clone(), ..Globals::default() }
     }
 
     fn declare(&mut self, name: &Ident, meaning: Meaning) -> Result<()> {
@@ -165,12 +168,20 @@ impl Globals {
         self.meanings.get(name).copied()
     }
 
+    /// What a name means where it is written.
+    pub fn resolve(&self, name: &Ident) -> Option<Meaning> {
+        let in_library = |loc: Loc| self.uses.contains(&loc.start);
+        let is_standard = in_library(name.loc) && !self.place(&name.text).is_some_and(in_library);
+        self.standard.get(&name.text).copied().filter(|_| is_standard).or_else(|| self.get(&name.text))
+    }
+
     pub fn place(&self, name: &str) -> Option<Loc> {
         self.places.get(name).copied()
     }
 
-    pub fn params(&self, function: &str) -> Vec<&str> {
-        self.params.get(function).into_iter().flatten().map(String::as_str).collect()
+    pub fn params(&self, function: &Name) -> Vec<&str> {
+        let all = if let Meaning::Prelude(_) = function.meaning { &self.prelude_params } else { &self.params };
+        all.get(&function.ident.text).into_iter().flatten().map(String::as_str).collect()
     }
 
     /// The names whose meaning passes a test.
@@ -180,7 +191,7 @@ impl Globals {
 
     /// The element type of a tensor, or the default of a type parameter.
     pub fn tensor_elem(&self, name: &Ident) -> Result<ElemRef> {
-        match self.get(&name.text) {
+        match self.resolve(name) {
             Some(Meaning::Elem(elem)) => Ok(ElemRef::Fixed(elem)),
             Some(Meaning::TypeParam) => Ok(ElemRef::Param(name.text.clone())),
             _ => Err(self.unknown_type(name)),

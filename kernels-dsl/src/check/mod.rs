@@ -28,9 +28,7 @@ pub struct Program {
 /// `prelude` is `None` for the prelude itself.
 pub fn check(mut file: File, prelude: Option<&Program>) -> Result<Program> {
     let globals = Globals::collect(&file, prelude.map(|prelude| &prelude.globals))?;
-    let private = globals.with_private();
-    let seen_by = |function: &Function| if function.imported { &private } else { &globals };
-    let functions = file.functions.iter_mut().map(|function| body::check_function(function, seen_by(function)));
+    let functions = file.functions.iter_mut().map(|function| body::check_function(function, &globals));
     let function_uses = functions.collect::<Result<Vec<_>>>()?;
     let mut graph = calls::Graph::new(&file.functions, &function_uses)?;
     let own = file.functions.iter().zip(&function_uses).filter(|(function, _)| !function.imported);

@@ -3,7 +3,8 @@
 use super::globals::Globals;
 use crate::ast::{Expr, ExprKind, File, Function, Meaning, ParamType};
 use crate::diagnostic::{Loc, Result};
-use crate::{Constant, Diagnostic, MAX_RANK, ScalarParam, Signature, Size, TensorParam, TuneParam, TypeParam};
+use crate::{Constant, Diagnostic, ElemRef, MAX_RANK, ScalarParam, Signature, Size};
+use crate::{TensorParam, TuneParam, TypeParam};
 use std::collections::{BTreeMap, BTreeSet};
 use tilewright_ir::{Elem, MAX_DIM};
 
@@ -118,8 +119,8 @@ pub fn complete(
             }
             Some(Meaning::TypeParam) => {
                 for (_, default) in file.types.iter().filter(|(own, _)| own.text == name) {
-                    names.push(default.text.clone());
                     let default = globals.tensor_elem(default)?;
+                    names.extend(matches!(default, ElemRef::Param(_)).then(|| default.to_string()));
                     signature.types.push(TypeParam { name: name.clone(), default });
                 }
             }

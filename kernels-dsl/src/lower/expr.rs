@@ -38,7 +38,7 @@ impl<'a> Lowering<'a> {
             Meaning::Local(local) => return Ok(self.locals[local].clone()),
             Meaning::Elem(elem) => return Ok(Val::Type(elem)),
             Meaning::TypeParam => return Ok(Val::Type(self.bindings.types[text])),
-            Meaning::Constant(scalar) => Num::Const(scalar),
+            Meaning::Constant(scalar) => return Ok(Num::Const(scalar).into()),
             Meaning::DynamicDim => {
                 let arg = self.dynamic_dim(text);
                 Num::Value(self.at(loc).arg(arg))

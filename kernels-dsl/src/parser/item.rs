@@ -38,6 +38,7 @@ impl Parser<'_> {
             return Ok(());
         }
         file.imports.push(text);
+        file.uses.push(name.loc);
         let (mut parser, first) = (Parser::new(text)?, file.functions.len());
         parser.tokens.iter_mut().for_each(|token| token.loc = name.loc);
         parser.items(file)?;

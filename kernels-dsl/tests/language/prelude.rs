@@ -106,3 +106,33 @@ fn random_numbers() {
     assert_eq!(out["words"], [0x6627, 0xe8d5, 0xe169, 0xc58d, 0xbc57, 0xac4c, 0x9b00, 0xdbd8].map(f64::from));
     assert_close(&out["moments"], &[0.5, 1.0 / 3.0, 0.0, 1.0], 0.02, 1.0);
 }
+
+#[test]
+fn a_files_names_do_not_reach_into_the_library_that_it_uses() {
+    let kernel = "kernel k(x: [M, K] f16, out: mut [M, K] Input, s: mut [M] Scale, own: mut [1] Scale) {
+        for m in tiles(M) { quantize_row(x, out, s, m, K); own[0] = OWN }
+    }";
+    for (declared, own) in [
+        ("fn round(x) { floor(x) }", "round(7.75)"),
+        ("fn clamp(x) { x + 1 }", "clamp(6)"),
+        ("const abs = 7", "abs"),
+        ("fn f32(x) { 7 }", "f32(0)"),
+    ] {
+        let source = format!("use products\n{declared}\n{}", kernel.replace("OWN", own));
+        let x = [127.0, 1.75, -1.25, 0.0];
+        let found = run(
+            &Module::parse("test.tile", &source).unwrap(),
+            "k",
+            &[("input", "i8")],
+            &[("x", Elem::F16, &[1, 4], &x)],
+        );
+        assert_eq!((&found["out"][..], found["own"][0]), (&[127.0, 2.0, -1.0, 0.0][..], 7.0), "{declared}");
+    }
+}
+
+#[test]
+fn a_name_that_only_the_library_mentions_is_no_parameter() {
+    let source = "use recurrent\nconst NAN\nkernel k(out: mut [1] f32) { out[0] = filler(0) }";
+    let module = Module::parse("test.tile", source).unwrap();
+    assert!(module.kernels()[0].consts.is_empty() && run(&module, "k", &[], &[])["out"][0].is_nan());
+}
