@@ -52,6 +52,10 @@ pub fn lex(source: &str) -> Result<Vec<Token<'_>>> {
             _ if rest.starts_with("/*") || first == '#' => {
                 return Err(Diagnostic::at(loc(1), "a comment starts with `//`"));
             }
+            '~' => {
+                let help = "write `!x` for a `bool`, and `x ^ -1` for the bits of an integer";
+                return Err(Diagnostic::at(loc(1), "there is no operator `~`").help(help));
+            }
             '"' => match rest[1..].find(['"', '\n']).filter(|&end| rest[1 + end..].starts_with('"')) {
                 Some(end) => (Some(Kind::Text), end + 2),
                 None => return Err(Diagnostic::at(loc(1), "this string has no closing `\"` on its line")),

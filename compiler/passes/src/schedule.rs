@@ -100,6 +100,13 @@ impl Schedule {
         "pingpong",
     ];
 
+    /// The knob that a name means, in any letter case or as Triton spells it. The latter is only for suggestions.
+    pub fn knob_meant(name: &str) -> Option<&'static str> {
+        let foreign = [("num_warps", "warps"), ("num_stages", "stages"), ("num_ctas", "cluster")];
+        let mut spellings = foreign.into_iter().chain(Schedule::KNOBS.map(|knob| (knob, knob)));
+        spellings.find(|(spelling, _)| spelling.eq_ignore_ascii_case(name)).map(|(_, knob)| knob)
+    }
+
     fn knobs_mut(&mut self) -> [&mut u32; 17] {
         let Schedule {
             params: _,

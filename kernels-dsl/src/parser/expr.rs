@@ -59,6 +59,10 @@ impl Parser<'_> {
             }
             previous = precedence;
             self.advance();
+            if operator.symbol == "*" && self.at("*") {
+                let error = Diagnostic::at(operator.loc.to(self.peek().loc), "there is no operator `**`");
+                return Err(error.help("write `pow(x, y)`, or `x * x` for a square"));
+            }
             self.eat("\n");
             let mut right = self.prefixed()?;
             if self.operator_above(precedence).is_some() {
@@ -162,8 +166,16 @@ impl Parser<'_> {
         if !self.at("(") {
             return Ok(ExprKind::Name(callee));
         }
-        let args = self.list("(", ")", Self::expr)?;
+        let args = self.list("(", ")", Self::argument)?;
         Ok(ExprKind::Call(Box::new(CallExpr { callee, args, depth: self.depth })))
+    }
+
+    fn argument(&mut self) -> Result<Expr> {
+        if self.peek().kind == Kind::Name && self.tokens[self.next + 1].text == "=" {
+            let error = Diagnostic::at(self.peek().loc, "an argument cannot be given by its name");
+            return Err(error.help("give the arguments in order, as in `sum(x, 0)`"));
+        }
+        self.expr()
     }
 
     fn literal(&mut self) -> Result<ExprKind> {

@@ -562,3 +562,24 @@ fn what_would_be_a_wrong_number_is_refused() {
     assert!(compile_text("kernel k(out: mut [1] e4m3) { out[0] = 450 }").is_ok());
     assert!(file("kernel k(out: mut [1] e4m3) { out[0] = 1000 }").contains("e4m3"));
 }
+
+#[test]
+fn what_triton_and_numpy_write_gets_our_spelling() {
+    for (foreign, advice) in [
+        ("x ** 2", "`pow(x, y)`"),
+        ("~x", "`x ^ -1`"),
+        ("sum(x, axis=0)", "`sum(x, 0)`"),
+        ("tl.arange(0, 4)", "`iota(LENGTH)`"),
+        ("squeeze(x)", "`x[:, 0]`"),
+        ("tl.flip(x)", "`x[:, LENGTH - 1 - iota(LENGTH)]`"),
+        ("cumprod(x, 0)", "`scan(x, axis, times)`"),
+        ("interleave(x, x)", "`reshape(stack((a, b), -1), [ROWS, -1])`"),
+        ("multiple_of(x, 16)", "`start / 16 * 16`"),
+        ("atomic_or(x, 1)", "`while` around `atomic_cas`"),
+        ("expm1(x)", "`exp(x) - 1`"),
+        ("rand4x(1, x)", "`philox(seed, offset)`"),
+    ] {
+        let error = body(&format!("let x = a[0, :]; let y = {foreign}"));
+        assert!(error.split_once("= help: ").is_some_and(|(_, help)| help.contains(advice)), "{error}");
+    }
+}

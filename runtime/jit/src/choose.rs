@@ -279,7 +279,8 @@ fn distribute(work: &Work, flag: &[(String, u32)]) -> Result<Vec<Fields>> {
     let known: BTreeSet<_> = fields.iter().flatten().map(String::as_str).collect();
     if let Some((name, _)) = flag.iter().find(|(name, _)| !known.iter().any(|own| own.eq_ignore_ascii_case(name))) {
         let (op, known) = (&work.key.op, Vec::from_iter(known).join(", "));
-        return Err(Error::Input(format!("the schedules of `{op}` have no field `{name}`; they have {known}")));
+        let help = Schedule::knob_meant(name).map_or_else(String::new, |knob| format!("\n = help: write `{knob}`"));
+        return Err(Error::Input(format!("the schedules of `{op}` have no field `{name}`; they have {known}{help}")));
     }
     let set =
         |own: &String| flag.iter().find(|(name, _)| name.eq_ignore_ascii_case(own)).map(|field| (own.clone(), field.1));
