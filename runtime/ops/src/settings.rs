@@ -1,7 +1,9 @@
 //! The `KEY=VALUE` pairs of `--set`.
 
-use crate::{Error, Result};
+use crate::library::RECIPES;
+use crate::{Error, Op, Result};
 use std::collections::BTreeMap;
+use tilewright_jit::Source;
 
 /// Keys are matched in any letter case. Each op defines which keys are valid.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -36,5 +38,15 @@ impl Settings {
     /// The pairs, with the keys in lower case.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().map(|(key, value)| (key.as_str(), value.as_str()))
+    }
+}
+
+impl Op {
+    /// The tuning parameters of a library op's kernels, with repeats. A schedule sets these, and settings do not.
+    pub fn tuning_parameters(name: &str) -> Vec<String> {
+        let Some(recipe) = RECIPES.iter().find(|recipe| recipe.name == name) else { return Vec::new() };
+        let source = Source::library(recipe.file);
+        let kernels = source.module().kernels().iter().filter(|kernel| recipe.kernels.contains(&kernel.name.as_str()));
+        kernels.flat_map(|kernel| &kernel.tuning).map(|param| param.name.clone()).collect()
     }
 }

@@ -12,6 +12,7 @@ use tilewright_dsl::{Signature, Size};
 use tilewright_ir::Elem;
 use tilewright_jit::{Choice, Error, Source, Stage, target_named};
 use tilewright_ops::{HostTensor, HostTensors, Op, Settings, TensorSpec, write_safetensors};
+use tilewright_passes::Schedule;
 
 /// What the key of a setting starts with if it is a field of the schedule.
 const SCHEDULE: &str = "schedule.";
@@ -79,17 +80,12 @@ impl NativeOp {
         self.source.iter().flat_map(|source| source.module().parameters()).collect()
     }
 
-    /// The names of a file's tuning parameters, of all else that a call can set, and of the tensors that it must write.
+    /// The names of a file's settings, and of the tensors that it must write.
     #[getter]
-    fn declared(&self) -> (BTreeSet<&str>, BTreeSet<&str>, BTreeSet<&str>) {
+    fn declared(&self) -> (BTreeSet<&str>, BTreeSet<&str>) {
         let kernels = || self.source.iter().flat_map(|source| source.module().kernels());
-        let tuning = kernels().flat_map(|kernel| &kernel.tuning).map(|param| param.name.as_str());
         let outputs = kernels().flat_map(|kernel| &kernel.tensors).filter(|param| param.mutable && !param.optional);
-        (
-            tuning.collect(),
-            kernels().flat_map(Signature::settable).collect(),
-            outputs.map(|param| param.name.as_str()).collect(),
-        )
+        (kernels().flat_map(Signature::settable).collect(), outputs.map(|param| param.name.as_str()).collect())
     }
 
     /// The outputs for such input tensors, and the settings that give `tune` their shapes. Nothing is compiled.
@@ -167,11 +163,19 @@ impl NativeOp {
         Ok(self.op(&pairs(settings)?, &specs.collect::<PyResult<Vec<_>>>()?).map_err(exception)?.0)
     }
 
-    /// The op for dense tensors, and the fields of its schedule that the settings name.
+    fn tuning_parameters(&self) -> Vec<String> {
+        let Some(source) = &self.source else { return Op::tuning_parameters(&self.name) };
+        source.module().kernels().iter().flat_map(|kernel| &kernel.tuning).map(|param| param.name.clone()).collect()
+    }
+
+    /// The op for dense tensors, and the tuning parameters and fields of its schedule that the settings name.
     pub fn op(&self, settings: &[String], tensors: &[TensorSpec]) -> Result<(Op, Choice), Error> {
-        let fields = Vec::from_iter(settings.iter().filter_map(|pair| pair.strip_prefix(SCHEDULE)));
-        let settings =
-            Settings::parse(&Vec::from_iter(settings.iter().filter(|pair| !pair.starts_with(SCHEDULE)).cloned()))?;
+        let tuning = self.tuning_parameters();
+        let is_tuning = |(key, _): (&str, &str)| tuning.iter().any(|name| name.eq_ignore_ascii_case(key));
+        let is_field = |pair: &&String| pair.starts_with(SCHEDULE) || pair.split_once('=').is_some_and(is_tuning);
+        let (fields, settings): (Vec<_>, Vec<_>) = settings.iter().partition(is_field);
+        let fields = Vec::from_iter(fields.into_iter().map(|pair| pair.strip_prefix(SCHEDULE).unwrap_or(pair)));
+        let settings = Settings::parse(&settings)?;
         let op = match &self.source {
             Some(source) => Op::from_source(source, &settings, tensors),
             None => Op::infer(&self.name, &settings, tensors),
@@ -182,9 +186,19 @@ impl NativeOp {
                 let all: Vec<_> = tensors.iter().map(|spec| format!("{} {spec}", spec.name)).collect();
                 Error::Input(format!("{message}\n = note: the call has {}", all.join(", ")))
             }
+            Error::Input(message) => Error::Input(with_schedule_help(message, &settings)),
             other => other,
         });
         Ok((op?, Choice::parse(&fields.join(","))?))
+    }
+}
+
+/// If the message refuses a setting that means a field of the schedule, adds how to give that.
+fn with_schedule_help(message: String, settings: &Settings) -> String {
+    let refused = settings.iter().find(|(key, _)| message.contains(&format!("no setting `{key}`")));
+    match refused.and_then(|(key, value)| Some((Schedule::knob_meant(key)?, value))) {
+        Some((knob, value)) => format!("{message}\n = help: write `schedule={{\"{knob}\": {value}}}`"),
+        None => message,
     }
 }
 

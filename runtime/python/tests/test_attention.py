@@ -232,3 +232,18 @@ def test_a_graph_replays_for_new_lengths_and_pages(phase):
         cache[0].normal_()
         graph.replay()
         assert_close(out, batch.reference(*cache)[0])
+
+
+def test_a_tuning_parameter_the_plan_the_assembly_and_the_interpreter():
+    (keys, values), prefill, decode = LAYOUTS["LBHNC"](), Batch(), decoding()
+    latents = decoding(heads=4, d=192)
+    assert_close(prefill.prefill(keys, values, BN=32), prefill.reference(keys, values)[0])
+    arguments = torch.nn.Parameter(prefill.q), keys, values, prefill.pages, prefill.lengths, prefill.bounds
+    assert "BN=32" in tilewright.attention_prefill.explain(*arguments, target="sm_80", BN=32)
+    out, lse = tilewright.attention_decode.interpret(
+        decode.q, keys, values, decode.pages, decode.lengths, return_lse=True
+    )
+    for found, expected in zip((out, lse), decode.reference(keys, values), strict=True):
+        assert_close(found, expected)
+    arguments = latents.q, randn(PAGES, PAGE, 192), latents.pages, latents.lengths
+    assert "mma.sync" in tilewright.mla_decode.asm(*arguments, scale=0.1, value_dim=128, target="sm_80")

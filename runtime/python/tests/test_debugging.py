@@ -4,7 +4,7 @@ import logging
 
 import pytest
 import torch
-from support import AXPY, DEVICE, randn
+from support import AXPY, DEVICE, Layer, assert_close, randn
 
 import tilewright
 
@@ -63,6 +63,8 @@ def test_a_schedule_or_a_tuning_parameter_on_any_call(caplog):
         (lambda: axpy(x, 2, ROWS=16), "ROWS=16", 2 * x),
         (lambda: axpy(x, 2, schedule="rows=4"), "ROWS=4", 2 * x),
         (lambda: tilewright.gemm(a, w, schedule={"BK": 32}), "BK=32", a @ w.T),
+        (lambda: tilewright.gemm(a, w, BK=16), "BK=16", a @ w.T),
+        (torch.compile(lambda: tilewright.gemm(a, w, bn=16), fullgraph=True, backend="eager"), "BN=16", a @ w.T),
         (
             torch.compile(lambda: axpy(x[:9], 2, schedule={"ROWS": 16}), fullgraph=True, backend="eager"),
             "ROWS=16",
@@ -75,8 +77,27 @@ def test_a_schedule_or_a_tuning_parameter_on_any_call(caplog):
         assert any(field in message and "from the call" in message for message in caplog.messages)
     for schedule, error, words in [
         ("stage=2", ValueError, "no field `stage`"),
+        ({"num_stages": 2}, ValueError, "help: write `stages`"),
         ("warps", ValueError, "NAME="),
         (3, TypeError, "dict"),
     ]:
         with pytest.raises(error, match=words):
             axpy(x, 2, schedule=schedule)
+    for call in (lambda **named: axpy(x, 2, **named), lambda **named: tilewright.gemm(a, w, **named)):
+        for keyword, field in [("num_warps", "warps"), ("num_stages", "stages"), ("warps", "warps")]:
+            with pytest.raises(ValueError, match=f'help: write `schedule={{"{field}": 8}}`'):
+                call(**{keyword: 8})
+    with pytest.raises(ValueError, match="two values"):
+        tilewright.gemm(a, w, BK=32, schedule="BK=64")
+
+
+def test_the_librarys_products_have_a_plan_assembly_and_the_interpreter():
+    a, w, out = randn(2, 3, 64), randn(32, 64), torch.zeros(2, 3, 32, device=DEVICE)
+    assert "BK=32" in tilewright.gemm.explain(a, w, out=out, target="sm_90a", BK=32)
+    assert "v_mfma" in tilewright.gemm.asm(a, w, target="gfx942") and not out.any()
+    assert tilewright.gemm.interpret(a, w, out=out) is out
+    assert_close(out, a.double() @ w.double().T)
+    layer = Layer()
+    inputs = layer.inputs(3)
+    assert "BK=32" in tilewright.fused_experts.explain(**inputs, **layer.weights, target="sm_80", bk=32)
+    assert_close(tilewright.fused_experts.interpret(**inputs, **layer.weights), layer.reference(**inputs))

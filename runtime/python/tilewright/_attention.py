@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from ._inspection import inspectable
 from ._library import library_op
-from ._op import LIBRARY, NUMBERS, Schedule, Settings, Tensors, scheduled
+from ._op import INSTEAD, LIBRARY, NUMBERS, Schedule, Settings, Tensors, scheduled
 from ._pages import flatten
 from ._tuning import Setting
 
@@ -25,6 +26,7 @@ OPS = {
 }
 
 
+@inspectable
 def attention_prefill(
     q: torch.Tensor,
     keys: torch.Tensor,
@@ -52,6 +54,7 @@ def attention_prefill(
     return attention("attention_prefill", tensors, out, return_lse, settings, schedule)
 
 
+@inspectable
 def attention_decode(
     q: torch.Tensor,
     keys: torch.Tensor,
@@ -74,6 +77,7 @@ def attention_decode(
     return attention("attention_decode", tensors, out, return_lse, settings, schedule)
 
 
+@inspectable
 def mla_decode(
     q: torch.Tensor,
     keys: torch.Tensor,
@@ -112,7 +116,7 @@ def attention(
     for name, tensor in zip([*NAMES, "out"], (*tensors, out), strict=True):
         if not isinstance(tensor, torch.Tensor) and (tensor is not None or name in ("q", "keys")):
             raise TypeError(f"`{name}` should be a tensor, not {type(tensor).__name__}")
-    if is_dynamo_compiling() or type(tensors[0]) is not torch.Tensor:
+    if is_dynamo_compiling() or (type(tensors[0]) is not torch.Tensor and INSTEAD not in settings):
         # Numbers may be symbolic, so they stay numbers. Everything else goes in one string.
         numbers = {key: value for key, value in settings.items() if isinstance(value, NUMBERS)}
         names = ",".join([*numbers, *(f"{key}={value}" for key, value in settings.items() if key not in numbers)])

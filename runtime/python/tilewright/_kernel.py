@@ -65,13 +65,7 @@ class Kernel:
 
     def interpret(self, /, *arguments: Argument, **named: Named) -> Any:
         """Makes the call in the interpreter, which finds races. Tensors on a GPU are copied to the CPU and back."""
-        tensors, settings = self._sort(arguments, named)
-        copies = tuple(tensor.cpu() if isinstance(tensor, torch.Tensor) else tensor for tensor in tensors)
-        with torch.no_grad():
-            outputs = self._op.native.run(copies, settings, True, True) or ()
-            given = {id(copy): tensor for copy, tensor in zip(copies, tensors, strict=True) if tensor is not None}
-            device = next(iter(given.values())).device
-            return one_or_all([given[id(it)].copy_(it) if id(it) in given else it.to(device) for it in outputs])
+        return one_or_all(self._op.interpret(*self._sort(arguments, named)))
 
     def register_backward(self, backward: "Kernel") -> None:
         """Makes autograd use a kernel for the gradients of calls that allocate all their outputs.
@@ -136,14 +130,13 @@ class Kernel:
         tensors = tuple([named.pop(name, None) for name in names])
         # A file may have a setting of its own that is named `schedule`.
         schedule = None if "schedule" in self._op.settable else named.pop("schedule", None)
-        tuned = {name: named.pop(name) for name in list(named) if name.lower() in self._op.tuning}
         for name, value in named.items():
             if isinstance(value, (*NUMBERS, str)):
                 continue
             if not isinstance(value, Real):
                 raise TypeError(f"`{name}` is none of the tensors {names}, so it should be a number or a string")
             named[name] = int(value) if isinstance(value, Integral) else float(value)
-        return tensors, scheduled(scheduled(named, schedule), tuned) if tuned or schedule is not None else named
+        return tensors, named if schedule is None else scheduled(named, schedule)
 
     def _file(self, tables: Path) -> Path:
         """The path of a file that holds the source as it was parsed."""

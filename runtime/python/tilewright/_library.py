@@ -3,6 +3,7 @@
 import torch
 
 from . import _native
+from ._inspection import inspectable
 from ._op import Op, Schedule, check_order, scheduled
 from ._tuning import Setting
 
@@ -24,6 +25,7 @@ MOE = library_op(
 )
 
 
+@inspectable
 def gemm(
     a: torch.Tensor,
     w: torch.Tensor,
@@ -65,6 +67,7 @@ def as_rows(name: str, tensor: torch.Tensor, batch: torch.Size) -> torch.Tensor:
         raise ValueError(f"tensor `out` has the strides {tensor.stride()}, so its leading axes do not merge") from error
 
 
+@inspectable
 def fused_experts(
     x: torch.Tensor,
     w13: torch.Tensor,

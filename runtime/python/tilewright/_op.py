@@ -4,8 +4,8 @@ The custom ops serve every kernel, which they take by name. `call` allocates the
 `blanks` allocates those that a call into the others lacks.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -16,20 +16,27 @@ from ._tuning import Setting
 Settings: TypeAlias = dict[str, Setting]
 Schedule: TypeAlias = str | Mapping[str, int]
 Tensors: TypeAlias = tuple[torch.Tensor | None, ...]
+Runner: TypeAlias = Callable[["Op", Tensors, Settings], Sequence[torch.Tensor]]
+
+# The key of a setting that holds a `Runner`, which then takes the call. Like any setting, it passes through the
+# function of a library op, which so prepares the arguments in its usual way.
+INSTEAD = "call.instead"
 
 
 class Op:
     def __init__(self, native: _native.Op) -> None:
         self.native, self.name, self.tensors, self.scalars = native, native.name, native.tensors, native.scalars
         self.names = [name for name, _, _ in self.tensors]
-        # Lists, which Dynamo can trace. A call can set the first two in any letter case.
-        tuning, settable, outputs = native.declared
-        self.tuning, self.settable = ([name.lower() for name in names] for names in (tuning, settable))
+        # Lists, which Dynamo can trace. A call can give a setting in any letter case.
+        settable, outputs = native.declared
+        self.settable = [name.lower() for name in settable]
         self.outputs = [name for name in self.names if name in outputs]
         OPS[self.name] = self
 
     def run(self, tensors: Tensors, settings: Settings) -> Sequence[torch.Tensor]:
         """Takes a tensor or `None` for each tensor parameter, and returns the tensors that the op writes."""
+        if INSTEAD in settings:
+            return cast("Runner", settings.pop(INSTEAD))(self, tensors, settings)
         if not is_dynamo_compiling() and (outputs := self.native.run(tensors, settings, False)) is not None:
             return outputs
         read, written = {}, {}
@@ -59,6 +66,15 @@ class Op:
         arguments = list(read.values()), list(written.values()), list(numbers.values())
         torch.ops.tilewright.call_into(self.name, names, *arguments)
         return [written[name] for name in self.names if name in written]
+
+    def interpret(self, tensors: Tensors, settings: Settings) -> Sequence[torch.Tensor]:
+        """As `run`, in the interpreter. Tensors on a GPU are copied to the CPU and back."""
+        copies = tuple(tensor.cpu() if isinstance(tensor, torch.Tensor) else tensor for tensor in tensors)
+        with torch.no_grad():
+            outputs = self.native.run(copies, settings, True, True) or ()
+            given = {id(copy): tensor for copy, tensor in zip(copies, tensors, strict=True) if tensor is not None}
+            device = next(iter(given.values())).device
+            return [given[id(it)].copy_(it) if id(it) in given else it.to(device) for it in outputs]
 
 
 def scheduled(settings: Settings, schedule: Schedule | None) -> Settings:
