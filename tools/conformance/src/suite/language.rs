@@ -130,6 +130,7 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("dequantize_int4", "m=20"),
     program!("dot_batched", ""),
     program!("dot_until", "m=200"),
+    program!("elementary", "seed=98765432101"),
 ];
 
 /// Those that also run on tensors with strides drawn at random.
@@ -145,8 +146,9 @@ const STRIDED: &[&str] = &[
     "rank_three",
 ];
 
-/// What `approximate` is allowed: eight units in the last place.
-const APPROXIMATE: f64 = 8.0 * f32::EPSILON as f64;
+/// The relative errors of the programs that are not exact. An instruction is allowed eight units in the last place, and a function
+/// of the prelude the error of `pow`, both on the device and in the interpreter.
+const INEXACT: [(&str, f64); 2] = [("approximate", 8.0 * f32::EPSILON as f64), ("elementary", 2.0 * 2e-6)];
 
 pub(super) fn add(suite: &mut Suite) {
     // Other fields give other layouts and pipelines. A program may refuse any of them.
@@ -164,7 +166,8 @@ pub(super) fn add(suite: &mut Suite) {
         suite.add(format!("language/{}", program.name), move |rig| {
             let mut each: Vec<_> = fields.iter().map(|&field| vec![field]).collect();
             each.extend(takes_turns.then(|| vec![("warps", 8), ("lag", 1), ("pingpong", 1)]));
-            agrees(rig, (&program.op()?, None), &each, if program.name == "approximate" { APPROXIMATE } else { 0.0 })
+            let relative = INEXACT.iter().find(|(name, _)| *name == program.name).map_or(0.0, |(_, error)| *error);
+            agrees(rig, (&program.op()?, None), &each, relative)
         });
     }
     for program in PROGRAMS.iter().filter(|program| STRIDED.contains(&program.name)) {

@@ -139,3 +139,15 @@ fn random_programs_assemble_for_every_gpu() {
     let faults: String = faults.into_iter().flatten().collect();
     assert!(faults.is_empty(), "{faults}");
 }
+
+#[test]
+fn random_programs_use_the_whole_language() {
+    let all: String = (0..400).map(|seed| program(&mut Random::seed_from_u64(seed)).text).collect();
+    let bodies: String = all.lines().filter(|line| !line.starts_with("fn ")).collect();
+    let calls = "sort argsort topk scan reduce split stack concat rand randint isnan pow log1p turned print assert \
+                 atomic_add atomic_min atomic_max atomic_cas dequantize_int4 tf32";
+    let words = ["while ", "break", "continue", "return"].map(str::to_owned);
+    for wanted in calls.split(' ').map(|name| format!("{name}(")).chain(words) {
+        assert!(bodies.matches(&wanted).count() >= 3, "{wanted} is rare");
+    }
+}
