@@ -97,17 +97,17 @@ pub fn repays_splitting(kernel: &Kernel, gpu: &Gpu) -> bool {
     })
 }
 
-/// Whether a mask in this loop has a limit on each side, as a window has.
+/// Whether this loop's masks have a limit on each side, as a window has. It may be written as one mask or as two.
 pub fn has_window(kernel: &Kernel, body: Region) -> bool {
-    let is_window = |mask: &Mask| {
-        let mut steps = mask.bounds.iter().filter_map(|bound| match bound {
-            Bound::Ordered { below, above, .. } => Some((below.step - above.step).signum()),
-            Bound::Flag(..) => None,
-        });
-        steps.clone().any(|step| step < 0) && steps.any(|step| step > 0)
-    };
-    kernel.ops(body).any(|op| matches!(op, Op::Select(..)))
-        && masks(kernel, &Facts::of(kernel), body).iter().any(is_window)
+    if !kernel.ops(body).any(|op| matches!(op, Op::Select(..))) {
+        return false;
+    }
+    let masks = masks(kernel, &Facts::of(kernel), body);
+    let mut steps = masks.iter().flat_map(|mask| &mask.bounds).filter_map(|bound| match bound {
+        Bound::Ordered { below, above, .. } => Some(below.step - above.step),
+        Bound::Flag(..) => None,
+    });
+    steps.clone().any(|step| step < 0) && steps.any(|step| step > 0)
 }
 
 /// The masks in the body of an innermost loop that runs all its steps, at either level of the IR.
