@@ -138,7 +138,11 @@ fn rms_norm_with_and_without_a_branch() {
             ("weight", F16, &shape[1..], &weight),
             ("branch", F16, &shape, &branch),
         ];
-        let out = layer("rms_norm", &[("scale", "0.25"), ("eps", "0.5")], &inputs[..if scale > 0.0 { 3 } else { 2 }]);
+        let out = layer(
+            "rms_norm",
+            &[("t", "f16"), ("scale", "0.25"), ("eps", "0.5")],
+            &inputs[..if scale > 0.0 { 3 } else { 2 }],
+        );
         let sum: Vec<_> = residual.iter().zip(&branch).map(|(x, y)| x + y * scale).collect();
         let normed = sum.chunks(width).flat_map(|row| {
             let rms = (row.iter().map(|x| x * x).sum::<f64>() / width as f64 + 0.5).sqrt();

@@ -15,6 +15,8 @@ use tilewright_jit::Source;
 /// The type of the library's activations. `format` sets it, unless weights are quantised; then `dtype` does.
 const TYPE: &str = "T";
 const TYPES: [Elem; 2] = [Elem::Bf16, Elem::F16];
+/// The type of a norm's weights.
+pub const NORM: &str = "Norm";
 
 /// The library's constants that a table's key leaves out when they have their defaults.
 const SELDOM_SET: &[&str] = &[
@@ -125,6 +127,7 @@ impl Interface {
                 }
             }
             self.learn(&mut values, tensors)?;
+            self.learn_format(&mut values.0.bindings.types);
             for tensor in self.signature.tensors.iter().filter(|tensor| tensor.optional) {
                 let is_given = tensors.iter().any(|given| given.name == tensor.name);
                 if let Some((key, text)) = keys.get(&*tensor.name).filter(|(_, text)| flag(text) != Some(is_given))
@@ -180,6 +183,14 @@ impl Interface {
         // Go in the signature's order, so that of two tensors that disagree the later one is blamed.
         let ordered = self.signature.tensors.iter().filter_map(|param| tensors.iter().find(|it| it.name == param.name));
         infer(&self.signature, values, ordered)
+    }
+
+    /// In an op with a norm's weights, it may be that no input has the type of activations. Any of 16 bits then gives it.
+    fn learn_format(&self, types: &mut BTreeMap<String, Elem>) {
+        let narrow = types.values().copied().find(|elem| TYPES.contains(elem));
+        if let Some(elem) = narrow.filter(|_| self.types_of(NORM).is_some()) {
+            types.entry(TYPE.into()).or_insert(elem);
+        }
     }
 
     /// The types that a type parameter of the library may have, if they do not depend on its format.

@@ -18,6 +18,7 @@ mod router;
 mod sparse;
 
 use crate::Error;
+use crate::interface::NORM;
 use crate::recipe::{Arrangement, Recipe};
 use crate::values::Values;
 use tilewright_ir::Elem;
@@ -64,7 +65,7 @@ pub const RECIPES: &[Recipe] = &[
 const BYTES: f64 = 2.0;
 
 /// The `input_types` of an op that has a norm's weights.
-const NORM_TYPES: &[(&str, &[Elem])] = &[("Norm", &[Elem::Bf16, Elem::F16, Elem::F32])];
+const NORM_TYPES: &[(&str, &[Elem])] = &[(NORM, &[Elem::Bf16, Elem::F16, Elem::F32])];
 
 /// For a kernel that reads one row through each element of the tensor `indices`.
 fn gathering(values: &Values, indices: &str, count: &str) -> Arrangement {
