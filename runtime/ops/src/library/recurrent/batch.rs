@@ -52,7 +52,7 @@ pub fn check(values: &Values, inputs: &HostTensors) -> Result<()> {
     }
 }
 
-/// Checks that the runs of a decode cover each row once.
+/// Checks that the runs of a decode cover each row once, padding aside.
 fn check_runs(runs: &[[i32; 2]], slots: &[i32]) -> Result<()> {
     let mut end = 0;
     for (row, &[count, kept]) in runs.iter().enumerate() {
@@ -61,7 +61,7 @@ fn check_runs(runs: &[[i32; 2]], slots: &[i32]) -> Result<()> {
             return refuse("runs", &format!("{row}, 0"), count, "0, since the row is in an earlier one's run");
         } else if row < end && slots[row] != -1 {
             return refuse("slots", &row.to_string(), slots[row], "-1, since the row is in an earlier one's run");
-        } else if row < end {
+        } else if count == 0 && slots[row] == -1 {
             continue;
         } else if !(1..=left).contains(&count) {
             return refuse("runs", &format!("{row}, 0"), count, &format!("from 1 to the {left} rows that are left"));
