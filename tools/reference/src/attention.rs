@@ -33,7 +33,7 @@ fn attend(problem: &Problem, token: usize, sequence: usize, length: usize) -> At
     let keys = Cache::of(problem, cache::KEYS);
     // The values have a tensor of their own, or lie after the keys, or are the keys' first channels.
     let (values, first_value) = match problem.op.name() {
-        "mla_decode" => (keys, 0),
+        "mla_decode" | "mla_prefill" => (keys, 0),
         _ if problem.is("joined", "true") => (Cache::of(problem, ["keys", "key_scales", "v_scale"]), width),
         _ => (Cache::of(problem, cache::VALUES), 0),
     };
@@ -63,9 +63,10 @@ pub(super) fn attend_head(
     let (q, scale, length) = (problem.matrix("q"), problem.number("scale"), keys.len());
     let ([heads, group, width], value_width) = ([1, 2, 3].map(|it| problem.shape("q")[it]), problem.shape("out")[3]);
     let rounded = cache::weight_rounding(problem, q.elem);
-    let [mut out, mut lse]: Attended = Default::default();
-    let channels: Vec<Vec<_>> = (0..value_width).map(|d| values.iter().map(|value| value[d]).collect()).collect();
-    for member in 0..group {
+    let channel = |d: usize| values.iter().map(|value| value[d]).collect();
+    let channels: Vec<Vec<_>> = (0..value_width).into_par_iter().with_min_len(64).map(channel).collect();
+    // Latent attention has a hundred heads on one cache, and few tokens are sampled, so the heads share the cores.
+    let members = (0..group).into_par_iter().map(|member| {
         let query = cache::query(problem, q.row((token * heads + head) * group + member));
         let logits: Vec<_> = keys.iter().map(|key| logit(dot(&query, &key[..width]), scale, cap)).collect();
         let top = logits.iter().map(|logit| logit.value).fold(f64::NEG_INFINITY, f64::max);
@@ -79,15 +80,16 @@ pub(super) fn attend_head(
         // denominator.
         let slack = logits.iter().map(|logit| logit.bound).fold(0.0, f64::max) + 16.0 * F32;
         let slack = slack + if sunk > 0.0 { 4.0 * F32 * (sink.abs() + top.abs()) } else { 0.0 };
-        out.extend(channels.iter().map(|channel| {
+        let out = channels.iter().map(|channel| {
             let sum = rounded_dot(&weights, channel);
             let spread: f64 = weights.iter().zip(channel).map(|(weight, value)| weight.value * value.abs()).sum();
             let mean = Expected { value: sum.value / total, bound: (sum.bound + 2.0 * slack * spread) / total };
             mean.after(length as f64).rounded(q.elem)
-        }));
-        lse.push(log_sum(own, top, sink, slack + F32 * length as f64));
-    }
-    [out, lse]
+        });
+        (out.collect::<Vec<_>>(), log_sum(own, top, sink, slack + F32 * length as f64))
+    });
+    let (out, lse): (Vec<_>, _) = members.unzip();
+    [out.concat(), lse]
 }
 
 /// The logarithm of `own` times e to the `top`, plus e to the `sink`. That sum has a relative error of `slack`.

@@ -25,6 +25,12 @@ impl Expected {
         Expected { bound: self.bound + operations * F32 * self.value.abs(), ..self }
     }
 
+    /// The product, in `f32`.
+    pub fn times(self, other: Expected) -> Expected {
+        let bound = self.bound * (other.value.abs() + other.bound) + self.value.abs() * other.bound;
+        Expected { value: self.value * other.value, bound }.after(1.0)
+    }
+
     /// After rounding to nearest in `elem`. An exact zero stays exact.
     pub fn rounded(self, elem: Elem) -> Expected {
         let size = self.value.abs() + self.bound;

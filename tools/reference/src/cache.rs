@@ -8,6 +8,7 @@ use super::{Matrix, Part, Problem, Rows};
 use half::{bf16, f16};
 use rand::RngExt;
 use rand_distr::StandardNormal;
+use std::collections::BTreeMap;
 use tilewright_ir::Elem;
 use tilewright_ops::{HostTensor, TensorSpec};
 
@@ -86,7 +87,8 @@ pub(super) fn written(
     row: impl Fn(usize) -> Vec<Expected> + Sync,
 ) -> Vec<Part> {
     let (slots, tokens, shape) = (problem.ints("slots"), problem.rows("slots"), problem.shape(codes));
-    let owner = |slot: usize| slots.iter().position(|&filed| usize::try_from(filed) == Ok(slot));
+    let owners: BTreeMap<_, _> = slots.iter().enumerate().rev().map(|(token, &slot)| (slot, token)).collect();
+    let owner = |slot: usize| owners.get(&(slot as i32)).copied();
     let asked = |&slot: &usize| owner(slot).map_or(problem.rows == Rows::All, |token| tokens.contains(&token));
     let (filed, width): (Vec<_>, usize) = ((0..shape[0]).filter(asked).collect(), shape[1..].iter().product());
     let part = |name, width, unwritten, row: &(dyn Fn(usize) -> Vec<Expected> + Sync)| {

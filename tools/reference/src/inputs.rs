@@ -18,6 +18,9 @@ const E2M1_DEVIATION: f32 = 2.5;
 const INT8_DEVIATION: f32 = 32.0;
 const INT4_DEVIATION: f32 = 4.0;
 
+/// The outputs that are updated in place, besides the states of the recurrent ops.
+const UPDATED: [(&str, &str); 3] = [("rms_norm", "residual"), ("mla_rope", "q"), ("soft_cap", "logits")];
+
 /// Each tensor that an op reads. A `.tile` file gets normal floats, and integers from 0 to 7.
 pub fn random_inputs(op: &Op, seed: u64) -> HostTensors {
     random_inputs_where(op, seed, |_| true)
@@ -71,18 +74,28 @@ pub fn make_exact(op: &Op, name: &str, tensor: &mut HostTensor, seed: u64) -> bo
         }
         // In eighths, the scores are exact in any order, so every schedule makes the same choice.
         ("index_prefill" | "index_decode", _, "q" | "keys") if spec.elem != Elem::U8 => {
-            let eighths: Vec<_> = tensor.to_f32().iter().map(|value| (value * 8.0).round() / 8.0).collect();
-            *tensor = HostTensor::from_f32(spec.elem, &spec.shape, &eighths);
+            let eighths = |value: f32| (value * 8.0).round() / 8.0;
+            if spec.elem.bytes() == 1 { map_codes::<1>(tensor, eighths) } else { map_codes::<2>(tensor, eighths) }
         }
         _ => return false,
     }
     true
 }
 
+/// Applies a function to elements of one or two bytes through a table of all their codes, because a cache can be gigabytes.
+fn map_codes<const SIZE: usize>(tensor: &mut HostTensor, function: impl Fn(f32) -> f32) {
+    let mapped = |code: usize| {
+        let value = function(Scalar::from_bytes(tensor.elem, &code.to_le_bytes()[..SIZE]).to_f32());
+        std::array::from_fn(|i| Scalar::from(value).cast(tensor.elem).bits.to_le_bytes()[i])
+    };
+    let table: Vec<[u8; SIZE]> = (0..1 << (8 * SIZE)).map(mapped).collect();
+    let code = |bytes: &[u8; SIZE]| bytes.iter().rev().fold(0, |code, &byte| code << 8 | usize::from(byte));
+    tensor.bytes.as_chunks_mut().0.par_iter_mut().for_each(|element| *element = table[code(element)]);
+}
+
 /// Its inputs, and an output that it updates.
 pub(crate) fn read_by(op: &Op) -> impl Iterator<Item = &TensorSpec> {
-    let is_updated =
-        |spec: &&TensorSpec| [("rms_norm", "residual"), ("mla_rope", "q")].contains(&(op.name(), &spec.name));
+    let is_updated = |spec: &&TensorSpec| UPDATED.contains(&(op.name(), &spec.name));
     let states = op.outputs().iter().filter(|spec| recurrent::is_recurrent(op) && spec.name == "states");
     op.inputs().iter().chain(op.outputs().iter().filter(is_updated)).chain(states)
 }
@@ -115,7 +128,7 @@ fn input(op: &Op, spec: &TensorSpec, random: &mut Random) -> HostTensor {
         }
         ("gemm" | "moe", _) if spec.elem == Elem::E4m3 => normal(E4M3_DEVIATION, random),
         ("gemm" | "moe", _) if spec.elem == Elem::U8 => drawn(spec, random, |it| nibble(it) + 16.0 * nibble(it)),
-        ("gemm" | "router", "w") | ("moe", "w13" | "w2") => normal((width as f32).sqrt().recip(), random),
+        ("gemm" | "head_gemm" | "router", "w") | ("moe", "w13" | "w2") => normal((width as f32).sqrt().recip(), random),
         ("moe", "expert_map") => {
             let mut map = distinct(count, routed_experts(op), random);
             map.shuffle(random);
@@ -128,7 +141,12 @@ fn input(op: &Op, spec: &TensorSpec, random: &mut Random) -> HostTensor {
         ("moe", "topk_weights") => drawn(spec, random, |it| it.random_range(0.2..1.8) / width as f32),
         ("route", "bias") => normal(0.1, random),
         ("route", "logits") | ("attention_prefill" | "attention_decode" | "mla_decode", "q") => normal(2.0, random),
-        ("sparse_prefill" | "sparse_decode", "q") => normal(2.0, random),
+        ("sparse_prefill" | "sparse_decode" | "mla_prefill", "q") | ("gated_norm", "gate") => normal(2.0, random),
+        ("route", "expert_scale") | ("rms_norm", "residual_scale") => {
+            drawn(spec, random, |it| it.random_range(0.5..1.5))
+        }
+        ("soft_cap", "logits") => normal(20.0, random),
+        ("rope", "starts") => ints(&spec.shape, head_starts(op, random)),
         ("sample", "logits") => normal(3.0, random),
         ("sample", "temperature") => drawn(spec, random, |it| [0.0, 0.3, 1.0, 1.7][it.random_range(0..4)]),
         ("sample", "top_k") => drawn(spec, random, |it| [0.0, 0.0, 2.0, 20.0][it.random_range(0..4)]),
@@ -157,6 +175,19 @@ fn input(op: &Op, spec: &TensorSpec, random: &mut Random) -> HostTensor {
         _ if spec.elem.is_float() => normal(1.0, random),
         _ => drawn(spec, random, |it| it.random_range(0..8) as f32),
     }
+}
+
+/// The first columns of `rope`'s heads, which lie in a random order with the spare columns somewhere among them.
+fn head_starts(op: &Op, random: &mut Random) -> Vec<i32> {
+    let [heads, kv_heads, width] = ["heads", "kv_heads", "head_dim"].map(|name| setting(op, name));
+    let mut widths = vec![width; heads + kv_heads];
+    widths.extend(std::iter::repeat_n(setting(op, "value_dim"), kv_heads).chain([setting(op, "spare")]));
+    let (mut starts, mut next) = (vec![0; widths.len()], 0);
+    for head in index::sample(random, widths.len(), widths.len()) {
+        (starts[head], next) = (next as i32, next + widths[head]);
+    }
+    starts.pop();
+    starts
 }
 
 fn routed_experts(op: &Op) -> usize {
@@ -295,5 +326,23 @@ pub fn set_sequences(op: &Op, inputs: &mut HostTensors, sequences: &[Sequence], 
             _ => continue,
         };
         inputs.insert(spec.name.clone(), tensor);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use tilewright_ops::Settings;
+
+    #[test]
+    fn an_indexers_exact_keys_are_the_nearest_eighths() {
+        for format in ["format=bf16", "format=f16", "kv_format=fp8"] {
+            let settings = Settings::parse(&["tokens=1", "heads=1", "head_dim=4", "top_k=1", format]).unwrap();
+            let op = Op::new("index_decode", &settings).unwrap();
+            let mut keys =
+                HostTensor::from_f32(random_inputs(&op, 0)["keys"].elem, &[4], &[0.03, -0.22, 1.5, f32::NAN]);
+            assert!(make_exact(&op, "keys", &mut keys, 0));
+            assert_eq!(format!("{:?}", keys.to_f32()), "[0.0, -0.25, 1.5, NaN]");
+        }
     }
 }

@@ -40,20 +40,26 @@ pub(super) fn rms_norm(problem: &Problem) -> Vec<Part> {
             Expected { value: x.value + y * scale, bound: x.bound + F32 * (y * scale).abs() }.after(1.0)
         };
         let branches = [Some(branch), problem.inputs.get("shared").map(Matrix::of)].into_iter().flatten();
-        branches.fold(exactly(&residual.row(token)), |x, y| x.into_iter().zip(y.row(token)).map(add).collect())
+        let sum =
+            branches.fold(exactly(&residual.row(token)), |x, y| x.into_iter().zip(y.row(token)).map(add).collect());
+        match problem.optional("residual_scale") {
+            Some(factor) => sum.into_iter().map(|x| x.times(Expected::exactly(factor[0]))).collect(),
+            None => sum,
+        }
     };
+    let elem = problem.op.outputs()[1].elem;
     let out = Part::compute("out", &rows, |token| {
         let (x, width) = (stream(token), weight.columns as f64);
+        if problem.is("normalize", "false") {
+            return x.into_iter().zip(exactly(&weight.row(0))).map(|(x, gain)| x.times(gain).rounded(elem)).collect();
+        }
         let mean = x.iter().map(|x| x.value * x.value).sum::<f64>() / width;
         let factor = (mean + problem.number("eps")).sqrt().recip();
         let scaled = |(x, gain): (&Expected, f64)| Expected {
             value: x.value * factor * gain,
             bound: x.bound * factor * gain.abs(),
         };
-        x.iter()
-            .zip(weight.row(0))
-            .map(|pair| scaled(pair).after(16.0 + 2.0 * width.sqrt()).rounded(weight.elem))
-            .collect()
+        x.iter().zip(weight.row(0)).map(|pair| scaled(pair).after(16.0 + 2.0 * width.sqrt()).rounded(elem)).collect()
     });
     vec![out, Part::compute("residual", &rows, stream)]
 }
@@ -89,12 +95,24 @@ pub(super) fn rope(problem: &Problem) -> Vec<Part> {
     let (positions, slots) = (problem.ints("positions"), problem.ints("slots"));
     let (heads, kv_heads, half) = (problem.shape("q")[1], problem.shape("keys")[1], rotation.columns);
     let (width, elem) = (problem.shape("q")[2], problem.op.outputs()[0].elem);
+    let value_width = problem.op.setting("value_dim").and_then(|text| text.parse().ok()).unwrap_or(width);
+    let (rotating, starts) = (heads + kv_heads, problem.inputs.get("starts").map(|starts| starts.to_i32()));
+    // A token's heads, one after the other. They are all NaN if one lies outside the projection.
+    let packed = |token: usize| {
+        let (row, length) = (qkv.row(token), rotating * width + kv_heads * value_width);
+        let Some(starts) = &starts else { return row[..length].to_vec() };
+        let head = |(number, &start): (usize, &i32)| {
+            row.get(usize::try_from(start).ok()?..)?.get(..if number < rotating { width } else { value_width })
+        };
+        let each: Option<Vec<_>> = starts.iter().enumerate().map(head).collect();
+        each.map_or_else(|| vec![f64::NAN; length], |each| each.concat())
+    };
     // Each channel's value, and how many roundings to `f32` it is worth.
     let head = |token: usize, number: usize| -> (Vec<f64>, f64) {
-        let row = qkv.row(token);
+        let row = packed(token);
         let own = &row[number * width..][..width];
         let Some(gain) = problem.inputs.get("gain") else { return (own.to_vec(), 0.0) };
-        let (queries, keys) = row[..(heads + kv_heads) * width].split_at(heads * width);
+        let (queries, keys) = row[..rotating * width].split_at(heads * width);
         let all = if number < heads { queries } else { keys };
         let together = if problem.is("norm_over", "head") { own } else { all };
         let mean = match problem.inputs.get("squares") {
@@ -121,7 +139,15 @@ pub(super) fn rope(problem: &Problem) -> Vec<Part> {
     };
     let queries = |token| (0..heads).flat_map(|number| rotated(token, number)).map(|it| it.rounded(elem)).collect();
     let keys = |token| (0..kv_heads).flat_map(|number| rotated(token, heads + number)).collect();
-    let values = |token| exactly(&qkv.row(token)[(heads + kv_heads) * width..]);
+    let value = |head: &[f64]| {
+        if !problem.is("norm_values", "true") {
+            return exactly(head);
+        }
+        let width = head.len() as f64;
+        let root = (head.iter().map(|x| x * x).sum::<f64>() / width + problem.number("eps")).sqrt();
+        head.iter().map(|x| Expected::exactly(x / root).after(16.0 + 2.0 * width.sqrt())).collect()
+    };
+    let values = |token| packed(token)[rotating * width..].chunks(value_width.max(1)).flat_map(value).collect();
     let mut parts = vec![Part::compute("q", &rows, queries)];
     parts.extend(cache::written(problem, cache::KEYS, elem, keys));
     parts.extend(cache::written(problem, cache::VALUES, elem, values));

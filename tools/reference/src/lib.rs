@@ -9,6 +9,7 @@ mod cache;
 mod dots;
 mod draft;
 mod formats;
+mod gates;
 mod inputs;
 mod judge;
 mod layers;
@@ -130,9 +131,12 @@ impl Reference {
         let problem = Problem { op, inputs, rows };
         let parts = match op.name() {
             "gemm" => vec![products::gemm(&problem)],
+            "head_gemm" => vec![products::head_gemm(&problem)],
+            "gated_norm" => vec![gates::gated_norm(&problem)],
+            "soft_cap" => vec![gates::soft_cap(&problem)],
             "moe" => vec![products::moe(&problem)],
             "route" => route::route(&problem),
-            "attention_prefill" => attention::prefill(&problem),
+            "attention_prefill" | "mla_prefill" => attention::prefill(&problem),
             "attention_decode" | "mla_decode" => attention::decode(&problem),
             "mla_rope" => mla_rope::mla_rope(&problem),
             "index_rope" => sparse::index_rope(&problem),

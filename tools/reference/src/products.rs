@@ -1,8 +1,9 @@
-//! GEMM and the mixture of experts, in every format.
+//! GEMM and the mixture of experts, in every format, and the GEMM for each head.
 
 use super::bounds::{Expected, F32};
 use super::dots::{block_dot, dot, quantized_dot, rounded_dot};
 use super::formats::{BLOCK, E2M1, E4M3, RowRule, ScaleRule, Weights, between, quantize_blocks, quantize_mx};
+use super::gates::gelu_argument;
 use super::{Part, Problem};
 use rayon::prelude::*;
 use std::collections::BTreeMap;
@@ -112,6 +113,18 @@ pub(super) fn gemm(problem: &Problem) -> Part {
     Part::new("out", &rows, out)
 }
 
+pub(super) fn head_gemm(problem: &Problem) -> Part {
+    let (a, w) = (problem.matrix("a"), problem.matrix("w"));
+    let &[heads, height, depth] = problem.shape("w") else { unreachable!("each head has a matrix") };
+    let head = |token: usize, head: usize| -> Vec<Expected> {
+        let row = a.row(token * heads + head);
+        let (multiplied, kept) = row.split_at(depth);
+        let products = (0..height).map(|n| dot(multiplied, &w.row(head * height + n)).rounded(a.elem));
+        products.chain(kept.iter().copied().map(Expected::exactly)).collect()
+    };
+    Part::compute("out", &problem.rows("a"), |token| (0..heads).flat_map(|number| head(token, number)).collect())
+}
+
 fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
 }
@@ -127,6 +140,16 @@ fn swiglu_oai(gate: f64, up: f64) -> f64 {
 
 fn gelu(gate: f64, up: f64) -> f64 {
     gate * libm::erfc(-gate / SQRT_2) / 2.0 * up
+}
+
+fn gelu_tanh(gate: f64, up: f64) -> f64 {
+    gate * sigmoid(gelu_argument(gate)) * up
+}
+
+/// The activation that has no gate. It is convex, so an error in its sum counts for most upwards.
+fn relu2(up: Expected) -> Expected {
+    let square = |x: f64| if x < 0.0 { 0.0 } else { x * x };
+    Expected { value: square(up.value), bound: square(up.value + up.bound) - square(up.value) }.after(1.0)
 }
 
 /// The activation of two inexact sums. Each activation has a factor between 0 and 1, whose error may be 16 roundings of
@@ -160,8 +183,8 @@ fn routing(problem: &Problem, rows: &[usize]) -> BTreeMap<usize, Vec<(usize, f64
 
 /// The op may round the activations, each expert's result, and their weighted sum.
 pub(super) fn moe(problem: &Problem) -> Part {
-    let (x, rows, inner) = (problem.matrix("x"), problem.rows("x"), problem.shape("w13")[1] / 2);
-    let others = [("swiglu_oai", swiglu_oai as fn(f64, f64) -> f64), ("gelu", gelu)];
+    let (x, rows, has_gate) = (problem.matrix("x"), problem.rows("x"), !problem.is("activation", "relu2"));
+    let others = [("swiglu_oai", swiglu_oai as fn(f64, f64) -> f64), ("gelu", gelu), ("gelu_tanh", gelu_tanh)];
     let activation = others.into_iter().find(|(name, _)| problem.is("activation", name)).map_or(swiglu as _, |it| it.1);
     let terms = (problem.shape("topk_ids")[1] + problem.number("shared_experts") as usize) as f64;
 
@@ -170,7 +193,12 @@ pub(super) fn moe(problem: &Problem) -> Part {
     for (expert, pairs) in routing(problem, &rows) {
         let tokens: Vec<_> = pairs.iter().map(|&(place, _)| given[place].clone()).collect();
         let activations = |sums: Vec<Expected>| {
-            let row: Vec<_> = (0..inner).map(|i| activate(activation, sums[i], sums[inner + i])).collect();
+            let row: Vec<_> = if has_gate {
+                let (gates, ups) = sums.split_at(sums.len() / 2);
+                gates.iter().zip(ups).map(|(&gate, &up)| activate(activation, gate, up)).collect()
+            } else {
+                sums.into_iter().map(relu2).collect()
+            };
             Operand::computed(problem, &row, x.elem)
         };
         let activated: Vec<_> =

@@ -58,10 +58,11 @@ fn choose(problem: &Problem, logits: &[f64], bias: Option<&[f64]>, count: usize)
     // An exponential's relative error grows with its argument, up to where it gives 0.
     let reach = ids.iter().map(|&id| (logits[id] - top).abs().min(104.0)).fold(0.0, f64::max);
     let operations = 32.0 + 2.0 * (logits.len() as f64).sqrt() + 8.0 * reach;
-    let scale = problem.number("scale");
-    let weight = |&id: &usize| match scores[id] / sum * scale {
+    let own_scales = problem.optional("expert_scale");
+    let scale = |id: usize| problem.number("scale") * own_scales.as_ref().map_or(1.0, |scales| scales[id]);
+    let weight = |&id: &usize| match scores[id] / sum * scale(id) {
         value if value.is_finite() && sum > 1e-30 => {
-            Expected { value, bound: 1e-37 / sum * scale.abs() }.after(operations)
+            Expected { value, bound: 1e-37 / sum * scale(id).abs() }.after(operations)
         }
         _ => Expected::ANY,
     };

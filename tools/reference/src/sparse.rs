@@ -77,7 +77,7 @@ fn by_heads(
 
 pub(super) fn index_rope(problem: &Problem) -> Vec<Part> {
     let (rotation, positions, slots) = (problem.matrix("rotation"), problem.ints("positions"), problem.ints("slots"));
-    let (heads, half, elem) = (problem.shape("q")[1], rotation.columns, problem.inputs["gain"].elem);
+    let (heads, half, elem) = (problem.shape("q")[1], rotation.columns, problem.op.outputs()[0].elem);
     let head = |token: usize, number: usize| -> Vec<Expected> {
         let is_sound = positions[token] >= 0 && (-1..problem.shape("keys")[0] as i32).contains(&slots[token]);
         let [cosine, sine] = [0, 1]

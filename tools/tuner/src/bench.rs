@@ -47,3 +47,66 @@ pub fn bench(jit: &Jit, cases: &[Case], choice: &Choice, mut done: impl FnMut(&C
         done(case, measured);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::collections::BTreeSet;
+    use tilewright_device::Device;
+    use tilewright_jit::Options;
+    use tilewright_ops::{Op, Settings};
+
+    const OPS: [&str; 35] = [
+        "gemm n=64 k=64",
+        "moe experts=4 hidden=64 intermediate=32 top_k=2 activation=relu2 format=nvfp4",
+        "route experts=8 top_k=2 expert_scale=true",
+        "embedding vocab=50 hidden=32",
+        "rms_norm h=64 branch=true residual_scale=true norm=f32",
+        "rope heads=4 kv_heads=2 head_dim=32 gain=true norm=f32 starts=true spare=128 norm_values=true kv_format=fp8 k_scale=true v_scale=true",
+        "gather_rows hidden=32",
+        "argmax vocab=50",
+        "sample vocab=50",
+        "attention_prefill kv_heads=2 group=2 head_dim=32 kv_format=fp8 k_scale=true v_scale=true",
+        "attention_decode kv_heads=2 group=2 head_dim=32 kv_format=fp8 k_scale=true v_scale=true",
+        "mean_squares n=48 queries=32 keys=8",
+        "gather_pages",
+        "tap h=32 taps=3",
+        "markov block=3 vocab=50 rank=16",
+        "confidence block=3 vocab=50 rank=16 h=32",
+        "verify vocab=50",
+        "router experts=8 hidden=32 norm=f32",
+        "mla_decode heads=2 context=100",
+        "mla_rope heads=2 gain=true kv_format=fp8 k_scale=true",
+        "index_rope heads=2 head_dim=32 rotary_dim=16 norm=f32 kv_format=fp8 k_scale=true",
+        "index_prefill heads=2 head_dim=32 top_k=3 context=1024",
+        "index_decode heads=2 head_dim=32 top_k=3 max_pages=64",
+        "sparse_prefill kv_heads=2 group=2 head_dim=32 top_k=2 context=1024",
+        "sparse_decode kv_heads=2 group=2 head_dim=32 top_k=2 max_pages=64",
+        "gated_delta_prefill heads=4 key_heads=2 head_dim=16",
+        "gated_delta_decode heads=4 key_heads=2 head_dim=16 runs=true",
+        "mamba2_prefill heads=4 groups=2 head_dim=8 state_dim=16",
+        "mamba2_decode heads=4 groups=2 head_dim=8 state_dim=16 runs=true",
+        "causal_conv_prefill channels=64 width=4",
+        "causal_conv_decode channels=64 width=4 runs=true",
+        "mla_prefill heads=2",
+        "head_gemm heads=2 n=64 k=32 kept=8",
+        "gated_norm groups=2 group_size=64 gate=true weight=true",
+        "soft_cap vocab=500",
+    ];
+
+    /// A model's ops are tuned with no input file, so each needs random inputs that are valid, and a reference.
+    #[test]
+    fn every_library_op_is_checked_and_timed_from_its_settings_alone() {
+        let case = |text: &str| {
+            let words: Vec<_> = text.split(' ').collect();
+            Case::of(Op::new(words[0], &Settings::parse(&words[1..]).unwrap().with("tokens", 9)).unwrap(), None)
+        };
+        let jit = Jit::new(&Device::cpu(), Options { isolated: true, ..Options::default() });
+        let mut timed = BTreeSet::new();
+        bench(&jit, &OPS.map(case), &Choice::Model, |case, measured| {
+            measured.unwrap_or_else(|why| panic!("{:?}: {why}", case.op));
+            timed.insert(case.name.clone());
+        });
+        assert_eq!(timed, Op::NAMES.iter().map(ToString::to_string).collect());
+    }
+}

@@ -30,16 +30,34 @@ struct Run {
 /// The results of the rows that were asked for, and the final state.
 type Outcome = (Vec<Vec<Expected>>, Vec<Expected>);
 
+/// For each row of a decode, the rows that it names, and after how many of them its state is stored. That number is
+/// `None` if the run is wrong. A run ends before the next one starts, and a row that is in none is padding.
+fn runs(problem: &Problem, slots: &[i32]) -> (Vec<Range<i64>>, Vec<Option<usize>>) {
+    let given = problem.inputs.get("runs").map_or_else(|| vec![1; 2 * slots.len()], |runs| runs.to_i32());
+    let starts_run = |row: usize| given[2 * row] != 0 || slots[row] != -1;
+    let mut end = 0;
+    let run = |row: usize| {
+        if row < end {
+            return (0..0, None);
+        }
+        let (count, kept) = (given[2 * row], given[2 * row + 1]);
+        let room = (row + 1..slots.len()).find(|&next| starts_run(next)).unwrap_or(slots.len()) - row;
+        end = row + count.clamp(1, room as i32) as usize;
+        (row as i64..end as i64, (count <= room as i32 && (1..=count).contains(&kept)).then_some(kept as usize))
+    };
+    (0..slots.len()).map(run).unzip()
+}
+
 /// `out` and `states`. A slot that no sequence has must keep its bits.
 pub(crate) fn parts(problem: &Problem) -> Vec<Part> {
     let (slots, lengths, asked) = (problem.ints("slots"), problem.ints("lengths"), problem.rows("out"));
     let (pool, tokens) = (Matrix::by_first_axis(&problem.inputs["states"]), problem.shape("out")[0] as i64);
     let (is_prefill, is_conv) = (problem.inputs.contains_key("query_starts"), problem.inputs.contains_key("weight"));
-    let named: Vec<Range<i64>> = if is_prefill {
+    let (named, kept): (Vec<Range<i64>>, Vec<_>) = if is_prefill {
         let both = problem.ints("query_starts").into_iter().zip(problem.ints("query_counts"));
-        both.map(|(start, count)| start.into()..i64::from(start) + i64::from(count)).collect()
+        both.map(|(start, count)| (start.into()..i64::from(start) + i64::from(count), count.try_into().ok())).unzip()
     } else {
-        (0..tokens).map(|row| row..row + 1).collect()
+        runs(problem, &slots)
     };
     let rows = |s: usize| named[s].start.clamp(0, tokens) as usize..named[s].end.clamp(0, tokens) as usize;
     let active: Vec<_> = (0..slots.len()).filter(|&s| named[s].start != named[s].end).collect();
@@ -57,12 +75,18 @@ pub(crate) fn parts(problem: &Problem) -> Vec<Part> {
             let shares_rows = rows(s).start.max(rows(other).start) < rows(s).end.min(rows(other).end);
             other != s && (slots[other] == slots[s] || shares_rows)
         };
-        let is_sound = rows(s).len() as i64 == count && count <= lengths[s].into() && !active.iter().any(clashes);
-        let (out, state) = match slot.filter(|_| is_sound) {
-            Some(slot) => {
-                let state = if count < lengths[s].into() { pool.row(slot) } else { vec![0.0; pool.columns] };
+        // In a decode, a length counts up to the first row of its run.
+        let earlier = i64::from(lengths[s]) - if is_prefill { count } else { 1 };
+        let is_sound = rows(s).len() as i64 == count && earlier >= 0 && !active.iter().any(clashes);
+        let (out, state) = match slot.zip(kept[s]).filter(|_| is_sound) {
+            Some((slot, kept)) => {
+                let state = if earlier > 0 { pool.row(slot) } else { vec![0.0; pool.columns] };
                 let run = Run { rows: rows(s), state, asked: asked.clone() };
-                if is_conv { conv::run(problem, &run) } else { scan::run(problem, &run) }
+                let layer = if is_conv { conv::run } else { scan::run };
+                let (out, last) = layer(problem, &run);
+                let stored = run.rows.start..run.rows.start + kept;
+                let is_last = stored == run.rows;
+                (out, if is_last { last } else { layer(problem, &Run { rows: stored, asked: Vec::new(), ..run }).1 })
             }
             None => {
                 let row = all(if slots[s] == -1 { 0.0 } else { f64::NAN }, width);
