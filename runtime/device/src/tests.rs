@@ -67,6 +67,32 @@ fn slices_share_memory_and_keep_to_their_range() {
 }
 
 #[test]
+fn a_copy_within_a_slice_follows_the_launches_before_it() {
+    for device in devices() {
+        let (x, y) = (rows(&device, 3), rows(&device, 3));
+        x.write(&counting(3, 1.0)).unwrap();
+        device.run(&[bind(&axpy(&device), &x, &y).unwrap()]).unwrap();
+        let slice = y.buffer().slice(32, 64).unwrap();
+        for (from, to, len) in [(4, 52, 12), (32, 0, 4), (64, 0, 0)] {
+            slice.copy_within(from, to, len).unwrap();
+        }
+        let mut expected = counting(3, 2.0);
+        expected.copy_within(9..12, 21);
+        expected[8] = expected[16];
+        assert_eq!(y.read::<f32>().unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_copy_within_a_buffer_may_neither_leave_it_nor_overlap() {
+    let buffer = Device::cpu().alloc(64).unwrap().slice(16, 32).unwrap();
+    for (from, to, len) in [(0, 25, 8), (25, 0, 8), (0, 7, 8), (7, 0, 8), (0, 0, 33), (0, usize::MAX, 2)] {
+        let copy = std::panic::AssertUnwindSafe(|| buffer.copy_within(from, to, len));
+        assert!(std::panic::catch_unwind(copy).is_err(), "{len} bytes from {from} to {to}");
+    }
+}
+
+#[test]
 fn a_graph_keeps_its_tensors_and_runs_in_order_on_what_they_hold() {
     for device in devices() {
         for count in [0, 1, 37] {

@@ -9,7 +9,7 @@ use tilewright_jit::Choice;
 const MOE: &str = "experts=4 hidden=32 intermediate=16 top_k=2";
 
 /// Settings for each library op, and its key. Tables hold these keys, so they must not change.
-const EXAMPLES: [(&str, &str); 31] = [
+const EXAMPLES: [(&str, &str); 35] = [
     ("n=24 K=32 bias=TRUE out=f32", "gemm bias=true format=bf16 k=32 n=24 out=f32"),
     (MOE, "moe activation=swiglu experts=4 format=bf16 hidden=32 intermediate=16 top_k=2"),
     ("experts=8 top_k=2 groups=2", "route experts=8 groups=2 renormalize=true scoring=softmax top_groups=2 top_k=2"),
@@ -56,6 +56,13 @@ const EXAMPLES: [(&str, &str); 31] = [
     ("heads=4 groups=2 head_dim=8 state_dim=16", "mamba2_decode format=bf16 groups=2 head_dim=8 heads=4 state_dim=16"),
     ("channels=8 width=4", "causal_conv_prefill activation=silu channels=8 format=bf16 width=4"),
     ("channels=8 width=4", "causal_conv_decode activation=silu channels=8 format=bf16 width=4"),
+    ("heads=2 context=40", "mla_prefill format=bf16 head_dim=576 heads=2 kv_heads=1 page=16 value_dim=512"),
+    ("heads=2 n=24 k=16 kept=8", "head_gemm format=bf16 heads=2 k=16 kept=8 n=24"),
+    (
+        "groups=2 group_size=8 gate=true",
+        "gated_norm activation=silu format=bf16 gate=true group_size=8 groups=2 norm=before",
+    ),
+    ("vocab=50", "soft_cap vocab=50"),
 ];
 
 #[test]

@@ -5,11 +5,13 @@ mod describe;
 mod files;
 mod formats;
 mod invariance;
+mod layers;
 mod recurrent;
+mod replacing;
 mod run;
 mod sparse;
 
-use crate::{Op, Result, Settings};
+use crate::{HostTensor, HostTensors, Op, Result, Settings, TensorSpec};
 use std::fmt::Debug;
 use tilewright_device::Device;
 use tilewright_jit::{Jit, Options};
@@ -24,6 +26,12 @@ fn op(name: &str, text: &str) -> Result<Op> {
 
 fn jit(device: &Device) -> Jit {
     Jit::new(device, Options { isolated: true, ..Options::default() })
+}
+
+/// All of an op's tensors, as zeros.
+fn zeros(op: &Op) -> HostTensors {
+    let zeros = |it: &TensorSpec| HostTensor { elem: it.elem, shape: it.shape.clone(), bytes: vec![0; it.bytes()] };
+    op.tensors().map(|it| (it.name.clone(), zeros(it))).collect()
 }
 
 #[track_caller]

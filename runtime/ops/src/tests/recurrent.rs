@@ -1,7 +1,7 @@
 //! What the recurrent layers infer, and what they refuse.
 
-use super::{jit, op, refused, settings};
-use crate::{HostTensor, HostTensors, Op};
+use super::{jit, op, refused, settings, zeros};
+use crate::{HostTensor, Op};
 use tilewright_device::Device;
 use tilewright_jit::Choice;
 
@@ -32,12 +32,9 @@ fn a_bad_batch_is_refused_by_name() {
         (op("causal_conv_prefill", "tokens=8 seqs=2 slots=3 channels=4 width=4").unwrap(), Device::interpreter());
     let ready = op.compile(&jit(&device), &Choice::Model).unwrap();
     let run = |name: &str, values: [i32; 2]| {
-        let zeros = op.tensors().map(|it| {
-            (it.name.clone(), HostTensor { elem: it.elem, shape: it.shape.clone(), bytes: vec![0; it.bytes()] })
-        });
         let good = [("slots", [2, 0]), ("lengths", [3, 9]), ("query_starts", [0, 3]), ("query_counts", [3, 5])];
         let indices = good.into_iter().chain([(name, values)]);
-        let mut inputs: HostTensors = zeros.collect();
+        let mut inputs = zeros(&op);
         inputs.extend(indices.map(|(name, values)| (name.to_owned(), HostTensor::from_i32(&[2], &values))));
         ready.run(&device, &inputs)
     };
@@ -48,4 +45,26 @@ fn a_bad_batch_is_refused_by_name() {
     refused(run("query_counts", [-1, 5]), "`query_counts[0]` is -1");
     refused(run("query_starts", [0, 4]), "`query_starts[1]` is 4, but should be where 5 of the 8 rows start");
     refused(run("query_starts", [0, 2]), "`query_starts[1]` is 2, but should be outside sequence 0");
+}
+
+#[test]
+fn bad_runs_are_refused_by_name() {
+    let (op, device) =
+        (op("causal_conv_decode", "tokens=3 channels=4 width=4 runs=true").unwrap(), Device::interpreter());
+    let ready = op.compile(&jit(&device), &Choice::Model).unwrap();
+    let run = |runs: [[i32; 2]; 3], slots: [i32; 3]| {
+        let mut inputs = zeros(&op);
+        inputs.insert("runs".into(), HostTensor::from_i32(&[3, 2], runs.as_flattened()));
+        inputs.extend(
+            [("slots", slots), ("lengths", [1; 3])].map(|(name, it)| (name.into(), HostTensor::from_i32(&[3], &it))),
+        );
+        ready.run(&device, &inputs)
+    };
+    run([[2, 1], [0, 0], [1, 1]], [2, -1, 0]).unwrap();
+    run([[1, 1], [0, 0], [1, 1]], [2, -1, -1]).unwrap();
+    refused(run([[4, 1], [0, 0], [0, 0]], [2, -1, -1]), "`runs[0, 0]` is 4, but should be from 1 to the 3 rows");
+    refused(run([[2, 1], [0, 0], [0, 0]], [2, -1, 0]), "`runs[2, 0]` is 0");
+    refused(run([[2, 3], [0, 0], [1, 1]], [2, -1, 0]), "`runs[0, 1]` is 3, but should be from 1 to the run's 2 rows");
+    refused(run([[2, 1], [1, 1], [1, 1]], [2, -1, 0]), "`runs[1, 0]` is 1, but should be 0");
+    refused(run([[2, 1], [0, 0], [1, 1]], [2, 1, 0]), "`slots[1]` is 1, but should be -1");
 }

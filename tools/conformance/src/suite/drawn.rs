@@ -4,7 +4,7 @@
 
 use super::case::Case;
 use super::formats::whole_numbers;
-use super::{FORMATS, Suite, attention, route};
+use super::{FORMATS, Suite, attention, mla, route};
 use crate::rig::{Rig, Stop, Tried};
 use rand::RngExt;
 use rand::seq::IndexedRandom;
@@ -71,7 +71,7 @@ const INSISTED_QUANTIZED: [&[(&str, u32)]; 4] = [&[("swap", 0)], &[("swap", 1)],
 type Shape = fn(&mut Random) -> Case;
 
 pub(super) fn add(suite: &mut Suite) {
-    let kinds: [(&str, Shape, usize); 8] = [
+    let kinds: [(&str, Shape, usize); 13] = [
         ("gemm", gemm, 12),
         ("moe", moe, 8),
         ("quantized-gemm", quantized_gemm, 6),
@@ -80,6 +80,11 @@ pub(super) fn add(suite: &mut Suite) {
         ("attention_decode", decode, 4),
         ("route", route, 4),
         ("rms_norm", rms_norm, 2),
+        ("ungated-moe", ungated_moe, 3),
+        ("head_gemm", head_gemm, 4),
+        ("mla_prefill", mla_prefill, 3),
+        ("gated_norm", gated_norm, 2),
+        ("runs", runs, 6),
     ];
     for (op, shape, count) in kinds {
         (0..count).for_each(|i| suite.add(format!("drawn/{op}/{i}"), move |rig| draw(rig, shape, &[])));
@@ -280,4 +285,38 @@ fn route(random: &mut Random) -> Case {
 fn rms_norm(random: &mut Random) -> Case {
     let (width, branch) = (size(5000, random), random.random_bool(0.5));
     Case::new("rms_norm", &format!("tokens=6 h={width} branch={branch} scale=0.5 eps=1e-5 {}", format(random)))
+}
+
+fn ungated_moe(random: &mut Random) -> Case {
+    quantized_moe(random).with("activation=relu2")
+}
+
+fn head_gemm(random: &mut Random) -> Case {
+    let (m, n, k) = (up_to(&[20, 300], random), size(300, random), size(200, random));
+    let (heads, kept) = (random.random_range(1..=3), pick(&[0, 5, 8, 64], random));
+    Case::new("head_gemm", &format!("m={m} heads={heads} n={n} k={k} kept={kept} {}", format(random)))
+}
+
+fn mla_prefill(random: &mut Random) -> Case {
+    let (heads, page) = (pick(&[1, 3, 4, 16], random), pick(&[1, 5, 16, 64], random));
+    let sizes = pick(&["head_dim=80 value_dim=64", "head_dim=192 value_dim=128"], random);
+    let queries = random.random_range(1..=40);
+    let sequences = [(queries, queries + random.random_range(0..=100)), (3, 3)];
+    mla::chunks(&format!("heads={heads} {sizes} {}", format(random)), page, &sequences)
+}
+
+fn gated_norm(random: &mut Random) -> Case {
+    let (groups, width, norm) = (up_to(&[3, 40], random), size(600, random), pick(&["before", "after"], random));
+    Case::new("gated_norm", &format!("tokens=5 groups={groups} group_size={width} norm={norm} gate=true weight=true"))
+}
+
+/// A recurrent layer's decode, with several tokens for each sequence.
+fn runs(random: &mut Random) -> Case {
+    let layers = [
+        ("gated_delta_decode", "heads=2 key_heads=1 head_dim=32 value_dim"),
+        ("mamba2_decode", "heads=2 groups=1 state_dim=32 head_dim"),
+        ("causal_conv_decode", "width=4 channels"),
+    ];
+    let ((op, sizes), tokens, width) = (pick(&layers, random), random.random_range(5..=18), size(130, random));
+    Case::new(op, &format!("tokens={tokens} {sizes}={width} runs=true"))
 }

@@ -29,6 +29,9 @@ pub(super) fn add(suite: &mut Suite) {
             suite.case(&format!("{name}/{label}"), case.with(&format!("format={format}")).edit(whole_numbers));
         };
         add("edges", moe(37, RAGGED).with(BIASES).with("activation=swiglu_oai").runs(3));
+        add("gelu_tanh", moe(9, RAGGED).with("activation=gelu_tanh"));
+        add("relu2", moe(37, RAGGED).with(BIASES).with("activation=relu2"));
+        add("relu2/one-token", moe(1, RAGGED).with("activation=relu2 shared_experts=1"));
         add("one-token", moe(1, "experts=4 top_k=2 hidden=256 intermediate=128"));
         add("two-tokens-wide", moe(2, "experts=64 top_k=2 intermediate=160").with(wide).with(BIASES));
         suite.case(&format!("{name}/edges"), gemm(&format!("m=67 n=200 k=288 bias=true format={format}")));
@@ -52,7 +55,8 @@ pub(super) fn add(suite: &mut Suite) {
         moe(37, RAGGED).with(BIASES).with("activation=swiglu_oai format=mxfp4").check_isolation(rig, "x", 5)
     });
     for (label, count) in [("one-second-scale", 1), ("a-second-scale-each", 4)] {
-        suite.add(format!("moe/nvfp4/{label}"), move |rig| second_scales(rig, count));
+        suite.add(format!("moe/nvfp4/{label}"), move |rig| second_scales(rig, count, "activation=swiglu_oai"));
+        suite.add(format!("moe/nvfp4/relu2/{label}"), move |rig| second_scales(rig, count, "activation=relu2"));
     }
     fp8(suite);
     int4(suite);
@@ -67,6 +71,7 @@ fn int4(suite: &mut Suite) {
         ("one-group", gemm("m=20 n=72 k=480 w_zero=true group_size=480")),
         ("odd-groups", gemm("m=20 n=72 k=480 group_size=96")),
         ("zero-points", moe(37, "experts=4 top_k=2 hidden=256 intermediate=128 w13_zero=true w2_zero=true")),
+        ("relu2/zero-points", moe(9, "experts=4 top_k=2 hidden=256 intermediate=128 w13_zero=true activation=relu2")),
         ("one-token-wide", moe(1, "experts=4 top_k=2 intermediate=64 group_size=32 w2_zero=true dtype=f16").with(wide)),
     ] {
         suite.case(&format!("int4/{label}"), case.with("format=int4"));
@@ -226,14 +231,14 @@ fn two_blocks(rig: &Rig) -> Tried<String> {
 }
 
 /// NVFP4's second scales, in the shapes that can only be inferred from tensors and not set.
-fn second_scales(rig: &Rig, count: usize) -> Tried<String> {
-    let case = moe(37, RAGGED).with(BIASES).with("activation=swiglu_oai format=nvfp4");
+fn second_scales(rig: &Rig, count: usize, activation: &str) -> Tried<String> {
+    let case = moe(37, RAGGED).with(BIASES).with(activation).with("format=nvfp4");
     let mut inputs = case.inputs(&case.op()?, &mut rig.random());
     for (_, tensor) in inputs.iter_mut().filter(|(name, _)| name.ends_with("_scale_2")) {
         *tensor = HostTensor::from_f32(Elem::F32, &[count], &tensor.to_f32()[..count]);
     }
     let specs: Vec<_> = inputs.iter().map(|(name, tensor)| tensor.spec(name)).collect();
-    let op = Op::infer("moe", &settings("activation=swiglu_oai")?, &specs)?;
+    let op = Op::infer("moe", &settings(activation)?, &specs)?;
     let (ready, reference) = (op.compile(rig.jit, &Choice::Best)?, reference(&op, &inputs, Rows::All)?);
     blame(&op, &ready, || Ok(within(reference.judge(&rig.run(&op, &ready, &inputs)?)?)))
 }

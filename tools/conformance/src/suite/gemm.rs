@@ -1,4 +1,4 @@
-//! `gemm/*`.
+//! `gemm/*` and `head_gemm/*`.
 
 use super::Suite;
 use super::case::{Case, change};
@@ -39,6 +39,31 @@ pub(super) fn add(suite: &mut Suite) {
     suite.add("gemm/nan-token", |rig| gemm("m=131 n=200 k=136 bias=true").check_isolation(rig, "a", 64));
     suite.case("repeatable", gemm("m=131 n=200 k=136 bias=true").runs(suite.repeats(100)));
     races(suite);
+    heads(suite);
+}
+
+fn heads(suite: &mut Suite) {
+    let heads = |settings| Case::new("head_gemm", settings);
+    suite.both("into-latents", heads("m=70 heads=2 n=512 k=128 kept=64"));
+    for (label, settings) in [
+        ("out-of-latents", "m=1 heads=3 n=128 k=512"),
+        ("edges", "m=131 heads=3 n=72 k=40 kept=24"),
+        ("unaligned", "m=19 heads=5 n=45 k=77 kept=3"),
+        ("zero-m", "m=0 heads=2 n=16 k=16 kept=8"),
+        ("zero-heads", "m=5 heads=0 n=16 k=16 kept=8"),
+        ("zero-n", "m=5 heads=2 n=0 k=16 kept=8"),
+        ("zero-k", "m=5 heads=2 n=16 k=0 kept=8"),
+    ] {
+        suite.case(label, heads(settings));
+    }
+    // A step that reaches past K must not take the channels that pass through, even with weights of zero.
+    let infinite = heads("m=9 heads=1 n=24 k=40 kept=24")
+        .edit(|_, inputs, _| change(inputs, "a", |_, row| row[40..].fill(f32::INFINITY)));
+    suite.case("infinite-kept", infinite);
+    suite.add("head_gemm/nan-token", move |rig| heads("m=70 heads=2 n=72 k=40 kept=8").check_isolation(rig, "a", 64));
+    if !suite.slow {
+        suite.case("many-tiles", heads("m=700 heads=32 n=512 k=128 kept=64").sample(12).runs(3));
+    }
 }
 
 /// Small integers make every sum exact, so a pipeline stage that is read too early or too late changes the result.

@@ -29,6 +29,9 @@ pub(super) fn add(suite: &mut Suite) {
     }
     for (label, case) in [
         ("attention_decode/nvfp4", attention("attention_decode").with("kv_format=nvfp4")),
+        ("gated_norm", Case::new("gated_norm", "groups=3 group_size=520 norm=after gate=true weight=true format=f16")),
+        ("head_gemm", Case::new("head_gemm", "heads=2 n=32 k=512 kept=8").edit(cancelling_heads)),
+        ("mla_prefill", attention("mla_prefill").with("value_dim=16 lse=true")),
         ("mla_decode", attention("mla_decode").with("value_dim=16")),
         // `lse` is not rounded to 16 bits, and so shows the order of the softmax's sum.
         (
@@ -44,6 +47,13 @@ pub(super) fn add(suite: &mut Suite) {
         ),
     ] {
         suite.add(format!("invariant/{label}"), move |rig| check(rig, &case, true));
+    }
+    for (label, settings) in [
+        ("narrow", "heads=5 head_dim=80 value_dim=64"),
+        ("wide", "heads=4"),
+        ("fp8", "heads=4 kv_format=fp8 k_scale=true"),
+    ] {
+        suite.add(format!("invariant/mla_prefill/as-decode/{label}"), move |rig| check_phases(rig, settings));
     }
     // Every token is padding, so that all batches leave the same cache. `rows` has what would be written.
     let rope = Case::new("mla_rope", "heads=2 gain=true rows=true slots=1 positions=64");
@@ -71,6 +81,33 @@ fn cancelling(_: &Op, inputs: &mut HostTensors, _: &mut Random) {
         let quarter = tensor.shape[2] * tensor.elem.bytes() as usize / 4;
         tensor.bytes.chunks_mut(4 * quarter).for_each(|row| row.copy_within(..quarter, 3 * quarter));
     }
+}
+
+/// The same for `head_gemm`, whose heads have 512 channels that are multiplied and 8 that are not.
+fn cancelling_heads(_: &Op, inputs: &mut HostTensors, _: &mut Random) {
+    change(inputs, "a", |_, row| {
+        for head in row.chunks_mut(520) {
+            (0..128).for_each(|k| (head[k], head[384 + k]) = (head[k] * 16384.0, head[k] * -16384.0));
+        }
+    });
+    change(inputs, "w", |_, head| head.chunks_mut(512).for_each(|row| row.copy_within(..128, 384)));
+}
+
+/// Each query of a chunk of `mla_prefill` must have the bits that `mla_decode` gives it as a sequence of its own.
+fn check_phases(rig: &Rig, settings: &str) -> Tried<String> {
+    const QUERIES: i32 = 21;
+    const LENGTH: i32 = 75;
+    let sizes = format!("tokens={QUERIES} context={LENGTH} max_pages=5 slots=80 lse=true batch_invariant=true");
+    let [prefill, decode] = ["mla_prefill", "mla_decode"].map(|op| Case::new(op, settings).with(&sizes));
+    let (chunk, steps) =
+        (prefill.op()?.compile(rig.jit, &Choice::Best)?, decode.op()?.compile(rig.jit, &Choice::Best)?);
+    let mut inputs = prefill.inputs(chunk.op(), &mut rig.random());
+    let whole = blame(chunk.op(), &chunk, || rig.run(chunk.op(), &chunk, &inputs))?;
+    let share = reference(chunk.op(), &inputs, Rows::Sample(4))?.judge(&whole)?;
+    inputs.insert("pages".into(), ints(&[QUERIES as usize, 5], inputs["pages"].to_i32().repeat(QUERIES as usize)));
+    inputs.insert("lengths".into(), ints(&[QUERIES as usize], LENGTH - QUERIES + 1..=LENGTH));
+    blame(steps.op(), &steps, || same_bits(&whole, &rig.run(steps.op(), &steps, &inputs)?, "from those of prefill"))?;
+    Ok(format!("{}, the same bits in decode", within(share)))
 }
 
 /// Drops the front of each tensor to fit its spec, so that the remaining tokens change their positions.

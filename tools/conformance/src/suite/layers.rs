@@ -1,6 +1,7 @@
 //! `embedding/*`, `rms_norm/*`, `rope/*`, `mean_squares/*`, `gather_rows/*` and `argmax/*`.
 
 use super::Suite;
+use super::attention::with_entries;
 use super::case::{Case, change};
 use super::route::hostile;
 use crate::rig::{Rig, Stop, Tried, blame};
@@ -30,6 +31,12 @@ pub(super) fn add(suite: &mut Suite) {
     suite.case("unaligned", norm("tokens=35 h=77 branch=true"));
     suite.case("shared", norm("tokens=3 h=520 branch=true shared=true"));
     suite.case("long-rows", norm("tokens=2 h=17001 branch=true"));
+    suite.both("f32-weights", norm("tokens=5 h=520 norm=f32"));
+    for (label, sizes) in [("short", "tokens=5 h=77"), ("long", "tokens=2 h=8200")] {
+        let scaled = norm(sizes).with("branch=true shared=true residual_scale=true");
+        suite.case(&format!("residual-scale/{label}"), scaled);
+        suite.case(&format!("no-norm/{label}"), norm(sizes).with("branch=true normalize=false"));
+    }
     suite.case("zero-tokens", norm("tokens=0 h=1024"));
     // The rows range from zeros, through values where `eps` dominates the mean, to squares that overflow `f16`.
     let sizes = [0.0, 1e-4, 1e-3, 1e4, 1e15];
@@ -50,6 +57,25 @@ pub(super) fn add(suite: &mut Suite) {
     suite.case("narrow-values", unfiled(rope("tokens=5 heads=4 kv_heads=2 d=48 rotary_dim=16 value_dim=32")));
     suite.case("given-squares", rope("tokens=5 heads=3 kv_heads=1 d=32 gain=true norm_over=token squares=true"));
     suite.case("no-queries", rope("tokens=5 heads=0 kv_heads=2 d=32 gain=true"));
+    suite.case("no-keys", rope("tokens=5 heads=3 kv_heads=0 d=32 rotary_dim=16 gain=true"));
+    suite.both("f32-gain", rope("tokens=5 heads=4 kv_heads=2 d=32 gain=true norm=f32"));
+    suite.case("spare", rope("tokens=5 heads=4 kv_heads=2 d=32 spare=7"));
+    suite.both("normed-values", rope("tokens=5 heads=4 kv_heads=3 d=32 value_dim=24 norm_values=true eps=0.1"));
+    let placed = || rope("tokens=5 heads=3 kv_heads=2 d=48 rotary_dim=32 value_dim=32 starts=true spare=21");
+    suite.both("starts", unfiled(placed()));
+    suite.case("starts/norms", placed().with("gain=true norm_over=token norm_values=true projected=f32"));
+    suite.case("starts/no-keys", rope("tokens=5 heads=3 kv_heads=0 d=32 starts=true spare=96"));
+    for format in ["fp8", "nvfp4"] {
+        let settings = format!("kv_format={format} gain=true norm_values=true k_scale=true v_scale=true");
+        suite.case(&format!("starts/{format}"), placed().with(&settings));
+    }
+    // The projection has 325 columns. The heads 3 and 4 are keys, and 5 and 6 values.
+    suite.case("starts/shared", with_entries(placed(), "starts", &[(3, 0), (4, 277), (5, 0), (6, 293)]));
+    for (label, entry) in
+        [("query", &[(0, -1)]), ("key", &[(4, 278)]), ("value", &[(6, 294)]), ("huge", &[(1, i32::MAX)])]
+    {
+        suite.case(&format!("stray-starts/{label}"), with_entries(placed(), "starts", entry));
+    }
     suite.case("unaligned", Case::new("mean_squares", "tokens=5 n=1200 queries=1100 keys=50 scale=0.25"));
     suite.case("zero-tokens", rope("tokens=0 heads=16 kv_heads=8 d=64"));
 

@@ -5,10 +5,12 @@ mod author;
 mod cache;
 mod canary;
 mod case;
+mod columns;
 mod draft;
 mod drawn;
 mod experts;
 mod formats;
+mod gates;
 mod gemm;
 mod invariance;
 mod language;
@@ -94,6 +96,7 @@ pub(crate) fn checks(device: &Device, &Options { small, programs, .. }: &Options
         formats::add,
         route::add,
         layers::add,
+        gates::add,
         sample::add,
         draft::add,
         attention::add,
@@ -101,6 +104,7 @@ pub(crate) fn checks(device: &Device, &Options { small, programs, .. }: &Options
         mla::add,
         sparse::add,
         recurrent::add,
+        columns::add,
         invariance::add,
         drawn::add,
         regression::add,

@@ -33,13 +33,16 @@ pub(super) fn add(suite: &mut Suite) {
         suite.case("many-pairs", moe(5000, "experts=24 top_k=6 hidden=64 intermediate=64").sample(400));
         suite.add("moe/large-offsets", large_offsets);
     }
-    for activation in ["swiglu", "swiglu_oai", "gelu"] {
+    for activation in ["swiglu", "swiglu_oai", "gelu", "gelu_tanh", "relu2"] {
         // Large enough to reach the clamps of `swiglu_oai`, and the saturated ends of the other activations.
         let loud =
             moe(37, SMALL).edit(|_, inputs, _| change(inputs, "x", |_, row| row.iter_mut().for_each(|x| *x *= 4.0)));
         suite.both(activation, loud.with(&format!("activation={activation}")));
     }
     suite.both("unaligned", moe(21, "experts=5 top_k=3 hidden=45 intermediate=27"));
+    suite
+        .case("relu2/unaligned", moe(21, "experts=5 top_k=3 hidden=45 intermediate=27 activation=relu2 w13_bias=true"));
+    suite.add("moe/relu2/nan-token", |rig| moe(37, SMALL).with("activation=relu2").check_isolation(rig, "x", 5));
     suite.case("one-expert", moe(70, "experts=1 top_k=1 hidden=64 intermediate=8"));
     suite.case("many-experts", moe(5, "experts=257 top_k=8 hidden=32 intermediate=16"));
     suite.case("zero-tokens", moe(0, SMALL));

@@ -111,6 +111,42 @@ fn add_strays(suite: &mut Suite, layer: Layer) {
     }
 }
 
+/// A decode of runs of `(rows, rows that are kept, earlier tokens)`. The run that starts at row r has slot 2r + 1.
+fn runs(layer: Layer, settings: &str, sizes: &[(i32, i32, i32)]) -> Case {
+    let later = |rows: i32| (1..rows).map(|_| (0, 0, 0));
+    let rows: Vec<_> = sizes.iter().flat_map(|&run| [run].into_iter().chain(later(run.0))).collect();
+    let earlier: Vec<_> = rows.iter().map(|row| row.2).collect();
+    layer.decode(settings, &earlier).with("runs=true").edit(move |_, inputs, _| {
+        change(inputs, "runs", |row, run| run.copy_from_slice(&[rows[row].0 as f32, rows[row].1 as f32]));
+        change(inputs, "slots", |row, slot| slot[0] = if rows[row].0 == 0 { -1.0 } else { slot[0] });
+    })
+}
+
+fn add_runs(suite: &mut Suite, layer: Layer) {
+    // They start at the rows 0, 4, 5, 11, 13 and 16.
+    const SIZES: [(i32, i32, i32); 6] = [(4, 1, 9), (1, 1, 0), (6, 6, 0), (2, 1, 0), (3, 2, 1), (5, 4, 300)];
+    let batch = || runs(layer, layer.small, &SIZES);
+    suite.both("runs", batch().runs(3));
+    suite.case("runs/odd", runs(layer, layer.odd, &SIZES[3..]));
+    suite.case("runs/wide", runs(layer, layer.real, &SIZES[3..]));
+    suite.case("runs/zero-tokens", runs(layer, layer.small, &[]));
+    // Rows that are only proposed leave no trace in a state, whatever they hold.
+    let nan = |row: usize, values: &mut [f32]| {
+        values.iter_mut().filter(|_| row == 1 || row == 20).for_each(|x| *x = f32::NAN)
+    };
+    suite.case("runs/nan-proposals", batch().edit(move |_, inputs, _| for_each_token(inputs, nan)));
+    suite.case("runs/padding", with_entries(with_entries(batch(), "slots", &[(5, -1)]), "runs", &[(2 * 16, 4)]));
+    suite.case("runs/stray-slots", with_entries(batch(), "slots", &[(0, 43), (5, 27), (18, 0)]));
+    suite.case(
+        "runs/stray-counts",
+        with_entries(batch(), "runs", &[(0, 5), (2 * 4, 0), (2 * 11, i32::MIN), (2 * 16, i32::MAX)]),
+    );
+    suite.case("runs/stray-kept", with_entries(batch(), "runs", &[(1, 0), (2 * 5 + 1, 7), (2 * 13 + 1, i32::MIN)]));
+    if !suite.slow {
+        suite.case("runs/many", runs(layer, layer.small, &[(7, 3, 2); 43]));
+    }
+}
+
 /// Every 64th token forgets all, by a factor near e^-30000, and the others keep nearly all. In the first head every token
 /// forgets all.
 fn strong_decay(case: Case) -> Case {
@@ -210,6 +246,7 @@ pub(super) fn add(suite: &mut Suite) {
         suite.case("no-sequences", layer.prefill(layer.small, &[]));
         suite.case("zero-tokens", layer.decode(layer.small, &[]));
         add_strays(suite, layer);
+        add_runs(suite, layer);
         add_invariance(suite, layer);
         if !suite.slow {
             suite.case("long", batch(layer.prefill, layer.real, &[(4099, 0), (1000, 7)], 0).sample(24));

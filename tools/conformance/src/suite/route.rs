@@ -37,6 +37,7 @@ pub(super) fn add(suite: &mut Suite) {
     for (size, sizes) in [("few", "tokens=3 experts=9 hidden=333"), ("many", "tokens=70 experts=40 hidden=200")] {
         suite.both(size, Case::new("router", sizes));
         suite.case(&format!("{size}/f32"), Case::new("router", sizes).with("weights=f32 bias=true eps=0.1"));
+        suite.case(&format!("{size}/f32-gain"), Case::new("router", sizes).with("norm=f32"));
     }
     suite.case("long-rows", Case::new("router", "tokens=2 experts=3 hidden=8200"));
     suite.case("zero-tokens", Case::new("router", "tokens=0 experts=9 hidden=64"));
@@ -48,6 +49,8 @@ pub(super) fn add(suite: &mut Suite) {
         ("sigmoid", "experts=384 top_k=8 scoring=sigmoid"),
         ("sigmoid-bias-groups", "experts=256 top_k=8 scoring=sigmoid bias=true groups=8 top_groups=4 scale=2.5"),
         ("groups-of-one", "experts=6 top_k=2 scoring=sigmoid bias=true groups=6 top_groups=3"),
+        ("expert-scale", "experts=128 top_k=8 expert_scale=true"),
+        ("expert-scale-bias", "experts=37 top_k=3 scoring=sigmoid bias=true expert_scale=true scale=2.5"),
         ("every-expert", "experts=7 top_k=7"),
         ("one-expert", "experts=1 top_k=1"),
     ] {

@@ -202,6 +202,7 @@ fn add_decode(suite: &mut Suite) {
 }
 
 pub(super) fn add(suite: &mut Suite) {
+    suite.both("f32-gain", Case::new("index_rope", "tokens=5 heads=3 head_dim=32 rotary_dim=16 norm=f32"));
     add_rope(suite);
     add_index(suite);
     add_prefill(suite, "token");

@@ -31,6 +31,16 @@ impl Strides {
         Strides(op.inputs().iter().chain(op.outputs()).map(draw).collect())
     }
 
+    /// The rows of the tensors in `names` are followed by this many `other` columns. The other tensors are dense.
+    pub fn of_columns(op: &Op, names: &[&str], other: usize) -> Strides {
+        let widened = |TensorSpec { name, shape, .. }: &TensorSpec| {
+            let mut strides = Vec::from_iter((1..=shape.len()).map(|axis| shape[axis..].iter().product::<usize>()));
+            strides[0] += if names.contains(&name.as_str()) { other } else { 0 };
+            (name.clone(), strides)
+        };
+        Strides(op.inputs().iter().chain(op.outputs()).map(widened).collect())
+    }
+
     /// The op for such tensors.
     pub fn of(&self, op: &Op) -> Tried<Op> {
         let placed = |op: Op, (name, strides): (&String, &Vec<usize>)| {

@@ -279,3 +279,27 @@ fn a_row_outside_the_sample_must_still_be_written() {
     let mismatch = Reference::new(&gemm, &inputs, Rows::Sample(2)).unwrap().judge(&found).unwrap_err();
     assert_eq!(mismatch.to_string(), "row 50 of `out` holds a NaN, or was not written");
 }
+
+#[test]
+fn gates_and_scales_cannot_be_slightly_off() {
+    let louder: fn(usize, &mut [f32]) = |_, row| row.iter_mut().for_each(|x| *x *= 1.02);
+    for norm in ["before", "after", "none"] {
+        let settings = format!("tokens=4 groups=2 group_size=64 gate=true weight=true addend=true norm={norm}");
+        let plants = ["gate", "weight", "addend"].map(|name| ("an error of 2%", name, louder));
+        notices(&op("gated_norm", &settings), &plants);
+    }
+    let logits: Plant = ("logits in 16 bits", "logits", |_, row| row.iter_mut().for_each(|x| *x *= 1.0005));
+    notices(&op("soft_cap", "tokens=4 vocab=64"), &[logits]);
+    notices(&op("head_gemm", "m=4 heads=2 n=32 k=512"), &[("a dropped element of K", "a", drop_last)]);
+    for (name, settings, input) in [
+        ("route", "experts=32 top_k=8 expert_scale=true", "expert_scale"),
+        ("rms_norm", "h=64 branch=true residual_scale=true", "residual_scale"),
+        ("rms_norm", "h=64 normalize=false", "residual"),
+        ("mla_prefill", "heads=2 context=100", "keys"),
+        ("moe", "experts=2 top_k=2 hidden=256 intermediate=128 activation=relu2", "w13"),
+    ] {
+        notices(&op(name, &format!("tokens=4 {settings}")), &[("an error of 2%", input, louder)]);
+    }
+    let late: Plant = ("a state that is stored too late", "runs", |_, run| run[1] = run[0]);
+    notices(&op("mamba2_decode", "tokens=4 heads=2 groups=1 head_dim=8 state_dim=16 runs=true"), &[late]);
+}

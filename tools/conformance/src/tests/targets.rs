@@ -37,6 +37,10 @@ const OPS: &[(&str, &[&str])] = &[
     ("attention_prefill", &["tokens=512 kv_heads=1 group=8 head_dim=64 bounds=3"]),
     ("attention_decode", &["tokens=64 kv_heads=4 group=8 head_dim=128 context=4096 kv_format=nvfp4"]),
     ("mla_decode", &["tokens=64 heads=16 head_dim=192 value_dim=128 context=4096"]),
+    ("mla_prefill", &["tokens=4096 heads=16 head_dim=192 value_dim=128"]),
+    ("head_gemm", &["m=4096 heads=128 n=512 k=128 kept=64"]),
+    ("gated_norm", &["tokens=64 groups=32 group_size=128 gate=true weight=true"]),
+    ("soft_cap", &["tokens=1 vocab=262144"]),
     ("mla_rope", &["tokens=64 heads=128 gain=true kv_format=nvfp4"]),
     ("index_rope", &["tokens=64 heads=4 head_dim=128 rotary_dim=64"]),
     ("index_prefill", &["tokens=131072 heads=4 head_dim=128 top_k=16"]),
@@ -45,6 +49,7 @@ const OPS: &[(&str, &[&str])] = &[
     ("sparse_decode", &["tokens=8 kv_heads=4 group=16 head_dim=128 top_k=16 page=128 context=131072"]),
     ("gated_delta_prefill", &["tokens=16384 seqs=4 heads=32 key_heads=16 head_dim=128"]),
     ("gated_delta_decode", &["tokens=64 heads=32 key_heads=16 head_dim=128"]),
+    ("gated_delta_decode", &["tokens=64 heads=32 key_heads=16 head_dim=128 runs=true"]),
     ("mamba2_prefill", &["tokens=16384 seqs=4 heads=64 groups=8 head_dim=64 state_dim=64"]),
     ("mamba2_decode", &["tokens=64 heads=64 groups=8 head_dim=64 state_dim=128"]),
     ("causal_conv_prefill", &["tokens=16384 seqs=4 channels=8192 width=4"]),
@@ -67,10 +72,11 @@ const OPS: &[(&str, &[&str])] = &[
 ];
 
 /// The widest heads and states. They must compile, but may spill.
-const WIDE: [(&str, &str); 3] = [
+const WIDE: [(&str, &str); 4] = [
     ("mamba2_prefill", "tokens=16384 seqs=4 heads=64 groups=8 head_dim=64 state_dim=128"),
     ("attention_prefill", "tokens=512 kv_heads=1 group=8 head_dim=576"),
     ("mla_decode", "tokens=64 heads=16 context=4096"),
+    ("mla_prefill", "tokens=4096 heads=128"),
 ];
 
 /// The instructions that a matrix kernel must have, given its type of inputs.
