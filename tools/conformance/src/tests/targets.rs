@@ -37,7 +37,7 @@ const OPS: &[(&str, &[&str])] = &[
     ("attention_prefill", &["tokens=512 kv_heads=1 group=8 head_dim=64 bounds=3"]),
     ("attention_decode", &["tokens=64 kv_heads=4 group=8 head_dim=128 context=4096 kv_format=nvfp4"]),
     ("mla_decode", &["tokens=64 heads=16 head_dim=192 value_dim=128 context=4096"]),
-    ("mla_prefill", &["tokens=4096 heads=16 head_dim=192 value_dim=128"]),
+    ("mla_prefill", &["tokens=4096 heads=16 head_dim=128 value_dim=64"]),
     ("head_gemm", &["m=4096 heads=128 n=512 k=128 kept=64"]),
     ("gated_norm", &["tokens=64 groups=32 group_size=128 gate=true weight=true"]),
     ("soft_cap", &["tokens=1 vocab=262144"]),
