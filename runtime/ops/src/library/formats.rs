@@ -255,10 +255,11 @@ pub fn arrange(
     let (format, [input, input_scale, input_row_scale]) = (Format::of(values), input);
     let (has_coded_inputs, scales_rows) =
         (format.and_then(Format::input).is_some(), format.is_some_and(Format::scales_rows));
-    let packed =
-        |scaling| hardware.target.gpu().filter(|_| format.is_some_and(|it| it.code == U8 && it.scaling == scaling));
-    let for_mxfp4 = packed(Scaling::Runs(U8, 32));
-    let is_interleaved = for_mxfp4.or(packed(Scaling::Groups)).is_some_and(Gpu::deals_pairs);
+    let packed = hardware.target.gpu().filter(|_| format.is_some_and(|it| it.code == U8));
+    let for_mxfp4 = packed.filter(|_| format.is_some_and(|it| it.scale() == Some(U8)));
+    // Interleaving permutes runs of 32, and a row of NVFP4 may end inside one.
+    let has_whole_runs = ["K", "H", "I"].iter().all(|depth| values.size(depth).is_multiple_of(32));
+    let is_interleaved = has_whole_runs && packed.is_some_and(Gpu::deals_pairs);
     let has_fp4_inputs = is_native(values) && for_mxfp4.is_some_and(|gpu| gpu.instruction(Numbers::Mxfp4).is_some());
     let quantizes =
         is_native(values) || is_interleaved || (has_coded_inputs && !values.0.bindings.present.contains(input_scale));
