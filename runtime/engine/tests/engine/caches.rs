@@ -21,7 +21,7 @@ fn options(max_batch: usize, kv_tokens: usize) -> Options {
 /// Prompts with common prefixes of many lengths.
 fn requests(count: usize) -> Vec<Request> {
     let prompt = |i: usize| [tokens([150, 96, 3, 137][i % 4], i % 2), tokens(i * i % 11, i)].concat();
-    (0..count).map(|i| Request { logits: true, ..Request::greedy(prompt(i), 5 + i * 7 % 40) }).collect()
+    (0..count).map(|i| Request { logits: true, ..Request::greedy(prompt(i), 5 + i * 37 % 90) }).collect()
 }
 
 /// Without experts, whose choice a rounding could change.
@@ -36,7 +36,7 @@ fn hybrids() -> [Tiny; 2] {
 fn error_of(model: &Model, requests: &[Request], outputs: &[Output]) -> f32 {
     let (mut engine, mut worst) = (Engine::new(&JIT, model, &options(1, 256)).unwrap(), 0f32);
     for (request, output) in requests.iter().zip(outputs) {
-        for step in (0..output.tokens.len()).rev().step_by(9) {
+        for step in (0..output.tokens.len()).rev().step_by(13) {
             let prompt = [&request.prompt[..], &output.tokens[..step]].concat();
             let whole = Request { logits: true, repeatable: true, ..Request::greedy(prompt, 1) };
             worst = worst.max(relative_error(&output.logits[step], &run(&mut engine, &[whole]).unwrap()[0].logits[0]));
@@ -78,8 +78,12 @@ fn a_state_is_cached_at_a_prompts_last_page_and_where_prompts_part() {
 
 #[test]
 fn rejected_proposals_leave_no_trace_in_a_state() {
-    for model in hybrids().map(|model| model.save()) {
-        // At this temperature a text wanders among a few tokens, so that n-grams are right some of the time.
+    for mut model in hybrids() {
+        // The texts then wander among a few tokens, so that n-grams are right some of the time.
+        let head = model.tensors.get_mut("lm_head.weight").unwrap();
+        let favoured = head.to_f32().into_iter().enumerate().map(|(at, it)| if at < 4 * 128 { 6.0 * it } else { it });
+        *head = HostTensor::from_f32(F16, &head.shape, &Vec::from_iter(favoured));
+        let model = model.save();
         let sampled = |(seed, request)| Request { temperature: 1.0, top_k: 2, seed, max_tokens: 60, ..request };
         let requests: Vec<_> = (0..).zip(requests(5)).map(sampled).collect();
         let drafting = Drafting { depth: Some(3), ..Drafting::new("ngram") };
