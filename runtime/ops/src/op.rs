@@ -82,20 +82,30 @@ impl Op {
 
     /// The same op for another number of tokens, on dense tensors. A file with no dynamic dimension stays as it is.
     pub fn with_tokens(&self, tokens: u32) -> Result<Op> {
+        if let Some(op) = self.with_replaced(|library| library.with_tokens(tokens)) {
+            return op;
+        }
         let (interface, mut given) = (&self.0.interface, self.0.given.clone());
         interface.tokens.iter().try_for_each(|name| given.set(name, tokens.into()))?;
         Op::complete(interface.clone(), given)
     }
 
-    /// The same op with another value of an `i32` scalar.
+    /// The same op with another value of an `i32` scalar, or of a library op's run-time size.
     pub fn with_argument(&self, name: &str, value: u32) -> Result<Op> {
+        if let Some(op) = self.with_replaced(|library| library.with_argument(name, value)) {
+            return op;
+        }
         let mut given = self.0.given.clone();
-        given.set(name, value.into())?;
+        let keyed = self.0.interface.name_of(name).filter(|_| self.recipe().is_library());
+        given.set(keyed.unwrap_or(name), value.into())?;
         Op::complete(self.0.interface.clone(), given)
     }
 
     /// The same op with each of its other dynamic dimensions changed.
     pub fn with_other_sizes(&self, size: impl Fn(u32) -> u32) -> Result<Op> {
+        if let Some(library) = self.replaced() {
+            return library.with_other_sizes(size)?.replaced_by(&self.0.interface.source);
+        }
         let (interface, mut given) = (&self.0.interface, self.0.given.clone());
         for name in interface.signature.dynamic_dims.iter().filter(|&name| Some(name) != interface.tokens.as_ref()) {
             given.set(name, size(self.0.values.size(name) as u32).into())?;
@@ -175,12 +185,14 @@ impl Op {
         Some(&self.0.interface.source).filter(|_| !self.recipe().is_library())
     }
 
-    /// The first dynamic dimension of its tensors, or 1 if they have none.
+    /// The first dynamic dimension of its tensors, or 1 if they have none. A file that replaces an op has that op's.
     pub fn tokens(&self) -> u32 {
-        self.0.interface.tokens.as_ref().map_or(1, |name| self.0.values.size(name) as u32)
+        let Instance { interface, values, .. } = &*self.definition().0;
+        interface.tokens.as_ref().map_or(1, |name| values.size(name) as u32)
     }
 
     /// Its key in a tuning table: all compile-time values, and for a file the buckets of its other dynamic dimensions.
+    /// A file that replaces an op has that op's key instead of those.
     pub fn key(&self) -> OpKey {
         let Instance { interface, values, .. } = &*self.0;
         let bindings = &values.0.bindings;
@@ -198,7 +210,10 @@ impl Op {
             op = format!("{op}@{}", &source.hash()[..16]);
             let others =
                 interface.signature.dynamic_dims.iter().filter(|&name| Some(name) != interface.tokens.as_ref());
-            shape.extend(others.map(|name| (name, bucket(values.size(name) as u32).to_string())));
+            match self.replaced() {
+                Some(library) => shape.extend([library.shape_entry()]),
+                None => shape.extend(others.map(|name| (name, bucket(values.size(name) as u32).to_string()))),
+            }
         }
         OpKey { op, shape: shape.into_iter().map(|(name, value)| (interface.key_of(name), value)).collect() }
     }
@@ -212,8 +227,12 @@ impl Op {
         Ok(Op::new(&key.op, &settings.with("tokens", 1))?.key())
     }
 
-    /// The run-time values that it was given, except the token count, under their `--set` keys.
+    /// The run-time values that it was given, except the token count, under their `--set` keys. For a file that
+    /// replaces an op, they are what it takes besides that op's key to make it again.
     pub fn arguments(&self) -> BTreeMap<String, String> {
+        if let Some(library) = self.replaced() {
+            return library.arguments().into_iter().chain(library.input_types()).collect();
+        }
         let interface = &self.0.interface;
         let names = self.0.given.0.args.keys().filter(|&name| Some(name) != interface.tokens.as_ref());
         names.map(|name| interface.key_of(name)).filter_map(|key| Some((key.clone(), self.setting(&key)?))).collect()
@@ -243,15 +262,17 @@ impl Op {
         &self.0.outputs
     }
 
-    /// The FLOPs of its matrix products. They are unknown for a file, which reports 0.
+    /// The FLOPs of its matrix products. They are unknown for a file, which reports 0 unless it replaces an op.
     pub fn flops(&self) -> f64 {
-        (self.recipe().cost)(&self.0.values).0
+        let op = self.definition();
+        (op.recipe().cost)(&op.0.values).0
     }
 
     /// Its minimum memory traffic, assuming uniform routing.
     pub fn bytes(&self) -> f64 {
-        let whole = self.tensors().filter(|tensor| !self.recipe().sparse.contains(&tensor.name.as_str()));
-        whole.map(|tensor| tensor.bytes() as f64).sum::<f64>() + (self.recipe().cost)(&self.0.values).1
+        let op = self.definition();
+        let whole = op.tensors().filter(|tensor| !op.recipe().sparse.contains(&tensor.name.as_str()));
+        whole.map(|tensor| tensor.bytes() as f64).sum::<f64>() + (op.recipe().cost)(&op.0.values).1
     }
 
     /// The kernels that it needs compiled. They are the same for all token counts of a bucket, except for the alignment
@@ -274,11 +295,7 @@ impl Op {
     /// than those they were compiled for.
     pub fn reuse(&self, other: &Ready) -> Result<Ready> {
         let kernels = other.shared();
-        // A file's key has its other dynamic sizes too, and a library op's has none.
-        let stands_for = |op: &Op| Some((op.source()?.hash().to_owned(), op.replaced()?.key()));
-        let is_same =
-            self.key() == kernels.key || stands_for(self).is_some_and(|it| Some(it) == stands_for(other.op()));
-        if !is_same || other.op().tokens() == 0 {
+        if self.key() != kernels.key || other.op().tokens() == 0 {
             return Err(Error::Input(format!("{self:?} cannot run on the kernels of {:?}", other.op())));
         }
         self.ready(kernels.clone())
