@@ -130,7 +130,7 @@ impl<'a> Contest<'a> {
 
     fn none_right(&self) -> Error {
         let (why, task) = (self.trials[0].failed.clone().unwrap_or_default(), self.session.task);
-        let advice = match task.op.source().is_some() && task.setup.check.is_none() {
+        let advice = match task.op.definition().source().is_some() && task.setup.check.is_none() {
             true => {
                 "\nIf several results are right, as where atomics decide an order, say what they share with --check"
             }

@@ -6,6 +6,8 @@
 //! [`tune`] and [`audit`] run no kernel in their own process. They use a [`worker_pool`] of [`worker`] processes: one
 //! compiles, and one for each device measures. For each row, [`search`] proposes candidates and [`contest`] picks the
 //! winner.
+//!
+//! [`check_replacements`] judges users' files that are to run in the place of library ops, by their [`probe`]s.
 
 mod audit;
 mod bench;
@@ -18,8 +20,10 @@ mod data;
 mod imports;
 mod interpreted;
 mod latency;
+mod probe;
 mod ragged;
 mod reference;
+mod replacement;
 mod report;
 mod roles;
 mod routing;
@@ -43,6 +47,7 @@ pub use contest::{Finding, Trial};
 pub use data::index_tensors;
 pub use imports::Import;
 pub use reference::Reference;
+pub use replacement::{check_replacements, describe_use};
 pub use report::report;
 pub use task::Task;
 pub use tune::{Job, Outcome, Status, Tuning, tune};

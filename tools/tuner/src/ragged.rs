@@ -9,12 +9,12 @@ use tilewright_jit::{Error, Jit, bucket, bucket_range, served_range};
 use tilewright_ops::Op;
 
 /// The op at odd sizes within its row's range. A library op gets only one, because the conformance suite already covers
-/// many sizes.
+/// many sizes. So does a file in its place, which has its [probes](crate::probe) too.
 pub fn ragged_ops(jit: &Jit, op: &Op) -> Result<Vec<Op>, Error> {
     let (tokens, served) = (op.tokens(), served_range(op.tokens()));
     let nearby = op.with_tokens(odd_up_to(tokens - 1).max(1));
     let mut ops = vec![nearby];
-    if op.source().is_some() {
+    if op.definition().source().is_some() {
         let roles = Roles::of(&Program::of(jit, op)?.kernels);
         let others = |pick: &dyn Fn(u32) -> u32| op.with_other_sizes(|size| if size == 0 { 0 } else { pick(size) });
         // Given tensors grow by repetition, so at a larger size a scatter would write one element twice.

@@ -72,14 +72,14 @@ impl Routing {
             return op.bytes();
         };
         let share = chosen as f64 / DRAWS as f64 / sizes(op).0.max(1) as f64;
-        let tensors = op.inputs().iter().chain(op.outputs());
+        let tensors = op.inputs().iter().chain(op.definition().outputs());
         tensors.map(|spec| spec.bytes() as f64 * if spec.name.starts_with('w') { share } else { 1.0 }).sum()
     }
 }
 
 /// The number of experts that a token may choose from, and top-k.
 fn sizes(op: &Op) -> (usize, usize) {
-    let number = |key| op.setting(key).and_then(|text| text.parse::<usize>().ok()).unwrap_or(0);
+    let number = |key| op.definition().setting(key).and_then(|text| text.parse::<usize>().ok()).unwrap_or(0);
     let map = op.inputs().iter().find(|spec| spec.name == "expert_map");
     (map.map_or(number("experts").saturating_sub(number("shared_experts")), |map| map.shape[0]), number("top_k"))
 }

@@ -166,8 +166,11 @@ impl<'a> Session<'a> {
         }
         let patience = FIRST_PATIENCE.max(self.pool.workers.timeout.unwrap_or_default());
         let attempt = || {
-            let params =
-                self.ask(worker, Step::Open { op: self.spec.clone(), setup: self.task.setup.clone() }, patience)?;
+            let params = self.ask(
+                worker,
+                Step::Open { op: self.spec.clone().into(), setup: self.task.setup.clone() },
+                patience,
+            )?;
             let again = self.witness.clone().map(|candidate| Step::Try { candidate, best_us: None, plant: None });
             again.map(|step| self.ask::<Heat>(worker, step, patience)).transpose().map(|_| params)
         };

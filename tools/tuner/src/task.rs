@@ -21,6 +21,8 @@ pub struct Task {
 pub struct Spec {
     name: String,
     text: Option<String>,
+    /// The library op that the file replaces. The settings are then that op's.
+    replaced: Option<String>,
     settings: BTreeMap<String, String>,
     tokens: u32,
     /// The tensors that the op's sizes and types were inferred from.
@@ -35,7 +37,8 @@ impl Task {
     /// A task on the tensors of the file `input`, or else on random ones. `routing` is `uniform`, `skewed` or a
     /// recording's path, and matters only to a MoE layer.
     pub fn new(op: Op, input: Option<&Path>, routing: Option<&str>) -> Result<Task, Error> {
-        let routing = routing.filter(|name| op.name() == "moe" && !name.trim().eq_ignore_ascii_case("uniform"));
+        let routing =
+            routing.filter(|name| op.definition().name() == "moe" && !name.trim().eq_ignore_ascii_case("uniform"));
         let is_skewed = |name: &str| name.trim().eq_ignore_ascii_case(Routing::SKEWED);
         let setup = Setup {
             file: op.source().map(|source| whole(source.module().file_name().as_ref())),
@@ -95,7 +98,7 @@ impl Task {
     /// The roofline time.
     pub(crate) fn floor_us(&self, hardware: &Hardware) -> f64 {
         let routing = Routing::open(self.setup.routing.as_deref(), &self.op).unwrap_or(Routing::Uniform);
-        let operand = match self.op.setting("format").as_deref() {
+        let operand = match self.op.definition().setting("format").as_deref() {
             Some("fp8_block" | "fp8_channel") => Elem::E4m3,
             Some("int8") => Elem::I8,
             _ => Elem::Bf16,
@@ -106,18 +109,27 @@ impl Task {
 
 impl Spec {
     fn new(key: &OpKey, setup: &Setup, tokens: u32) -> Spec {
-        let settings = key.shape.clone().into_iter().chain(setup.set.clone()).collect();
-        Spec { name: key.op.clone(), text: None, settings, tokens, tensors: Vec::new() }
+        let library = Op::replaced_key(key);
+        let settings = library.as_ref().unwrap_or(key).shape.clone().into_iter().chain(setup.set.clone()).collect();
+        Spec {
+            name: key.op.clone(),
+            text: None,
+            replaced: library.map(|it| it.op),
+            settings,
+            tokens,
+            tensors: Vec::new(),
+        }
     }
 
     pub fn op(&self) -> Result<Op, Error> {
         let source = self.text.as_ref().map(|text| Source::parse(&self.name, text)).transpose()?;
         let tensors: Vec<_> =
             self.tensors.iter().map(|(name, elem, shape)| TensorSpec::new(name, *elem, shape)).collect();
-        let make = |settings: &Settings| match &source {
-            Some(source) => Op::from_some(source, settings, &tensors),
-            None if tensors.is_empty() => Op::new(&self.name, settings),
-            None => Op::infer(&self.name, settings, &tensors),
+        let make = |settings: &Settings| match (&source, &self.replaced) {
+            (Some(source), Some(library)) => Op::new(library, settings)?.replaced_by(source),
+            (Some(source), None) => Op::from_some(source, settings, &tensors),
+            (None, _) if tensors.is_empty() => Op::new(&self.name, settings),
+            (None, _) => Op::infer(&self.name, settings, &tensors),
         };
         let settings = self.settings.iter().fold(Settings::default(), |all, (name, value)| all.with(name, value));
         // A file with no dynamic dimension takes no token count, and given tensors may have a different count.
@@ -139,6 +151,25 @@ mod tests {
             let facts = |op: &Op| (op.key(), op.arguments(), op.inputs().to_vec(), op.outputs().to_vec());
             assert_eq!(facts(&copy), facts(&case.op));
         }
+    }
+
+    #[test]
+    fn so_does_a_file_in_the_place_of_an_op() {
+        let text = "type T = bf16\ntype W = bf16\ndyn M
+            kernel k(weight: [H] W, residual: mut [M, H] f32, eps: f32, own: mut [M] f32, out: mut [M, H] T) {
+                for t in tiles(M) { own[t] = eps; out[t, :] = T(residual[t, :] * weight[:]) }
+            }";
+        let replaced = |normalize: &str| {
+            let settings = Settings::parse(&["tokens=3", "hidden=8", "format=f16", "norm=f32", "eps=0.25", normalize]);
+            Op::new("rms_norm", &settings.unwrap())?.replaced_by(&Source::parse("own.tile", text)?)
+        };
+        let op = replaced("normalize=false").unwrap();
+        let copy = Task::new(op.clone(), None, None).unwrap().spec().op().unwrap();
+        let facts = |op: &Op| (op.key(), op.setting("eps"), op.inputs().to_vec(), op.outputs().to_vec());
+        assert_eq!(facts(&copy), facts(&op));
+        assert_eq!(facts(copy.replaced().unwrap()), facts(op.replaced().unwrap()));
+        // The file cannot see this setting.
+        assert_ne!(replaced("normalize=true").unwrap().key(), op.key());
     }
 
     #[test]

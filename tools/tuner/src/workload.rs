@@ -2,6 +2,7 @@
 
 use crate::data::{FileData, POISON};
 use crate::interpreted::Effort;
+use crate::probe::Weights;
 use crate::reference::Reference;
 use crate::routing::Routing;
 use crate::timer::Timer;
@@ -30,6 +31,8 @@ pub struct Stock {
     /// Device copies of the `host` tensors that differ from the timed ones. Integer values allow a tighter check, but
     /// draw less power, so they are not timed.
     exact: BTreeMap<String, Tensor>,
+    /// The weights of the probes of a file that replaces an op.
+    pub probed: Weights,
 }
 
 impl Stock {
@@ -68,6 +71,8 @@ pub struct Workload {
     exact: BTreeMap<String, Tensor>,
     /// Host buffers for the outputs. They are reused, because allocating would cost more than the copy.
     outputs: HostTensors,
+    /// The tensors that a file has beyond those of the op that it replaces. They are not results.
+    private: Vec<String>,
     calls: usize,
     /// The fewest calls after which none of the first call's data is in cache.
     cold_calls: usize,
@@ -81,6 +86,7 @@ impl Workload {
     pub fn new(jit: &Jit, op: &Op, material: Material, stock: &mut Stock) -> Result<Workload, Error> {
         let Material { mut given, routing, check, effort } = material;
         let device = jit.device().ok_or_else(|| Error::Input("measuring needs a device".into()))?.clone();
+        let (written, op) = (op.outputs(), op.definition());
         let cold: Vec<_> = op.inputs().iter().filter(|spec| is_weight(op, spec) || is_history(op, spec)).collect();
         let cold_bytes: usize = cold.iter().map(|spec| spec.bytes()).sum();
         let copies = match COLD_BYTES / cold_bytes.max(1) {
@@ -133,7 +139,7 @@ impl Workload {
             }
             tensors.insert(spec.name.clone(), made[..wanted].to_vec());
         }
-        for spec in op.outputs() {
+        for spec in written {
             tensors.insert(spec.name.clone(), vec![device.zeros(spec.elem, &spec.shape)?]);
         }
         let reference = match interpreted {
@@ -145,7 +151,8 @@ impl Workload {
         let calls = if draws > 1 { copies.max(draws) } else { copies.max(FEWEST_COPIES) };
         let cold_calls = ((COLD_BYTES as f64 / routing.bytes(op)).ceil() as usize).max(2);
         let (exact, scratch) = (stock.exact.clone(), device.alloc(0)?);
-        Ok(Workload { tensors, exact, outputs, calls, cold_calls, paced: false, scratch, reference, device })
+        let private = written.iter().filter(|spec| !op.outputs().contains(spec)).map(|it| it.name.clone()).collect();
+        Ok(Workload { tensors, exact, outputs, private, calls, cold_calls, paced: false, scratch, reference, device })
     }
 
     /// Runs the op once, on poisoned outputs and scratch memory. The inner result is the reference's verdict. `stock`
@@ -153,7 +160,7 @@ impl Workload {
     pub fn check(&mut self, ready: &Ready, stock: &mut Stock) -> Result<Result<f64, String>, Error> {
         self.make_room(ready)?;
         self.scratch.fill(POISON)?;
-        for name in self.outputs.keys() {
+        for name in self.outputs.keys().chain(&self.private) {
             let buffer = self.tensors[name][0].buffer();
             self.reference.initial(name).map_or_else(|| buffer.fill(POISON), |initial| buffer.write(&initial.bytes))?;
         }
@@ -202,7 +209,7 @@ impl Workload {
 }
 
 /// Whether an input is a weight, which means that its shape does not depend on the token count.
-fn is_weight(op: &Op, spec: &TensorSpec) -> bool {
+pub fn is_weight(op: &Op, spec: &TensorSpec) -> bool {
     let other = op.with_tokens(if op.tokens() == 1 { 2 } else { 1 });
     !spec.elem.is_index() && !is_history(op, spec) && other.is_ok_and(|other| other.inputs().contains(spec))
 }
@@ -222,7 +229,7 @@ fn routings(op: &Op) -> usize {
 }
 
 /// Refuses a workload that cannot fit in memory, before the process is killed for it.
-fn check_memory(device: &Device, op: &Op, copied_bytes: usize) -> Result<(), Error> {
+pub fn check_memory(device: &Device, op: &Op, copied_bytes: usize) -> Result<(), Error> {
     let once = op.inputs().iter().chain(op.outputs()).map(TensorSpec::bytes).fold(0, usize::saturating_add);
     // The host keeps a copy of everything, which on a CPU is in the same memory.
     let needed = once.saturating_mul(if device.info().kind == Kind::Cpu { 2 } else { 1 }).saturating_add(copied_bytes);

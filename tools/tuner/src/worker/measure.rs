@@ -4,6 +4,7 @@ use super::process::Answer;
 use super::{Candidate, Heat, Setback, Step};
 use crate::data::{index_tensors, resized};
 use crate::interpreted::{Effort, is_undefined};
+use crate::probe::Probe;
 use crate::ragged::ragged_ops;
 use crate::routing::Routing;
 use crate::timer::median;
@@ -44,6 +45,8 @@ struct OpenRow {
     ragged: Vec<(Op, Workload)>,
     /// Whether the witness has run at those sizes.
     has_ragged_witness: bool,
+    /// For a file that replaces an op, what an engine will check before it serves.
+    probes: Vec<Probe>,
 }
 
 impl Measurer {
@@ -114,7 +117,7 @@ impl OpenRow {
     fn new(jit: &Jit, op: Op, setup: &Setup, stock: &mut Stock) -> Result<OpenRow, Error> {
         let given = setup.input.as_ref().map(|path| read_safetensors(path.as_ref())).transpose()?;
         let check = setup.check.as_ref().map(|path| Source::read(path.as_ref())).transpose()?;
-        let (routing, indices) = (&Routing::open(setup.routing.as_deref(), &op)?, index_tensors(jit, &op)?);
+        let (routing, indices) = (&Routing::open(setup.routing.as_deref(), &op)?, index_tensors(jit, op.definition())?);
         for spec in op.inputs().iter().filter(|spec| indices.contains(&spec.name.as_str())) {
             if given.as_ref().and_then(|all| all.get(&spec.name)).is_some_and(|it| it.shape != spec.shape) {
                 let (name, tokens) = (&spec.name, op.tokens());
@@ -131,7 +134,7 @@ impl OpenRow {
         };
         let others = ragged_ops(jit, &op)?;
         // A file's sizes share no tensors, so their references are interpreted side by side.
-        let (workload, briefs): (_, Vec<_>) = if op.source().is_some() {
+        let (workload, briefs): (_, Vec<_>) = if op.definition().source().is_some() {
             let briefs = || others.par_iter().map(|other| open(other, Effort::Brief, &mut Stock::default())).collect();
             rayon::join(|| open(&op, Effort::Full, &mut Stock::default()), briefs)
         } else {
@@ -149,7 +152,11 @@ impl OpenRow {
                 Err(error) => return Err(error.within(format!("{}, which the row would serve too", at(&other)))),
             }
         }
-        Ok(OpenRow { op, workload, witness: None, ragged, has_ragged_witness: false })
+        let probes = match jit.device().filter(|_| op.replaced().is_some()) {
+            Some(device) => Probe::all(device, &op, &mut stock.probed)?,
+            None => Vec::new(),
+        };
+        Ok(OpenRow { op, workload, witness: None, ragged, has_ragged_witness: false, probes })
     }
 
     fn check_ragged(&mut self, jit: &Jit, ready: &Ready, stock: &mut Stock) -> Result<(), Setback> {
@@ -164,6 +171,7 @@ impl OpenRow {
             let verdict = workload.check(&like(jit, op, ready)?, stock).map_err(fault)?;
             verdict.map_err(|why| Setback::Wrong(format!("{}, {why}", at(op))))?;
         }
+        self.probes.iter().try_for_each(|probe| probe.run(ready).map_err(fault)?.map_err(Setback::Wrong))?;
         Ok(())
     }
 

@@ -36,7 +36,7 @@ pub enum Request {
 pub enum Step {
     /// Creates the tensors and the reference, and returns the reference's tuning parameters, if any.
     Open {
-        op: Spec,
+        op: Box<Spec>,
         setup: Setup,
     },
     /// Checks and times a candidate, and returns its [`Heat`]. The first correct one becomes the witness.
