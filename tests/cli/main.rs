@@ -15,6 +15,7 @@ mod hip;
 mod http;
 mod limits;
 mod ranks;
+mod replacements;
 mod run;
 mod sandbox;
 mod serve;

@@ -3,6 +3,7 @@
 use crate::flags::{Global, say_notes};
 use crate::model::{BatchFlags, ModelFlags};
 use crate::outcome::{Error, Outcome, say};
+use crate::replacements;
 use serde_json::json;
 use std::path::PathBuf;
 use tilewright_engine::Engine;
@@ -37,6 +38,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let options = args.batch.options(&target, &args.model);
     let jit = Jit::for_target(target, args.toolchain.as_deref(), args.device_name.as_deref(), global.options()?);
     let ops = Engine::compile(&jit, &args.model.open(&args.model.files()?)?, &options)?;
+    replacements::check_on_cpu(&ops, global)?;
     say_notes(&jit);
     args.model.say_untuned(&ops);
 

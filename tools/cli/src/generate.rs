@@ -114,6 +114,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         meeting: args.nodes.meeting(),
         ..usual
     };
+    args.model.check_kernels(&jit, &model, &options)?;
     if args.nodes.follows() {
         return args.nodes.follow(&jit, &model, options, || {});
     }

@@ -17,6 +17,7 @@ mod lsp;
 mod measuring;
 mod model;
 mod outcome;
+mod replacements;
 mod run;
 mod serve;
 mod tables;

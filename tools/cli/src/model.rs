@@ -2,6 +2,7 @@
 
 use crate::flags::say_notes;
 use crate::outcome::{Error, Outcome, say};
+use crate::replacements;
 use serde_json::json;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -62,8 +63,8 @@ impl OpFlags {
     pub fn apply(&self, model: Model) -> Result<Model, Error> {
         let model = self.kv_format.iter().try_fold(model, |model, name| model.with_kv_format(name.parse()?))?;
         self.kernels.iter().try_fold(model, |model, pair| match pair.split_once('=') {
-            Some((op, path)) => Ok(model.with_kernel(op, Path::new(path))?),
-            None => Err(Error::Input(format!("--kernel takes OP=FILE.tile, not `{pair}`"))),
+            Some((op, path)) if !op.is_empty() && !path.is_empty() => Ok(model.with_kernel(op, Path::new(path))?),
+            _ => Err(Error::Input(format!("--kernel takes OP=FILE.tile, not `{pair}`"))),
         })
     }
 
@@ -148,6 +149,10 @@ impl ModelFlags {
     }
 
     pub fn open(&self, files: &ModelFiles) -> Result<Model, Error> {
+        if self.batch_invariant && !self.ops.kernels.is_empty() {
+            let why = "the order in which a file adds its numbers may depend on the batch";
+            return Err(Error::Input(format!("--batch-invariant cannot be used with --kernel: {why}")));
+        }
         let format = self.quantize.as_deref().map(str::parse).transpose()?;
         let model = if self.dummy_weights { Model::dummy(files) } else { Model::open(files) }?;
         let model = self.draft.drafting()?.iter().try_fold(model, Model::with_draft)?;
@@ -157,6 +162,15 @@ impl ModelFlags {
         let model = self.ops.apply(tp.into_iter().try_fold(model, Model::split)?)?;
         model.notes().for_each(|note| say(format!("note: {note}")));
         Ok(model)
+    }
+
+    /// Checks the results of the files of `--kernel`, as an engine with these options will run them. It loads no weights.
+    pub fn check_kernels(&self, jit: &Jit, model: &Model, options: &Options) -> Result<(), Error> {
+        if self.ops.kernels.is_empty() {
+            Ok(())
+        } else {
+            replacements::check(jit, &Engine::compile(jit, model, options)?)
+        }
     }
 
     /// Lists the shapes whose schedules are the cost model's, with the command that tunes them.
@@ -278,11 +292,13 @@ impl EngineFlags {
         ready: impl FnOnce(),
     ) -> Result<Outcome, Error> {
         let (jit, model, options) = self.open(jit, flags, files)?;
+        flags.check_kernels(&jit, &model, &options)?;
         self.nodes.follow(&jit, &model, options, ready)
     }
 
     pub fn start(&self, jit: Jit, flags: &ModelFlags, files: &ModelFiles) -> Result<Engine, Error> {
         let ((jit, model, options), start) = (self.open(jit, flags, files)?, Instant::now());
+        flags.check_kernels(&jit, &model, &options)?;
         self.nodes.meeting().into_iter().for_each(|it| say(format!("meeting the other nodes at {}", it.address)));
         say(format!("compiling kernels and loading weights for {}", jit.hardware().device));
         let engine = Engine::new(&jit, &model, &options)?;

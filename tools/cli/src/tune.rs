@@ -4,6 +4,7 @@ use crate::flags::{Global, Set, pattern};
 use crate::measuring::Measuring;
 use crate::model::{DraftFlags, OpFlags};
 use crate::outcome::{Error, Outcome, say};
+use crate::replacements;
 use crate::tuning::Tuning;
 use regex::Regex;
 use std::path::{Path, PathBuf};
@@ -68,7 +69,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let (start, folder) = (Instant::now(), global.own_tables()?);
     let (jit, workers) = args.measuring.open(global, start)?;
     let ops = ops(args, &folder)?;
-    if args.routing.is_some() && ops.iter().all(|op| op.name() != "moe") {
+    if args.routing.is_some() && ops.iter().all(|op| op.definition().name() != "moe") {
         return Err(Error::Input("--routing is for `moe`, and none of the ops is one".into()));
     }
     let tasks = ops
@@ -86,7 +87,9 @@ fn ops(args: &Args, tables: &Path) -> Result<Vec<Op>, Error> {
         let model = args.draft.drafting()?.iter().try_fold(model, Model::with_draft)?;
         let model = args.format.as_deref().into_iter().try_fold(model, Model::with_format)?;
         let model = if args.tp == 1 { model } else { model.split(args.tp as usize)? };
-        Ok(args.ops.apply(model)?.ops(tokens)?)
+        let ops = args.ops.apply(model)?.ops(tokens)?;
+        replacements::say_uses(&Vec::from_iter(&ops));
+        Ok(ops)
     } else if args.draft.draft.is_some() {
         Err(Error::Input("--draft needs --model".into()))
     } else if args.ops.is_set() {

@@ -27,7 +27,7 @@ pub fn name(model: &str) -> String {
 
 /// The model's name, with the flags that change what it computes.
 pub fn describe(model: &str, words: &[OsString]) -> String {
-    let valued = ["--dtype", "--quantize", "--tp", "--draft"].map(|flag| (flag, true));
+    let valued = ["--dtype", "--quantize", "--tp", "--draft", "--kernel"].map(|flag| (flag, true));
     let [flags, _] = split(words, &[&valued[..], &[("--dummy-weights", false), ("--batch-invariant", false)]].concat());
     let words = flags.iter().flat_map(|word| word.splitn(2, '='));
     let short = |word: &str| if Path::new(word).is_dir() { name(word) } else { word.into() };
