@@ -129,6 +129,10 @@ impl Work {
 }
 
 impl OpKey {
+    /// In the shape of a file that replaces a library op, the entry that holds that op's key. It keeps apart the uses
+    /// whose settings the file cannot see. No name in a file can be spelt like it.
+    pub const IN_PLACE_OF: &str = "in-place-of";
+
     pub fn is_file(&self) -> bool {
         self.op.contains('@')
     }

@@ -195,7 +195,7 @@ impl Op {
     /// A file that replaces an op has that op's key instead of those.
     pub fn key(&self) -> OpKey {
         let Instance { interface, values, .. } = &*self.0;
-        let bindings = &values.0.bindings;
+        let (bindings, in_place_of) = (&values.0.bindings, OpKey::IN_PLACE_OF.to_owned());
         let constants = bindings.constants.iter().filter(|(name, value)| !interface.is_usual(name, value));
         let is_alike = |name: &str| {
             interface.recipe.alike.iter().any(|&(own, other)| own == name && values.get(own) == values.get(other))
@@ -211,7 +211,7 @@ impl Op {
             let others =
                 interface.signature.dynamic_dims.iter().filter(|&name| Some(name) != interface.tokens.as_ref());
             match self.replaced() {
-                Some(library) => shape.extend([library.shape_entry()]),
+                Some(library) => shape.extend([(&in_place_of, library.key().to_string())]),
                 None => shape.extend(others.map(|name| (name, bucket(values.size(name) as u32).to_string()))),
             }
         }

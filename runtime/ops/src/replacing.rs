@@ -7,9 +7,6 @@ use tilewright_dsl::Size;
 use tilewright_ir::Elem;
 use tilewright_jit::{OpKey, Source};
 
-/// What precedes the library op's key in the shape of a file that replaces it.
-const AS: &str = "as ";
-
 impl Op {
     /// A user's file that is to compute what this library op does. It must have all of the op's tensors, under their
     /// names, and may write others as scratch memory. Its scalars and constants take the op's settings of the same name.
@@ -55,19 +52,10 @@ impl Op {
 
     /// The key of the library op, if `key` is that of a file in its place.
     pub fn replaced_key(key: &OpKey) -> Option<OpKey> {
-        key.shape.values().filter(|_| key.is_file()).find_map(|value| {
-            let mut words = value.strip_prefix(AS)?.split_whitespace();
-            let op = words.next().filter(|name| Op::NAMES.contains(name))?.to_owned();
-            let pairs = words.map(|word| word.split_once('=').map(|(name, value)| (name.into(), value.into())));
-            Some(OpKey { op, shape: pairs.collect::<Option<_>>()? })
-        })
-    }
-
-    /// What this library op adds to the shape of a file that replaces it, as `out = "as gemm k=64 n=64"`. It keeps
-    /// apart the uses whose settings the file cannot see. A file's shape may have only names from the file, so the
-    /// entry has that of an output.
-    pub(crate) fn shape_entry(&self) -> (&String, String) {
-        (&self.outputs()[0].name, format!("{AS}{}", self.key()))
+        let mut words = key.shape.get(OpKey::IN_PLACE_OF).filter(|_| key.is_file())?.split_whitespace();
+        let op = words.next().filter(|name| Op::NAMES.contains(name))?.to_owned();
+        let pairs = words.map(|word| word.split_once('=').map(|(name, value)| (name.into(), value.into())));
+        Some(OpKey { op, shape: pairs.collect::<Option<_>>()? })
     }
 
     /// The types of small inputs, which a library op's key omits, and which a file that replaces it is compiled for.

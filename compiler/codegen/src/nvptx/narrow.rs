@@ -97,7 +97,7 @@ impl PartitionEmitter<'_, Nvidia> {
         }
         let codes = self.b.words(&[code; 2], Type::I16);
         let word = self.b.pure_asm("cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", &codes, &[Type::I32])[0];
-        self.f16_to_bf16(self.halves(word, Elem::F16))
+        self.f16_to_bf16([self.halves(word, Elem::F16)[0]; 2])
     }
 
     fn f16_to_bf16(&self, halves: [Value; 2]) -> Value {

@@ -61,11 +61,12 @@ impl Tables {
     }
 
     /// The row of the nearest bucket, if one is near enough. Ties go to the first table in look-up order, then to the
-    /// larger bucket.
+    /// larger bucket. An op may pin other fields from one bucket to the next, so another bucket's row must keep the pins.
     pub(crate) fn find(&self, work: &Work, notes: &Notes) -> Result<Option<&Entry>> {
         let rows = self.rows.get_or_init(|| self.load(notes)).as_ref().map_err(Error::clone)?;
         let entries = rows.get(&work.key).map_or(&[][..], Vec::as_slice);
-        let near = entries.iter().filter_map(|entry| Some((bucket_distance(entry.row.tokens, work.tokens)?, entry)));
+        let fitting = entries.iter().filter(|entry| entry.row.tokens == work.tokens || entry.row.keeps_pins(work));
+        let near = fitting.filter_map(|entry| Some((bucket_distance(entry.row.tokens, work.tokens)?, entry)));
         let nearest = near.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, entry)| entry);
         if nearest.is_some_and(|entry| entry.folder.is_some()) {
             return Ok(nearest);
@@ -154,7 +155,7 @@ impl Tables {
     fn check_names(&self, entry: &Entry, work: &Work, notes: &Notes) -> Result<()> {
         let signatures = work.kernels.iter().flat_map(|kernel| kernel.source.module().signature(&kernel.name));
         let names = signatures.flat_map(|it| it.settable().chain(it.tensors.iter().map(|tensor| tensor.name.as_str())));
-        let names: Vec<_> = names.collect();
+        let names: Vec<_> = names.chain([OpKey::IN_PLACE_OF]).collect();
         let Some(name) = entry.row.key.shape.keys().find(|name| !names.contains(&name.as_str())) else { return Ok(()) };
         self.pass_over(
             format!("{}: not using the row: `{}` has no setting `{name}`", entry.place(), work.key.op),

@@ -98,4 +98,9 @@ impl Row {
         let own = work.kernels.iter().map(|kernel| self.schedules.get(&kernel.name).map(|it| kernel.canonical(it)));
         own.map(Option::transpose).collect()
     }
+
+    pub(crate) fn keeps_pins(&self, work: &Work) -> bool {
+        let mut stated = work.kernels.iter().filter_map(|kernel| Some((kernel, self.schedules.get(&kernel.name)?)));
+        stated.all(|(kernel, schedule)| kernel.check_pins(schedule).is_ok())
+    }
 }

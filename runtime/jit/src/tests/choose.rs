@@ -86,6 +86,25 @@ fn a_row_serves_its_own_bucket_and_near_ones_only() {
 }
 
 #[test]
+fn a_near_row_that_breaks_the_pins_of_this_bucket_gives_way_to_the_next() {
+    let (folder, device) = (tempdir().unwrap(), Device::interpreter());
+    for tokens in [4, 16] {
+        tune(&device, folder.path(), tokens, |_| ());
+    }
+    let jit = open(&device, folder.path());
+    let pinned = |tokens, rows| {
+        let mut work = work(tokens);
+        work.kernels[0].pinned = vec![("BM".into(), rows)];
+        jit.choose(&work, &Choice::Best)
+    };
+    for rows in [4 + 2, 16 + 2] {
+        assert_eq!(origins(&pinned(8, rows).unwrap()), [FromTable; 3]);
+    }
+    assert_eq!(origins(&pinned(8, 8).unwrap()), [Model; 3]);
+    refused(pinned(16, 8), "the op's settings need `BM` to be 8");
+}
+
+#[test]
 fn a_flag_overrides_a_row_and_the_model_fills_its_gaps() {
     let (folder, device) = (tempdir().unwrap(), Device::interpreter());
     tune(&device, folder.path(), 16, |row| _ = row.schedules.remove("second"));
