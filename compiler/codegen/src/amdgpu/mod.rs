@@ -20,10 +20,10 @@ use tilewright_passes::COPY_BYTES;
 use tilewright_passes::{GpuLaunch, Param, Scheduled};
 
 /// Features that are turned off. Packed `f32` instructions cannot overlap with matrix instructions, as unpacked ones
-/// can. 16-bit register halves, which only gfx11 would use, gain nothing here. And gfx1250's VGPRs past 256 need a bank
-/// switch, which LLVM 22 places one instruction too early next to a barrier, so that the instruction gets the wrong
-/// operands.
-pub const FEATURES: &str = "-packed-fp32-ops,-real-true16,-1024-addressable-vgprs";
+/// can. 16-bit register halves, which only gfx11 would use, gain nothing here. The other two give wrong results on
+/// gfx1250 with LLVM 22. It places the bank switch for VGPRs past 256 one instruction too early next to a barrier. And
+/// when it folds a rounding to `bf16` into a product, it drops the widening of an `f16` operand.
+pub const FEATURES: &str = "-packed-fp32-ops,-real-true16,-1024-addressable-vgprs,-fma-mix-bf16-insts";
 
 /// Version 5, which every ROCm from 6.0 on loads.
 const CODE_OBJECT_VERSION: &str = r#"[#llvm.mlir.module_flag<error, "amdhsa_code_object_version", 500 : i32>]"#;

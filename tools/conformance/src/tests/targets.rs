@@ -57,6 +57,7 @@ const OPS: &[(&str, &[&str])] = &[
     ("route", &["tokens=64 experts=256 top_k=8 scoring=sigmoid bias=true groups=8 top_groups=4"]),
     ("router", &["tokens=1 experts=128 hidden=2048"]),
     ("router", &["tokens=512 experts=256 hidden=3072 weights=f32"]),
+    ("router", &["tokens=512 experts=256 hidden=3072 format=f16"]),
     ("rms_norm", &["tokens=64 h=4096 branch=true scale=1 eps=1e-6"]),
     ("rope", &["tokens=64 heads=32 kv_heads=4 d=128 slots=4096 positions=4096"]),
     ("embedding", &["tokens=64 vocab=4096 h=1024 scale=1"]),
@@ -136,6 +137,9 @@ fn audit(jit: &Jit, kernel: &KernelSpec, report: &Report) -> Result<(), String> 
     }
     if text.contains("s_set_vgpr_msb") {
         return Err("it switches banks of registers".into());
+    }
+    if text.contains("v_fma_mixlo_bf16") {
+        return Err("it has an instruction for which LLVM may misread an f16 operand".into());
     }
     let has_dot = report.schedule.params.contains_key("BN");
     let mut wanted = if has_dot { expected(target.name, input) } else { vec![] };
