@@ -19,6 +19,14 @@ impl Notes {
         }
     }
 
+    /// Adds `start` and `rest` as one note, unless another starts the same way.
+    pub fn add_once(&self, start: &str, rest: &str) {
+        let (notes, _) = &mut *lock(&self.0);
+        if !notes.iter().any(|note| note.starts_with(start)) {
+            notes.push(format!("{start}{rest}"));
+        }
+    }
+
     pub fn take(&self) -> Vec<String> {
         let (notes, taken) = &mut *lock(&self.0);
         notes[std::mem::replace(taken, notes.len())..].to_vec()

@@ -91,10 +91,11 @@ impl Tables {
         if let Some(found) = others.find(|found| found.table.as_ref().is_ok_and(|table| table.rows.iter().any(serves)))
         {
             self.pass_over_table(found, notes)?;
-        } else if nearest.is_none() && !entries.is_empty() {
+        } else if nearest.is_none() && entries.iter().any(|entry| entry.folder.is_some()) {
             let Work { key, tokens, .. } = work;
             let why = "its table has no row near that, so the cost model chooses";
-            notes.add(format!("{key} is uncovered at {tokens} tokens: {why}; `tune --tokens {tokens}` adds one"));
+            let rest = format!("{tokens} tokens: {why}; `tune --tokens {tokens}` adds one");
+            notes.add_once(&format!("{key} is uncovered at "), &rest);
         }
         Ok(nearest)
     }

@@ -82,7 +82,8 @@ fn a_row_serves_its_own_bucket_and_near_ones_only() {
     assert_eq!(origins(&jit.choose(&work(8), &Choice::Model).unwrap()), [Model; 3]);
     assert_eq!(jit.take_notes(), [""; 0]);
     assert_eq!(origins(&jit.choose(&work(2048), &Choice::Best).unwrap()), [Model; 3]);
-    assert!(jit.take_notes()[0].contains("uncovered at 2048 tokens"));
+    assert_eq!(origins(&jit.choose(&work(512), &Choice::Best).unwrap()), [Model; 3]);
+    assert!(matches!(&jit.take_notes()[..], [note] if note.contains("uncovered at 2048 tokens")));
 }
 
 #[test]
