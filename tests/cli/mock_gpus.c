@@ -93,6 +93,11 @@ int cuMemcpyHtoDAsync_v2(void *to, void *from, u64 length, Stream *stream) {
     memcpy(to, from, length);
     return cuStreamSynchronize(stream);
 }
+int cuMemcpyDtoDAsync_v2(void *to, void *from, u64 length, Stream *stream) {
+    NEED(is_own(to, length) && is_own(from, length));
+    memcpy(to, from, length);
+    return cuStreamSynchronize(stream);
+}
 int cuMemcpyDtoHAsync_v2(void *to, void *from, u64 length, Stream *stream) {
     NEED(is_own(from, length));
     memcpy(to, from, length);

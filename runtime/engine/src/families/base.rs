@@ -15,6 +15,8 @@ pub const MOST_LAYERS: u64 = 1024;
 
 /// The values for fields that a config omits.
 pub struct Defaults {
+    /// The names of the norms' epsilon, in order of precedence.
+    pub epsilon_names: &'static [&'static str],
     pub context: usize,
     pub epsilon: f64,
     pub theta: f64,
@@ -23,7 +25,14 @@ pub struct Defaults {
     pub head_dim: Option<usize>,
 }
 
-pub const USUAL: Defaults = Defaults { context: 2048, epsilon: 1e-6, theta: 1e4, kv_heads: None, head_dim: None };
+pub const USUAL: Defaults = Defaults {
+    epsilon_names: &["rms_norm_eps"],
+    context: 2048,
+    epsilon: 1e-6,
+    theta: 1e4,
+    kv_heads: None,
+    head_dim: None,
+};
 
 /// A config with no layers yet, and the attention that they have unless the family changes it.
 pub struct Base {
@@ -57,7 +66,7 @@ impl Base {
             indexer: None,
             is_q8kv4: false,
         };
-        let epsilon = fields.spelling(&["rms_norm_eps", "layernorm_epsilon", "layer_norm_epsilon"]);
+        let epsilon = fields.spelling(defaults.epsilon_names);
         let config = Config {
             vocabulary: fields.size("vocab_size", None)?,
             context: fields.count("max_position_embeddings", Some(defaults.context), MOST_POSITIONS)?,
@@ -171,7 +180,7 @@ pub fn grouped(fields: &Fields, router: Router, [groups, top_groups]: [usize; 2]
     fields.fixed([("scoring_func", json!("sigmoid")), ("topk_method", json!("noaux_tc"))])?;
     Ok(Router {
         scoring: "sigmoid",
-        renormalize: fields.flag("norm_topk_prob", true)?,
+        renormalize: fields.flag("norm_topk_prob", !fields.is_null("norm_topk_prob"))?,
         groups: fields.size("n_group", Some(groups))?,
         top_groups: fields.size("topk_group", Some(top_groups))?,
         scale: fields.positive("routed_scaling_factor", scale)?,

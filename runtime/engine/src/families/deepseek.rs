@@ -24,6 +24,9 @@ fn describe(fields: &Fields) -> Result<Config, Error> {
         (&format!("{outer}.partial_rotary_factor"), json!(1)),
         ("moe_layer_freq", json!(1)),
     ])?;
+    if fields.is_null("rope_interleave") {
+        return Err(fields.unsupported("rope_interleave"));
+    }
     fields.only("index_topk", &[])?;
     no_windows(fields, depth)?;
     let predictors = fields.natural("num_nextn_predict_layers", 1)?.min(MOST_PREDICTORS);

@@ -17,6 +17,8 @@ fn describe(fields: &Fields) -> Result<Config, Error> {
     fields
         .fixed([("hidden_activation", json!("gelu_pytorch_tanh")), ("use_bidirectional_attention", json!("vision"))])?;
     fields.only("attn_logit_softcapping", &[])?;
+    fields.only("rope_scaling", &[])?;
+    fields.only("partial_rotary_factor", &[])?;
     let mut base = Base::read(fields, Defaults { context: 131_072, kv_heads: Some(4), head_dim: Some(256), ..USUAL })?;
     base.attention = Attention { norm_over: Some("head"), norms_values: true, scale: 1.0, ..base.attention };
     base.config.names.roots = &["model.language_model.", "model."];
@@ -93,6 +95,10 @@ fn attentions(fields: &Fields, plain: &Attention) -> Result<Vec<Attention>, Erro
             || fields.expected("num_kv_shared_layers", "few enough that each kind of layer has one with keys");
         let (outer, theta) = if is_sliding { ("sliding_attention", 1e4) } else { ("full_attention", 1e6) };
         let outer = format!("rope_parameters.{outer}");
+        // transformers rotates all channels of a Gemma head, unless the type is this one.
+        if fields.get(&format!("{outer}.rope_type")).is_none_or(|kind| kind != "proportional") {
+            fields.only(&format!("{outer}.partial_rotary_factor"), &[json!(1)])?;
+        }
         Ok(Attention {
             head_dim,
             value_dim: head_dim,

@@ -1,6 +1,6 @@
 //! gpt-oss.
 
-use super::base::{Base, Defaults, depth, mlp, rope_object, routed, windowed};
+use super::base::{Base, Defaults, USUAL, depth, mlp, rope_object, routed, windowed};
 use super::{Config, Family, Layer};
 use crate::Error;
 use crate::config::Fields;
@@ -15,7 +15,8 @@ fn describe(fields: &Fields) -> Result<Config, Error> {
     if fields.get(rope_object(fields)).is_none() {
         return Err(fields.expected("rope_scaling", "an object"));
     }
-    let defaults = Defaults { context: 131_072, epsilon: 1e-5, theta: 15e4, kv_heads: Some(8), head_dim: Some(64) };
+    let defaults =
+        Defaults { context: 131_072, epsilon: 1e-5, theta: 15e4, kv_heads: Some(8), head_dim: Some(64), ..USUAL };
     let (base, has_bias) = (Base::rotating(fields, defaults, None)?, fields.flag("attention_bias", true)?);
     let (kinds, window) =
         (windowed(fields, depth(fields)?, |index| index.is_multiple_of(2))?, fields.size("sliding_window", Some(128))?);

@@ -15,7 +15,9 @@ pub const MIMO_V2: Family = Family {
 };
 
 fn describe(fields: &Fields) -> Result<Config, Error> {
-    let defaults = Defaults { context: 131_072, epsilon: 1e-5, theta: 5e6, kv_heads: Some(4), head_dim: Some(192) };
+    let epsilon_names = &["rms_norm_eps", "layernorm_epsilon"];
+    let defaults =
+        Defaults { epsilon_names, context: 131_072, epsilon: 1e-5, theta: 5e6, kv_heads: Some(4), head_dim: Some(192) };
     let (mut base, depth) = (Base::read(fields, defaults)?, depth(fields)?);
     base.ignore_media(&["visual.", "audio_encoder.", "speech_embeddings."]);
     let [full, sliding] = attentions(fields, &base.attention)?;
@@ -43,7 +45,9 @@ fn attentions(fields: &Fields, plain: &Attention) -> Result<[Attention; 2], Erro
         ("swa_head_dim", json!(plain.head_dim)),
         ("swa_v_head_dim", json!(value_dim)),
     ])?;
-    for object in ["rope_scaling", "rope_parameters"] {
+    for object in
+        ["rope_scaling", "rope_parameters", "rope_parameters.full_attention", "rope_parameters.sliding_attention"]
+    {
         ["rope_type", "type"]
             .iter()
             .try_for_each(|key| fields.only(&format!("{object}.{key}"), &[json!("default")]))?;

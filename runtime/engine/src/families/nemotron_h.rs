@@ -23,7 +23,11 @@ fn describe(fields: &Fields) -> Result<Config, Error> {
     ])?;
     fields.only("sliding_window", &[])?;
     let head_dim = Some(fields.size("attention_head_dim", Some(128))?);
-    let mut base = Base::read(fields, Defaults { context: 4096, epsilon: 1e-5, kv_heads: Some(8), head_dim, ..USUAL })?;
+    let epsilon_names = &["layer_norm_epsilon"];
+    let mut base = Base::read(
+        fields,
+        Defaults { epsilon_names, context: 4096, epsilon: 1e-5, kv_heads: Some(8), head_dim, ..USUAL },
+    )?;
     base.attention = Attention { module: "mixer", rotary: Rotary::still(base.attention.head_dim), ..base.attention };
     let names = &mut base.config.names;
     (names.roots, names.embeddings, names.norms) =

@@ -37,6 +37,8 @@ pub struct Step {
     sequences: Vec<Sequence>,
     /// Whether it differs from the bucket's own op in all that an engine's steps do.
     is_ragged: bool,
+    /// Whether it is a recurrent decode whose last row only pads it. No row has the first slot or the last.
+    is_padded: bool,
     /// Some tensors, and a power of two that multiplies them.
     scaled: (&'static [&'static str], f32),
 }
@@ -49,6 +51,11 @@ pub fn of(op: &Op) -> Result<Vec<Step>, Error> {
     let is_limited = ["moe", "gated_norm"].contains(&library.name()) || number("soft_cap").is_some();
     for scaled in quiet.into_iter().chain(is_limited.then_some((&LIMITED[..], LOUD))) {
         steps.push(Step { scaled, ..Step::new(op, odd.min(FEW_TOKENS), true)? });
+    }
+    if op.tokens() > 1 && !shape(library, "states").is_empty() && shape(library, "query_starts").is_empty() {
+        let step = Step::new(op, op.tokens().min(SEQUENCES as u32), false)?;
+        let op = sized(&step.op, &[("slots", SEQUENCES + 1)])?;
+        steps.push(Step { op, rows: Rows::All, is_padded: true, ..step });
     }
     Ok(steps)
 }
@@ -71,7 +78,7 @@ impl Step {
             _ if has("slots") && has("keys") => (sized(&op, &[("slots", 2 * count + 1)])?, Vec::new()),
             _ => (op, Vec::new()),
         };
-        Ok(Step { rows: rows(&op), op, sequences, is_ragged, scaled: (&[], 1.0) })
+        Ok(Step { rows: rows(&op), op, sequences, is_ragged, is_padded: false, scaled: (&[], 1.0) })
     }
 
     /// Adds the inputs that are not there yet.
@@ -97,7 +104,20 @@ impl Step {
         if self.is_ragged && !shape(op, "states").is_empty() {
             self.begin_first_sequence(&mut fresh);
         }
+        if self.is_padded {
+            self.pad_last_row(&mut fresh);
+        }
         inputs.extend(fresh);
+    }
+
+    fn pad_last_row(&self, inputs: &mut HostTensors) {
+        let last = self.op.tokens() as usize - 1;
+        let slots = (1..).take(last).chain([-1]).collect();
+        let lengths = vec![2; last].into_iter().chain([0]).collect();
+        for (name, values) in [("slots", slots), ("lengths", lengths), ("runs", vec![1i32; 2 * (last + 1)])] {
+            let bytes: Vec<_> = values.into_iter().flat_map(i32::to_le_bytes).collect();
+            inputs.get_mut(name).into_iter().for_each(|tensor| tensor.bytes.copy_from_slice(&bytes));
+        }
     }
 
     /// Makes a recurrent op's first sequence a new one, which must ignore the state in its slot. In a prefill it also
@@ -116,6 +136,9 @@ impl fmt::Display for Step {
         write!(f, "at {} tokens", self.op.tokens())?;
         if let Some(longest) = self.sequences.iter().map(|it| it.length).max() {
             write!(f, " of {} sequences with up to {longest} positions", self.sequences.len())?;
+        }
+        if self.is_padded {
+            f.write_str(", of which the last has the slot -1")?;
         }
         match self.scaled.1 {
             1.0 => Ok(()),

@@ -102,3 +102,25 @@ fn a_probe_has_the_strides_of_the_op() {
     assert_eq!(verdict(&own(text)), Ok(()));
     assert!(verdict(&own(&text.replace("/ cap", "/ 31"))).unwrap_err().contains("of `logits`"));
 }
+
+#[test]
+fn a_row_that_pads_a_recurrent_decode_must_leave_every_state_alone() {
+    let text = "dyn SEQS, SLOTS
+        kernel conv(
+            x: [SEQS, C] bf16, weight: [C, 2] bf16, slots: [SEQS] i32, lengths: [SEQS] i32,
+            out: mut [SEQS, C] bf16, states: mut [SLOTS, 1, C] f32,
+        ) {
+            for s in tiles(SEQS) {
+                let before = states[where(lengths[s] > 1, slots[s], -1), 0, :]
+                out[s, :] = bf16(where(slots[s] >= 0, silu(before * weight[:, 0] + x[s, :] * weight[:, 1]), 0))
+                states[slots[s], 0, :] = x[s, :]
+            }
+        }";
+    let library = op("causal_conv_decode", "channels=64 width=2");
+    let own = |text: &str| library.replaced_by(&Source::parse("own.tile", text).unwrap()).unwrap();
+    assert_eq!(verdict(&own(text)), Ok(()));
+    for slot in ["maximum(slots[s], 0)", "slots[s] % SLOTS"] {
+        let why = verdict(&own(&text.replace("states[slots[s]", &format!("states[{slot}")))).unwrap_err();
+        assert!(why.contains("the slot -1") && why.contains("`states`"), "{why}");
+    }
+}

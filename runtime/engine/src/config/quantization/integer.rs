@@ -42,6 +42,8 @@ pub fn gptq(root: &Node, rules: &mut Rules) -> Result<Format, Error> {
     for (pattern, own) in root.at("dynamic").entries()? {
         match pattern.strip_prefix("-:") {
             Some(excluded) => rules.add(&format!("re:{excluded}"), &own, Format::Plain)?,
+            // It overrides nothing.
+            None if own.is(&json!({})) => {}
             None => return Err(own.unsupported()),
         }
     }
