@@ -8,7 +8,7 @@ use std::sync::{LazyLock, OnceLock};
 pub const PRELUDE: &str = include_str!("../kernels/prelude.tile");
 
 /// The files that `use` can import.
-pub(crate) const IMPORTS: [(&str, &str); 7] = [
+pub(crate) const IMPORTS: [(&str, &str); 8] = [
     ("activations", include_str!("../kernels/activations.tile")),
     ("blocks", include_str!("../kernels/blocks.tile")),
     ("cache", include_str!("../kernels/cache.tile")),
@@ -16,9 +16,10 @@ pub(crate) const IMPORTS: [(&str, &str); 7] = [
     ("pages", include_str!("../kernels/pages.tile")),
     ("products", include_str!("../kernels/products.tile")),
     ("recurrent", include_str!("../kernels/recurrent.tile")),
+    ("sampling", include_str!("../kernels/sampling.tile")),
 ];
 
-const FILES: [(&str, &str); 15] = [
+const FILES: [(&str, &str); 16] = [
     ("attention", include_str!("../kernels/attention.tile")),
     ("causal_conv", include_str!("../kernels/causal_conv.tile")),
     ("draft", include_str!("../kernels/draft.tile")),
@@ -34,6 +35,7 @@ const FILES: [(&str, &str); 15] = [
     ("router", include_str!("../kernels/router.tile")),
     ("sample", include_str!("../kernels/sample.tile")),
     ("sparse", include_str!("../kernels/sparse.tile")),
+    ("verify", include_str!("../kernels/verify.tile")),
 ];
 
 /// The names that [`module`] accepts.

@@ -1,6 +1,6 @@
 //! The ops of speculative decoding.
 
-use super::{BYTES, SAMPLE, gathering, ids};
+use super::{BYTES, gathering, ids};
 use crate::recipe::Recipe;
 
 const DRAFT: Recipe = Recipe { file: "draft", ..Recipe::FILE };
@@ -56,6 +56,7 @@ pub const CONFIDENCE: Recipe = Recipe {
 
 pub const VERIFY: Recipe = Recipe {
     name: "verify",
+    file: "verify",
     kernels: &["weigh", "verify"],
     defaults: &[("scale", "1")],
     interface: |signature, _| {
@@ -63,5 +64,6 @@ pub const VERIFY: Recipe = Recipe {
         Ok(())
     },
     complete: |values| values.set_default("DRAFTED", values.size("TOKENS")),
-    ..SAMPLE
+    pins: |_, gpu| vec![("CHUNK", 2048), ("warps", if gpu.is_some() { 8 } else { 4 })],
+    ..Recipe::FILE
 };

@@ -143,7 +143,12 @@ const ARGMAX: Recipe = Recipe { name: "argmax", kernels: &["argmax_rows"], ..LAY
 const SAMPLE: Recipe = Recipe {
     name: "sample",
     file: "sample",
-    kernels: &["sample"],
-    pins: |_, gpu| vec![("CHUNK", 2048), ("warps", if gpu.is_some() { 8 } else { 4 })],
+    kernels: &["sample_survey", "sample_bin", "sample_list", "sample"],
+    interface: |signature, _| {
+        let scratch = ["tops", "firsts", "bottoms", "bins", "counts", "sure", "listed"];
+        signature.tensors.retain(|tensor| !scratch.contains(&tensor.name.as_str()));
+        signature.consts.retain(|it| !["PART", "BINS", "BITS"].contains(&it.name.as_str()));
+        Ok(())
+    },
     ..Recipe::FILE
 };
