@@ -184,6 +184,16 @@ impl Emitter<'_> {
         b.if_else(row_inside.unwrap_or_else(|| b.bool(true)), &[ty], change, || vec![b.zero(ty)])[0]
     }
 
+    /// The bytes that `value` takes in the form in which it is read.
+    pub fn stored_bytes(&self, value: Value) -> u32 {
+        match self.fusion.fused_op(value) {
+            Some(&(Op::Cast(from) | Op::Transpose { value: from, .. } | Op::Dequantize { codes: from, .. })) => {
+                self.stored_bytes(from)
+            }
+            _ => self.kernel.ty(value).elements() as u32 * self.kernel.ty(value).elem.bytes(),
+        }
+    }
+
     /// Prefetches the cache line of `value` at a point, if `value` is loaded from a tensor without a gather. The point
     /// may lie past the tile, and past the tensor.
     pub fn prefetch(&self, value: Value, point: &Point, cache: Cache) {

@@ -61,12 +61,7 @@ impl Reader<'_> {
             Op::Arg(arg) => self.e.args[arg.index()],
             Op::Iota => self.e.counting_from(b.trunc(point.at[0], Type::I32), point.lanes),
             Op::Load(view) => self.load(view, point),
-            Op::Dequantize { codes, scales, zeros: Some(zeros) } => {
-                self.dequantize_int4([*codes, *scales, *zeros], ty.shape[ty.shape.len() - 1], point)
-            }
-            Op::Dequantize { codes, scales, zeros: None } => {
-                self.dequantize(*codes, *scales, ty.shape[ty.shape.len() - 1], point)
-            }
+            Op::Dequantize { .. } => self.dequantize(&self.e.quantised(value).expect("it is one"), ty.elem, point),
             Op::Broadcast { value, axes } | Op::Transpose { value, axes } => {
                 let axes = axes.iter().zip(&kernel.ty(*value).shape).map(|(&axis, &len)| (len > 1).then_some(axis));
                 self.read(*value, &point.project(axes, b.i64(0)))

@@ -23,7 +23,15 @@ impl Elementwise<'_> {
     }
 
     pub(super) fn widen_e4m3(&self, a: Value) -> Value {
-        let (b, bits) = (self.b, self.b.zext(a, Type::I32));
+        let b = self.b;
+        if self.hardware.f16_conversions && !self.hardware.half_types {
+            // Under an `f16`'s top exponent bit, the code means 2^-8 times its number, subnormals included. That bit is a
+            // copy of the sign here. The sum flips it only for a NaN, so the exclusive or leaves it set only then.
+            let moved = b.shl(b.sext(a, Type::I16), 7);
+            let half = b.xor(moved, b.and_const(b.add_const(moved, 0x80), 0x4000));
+            return b.mul(self.widen_f16(half), b.floats(a.ty.lanes, 256.0));
+        }
+        let bits = b.zext(a, Type::I32);
         let is_nan = b.compare(Predicate::Eq, b.and_const(bits, 0x7f), b.int(bits.ty, 0x7f));
         b.select(is_nan, b.floats(a.ty.lanes, f32::NAN), self.widen_finite(bits, 4, 3))
     }

@@ -4,8 +4,10 @@
 
 use super::{Dot, even_runs};
 use crate::cpu::access::Cache;
+use crate::cpu::dequantize::Quantised;
 use crate::cpu::emitter::Reg;
 use crate::cpu::loops::Point;
+use tilewright_ir::Op;
 
 /// The columns of `b` that are read side by side.
 const STREAMS: u32 = 4;
@@ -14,17 +16,40 @@ const STREAMS: u32 = 4;
 const LONG_STREAM_BYTES: u32 = 32 << 10;
 /// How far each stream is prefetched.
 const AHEAD_BYTES: u32 = 2 << 10;
+/// A step along K takes a cache line of each column, and at most so many vectors.
+const LINE_BYTES: u32 = 64;
+const MOST_VECTORS: u32 = 8;
+
+/// How `b` is read.
+struct Right {
+    /// The transpose of `b`, if that is decoded on the way.
+    quantised: Option<Quantised>,
+    /// The elements of a column in one step.
+    step: u32,
+}
 
 impl Dot<'_> {
     pub(super) fn inner(&self) {
         let (e, b) = (self.e, self.e.b);
         // Half of the registers hold sums.
         let height = even_runs(self.m, e.cpu.vector_registers / 2 / STREAMS);
-        let (share, column_bytes) = (self.n / STREAMS, self.k * e.kernel.ty(self.b).elem.bytes());
+        let (share, column_bytes) = (self.n / STREAMS, e.stored_bytes(self.b).div_ceil(self.n));
+        let quantised = match e.fusion.fused_op(self.b) {
+            Some(Op::Transpose { value, axes }) if axes[..] == [1, 0] && e.fusion.is_fused(*value) => {
+                e.quantised(*value)
+            }
+            _ => None,
+        };
+        let quantised = quantised.map(|tile| e.widen_factors(tile));
+        // With many rows the products outweigh the rest of a step, so a longer one would only be more code.
+        let vectors = (LINE_BYTES * self.k / column_bytes / e.width).min(MOST_VECTORS / height).max(1);
+        let right = Right { quantised, step: e.width << vectors.ilog2() };
         let steps_ahead = AHEAD_BYTES.div_ceil(column_bytes).min(4);
         let blocks = |first: Reg, count: u32, gap: u32, ahead: u32| {
             let columns: Vec<_> = (0..count).map(|j| b.add_const(first, (j * gap).into())).collect();
-            e.runs(self.m, height, |row, rows| self.inner_block(&self.positions(row, rows), &columns, gap, ahead));
+            e.runs(self.m, height, |row, rows| {
+                self.inner_block(&right, &self.positions(row, rows), &columns, gap, ahead)
+            });
         };
         if share.min(32) * column_bytes < LONG_STREAM_BYTES {
             return e.runs(self.n, STREAMS, |first, count| blocks(first, count, 1, steps_ahead * STREAMS));
@@ -36,21 +61,30 @@ impl Dot<'_> {
     }
 
     /// `columns` are `gap` apart. Those that lie `ahead` of them are prefetched.
-    fn inner_block(&self, rows: &[Reg], columns: &[Reg], gap: u32, ahead: u32) {
+    fn inner_block(&self, right: &Right, rows: &[Reg], columns: &[Reg], gap: u32, ahead: u32) {
         let (e, b, width) = (self.e, self.e.b, self.e.width);
         let zero = b.floats(1, 0.0);
         let zeros = vec![b.floats(width, 0.0); rows.len() * columns.len()];
-        let sums = e.fold(self.k, width, zeros, |k, lanes, sums| {
+        let vector = |k: Reg, lanes: u32, mut sums: Vec<Reg>| {
             let left = rows.iter().map(|&row| e.pad(e.fetch(&self.a, &Point::across(row, k, lanes)), width, zero));
-            let (left, mut sums): (Vec<_>, _) = (left.collect(), sums.to_vec());
+            let left: Vec<_> = left.collect();
             for (j, &column) in columns.iter().enumerate() {
-                e.prefetch(self.b, &Point::down(k, b.add_const(column, ahead.into()), lanes), Cache::First);
-                let right = e.pad(e.read_wide(self.b, &Point::down(k, column, lanes)), width, zero);
+                let right = match &right.quantised {
+                    Some(tile) => e.reader().decode(tile, &Point::across(column, k, lanes)),
+                    None => e.read_wide(self.b, &Point::down(k, column, lanes)),
+                };
                 for (sum, &left) in sums[j..].iter_mut().step_by(columns.len()).zip(&left) {
-                    *sum = e.math.fma(left, right, *sum);
+                    *sum = e.math.fma(left, e.pad(right, width, zero), *sum);
                 }
             }
             sums
+        };
+        let sums = e.fold(self.k, right.step, zeros, |k, len, sums| {
+            for &column in columns {
+                e.prefetch(self.b, &Point::down(k, b.add_const(column, ahead.into()), 1), Cache::First);
+            }
+            let starts = (0..len).step_by(width as usize);
+            starts.fold(sums.to_vec(), |sums, at| vector(b.add_const(k, at.into()), width.min(len - at), sums))
         });
         let (totals, run) = (self.add_lanes(sums), if gap == 1 { columns.len() } else { 1 });
         let starts = rows.iter().flat_map(|&row| columns.iter().step_by(run).map(move |&column| (row, column)));
