@@ -99,7 +99,12 @@ fn each_packing_keeps_its_format_and_gives_the_logits_of_its_weights() {
     let int8 = json!({ "type": "int", "num_bits": 8, "strategy": "channel", "dynamic": true });
     for (family, method, group, config) in [
         ("qwen2", Method::Awq, 128, json!({ "quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM" })),
-        ("qwen3_moe", Method::Gptq(1), 64, json!({ "quant_method": "gptq", "bits": 4, "group_size": 64 })),
+        (
+            "qwen3_moe",
+            Method::Gptq(1),
+            64,
+            json!({ "quant_method": "gptq", "group_size": 64, "dynamic": { "lm_head": {} } }),
+        ),
         (
             "mistral",
             Method::Gptq(0),

@@ -18,6 +18,19 @@ pub(super) fn add(suite: &mut Suite) {
     suite.case("one-id", warm(rows(3, 1)));
     suite.case("zero-tokens", rows(0, 301));
 
+    // Thousands of tokens then share the bin of the cut, or come before it.
+    let long = |factor: fn(f32) -> f32| {
+        let case = warm(rows(if suite.slow { 4 } else { 24 }, 4999));
+        let case = case.edit(move |_, inputs, _| {
+            change(inputs, "logits", |_, row| row.iter_mut().for_each(|it| *it = factor(*it)))
+        });
+        cycling(cycling(case, "top_k", &[0.0, 3000.0, 50.0]), "top_p", &[0.9, 1.0])
+    };
+    let (ties, flat) =
+        (long(|logit| (logit / 8.0).round()), long(|logit| if logit > 9.0 { -1e30 } else { logit / 1e3 }));
+    suite.case("ties", ties);
+    suite.case("flat", flat);
+
     let stray = cycling(rows(24, 301), "temperature", &[1.0, -1.0, f32::NAN, 0.0]);
     let stray = cycling(stray, "uniform", &[0.5, 1.5, -0.1, f32::NAN, 0.2]);
     suite.case("settings-out-of-range", cycling(stray, "top_p", &[1.0, 0.5, f32::NAN]));
