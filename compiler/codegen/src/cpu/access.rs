@@ -194,6 +194,20 @@ impl Emitter<'_> {
         }
     }
 
+    /// If `value` is loaded from a part of some rows, the `i64` position at which that part starts.
+    pub fn slice_start(&self, value: Value) -> Option<Reg> {
+        match self.fusion.fused_op(value)? {
+            &(Op::Cast(from) | Op::Transpose { value: from, .. }) => self.slice_start(from),
+            Op::Load(view) => match (view.index.last()?, self.kernel.tensors[view.tensor].dims.last()?) {
+                (&Index::Span { start, len, .. }, &Dim::Static(whole)) if len < whole => {
+                    Some(self.b.sext(self.scalar(start), Type::I64))
+                }
+                _ => None,
+            },
+            _ => None,
+        }
+    }
+
     /// Prefetches the cache line of `value` at a point, if `value` is loaded from a tensor without a gather. The point
     /// may lie past the tile, and past the tensor.
     pub fn prefetch(&self, value: Value, point: &Point, cache: Cache) {

@@ -51,25 +51,23 @@ impl Emitter<'_> {
 impl Reader<'_> {
     pub fn dequantize(&mut self, tile: &Quantised, elem: Elem, point: &Point) -> Reg {
         let (b, wide) = (self.e.b, self.decode(tile, point));
-        match elem {
-            Elem::Bf16 => b.trunc(b.shr(b.to_bits(wide), 16), Type::I16),
+        match (elem, self.e.kernel.ty(tile.codes).elem) {
+            (Elem::Bf16, Elem::U8) => b.trunc(b.shr(b.to_bits(wide), 16), Type::I16),
             _ => self.e.math.cast(wide, Elem::F32, elem),
         }
     }
 
-    /// The same numbers as `f32`.
+    /// The same numbers as `f32`. A float code times its scale has at most eight significant bits, so it is a `bf16` already.
+    /// Only an `e4m3` code under the smallest E8M0 scales keeps bits below 2^-133, which a `bf16` would lose.
     pub fn decode(&mut self, tile: &Quantised, point: &Point) -> Reg {
         let (e, b, math) = (self.e, self.e.b, self.e.math);
         let factors: Vec<_> = (0..tile.factors.len()).map(|index| self.factor(tile, index, point)).collect();
         let [code_elem, scale_elem] = [tile.codes, tile.factors[0]].map(|value| e.kernel.ty(value).elem);
         let factor = |index: usize| b.splat(factors[index], point.lanes);
         let rounded = |number, elem| math.cast(math.cast(number, Elem::F32, elem), elem, Elem::F32);
-        // A float code times its scale has at most eight significant bits, so it is exact in `bf16`. Only `e4m3` codes
-        // times the smallest E8M0 scales underflow, and need rounding.
         if code_elem == Elem::E4m3 {
             let codes = b.splat(self.read(tile.codes, point), point.lanes);
-            let product = b.mul(math.cast(codes, Elem::E4m3, Elem::F32), factor(0));
-            return if scale_elem == Elem::U8 { rounded(product, Elem::Bf16) } else { product };
+            return b.mul(math.cast(codes, Elem::E4m3, Elem::F32), factor(0));
         }
         let is_integer = factors.len() > 1;
         let number = |nibbles| match is_integer {

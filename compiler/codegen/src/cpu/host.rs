@@ -15,6 +15,7 @@ pub fn hardware(cpu: &Cpu) -> Hardware {
         f16_conversions: has(cpu, "f16c"),
         fma: has(cpu, "fma"),
         rounding: has(cpu, "sse4.1"),
+        byte_lookups: has(cpu, "avx512vbmi"),
     }
 }
 

@@ -21,10 +21,13 @@ pub struct Hardware {
     pub fma: bool,
     /// Rounding a float to a whole number.
     pub rounding: bool,
+    /// AVX-512's look-up of 64 bytes in a table of 128.
+    pub byte_lookups: bool,
 }
 
 impl Hardware {
-    pub const GPU: Hardware = Hardware { half_types: true, f16_conversions: true, fma: true, rounding: true };
+    pub const GPU: Hardware =
+        Hardware { half_types: true, f16_conversions: true, fma: true, rounding: true, byte_lookups: false };
 }
 
 #[derive(Clone, Copy)]

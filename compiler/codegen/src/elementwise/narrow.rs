@@ -22,8 +22,24 @@ impl Elementwise<'_> {
         self.widen_finite(bits, 2, 1)
     }
 
+    /// Looks up the two upper bytes of each of 64 numbers, by the seven bits of its magnitude.
+    fn look_up_e4m3(&self, a: Value) -> Value {
+        let (b, words) = (self.b, Type::I32.vector(64));
+        let tables = [0, 64].map(|first| b.to_bits(self.compute_e4m3(b.add_const(b.lane_numbers(a.ty), first))));
+        let [low, high] = [16, 24].map(|shift| {
+            let [first, second] = tables.map(|table| b.trunc(b.shr(table, shift), Type::I8));
+            b.intrinsic("llvm.x86.avx512.vpermi2var.qi.512", &[first, a, second], &[a.ty])[0]
+        });
+        let high = b.or(high, b.and_const(a, -0x80));
+        let bytes = b.shuffle(low, high, (0..256).map(|byte| byte / 4 + byte % 2 * 64));
+        self.to_float(b.and_const(b.bitcast(bytes, words), -0x10000))
+    }
+
     pub(super) fn widen_e4m3(&self, a: Value) -> Value {
         let b = self.b;
+        if self.hardware.byte_lookups && a.ty.lanes == 64 {
+            return self.look_up_e4m3(a);
+        }
         if self.hardware.f16_conversions && !self.hardware.half_types {
             // Under an `f16`'s top exponent bit, the code means 2^-8 times its number, subnormals included. That bit is a
             // copy of the sign here. The sum flips it only for a NaN, so the exclusive or leaves it set only then.
@@ -31,7 +47,11 @@ impl Elementwise<'_> {
             let half = b.xor(moved, b.and_const(b.add_const(moved, 0x80), 0x4000));
             return b.mul(self.widen_f16(half), b.floats(a.ty.lanes, 256.0));
         }
-        let bits = b.zext(a, Type::I32);
+        self.compute_e4m3(a)
+    }
+
+    fn compute_e4m3(&self, a: Value) -> Value {
+        let (b, bits) = (self.b, self.b.zext(a, Type::I32));
         let is_nan = b.compare(Predicate::Eq, b.and_const(bits, 0x7f), b.int(bits.ty, 0x7f));
         b.select(is_nan, b.floats(a.ty.lanes, f32::NAN), self.widen_finite(bits, 4, 3))
     }

@@ -19,6 +19,7 @@ const AHEAD_BYTES: u32 = 2 << 10;
 /// A step along K takes a cache line of each column, and at most so many vectors.
 const LINE_BYTES: u32 = 64;
 const MOST_VECTORS: u32 = 8;
+const THIN_BYTES: u32 = 4 * LINE_BYTES;
 
 /// How `b` is read.
 struct Right {
@@ -26,6 +27,11 @@ struct Right {
     quantised: Option<Quantised>,
     /// The elements of a column in one step.
     step: u32,
+    /// How many of those are widened at once. Bytes are cheapest to decode in full registers.
+    piece: u32,
+    /// Where `b` starts along K, if it is a thin slice of longer rows. The first such slice would wait for all the rows, and
+    /// memory would be idle during the others. So each prefetches its share of the rows that follow, in the order of memory.
+    slice_start: Option<Reg>,
 }
 
 impl Dot<'_> {
@@ -43,7 +49,9 @@ impl Dot<'_> {
         let quantised = quantised.map(|tile| e.widen_factors(tile));
         // With many rows the products outweigh the rest of a step, so a longer one would only be more code.
         let vectors = (LINE_BYTES * self.k / column_bytes / e.width).min(MOST_VECTORS / height).max(1);
-        let right = Right { quantised, step: e.width << vectors.ilog2() };
+        let step = e.width << vectors.ilog2();
+        let (piece, is_thin) = (if column_bytes == self.k { step } else { e.width }, column_bytes <= THIN_BYTES);
+        let right = Right { quantised, step, piece, slice_start: e.slice_start(self.b).filter(|_| is_thin) };
         let steps_ahead = AHEAD_BYTES.div_ceil(column_bytes).min(4);
         let blocks = |first: Reg, count: u32, gap: u32, ahead: u32| {
             let columns: Vec<_> = (0..count).map(|j| b.add_const(first, (j * gap).into())).collect();
@@ -65,16 +73,19 @@ impl Dot<'_> {
         let (e, b, width) = (self.e, self.e.b, self.e.width);
         let zero = b.floats(1, 0.0);
         let zeros = vec![b.floats(width, 0.0); rows.len() * columns.len()];
-        let vector = |k: Reg, lanes: u32, mut sums: Vec<Reg>| {
-            let left = rows.iter().map(|&row| e.pad(e.fetch(&self.a, &Point::across(row, k, lanes)), width, zero));
-            let left: Vec<_> = left.collect();
+        let piece = |k: Reg, len: u32, mut sums: Vec<Reg>| {
             for (j, &column) in columns.iter().enumerate() {
-                let right = match &right.quantised {
-                    Some(tile) => e.reader().decode(tile, &Point::across(column, k, lanes)),
-                    None => e.read_wide(self.b, &Point::down(k, column, lanes)),
+                let whole = match &right.quantised {
+                    Some(tile) => e.reader().decode(tile, &Point::across(column, k, len)),
+                    None => e.read_wide(self.b, &Point::down(k, column, len)),
                 };
-                for (sum, &left) in sums[j..].iter_mut().step_by(columns.len()).zip(&left) {
-                    *sum = e.math.fma(left, e.pad(right, width, zero), *sum);
+                for at in (0..len).step_by(width as usize) {
+                    let lanes = width.min(len - at);
+                    let right = if lanes == len { whole } else { b.shuffle(whole, whole, at..at + lanes) };
+                    for (sum, &row) in sums[j..].iter_mut().step_by(columns.len()).zip(rows) {
+                        let left = e.fetch(&self.a, &Point::across(row, b.add_const(k, at.into()), lanes));
+                        *sum = e.math.fma(e.pad(left, width, zero), e.pad(right, width, zero), *sum);
+                    }
                 }
             }
             sums
@@ -82,9 +93,13 @@ impl Dot<'_> {
         let sums = e.fold(self.k, right.step, zeros, |k, len, sums| {
             for &column in columns {
                 e.prefetch(self.b, &Point::down(k, b.add_const(column, ahead.into()), 1), Cache::First);
+                if let Some(start) = right.slice_start {
+                    let place = b.add(b.mul_const(start, i64::from(self.n) - 1), b.mul_const(column, self.k.into()));
+                    e.prefetch(self.b, &Point::down(b.add(place, k), b.i64(self.n.into()), 1), Cache::Second);
+                }
             }
-            let starts = (0..len).step_by(width as usize);
-            starts.fold(sums.to_vec(), |sums, at| vector(b.add_const(k, at.into()), width.min(len - at), sums))
+            let starts = (0..len).step_by(right.piece as usize);
+            starts.fold(sums.to_vec(), |sums, at| piece(b.add_const(k, at.into()), right.piece.min(len - at), sums))
         });
         let (totals, run) = (self.add_lanes(sums), if gap == 1 { columns.len() } else { 1 });
         let starts = rows.iter().flat_map(|&row| columns.iter().step_by(run).map(move |&column| (row, column)));
