@@ -34,7 +34,7 @@ static __thread int is_capturing, graphs_run;
 #define UNUSED(name) int name() { return 999; }
 DONE(cuInit) DONE(cuFuncSetAttribute) DONE(cuStreamDestroy_v2) DONE(cuModuleUnload) DONE(cuDevicePrimaryCtxRelease_v2)
 DONE(cuGraphDestroy) DONE(cuGraphExecDestroy) DONE(cuThreadExchangeStreamCaptureMode)
-UNUSED(cuLinkCreate_v2) UNUSED(cuEventCreate) UNUSED(cuEventRecord) UNUSED(cuEventElapsedTime) UNUSED(cuEventDestroy_v2)
+UNUSED(cuLinkCreate_v2) UNUSED(cuEventRecord) UNUSED(cuEventElapsedTime) UNUSED(cuEventSynchronize)
 UNUSED(cuStreamGetCaptureInfo)
 
 __attribute__((destructor)) static void report(void) { fprintf(stderr, "mock: %d sums in graphs\n", sums_in_graphs); }
@@ -75,6 +75,18 @@ int cuMemAlloc_v2(u64 *address, u64 length) {
     __atomic_store_n(&allocations[index].length, length, __ATOMIC_SEQ_CST);
     return 0;
 }
+int cuMemHostAlloc(void **address, u64 length, unsigned flags) {
+    NEED(may_wait());
+    *address = malloc(length);
+    return 0;
+}
+int cuMemFreeHost(void *address) {
+    NEED(may_wait());
+    free(address);
+    return 0;
+}
+int cuEventCreate(void **event, unsigned flags) { return 0; }
+int cuEventDestroy_v2(void *event) { return 0; }
 int cuMemFree_v2(u64 address) {
     NEED(may_wait() && is_own((void *)address, 1));
     for (int i = 0; i < MOST; i++) if (allocations[i].start == address) allocations[i].length = 0;

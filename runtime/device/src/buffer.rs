@@ -134,20 +134,30 @@ impl Buffer {
         Ok(())
     }
 
-    /// Copies `len` bytes to another part of the buffer, after the launches that have been started.
-    ///
-    /// # Panics
-    /// If either part lies outside the buffer, or they overlap.
-    pub fn copy_within(&self, from: usize, to: usize, len: usize) -> Result<()> {
-        assert!(len <= self.len && from.max(to) <= self.len - len && from.abs_diff(to) >= len);
-        self.check_own()?;
-        if let Memory::Gpu(allocation) = &*self.memory {
-            return allocation.copy_within(self.offset + from, self.offset + to, len);
+    /// Overwrites the front of the buffer with another of the same device, after the launches that have been started.
+    pub fn copy_from(&self, from: &Buffer) -> Result<()> {
+        let to = self.slice(0, from.len)?;
+        to.check_own().and(from.check_own())?;
+        if !from.device.is(&self.device) || to.overlaps(from) {
+            return Err(Error::Input("a copy needs two separate ranges of one device".into()));
+        }
+        if let (Memory::Gpu(own), Memory::Gpu(other)) = (&*self.memory, &*from.memory) {
+            return own.copy(self.offset, other, from.offset, from.len);
         }
         let _queue = self.device.queue();
         // SAFETY: both ranges are in bounds and apart, and nothing else touches them while the queue is held.
-        unsafe { ptr::copy_nonoverlapping(self.host().add(from), self.host().add(to), len) };
+        unsafe { ptr::copy_nonoverlapping(from.host(), self.host(), from.len) };
         Ok(())
+    }
+
+    /// Copies `len` bytes to another part of the buffer, as [`Buffer::copy_from`] does. The parts need not be aligned.
+    ///
+    /// # Panics
+    /// If either part lies outside the buffer.
+    pub fn copy_within(&self, from: usize, to: usize, len: usize) -> Result<()> {
+        assert!(len <= self.len && from.max(to) <= self.len - len);
+        let part = |start: usize| Buffer { offset: self.offset + start, len, ..self.clone() };
+        part(to).copy_from(&part(from))
     }
 
     /// The contents, once the launches that have been started are over.
@@ -173,7 +183,7 @@ impl Buffer {
         Ok(())
     }
 
-    fn check_own(&self) -> Result<()> {
+    pub(crate) fn check_own(&self) -> Result<()> {
         if matches!(*self.memory, Memory::Borrowed(_)) {
             return Err(Error::Input("the buffer is borrowed, and only kernels can touch it".into()));
         }

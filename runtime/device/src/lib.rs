@@ -23,6 +23,7 @@ mod log;
 mod open;
 mod program;
 mod relocate;
+mod staging;
 mod strides;
 mod tensor;
 #[cfg(test)]
@@ -38,5 +39,6 @@ pub use graph::Graph;
 pub use guest::Sequence;
 pub use hip::{HIP_VARIABLE, loaded_hip};
 pub use program::{Launch, Program};
+pub use staging::Staging;
 pub use strides::{dense_strides, is_dense, viewed_strides};
 pub use tensor::{Tensor, strided_bytes, tensor_bytes};

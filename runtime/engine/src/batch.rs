@@ -39,6 +39,8 @@ pub struct Limits {
     /// Decode rows in one step, and also rows of logits.
     pub(crate) rows: usize,
     pub(crate) block: Option<Block>,
+    /// Tokens in a step with a prefill that is recorded in pieces.
+    pub(crate) pieced: usize,
 }
 
 /// The pool of pages of the layers that see only their last `window` positions.
@@ -142,6 +144,13 @@ impl Limits {
         }
     }
 
+    /// The tokens that a step with a prefill is padded to, if it is recorded in pieces. There are four sizes between two
+    /// powers of two, so that most of the padding lies in tiles that the step needs anyway.
+    pub(crate) fn piece_size(&self, tokens: usize) -> Option<usize> {
+        let step = (tokens.next_power_of_two() / 8).max(16);
+        (tokens <= self.pieced).then(|| tokens.next_multiple_of(step).min(self.pieced))
+    }
+
     /// The sizes of a pass of the draft network, padded to a graph's size.
     pub(crate) fn drafting(self, blocks: usize) -> Sizes {
         let (blocks, block) = (padded(blocks, self.blocks()), self.block.unwrap_or(Block { queries: 0, offset: 0 }));
@@ -230,12 +239,12 @@ impl Sizes {
         }
     }
 
-    /// The sizes with padding. A step with a prefill does not run as a graph, and is not padded.
+    /// The sizes with padding.
     pub fn of(batch: &[Sequence], limits: Limits) -> Sizes {
         match Sizes::exactly(batch, limits) {
             Sizes { blocks: blocks @ 1.., .. } => limits.drafting(blocks),
             Sizes { prefill_seqs: 0, tokens, .. } => limits.decoding(tokens),
-            sizes => sizes,
+            sizes => Sizes { tokens: limits.piece_size(sizes.tokens).unwrap_or(sizes.tokens), ..sizes },
         }
     }
 }

@@ -12,6 +12,9 @@ const MOST_STEP_TOKENS: usize = 1 << 16;
 /// Proposals grow a decode step to at most this many rows. At that size a row costs as much as a prefill token.
 pub(crate) const MOST_DRAFTED_ROWS: usize = 512;
 
+/// In a longer step the device takes longer than the host does to start its launches.
+const RECORDED_PREFILL: usize = 1024;
+
 #[derive(Clone, Debug)]
 pub struct Options {
     /// The most sequences that run at once.
@@ -28,6 +31,10 @@ pub struct Options {
     pub batch_invariant: bool,
     /// The length of the only prompt, if there will be just one. Fewer kernels are then compiled.
     pub only_prompt: Option<usize>,
+    /// Whether a decode step may start before the last has ended. A device that runs on the host gains nothing by it.
+    pub overlaps_steps: bool,
+    /// A step with a prefill of up to so many tokens is padded, and replays recorded pieces between its attentions.
+    pub recorded_prefill: usize,
     /// If the model's ranks are on several machines.
     pub meeting: Option<Meeting>,
 }
@@ -43,6 +50,8 @@ impl Options {
             memory_share: 0.9,
             batch_invariant: false,
             only_prompt: None,
+            overlaps_steps: target.gpu().is_some(),
+            recorded_prefill: if target.gpu().is_some() { RECORDED_PREFILL } else { 0 },
             meeting: None,
         }
     }
@@ -81,7 +90,9 @@ impl Options {
         let context = self.context.unwrap_or(model.config.context);
         let windows =
             std::array::from_fn(|index| model.facts.windows.get(index).map(|&window| Window { window, pages: 1 }));
-        Limits { tokens, sequences: self.max_batch, context, pages: 1, windows, states, rows, block }
+        // A lone prompt would not repay the recording.
+        let pieced = if self.only_prompt.is_some() { 0 } else { self.recorded_prefill.min(tokens) };
+        Limits { tokens, sequences: self.max_batch, context, pages: 1, windows, states, rows, block, pieced }
     }
 
     /// The token counts that kernels are compiled for, in ascending order.

@@ -58,6 +58,8 @@ macro_rules! calls {
 calls! {
     alloc(address: *mut u64, len: usize) = "cuMemAlloc_v2", "hipMalloc";
     free(address: u64) = "cuMemFree_v2", "hipFree";
+    alloc_pinned(pointer: *mut *mut u8, len: usize, flags: c_uint) = "cuMemHostAlloc", "hipHostMalloc";
+    free_pinned(pointer: *mut u8) = "cuMemFreeHost", "hipHostFree";
     memory(free: *mut usize, total: *mut usize) = "cuMemGetInfo_v2", "hipMemGetInfo";
     fill(to: u64, byte: u8, len: usize, stream: Handle) = "cuMemsetD8Async", "hipMemsetD8Async";
     write(to: u64, from: *const u8, len: usize, stream: Handle) = "cuMemcpyHtoDAsync_v2", "hipMemcpyHtoDAsync";
@@ -70,6 +72,7 @@ calls! {
 
     create_event(event: *mut Handle, flags: c_uint) = "cuEventCreate", "hipEventCreateWithFlags";
     record(event: Handle, stream: Handle) = "cuEventRecord", "hipEventRecord";
+    wait_for_event(event: Handle) = "cuEventSynchronize", "hipEventSynchronize";
     elapsed(milliseconds: *mut f32, start: Handle, end: Handle) = "cuEventElapsedTime", "hipEventElapsedTime";
     destroy_event(event: Handle) = "cuEventDestroy_v2", "hipEventDestroy";
 

@@ -64,7 +64,7 @@ pub(super) fn instantiate(
 }
 
 /// The GPU's time from before the first thing that `work` starts to the end of the last.
-pub fn time(context: &Context, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
+pub fn time(context: &Arc<Context>, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
     let (start, end) = (Event::new(context)?, Event::new(context)?);
     start.record()?;
     work()?;
@@ -76,28 +76,34 @@ pub fn time(context: &Context, work: impl FnOnce() -> Result<()>) -> Result<Dura
     Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
 }
 
-struct Event<'a> {
-    context: &'a Context,
+pub(super) struct Event {
+    context: Arc<Context>,
     event: Handle,
 }
 
-impl Event<'_> {
-    fn new(context: &Context) -> Result<Event<'_>> {
+impl Event {
+    pub fn new(context: &Arc<Context>) -> Result<Event> {
         context.driver.make_current()?;
         let mut event = Handle::NULL;
         // SAFETY: the context is current, and the pointer is to a live local.
         unsafe { context.api.create_event(&mut event, 0) }?;
-        Ok(Event { context, event })
+        Ok(Event { context: context.clone(), event })
     }
 
-    fn record(&self) -> Result<()> {
+    pub fn wait(&self) -> Result<()> {
+        self.context.driver.make_current()?;
+        // SAFETY: the event is live, and belongs to the current context.
+        unsafe { self.context.api.wait_for_event(self.event) }
+    }
+
+    pub fn record(&self) -> Result<()> {
         let stream = self.context.stream()?;
         // SAFETY: the event and the stream are live, and belong to the current context.
         unsafe { self.context.api.record(self.event, stream.raw()) }
     }
 }
 
-impl Drop for Event<'_> {
+impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the event is this one's.
         self.context.retire(|api| unsafe { api.destroy_event(self.event) });

@@ -39,11 +39,11 @@ impl Allocation {
         self.with_range(offset, len, |to| unsafe { self.context.api.fill(to, byte, len, stream.raw()) })
     }
 
-    pub fn copy_within(&self, from: usize, to: usize, len: usize) -> Result<()> {
+    pub fn copy(&self, to: usize, source: &Allocation, from: usize, len: usize) -> Result<()> {
         let stream = self.context.stream()?;
         // SAFETY: as in `fill`, for both ranges.
         let copy = |from| self.with_range(to, len, |to| unsafe { self.context.api.copy(to, from, len, stream.raw()) });
-        self.with_range(from, len, copy)
+        source.with_range(from, len, copy)
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {

@@ -9,6 +9,7 @@ mod graph;
 mod guest;
 mod memory;
 mod module;
+mod pinned;
 
 pub use api::{Api, Handle, Status, symbol, text};
 pub use context::{Context, Stream};
@@ -16,6 +17,7 @@ pub use graph::{Graph, time};
 pub use guest::{GuestGraph, as_guest};
 pub use memory::Allocation;
 pub use module::{Call, Module, Parameter, Shape};
+pub use pinned::Pinned;
 
 use crate::Info;
 use crate::error::Result;

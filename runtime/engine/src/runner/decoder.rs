@@ -1,23 +1,27 @@
 //! Runs a graph's steps on one rank's device.
 //!
 //! A step's launches depend on its sizes alone; tokens, positions, page tables and sampling parameters are data on the
-//! device. So a decode-only step is one copy in, one graph replay, and one copy out. Rank 0 receives the batches, and
-//! sends each to the other ranks as an [`Order`].
+//! device. So a decode-only step is one copy in, one graph replay, and one copy out. A short step with a prefill
+//! replays a graph for each *piece*: a run of calls that depend on its number of tokens alone. Rank 0 receives the batches,
+//! and sends each to the other ranks as an [`Order`].
 
 use super::Kernels;
-use super::indices::{Indices, Order, Orders};
+use super::indices::{Indices, Order, Orders, Written};
 use super::memory::{Largest, choices_stride};
 use super::traffic::{StepTraffic, Traffic};
 use crate::batch::{Limits, Sequence, Sizes, VIEW_STEP, WORD, tail};
-use crate::graph::{Call, Graph, LOGITS, Place, row_bytes, tensor};
+use crate::graph::{Call, Extent, Field, Graph, LOGITS, Place, SAMPLED, row_bytes, tensor};
 use crate::{Config, Error, Meter};
 use rayon::prelude::{IntoParallelRefIterator, ParallelIterator};
-use std::collections::HashMap;
-use tilewright_device::{Buffer, Device, Group, Rank, Recording, Task, Tensor, dense_strides};
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use tilewright_device::{Buffer, Device, Group, Rank, Recording, Staging, Task, Tensor, dense_strides};
 use tilewright_ops::{Op, TensorSpec};
 
 /// A step that is not a graph starts this many launches at a time, so that the device works while the rest are bound.
 const LAUNCHES_AT_ONCE: usize = 32;
+
+/// A decode step that changes more of the page tables than this waits for those copies.
+const PATCH_BYTES: usize = 1 << 16;
 
 /// A call, with its op at a step's sizes and its tensors.
 type Bound<'a> = (&'a Call, &'a Op, &'a [(&'a str, Tensor)]);
@@ -25,6 +29,11 @@ type Bound<'a> = (&'a Call, &'a Op, &'a [(&'a str, Tensor)]);
 pub(crate) struct Decoder {
     /// The steps that the device has recorded as its own graphs, keyed by row count and draft block count.
     recordings: HashMap<[usize; 2], Recording>,
+    /// For each padded number of tokens, the recorded pieces by the index of their first call.
+    pieces: HashMap<usize, BTreeMap<usize, Recording>>,
+    /// For the copies of the decode steps in flight, the oldest first, and for those to come.
+    in_flight: VecDeque<Staging>,
+    spare: Vec<Staging>,
     pub rank: Rank,
     pub config: Config,
     pub limits: Limits,
@@ -71,7 +80,12 @@ impl Decoder {
             memory.insert(place.clone(), buffer);
         }
         let traffic = Traffic::new(&graph, &largest);
+        let choices = graph.routings.len() * choices_stride(&graph, &limits.decoding(limits.rows));
+        let staged = 2 * (Indices::bytes(limits)[0] + PATCH_BYTES + (limits.rows + choices) * WORD);
         Ok(Decoder {
+            pieces: HashMap::new(),
+            in_flight: VecDeque::new(),
+            spare: vec![Staging::new(device, staged)?, Staging::new(device, staged)?],
             rank: Rank::alone(device),
             orders: Orders::new(limits),
             indices: Indices::new(device, limits)?,
@@ -88,7 +102,7 @@ impl Decoder {
         })
     }
 
-    /// Loads every kernel on the device, and records a graph for every size of decode step and of draft pass.
+    /// Loads every kernel on the device, and records a graph for every size of decode step, draft pass and piece.
     pub fn prepare(&mut self) -> Result<(), Error> {
         // Load in parallel, because a driver that is given PTX assembles it at this point.
         let kernels: Vec<_> = self.kernels.all().flat_map(|ready| ready.kernels()).collect();
@@ -97,11 +111,69 @@ impl Decoder {
         let steps = (1..=limits.rows).map(|rows| limits.decoding(rows));
         for sizes in steps.chain((1..=limits.blocks()).map(|blocks| limits.drafting(blocks))) {
             if !self.recordings.contains_key(&[sizes.tokens, sizes.blocks]) {
-                let tasks = self.bind(&sizes, |_, _| Ok(()))?;
+                let tasks = self.bind(&sizes, |_, _| Ok(true), |_, _| Ok(()))?;
                 self.recordings.insert([sizes.tokens, sizes.blocks], self.rank.record(tasks)?);
             }
         }
+        for tokens in (1..=limits.pieced).filter(|&tokens| limits.piece_size(tokens) == Some(tokens)) {
+            self.pieces.insert(tokens, self.record_pieces(&Sizes { tokens, ..limits.decoding(1) })?);
+        }
         Ok(())
+    }
+
+    fn is_in_piece(&self, call: &Call) -> bool {
+        let is_fixed = |place: &Place| match place.whole() {
+            Place::Index(field) => matches!(field, Field::Ids | Field::Positions | Field::Slots(_)),
+            other => !matches!(other, Place::PrefillPages(_)),
+        };
+        self.graph.templates[call.template].extent == Extent::Tokens && call.tensors.iter().all(|(_, it)| is_fixed(it))
+    }
+
+    fn record_pieces(&self, sizes: &Sizes) -> Result<BTreeMap<usize, Recording>, Error> {
+        let (mut pieces, mut first) = (Vec::new(), 0);
+        let cut = |index: usize, tasks: &mut Vec<Task>| {
+            let is_inside = self.is_in_piece(&self.graph.calls[index]);
+            if !is_inside {
+                pieces.push((std::mem::replace(&mut first, index + 1), std::mem::take(tasks)));
+            }
+            Ok(is_inside)
+        };
+        let last = self.bind(sizes, cut, |_, _| Ok(()))?;
+        let pieces = pieces.into_iter().chain([(first, last)]).filter(|(_, tasks)| !tasks.is_empty());
+        pieces.map(|(first, tasks)| Ok((first, self.rank.record(tasks)?))).collect()
+    }
+
+    /// Queues a decode step on a lone rank, and the read of its sampled ids. Two can be in flight. If it `is_fed`, its tokens
+    /// are those that the step before it samples.
+    pub fn start_decoding(
+        &mut self,
+        batch: &[Sequence],
+        copies: Vec<[u32; 2]>,
+        is_fed: bool,
+        counts_experts: bool,
+    ) -> Result<(), Error> {
+        let (order, mut staging) = (self.orders.next(batch, copies), self.spare.pop().ok_or_else(out_of_step)?);
+        let sampled = self.memory[&SAMPLED].slice(0, batch.len() * WORD)?;
+        self.set_up(&order, |to, bytes| staging.write(to, bytes))?;
+        if is_fed {
+            self.indices.field(Field::Ids, &order.sizes)?.copy_from(&sampled)?;
+        }
+        self.launch(&order)?;
+        staging.read(&sampled)?;
+        if counts_experts {
+            let words = self.graph.routings.len() * choices_stride(&self.graph, &order.sizes);
+            staging.read(&self.choices.slice(0, words * WORD)?)?;
+        }
+        self.in_flight.push_back(staging);
+        Ok(())
+    }
+
+    /// Waits for the oldest such step. Returns its ids, and its choices of experts if they were asked for.
+    pub fn finish_decoding(&mut self) -> Result<(Vec<u32>, Option<Vec<u32>>), Error> {
+        let mut staging = self.in_flight.pop_front().ok_or_else(out_of_step)?;
+        let mut read = staging.finish()?.into_iter().map(|bytes| to_words(&bytes));
+        self.spare.push(staging);
+        Ok((read.next().unwrap_or_default(), read.next()))
     }
 
     /// Starts a step on all ranks. The batch must be within the limits, with its prefill sequences last.
@@ -111,11 +183,15 @@ impl Decoder {
         order.is_graph &= self.meter.is_none();
         self.rank.group().into_iter().try_for_each(|group| group.send(&order.to_bytes()))?;
         let Some(mut meter) = self.meter.take_if(|_| order.sizes.blocks == 0) else { return self.run(&order) };
-        self.set_up(&order)?;
-        self.bind(&order.sizes, |tasks, (call, op, views)| {
-            self.rank.run(&std::mem::take(tasks))?;
-            meter.read((call, self.graph.templates[call.template].extent), op, views, (batch, self.limits))
-        })?;
+        self.set_up(&order, Buffer::write)?;
+        self.bind(
+            &order.sizes,
+            |_, _| Ok(true),
+            |tasks, (call, op, views)| {
+                self.rank.run(&std::mem::take(tasks))?;
+                meter.read((call, self.graph.templates[call.template].extent), op, views, (batch, self.limits))
+            },
+        )?;
         self.meter = Some(meter);
         Ok(())
     }
@@ -131,25 +207,37 @@ impl Decoder {
         Ok(())
     }
 
-    fn set_up(&self, order: &Order) -> Result<(), Error> {
+    fn set_up(&self, order: &Order, write: impl FnMut(&Buffer, &[u8]) -> Written) -> Result<(), Error> {
         for &[from, to] in &order.copies {
             for (_, states) in self.memory.iter().filter(|(place, _)| matches!(place, Place::State(_))) {
                 let bytes = states.len() / self.limits.states;
                 states.copy_within(from as usize * bytes, to as usize * bytes, bytes)?;
             }
         }
-        self.indices.write(order)
+        self.indices.write(order, write)
     }
 
     fn run(&self, order: &Order) -> Result<(), Error> {
-        self.set_up(order)?;
+        self.set_up(order, Buffer::write)?;
+        self.launch(order)
+    }
+
+    fn launch(&self, order: &Order) -> Result<(), Error> {
         let sizes = &order.sizes;
-        if order.is_graph {
+        if order.is_graph && sizes.prefill_seqs == 0 {
             return Ok(self
                 .rank
                 .replay(self.recordings.get(&[sizes.tokens, sizes.blocks]).ok_or_else(out_of_step)?)?);
         }
-        let rest = self.bind(sizes, |tasks, _| match tasks.len() {
+        let pieces = order.is_graph.then(|| self.pieces.get(&sizes.tokens).ok_or_else(out_of_step)).transpose()?;
+        let replay = |index: usize, tasks: &mut Vec<Task>| {
+            if let Some(piece) = pieces.and_then(|pieces| pieces.get(&index)) {
+                self.rank.run(&std::mem::take(tasks))?;
+                self.rank.replay(piece)?;
+            }
+            Ok(pieces.is_none() || !self.is_in_piece(&self.graph.calls[index]))
+        };
+        let rest = self.bind(sizes, replay, |tasks, _| match tasks.len() {
             LAUNCHES_AT_ONCE.. => Ok(self.rank.run(&std::mem::take(tasks))?),
             _ => Ok(()),
         })?;
@@ -177,8 +265,12 @@ impl Decoder {
     /// The memory traffic of the last step, which must have been this decode-only batch.
     pub fn traffic(&self, batch: &[Sequence]) -> Result<StepTraffic, Error> {
         let stride = choices_stride(&self.graph, &Sizes::of(batch, self.limits));
-        let choices = words(&self.choices, self.graph.routings.len() * stride)?;
-        Ok(self.traffic.of(&self.graph, batch, |routing| &choices[routing * stride..]))
+        Ok(self.traffic_of(batch, &words(&self.choices, self.graph.routings.len() * stride)?))
+    }
+
+    pub fn traffic_of(&self, batch: &[Sequence], choices: &[u32]) -> StepTraffic {
+        let stride = choices_stride(&self.graph, &Sizes::of(batch, self.limits));
+        self.traffic.of(&self.graph, batch, |routing| &choices[routing * stride..])
     }
 
     /// A view of a place, in the type and shape that the op declares.
@@ -203,15 +295,20 @@ impl Decoder {
         })
     }
 
-    /// Binds a step's launches. After each call, `take` may remove the tasks so far; the rest are returned.
+    /// Binds a step's launches, for the calls whose index `wants` accepts. That before each call, and `take` after it, may remove
+    /// the tasks so far. The rest are returned.
     fn bind(
         &self,
         sizes: &Sizes,
+        mut wants: impl FnMut(usize, &mut Vec<Task>) -> Result<bool, Error>,
         mut take: impl FnMut(&mut Vec<Task>, Bound) -> Result<(), Error>,
     ) -> Result<Vec<Task>, Error> {
         let calls = if sizes.blocks > 0 { &self.graph.draft_calls } else { &self.graph.calls };
         let (mut ops, mut tasks) = (vec![None; self.graph.templates.len()], Vec::new());
-        for call in calls {
+        for (index, call) in calls.iter().enumerate() {
+            if !wants(index, &mut tasks)? {
+                continue;
+            }
             let op = &mut ops[call.template];
             if op.is_none() {
                 *op = self.kernels.at(&self.graph, call.template, sizes)?;
@@ -246,4 +343,8 @@ fn floats(buffer: &Buffer, row: usize, width: usize) -> Result<Vec<f32>, Error> 
 
 fn words(buffer: &Buffer, count: usize) -> Result<Vec<u32>, Error> {
     Ok(buffer.tensor(tilewright_ir::Elem::I32, &[count])?.read()?)
+}
+
+fn to_words(bytes: &[u8]) -> Vec<u32> {
+    bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect()
 }

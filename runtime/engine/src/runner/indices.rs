@@ -9,14 +9,14 @@ use crate::graph::Field;
 use std::iter::{once, repeat_n};
 use tilewright_device::{Buffer, Device};
 
-/// Each index tensor, its length rounded up to align the next one, and its padding value.
+/// Each index tensor, its length rounded up to align the next one, and its padding value. Those of all tokens come first,
+/// so that their places depend on no other size.
 fn fields(sizes: &Sizes) -> Vec<(Field, usize, u32)> {
     let &Sizes { tokens, decode_rows, prefill_seqs, answers, blocks, limits, .. } = sizes;
     let draws = if blocks > 0 { answers.max(limits.slab_rows()) } else { answers };
     let states = usize::from(limits.states > 0);
-    let all = [
-        (Field::Ids, tokens, NONE),
-        (Field::Positions, tokens, 0),
+    let slots = (0..limits.pools()).map(|pool| (Field::Slots(pool), tokens, NONE));
+    let others = [
         (Field::Owners, decode_rows, NONE),
         (Field::DecodeLengths, decode_rows, 0),
         (Field::DecodeStates, states * decode_rows, NONE),
@@ -36,7 +36,7 @@ fn fields(sizes: &Sizes) -> Vec<(Field, usize, u32)> {
         (Field::Depths, draws, 0),
         (Field::Trial, draws, 0),
     ];
-    let all = all.into_iter().chain((0..limits.pools()).map(|pool| (Field::Slots(pool), tokens, NONE)));
+    let all = [(Field::Ids, tokens, NONE), (Field::Positions, tokens, 0)].into_iter().chain(slots).chain(others);
     all.map(|(field, length, filler)| (field, length.next_multiple_of(VIEW_STEP), filler)).collect()
 }
 
@@ -126,7 +126,13 @@ impl Orders {
         }
         let tables = batch.iter().enumerate().flat_map(|(row, it)| (row..).step_by(limits.sequences).zip(it.pages));
         let patches = tables.filter_map(|(row, pages)| self.patch(row, pages)).collect();
-        Order { sizes, is_graph: sizes.prefill_seqs == 0, copies, fields: all, patches }
+        Order {
+            sizes,
+            is_graph: sizes.prefill_seqs == 0 || sizes.tokens <= limits.pieced,
+            copies,
+            fields: all,
+            patches,
+        }
     }
 
     /// The sampling parameters in the order of the rows of logits, which for a draft network are stored in slabs.
@@ -188,6 +194,8 @@ impl Order {
     }
 }
 
+pub(crate) type Written = Result<(), tilewright_device::Error>;
+
 /// The index tensors and the page tables on a device.
 pub(crate) struct Indices {
     fields: Buffer,
@@ -215,10 +223,10 @@ impl Indices {
         tail(&self.tables, (pool * self.limits.sequences + row) * self.limits.table_width())
     }
 
-    pub fn write(&self, order: &Order) -> Result<(), Error> {
+    pub fn write(&self, order: &Order, mut write: impl FnMut(&Buffer, &[u8]) -> Written) -> Result<(), Error> {
         for (start, pages) in &order.patches {
-            tail(&self.tables, *start)?.write(bytemuck::cast_slice(pages))?;
+            write(&tail(&self.tables, *start)?, bytemuck::cast_slice(pages))?;
         }
-        Ok(self.fields.write(bytemuck::cast_slice(&order.fields))?)
+        Ok(write(&self.fields, bytemuck::cast_slice(&order.fields))?)
     }
 }

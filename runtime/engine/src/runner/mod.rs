@@ -12,3 +12,4 @@ pub(crate) use decoder::{Decoder, shared};
 pub(crate) use kernels::{Kernels, tuned_ops};
 pub use memory::MemoryPlan;
 pub use meter::{Meter, Reading};
+pub(crate) use traffic::StepTraffic;

@@ -7,6 +7,7 @@
 //! that were accepted run again in the next step, as more decode rows.
 
 use super::job::{Answer, Job};
+use super::overlap::Flight;
 use crate::batch::Phase;
 use crate::cache::Cache;
 use crate::draft::Speculation;
@@ -21,19 +22,21 @@ use tilewright_jit::Jit;
 use tilewright_ops::Ready;
 
 pub struct Engine {
-    decoder: Decoder,
+    pub(super) decoder: Decoder,
     /// Must be dropped after `decoder`, because dropping that tells the other ranks to stop.
     _followers: Followers,
     started: Started,
-    speculation: Option<Speculation>,
+    pub(super) speculation: Option<Speculation>,
     batch_invariant: bool,
-    cache: Cache,
-    waiting: VecDeque<Job>,
+    pub(super) overlaps: bool,
+    pub(super) flight: Option<Flight>,
+    pub(super) cache: Cache,
+    pub(super) waiting: VecDeque<Job>,
     /// The oldest first.
-    running: Vec<Job>,
+    pub(super) running: Vec<Job>,
     events: Vec<(Ticket, Event)>,
     tickets: u64,
-    stats: Stats,
+    pub(super) stats: Stats,
 }
 
 /// A request's id.
@@ -61,6 +64,8 @@ impl Engine {
             cache: Cache::new(decoder.limits),
             speculation: model.draft.as_ref().map(|it| Speculation::new(it, it.verification(options.batch_invariant))),
             batch_invariant: options.batch_invariant,
+            overlaps: options.overlaps_steps,
+            flight: None,
             decoder,
             _followers,
             started,
@@ -171,10 +176,12 @@ impl Engine {
 
     /// Runs one step. After an error the device cannot be trusted.
     pub fn step(&mut self) -> Result<Vec<(Ticket, Event)>, Error> {
-        if self.make_room() {
+        if self.flight.is_none() && self.make_room() {
             self.admit();
         }
-        if !self.running.is_empty() {
+        if self.flight.is_some() || !self.running.is_empty() && self.can_overlap() {
+            self.advance_overlapped()?;
+        } else if !self.running.is_empty() {
             let stepped = self.speculate().and_then(|()| self.advance());
             stepped.map_err(|error| shared(self.decoder.rank.group(), error))?;
         }
@@ -292,11 +299,16 @@ impl Engine {
             let end = self.settle(index, count, accepted, answers)?;
             ended.extend(end.map(|event| (self.running[index].ticket, event)));
         }
+        self.retire(ended);
+        Ok(())
+    }
+
+    /// Frees the jobs that have ended, given their final events.
+    pub(super) fn retire(&mut self, ended: Vec<(Ticket, Event)>) {
         for job in self.running.extract_if(.., |job| ended.iter().any(|(ticket, _)| *ticket == job.ticket)) {
             self.cache.release(job.table);
         }
         self.events.extend(ended);
-        Ok(())
     }
 
     /// Samples again on the host, on all cores, for the jobs that need it. `answers` has each job's number of logit
@@ -326,7 +338,7 @@ impl Engine {
 
     /// Advances a job by `count` tokens and its `accepted` proposals. Returns its final event, if one of the answers
     /// ends it.
-    fn settle(
+    pub(super) fn settle(
         &mut self,
         index: usize,
         count: usize,

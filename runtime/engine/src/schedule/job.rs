@@ -160,6 +160,25 @@ impl Job {
         Sequence { phase, past: self.past, tokens, kept: count, pages, state: *state, draws }
     }
 
+    /// Whether its next step is of one token, of which it needs no more than the id that the device samples.
+    pub fn needs_only_ids(&self) -> bool {
+        let reads_logits = self.draws_on_host || self.request.logits || self.request.logprobs.is_some();
+        self.pending() == 1 && self.unanswered == self.past && self.request.max_tokens > 0 && !reads_logits
+    }
+
+    /// Whether no limit of length ends it at its next token.
+    pub fn has_room_after_next(&self, context: usize) -> bool {
+        self.tokens.len() + 1 < context && self.tokens.len() + 1 - self.prompt_length < self.request.max_tokens
+    }
+
+    /// Its part of the step after the next, whose token is not known yet.
+    pub fn after_next(&self, scale: f64) -> Sequence<'_> {
+        let mut sequence = self.sequence(1, Phase::Decode, scale);
+        sequence.past += 1;
+        sequence.draws[0].uniform = self.random.clone().random();
+        sequence
+    }
+
     /// Replaces `ids`, which the device sampled for this job's rows of the last step, by tokens sampled on the host.
     /// `logits` reads one of those rows.
     pub fn redraw(

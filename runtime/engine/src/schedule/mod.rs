@@ -3,6 +3,7 @@
 mod engine;
 mod host_draw;
 mod job;
+mod overlap;
 mod request;
 mod sampling;
 mod stats;

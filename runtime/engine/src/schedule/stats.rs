@@ -2,7 +2,7 @@
 
 use crate::Error;
 use crate::batch::{Phase, Sequence};
-use crate::runner::Decoder;
+use crate::runner::{Decoder, StepTraffic};
 use std::time::Duration;
 
 /// One decode-only step in this many has its experts counted, which costs a copy from the device.
@@ -48,15 +48,23 @@ impl Stats {
             self.prefill_seconds += time.as_secs_f64();
             return Ok(());
         }
+        self.record_decoding(batch.len(), self.samples(0).then(|| decoder.traffic(batch)).transpose()?, time);
+        Ok(())
+    }
+
+    /// Whether the experts are counted in the decode step that comes after so many more.
+    pub(crate) fn samples(&self, later: u64) -> bool {
+        (self.decode_steps + 1 + later).is_multiple_of(SAMPLING_PERIOD)
+    }
+
+    pub(crate) fn record_decoding(&mut self, sequences: usize, traffic: Option<StepTraffic>, time: Duration) {
         self.decode_steps += 1;
-        if self.decode_steps.is_multiple_of(SAMPLING_PERIOD) {
-            let traffic = decoder.traffic(batch)?;
+        if let Some(traffic) = traffic {
             self.sampled_steps += 1;
-            self.sampled_sequences += batch.len() as u64;
+            self.sampled_sequences += sequences as u64;
             self.sampled_seconds += time.as_secs_f64();
             self.sampled_bytes += traffic.bytes as u64;
             self.sampled_experts += traffic.experts;
         }
-        Ok(())
     }
 }

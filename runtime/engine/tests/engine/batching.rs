@@ -1,10 +1,11 @@
 //! Scheduling must not change any output. With batch invariance that holds bit for bit, so any misplaced page is
 //! detected.
 
+use crate::families::recorded;
 use crate::running::{JIT, alone, jit, run, tokens};
 use crate::tiny::{Saved, Tiny};
 use serde_json::json;
-use tilewright_engine::{Engine, Model, Options, Request};
+use tilewright_engine::{Engine, Event, Finish, Model, Options, Request};
 use tilewright_ir::Elem;
 
 fn options(kv_tokens: usize) -> Options {
@@ -116,4 +117,61 @@ fn dummy_weights_spread_tokens_over_the_experts_as_chance_does() {
     let (found, by_chance) =
         (stats.sampled_experts / stats.sampled_steps as f64, 64.0 * (1.0 - (61f64 / 64.0).powi(16)));
     assert!((found / by_chance - 1.0).abs() < 0.05, "{found} experts, and by chance {by_chance}");
+}
+
+/// As on a GPU. The families have experts, windows, sparse blocks and recurrent states.
+#[test]
+fn overlapped_steps_and_recorded_pieces_change_no_token() {
+    for family in ["minimax_m3_vl", "gemma4", "qwen3_5"] {
+        let mut model = recorded(family).model(Elem::F16);
+        model.config["eos_token_id"] = json!([3, 40, 77, 101]);
+        let (model, batch_invariant) = (model.save(), family != "qwen3_5");
+        let prompt = |i: usize| [tokens([48, 1, 37][i % 3], i % 2), tokens(i * i % 11, i)].concat();
+        let plain = |i| Request { logits: i == 4, ..request(prompt(i), i) };
+        let requests: Vec<_> = (0..14).map(plain).collect();
+        // Without batch invariance, a lone sequence whose prompt comes token by token takes the same kernels either way.
+        let (max_batch, chunk) = if batch_invariant { (4, 24) } else { (1, 1) };
+        let outputs = |is_on: bool, kv_tokens| {
+            let options = Options { max_batch, chunk, batch_invariant, only_prompt: None, ..options(kv_tokens) };
+            let options = Options { overlaps_steps: is_on, recorded_prefill: 20 * usize::from(is_on), ..options };
+            let mut engine = Engine::new(&JIT, &model.open(), &options).unwrap();
+            (run(&mut engine, &requests).unwrap(), engine.stats())
+        };
+        let (expected, _) = outputs(false, 1024);
+        assert!(expected.iter().any(|it| it.end == Event::Finished(Finish::Stop)), "{family}");
+        for kv_tokens in [1024, 144] {
+            let (found, stats) = outputs(true, kv_tokens);
+            assert!(found == expected && stats.pages_used == 0, "{family} with a cache of {kv_tokens}");
+        }
+    }
+}
+
+#[test]
+fn a_step_in_flight_survives_a_cancellation_and_an_arrival() {
+    let model = Tiny::new(Elem::Bf16, false).save().open();
+    let requests = [1, 2, 3].map(|seed| Request { logits: false, ignore_eos: true, ..request(tokens(20, seed), 5) });
+    let expected = run(&mut Engine::new(&JIT, &model, &options(256)).unwrap(), &requests).unwrap();
+    let mut engine = Engine::new(&JIT, &model, &Options { overlaps_steps: true, ..options(256) }).unwrap();
+    let [first, second] = [0, 1].map(|index| engine.add(requests[index].clone()).unwrap());
+    let mut events: Vec<_> = (0..8).flat_map(|_| engine.step().unwrap()).collect();
+    engine.cancel(first);
+    let third = engine.add(requests[2].clone()).unwrap();
+    // The step that is in flight has no row for the newcomer.
+    events.extend(engine.step().unwrap());
+    assert_eq!(engine.stats().waiting, 1);
+    while !engine.is_idle() {
+        events.extend(engine.step().unwrap());
+    }
+    for (ticket, expected) in [second, third].into_iter().zip(&expected[1..]) {
+        let id = |(own, event): &(_, Event)| {
+            if let Event::Token { id, .. } = event
+                && *own == ticket
+            {
+                Some(*id)
+            } else {
+                None
+            }
+        };
+        assert_eq!(Vec::from_iter(events.iter().filter_map(id)), expected.tokens);
+    }
 }
