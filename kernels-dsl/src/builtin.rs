@@ -10,6 +10,8 @@ pub enum Builtin {
     Reduce(ReduceOp),
     /// The operation, or `None` for a compare-and-swap.
     Atomic(Option<AtomicOp>),
+    Signal,
+    Wait,
     Assert,
     /// `reduce` or `scan`, with a function of the user's.
     Combine {
@@ -51,7 +53,7 @@ pub enum Builtin {
 
 /// Each built-in function's name and parameters; a parameter in brackets is optional, and `...` is any number more. Names that start with `_` are
 /// private to the library.
-pub const BUILTINS: [(&str, Builtin, &[&str]); 46] = [
+pub const BUILTINS: [(&str, Builtin, &[&str]); 48] = [
     ("abs", Builtin::Unary(UnaryOp::Abs), &["x"]),
     ("floor", Builtin::Unary(UnaryOp::Floor), &["x"]),
     ("round", Builtin::Unary(UnaryOp::Round), &["x"]),
@@ -69,6 +71,8 @@ pub const BUILTINS: [(&str, Builtin, &[&str]); 46] = [
     ("atomic_min", Builtin::Atomic(Some(AtomicOp::Min)), &["view", "value"]),
     ("atomic_max", Builtin::Atomic(Some(AtomicOp::Max)), &["view", "value"]),
     ("atomic_cas", Builtin::Atomic(None), &["view", "expected", "value"]),
+    ("signal", Builtin::Signal, &["flags", "value"]),
+    ("wait", Builtin::Wait, &["flags", "value", "milliseconds"]),
     ("assert", Builtin::Assert, &["condition", "[message]"]),
     ("print", Builtin::Print, &["value", "..."]),
     ("reduce", Builtin::Combine { is_scan: false }, &["x", "axis", "function"]),

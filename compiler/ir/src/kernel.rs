@@ -1,8 +1,8 @@
 //! The arena that holds one kernel.
 
 use crate::message::Message;
+use crate::{AtomicOp, Type, View};
 use crate::{Buffer, BufferData, Dim, Elem, Few, Index, Layout, Op, Pipeline, PipelineData, Scalar, Shape, TensorData};
-use crate::{Type, View};
 use cranelift_entity::{PrimaryMap, entity_impl};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
@@ -192,6 +192,19 @@ impl Kernel {
             Dim::Static(size) => size,
             Dim::Dynamic(arg) => self.args[arg].multiple,
         }
+    }
+
+    /// Whether it signals or waits, and so works with a launch that runs at the same time.
+    pub fn has_peers(&self) -> bool {
+        self.ops(self.body).any(|op| matches!(op, Op::Atomic(_, _, AtomicOp::Signal | AtomicOp::Wait(_))))
+    }
+
+    /// The tensors that may change during a launch, with repeats: those that it writes, and those that its peers could.
+    pub fn changing_tensors(&self) -> Vec<Tensor> {
+        if self.has_peers() {
+            return self.tensors.keys().filter(|&tensor| self.tensors[tensor].mutable).collect();
+        }
+        self.ops(self.body).filter(|op| op.writes_tensor()).filter_map(Op::view).map(|view| view.tensor).collect()
     }
 
     pub fn is_scheduled(&self) -> bool {

@@ -27,7 +27,7 @@ mod verify;
 pub use builder::Builder;
 pub use facts::{Fact, Facts};
 pub use fault::Fault;
-pub use interpret::{Bytes, Trial, interpret};
+pub use interpret::{Bytes, Peers, Trial, interpret};
 pub use kernel::{Arg, ArgData, Def, Inst, InstData, Kernel, Line, Region, RegionData, Tensor, Value};
 pub use layout::{Digit, Layout, Owner};
 pub use mma::{MmaPlan, Strip};

@@ -104,7 +104,8 @@ impl ReduceOp {
     }
 }
 
-/// What an atomic makes of an element and its operand. All take `i32`, `i64` and `f32`, and `Add` takes `f16` and `bf16` too.
+/// What an atomic makes of an element and its operand. `Signal` and `Wait` take `i32`. The others take `i32`, `i64` and
+/// `f32`, and `Add` takes `f16` and `bf16` too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum AtomicOp {
     Add,
@@ -113,11 +114,26 @@ pub enum AtomicOp {
     Max,
     /// Writes the operand if the element has the bits of this value.
     CompareSwap(Value),
+    /// Writes the operand with release ordering, for all devices. It gives zeros. At the scheduled level a `Barrier` must
+    /// come between the accesses that it releases and it.
+    Signal,
+    /// Waits with acquire ordering until `element - operand >= 0`, for at most this many milliseconds. It gives 1 where it
+    /// ran out of time, and else 0. At the scheduled level a `Barrier` must come between it and the accesses that it guards.
+    Wait(Value),
 }
 
 impl AtomicOp {
     pub fn accepts(self, elem: Elem) -> bool {
-        elem.is_index() || elem == Elem::F32 || (self == AtomicOp::Add && matches!(elem, Elem::F16 | Elem::Bf16))
+        match self {
+            AtomicOp::Signal | AtomicOp::Wait(_) => elem == Elem::I32,
+            AtomicOp::Add if matches!(elem, Elem::F16 | Elem::Bf16) => true,
+            _ => elem.is_index() || elem == Elem::F32,
+        }
+    }
+
+    /// Its second operand, which has the type of the first.
+    pub fn second(self) -> Option<Value> {
+        if let AtomicOp::CompareSwap(second) | AtomicOp::Wait(second) = self { Some(second) } else { None }
     }
 }
 
@@ -274,7 +290,8 @@ pub enum Op {
     Load(View),
     /// Where two elements have the same position, either may win.
     Store(View, Value),
-    /// Atomically changes each element, and returns the old values (0 out of bounds). It orders no other access.
+    /// Atomically changes each element, and returns the old values (0 out of bounds). It orders no other access,
+    /// unless it is a signal or a wait.
     Atomic(View, Value, AtomicOp),
     /// Runs `body(i, carried...)` for `i` in `0..count`. The body yields the next carried values, which start as
     /// `init` and end as the results.

@@ -40,9 +40,9 @@ macro_rules! listings {
                 Op::Fma(a, b, c) | Op::Select(a, b, c) | Op::Dot { a, b, acc: c } => found.extend([a, b, c]),
                 Op::Claim { first, stride, count, .. } => found.extend([first, stride, count]),
                 Op::Load(view) | Op::Prefetch { from: view, .. } => found = $of_view(view),
-                Op::Atomic(view, value, AtomicOp::CompareSwap(expected)) => {
+                Op::Atomic(view, value, AtomicOp::CompareSwap(second) | AtomicOp::Wait(second)) => {
                     found = $of_view(view);
-                    found.extend([value, expected]);
+                    found.extend([value, second]);
                 }
                 Op::Store(view, value) | Op::Atomic(view, value, _) | Op::TmaStore { to: view, value, .. } => {
                     found = $of_view(view);

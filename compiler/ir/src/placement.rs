@@ -92,8 +92,8 @@ impl Placement {
         for (old, new) in before.into_iter().flatten().zip(after.into_iter().flatten()) {
             (forth[old], back[new]) = (new, old);
         }
-        if let Op::Atomic(_, _, AtomicOp::CompareSwap(expected)) = &mut op {
-            *expected = b.transpose(*expected, &forth);
+        if let Op::Atomic(_, _, AtomicOp::CompareSwap(second) | AtomicOp::Wait(second)) = &mut op {
+            *second = b.transpose(*second, &forth);
         }
         if let Op::Store(_, value) | Op::Atomic(_, value, _) = &mut op {
             *value = b.transpose(*value, &forth);

@@ -148,6 +148,9 @@ impl<'k> Printer<'k> {
             Op::Atomic(view, value, AtomicOp::CompareSwap(expected)) => {
                 format!("atomic_cas {}, {}", self.view(view), self.names(&[*value, *expected]))
             }
+            Op::Atomic(view, value, AtomicOp::Wait(patience)) => {
+                format!("atomic_wait {}, {}", self.view(view), self.names(&[*value, *patience]))
+            }
             Op::Atomic(view, value, op) => format!("atomic_{} {}, {}", lower(op), self.view(view), self.name(*value)),
             Op::BreakIf(_) => plain("break_if"),
             Op::For { body, .. } => format!("for {}", self.loop_head(*body, &operands, 1)),

@@ -110,8 +110,9 @@ pub fn ops_within(kernel: &Kernel, inst: Inst) -> impl Iterator<Item = &Op> {
     [op].into_iter().chain(op.regions().into_iter().flat_map(|region| kernel.ops(region)))
 }
 
+/// The tensors that the kernel writes, or that its peers may.
 pub fn written_tensors(kernel: &Kernel) -> FxHashSet<Tensor> {
-    kernel.ops(kernel.body).filter(|op| op.writes_tensor()).filter_map(Op::view).map(|view| view.tensor).collect()
+    kernel.changing_tensors().into_iter().collect()
 }
 
 /// A tile-level kernel's `Tiles`: the instruction, its counts and its body.

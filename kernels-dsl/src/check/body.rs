@@ -232,8 +232,9 @@ impl Checker<'_> {
         self.expr(expr)?;
         if let ExprKind::Call(call) = &expr.kind
             && let Meaning::Function(_)
-            | Meaning::Builtin(Builtin::Atomic(_) | Builtin::StaticAssert | Builtin::Assert | Builtin::Print) =
-                call.callee.meaning
+            | Meaning::Builtin(
+                Builtin::Atomic(_) | Builtin::Signal | Builtin::StaticAssert | Builtin::Assert | Builtin::Print,
+            ) = call.callee.meaning
         {
             return Ok(());
         }

@@ -19,6 +19,8 @@ impl<'a> Lowering<'a> {
     pub(super) fn call(&mut self, call: &'a CallExpr, loc: Loc) -> Result<Val<'a>> {
         match call.callee.meaning {
             Meaning::Builtin(Builtin::Atomic(op)) => return self.atomic(op, call).map(Val::from),
+            Meaning::Builtin(Builtin::Signal) => return self.signal(call).map(|()| Val::Nothing),
+            Meaning::Builtin(Builtin::Wait) => return self.wait(call).map(Val::from),
             Meaning::Builtin(Builtin::Combine { is_scan }) => return self.combine(call, is_scan, loc),
             _ => {}
         }

@@ -1,4 +1,4 @@
-//! Loads, stores and atomics: all that touches a tensor.
+//! Loads, stores, atomics, signals and waits: all that touches a tensor.
 
 use super::Lowering;
 use super::shape::check_shape;
@@ -6,7 +6,7 @@ use super::value::{Num, Operand, Span, Val};
 use crate::Diagnostic;
 use crate::ast::{Assign, CallExpr, Expr, Range, Subscript};
 use crate::diagnostic::{Loc, Result, counted, quoted};
-use tilewright_ir::{AtomicOp, Dim, Elem, Index, Op, Tensor, Type, View};
+use tilewright_ir::{AtomicOp, CompareOp, Dim, Elem, Index, Op, ReduceOp, Tensor, Type, Value, View};
 
 /// A view that is written to.
 struct Target {
@@ -39,9 +39,36 @@ impl<'a> Lowering<'a> {
     }
 
     /// With no `op` it is a compare-and-swap.
-    pub(super) fn atomic(&mut self, op: Option<AtomicOp>, CallExpr { callee, args, .. }: &'a CallExpr) -> Result<Num> {
+    pub(super) fn atomic(&mut self, op: Option<AtomicOp>, call: &'a CallExpr) -> Result<Num> {
+        let (target, values) = self.atomic_operands(op.unwrap_or(AtomicOp::Min), call)?;
+        let op = Op::Atomic(target.view, values[values.len() - 1], op.unwrap_or(AtomicOp::CompareSwap(values[0])));
+        Ok(Num::Value(self.emit().value(op, target.ty)))
+    }
+
+    pub(super) fn signal(&mut self, call: &'a CallExpr) -> Result<()> {
+        let (flags, values) = self.atomic_operands(AtomicOp::Signal, call)?;
+        self.emit().value(Op::Atomic(flags.view, values[0], AtomicOp::Signal), flags.ty);
+        Ok(())
+    }
+
+    /// Gives whether all the flags were raised in time.
+    pub(super) fn wait(&mut self, call: &'a CallExpr) -> Result<Num> {
+        let (flags, values) = self.atomic_operands(AtomicOp::Signal, call)?;
+        let (mut b, axes) = (self.emit(), flags.ty.shape.len());
+        let late = b.value(Op::Atomic(flags.view, values[0], AtomicOp::Wait(values[1])), flags.ty);
+        let any_late = (0..axes).rev().fold(late, |late, axis| b.reduce(ReduceOp::Max, late, axis));
+        let zero = b.constant(0);
+        Ok(Num::Value(b.compare(CompareOp::Eq, any_late, zero)))
+    }
+
+    /// The view and the other arguments of a call that takes the same types as `like`.
+    fn atomic_operands(
+        &mut self,
+        like: AtomicOp,
+        CallExpr { callee, args, .. }: &'a CallExpr,
+    ) -> Result<(Target, Vec<Value>)> {
         let target = self.target(&args[0])?;
-        let accepts = |elem: &Elem| op.unwrap_or(AtomicOp::Min).accepts(*elem);
+        let accepts = |elem: &Elem| like.accepts(*elem);
         if !accepts(&target.ty.elem) {
             let (name, types) = (&callee.ident.text, quoted(Elem::ALL.into_iter().filter(accepts), "or"));
             return Err(Diagnostic::at(args[0].loc, format!("`{name}` takes {types}, not `{}`", target.ty.elem)));
@@ -51,11 +78,10 @@ impl<'a> Lowering<'a> {
             let operand = self.operand(arg)?;
             values.push(self.fit(operand, &target)?);
         }
-        let op = Op::Atomic(target.view, values[values.len() - 1], op.unwrap_or(AtomicOp::CompareSwap(values[0])));
-        Ok(Num::Value(self.emit().value(op, target.ty)))
+        Ok((target, values))
     }
 
-    fn fit(&mut self, operand: Operand, target: &Target) -> Result<tilewright_ir::Value> {
+    fn fit(&mut self, operand: Operand, target: &Target) -> Result<Value> {
         self.at(target.loc);
         let num = self.coerce(operand, &target.ty, &target.cast, target.loc).map_err(|error| {
             let (found, wanted) = (self.ty(operand.num).shape, &target.ty.shape);

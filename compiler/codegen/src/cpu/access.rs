@@ -4,9 +4,9 @@
 //! Checks that the facts prove are left out. Tensors need only be aligned to their elements.
 
 use super::emitter::{Emitter, Reg};
-use super::host;
 use super::loops::Point;
 use super::read::Reader;
+use super::{clock, host};
 use crate::mlir::{Predicate, Type};
 use cranelift_entity::EntityRef;
 use tilewright_ir::{AtomicOp, Dim, Index, Op, Value, View};
@@ -177,10 +177,9 @@ impl Emitter<'_> {
     /// Atomically changes one element, and returns the old value.
     pub fn atomic(&self, op: AtomicOp, view: &View, value: Value, point: &Point) -> Reg {
         let (b, Place { row, row_inside, .. }) = (self.b, self.reader().place(view, point));
-        let expected = if let AtomicOp::CompareSwap(expected) = op { Some(expected) } else { None };
-        let operands: Vec<_> = [value].into_iter().chain(expected).map(|it| self.read(it, point)).collect();
+        let operands: Vec<_> = [value].into_iter().chain(op.second()).map(|it| self.read(it, point)).collect();
         let (ty, elem) = (operands[0].ty, self.kernel.ty(value).elem);
-        let change = || vec![self.math.atomic(op, elem, row, &operands, &[])];
+        let change = || vec![self.math.atomic(op, elem, row, &operands, &[], || clock::pause_and_read(b))];
         b.if_else(row_inside.unwrap_or_else(|| b.bool(true)), &[ty], change, || vec![b.zero(ty)])[0]
     }
 

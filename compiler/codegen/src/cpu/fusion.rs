@@ -61,8 +61,8 @@ impl<'k> Fusion<'k> {
     pub fn of(kernel: &'k Kernel) -> Fusion<'k> {
         let (fused, written, cost, demand) = Default::default();
         let mut fusion = Fusion { kernel, fused, written, cost, demand, nests: 0 };
-        for view in kernel.ops(kernel.body).filter(|op| op.writes_tensor()).filter_map(Op::view) {
-            fusion.written.insert(view.tensor);
+        for tensor in kernel.changing_tensors() {
+            fusion.written.insert(tensor);
         }
         for inst in kernel.walk(kernel.body) {
             if let [result] = kernel.insts[inst].results[..] {

@@ -5,6 +5,7 @@
 //! walks the kernel. The code grows with the number of instructions, never with the size of a tile.
 
 mod access;
+mod clock;
 mod control;
 mod dequantize;
 mod dot;

@@ -1,6 +1,7 @@
-//! Atomics on one element, with relaxed ordering.
+//! Atomics on one element, with relaxed ordering unless they signal or wait.
 
 use super::Elementwise;
+use super::signal::{signal, wait};
 use crate::mlir::{Attributes, Type, Value};
 use tilewright_ir::{AtomicOp, Elem};
 
@@ -8,11 +9,21 @@ use tilewright_ir::{AtomicOp, Elem};
 const RELAXED: &str = "2";
 
 impl Elementwise<'_> {
-    /// Returns the old value. `operands` are the value, and for a compare-and-swap the one that it expects.
-    pub fn atomic(&self, op: AtomicOp, elem: Elem, pointer: Value, operands: &[Value], scope: Attributes) -> Value {
+    /// Returns the old value. `operands` are the value, and the second operand if it has one. A wait reads `clock`.
+    pub fn atomic(
+        &self,
+        op: AtomicOp,
+        elem: Elem,
+        pointer: Value,
+        operands: &[Value],
+        scope: Attributes,
+        clock: impl Fn() -> Value,
+    ) -> Value {
         let (b, value) = (self.b, operands[0]);
         // The numbers of the `llvm` dialect's enumeration.
         let kind = match (op, elem.is_float()) {
+            (AtomicOp::Signal, _) => return signal(b, pointer, value),
+            (AtomicOp::Wait(_), _) => return wait(b, pointer, [value, operands[1]], clock),
             (AtomicOp::CompareSwap(_), _) => return self.compare_swap(pointer, [operands[1], value], scope).0,
             (_, true) if !value.ty.is_float() => return self.add_by_swapping(elem, pointer, value, scope),
             (AtomicOp::Add, false) => "1",

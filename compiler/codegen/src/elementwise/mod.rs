@@ -6,6 +6,7 @@ mod atomic;
 mod half;
 mod math;
 mod narrow;
+mod signal;
 
 use crate::mlir::{Builder, Predicate, Type, Value};
 use tilewright_ir::{BinaryOp, CompareOp, Elem, Op, Scalar, UnaryOp};

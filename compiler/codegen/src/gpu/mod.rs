@@ -87,6 +87,9 @@ pub trait Isa: Sized {
         None
     }
 
+    /// Reads a steady clock, as an `i64`.
+    fn nanoseconds(e: &PartitionEmitter<Self>) -> Value;
+
     fn approximate(e: &PartitionEmitter<Self>, function: Approximation, operands: &[Value]) -> Value;
 
     /// A word's four `e4m3`s as `f32`s.

@@ -237,11 +237,12 @@ impl<'a, I: Isa> PartitionEmitter<'a, I> {
 
     fn atomic(&self, op: AtomicOp, view: &View, value: ir::Value, result: ir::Value) -> Registers {
         let (layout, registers, elem) = (self.layout(value), self.registers(value), self.kernel.ty(value).elem);
-        let expected = self.registers(if let AtomicOp::CompareSwap(expected) = op { expected } else { value });
+        let second = self.registers(op.second().unwrap_or(value));
         let first_holder = self.is_first_holder(&layout);
         let change = |Piece { first, pointer, in_bounds }| {
-            let (operands, ty) = ([registers[first], expected[first]], registers[first].ty);
-            let change = || vec![self.math.atomic(op, elem, pointer, &operands, I::DEVICE_SCOPE)];
+            let (operands, ty) = ([registers[first], second[first]], registers[first].ty);
+            let change =
+                || vec![self.math.atomic(op, elem, pointer, &operands, I::DEVICE_SCOPE, || I::nanoseconds(self))];
             let guarded =
                 || in_bounds.map_or_else(change, |it| self.b.if_else(it, &[ty], change, || vec![self.b.zero(ty)]))[0];
             let is_sum_of_words = op == AtomicOp::Add && elem.bytes() == 4;

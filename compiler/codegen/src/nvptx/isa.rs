@@ -133,6 +133,10 @@ impl Isa for Nvidia {
         e.ptx().asm(&format!("@$4 atom.relaxed.gpu.global.add.{kind} $0, [$2], $3;"), &[addend.ty], 1, &operands).pop()
     }
 
+    fn nanoseconds(e: &PartitionEmitter<Self>) -> Value {
+        e.ptx().asm("mov.u64 $0, %globaltimer;", &[Type::I64], 0, &[])[0]
+    }
+
     fn approximate(e: &PartitionEmitter<Self>, function: Approximation, operands: &[Value]) -> Value {
         let name = match function {
             Approximation::Exp2 => "ex2.approx.ftz",

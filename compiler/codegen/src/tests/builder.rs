@@ -33,7 +33,7 @@ fn every_kind_of_operation_reaches_ptx() {
         b.when(b.compare(Predicate::Below, thread, b.i32(7)), || b.store(pair, out, 4));
         let slot = b.alloca(4, 4);
         b.store(same, slot, 4);
-        math.atomic(tilewright_ir::AtomicOp::Add, Elem::F32, out, &[b.load(Type::F32, slot, 4)], &[]);
+        math.atomic(tilewright_ir::AtomicOp::Add, Elem::F32, out, &[b.load(Type::F32, slot, 4)], &[], || b.i64(0));
     })
     .unwrap();
     for wanted in [".entry example", ".reqntid 128", "ld.shared", "ex2.approx.ftz", "cvt.rn.bf16x2.f32", "add.f32"] {

@@ -1,9 +1,13 @@
 //! The caller's tensors and arguments, and the access records that detect races.
 
+use super::peers::{self, Peers, Visit};
 use super::wide;
 use crate::fault::{Checked, require};
 use crate::{AtomicOp, BinaryOp, Dim, Elem, Kernel, MAX_DIM, Scalar, Tensor};
 use cranelift_entity::EntityRef;
+use std::collections::HashMap;
+use std::sync::atomic::AtomicU8;
+use std::time::{Duration, Instant};
 
 /// A tensor's elements, little-endian and at any alignment. Bytes past the last element are left alone.
 #[derive(Debug)]
@@ -11,6 +15,9 @@ pub enum Bytes<'a> {
     Read(&'a [u8]),
     /// What a mutable tensor needs.
     Write(&'a mut [u8]),
+    /// Memory that other ranks use at the same time, with their group and this launch's rank in it. All such tensors of
+    /// a launch have the same group and rank.
+    Shared(&'a [AtomicU8], &'a Peers, u32),
 }
 
 /// The offset that marks an element as out of bounds.
@@ -63,6 +70,9 @@ pub(super) struct Memory<'a> {
     kernel: &'a Kernel,
     tensors: Vec<Storage<'a>>,
     pub args: &'a [Scalar],
+    visit: Option<Visit<'a>>,
+    /// For each block, the barriers that it had passed at its last access to a shared tensor, and at its last wait.
+    latest: HashMap<u32, [Option<u32>; 2]>,
 }
 
 impl<'a> Memory<'a> {
@@ -73,7 +83,7 @@ impl<'a> Memory<'a> {
             require!(arg.elem == value.elem, "`{}` must be {}, not {}", arg.name, arg.elem, value.elem);
             require!(!arg.is_dim || value.word() <= MAX_DIM, "`{}` must be in 0..={MAX_DIM}, not {value}", arg.name);
         }
-        let mut tensors = Vec::new();
+        let (mut tensors, mut visit) = (Vec::new(), None);
         for (tensor, bytes) in kernel.tensors.values().zip(given) {
             let size = |dim: &Dim| match *dim {
                 Dim::Static(size) => size,
@@ -91,6 +101,10 @@ impl<'a> Memory<'a> {
                 Bytes::Read(_) if tensor.mutable => return Err(format!("`{}` must be writable", tensor.name)),
                 Bytes::Read(bytes) => (bytes.len(), Bytes::Read(bytes)),
                 Bytes::Write(bytes) => (bytes.len(), Bytes::Write(bytes)),
+                &mut Bytes::Shared(bytes, peers, rank) => {
+                    visit.get_or_insert_with(|| Visit::new(peers, rank));
+                    (bytes.len(), Bytes::Shared(bytes, peers, rank))
+                }
             };
             let needed = elements.saturating_mul(tensor.elem.bytes() as usize);
             require!(needed <= length, "`{}` is {dims:?} {}, but has {length} bytes", tensor.name, tensor.elem);
@@ -98,7 +112,7 @@ impl<'a> Memory<'a> {
             let recent = vec![0; if kernel.is_scheduled() { touched.len() } else { 0 }];
             tensors.push(Storage { bytes, elem: tensor.elem, axes, touched, recent });
         }
-        Ok(Memory { kernel, tensors, args })
+        Ok(Memory { kernel, tensors, args, visit, latest: HashMap::new() })
     }
 
     pub fn axes(&self, tensor: Tensor) -> &[Axis] {
@@ -107,6 +121,7 @@ impl<'a> Memory<'a> {
 
     pub fn load(&mut self, window: &Window, who: Who) -> Checked<Vec<u32>> {
         self.touch(window, who, READ)?;
+        self.share(window, who, false)?;
         let storage = &self.tensors[window.tensor.index()];
         let elements = window.places.iter().map(|&place| storage.get(place));
         Ok(if storage.elem == Elem::I64 { wide::words(elements) } else { elements.map(Scalar::word).collect() })
@@ -114,15 +129,22 @@ impl<'a> Memory<'a> {
 
     pub fn store(&mut self, window: &Window, values: &[u32], who: Who) -> Checked {
         self.touch(window, who, WRITE)?;
+        self.share(window, who, true)?;
         let storage = &mut self.tensors[window.tensor.index()];
         let values = wide::scalars(storage.elem, values);
         window.places.iter().zip(values).for_each(|(&place, value)| storage.set(place, value));
         Ok(())
     }
 
-    /// `operands` are the values, and for a compare-and-swap those that it expects.
+    /// `operands` are the values, and the second operand if it has one.
     pub fn atomic(&mut self, op: AtomicOp, window: &Window, operands: [&[u32]; 2], who: Who) -> Checked<Vec<u32>> {
         self.touch(window, who, ADD)?;
+        match op {
+            AtomicOp::Signal => return self.signal(window, operands[0], who),
+            AtomicOp::Wait(_) => return Ok(self.wait(window, operands, who)),
+            // These are atomic only within a device, so to other ranks they are stores.
+            _ => self.share(window, who, true)?,
+        }
         let storage = &mut self.tensors[window.tensor.index()];
         let (elem, [values, expected]) = (storage.elem, operands.map(|words| wide::scalars(storage.elem, words)));
         let change = |(number, (&place, value)): (usize, (&usize, Scalar))| {
@@ -133,12 +155,57 @@ impl<'a> Memory<'a> {
                 AtomicOp::Min => combined(BinaryOp::Min),
                 AtomicOp::Max => combined(BinaryOp::Max),
                 AtomicOp::CompareSwap(_) if old == expected[number] => value,
-                AtomicOp::CompareSwap(_) => old,
+                _ => old,
             };
             storage.set(place, new);
             old
         };
         Ok(wide::words(window.places.iter().zip(values).enumerate().map(change)))
+    }
+
+    fn signal(&mut self, window: &Window, values: &[u32], who: Who) -> Checked<Vec<u32>> {
+        let [accessed, _] = *self.latest.entry(who.unit).or_default();
+        require!(
+            accessed.is_none() || accessed != who.barriers,
+            "there is no barrier between an access and this signal"
+        );
+        let storage = &mut self.tensors[window.tensor.index()];
+        for (&place, &value) in window.places.iter().zip(values) {
+            match storage.shared(place).zip(self.visit.as_mut()) {
+                Some((flag, visit)) => visit
+                    .signal(who.unit, flag, value.cast_signed())
+                    .map_err(|why| storage.race(&self.kernel.tensors[window.tensor].name, place, &why))?,
+                None => storage.set(place, value.cast_signed().into()),
+            }
+        }
+        Ok(vec![0; values.len()])
+    }
+
+    /// Nothing else can raise a flag that is not shared, so a wait for one takes no time.
+    fn wait(&mut self, window: &Window, [wanted, patience]: [&[u32]; 2], who: Who) -> Vec<u32> {
+        self.latest.entry(who.unit).or_default()[1] = who.barriers;
+        let (storage, start) = (&self.tensors[window.tensor.index()], Instant::now());
+        let is_late = |((&place, &wanted), &patience): ((&usize, &u32), &u32)| {
+            let deadline = start + Duration::from_millis(patience.cast_signed().try_into().unwrap_or(0));
+            u32::from(match storage.shared(place).zip(self.visit.as_mut()) {
+                Some((flag, visit)) => !visit.wait(who.unit, flag, wanted.cast_signed(), deadline),
+                None => place != OUTSIDE && !peers::has_reached(storage.get(place).to_i32(), wanted.cast_signed()),
+            })
+        };
+        window.places.iter().zip(wanted).zip(patience).map(is_late).collect()
+    }
+
+    /// Checks an access against those of other ranks, if the tensor is shared.
+    fn share(&mut self, window: &Window, who: Who, writes: bool) -> Checked {
+        let storage = &self.tensors[window.tensor.index()];
+        let (Bytes::Shared(..), Some(visit)) = (&storage.bytes, &mut self.visit) else { return Ok(()) };
+        let [accessed, waited] = self.latest.entry(who.unit).or_default();
+        require!(waited.is_none() || *waited != who.barriers, "there is no barrier between a wait and this access");
+        *accessed = who.barriers;
+        window.places.iter().try_for_each(|&place| {
+            let checked = storage.shared(place).map_or(Ok(()), |element| visit.access(who.unit, element, writes));
+            checked.map_err(|why| storage.race(&self.kernel.tensors[window.tensor].name, place, &why))
+        })
     }
 
     fn touch(&mut self, window: &Window, who: Who, way: u64) -> Checked {
@@ -169,12 +236,23 @@ impl<'a> Memory<'a> {
     }
 }
 
-impl Storage<'_> {
+impl<'a> Storage<'a> {
+    /// An element's bytes, if the tensor is shared and the element is in bounds.
+    fn shared(&self, place: usize) -> Option<&'a [AtomicU8]> {
+        let (Bytes::Shared(bytes, ..), size) = (&self.bytes, self.elem.bytes() as usize) else { return None };
+        (place != OUTSIDE).then(|| &bytes[place * size..][..size])
+    }
+
+    fn race(&self, name: &str, place: usize, why: &str) -> String {
+        format!("a race on `{name}{:?}`: {why}", self.coordinates(place))
+    }
+
     #[inline]
     fn get(&self, place: usize) -> Scalar {
         let bytes: &[u8] = match &self.bytes {
             Bytes::Read(bytes) => bytes,
             Bytes::Write(bytes) => bytes,
+            Bytes::Shared(..) => return Scalar { elem: self.elem, bits: self.shared(place).map_or(0, peers::read) },
         };
         let bits = match self.elem.bytes() {
             _ if place == OUTSIDE => 0,
@@ -190,6 +268,8 @@ impl Storage<'_> {
         let size = self.elem.bytes() as usize;
         if let (Bytes::Write(bytes), true) = (&mut self.bytes, place != OUTSIDE) {
             bytes[place * size..][..size].copy_from_slice(&value.bits.to_le_bytes()[..size]);
+        } else if let Some(element) = self.shared(place) {
+            peers::write(element, value.bits);
         }
     }
 

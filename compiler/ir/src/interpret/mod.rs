@@ -7,11 +7,13 @@ mod cluster;
 mod compute;
 mod dot;
 mod memory;
+mod peers;
 mod pipelines;
 mod thread;
 mod wide;
 
 pub use memory::Bytes;
+pub use peers::Peers;
 
 use crate::{Fault, Kernel, MAX_DIM, Op, Scalar, verify};
 use cluster::Cluster;
@@ -54,7 +56,7 @@ pub fn interpret(kernel: &Kernel, tensors: &mut [Bytes], args: &[Scalar], trial:
         ));
     }
     // Clusters cannot wait for each other, so one can run after another.
-    shuffled(trial.blocks / kernel.cluster, &mut random)
+    order(kernel, trial.blocks / kernel.cluster, &mut random)
         .try_for_each(|number| Cluster::new(kernel, number, trial.blocks).run(&mut memory, &mut random))
 }
 
@@ -67,7 +69,7 @@ fn tiles(kernel: &Kernel, memory: &mut Memory, random: &mut Random) -> Result<()
     if total > MAX_DIM {
         return Err(Fault::at(kernel, inst, &format!("{counts:?} is more than {MAX_DIM} tiles")));
     }
-    for tile in shuffled(total, random) {
+    for tile in order(kernel, total, random) {
         let mut rest = tile;
         for (&param, count) in kernel.regions[*body].params.iter().zip(&counts).rev() {
             thread.set(param, (rest % count).into());
@@ -80,9 +82,12 @@ fn tiles(kernel: &Kernel, memory: &mut Memory, random: &mut Random) -> Result<()
 }
 
 /// `0..count` from a random start in steps of a random size. It takes no memory, whatever the count.
-fn shuffled(count: u32, random: &mut Random) -> impl Iterator<Item = u32> + use<> {
+///
+/// The units of a kernel with peers keep their order, as they may wait for their namesakes on other ranks.
+fn order(kernel: &Kernel, count: u32, random: &mut Random) -> impl Iterator<Item = u32> + use<> {
     // These primes exceed any count, so they are coprime to it and their multiples visit every remainder.
     const STEPS: [u64; 4] = [2_147_483_647, 2_654_435_761, 3_266_489_917, 4_294_967_291];
     let (start, step) = (u64::from(random.random::<u32>()), STEPS[random.random_range(0..STEPS.len())]);
+    let (start, step) = if kernel.has_peers() { (0, 1) } else { (start, step) };
     (0..count).map(move |i| ((start + u64::from(i) * step) % u64::from(count)) as u32)
 }

@@ -5,7 +5,7 @@ use super::compute::{binary, compute};
 use super::memory::{Axis, Memory, OUTSIDE, Who, Window};
 use super::wide;
 use crate::fault::Checked;
-use crate::{AtomicOp, Elem, Fault, Index, Inst, Kernel, Op, Region, Scalar, Value, View};
+use crate::{Elem, Fault, Index, Inst, Kernel, Op, Region, Scalar, Value, View};
 use cranelift_entity::{EntityRef, SecondaryMap};
 use std::cell::OnceCell;
 use std::rc::Rc;
@@ -236,8 +236,8 @@ impl<'k> Thread<'k> {
             Op::Bitcast(value) | Op::Reshape(value) | Op::Convert(value) => self.get(value).clone(),
             Op::Load(ref view) => memory.load(&self.window(view, memory), self.who)?.into(),
             Op::Atomic(ref view, value, op) => {
-                let expected = if let AtomicOp::CompareSwap(expected) = op { bits(expected) } else { &[] };
-                memory.atomic(op, &self.window(view, memory), [bits(value), expected], self.who)?.into()
+                let operands = [bits(value), op.second().map_or(&[], bits)];
+                memory.atomic(op, &self.window(view, memory), operands, self.who)?.into()
             }
             Op::BreakIf(condition) => {
                 let body = self.frames.last().expect("an instruction is in a region").region;

@@ -20,6 +20,8 @@ impl Parser<'_> {
             "atomic_min" => Op::Atomic(self.view()?, self.after(",")?, AtomicOp::Min),
             "atomic_max" => Op::Atomic(self.view()?, self.after(",")?, AtomicOp::Max),
             "atomic_cas" => Op::Atomic(self.view()?, self.after(",")?, AtomicOp::CompareSwap(self.after(",")?)),
+            "atomic_signal" => Op::Atomic(self.view()?, self.after(",")?, AtomicOp::Signal),
+            "atomic_wait" => Op::Atomic(self.view()?, self.after(",")?, AtomicOp::Wait(self.after(",")?)),
             "store.tma" => {
                 let (to, value) = (self.view()?, self.after(",")?);
                 self.words.expect("through")?;

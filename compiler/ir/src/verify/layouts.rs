@@ -2,7 +2,7 @@
 //! other instructions need operands that are already where they are used. Types are checked before this.
 
 use crate::fault::{Checked, require};
-use crate::{AtomicOp, Index, InstData, Kernel, Layout, Op, Owner, Type, Value, View};
+use crate::{Index, InstData, Kernel, Layout, Op, Owner, Type, Value, View};
 
 /// The widest warp of any target.
 const MAX_LANES: u32 = 64;
@@ -61,7 +61,7 @@ pub(super) fn agree(kernel: &Kernel, inst: &InstData) -> Checked {
         Op::Transpose { value, ref axes } => derived(kernel, results[0], value, |operand| operand.transposed(axes)),
         Op::Reduce { value, axis, .. } => derived(kernel, results[0], value, |operand| operand.without(axis)),
         Op::Load(ref view) => gathers(kernel, view, results[0]),
-        Op::Atomic(_, _, AtomicOp::CompareSwap(expected)) if let Err(fault) = as_results(&[expected]) => Err(fault),
+        Op::Atomic(_, _, op) if let Err(fault) = as_results(op.second().as_slice()) => Err(fault),
         Op::Store(ref view, value) | Op::Atomic(ref view, value, _) => {
             as_results(&[value]).and_then(|()| gathers(kernel, view, value))
         }

@@ -68,8 +68,7 @@ fn outline(kernel: &Kernel) -> Checked {
 /// Every block or thread runs the code before `Tiles`, at any time, so that code must not access a tensor that the
 /// kernel writes.
 fn prologue(kernel: &Kernel) -> Result<(), Fault> {
-    let writes = kernel.ops(kernel.body).filter(|op| op.writes_tensor());
-    let written: Vec<_> = writes.filter_map(Op::view).map(|view| view.tensor).collect();
+    let written = kernel.changing_tensors();
     let before = kernel.walk(kernel.body).into_iter();
     let mut before = before.take_while(|&inst| !matches!(kernel.insts[inst].op, Op::Tiles { .. }));
     match before.find(|&inst| kernel.insts[inst].op.view().is_some_and(|view| written.contains(&view.tensor))) {

@@ -2,7 +2,7 @@
 
 use super::shared;
 use crate::fault::{Checked, require};
-use crate::{AtomicOp, Elem, Index, InstData, Kernel, Op, Operand, Region, Shape, Type, UnaryOp, Value, View};
+use crate::{Elem, Index, InstData, Kernel, Op, Operand, Region, Shape, Type, UnaryOp, Value, View};
 
 const INT: Type = Type::scalar(Elem::I32);
 
@@ -227,7 +227,7 @@ fn result(kernel: &Kernel, op: &Op, declared: &Type) -> Checked<Type> {
         Op::Atomic(ref to, value, op) => {
             let ty = write(kernel, to, value)?;
             require!(op.accepts(ty.elem), "there is no such atomic on {}", ty.elem);
-            if let AtomicOp::CompareSwap(expected) = op { both(value, expected)? } else { ty }
+            if let Some(second) = op.second() { both(value, second)? } else { ty }
         }
         Op::Convert(value) => ty(value),
         _ => return Err("it should not have exactly one result".into()),

@@ -1,5 +1,6 @@
 //! The printer, verifier and interpreter, on kernels built by hand.
 
+mod peers;
 mod scheduled;
 mod tile;
 

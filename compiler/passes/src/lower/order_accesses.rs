@@ -1,10 +1,12 @@
 //! Keeps a tile's accesses to one tensor in program order. Different threads may touch the same element, so a
 //! barrier goes between two accesses of which either writes.
+//!
+//! One thread signals or waits for all, so a barrier also goes before a signal and after a wait.
 
 use crate::edit::{rebuild, tiles};
 use crate::plan::{KernelPlan, Route};
 use std::collections::BTreeSet;
-use tilewright_ir::{Inst, Kernel, Op, Region, Tensor};
+use tilewright_ir::{AtomicOp, Inst, Kernel, Op, Region, Tensor};
 
 /// The tensors touched since the last barrier, each with whether it was written.
 type Touched = BTreeSet<(Tensor, bool)>;
@@ -26,7 +28,8 @@ fn order(kernel: &mut Kernel, region: Region, by_tma: &[Inst], touched: &mut Tou
     rebuild(kernel, region, |b, inst| {
         let op = b.kernel.insts[inst].op.clone();
         if let Some((tensor, writes)) = access(&op) {
-            if touched.contains(&(tensor, true)) || (writes && touched.contains(&(tensor, false))) {
+            let releases = matches!(op, Op::Atomic(_, _, AtomicOp::Signal));
+            if releases || touched.contains(&(tensor, true)) || (writes && touched.contains(&(tensor, false))) {
                 b.effect(Op::Barrier);
                 touched.clear();
             }
@@ -43,5 +46,9 @@ fn order(kernel: &mut Kernel, region: Region, by_tma: &[Inst], touched: &mut Tou
             touched.extend(inside);
         }
         b.append(inst);
+        if matches!(op, Op::Atomic(_, _, AtomicOp::Wait(_))) {
+            b.effect(Op::Barrier);
+            touched.clear();
+        }
     });
 }

@@ -131,6 +131,7 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("dot_batched", ""),
     program!("dot_until", "m=200"),
     program!("elementary", "seed=98765432101"),
+    program!("signals", ""),
 ];
 
 /// Those that also run on tensors with strides drawn at random.

@@ -80,10 +80,12 @@ pub fn sites(kernel: &Kernel, order: &Order, uses: &Uses, dots: &[DotSite], conv
     let views = || order.insts.iter().filter_map(|&inst| Some((inst, kernel.insts[inst].op.view()?)));
     views().for_each(|(inst, view)| accesses[view.tensor].push(inst));
     let feeding = (!dots.is_empty()).then(|| Feeding::of(kernel, order, uses, dots, converts));
+    // A signal would not wait for a store by TMA.
+    let has_peers = kernel.has_peers();
     let site = |(inst, view): (Inst, &View)| {
         let (tensor, op) = (&kernel.tensors[view.tensor], &kernel.insts[inst].op);
         let width = access_width(kernel, &facts, view);
-        let is_unordered = || needs_no_order(kernel, order, &facts, inst, view, &accesses[view.tensor]);
+        let is_unordered = || !has_peers && needs_no_order(kernel, order, &facts, inst, view, &accesses[view.tensor]);
         AccessSite {
             inst,
             region: order.region(inst),
