@@ -5,6 +5,7 @@
 use crate::device::Backend;
 use crate::error::Result;
 use crate::{ALIGNMENT, Device, Error, Tensor};
+use std::sync::Arc;
 use tilewright_ir::{Dim, Placement, Scalar, Strides, TensorData};
 use tilewright_passes::LaunchPlan;
 
@@ -23,6 +24,11 @@ impl Arguments {
         scalars: &[(&str, Scalar)],
     ) -> Result<Arguments> {
         check(device, plan, tensors, scalars).map_err(|why| Error::Input(format!("kernel `{}`: {why}", plan.kernel)))
+    }
+
+    /// Whether any tensor is shared among ranks.
+    pub fn has_peers(&self) -> bool {
+        self.tensors.iter().any(|tensor| tensor.buffer().share().is_some())
     }
 }
 
@@ -52,6 +58,10 @@ fn check(
             return Err(format!("tensor `{name}` is written, but its strides {:?} overlap", tensor.strides()));
         }
         for (earlier, other) in plan.tensors.iter().zip(&bound) {
+            let shares = tensor.buffer().share().zip(other.buffer().share());
+            if shares.is_some_and(|(a, b)| a.rank != b.rank || !Arc::ptr_eq(&a.order, &b.order)) {
+                return Err(format!("the shared tensors `{}` and `{name}` are not those of one rank", earlier.name));
+            }
             if (data.mutable || earlier.mutable) && tensor.overlaps(other) {
                 return Err(format!("tensors `{}` and `{name}` overlap, and one of them is written", earlier.name));
             }

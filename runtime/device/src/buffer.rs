@@ -1,6 +1,7 @@
 //! Device memory: allocations, and ranges of them.
 //!
-//! A buffer's bytes are only touched in its device's queue, so handles can be shared freely between threads.
+//! A buffer's bytes are only touched in its device's queue, so handles can be shared freely between threads. The
+//! exception is a launch on a tensor that ranks share: on the host it runs outside the queue, so that its peers can run too.
 
 use crate::device::Backend;
 use crate::error::Result;
@@ -17,11 +18,34 @@ pub const ALIGNMENT: usize = 16;
 /// The chunk size for copying a file. Only one chunk at a time counts twice towards the process's memory.
 const FILE_PIECE: usize = 16 << 20;
 
-enum Memory {
+pub(crate) enum Memory {
     Host(MmapRaw),
     Gpu(gpu::Allocation),
     /// Another library's, at this address.
     Borrowed(usize),
+    /// The memory of several GPUs. Buffers refer to it only through a `Shared`.
+    Spread(gpu::Spread),
+    Shared(Share),
+}
+
+/// One rank's hold on memory that all its peers use.
+pub(crate) struct Share {
+    pub memory: Arc<Memory>,
+    /// What the interpreter knows of the order of the ranks' accesses.
+    pub order: Arc<tilewright_ir::Peers>,
+    pub rank: u32,
+}
+
+impl Memory {
+    fn address(&self) -> usize {
+        match self {
+            Memory::Host(pages) => pages.as_mut_ptr().expose_provenance(),
+            Memory::Gpu(allocation) => allocation.address() as usize,
+            Memory::Borrowed(address) => *address,
+            Memory::Spread(spread) => spread.address as usize,
+            Memory::Shared(share) => share.memory.address(),
+        }
+    }
 }
 
 /// A range of bytes on a device. The memory lives as long as any buffer, tensor or launch refers to it.
@@ -49,7 +73,7 @@ impl Device {
             // Fresh pages cost nothing until they are written, which suits a KV cache.
             _ => Memory::Host(MmapMut::map_anon(padded).map_err(|error| full(error.to_string()))?.into()),
         };
-        Ok(Buffer { device: self.clone(), memory: Arc::new(memory), offset: 0, len: bytes })
+        Ok(Buffer::new(self, memory, bytes))
     }
 
     /// Copies a range of a file to the device. Using the mapped pages directly would let a rewrite of the file change
@@ -72,11 +96,23 @@ impl Device {
     /// Whenever a launch on it runs, the range is memory of this device, holds whole aligned elements, and is
     /// touched by nothing else in a way that conflicts.
     pub unsafe fn borrow(&self, address: usize, len: usize) -> Buffer {
-        Buffer { device: self.clone(), memory: Arc::new(Memory::Borrowed(address)), offset: 0, len }
+        Buffer::new(self, Memory::Borrowed(address), len)
     }
 }
 
 impl Buffer {
+    pub(crate) fn new(device: &Device, memory: Memory, len: usize) -> Buffer {
+        Buffer { device: device.clone(), memory: Arc::new(memory), offset: 0, len }
+    }
+
+    pub(crate) fn into_memory(self) -> Arc<Memory> {
+        self.memory
+    }
+
+    pub(crate) fn share(&self) -> Option<&Share> {
+        if let Memory::Shared(share) = &*self.memory { Some(share) } else { None }
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }
@@ -176,18 +212,15 @@ impl Buffer {
     fn check_own(&self) -> Result<()> {
         if matches!(*self.memory, Memory::Borrowed(_)) {
             return Err(Error::Input("the buffer is borrowed, and only kernels can touch it".into()));
+        } else if self.share().is_some() {
+            return Err(Error::Input("the buffer is shared among ranks, and only kernels can touch it".into()));
         }
         Ok(())
     }
 
     /// Where it starts, in the device's address space.
     pub fn address(&self) -> usize {
-        self.offset
-            + match &*self.memory {
-                Memory::Host(pages) => pages.as_mut_ptr().expose_provenance(),
-                Memory::Gpu(allocation) => allocation.address() as usize,
-                Memory::Borrowed(address) => *address,
-            }
+        self.offset + self.memory.address()
     }
 
     /// The same as a pointer, for a device that works in the host's memory.

@@ -25,12 +25,15 @@ impl Device {
     pub fn run(&self, launches: &[Launch]) -> Result<()> {
         self.check_own(launches)?;
         let _turn = launches.iter().any(Launch::has_log).then(log::turn);
-        let mut runs = launches.split_inclusive(Launch::has_log);
+        let mut runs = launches.chunk_by(|a, b| !a.has_log() && a.has_peers() == b.has_peers());
         runs.try_for_each(|run| self.start(run).and_then(|()| run[run.len() - 1].drain_log()))
     }
 
+    /// Either all the launches have peers, or none has.
     fn start(&self, launches: &[Launch]) -> Result<()> {
         match self.backend() {
+            // Its peers need the queue and the other cores to catch up, so it takes its tiles in order on this thread.
+            Backend::Cpu(_) if launches[0].has_peers() => cpu::Pool::new(1).run(cpu_calls(launches)),
             Backend::Cpu(pool) => {
                 let _queue = self.queue();
                 pool.run(cpu_calls(launches))
@@ -40,9 +43,9 @@ impl Device {
                 gpu_calls(launches).try_for_each(|call| context.driver.start(&stream, call))
             }
             Backend::Interpreter(interpreter) => {
-                let _queue = self.queue();
+                let _queue = (!launches[0].has_peers()).then(|| self.queue());
                 let mut kernels = launches.iter().filter_map(|launch| Some((launch.ir()?, &launch.0.arguments)));
-                kernels.try_for_each(|(kernel, arguments)| interpreter.run(kernel, arguments))
+                kernels.try_for_each(|(kernel, arguments)| interpreter.run(self, kernel, arguments))
             }
         }
     }
@@ -52,7 +55,7 @@ impl Device {
         self.check_own(&launches)?;
         let replay = match self.backend() {
             _ if launches.iter().any(Launch::has_log) => Replay::OneByOne,
-            Backend::Cpu(_) => Replay::Cpu(cpu_calls(&launches)),
+            Backend::Cpu(_) if !launches.iter().any(Launch::has_peers) => Replay::Cpu(cpu_calls(&launches)),
             Backend::Gpu(context) if gpu_calls(&launches).next().is_some() => {
                 Replay::Gpu(gpu::Graph::capture(context, gpu_calls(&launches))?)
             }

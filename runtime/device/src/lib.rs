@@ -29,7 +29,7 @@ mod tensor;
 mod tests;
 
 pub use buffer::{ALIGNMENT, Buffer};
-pub use collective::{Group, Health, Meeting, Rank, Recording, Task};
+pub use collective::{Group, Health, Meeting, Peers, Rank, Recording, Task};
 pub use device::{Device, Info, Kind};
 pub use error::Error;
 pub use exit::exit_at_once;

@@ -95,6 +95,13 @@ impl Program {
         let Loaded { device, plan, code, log } = &*self.0;
         let with_log = log.as_ref().map(|log| [tensors, &[(LOG, &log.0)]].concat());
         let arguments = Arc::new(Arguments::new(device, plan, with_log.as_deref().unwrap_or(tensors), scalars)?);
+        if log.is_some() && arguments.has_peers() {
+            let why = "such launches take turns, and so could not meet their peers";
+            return Err(Error::Input(format!(
+                "kernel `{}` has a shared tensor, so it cannot print or assert: {why}",
+                plan.kernel
+            )));
+        }
         let (mut cpu, mut gpu) = (Vec::new(), Vec::new());
         match code {
             Code::Cpu(kernels) => {
@@ -118,6 +125,10 @@ impl Launch {
 
     pub(crate) fn plan(&self) -> &LaunchPlan {
         self.0.program.plan()
+    }
+
+    pub(crate) fn has_peers(&self) -> bool {
+        self.0.arguments.has_peers()
     }
 
     /// Whether the kernel prints or asserts.

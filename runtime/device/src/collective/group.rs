@@ -91,6 +91,10 @@ impl Group {
         self.rank
     }
 
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
     pub fn health(&self) -> &Health {
         &self.health
     }

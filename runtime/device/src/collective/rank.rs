@@ -9,7 +9,7 @@ use crate::{Device, Error, Kind, Launch, Tensor};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use std::sync::mpsc::{RecvTimeoutError, channel};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 use tilewright_ir::Elem;
 
@@ -29,6 +29,29 @@ pub struct Rank {
     device: Device,
     communicator: Option<Arc<Communicator>>,
     group: Option<Group>,
+    watch: Option<Watch>,
+}
+
+/// A tensor that kernels set when they have waited for a peer in vain.
+struct Watch {
+    lost: Tensor,
+    patience: Duration,
+    /// When it was last known to be clear, with no launch under way.
+    clear_at: Mutex<Instant>,
+}
+
+impl Watch {
+    /// No wait can run out in much less than its patience, so most calls read nothing.
+    fn has_lost(&self) -> Result<bool> {
+        let (mut clear_at, now) = (self.clear_at.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        if now - *clear_at >= self.patience / 2 {
+            if self.lost.read::<u8>()?.iter().any(|&byte| byte != 0) {
+                return Ok(true);
+            }
+            *clear_at = now;
+        }
+        Ok(false)
+    }
 }
 
 /// Tasks that are cheap to replay. On a GPU they are captured in a graph, all-reduces included.
@@ -41,7 +64,7 @@ pub struct Recording {
 
 impl Rank {
     pub fn alone(device: &Device) -> Rank {
-        Rank { device: device.clone(), communicator: None, group: None }
+        Rank { device: device.clone(), communicator: None, group: None, watch: None }
     }
 
     /// Whether a device could join a group. This loads NCCL or RCCL.
@@ -56,11 +79,16 @@ impl Rank {
             Backend::Gpu(context) => Some(connect(device, context, &group).map_err(|error| group.fail(error))?),
             _ => None,
         };
-        Ok(Rank { device: device.clone(), communicator, group: Some(group) })
+        Ok(Rank { device: device.clone(), communicator, group: Some(group), watch: None })
     }
 
     pub fn group(&self) -> Option<&Group> {
         self.group.as_ref()
+    }
+
+    /// Makes [`Rank::settle`] fail once `lost` is not all zeros. Kernels set it when they have waited `patience` for a peer.
+    pub fn watch(&mut self, lost: Tensor, patience: Duration) {
+        self.watch = Some(Watch { lost, patience, clear_at: Mutex::new(Instant::now()) });
     }
 
     /// As [`Device::run`]. The results are valid only once [`Rank::settle`] has succeeded.
@@ -105,9 +133,17 @@ impl Rank {
     /// Call this after waiting for the device. On an error, discard what was read: an aborted all-reduce leaves
     /// undefined data.
     pub fn settle(&self) -> Result<()> {
-        let Some(health) = self.group.as_ref().map(Group::health) else { return Ok(()) };
-        health.set_graph_started(None);
-        health.check()
+        let Some(group) = &self.group else { return Ok(()) };
+        group.health().set_graph_started(None);
+        group.health().check()?;
+        match &self.watch {
+            Some(watch) if watch.has_lost()? => {
+                let seconds = watch.patience.as_secs_f64();
+                Err(group
+                    .fail(Error::Failed(format!("a peer is dead: it has not come to an all-reduce in {seconds} s"))))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn check_own(&self, tasks: &[Task]) -> Result<()> {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tilewright_codegen::{CpuArguments, CpuKernel};
 use tilewright_ir::{Line, MAX_DIM};
 
-/// To be run only while its device's queue is held.
+/// To be run only while its device's queue is held, unless it has peers.
 #[derive(Clone)]
 pub struct Call(Arc<Bound>);
 
@@ -46,7 +46,8 @@ impl Job for Call {
     }
 
     fn run(&self, tiles: Range<u64>) -> Result<()> {
-        // SAFETY: as above. The queue is held, so only this launch's tiles are touching the device's memory.
+        // SAFETY: as above. The queue is held, so only this launch's tiles are touching the device's memory. A launch
+        // with peers checks its indices as any other does, so what they write cannot lead it out of its tensors.
         unsafe { self.0.kernel.run(&self.0.words, tiles) }.map_err(|line| self.too_many_steps(line))
     }
 }

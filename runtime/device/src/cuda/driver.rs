@@ -55,6 +55,10 @@ impl Driver for Gpu {
         &self.cuda.api
     }
 
+    fn ordinal(&self) -> u32 {
+        self.device.cast_unsigned()
+    }
+
     fn make_current(&self) -> Result<()> {
         self.restore(self.context)
     }

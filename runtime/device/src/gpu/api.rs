@@ -28,6 +28,8 @@ unsafe impl Sync for Handle {}
 macro_rules! calls {
     ($($call:ident($($argument:ident: $type:ty),*) = $cuda:literal, $hip:literal;)*) => {
         pub struct Api {
+            pub library: &'static Library,
+            pub vendor: Vendor,
             describe: fn(Status) -> String,
             $($call: (&'static str, unsafe extern "C" fn($($type),*) -> Status),)*
         }
@@ -44,7 +46,7 @@ macro_rules! calls {
             ) -> Result<Api> {
                 $(let $call = if vendor == Vendor::Nvidia { $cuda } else { $hip };)*
                 // SAFETY: the types below are those of both vendors' headers.
-                Ok(Api { describe, $($call: ($call, unsafe { symbol(library, $call) }?),)* })
+                Ok(Api { library, vendor, describe, $($call: ($call, unsafe { symbol(library, $call) }?),)* })
             }
 
             $(pub unsafe fn $call(&self, $($argument: $type),*) -> Result<()> {

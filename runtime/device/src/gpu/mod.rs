@@ -9,6 +9,7 @@ mod graph;
 mod guest;
 mod memory;
 mod module;
+mod spread;
 
 pub use api::{Api, Handle, Status, symbol, text};
 pub use context::{Context, Stream};
@@ -16,6 +17,7 @@ pub use graph::{Graph, time};
 pub use guest::{GuestGraph, as_guest};
 pub use memory::Allocation;
 pub use module::{Call, Module, Parameter, Shape};
+pub use spread::Spread;
 
 use crate::Info;
 use crate::error::Result;
@@ -27,6 +29,9 @@ use tilewright_passes::{GpuLaunch, Target, TensorMap};
 /// One GPU, through its vendor's library. The last four methods need it to be current on the calling thread.
 pub trait Driver: Send + Sync {
     fn api(&self) -> &'static Api;
+
+    /// The driver's number for the GPU.
+    fn ordinal(&self) -> u32;
 
     fn make_current(&self) -> Result<()>;
 

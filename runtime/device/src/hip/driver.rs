@@ -19,6 +19,10 @@ impl Driver for Gpu {
         &self.hip.api
     }
 
+    fn ordinal(&self) -> u32 {
+        self.ordinal.cast_unsigned()
+    }
+
     fn make_current(&self) -> Result<()> {
         self.restore(Handle(ptr::without_provenance_mut(self.ordinal as usize)))
     }
