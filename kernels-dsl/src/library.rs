@@ -19,7 +19,8 @@ pub(crate) const IMPORTS: [(&str, &str); 8] = [
     ("sampling", include_str!("../kernels/sampling.tile")),
 ];
 
-const FILES: [(&str, &str); 16] = [
+const FILES: [(&str, &str); 17] = [
+    ("all_reduce", include_str!("../kernels/all_reduce.tile")),
     ("attention", include_str!("../kernels/attention.tile")),
     ("causal_conv", include_str!("../kernels/causal_conv.tile")),
     ("draft", include_str!("../kernels/draft.tile")),

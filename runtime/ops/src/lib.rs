@@ -7,6 +7,7 @@
 //! This is also the crate for other programs to use. Its root has all that they need, `docs/rust.md` lists what is
 //! stable, and `examples/launch.rs` goes from source to result.
 
+mod all_reduce;
 mod host;
 mod interface;
 mod interpreted;
@@ -21,12 +22,13 @@ mod settings;
 mod tests;
 mod values;
 
+pub use all_reduce::{AllReduce, FusedNorm, Method, Reduction, Team};
 pub use host::{HostTensor, HostTensors, TensorSpec, read_safetensors, write_safetensors};
 pub use op::Op;
 pub use placing::Storage;
 pub use ready::Ready;
 pub use settings::Settings;
-pub use tilewright_device::{Buffer, Device, Launch, Tensor};
+pub use tilewright_device::{Buffer, Device, Launch, Peers, Tensor};
 pub use tilewright_ir::Elem;
 pub use tilewright_jit::{Choice, Error, Jit, Options, Source};
 

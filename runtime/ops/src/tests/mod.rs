@@ -6,6 +6,7 @@ mod files;
 mod formats;
 mod invariance;
 mod layers;
+mod peers;
 mod recurrent;
 mod replacing;
 mod run;

@@ -1,5 +1,6 @@
 //! The checks. A name starts with its op or its kind, as in `gemm/odd/bf16`, `drawn/moe/3` or `language/scatter`.
 
+mod all_reduce;
 mod attention;
 mod author;
 mod cache;
@@ -104,6 +105,7 @@ pub(crate) fn checks(device: &Device, &Options { small, programs, .. }: &Options
         mla::add,
         sparse::add,
         recurrent::add,
+        all_reduce::add,
         columns::add,
         invariance::add,
         drawn::add,

@@ -11,6 +11,7 @@ use std::process::{Command, Stdio};
 use tilewright_codegen::{BinaryKind, Stage};
 use tilewright_device::Device;
 use tilewright_jit::{Choice, Jit, KernelSpec, Report};
+use tilewright_ops::{Elem, FusedNorm, Method, Reduction};
 use tilewright_passes::{Gpu, Target, Vendor};
 
 const LAYER: &str = "experts=32 top_k=4 hidden=2048 intermediate=768";
@@ -170,7 +171,43 @@ fn the_library_compiles(name: &str) {
     }
     let files = tilewright_dsl::library::names().filter_map(tilewright_dsl::library::module);
     let all: BTreeSet<_> = files.flat_map(|file| file.kernels()).map(|kernel| kernel.name.clone()).collect();
-    assert_eq!(BTreeSet::from_iter(audited.concat()), all);
+    // It is no op, and has a test of its own.
+    assert_eq!(BTreeSet::from_iter(audited.concat().into_iter().chain(["all_reduce".into()])), all);
+}
+
+/// The interpreter cannot see whether a signal and a wait reach as far as another GPU.
+#[test]
+fn the_all_reduce_assembles_for_every_gpu_with_flags_at_system_scope() {
+    let norm = FusedNorm {
+        weight: Elem::Bf16,
+        normalize: true,
+        has_branch: true,
+        has_residual_scale: false,
+        scale: 1.0,
+        eps: 1e-6,
+    };
+    in_parallel(&Vec::from_iter(Target::NAMES.iter().filter_map(|name| Target::gpu_named(name))), |target| {
+        let wanted: &[&str] = match target.name {
+            "gfx942" | "gfx950" => &["buffer_wbl2 sc0 sc1", "buffer_inv sc0 sc1", "s_memrealtime"],
+            "gfx1151" => &["buffer_gl1_inv", "MSG_RTN_GET_REALTIME"],
+            "gfx1201" | "gfx1250" => {
+                &["global_wb scope:SCOPE_SYS", "global_inv scope:SCOPE_SYS", "MSG_RTN_GET_REALTIME"]
+            }
+            _ => &["st.release.sys", "ld.acquire.sys", "%globaltimer"],
+        };
+        let jit = assembling(target.clone());
+        for (method, ranks, width) in
+            [(Method::OneShot, 8, 4096), (Method::TwoShot, 8, 7168), (Method::Int8, 4, 6144), (Method::Int4, 2, 2048)]
+        {
+            let reduction = Reduction { method, elem: Elem::Bf16, most_rows: 256, width, norm: Some(norm) };
+            let op = reduction.op(ranks, 128).unwrap();
+            let (kernel, report) =
+                (&op.work(&jit).kernels[0], op.compile(&jit, &reduction.choice(&jit)).unwrap().reports().remove(0));
+            audit(&jit, kernel, &report).unwrap_or_else(|why| panic!("{method:?} on {}: {why}", target.name));
+            let text = jit.emit(kernel, &report.schedule, Stage::Asm).unwrap();
+            assert_eq!(wanted.iter().find(|&name| !text.contains(name)), None, "{}", target.name);
+        }
+    });
 }
 
 macro_rules! for_targets {
