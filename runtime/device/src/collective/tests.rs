@@ -81,6 +81,20 @@ fn one_ranks_failure_reaches_all() {
 }
 
 #[test]
+fn a_kernel_that_has_lost_a_peer_fails_every_rank() {
+    let (device, mut groups) = (Device::cpu(), Group::form(2, None).unwrap());
+    let (lost, patience) = (device.zeros(Elem::I32, &[3]).unwrap(), Duration::from_millis(20));
+    let mut rank = Rank::join(&device, groups.remove(1)).unwrap();
+    rank.watch(lost.clone(), patience);
+    thread::sleep(patience);
+    assert_eq!(rank.settle(), Ok(()));
+    lost.write(&[0, 0, 1]).unwrap();
+    thread::sleep(patience);
+    let error = Error::Failed("rank 1: a peer is dead: it has not come to an all-reduce in 0.02 s".into());
+    assert_eq!((rank.settle(), groups[0].barrier()), (Err(error.clone()), Err(error)));
+}
+
+#[test]
 fn nodes_that_disagree_are_refused() {
     let [first, second] = meetings();
     let other = thread::spawn(move || form(2, &second).unwrap()[0].receive());

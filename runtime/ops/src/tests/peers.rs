@@ -54,14 +54,13 @@ fn the_manuals_ring_passes_each_row_on() {
 #[test]
 fn the_interpreter_finds_each_missing_signal_or_wait() {
     let store = "inbox[next, :] = x[:]";
-    let hasty = ring().replace("5000", "500");
-    let [wait, free] = [WAIT, "wait(flags[rank, 1], turn - 1, 5000)"].map(|call| call.replace("5000", "500"));
+    let free = "wait(flags[rank, 1], turn - 1, 5000)";
     for (fault, text, turns) in [
-        ("no wait", hasty.replace(&wait, "true"), 1),
-        ("a wait for an earlier turn", hasty.replace(&wait, &wait.replace("turn", "turn - 1")), 1),
+        ("no wait", ring().replace(WAIT, "true"), 1),
+        ("a wait for an earlier turn", ring().replace(WAIT, &WAIT.replace("turn", "turn - 1")), 1),
         ("a signal before the store", ring().replace(SIGNAL, "").replace(store, &format!("{SIGNAL}; {store}")), 1),
         ("a store in place of the signal", ring().replace(SIGNAL, "flags[next, 0] = turn").replace("5000", "2000"), 1),
-        ("an inbox that is not yet free", ring().replace(&free.replace("500", "5000"), "true"), 2),
+        ("an inbox that is not yet free", ring().replace(free, "true"), 2),
     ] {
         assert_ne!(text, ring());
         for device in interpreters() {

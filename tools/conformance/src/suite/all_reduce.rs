@@ -19,7 +19,8 @@ const NORM: FusedNorm =
 const FULL_NORM: FusedNorm = FusedNorm { weight: F32, has_branch: true, has_residual_scale: true, scale: 0.25, ..NORM };
 
 pub(super) fn add(suite: &mut Suite) {
-    let (lanes, most_rows, [narrow, wide]) = if suite.slow { (2, 5, [128, 384]) } else { (8, 37, [2048, 7168]) };
+    // With programmatic dependent launch, all the launches of a graph may be resident together.
+    let (lanes, most_rows, [narrow, wide]) = if suite.slow { (2, 5, [128, 384]) } else { (4, 37, [2048, 7168]) };
     let replays = suite.repeats(20);
     let of = |method, elem, width, norm| Reduction { method, elem, most_rows, width, norm };
     for (name, ranks, reduction) in [
@@ -189,13 +190,14 @@ fn run_together(ends: &[AllReduce], graphs: &[Graph]) -> Tried<()> {
     Ok(())
 }
 
-/// A rank whose peer never starts must say so and give NaN. Its next launch must not wait again, or it would take an hour.
+/// A rank whose peer never starts must say so and give NaN. Its next launch must not wait again.
 fn gives_up(rig: &Rig, reduction: Reduction, lanes: usize) -> Tried<String> {
     const BRIEF: Duration = Duration::from_millis(200);
+    const LONG: Duration = Duration::from_secs(10);
     let ends = build(rig, reduction, [2, lanes])?;
     let (round, end) = (Round::new(&ends, reduction.most_rows, &mut rig.random())?, &ends[0]);
     let mut times = Vec::new();
-    for patience in [BRIEF, Duration::from_secs(3600)] {
+    for patience in [BRIEF, LONG] {
         round.tensors[0].iter().try_for_each(|(_, tensor)| tensor.buffer().fill(0))?;
         let launch = round.bind(0, end, patience)?;
         times.push(device(end).time(|| device(end).run(&[launch]))?);
@@ -207,6 +209,8 @@ fn gives_up(rig: &Rig, reduction: Reduction, lanes: usize) -> Tried<String> {
     }
     if times[0] < BRIEF.mul_f64(0.9) {
         return Err(Stop::Failed(format!("a wait of {BRIEF:?} ended after {:?}", times[0])));
+    } else if let Some(time) = times.iter().find(|&&time| time > LONG.mul_f64(0.9)) {
+        return Err(Stop::Failed(format!("a launch with a dead peer took {time:?}")));
     }
     Ok("it gave up in time, and did not wait again".into())
 }
