@@ -1,7 +1,7 @@
 // A mock of NVIDIA's driver and of NCCL, with two H100s. Memory, graphs and f32 all-reduces work; kernels do nothing.
 // It aborts at a call that the real libraries forbid, or could hang on. With MOCK_FAULT=graph the second GPU fails its
 // third graph, with MOCK_FAULT=hang it hangs there, with MOCK_FAULT=sum all-reduces give wrong results, and with
-// MOCK_FAULT=full another process holds the memory.
+// MOCK_FAULT=full another process holds the memory. With MOCK_FAULT=apart the GPUs cannot reach each other's memory.
 
 #include <pthread.h>
 #include <stdint.h>
@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 typedef uint64_t u64;
-enum { GPUS = 2, MOST = 4096, F16 = 6, F32 = 7, BF16 = 9, INFO_LOG = 3, FAULT = 700 };
+enum { GPUS = 2, MOST = 4096, F16 = 6, F32 = 7, BF16 = 9, INFO_LOG = 3, FAULT = 700, NO_PEER_ACCESS = 217, GRANULE = 2 << 20 };
 
 typedef struct { u64 context; int rank, size, is_aborted; } Communicator;
 typedef struct { Communicator *by; float *from, *to; u64 count; int type, is_in_graph; } Sum;
@@ -33,7 +33,7 @@ static __thread int is_capturing, graphs_run;
 #define DONE(name) int name() { return 0; }
 #define UNUSED(name) int name() { return 999; }
 DONE(cuInit) DONE(cuFuncSetAttribute) DONE(cuStreamDestroy_v2) DONE(cuModuleUnload) DONE(cuDevicePrimaryCtxRelease_v2)
-DONE(cuGraphDestroy) DONE(cuGraphExecDestroy) DONE(cuThreadExchangeStreamCaptureMode)
+DONE(cuMemRelease) DONE(cuMemAddressFree) DONE(cuGraphDestroy) DONE(cuGraphExecDestroy) DONE(cuThreadExchangeStreamCaptureMode)
 UNUSED(cuLinkCreate_v2) UNUSED(cuEventCreate) UNUSED(cuEventRecord) UNUSED(cuEventElapsedTime) UNUSED(cuEventDestroy_v2)
 UNUSED(cuStreamGetCaptureInfo)
 
@@ -79,6 +79,36 @@ int cuMemFree_v2(u64 address) {
     NEED(may_wait() && is_own((void *)address, 1));
     for (int i = 0; i < MOST; i++) if (allocations[i].start == address) allocations[i].length = 0;
     return 0;
+}
+
+// Virtual memory, of which a handle is the GPU that holds it, plus one.
+typedef struct { int type, id; } Location;
+typedef struct { int type, export; Location location; } Properties;
+typedef struct { Location location; int flags; } Access;
+int cuMemGetAllocationGranularity(u64 *granule, const Properties *wanted) {
+    *granule = GRANULE;
+    return !NEED(wanted->type == 1 && wanted->location.type == 1 && wanted->location.id < GPUS);
+}
+int cuMemAddressReserve(void **start, u64 length) { *start = aligned_alloc(GRANULE, length); return !NEED(length % GRANULE == 0); }
+int cuMemCreate(u64 *handle, u64 length, const Properties *wanted) {
+    *handle = 1 + wanted->location.id;
+    return !NEED(may_wait() && length % GRANULE == 0 && *handle == context);
+}
+int cuMemMap(u64 start, u64 length, u64 offset, u64 handle) {
+    int index = __atomic_fetch_add(&allocated, 1, __ATOMIC_SEQ_CST);
+    NEED(start % GRANULE == 0 && offset == 0 && index < MOST);
+    allocations[index].start = start, allocations[index].context = handle, allocations[index].length = length;
+    return 0;
+}
+int cuMemSetAccess(void *start, u64 length, const Access *access, u64 count) {
+    NEED(is_own(start, length));
+    for (u64 i = 0; i < count; i++) NEED(access[i].location.type == 1 && access[i].location.id == i && access[i].flags == 3);
+    return count > 1 && has_fault("apart") ? NO_PEER_ACCESS : 0;
+}
+int cuMemUnmap(u64 start, u64 length) {
+    NEED(may_wait());
+    for (int i = 0; i < MOST; i++) if (allocations[i].start == start && allocations[i].length == length) return allocations[i].length = 0;
+    return !NEED(!"a mapped range");
 }
 
 int cuStreamCreate(Stream **stream) { *stream = NEW(Stream, context); return 0; }

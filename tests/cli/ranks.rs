@@ -117,11 +117,21 @@ fn gpus_sum_inside_graphs_by_the_rules_of_cuda_and_nccl() {
         Ran::of(command.env("TILEWRIGHT_PTXAS", "none").env("MOCK_FAULT", fault))
     };
     // Each rank has two all-reduces in each of seven steps. With the draft every proposal is accepted, so there are
-    // four steps, three of them after a draft pass.
+    // four steps, three of them after a draft pass. The all-reduce kernel does nothing here, so it fails its trial.
     for (flags, fault, status, said) in [
         ("--collectives", "", 0, "14 sums in graphs"),
         ("--tp 2", "", 0, "28 sums in graphs"),
         ("--tp 2 --draft d --draft-depth 1", "", 0, "28 sums in graphs"),
+        ("--tp 2", "", 0, "does every sum: on rank 0 a trial of OneShot gave NaN where the library gave 0"),
+        ("--tp 2", "apart", 0, "does every sum: cuMemSetAccess failed"),
+        (
+            "--tp 2 --all-reduce int8 --batch-invariant",
+            "",
+            2,
+            "--all-reduce int8 cannot be used: with --batch-invariant",
+        ),
+        ("--all-reduce kernel", "", 2, "it needs --tp or --collectives"),
+        ("--tp 2 --all-reduce int3", "", 2, "expected auto, library, kernel, int8 or int4"),
         ("--tp 2 --meter", "", 0, " 0 sums in graphs"),
         ("--tp 2", "graph", 1, "rank 1: cuGraphLaunch failed"),
         ("--tp 2", "hang", 1, "its GPU or its link hangs"),

@@ -30,7 +30,7 @@ pub use files::{Hub, ModelFiles};
 pub use format::{Format, KvFormat, ScaleRule};
 pub use model::Model;
 pub use options::Options;
-pub use runner::{MemoryPlan, Meter, Reading};
+pub use runner::{AllReduceMode, MemoryPlan, Meter, Reading};
 pub use schedule::{Engine, Event, Finish, Logprobs, Penalties, Proposed, Request, Sampling, Stats, Ticket};
 pub use text::{ChatTemplate, Rendered, TextStream, Tokenizer};
 pub use tilewright_device::{Health, Meeting};

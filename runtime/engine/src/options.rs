@@ -1,7 +1,7 @@
 //! How an engine is sized.
 
 use crate::batch::Window;
-use crate::{Error, Limits, Model};
+use crate::{AllReduceMode, Error, Limits, Model};
 use tilewright_device::Meeting;
 use tilewright_ir::MAX_DIM;
 use tilewright_passes::Target;
@@ -30,6 +30,7 @@ pub struct Options {
     pub only_prompt: Option<usize>,
     /// If the model's ranks are on several machines.
     pub meeting: Option<Meeting>,
+    pub all_reduce: AllReduceMode,
 }
 
 impl Options {
@@ -44,6 +45,7 @@ impl Options {
             batch_invariant: false,
             only_prompt: None,
             meeting: None,
+            all_reduce: AllReduceMode::Auto,
         }
     }
 
@@ -66,7 +68,7 @@ impl Options {
             let why = "they take a prompt in chunks and its answer token by token, which round differently";
             return Err(Error::Input(format!("--batch-invariant cannot be used with recurrent layers: {why}")));
         }
-        Ok(())
+        self.all_reduce.check(self, model.ranks)
     }
 
     /// The limits before memory planning, with a placeholder of one page in each pool, and of one state.

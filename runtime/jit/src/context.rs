@@ -114,6 +114,11 @@ impl Jit {
         self.store.as_ref().map(Store::folder)
     }
 
+    /// Leaves a note for the user, unless it has been left before.
+    pub fn note(&self, note: String) {
+        self.notes.add(note);
+    }
+
     /// Takes the notes for the user, such as that a table was skipped. Each note is returned once.
     pub fn take_notes(&self) -> Vec<String> {
         self.notes.take()

@@ -112,6 +112,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         // A bundle holds a server's kernels, not those for one prompt length.
         only_prompt: args.bundle.bundle.is_none().then_some(prompt.len()),
         meeting: args.nodes.meeting(),
+        all_reduce: args.model.all_reduce.unwrap_or_default(),
         ..usual
     };
     args.model.check_kernels(&jit, &model, &options)?;

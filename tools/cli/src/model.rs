@@ -7,14 +7,14 @@ use serde_json::json;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
-use tilewright_engine::{Drafting, Engine, Hub, Meeting, Model, ModelFiles, Options, Sampling};
+use tilewright_engine::{AllReduceMode, Drafting, Engine, Hub, Meeting, Model, ModelFiles, Options, Sampling};
 use tilewright_jit::{Bundle, Jit};
 use tilewright_ops::Ready;
 use tilewright_passes::Target;
 
 // clap leaves the group of a struct that flattens another empty, and `check` asks it whether there is a model.
 #[derive(clap::Args)]
-#[group(args = ["model", "dtype", "quantize", "dummy_weights", "batch_invariant", "tp", "collectives", "kv_format", "kernels"])]
+#[group(args = ["model", "dtype", "quantize", "dummy_weights", "batch_invariant", "tp", "collectives", "all_reduce", "kv_format", "kernels"])]
 pub struct ModelFlags {
     /// A Hugging Face id or a folder
     #[arg(long)]
@@ -37,6 +37,9 @@ pub struct ModelFlags {
     /// Go through the collectives (NCCL, RCCL) even with one rank, to check them
     #[arg(long)]
     collectives: bool,
+    /// What sums over the ranks: auto, library (NCCL, RCCL), kernel, or the lossy int8 or int4 [default: auto]
+    #[arg(long, value_name = "MODE")]
+    pub all_reduce: Option<AllReduceMode>,
     #[command(flatten)]
     pub draft: DraftFlags,
     #[command(flatten)]
@@ -232,6 +235,7 @@ impl BatchFlags {
             max_batch: self.max_batch.unwrap_or(usual.max_batch),
             chunk: self.chunk.unwrap_or(usual.chunk),
             batch_invariant: model.batch_invariant,
+            all_reduce: model.all_reduce.unwrap_or_default(),
             ..usual
         }
     }

@@ -72,6 +72,10 @@ impl Template {
         self.kind.name == kind.name
     }
 
+    pub fn is_replaced(&self) -> bool {
+        self.replacement.is_some()
+    }
+
     /// The op at `count` tokens, for tuning and compiling.
     pub fn typical(&self, count: usize) -> Result<Op, Error> {
         self.with((self.kind.typical)(count).into_iter().chain([("tokens", count)]))

@@ -7,6 +7,7 @@
 use super::Kernels;
 use super::indices::{Indices, Order, Orders};
 use super::memory::{Largest, choices_stride};
+use super::sums::Sums;
 use super::traffic::{StepTraffic, Traffic};
 use crate::batch::{Limits, Sequence, Sizes, VIEW_STEP, WORD, tail};
 use crate::graph::{Call, Graph, LOGITS, Place, row_bytes, tensor};
@@ -26,6 +27,7 @@ pub(crate) struct Decoder {
     /// The steps that the device has recorded as its own graphs, keyed by row count and draft block count.
     recordings: HashMap<[usize; 2], Recording>,
     pub rank: Rank,
+    pub sums: Sums,
     pub config: Config,
     pub limits: Limits,
     pub kernels: Kernels,
@@ -73,6 +75,7 @@ impl Decoder {
         let traffic = Traffic::new(&graph, &largest);
         Ok(Decoder {
             rank: Rank::alone(device),
+            sums: Sums::default(),
             orders: Orders::new(limits),
             indices: Indices::new(device, limits)?,
             choices: device.alloc(graph.routings.len() * choices_stride(&graph, &limits.largest()) * WORD)?,
@@ -211,7 +214,9 @@ impl Decoder {
     ) -> Result<Vec<Task>, Error> {
         let calls = if sizes.blocks > 0 { &self.graph.draft_calls } else { &self.graph.calls };
         let (mut ops, mut tasks) = (vec![None; self.graph.templates.len()], Vec::new());
-        for call in calls {
+        // Whether the last all-reduce has done this call's work too.
+        let mut is_fused = false;
+        for (index, call) in calls.iter().enumerate() {
             let op = &mut ops[call.template];
             if op.is_none() {
                 *op = self.kernels.at(&self.graph, call.template, sizes)?;
@@ -222,11 +227,16 @@ impl Decoder {
                 views.push((name.as_str(), self.view(place, tensor(ready.op(), name), sizes)?));
             }
             let named: Vec<_> = views.iter().map(|(name, view)| (*name, view)).collect();
-            tasks.extend(ready.bind(&named, &self.scratch)?.into_iter().map(Task::Launch));
+            if !std::mem::take(&mut is_fused) {
+                tasks.extend(ready.bind(&named, &self.scratch)?.into_iter().map(Task::Launch));
+            }
             // The meter then reads the all-reduced result, which includes every rank's part.
             if let Some((place, (_, out))) = call.sum.as_ref().zip(views.iter_mut().find(|(name, _)| *name == "out")) {
                 let sum = self.view(place, tensor(ready.op(), "out"), sizes)?;
-                tasks.push(Task::Sum(std::mem::replace(out, sum.clone()), sum));
+                let (ends, site) = ([std::mem::replace(out, sum.clone()), sum], (&self.graph, &calls[index..]));
+                let (task, does_next) = self.sums.task(site, ends, |place, spec| self.view(place, spec, sizes))?;
+                tasks.push(task);
+                is_fused = does_next;
             }
             take(&mut tasks, (call, ready.op(), &views))?;
         }

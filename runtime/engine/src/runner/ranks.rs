@@ -3,6 +3,7 @@
 //! Each rank has a GPU of its own. Any other device is shared by the ranks, which take turns with all its cores.
 
 use super::memory::{self, Largest, Room};
+use super::sums::Sums;
 use super::{Decoder, Kernels, shared};
 use crate::graph::Graph;
 use crate::{Error, Limits, MemoryPlan, Model, Options};
@@ -90,7 +91,9 @@ pub(crate) fn start(
         members.push((jit, room, graph));
     }
     let groups = model.ranks.map(|tp| Group::form(tp, options.meeting.as_ref())).transpose()?.unwrap_or_default();
-    let mut groups = groups.into_iter();
+    let graphs: Vec<_> = members.iter().map(|(_, room, graph)| (room.device, graph)).collect();
+    let sums = model.ranks.map(|_| Sums::build(jit, &graphs, options, options.limits(model))).unwrap_or_default();
+    let mut groups = groups.into_iter().zip(sums);
     let loaded = std::thread::scope(|scope| {
         let spawn = |(index, (jit, room, graph))| {
             let (start, group, Room { device, .. }) = (&start, groups.next(), room);
@@ -171,9 +174,10 @@ impl Start<'_> {
         jit: &Jit,
         room: Room,
         graph: Graph,
-        group: Option<Group>,
+        member: Option<(Group, Sums)>,
         shows_progress: bool,
     ) -> Result<(Decoder, Started), Error> {
+        let (group, sums) = member.unzip();
         let (device, has_failed, fail) = (room.device, AtomicBool::new(false), |error| shared(group.as_ref(), error));
         let began = Instant::now();
         let load = || {
@@ -188,8 +192,9 @@ impl Start<'_> {
         });
         let ((kernels, limits, started), (weights, loading)) = (settled?, loaded.map_err(fail)?);
         let mut decoder = Decoder::new(device, &self.model.config, (graph, kernels, limits), weights).map_err(fail)?;
-        if let Some(group) = group {
+        if let Some((group, sums)) = group.zip(sums) {
             decoder.rank = Rank::join(device, group)?;
+            decoder.sums = sums.checked(jit, &mut decoder.rank).map_err(|error| shared(decoder.rank.group(), error))?;
         }
         decoder.prepare().map_err(|error| shared(decoder.rank.group(), error))?;
         // Rank 0 is ready only when all are.

@@ -1,5 +1,6 @@
 //! All tests are in one binary, because each binary links LLVM. No test needs a network, Python or a real model.
 
+mod all_reduce;
 mod batching;
 mod caches;
 mod chats;
