@@ -1,6 +1,7 @@
 """Every case's name and shape. `tilewright bench` has the dense GEMMs and the MoE layers under the same names."""
 
 import itertools
+import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,6 +14,9 @@ GEMM_BF16 = [
     (4096, 28672, 4096),
     (8192, 8192, 8192),
 ]
+# The widths of published models' hidden states, and of what they project those to or from.
+HIDDEN = [2048, 2880, 3584, 4096, 5120, 6144, 7168, 8192]
+PROJECTED = [1024, 1536, 2112, 4096, 5120, 6144, 11008, 12288, 14336, 16384, 18944, 28672]
 GEMM_STRIDED = [(128, 6144, 4096), (4096, 4096, 4096)]
 GEMM_BY_ROWS = [(4096, 4096, 4096), (4096, 14336, 4096), (8192, 8192, 8192)]
 # Llama-3.1-8B's layers, and its largest again with zero points.
@@ -93,10 +97,20 @@ def sized(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape))
 
 
+def random_gemms() -> Iterator[tuple[int, int, int]]:
+    """M is log-uniform from 1 to 4096."""
+    draw = random.Random(0)
+    for _ in range(40):
+        m, hidden, other = round(4096 ** draw.random()), draw.choice(HIDDEN), draw.choice(PROJECTED)
+        yield (m, hidden, other) if draw.random() < 0.5 else (m, other, hidden)
+
+
 def recipes() -> Iterator[tuple[str, Recipe]]:
     yield YARDSTICK, Recipe("bandwidth", "read")
     for mnk in GEMM_BF16:
         yield f"gemm-bf16/{sized(mnk)}", Recipe("gemm", "bf16", mnk, process="gemm-bf16")
+    for index, mnk in enumerate(random_gemms()):
+        yield f"gemm-random/{sized(mnk)}", Recipe("gemm", "bf16", mnk, f"gemm-random-{index % 8}", uses_tables=False)
     for mnk in GEMM_STRIDED:
         yield f"gemm-strided/{sized(mnk)}", Recipe("gemm", "strided", mnk, process="gemm-strided")
     for mnk in GEMM_FP8:
