@@ -189,9 +189,9 @@ impl Buffer {
     /// Copies `len` bytes to another part of the buffer, as [`Buffer::copy_from`] does. The parts need not be aligned.
     ///
     /// # Panics
-    /// If either part lies outside the buffer.
+    /// If either part lies outside the buffer, or they overlap.
     pub fn copy_within(&self, from: usize, to: usize, len: usize) -> Result<()> {
-        assert!(len <= self.len && from.max(to) <= self.len - len);
+        assert!(len <= self.len && from.max(to) <= self.len - len && from.abs_diff(to) >= len);
         let part = |start: usize| Buffer { offset: self.offset + start, len, ..self.clone() };
         part(to).copy_from(&part(from))
     }
