@@ -62,7 +62,7 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         end.map_or(size, |end| self.b.max(self.b.min(self.scalar(end), size), self.int(0)))
     }
 
-    fn size(&self, dim: Dim) -> Value {
+    pub fn size(&self, dim: Dim) -> Value {
         match dim {
             Dim::Static(size) => self.int(size),
             Dim::Dynamic(arg) => self.arg(arg),

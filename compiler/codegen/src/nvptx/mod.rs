@@ -14,6 +14,7 @@ mod slots;
 mod stale_reads;
 mod strips;
 mod tma;
+mod tma_edge;
 mod tma_ragged;
 mod tma_store;
 mod turns;
@@ -21,7 +22,7 @@ mod turns;
 pub use stale_reads::separate_stale_reads;
 
 use crate::Release;
-use crate::gpu::{Block, PartitionEmitter, SHARED, entry_name, own_params, param_type};
+use crate::gpu::{Block, GLOBAL, PartitionEmitter, SHARED, entry_name, own_params, param_type};
 use crate::mlir::{Builder, Predicate, Type};
 use isa::Nvidia;
 use ptx::Ptx;
@@ -40,7 +41,9 @@ pub fn ptx_version(gpu: &Gpu) -> (Release, &'static str) {
 pub fn emit(b: &Builder, scheduled: &Scheduled) -> GpuLaunch {
     let Scheduled { kernel, grid, gpu, .. } = scheduled;
     let mut params: Vec<Param> = Vec::new();
-    for map in kernel.ops(kernel.body).filter_map(|op| tma::tensor_map(kernel, gpu, op)).map(Param::Map) {
+    let edges: Vec<_> = kernel.ops(kernel.body).filter_map(|op| tma_edge::edge_map(kernel, gpu, op)).collect();
+    let maps = kernel.ops(kernel.body).filter_map(|op| tma::tensor_map(kernel, gpu, op));
+    for map in maps.chain(edges.iter().map(|(_, map)| map.clone())).map(Param::Map) {
         params.extend((!params.contains(&map)).then_some(map));
     }
     params.extend(own_params(kernel));
@@ -64,6 +67,9 @@ pub fn emit(b: &Builder, scheduled: &Scheduled) -> GpuLaunch {
         let (ptx, lanes) = (Ptx(b), b.i32(gpu.lanes.cast_signed()));
         if scheduled.launches_dependents_at_once {
             ptx.run("griddepcontrol.launch_dependents;", &[]);
+        }
+        if !edges.is_empty() {
+            b.device_global(tma_edge::ZEROS, tma_edge::ZERO_BYTES, GLOBAL, true);
         }
         let thread = ptx.special("tid.x");
         let shared = b.external_global("shared_memory", 0, 1024, SHARED);

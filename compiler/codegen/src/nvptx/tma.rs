@@ -16,7 +16,7 @@ pub struct TmaBox {
 }
 
 /// The rows of a slot that one block loads.
-fn share(kernel: &Kernel, buffer: Buffer, multicast: bool) -> u32 {
+pub fn share(kernel: &Kernel, buffer: Buffer, multicast: bool) -> u32 {
     kernel.buffers[buffer].rows / if multicast { kernel.cluster } else { 1 }
 }
 
@@ -73,12 +73,26 @@ impl PartitionEmitter<'_, Nvidia> {
         view.index.iter().rev().map(coordinate).collect()
     }
 
+    /// The first row of this block's share of a slot.
+    pub fn first_row(&self, buffer: Buffer, multicast: bool) -> Value {
+        if multicast { self.b.mul_const(self.isa.rank, share(self.kernel, buffer, true).into()) } else { self.int(0) }
+    }
+
+    /// What a multicast adds to an instruction's name, and to its operands.
+    pub fn multicasting(&self, multicast: bool) -> (&'static str, String) {
+        if multicast {
+            (".multicast::cluster", format!(", {}", (1 << self.kernel.cluster) - 1))
+        } else {
+            Default::default()
+        }
+    }
+
     /// This block's boxes of a slot.
     fn boxes(&self, from: &View, buffer: Buffer, multicast: bool) -> Vec<TmaBox> {
         let (b, data) = (self.b, &self.kernel.buffers[buffer]);
         let (share, height) =
             (share(self.kernel, buffer, multicast), box_height(self.kernel, self.gpu, from, buffer, multicast));
-        let first_row = if multicast { b.mul_const(self.isa.rank, share.into()) } else { self.int(0) };
+        let first_row = self.first_row(buffer, multicast);
         let start = b.mul_const(first_row, data.swizzle.into());
         let columns = (0..data.columns).step_by(data.panel_columns() as usize);
         let corners = columns.flat_map(|column| (0..share).step_by(height as usize).map(move |row| (row, column)));
@@ -117,7 +131,11 @@ impl PartitionEmitter<'_, Nvidia> {
             Some((axis, Index::Span { start, end: Some(end), .. })) => {
                 self.tma_load_span(op, from, to, axis, [start, end])
             }
-            _ => self.in_issuer(|| self.start_boxes(op, from, to, multicast, self.boxes(from, to.buffer, multicast))),
+            _ => self.in_issuer(|| {
+                let whole =
+                    || self.start_boxes(self.map_of(op), from, to, multicast, self.boxes(from, to.buffer, multicast));
+                self.load_or_edge(op, from, to, multicast, whole);
+            }),
         }
     }
 
@@ -128,18 +146,15 @@ impl PartitionEmitter<'_, Nvidia> {
     }
 
     /// Only one thread may run this.
-    pub fn start_boxes(&self, op: &Op, from: &View, to: Slot, multicast: bool, boxes: Vec<TmaBox>) {
+    pub fn start_boxes(&self, map: Value, from: &View, to: Slot, multicast: bool, boxes: Vec<TmaBox>) {
         let rank = boxes[0].corner.len();
-        let mut name = format!("cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes");
-        let mut operands = format!("[$0], [$1, {}], [$2]", operand_list(3, rank));
-        if multicast {
-            name += ".multicast::cluster";
-            operands += &format!(", {}", (1 << self.kernel.cluster) - 1);
-        }
+        let (suffix, mask) = self.multicasting(multicast);
+        let name = format!("cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes{suffix}");
+        let operands = format!("[$0], [$1, {}], [$2]{mask}", operand_list(3, rank));
         let (hint, tail, policy) = self.cache_hint(from, 3 + rank);
         let start = self.slot_offset(to.buffer, to.slot.map(|slot| self.scalar(slot)));
         for TmaBox { offset, corner } in boxes {
-            let fixed = [self.shared_at(self.b.add(start, offset)), self.map_of(op), self.full_barrier_of(to)];
+            let fixed = [self.shared_at(self.b.add(start, offset)), map, self.full_barrier_of(to)];
             self.ptx().run(&format!("{name}{hint} {operands}{tail};"), &[&fixed, &corner[..], &policy].concat());
         }
     }

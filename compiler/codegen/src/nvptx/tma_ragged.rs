@@ -28,7 +28,7 @@ impl PartitionEmitter<'_, Nvidia> {
                 self.run_boxes(from, to, axis, self.int(row), [inner, b.sub(position, inner)])
             };
             let boxes = || (0..buffer.rows).step_by(height as usize).flat_map(place).collect();
-            b.when(self.ptx().elect(), || self.start_boxes(op, from, to, false, boxes()));
+            b.when(self.ptx().elect(), || self.start_boxes(self.map_of(op), from, to, false, boxes()));
             vec![]
         };
         self.in_first_warp(|| {
@@ -75,7 +75,8 @@ impl PartitionEmitter<'_, Nvidia> {
                     let row = b.add_const(first_row, (offset + lane).into());
                     let own = coordinates.map(|it| ptx.shuffle("idx", it, self.int(lane)));
                     let is_real = is_padded.then(|| b.compare(Predicate::Below, row, self.int(buffer.rows)));
-                    let start = || self.start_boxes(op, from, to, false, self.run_boxes(from, to, axis, row, own));
+                    let start =
+                        || self.start_boxes(self.map_of(op), from, to, false, self.run_boxes(from, to, axis, row, own));
                     b.guarded(is_real, || b.when(ptx.elect(), start));
                 }
             }
