@@ -1,10 +1,12 @@
 //! One choice of a request: turns the engine's events into pieces of text.
 
+use crate::answer::{Parsers, Reader, Said};
 use crate::error::ApiError;
+use crate::messages::Expected;
 use crate::params::{Api, Params};
 use crate::prompts::Prompt;
 use crate::stops::Stops;
-use crate::worker::Events;
+use crate::worker::{Admission, Events};
 use axum::http::StatusCode;
 use futures_util::Stream;
 use std::collections::VecDeque;
@@ -14,7 +16,9 @@ use tilewright_engine::{Event, Finish, Logprobs, TextStream, Tokenizer};
 #[derive(Default)]
 pub struct Piece {
     pub index: usize,
-    pub text: String,
+    pub said: Said,
+    /// In the first piece after the choice has joined the batch.
+    pub admission: Option<Admission>,
     /// If log-probabilities were asked for. The first token of a prompt has none.
     pub tokens: Vec<(u32, Option<Logprobs>)>,
     pub generated: usize,
@@ -36,10 +40,20 @@ pub struct Text {
     stream: Option<TextStream>,
     stops: Stops,
     special_stops: Vec<u32>,
+    /// How many more tokens must come before a stop string counts.
+    unstoppable: usize,
+    reader: Option<Reader>,
+    /// If the stream keeps special tokens only for the reader: what tells its markers from the others.
+    sieve: Option<(Tokenizer, Parsers)>,
+    hides_reasoning: bool,
 }
 
 pub fn id_text(id: u32) -> String {
     format!("{id} ")
+}
+
+fn plain(content: String) -> Said {
+    Said { content, ..Said::default() }
 }
 
 /// The stop strings that are special tokens. They are matched by id, because they produce no text.
@@ -50,9 +64,16 @@ fn special_stops(tokenizer: &Tokenizer, stops: &[String]) -> Vec<u32> {
 
 impl Text {
     pub fn new(api: Api, prompt: &Prompt, params: &Params, tokenizer: Option<&Tokenizer>) -> Text {
-        let before = if api == Api::Chat { &[][..] } else { &prompt.ids };
+        let (reader, Expected { parsers, continues, hides_reasoning, .. }) =
+            (params.expected.reader(), &params.expected);
+        let before = if api == Api::Chat && !continues { &[][..] } else { &prompt.ids };
+        let sieve = tokenizer.filter(|_| params.skips_special && reader.is_some()).map(|it| (it.clone(), *parsers));
         Text {
-            stream: tokenizer.map(|it| it.stream(before, params.skips_special)),
+            stream: tokenizer.map(|it| it.stream(before, params.skips_special && sieve.is_none())),
+            unstoppable: params.request.min_tokens,
+            hides_reasoning: *hides_reasoning,
+            reader,
+            sieve,
             special_stops: tokenizer
                 .filter(|_| params.skips_special)
                 .map_or_else(Vec::new, |it| special_stops(it, &params.stops)),
@@ -60,20 +81,39 @@ impl Text {
         }
     }
 
-    /// The text that can be shown after a token, and whether a stop string has ended it.
-    pub fn push(&mut self, id: u32) -> Result<(String, bool), ApiError> {
-        if self.special_stops.contains(&id) {
+    /// What can be shown after a token, and whether a stop string or the last allowed call has ended the text.
+    pub fn push(&mut self, id: u32) -> Result<(Said, bool), ApiError> {
+        let may_stop = self.unstoppable == 0;
+        self.unstoppable = self.unstoppable.saturating_sub(1);
+        if may_stop && self.special_stops.contains(&id) {
             return Ok((self.finish()?.0, true));
         }
+        if self.sieve.as_ref().is_some_and(|(it, parsers)| it.is_special(id) && !parsers.needs(&it.decode(&[id]))) {
+            return Ok(Default::default());
+        }
         let text = self.stream.as_mut().map_or_else(|| Ok(id_text(id)), |stream| stream.push(id))?;
-        Ok(self.stops.push(&text))
+        let (text, is_stopped) = if may_stop { self.stops.push(&text) } else { (text, false) };
+        Ok((self.read(text, is_stopped), is_stopped || self.reader.as_ref().is_some_and(Reader::is_done)))
     }
 
     /// The same once no more tokens will come.
-    fn finish(&mut self) -> Result<(String, bool), ApiError> {
+    fn finish(&mut self) -> Result<(Said, bool), ApiError> {
         let rest = self.stream.take().map(TextStream::finish).transpose()?.unwrap_or_default();
         let (text, is_stopped) = self.stops.push(&rest);
-        Ok((text + &self.stops.finish(), is_stopped))
+        let text = text + &self.stops.finish();
+        Ok((self.read(text, true), is_stopped))
+    }
+
+    fn read(&mut self, text: String, is_last: bool) -> Said {
+        let Some(reader) = &mut self.reader else { return plain(text) };
+        let mut said = reader.push(&text);
+        if is_last {
+            said.append(reader.finish());
+        }
+        if self.hides_reasoning {
+            said.reasoning.clear();
+        }
+        said
     }
 }
 
@@ -90,7 +130,9 @@ impl Choice {
         let spelled = || prompt.ids.iter().map(|&id| id_text(id)).collect();
         let echo = params.echo.then(|| Piece {
             index,
-            text: prompt.text.clone().unwrap_or_else(|| tokenizer.map_or_else(spelled, |it| it.decode(&prompt.ids))),
+            said: plain(
+                prompt.text.clone().unwrap_or_else(|| tokenizer.map_or_else(spelled, |it| it.decode(&prompt.ids))),
+            ),
             tokens: Vec::from_iter(unscored.pop_front().map(|first| (first, None))),
             ..Piece::default()
         });
@@ -113,19 +155,21 @@ impl Choice {
         }
         let mut piece = Piece { index: self.index, ..Piece::default() };
         let mut is_stopped = false;
-        match self.events.next().await? {
+        let event = self.events.next().await?;
+        piece.admission = self.events.take_admission();
+        match event {
             Event::Scored(logprobs) => piece.tokens.extend(self.unscored.pop_front().map(|id| (id, Some(logprobs)))),
             Event::Token { id, is_stop, logprobs, .. } => {
                 piece.generated = 1;
                 piece.tokens.extend(logprobs.map(|logprobs| (id, Some(logprobs))));
                 if !is_stop {
-                    (piece.text, is_stopped) = self.text.push(id)?;
+                    (piece.said, is_stopped) = self.text.push(id)?;
                 }
             }
             Event::Proposed(_) => {}
             Event::Finished(finish) => {
                 piece.finish = Some(if finish == Finish::Stop { "stop" } else { "length" });
-                (piece.text, is_stopped) = self.text.finish()?;
+                (piece.said, is_stopped) = self.text.finish()?;
             }
             Event::Failed(why) => return Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, why)),
         }
@@ -139,11 +183,11 @@ impl Choice {
 impl Piece {
     /// Whether a client would learn nothing from it.
     pub fn is_empty(&self) -> bool {
-        self.text.is_empty() && self.tokens.is_empty() && self.finish.is_none()
+        self.said == Said::default() && self.tokens.is_empty() && self.finish.is_none()
     }
 
     pub fn append(&mut self, next: Piece) {
-        self.text += &next.text;
+        self.said.append(next.said);
         self.tokens.extend(next.tokens);
         self.finish = next.finish;
     }

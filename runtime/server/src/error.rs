@@ -26,6 +26,10 @@ impl ApiError {
         ApiError { code: Some(code), ..self }
     }
 
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
+
     pub fn body(&self) -> Value {
         let kind = match self.status {
             StatusCode::UNAUTHORIZED => "authentication_error",

@@ -12,15 +12,23 @@ use tilewright_engine::{Limits, Stats};
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 const FIRST_TOKEN_BOUNDS: [f64; 10] = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0];
+const TOKEN_GAP_BOUNDS: [f64; 12] = [0.001, 0.002, 0.004, 0.007, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 1.0, 10.0];
 
 pub struct Metrics {
     responses: Family<[(&'static str, u16); 1], Counter>,
     first_tokens: Histogram,
+    waits: Histogram,
+    token_gaps: Histogram,
 }
 
 impl Default for Metrics {
     fn default() -> Metrics {
-        Metrics { responses: Family::default(), first_tokens: Histogram::new(FIRST_TOKEN_BOUNDS) }
+        Metrics {
+            responses: Family::default(),
+            first_tokens: Histogram::new(FIRST_TOKEN_BOUNDS),
+            waits: Histogram::new([0.001].into_iter().chain(FIRST_TOKEN_BOUNDS)),
+            token_gaps: Histogram::new(TOKEN_GAP_BOUNDS),
+        }
     }
 }
 
@@ -31,6 +39,14 @@ impl Metrics {
 
     pub fn first_token(&self, after: Duration) {
         self.first_tokens.observe(after.as_secs_f64());
+    }
+
+    pub fn waited(&self, time: Duration) {
+        self.waits.observe(time.as_secs_f64());
+    }
+
+    pub fn next_token(&self, after: Duration) {
+        self.token_gaps.observe(after.as_secs_f64());
     }
 
     /// A counter's name gets the suffix `_total`.
@@ -70,8 +86,10 @@ impl Metrics {
         }
         let help = "Tokens gained by each verified draft, with the model's own token";
         registry.register("accept_length", help, ConstGauge::new(stats.accept_length()));
-        registry.register("responses", "Responses under /v1", self.responses.clone());
+        registry.register("responses", "Responses of the API", self.responses.clone());
         registry.register("first_token_seconds", "Time from a request to its first token", self.first_tokens.clone());
+        registry.register("queue_seconds", "Time that a sequence waited to join the batch", self.waits.clone());
+        registry.register("inter_token_seconds", "Time between two tokens of a sequence", self.token_gaps.clone());
         let mut text = String::new();
         encode(&mut text, &registry).expect("a string takes any text");
         text

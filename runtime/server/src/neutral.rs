@@ -29,13 +29,10 @@ pub fn is_neutral(name: &str, value: &Value, api: Api, n: usize) -> bool {
         | "early_stopping"
         | "return_flat_raw_top_logprobs_b64"
         | "guided_decoding_backend" => true,
-        // Clients send these by default. The text is always the model's own: no space is added, and no reasoning is
-        // split off.
+        // Clients send these by default. No space is ever added, and a completion's reasoning is never split off.
         "spaces_between_special_tokens" | "separate_reasoning" => value.is_boolean(),
 
-        "min_tokens" | "priority" | "top_logprobs" | "routed_experts_prompt_start" | "routed_experts_start_len" => {
-            is(0)
-        }
+        "priority" | "top_logprobs" | "routed_experts_prompt_start" | "routed_experts_start_len" => is(0),
         "length_penalty" | "typical_p" => is(1),
         "best_of" => is(1) || is(n),
         "thinking_token_budget" => value.as_f64() == Some(-1.0),
@@ -55,11 +52,8 @@ pub fn is_neutral(name: &str, value: &Value, api: Api, n: usize) -> bool {
         // In a chat, the template has already written the special tokens.
         "add_special_tokens" => *value == (api == Api::Completions),
 
-        "tools" | "functions" | "documents" | "stop_token_ids" | "stop_regex" | "bad_words" | "logits_processors" => {
-            *value == json!([])
-        }
-        "logit_bias"
-        | "chat_template_kwargs"
+        "tools" | "functions" | "documents" | "stop_regex" | "bad_words" | "logits_processors" => *value == json!([]),
+        "chat_template_kwargs"
         | "mm_processor_kwargs"
         | "media_io_kwargs"
         | "vllm_xargs"

@@ -2,10 +2,12 @@
 
 use crate::error::ApiError;
 use crate::json::{self, Given};
+use crate::messages::Expected;
 use crate::neutral::is_neutral;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::RangeInclusive;
@@ -14,6 +16,8 @@ use tilewright_engine::{Penalties, Request, Sampling};
 
 const MOST_TOP_LOGPROBS: usize = 20;
 const MOST_STOPS: usize = 16;
+const MOST_STOP_TOKENS: usize = 256;
+const LARGEST_BIAS: f32 = 100.0;
 const LONGEST_STOP: usize = 256;
 /// The limit on the number of prompts times `n`.
 pub const MOST_CHOICES: usize = 128;
@@ -49,6 +53,7 @@ pub struct Params {
     pub n: usize,
     pub stops: Arc<[String]>,
     pub skips_special: bool,
+    pub expected: Expected,
     pub echo: bool,
     pub stream: bool,
     pub stream_usage: bool,
@@ -82,7 +87,7 @@ impl Body {
         }
     }
 
-    fn flag(&mut self, name: &str) -> Result<bool, ApiError> {
+    pub fn flag(&mut self, name: &str) -> Result<bool, ApiError> {
         Ok(self.take(name, "true or false")?.unwrap_or(false))
     }
 
@@ -96,6 +101,19 @@ impl Body {
             list.len() <= MOST_STOPS && list.iter().all(|it| (1..=LONGEST_STOP).contains(&it.len()))
         };
         list.filter(fits).map(Arc::from).ok_or_else(|| expected("stop", &what))
+    }
+
+    fn logit_bias(&mut self) -> Result<Vec<(u32, f32)>, ApiError> {
+        let what = format!("an object from token ids to numbers from -{LARGEST_BIAS} to {LARGEST_BIAS}");
+        let given: BTreeMap<u32, f32> = self.take("logit_bias", &what)?.unwrap_or_default();
+        let fits = given.values().all(|bias| bias.abs() <= LARGEST_BIAS);
+        fits.then(|| given.into_iter().collect()).ok_or_else(|| expected("logit_bias", &what))
+    }
+
+    fn stop_tokens(&mut self) -> Result<Vec<u32>, ApiError> {
+        let what = format!("a list of at most {MOST_STOP_TOKENS} token ids");
+        let ids: Vec<u32> = self.take("stop_token_ids", &what)?.unwrap_or_default();
+        (ids.len() <= MOST_STOP_TOKENS).then_some(ids).ok_or_else(|| expected("stop_token_ids", &what))
     }
 
     /// A digest of the [`CACHE_KEYS`], encoded so that different sets of values cannot collide by concatenation.
@@ -133,6 +151,9 @@ impl Body {
                 frequency: self.number("frequency_penalty", Penalties::SUBTRACTED)?.unwrap_or(frequency),
                 presence: self.number("presence_penalty", Penalties::SUBTRACTED)?.unwrap_or(presence),
             },
+            logit_bias: self.logit_bias()?,
+            min_tokens: self.number("min_tokens", 0..=most)?.unwrap_or(0),
+            stop_tokens: self.stop_tokens()?,
             repeatable: seed.is_some(),
             cache_salt: self.cache_salt(),
             seed: seed.map_or_else(|| RandomState::new().hash_one(()), |seed| seed as u64),
@@ -151,6 +172,7 @@ impl Body {
             n: self.number("n", 1..=MOST_CHOICES)?.unwrap_or(1),
             stops: self.stops()?,
             skips_special: self.take("skip_special_tokens", "true or false")?.unwrap_or(true),
+            expected: Expected::default(),
             echo,
             stream: self.flag("stream")?,
             stream_usage,

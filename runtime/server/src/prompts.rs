@@ -2,7 +2,7 @@
 
 use crate::error::ApiError;
 use crate::json::Given;
-use crate::params::{Api, Body, MOST_CHOICES, expected};
+use crate::params::{Api, Body, MOST_CHOICES, Params, expected};
 use crate::{Settings, messages};
 use tilewright_engine::Tokenizer;
 
@@ -41,7 +41,14 @@ pub fn is_far_too_long(mut text: &str, settings: &Settings, context: usize) -> R
     Ok(tokens > context)
 }
 
-pub fn read(api: Api, body: &mut Body, settings: &Settings, context: usize) -> Result<Vec<Prompt>, ApiError> {
+/// For a chat, it also sets what the `params` expect of the answer.
+pub fn read(
+    api: Api,
+    body: &mut Body,
+    params: &mut Params,
+    settings: &Settings,
+    context: usize,
+) -> Result<Vec<Prompt>, ApiError> {
     let tokenizer = |text: &str| -> Result<&Tokenizer, ApiError> {
         if is_far_too_long(text, settings, context)? {
             return Err(too_long(
@@ -52,7 +59,9 @@ pub fn read(api: Api, body: &mut Body, settings: &Settings, context: usize) -> R
         settings.tokenizer.as_ref().ok_or_else(|| expected("prompt", "token ids, since the model has no tokenizer"))
     };
     if api == Api::Chat {
-        return Ok(vec![Prompt { ids: messages::read(body, settings, context)?, text: None }]);
+        let ids;
+        (ids, params.expected) = messages::read(body, settings, context, params.skips_special)?;
+        return Ok(vec![Prompt { ids, text: None }]);
     }
     let what = format!("a string, a list of token ids, or a list of 1 to {MOST_CHOICES} of either");
     let prompts = match std::mem::take(&mut body.prompt) {

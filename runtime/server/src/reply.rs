@@ -1,7 +1,9 @@
 //! The answer to a request, as one object or as server-sent events.
 
+use crate::answer::Said;
 use crate::choice::{Choice, Piece, id_text};
 use crate::error::{ApiError, json_response};
+use crate::journal::{Record, random_id};
 use crate::params::{Api, Params};
 use crate::server::{App, now};
 use axum::body::Body;
@@ -10,10 +12,24 @@ use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
 use serde_json::{Map, Value, json};
 use std::convert::Infallible;
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use tilewright_engine::Logprobs;
+
+/// While a long call is held back, a stream sends an empty event this often, so that no proxy closes it.
+const LONGEST_SILENCE: Duration = Duration::from_secs(10);
+
+/// How far a choice has got.
+#[derive(Clone, Default)]
+struct Progress {
+    /// How many characters its tokens have had; `None` until it is first written.
+    offset: Option<usize>,
+    last_token: Option<Instant>,
+    /// How many calls it has made, and how many of them have been written.
+    calls: usize,
+    written_calls: usize,
+    finish: Option<&'static str>,
+}
 
 pub struct Reply {
     app: Arc<App>,
@@ -25,8 +41,9 @@ pub struct Reply {
     arrived: Instant,
     prompt_tokens: usize,
     completion_tokens: usize,
-    /// For each choice, how many characters its tokens have had so far; `None` until it is first written.
-    offsets: Vec<Option<usize>>,
+    cached_tokens: usize,
+    progress: Vec<Progress>,
+    record: Arc<Record>,
     _open: Arc<()>,
 }
 
@@ -38,12 +55,15 @@ impl Reply {
         choices: Vec<Choice>,
         prompt_tokens: usize,
         arrived: Instant,
+        record: Arc<Record>,
     ) -> Reply {
         let prefix = if api == Api::Chat { "chatcmpl" } else { "cmpl" };
         Reply {
-            id: format!("{prefix}-{:016x}", RandomState::new().hash_one(())),
+            id: format!("{prefix}-{}", record.id),
             created: now(),
-            offsets: vec![None; choices.len()],
+            progress: vec![Progress::default(); choices.len()],
+            cached_tokens: 0,
+            record,
             pieces: choices.into_iter().map(|choice| choice.pieces().boxed()).collect(),
             completion_tokens: 0,
             _open: app.replies.clone(),
@@ -69,7 +89,7 @@ impl Reply {
             let headers = [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
             return Ok((headers, Body::from_stream(events)).into_response());
         }
-        let mut wholes: Vec<_> = (0..self.offsets.len()).map(|index| Piece { index, ..Piece::default() }).collect();
+        let mut wholes: Vec<_> = (0..self.progress.len()).map(|index| Piece { index, ..Piece::default() }).collect();
         while let Some(piece) = self.next().await? {
             wholes[piece.index].append(piece);
         }
@@ -78,16 +98,42 @@ impl Reply {
     }
 
     async fn next(&mut self) -> Result<Option<Piece>, ApiError> {
-        while let Some(piece) = self.pieces.next().await.transpose()? {
-            if self.completion_tokens == 0 && piece.generated > 0 {
-                self.app.metrics.first_token(self.arrived.elapsed());
-            }
-            self.completion_tokens += piece.generated;
-            if !piece.is_empty() {
+        let start = Instant::now();
+        while let Some(mut piece) = self.pieces.next().await.transpose()? {
+            self.count(&mut piece);
+            if !piece.is_empty() || start.elapsed() > LONGEST_SILENCE {
                 return Ok(Some(piece));
             }
         }
         Ok(None)
+    }
+
+    /// Adds a piece to the usage and the metrics, and settles its reason to finish.
+    fn count(&mut self, piece: &mut Piece) {
+        let (metrics, progress, now) = (&self.app.metrics, &mut self.progress[piece.index], Instant::now());
+        if let Some(admission) = piece.admission.take() {
+            metrics.waited(admission.waited);
+            // A prompt counts once, however many choices it has.
+            if piece.index.is_multiple_of(self.params.n) {
+                self.cached_tokens += admission.cached_tokens;
+            }
+            if piece.index == 0 {
+                self.record.note("queue_seconds", admission.waited.as_secs_f64());
+            }
+        }
+        if piece.generated > 0 {
+            if self.completion_tokens == 0 {
+                metrics.first_token(now - self.arrived);
+                self.record.note("first_token_seconds", (now - self.arrived).as_secs_f64());
+            }
+            progress.last_token.replace(now).into_iter().for_each(|last| metrics.next_token(now - last));
+            self.completion_tokens += piece.generated;
+        }
+        progress.calls += piece.said.calls.len();
+        if piece.finish == Some("stop") && progress.calls > 0 {
+            piece.finish = Some("tool_calls");
+        }
+        progress.finish = piece.finish;
     }
 
     /// What to send next, and whether there will be more.
@@ -98,7 +144,10 @@ impl Reply {
                 (Some(self.object(vec![choice], self.params.running_usage)), true)
             }
             Ok(None) => (self.params.stream_usage.then(|| self.object(Vec::new(), true)), false),
-            Err(error) => (Some(error.body()), false),
+            Err(error) => {
+                self.record.note("status", error.status().as_u16());
+                (Some(error.body()), false)
+            }
         }
     }
 
@@ -109,8 +158,12 @@ impl Reply {
             (Api::Completions, _) => "text_completion",
         };
         let (prompt, completion) = (self.prompt_tokens, self.completion_tokens);
-        let usage =
-            || json!({ "prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion });
+        let usage = || {
+            json!({
+                "prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion,
+                "prompt_tokens_details": { "cached_tokens": self.cached_tokens },
+            })
+        };
         json!({
             "id": self.id, "object": kind, "created": self.created, "model": self.app.settings.name,
             "choices": choices, "usage": has_usage.then(usage),
@@ -118,20 +171,46 @@ impl Reply {
     }
 
     fn choice(&mut self, piece: &Piece) -> Value {
-        let is_first = self.offsets[piece.index].is_none();
-        let mut offset = self.offsets[piece.index].unwrap_or(0);
+        let is_first = self.progress[piece.index].offset.is_none();
+        let mut offset = self.progress[piece.index].offset.unwrap_or(0);
         let logprobs = self.params.request.logprobs.map(|_| match self.api {
             Api::Chat => self.chat_logprobs(piece),
             Api::Completions => self.completion_logprobs(piece, &mut offset),
         });
-        self.offsets[piece.index] = Some(offset);
+        self.progress[piece.index].offset = Some(offset);
         let (field, content) = match (self.api, self.params.stream) {
-            (Api::Completions, _) => ("text", json!(piece.text)),
-            (Api::Chat, false) => ("message", json!({ "role": "assistant", "content": piece.text })),
-            (Api::Chat, true) if is_first => ("delta", json!({ "role": "assistant", "content": piece.text })),
-            (Api::Chat, true) => ("delta", json!({ "content": piece.text })),
+            (Api::Completions, _) => ("text", json!(piece.said.content)),
+            (Api::Chat, false) => ("message", self.message(piece, true)),
+            (Api::Chat, true) => ("delta", self.message(piece, is_first)),
         };
         json!({ "index": piece.index, field: content, "logprobs": logprobs, "finish_reason": piece.finish })
+    }
+
+    fn message(&mut self, piece: &Piece, has_role: bool) -> Value {
+        let Said { reasoning, content, calls } = &piece.said;
+        let mut message = if has_role { json!({ "role": "assistant" }) } else { json!({}) };
+        message["content"] = json!((calls.is_empty() || !content.is_empty()).then_some(content));
+        if !reasoning.is_empty() {
+            // Clients know it by one name or the other.
+            (message["reasoning_content"], message["reasoning"]) = (json!(reasoning), json!(reasoning));
+        }
+        let is_short = self.params.expected.parsers.calls.is_some_and(|it| it.has_short_ids);
+        let new_id = || if is_short { random_id(9) } else { format!("call_{}", random_id(24)) };
+        let written = &mut self.progress[piece.index].written_calls;
+        let each = (*written..).zip(calls).map(|(index, call)| {
+            let function = json!({ "name": call.name, "arguments": call.arguments });
+            let mut call =
+                json!({ "id": call.id.clone().unwrap_or_else(new_id), "type": "function", "function": function });
+            if self.params.stream {
+                call["index"] = index.into();
+            }
+            call
+        });
+        if !calls.is_empty() {
+            message["tool_calls"] = each.collect();
+        }
+        *written += calls.len();
+        message
     }
 
     fn bytes(&self, id: u32) -> Vec<u8> {
@@ -180,6 +259,15 @@ impl Reply {
             tops.push(logprobs.as_ref().map(|_| Map::from_iter(top)));
         }
         json!({ "tokens": tokens, "token_logprobs": chosen, "top_logprobs": tops, "text_offset": offsets })
+    }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        self.record.note("prompt_tokens", self.prompt_tokens);
+        self.record.note("cached_tokens", self.cached_tokens);
+        self.record.note("completion_tokens", self.completion_tokens);
+        self.record.note("finish_reasons", Value::from_iter(self.progress.iter().map(|it| it.finish)));
     }
 }
 

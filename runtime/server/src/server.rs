@@ -5,6 +5,7 @@ use crate::intake::Intake;
 use crate::metrics::Metrics;
 use crate::routes::{loading, router};
 use crate::worker::{Status, Worker};
+use crate::{Parsers, RequestLog};
 use axum::Router;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
@@ -34,10 +35,32 @@ pub struct Settings {
     pub template: Option<ChatTemplate>,
     /// For the settings that a request leaves out.
     pub sampling: Sampling,
+    pub parsers: Parsers,
     pub api_key: Option<String>,
+    pub request_log: Option<RequestLog>,
     /// How many sequences may wait beyond a full batch.
     pub max_queue: usize,
     pub step_timeout: Duration,
+}
+
+impl Settings {
+    /// For a server that a command runs for itself. It has no text, and none of the model's sampling defaults.
+    pub fn private(name: String, vocabulary: usize, step_timeout: Duration) -> Settings {
+        let (tokenizer, template, sampling, parsers, api_key, request_log) = Default::default();
+        let max_queue = 512;
+        Settings {
+            name,
+            vocabulary,
+            tokenizer,
+            template,
+            sampling,
+            parsers,
+            api_key,
+            request_log,
+            max_queue,
+            step_timeout,
+        }
+    }
 }
 
 pub(crate) struct App {

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use tilewright_engine::{Engine, Error, Event, Health, Request, Stats};
 use tilewright_jit::lock;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 
 pub struct Worker {
     /// The choices of a request go together, so that they start in the same step.
@@ -37,12 +37,21 @@ struct Client {
     events: UnboundedSender<Event>,
     /// If set, stop strings are matched on this thread, so that the request ends in the step that completes one.
     text: Option<Text>,
+    submitted: Instant,
+    admission: Option<oneshot::Sender<Admission>>,
     _place: OwnedSemaphorePermit,
+}
+
+/// How a request first joined the batch.
+pub struct Admission {
+    pub waited: Duration,
+    pub cached_tokens: usize,
 }
 
 /// One request's events. Dropping it cancels the request.
 pub struct Events {
     events: UnboundedReceiver<Event>,
+    admission: oneshot::Receiver<Admission>,
     failure: watch::Receiver<Option<String>>,
 }
 
@@ -75,9 +84,12 @@ impl Worker {
         let places = requests.iter().map(|_| self.places.clone().try_acquire_owned().map_err(full));
         let places = places.collect::<Result<Vec<_>, _>>()?;
         let client = |((request, text), _place)| {
-            let (sender, events) = unbounded_channel();
-            let events = Events { events, failure: self.status.failure.subscribe() };
-            ((request, Client { events: sender, text, _place }), events)
+            let ((sender, events), (admit, admission)) = (unbounded_channel(), oneshot::channel());
+            let events = Events { events, admission, failure: self.status.failure.subscribe() };
+            (
+                (request, Client { events: sender, text, submitted: Instant::now(), admission: Some(admit), _place }),
+                events,
+            )
         };
         let (submission, events) = requests.into_iter().zip(places).map(client).unzip();
         // If the thread has exited, the event streams report why.
@@ -106,10 +118,18 @@ fn work(
         }
         clients.extract_if(|_, client| client.events.is_closed()).for_each(|(ticket, _)| engine.cancel(ticket));
 
-        *lock(&status.step_started) = Some(Instant::now());
+        let start = Instant::now();
+        *lock(&status.step_started) = Some(start);
         let events = engine.step()?;
         *lock(&status.step_started) = None;
         *lock(&status.stats) = engine.stats();
+        for &(ticket, cached_tokens) in engine.admitted() {
+            if let Some(client) = clients.get_mut(&ticket)
+                && let Some(admission) = client.admission.take()
+            {
+                let _ = admission.send(Admission { waited: start - client.submitted, cached_tokens });
+            }
+        }
         for (ticket, event) in events {
             let Some(client) = clients.get_mut(&ticket) else { continue };
             let (events, is_stopped) = (client.events.clone(), client.is_stopped_by(&event));
@@ -178,6 +198,11 @@ impl Status {
 }
 
 impl Events {
+    /// It is there once, and no later than the first token.
+    pub fn take_admission(&mut self) -> Option<Admission> {
+        self.admission.try_recv().ok()
+    }
+
     pub async fn next(&mut self) -> Result<Event, ApiError> {
         tokio::select! {
             biased;

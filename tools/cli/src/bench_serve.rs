@@ -6,7 +6,7 @@ use crate::outcome::{Error, Outcome, columns};
 use serde_json::json;
 use std::net::{Ipv4Addr, TcpListener};
 use std::time::{Duration, Instant};
-use tilewright_engine::{Config, Request, Sampling};
+use tilewright_engine::{Config, Request};
 use tilewright_jit::{Choice, Jit};
 use tilewright_server::{Load, Measured, Settings};
 
@@ -76,9 +76,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         .map_err(|error| Error::Failed(format!("cannot listen: {error}")))?;
     let (name, step_timeout) = (args.model.model.clone(), Duration::from_secs(600));
     // Not the model's sampling defaults: the flags alone say what is measured.
-    let (tokenizer, template, sampling) = (None, None, Sampling::default());
-    let settings =
-        Settings { name, vocabulary, tokenizer, template, sampling, api_key: None, max_queue: 512, step_timeout };
+    let settings = Settings::private(name, vocabulary, step_timeout);
     let server = crate::serve::open(listener)?.serve(engine, settings);
     // Warm up with one short request, so that no measurement includes first-use costs.
     let load = Load { streams: 1, prompt_tokens, output_tokens, temperature, top_p };

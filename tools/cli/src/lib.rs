@@ -20,6 +20,7 @@ mod outcome;
 mod replacements;
 mod run;
 mod serve;
+mod spellings;
 mod tables;
 mod tune;
 mod tuning;
@@ -114,7 +115,11 @@ pub fn main(program: Vec<OsString>, arguments: impl IntoIterator<Item = OsString
     let words = flags::spread_settings(["tilewright".into()].into_iter().chain(arguments));
     let mut cli = match Cli::try_parse_from(&words) {
         Ok(cli) => cli,
-        Err(error) => return outcome::usage(&error, words.iter().any(|word| word == "--json")),
+        Err(mut error) => {
+            let all = Cli::command();
+            spellings::suggest(&mut error, words.iter().find_map(|word| all.find_subcommand(word)));
+            return outcome::usage(&error, words.iter().any(|word| word == "--json"));
+        }
     };
     (cli.global.program, cli.global.words) = (program, words);
     // A panic still ends as scripts expect: with a message, a JSON object and a status of 1.

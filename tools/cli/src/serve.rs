@@ -4,10 +4,13 @@ use crate::flags::Global;
 use crate::model::{EngineFlags, ModelFlags, load_sampling};
 use crate::outcome::{Error, Outcome, finish, say};
 use serde_json::json;
+use std::fs::File;
 use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tilewright_engine::{ChatTemplate, Config, Penalties, Sampling, Tokenizer};
-use tilewright_server::{Port, Settings, outlast_signal};
+use tilewright_server::{Parsers, Port, RequestLog, Settings, outlast_signal};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,7 +22,7 @@ pub struct Args {
     /// 0 takes any free port
     #[arg(long, default_value_t = 8000)]
     port: u16,
-    /// The bearer token that requests under /v1 must have
+    /// The bearer token that all requests but /health and /metrics must have
     #[arg(long, value_name = "KEY", env = "TILEWRIGHT_API_KEY", hide_env_values = true, value_parser = key)]
     api_key: Option<String>,
     /// What clients call the model [default: --model]
@@ -34,6 +37,15 @@ pub struct Args {
     /// How long requests have to finish after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
     drain_timeout: Duration,
+    /// The format of the model's tool calls; `auto` takes it from the chat template
+    #[arg(long, value_name = "NAME", default_value = "auto", value_parser = Parsers::tool_names())]
+    tool_parser: String,
+    /// The format of the model's reasoning; `none` leaves it in the content
+    #[arg(long, value_name = "NAME", default_value = "auto", value_parser = Parsers::reasoning_names())]
+    reasoning_parser: String,
+    /// Append a line of JSON for each request, with no prompt or answer in it; `-` is standard error
+    #[arg(long, value_name = "FILE")]
+    request_log: Option<PathBuf>,
     #[command(flatten)]
     engine: EngineFlags,
 }
@@ -48,6 +60,14 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("expected a number from 0.001 to 1000000")
 }
 
+fn open_log(path: &Path) -> Result<RequestLog, Error> {
+    if path == "-" {
+        return Ok(Arc::new(Mutex::new(std::io::stderr())));
+    }
+    let file = File::options().create(true).append(true).open(path);
+    Ok(Arc::new(Mutex::new(file.map_err(|error| Error::Input(format!("cannot open {}: {error}", path.display())))?)))
+}
+
 pub fn open(listener: TcpListener) -> Result<Port, Error> {
     Port::open(listener, |line| say(line)).map_err(|error| Error::Failed(format!("cannot serve: {error}")))
 }
@@ -56,6 +76,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     if args.engine.nodes.follows() {
         return follow(args, global);
     }
+    let request_log = args.request_log.as_deref().map(open_log).transpose()?;
     // Bind first, so that a port in use is reported before minutes of loading.
     let listener = TcpListener::bind((args.host.trim(), args.port))
         .map_err(|error| Error::Input(format!("cannot listen on {} port {}: {error}", args.host, args.port)))?;
@@ -68,6 +89,11 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         say("note: the model has no tokenizer.json, so prompts and texts are token ids");
     }
     let template = ChatTemplate::load(&files, tokenizer.as_ref())?;
+    let parsers = Parsers::choose(template.as_ref(), &args.tool_parser, &args.reasoning_parser);
+    if template.is_some() {
+        let [tools, reasoning] = parsers.names();
+        say(format!("the tool parser is {tools}, and the reasoning parser is {reasoning}"));
+    }
     // Report a bad file before minutes of loading. It is read again below, because the hub sends it only with the
     // weights.
     Sampling::load(&files)?;
@@ -89,6 +115,8 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         template,
         tokenizer,
         sampling,
+        parsers,
+        request_log,
         api_key: args.api_key.clone(),
         max_queue: args.max_queue.into(),
         step_timeout: args.step_timeout,

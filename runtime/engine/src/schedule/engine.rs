@@ -32,6 +32,7 @@ pub struct Engine {
     /// The oldest first.
     running: Vec<Job>,
     events: Vec<(Ticket, Event)>,
+    admitted: Vec<(Ticket, usize)>,
     tickets: u64,
     stats: Stats,
 }
@@ -67,6 +68,7 @@ impl Engine {
             waiting,
             running,
             events,
+            admitted: Vec::new(),
             tickets: 0,
             stats,
         })
@@ -135,6 +137,12 @@ impl Engine {
         self.speculation.iter_mut().for_each(|speculation| speculation.is_on_trial = is_set);
     }
 
+    /// The requests that joined the batch in the last step, each with its tokens that the prefix cache had. One that
+    /// was pre-empted joins again.
+    pub fn admitted(&self) -> &[(Ticket, usize)] {
+        &self.admitted
+    }
+
     pub fn is_idle(&self) -> bool {
         self.running.is_empty() && self.waiting.is_empty() && self.events.is_empty()
     }
@@ -171,6 +179,7 @@ impl Engine {
 
     /// Runs one step. After an error the device cannot be trusted.
     pub fn step(&mut self) -> Result<Vec<(Ticket, Event)>, Error> {
+        self.admitted.clear();
         if self.make_room() {
             self.admit();
         }
@@ -215,6 +224,7 @@ impl Engine {
                 return;
             }
             self.stats.cached_tokens += job.past as u64;
+            self.admitted.push((job.ticket, job.past));
             pending += job.pending();
             self.running.push(job);
         }
@@ -302,7 +312,7 @@ impl Engine {
     /// Samples again on the host, on all cores, for the jobs that need it. `answers` has each job's number of logit
     /// rows.
     fn redraw(&self, shares: &[(usize, usize)], answers: &[usize], mut drawn: &mut [u32]) -> Result<(), Error> {
-        let (logits, vocabulary) = (self.decoder.logits(), self.decoder.config.vocabulary);
+        let (logits, config) = (self.decoder.logits(), &self.decoder.config);
         let (mut first, mut jobs) = (0, Vec::new());
         for (&(index, _), &rows) in shares.iter().zip(answers) {
             let (job, ids);
@@ -310,7 +320,7 @@ impl Engine {
             jobs.extend(job.draws_on_host.then_some((job, first, ids)));
             first += rows;
         }
-        jobs.into_par_iter().try_for_each(|(job, first, ids)| job.redraw(ids, vocabulary, |row| logits(first + row)))
+        jobs.into_par_iter().try_for_each(|(job, first, ids)| job.redraw(ids, config, |row| logits(first + row)))
     }
 
     /// Computes log-probabilities, keyed by row. Each row takes about a millisecond and stalls every stream, so they

@@ -1,4 +1,4 @@
-//! Samples a token on the host, for a request with a penalty or `min_p`, which the op `sample` does not support.
+//! Samples a token on the host, for a request with a penalty, a bias or `min_p`, which the op `sample` does not support.
 //!
 //! Otherwise it behaves like that op: equal logits are kept or dropped together, and the cumulative distribution runs
 //! over the kept tokens in the order of their ids.
@@ -7,6 +7,7 @@ use crate::{Penalties, Request};
 
 /// `logits` must have a finite maximum and no NaN. `uniform` is a random number from 0 up to 1.
 pub(crate) fn draw(request: &Request, mut logits: Vec<f32>, prompt: &[u32], generated: &[u32], uniform: f32) -> u32 {
+    request.logit_bias.iter().for_each(|&(id, bias)| logits[id as usize] += bias);
     penalize(request.penalties, &mut logits, prompt, generated);
     let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     let mut kept: Vec<(u32, f32)> = (0..).zip(logits).collect();
@@ -51,7 +52,9 @@ fn penalize(penalties: Penalties, logits: &mut [f32], prompt: &[u32], generated:
     let mut seen = vec![false; logits.len()];
     for &id in prompt.iter().chain(generated).filter(|&&id| !std::mem::replace(&mut seen[id as usize], true)) {
         let logit = &mut logits[id as usize];
-        *logit = if *logit > 0.0 { *logit / repetition } else { *logit * repetition }.clamp(f32::MIN, f32::MAX);
+        // A token that is ruled out stays so.
+        let least = logit.min(f32::MIN);
+        *logit = if *logit > 0.0 { *logit / repetition } else { *logit * repetition }.clamp(least, f32::MAX);
     }
     let mut sorted = generated.to_vec();
     sorted.sort_unstable();

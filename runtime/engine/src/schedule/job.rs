@@ -5,7 +5,7 @@ use crate::batch::{Draw, PAGE, Phase, Sequence};
 use crate::cache::{Match, Scope, Table};
 use crate::draft::Proposal;
 use crate::runner::Decoder;
-use crate::{Error, Event, Finish, Logprobs, Penalties, Request, Ticket};
+use crate::{Config, Error, Event, Finish, Logprobs, Penalties, Request, Ticket};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use std::borrow::Cow;
@@ -71,6 +71,8 @@ impl Job {
             scope: Scope { salt: request.cache_salt, owner: group.filter(|_| !batch_invariant) },
             group,
             draws_on_host: request.penalties != Penalties::default()
+                || !request.logit_bias.is_empty()
+                || request.min_tokens > 0
                 || (request.min_p > 0.0 && request.temperature > 0.0),
             proposal: Proposal::default(),
             draft_random: Xoshiro256PlusPlus::seed_from_u64(request.seed ^ DRAFT_STREAM),
@@ -165,15 +167,21 @@ impl Job {
     pub fn redraw(
         &self,
         ids: &mut [u32],
-        vocabulary: usize,
+        config: &Config,
         logits: impl Fn(usize) -> Result<Vec<f32>, Error>,
     ) -> Result<(), Error> {
         let (prompt, generated) = self.tokens.split_at(self.prompt_length);
         let (mut generated, mut random, mut uniform) = (generated.to_vec(), self.random.clone(), self.uniform);
         let (mut proposed, scoring) = (self.proposal.tokens.iter(), self.tokens.len() - 1 - self.unanswered);
         // An id outside the vocabulary marks logits that are not finite.
-        for (row, id) in ids.iter_mut().enumerate().skip(scoring).take_while(|(_, id)| (**id as usize) < vocabulary) {
-            *id = host_draw::draw(&self.request, logits(row)?, prompt, &generated, uniform);
+        for (row, id) in
+            ids.iter_mut().enumerate().skip(scoring).take_while(|(_, id)| (**id as usize) < config.vocabulary)
+        {
+            let mut logits = logits(row)?;
+            for end in self.request.ends(&config.stop_tokens).filter(|_| generated.len() < self.request.min_tokens) {
+                logits.get_mut(end as usize).into_iter().for_each(|logit| *logit = f32::NEG_INFINITY);
+            }
+            *id = host_draw::draw(&self.request, logits, prompt, &generated, uniform);
             if proposed.next() != Some(id) {
                 break;
             }
@@ -216,7 +224,7 @@ impl Job {
             return Ok(Some(Event::Finished(Finish::Length)));
         }
         let logits = request.logits.then(|| decoder.logits()(row)).transpose()?;
-        let is_stop = !request.ignore_eos && config.stop_tokens.contains(&id);
+        let is_stop = request.ends(&config.stop_tokens).any(|end| end == id);
         events.push((self.ticket, Event::Token { id, is_stop, logprobs, logits }));
         self.tokens.push(id);
         self.uniform = self.random.random();

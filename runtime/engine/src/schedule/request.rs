@@ -17,6 +17,12 @@ pub struct Request {
     /// Before both, drops the tokens whose probability is below this share of the likeliest's.
     pub min_p: f64,
     pub penalties: Penalties,
+    /// Added to the logits of these tokens, before the penalties.
+    pub logit_bias: Vec<(u32, f32)>,
+    /// No stop token is drawn until this many tokens have been made.
+    pub min_tokens: usize,
+    /// They end the answer as the model's own stop tokens do, even with `ignore_eos`.
+    pub stop_tokens: Vec<u32>,
     pub seed: u64,
     /// Makes the output on an idle engine independent of earlier requests. A step's size affects the last bits of the
     /// logits, which can change a sampled token. So the request reuses no pages that other requests computed, unless
@@ -70,6 +76,9 @@ impl Request {
             top_p: 1.0,
             min_p: 0.0,
             penalties: Penalties::default(),
+            logit_bias: Vec::new(),
+            min_tokens: 0,
+            stop_tokens: Vec::new(),
             seed: 0,
             repeatable: false,
             cache_salt: [0; 32],
@@ -79,6 +88,11 @@ impl Request {
             logits: false,
             proposals: false,
         }
+    }
+
+    /// The tokens that end the answer, given the model's.
+    pub(crate) fn ends<'a>(&'a self, usual: &'a [u32]) -> impl Iterator<Item = u32> + 'a {
+        usual.iter().filter(|_| !self.ignore_eos).chain(&self.stop_tokens).copied()
     }
 
     /// Refuses what a model of this vocabulary and context cannot answer.
@@ -101,6 +115,14 @@ impl Request {
             format!("the prompt has {} tokens, which leaves no room in the context of {context}", prompt.len())
         } else if let Some(id) = prompt.iter().find(|&&id| id as usize >= vocabulary) {
             format!("token id {id} is outside the model's vocabulary of {vocabulary}")
+        } else if let Some((id, bias)) =
+            self.logit_bias.iter().find(|(id, bias)| *id as usize >= vocabulary || !bias.is_finite())
+        {
+            format!("`logit_bias` gives {bias} to the token {id}; expected a number, and an id below {vocabulary}")
+        } else if let Some(id) = self.stop_tokens.iter().find(|&&id| id as usize >= vocabulary) {
+            format!("`stop_token_ids` has {id}, which is outside the model's vocabulary of {vocabulary}")
+        } else if self.min_tokens > self.max_tokens {
+            format!("`min_tokens` is {}, and the answer may have only {} tokens", self.min_tokens, self.max_tokens)
         } else {
             return Ok(());
         }))

@@ -148,9 +148,8 @@ impl<'a> Loaded<'a> {
         let (is_chat, has_text) = (template.is_some(), tokenizer.is_some());
         let (name, step_timeout) = (model.name.clone(), gate.patience());
         // Not the model's sampling defaults: the profile alone says how the questions are answered.
-        let sampling = tilewright_engine::Sampling::default();
-        let settings =
-            Settings { name, vocabulary, tokenizer, template, sampling, api_key: None, max_queue: 512, step_timeout };
+        let parsers = tilewright_server::Parsers::choose(template.as_ref(), "auto", "auto");
+        let settings = Settings { tokenizer, template, parsers, ..Settings::private(name, vocabulary, step_timeout) };
         let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|listener| Port::open(listener, |_| {}));
         let server = port.map(|port| port.serve(engine, settings));
         let client = || match &server {

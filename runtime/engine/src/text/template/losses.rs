@@ -84,7 +84,7 @@ pub fn check(program: &Program, chat: &Chat, words: &BTreeSet<String>, habits: &
         }
     }
 
-    let text = Chat { messages, options, marks: probe.marks.clone(), defaults: chat.defaults }.render(program);
+    let text = Chat { messages, options, marks: probe.marks.clone(), ..*chat }.render(program);
     let text = text.map_err(|error| Error::Input(probe.marks.restore(&fails(&error))))?;
     let seen: HashSet<_> = text.chars().filter(|&letter| probe.marks.meaning(letter).is_some()).collect();
     if let Some((_, name)) = material.iter().find(|(mark, _)| !seen.contains(mark)) {

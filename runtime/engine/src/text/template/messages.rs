@@ -4,7 +4,7 @@ use super::jinja::Program;
 use super::marks::Marks;
 use crate::Error;
 use regex::Regex;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
@@ -26,6 +26,11 @@ pub struct Habits {
     pub no_content: Option<Value>,
     /// Whether it shows the content beside the latest tool calls. gpt-oss does, and later drops it as reasoning.
     pub shows_call_content: bool,
+    /// Whether it needs a call's arguments as JSON text, as DeepSeek's does.
+    pub takes_json_text: bool,
+    /// For a template that offers tools but has no place for a call, as Granite 3's: the token that starts the list of
+    /// calls, which then goes in the content.
+    pub call_marker: Option<&'static str>,
 }
 
 #[derive(Clone)]
@@ -36,6 +41,7 @@ pub struct Chat<'a> {
     /// The variables that the options may replace.
     pub defaults: &'a Map<String, Value>,
     pub marks: Marks,
+    pub call_marker: Option<&'static str>,
 }
 
 impl<'a> Chat<'a> {
@@ -63,15 +69,31 @@ impl<'a> Chat<'a> {
         let messages: Vec<_> = messages.iter().enumerate().map(each).collect::<Result<_, _>>()?;
         let texts = messages.iter().chain([options, defaults]).flat_map(strings);
         let marks = Marks::avoiding(texts.chain(words.iter().map(String::as_str)));
-        Ok(Chat { messages, options: options.clone(), defaults, marks })
+        Ok(Chat { messages, options: options.clone(), defaults, marks, call_marker: habits.call_marker })
     }
 
-    pub fn render(self, program: &Program) -> Result<String, minijinja::Error> {
+    pub fn render(mut self, program: &Program) -> Result<String, minijinja::Error> {
+        // This comes after all quoting, so that the marker is a control token and the client's text is not.
+        if let Some(marker) = self.call_marker {
+            self.messages.iter_mut().for_each(|message| fold_calls(message, marker));
+        }
         let mut variables = self.defaults.clone();
         variables.extend(self.options);
         variables.insert("messages".into(), self.messages.into());
         program.render(&variables, &self.marks)
     }
+}
+
+/// Moves a message's calls to the end of its content, as the model wrote them.
+fn fold_calls(message: &mut Map<String, Value>, marker: &str) {
+    let Some(Value::Array(calls)) = message.shift_remove("tool_calls") else { return };
+    let each = |call: &Value| json!({ "name": call["function"]["name"], "arguments": call["function"]["arguments"] });
+    // One line, with a space after each comma and colon. No string holds a raw line feed.
+    let pretty = format!("{:#}", calls.iter().map(each).collect::<Value>());
+    let list: String =
+        pretty.lines().flat_map(|it| [it.trim_start(), if it.ends_with(',') { " " } else { "" }]).collect();
+    let content = message.get("content").and_then(Value::as_str).unwrap_or_default();
+    message.insert("content".into(), format!("{content}{marker}{list}").into());
 }
 
 /// The keys and the strings in an object, at any depth.
@@ -106,7 +128,8 @@ fn read_one(message: &Value, habits: &Habits) -> Result<Map<String, Value>, &'st
     }
 
     if let Some(calls) = message.get("tool_calls") {
-        let calls: Option<Vec<_>> = calls.as_array().and_then(|calls| calls.iter().map(read_call).collect());
+        let calls: Option<Vec<_>> =
+            calls.as_array().and_then(|calls| calls.iter().map(|it| read_call(it, habits)).collect());
         match calls.ok_or("have as its `tool_calls` a list of objects, each with a `function` that has a `name`")? {
             calls if calls.is_empty() => drop(message.shift_remove("tool_calls")),
             calls => message["tool_calls"] = calls.into(),
@@ -140,7 +163,7 @@ fn read_one(message: &Value, habits: &Habits) -> Result<Map<String, Value>, &'st
 }
 
 /// The API has a call's arguments as a string of JSON, and templates expect the object.
-fn read_call(call: &Value) -> Option<Value> {
+fn read_call(call: &Value, habits: &Habits) -> Option<Value> {
     let mut call = without_nulls(call)?;
     let mut function = without_nulls(call.get("function")?)?;
     function.get("name")?.as_str()?;
@@ -151,6 +174,9 @@ fn read_call(call: &Value) -> Option<Value> {
                 *arguments = object.into();
             }
         }
+    }
+    if habits.takes_json_text && !function["arguments"].is_string() {
+        function["arguments"] = function["arguments"].to_string().into();
     }
     call["function"] = function.into();
     Some(call.into())

@@ -28,6 +28,8 @@ pub struct ChatTemplate {
     words: BTreeSet<String>,
     /// `bos_token`, `add_generation_prompt` and the like.
     defaults: Map<String, Value>,
+    /// Its text for a few trial chats, one of which has the call `add(to="one")`.
+    samples: Vec<String>,
     habits: Habits,
     quoting: Quoting,
 }
@@ -53,7 +55,37 @@ impl ChatTemplate {
         let trial = Trial { program: &program, words: &words, defaults: &defaults };
         let (samples, habits) = (trial.plain_chats()?, trial.habits());
         let quoting = Quoting::new(&controls(tokenizer, words.iter().chain(&samples)), &words)?;
-        Ok(ChatTemplate { source, words, defaults, habits, quoting })
+        Ok(ChatTemplate { source, words, defaults, samples, habits, quoting })
+    }
+
+    /// Whether this text occurs in the template, or in what it makes of the trial chats.
+    pub fn writes(&self, text: &str) -> bool {
+        self.words.iter().chain(&self.samples).any(|it| it.contains(text))
+    }
+
+    /// The conversation up to the end of its last message's content, which is the assistant's and which the model is to
+    /// continue.
+    pub fn render_open(&self, messages: &[Value], options: &Map<String, Value>) -> Result<Rendered, Error> {
+        let refusal = |why: &str| Error::Input(format!("`continue_final_message` {why}"));
+        let (mut messages, mut options) = (messages.to_vec(), options.clone());
+        options.insert("add_generation_prompt".into(), false.into());
+        let end = format!("END{:032x}", rand::random::<u128>());
+        let has_no_calls = |it: &Value| it["tool_calls"].as_array().is_none_or(Vec::is_empty);
+        let last = messages.last_mut().filter(|it| it["role"] == "assistant" && has_no_calls(it));
+        let content = last.and_then(|it| it.get_mut("content")).and_then(|content| match content {
+            Value::Array(parts) => parts.last_mut()?.get_mut("text"),
+            text => Some(text),
+        });
+        let Some(Value::String(content)) = content else {
+            return Err(refusal("needs the last message to be the assistant's, with content and no tool calls"));
+        };
+        *content += &end;
+        let mut chat = self.render(&messages, &options)?;
+        let length =
+            chat.text.rfind(&end).ok_or_else(|| refusal("cannot be used: the template changes the message"))?;
+        chat.text.truncate(length);
+        chat.quoted.retain(|&place| place < length);
+        Ok(chat)
     }
 
     /// The conversation, up to where the assistant's next turn begins. The messages are as in OpenAI's API, and

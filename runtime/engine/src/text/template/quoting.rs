@@ -87,7 +87,7 @@ impl Quoting {
         let mut marks = chat.marks.clone();
         let mut quoter = Quoter { quoting: self, words, reach, marks: &mut marks };
         let (messages, options) = (quoter.messages(&chat.messages)?, quoter.options(&chat.options)?);
-        Ok(Chat { messages, options, marks, defaults: chat.defaults })
+        Ok(Chat { messages, options, marks, ..*chat })
     }
 
     /// Renders a chat that has been through [`Quoting::quote`].

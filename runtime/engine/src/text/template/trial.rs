@@ -8,6 +8,8 @@ use minijinja::ErrorKind::{UnknownFilter, UnknownFunction, UnknownTest};
 use serde_json::{Map, Value, json};
 use std::collections::BTreeSet;
 
+const GRANITE_MARKER: &str = "<|tool_call|>";
+
 pub struct Trial<'a> {
     pub program: &'a Program<'a>,
     pub words: &'a BTreeSet<String>,
@@ -61,15 +63,20 @@ impl Trial<'_> {
     }
 
     pub fn habits(&self) -> Habits {
-        let with = |no_content| Habits { knows_developer: true, no_content, shows_call_content: false };
-        let keeps = |messages: &[Value], no_content| self.keeps(messages, &with(no_content)).is_ok();
-        // transformers leaves the field out. Older templates need an empty string there, or a null.
-        let mut blanks = [None, Some("".into()), Some(Value::Null)].into_iter();
-        let no_content = blanks.find(|blank| keeps(&chat_with_call(Value::Null), blank.clone()));
+        let plain = Habits { knows_developer: true, ..Habits::default() };
+        let keeps = |messages: &[Value], habits: &Habits| self.keeps(messages, habits).is_ok();
+        let call_marker = self.words.iter().any(|word| word.contains(GRANITE_MARKER)).then_some(GRANITE_MARKER);
+        let ways =
+            [plain.clone(), Habits { takes_json_text: true, ..plain.clone() }, Habits { call_marker, ..plain.clone() }];
+        // transformers leaves the content out. Older templates need an empty string there, or a null.
+        let blanks = [None, Some("".into()), Some(Value::Null)];
+        let mut all = ways.iter().flat_map(|way| blanks.clone().map(|no_content| Habits { no_content, ..way.clone() }));
+        let found = all.find(|habits| keeps(&chat_with_call(Value::Null), habits));
+        let found = found.unwrap_or(Habits { no_content: Some("".into()), ..plain.clone() });
         Habits {
-            knows_developer: self.words.contains("developer") && keeps(&chat_of(&["developer", "user"]), None),
-            no_content: no_content.unwrap_or(Some("".into())),
-            shows_call_content: keeps(&chat_with_call("Wait".into()), None),
+            knows_developer: self.words.contains("developer") && keeps(&chat_of(&["developer", "user"]), &plain),
+            shows_call_content: found.call_marker.is_none() && keeps(&chat_with_call("Wait".into()), &found),
+            ..found
         }
     }
 }

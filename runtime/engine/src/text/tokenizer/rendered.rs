@@ -17,6 +17,12 @@ pub struct Rendered {
 }
 
 impl Rendered {
+    /// Whether the template has put this marker at the end, not counting white space.
+    pub fn ends_with(&self, marker: &str) -> bool {
+        let before = self.text.trim_end().strip_suffix(marker);
+        before.is_some_and(|before| self.quoted_within(&(before.len()..self.text.len())).is_empty())
+    }
+
     fn quoted_within(&self, range: &Range<usize>) -> &[usize] {
         let [start, end] = [range.start, range.end].map(|offset| self.quoted.partition_point(|&it| it < offset));
         &self.quoted[start..end]
