@@ -32,7 +32,18 @@ fn respond(mut stream: TcpStream, answer: Answer) -> Option<TcpStream> {
         Some(None) => return Some(stream),
         Some(Some(text)) => {
             let reason = if text.is_empty() { "abort" } else { "stop" };
-            format!("data: {}\n\n", json!({ "choices": [{ "delta": { "content": text }, "finish_reason": reason }] }))
+            let event = |delta, reason| {
+                format!("data: {}\n\n", json!({ "choices": [{ "delta": delta, "finish_reason": reason }] }))
+            };
+            // With tools, `name arguments` is a call, which arrives in two parts.
+            match text.split_once(' ').filter(|_| request["tools"][0]["function"]["parameters"].is_object()) {
+                Some((name, arguments)) => {
+                    let part = |function| json!({ "tool_calls": [{ "index": 0, "function": function }] });
+                    event(part(json!({ "name": name })), None)
+                        + &event(part(json!({ "arguments": arguments })), Some(reason))
+                }
+                None => event(json!({ "content": text }), Some(reason)),
+            }
         }
     };
     let _ = write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{body}");
@@ -101,4 +112,32 @@ fn ones_own_prompts_have_floors() {
     );
     check(&sandbox, echo, &format!("{flags} --set floors.json=0.5"), "PASS");
     check(&sandbox, |_| Some("{}".into()), flags, "FAIL").has("prompts/contains", "FAIL", "lacks \"b\"");
+}
+
+#[test]
+fn schemas_and_tool_calls_have_floors() {
+    let sandbox = Sandbox::new();
+    let schema = r#"{ type = "object", properties = { a = { type = "integer" }, b = { type = "string" } } }"#;
+    let tools = format!(r#"tools = [{{ name = "f", parameters = {schema} }}]"#);
+    let call = r#"calls = [{ name = "f", arguments = { a = 1 } }]"#;
+    sandbox
+        .write("p.toml", format!("prompt = [{{ text = 'S', schema = {schema} }}, {{ text = 'T', {tools}, {call} }}]"));
+    let flags = "--profile p.toml --only ^prompts";
+    let right: Answer = |it| Some(if it == "S" { r#"{"b": "", "a": 1}"# } else { r#"f {"b": "", "a": 1}"# }.into());
+    check(&sandbox, right, flags, "PASS").has("prompts/schema", "PASS", "1 of 1").has(
+        "prompts/tools",
+        "PASS",
+        "1 of 1",
+    );
+    let wrong: Answer = |it| Some(if it == "S" { r#"{"a": "1"}"# } else { r#"f {"a": 2}"# }.into());
+    let failed = check(&sandbox, wrong, flags, "FAIL");
+    failed.has("prompts/schema", "FAIL", "does not fit").has("prompts/tools", "FAIL", "lacks the call f");
+    check(&sandbox, wrong, &format!("{flags} --set floors.schema=0 --set floors.tools=0"), "PASS");
+    check(&sandbox, |_| Some(r#"f {"a": 1, "b": 2}"#.into()), flags, "FAIL").has(
+        "prompts/tools",
+        "FAIL",
+        "fits no tool",
+    );
+    sandbox.write("p.toml", format!("prompt = [{{ text = 'T', {call} }}]"));
+    sandbox.refuses(&format!("check {flags}"), &["both `tools` and `calls`"]);
 }

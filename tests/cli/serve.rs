@@ -31,7 +31,10 @@ fn chats(server: &Server) {
     let mut body =
         json!({ "model": "m", "messages": messages, "temperature": 0, "n": 2, "logprobs": true, "top_logprobs": 2 });
     let whole = server.ask("POST /v1/chat/completions", &body.to_string()).json();
-    assert_eq!(whole["usage"], json!({ "prompt_tokens": 2, "completion_tokens": 8, "total_tokens": 10 }));
+    assert_eq!(
+        whole["usage"],
+        json!({ "prompt_tokens": 2, "completion_tokens": 8, "total_tokens": 10, "prompt_tokens_details": { "cached_tokens": 0 } })
+    );
     let choice = &whole["choices"][1];
     let message = json!({ "role": "assistant", "content": "four five six" });
     assert_eq!([&choice["index"], &choice["message"], &choice["finish_reason"]], [&json!(1), &message, &json!("stop")]);
@@ -101,7 +104,8 @@ fn refusals(server: &Server) {
         ("n", json!(0), "`n`"),
         ("stop", json!([""]), "`stop`"),
         ("presence_penalty", json!(2.5), "`presence_penalty` should be"),
-        ("logit_bias", json!({ "1": 5 }), "`logit_bias` is not supported"),
+        ("logit_bias", json!({ "8": 5 }), "`logit_bias` gives 5 to the token 8"),
+        ("bad_words", json!(["two"]), "`bad_words` is not supported"),
         ("temprature", json!(0), "`temprature` is not supported"),
     ] {
         let mut body = json!({ "prompt": "one" });

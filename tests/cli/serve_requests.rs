@@ -108,9 +108,9 @@ fn a_field_that_changes_nothing_is_taken() {
     assert_eq!(answer["choices"][0]["message"]["content"], "four five");
 
     let active = json!({
-        "max_tokens": 2.5, "stop_token_ids": [3], "modalities": ["text", "audio"], "tool_choice": "required",
-        "best_of": 3, "suffix": "x", "add_special_tokens": false, "return_token_ids": true, "min_tokens": 1,
-        "response_format": { "type": "json_object" }, "include_stop_str_in_output": true, "prompt": [1.5],
+        "max_tokens": 2.5, "bad_words": ["two"], "modalities": ["text", "audio"], "tool_choice": "required",
+        "best_of": 3, "suffix": "x", "add_special_tokens": false, "return_token_ids": true, "priority": 1,
+        "response_format": { "type": "structural_tag" }, "include_stop_str_in_output": true, "prompt": [1.5],
     });
     for (name, value) in active.as_object().unwrap() {
         server.complete(&with(completion.clone(), &json!({ name: value }))).assert_error(400, &format!("`{name}`"));
@@ -166,4 +166,45 @@ fn no_two_alternatives_have_one_name() {
     }
     let has_id = |mut ids: std::ops::Range<u32>| ids.any(|id| seen.contains(&format!("token_id:{id}")));
     assert!(has_id(128..180) && has_id(180..200), "{seen:?}");
+}
+
+#[test]
+fn biases_stop_tokens_and_grammars_steer_the_answer_with_any_draft() {
+    let sandbox = crate::drafts::with_perfect_draft(counting_model());
+    for draft in ["", "--draft d --draft-depth 4", "--draft d --draft-depth 4 --draft-verify token"] {
+        let server = Server::start(&sandbox, &format!("--model m --max-batch 2 --chunk 16 --context 32 {draft}"));
+        let ask = |more: Value| server.complete(&with(json!({ "prompt": "one", "temperature": 0 }), &more));
+        assert_eq!(ask(json!({ "logit_bias": { "4": -100, "6": 1 } })).text(), " two three six");
+        assert_eq!(ask(json!({ "stop_token_ids": [4], "ignore_eos": true })).text(), " two three");
+        assert_eq!(ask(json!({ "prompt": "five", "min_tokens": 2, "max_tokens": 3 })).text(), " six zero one");
+        assert_eq!(ask(json!({ "stop": "three", "min_tokens": 2 })).text(), " two three four five six");
+
+        // The draft proposes `five` after `four`. With `logprobs` the host applies the mask, and reports raw values.
+        let (regex, before) = (" two three four (one|six) two three", server.metric("accepted_tokens_total"));
+        assert_eq!(ask(json!({ "guided_regex": regex })).text(), " two three four one two three");
+        assert_eq!(server.metric("accepted_tokens_total") > before, !draft.is_empty());
+        let scored = ask(json!({ "guided_regex": regex, "logprobs": 1 }));
+        assert_eq!(scored.text(), " two three four one two three");
+        assert!(scored.json()["choices"][0]["logprobs"]["top_logprobs"][3][" five"].is_number());
+        let hot = ask(json!({ "guided_regex": "( (two|three|five)){6}", "temperature": 2, "n": 8, "seed": 1 })).json();
+        let texts: HashSet<_> =
+            hot["choices"].as_array().unwrap().iter().map(|it| it["text"].as_str().unwrap()).collect();
+        let fits = |text: &&str| text.split(' ').filter(|it| ["two", "three", "five"].contains(it)).count() == 6;
+        assert!(texts.len() > 3 && texts.iter().all(|it| fits(it) && it.matches(' ').count() == 6), "{texts:?}");
+        // No token can go on from here.
+        ask(json!({ "guided_regex": " two seven" })).assert_error(500, "pattern cannot be used");
+    }
+}
+
+#[test]
+fn vllms_spellings_get_ours_as_suggestions() {
+    let sandbox = counting_model();
+    for (theirs, ours) in [
+        ("--max-model-len 8", "'--context'"),
+        ("--tensor_parallel_size=2", "'--tp'"),
+        ("--tool-call-parser hermes", "'--tool-parser'"),
+        ("--reasoning-parser qwen3", "similar value exists: 'think'"),
+    ] {
+        sandbox.refuses(&format!("serve --model m {theirs}"), &[ours]);
+    }
 }

@@ -29,7 +29,7 @@ pub use draft::{Drafting, Verification};
 pub use families::Config;
 pub use files::{Hub, ModelFiles};
 pub use format::{Format, KvFormat, ScaleRule};
-pub use grammar::{Schema, Shape};
+pub use grammar::{Grammar, Grammars, Schema, Shape};
 pub use model::Model;
 pub use options::Options;
 pub use runner::{MemoryPlan, Meter, Reading};

@@ -7,6 +7,7 @@ mod answer;
 mod choice;
 mod connections;
 mod error;
+mod forms;
 mod intake;
 mod journal;
 mod json;

@@ -8,7 +8,7 @@ use crate::params::{Api, Body, MOST_CHOICES, Params};
 use crate::prompts::{self, Prompt, too_long};
 use crate::reply::Reply;
 use crate::server::App;
-use crate::tokens;
+use crate::{forms, tokens};
 use axum::extract::{Path, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
@@ -156,9 +156,7 @@ fn prepare(
     let mut body = parse(app, api, bytes)?;
     let mut params = body.params(api, &app.settings.sampling)?;
     let prompts = prompts::read(api, &mut body, &mut params, &app.settings, context)?;
-    if params.expected.tools.is_required {
-        return Err(ApiError::bad("tool_choice", "a `tool_choice` that requires a call is not supported"));
-    }
+    forms::impose(app, &mut body, &mut params)?;
     body.finish(api, params.n)?;
     let (choices, most) = (prompts.len() * params.n, MOST_CHOICES.min(app.places()));
     if choices > most {

@@ -9,9 +9,9 @@ use crate::{Parsers, RequestLog};
 use axum::Router;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, SystemTime};
-use tilewright_engine::{ChatTemplate, Engine, Error, Limits, Sampling, Stats, Tokenizer};
+use tilewright_engine::{ChatTemplate, Engine, Error, Grammars, Limits, Sampling, Stats, Tokenizer};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{oneshot, watch};
@@ -72,9 +72,21 @@ pub(crate) struct App {
     pub started: u64,
     /// Each reply holds a clone until all of it is written.
     pub replies: Arc<()>,
+    stop_tokens: Vec<u32>,
+    grammars: OnceLock<Result<Grammars, Error>>,
 }
 
 impl App {
+    /// The first call indexes the vocabulary.
+    pub fn grammars(&self) -> Result<&Grammars, &Error> {
+        let Settings { tokenizer, vocabulary, .. } = &self.settings;
+        let index = || {
+            let tokenizer = tokenizer.as_ref().ok_or_else(|| Error::Input("the model has no tokenizer".into()))?;
+            Grammars::new(tokenizer, *vocabulary, &self.stop_tokens)
+        };
+        self.grammars.get_or_init(index).as_ref()
+    }
+
     /// How many sequences may be running or waiting.
     pub fn places(&self) -> usize {
         self.limits.sequences + self.settings.max_queue
@@ -120,12 +132,23 @@ impl Port {
     pub fn serve(self, engine: Engine, settings: Settings) -> Server {
         let Port { runtime, address, routers, serving, drain, log } = self;
         let (limits, step_timeout) = (engine.limits(), settings.step_timeout);
+        let (stop_tokens, grammars) = (engine.stop_tokens().to_vec(), OnceLock::new());
         let (worker, engine) = Worker::start(engine, limits.sequences + settings.max_queue);
         let (status, watched) = (worker.status.clone(), worker.status.clone());
         runtime.spawn(async move { log(&format!("the engine has stopped: {}", watched.watch(step_timeout).await)) });
 
         let (intake, metrics) = (Intake::new(THREADS / 2), Metrics::default());
-        let app = App { settings, limits, worker, intake, metrics, started: now(), replies: Arc::default() };
+        let app = App {
+            settings,
+            limits,
+            worker,
+            intake,
+            metrics,
+            started: now(),
+            replies: Arc::default(),
+            stop_tokens,
+            grammars,
+        };
         let replies = Arc::downgrade(&app.replies);
         drop(routers.send_replace(router(Arc::new(app))));
         Server { runtime, address, status, engine, serving, drain, replies, signals: None }

@@ -4,7 +4,8 @@
 
 use crate::baseline::Sampling;
 use crate::gate::{Remote, Stop};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
+use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
@@ -29,7 +30,12 @@ pub struct Answer {
     pub text: String,
     /// Whether it ended at the token limit.
     pub is_cut: bool,
+    /// The name and the arguments of each tool call, by its index.
+    pub calls: BTreeMap<u64, [String; 2]>,
 }
+
+/// A prompt, and the other fields of its request.
+pub type Asked = (String, Map<String, Value>);
 
 /// A finished answer with its index, or `None` to signal that more text has arrived.
 type News = Option<(usize, Result<Answer, String>)>;
@@ -85,7 +91,7 @@ impl Client {
     /// number that are done.
     pub fn ask(
         self,
-        prompts: &[String],
+        prompts: &[Asked],
         sampling: Sampling,
         (seed, streams): (u64, u32),
         progress: impl Fn(usize),
@@ -128,7 +134,13 @@ impl Client {
         Ok(answers)
     }
 
-    fn answer(&self, prompt: &str, sampling: Sampling, seed: u64, news: &mpsc::Sender<News>) -> Result<Answer, String> {
+    fn answer(
+        &self,
+        (prompt, fields): &Asked,
+        sampling: Sampling,
+        seed: u64,
+        news: &mpsc::Sender<News>,
+    ) -> Result<Answer, String> {
         let mut body = json!(sampling);
         (body["model"], body["seed"], body["stream"]) = (json!(self.model), json!(seed), json!(true));
         // Set these explicitly. A server would otherwise use the model's defaults, which a baseline does not record.
@@ -142,7 +154,8 @@ impl Client {
         } else {
             (body["prompt"], body["stop"]) = (json!(format!("Question: {prompt}\nAnswer:")), json!("\nQuestion:"));
         }
-        let mut text = String::new();
+        fields.iter().for_each(|(name, value)| body[name] = value.clone());
+        let (mut text, mut calls) = (String::new(), BTreeMap::<_, [String; 2]>::new());
         for line in self.send(if self.is_chat { "chat/completions" } else { "completions" }, Some(&body))?.lines() {
             let line = line.map_err(|error| error.to_string())?;
             let event: Value = serde_json::from_str(line.trim_start_matches("data:")).unwrap_or_default();
@@ -152,14 +165,19 @@ impl Client {
             let (choice, delta) = (&event["choices"][0], &event["choices"][0]["delta"]);
             let piece = delta["content"].as_str().or(choice["text"].as_str()).unwrap_or_default();
             text += piece;
+            for part in delta["tool_calls"].as_array().into_iter().flatten() {
+                let [name, arguments] = calls.entry(part["index"].as_u64().unwrap_or(0)).or_default();
+                *name += part["function"]["name"].as_str().unwrap_or_default();
+                *arguments += part["function"]["arguments"].as_str().unwrap_or_default();
+            }
             // Some servers return reasoning in a separate field. It counts as progress, but not as the answer.
             let thoughts = ["reasoning_content", "reasoning"].map(|field| delta[field].as_str().unwrap_or_default());
-            if !piece.is_empty() || thoughts != [""; 2] {
+            if !piece.is_empty() || thoughts != [""; 2] || delta["tool_calls"].is_array() {
                 news.send(None).map_err(|error| error.to_string())?;
             }
             match choice["finish_reason"].as_str() {
                 Some(reason @ ("abort" | "error")) => return Err(format!("an answer ended with `{reason}`")),
-                Some(reason) => return Ok(Answer { text, is_cut: reason == "length" }),
+                Some(reason) => return Ok(Answer { text, calls, is_cut: reason == "length" }),
                 None => {}
             }
         }

@@ -9,6 +9,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use tilewright_engine::Schema;
 use tilewright_ir::Elem;
 use tilewright_jit::{Error, TableId};
 use tilewright_passes::Target;
@@ -129,6 +130,8 @@ section!(Accuracy {
 section!(Floors {
     json: Number<1> = Number(1.0),
     contains: Number<1> = Number(1.0),
+    schema: Number<1> = Number(1.0),
+    tools: Number<1> = Number(1.0),
 });
 
 section!(Draft {
@@ -159,6 +162,43 @@ pub(crate) struct Prompt {
     pub json: bool,
     #[serde(default)]
     pub contains: Vec<String>,
+    /// It is sent as the `response_format`.
+    pub schema: Option<Checked>,
+    #[serde(default)]
+    pub tools: Vec<Tool>,
+    /// The calls that the answer must make, in any order, and no others.
+    pub calls: Option<Vec<Call>>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Tool {
+    pub name: String,
+    #[serde(default)]
+    pub description: String,
+    pub parameters: Checked,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Call {
+    pub name: String,
+    /// The call may have others too.
+    #[serde(default)]
+    pub arguments: serde_json::Map<String, serde_json::Value>,
+}
+
+/// A JSON schema that answers can be checked against.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "serde_json::Value")]
+pub(crate) struct Checked(pub Schema);
+
+impl TryFrom<serde_json::Value> for Checked {
+    type Error = Error;
+
+    fn try_from(json: serde_json::Value) -> Result<Checked, Error> {
+        Schema::new(&json).map(Checked)
+    }
 }
 
 /// From 0 to `MOST`.
@@ -250,9 +290,14 @@ impl Profile {
         }
         let profile: Profile =
             table.try_into().map_err(|error| Error::Input(format!("{}: {error}", name.display())))?;
-        for Prompt { text, json, contains } in &profile.prompt {
+        for Prompt { text, json, contains, schema, tools, calls } in &profile.prompt {
+            let is_offered = |call: &Call| tools.iter().any(|tool| tool.name == call.name);
             let why = match &contains[..] {
-                [] if !json => "needs `json` or `contains`",
+                [] if !json && schema.is_none() && calls.is_none() => {
+                    "needs `json` or `contains`, or `schema` or `calls`"
+                }
+                _ if tools.is_empty() == calls.is_some() => "needs both `tools` and `calls`, or neither",
+                _ if !calls.iter().flatten().all(is_offered) => "expects a call of a tool that it does not offer",
                 _ if contains.iter().any(String::is_empty) => "expects an empty string, which every answer contains",
                 _ => continue,
             };

@@ -1,4 +1,4 @@
-//! Gated norms, and the cap on logits.
+//! Gated norms, and the cap and the mask on logits.
 
 use super::bounds::{Expected, F32};
 use super::{Matrix, Part, Problem};
@@ -76,4 +76,14 @@ pub(super) fn soft_cap(problem: &Problem) -> Part {
         false => Expected::exactly(f64::NAN),
     };
     Part::compute("logits", &problem.rows("logits"), |token| logits.row(token).into_iter().map(capped).collect())
+}
+
+pub(super) fn mask_logits(problem: &Problem) -> Part {
+    let (logits, allowed) = (problem.matrix("logits"), problem.matrix("allowed"));
+    Part::compute("logits", &problem.rows("logits"), |token| {
+        // The words are little-endian, so their bytes have the bits in order.
+        let is_allowed = |id: usize| allowed.row_bytes(token)[id / 8] >> (id % 8) & 1 == 1;
+        let masked = |(id, x)| Expected::exactly(if is_allowed(id) { x } else { f64::NEG_INFINITY });
+        logits.row(token).into_iter().enumerate().map(masked).collect()
+    })
 }

@@ -19,7 +19,8 @@ const INT8_DEVIATION: f32 = 32.0;
 const INT4_DEVIATION: f32 = 4.0;
 
 /// The outputs that are updated in place, besides the states of the recurrent ops.
-const UPDATED: [(&str, &str); 3] = [("rms_norm", "residual"), ("mla_rope", "q"), ("soft_cap", "logits")];
+const UPDATED: [(&str, &str); 4] =
+    [("rms_norm", "residual"), ("mla_rope", "q"), ("soft_cap", "logits"), ("mask_logits", "logits")];
 
 /// Each tensor that an op reads. A `.tile` file gets normal floats, and integers from 0 to 7.
 pub fn random_inputs(op: &Op, seed: u64) -> HostTensors {
@@ -146,6 +147,7 @@ fn input(op: &Op, spec: &TensorSpec, random: &mut Random) -> HostTensor {
             drawn(spec, random, |it| it.random_range(0.5..1.5))
         }
         ("soft_cap", "logits") => normal(20.0, random),
+        ("mask_logits", "allowed") => ints(&spec.shape, (0..count).map(|_| random.random::<i32>())),
         ("rope", "starts") => ints(&spec.shape, head_starts(op, random)),
         ("sample", "logits") => normal(3.0, random),
         ("sample", "temperature") => drawn(spec, random, |it| [0.0, 0.3, 1.0, 1.7][it.random_range(0..4)]),

@@ -133,6 +133,7 @@ impl Reference {
             "gemm" => vec![products::gemm(&problem)],
             "head_gemm" => vec![products::head_gemm(&problem)],
             "gated_norm" => vec![gates::gated_norm(&problem)],
+            "mask_logits" => vec![gates::mask_logits(&problem)],
             "soft_cap" => vec![gates::soft_cap(&problem)],
             "moe" => vec![products::moe(&problem)],
             "route" => route::route(&problem),

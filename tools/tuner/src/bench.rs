@@ -92,6 +92,7 @@ mod tests {
         "head_gemm heads=2 n=64 k=32 kept=8",
         "gated_norm groups=2 group_size=64 gate=true weight=true",
         "soft_cap vocab=500",
+        "mask_logits vocab=500",
     ];
 
     /// A model's ops are tuned with no input file, so each needs random inputs that are valid, and a reference.

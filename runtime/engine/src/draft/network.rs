@@ -22,7 +22,8 @@ impl NetworkDrafter {
     }
 
     fn temperature(&self, job: &Job) -> f32 {
-        if self.verification == Verification::Match { 0.0 } else { job.temperature() as f32 }
+        // A grammar masks only the model's logits, and not those that the draft would sample from.
+        if self.verification == Verification::Match || job.has_grammar() { 0.0 } else { job.temperature() as f32 }
     }
 }
 

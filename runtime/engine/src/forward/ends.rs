@@ -1,7 +1,9 @@
 //! The two ends of a decoder: the embeddings, and the output head with the sampling after it.
 
 use crate::checkpoint::{Matrix, Source, Stack};
-use crate::graph::{Builder, DRAFTED, Extent, Field, LOGITS, NORMED, Node, Place, RESIDUAL, Role, SAMPLED, kinds};
+use crate::graph::{
+    ALLOWED, Builder, DRAFTED, Extent, Field, LOGITS, NORMED, Node, Place, RESIDUAL, Role, SAMPLED, kinds,
+};
 use crate::{Config, Error, Verification};
 use tilewright_ir::Elem;
 
@@ -87,4 +89,13 @@ pub fn sample(builder: &mut Builder, config: &Config, verification: Option<Verif
     let node = trial.into_iter().fold(node, |node, (name, field)| node.with(name, Place::Index(field)));
     let node = node.set("rule", rule).set("scale", config.scales.logits).with("drawn", Place::Work("drawn"));
     builder.emit("verify", &kinds::VERIFY, node.with("drafted", DRAFTED).with("ids", SAMPLED));
+}
+
+/// Emits the graph's `mask_calls`. They are apart from the step, so that the host can compute the masks while it runs.
+pub fn sample_masked(builder: &mut Builder, config: &Config, verification: Option<Verification>) {
+    let step = std::mem::take(&mut builder.graph.calls);
+    let node = Node::default().set("vocab", config.vocabulary).with("logits", LOGITS).with("allowed", ALLOWED);
+    builder.emit("mask", &kinds::MASK_LOGITS, node);
+    sample(builder, config, verification);
+    builder.graph.mask_calls = std::mem::replace(&mut builder.graph.calls, step);
 }

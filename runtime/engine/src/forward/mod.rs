@@ -73,6 +73,7 @@ impl Design<'_> {
         builder.is_muted = rank > 0;
         ends.head(&mut builder);
         ends::sample(&mut builder, config, self.verification);
+        ends::sample_masked(&mut builder, config, self.verification);
         builder.is_muted = false;
         builder.graph.facts.notes.extend(builder.source.finish(&config.names.spare)?);
         if let Some((network, part)) = self.draft {

@@ -43,7 +43,8 @@ impl Graph {
             (template.replacement, is_used) = (Some(source.clone()), true);
             let private = own.outputs().iter().filter(|spec| !library.outputs().contains(spec));
             let private = private.map(|spec| (spec.name.clone(), Place::Private(spec.name.clone())));
-            for call in self.calls.iter_mut().chain(&mut self.draft_calls).filter(|call| call.template == index) {
+            let calls = self.calls.iter_mut().chain(&mut self.draft_calls).chain(&mut self.mask_calls);
+            for call in calls.filter(|call| call.template == index) {
                 call.tensors.extend(private.clone());
             }
         }

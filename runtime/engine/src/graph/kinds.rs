@@ -101,6 +101,7 @@ pub(crate) static MAMBA2: [Kind; 2] = recurrent(["mamba2_decode", "mamba2_prefil
 
 pub(crate) static GATHER_ROWS: Kind = over("gather_rows", Extent::Picking, &[("picks", Size::Answers)]);
 pub(crate) static SOFT_CAP: Kind = over("soft_cap", Extent::Answers, &[]);
+pub(crate) static MASK_LOGITS: Kind = over("mask_logits", Extent::Answers, &[]);
 pub(crate) static SAMPLE: Kind = over("sample", Extent::Answers, &[]);
 pub(crate) static VERIFY: Kind = over("verify", Extent::Answers, &[("drafted", Size::SlabRows)]);
 pub(crate) static TAP: Kind = plain("tap");

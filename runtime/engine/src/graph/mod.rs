@@ -53,6 +53,8 @@ pub(crate) struct Graph {
     /// A step of the model, and a pass of its draft network.
     pub calls: Vec<Call>,
     pub draft_calls: Vec<Call>,
+    /// They mask the logits and sample again, after a step in which some request has a grammar.
+    pub mask_calls: Vec<Call>,
     pub weights: Weights,
     pub rotaries: Vec<Rotary>,
     pub routings: Vec<Routing>,
@@ -74,6 +76,6 @@ pub(crate) struct Facts {
 
 impl Graph {
     pub fn all_calls(&self) -> impl Iterator<Item = &Call> {
-        self.calls.iter().chain(&self.draft_calls)
+        self.calls.iter().chain(&self.draft_calls).chain(&self.mask_calls)
     }
 }

@@ -82,6 +82,8 @@ pub(crate) const RESIDUAL: Place = Place::Work("residual");
 pub(crate) const NORMED: Place = Place::Work("normed");
 pub(crate) const BRANCH: Place = Place::Work("branch");
 pub(crate) const LOGITS: Place = Place::Work("logits");
+/// For each row of logits, a bit for each token that a grammar allows. The host writes it.
+pub(crate) const ALLOWED: Place = Place::Work("allowed");
 pub(crate) const SAMPLED: Place = Place::Work("sampled");
 /// A draft network's logits, its tokens and its confidence in each, in slabs.
 pub(crate) const DRAFTED: Place = Place::Work("drafted");

@@ -9,7 +9,7 @@ use super::indices::{Indices, Order, Orders};
 use super::memory::{Largest, choices_stride};
 use super::traffic::{StepTraffic, Traffic};
 use crate::batch::{Limits, Sequence, Sizes, VIEW_STEP, WORD, tail};
-use crate::graph::{Call, Graph, LOGITS, Place, row_bytes, tensor};
+use crate::graph::{ALLOWED, Call, Graph, LOGITS, Place, row_bytes, tensor};
 use crate::{Config, Error, Meter};
 use rayon::prelude::{IntoParallelRefIterator, ParallelIterator};
 use std::collections::HashMap;
@@ -120,6 +120,18 @@ impl Decoder {
         Ok(())
     }
 
+    /// Queues a second sampling behind the last step, which must have been this batch. `fill` gets a mask for each row
+    /// of logits that allows every token. The logits of the tokens whose bits it clears become minus infinity.
+    pub fn sample_masked(&self, batch: &[Sequence], fill: impl FnOnce(&mut [&mut [u32]])) -> Result<(), Error> {
+        let (sizes, width) = (Sizes::of(batch, self.limits), self.config.vocabulary.div_ceil(32));
+        let mut masks = vec![u32::MAX; sizes.answers * width];
+        fill(&mut Vec::from_iter(masks.chunks_mut(width)));
+        // The copy may wait for the step, so all other work comes first.
+        let tasks = self.bind_calls(&self.graph.mask_calls, &sizes, |_, _| Ok(()))?;
+        self.memory[&ALLOWED].write(bytemuck::cast_slice(&masks))?;
+        Ok(self.rank.run(&tasks)?)
+    }
+
     /// Carries out rank 0's orders, until it has no more.
     pub fn follow(&self, device: &Device) -> Result<(), Error> {
         while let Some(bytes) = self.rank.group().map(Group::receive).transpose()?.flatten() {
@@ -207,9 +219,17 @@ impl Decoder {
     fn bind(
         &self,
         sizes: &Sizes,
+        take: impl FnMut(&mut Vec<Task>, Bound) -> Result<(), Error>,
+    ) -> Result<Vec<Task>, Error> {
+        self.bind_calls(if sizes.blocks > 0 { &self.graph.draft_calls } else { &self.graph.calls }, sizes, take)
+    }
+
+    fn bind_calls(
+        &self,
+        calls: &[Call],
+        sizes: &Sizes,
         mut take: impl FnMut(&mut Vec<Task>, Bound) -> Result<(), Error>,
     ) -> Result<Vec<Task>, Error> {
-        let calls = if sizes.blocks > 0 { &self.graph.draft_calls } else { &self.graph.calls };
         let (mut ops, mut tasks) = (vec![None; self.graph.templates.len()], Vec::new());
         for call in calls {
             let op = &mut ops[call.template];

@@ -7,7 +7,7 @@
 //! that were accepted run again in the next step, as more decode rows.
 
 use super::job::{Answer, Job};
-use crate::batch::Phase;
+use crate::batch::{Phase, Sequence};
 use crate::cache::Cache;
 use crate::draft::Speculation;
 use crate::graph::SAMPLED;
@@ -102,6 +102,11 @@ impl Engine {
 
     pub fn limits(&self) -> Limits {
         self.decoder.limits
+    }
+
+    /// The tokens with which the model ends an answer.
+    pub fn stop_tokens(&self) -> &[u32] {
+        &self.decoder.config.stop_tokens
     }
 
     /// How long the weights took to load.
@@ -276,6 +281,9 @@ impl Engine {
         let batch: Vec<_> = shares.iter().map(sequence).collect();
         let answers: Vec<_> = batch.iter().map(|sequence| sequence.draws.len()).collect();
         self.decoder.step(&batch, std::mem::take(&mut self.cache.copies))?;
+        if self.running.iter().any(Job::has_grammar) {
+            self.mask(&shares, &batch)?;
+        }
         let (mut drawn, time) = (self.decoder.read(&SAMPLED, answers.iter().sum())?, start.elapsed());
         self.stats.record(&self.decoder, &batch, time)?;
         if let Some(speculation) = &mut self.speculation
@@ -307,6 +315,21 @@ impl Engine {
         }
         self.events.extend(ended);
         Ok(())
+    }
+
+    /// Computes the grammars' masks on all cores while the device runs the step, and has it sample again under them.
+    fn mask(&self, shares: &[(usize, usize)], batch: &[Sequence]) -> Result<(), Error> {
+        let (mut first, mut jobs) = (0, Vec::new());
+        for (&(index, _), sequence) in shares.iter().zip(batch) {
+            jobs.push((&self.running[index], first..first + sequence.draws.len()));
+            first += sequence.draws.len();
+        }
+        let stop_tokens = self.stop_tokens();
+        let jobs: Vec<_> = jobs.into_par_iter().filter(|(job, rows)| job.look_ahead(rows.len(), stop_tokens)).collect();
+        if jobs.is_empty() {
+            return Ok(());
+        }
+        self.decoder.sample_masked(batch, |all| jobs.into_iter().for_each(|(job, rows)| job.copy_masks(&mut all[rows])))
     }
 
     /// Samples again on the host, on all cores, for the jobs that need it. `answers` has each job's number of logit

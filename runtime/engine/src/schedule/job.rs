@@ -4,11 +4,14 @@ use super::host_draw;
 use crate::batch::{Draw, PAGE, Phase, Sequence};
 use crate::cache::{Match, Scope, Table};
 use crate::draft::Proposal;
+use crate::grammar::{Guide, allows};
 use crate::runner::Decoder;
 use crate::{Config, Error, Event, Finish, Logprobs, Penalties, Request, Ticket};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use std::borrow::Cow;
+use std::sync::Mutex;
+use tilewright_jit::lock;
 
 /// An arbitrary constant, so that a draft's seed differs from the seeds of neighbouring requests.
 const DRAFT_STREAM: u64 = 0x6a09_e667_f3bc_c908;
@@ -36,6 +39,8 @@ pub(crate) struct Job {
     pub group: Option<Ticket>,
     /// Whether it has a setting that the device's sampler lacks.
     pub draws_on_host: bool,
+    /// It is updated while the step's batch borrows the job.
+    guide: Option<Mutex<Guide>>,
     /// The draft's proposal for the next step.
     pub proposal: Proposal,
     /// A specific generator, because `StdRng` may give other numbers for a seed in its next version.
@@ -60,6 +65,9 @@ impl Job {
         let group = request.repeatable.then_some(first);
         let tokens = std::mem::take(&mut request.prompt);
         let mut random = Xoshiro256PlusPlus::seed_from_u64(request.seed);
+        let guide = request.grammar.take().map(|grammar| Mutex::new(Guide::new(&grammar)));
+        // The device's mask overwrites the logits.
+        let needs_raw_logits = request.logits || request.logprobs.is_some();
         Job {
             ticket,
             prompt_length: tokens.len(),
@@ -73,7 +81,9 @@ impl Job {
             draws_on_host: request.penalties != Penalties::default()
                 || !request.logit_bias.is_empty()
                 || request.min_tokens > 0
+                || (guide.is_some() && needs_raw_logits)
                 || (request.min_p > 0.0 && request.temperature > 0.0),
+            guide,
             proposal: Proposal::default(),
             draft_random: Xoshiro256PlusPlus::seed_from_u64(request.seed ^ DRAFT_STREAM),
             uniform: random.random(),
@@ -116,6 +126,32 @@ impl Job {
     /// the logits, and a draft proposes greedily.
     pub fn temperature(&self) -> f64 {
         if self.draws_on_host { 0.0 } else { self.request.temperature }
+    }
+
+    pub fn has_grammar(&self) -> bool {
+        self.guide.is_some()
+    }
+
+    /// Computes its grammar's masks for a step in which it has this many rows of logits. Returns whether the device
+    /// has to apply them.
+    pub fn look_ahead(&self, rows: usize, stop_tokens: &[u32]) -> bool {
+        let Some(guide) = self.guide.as_ref().filter(|_| self.scoring() < rows) else { return false };
+        let proposed = &self.proposal.tokens[..self.proposal.depth];
+        lock(guide).look_ahead(&self.tokens[self.prompt_length..], proposed, stop_tokens);
+        !self.draws_on_host
+    }
+
+    /// Copies those masks into the device's, which start with its own rows.
+    pub fn copy_masks(&self, rows: &mut [&mut [u32]]) {
+        let Some(guide) = &self.guide else { return };
+        for (row, mask) in rows[self.scoring()..].iter_mut().zip(&lock(guide).masks) {
+            row.copy_from_slice(&mask[..row.len()]);
+        }
+    }
+
+    /// How many more of its rows of logits only score the prompt.
+    fn scoring(&self) -> usize {
+        self.tokens.len() - 1 - self.unanswered
     }
 
     pub fn wants_proposals(&self) -> bool {
@@ -172,7 +208,7 @@ impl Job {
     ) -> Result<(), Error> {
         let (prompt, generated) = self.tokens.split_at(self.prompt_length);
         let (mut generated, mut random, mut uniform) = (generated.to_vec(), self.random.clone(), self.uniform);
-        let (mut proposed, scoring) = (self.proposal.tokens.iter(), self.tokens.len() - 1 - self.unanswered);
+        let (mut proposed, scoring) = (self.proposal.tokens.iter(), self.scoring());
         // An id outside the vocabulary marks logits that are not finite.
         for (row, id) in
             ids.iter_mut().enumerate().skip(scoring).take_while(|(_, id)| (**id as usize) < config.vocabulary)
@@ -180,6 +216,10 @@ impl Job {
             let mut logits = logits(row)?;
             for end in self.request.ends(&config.stop_tokens).filter(|_| generated.len() < self.request.min_tokens) {
                 logits.get_mut(end as usize).into_iter().for_each(|logit| *logit = f32::NEG_INFINITY);
+            }
+            if let Some(mask) = self.guide.as_ref().map(lock).as_ref().and_then(|it| it.masks.get(row - scoring)) {
+                let forbidden = logits.iter_mut().enumerate().filter(|(id, _)| !allows(mask, *id));
+                forbidden.for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
             }
             *id = host_draw::draw(&self.request, logits, prompt, &generated, uniform);
             if proposed.next() != Some(id) {
@@ -207,6 +247,9 @@ impl Job {
         events: &mut Vec<(Ticket, Event)>,
     ) -> Result<Option<Event>, Error> {
         let (request, config) = (&self.request, &decoder.config);
+        if let Some(Err(error)) = self.guide.as_ref().map(|guide| lock(guide).check()) {
+            return Ok(Some(Event::Failed(error.to_string())));
+        }
         if id as usize >= config.vocabulary {
             let cure = if config.elem == tilewright_ir::Elem::F16 { ", which `--dtype bf16` avoids" } else { "" };
             let why = format!(

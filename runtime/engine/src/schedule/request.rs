@@ -1,6 +1,6 @@
 //! Requests to an engine, and the events that answer them.
 
-use crate::Error;
+use crate::{Error, Grammar};
 use serde::Serialize;
 use std::ops::RangeInclusive;
 
@@ -23,6 +23,8 @@ pub struct Request {
     pub min_tokens: usize,
     /// They end the answer as the model's own stop tokens do, even with `ignore_eos`.
     pub stop_tokens: Vec<u32>,
+    /// Only tokens that keep the answer within it are drawn. It must be for this model's vocabulary.
+    pub grammar: Option<Grammar>,
     pub seed: u64,
     /// Makes the output on an idle engine independent of earlier requests. A step's size affects the last bits of the
     /// logits, which can change a sampled token. So the request reuses no pages that other requests computed, unless
@@ -79,6 +81,7 @@ impl Request {
             logit_bias: Vec::new(),
             min_tokens: 0,
             stop_tokens: Vec::new(),
+            grammar: None,
             seed: 0,
             repeatable: false,
             cache_salt: [0; 32],
@@ -121,6 +124,8 @@ impl Request {
             format!("`logit_bias` gives {bias} to the token {id}; expected a number, and an id below {vocabulary}")
         } else if let Some(id) = self.stop_tokens.iter().find(|&&id| id as usize >= vocabulary) {
             format!("`stop_token_ids` has {id}, which is outside the model's vocabulary of {vocabulary}")
+        } else if self.grammar.is_some() && (self.ignore_eos || self.min_tokens > 0) {
+            "a grammar must be able to end the answer, which `ignore_eos` and `min_tokens` prevent".into()
         } else if self.min_tokens > self.max_tokens {
             format!("`min_tokens` is {}, and the answer may have only {} tokens", self.min_tokens, self.max_tokens)
         } else {

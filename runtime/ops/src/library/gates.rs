@@ -35,3 +35,6 @@ pub const SOFT_CAP: Recipe = Recipe {
     },
     ..Recipe::FILE
 };
+
+pub const MASK_LOGITS: Recipe =
+    Recipe { name: "mask_logits", file: "gates", kernels: &["mask_logits"], updated: &["logits"], ..Recipe::FILE };

@@ -59,6 +59,7 @@ pub const RECIPES: &[Recipe] = &[
     gemm::HEAD_GEMM,
     gates::GATED_NORM,
     gates::SOFT_CAP,
+    gates::MASK_LOGITS,
 ];
 
 /// The size of an element of any unquantised format.

@@ -63,6 +63,7 @@ const EXAMPLES: [(&str, &str); 35] = [
         "gated_norm activation=silu format=bf16 gate=true group_size=8 groups=2 norm=before",
     ),
     ("vocab=50", "soft_cap vocab=50"),
+    ("vocab=50", "mask_logits vocab=50"),
 ];
 
 #[test]

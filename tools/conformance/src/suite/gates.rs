@@ -1,4 +1,4 @@
-//! `gated_norm/*` and `soft_cap/*`.
+//! `gated_norm/*`, `soft_cap/*` and `mask_logits/*`.
 
 use super::Suite;
 use super::case::{Case, change};
@@ -40,6 +40,11 @@ pub(super) fn add(suite: &mut Suite) {
     suite.case("sizes", scaled(cap("tokens=5 vocab=1024"), "logits", [0.0, 1e-6, 0.02, 0.5, 50.0]));
     suite.case("zero-tokens", cap("tokens=0 vocab=37"));
     suite.case("zero-ids", cap("tokens=3 vocab=0"));
+
+    let mask = |settings| Case::new("mask_logits", settings);
+    suite.case("vocabulary", mask("tokens=2 vocab=49155"));
+    suite.case("hostile", hostile(mask("tokens=17 vocab=37")));
+    suite.case("zero-tokens", mask("tokens=0 vocab=37"));
 }
 
 /// Multiplies each token's row of an input by its own size.

@@ -40,6 +40,7 @@ const OPS: &[(&str, &[&str])] = &[
     ("mla_prefill", &["tokens=4096 heads=16 head_dim=128 value_dim=64"]),
     ("head_gemm", &["m=4096 heads=128 n=512 k=128 kept=64"]),
     ("gated_norm", &["tokens=64 groups=32 group_size=128 gate=true weight=true"]),
+    ("mask_logits", &["tokens=64 vocab=151936"]),
     ("soft_cap", &["tokens=1 vocab=262144"]),
     ("mla_rope", &["tokens=64 heads=128 gain=true kv_format=nvfp4"]),
     ("index_rope", &["tokens=64 heads=4 head_dim=128 rotary_dim=64"]),

@@ -1,26 +1,20 @@
 //! `accuracy/*` and `prompts/*`: what a model answers through a server.
 
-use super::baseline_of;
+use super::{baseline_of, prompts};
 use crate::baseline::{Graded, Sampling};
-use crate::client::Client;
+use crate::client::{Asked, Client};
 use crate::gate::{Finding, Gate, Stop};
 use crate::gsm8k::{self, Question};
-use crate::profile::Prompt;
 use tilewright_jit::{Error, lock};
 
 const SCORE: &str = "accuracy/gsm8k";
 const PAIRED: &str = "accuracy/gsm8k-paired";
-const JSON: &str = "prompts/json";
-const CONTAINS: &str = "prompts/contains";
 const USUAL_SAMPLES: usize = 200;
 
 pub type Questions = Result<Vec<Question>, Stop>;
 
 pub fn names(gate: &Gate) -> Vec<&'static str> {
-    let prompts = &gate.plan.profile.prompt;
-    let json = prompts.iter().any(|prompt| prompt.json).then_some(JSON);
-    let contains = prompts.iter().any(|prompt| !prompt.contains.is_empty()).then_some(CONTAINS);
-    [SCORE, PAIRED].into_iter().chain(json).chain(contains).collect()
+    [SCORE, PAIRED].into_iter().chain(prompts::names(gate.plan.profile)).collect()
 }
 
 /// Reads the questions. A bad file from the user is an error, but an unreachable hub only makes the checks skip.
@@ -58,7 +52,7 @@ pub fn check(gate: &Gate, connect: &dyn Fn() -> Result<Client, Stop>, questions:
     let remote = gate.plan.server.as_ref().map(|_| format!("another server's {served}"));
     let of = remote.clone().or(gate.plan.model.as_ref().map(|model| model.description.clone())).unwrap_or_default();
     // After the server has failed once, later checks fail without waiting for it.
-    let mut ask = |check: &str, prompts: Vec<String>| {
+    let mut ask = |check: &str, prompts: Vec<Asked>| {
         let progress =
             |done| (gate.plan.progress)(crate::Progress::Launching(&format!("{check}: {done} of {}", prompts.len())));
         let answers = client.clone()?.ask(&prompts, sampling, (profile.seed, settings.streams.0), progress);
@@ -70,7 +64,7 @@ pub fn check(gate: &Gate, connect: &dyn Fn() -> Result<Client, Stop>, questions:
         _ if !names.contains(&SCORE) && !names.contains(&PAIRED) => Err(Stop::Excused(String::new())),
         Err(stop) if !names.contains(&SCORE) && !gate.plan.is_recording => Err(stop.clone()),
         _ => questions.as_ref().map_err(Stop::clone).and_then(|questions| {
-            let answers = ask(SCORE, questions.iter().map(Question::prompt).collect())?;
+            let answers = ask(SCORE, questions.iter().map(|it| (it.prompt(), Default::default())).collect())?;
             let right =
                 questions.iter().zip(&answers).map(|(question, it)| (question.id(), question.is_right(&it.text)));
             Ok((Graded { of, sampling, right: right.collect() }, answers.iter().filter(|it| it.is_cut).count()))
@@ -92,15 +86,9 @@ pub fn check(gate: &Gate, connect: &dyn Fn() -> Result<Client, Stop>, questions:
                 false => paired(&graded, baseline.clone()?, settings.significance.0),
             }),
             _ => {
-                let prompts = || profile.prompt.iter().map(|prompt| prompt.text.clone()).collect();
-                answers.get_or_insert_with(|| ask("prompts", prompts())).clone().and_then(|answers| {
-                    let pairs = profile.prompt.iter().zip(answers.iter().map(|answer| answer.text.as_str()));
-                    if check == JSON {
-                        floor(pairs, is_json, profile.floors.json.0)
-                    } else {
-                        floor(pairs, contains, profile.floors.contains.0)
-                    }
-                })
+                let asked = || profile.prompt.iter().map(prompts::request).collect();
+                let answers = answers.get_or_insert_with(|| ask("prompts", asked()));
+                answers.clone().and_then(|answers| prompts::judge(check, profile, &answers))
             }
         };
         gate.conclude(check, finding.map(|said| remote.iter().fold(said, |said, of| format!("{said}; from {of}"))));
@@ -156,33 +144,6 @@ fn mcnemar(lost: usize, gained: usize) -> f64 {
         (factorial(changed) - factorial(k) - factorial(changed - k) - changed as f64 * std::f64::consts::LN_2).exp()
     };
     (lost..=changed).map(chance).sum::<f64>().min(1.0)
-}
-
-/// A test of one answer. It returns `None` if the prompt does not ask for that test.
-type Test = fn(&Prompt, &str) -> Option<Result<(), String>>;
-
-fn is_json(prompt: &Prompt, answer: &str) -> Option<Result<(), String>> {
-    let parsed = || serde_json::from_str::<serde::de::IgnoredAny>(answer).map(drop);
-    prompt.json.then(|| parsed().map_err(|error| format!("is not JSON ({error})")))
-}
-
-fn contains(prompt: &Prompt, answer: &str) -> Option<Result<(), String>> {
-    let missing = prompt.contains.iter().find(|wanted| !answer.contains(*wanted));
-    (!prompt.contains.is_empty()).then(|| missing.map_or(Ok(()), |wanted| Err(format!("lacks {wanted:?}"))))
-}
-
-fn floor<'a>(pairs: impl Iterator<Item = (&'a Prompt, &'a str)>, test: Test, floor: f64) -> Finding {
-    let tested: Vec<_> = (1..)
-        .zip(pairs)
-        .filter_map(|(number, (prompt, answer))| Some((number, answer, test(prompt, answer)?)))
-        .collect();
-    let (good, all) = (tested.iter().filter(|(.., result)| result.is_ok()).count(), tested.len());
-    let first = tested.iter().find_map(|(number, answer, result): &(u32, _, _)| {
-        let start: String = answer.chars().take(200).collect();
-        Some(format!("; the answer to prompt {number} {}: {start:?}", result.as_ref().err()?))
-    });
-    let said = format!("{good} of {all} answers are good, and the floor is {floor}{}", first.unwrap_or_default());
-    if good as f64 / all as f64 >= floor { Ok(said) } else { Err(Stop::Failed(said)) }
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ mod draft;
 mod fidelity;
 mod model;
 mod own;
+mod prompts;
 mod rows;
 mod speed;
 

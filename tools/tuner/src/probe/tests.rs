@@ -53,6 +53,7 @@ fn the_librarys_own_kernels_pass() {
         ("gather_pages", "max_pages=4"),
         ("mean_squares", "queries=16 keys=16 n=48"),
         ("soft_cap", "vocab=9"),
+        ("mask_logits", "vocab=9"),
         ("argmax", "vocab=9"),
         ("sample", "vocab=9"),
         ("verify", "vocab=9"),
