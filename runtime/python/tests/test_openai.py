@@ -45,6 +45,13 @@ GRANITE = """
 {%- if tools %}Answer with <|tool_call|> and a list. {{ tools | tojson }}{% endif %}
 {%- for it in messages %}{{ it.role + ':' + it.content }}<|stop|>{% endfor %}{{ messages[-1].content[-1] }}"""
 
+# Like DeepSeek's, it offers no tools, and takes a call's arguments as text.
+BEGIN = "<\uff5ctool▁calls▁begin\uff5c>"
+DEEPSEEK = """
+{%- for it in messages %}{{ it.role + ':' + (it.content or '') }}
+{%- for call in it.tool_calls or [] %}{{ 'BEGIN' + call.function.name + call.function.arguments }}{% endfor %}
+{%- endfor %}""".replace("BEGIN", BEGIN)
+
 CHANNELS = """
 {%- for tool in tools or [] %}{{ tool.function.name + tool.function.description }}{% endfor %}
 {%- for it in messages %}<|start|>{{ it.role }}<|channel|>final<|message|>{{ it.content }}<|end|>{% endfor %}
@@ -252,6 +259,18 @@ def test_calls_go_in_the_content_for_a_template_that_has_no_place_for_them(tmp_p
         assert f"assistant:<|tool_call|>{written}<|stop|>" in prompt_of(client, messages=history)
         message["tool_calls"][0]["function"]["arguments"] = '{"city": "<|tool_call|>"}'
         assert post(client, "/tokenize", messages=history)["tokens"].count(257) == 1
+
+
+def test_tools_go_in_the_system_message_for_a_template_that_offers_none(tmp_path: Path) -> None:
+    write_model(tmp_path, DEEPSEEK, [BEGIN], {})
+    call = {"id": "a", "type": "function", "function": {"name": "clock", "arguments": '{"zone": 1}'}}
+    tool = {"type": "function", "function": {"name": "clock", "description": BEGIN}}
+    body = {"messages": [*user("A"), {"role": "assistant", "tool_calls": [call]}], "tools": [tool]}
+    with serving(tmp_path) as url:
+        prompt = prompt_of(connect(url), **body)
+        assert prompt.startswith("system:") and json.dumps(tool["function"], ensure_ascii=False) in prompt
+        assert prompt.endswith(f'user:Aassistant:{BEGIN}clock{{"zone": 1}}')
+        assert post(connect(url), "/tokenize", **body)["tokens"].count(257) == 2
 
 
 def test_channels(tmp_path: Path) -> None:

@@ -56,7 +56,7 @@ mod tests {
     use tilewright_jit::Options;
     use tilewright_ops::{Op, Settings};
 
-    const OPS: [&str; 35] = [
+    const OPS: [&str; 36] = [
         "gemm n=64 k=64",
         "moe experts=4 hidden=64 intermediate=32 top_k=2 activation=relu2 format=nvfp4",
         "route experts=8 top_k=2 expert_scale=true",

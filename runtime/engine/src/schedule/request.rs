@@ -44,7 +44,8 @@ pub struct Request {
     pub proposals: bool,
 }
 
-/// Penalties on the logits of repeated tokens. A request with a penalty or `min_p` is sampled on the host.
+/// Penalties on the logits of repeated tokens. A request with a penalty, a bias, `min_p` or `min_tokens` is sampled on
+/// the host.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Penalties {
     /// Divides a positive logit, and multiplies a negative one, if the token is in the prompt or was generated.

@@ -183,8 +183,9 @@ fn bare_values_get_the_types_of_the_schema() {
 #[test]
 fn a_strict_tool_is_called_only_with_arguments_that_fit() {
     let reader = reader_with("llama3_json", "none", Opening::Turn, true);
-    let count = |arguments| whole(&reader, &format!(r#"{{"name": "f", "parameters": {arguments}}}"#)).calls.len();
+    let count = |arguments: &str| whole(&reader, &format!(r#"{{"name": "f", "parameters": {arguments}}}"#)).calls.len();
     let fitting = r#"{"stop": {"code": "7", "item": false}, "days": null, "city": "é\n"}"#;
+    assert_eq!(count(&json!({ "city": "word ".repeat(4000) }).to_string()), 1);
     assert_eq!([fitting, r#"{"city": 1}"#, r#"{"stop": {"code": "8"}}"#].map(count), [1, 0, 0]);
 }
 

@@ -2,9 +2,10 @@
 
 use super::jinja::Program;
 use super::marks::Marks;
+use super::supplement::Supplement;
 use crate::Error;
 use regex::Regex;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
@@ -28,9 +29,7 @@ pub struct Habits {
     pub shows_call_content: bool,
     /// Whether it needs a call's arguments as JSON text, as DeepSeek's does.
     pub takes_json_text: bool,
-    /// For a template that offers tools but has no place for a call, as Granite 3's: the token that starts the list of
-    /// calls, which then goes in the content.
-    pub call_marker: Option<&'static str>,
+    pub supplement: Supplement,
 }
 
 #[derive(Clone)]
@@ -41,7 +40,7 @@ pub struct Chat<'a> {
     /// The variables that the options may replace.
     pub defaults: &'a Map<String, Value>,
     pub marks: Marks,
-    pub call_marker: Option<&'static str>,
+    pub supplement: Supplement,
 }
 
 impl<'a> Chat<'a> {
@@ -69,31 +68,16 @@ impl<'a> Chat<'a> {
         let messages: Vec<_> = messages.iter().enumerate().map(each).collect::<Result<_, _>>()?;
         let texts = messages.iter().chain([options, defaults]).flat_map(strings);
         let marks = Marks::avoiding(texts.chain(words.iter().map(String::as_str)));
-        Ok(Chat { messages, options: options.clone(), defaults, marks, call_marker: habits.call_marker })
+        Ok(Chat { messages, options: options.clone(), defaults, marks, supplement: habits.supplement })
     }
 
     pub fn render(mut self, program: &Program) -> Result<String, minijinja::Error> {
-        // This comes after all quoting, so that the marker is a control token and the client's text is not.
-        if let Some(marker) = self.call_marker {
-            self.messages.iter_mut().for_each(|message| fold_calls(message, marker));
-        }
+        self.supplement.apply(&mut self.messages, &self.options);
         let mut variables = self.defaults.clone();
         variables.extend(self.options);
         variables.insert("messages".into(), self.messages.into());
         program.render(&variables, &self.marks)
     }
-}
-
-/// Moves a message's calls to the end of its content, as the model wrote them.
-fn fold_calls(message: &mut Map<String, Value>, marker: &str) {
-    let Some(Value::Array(calls)) = message.shift_remove("tool_calls") else { return };
-    let each = |call: &Value| json!({ "name": call["function"]["name"], "arguments": call["function"]["arguments"] });
-    // One line, with a space after each comma and colon. No string holds a raw line feed.
-    let pretty = format!("{:#}", calls.iter().map(each).collect::<Value>());
-    let list: String =
-        pretty.lines().flat_map(|it| [it.trim_start(), if it.ends_with(',') { " " } else { "" }]).collect();
-    let content = message.get("content").and_then(Value::as_str).unwrap_or_default();
-    message.insert("content".into(), format!("{content}{marker}{list}").into());
 }
 
 /// The keys and the strings in an object, at any depth.
@@ -169,6 +153,7 @@ fn read_call(call: &Value, habits: &Habits) -> Option<Value> {
     function.get("name")?.as_str()?;
     match function.entry("arguments").or_insert("".into()) {
         arguments if arguments.as_str().is_some_and(|text| text.trim().is_empty()) => *arguments = Map::new().into(),
+        _ if habits.takes_json_text => {}
         arguments => {
             if let Some(object) = arguments.as_str().and_then(exact_object) {
                 *arguments = object.into();

@@ -7,6 +7,7 @@ mod marks;
 mod messages;
 mod quoting;
 mod source;
+mod supplement;
 mod trial;
 
 use crate::files::bad_file;

@@ -2,13 +2,12 @@
 
 use super::jinja::{Program, is_raised};
 use super::messages::{Chat, Habits};
+use super::supplement::Supplement;
 use super::{failed, losses};
 use crate::Error;
 use minijinja::ErrorKind::{UnknownFilter, UnknownFunction, UnknownTest};
 use serde_json::{Map, Value, json};
 use std::collections::BTreeSet;
-
-const GRANITE_MARKER: &str = "<|tool_call|>";
 
 pub struct Trial<'a> {
     pub program: &'a Program<'a>,
@@ -63,11 +62,10 @@ impl Trial<'_> {
     }
 
     pub fn habits(&self) -> Habits {
-        let plain = Habits { knows_developer: true, ..Habits::default() };
+        let plain =
+            Habits { knows_developer: true, supplement: Supplement::needed_by(self.words), ..Habits::default() };
         let keeps = |messages: &[Value], habits: &Habits| self.keeps(messages, habits).is_ok();
-        let call_marker = self.words.iter().any(|word| word.contains(GRANITE_MARKER)).then_some(GRANITE_MARKER);
-        let ways =
-            [plain.clone(), Habits { takes_json_text: true, ..plain.clone() }, Habits { call_marker, ..plain.clone() }];
+        let ways = [plain.clone(), Habits { takes_json_text: true, ..plain.clone() }];
         // transformers leaves the content out. Older templates need an empty string there, or a null.
         let blanks = [None, Some("".into()), Some(Value::Null)];
         let mut all = ways.iter().flat_map(|way| blanks.clone().map(|no_content| Habits { no_content, ..way.clone() }));
@@ -75,7 +73,7 @@ impl Trial<'_> {
         let found = found.unwrap_or(Habits { no_content: Some("".into()), ..plain.clone() });
         Habits {
             knows_developer: self.words.contains("developer") && keeps(&chat_of(&["developer", "user"]), &plain),
-            shows_call_content: found.call_marker.is_none() && keeps(&chat_with_call("Wait".into()), &found),
+            shows_call_content: found.supplement != Supplement::Calls && keeps(&chat_with_call("Wait".into()), &found),
             ..found
         }
     }
