@@ -1,6 +1,7 @@
 //! Device memory: allocations, and ranges of them.
 //!
-//! A buffer's bytes are only touched in its device's queue, so handles can be shared freely between threads.
+//! A buffer's bytes are only touched in its device's queue, so handles can be shared freely between threads. The
+//! exception is a launch on a tensor that ranks share: on the host it runs outside the queue, so that its peers can run too.
 
 use crate::device::Backend;
 use crate::error::Result;
@@ -17,11 +18,34 @@ pub const ALIGNMENT: usize = 16;
 /// The chunk size for copying a file. Only one chunk at a time counts twice towards the process's memory.
 const FILE_PIECE: usize = 16 << 20;
 
-enum Memory {
+pub(crate) enum Memory {
     Host(MmapRaw),
     Gpu(gpu::Allocation),
     /// Another library's, at this address.
     Borrowed(usize),
+    /// The memory of several GPUs. Buffers refer to it only through a `Shared`.
+    Spread(gpu::Spread),
+    Shared(Share),
+}
+
+/// One rank's hold on memory that all its peers use.
+pub(crate) struct Share {
+    pub memory: Arc<Memory>,
+    /// What the interpreter knows of the order of the ranks' accesses.
+    pub order: Arc<tilewright_ir::Peers>,
+    pub rank: u32,
+}
+
+impl Memory {
+    fn address(&self) -> usize {
+        match self {
+            Memory::Host(pages) => pages.as_mut_ptr().expose_provenance(),
+            Memory::Gpu(allocation) => allocation.address() as usize,
+            Memory::Borrowed(address) => *address,
+            Memory::Spread(spread) => spread.address as usize,
+            Memory::Shared(share) => share.memory.address(),
+        }
+    }
 }
 
 /// A range of bytes on a device. The memory lives as long as any buffer, tensor or launch refers to it.
@@ -49,7 +73,7 @@ impl Device {
             // Fresh pages cost nothing until they are written, which suits a KV cache.
             _ => Memory::Host(MmapMut::map_anon(padded).map_err(|error| full(error.to_string()))?.into()),
         };
-        Ok(Buffer { device: self.clone(), memory: Arc::new(memory), offset: 0, len: bytes })
+        Ok(Buffer::new(self, memory, bytes))
     }
 
     /// Copies a range of a file to the device. Using the mapped pages directly would let a rewrite of the file change
@@ -72,11 +96,23 @@ impl Device {
     /// Whenever a launch on it runs, the range is memory of this device, holds whole aligned elements, and is
     /// touched by nothing else in a way that conflicts.
     pub unsafe fn borrow(&self, address: usize, len: usize) -> Buffer {
-        Buffer { device: self.clone(), memory: Arc::new(Memory::Borrowed(address)), offset: 0, len }
+        Buffer::new(self, Memory::Borrowed(address), len)
     }
 }
 
 impl Buffer {
+    pub(crate) fn new(device: &Device, memory: Memory, len: usize) -> Buffer {
+        Buffer { device: device.clone(), memory: Arc::new(memory), offset: 0, len }
+    }
+
+    pub(crate) fn into_memory(self) -> Arc<Memory> {
+        self.memory
+    }
+
+    pub(crate) fn share(&self) -> Option<&Share> {
+        if let Memory::Shared(share) = &*self.memory { Some(share) } else { None }
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }
@@ -134,20 +170,30 @@ impl Buffer {
         Ok(())
     }
 
-    /// Copies `len` bytes to another part of the buffer, after the launches that have been started.
-    ///
-    /// # Panics
-    /// If either part lies outside the buffer, or they overlap.
-    pub fn copy_within(&self, from: usize, to: usize, len: usize) -> Result<()> {
-        assert!(len <= self.len && from.max(to) <= self.len - len && from.abs_diff(to) >= len);
-        self.check_own()?;
-        if let Memory::Gpu(allocation) = &*self.memory {
-            return allocation.copy_within(self.offset + from, self.offset + to, len);
+    /// Overwrites the front of the buffer with another of the same device, after the launches that have been started.
+    pub fn copy_from(&self, from: &Buffer) -> Result<()> {
+        let to = self.slice(0, from.len)?;
+        to.check_own().and(from.check_own())?;
+        if !from.device.is(&self.device) || to.overlaps(from) {
+            return Err(Error::Input("a copy needs two separate ranges of one device".into()));
+        }
+        if let (Memory::Gpu(own), Memory::Gpu(other)) = (&*self.memory, &*from.memory) {
+            return own.copy(self.offset, other, from.offset, from.len);
         }
         let _queue = self.device.queue();
         // SAFETY: both ranges are in bounds and apart, and nothing else touches them while the queue is held.
-        unsafe { ptr::copy_nonoverlapping(self.host().add(from), self.host().add(to), len) };
+        unsafe { ptr::copy_nonoverlapping(from.host(), self.host(), from.len) };
         Ok(())
+    }
+
+    /// Copies `len` bytes to another part of the buffer, as [`Buffer::copy_from`] does. The parts need not be aligned.
+    ///
+    /// # Panics
+    /// If either part lies outside the buffer.
+    pub fn copy_within(&self, from: usize, to: usize, len: usize) -> Result<()> {
+        assert!(len <= self.len && from.max(to) <= self.len - len);
+        let part = |start: usize| Buffer { offset: self.offset + start, len, ..self.clone() };
+        part(to).copy_from(&part(from))
     }
 
     /// The contents, once the launches that have been started are over.
@@ -173,21 +219,18 @@ impl Buffer {
         Ok(())
     }
 
-    fn check_own(&self) -> Result<()> {
+    pub(crate) fn check_own(&self) -> Result<()> {
         if matches!(*self.memory, Memory::Borrowed(_)) {
             return Err(Error::Input("the buffer is borrowed, and only kernels can touch it".into()));
+        } else if self.share().is_some() {
+            return Err(Error::Input("the buffer is shared among ranks, and only kernels can touch it".into()));
         }
         Ok(())
     }
 
     /// Where it starts, in the device's address space.
     pub fn address(&self) -> usize {
-        self.offset
-            + match &*self.memory {
-                Memory::Host(pages) => pages.as_mut_ptr().expose_provenance(),
-                Memory::Gpu(allocation) => allocation.address() as usize,
-                Memory::Borrowed(address) => *address,
-            }
+        self.offset + self.memory.address()
     }
 
     /// The same as a pointer, for a device that works in the host's memory.

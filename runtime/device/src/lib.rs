@@ -23,13 +23,14 @@ mod log;
 mod open;
 mod program;
 mod relocate;
+mod staging;
 mod strides;
 mod tensor;
 #[cfg(test)]
 mod tests;
 
 pub use buffer::{ALIGNMENT, Buffer};
-pub use collective::{Group, Health, Meeting, Rank, Recording, Task};
+pub use collective::{Group, Health, Meeting, Peers, Rank, Recording, Task};
 pub use device::{Device, Info, Kind};
 pub use error::Error;
 pub use exit::exit_at_once;
@@ -38,5 +39,6 @@ pub use graph::Graph;
 pub use guest::Sequence;
 pub use hip::{HIP_VARIABLE, loaded_hip};
 pub use program::{Launch, Program};
+pub use staging::Staging;
 pub use strides::{dense_strides, is_dense, viewed_strides};
 pub use tensor::{Tensor, strided_bytes, tensor_bytes};

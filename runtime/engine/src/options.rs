@@ -1,7 +1,7 @@
 //! How an engine is sized.
 
 use crate::batch::Window;
-use crate::{Error, Limits, Model};
+use crate::{AllReduceMode, Error, Limits, Model};
 use tilewright_device::Meeting;
 use tilewright_ir::MAX_DIM;
 use tilewright_passes::Target;
@@ -11,6 +11,9 @@ const MOST_STEP_TOKENS: usize = 1 << 16;
 
 /// Proposals grow a decode step to at most this many rows. At that size a row costs as much as a prefill token.
 pub(crate) const MOST_DRAFTED_ROWS: usize = 512;
+
+/// In a longer step the device takes longer than the host does to start its launches.
+const RECORDED_PREFILL: usize = 1024;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -28,8 +31,13 @@ pub struct Options {
     pub batch_invariant: bool,
     /// The length of the only prompt, if there will be just one. Fewer kernels are then compiled.
     pub only_prompt: Option<usize>,
+    /// Whether a decode step may start before the last has ended. A device that runs on the host gains nothing by it.
+    pub overlaps_steps: bool,
+    /// A step with a prefill of up to so many tokens is padded, and replays recorded pieces between its attentions.
+    pub recorded_prefill: usize,
     /// If the model's ranks are on several machines.
     pub meeting: Option<Meeting>,
+    pub all_reduce: AllReduceMode,
 }
 
 impl Options {
@@ -43,7 +51,10 @@ impl Options {
             memory_share: 0.9,
             batch_invariant: false,
             only_prompt: None,
+            overlaps_steps: target.gpu().is_some(),
+            recorded_prefill: if target.gpu().is_some() { RECORDED_PREFILL } else { 0 },
             meeting: None,
+            all_reduce: AllReduceMode::Auto,
         }
     }
 
@@ -66,7 +77,7 @@ impl Options {
             let why = "they take a prompt in chunks and its answer token by token, which round differently";
             return Err(Error::Input(format!("--batch-invariant cannot be used with recurrent layers: {why}")));
         }
-        Ok(())
+        self.all_reduce.check(self, model.ranks)
     }
 
     /// The limits before memory planning, with a placeholder of one page in each pool, and of one state.
@@ -81,7 +92,9 @@ impl Options {
         let context = self.context.unwrap_or(model.config.context);
         let windows =
             std::array::from_fn(|index| model.facts.windows.get(index).map(|&window| Window { window, pages: 1 }));
-        Limits { tokens, sequences: self.max_batch, context, pages: 1, windows, states, rows, block }
+        // A lone prompt would not repay the recording.
+        let pieced = if self.only_prompt.is_some() { 0 } else { self.recorded_prefill.min(tokens) };
+        Limits { tokens, sequences: self.max_batch, context, pages: 1, windows, states, rows, block, pieced }
     }
 
     /// The token counts that kernels are compiled for, in ascending order.

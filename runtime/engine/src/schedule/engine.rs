@@ -7,7 +7,8 @@
 //! that were accepted run again in the next step, as more decode rows.
 
 use super::job::{Answer, Job};
-use crate::batch::{Phase, Sequence};
+use super::overlap::Flight;
+use crate::batch::{Phase, Sizes};
 use crate::cache::Cache;
 use crate::draft::Speculation;
 use crate::graph::SAMPLED;
@@ -21,20 +22,22 @@ use tilewright_jit::Jit;
 use tilewright_ops::Ready;
 
 pub struct Engine {
-    decoder: Decoder,
+    pub(super) decoder: Decoder,
     /// Must be dropped after `decoder`, because dropping that tells the other ranks to stop.
     _followers: Followers,
     started: Started,
-    speculation: Option<Speculation>,
+    pub(super) speculation: Option<Speculation>,
     batch_invariant: bool,
-    cache: Cache,
-    waiting: VecDeque<Job>,
+    pub(super) overlaps: bool,
+    pub(super) flight: Option<Flight>,
+    pub(super) cache: Cache,
+    pub(super) waiting: VecDeque<Job>,
     /// The oldest first.
-    running: Vec<Job>,
+    pub(super) running: Vec<Job>,
     events: Vec<(Ticket, Event)>,
     admitted: Vec<(Ticket, usize)>,
     tickets: u64,
-    stats: Stats,
+    pub(super) stats: Stats,
 }
 
 /// A request's id.
@@ -62,6 +65,8 @@ impl Engine {
             cache: Cache::new(decoder.limits),
             speculation: model.draft.as_ref().map(|it| Speculation::new(it, it.verification(options.batch_invariant))),
             batch_invariant: options.batch_invariant,
+            overlaps: options.overlaps_steps,
+            flight: None,
             decoder,
             _followers,
             started,
@@ -185,10 +190,12 @@ impl Engine {
     /// Runs one step. After an error the device cannot be trusted.
     pub fn step(&mut self) -> Result<Vec<(Ticket, Event)>, Error> {
         self.admitted.clear();
-        if self.make_room() {
+        if self.flight.is_none() && self.make_room() {
             self.admit();
         }
-        if !self.running.is_empty() {
+        if self.flight.is_some() || !self.running.is_empty() && self.can_overlap() {
+            self.advance_overlapped()?;
+        } else if !self.running.is_empty() {
             let stepped = self.speculate().and_then(|()| self.advance());
             stepped.map_err(|error| shared(self.decoder.rank.group(), error))?;
         }
@@ -281,8 +288,10 @@ impl Engine {
         let batch: Vec<_> = shares.iter().map(sequence).collect();
         let answers: Vec<_> = batch.iter().map(|sequence| sequence.draws.len()).collect();
         self.decoder.step(&batch, std::mem::take(&mut self.cache.copies))?;
-        if self.running.iter().any(Job::has_grammar) {
-            self.mask(&shares, &batch)?;
+        let sizes = Sizes::of(&batch, self.limits());
+        let rows = shares.iter().zip(&answers).map(|(&(index, _), &rows)| (Some(&self.running[index]), rows));
+        if let Some(masks) = self.masks(rows, &sizes) {
+            self.decoder.sample_masked(&sizes, &masks, tilewright_device::Buffer::write)?;
         }
         let (mut drawn, time) = (self.decoder.read(&SAMPLED, answers.iter().sum())?, start.elapsed());
         self.stats.record(&self.decoder, &batch, time)?;
@@ -310,26 +319,16 @@ impl Engine {
             let end = self.settle(index, count, accepted, answers)?;
             ended.extend(end.map(|event| (self.running[index].ticket, event)));
         }
+        self.retire(ended);
+        Ok(())
+    }
+
+    /// Frees the jobs that have ended, given their final events.
+    pub(super) fn retire(&mut self, ended: Vec<(Ticket, Event)>) {
         for job in self.running.extract_if(.., |job| ended.iter().any(|(ticket, _)| *ticket == job.ticket)) {
             self.cache.release(job.table);
         }
         self.events.extend(ended);
-        Ok(())
-    }
-
-    /// Computes the grammars' masks on all cores while the device runs the step, and has it sample again under them.
-    fn mask(&self, shares: &[(usize, usize)], batch: &[Sequence]) -> Result<(), Error> {
-        let (mut first, mut jobs) = (0, Vec::new());
-        for (&(index, _), sequence) in shares.iter().zip(batch) {
-            jobs.push((&self.running[index], first..first + sequence.draws.len()));
-            first += sequence.draws.len();
-        }
-        let stop_tokens = self.stop_tokens();
-        let jobs: Vec<_> = jobs.into_par_iter().filter(|(job, rows)| job.look_ahead(rows.len(), stop_tokens)).collect();
-        if jobs.is_empty() {
-            return Ok(());
-        }
-        self.decoder.sample_masked(batch, |all| jobs.into_iter().for_each(|(job, rows)| job.copy_masks(&mut all[rows])))
     }
 
     /// Samples again on the host, on all cores, for the jobs that need it. `answers` has each job's number of logit
@@ -359,7 +358,7 @@ impl Engine {
 
     /// Advances a job by `count` tokens and its `accepted` proposals. Returns its final event, if one of the answers
     /// ends it.
-    fn settle(
+    pub(super) fn settle(
         &mut self,
         index: usize,
         count: usize,

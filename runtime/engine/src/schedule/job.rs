@@ -132,21 +132,18 @@ impl Job {
         self.guide.is_some()
     }
 
-    /// Computes its grammar's masks for a step in which it has this many rows of logits. Returns whether the device
-    /// has to apply them.
-    pub fn look_ahead(&self, rows: usize, stop_tokens: &[u32]) -> bool {
-        let Some(guide) = self.guide.as_ref().filter(|_| self.scoring() < rows) else { return false };
-        let proposed = &self.proposal.tokens[..self.proposal.depth];
-        lock(guide).look_ahead(&self.tokens[self.prompt_length..], proposed, stop_tokens);
-        !self.draws_on_host
-    }
-
-    /// Copies those masks into the device's, which start with its own rows.
-    pub fn copy_masks(&self, rows: &mut [&mut [u32]]) {
-        let Some(guide) = &self.guide else { return };
-        for (row, mask) in rows[self.scoring()..].iter_mut().zip(&lock(guide).masks) {
-            row.copy_from_slice(&mask[..row.len()]);
+    /// Computes its grammar's masks for a step. `rows` has `width` words for each of its rows of logits, and gets the
+    /// masks if the device is to apply them. Returns whether it is.
+    pub fn look_ahead(&self, rows: &mut [u32], width: usize, stop_tokens: &[u32]) -> bool {
+        let Some(mut guide) = self.guide.as_ref().filter(|_| self.scoring() * width < rows.len()).map(lock) else {
+            return false;
+        };
+        guide.look_ahead(&self.tokens[self.prompt_length..], &self.proposal.tokens[..self.proposal.depth], stop_tokens);
+        if !self.draws_on_host {
+            let rows = rows.chunks_mut(width).skip(self.scoring());
+            rows.zip(&guide.masks).for_each(|(row, mask)| row.copy_from_slice(&mask[..width]));
         }
+        !self.draws_on_host
     }
 
     /// How many more of its rows of logits only score the prompt.
@@ -196,6 +193,25 @@ impl Job {
         }
         let Table { pages, state, .. } = &self.table;
         Sequence { phase, past: self.past, tokens, kept: count, pages, state: *state, draws }
+    }
+
+    /// Whether its next step is of one token, of which it needs no more than the id that the device samples.
+    pub fn needs_only_ids(&self) -> bool {
+        let reads_logits = self.draws_on_host || self.request.logits || self.request.logprobs.is_some();
+        self.pending() == 1 && self.unanswered == self.past && self.request.max_tokens > 0 && !reads_logits
+    }
+
+    /// Whether no limit of length ends it at its next token.
+    pub fn has_room_after_next(&self, context: usize) -> bool {
+        self.tokens.len() + 1 < context && self.tokens.len() + 1 - self.prompt_length < self.request.max_tokens
+    }
+
+    /// Its part of the step after the next, whose token is not known yet.
+    pub fn after_next(&self, scale: f64) -> Sequence<'_> {
+        let mut sequence = self.sequence(1, Phase::Decode, scale);
+        sequence.past += 1;
+        sequence.draws[0].uniform = self.random.clone().random();
+        sequence
     }
 
     /// Replaces `ids`, which the device sampled for this job's rows of the last step, by tokens sampled on the host.

@@ -3,6 +3,8 @@
 mod engine;
 mod host_draw;
 mod job;
+mod masks;
+mod overlap;
 mod request;
 mod sampling;
 mod stats;
