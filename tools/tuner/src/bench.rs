@@ -56,7 +56,7 @@ mod tests {
     use tilewright_jit::Options;
     use tilewright_ops::{Op, Settings};
 
-    const OPS: [&str; 35] = [
+    const OPS: [&str; 36] = [
         "gemm n=64 k=64",
         "moe experts=4 hidden=64 intermediate=32 top_k=2 activation=relu2 format=nvfp4",
         "route experts=8 top_k=2 expert_scale=true",
@@ -92,6 +92,7 @@ mod tests {
         "head_gemm heads=2 n=64 k=32 kept=8",
         "gated_norm groups=2 group_size=64 gate=true weight=true",
         "soft_cap vocab=500",
+        "mask_logits vocab=500",
     ];
 
     /// A model's ops are tuned with no input file, so each needs random inputs that are valid, and a reference.

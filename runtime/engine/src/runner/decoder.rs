@@ -11,7 +11,7 @@ use super::memory::{Largest, choices_stride};
 use super::sums::Sums;
 use super::traffic::{StepTraffic, Traffic};
 use crate::batch::{Limits, Sequence, Sizes, VIEW_STEP, WORD, tail};
-use crate::graph::{Call, Extent, Field, Graph, LOGITS, Place, SAMPLED, row_bytes, tensor};
+use crate::graph::{ALLOWED, Call, Extent, Field, Graph, LOGITS, Place, SAMPLED, row_bytes, tensor};
 use crate::{Config, Error, Meter};
 use rayon::prelude::{IntoParallelRefIterator, ParallelIterator};
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -83,7 +83,8 @@ impl Decoder {
         }
         let traffic = Traffic::new(&graph, &largest);
         let choices = graph.routings.len() * choices_stride(&graph, &limits.decoding(limits.rows));
-        let staged = 2 * (Indices::bytes(limits)[0] + PATCH_BYTES + (limits.rows + choices) * WORD);
+        let masks = limits.decoding(limits.sequences).answers * config.vocabulary.div_ceil(32);
+        let staged = 2 * (Indices::bytes(limits)[0] + PATCH_BYTES + (limits.rows + choices + masks) * WORD);
         Ok(Decoder {
             pieces: HashMap::new(),
             in_flight: VecDeque::new(),
@@ -146,25 +147,30 @@ impl Decoder {
         pieces.map(|(first, tasks)| Ok((first, self.rank.record(tasks)?))).collect()
     }
 
-    /// Queues a decode step on a lone rank, and the read of its sampled ids. Two can be in flight. If it `is_fed`, its tokens
-    /// are those that the step before it samples.
-    pub fn start_decoding(
-        &mut self,
-        batch: &[Sequence],
-        copies: Vec<[u32; 2]>,
-        is_fed: bool,
-        counts_experts: bool,
-    ) -> Result<(), Error> {
+    /// Queues a decode step on a lone rank. Two can be in flight. If it `is_fed`, its tokens are those that the step before
+    /// it samples.
+    pub fn start_decoding(&mut self, batch: &[Sequence], copies: Vec<[u32; 2]>, is_fed: bool) -> Result<(), Error> {
         let (order, mut staging) = (self.orders.next(batch, copies), self.spare.pop().ok_or_else(out_of_step)?);
-        let sampled = self.memory[&SAMPLED].slice(0, batch.len() * WORD)?;
         self.set_up(&order, |to, bytes| staging.write(to, bytes))?;
         if is_fed {
+            let sampled = self.memory[&SAMPLED].slice(0, batch.len() * WORD)?;
             self.indices.field(Field::Ids, &order.sizes)?.copy_from(&sampled)?;
         }
         self.launch(&order)?;
-        staging.read(&sampled)?;
+        self.in_flight.push_back(staging);
+        Ok(())
+    }
+
+    /// Queues the end of the newest such step, which has this many rows: the sampling under any `masks`, and the read of
+    /// its ids. That must come before the next step is started.
+    pub fn close_decoding(&mut self, rows: usize, masks: Option<Vec<u32>>, counts_experts: bool) -> Result<(), Error> {
+        let (sizes, mut staging) = (self.limits.decoding(rows), self.in_flight.pop_back().ok_or_else(out_of_step)?);
+        if let Some(masks) = masks {
+            self.sample_masked(&sizes, &masks, |to, bytes| staging.write(to, bytes))?;
+        }
+        staging.read(&self.memory[&SAMPLED].slice(0, rows * WORD)?)?;
         if counts_experts {
-            let words = self.graph.routings.len() * choices_stride(&self.graph, &order.sizes);
+            let words = self.graph.routings.len() * choices_stride(&self.graph, &sizes);
             staging.read(&self.choices.slice(0, words * WORD)?)?;
         }
         self.in_flight.push_back(staging);
@@ -197,6 +203,20 @@ impl Decoder {
         )?;
         self.meter = Some(meter);
         Ok(())
+    }
+
+    /// Queues a second sampling behind the last step, which had these sizes. `masks` has a row of bits for each of its
+    /// rows of logits, and the logits of the tokens whose bits are clear become minus infinity.
+    pub fn sample_masked(
+        &self,
+        sizes: &Sizes,
+        masks: &[u32],
+        write: impl FnOnce(&Buffer, &[u8]) -> Written,
+    ) -> Result<(), Error> {
+        // The copy may wait for the step, so all other work comes first.
+        let tasks = self.bind_calls(&self.graph.mask_calls, sizes, |_, _| Ok(true), |_, _| Ok(()))?;
+        write(&self.memory[&ALLOWED], bytemuck::cast_slice(masks))?;
+        Ok(self.rank.run(&tasks)?)
     }
 
     /// Carries out rank 0's orders, until it has no more.
@@ -303,10 +323,19 @@ impl Decoder {
     fn bind(
         &self,
         sizes: &Sizes,
+        wants: impl FnMut(usize, &mut Vec<Task>) -> Result<bool, Error>,
+        take: impl FnMut(&mut Vec<Task>, Bound) -> Result<(), Error>,
+    ) -> Result<Vec<Task>, Error> {
+        self.bind_calls(if sizes.blocks > 0 { &self.graph.draft_calls } else { &self.graph.calls }, sizes, wants, take)
+    }
+
+    fn bind_calls(
+        &self,
+        calls: &[Call],
+        sizes: &Sizes,
         mut wants: impl FnMut(usize, &mut Vec<Task>) -> Result<bool, Error>,
         mut take: impl FnMut(&mut Vec<Task>, Bound) -> Result<(), Error>,
     ) -> Result<Vec<Task>, Error> {
-        let calls = if sizes.blocks > 0 { &self.graph.draft_calls } else { &self.graph.calls };
         let (mut ops, mut tasks) = (vec![None; self.graph.templates.len()], Vec::new());
         // Whether the last all-reduce has done this call's work too.
         let mut is_fused = false;

@@ -8,7 +8,7 @@
 
 use super::job::{Answer, Job};
 use super::overlap::Flight;
-use crate::batch::Phase;
+use crate::batch::{Phase, Sizes};
 use crate::cache::Cache;
 use crate::draft::Speculation;
 use crate::graph::SAMPLED;
@@ -35,6 +35,7 @@ pub struct Engine {
     /// The oldest first.
     pub(super) running: Vec<Job>,
     events: Vec<(Ticket, Event)>,
+    admitted: Vec<(Ticket, usize)>,
     tickets: u64,
     pub(super) stats: Stats,
 }
@@ -72,6 +73,7 @@ impl Engine {
             waiting,
             running,
             events,
+            admitted: Vec::new(),
             tickets: 0,
             stats,
         })
@@ -107,6 +109,11 @@ impl Engine {
         self.decoder.limits
     }
 
+    /// The tokens with which the model ends an answer.
+    pub fn stop_tokens(&self) -> &[u32] {
+        &self.decoder.config.stop_tokens
+    }
+
     /// How long the weights took to load.
     pub fn loading(&self) -> Duration {
         self.started.loading
@@ -138,6 +145,12 @@ impl Engine {
     /// While set, the accept length depends only on the draft and the texts, and not on measured step times.
     pub fn verify_every_proposal(&mut self, is_set: bool) {
         self.speculation.iter_mut().for_each(|speculation| speculation.is_on_trial = is_set);
+    }
+
+    /// The requests that joined the batch in the last step, each with its tokens that the prefix cache had. One that
+    /// was pre-empted joins again.
+    pub fn admitted(&self) -> &[(Ticket, usize)] {
+        &self.admitted
     }
 
     pub fn is_idle(&self) -> bool {
@@ -176,6 +189,7 @@ impl Engine {
 
     /// Runs one step. After an error the device cannot be trusted.
     pub fn step(&mut self) -> Result<Vec<(Ticket, Event)>, Error> {
+        self.admitted.clear();
         if self.flight.is_none() && self.make_room() {
             self.admit();
         }
@@ -222,6 +236,7 @@ impl Engine {
                 return;
             }
             self.stats.cached_tokens += job.past as u64;
+            self.admitted.push((job.ticket, job.past));
             pending += job.pending();
             self.running.push(job);
         }
@@ -273,6 +288,11 @@ impl Engine {
         let batch: Vec<_> = shares.iter().map(sequence).collect();
         let answers: Vec<_> = batch.iter().map(|sequence| sequence.draws.len()).collect();
         self.decoder.step(&batch, std::mem::take(&mut self.cache.copies))?;
+        let sizes = Sizes::of(&batch, self.limits());
+        let rows = shares.iter().zip(&answers).map(|(&(index, _), &rows)| (Some(&self.running[index]), rows));
+        if let Some(masks) = self.masks(rows, &sizes) {
+            self.decoder.sample_masked(&sizes, &masks, tilewright_device::Buffer::write)?;
+        }
         let (mut drawn, time) = (self.decoder.read(&SAMPLED, answers.iter().sum())?, start.elapsed());
         self.stats.record(&self.decoder, &batch, time)?;
         if let Some(speculation) = &mut self.speculation
@@ -314,7 +334,7 @@ impl Engine {
     /// Samples again on the host, on all cores, for the jobs that need it. `answers` has each job's number of logit
     /// rows.
     fn redraw(&self, shares: &[(usize, usize)], answers: &[usize], mut drawn: &mut [u32]) -> Result<(), Error> {
-        let (logits, vocabulary) = (self.decoder.logits(), self.decoder.config.vocabulary);
+        let (logits, config) = (self.decoder.logits(), &self.decoder.config);
         let (mut first, mut jobs) = (0, Vec::new());
         for (&(index, _), &rows) in shares.iter().zip(answers) {
             let (job, ids);
@@ -322,7 +342,7 @@ impl Engine {
             jobs.extend(job.draws_on_host.then_some((job, first, ids)));
             first += rows;
         }
-        jobs.into_par_iter().try_for_each(|(job, first, ids)| job.redraw(ids, vocabulary, |row| logits(first + row)))
+        jobs.into_par_iter().try_for_each(|(job, first, ids)| job.redraw(ids, config, |row| logits(first + row)))
     }
 
     /// Computes log-probabilities, keyed by row. Each row takes about a millisecond and stalls every stream, so they

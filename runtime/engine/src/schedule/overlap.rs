@@ -31,6 +31,10 @@ impl Engine {
             Some(flight) => flight,
             None => self.launch(false)?,
         };
+        // The host now has the tokens that this step was fed, which its masks depend on.
+        let rows = tickets.iter().map(|&ticket| (self.running.iter().find(|job| job.ticket == ticket), 1));
+        let masks = self.masks(rows, &self.limits().decoding(tickets.len()));
+        self.decoder.close_decoding(tickets.len(), masks, self.stats.samples())?;
         let is_whole = self.running.iter().map(|job| &job.ticket).eq(&tickets);
         if is_whole && self.can_overlap() && self.reserve_next() {
             self.flight = Some(self.launch(true)?);
@@ -72,8 +76,7 @@ impl Engine {
         let (scale, began) = (self.decoder.config.scales.logits, Instant::now());
         let sequence = |job| if is_ahead { Job::after_next(job, scale) } else { job.sequence(1, Phase::Decode, scale) };
         let batch: Vec<_> = self.running.iter().map(sequence).collect();
-        let (copies, counts_experts) = (std::mem::take(&mut self.cache.copies), self.stats.samples(is_ahead.into()));
-        self.decoder.start_decoding(&batch, copies, is_ahead, counts_experts)?;
+        self.decoder.start_decoding(&batch, std::mem::take(&mut self.cache.copies), is_ahead)?;
         Ok(Flight { tickets: self.running.iter().map(|job| job.ticket).collect(), began })
     }
 }

@@ -1,6 +1,6 @@
 //! Requests to an engine, and the events that answer them.
 
-use crate::Error;
+use crate::{Error, Grammar};
 use serde::Serialize;
 use std::ops::RangeInclusive;
 
@@ -17,6 +17,14 @@ pub struct Request {
     /// Before both, drops the tokens whose probability is below this share of the likeliest's.
     pub min_p: f64,
     pub penalties: Penalties,
+    /// Added to the logits of these tokens, before the penalties.
+    pub logit_bias: Vec<(u32, f32)>,
+    /// No stop token is drawn until this many tokens have been made.
+    pub min_tokens: usize,
+    /// They end the answer as the model's own stop tokens do, even with `ignore_eos`.
+    pub stop_tokens: Vec<u32>,
+    /// Only tokens that keep the answer within it are drawn. It must be for this model's vocabulary.
+    pub grammar: Option<Grammar>,
     pub seed: u64,
     /// Makes the output on an idle engine independent of earlier requests. A step's size affects the last bits of the
     /// logits, which can change a sampled token. So the request reuses no pages that other requests computed, unless
@@ -36,7 +44,8 @@ pub struct Request {
     pub proposals: bool,
 }
 
-/// Penalties on the logits of repeated tokens. A request with a penalty or `min_p` is sampled on the host.
+/// Penalties on the logits of repeated tokens. A request with a penalty, a bias, `min_p` or `min_tokens` is sampled on
+/// the host.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Penalties {
     /// Divides a positive logit, and multiplies a negative one, if the token is in the prompt or was generated.
@@ -70,6 +79,10 @@ impl Request {
             top_p: 1.0,
             min_p: 0.0,
             penalties: Penalties::default(),
+            logit_bias: Vec::new(),
+            min_tokens: 0,
+            stop_tokens: Vec::new(),
+            grammar: None,
             seed: 0,
             repeatable: false,
             cache_salt: [0; 32],
@@ -79,6 +92,11 @@ impl Request {
             logits: false,
             proposals: false,
         }
+    }
+
+    /// The tokens that end the answer, given the model's.
+    pub(crate) fn ends<'a>(&'a self, usual: &'a [u32]) -> impl Iterator<Item = u32> + 'a {
+        usual.iter().filter(|_| !self.ignore_eos).chain(&self.stop_tokens).copied()
     }
 
     /// Refuses what a model of this vocabulary and context cannot answer.
@@ -101,6 +119,16 @@ impl Request {
             format!("the prompt has {} tokens, which leaves no room in the context of {context}", prompt.len())
         } else if let Some(id) = prompt.iter().find(|&&id| id as usize >= vocabulary) {
             format!("token id {id} is outside the model's vocabulary of {vocabulary}")
+        } else if let Some((id, bias)) =
+            self.logit_bias.iter().find(|(id, bias)| *id as usize >= vocabulary || !bias.is_finite())
+        {
+            format!("`logit_bias` gives {bias} to the token {id}; expected a number, and an id below {vocabulary}")
+        } else if let Some(id) = self.stop_tokens.iter().find(|&&id| id as usize >= vocabulary) {
+            format!("`stop_token_ids` has {id}, which is outside the model's vocabulary of {vocabulary}")
+        } else if self.grammar.is_some() && (self.ignore_eos || self.min_tokens > 0) {
+            "a grammar must be able to end the answer, which `ignore_eos` and `min_tokens` prevent".into()
+        } else if self.min_tokens > self.max_tokens {
+            format!("`min_tokens` is {}, and the answer may have only {} tokens", self.min_tokens, self.max_tokens)
         } else {
             return Ok(());
         }))

@@ -48,13 +48,13 @@ impl Stats {
             self.prefill_seconds += time.as_secs_f64();
             return Ok(());
         }
-        self.record_decoding(batch.len(), self.samples(0).then(|| decoder.traffic(batch)).transpose()?, time);
+        self.record_decoding(batch.len(), self.samples().then(|| decoder.traffic(batch)).transpose()?, time);
         Ok(())
     }
 
-    /// Whether the experts are counted in the decode step that comes after so many more.
-    pub(crate) fn samples(&self, later: u64) -> bool {
-        (self.decode_steps + 1 + later).is_multiple_of(SAMPLING_PERIOD)
+    /// Whether the experts are counted in the decode step that is recorded next.
+    pub(crate) fn samples(&self) -> bool {
+        (self.decode_steps + 1).is_multiple_of(SAMPLING_PERIOD)
     }
 
     pub(crate) fn record_decoding(&mut self, sequences: usize, traffic: Option<StepTraffic>, time: Duration) {

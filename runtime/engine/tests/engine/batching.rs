@@ -3,9 +3,10 @@
 
 use crate::families::recorded;
 use crate::running::{JIT, alone, jit, run, tokens};
-use crate::tiny::{Saved, Tiny};
+use crate::text::byte_tokenizer;
+use crate::tiny::{Saved, Tiny, VOCABULARY};
 use serde_json::json;
-use tilewright_engine::{Engine, Event, Finish, Model, Options, Request};
+use tilewright_engine::{Engine, Event, Finish, Grammars, Model, Options, Request};
 use tilewright_ir::Elem;
 
 fn options(kv_tokens: usize) -> Options {
@@ -144,6 +145,33 @@ fn overlapped_steps_and_recorded_pieces_change_no_token() {
             assert!(found == expected && stats.pages_used == 0, "{family} with a cache of {kv_tokens}");
         }
     }
+}
+
+/// Each token's mask differs from the last one's, so a mask on the wrong row or step breaks the pattern.
+#[test]
+fn a_grammar_holds_under_overlap_and_preemption_and_leaves_other_requests_alone() {
+    let mut model = Tiny::new(Elem::Bf16, false);
+    model.config["eos_token_id"] = json!(3);
+    let (model, grammars) = (model.save().open(), Grammars::new(&byte_tokenizer(), VOCABULARY, &[3]).unwrap());
+    let held = |i: usize| {
+        let grammar = grammars.compile(format!("start: /([0-9][A-Z]){{{}}}/", 3 + 2 * i)).unwrap();
+        let plain = Request { logits: false, max_tokens: 50, ..request(tokens(20 + i, i), i) };
+        Request { grammar: (i % 3 > 0).then_some(grammar), ignore_eos: i.is_multiple_of(3), ..plain }
+    };
+    let requests: Vec<_> = (0..8).map(held).collect();
+    let outputs = |overlaps_steps, kv_tokens, requests: &[Request]| {
+        let mut engine = Engine::new(&JIT, &model, &Options { overlaps_steps, ..options(kv_tokens) }).unwrap();
+        (run(&mut engine, requests).unwrap(), engine.stats().preemptions)
+    };
+    let (expected, _) = outputs(false, 1024, &requests);
+    for (i, out) in expected.iter().enumerate().filter(|(i, _)| i % 3 > 0) {
+        let (&last, text) = out.tokens.split_last().unwrap();
+        let fits = |pair: &[u32]| (pair[0] as u8).is_ascii_digit() && (pair[1] as u8).is_ascii_uppercase();
+        assert!(last == 3 && text.len() == 6 + 4 * i && text.chunks(2).all(fits), "{out:?}");
+    }
+    assert_eq!(outputs(false, 1024, &requests[3..4]).0[0], expected[3]);
+    let (tight, preemptions) = outputs(true, 144, &requests);
+    assert!(outputs(true, 1024, &requests).0 == expected && tight == expected && preemptions > 0);
 }
 
 #[test]

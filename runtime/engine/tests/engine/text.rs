@@ -22,7 +22,7 @@ pub fn byte_tokenizer_json() -> Value {
     })
 }
 
-fn byte_tokenizer() -> Tokenizer {
+pub fn byte_tokenizer() -> Tokenizer {
     let saved = Saved::with_config(&json!({}));
     assert_refused(Tokenizer::load(&saved.files), &["has no tokenizer.json"]);
     saved.write("tokenizer.json", "{}");

@@ -9,7 +9,7 @@ use tilewright_jit::Choice;
 const MOE: &str = "experts=4 hidden=32 intermediate=16 top_k=2";
 
 /// Settings for each library op, and its key. Tables hold these keys, so they must not change.
-const EXAMPLES: [(&str, &str); 35] = [
+const EXAMPLES: [(&str, &str); 36] = [
     ("n=24 K=32 bias=TRUE out=f32", "gemm bias=true format=bf16 k=32 n=24 out=f32"),
     (MOE, "moe activation=swiglu experts=4 format=bf16 hidden=32 intermediate=16 top_k=2"),
     ("experts=8 top_k=2 groups=2", "route experts=8 groups=2 renormalize=true scoring=softmax top_groups=2 top_k=2"),
@@ -63,6 +63,7 @@ const EXAMPLES: [(&str, &str); 35] = [
         "gated_norm activation=silu format=bf16 gate=true group_size=8 groups=2 norm=before",
     ),
     ("vocab=50", "soft_cap vocab=50"),
+    ("vocab=50", "mask_logits vocab=50"),
 ];
 
 #[test]

@@ -2,6 +2,7 @@
 
 use super::jinja::Program;
 use super::marks::Marks;
+use super::supplement::Supplement;
 use crate::Error;
 use regex::Regex;
 use serde_json::{Map, Value};
@@ -26,6 +27,9 @@ pub struct Habits {
     pub no_content: Option<Value>,
     /// Whether it shows the content beside the latest tool calls. gpt-oss does, and later drops it as reasoning.
     pub shows_call_content: bool,
+    /// Whether it needs a call's arguments as JSON text, as DeepSeek's does.
+    pub takes_json_text: bool,
+    pub supplement: Supplement,
 }
 
 #[derive(Clone)]
@@ -36,6 +40,7 @@ pub struct Chat<'a> {
     /// The variables that the options may replace.
     pub defaults: &'a Map<String, Value>,
     pub marks: Marks,
+    pub supplement: Supplement,
 }
 
 impl<'a> Chat<'a> {
@@ -63,10 +68,11 @@ impl<'a> Chat<'a> {
         let messages: Vec<_> = messages.iter().enumerate().map(each).collect::<Result<_, _>>()?;
         let texts = messages.iter().chain([options, defaults]).flat_map(strings);
         let marks = Marks::avoiding(texts.chain(words.iter().map(String::as_str)));
-        Ok(Chat { messages, options: options.clone(), defaults, marks })
+        Ok(Chat { messages, options: options.clone(), defaults, marks, supplement: habits.supplement })
     }
 
-    pub fn render(self, program: &Program) -> Result<String, minijinja::Error> {
+    pub fn render(mut self, program: &Program) -> Result<String, minijinja::Error> {
+        self.supplement.apply(&mut self.messages, &self.options);
         let mut variables = self.defaults.clone();
         variables.extend(self.options);
         variables.insert("messages".into(), self.messages.into());
@@ -106,7 +112,8 @@ fn read_one(message: &Value, habits: &Habits) -> Result<Map<String, Value>, &'st
     }
 
     if let Some(calls) = message.get("tool_calls") {
-        let calls: Option<Vec<_>> = calls.as_array().and_then(|calls| calls.iter().map(read_call).collect());
+        let calls: Option<Vec<_>> =
+            calls.as_array().and_then(|calls| calls.iter().map(|it| read_call(it, habits)).collect());
         match calls.ok_or("have as its `tool_calls` a list of objects, each with a `function` that has a `name`")? {
             calls if calls.is_empty() => drop(message.shift_remove("tool_calls")),
             calls => message["tool_calls"] = calls.into(),
@@ -140,17 +147,21 @@ fn read_one(message: &Value, habits: &Habits) -> Result<Map<String, Value>, &'st
 }
 
 /// The API has a call's arguments as a string of JSON, and templates expect the object.
-fn read_call(call: &Value) -> Option<Value> {
+fn read_call(call: &Value, habits: &Habits) -> Option<Value> {
     let mut call = without_nulls(call)?;
     let mut function = without_nulls(call.get("function")?)?;
     function.get("name")?.as_str()?;
     match function.entry("arguments").or_insert("".into()) {
         arguments if arguments.as_str().is_some_and(|text| text.trim().is_empty()) => *arguments = Map::new().into(),
+        _ if habits.takes_json_text => {}
         arguments => {
             if let Some(object) = arguments.as_str().and_then(exact_object) {
                 *arguments = object.into();
             }
         }
+    }
+    if habits.takes_json_text && !function["arguments"].is_string() {
+        function["arguments"] = function["arguments"].to_string().into();
     }
     call["function"] = function.into();
     Some(call.into())

@@ -2,6 +2,7 @@
 
 use super::jinja::{Program, is_raised};
 use super::messages::{Chat, Habits};
+use super::supplement::Supplement;
 use super::{failed, losses};
 use crate::Error;
 use minijinja::ErrorKind::{UnknownFilter, UnknownFunction, UnknownTest};
@@ -61,15 +62,19 @@ impl Trial<'_> {
     }
 
     pub fn habits(&self) -> Habits {
-        let with = |no_content| Habits { knows_developer: true, no_content, shows_call_content: false };
-        let keeps = |messages: &[Value], no_content| self.keeps(messages, &with(no_content)).is_ok();
-        // transformers leaves the field out. Older templates need an empty string there, or a null.
-        let mut blanks = [None, Some("".into()), Some(Value::Null)].into_iter();
-        let no_content = blanks.find(|blank| keeps(&chat_with_call(Value::Null), blank.clone()));
+        let plain =
+            Habits { knows_developer: true, supplement: Supplement::needed_by(self.words), ..Habits::default() };
+        let keeps = |messages: &[Value], habits: &Habits| self.keeps(messages, habits).is_ok();
+        let ways = [plain.clone(), Habits { takes_json_text: true, ..plain.clone() }];
+        // transformers leaves the content out. Older templates need an empty string there, or a null.
+        let blanks = [None, Some("".into()), Some(Value::Null)];
+        let mut all = ways.iter().flat_map(|way| blanks.clone().map(|no_content| Habits { no_content, ..way.clone() }));
+        let found = all.find(|habits| keeps(&chat_with_call(Value::Null), habits));
+        let found = found.unwrap_or(Habits { no_content: Some("".into()), ..plain.clone() });
         Habits {
-            knows_developer: self.words.contains("developer") && keeps(&chat_of(&["developer", "user"]), None),
-            no_content: no_content.unwrap_or(Some("".into())),
-            shows_call_content: keeps(&chat_with_call("Wait".into()), None),
+            knows_developer: self.words.contains("developer") && keeps(&chat_of(&["developer", "user"]), &plain),
+            shows_call_content: found.supplement != Supplement::Calls && keeps(&chat_with_call("Wait".into()), &found),
+            ..found
         }
     }
 }
