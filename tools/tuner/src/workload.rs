@@ -11,9 +11,10 @@ use std::time::{Duration, Instant};
 use tilewright_device::{Buffer, Device, Kind, Launch, Tensor};
 use tilewright_jit::{Error, Jit, OpKey, Source};
 use tilewright_ops::{HostTensor, HostTensors, Op, Ready, TensorSpec};
+use tilewright_passes::Target;
 use tilewright_reference::{make_exact, random_inputs_where};
 
-/// Weights are replicated until they take this many bytes, as in tools/peers.
+/// Weights are replicated until they take this many bytes, as in tools/peers, or a [multiple](coldness) of it.
 const COLD_BYTES: usize = 256 << 20;
 const FEWEST_COPIES: usize = 4;
 const MOST_COPIES: usize = 32;
@@ -89,10 +90,11 @@ impl Workload {
         let (written, op) = (op.outputs(), op.definition());
         let cold: Vec<_> = op.inputs().iter().filter(|spec| is_weight(op, spec) || is_history(op, spec)).collect();
         let cold_bytes: usize = cold.iter().map(|spec| spec.bytes()).sum();
-        let copies = match COLD_BYTES / cold_bytes.max(1) {
+        let coldness = coldness(device.target());
+        let copies = match coldness * COLD_BYTES / cold_bytes.max(1) {
             _ if effort == Effort::Brief => 1,
             0 => 1,
-            fit => (fit + 1).clamp(FEWEST_COPIES, MOST_COPIES),
+            fit => (fit + 1).clamp(FEWEST_COPIES, coldness * MOST_COPIES),
         };
         let draws = if given.is_some() || effort == Effort::Brief { 1 } else { routings(op) };
         check_memory(&device, op, copies.saturating_mul(cold_bytes))?;
@@ -149,7 +151,7 @@ impl Workload {
         let blank = |it: &TensorSpec| HostTensor { elem: it.elem, shape: it.shape.clone(), bytes: vec![0; it.bytes()] };
         let outputs = op.outputs().iter().map(|spec| (spec.name.clone(), blank(spec))).collect();
         let calls = if draws > 1 { copies.max(draws) } else { copies.max(FEWEST_COPIES) };
-        let cold_calls = ((COLD_BYTES as f64 / routing.bytes(op)).ceil() as usize).max(2);
+        let cold_calls = (((coldness * COLD_BYTES) as f64 / routing.bytes(op)).ceil() as usize).max(2);
         let (exact, scratch) = (stock.exact.clone(), device.alloc(0)?);
         let private = written.iter().filter(|spec| !op.outputs().contains(spec)).map(|it| it.name.clone()).collect();
         Ok(Workload { tensors, exact, outputs, private, calls, cold_calls, paced: false, scratch, reference, device })
@@ -208,6 +210,11 @@ impl Workload {
     }
 }
 
+/// How many times [`COLD_BYTES`] it takes to fill the target's largest cache four times over.
+fn coldness(target: &Target) -> usize {
+    (4 * target.gpu().map_or(0, |gpu| gpu.outer_cache_bytes as usize)).div_ceil(COLD_BYTES).max(1)
+}
+
 /// Whether an input is a weight, which means that its shape does not depend on the token count.
 pub fn is_weight(op: &Op, spec: &TensorSpec) -> bool {
     let other = op.with_tokens(if op.tokens() == 1 { 2 } else { 1 });
@@ -239,4 +246,15 @@ pub fn check_memory(device: &Device, op: &Op, copied_bytes: usize) -> Result<(),
         return Err(Error::Input(format!("measuring `{}` takes {needed} MiB, and the device has {memory}", op.key())));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_copies_outgrow_an_instinct_cards_cache() {
+        let mebibytes = |name| (coldness(&Target::gpu_named(name).unwrap()) * COLD_BYTES) >> 20;
+        assert_eq!(["sm_90a", "gfx1201", "gfx942", "gfx950"].map(mebibytes), [256, 256, 1024, 1024]);
+    }
 }

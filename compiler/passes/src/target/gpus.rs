@@ -9,27 +9,25 @@ pub fn named(name: &str) -> Option<Gpu> {
         "sm_80" => ampere(Card::A100),
         "sm_90a" => hopper(),
         // Its copies straight to shared memory move four bytes a lane, a quarter of what a load does.
-        "gfx942" => Gpu { lanes: 64, max_warps: 16, chiplets: 8, mma: CDNA3, ..amd(name, [64, 64], 128) },
+        "gfx942" => Gpu { lanes: 64, max_warps: 16, mma: CDNA3, ..of_chiplets(38, amd(name, [64, 64], 128)) },
         "gfx950" => Gpu {
             lanes: 64,
             max_warps: 16,
-            chiplets: 8,
             async_bytes: &[4, 16],
             async_in_lane_order: true,
             mma: CDNA4,
             products: 2048,
-            ..amd(name, [160, 160], 128)
+            ..of_chiplets(32, amd(name, [160, 160], 128))
         },
         // Their multiprocessor is a pair of compute units.
-        "gfx1151" => Gpu { mma: RDNA3, products: 512, ..amd(name, [64, 128], 192) },
-        "gfx1201" => Gpu { mma: RDNA4, ..amd(name, [64, 128], 192) },
+        "gfx1151" => Gpu { mma: RDNA3, products: 512, outer_cache_bytes: 32 << 20, ..amd(name, [64, 128], 192) },
+        "gfx1201" => Gpu { mma: RDNA4, outer_cache_bytes: 64 << 20, ..amd(name, [64, 128], 192) },
         "gfx1250" => Gpu {
-            chiplets: 8,
             async_bytes: &[4, 8, 16],
             mma: GFX1250,
             products: 4096,
             quirks: Quirk::ALL.to_vec(),
-            ..amd(name, [320, 320], 128)
+            ..of_chiplets(32, amd(name, [320, 320], 128))
         },
         _ => return None,
     })
@@ -49,6 +47,8 @@ pub fn ampere(Card { capability, shared_bytes, processor_shared_bytes }: Card) -
         thread_registers: 255,
         max_cluster: 1,
         chiplets: 1,
+        chiplet_processors: 0,
+        outer_cache_bytes: 0,
         specializes_warps: false,
         overlaps_launches: false,
         tma_box: 0,
@@ -75,6 +75,11 @@ pub fn hopper() -> Gpu {
     }
 }
 
+/// An Instinct card: eight chiplets, and 256 MiB of cache behind them.
+fn of_chiplets(chiplet_processors: u32, gpu: Gpu) -> Gpu {
+    Gpu { chiplets: 8, chiplet_processors, outer_cache_bytes: 256 << 20, ..gpu }
+}
+
 /// Shared memory of a block and of a multiprocessor, and the latter's registers, all in units of 1024.
 fn amd(name: &str, shared: [u32; 2], registers: u32) -> Gpu {
     Gpu {
@@ -91,6 +96,8 @@ fn amd(name: &str, shared: [u32; 2], registers: u32) -> Gpu {
         thread_registers: 256,
         max_cluster: 1,
         chiplets: 1,
+        chiplet_processors: 0,
+        outer_cache_bytes: 0,
         specializes_warps: false,
         overlaps_launches: false,
         tma_box: 0,

@@ -63,6 +63,10 @@ pub struct Gpu {
     pub max_cluster: u32,
     /// Groups of multiprocessors with an L2 cache each. Blocks are dealt to them in turn.
     pub chiplets: u32,
+    /// The most multiprocessors that a chiplet has; 0 where the GPU is one chip.
+    pub chiplet_processors: u32,
+    /// The cache between the L2 and memory, which no driver reports; 0 where there is none.
+    pub outer_cache_bytes: u32,
     /// Whether producer warps can fill multistage buffers for the warps that compute. If not, the same warps copy and
     /// compute, in a software pipeline.
     pub specializes_warps: bool,
@@ -149,6 +153,18 @@ impl Target {
             Machine::Gpu(gpu) => Some(gpu),
             Machine::Cpu(_) => None,
         }
+    }
+
+    /// For a device of so many multiprocessors, which may be a partition of a card. Its chiplets are equal, so it has the
+    /// fewest that share them out evenly. If no number does, it is taken to have them all.
+    pub fn on_processors(mut self, processors: u32) -> Target {
+        if let Machine::Gpu(gpu) = &mut self.machine {
+            let fits = |&count: &u32| processors.is_multiple_of(count) && processors / count <= gpu.chiplet_processors;
+            // No card or partition has five or seven.
+            let mut counts = [1, 2, 3, 4, 6].into_iter().filter(|&count| count < gpu.chiplets);
+            gpu.chiplets = counts.find(fits).unwrap_or(gpu.chiplets);
+        }
+        self
     }
 
     /// With a quirk switched off. Any target takes any quirk's name, so that one script serves them all.
