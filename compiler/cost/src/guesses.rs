@@ -75,7 +75,7 @@ pub fn estimate(chip: Chip, mut kernel: Kernel, hints: &Hints, schedule: &Schedu
     let mut allowed = schedule.clone();
     Quirk::triggered(&kernel, gpu).iter().for_each(|quirk| quirk.constrain(&mut allowed));
     tilewright_passes::Context::new(gpu, &allowed).ok()?;
-    legalize(&mut kernel, gpu, std::slice::from_ref(&allowed), &mut |_, _| {}).ok()?;
+    legalize(&mut kernel, gpu, std::slice::from_ref(&allowed), &mut |_, _| {});
     let (profile, plan) =
         (&Profile::of(&kernel, hints, &schedule.params), &Planner::new(&kernel, gpu).plan_deepest(&allowed).ok()?);
     Some(Guess::of(Planned { chip, gpu, profile, plan }, Family::Plain)?.estimate(&schedule.params))
@@ -144,9 +144,7 @@ impl<'a> Guesser<'a> {
         let gpu = &*gpu.under(&Schedule { mma_sync: (family == Family::Pipelined).into(), ..Schedule::default() });
         let (quirks, mut guesses) = (Quirk::triggered(&kernel, gpu), Vec::new());
         let plainest = [0, 1].map(|swap| Schedule { warps: gpu.mma[0].warps, swap, ..Schedule::default() });
-        if legalize(&mut kernel, gpu, if family == Family::Plain { &[] } else { &plainest }, &mut |_, _| {}).is_err() {
-            return guesses;
-        }
+        legalize(&mut kernel, gpu, if family == Family::Plain { &[] } else { &plainest }, &mut |_, _| {});
         let (profile, planner) = (&Profile::of(&kernel, self.hints, params), Planner::new(&kernel, gpu));
         let mut seen = FxHashSet::default();
         self.settings(family.knobs(self.chip, gpu, profile), moved, &mut guesses, |knobs| {

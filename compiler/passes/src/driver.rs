@@ -120,15 +120,15 @@ pub fn prepare_traced(kernel: Kernel, target: &Target, schedule: &Schedule, trac
     let quirks = Quirk::triggered(&kernel, gpu);
     quirks.iter().for_each(|quirk| quirk.constrain(&mut schedule));
     Context::new(gpu, &schedule)?;
-    legalize(&mut kernel, gpu, std::slice::from_ref(&schedule), trace)?;
+    legalize(&mut kernel, gpu, std::slice::from_ref(&schedule), trace);
     Ok(Prepared { kernel, schedule, quirks })
 }
 
 /// Rewrites a simplified kernel for a target. A dot is padded, or split if it is of `f32`, where a matrix instruction then
 /// fits it with one of these schedules.
-pub fn legalize(kernel: &mut Kernel, gpu: &Gpu, schedules: &[Schedule], trace: Trace) -> Result<(), Refusal> {
+pub fn legalize(kernel: &mut Kernel, gpu: &Gpu, schedules: &[Schedule], trace: Trace) {
     for quirk in Quirk::triggered(kernel, gpu) {
-        pass(kernel, trace, quirk.name(), |kernel| quirk.rewrite(kernel))?;
+        pass(kernel, trace, quirk.name(), |kernel| quirk.rewrite(kernel));
     }
     if pass(kernel, trace, "chunk_dots", chunk_dots) {
         pass(kernel, trace, "simplify", simplify);
@@ -146,7 +146,6 @@ pub fn legalize(kernel: &mut Kernel, gpu: &Gpu, schedules: &[Schedule], trace: T
     if pass(kernel, trace, "split_f32", |kernel| split_f32_dots(kernel, gpu, &fits)) || is_padded {
         pass(kernel, trace, "simplify", simplify);
     }
-    Ok(())
 }
 
 /// Takes a prepared kernel to the scheduled level.

@@ -42,7 +42,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         }
         (None, _) => cases(|name| args.only.as_ref().is_none_or(|only| only.is_match(name)), args.batch_invariant)?,
     };
-    let (device, jit) = args.scheduling.open(global, global.device_for_timing(args.target.as_deref())?)?;
+    let (device, jit) = args.scheduling.quirks.open(global, global.device_for_timing(args.target.as_deref())?)?;
     let choice = args.scheduling.choice()?;
 
     let (mut results, mut errors) = (Map::new(), Vec::new());

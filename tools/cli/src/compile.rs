@@ -63,7 +63,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
             .map(|typical| Device::for_target(&typical).map_or(typical, |device| device.target().clone()))?,
         None => global.device(None)?.target().clone(),
     };
-    let (target, choice) = (args.scheduling.target(target)?, args.scheduling.choice()?);
+    let (target, choice) = (args.scheduling.quirks.target(target)?, args.scheduling.choice()?);
     let op = Op::new(&args.op, &args.set.settings()?)?;
     let jit = Jit::for_target(target, args.toolchain.as_deref(), args.device_name.as_deref(), global.options()?);
     let ready = op.compile(&jit, &choice)?;

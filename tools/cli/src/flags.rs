@@ -8,7 +8,7 @@ use tilewright_device::{Device, Kind};
 use tilewright_jit::{Choice, Chosen, Jit, Options, Origin, Tables, target_named};
 use tilewright_ops::Ready;
 use tilewright_ops::{Op, Settings};
-use tilewright_passes::Target;
+use tilewright_passes::{Quirk, Target};
 
 /// The SM count of an interpreted GPU. It is small, so that each CTA processes several tiles.
 const INTERPRETED_PROCESSORS: u32 = 4;
@@ -138,25 +138,46 @@ pub struct Scheduling {
     /// Fields of the schedule of the op's matrix kernels, as in stages=3,BM=128
     #[arg(long, value_name = "FIELD=N,...")]
     schedule: Vec<String>,
+    #[command(flatten)]
+    pub quirks: Quirks,
+}
+
+#[derive(clap::Args)]
+pub struct Quirks {
     /// Switch off one of the target's workarounds, which `doctor` lists; can be repeated
     #[arg(long, value_name = "NAME")]
     no_quirk: Vec<String>,
 }
 
-impl Scheduling {
+/// The quirks of a device's target that have been switched off.
+pub fn quirks_off(device: &Device) -> Vec<&'static str> {
+    let of = |target: &Target| target.gpu().map(|gpu| gpu.quirks.clone()).unwrap_or_default();
+    let (all, on) =
+        (Target::gpu_named(device.target().name).iter().flat_map(of).collect::<Vec<_>>(), of(device.target()));
+    all.into_iter().filter(|quirk| !on.contains(quirk)).map(Quirk::name).collect()
+}
+
+impl Quirks {
     /// With the quirks of `--no-quirk` switched off.
     pub fn target(&self, target: Target) -> Result<Target, Error> {
         let target = self.no_quirk.iter().try_fold(target, |target, name| target.without_quirk(name));
         target.map_err(|refusal| Error::Input(refusal.to_string()))
     }
 
-    /// The same for a device, with a JIT for it.
+    /// The same for a device.
+    pub fn device(&self, device: Device) -> Result<Device, Error> {
+        Ok(self.no_quirk.iter().try_fold(device, |device, name| device.without_quirk(name))?)
+    }
+
+    /// The same, with a JIT for it.
     pub fn open(&self, global: &Global, device: Device) -> Result<(Device, Jit), Error> {
-        let device = self.no_quirk.iter().try_fold(device, |device, name| device.without_quirk(name))?;
+        let device = self.device(device)?;
         let jit = Jit::new(&device, global.options()?);
         Ok((device, jit))
     }
+}
 
+impl Scheduling {
     pub fn choice(&self) -> Result<Choice, Error> {
         Ok(if self.schedule.is_empty() { Choice::Best } else { Choice::parse(&self.schedule.join(","))? })
     }

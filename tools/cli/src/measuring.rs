@@ -1,6 +1,6 @@
 //! The flags of the commands that measure in worker processes, and the command that such a process runs.
 
-use crate::flags::{DeviceName, Global};
+use crate::flags::{DeviceName, Global, Quirks, quirks_off};
 use crate::outcome::{Error, Outcome};
 use std::ffi::OsString;
 use std::time::{Duration, Instant};
@@ -19,6 +19,8 @@ pub struct Measuring {
     /// How long one candidate may run before it counts as hung [default: 5 plus 30 times what the default took]
     #[arg(long, value_name = "SECONDS", value_parser = seconds, allow_negative_numbers = true)]
     timeout: Option<Duration>,
+    #[command(flatten)]
+    quirks: Quirks,
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -29,7 +31,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 impl Measuring {
     /// The budget counts from `start`.
     pub fn open(&self, global: &Global, start: Instant) -> Result<(Jit, Workers), Error> {
-        let (device, jit) = global.open_for_timing(self.target.as_deref())?;
+        let (device, jit) = self.quirks.open(global, global.device_for_timing(self.target.as_deref())?)?;
         let deadline = self.budget.and_then(|budget| start.checked_add(budget));
         Ok((jit, Workers { deadline, timeout: self.timeout, ..workers(global, &device) }))
     }
@@ -38,8 +40,9 @@ impl Measuring {
 /// One worker for the device, and one for each other GPU with the same name.
 pub fn workers(global: &Global, device: &Device) -> Workers {
     let (kind, target) = (device.info().kind, device.target().name);
+    let quirks: String = quirks_off(device).iter().map(|name| format!(" --no-quirk {name}")).collect();
     let command = |gpu: usize| {
-        let words = format!("worker --device {kind} --target {target} --gpu {gpu}");
+        let words = format!("worker --device {kind} --target {target} --gpu {gpu}{quirks}");
         global.program.iter().cloned().chain(words.split(' ').map(OsString::from)).collect()
     };
     let is_twin = |&gpu: &usize| Device::gpu(kind, gpu).is_ok_and(|other| other.info().name == device.info().name);
@@ -54,14 +57,16 @@ pub struct WorkerArgs {
     target: String,
     #[arg(long)]
     gpu: usize,
+    #[command(flatten)]
+    quirks: Quirks,
 }
 
-pub fn work(WorkerArgs { target, gpu }: &WorkerArgs, global: &Global) -> Result<Outcome, Error> {
+pub fn work(WorkerArgs { target, gpu, quirks }: &WorkerArgs, global: &Global) -> Result<Outcome, Error> {
     let device = match global.device {
         Some(DeviceName::Cuda) => Device::gpu(Kind::Cuda, *gpu)?.with_target(target)?,
         Some(DeviceName::Hip) => Device::gpu(Kind::Hip, *gpu)?.with_target(target)?,
         _ => Device::cpu(),
     };
-    let Err(error) = serve(&device, &Options { isolated: true, ..global.options()? });
+    let Err(error) = serve(&quirks.device(device)?, &Options { isolated: true, ..global.options()? });
     Err(Error::Input(format!("only the tuner can start a worker: {error}")))
 }

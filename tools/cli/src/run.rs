@@ -29,7 +29,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
-    let (device, jit) = args.scheduling.open(global, global.device(args.target.as_deref())?)?;
+    let (device, jit) = args.scheduling.quirks.open(global, global.device(args.target.as_deref())?)?;
     let choice = args.scheduling.choice()?;
     let (op, inputs) = read_op(&args.op, &args.set, &args.input)?;
     if args.output.canonicalize().is_ok_and(|output| args.input.canonicalize().is_ok_and(|input| input == output)) {

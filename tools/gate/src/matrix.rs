@@ -57,7 +57,10 @@ pub fn matrix(records: &[Record]) -> String {
     let mut groups = BTreeMap::<_, Vec<&Record>>::new();
     for record in records {
         let order = Target::NAMES.iter().position(|name| *name == record.target);
-        groups.entry((order, &record.device, &record.toolchain, record.ran_on)).or_default().push(record);
+        groups
+            .entry((order, &record.no_quirk, &record.device, &record.toolchain, record.ran_on))
+            .or_default()
+            .push(record);
     }
     let (mut devices, mut models) = (Vec::new(), Vec::new());
     for mut group in groups.into_values() {
@@ -82,7 +85,7 @@ pub fn matrix(records: &[Record]) -> String {
             }
         }
         let (ran_on, day) = (format!("{:?}", latest.ran_on), latest.time.split('T').next().unwrap_or_default());
-        let place = [&latest.target, &latest.device, &latest.toolchain, &ran_on, day].map(plain);
+        let place = [&latest.variant(), &latest.device, &latest.toolchain, &ran_on, day].map(plain);
         let cell =
             |heading| tally(kernels.values().map(|it| it.1).filter(|check| column(&check.name) == Some(heading)));
         let cells = COLUMNS.map(cell);
@@ -92,7 +95,7 @@ pub fn matrix(records: &[Record]) -> String {
         }
         models.extend(of_models.into_iter().map(|((model, name), (_, check))| {
             let status = check.status.to_string();
-            [model, &latest.target, &latest.device, name, &status, &check.detail, &latest.tilewright]
+            [model, &latest.variant(), &latest.device, name, &status, &check.detail, &latest.tilewright]
                 .map(plain)
                 .to_vec()
         }));

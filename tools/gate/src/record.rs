@@ -27,6 +27,9 @@ pub struct Record {
     /// The flags that narrowed or changed the run: the pattern of `--only`, and the pairs of `--set`.
     pub only: Option<String>,
     pub set: Vec<String>,
+    /// The target's quirks that were switched off.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub no_quirk: Vec<String>,
     /// It was run with `--record`, and so compared nothing with a baseline.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_recording: bool,
@@ -83,9 +86,19 @@ impl Record {
             model: None,
             only: None,
             set: Vec::new(),
+            no_quirk: Vec::new(),
             is_recording: false,
             profile: profile.hash.clone(),
             report: Report::new(vec![Outcome::new("run", Status::Fail, "it did not finish")]),
+        }
+    }
+
+    /// Its target, and the quirks that it ran without.
+    pub(crate) fn variant(&self) -> String {
+        if self.no_quirk.is_empty() {
+            self.target.clone()
+        } else {
+            format!("{} without {}", self.target, self.no_quirk.join(", "))
         }
     }
 

@@ -59,13 +59,12 @@ impl Quirk {
         }
     }
 
-    pub(crate) fn rewrite(self, kernel: &mut Kernel) -> Result<(), Refusal> {
+    pub(crate) fn rewrite(self, kernel: &mut Kernel) {
         match self {
             Quirk::SingleStage => {}
             Quirk::Bf16Contraction => bf16_contraction::rewrite(kernel),
-            Quirk::NoModuloOffsets => no_modulo_offsets::rewrite(kernel)?,
+            Quirk::NoModuloOffsets => no_modulo_offsets::rewrite(kernel),
         }
-        Ok(())
     }
 
     /// Whether a scheduled kernel is free of the pattern that the quirk removes.

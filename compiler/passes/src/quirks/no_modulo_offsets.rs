@@ -5,56 +5,59 @@
 //! (start + iota) % n  =>  x = start % n + iota;  where(x >= n, x - n, x)
 //! ```
 //!
-//! Where `n` may be shorter than the tile, its multiples by powers of two are taken off first. The result is the same
-//! for every input: negative starts, sums that wrap around, and `n` of 0.
+//! Where `n` may be shorter than the tile, its multiples by powers of two are taken off first. Any other remainder, such
+//! as that of a loaded index or by an argument, takes one such step for each bit. The result is the same for every
+//! input: negative numbers, sums that wrap around, and `n` of 0.
 
-use crate::Refusal;
 use crate::analysis::dependence::Dependents;
 use crate::edit::rebuild_all;
-use tilewright_ir::BinaryOp::{Add, And, Rem, Shl, Shr, Sub, URem};
-use tilewright_ir::{Builder, CompareOp, Fact, Facts, Inst, Kernel, MAX_DIM, Op, Value};
+use tilewright_ir::BinaryOp::{Add, And, Div, Max, Mul, Rem, Shl, Shr, Sub, UDiv, URem, Xor};
+use tilewright_ir::{Builder, CompareOp, Elem, Fact, Facts, Inst, Kernel, MAX_DIM, Op, Value};
 
-/// Past this many subtractions, the rewrite would be a division by another name.
+/// Past this many subtractions, what is known of an index saves little.
 const MOST_STEPS: u32 = 12;
 const MOST_TERMS: usize = 64;
 
-pub fn rewrite(kernel: &mut Kernel) -> Result<(), Refusal> {
+pub fn rewrite(kernel: &mut Kernel) {
     let (facts, wrapped) = (Facts::of(kernel), wrapped_indices(kernel));
-    let mut outcome = Ok(());
     rebuild_all(kernel, kernel.body, |b, inst| {
-        if let Op::Binary(_, index, period) = b.kernel.insts[inst].op
-            && wrapped.contains(&inst)
-        {
-            match unwrapped(b, &facts, index, period) {
-                Some(op) => b.kernel.insts[inst].op = op,
-                None => {
-                    let reason = "the quirk `no-modulo-offsets` cannot rewrite this `%`, which gives an address: \
-                                  write it as `(start + iota(..)) % n` with a size or a constant for `n`, or pass \
-                                  `--no-quirk no-modulo-offsets`";
-                    outcome = outcome.clone().and(Err(Refusal::at(b.line, reason)));
-                }
-            }
+        if let Some(&(_, [index, period])) = wrapped.iter().find(|(it, _)| *it == inst) {
+            let op = unwrapped(b, &facts, index, period).unwrap_or_else(|| bit_by_bit(b, index, period));
+            b.kernel.insts[inst].op = op;
         }
         b.append(inst);
     });
-    outcome
 }
 
 pub fn holds(kernel: &Kernel) -> bool {
     wrapped_indices(kernel).is_empty()
 }
 
-/// The remainders of tiles on which the index of some view depends.
-fn wrapped_indices(kernel: &Kernel) -> Vec<Inst> {
+/// The remainders of tiles on which the index of some view depends, each with its operands.
+fn wrapped_indices(kernel: &Kernel) -> Vec<(Inst, [Value; 2])> {
     let indices: Vec<Value> = kernel.ops(kernel.body).filter_map(Op::view).flat_map(|view| view.operands()).collect();
-    let gives_address = |inst: &Inst| match kernel.insts[*inst].op {
-        Op::Binary(Rem | URem, index, _) if !kernel.ty(index).is_scalar() => {
-            let dependents = Dependents::of(kernel, kernel.insts[*inst].results.clone());
-            indices.iter().any(|&index| dependents.contain(index))
-        }
-        _ => false,
+    let giving_address = |inst: Inst| {
+        let operands = remainder(kernel, &kernel.insts[inst].op).filter(|&[index, _]| !kernel.ty(index).is_scalar())?;
+        let dependents = Dependents::of(kernel, kernel.insts[inst].results.clone());
+        indices.iter().any(|&index| dependents.contain(index)).then_some((inst, operands))
     };
-    kernel.walk(kernel.body).into_iter().filter(gives_address).collect()
+    kernel.walk(kernel.body).into_iter().filter_map(giving_address).collect()
+}
+
+/// The operands of `x % n`, or of `x - x / n * n`, which LLVM would turn into it.
+fn remainder(kernel: &Kernel, op: &Op) -> Option<[Value; 2]> {
+    match *op {
+        Op::Binary(Rem | URem, index, period) => Some([index, period]),
+        Op::Binary(Sub, index, product) if !kernel.ty(index).elem.is_float() => {
+            let &Op::Binary(Mul, x, y) = kernel.op_of(product)? else { return None };
+            let divides = |quotient, period| matches!(kernel.op_of(quotient), Some(&Op::Binary(Div | UDiv, a, b)) if (a, b) == (index, period));
+            [(x, y), (y, x)]
+                .into_iter()
+                .find(|&(quotient, period)| divides(quotient, period))
+                .map(|(_, period)| [index, period])
+        }
+        _ => None,
+    }
 }
 
 /// The scalar of which a tile is a broadcast.
@@ -65,8 +68,11 @@ fn uniform(kernel: &Kernel, tile: Value) -> Option<Value> {
     }
 }
 
-/// The last operation of `index % period` without a remainder.
+/// The last operation of `index % period` without a remainder, if the facts allow one of few steps.
 fn unwrapped(b: &mut Builder, facts: &Facts, index: Value, period: Value) -> Option<Op> {
+    if b.ty(index).elem != Elem::I32 {
+        return None;
+    }
     let (size, shape) = (facts.get(period), b.ty(index).shape);
     if let Some(size) = size.known().filter(|&size| size > 0 && size.count_ones() == 1) {
         return Some(Op::Binary(And, index, b.splat(size as i32 - 1, &shape)));
@@ -90,6 +96,36 @@ fn unwrapped(b: &mut Builder, facts: &Facts, index: Value, period: Value) -> Opt
         rest = b.select(fits, less, rest);
     }
     Some(Op::Bitcast(rest))
+}
+
+/// The last operation of `index % period` as a long division, for any integers.
+fn bit_by_bit(b: &mut Builder, index: Value, period: Value) -> Op {
+    let ty = b.ty(index);
+    let number = |b: &mut Builder, number: u32| {
+        let number = b.constant(number.cast_signed());
+        let number = b.cast(number, ty.elem);
+        b.broadcast(number, &[], &ty.shape)
+    };
+    let bits = 8 * ty.elem.bytes() - 1;
+    let [zero, one, last] = [0, 1, bits].map(|it| number(b, it));
+    // The least integer has no magnitude, but one less than that is right once it has wrapped.
+    let negated = b.binary(Sub, zero, period);
+    let size = b.binary(Max, period, negated);
+    let most = b.binary(Sub, size, one);
+    // A negative index is complemented, and its remainder counts down from the size.
+    let sign = b.binary(Shr, index, last);
+    let mut rest = b.binary(Xor, index, sign);
+    for step in (0..bits).rev() {
+        let step = number(b, step);
+        let (high, multiple) = (b.binary(Shr, rest, step), b.binary(Shl, size, step));
+        let (fits, less) = (b.compare(CompareOp::Lt, most, high), b.binary(Sub, rest, multiple));
+        rest = b.select(fits, less, rest);
+    }
+    let (rest, top) = (b.binary(Xor, rest, sign), b.binary(And, size, sign));
+    let rest = b.binary(Add, rest, top);
+    // A remainder has the sign of the period.
+    let (is_negative, is_left) = (b.compare(CompareOp::Lt, period, zero), b.compare(CompareOp::Ne, rest, zero));
+    Op::Select(b.binary(And, is_negative, is_left), b.binary(Add, rest, period), rest)
 }
 
 /// An index as a sum of scalars, and of tiles of numbers that are not negative.

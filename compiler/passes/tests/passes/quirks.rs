@@ -47,10 +47,21 @@ fn they_are_for_the_fp8_dots_of_gfx1250_alone() {
 }
 
 #[test]
-fn a_remainder_that_cannot_be_rewritten_is_reported_with_its_line() {
-    let source = WRAPPED.replace("(m.start + iota(64))", "i32(scales[m, 0])");
-    let refusal = prepared_for(&target("gfx1250"), &source, &Schedule::default()).unwrap_err();
-    assert!(refusal.reason.contains("--no-quirk no-modulo-offsets") && refusal.line.unwrap().0 == 5, "{refusal:?}");
+fn any_remainder_is_rewritten_and_changes_no_result() {
+    for rows in [
+        "let rows = positions(m) - positions(m) / M * M",
+        "let rows = (positions(m) % M + 5) % M",
+        "let rows = (m.start + 63 - iota(64)) % M",
+        "let rows = i32(scales[m, 0] * 1000) % M",
+        "let rows = i32(scales[m, 0] * 1000) % 3",
+        "var rows = positions(m)\n for j in range(M) { rows = (rows + 1) % M }",
+    ] {
+        let source = WRAPPED.replace("let rows = (m.start + iota(64)) % M", rows);
+        let [with, without] = [target("gfx1250"), target("gfx1250").without_quirk("no-modulo-offsets").unwrap()]
+            .map(|target| scheduled_for(&target, &source, "stages=1").unwrap().kernel);
+        assert!(Quirk::NoModuloOffsets.holds(&with) && !Quirk::NoModuloOffsets.holds(&without), "{rows}");
+        assert!(outputs(&with, 70).unwrap() == outputs(&without, 70).unwrap(), "{rows}");
+    }
 }
 
 /// Gives the positions that `index` picks from 128, each plus one.
@@ -81,6 +92,12 @@ proptest! {
             "(start - iota(64)) % 32",
             "iota(64) % 40",
             "iota(64) % N",
+            "(start - iota(64)) % N",
+            "(iota(64) * 123456789) % start & 127",
+            "(iota(64) << 26) % (start - iota(64)) & 127",
+            "(start + iota(64)) % (iota(64) - 32) & 127",
+            "(start - iota(64)) % (iota(64) << 26) >> 25 & 127",
+            "i32((i64(start + iota(64)) << 32) % i64(start - 7)) & 127",
         ][..]),
     ) {
         let source = format!(

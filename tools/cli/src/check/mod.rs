@@ -4,7 +4,7 @@ mod command;
 mod keeping;
 mod matrix;
 
-use crate::flags::{Global, pattern, say_notes};
+use crate::flags::{Global, Quirks, pattern, quirks_off, say_notes};
 use crate::measuring::workers;
 use crate::model::{EngineFlags, ModelFlags};
 use crate::outcome::{Error, Outcome, finish, say};
@@ -33,6 +33,8 @@ pub struct Args {
     /// The target, for a device that runs more than one
     #[arg(long)]
     target: Option<String>,
+    #[command(flatten)]
+    quirks: Quirks,
     /// What to compare with [default: this device's, in the user's data folder]
     #[arg(long, value_name = "FILE.json")]
     baseline: Option<PathBuf>,
@@ -69,7 +71,13 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     if let Some(Command::Matrix(args)) = &args.command {
         return matrix::run(args);
     }
-    let (device, jit) = global.open(args.target.as_deref())?;
+    let (device, jit) = args.quirks.open(global, global.device(args.target.as_deref())?)?;
+    let no_quirk: Vec<_> = quirks_off(&device).into_iter().map(String::from).collect();
+    if args.record && args.baseline.is_none() && !no_quirk.is_empty() {
+        return Err(Error::Input(
+            "the device's own baseline is measured with its quirks; give --baseline FILE with --no-quirk".into(),
+        ));
+    }
     let profile = Profile::load(args.profile.as_deref(), &jit.hardware().table_id(), &args.set)?;
     let baseline_path = keeping::baseline_path(args, &jit)?;
     let baseline = baseline_path.as_deref().map(Baseline::read).transpose()?.unwrap_or_default();
@@ -79,7 +87,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let mut record = Record::begin(&device, &jit, &profile);
     (record.model, record.only, record.set) =
         (description.clone(), args.only.as_ref().map(Regex::to_string), args.set.clone());
-    record.is_recording = args.record;
+    (record.is_recording, record.no_quirk) = (args.record, no_quirk);
     let keeper = Keeper::open(args.output.as_deref(), record, secrets(args, global, &profile))?;
     let conclude = |report: Report| conclude(&keeper, report, global);
 
