@@ -14,6 +14,7 @@ mod generate;
 mod hip;
 mod http;
 mod limits;
+mod mock_hip;
 mod ranks;
 mod replacements;
 mod run;

@@ -12,7 +12,7 @@ const MODEL: &str = "--model m --dummy-weights";
 const SMALL: &str = "--max-batch 1 --chunk 2 --context 64";
 
 /// The configs of a model `m` and of its draft `d`.
-fn configs() -> Sandbox {
+pub fn configs() -> Sandbox {
     let sandbox = Sandbox::new();
     let mut config = json!({
         "model_type": "mixtral", "vocab_size": 64, "hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 1,
