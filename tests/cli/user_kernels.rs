@@ -65,4 +65,4 @@ macro_rules! for_targets {
     };
 }
 
-for_targets!(cpu, sm_80, sm_90a, gfx942, gfx950, gfx1151, gfx1201, gfx1250);
+for_targets!(cpu, sm_80, sm_90a, gfx90a, gfx942, gfx950, gfx1100, gfx1150, gfx1151, gfx1201, gfx1250);

@@ -37,8 +37,11 @@ impl Rates {
     pub fn of(target: &Target) -> Rates {
         let (device, processors, l2_mebibytes, [clock, memory, l2, processor, shared]) = match target.name {
             "sm_80" => ("NVIDIA A100-SXM4-80GB", 108, 40, [1.41, 1800.0, 4000.0, 60.0, 128.0]),
+            "gfx90a" => ("AMD Instinct MI210", 104, 8, [1.7, 1400.0, 5000.0, 90.0, 128.0]),
             "gfx942" => ("AMD Instinct MI300X", 304, 32, [1.7, 4300.0, 17000.0, 100.0, 128.0]),
             "gfx950" => ("AMD Instinct MI355X", 256, 32, [2.0, 6500.0, 20000.0, 120.0, 256.0]),
+            "gfx1100" => ("Radeon RX 7900 XTX", 48, 6, [2.4, 850.0, 4000.0, 100.0, 256.0]),
+            "gfx1150" => ("AMD Radeon 890M Graphics", 8, 2, [2.6, 110.0, 700.0, 100.0, 256.0]),
             "gfx1151" => ("Radeon 8060S Graphics", 20, 2, [2.6, 230.0, 1500.0, 100.0, 256.0]),
             "gfx1201" => ("AMD Radeon RX 9070 XT", 32, 8, [2.6, 600.0, 3000.0, 120.0, 256.0]),
             "gfx1250" => ("AMD gfx1250", 256, 32, [2.0, 15000.0, 40000.0, 200.0, 512.0]),

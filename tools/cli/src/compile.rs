@@ -16,7 +16,7 @@ use tilewright_passes::Vendor;
 pub struct Args {
     /// A library op (gemm, moe, route, ...) or a .tile file
     op: String,
-    /// cpu, sm_80, sm_90a, gfx942, gfx950, gfx1151, gfx1201 or gfx1250 [default: that of the device]
+    /// cpu, sm_80, sm_90a, gfx90a, gfx942, gfx950, gfx1100, gfx1150, gfx1151, gfx1201 or gfx1250 [default: that of the device]
     #[arg(long)]
     target: Option<String>,
     #[command(flatten)]

@@ -143,9 +143,11 @@ impl Isa for Amd {
         e.b.guarded(guard, || drop(e.b.op("llvm.store", &[value, pointer], &[], &attributes)));
     }
 
-    /// The real-time counter runs at 100 MHz.
     fn nanoseconds(e: &PartitionEmitter<Self>) -> Value {
-        e.b.mul_const(e.b.intrinsic("llvm.readsteadycounter", &[], &[Type::I64])[0], 10)
+        e.b.mul_const(
+            e.b.intrinsic("llvm.readsteadycounter", &[], &[Type::I64])[0],
+            e.isa.generation.tick_nanoseconds().into(),
+        )
     }
 
     fn approximate(e: &PartitionEmitter<Self>, function: Approximation, operands: &[Value]) -> Value {

@@ -1,6 +1,6 @@
 //! MFMA and WMMA, and the reads that feed them.
 
-use super::generation::Generation::{Cdna3, Cdna4, Gfx125, Rdna3, Rdna4};
+use super::generation::Generation::{Cdna2, Cdna3, Cdna4, Gfx125, Rdna3, Rdna4};
 use super::isa::Amd;
 use crate::gpu::{Fragment, Isa, PartitionEmitter, Registers, Source, WordPlace, unit};
 use crate::mlir::{Type, Value};
@@ -26,8 +26,8 @@ impl PartitionEmitter<'_, Amd> {
     pub fn matrix_instruction(&self, numbers: Numbers, [rows, columns]: [&Fragment; 2], sums: &[Value]) -> Registers {
         let (b, sums, generation) = (self.b, self.b.pack(sums), self.isa.generation);
         let (name, element) = match (generation, numbers) {
-            (Cdna3, Plain(Bf16)) => ("mfma.f32.16x16x16bf16.1k", Type::I16),
-            (Cdna3, Plain(F16)) => ("mfma.f32.16x16x16f16", Type::F16),
+            (Cdna2 | Cdna3, Plain(Bf16)) => ("mfma.f32.16x16x16bf16.1k", Type::I16),
+            (Cdna2 | Cdna3, Plain(F16)) => ("mfma.f32.16x16x16f16", Type::F16),
             (Cdna3, Plain(E4m3Fnuz)) => ("mfma.f32.16x16x32.fp8.fp8", Type::I64),
             (Cdna4, Plain(Bf16)) => ("mfma.f32.16x16x32.bf16", Type::BF16),
             (Cdna4, Plain(F16)) => ("mfma.f32.16x16x32.f16", Type::F16),
@@ -38,6 +38,7 @@ impl PartitionEmitter<'_, Amd> {
             (Gfx125, Plain(Bf16)) => ("wmma.f32.16x16x32.bf16", Type::BF16),
             (Gfx125, Plain(F16)) => ("wmma.f32.16x16x32.f16", Type::F16),
             (Gfx125, Plain(E4m3)) => ("wmma.f32.16x16x64.fp8.fp8", Type::I32),
+            (Cdna2, Plain(I8)) => ("mfma.i32.16x16x16i8", Type::I32),
             (Cdna3, Plain(I8)) => ("mfma.i32.16x16x32.i8", Type::I64),
             (Cdna4, Plain(I8)) => ("mfma.i32.16x16x64.i8", Type::I32),
             (Rdna3 | Rdna4, Plain(I8)) => ("wmma.i32.16x16x16.iu8", Type::I32),
@@ -56,7 +57,7 @@ impl PartitionEmitter<'_, Amd> {
                     [columns, rows].map(|it| it.scale.map_or(zero, |byte| b.zext(byte, Type::I32)));
                 vec![x, y, sums, format, format, zero, x_scale, zero, y_scale]
             }
-            (Cdna3 | Cdna4, _) => vec![x, y, sums, zero, zero, zero],
+            (Cdna2 | Cdna3 | Cdna4, _) => vec![x, y, sums, zero, zero, zero],
             (Rdna3 | Rdna4, Plain(I8)) => vec![signed, x, signed, y, sums, no],
             (Gfx125, Plain(I8)) => vec![signed, x, signed, y, sums, no, no, no],
             (Rdna3 | Rdna4, _) => vec![x, y, sums],

@@ -1,6 +1,6 @@
 //! Barriers, waits for copies, and limits on how far LLVM moves instructions.
 
-use super::generation::Generation::{Cdna3, Cdna4, Gfx125, Rdna3, Rdna4};
+use super::generation::Generation::{Cdna2, Cdna3, Cdna4, Gfx125, Rdna3, Rdna4};
 use super::isa::Amd;
 use crate::gpu::PartitionEmitter;
 use crate::mlir::Type;
@@ -32,7 +32,7 @@ impl PartitionEmitter<'_, Amd> {
     pub fn shared_barrier(&self) {
         self.barrier_between_fences("wavefront", || match self.isa.generation {
             // `lgkmcnt` is zero, and the other counters are at their maximum.
-            Cdna3 | Cdna4 => self.perform("s.waitcnt", &[self.int(0xc07f)]),
+            Cdna2 | Cdna3 | Cdna4 => self.perform("s.waitcnt", &[self.int(0xc07f)]),
             Rdna3 => self.perform("s.waitcnt", &[self.int(0xfc07)]),
             Rdna4 | Gfx125 => self.perform("s.wait.dscnt", &[self.b.zero(Type::I16)]),
         });

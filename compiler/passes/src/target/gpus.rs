@@ -1,6 +1,6 @@
 //! The figures of each GPU.
 
-use super::mma::{AMPERE, CDNA3, CDNA4, GFX1250, HOPPER, RDNA3, RDNA4};
+use super::mma::{AMPERE, CDNA2, CDNA3, CDNA4, GFX1250, HOPPER, RDNA3, RDNA4};
 use super::{Card, Gpu, Vendor};
 use crate::Quirk;
 
@@ -8,7 +8,8 @@ pub fn named(name: &str) -> Option<Gpu> {
     Some(match name {
         "sm_80" => ampere(Card::A100),
         "sm_90a" => hopper(),
-        // Its copies straight to shared memory move four bytes a lane, a quarter of what a load does.
+        // These two's copies straight to shared memory move four bytes a lane, a quarter of what a load does.
+        "gfx90a" => Gpu { lanes: 64, max_warps: 16, mma: CDNA2, products: 512, ..amd(name, [64, 64], 128) },
         "gfx942" => Gpu { lanes: 64, max_warps: 16, mma: CDNA3, ..of_chiplets(38, amd(name, [64, 64], 128)) },
         "gfx950" => Gpu {
             lanes: 64,
@@ -20,6 +21,8 @@ pub fn named(name: &str) -> Option<Gpu> {
             ..of_chiplets(32, amd(name, [160, 160], 128))
         },
         // Their multiprocessor is a pair of compute units.
+        "gfx1100" => Gpu { mma: RDNA3, products: 512, outer_cache_bytes: 96 << 20, ..amd(name, [64, 128], 192) },
+        "gfx1150" => Gpu { mma: RDNA3, products: 512, ..amd(name, [64, 128], 128) },
         "gfx1151" => Gpu { mma: RDNA3, products: 512, outer_cache_bytes: 32 << 20, ..amd(name, [64, 128], 192) },
         "gfx1201" => Gpu { mma: RDNA4, outer_cache_bytes: 64 << 20, ..amd(name, [64, 128], 192) },
         "gfx1250" => Gpu {

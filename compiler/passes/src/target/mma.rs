@@ -155,6 +155,7 @@ const fn mma_sync(operand: Elem) -> Mma {
 
 const SIXTEEN_LANES: &[Digit] = &[Digit::lane(16, 1)];
 
+pub const CDNA2: &[Mma] = &[mfma(Bf16, 2), mfma(F16, 2), mfma(I8, 1)];
 pub const CDNA3: &[Mma] = &[mfma(Bf16, 2), mfma(F16, 2), mfma(E4m3Fnuz, 2), mfma(I8, 2)];
 pub const CDNA4: &[Mma] = &[
     mfma(Bf16, 4),

@@ -124,7 +124,9 @@ impl Gpu {
 
 impl Target {
     /// Every name that `--target` takes.
-    pub const NAMES: &[&str] = &["cpu", "sm_80", "sm_90a", "gfx942", "gfx950", "gfx1151", "gfx1201", "gfx1250"];
+    pub const NAMES: &[&str] = &[
+        "cpu", "sm_80", "sm_90a", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1150", "gfx1151", "gfx1201", "gfx1250",
+    ];
 
     pub fn cpu(cpu: Cpu) -> Target {
         Target { name: "cpu", arch: "x86_64", machine: Machine::Cpu(cpu) }

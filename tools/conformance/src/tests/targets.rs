@@ -85,18 +85,19 @@ const WIDE: [(&str, &str); 4] = [
 fn expected(target: &str, input: &str) -> Vec<&'static str> {
     let (matrix, copy) = match (target, input) {
         ("sm_80", "i8") => ("mma.sync.aligned.m16n8k32.row.col.s32", "ldmatrix"),
+        ("gfx90a", "i8") => ("v_mfma_i32_16x16x16i8", "buffer_load_dwordx4"),
         ("gfx942", "i8") => ("v_mfma_i32_16x16x32_i8", "buffer_load_dwordx4"),
         ("gfx950", "i8") => ("v_mfma_i32_16x16x64_i8", "offen lds"),
         ("gfx1250", "i8") => ("v_wmma_i32_16x16x64_iu8", "ds_load_b128"),
         (_, "i8") => ("v_wmma_i32_16x16x16_iu8", "ds_load_b128"),
         ("sm_80", _) => ("mma.sync.aligned.m16n8k16", "ldmatrix"),
         ("gfx942", "e4m3") => ("v_mfma_f32_16x16x32_fp8_fp8", "buffer_load_dwordx4"),
-        ("gfx942", _) => ("v_mfma_f32_16x16x16", "buffer_load_dwordx4"),
+        ("gfx90a" | "gfx942", _) => ("v_mfma_f32_16x16x16", "buffer_load_dwordx4"),
         ("gfx950", "e4m3") => ("v_mfma_f32_16x16x128_f8f6f4", "offen lds"),
         ("gfx950", "u8") => ("v_mfma_scale_f32_16x16x128_f8f6f4", "offen lds"),
         ("gfx950", _) => ("v_mfma_f32_16x16x32", "ds_read_b128"),
         ("gfx1201", "e4m3") => ("v_wmma_f32_16x16x16_fp8_fp8", "buffer_load_b128"),
-        ("gfx1151" | "gfx1201", _) => ("v_wmma_f32_16x16x16", "ds_load_b128"),
+        ("gfx1100" | "gfx1150" | "gfx1151" | "gfx1201", _) => ("v_wmma_f32_16x16x16", "ds_load_b128"),
         (_, "e4m3") => ("v_wmma_f32_16x16x32_bf16", "ds_load_b128"),
         _ => ("v_wmma_f32_16x16x32", "ds_load_b128"),
     };
@@ -149,23 +150,28 @@ fn audit(jit: &Jit, kernel: &KernelSpec, report: &Report) -> Result<(), String> 
         wanted.truncate(1);
     }
     // All of its operands are gathered along a `dyn` axis, which takes full pointers.
-    if kernel.name == "sparse_by_block" && target.name == "gfx942" {
+    if kernel.name == "sparse_by_block" && ["gfx90a", "gfx942"].contains(&target.name) {
         wanted[1] = "global_load_dwordx4";
     }
     wanted.iter().find(|&name| !text.contains(name)).map_or(Ok(()), |name| Err(format!("it has no {name}")))
 }
 
-fn the_library_compiles(name: &str) {
-    let jit = assembling(Target::gpu_named(name).unwrap());
-    let audited = in_parallel(OPS, |(name, settings)| {
+/// Gives the names of each op's kernels.
+fn audit_ops(jit: &Jit, ops: &[(&str, &[&str])]) -> Vec<Vec<String>> {
+    in_parallel(ops, |(name, settings)| {
         let op = op(name, &settings.join(" "));
-        let reports = op.compile(&jit, &Choice::Model).unwrap_or_else(|error| panic!("{op:?}: {error}")).reports();
-        for (kernel, report) in op.work(&jit).kernels.iter().zip(&reports) {
-            audit(&jit, kernel, report)
+        let reports = op.compile(jit, &Choice::Model).unwrap_or_else(|error| panic!("{op:?}: {error}")).reports();
+        for (kernel, report) in op.work(jit).kernels.iter().zip(&reports) {
+            audit(jit, kernel, report)
                 .unwrap_or_else(|why| panic!("{op:?}, {} {}: {why}", kernel.name, report.schedule));
         }
         reports.into_iter().map(|report| report.name).collect::<Vec<_>>()
-    });
+    })
+}
+
+fn the_library_compiles(name: &str) {
+    let jit = assembling(Target::gpu_named(name).unwrap());
+    let audited = audit_ops(&jit, OPS);
     for (name, settings) in WIDE {
         op(name, settings).compile(&jit, &Choice::Model).unwrap_or_else(|error| panic!("{name} {settings}: {error}"));
     }
@@ -189,7 +195,8 @@ fn the_all_reduce_assembles_for_every_gpu_with_flags_at_system_scope() {
     in_parallel(&Vec::from_iter(Target::NAMES.iter().filter_map(|name| Target::gpu_named(name))), |target| {
         let wanted: &[&str] = match target.name {
             "gfx942" | "gfx950" => &["buffer_wbl2 sc0 sc1", "buffer_inv sc0 sc1", "s_memrealtime"],
-            "gfx1151" => &["buffer_gl1_inv", "MSG_RTN_GET_REALTIME"],
+            "gfx90a" => &["buffer_wbl2", "buffer_invl2", "s_memrealtime"],
+            "gfx1100" | "gfx1150" | "gfx1151" => &["buffer_gl1_inv", "MSG_RTN_GET_REALTIME"],
             "gfx1201" | "gfx1250" => {
                 &["global_wb scope:SCOPE_SYS", "global_inv scope:SCOPE_SYS", "MSG_RTN_GET_REALTIME"]
             }
@@ -230,6 +237,21 @@ macro_rules! for_targets {
 }
 
 for_targets!(sm_80, gfx942, gfx950, gfx1151, gfx1201, gfx1250);
+
+/// Its plans are of gfx942's kind, so the suite is not interpreted again.
+#[test]
+fn gfx90a_takes_the_whole_library() {
+    the_library_compiles("gfx90a");
+}
+
+/// They have gfx1151's instructions, so the matrix products in every format stand for the library.
+#[test]
+fn the_other_rdna3_chips_take_the_gemms() {
+    let gemms: Vec<_> = OPS.iter().copied().filter(|(name, _)| *name == "gemm").collect();
+    for name in ["gfx1100", "gfx1150"] {
+        audit_ops(&assembling(Target::gpu_named(name).unwrap()), &gemms);
+    }
+}
 
 /// These programs have fixed tile sizes, and these two targets have the tightest register budgets.
 #[test]
