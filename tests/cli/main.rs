@@ -15,6 +15,7 @@ mod hip;
 mod http;
 mod limits;
 mod mock_hip;
+mod qualify;
 mod ranks;
 mod replacements;
 mod run;

@@ -17,6 +17,7 @@ mod lsp;
 mod measuring;
 mod model;
 mod outcome;
+mod qualify;
 mod replacements;
 mod run;
 mod serve;
@@ -68,6 +69,8 @@ enum Command {
     Check(check::Args),
     /// Check and time the benchmark's cases
     Bench(bench::Args),
+    /// Check, tune and time this device, and leave the results in one folder
+    Qualify(qualify::Args),
     /// Explain this machine: devices, toolchains, tables, and what is missing
     Doctor(doctor::Args),
     /// Serve an editor of .tile files, with the Language Server Protocol on standard input and output
@@ -94,6 +97,7 @@ fn dispatch(Cli { command, global }: &Cli) -> Result<Outcome, Error> {
         Command::BenchServe(args) => bench_serve::run(args, global),
         Command::Check(args) => check::run(args, global),
         Command::Bench(args) => bench::run(args, global),
+        Command::Qualify(args) => qualify::run(args, global),
         Command::Doctor(args) => doctor::run(args, global),
         Command::Lsp { .. } => lsp::run(),
         Command::Completions { shell } => Ok(completions(*shell)),
