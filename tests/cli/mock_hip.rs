@@ -86,6 +86,15 @@ fn a_partition_has_its_own_name_and_its_share_of_the_l2() {
 }
 
 #[test]
+fn a_bundle_for_the_whole_card_runs_on_a_partition() {
+    let (mock, model) = (Mock::new(), "--model m --dummy-weights --max-batch 1 --chunk 2");
+    mock.0.ok(&format!("bundle {model} --target gfx942 -o m.bundle"));
+    let generate = format!("generate {model} --prompt-ids 1,2 --max-tokens 2 --bundle m.bundle");
+    mock.json(&generate, &[("CUS", "38")]);
+    assert_eq!(mock.run(&generate, &[("ARCH", "gfx950")]).status, Some(2));
+}
+
+#[test]
 fn a_table_serves_only_its_own_rocm_and_its_own_partition() {
     let mock = Mock::new();
     let table = "version = 1\narch = 'gfx942'\ntoolchain = 'rocm-7.2'\ndevice = 'AMD Instinct MI300X'\n\n[[row]]\n\

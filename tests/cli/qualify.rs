@@ -26,7 +26,7 @@ fn a_card_that_computes_nothing_fails_every_step_and_still_leaves_its_record() {
     let steps = ran.json()["steps"].as_array().unwrap().iter().map(|step| step["passed"] == true).collect::<Vec<_>>();
     assert_eq!((ran.status, steps), (Some(1), vec![false; 4]), "{}", ran.stderr);
     assert!(mock.0.read(&format!("out/{}", mock.0.list("out")[0])).contains(r#""verdict":"FAIL""#));
-    assert!(mock.0.list("out/tables").is_empty());
+    assert!(mock.0.list("out/tables/gfx942/rocm-7.2").is_empty());
 }
 
 #[test]

@@ -12,7 +12,7 @@ use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 use tilewright_codegen::{BinaryKind, COMPILER, Compiled};
-use tilewright_passes::{LaunchPlan, Schedule};
+use tilewright_passes::{LaunchPlan, Machine, Schedule};
 
 const FIRST_LINE: &str = "tilewright bundle 1";
 const LARGEST_FILE: u64 = 1 << 30;
@@ -58,7 +58,11 @@ fn key(work: &Work) -> String {
 impl Bundle {
     /// An empty one, for what this context compiles.
     pub fn new(jit: &Jit) -> Bundle {
-        let target = &jit.hardware().target;
+        let mut target = jit.hardware().target.clone();
+        // The number of chiplets only orders the tiles, so a card's bundle runs on its partitions too.
+        if let Machine::Gpu(gpu) = &mut target.machine {
+            gpu.chiplets = 1;
+        }
         let (compiler, features) = (COMPILER.to_owned(), Key::of(&[format!("{target:?}")]).to_string());
         let (target, processors) = (target.name.to_string(), jit.hardware().processors);
         let index = Index { compiler, target, features, processors, binaries: Vec::new(), ops: BTreeMap::new() };

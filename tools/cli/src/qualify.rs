@@ -74,6 +74,14 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         step("bench after tuning", "bench", &[flag("only", cases), tables])?,
     ];
 
+    let rows = steps[2].json["rows"].as_array().map_or(&[][..], Vec::as_slice);
+    let left = rows.iter().filter(|row| row["status"] == "skipped").count();
+    if left > 0 {
+        say(format!(
+            "note: --budget ran out before {left} of the {} rows; the same command goes on with them",
+            rows.len()
+        ));
+    }
     let [_, before, _, after] = steps.each_ref().map(|step| &step.json["cases"]);
     let verdicts: Vec<_> = steps.iter().map(|step| json!({ "name": step.name, "passed": step.passed })).collect();
     let json = json!({
