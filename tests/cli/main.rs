@@ -14,6 +14,8 @@ mod generate;
 mod hip;
 mod http;
 mod limits;
+mod mock_hip;
+mod qualify;
 mod ranks;
 mod replacements;
 mod run;
