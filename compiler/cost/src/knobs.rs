@@ -4,7 +4,7 @@ use crate::price::Planned;
 use crate::price::specialized::is_streamed_by_tma;
 use crate::profile::Access;
 use crate::{Chip, Profile};
-use tilewright_passes::Gpu;
+use tilewright_passes::{Context, Gpu};
 
 pub type Knobs = Vec<(&'static str, Vec<u32>)>;
 
@@ -14,6 +14,12 @@ const DEEPEST: u32 = 16;
 const LARGE_STORES: f64 = 32768.0;
 /// What a block prefetches: its share of what memory delivers between two kernels.
 const PREFETCH_BYTES: f64 = 49152.0;
+/// What is read fewer times than this is taken to be read once.
+const READ_ONCE: f64 = 1.1;
+/// What is read more often than this needs the cache.
+const SELDOM_REREAD: f64 = 1.6;
+/// The fewest steps that are worth a block of their own.
+const LEAST_STEPS: f64 = 2.0;
 /// No more of a chiplet's tiles run at once.
 const LONGEST_RUN: f64 = 32.0;
 
@@ -63,7 +69,19 @@ impl Family {
             }
             Family::Pipelined => {
                 let run = (profile.tiles() / f64::from(gpu.chiplets)).clamp(1.0, LONGEST_RUN) as u32;
+                let is_read_about_once =
+                    |load: &Access| load.is_weight && load.is_beside_dot && profile.uses(load) < SELDOM_REREAD;
+                let streams = !gpu.deals_pairs() && profile.loads().any(is_read_about_once);
+                let splits = if gpu.warp_mma.is_empty() { workspace_splits(profile, processors) } else { vec![1] };
+                // NVIDIA's assembler orders a loop by itself. Where memory bounds the speed, the order matters little.
+                let interleaves =
+                    gpu.staggers_warps && !streams && splits.len() == 1 && profile.reductions < profile.steps;
+                let either = |is_tried: bool| if is_tried { vec![0, 1] } else { vec![0] };
                 vec![
+                    ("lag", either(interleaves)),
+                    ("pingpong", either(interleaves)),
+                    ("stream", either(streams)),
+                    ("split", splits),
                     ("warps", vec![4, 8, 2, 1, 16]),
                     ("across", vec![1, 2, 4, 8]),
                     ("stages", vec![2, 3, 4, 1]),
@@ -86,21 +104,36 @@ impl Family {
     }
 }
 
+/// No split, and those that come nearest to one block and to two blocks on each processor, with no empty part.
+fn workspace_splits(profile: &Profile, processors: f64) -> Vec<u32> {
+    let most = if profile.reductions < profile.steps && profile.tiles() < processors {
+        (profile.steps / LEAST_STEPS).min(Context::MAX_SPLIT.into())
+    } else {
+        1.0
+    };
+    let nearest = |blocks: f64| {
+        let parts = (blocks * processors / profile.tiles()).min(most).floor().max(1.0);
+        (profile.steps / (profile.steps / parts).ceil()).ceil().max(1.0) as u32
+    };
+    let mut splits = vec![1, nearest(1.0), nearest(2.0)];
+    splits.dedup();
+    splits
+}
+
 /// The knobs that change nothing else in a plan, and follow from it: the hints for the cache, the queue of tiles, and ping-pong.
 pub fn following(planned @ Planned { chip, profile, plan, .. }: Planned) -> [(&'static str, u32); 4] {
     let weights = || profile.loads().filter(|load| load.is_weight && is_streamed_by_tma(planned, load));
-    let (step_bytes, uses) = (weights().map(|load| load.bytes).sum::<f64>(), |load: &Access| {
-        load.moved() * profile.tiles() / profile.distinct(load)
-    });
+    let step_bytes = weights().map(|load| load.bytes).sum::<f64>();
     let is_foreseen = step_bytes > 0.0 && weights().all(|load| load.is_foreseen);
     // The cache fetches 256 bytes at a time. Of a streamed weight, what a step does not use may be gone by the next.
-    let is_read_once = step_bytes > 0.0 && weights().all(|load| load.row_bytes >= 256.0 && uses(load) < 1.1);
+    let is_read_once =
+        step_bytes > 0.0 && weights().all(|load| load.row_bytes >= 256.0 && profile.uses(load) < READ_ONCE);
     let waves = profile.tiles() / f64::from(chip.processors);
     let is_uneven = profile.most_steps.is_some() && plan.producer_warps > 0 && waves > 2.0;
     [
         ("prefetch", if is_foreseen { ((PREFETCH_BYTES / step_bytes).ceil() as u32).min(6) } else { 0 }),
         ("stream", is_read_once.into()),
-        ("queue", (is_uneven || (waves > 3.0 && weights().any(|load| uses(load) > 1.1))).into()),
+        ("queue", (is_uneven || (waves > 3.0 && weights().any(|load| profile.uses(load) > READ_ONCE))).into()),
         ("pingpong", plan.can_take_turns().into()),
     ]
 }
@@ -122,7 +155,7 @@ impl Kind {
             (Kind::Dots(Family::Plain), _) => &[16, 8, 32, 64],
             (Kind::Dots(Family::Pipelined) | Kind::HeavyDots, "BM" | "BN") => &[64, 128, 16, 32, 256],
             (Kind::HeavyDots, _) => &[32, 16, 64, 128],
-            (Kind::Dots(Family::Pipelined), _) => &[64, 32, 128, 256],
+            (Kind::Dots(Family::Pipelined), _) => &[64, 32, 128, 256, 512],
             (Kind::Dots(Family::Specialized), "BM") => &[64, 128, 16, 8, 32, 48, 80, 96, 144, 192, 256],
             (Kind::Dots(Family::Specialized), "BN") => &[64, 128, 256, 16, 32, 48, 96, 112, 160, 192],
             (Kind::Dots(Family::Specialized), _) => &[128, 64, 256],

@@ -174,6 +174,11 @@ impl Profile {
         self.dots.iter().map(|dot| dot.products() * dot.runs).sum()
     }
 
+    /// How many times the tiles touch each of an access's bytes.
+    pub fn uses(&self, access: &Access) -> f64 {
+        access.moved() * self.tiles() / self.distinct(access)
+    }
+
     /// The bytes that all tiles together touch through an access, each counted once.
     pub fn distinct(&self, access: &Access) -> f64 {
         let places = self.axes.iter().zip(0..).filter(|&(_, axis)| access.depends_on(axis)).map(|(count, _)| count);

@@ -33,6 +33,7 @@ pub use layout::{Digit, Layout, Owner};
 pub use mma::{MmaPlan, Strip};
 pub use op::{
     AccessMode, AtomicOp, BinaryOp, CompareOp, Engine, Index, Op, Operand, Partition, ReduceOp, Slot, UnaryOp, View,
+    workspace_slots,
 };
 pub use parse::parse;
 pub use placement::{PlacedAxis, Placement};

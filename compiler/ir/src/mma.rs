@@ -18,6 +18,8 @@ pub struct MmaPlan {
     /// The M and N of one instruction.
     pub rows: u32,
     pub columns: u32,
+    /// The neighbours along K that a lane holds of each operand, where that is not the instruction's usual number.
+    pub run: Option<u32>,
 }
 
 /// The part of an accumulator that is covered when each warpgroup issues one instruction. Rows and columns are the

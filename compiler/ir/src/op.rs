@@ -208,6 +208,8 @@ pub enum Engine {
     Tma { multicast: bool },
     /// Asynchronous copies of 4 to 16 bytes by the partition's threads: `cp.async`, or AMD's direct-to-LDS loads.
     Async,
+    /// AMD's tensor data mover. Each warp gives it a share of the rows, as a box. No span may start below zero.
+    Tdm,
     /// Ordinary loads and stores by the partition's threads, for rows of any alignment.
     Threads,
 }
@@ -348,10 +350,17 @@ pub enum Op {
         buffer: Buffer,
         multicast: bool,
     },
-    /// Ping-pong: each warpgroup of the partition waits until the group before it has passed the turn on. It affects only
-    /// speed. No barrier may come between it and its `PassTurn`.
+    /// Ping-pong: each warpgroup of the partition waits until the group before it has passed the turn on. Staggered warps
+    /// only take priority. It affects only speed. No barrier may come between it and its `PassTurn`.
     TakeTurn,
     PassTurn,
+    /// Until `Unstagger`, half of the partition's warps run one barrier behind the others. So it takes two `PipelineBarrier`s
+    /// to show anything to all warps, and there may be no other barrier.
+    Stagger,
+    Unstagger,
+    /// Spreads the memory accesses since the last of these, or since the start of the step, among the matrix instructions.
+    /// It affects only speed.
+    Interleave,
     /// The same tile in the result's layout.
     Convert(Value),
     /// Orders the partition's earlier accesses to memory before its later ones, across its threads.
@@ -425,6 +434,23 @@ pub enum Op {
         band: u32,
         plan: MmaPlan,
     },
+    /// Reads part `part[0]` of `part[1]` equal parts along K of an operand in a slot, as `[rows, K]`. It is the operand along
+    /// the rows (`side` 0) or the columns (1) of the warp-level instructions of `plan`.
+    LoadOperand {
+        from: Slot,
+        transposed: bool,
+        side: usize,
+        part: [u32; 2],
+        plan: MmaPlan,
+    },
+    /// `acc + dequantize(a) @ dequantize(b)ᵀ` by synchronous instructions that apply the scales themselves. Each operand has an
+    /// E8M0 scale for every 32 numbers along K. The result is ready at once.
+    BlockScaledMma {
+        codes: [Value; 2],
+        scales: [Value; 2],
+        acc: Value,
+        plan: MmaPlan,
+    },
     /// `acc + (a @ bᵀ) * scale` by synchronous instructions, with `scale` elementwise. No `Mma` may be incomplete, and
     /// the result is ready at once.
     ScaledMma {
@@ -437,6 +463,15 @@ pub enum Op {
     /// Sums `f32` or `i32` tiles across the blocks of the cluster, in rank order, for split-K. Only the first block gets the
     /// sums; the results are undefined in the others.
     ClusterSum(Vec<Value>),
+    /// The same for any blocks, through a slot of the launch's workspace. It leaves `values` there as one of `parts`, and waits
+    /// for nothing. The block that leaves the last gets the sums, in the order of `part`, and the slot is then free. One more
+    /// result says whether this is that block.
+    WorkspaceSum {
+        values: Vec<Value>,
+        slot: Value,
+        part: Value,
+        parts: u32,
+    },
     /// A `Store` of an accumulator of `plan`, in pieces that are written to `staging` and stored from there by TMA.
     /// Only its first span may have an `end`. The view's leading axes are flattened into the value's rows.
     TmaStore {
@@ -499,7 +534,7 @@ impl Op {
     pub fn slots_read(&self) -> Vec<Slot> {
         let slot = |operand: &Operand| if let Operand::Shared { slot, .. } = operand { Some(*slot) } else { None };
         match self {
-            Op::SharedLoad(slot) | Op::LoadBand { from: slot, .. } => vec![*slot],
+            Op::SharedLoad(slot) | Op::LoadBand { from: slot, .. } | Op::LoadOperand { from: slot, .. } => vec![*slot],
             _ => self.matrix_operands().iter().flatten().filter_map(slot).collect(),
         }
     }
@@ -538,5 +573,12 @@ impl Op {
             || matches!(self, Op::Mma { .. } | Op::StripMma { .. } | Op::MmaWait { .. })
             || matches!(self, Op::Peek(_) | Op::LoadBand { .. } | Op::LaunchDependents | Op::TakeTurn | Op::PassTurn)
             || matches!(self, Op::ScaledMma { .. } | Op::ClusterSum(_) | Op::AwaitPrevious | Op::Prefetch { .. })
+            || matches!(self, Op::LoadOperand { .. } | Op::BlockScaledMma { .. } | Op::WorkspaceSum { .. })
+            || matches!(self, Op::Stagger | Op::Unstagger | Op::Interleave)
     }
+}
+
+/// The slots that a `WorkspaceSum` of so many parts has. They hold enough parts to fill any GPU.
+pub fn workspace_slots(parts: u32) -> u32 {
+    2048 / parts.max(2)
 }

@@ -30,6 +30,7 @@ macro_rules! listings {
                 Op::Const(_) | Op::Arg(_) | Op::Iota | Op::BlockId | Op::BlockCount | Op::Partitions(_) | Op::Barrier => {}
                 Op::Acquire(_) | Op::Commit(_) | Op::Wait(_) | Op::Release(_) | Op::PipelineBarrier { .. } => {}
                 Op::AwaitPrevious | Op::LaunchDependents | Op::Peek(_) | Op::TakeTurn | Op::PassTurn => {}
+                Op::Stagger | Op::Unstagger | Op::Interleave => {}
                 Op::Unary(_, value) | Op::Cast(value) | Op::Bitcast(value) | Op::Reshape(value) => found.push(value),
                 Op::Broadcast { value, .. } | Op::Transpose { value, .. } | Op::Convert(value) => found.push(value),
                 Op::Reduce { value, .. } | Op::Scan { value, .. } | Op::Halve(value) => found.push(value),
@@ -58,7 +59,11 @@ macro_rules! listings {
                 }
                 Op::StripMma { a, b, .. } => found.extend([held(a), held(b)].into_iter().flatten()),
                 Op::AddStrip { products, scale, acc, .. } => found.extend([products, scale, acc]),
-                Op::SharedLoad(slot) | Op::LoadBand { from: slot, .. } => found.extend(slot.slot.$iter()),
+                Op::BlockScaledMma { codes, scales, acc, .. } => found.extend(codes.$iter().chain(scales).chain([acc])),
+                Op::SharedLoad(slot) | Op::LoadBand { from: slot, .. } | Op::LoadOperand { from: slot, .. } => {
+                    found.extend(slot.slot.$iter())
+                }
+                Op::WorkspaceSum { values, slot, part, .. } => found.extend(values.$iter().chain([slot, part])),
                 Op::For { count, init, .. } => found.extend([count].into_iter().chain(init)),
                 Op::Tiles { counts: values, .. } | Op::MmaWait { values, .. } | Op::ClusterSum(values) => found.extend(values),
             }

@@ -132,6 +132,12 @@ impl<'k> Printer<'k> {
             Op::Dequantize { .. } => plain("dequantize"),
             Op::SharedLoad(slot) => format!("load.shared {}", self.slot(*slot)),
             Op::ClusterSum(_) => plain("cluster_sum"),
+            Op::WorkspaceSum { parts, .. } => format!("{} parts {parts}", plain("workspace_sum")),
+            Op::BlockScaledMma { plan, .. } => format!("{} {}", plain("mma.block_scaled"), instruction(plan)),
+            &Op::LoadOperand { from: slot, transposed, side, part, ref plan } => {
+                let operand = self.operand(Operand::Shared { slot, transposed });
+                format!("load_operand {operand} side {side} part {part:?} {}", instruction(plan))
+            }
             Op::ScaledMma { a, b, scale, acc, plan } => {
                 let (a, b, how) = (self.operand(*a), self.operand(*b), instruction(plan));
                 format!("mma.scaled {a}, {b}, {} {how}", self.names(&[*scale, *acc]))
@@ -165,6 +171,9 @@ impl<'k> Printer<'k> {
             Op::LaunchDependents => plain("launch_dependents"),
             Op::TakeTurn => plain("take_turn"),
             Op::PassTurn => plain("pass_turn"),
+            Op::Stagger => plain("stagger"),
+            Op::Unstagger => plain("unstagger"),
+            Op::Interleave => plain("interleave"),
             Op::Prefetch { from, buffer, multicast } => {
                 format!("prefetch{} {} for {buffer}", flag(*multicast, ".multicast"), self.view(from))
             }
@@ -183,6 +192,7 @@ impl<'k> Printer<'k> {
                     Engine::Tma { multicast: true } => "multicast",
                     Engine::Tma { multicast: false } => "tma",
                     Engine::Async => "async",
+                    Engine::Tdm => "tdm",
                     Engine::Threads => "threads",
                 };
                 format!("copy.{engine} {} to {}", self.view(from), self.slot(*to))
@@ -285,6 +295,9 @@ impl fmt::Display for Kernel {
         for (buffer, data) in self.buffers.iter() {
             let (shape, swizzle) = ([data.rows, data.columns], data.swizzle);
             write!(f, "  {buffer}: {shape:?} {}, swizzle {swizzle}, at {}", data.elem, data.offset)?;
+            if data.pad != 0 {
+                write!(f, ", pad {}", data.pad)?;
+            }
             if data.slots != 1 {
                 write!(f, ", {} slots {} apart", data.slots, data.stride)?;
             }
@@ -297,8 +310,9 @@ impl fmt::Display for Kernel {
 
 /// As in `(#0 m64 n256 of [128, 256, 64] on [2, 1])`: the instruction's index in the target's table, its M and N, the
 /// dot's M, N and K, and the grid of warps or warpgroups.
-fn instruction(&MmaPlan { instruction, swap, shape: [m, n], depth, groups, rows, columns }: &MmaPlan) -> String {
-    format!("(#{instruction} m{rows} n{columns} of {:?} on {groups:?}{})", [m, n, depth], flag(swap, " swapped"))
+fn instruction(&MmaPlan { instruction, swap, shape: [m, n], depth, groups, rows, columns, run }: &MmaPlan) -> String {
+    let run = run.map(|run| format!(" run {run}")).unwrap_or_default();
+    format!("(#{instruction} m{rows} n{columns} of {:?} on {groups:?}{}{run})", [m, n, depth], flag(swap, " swapped"))
 }
 
 fn part(Strip { band, column, set }: &Strip, plan: &MmaPlan) -> String {

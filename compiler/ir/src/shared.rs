@@ -34,6 +34,8 @@ pub struct BufferData {
     pub columns: u32,
     /// A power of two up to 128. At 16 or less there is nothing to permute.
     pub swizzle: u32,
+    /// Unused bytes after each row of a panel. If there are any, they take the place of the swizzle.
+    pub pad: u32,
     pub slots: u32,
     pub pipeline: Option<Pipeline>,
     /// Where slot 0 starts in the block's shared memory.
@@ -44,7 +46,7 @@ pub struct BufferData {
 
 impl BufferData {
     pub fn slot_bytes(&self) -> u32 {
-        self.rows * self.columns * self.elem.bytes()
+        self.rows * (self.columns * self.elem.bytes() + self.columns / self.panel_columns() * self.pad)
     }
 
     /// Whether the two buffers overlap in shared memory.
@@ -59,24 +61,29 @@ impl BufferData {
         self.swizzle / self.elem.bytes()
     }
 
+    /// The bytes from one row of a panel to the next.
+    pub fn pitch(&self) -> u32 {
+        self.swizzle + self.pad
+    }
+
     pub fn panel_bytes(&self) -> u32 {
-        self.rows * self.swizzle
+        self.rows * self.pitch()
     }
 
     /// The swizzle pattern repeats every eight rows, and a slot must be aligned to that period.
     pub fn alignment(&self) -> u32 {
-        (8 * self.swizzle).max(16)
+        if self.pad > 0 { 16 } else { (8 * self.swizzle).max(16) }
     }
 
     /// The bits of an offset that the swizzle shifts down by three and XORs into it.
     pub fn swizzle_mask(&self) -> u32 {
-        (self.swizzle.div_ceil(16) - 1) << 7
+        if self.pad > 0 { 0 } else { (self.swizzle.div_ceil(16) - 1) << 7 }
     }
 
     /// An element's byte offset in its slot before the swizzle.
     pub fn plain_offset(&self, row: u32, column: u32) -> u32 {
         let byte = column * self.elem.bytes();
-        byte / self.swizzle * self.panel_bytes() + row * self.swizzle + byte % self.swizzle
+        byte / self.swizzle * self.panel_bytes() + row * self.pitch() + byte % self.swizzle
     }
 
     /// An element's byte offset in its slot.

@@ -1,6 +1,6 @@
 //! What every GPU pass is given: the target and the schedule, checked against each other.
 
-use crate::{Gpu, Mma, Refusal, Schedule};
+use crate::{Gpu, Refusal, Schedule};
 use tilewright_ir::Layout;
 
 /// The warps of a warpgroup. Registers are traded between such groups.
@@ -14,19 +14,21 @@ pub struct Context<'a> {
 
 impl<'a> Context<'a> {
     pub const MAX_STAGES: u32 = 32;
+    /// The most blocks that share a tile where they are not a cluster.
+    pub const MAX_SPLIT: u32 = 32;
 
     pub fn new(gpu: &'a Gpu, schedule: &'a Schedule) -> Result<Context<'a>, Refusal> {
         let with_chiplets = if gpu.chiplets > 1 { 1024 } else { 1 };
         let limits = [
             ("warps", schedule.warps, 1..=gpu.max_warps),
             ("stages", schedule.stages, 1..=Context::MAX_STAGES),
-            ("lag", schedule.lag, 0..=gpu.mma.iter().any(Mma::is_async).into()),
+            ("lag", schedule.lag, 0..=1),
             ("cluster", schedule.cluster, 1..=gpu.max_cluster),
-            ("split", schedule.split, 1..=gpu.max_cluster),
+            ("split", schedule.split, 1..=if gpu.max_cluster > 1 { gpu.max_cluster } else { Context::MAX_SPLIT }),
             ("prefetch", schedule.prefetch, 0..=Context::MAX_STAGES),
             ("stream", schedule.stream, 0..=1),
             ("queue", schedule.queue, 0..=gpu.specializes_warps.into()),
-            ("pingpong", schedule.pingpong, 0..=gpu.specializes_warps.into()),
+            ("pingpong", schedule.pingpong, 0..=(gpu.specializes_warps || gpu.staggers_warps).into()),
             ("band", schedule.band, 1..=1024),
             ("swap", schedule.swap, 0..=1),
             ("resident", schedule.resident, 1..=4),
@@ -48,10 +50,20 @@ impl<'a> Context<'a> {
         }
     }
 
+    /// Whether the parts of a split loop meet in global memory, for lack of clusters.
+    pub fn splits_through_workspace(&self) -> bool {
+        self.schedule.split > 1 && self.gpu.max_cluster == 1
+    }
+
     /// Each thread's even share of the registers, in a block of `warps`.
     pub fn starting_registers(&self, warps: u32) -> u32 {
+        self.register_share(warps).min(self.gpu.thread_registers)
+    }
+
+    /// The same, even if that is more than every instruction can name.
+    pub fn register_share(&self, warps: u32) -> u32 {
         let threads = self.schedule.resident * warps.next_multiple_of(GROUP_WARPS) * self.gpu.lanes;
-        (self.gpu.processor_registers / threads / 8 * 8).min(self.gpu.thread_registers)
+        self.gpu.processor_registers / threads / 8 * 8
     }
 
     /// The layout of a tile that nothing else decides. It depends on the shape alone, so that tiles which meet

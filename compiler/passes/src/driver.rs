@@ -204,8 +204,8 @@ fn lower(mut kernel: Kernel, gpu: &Gpu, plan: &KernelPlan, trace: Trace) -> Resu
     pass(k, trace, "run_behind", |k| run_behind(k, plan));
     pass(k, trace, "order_steps", |k| order_steps(k, cx));
     pass(k, trace, "place_waits", |k| place_waits(k, cx, plan));
-    pass(k, trace, "run_ahead", |k| run_ahead(k, plan));
     pass(k, trace, "load_ahead", |k| load_ahead(k, plan));
+    pass(k, trace, "run_ahead", |k| run_ahead(k, plan));
     pass(k, trace, "share_lookups", |k| share_lookups(k, cx));
     let busy = pass(k, trace, "lower_tiles", |k| lower_tiles(k, cx));
     pass(k, trace, "simplify", simplify);

@@ -3,7 +3,9 @@
 use crate::{Quirk, Remark};
 use serde::{Deserialize, Serialize};
 use tilewright_ir::message::Message;
-use tilewright_ir::{Arg, ArgData, BinaryOp, Elem, Kernel, MAX_DIM, Op, Scalar, Tensor, TensorData, Value};
+use tilewright_ir::{
+    Arg, ArgData, BinaryOp, Elem, Kernel, MAX_DIM, Op, Scalar, Tensor, TensorData, Value, workspace_slots,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LaunchPlan {
@@ -75,6 +77,28 @@ pub enum Param {
     Map(TensorMap),
     /// A pointer to four bytes that are zero before and after the launch. One stream's launches can share them.
     Queue,
+    Workspace(Workspace),
+}
+
+/// A pointer to the memory in which split-K's parts meet. It starts with a counter for each slot, which is zero before and after the
+/// launch. One stream's launches can share it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Workspace {
+    pub parts: u32,
+    pub part_bytes: u32,
+}
+
+impl Workspace {
+    /// The room for the counters. The slots follow.
+    pub const COUNTER_BYTES: u32 = 4096;
+
+    /// What a launch with these arguments uses.
+    pub fn bytes(&self, grid: &Grid, args: &[Scalar]) -> u64 {
+        let tiles =
+            grid.busy.as_ref().map_or(u32::MAX, |blocks| blocks.evaluate(args).max(0).cast_unsigned() / self.parts);
+        let parts = tiles.min(workspace_slots(self.parts)) * self.parts;
+        u64::from(Workspace::COUNTER_BYTES) + u64::from(parts) * u64::from(self.part_bytes)
+    }
 }
 
 /// A descriptor for TMA copies of boxes of a whole tensor. It is passed by value.

@@ -17,7 +17,8 @@ pub struct Schedule {
     pub warps: u32,
     /// Slots in the pipeline of each innermost loop that stages loads.
     pub stages: u32,
-    /// 1 to leave a loop's matrix instructions running while the next step starts, 0 to wait for them.
+    /// 1 to leave a loop's matrix instructions running while the next step starts, 0 to wait for them. Warp-level
+    /// instructions run half a step behind the reads of their operands.
     pub lag: u32,
     /// Blocks that work on neighbouring tiles and share the loads that those have in common.
     pub cluster: u32,
@@ -34,7 +35,8 @@ pub struct Schedule {
     /// Steps of its first tile whose weights a block asks the cache for while the kernel before it still runs. A
     /// weight is any tensor with no dynamic dimension.
     pub prefetch: u32,
-    /// 1 to tell the cache that weights are read once, so that it keeps other data instead.
+    /// 1 to tell the cache that weights are read once, so that it keeps other data instead. On AMD, weights that
+    /// only one warp needs then skip shared memory.
     pub stream: u32,
     /// 1 to hand out tiles from a queue instead of in turn. Blocks that take turns drift apart, until neighbouring
     /// tiles no longer find each other's operands in the cache.
@@ -49,6 +51,7 @@ pub struct Schedule {
     /// and both operands from registers.
     pub mma_sync: u32,
     /// 1 to make the warpgroups take turns to start their dots, so that one's arithmetic runs beside another's dots.
+    /// On CDNA, half of the warps multiply while the others read.
     pub pingpong: u32,
 }
 

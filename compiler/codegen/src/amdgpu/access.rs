@@ -4,6 +4,7 @@
 //! of range. The descriptor starts at the view, not the tensor, so a step of a loop costs only scalar arithmetic, and
 //! tensors can be of any size. A view that could span 2 GiB, as a gather from a KV cache does, takes whole pointers.
 
+use super::interleave::Kind;
 use super::isa::{Amd, bytes_of, carrier, carry, uncarry};
 use crate::gpu::{Addresses, PartitionEmitter, Piece, Place, Registers};
 use crate::mlir::{Guard, Type, Value};
@@ -11,6 +12,10 @@ use tilewright_ir::{self as ir, Layout, View};
 use tilewright_passes::geometry::is_near;
 
 const DESCRIPTOR: Type = Type::pointer(8);
+const CONSTANT: Type = Type::pointer(4);
+
+/// The instructions that may cross a scheduling barrier with this mask.
+const ARITHMETIC_AND_LDS: u32 = 0x2 | 0x4 | 0x80;
 
 /// The size of every descriptor's range. A lane that is masked off uses this offset, which is out of range.
 const RANGE: u32 = 1 << 31;
@@ -57,10 +62,16 @@ impl PartitionEmitter<'_, Amd> {
         let (b, layout, tile) = (self.b, self.layout(result), self.kernel.ty(result));
         let (element, width) = (self.math.ty(tile.elem), self.width(view, &layout));
         let ty = carrier(element, width);
+        if tile.is_scalar() && tile.elem.bytes() == 4 && !self.kernel.changing_tensors().contains(&view.tensor) {
+            return vec![b.bitcast(self.load_constant(&self.pieces(view, &layout, 1)[0]), element)];
+        }
+        // A streamed weight's loads stay between the dot that frees its registers and the next one.
+        let hold = || view.mode.evicts_first.then(|| self.perform("sched.barrier", &[self.int(ARITHMETIC_AND_LDS)]));
+        let policy = self.int(hold().map_or(0, |()| self.isa.generation.non_temporal()));
         let carried: Registers = if is_near(self.kernel, view) {
             let guards = self.inside(&layout, &tile.shape, None);
             let load = |BufferAccess { descriptor, own_offset, common_offset, .. }| {
-                self.call("raw.ptr.buffer.load", &[descriptor, own_offset, common_offset, self.int(0)], ty)
+                self.call("raw.ptr.buffer.load", &[descriptor, own_offset, common_offset, policy], ty)
             };
             self.buffer_accesses(view, (&layout, width), &self.origins(&layout), &guards)
                 .into_iter()
@@ -70,7 +81,15 @@ impl PartitionEmitter<'_, Amd> {
             let pieces = self.guarded_pieces(view, &layout, width, None);
             pieces.iter().map(|piece| b.load(ty, self.readable(piece), bytes_of(ty))).collect()
         };
+        hold();
+        carried.iter().for_each(|_| self.note(Kind::Global));
         carried.into_iter().flat_map(|carried| uncarry(b, carried, element)).collect()
+    }
+
+    /// A word that is the same for all lanes and does not change. The scalar unit loads it, so that waiting for it does not wait for
+    /// the vector loads in flight.
+    fn load_constant(&self, piece: &Piece) -> Value {
+        self.b.load(Type::I32, self.b.value("llvm.addrspacecast", &[self.readable(piece)], CONSTANT, &[]), 4)
     }
 
     pub fn store(&self, view: &View, value: ir::Value) {

@@ -31,6 +31,11 @@ impl Generation {
         matches!(self, Generation::Cdna4 | Generation::Rdna4 | Generation::Gfx125)
     }
 
+    /// The cache policy of a non-temporal load.
+    pub fn non_temporal(self) -> u32 {
+        if matches!(self, Generation::Rdna4 | Generation::Gfx125) { 1 } else { 2 }
+    }
+
     /// The period of its real-time counter, which runs at 25 MHz or at 100.
     pub fn tick_nanoseconds(self) -> u8 {
         if self == Generation::Cdna2 { 40 } else { 10 }

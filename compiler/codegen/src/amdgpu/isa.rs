@@ -2,11 +2,12 @@
 
 use super::copies::APART_FROM_COPIES;
 use super::generation::Generation;
+use super::interleave::Kind;
 use crate::gpu::{Approximation, Block, Fragment, Isa, PartitionEmitter, Registers, Source, WordPlace};
 use crate::mlir::{Attributes, Builder, Guard, Lane, Predicate, Type, Value};
 use std::cell::RefCell;
 use std::collections::HashMap;
-use tilewright_ir::{self as ir, Buffer, InstData, Op};
+use tilewright_ir::{self as ir, Buffer, Engine, InstData, Op};
 use tilewright_passes::{Numbers, Param};
 
 pub struct Amd {
@@ -15,8 +16,13 @@ pub struct Amd {
     pub zeros: Value,
 }
 
-/// For each buffer, the number of asynchronous copies that every warp is guaranteed to issue for one slot.
-pub type Copies = RefCell<HashMap<Buffer, u32>>;
+#[derive(Default)]
+pub struct State {
+    /// For each buffer, the number of asynchronous copies that every warp is guaranteed to issue for one slot.
+    pub copies: RefCell<HashMap<Buffer, u32>>,
+    /// The instructions that the next `Interleave` orders.
+    pub issued: RefCell<Vec<Kind>>,
+}
 
 pub fn first_lane(b: &Builder, value: Value) -> Value {
     b.intrinsic("llvm.amdgcn.readfirstlane", &[value], &[value.ty])[0]
@@ -47,12 +53,12 @@ pub fn bytes_of(ty: Type) -> u32 {
 }
 
 impl Isa for Amd {
-    type State = Copies;
+    type State = State;
     const STACK: u8 = 5;
     const DEVICE_SCOPE: Attributes<'static> = &[("syncscope", "\"agent\"")];
 
-    fn start_partition(_: &Block<Self>) -> Copies {
-        Copies::default()
+    fn start_partition(_: &Block<Self>) -> State {
+        State::default()
     }
 
     fn instruction(e: &PartitionEmitter<Self>, inst: &InstData) -> Option<Registers> {
@@ -62,10 +68,23 @@ impl Isa for Amd {
             Op::BlockCount => return Some(vec![e.param(&Param::Blocks)]),
             Op::Load(view) => return Some(e.load(view, results[0])),
             Op::Cast(value) => {
-                return e.narrow_to_e4m3(*value, results[0]).or_else(|| e.through_e4m3(*value, results[0]));
+                let casts =
+                    [PartitionEmitter::narrow_to_fp8, PartitionEmitter::through_e4m3, PartitionEmitter::widen_eights];
+                return casts.into_iter().find_map(|cast| cast(e, *value, results[0]));
             }
             Op::Store(view, value) => e.store(view, *value),
+            Op::SharedLoad(slot) => return e.read_dealt_bytes(*slot, results[0]),
+            Op::Copy { from, to, engine: Engine::Tdm } => e.tdm_copy(from, *to),
             Op::Copy { from, to, .. } => e.copy(from, *to),
+            Op::For { .. } => {
+                e.state.issued.take();
+                return None;
+            }
+            Op::Interleave => e.interleave(),
+            Op::TakeTurn => e.set_priority(1),
+            Op::PassTurn => e.set_priority(0),
+            Op::Stagger => e.lone_barrier(true),
+            Op::Unstagger => e.lone_barrier(false),
             Op::Wait(_) | Op::Release(_) => {
                 e.hold_in_place(&inst.op);
                 return None;
@@ -130,6 +149,7 @@ impl Isa for Amd {
     fn load_shared(e: &PartitionEmitter<Self>, guard: Guard, element: Type, count: u32, pointer: Value) -> Registers {
         let (b, ty) = (e.b, carrier(element, count));
         let alignment = bytes_of(ty).to_string();
+        e.note(Kind::SharedRead);
         // Thousands of branches would make LLVM slow, so a lane that is masked off reads scratch memory, which is written only
         // between two barriers.
         let pointer = guard.map_or(pointer, |guard| b.select(guard, pointer, e.scratch(e.int(0))));
@@ -139,6 +159,7 @@ impl Isa for Amd {
 
     fn store_shared(e: &PartitionEmitter<Self>, guard: Guard, values: &[Value], pointer: Value) {
         let value = carry(e.b, values);
+        e.note(Kind::SharedWrite);
         let attributes = [("alignment", &*bytes_of(value.ty).to_string()), APART_FROM_COPIES];
         e.b.guarded(guard, || drop(e.b.op("llvm.store", &[value, pointer], &[], &attributes)));
     }

@@ -5,9 +5,12 @@ mod access;
 mod audit;
 mod copies;
 mod generation;
+mod interleave;
 mod isa;
 mod mma;
 mod narrow;
+mod reads;
+mod tdm;
 mod waits;
 
 pub use audit::{SGPR_SPILL_VGPRS, audit};
@@ -35,7 +38,7 @@ const VECTOR_UNITS: u32 = 4;
 /// its plan.
 pub fn emit(b: &Builder, scheduled: &Scheduled) -> GpuLaunch {
     let Scheduled { kernel, gpu, .. } = scheduled;
-    let params: Vec<Param> = own_params(kernel).chain([Param::Blocks]).collect();
+    let params: Vec<Param> = own_params(scheduled).chain([Param::Blocks]).collect();
     let signature: Vec<_> = params.iter().map(|param| param_type(b, kernel, param)).collect();
     let (threads, entry) = (scheduled.warps * gpu.lanes, entry_name(kernel));
     let waves = (scheduled.warps * scheduled.least_resident).div_ceil(VECTOR_UNITS);

@@ -30,12 +30,21 @@ impl PartitionEmitter<'_, Amd> {
     /// A barrier that waits only for LDS accesses, and leaves global loads and copies in flight. Its wavefront-scope
     /// fences constrain only the compiler.
     pub fn shared_barrier(&self) {
-        self.barrier_between_fences("wavefront", || match self.isa.generation {
+        self.barrier_between_fences("wavefront", || self.await_shared());
+    }
+
+    pub fn await_shared(&self) {
+        match self.isa.generation {
             // `lgkmcnt` is zero, and the other counters are at their maximum.
             Cdna2 | Cdna3 | Cdna4 => self.perform("s.waitcnt", &[self.int(0xc07f)]),
             Rdna3 => self.perform("s.waitcnt", &[self.int(0xfc07)]),
             Rdna4 | Gfx125 => self.perform("s.wait.dscnt", &[self.b.zero(Type::I16)]),
-        });
+        }
+    }
+
+    /// A scheduling barrier that only arithmetic and matrix instructions may cross.
+    pub fn hold_accesses(&self) {
+        self.perform("sched.barrier", &[self.int(0x1)]);
     }
 
     /// A scheduling barrier. To save registers, LLVM would issue an iteration's loads after its dots, or sink the dots
@@ -49,10 +58,16 @@ impl PartitionEmitter<'_, Amd> {
     /// Waits for the copies into all but the last `pending` slots. Copies complete in order, and the hardware counts
     /// instructions; any other instructions that it counts only make the wait longer.
     pub fn await_copies(&self, pipeline: Pipeline, pending: u32) {
-        let copies = self.state.borrow();
-        let own = copies.iter().filter(|(buffer, _)| self.kernel.buffers[**buffer].pipeline == Some(pipeline));
-        let Some(each) = own.map(|(_, &count)| count).reduce(|sum, count| sum + count) else { return };
-        let count = (each * pending).min(MOST_PENDING);
+        let (copies, buffers) = (self.state.copies.borrow(), &self.kernel.buffers);
+        // Only TDM's buffers are padded, and it has a counter of its own.
+        let [by_lanes, by_tdm] = [false, true].map(|is_padded| {
+            let own = copies
+                .iter()
+                .filter(|(it, _)| buffers[**it].pipeline == Some(pipeline) && (buffers[**it].pad > 0) == is_padded);
+            own.map(|(_, &count)| count).reduce(|sum, count| sum + count).map(|each| (each * pending).min(MOST_PENDING))
+        });
+        by_tdm.into_iter().for_each(|count| self.perform("s.wait.tensorcnt", &[self.b.int(Type::I16, count.into())]));
+        let Some(count) = by_lanes else { return };
         match self.isa.generation {
             Gfx125 => self.perform("s.wait.asynccnt", &[self.b.int(Type::I16, count.into())]),
             _ => self.perform("s.waitcnt", &[self.int(count >> 4 << 14 | 0xf70 | count & 15)]),

@@ -87,6 +87,12 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         stride
     }
 
+    /// The bytes from one position of an axis to the next, as an `i64`.
+    pub fn stride_bytes(&self, view: &View, axis: usize) -> Value {
+        let Stride { dynamic, constant } = self.stride(view, axis);
+        dynamic.map_or_else(|| self.b.i64(constant), |dynamic| self.b.mul_const(dynamic, constant))
+    }
+
     /// Only the first `checked` indices are tested against their bounds.
     fn addresses_within(
         &self,

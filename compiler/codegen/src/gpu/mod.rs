@@ -12,6 +12,7 @@ mod realign;
 mod reduce;
 mod slots;
 mod threads;
+mod workspace;
 
 pub use addresses::{Addresses, Piece, Place};
 pub use fragments::{Fragment, Source, WordPlace, as_tile};
@@ -19,6 +20,7 @@ pub use narrow::twice;
 pub use partition::{Approximation, PartitionEmitter, Registers};
 pub use slots::{Cursor, unit};
 pub use threads::register_sources;
+use workspace::workspace;
 
 use crate::elementwise::{Elementwise, Hardware};
 use crate::mlir::{Attributes, Builder, Guard, Type, Value};
@@ -129,9 +131,10 @@ pub struct Block<'a, I> {
     pub lane: Value,
 }
 
-/// The parameters for a kernel's tensors and scalars.
-pub fn own_params(kernel: &Kernel) -> impl Iterator<Item = Param> + use<> {
+/// The parameters for a kernel's tensors and scalars, and for any workspace.
+pub fn own_params(scheduled @ Scheduled { kernel, .. }: &Scheduled) -> impl Iterator<Item = Param> + use<> {
     let params = kernel.tensors.keys().map(Param::Pointer).chain(kernel.args.keys().map(Param::Arg));
+    let params = params.chain(workspace(scheduled).map(Param::Workspace));
     params.collect::<Vec<_>>().into_iter()
 }
 

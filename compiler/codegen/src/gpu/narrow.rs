@@ -13,7 +13,7 @@ pub const fn twice(half: i64) -> i64 {
 impl<I: Isa> PartitionEmitter<'_, I> {
     /// Widens a word's four bytes to `f32`s, in order. The even bytes, and then the odd ones, are placed in the upper
     /// byte of each 16-bit half, and `change` turns such a word into two `f16`s.
-    pub fn widen_bytes(&self, word: Value, change: impl Fn(Value) -> Value) -> [Value; 4] {
+    fn widen_bytes(&self, word: Value, change: impl Fn(Value) -> Value) -> [Value; 4] {
         let b = self.b;
         let pairs =
             [b.shl(word, 8), word].map(|bytes| b.elements(change(b.and_const(bytes, twice(0xff00))), Type::F16));

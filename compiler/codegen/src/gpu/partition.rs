@@ -164,7 +164,14 @@ impl<'a, I: Isa> PartitionEmitter<'a, I> {
             // Only local pipelines get here, and `PipelineBarrier` does their waiting. The `Mma`s here are synchronous.
             Op::Acquire(pipeline) => vec![self.advance(*pipeline, Cursor::Leading).0],
             Op::Wait(pipeline) => vec![self.advance(*pipeline, Cursor::Trailing).0],
-            Op::Commit(_) | Op::Release(_) | Op::BreakIf(_) => vec![],
+            Op::Commit(_) | Op::Release(_) | Op::BreakIf(_) | Op::Interleave => vec![],
+            Op::WorkspaceSum { values, slot, part, .. } => {
+                self.workspace_sum(&self.all_registers(values), self.scalar(*slot), self.scalar(*part))
+            }
+            &Op::LoadOperand { from, transposed, side, part, plan } => {
+                self.load_operand((from, transposed), side, part, plan)
+            }
+            &Op::BlockScaledMma { codes, scales, acc, plan } => self.block_scaled_mma(codes, scales, acc, plan),
             Op::Mma { a, b, acc, plan } => self.warp_mma([a, b], None, *acc, *plan),
             Op::ScaledMma { a, b, scale, acc, plan } => self.warp_mma([a, b], Some(*scale), *acc, *plan),
             Op::MmaWait { values, .. } => self.all_registers(values),

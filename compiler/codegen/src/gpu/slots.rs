@@ -58,7 +58,7 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         let column = b.add_const(origin[1], (offset[1] % panel).into());
         let plain = [
             b.mul_const(b.div(column, self.int(panel)), buffer.panel_bytes().into()),
-            b.mul_const(row, buffer.swizzle.into()),
+            b.mul_const(row, buffer.pitch().into()),
             b.mul_const(b.rem(column, self.int(panel)), buffer.elem.bytes().into()),
         ];
         let plain = b.add(b.add(plain[0], plain[1]), plain[2]);

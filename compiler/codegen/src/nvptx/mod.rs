@@ -46,7 +46,7 @@ pub fn emit(b: &Builder, scheduled: &Scheduled) -> GpuLaunch {
     for map in maps.chain(edges.iter().map(|(_, map)| map.clone())).map(Param::Map) {
         params.extend((!params.contains(&map)).then_some(map));
     }
-    params.extend(own_params(kernel));
+    params.extend(own_params(scheduled));
     params.extend(scheduled.shared.mailbox.map(|_| Param::Queue));
     let signature = params.iter().map(|param| match param {
         Param::Map(_) => (Type::PTR, TENSOR_MAP),

@@ -5,13 +5,13 @@
 //! nanoseconds.
 
 use super::Planned;
-use super::plain::{BARRIER, LATENCY, LAUNCH, LAVISHNESS, MOST_THREADS, SHUFFLES, work_time};
+use super::plain::{self, BARRIER, LATENCY, LAUNCH, LAVISHNESS, MOST_THREADS, SHUFFLES};
 use super::traffic::{in_waves, memory_bytes, overlapped};
 use crate::Rates;
-use crate::profile::DECODE_COST;
+use crate::profile::{Access, DECODE_COST};
 use tilewright_ir::Engine;
-use tilewright_passes::Numbers;
-use tilewright_passes::plan::Place;
+use tilewright_passes::plan::{Place, Route};
+use tilewright_passes::{COPY_BYTES, Gpu, Numbers};
 
 /// A processor has this many matrix units, and a warp stays with one.
 const UNITS: f64 = 4.0;
@@ -21,6 +21,20 @@ const CONVERSION_COST: f64 = 1.5;
 const EXCHANGE_COST: f64 = 4.0;
 /// From one dot's last instruction to the first of a dot that takes its sums.
 const DEPENDENT_DOT: f64 = 150.0;
+/// The share of a loop's reads and arithmetic that `lag` leaves beside no matrix instruction.
+const OVERLAPPED: f64 = 0.1;
+/// The trips to memory of a split loop's last block: its part, its count, and the others' parts.
+const WORKSPACE_TRIPS: f64 = 3.0;
+/// The instructions of a thread's step beside its tiles: for the loop, and for each load that it stages.
+const STEP_COST: f64 = 12.0;
+const COPY_COST: f64 = 8.0;
+/// What staging is taken to cost a weight that is multiplied with at most about so many rows. It is a guess, from the fastest
+/// libraries not doing so. Smaller loads are scales.
+const STAGED_STREAM: f64 = 1.4;
+const STREAMING_ROWS: f64 = 70.0;
+const LEAST_STREAM: f64 = 512.0;
+/// The bytes that a CDNA compute unit can have on their way from memory, which is the size of its L1.
+const MOST_IN_FLIGHT: f64 = 32768.0;
 /// The share of `wgmma`'s rate that `mma.sync` reaches on the same tensor cores.
 const MMA_SYNC_SHARE: f64 = 0.62;
 
@@ -50,12 +64,23 @@ impl Dots {
             let step = f64::from(4 * fragments.words * fragments.sharers.size) / bytes;
             all.clocks +=
                 dot.runs * f64::from(shape[0] * shape[1]) * (depth / step).ceil() * step * bytes / 2.0 / products;
+            let is_block_scaled = matches!(mma.operand, Numbers::Mx(_));
             for side in [0, 1] {
                 let (elements, readers) =
                     (dot.runs * f64::from(shape[side]) * depth, f64::from(groups[1 - side]) * repeats);
                 let is_computed = plan.operands[tiling.operand_on(side)] == Place::Registers;
-                all.read += elements * bytes * readers * if is_computed { 0.25 } else { 1.0 };
-                if mma.operand == Numbers::Mxfp4 {
+                let is_streamed = is_computed && planned.plan.schedule.stream == 1;
+                all.read += elements
+                    * bytes
+                    * readers
+                    * if is_streamed {
+                        0.0
+                    } else if is_computed && !is_block_scaled {
+                        0.25
+                    } else {
+                        1.0
+                    };
+                if is_block_scaled {
                     all.work -= elements * DECODE_COST;
                 } else if is_computed {
                     all.work += elements * DECODE_COST * (readers - 1.0);
@@ -64,7 +89,7 @@ impl Dots {
             // Where several warps hold parts of a row, they must exchange them, and so must a reduction along it.
             let shares_rows = groups[tiling.operand_on(1)] > 1;
             let is_exchanged =
-                plan.operands[0] == Place::Registers && mma.operand != Numbers::Mxfp4 && (shares_rows || repeats > 1.0);
+                plan.operands[0] == Place::Registers && !is_block_scaled && (shares_rows || repeats > 1.0);
             let is_reduced = shares_rows && planned.profile.reductions >= planned.profile.steps;
             // Sums that become a right operand change threads too, by narrow accesses.
             let is_turned = plan.takes_sums[1];
@@ -82,45 +107,114 @@ impl Dots {
     }
 }
 
+/// What one block's share of a tile's loops takes of its processor.
+struct Steps {
+    /// That share, which split-K makes less than 1.
+    share: f64,
+    matrix: f64,
+    reading: f64,
+    /// Operations on single elements.
+    work: f64,
+    /// The time of it all, with nothing else on the processor.
+    time: f64,
+}
+
+/// Whether it is an Instinct chip, whose waves have 64 lanes.
+fn is_cdna(gpu: &Gpu) -> bool {
+    gpu.lanes == 64
+}
+
+/// A wave of 64 takes four clocks for an instruction, so one on each unit keeps that busy.
+fn work_time(gpu: &Gpu, rates: &Rates, work: f64, warps: u32) -> f64 {
+    match is_cdna(gpu) {
+        true => work / f64::from(gpu.lanes) / rates.clock * (UNITS / f64::from(warps)).max(1.0),
+        false => plain::work_time(work, warps),
+    }
+}
+
+impl Steps {
+    fn of(planned @ Planned { gpu, profile, plan, .. }: Planned, rates: &Rates) -> Steps {
+        let (schedule, all_steps) = (&plan.schedule, profile.steps.max(1.0));
+        let dots = Dots::of(planned, rates.products * if schedule.mma_sync == 1 { MMA_SYNC_SHARE } else { 1.0 });
+        let (warps, share) =
+            (f64::from(schedule.warps), (all_steps / f64::from(schedule.split)).ceil() / all_steps.ceil());
+        let slots =
+            planned.streamed().map(|(load, staged)| f64::from(plan.buffers[staged.buffer].slot_bytes()) * load.runs);
+        let (steps, written, read) = (profile.steps * share, slots.sum::<f64>() * share, dots.read * share);
+        let (matrix, reading) = (dots.clocks * share / rates.clock, (read + written) / rates.shared / rates.clock);
+        // On AMD, addresses, waits and reads take issue slots that matrix instructions could have.
+        let each_step = warps * f64::from(gpu.lanes) * (STEP_COST + COPY_COST * planned.streamed().count() as f64);
+        let issued = if gpu.deals_pairs() { 0.0 } else { steps * each_step + read / f64::from(COPY_BYTES) };
+        let work = (profile.looped_work + dots.work).max(0.0) * share + issued;
+
+        let (multiplying, others) =
+            (matrix / (warps / UNITS).min(1.0), reading + work_time(gpu, rates, work, schedule.warps));
+        // A warp that is alone on its unit does one thing at a time, for the most part.
+        let busy = match schedule.lag == 1 && is_cdna(gpu) {
+            true => multiplying.max(others) + OVERLAPPED * others,
+            false => multiplying + others * if warps > UNITS { 0.25 } else { 0.5 },
+        };
+        let has_one_slot = planned.streamed().all(|(_, staged)| plan.buffers[staged.buffer].slots == 1);
+        let barriers = dots.barriers + steps * if has_one_slot || schedule.pingpong == 1 { 2.0 } else { 1.0 };
+        let busy = busy + dots.waits + barriers * BARRIER + profile.reductions * SHUFFLES;
+        // What passes through registers is only one step ahead.
+        let by_threads = planned.streamed().any(|(_, staged)| staged.engine == Engine::Threads);
+        let time = match schedule.stages {
+            1 => busy + steps * LATENCY + written / rates.processor,
+            stages => overlapped(&[busy, steps * LATENCY / if by_threads { 1.0 } else { f64::from(stages - 1) }]),
+        };
+        Steps { share, matrix, reading, work, time }
+    }
+}
+
+/// The bytes that a tile moves between its processor and the L2.
+fn moved_bytes(Planned { gpu, profile, plan, .. }: Planned) -> f64 {
+    let line = if is_cdna(gpu) { 128.0 } else { 64.0 };
+    let moved: f64 = profile.accesses.iter().map(|it| it.moved() * (line / it.row_bytes).clamp(1.0, 2.0)).sum();
+    // Each warp loads an unstaged operand for itself, in pieces that are smaller than a sector.
+    let unstaged =
+        profile.loads().filter(|load| load.feeds_dot && matches!(plan.accesses[load.number].route, Route::Direct));
+    moved + unstaged.map(|load| load.moved() * f64::from(plan.schedule.warps)).sum::<f64>()
+}
+
+/// Whether a weight goes through shared memory though it is multiplied with few rows, on a target that could stream it.
+fn could_stream(planned @ Planned { gpu, profile, plan, .. }: Planned) -> bool {
+    let rows = planned.tiled().map(|(dot, ..)| f64::from(dot.m)).fold(0.0, f64::max);
+    let suits =
+        |load: &Access| load.is_weight && load.bytes >= LEAST_STREAM && profile.uses(load) * rows <= STREAMING_ROWS;
+    !gpu.deals_pairs() && plan.schedule.stream == 0 && planned.streamed().any(|(load, _)| suits(load))
+}
+
 pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> f64 {
     let (schedule, rates) = (&plan.schedule, Rates::of(chip.target));
-    let dots = Dots::of(planned, rates.products * if schedule.mma_sync == 1 { MMA_SYNC_SHARE } else { 1.0 });
     let threads = f64::from(schedule.warps * gpu.lanes);
     let fitting = f64::from(gpu.processor_shared_bytes / (plan.shared.needed + gpu.reserved_shared_bytes).max(1));
-    let taken = (f64::from(plan.registers.needed) * LAVISHNESS).min(gpu.thread_registers.into());
+    let taken =
+        (f64::from(plan.registers.needed) * LAVISHNESS).min(gpu.thread_registers.max(plan.registers.limit).into());
     let resident = (f64::from(gpu.processor_registers) / taken / threads).floor().max(schedule.resident.into());
     let resident = resident.min(fitting).min(MOST_THREADS / threads).max(1.0);
 
-    let written: f64 =
-        planned.streamed().map(|(load, staged)| f64::from(plan.buffers[staged.buffer].slot_bytes()) * load.runs).sum();
-    let (matrix, reading) = (dots.clocks / rates.clock, (dots.read + written) / rates.shared / rates.clock);
-    let work = (profile.looped_work + dots.work).max(0.0);
-    let units = (f64::from(schedule.warps) / UNITS).min(1.0);
-    // A warp that is alone on its unit does one thing at a time, for the most part.
-    let exposed = if f64::from(schedule.warps) > UNITS { 0.25 } else { 0.5 };
-    let busy = matrix / units + exposed * (reading + work_time(work, schedule.warps));
-    let has_one_slot = planned.streamed().all(|(_, staged)| plan.buffers[staged.buffer].slots == 1);
-    let barriers = dots.barriers + profile.steps * if has_one_slot { 2.0 } else { 1.0 };
-    let busy = busy + dots.waits + barriers * BARRIER + profile.reductions * SHUFFLES;
-    // What passes through registers is only one step ahead.
-    let by_threads = planned.streamed().any(|(_, staged)| staged.engine == Engine::Threads);
-    let looping = match schedule.stages {
-        1 => busy + profile.steps * LATENCY + written / rates.processor,
-        stages => overlapped(&[busy, profile.steps * LATENCY / if by_threads { 1.0 } else { f64::from(stages - 1) }]),
-    };
-    let moved: f64 = profile.accesses.iter().map(|it| it.moved() * (64.0 / it.row_bytes).clamp(1.0, 2.0)).sum();
-    // Each warp loads an unstaged operand for itself, in pieces that are smaller than a sector.
-    let unstaged = profile.loads().filter(|load| load.feeds_dot && planned.staged(load).is_none());
-    let moved = moved + unstaged.map(|load| load.moved() * f64::from(schedule.warps)).sum::<f64>();
-    let epilogue = work_time(profile.straight_work, schedule.warps) + profile.stored() / rates.processor;
-    let alone = 2.0 * LATENCY + looping + epilogue;
+    let (steps, split, processors) =
+        (Steps::of(planned, &rates), f64::from(schedule.split), f64::from(chip.processors));
+    // With split-K, each block writes its part of the sums, and the last reads them all.
+    let (blocks, part) = (profile.tiles() * split, f64::from(plan.sent_bytes) / (split - 1.0).max(1.0));
+    let summing =
+        if plan.has_workspace { WORKSPACE_TRIPS * LATENCY + (split + 1.0) * part / rates.processor } else { 0.0 };
+    let moved = moved_bytes(planned) * steps.share + 2.0 * part;
+    let from_memory = memory_bytes(profile, processors * resident, schedule.band, chip.l2_bytes) / blocks;
+    let fetching = if is_cdna(gpu) { from_memory * LATENCY / MOST_IN_FLIGHT } else { 0.0 };
+    let epilogue = work_time(gpu, &rates, profile.straight_work, schedule.warps) + profile.stored() / rates.processor;
+    let alone = 2.0 * LATENCY + steps.time.max(fetching) + summing + epilogue;
 
-    let (processors, tiles) = (f64::from(chip.processors), profile.tiles());
-    let from_memory = memory_bytes(profile, processors * resident, schedule.band, chip.l2_bytes) / tiles;
-    let waves = in_waves(tiles, processors * resident, |wave| {
-        let own = [matrix, reading, work_time(work + profile.straight_work, gpu.max_warps), moved / rates.processor];
-        let own = (wave / processors).ceil() * overlapped(&own);
-        overlapped(&[alone, own, wave * moved / rates.l2, wave * from_memory / rates.memory])
+    let arithmetic = work_time(gpu, &rates, steps.work + profile.straight_work, gpu.max_warps);
+    let own = overlapped(&[steps.matrix, steps.reading, arithmetic, fetching.max(moved / rates.processor)]);
+    let waves = in_waves(blocks, processors * resident, |wave| {
+        overlapped(&[
+            alone,
+            (wave / processors).ceil() * own,
+            wave * moved / rates.l2,
+            wave * from_memory / rates.memory,
+        ])
     });
-    LAUNCH + waves.max(profile.unevenness() * alone)
+    LAUNCH + waves.max(profile.unevenness() * alone) * if could_stream(planned) { STAGED_STREAM } else { 1.0 }
 }

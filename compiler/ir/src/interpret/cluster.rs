@@ -5,16 +5,15 @@
 //! bugs within one partition are found with every seed.
 
 use super::Random;
+use super::compute::compute;
 use super::dot::{Rows, dot};
 use super::memory::{Memory, Who, Window};
 use super::pipelines::Shared;
+use super::sums::{Workspace, total};
 use super::thread::{Data, Promise, Thread};
 use crate::fault::{Checked, require};
 use crate::print::Printer;
-use crate::{
-    BinaryOp, Buffer, Engine, Fault, Inst, Kernel, MmaPlan, Op, Operand, Pipeline, Scalar, Slot, Strip, Type, Value,
-    View,
-};
+use crate::{Buffer, Engine, Fault, Inst, Kernel, MmaPlan, Op, Operand, Pipeline, Slot, Strip, Type, Value, View};
 use rand::seq::IndexedRandom;
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
@@ -108,10 +107,11 @@ pub(super) struct Cluster<'k> {
     transfers: Vec<Transfer>,
     /// For each buffer and turn, the view that some blocks have multicast, and how many have.
     multicasts: HashMap<(Buffer, u64), (Window, u32)>,
+    workspace: &'k mut Workspace,
 }
 
 impl<'k> Cluster<'k> {
-    pub fn new(kernel: &'k Kernel, number: u32, block_count: u32) -> Cluster<'k> {
+    pub fn new(kernel: &'k Kernel, number: u32, block_count: u32, workspace: &'k mut Workspace) -> Cluster<'k> {
         let first_block = number * kernel.cluster;
         let partitions = kernel.insts[kernel.regions[kernel.body].insts[0]].op.regions();
         let actor = |rank: u32, partition| Actor {
@@ -127,7 +127,16 @@ impl<'k> Cluster<'k> {
             .flat_map(|rank| partitions.iter().map(move |&partition| actor(rank, partition)))
             .collect();
         let blocks = (0..kernel.cluster).map(|_| Shared::new(kernel)).collect();
-        Cluster { kernel, first_block, block_count, actors, blocks, transfers: Vec::new(), multicasts: HashMap::new() }
+        Cluster {
+            kernel,
+            first_block,
+            block_count,
+            actors,
+            blocks,
+            transfers: Vec::new(),
+            multicasts: HashMap::new(),
+            workspace,
+        }
     }
 
     pub fn run(mut self, memory: &mut Memory, random: &mut Random) -> Result<(), Fault> {
@@ -216,7 +225,10 @@ impl<'k> Cluster<'k> {
                     |(buffer, held): (Buffer, u64)| kernel.buffers[buffer].pipeline == Some(pipeline) && held == turn;
                 require!(!actor.reads().any(freed), "the slot is released while an incomplete mma reads it");
             }
+            Op::Stagger => shared.stagger(true)?,
+            Op::Unstagger => shared.stagger(false)?,
             Op::Barrier => {
+                require!(!shared.is_staggered(), "staggered warps do not meet at a barrier");
                 actor.thread.pass_barrier();
                 actor.touched.drain(..).for_each(|buffer| shared.unordered[buffer] = Default::default());
             }
@@ -247,6 +259,36 @@ impl<'k> Cluster<'k> {
                 let (turn, count) = (actor.turn(kernel, shared, from)?, (plan.band_rows() * plan.depth) as usize);
                 let rows = &shared.contents(from.buffer, turn)[band as usize * count..][..count];
                 actor.thread.set(results[0], rows.to_vec().into());
+            }
+            Op::LoadOperand { from, transposed, part: [part, _], .. } => {
+                let (turn, pitch) = (actor.turn(kernel, shared, from)?, kernel.buffers[from.buffer].columns as usize);
+                let ([rows, depth], held) =
+                    ([0, 1].map(|axis| kernel.ty(results[0]).shape[axis] as usize), shared.contents(from.buffer, turn));
+                let places = (0..rows * depth).map(|i| (i / depth, part as usize * depth + i % depth));
+                let tile: Vec<u32> =
+                    places.map(|(row, k)| held[if transposed { k * pitch + row } else { row * pitch + k }]).collect();
+                actor.thread.set(results[0], tile.into());
+            }
+            Op::BlockScaledMma { codes, scales, acc, .. } => {
+                let bits = |value| actor.thread.get(value).bits();
+                let [a, b] = [0, 1].map(|side| -> Checked<Rows> {
+                    let (codes, scales) = (codes[side], scales[side]);
+                    let ty = Type::dequantized(kernel.ty(codes), kernel.ty(scales))?;
+                    let numbers = compute(kernel, &Op::Dequantize { codes, scales, zeros: None }, &ty, bits);
+                    Ok(Rows::new(&numbers.ok_or("the codes cannot be decoded")?, ty.elem, &ty.shape, false))
+                });
+                let sums = dot(&a?, &b?, bits(acc));
+                actor.thread.set(results[0], sums.into());
+            }
+            Op::WorkspaceSum { ref values, slot, part, parts } => {
+                let own: Vec<_> = values.iter().map(|&value| actor.thread.get(value).bits().to_vec()).collect();
+                let place = [actor.thread.int(part), parts.cast_signed()];
+                let all = self.workspace.leave(actor.thread.int(slot), place, own.clone())?;
+                for (i, &result) in results[..values.len()].iter().enumerate() {
+                    let sum = |all: &Vec<Vec<Vec<u32>>>| total(kernel.ty(result).elem, all.iter().map(|it| &it[i][..]));
+                    actor.thread.set(result, all.as_ref().map_or_else(|| vec![u32::MAX; own[i].len()], sum).into());
+                }
+                actor.thread.set(results[values.len()], u32::from(all.is_some()).into());
             }
             Op::MmaWait { pending, ref values } => {
                 actor.complete(kernel, shared, pending as usize);
@@ -288,11 +330,7 @@ impl<'k> Cluster<'k> {
     /// Adds up `value` in the first of the actors that stand at `inst`, and poisons it in the others.
     fn sum(&mut self, inst: Inst, value: Value, result: Value) {
         let mut actors: Vec<_> = self.actors.iter_mut().filter(|actor| actor.next == Some(inst)).collect();
-        let number = |word: u32| Scalar { elem: self.kernel.ty(value).elem, bits: word.into() };
-        let add = |a: Vec<u32>, b: Vec<u32>| {
-            a.iter().zip(b).map(|(&a, b)| number(a).binary(BinaryOp::Add, number(b)).word()).collect()
-        };
-        let total = actors.iter().map(|actor| actor.thread.get(value).bits().to_vec()).reduce(add).unwrap_or_default();
+        let total = total(self.kernel.ty(value).elem, actors.iter().map(|actor| actor.thread.get(value).bits()));
         for actor in &mut actors {
             actor.thread.set(result, if actor.rank == 0 { total.clone() } else { vec![u32::MAX; total.len()] }.into());
         }

@@ -9,6 +9,7 @@ mod dot;
 mod memory;
 mod peers;
 mod pipelines;
+mod sums;
 mod thread;
 mod wide;
 
@@ -20,6 +21,7 @@ use cluster::Cluster;
 use memory::Memory;
 use rand::rngs::Xoshiro256PlusPlus as Random;
 use rand::{RngExt, SeedableRng};
+use sums::Workspace;
 use thread::Thread;
 
 /// The settings of one interpreter run.
@@ -56,8 +58,11 @@ pub fn interpret(kernel: &Kernel, tensors: &mut [Bytes], args: &[Scalar], trial:
         ));
     }
     // Clusters cannot wait for each other, so one can run after another.
-    order(kernel, trial.blocks / kernel.cluster, &mut random)
-        .try_for_each(|number| Cluster::new(kernel, number, trial.blocks).run(&mut memory, &mut random))
+    let mut workspace = Workspace::default();
+    for number in order(kernel, trial.blocks / kernel.cluster, &mut random) {
+        Cluster::new(kernel, number, trial.blocks, &mut workspace).run(&mut memory, &mut random)?;
+    }
+    workspace.check_empty().map_err(|reason| Fault::new(kernel, &reason))
 }
 
 fn tiles(kernel: &Kernel, memory: &mut Memory, random: &mut Random) -> Result<(), Fault> {

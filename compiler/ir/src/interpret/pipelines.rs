@@ -14,9 +14,14 @@ pub(super) struct Cursors {
     pub committed: u64,
     pub waited: u64,
     pub released: u64,
-    /// For a local pipeline, the turns that a barrier has shown to be full, and to be released.
-    seen_full: u64,
-    seen_free: u64,
+    seen: Seen,
+}
+
+/// For a local pipeline, the turns that a barrier has shown to be full, and to be released.
+#[derive(Clone, Copy, Default)]
+struct Seen {
+    full: u64,
+    free: u64,
 }
 
 /// The accesses to a buffer outside pipelines since its partition's last `Barrier`.
@@ -35,12 +40,14 @@ pub(super) struct Shared<'k> {
     /// By buffer and turn, which is 0 outside pipelines.
     contents: HashMap<(Buffer, u64), Vec<u32>>,
     pub unordered: SecondaryMap<Buffer, Unordered>,
+    /// While the warps are staggered, what the next barrier will show.
+    delayed: Option<SecondaryMap<Pipeline, Seen>>,
 }
 
 impl<'k> Shared<'k> {
     pub fn new(kernel: &'k Kernel) -> Shared<'k> {
         let (owed, contents) = (HashMap::new(), HashMap::new());
-        Shared { kernel, pipelines: SecondaryMap::new(), owed, contents, unordered: SecondaryMap::new() }
+        Shared { kernel, pipelines: SecondaryMap::new(), owed, contents, unordered: SecondaryMap::new(), delayed: None }
     }
 
     /// Each turn's slot starts full of NaN, so that unwritten elements cannot pass for data.
@@ -74,10 +81,25 @@ impl<'k> Shared<'k> {
     }
 
     pub fn pass_barrier(&mut self, pipeline: Pipeline, pending: Option<u32>) {
-        let cursors = &mut self.pipelines[pipeline];
-        let landed = pending.map_or(0, |pending| cursors.committed.saturating_sub(pending.into()));
-        cursors.seen_full = cursors.seen_full.max(landed);
-        self.pipelines.values_mut().for_each(|cursors| cursors.seen_free = cursors.released);
+        let mut shown = SecondaryMap::<Pipeline, Seen>::new();
+        self.pipelines.iter().for_each(|(other, cursors)| shown[other].free = cursors.released);
+        shown[pipeline].full = pending.map_or(0, |it| self.pipelines[pipeline].committed.saturating_sub(it.into()));
+        if let Some(delayed) = &mut self.delayed {
+            std::mem::swap(delayed, &mut shown);
+        }
+        for (other, Cursors { seen, .. }) in self.pipelines.iter_mut() {
+            *seen = Seen { full: seen.full.max(shown[other].full), free: seen.free.max(shown[other].free) };
+        }
+    }
+
+    pub fn is_staggered(&self) -> bool {
+        self.delayed.is_some()
+    }
+
+    pub fn stagger(&mut self, starts: bool) -> Checked {
+        require!(starts != self.is_staggered(), "the warps would not all pass the same number of barriers");
+        self.delayed = starts.then(SecondaryMap::new);
+        Ok(())
     }
 
     /// Call before each write to a buffer. Buffers that alias it must be idle, and lose their contents.
@@ -86,7 +108,7 @@ impl<'k> Shared<'k> {
         for (other, data) in buffers.iter().filter(|&(other, data)| other != buffer && data.overlaps(&buffers[buffer]))
         {
             let is_idle = match data.pipeline {
-                Some(pipeline) => self.pipelines[pipeline].acquired == self.pipelines[pipeline].seen_free,
+                Some(pipeline) => self.pipelines[pipeline].acquired == self.pipelines[pipeline].seen.free,
                 None => !self.unordered[other].read && !is_read(other),
             };
             require!(is_idle, "{buffer} shares its bytes with {other}, which may still be in use");
@@ -97,8 +119,8 @@ impl<'k> Shared<'k> {
 
     /// Gives the slot's number.
     pub fn acquire(&mut self, pipeline: Pipeline) -> Checked<u32> {
-        let Cursors { acquired: turn, seen_free, .. } = self.pipelines[pipeline];
-        let is_safe = !self.kernel.pipelines[pipeline].local || turn < seen_free + self.slots(pipeline);
+        let Cursors { acquired: turn, seen, .. } = self.pipelines[pipeline];
+        let is_safe = !self.kernel.pipelines[pipeline].local || turn < seen.free + self.slots(pipeline);
         require!(is_safe, "no barrier has shown that all warps are done with the slot");
         self.pipelines[pipeline].acquired += 1;
         Ok((turn % self.slots(pipeline)) as u32)
@@ -113,9 +135,9 @@ impl<'k> Shared<'k> {
 
     /// Gives the slot's number.
     pub fn wait(&mut self, pipeline: Pipeline) -> Checked<u32> {
-        let Cursors { waited: turn, seen_full, .. } = self.pipelines[pipeline];
+        let Cursors { waited: turn, seen, .. } = self.pipelines[pipeline];
         require!(
-            !self.kernel.pipelines[pipeline].local || turn < seen_full,
+            !self.kernel.pipelines[pipeline].local || turn < seen.full,
             "no barrier has shown that the slot is full"
         );
         self.pipelines[pipeline].waited += 1;
@@ -155,6 +177,7 @@ impl<'k> Shared<'k> {
             require!(acquired == committed && waited == released, "a slot of {pipeline} is still held at the end");
             require!(committed == waited, "a slot of {pipeline} is filled but unread at the end");
         }
+        require!(!self.is_staggered(), "the warps are still staggered at the end");
         require!(self.owed.is_empty(), "a peer's multicast lands in a slot that is never taken");
         Ok(())
     }

@@ -221,7 +221,10 @@ impl<'k> Thread<'k> {
             self.check_promises(op)?;
         }
         let is_guess = self.prefetches && matches!(op, Op::Load(_));
-        if self.is_early && !is_guess && (op.view().is_some() || matches!(op, Op::Claim { .. })) {
+        if self.is_early
+            && !is_guess
+            && (op.view().is_some() || matches!(op, Op::Claim { .. } | Op::WorkspaceSum { .. }))
+        {
             return Err("it touches memory that the kernel before may still be using".into());
         }
         let bits = |value| self.get(value).bits();
@@ -255,7 +258,7 @@ impl<'k> Thread<'k> {
                 return Err("a loop has more iterations than its limit".into());
             }
             Op::Prefetch { .. } | Op::CheckCount(_) | Op::Peek(_) | Op::LaunchDependents => return Ok(true),
-            Op::TakeTurn | Op::PassTurn => return Ok(true),
+            Op::TakeTurn | Op::PassTurn | Op::Interleave => return Ok(true),
             Op::AddStrip { products, scale, acc, strip, plan } => {
                 let (mut sums, [rows, columns]) = (bits(acc).to_vec(), plan.shape);
                 let places = plan.rows_of(strip.band).flat_map(|row| {

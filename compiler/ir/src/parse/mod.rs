@@ -114,10 +114,11 @@ impl<'t> Parser<'t> {
             self.words.expect(":")?;
             let ([rows, columns], elem) = (self.words.array()?, self.elem()?);
             let mut data =
-                BufferData { elem, rows, columns, swizzle: 0, slots: 1, pipeline: None, offset: 0, stride: 0 };
+                BufferData { elem, rows, columns, swizzle: 0, pad: 0, slots: 1, pipeline: None, offset: 0, stride: 0 };
             while self.words.accept(",") {
                 match self.words.peek() {
                     "swizzle" => data.swizzle = self.words.field("swizzle")?,
+                    "pad" => data.pad = self.words.field("pad")?,
                     "at" => data.offset = self.words.field("at")?,
                     "in" => data.pipeline = Some(self.words.take().and_then(|_| self.pipeline())?),
                     _ => {

@@ -34,12 +34,19 @@ impl Parser<'_> {
             }
             "copy.tma" | "copy.multicast" => self.copy(Engine::Tma { multicast: name != "copy.tma" })?,
             "copy.async" => self.copy(Engine::Async)?,
+            "copy.tdm" => self.copy(Engine::Tdm)?,
             "copy.threads" => self.copy(Engine::Threads)?,
             "load.shared" => Op::SharedLoad(self.slot()?),
             "store.shared" => {
                 Op::SharedStore { value: self.value()?, to: self.words.expect("to").and_then(|()| self.slot())? }
             }
             "load_band" => Op::LoadBand { from: self.slot()?, band: self.words.field("band")?, plan: self.plan()? },
+            "load_operand" => {
+                let (from, transposed) = (self.slot()?, self.words.accept(".T"));
+                let (side, part) =
+                    (self.words.field("side")?, self.words.expect("part").and_then(|()| self.words.array())?);
+                Op::LoadOperand { from, transposed, side, part, plan: self.plan()? }
+            }
             "acquire" => Op::Acquire(self.pipeline()?),
             "commit" => Op::Commit(self.pipeline()?),
             "wait" => Op::Wait(self.pipeline()?),
@@ -82,6 +89,9 @@ impl Parser<'_> {
             ("launch_dependents", []) => Op::LaunchDependents,
             ("take_turn", []) => Op::TakeTurn,
             ("pass_turn", []) => Op::PassTurn,
+            ("stagger", []) => Op::Stagger,
+            ("unstagger", []) => Op::Unstagger,
+            ("interleave", []) => Op::Interleave,
             ("barrier", []) => Op::Barrier,
             ("cast", &[value]) => Op::Cast(value),
             ("bitcast", &[value]) => Op::Bitcast(value),
@@ -101,6 +111,12 @@ impl Parser<'_> {
             ("dot", &[a, b, acc]) => Op::Dot { a, b, acc },
             ("add_strip", &[products, scale, acc]) => {
                 Op::AddStrip { products, scale, acc, strip: self.strip()?, plan: self.plan()? }
+            }
+            ("mma.block_scaled", &[a, b, a_scales, b_scales, acc]) => {
+                Op::BlockScaledMma { codes: [a, b], scales: [a_scales, b_scales], acc, plan: self.plan()? }
+            }
+            ("workspace_sum", &[ref values @ .., slot, part]) => {
+                Op::WorkspaceSum { values: values.to_vec(), slot, part, parts: self.words.field("parts")? }
             }
             ("cluster_sum", _) => Op::ClusterSum(operands),
             ("mma_wait", _) => Op::MmaWait { pending: self.words.field("pending")?, values: operands },
@@ -169,6 +185,7 @@ impl Parser<'_> {
         let (instruction, rows, columns) = (words.field("#")?, words.numbered("m")?, words.numbered("n")?);
         let [m, n, depth] = words.expect("of").and_then(|()| words.array())?;
         let (groups, swap) = (words.expect("on").and_then(|()| words.array())?, words.accept("swapped"));
-        words.expect(")").map(|()| MmaPlan { instruction, swap, shape: [m, n], depth, groups, rows, columns })
+        let run = words.optional("run")?;
+        words.expect(")").map(|()| MmaPlan { instruction, swap, shape: [m, n], depth, groups, rows, columns, run })
     }
 }

@@ -48,7 +48,10 @@ pub(super) fn agree(kernel: &Kernel, inst: &InstData) -> Checked {
         Op::ScaledMma { scale, acc, .. } | Op::AddStrip { scale, acc, .. } => {
             as_results(&[scale]).and_then(|()| as_results(&[acc]))
         }
-        Op::MmaWait { ref values, .. } | Op::ClusterSum(ref values) => as_results(values),
+        Op::BlockScaledMma { acc, .. } => as_results(&[acc]),
+        Op::MmaWait { ref values, .. } | Op::ClusterSum(ref values) | Op::WorkspaceSum { ref values, .. } => {
+            as_results(values)
+        }
         Op::Dequantize { .. } => inst.op.operands().into_iter().try_for_each(|value| {
             let columns = |value| kernel.ty(value).shape.last().copied().unwrap_or(1);
             let needed = kernel.layout(results[0]).and_then(|all| all.coarsened(columns(results[0]) / columns(value)));

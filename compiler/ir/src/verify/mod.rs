@@ -140,6 +140,9 @@ impl<'k> Walk<'k> {
             | Op::Barrier
             | Op::TakeTurn
             | Op::PassTurn
+            | Op::Stagger
+            | Op::Unstagger
+            | Op::Interleave
             | Op::SharedStore { .. }
             | Op::TmaStore { .. } => {
                 require!(in_partition, "this belongs to the scheduled level");
@@ -150,7 +153,7 @@ impl<'k> Walk<'k> {
             Op::Acquire(_) | Op::Copy { .. } | Op::Commit(_) | Op::Wait(_) | Op::Release(_) | Op::SharedLoad(_) => {
                 require!(in_partition, "pipelines belong to the scheduled level");
             }
-            Op::PipelineBarrier { .. } | Op::Peek(_) | Op::LoadBand { .. } => {
+            Op::PipelineBarrier { .. } | Op::Peek(_) | Op::LoadBand { .. } | Op::LoadOperand { .. } => {
                 require!(in_partition, "pipelines belong to the scheduled level")
             }
             ref op if op.view().is_some_and(|view| view.only_if.is_some()) => {
@@ -161,6 +164,8 @@ impl<'k> Walk<'k> {
             | Op::ScaledMma { .. }
             | Op::StripMma { .. }
             | Op::AddStrip { .. }
+            | Op::BlockScaledMma { .. }
+            | Op::WorkspaceSum { .. }
             | Op::ClusterSum(_) => {
                 require!(in_partition, "the tile level has `dot` instead")
             }

@@ -21,6 +21,10 @@ pub(super) fn declarations(kernel: &Kernel) -> Checked {
         let panels = data.swizzle.is_power_of_two()
             && (data.elem.bytes()..=128).contains(&data.swizzle)
             && data.columns.is_multiple_of(data.panel_columns());
+        require!(
+            data.pad <= 128 && data.pad.is_multiple_of(16),
+            "the padding of {buffer} is not 0 to 8 units of 16 bytes"
+        );
         require!(panels, "the rows of {buffer} are not whole panels of a power of two up to 128 bytes");
         require!(
             data.swizzle <= 16 || data.rows.is_multiple_of(8),

@@ -113,6 +113,11 @@ fn results(kernel: &Kernel, op: &Op, declared: Option<&Type>) -> Checked<Vec<Typ
             expect(kernel, condition, &Type::scalar(Elem::Bool)).map(|()| vec![])
         }
         Op::Barrier | Op::AwaitPrevious | Op::LaunchDependents | Op::TakeTurn | Op::PassTurn => Ok(vec![]),
+        Op::Stagger | Op::Unstagger | Op::Interleave => Ok(vec![]),
+        Op::WorkspaceSum { ref values, slot, part, .. } => {
+            [slot, part].into_iter().try_for_each(|value| expect(kernel, value, &INT))?;
+            Ok([types_of(kernel, values), vec![Type::scalar(Elem::Bool)]].concat())
+        }
         Op::Prefetch { ref from, .. } => view(kernel, from).map(|_| vec![]),
         Op::Acquire(pipeline) | Op::Wait(pipeline) => shared::pipeline(kernel, pipeline).map(|()| vec![INT]),
         Op::Commit(pipeline) | Op::Release(pipeline) | Op::Peek(pipeline) | Op::PipelineBarrier { pipeline, .. } => {
@@ -217,6 +222,15 @@ fn result(kernel: &Kernel, op: &Op, declared: &Type) -> Checked<Type> {
             let whole = shared::operand(kernel, Operand::Shared { slot: from, transposed: false })?;
             require!(plan.rows_of(band).end <= whole.shape[0], "{whole} has no such band");
             Type::tile(whole.elem, &[plan.band_rows(), whole.shape[1]])
+        }
+        Op::LoadOperand { from: slot, transposed, side, part: [part, parts], .. } => {
+            let whole = shared::operand(kernel, Operand::Shared { slot, transposed })?;
+            require!(side < 2 && part < parts && whole.shape[1].is_multiple_of(parts), "{whole} has no such part");
+            Type::tile(whole.elem, &[whole.shape[0], whole.shape[1] / parts])
+        }
+        Op::BlockScaledMma { codes, scales, acc, .. } => {
+            let [a, b] = [0, 1].map(|side| Type::dequantized(&ty(codes[side]), &ty(scales[side])));
+            product(kernel, &a?, &b?, acc)?
         }
         Op::Dequantize { codes, scales, zeros: None } => Type::dequantized(&ty(codes), &ty(scales))?,
         Op::Dequantize { codes, scales, zeros: Some(zeros) } => {

@@ -139,6 +139,7 @@ fn product(plant: Plant) -> Kernel {
     ];
     let pipeline = kernel.pipelines.push(PipelineData { slots: 2, clustered: true, local: false });
     let slot = BufferData {
+        pad: 0,
         elem: Elem::Bf16,
         rows: 8,
         columns: 16,

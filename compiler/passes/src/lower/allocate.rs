@@ -88,14 +88,15 @@ fn lay_out(kernel: &mut Kernel, cx: Context, plan: &KernelPlan, partitions: &[Pa
     let inbox_bytes = |op: &Op| {
         Some(2 * BARRIER_BYTES + (kernel.cluster - 1) * sent_bytes(kernel, cx.schedule.warps * cx.gpu.lanes, op)?)
     };
-    let inbox = kernel.ops(kernel.body).find_map(inbox_bytes).map(|bytes| take(bytes, 16));
+    let inbox =
+        kernel.ops(kernel.body).find_map(inbox_bytes).filter(|_| !plan.has_workspace).map(|bytes| take(bytes, 16));
     let mailbox = (cx.schedule.queue == 1).then(|| take(3 * MAILBOX_SLOTS * BARRIER_BYTES, BARRIER_BYTES));
     SharedMemory { barriers, scratch, remark, inbox, mailbox, bytes: end }
 }
 
-/// What each other block sends to the first for a `ClusterSum`, 16 bytes from a thread at a time.
+/// A block's part of split-K's sums, 16 bytes from a thread at a time.
 pub fn sent_bytes(kernel: &Kernel, threads: u32, op: &Op) -> Option<u32> {
-    let Op::ClusterSum(values) = op else { return None };
+    let (Op::ClusterSum(values) | Op::WorkspaceSum { values, .. }) = op else { return None };
     let registers: u32 = values.iter().filter_map(|&value| kernel.layout(value)).map(Layout::registers).sum();
     Some(4 * registers.next_multiple_of(4) * threads)
 }
@@ -144,6 +145,8 @@ fn combined_bytes(kernel: &Kernel, cx: Context, partition: &Partition, inst: &In
                 * warps_along(layout(value), axis)
                 * (0..kept.rank()).map(|axis| kept.extent(axis)).product::<u32>()
         }
+        // Whether the block was the last.
+        Op::WorkspaceSum { .. } => 4,
         // One total of each thread, and as many more at once as there is room for.
         Op::Scan { value, axis } if warps_along(layout(value), axis) > 1 => {
             let totals = layout(value).registers() / layout(value).run(axis);

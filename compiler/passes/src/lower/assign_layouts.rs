@@ -14,7 +14,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
 use std::ops::Range;
 use tilewright_ir::{
-    Builder, Def, Index, Inst, InstData, Kernel, Layout, Line, Op, Operand, Partition, Region, Slot, Value, View,
+    Builder, Def, Index, Inst, InstData, Kernel, Layout, Line, MmaPlan, Op, Operand, Partition, Region, Slot, Value,
+    View,
 };
 
 pub fn assign_layouts(kernel: &mut Kernel, cx: Context, partition: &Partition) {
@@ -23,6 +24,7 @@ pub fn assign_layouts(kernel: &mut Kernel, cx: Context, partition: &Partition) {
         warps: partition.warps,
         awkward: FxHashSet::default(),
         transposed: transposed_loads(kernel, cx, partition),
+        streamed: FxHashMap::default(),
         anchors: FxHashMap::default(),
         demands: FxHashMap::default(),
     };
@@ -33,11 +35,11 @@ pub fn assign_layouts(kernel: &mut Kernel, cx: Context, partition: &Partition) {
             plan.anchor(kernel, partition.body, move_loops);
         }
         plan.demand(kernel, partition.body, &[]);
-        let Some(value) = kernel.walk(partition.body).into_iter().find_map(|inst| plan.splits_codes(kernel, inst))
-        else {
-            break;
-        };
-        plan.awkward.insert(value);
+        match kernel.walk(partition.body).into_iter().find_map(|inst| plan.splits_codes(kernel, inst)) {
+            Some(value) => drop(plan.awkward.insert(value)),
+            None if plan.settle_streamed(kernel, partition.body) => {}
+            None => break,
+        }
         (plan.anchors, plan.demands) = Default::default();
     }
     plan.supply(kernel, partition.body, &[], &mut FxHashMap::default());
@@ -65,6 +67,8 @@ struct Layouts<'a> {
     /// Dequantised tiles that are asked for in a layout that they cannot be made in.
     awkward: FxHashSet<Value>,
     transposed: FxHashMap<Value, Layout>,
+    /// The streamed weights that loops carry. Each is free at first, and then keeps the layout that its dots asked for.
+    streamed: FxHashMap<Value, Layout>,
     anchors: FxHashMap<Value, Anchor>,
     demands: FxHashMap<Value, BTreeSet<Layout>>,
 }
@@ -116,14 +120,26 @@ impl Layouts<'_> {
         let with =
             |anchor: Anchor, change: &dyn Fn(&Layout) -> Layout| Anchor { layout: change(&anchor.layout), ..anchor };
         Some(match op {
-            Op::Mma { plan, .. } | Op::ScaledMma { plan, .. } | Op::AddStrip { plan, .. } => {
+            Op::Mma { plan, .. }
+            | Op::ScaledMma { plan, .. }
+            | Op::BlockScaledMma { plan, .. }
+            | Op::AddStrip { plan, .. } => {
                 Anchor { layout: Tiling::of(self.cx.gpu, *plan).accumulator(), source: Source::Mma }
             }
             Op::StripMma { plan, .. } => Anchor { layout: Tiling::of(self.cx.gpu, *plan).strip(), source: Source::Mma },
             Op::LoadBand { plan, .. } => {
                 Anchor { layout: Tiling::of(self.cx.gpu, *plan).band(kernel.ty(result).elem), source: Source::Mma }
             }
-            Op::MmaWait { values, .. } | Op::ClusterSum(values) => self.settled(kernel, &values[i..=i]),
+            &Op::LoadOperand { side, part: [_, parts], plan, .. } => {
+                let tiling = Tiling::of(self.cx.gpu, MmaPlan { depth: plan.depth / parts, ..plan });
+                Anchor { layout: tiling.operand(side, false), source: Source::Shape }
+            }
+            Op::MmaWait { values, .. } | Op::ClusterSum(values) | Op::WorkspaceSum { values, .. } => {
+                self.settled(kernel, &values[i..=i])
+            }
+            Op::For { body, .. } if is_streamed(kernel, yielded(body)) => {
+                Anchor { layout: self.streamed.get(&result)?.clone(), source: Source::Shape }
+            }
             Op::Transpose { value, axes } => {
                 let Anchor { layout, source } = self.strongest([*value])?;
                 let source = if source == Source::Load { Source::TransposedLoad } else { source };
@@ -166,6 +182,21 @@ impl Layouts<'_> {
         let suits =
             |layout: &Layout| layout.run(layout.rank() - 1).is_multiple_of(2) && layout.coarsened(group).is_some();
         (!self.free_layouts(kernel, inst)?.iter().all(suits)).then_some(results[0])
+    }
+
+    /// Gives a layout to each streamed weight that has none yet, and says whether there was any.
+    fn settle_streamed(&mut self, kernel: &Kernel, region: Region) -> bool {
+        let known = self.streamed.len();
+        for data in kernel.walk(region).into_iter().map(|inst| &kernel.insts[inst]) {
+            let Op::For { body, .. } = data.op else { continue };
+            let carried = kernel.regions[body].params[1..].iter().zip(&kernel.regions[body].yields).zip(&data.results);
+            for ((param, _), &result) in carried.filter(|((_, next), _)| is_streamed(kernel, **next)) {
+                let asked = self.demands.get(param).and_then(BTreeSet::first).cloned();
+                let layout = asked.unwrap_or_else(|| self.by_shape(kernel, result).layout);
+                self.streamed.entry(result).or_insert(layout);
+            }
+        }
+        self.streamed.len() > known
     }
 
     /// The anchored layout of each of an instruction's results; a scalar's has no axes.
@@ -239,6 +270,14 @@ impl Layouts<'_> {
                 let operands = [(a, false), (b, true)].into_iter().filter_map(for_operand);
                 operands.chain(std::iter::repeat(tiling.accumulator())).take(op.operands().len()).collect()
             }
+            Op::BlockScaledMma { plan, .. } => {
+                let tiling = Tiling::of(self.cx.gpu, *plan);
+                let [[a, a_scales], [b, b_scales]] =
+                    [0, 1].map(|side| tiling.codes_and_scales(tiling.operand_on(side)));
+                vec![a, b, a_scales, b_scales, tiling.accumulator()]
+            }
+            Op::LoadOperand { .. } => vec![scalar()],
+            Op::WorkspaceSum { .. } => [results, &[scalar()]].concat(),
             Op::For { .. } => [&[scalar()], results].concat(),
             Op::MmaWait { .. } | Op::ClusterSum(_) => results.to_vec(),
             _ => vec![results.first().cloned().unwrap_or_else(scalar); op.operands().len()],
@@ -306,6 +345,10 @@ impl Layouts<'_> {
             add_version(Builder { kernel, region, line }, Op::Convert(value), value, layout.clone(), made);
         }
     }
+}
+
+fn is_streamed(kernel: &Kernel, tile: Value) -> bool {
+    matches!(kernel.op_of(tile), Some(Op::Load(view)) if view.mode.evicts_first)
 }
 
 /// The value that holds a tile in a layout, where that is not the tile's own value.

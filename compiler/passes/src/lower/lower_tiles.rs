@@ -4,20 +4,27 @@
 //! The last axis runs fastest, unless `band` folds the last two. The blocks of a cluster take neighbouring tiles.
 //! Where the axis does not divide among them, a spare block repeats the last tile, to do its share of the copies,
 //! and stores nothing.
+//!
+//! Where split-K goes through the workspace, blocks take the parts of tiles in turn, and each tile has a slot. If the tiles are more
+//! than the slots, each of that many blocks has a slot, and takes all parts of its tiles. The sums are the same either way.
 
 use crate::Count;
 use crate::context::Context;
 use crate::edit::{Renames, rebuild_all, tiles};
 use tilewright_ir::BinaryOp::{Add, And, Max, Min, Mul, Sub, UDiv, URem};
-use tilewright_ir::{Builder, CompareOp, Elem, Facts, Kernel, MAX_DIM, Op, Region, Type, Value};
+use tilewright_ir::{
+    Builder, CompareOp, Elem, Facts, Inst, InstData, Kernel, MAX_DIM, Op, Region, Type, Value, workspace_slots,
+};
 
 /// Returns how many clusters have work, if the host can tell.
 pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Option<Count> {
-    let (inst, counts, body) = tiles(kernel).expect("a tile-level kernel has a `Tiles`");
+    let (inst, mut counts, body) = tiles(kernel).expect("a tile-level kernel has a `Tiles`");
     let (cluster, axis, band) =
         (cx.schedule.cluster.cast_signed(), cx.schedule.cluster_axis as usize, cx.schedule.band);
-    let blocks_per_tile = cx.schedule.split.cast_signed();
-    kernel.cluster = cx.schedule.cluster * cx.schedule.split;
+    let parts = cx.splits_through_workspace().then_some(cx.schedule.split);
+    counts.truncate(counts.len() - usize::from(parts.is_some()));
+    let blocks_per_tile = if parts.is_some() { 1 } else { cx.schedule.split.cast_signed() };
+    kernel.cluster = cx.schedule.cluster * blocks_per_tile.cast_unsigned();
     let (top, facts) = (kernel.body, Facts::of(kernel));
     let most = counts.iter().fold(1i64, |product, &count| product.saturating_mul(facts.get(count).max.max(0)));
     let may_overflow = most > MAX_DIM.into();
@@ -43,14 +50,21 @@ pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Option<Count> {
     }
     let (block, blocks) = (b.value(Op::BlockId, int.clone()), b.value(Op::BlockCount, int.clone()));
     let (first, stride) = [block, blocks].map(|value| b.binary_const(UDiv, value, cluster * blocks_per_tile)).into();
-    let left = b.binary(Sub, total, first);
-    let left = b.binary(Add, left, stride);
-    let left = b.binary_const(Sub, left, 1);
-    let count = b.binary(UDiv, left, stride);
+    let dealer = parts.map(|parts| Dealer::new(&mut b, parts, total, [first, stride]));
+    let count = dealer.as_ref().map_or_else(|| turns(&mut b, total, first, stride), |dealer| dealer.steps);
 
     let steps = b.nest(&[int], |b, params| {
-        let skipped = b.binary(Mul, params[0], stride);
-        let number = if cx.schedule.queue == 1 { params[0] } else { b.binary(Add, first, skipped) };
+        let mut renames = Renames::default();
+        let number = if let Some(dealer) = &dealer {
+            let [number, part, slot] = dealer.deal(b, params[0]);
+            renames.add(b.kernel.regions[body].params[counts.len()], part);
+            let has_sums = give_slot(b.kernel, body, slot);
+            store_only_if(b.kernel, body, has_sums);
+            number
+        } else {
+            let skipped = b.binary(Mul, params[0], stride);
+            if cx.schedule.queue == 1 { params[0] } else { b.binary(Add, first, skipped) }
+        };
         let number = grouped_by_chiplet(b, cx, number, total);
         let mut indices = coordinates(b, number, &sizes, band);
         if cluster > 1 {
@@ -64,7 +78,6 @@ pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Option<Count> {
             let has_sums = b.compare(CompareOp::Eq, rank, zero);
             store_only_if(b.kernel, body, has_sums);
         }
-        let mut renames = Renames::default();
         for (i, (index, &count)) in indices.into_iter().zip(&counts).enumerate() {
             let index = clamp_index(b, index, count);
             renames.add(b.kernel.regions[body].params[i], index);
@@ -80,7 +93,63 @@ pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Option<Count> {
         _ => Op::Claim { first, stride, count: total, body: steps },
     });
     kernel.regions[top].insts.extend(after);
-    busy
+    let times = |tiles: Count, parts: u32| Count::Binary(Mul, tiles.into(), Count::Const(parts.cast_signed()).into());
+    busy.map(|tiles| parts.into_iter().fold(tiles, times))
+}
+
+/// How many of the numbers below `total` are `first` plus a multiple of `stride`.
+fn turns(b: &mut Builder, total: Value, first: Value, stride: Value) -> Value {
+    let left = b.binary(Sub, total, first);
+    let left = b.binary(Add, left, stride);
+    let left = b.binary_const(Sub, left, 1);
+    b.binary(UDiv, left, stride)
+}
+
+/// Deals the parts of tiles to blocks.
+struct Dealer {
+    parts: i32,
+    /// Whether each tile has a slot.
+    is_spread: Value,
+    block: Value,
+    /// The blocks that take part.
+    workers: Value,
+    steps: Value,
+}
+
+impl Dealer {
+    fn new(b: &mut Builder, parts: u32, total: Value, [block, blocks]: [Value; 2]) -> Dealer {
+        let (slots, parts) = (b.constant(workspace_slots(parts).cast_signed()), parts.cast_signed());
+        let (is_spread, with_slots) = (b.compare(CompareOp::Le, total, slots), b.binary(Min, blocks, slots));
+        let (workers, all_parts) = (b.select(is_spread, blocks, with_slots), b.binary_const(Mul, total, parts));
+        let (spread, own) = (turns(b, all_parts, block, blocks), b.binary(Min, block, with_slots));
+        let (tiles, works, zero) =
+            (turns(b, total, own, with_slots), b.compare(CompareOp::Lt, block, slots), b.constant(0));
+        let whole = b.binary_const(Mul, tiles, parts);
+        let whole = b.select(works, whole, zero);
+        Dealer { parts, is_spread, block, workers, steps: b.select(is_spread, spread, whole) }
+    }
+
+    /// The tile, the part and the slot of a block's step.
+    fn deal(&self, b: &mut Builder, step: Value) -> [Value; 3] {
+        let round = b.binary_const(UDiv, step, self.parts);
+        let round = b.select(self.is_spread, step, round);
+        let skipped = b.binary(Mul, round, self.workers);
+        let item = b.binary(Add, self.block, skipped);
+        let (shared, counter) = (b.binary_const(UDiv, item, self.parts), b.select(self.is_spread, item, step));
+        let part = b.binary_const(URem, counter, self.parts);
+        [b.select(self.is_spread, shared, item), part, b.select(self.is_spread, shared, self.block)]
+    }
+}
+
+/// Completes a tile's `WorkspaceSum`, and returns whether the block has the sums.
+fn give_slot(kernel: &mut Kernel, body: Region, given: Value) -> Value {
+    let insts = kernel.walk(body);
+    let complete = |inst: Inst| {
+        let InstData { op: Op::WorkspaceSum { slot, .. }, results, .. } = &mut kernel.insts[inst] else { return None };
+        *slot = given;
+        results.last().copied()
+    };
+    insts.into_iter().find_map(complete).expect("a split loop has its sum")
 }
 
 fn product(b: &mut Builder, factors: &[Value]) -> Value {

@@ -1,24 +1,27 @@
-//! Shares a tile's accumulating loop among the blocks of a cluster, for when there are too few tiles to go round.
+//! Shares a tile's accumulating loop among several blocks, for when there are too few tiles to go round.
 //!
 //! ```text
 //! acc = for i < n { acc + .. }   =>   part = for i < own { i += first; acc + .. };  acc = cluster_sum(part)
 //! ```
 //!
-//! Each block takes one run of the steps. Only the first has the sums, and it alone stores.
+//! Each block takes one run of the steps. Only one has the sums, and it alone stores. In a cluster that is the first. Without
+//! clusters the parts are one more axis of `tiles`, and the sums go to whichever block ends last, so that none waits for another.
 
-use crate::edit::{Renames, define, rebuild_all, types};
+use crate::edit::{Renames, define, rebuild, rebuild_all, tiles, types};
 use crate::lower::lower_tiles::{clamp_index, rank_in_cluster};
 use crate::plan::KernelPlan;
 use tilewright_ir::BinaryOp::{Add, Max, Min, Mul, Sub, UDiv};
-use tilewright_ir::{Builder, Kernel, Op, Scalar};
+use tilewright_ir::{Builder, Elem, Kernel, Op, Scalar, Type, Value};
 
 pub fn split_loop(kernel: &mut Kernel, plan: &KernelPlan) {
     let (Some(chosen), blocks) = (plan.split_loop, plan.schedule.split.cast_signed()) else { return };
+    let part = plan.has_workspace.then(|| add_axis(kernel, blocks));
     rebuild_all(kernel, kernel.body, |b, inst| match b.kernel.insts[inst].op.clone() {
         Op::For { count, init, body } if inst == chosen => {
             let all = b.binary_const(Max, count, 0);
             let rounded = b.binary_const(Add, all, blocks - 1);
-            let (each, rank) = (b.binary_const(UDiv, rounded, blocks), rank_in_cluster(b, blocks));
+            let (each, rank) =
+                (b.binary_const(UDiv, rounded, blocks), part.unwrap_or_else(|| rank_in_cluster(b, blocks)));
             let first = b.binary(Mul, rank, each);
             let left = b.binary(Sub, all, first);
             let own = b.binary(Min, left, each);
@@ -45,10 +48,18 @@ pub fn split_loop(kernel: &mut Kernel, plan: &KernelPlan) {
             b.kernel.insts[inst].op = Op::For { count: own, init: zeros, body };
             b.kernel.set_results(inst, parts.clone());
             b.append(inst);
-            let sum = b.kernel.new_inst(Op::ClusterSum(parts), &sums, b.line);
+            // `lower_tiles` gives the slot.
+            let (op, flag) = match part {
+                Some(part) => {
+                    let op = Op::WorkspaceSum { values: parts, slot: part, part, parts: plan.schedule.split };
+                    (op, &[Type::scalar(Elem::Bool)][..])
+                }
+                None => (Op::ClusterSum(parts), &[][..]),
+            };
+            let sum = b.kernel.new_inst(op, &[&sums, flag].concat(), b.line);
             b.append(sum);
             if !has_start {
-                return b.kernel.set_results(sum, results);
+                return b.kernel.set_results(sum, [&results, &b.kernel.insts[sum].results[results.len()..]].concat());
             }
             for ((total, start), result) in b.kernel.insts[sum].results.clone().into_iter().zip(init).zip(results) {
                 define(b, result, Op::Binary(Add, total, start));
@@ -56,4 +67,18 @@ pub fn split_loop(kernel: &mut Kernel, plan: &KernelPlan) {
         }
         _ => b.append(inst),
     });
+}
+
+/// Gives `tiles` a last axis of that size, and returns its index.
+fn add_axis(kernel: &mut Kernel, size: i32) -> Value {
+    let (inst, mut counts, body) = tiles(kernel).expect("a tile-level kernel has a `Tiles`");
+    rebuild(kernel, kernel.body, |b, other| {
+        counts.extend((other == inst).then(|| b.constant(size)));
+        b.append(other);
+    });
+    let donor = kernel.new_region(&[Type::scalar(Elem::I32)]);
+    let index = kernel.regions[donor].params[0];
+    kernel.set_params(body, [&kernel.regions[body].params[..], &[index]].concat());
+    kernel.insts[inst].op = Op::Tiles { counts, body };
+    index
 }

@@ -9,6 +9,7 @@
 //! The result holds both ends of each pipeline, and treats matrix instructions as if they completed at once. The pipeliner and
 //! `specialize_warps` give it meaning again.
 
+use crate::Numbers;
 use crate::analysis::outline::stored_matrix;
 use crate::context::Context;
 use crate::edit::{define, rebuild};
@@ -116,6 +117,9 @@ impl Stager<'_> {
         };
         let operands = [(left, 0), (right, 1)].map(|(value, side)| self.operand(b, value, side, dot.operands[side]));
         let (plan, shape) = (tiling.plan, b.ty(acc).shape);
+        if matches!(tiling.mma.operand, Numbers::Mx(_)) {
+            return block_scaled(b, inst, operands, acc, dot);
+        }
         let scaling =
             dot.is_scaled.then(|| dot.scaling.map_or_else(|| [b.splat(1f32, &shape), acc], |it| [it.scale, it.acc]));
         b.kernel.insts[inst].op = match scaling {
@@ -171,6 +175,23 @@ impl Stager<'_> {
             acc = b.value(add, b.ty(acc));
         }
     }
+}
+
+/// A dot of two decoded tiles, by instructions that take their codes and scales.
+fn block_scaled(b: &mut Builder, inst: Inst, operands: [Operand; 2], acc: Value, dot: &DotPlan) {
+    let parts = operands.map(|operand| match operand {
+        Operand::Registers(tile) if let Some(&Op::Dequantize { codes, scales, .. }) = b.kernel.op_of(tile) => {
+            (codes, scales)
+        }
+        _ => unreachable!("both operands are decoded"),
+    });
+    let plan = dot.tiling.as_ref().expect("the dot has an instruction").plan;
+    let op = Op::BlockScaledMma { codes: parts.map(|it| it.0), scales: parts.map(|it| it.1), acc, plan };
+    b.kernel.insts[inst].op = match dot.scaling {
+        Some(scaling) => Op::Fma(b.value(op, b.ty(acc)), scaling.scale, scaling.acc),
+        None => op,
+    };
+    b.append(inst);
 }
 
 /// The tile, transposed if `turns`.

@@ -14,7 +14,7 @@ const LANES_ACROSS: u32 = 16;
 /// A partition with matrix instructions has none, since those decide its layouts.
 pub fn transposed_loads(kernel: &Kernel, cx: Context, partition: &Partition) -> FxHashMap<Value, Layout> {
     let (mut found, mut seen) = (FxHashMap::default(), FxHashSet::default());
-    if kernel.ops(partition.body).any(|op| op.matrix_operands().is_some()) {
+    if kernel.ops(partition.body).any(|op| op.matrix_operands().is_some() || matches!(op, Op::BlockScaledMma { .. })) {
         return found;
     }
     let transposed = |op: &Op| if let Op::Transpose { value, .. } = op { Some(*value) } else { None };

@@ -11,38 +11,50 @@ use crate::Gpu;
 use crate::analysis::alignment::COPY_BYTES;
 use crate::analysis::outline::{AccessSite, Outline, Reader, Stageable, TmaRows, is_tf32};
 use crate::context::Context;
-use tilewright_ir::{AccessMode, BufferData, Engine, Op};
+use std::borrow::Cow;
+use tilewright_ir::{AccessMode, BufferData, Engine, Inst, Op};
 
 /// Accesses of this many bytes or fewer are worth realigning, in rows of at least this many.
 const NARROW_BYTES: u32 = 4;
 const LEAST_ROW_BYTES: u32 = 64;
 
+/// A shorter row would be mostly padding.
+const LEAST_TDM_ROW: u32 = 64;
+
 /// A box must cover whole periods of the swizzle.
 const LEAST_RUN: u32 = 8;
 
-/// Gives every access its mode, and stages the loads that gain by it.
-pub fn route_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
+/// Gives every access its mode, and stages the loads that gain by it, but for the `streamed` ones.
+pub fn route_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context, streamed: &[Inst]) {
+    // The wait for an asynchronous copy would also wait for the weights that are in flight.
+    let gpu = &*match streamed {
+        [] => Cow::Borrowed(cx.gpu),
+        _ => Cow::Owned(Gpu { async_bytes: &[], has_tdm: false, ..cx.gpu.clone() }),
+    };
     let mut largest: Vec<_> =
         outline.accesses.iter().filter(|site| plan.unstaged > 0 && site.stageable.is_some()).collect();
     largest.sort_by_key(|site| std::cmp::Reverse(site.ty.elements() * u64::from(site.ty.elem.bytes())));
     largest.truncate(plan.unstaged);
     for site in &outline.accesses {
-        let has_room = largest.iter().all(|other| other.inst != site.inst);
+        let is_streamed = streamed.contains(&site.inst);
+        let has_room = !is_streamed && largest.iter().all(|other| other.inst != site.inst);
         let staged =
-            site.stageable.as_ref().filter(|_| has_room).and_then(|load| stage(plan, outline, cx.gpu, site, load));
+            site.stageable.as_ref().filter(|_| has_room).and_then(|load| stage(plan, outline, gpu, site, load));
         let (engine, bytes) = (staged.map(|staged| staged.engine), site.ty.elem.bytes());
         let is_realigned = site.misalignment.is_some()
             && site.width * bytes <= NARROW_BYTES
             && site.ty.shape.last().is_some_and(|&len| len * bytes >= LEAST_ROW_BYTES)
             && engine.is_none_or(|engine| engine == Engine::Threads)
             && !matches!(outline.kernel.insts[site.inst].op, Op::Atomic(..));
-        let evicts_first = cx.schedule.stream == 1 && site.is_weight && matches!(engine, Some(Engine::Tma { .. }));
+        let evicts_first =
+            is_streamed || (cx.schedule.stream == 1 && site.is_weight && matches!(engine, Some(Engine::Tma { .. })));
         let run = match (site.tma, engine) {
             (Some(TmaRows::Runs(run)), Some(Engine::Tma { .. })) => run.min(cx.gpu.lanes),
             _ => 1,
         };
         let mode = AccessMode { width: site.width, is_realigned, evicts_first, run };
-        plan.accesses.push(AccessPlan { inst: site.inst, mode, route: staged.map_or(Route::Direct, Route::Staged) });
+        let route = staged.map_or(if is_streamed { Route::Streamed } else { Route::Direct }, Route::Staged);
+        plan.accesses.push(AccessPlan { inst: site.inst, mode, route });
     }
 }
 
@@ -71,6 +83,8 @@ fn stage(plan: &mut KernelPlan, outline: &Outline, gpu: &Gpu, site: &AccessSite,
     if is_folded && engine != (Engine::Tma { multicast: false }) {
         return None;
     }
+    // TDM cannot swizzle, so padding moves each row to other banks.
+    let data = BufferData { pad: if engine == Engine::Tdm { COPY_BYTES } else { 0 }, ..data };
     Some(Staged { buffer: plan.add_buffer(data, ALWAYS), engine, is_read_back, tile, is_converted, is_transposed })
 }
 
@@ -98,7 +112,7 @@ fn swizzle_for_reader(
 /// The fastest engine that can copy between a view and a buffer.
 fn engine_for(site: &AccessSite, gpu: &Gpu, buffer: &BufferData) -> Engine {
     let (widest, unit) = (site.width * site.ty.elem.bytes(), buffer.swizzle.min(COPY_BYTES));
-    let in_order = || widest >= unit && site.is_near && buffer.panel_bytes() >= unit * gpu.lanes;
+    let in_order = || widest >= unit && buffer.panel_bytes() >= unit * gpu.lanes;
     let suits_tma = site.tma.is_some_and(|rows| match rows {
         TmaRows::Span | TmaRows::Ragged => true,
         TmaRows::Runs(run) => run >= LEAST_RUN,
@@ -106,6 +120,8 @@ fn engine_for(site: &AccessSite, gpu: &Gpu, buffer: &BufferData) -> Engine {
     });
     if !gpu.async_bytes.contains(&widest.min(unit)) || (gpu.async_in_lane_order && !in_order()) {
         Engine::Threads
+    } else if gpu.has_tdm && widest == COPY_BYTES && buffer.swizzle >= LEAST_TDM_ROW && site.is_box {
+        Engine::Tdm
     } else if gpu.tma_box > 0 && widest == COPY_BYTES && buffer.swizzle > COPY_BYTES && suits_tma {
         Engine::Tma { multicast: false }
     } else {

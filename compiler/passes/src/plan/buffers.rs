@@ -11,7 +11,7 @@ pub fn swizzle_for(elem: Elem, columns: u32) -> Option<u32> {
 
 /// A buffer of one slot, not yet given its place.
 pub fn buffer(elem: Elem, rows: u32, columns: u32, swizzle: u32) -> BufferData {
-    BufferData { elem, rows, columns, swizzle, slots: 1, pipeline: None, offset: 0, stride: 0 }
+    BufferData { elem, rows, columns, swizzle, pad: 0, slots: 1, pipeline: None, offset: 0, stride: 0 }
 }
 
 /// A buffer for a tile of up to two axes that only threads read. With fewer it is a column.

@@ -1,6 +1,7 @@
 //! Selects each dot's matrix instruction, and where that finds its operands.
 
 use super::buffers::{buffer, swizzle_for};
+use super::tiling::Tiling;
 use super::{DotPlan, KernelPlan, Place};
 use crate::Refusal;
 use crate::analysis::outline::{DotSite, Outline, Reader};
@@ -11,10 +12,12 @@ use tilewright_ir::Elem;
 const MAX_PRODUCTS: u64 = 512;
 
 pub fn select_instructions(outline: &Outline, cx: Context) -> Result<Vec<DotPlan>, Refusal> {
-    let select = |site: &DotSite| {
+    let large = large_tilings(outline, cx);
+    let select = |(number, site): (usize, &DotSite)| {
         let tiling = |numbers| cx.tiling(numbers, site.shape, site.depth, site.scaling.is_some());
         let tiling = match site.narrower.filter(|&numbers| cx.gpu.instruction(numbers).is_some()).map(tiling) {
-            // Decoded MXFP4 may still fit the instruction for `bf16`.
+            _ if let Some(large) = &large => Ok(large[number].clone()),
+            // Decoded codes may still fit the instruction for `bf16`.
             Some(narrow) if narrow.is_ok() || site.elem == Elem::F32 => narrow,
             _ => tiling(site.elem.into()),
         };
@@ -43,7 +46,19 @@ pub fn select_instructions(outline: &Outline, cx: Context) -> Result<Vec<DotPlan
             is_late: false,
         })
     };
-    outline.dots.iter().map(select).collect()
+    outline.dots.iter().enumerate().map(select).collect()
+}
+
+/// Where one dot feeds another, the arithmetic between them bounds the speed, and a larger instruction leaves more of the issue slots
+/// to that. The dots must agree, so all take it, if each warp then has whole rows of its own.
+fn large_tilings(outline: &Outline, cx: Context) -> Option<Vec<Tiling>> {
+    let large = |site: &DotSite| {
+        let mut forms = cx.gpu.mma.iter().zip(0..).filter(|(mma, _)| mma.operand == site.elem.into());
+        let (_, instruction) = forms.nth(1).filter(|_| site.narrower.is_none())?;
+        let tiling = cx.tiling_with(instruction, site.shape, site.depth, site.scaling.is_some()).ok()?;
+        (!tiling.swap && tiling.shape == site.shape && tiling.groups[1] == 1).then_some(tiling)
+    };
+    outline.dots.iter().any(|site| site.takes_sums[0]).then(|| outline.dots.iter().map(large).collect())?
 }
 
 /// Comes after the loads have their routes.

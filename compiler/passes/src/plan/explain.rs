@@ -48,6 +48,11 @@ impl Planner<'_> {
         plan.dots.iter().zip(&self.outline.dots).for_each(|(dot, site)| writer.dot(dot, site));
         plan.accesses.iter().zip(&self.outline.accesses).for_each(|(access, site)| writer.access(access, site));
         plan.loops.iter().for_each(|it| writer.overlap(it));
+        if let Some(inst) = plan.split_loop {
+            let place = if plan.has_workspace { "global memory" } else { "their cluster's shared memory" };
+            writer
+                .decide(inst, format!("{} blocks share the loop, and their sums meet in {place}", plan.schedule.split));
+        }
         let facts = Facts::of(self.outline.kernel);
         let is_split = repays_splitting(self.outline.kernel, self.gpu);
         let masks = self
@@ -132,10 +137,14 @@ impl Writer<'_> {
                     Engine::Tma { multicast: true } => "a TMA multicast".to_owned(),
                     Engine::Tma { .. } if access.mode.run > 1 => format!("TMA, in runs of {} rows,", access.mode.run),
                     Engine::Tma { .. } => "TMA".to_owned(),
+                    Engine::Tdm => "TDM".to_owned(),
                     Engine::Async => format!("asynchronous copies of up to {bytes} bytes"),
                     Engine::Threads => format!("loads of up to {bytes} bytes"),
                 };
                 format!("copied by {engine} to a buffer with {} stages", self.plan.buffers[staged.buffer].slots)
+            }
+            (Route::Streamed, _) => {
+                "loaded straight into the registers of the matrix instructions, past the caches".to_owned()
             }
             (Route::Tma { .. }, _) => "stored by TMA".to_owned(),
             (_, Op::Load(_)) => format!("loaded up to {bytes} bytes at a time"),
@@ -143,7 +152,7 @@ impl Writer<'_> {
             _ => return self.decide(access.inst, format!("{} of `{name}`: added atomically", site.ty)),
         };
         self.decide(access.inst, format!("{} of `{name}`: {how}", site.ty));
-        if self.plan.unstaged > 0 && site.stageable.is_some() && access.staged().is_none() {
+        if self.plan.unstaged > 0 && site.stageable.is_some() && matches!(access.route, Route::Direct) {
             let reason =
                 format!("shared memory has no room for `{name}`, so each warp loads it by itself. Use smaller tiles");
             self.remark(access.inst, true, reason);
@@ -184,6 +193,10 @@ impl Writer<'_> {
         let how = match overlap {
             Overlap::CopiesAhead(_, 1) => "its copies run one step ahead".to_owned(),
             Overlap::CopiesAhead(_, steps) => format!("its copies run {steps} steps ahead"),
+            Overlap::ReadsAhead(_) => {
+                "its operands are read half a step ahead, among the matrix instructions".to_owned()
+            }
+            Overlap::Staggered(_) => "half of the warps multiply while the others read and copy".to_owned(),
             Overlap::LoadsAhead(_) => "its loads run one step ahead".to_owned(),
             Overlap::ReleaseBehind(_) => "its dots run on into the next step".to_owned(),
             Overlap::DotsBehind(_) if self.plan.schedule.pingpong == 1 => {

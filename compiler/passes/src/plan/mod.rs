@@ -7,12 +7,14 @@ mod accesses;
 pub mod buffers;
 mod dots;
 pub mod explain;
+mod fragments;
 mod pipelines;
 mod registers;
 pub mod shared_memory;
+mod streaming;
 pub mod tiling;
 
-use crate::analysis::outline::{AccessSite, Outline, Scaling};
+use crate::analysis::outline::{AccessSite, Outline, Scaling, check_last_arrival};
 use crate::context::Context;
 use crate::{Gpu, Refusal, Schedule};
 use cranelift_entity::PrimaryMap;
@@ -35,10 +37,12 @@ pub struct KernelPlan {
     pub unstaged: usize,
     /// Whether what is loaded once for a tile has a single slot, and stores do without TMA, to make room for a second stage.
     pub is_tight: bool,
-    /// The loop that the blocks of a cluster divide among them.
+    /// The loop that the blocks of a tile divide among them.
     pub(crate) split_loop: Option<Inst>,
-    /// The bytes of their sums that the others send to the first block.
+    /// The bytes of their sums that the other blocks send to the one that adds them up.
     pub sent_bytes: u32,
+    /// Whether those pass through the workspace in global memory, and not through a cluster's shared memory.
+    pub has_workspace: bool,
     pub buffers: PrimaryMap<Buffer, BufferData>,
     pub pipelines: PrimaryMap<Pipeline, PipelineData>,
     /// For each buffer, the places in the kernel's text at which it is in use.
@@ -104,6 +108,8 @@ pub struct AccessPlan {
 pub enum Route {
     /// Between the tensor and the computing threads' registers.
     Direct,
+    /// A weight that each warp loads for itself, one step ahead, as the fragments of its matrix instructions.
+    Streamed,
     Staged(Staged),
     /// A store of the accumulator of `plan`, through a buffer of each warp.
     Tma {
@@ -148,6 +154,10 @@ pub struct LoopPlan {
 pub enum Overlap {
     /// The computing warps fill this pipeline themselves, so many steps ahead. A producer runs ahead of its own accord.
     CopiesAhead(Pipeline, u32),
+    /// As that, and the operands of the dots are read from it half a step ahead, among the matrix instructions.
+    ReadsAhead(Pipeline),
+    /// As `CopiesAhead`, and half of the warps multiply while the others read and copy.
+    Staggered(Pipeline),
     /// These loads run one step ahead, into registers.
     LoadsAhead(Few<Inst>),
     /// The dots run on into the next step, so this pipeline's slot is released one step late.
@@ -234,8 +244,11 @@ impl<'k> Planner<'k> {
         let sent_bytes = sums
             .map(|&sum| 4 * (schedule.split - 1) * outline.kernel.ty(sum).elements() as u32)
             .fold(0, u32::saturating_add);
-        let mut plan = KernelPlan { dots, split_loop, sent_bytes, ..start };
-        accesses::route_loads(&mut plan, outline, cx);
+        let has_workspace = cx.splits_through_workspace();
+        split_loop.filter(|_| has_workspace).map_or(Ok(()), |inst| check_last_arrival(outline, inst))?;
+        let mut plan = KernelPlan { dots, split_loop, sent_bytes, has_workspace, ..start };
+        let streamed = streaming::stream_weights(&mut plan, outline, cx);
+        accesses::route_loads(&mut plan, outline, cx, &streamed);
         dots::place_operands(&mut plan, outline);
         pipelines::group_loads(&mut plan, outline, cx);
         accesses::route_stores(&mut plan, outline, cx);
@@ -244,7 +257,7 @@ impl<'k> Planner<'k> {
         let cx = Context { schedule, ..cx };
         check_knobs(&plan, outline, cx)?;
         pipelines::overlap_steps(&mut plan, outline, cx)?;
-        pipelines::check_turns(&plan, cx)?;
+        streaming::reload_ahead(&mut plan, outline);
         registers::budget(&mut plan, outline, cx)?;
         Ok(plan)
     }
@@ -273,14 +286,14 @@ impl<'k> Planner<'k> {
 }
 
 /// Refuses a knob that this kernel gives nothing to act on.
-fn check_knobs(plan: &KernelPlan, outline: &Outline, Context { schedule, .. }: Context) -> Result<(), Refusal> {
+fn check_knobs(plan: &KernelPlan, outline: &Outline, Context { schedule, gpu }: Context) -> Result<(), Refusal> {
     let has_mma = plan.dots.iter().any(|dot| dot.tiling.is_ok());
     let copies_weight = |(access, site): (&AccessPlan, &AccessSite)| {
         site.is_weight && access.staged().is_some_and(|staged| matches!(staged.engine, Engine::Tma { .. }))
     };
     let reason = if (schedule.swap == 1 || schedule.across > 1) && !has_mma {
         format!("`{}` needs a dot that fits a matrix instruction", if schedule.swap == 1 { "swap" } else { "across" })
-    } else if schedule.stages > 1 && plan.pipelines.is_empty() && outline.streams.is_empty() {
+    } else if schedule.stages > 1 && plan.pipelines.is_empty() && !outline.has_streams() {
         "`stages` must be 1: no load feeds a matrix instruction or steps with a loop, so there is nothing to stage"
             .to_owned()
     } else if schedule.stages > 2 && plan.pipelines.is_empty() {
@@ -297,6 +310,13 @@ fn check_knobs(plan: &KernelPlan, outline: &Outline, Context { schedule, .. }: C
              rows are a multiple of {rows}"
         );
         return Err(Refusal::of_fields(&["cluster", "cluster_axis", "swap", "warps"], reason));
+    } else if schedule.stream == 1 && !gpu.deals_pairs() && schedule.prefetch == 0 {
+        if plan.accesses.iter().any(|access| matches!(access.route, Route::Streamed)) {
+            return Ok(());
+        }
+        let reason = "`stream` needs a weight that is loaded in aligned rows along K, each of which only one warp multiplies. \
+                      A weight is a tensor with no dynamic dimension";
+        return Err(Refusal::of_fields(&["stream", "warps", "swap", "across"], reason));
     } else if schedule.prefetch + schedule.stream > 0 && !plan.accesses.iter().zip(&outline.accesses).any(copies_weight)
     {
         let reason = "`prefetch` and `stream` need a TMA copy from a tensor with no dynamic dimension";

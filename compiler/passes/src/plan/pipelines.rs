@@ -1,5 +1,6 @@
 //! Puts the staged loads into pipelines, and decides how the steps of each loop overlap.
 
+use super::fragments::overlap_reads;
 use super::shared_memory::limit;
 use super::{DotPlan, Group, KernelPlan, LoopPlan, Overlap, Place, Route, Staged};
 use crate::Refusal;
@@ -17,8 +18,11 @@ struct Run {
 }
 
 pub fn group_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
-    for site in
-        outline.loops.iter().filter(|site| cx.schedule.lag == 1 && can_run_late(&plan.dots, site)).collect::<Few<_>>()
+    for site in outline
+        .loops
+        .iter()
+        .filter(|site| cx.schedule.lag == 1 && cx.gpu.specializes_warps && can_run_late(&plan.dots, site))
+        .collect::<Few<_>>()
     {
         site.late_dots.iter().for_each(|&dot| plan.dots[dot].is_late = true);
     }
@@ -184,7 +188,7 @@ pub fn overlap_steps(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> R
     let owner = |group: &Group| outline.order.owner(outline.accesses[group.loads[0]].region);
     if plan.pipelines.is_empty() && cx.schedule.stages > 1 {
         let ahead = |site: &StreamSite| LoopPlan { inst: site.inst, overlap: Overlap::LoadsAhead(site.loads.clone()) };
-        plan.loops = outline.streams.iter().map(ahead).collect();
+        plan.loops = outline.streams.iter().filter(|site| !site.loads.is_empty()).map(ahead).collect();
     } else if !cx.gpu.specializes_warps && cx.schedule.stages > 1 {
         let ahead = |group: &Group| {
             let overlap = Overlap::CopiesAhead(group.pipeline, (plan.pipelines[group.pipeline].slots - 1).max(1));
@@ -192,8 +196,10 @@ pub fn overlap_steps(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> R
         };
         plan.loops = plan.groups.iter().filter(|group| group.is_deep).filter_map(ahead).collect();
     }
-    if cx.schedule.lag == 0 {
-        return Ok(());
+    if !cx.gpu.specializes_warps {
+        return overlap_reads(plan, outline, cx);
+    } else if cx.schedule.lag == 0 {
+        return check_turns(plan, cx);
     } else if cx.schedule.stages < 2 {
         return Err(Refusal::new("`lag` holds a slot while the next is read, so it needs `stages` of 2 or more"));
     }
@@ -218,11 +224,11 @@ pub fn overlap_steps(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> R
                       feeds another";
         return Err(Refusal::of_fields(&["lag", "swap", "warps"], reason));
     }
-    Ok(())
+    check_turns(plan, cx)
 }
 
 /// Refuses `pingpong` where the warpgroups have no turns to take.
-pub fn check_turns(plan: &KernelPlan, cx: Context) -> Result<(), Refusal> {
+fn check_turns(plan: &KernelPlan, cx: Context) -> Result<(), Refusal> {
     if cx.schedule.pingpong == 1 && !plan.can_take_turns() {
         let reason = "`pingpong` needs several warpgroups with rows of their own, and `lag` in a loop in which one dot feeds another";
         return Err(Refusal::of_fields(&["pingpong", "lag", "swap", "warps"], reason));

@@ -2,10 +2,10 @@
 
 use super::buffers::copy_layout;
 use super::tiling::Tiling;
-use super::{Budget, DotPlan, KernelPlan, Overlap, Place};
-use crate::Refusal;
+use super::{Budget, DotPlan, KernelPlan, Overlap, Place, Route};
 use crate::analysis::outline::{DotSite, Outline};
 use crate::context::{Context, GROUP_WARPS};
+use crate::{Numbers, Refusal};
 use tilewright_ir::Engine;
 
 /// What any thread needs beside its tiles, for addresses, counters and temporaries.
@@ -53,7 +53,8 @@ pub fn budget(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> Result<(
         |of: &dyn Fn(&[usize]) -> u32| outline.dots_by_region.iter().map(|dots| of(dots)).max().unwrap_or(0);
     let accumulators = in_regions(&|dots| accumulators(plan, outline, cx, dots));
     let multiplying = in_regions(&|dots| while_multiplying(plan, outline, cx, dots));
-    let loads_ahead = plan.loops.iter().any(|it| matches!(it.overlap, Overlap::LoadsAhead(_)));
+    let loads_ahead =
+        plan.pipelines.is_empty() && plan.loops.iter().any(|it| matches!(it.overlap, Overlap::LoadsAhead(_)));
     let ahead = outline.streams.iter().filter(|_| loads_ahead).map(|site| site.bytes / 4).max().unwrap_or(0);
     let live = u32::try_from((outline.peak.words + ahead).div_ceil((warps * gpu.lanes).into())).unwrap_or(u32::MAX / 2);
     let (even, mut limit) = (cx.starting_registers(plan.block_warps()), cx.starting_registers(plan.block_warps()));
@@ -68,7 +69,13 @@ pub fn budget(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> Result<(
         }
         limit = (pool.saturating_sub(LEAST_PRODUCER) / consumers).max(even).min(MOST_BESIDE_ASYNC);
     }
-    let most = plan.traded_registers.map_or(even, |[gained, _]| gained);
+    // Sums that nothing else reads in their loop can lie in the accumulation registers.
+    if outline.loops.iter().all(|site| site.only_accumulates) && plan.dots.iter().all(|dot| !dot.is_scaled) {
+        limit += (cx.register_share(warps).saturating_sub(gpu.thread_registers))
+            .min(gpu.accumulation_registers)
+            .min(accumulators);
+    }
+    let most = plan.traded_registers.map_or(if plan.producer_warps > 0 { even } else { limit }, |[gained, _]| gained);
     if accumulators + LEAST_SPARE > most {
         let reason = format!(
             "the tile is too large for the target: its accumulators take {accumulators} of the {most} registers that each \
@@ -135,8 +142,14 @@ fn while_multiplying(plan: &KernelPlan, outline: &Outline, cx: Context, dots: &[
     for all @ (dot, tiling, site) in tiled(plan, outline, dots) {
         // An operand takes over the registers of the sums that it is made of, unless the next step's are there by then.
         let is_own = |side: usize| !(site.takes_sums[side] && tiling.mma.is_async()) || dot.is_late;
+        // Codes that an instruction takes are read piece by piece, and so is a streamed weight decoded.
+        let is_whole =
+            !matches!(tiling.mma.operand, Numbers::Mx(_)) && (cx.schedule.stream == 0 || tiling.mma.is_async());
         let computed = (0..2).filter(|&side| {
-            site.is_first_reader[side] && is_own(side) && !matches!(dot.operands[side], Place::Staged { .. })
+            is_whole
+                && site.is_first_reader[side]
+                && is_own(side)
+                && !matches!(dot.operands[side], Place::Staged { .. })
         });
         let mut operands = computed.map(|side| site.shape[side] * site.depth / 2).sum::<u32>() / threads;
         let is_busy = u32::from(site.reduces || is_decoded(all));
@@ -162,7 +175,8 @@ fn while_multiplying(plan: &KernelPlan, outline: &Outline, cx: Context, dots: &[
     (held + passing + base + u32::from(has_window) * WINDOW + in_transit(plan, outline, cx, dots)).max(plain)
 }
 
-/// The operands of synchronous instructions: a step and a half of one that is read from shared memory, and half of any other.
+/// The operands of synchronous instructions: a step and a half of one that is read from shared memory, or all of it with `lag`,
+/// and half of any other.
 fn fragments((dot, tiling, _): Tiled, cx: Context) -> u32 {
     let Some(fragments) = tiling.mma.fragments else { return 0 };
     let bits = tiling.mma.operand.bits();
@@ -171,13 +185,18 @@ fn fragments((dot, tiling, _): Tiled, cx: Context) -> u32 {
     let repeats = cx.gpu.lanes / (sharers * tiling.mma.column_step);
     let of_side = |side: usize| {
         let is_staged = matches!(dot.operands[tiling.operand_on(side)], Place::Staged { .. });
-        let depth = if is_staged { tiling.depth.min(3 * step / 2) } else { tiling.depth / 2 };
+        let depth = match is_staged {
+            true if cx.schedule.lag == 1 => tiling.depth,
+            true => tiling.depth.min(3 * step / 2),
+            false if cx.schedule.stream == 1 => tiling.depth.min(step),
+            false => tiling.depth / 2,
+        };
         tiling.shape[side] / tiling.groups[side] * repeats * depth * bits / 32 / cx.gpu.lanes
     };
     of_side(0) + of_side(1)
 }
 
-/// The loads that the computing threads hold on their way to shared memory, with their addresses.
+/// The loads that the computing threads hold on their way to shared memory or to the next step, with their addresses.
 fn in_transit(plan: &KernelPlan, outline: &Outline, cx: Context, dots: &[usize]) -> u32 {
     let groups = plan.groups.iter().filter(|group| group.is_deep && !cx.gpu.specializes_warps);
     let loads = groups.flat_map(|group| &group.loads).filter(|&&load| plan.staged(load).engine == Engine::Threads);
@@ -186,7 +205,9 @@ fn in_transit(plan: &KernelPlan, outline: &Outline, cx: Context, dots: &[usize])
         let unit = mode.width * ty.elem.bytes();
         ty.elements() as u32 * ty.elem.bytes() * if mode.is_realigned { 2 } else { (4 / unit).max(1) }
     });
-    bytes.sum::<u32>() * 5 / 16 / (cx.schedule.warps * cx.gpu.lanes)
+    let streamed = plan.accesses.iter().zip(&outline.accesses).filter(|(it, _)| matches!(it.route, Route::Streamed));
+    let streamed = streamed.map(|(_, site)| site.ty.elements() as u32 * site.ty.elem.bytes());
+    bytes.chain(streamed).sum::<u32>() * 5 / 16 / (cx.schedule.warps * cx.gpu.lanes)
 }
 
 /// Copying by threads takes an address and a flag for each of a thread's rows.

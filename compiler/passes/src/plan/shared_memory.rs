@@ -61,12 +61,12 @@ pub fn place(buffers: &mut PrimaryMap<Buffer, BufferData>, lifetimes: &[Range<u3
 
 /// With `trims`, `stages` is lowered until the buffers fit.
 pub fn fit_stages(plan: &mut KernelPlan, outline: &Outline, cx: Context, trims: bool) {
-    let (limit, scratch) = (limit(cx), likely_scratch(plan, outline));
+    let (limit, scratch) = (limit(cx), likely_scratch(plan, outline).max(4 * u32::from(plan.has_workspace)));
     if trims {
         let slot =
             |loads: &Few<usize>| loads.iter().map(|&it| plan.buffers[plan.staged(it).buffer].slot_bytes()).sum::<u32>();
         let widest = plan.groups.iter().filter(|group| group.is_deep).map(|group| slot(&group.loads)).max();
-        let in_registers = if plan.pipelines.is_empty() && !outline.streams.is_empty() { 2 } else { 1 };
+        let in_registers = if plan.pipelines.is_empty() && outline.has_streams() { 2 } else { 1 };
         plan.schedule.stages = plan.schedule.stages.min(widest.map_or(in_registers, |widest| limit / widest + 1));
     }
     loop {
@@ -104,7 +104,8 @@ pub fn certain_bytes(plan: &KernelPlan) -> u32 {
     let slots: u32 =
         plan.pipelines.values().filter(|pipeline| !pipeline.local).map(|pipeline| 2 * pipeline.slots).sum();
     let barriers = (slots + plan.schedule.queue * 3 * MAILBOX_SLOTS) * BARRIER_BYTES;
-    u32::try_from(plan.buffers.values().map(end).max().unwrap_or(0) + u64::from(barriers) + u64::from(plan.sent_bytes))
+    let inbox = if plan.has_workspace { 0 } else { plan.sent_bytes };
+    u32::try_from(plan.buffers.values().map(end).max().unwrap_or(0) + u64::from(barriers) + u64::from(inbox))
         .unwrap_or(u32::MAX)
 }
 

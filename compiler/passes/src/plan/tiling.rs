@@ -1,10 +1,13 @@
 //! Which matrix instruction a dot gets, and how the computing warps share it.
 
+use crate::analysis::alignment::COPY_BYTES;
 use crate::context::{Context, GROUP_WARPS};
 use crate::{Fragments, Gpu, Mma, Numbers};
 use std::ops::Deref;
 use tilewright_ir::{Digit, Elem, Layout, MmaPlan};
 
+/// The numbers that share a scale in the MX formats.
+const MX_BLOCK: u32 = 32;
 /// What a matrix instruction needs beside its accumulator.
 const INSTRUCTION_REGISTERS: u32 = 32;
 /// With a shorter K and at most so many products, plain multiply-adds are as fast as padded matrix instructions.
@@ -43,9 +46,20 @@ pub enum Misfit {
 
 impl Context<'_> {
     /// The tiling of `[m, depth] @ [depth, n]`. A dot that `is_scaled` is taken in strips where instructions are asynchronous.
-    pub fn tiling(&self, operand: Numbers, [m, n]: [u32; 2], depth: u32, is_scaled: bool) -> Result<Tiling, Misfit> {
-        let found = self.gpu.mma.iter().zip(0..).find(|(mma, _)| mma.operand == operand);
-        let (mma, instruction) = found.ok_or(Misfit::Type(operand))?;
+    pub fn tiling(&self, operand: Numbers, shape: [u32; 2], depth: u32, is_scaled: bool) -> Result<Tiling, Misfit> {
+        let found = self.gpu.mma.iter().position(|mma| mma.operand == operand);
+        self.tiling_with(found.ok_or(Misfit::Type(operand))? as u32, shape, depth, is_scaled)
+    }
+
+    /// The same with an instruction of the target's table.
+    pub fn tiling_with(
+        &self,
+        instruction: u32,
+        [m, n]: [u32; 2],
+        depth: u32,
+        is_scaled: bool,
+    ) -> Result<Tiling, Misfit> {
+        let mma = &self.gpu.mma[instruction as usize];
         let (warps, across, swap) = (self.schedule.warps, self.schedule.across, self.schedule.swap == 1);
         let (mut shape, names) = if swap { ([n, m], ["columns", "rows"]) } else { ([m, n], ["rows", "columns"]) };
         let needs =
@@ -56,7 +70,8 @@ impl Context<'_> {
         shape[0] = padded(shape[0], mma.rows);
         needs(names[0], shape[0], mma.rows)?;
         let is_worth_padding = depth >= LEAST_PADDED_DEPTH || u64::from(m) * u64::from(n * depth) > FEW_PRODUCTS;
-        let depth = if is_worth_padding && operand != Numbers::Mxfp4 { padded(depth, mma.depth) } else { depth };
+        let depth =
+            if is_worth_padding && !matches!(mma.operand, Numbers::Mx(_)) { padded(depth, mma.depth) } else { depth };
         needs("a depth", depth, mma.depth)?;
         // Unless `across` says otherwise, splitting the rows is better: each row then has one owner.
         let (all, strips) = (warps / mma.warps, shape[0] / mma.rows);
@@ -88,7 +103,10 @@ impl Context<'_> {
             .filter(|&width| width <= 32 || width.is_multiple_of(mma.wide_step))
             .find(|&width| own.is_multiple_of(width))
             .unwrap_or(mma.column_step);
-        Ok(Tiling { mma, plan: MmaPlan { instruction, swap, shape, depth, groups, rows: mma.rows, columns } })
+        Ok(Tiling {
+            mma,
+            plan: MmaPlan { instruction, swap, shape, depth, groups, rows: mma.rows, columns, run: None },
+        })
     }
 }
 
@@ -129,11 +147,33 @@ impl Tiling {
         // A lane holds whole words.
         let bits = self.mma.operand.bits();
         let widest = if like_sums { self.mma.accumulator[1][0].size.max(32 / bits) } else { u32::MAX };
-        let widest = widest.min(run_bits / bits);
+        let widest = widest.min(self.run.unwrap_or(run_bits / bits));
         let each = self.depth / sharers.size;
         let run = widest.min(1 << each.trailing_zeros());
         let rows = self.mma.repeated(rows[side], side, self.shape[side], self.groups);
         Layout::new(vec![rows, vec![Digit::register(run), sharers, Digit::register(each / run)]])
+    }
+
+    /// The layouts of the codes and of the scales of an operand on that side of a block-scaled instruction. Its K cannot be
+    /// permuted: lanes take 16 bytes of codes in turn. Where they are as many as its scales they take one each, and else all.
+    pub fn codes_and_scales(&self, side: usize) -> [Layout; 2] {
+        let (Numbers::Mx(bits), Some(Fragments { rows, sharers, .. })) = (self.mma.operand, self.mma.fragments) else {
+            unreachable!("only block-scaled instructions take codes")
+        };
+        let (bytes, blocks) = (self.depth * bits[self.operand_on(side)] / 8, self.depth / MX_BLOCK);
+        let codes = vec![Digit::register(COPY_BYTES), sharers, Digit::register(bytes / COPY_BYTES / sharers.size)];
+        let scales = match sharers.size == self.mma.depth / MX_BLOCK {
+            true => vec![sharers, Digit::register(blocks / sharers.size)],
+            false => vec![Digit::register(blocks)],
+        };
+        let rows = self.mma.repeated(rows[side], side, self.shape[side], self.groups);
+        [codes, scales].map(|depth| Layout::new(vec![rows.clone(), depth]))
+    }
+
+    /// Whether half of K is whole instructions, with the operands' elements in the same lanes as for all of it.
+    pub fn has_halves(&self) -> bool {
+        let bits = |it: Fragments| it.sharers.size * it.run_bits.max(32 * it.words);
+        self.mma.fragments.is_some_and(|it| (self.depth * self.mma.operand.bits()).is_multiple_of(2 * bits(it)))
     }
 
     /// The dot's operand, 0 for the left or 1 for the right, that lies along the instruction's rows (side 0) or columns (1).

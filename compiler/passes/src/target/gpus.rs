@@ -9,16 +9,14 @@ pub fn named(name: &str) -> Option<Gpu> {
         "sm_80" => ampere(Card::A100),
         "sm_90a" => hopper(),
         // These two's copies straight to shared memory move four bytes a lane, a quarter of what a load does.
-        "gfx90a" => Gpu { lanes: 64, max_warps: 16, mma: CDNA2, products: 512, ..amd(name, [64, 64], 128) },
-        "gfx942" => Gpu { lanes: 64, max_warps: 16, mma: CDNA3, ..of_chiplets(38, amd(name, [64, 64], 128)) },
+        "gfx90a" => Gpu { mma: CDNA2, products: 512, ..cdna(name, 64) },
+        "gfx942" => Gpu { mma: CDNA3, ..of_chiplets(38, cdna(name, 64)) },
         "gfx950" => Gpu {
-            lanes: 64,
-            max_warps: 16,
             async_bytes: &[4, 16],
             async_in_lane_order: true,
             mma: CDNA4,
             products: 2048,
-            ..of_chiplets(32, amd(name, [160, 160], 128))
+            ..of_chiplets(32, cdna(name, 160))
         },
         // Their multiprocessor is a pair of compute units.
         "gfx1100" => Gpu { mma: RDNA3, products: 512, outer_cache_bytes: 96 << 20, ..amd(name, [64, 128], 192) },
@@ -27,6 +25,7 @@ pub fn named(name: &str) -> Option<Gpu> {
         "gfx1201" => Gpu { mma: RDNA4, outer_cache_bytes: 64 << 20, ..amd(name, [64, 128], 192) },
         "gfx1250" => Gpu {
             async_bytes: &[4, 8, 16],
+            has_tdm: true,
             mma: GFX1250,
             products: 4096,
             quirks: Quirk::ALL.to_vec(),
@@ -48,6 +47,7 @@ pub fn ampere(Card { capability, shared_bytes, processor_shared_bytes }: Card) -
         reserved_shared_bytes: 1 << 10,
         processor_registers: 64 << 10,
         thread_registers: 255,
+        accumulation_registers: 0,
         max_cluster: 1,
         chiplets: 1,
         chiplet_processors: 0,
@@ -55,6 +55,8 @@ pub fn ampere(Card { capability, shared_bytes, processor_shared_bytes }: Card) -
         specializes_warps: false,
         overlaps_launches: false,
         tma_box: 0,
+        has_tdm: false,
+        staggers_warps: false,
         async_bytes: &[4, 8, 16],
         async_in_lane_order: false,
         mma: AMPERE,
@@ -78,6 +80,10 @@ pub fn hopper() -> Gpu {
     }
 }
 
+fn cdna(name: &str, shared: u32) -> Gpu {
+    Gpu { lanes: 64, max_warps: 16, accumulation_registers: 256, staggers_warps: true, ..amd(name, [shared; 2], 128) }
+}
+
 /// An Instinct card: eight chiplets, and 256 MiB of cache behind them.
 fn of_chiplets(chiplet_processors: u32, gpu: Gpu) -> Gpu {
     Gpu { chiplets: 8, chiplet_processors, outer_cache_bytes: 256 << 20, ..gpu }
@@ -97,6 +103,7 @@ fn amd(name: &str, shared: [u32; 2], registers: u32) -> Gpu {
         processor_registers: registers << 10,
         // Those that every instruction can name.
         thread_registers: 256,
+        accumulation_registers: 0,
         max_cluster: 1,
         chiplets: 1,
         chiplet_processors: 0,
@@ -104,6 +111,8 @@ fn amd(name: &str, shared: [u32; 2], registers: u32) -> Gpu {
         specializes_warps: false,
         overlaps_launches: false,
         tma_box: 0,
+        has_tdm: false,
+        staggers_warps: false,
         async_bytes: &[],
         async_in_lane_order: false,
         mma: &[],

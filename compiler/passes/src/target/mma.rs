@@ -13,17 +13,25 @@ use tilewright_ir::{Digit, Elem, Layout};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Numbers {
     Plain(Elem),
-    /// E2M1 codes with an E8M0 scale for every 32, which the instruction applies itself.
-    Mxfp4,
+    /// Codes of so many bits in the left and the right operand, E2M1 or E4M3. They have an E8M0 scale for every 32, which the
+    /// instruction applies itself.
+    Mx([u32; 2]),
     /// `f32`s whose low 13 bits the instruction ignores.
     Tf32,
 }
 
 impl Numbers {
+    /// Of the wider operand.
     pub const fn bits(self) -> u32 {
         match self {
             Numbers::Plain(elem) => 8 * elem.bytes(),
-            Numbers::Mxfp4 => 4,
+            Numbers::Mx([left, right]) => {
+                if left > right {
+                    left
+                } else {
+                    right
+                }
+            }
             Numbers::Tf32 => 32,
         }
     }
@@ -37,11 +45,12 @@ impl From<Elem> for Numbers {
 
 impl fmt::Display for Numbers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Numbers::Plain(elem) => elem.name(),
-            Numbers::Mxfp4 => "mxfp4",
-            Numbers::Tf32 => "tf32",
-        })
+        match self {
+            Numbers::Plain(elem) => f.write_str(elem.name()),
+            Numbers::Mx([left, right]) if left == right => write!(f, "mxfp{left}"),
+            Numbers::Mx([left, right]) => write!(f, "mxfp{left} by mxfp{right}"),
+            Numbers::Tf32 => f.write_str("tf32"),
+        }
     }
 }
 
@@ -79,7 +88,7 @@ pub struct Fragments {
     pub rows: [&'static [Digit]; 2],
     /// The lanes that share a row's depth.
     pub sharers: Digit,
-    /// The words of a row that each of them gives. Where the depth runs out, the rest are zero.
+    /// The words of a row of the wider operand that each of them gives. Where the depth runs out, the rest are zero.
     pub words: u32,
     /// The bits of neighbours that a lane gets from one read of shared memory.
     pub run_bits: u32,
@@ -156,14 +165,38 @@ const fn mma_sync(operand: Elem) -> Mma {
 const SIXTEEN_LANES: &[Digit] = &[Digit::lane(16, 1)];
 
 pub const CDNA2: &[Mma] = &[mfma(Bf16, 2), mfma(F16, 2), mfma(I8, 1)];
-pub const CDNA3: &[Mma] = &[mfma(Bf16, 2), mfma(F16, 2), mfma(E4m3Fnuz, 2), mfma(I8, 2)];
+pub const CDNA3: &[Mma] =
+    &[mfma(Bf16, 2), mfma(F16, 2), mfma(E4m3Fnuz, 2), mfma(I8, 2), large(mfma(Bf16, 2)), large(mfma(F16, 2))];
 pub const CDNA4: &[Mma] = &[
-    mfma(Bf16, 4),
-    mfma(F16, 4),
+    transposing(mfma(Bf16, 4)),
+    transposing(mfma(F16, 4)),
     mfma(E4m3, 8),
-    Mma { operand: Numbers::Mxfp4, depth: 128, ..mfma(E4m3, 4) },
+    block_scaled([4, 4], mfma(E4m3, 4)),
+    block_scaled([8, 8], mfma(E4m3, 8)),
+    block_scaled([8, 4], mfma(E4m3, 8)),
+    block_scaled([4, 8], mfma(E4m3, 8)),
     mfma(I8, 4),
+    transposing(large(mfma(Bf16, 4))),
+    transposing(large(mfma(F16, 4))),
 ];
+
+/// For a chip whose reads of shared memory can transpose 16-bit numbers.
+const fn transposing(mma: Mma) -> Mma {
+    Mma { flexible: true, ..mma }
+}
+
+const fn block_scaled(bits: [u32; 2], mma: Mma) -> Mma {
+    Mma { operand: Numbers::Mx(bits), depth: 128, ..mma }
+}
+
+/// The 32×32 form of an MFMA. It takes half as many instructions, and only two lanes share a row of its sums.
+const fn large(mma: Mma) -> Mma {
+    const LANES: &[Digit] = &[Digit::lane(32, 1)];
+    const COLUMNS: &[Digit] = &[Digit::register(4), Digit::lane(2, 32), Digit::register(4)];
+    let fragments =
+        Fragments { rows: [LANES; 2], sharers: Digit::lane(2, 32), ..mma.fragments.expect("an MFMA has fragments") };
+    Mma { rows: 32, column_step: 32, max_columns: 32, accumulator: [LANES, COLUMNS], fragments: Some(fragments), ..mma }
+}
 
 /// The 16×16 forms, which need half the registers of the 32×32 ones for a row of operands, and less power.
 const fn mfma(operand: Elem, words: u32) -> Mma {
@@ -183,7 +216,16 @@ const fn repeating_wmma(operand: Elem) -> Mma {
 }
 
 pub const RDNA4: &[Mma] = &[wmma(Bf16, 4), wmma(F16, 4), wmma(E4m3, 2), wmma(I8, 2)];
-pub const GFX1250: &[Mma] = &[wmma(Bf16, 8), wmma(F16, 8), wmma(E4m3, 8), wmma(I8, 8)];
+pub const GFX1250: &[Mma] = &[
+    transposing(wmma(Bf16, 8)),
+    transposing(wmma(F16, 8)),
+    wmma(E4m3, 8),
+    wmma(I8, 8),
+    block_scaled([4, 4], wmma(E4m3, 8)),
+    block_scaled([8, 8], wmma(E4m3, 16)),
+    block_scaled([8, 4], wmma(E4m3, 16)),
+    block_scaled([4, 8], wmma(E4m3, 16)),
+];
 
 const fn wmma(operand: Elem, words: u32) -> Mma {
     const COLUMNS: &[Digit] = &[Digit::register(8), Digit::lane(2, 16)];

@@ -59,6 +59,8 @@ pub struct Gpu {
     /// 32-bit registers of a multiprocessor.
     pub processor_registers: u32,
     pub thread_registers: u32,
+    /// The further registers that a thread can have, which only matrix instructions compute in (AGPRs).
+    pub accumulation_registers: u32,
     /// Blocks in a cluster, at most.
     pub max_cluster: u32,
     /// Groups of multiprocessors with an L2 cache each. Blocks are dealt to them in turn.
@@ -74,9 +76,13 @@ pub struct Gpu {
     pub overlaps_launches: bool,
     /// The longest side of the box of a TMA copy; 0 where there are no such copies.
     pub tma_box: u32,
+    /// Whether it has AMD's tensor data mover (TDM), with which the computing warps copy boxes.
+    pub has_tdm: bool,
+    /// Whether a barrier counts the warps that arrive wherever they are in the code, so that some can run one behind.
+    pub staggers_warps: bool,
     /// The bytes that a thread can copy from a tensor to shared memory without holding them.
     pub async_bytes: &'static [u32],
-    /// Whether those copies take 32-bit offsets, and put each lane's bytes after its neighbour's.
+    /// Whether those copies put each lane's bytes after its neighbour's.
     pub async_in_lane_order: bool,
     pub mma: &'static [Mma],
     /// The multiply-adds of 16-bit numbers that a multiprocessor's matrix units do in a clock.

@@ -18,6 +18,7 @@ fn held(layout: &Layout, warp: u32, lane: u32) -> Vec<Vec<u32>> {
 fn copies_fill_a_slot_once_and_without_bank_conflicts() {
     for swizzle in [32, 64, 128] {
         let buffer = BufferData {
+            pad: 0,
             elem: Elem::Bf16,
             rows: 64,
             columns: 128,

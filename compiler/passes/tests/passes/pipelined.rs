@@ -106,9 +106,51 @@ fn operands_are_read_without_bank_conflicts() {
 }
 
 #[test]
-fn hoppers_knobs_are_refused_by_name() {
-    for knob in ["lag=1", "queue=1", "cluster=2", "split=2", "stream=1", "chiplet_run=2"] {
+fn other_targets_knobs_are_refused_by_name() {
+    for knob in ["pingpong=1", "queue=1", "cluster=2", "stream=1", "chiplet_run=2"] {
         let refusal = scheduled_for(&target("sm_80"), GEMM, &format!("{TILE},stages=2,{knob}")).unwrap_err();
         assert!(refusal.reason.contains(&format!("`{}`", &knob[..knob.len() - 2])), "{refusal}");
     }
+}
+
+#[test]
+fn overlapped_reads_streamed_weights_and_split_loops_change_no_sum() {
+    let run = |fields| outputs(&scheduled_for(&target("gfx950"), GEMM, fields).unwrap().kernel, 70).unwrap();
+    for fields in [
+        "BM=64,BN=64,BK=64,stages=2,lag=1",
+        "BM=64,BN=64,BK=128,stages=4,lag=1,split=2",
+        "BM=128,BN=64,BK=32,warps=8,stages=3,lag=1,pingpong=1",
+        "BM=16,BN=64,BK=64,stages=2,stream=1",
+        "BM=16,BN=64,BK=64,split=3",
+        // There are 160 tiles, and the workspace has 64 slots.
+        "BM=16,BN=16,BK=64,warps=1,split=32",
+    ] {
+        assert!(run(fields) == run(TILE), "{fields}");
+    }
+}
+
+#[test]
+fn staggered_warps_need_both_barriers_of_a_step() {
+    let fields = "BM=128,BN=64,BK=32,warps=8,stages=3,lag=1,pingpong=1";
+    let mut kernel = scheduled_for(&target("gfx950"), GEMM, fields).unwrap().kernel;
+    let body = main_loop(&kernel);
+    let is_last = |kernel: &Kernel, inst| matches!(kernel.insts[inst].op, Op::PipelineBarrier { pending: None, .. });
+    kernel.regions[body].insts =
+        kernel.regions[body].insts.iter().copied().filter(|&inst| !is_last(&kernel, inst)).collect();
+    assert!(outputs(&kernel, 64).unwrap_err().contains("no barrier has shown"));
+    // One would do if the warps kept together.
+    for region in kernel.nested_regions(kernel.body) {
+        kernel.regions[region].insts.retain(|&inst| !matches!(kernel.insts[inst].op, Op::Stagger | Op::Unstagger));
+    }
+    assert!(outputs(&kernel, 64).is_ok());
+}
+
+#[test]
+fn without_clusters_a_split_loop_comes_before_the_accesses_to_what_is_written() {
+    let split = |source: &str| scheduled_for(&target("gfx942"), source, &format!("{TILE},split=2"));
+    let adding = GEMM.replace("= bf16(acc)", "= bf16(acc + out[m, n])");
+    let whole = scheduled_for(&target("gfx942"), &adding, TILE).unwrap().kernel;
+    assert!(outputs(&split(&adding).unwrap().kernel, 70).unwrap() == outputs(&whole, 70).unwrap());
+    let refusal = split(&GEMM.replace("f32 = 0", "f32 = f32(out[m, n])")).unwrap_err();
+    assert!(refusal.reason.contains("to follow it"), "{refusal}");
 }

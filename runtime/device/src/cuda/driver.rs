@@ -117,9 +117,6 @@ impl Driver for Gpu {
         let config = config(call.shape, stream, &mut overlap[..call.dependent.into()]);
         let mut pointers: Vec<*mut c_void> =
             call.parameters.iter().map(|parameter| parameter.bytes().as_ptr().cast_mut().cast()).collect();
-        if let Some(index) = call.queue {
-            pointers[index] = (&raw const stream.queue).cast_mut().cast();
-        }
         // SAFETY: there is a pointer for each of the plan's parameters, which the driver only reads, and before it
         // returns. The arguments were checked against the plan, and memory is freed only once the stream has drained.
         check(&call.name, unsafe {

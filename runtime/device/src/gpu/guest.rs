@@ -1,10 +1,9 @@
 //! Sharing a GPU with another library in the process, which has streams of its own and may be capturing them.
 
 use super::graph::instantiate;
-use super::{Call, Context, Driver, Handle, Stream};
+use super::{Call, Context, Driver, Handle, Parameter, Stream};
 use crate::error::Result;
-use std::collections::hash_map::Entry;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 /// The relaxed capture mode, in which a thread may allocate and load modules while a stream is being captured.
 const RELAXED: u32 = 2;
@@ -27,13 +26,10 @@ impl Context {
     /// # Safety
     /// The stream is null or a live one of this GPU, and all that the calls refer to outlives their runs.
     pub unsafe fn start_on<'a>(&self, handle: Handle, calls: impl Iterator<Item = &'a Call>) -> Result<()> {
-        let mut stream = Stream { handle, queue: 0, api: self.api, _held: None };
+        let stream = Stream { handle, api: self.api, _held: None };
         for call in calls {
-            if call.queue.is_some() && stream.queue == 0 {
-                // SAFETY: the caller vouches for the stream.
-                stream.queue = unsafe { self.queue_of(handle) }?;
-            }
-            self.driver.start(&stream, call)?;
+            // SAFETY: the caller vouches for the stream.
+            self.driver.start(&stream, unsafe { self.moved_to(handle, call) }?.as_ref().unwrap_or(call))?;
         }
         Ok(())
     }
@@ -52,25 +48,18 @@ impl Context {
         Ok((status != NOT_CAPTURED).then_some(capture))
     }
 
-    /// The tile counter for a stream. Kernels that may run concurrently must not share one. So each stream has its own,
-    /// and so does each stream within each capture, since a graph can be replayed on any stream.
-    unsafe fn queue_of(&self, stream: Handle) -> Result<u64> {
+    /// For a call with a tile counter or a workspace, a copy that has those of another stream.
+    unsafe fn moved_to(&self, stream: Handle, call: &Call) -> Result<Option<Call>> {
+        let Some((place, bytes)) = call.scratch else { return Ok(None) };
         // SAFETY: the caller vouches for the stream.
-        let capture = unsafe { self.capture_of(stream) }?;
-        let mut queues = self.guest_queues.lock().unwrap_or_else(PoisonError::into_inner);
-        match queues.entry((stream.0.addr(), capture)) {
-            Entry::Occupied(known) => Ok(*known.get()),
-            Entry::Vacant(place) => {
-                let mut queue = 0;
-                // SAFETY: the GPU is current, and the fill is of the new memory, ahead of its first use.
-                unsafe { self.api.alloc(&mut queue, 4).and_then(|()| self.api.fill(queue, 0, 4, stream)) }?;
-                Ok(*place.insert(queue))
-            }
-        }
+        let (address, mut moved) =
+            (unsafe { self.scratch_of(stream, self.capture_of(stream)?, bytes) }?, call.duplicate());
+        moved.parameters[place] = Parameter::new(&address.to_le_bytes());
+        Ok(Some(moved))
     }
 }
 
-/// A graph for one of another library's streams. It uses that stream's tile counter.
+/// A graph for one of another library's streams. It uses that stream's tile counter and workspace.
 pub struct GuestGraph {
     context: Arc<Context>,
     executable: Handle,
@@ -85,11 +74,15 @@ impl GuestGraph {
     pub unsafe fn new<'a>(
         context: &Arc<Context>,
         stream: Handle,
-        mut calls: impl Iterator<Item = &'a Call>,
+        calls: impl Iterator<Item = &'a Call>,
     ) -> Result<GuestGraph> {
         // SAFETY: the caller vouches for the stream.
-        let own = Stream { queue: unsafe { context.queue_of(stream) }?, ..context.stream()? };
-        let executable = instantiate(context, own, |own| calls.try_for_each(|call| context.driver.start(own, call)))?;
+        let calls =
+            calls.map(|call| Ok((unsafe { context.moved_to(stream, call) }?, call))).collect::<Result<Vec<_>>>()?;
+        let start = |own: &Stream| {
+            calls.iter().try_for_each(|(moved, call)| context.driver.start(own, moved.as_ref().unwrap_or(call)))
+        };
+        let executable = instantiate(context, context.stream()?, start)?;
         Ok(GuestGraph { context: context.clone(), executable, stream })
     }
 

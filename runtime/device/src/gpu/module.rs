@@ -34,8 +34,9 @@ pub struct Call {
     pub shape: Shape,
     pub dependent: bool,
     pub parameters: Vec<Parameter>,
-    /// The index of the parameter that is replaced at launch by the stream's tile counter.
-    pub queue: Option<usize>,
+    /// The index of the parameter that points to a tile counter or a workspace, and the bytes of that. It is the one of the
+    /// context's own stream.
+    pub scratch: Option<(usize, usize)>,
     /// Each parameter that has the address of a tensor that is not empty, with that tensor, and whether it is a tensor map.
     pub tensors: Vec<(usize, usize, bool)>,
 }
@@ -122,7 +123,7 @@ impl Module {
             }
             let blocks = launch.grid.blocks(&arguments.scalars, processors).min(*most_blocks);
             if blocks > 0 {
-                let parameters = launch.params.iter().map(|param| self.encode(plan, param, arguments, blocks));
+                let parameters = launch.params.iter().map(|param| self.encode(plan, launch, param, arguments, blocks));
                 let tensors = launch.params.iter().enumerate().filter_map(|(place, param)| {
                     let (tensor, is_map) = match param {
                         Param::Pointer(tensor) => (tensor.as_u32() as usize, false),
@@ -138,14 +139,25 @@ impl Module {
                     shape: Shape { blocks, threads: launch.threads, shared_bytes: launch.shared_bytes },
                     dependent: launch.dependent,
                     parameters: parameters.collect::<Result<_>>()?,
-                    queue: launch.params.iter().position(|param| *param == Param::Queue),
+                    scratch: launch
+                        .params
+                        .iter()
+                        .enumerate()
+                        .find_map(|(place, it)| Some((place, scratch_bytes(launch, it, arguments)?))),
                 });
             }
         }
         Ok(calls)
     }
 
-    fn encode(&self, plan: &LaunchPlan, param: &Param, arguments: &Arguments, blocks: u32) -> Result<Parameter> {
+    fn encode(
+        &self,
+        plan: &LaunchPlan,
+        launch: &GpuLaunch,
+        param: &Param,
+        arguments: &Arguments,
+        blocks: u32,
+    ) -> Result<Parameter> {
         let tensor = |tensor: tilewright_ir::Tensor| &arguments.tensors[tensor.as_u32() as usize];
         match param {
             Param::Pointer(id) => Ok(Parameter::new(&(tensor(*id).buffer().address() as u64).to_le_bytes())),
@@ -154,7 +166,12 @@ impl Module {
                 Ok(Parameter::new(&scalar.bits.to_le_bytes()[..scalar.elem.bytes() as usize]))
             }
             Param::Blocks => Ok(Parameter::new(&blocks.to_le_bytes())),
-            Param::Queue => Ok(Parameter::new(&0u64.to_le_bytes())),
+            Param::Queue | Param::Workspace(_) => {
+                let (stream, bytes) =
+                    (self.context.stream()?, scratch_bytes(launch, param, arguments).unwrap_or_default());
+                // SAFETY: holding the stream has made the GPU current.
+                Ok(Parameter::new(&unsafe { self.context.scratch_of(stream.raw(), None, bytes) }?.to_le_bytes()))
+            }
             Param::Map(map) => {
                 let tensor = tensor(map.tensor);
                 let mut axes: Vec<_> = tensor.shape().iter().copied().zip(tensor.strides()).collect();
@@ -183,6 +200,14 @@ impl Module {
                 Ok(place.insert(zero).address())
             }
         }
+    }
+}
+
+fn scratch_bytes(launch: &GpuLaunch, param: &Param, arguments: &Arguments) -> Option<usize> {
+    match param {
+        Param::Queue => Some(4),
+        Param::Workspace(workspace) => Some(workspace.bytes(&launch.grid, &arguments.scalars) as usize),
+        _ => None,
     }
 }
 

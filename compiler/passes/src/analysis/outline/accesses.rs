@@ -26,6 +26,8 @@ pub struct AccessSite {
     pub is_strided: bool,
     pub is_weight: bool,
     pub is_near: bool,
+    /// Whether it is a matrix of two spans, neither of which starts below zero.
+    pub is_box: bool,
     /// How TMA could take it, if it is aligned.
     pub tma: Option<TmaRows>,
     pub stageable: Option<Stageable>,
@@ -66,6 +68,14 @@ pub struct Stageable {
     pub readers: Few<Reader>,
     /// A dot of the same region that needs it in registers, as it does a scale or a code to decode.
     pub wanted_by: Option<usize>,
+    pub codes: Option<Codes>,
+}
+
+/// What is known of a load whose only use is to be decoded for dots.
+pub struct Codes {
+    pub readers: Few<Reader>,
+    /// The numbers in one byte.
+    pub pack: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -96,12 +106,20 @@ pub fn sites(kernel: &Kernel, order: &Order, uses: &Uses, dots: &[DotSite], conv
                 && (tensor.dims.last() != Some(&Dim::Static(1)) || tensor.strides.is_some()),
             is_weight: is_weight(kernel, view),
             is_near: is_near(kernel, view),
+            is_box: is_box(&facts, view)
+                && tensor.strides.as_ref().is_none_or(|it| !it.pitches.contains(&Dim::Static(0))),
             tma: tma_rows(kernel, &facts, view, op.writes_tensor()),
             stageable: feeding.as_ref().and_then(|it| it.stageable(inst)),
             accumulator: feeding.as_ref().and_then(|it| it.accumulator(op, &facts)).filter(|_| is_unordered()),
         }
     };
     views().map(site).collect()
+}
+
+fn is_box(facts: &Facts, view: &View) -> bool {
+    let axes = view.index.iter().filter(|index| !matches!(index, Index::At(_)));
+    let is_inside = |index: &Index| matches!(*index, Index::Span { start, .. } if facts.get(start).min >= 0);
+    axes.clone().count() == 2 && axes.clone().all(is_inside) && view.index.last().is_some_and(is_inside)
 }
 
 /// A store clips its first span by itself.
@@ -282,7 +300,16 @@ impl<'a> Feeding<'a> {
         };
         let wanted_by = self.wanted_by[value].filter(|_| !self.addresses.values.contains(value));
         let readers = self.readers(tile, true).unwrap_or_default();
-        (wanted_by.is_some() || !readers.is_empty()).then_some(Stageable { tile, readers, wanted_by })
+        let codes = self.codes(value);
+        (wanted_by.is_some() || !readers.is_empty()).then_some(Stageable { tile, readers, wanted_by, codes })
+    }
+
+    fn codes(&self, value: Value) -> Option<Codes> {
+        let [Some(user)] = self.uses[value][..] else { return None };
+        let (op, results) = (&self.kernel.insts[user].op, &self.kernel.insts[user].results);
+        let decoded = matches!(*op, Op::Dequantize { codes, .. } if codes == value).then(|| results[0])?;
+        let pack = (self.kernel.ty(decoded).elements() / self.kernel.ty(value).elements()) as u32;
+        Some(Codes { readers: self.readers(decoded, true)?, pack })
     }
 
     fn readers(&self, value: Value, may_transpose: bool) -> Option<Few<Reader>> {

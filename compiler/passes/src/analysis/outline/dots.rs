@@ -14,7 +14,7 @@ pub struct DotSite {
     /// M and N, and K.
     pub shape: [u32; 2],
     pub depth: u32,
-    /// The narrower numbers that both operands are made of: TF32, or MXFP4 with its scales along K.
+    /// The narrower numbers that both operands are made of: TF32, or MX codes with their scales along K.
     pub narrower: Option<Numbers>,
     /// Each operand under its transpose, if it has one, and whether that tile is `[K, rows]`.
     pub operands: [(Value, bool); 2],
@@ -183,10 +183,11 @@ fn is_decoded(kernel: &Kernel, mut tile: Value) -> bool {
     matches!(kernel.op_of(tile), Some(Op::Dequantize { .. }))
 }
 
-fn is_mxfp4(kernel: &Kernel, tile: Value) -> bool {
-    let Some(&Op::Dequantize { codes, scales, .. }) = kernel.op_of(tile) else { return false };
-    [codes, scales].iter().all(|&part| kernel.ty(part).elem == Elem::U8)
-        && kernel.ty(tile).elements() == 32 * kernel.ty(scales).elements()
+/// The bits of each code, if the tile is decoded from an MX format.
+fn mx_bits(kernel: &Kernel, tile: Value) -> Option<u32> {
+    let &Op::Dequantize { codes, scales, .. } = kernel.op_of(tile)? else { return None };
+    let is_mx = kernel.ty(scales).elem == Elem::U8 && kernel.ty(tile).elements() == 32 * kernel.ty(scales).elements();
+    is_mx.then_some(if kernel.ty(codes).elem == Elem::U8 { 4 } else { 8 })
 }
 
 pub fn is_tf32(kernel: &Kernel, tile: Value) -> bool {
@@ -200,5 +201,5 @@ pub fn narrower_numbers(kernel: &Kernel, operands: [Value; 2]) -> Option<Numbers
     if is_tf32(kernel, a) && is_tf32(kernel, b) {
         return Some(Numbers::Tf32);
     }
-    (is_mxfp4(kernel, operands[0]) && b != operands[1] && is_mxfp4(kernel, b)).then_some(Numbers::Mxfp4)
+    Some(Numbers::Mx([mx_bits(kernel, operands[0])?, mx_bits(kernel, b).filter(|_| b != operands[1])?]))
 }

@@ -1,11 +1,11 @@
 //! The loops that multiply, and how far their steps can overlap or be divided.
 
-use super::{DotSite, Outline};
+use super::{AccessSite, DotSite, Outline};
 use crate::Refusal;
 use crate::analysis::dependence::Dependents;
 use crate::analysis::masks::has_window;
 use crate::analysis::order::Order;
-use crate::edit::Uses;
+use crate::edit::{Uses, written_tensors};
 use rustc_hash::FxHashSet;
 use tilewright_ir::{BinaryOp, Def, Elem, Few, Inst, Kernel, Op, Region, Value};
 
@@ -15,6 +15,8 @@ pub struct LoopSite {
     pub dots: Few<usize>,
     /// Whether its dots only add to accumulators that it carries, so that nothing in it waits for one.
     pub only_accumulates: bool,
+    /// Whether it also does nothing to tiles but load the operands and multiply them.
+    pub only_multiplies: bool,
     /// The dots that take an earlier dot's result, if they can run one step late, beside the next step's first dots.
     pub late_dots: Few<usize>,
     pub has_window: bool,
@@ -31,11 +33,34 @@ pub fn sites(kernel: &Kernel, order: &Order, uses: &Uses, dots: &[DotSite]) -> V
             && order.span(inst).len() == 1 + kernel.regions[body].insts.len()
             && kernel.break_of(body).is_none();
         let only_accumulates = is_flat && chained_dots(kernel, uses, body) == own.len();
+        let only_multiplies = only_accumulates
+            && kernel.regions[body].insts.iter().all(|&inst| {
+                let (op, results) = (&kernel.insts[inst].op, &kernel.insts[inst].results);
+                let is_scalar = op.operands().iter().chain(results).all(|&value| kernel.ty(value).is_scalar());
+                (is_scalar && !op.has_effect())
+                    || matches!(op, Op::Dot { .. })
+                    || is_only_multiplied(kernel, uses, inst)
+            });
         let late_dots = if is_flat && own.len() > 1 { late_dots(kernel, body, dots, &own) } else { Few::new() };
         let has_window = own.len() > 1 && has_window(kernel, body);
-        (!own.is_empty()).then_some(LoopSite { inst, body, dots: own, only_accumulates, late_dots, has_window })
+        (!own.is_empty()).then_some(LoopSite {
+            inst,
+            body,
+            dots: own,
+            only_accumulates,
+            only_multiplies,
+            late_dots,
+            has_window,
+        })
     };
     order.insts.iter().filter_map(site).collect()
+}
+
+/// Whether an instruction loads, converts or transposes a tile that nothing but dots takes.
+fn is_only_multiplied(kernel: &Kernel, uses: &Uses, inst: Inst) -> bool {
+    let feeds = |user: Inst| matches!(kernel.insts[user].op, Op::Dot { .. }) || is_only_multiplied(kernel, uses, user);
+    matches!(kernel.insts[inst].op, Op::Load(_) | Op::Cast(_) | Op::Halve(_) | Op::Transpose { .. })
+        && uses[kernel.insts[inst].results[0]].iter().all(|user| user.is_some_and(feeds))
 }
 
 /// Follows a carried value through the instructions that `adds_to` it, each its only user. Gives how many there are, if
@@ -119,6 +144,24 @@ pub fn summing_loop(outline: &Outline) -> Result<Inst, Refusal> {
         return refuse("`split` must be 1 where the loop reads a tensor that the kernel writes".into());
     }
     Ok(chosen)
+}
+
+/// Without clusters, which block gets the sums is known only after the loop. So that runs at most once for a tile, and whatever touches
+/// a tensor that the kernel writes comes after it in its own region.
+pub fn check_last_arrival(outline: &Outline, summing: Inst) -> Result<(), Refusal> {
+    let (kernel, order, written) = (outline.kernel, &outline.order, written_tensors(outline.kernel));
+    let end = order.owner(order.region(summing)).map_or(0, |owner| order.span(owner).end);
+    let is_in_place = |site: &AccessSite| {
+        let follows = order.span(site.inst).start >= order.span(summing).end && order.span(site.inst).end <= end;
+        let is_within = order.outwards(site.inst).any(|outer| order.region(outer) == order.region(summing));
+        (follows && is_within) || kernel.insts[site.inst].op.view().is_some_and(|view| !written.contains(&view.tensor))
+    };
+    if order.loops_around(kernel, summing).next().is_none() && outline.accesses.iter().all(is_in_place) {
+        return Ok(());
+    }
+    let reason = "on a target without clusters, `split` needs its loop to be in no other, and every access to a tensor that the \
+                  kernel writes to follow it in the same block";
+    Err(Refusal::of_fields(&["split"], reason))
 }
 
 fn only_adds(kernel: &Kernel, uses: &Uses, inst: Inst) -> bool {

@@ -6,9 +6,9 @@ mod dots;
 mod loops;
 mod streams;
 
-pub use accesses::{AccessSite, Misalignment, Reader, Stageable, TmaRows, stored_matrix};
+pub use accesses::{AccessSite, Codes, Misalignment, Reader, Stageable, TmaRows, stored_matrix};
 pub use dots::{DotSite, Scaling, is_tf32, narrower_numbers, scaling_of};
-pub use loops::{LoopSite, followers};
+pub use loops::{LoopSite, check_last_arrival, followers};
 pub use streams::StreamSite;
 
 use crate::Refusal;
@@ -72,6 +72,11 @@ impl<'k> Outline<'k> {
             summing_loop,
             suits_clusters,
         }
+    }
+
+    /// Whether some loop's largest loads can run ahead.
+    pub fn has_streams(&self) -> bool {
+        self.streams.iter().any(|site| !site.loads.is_empty())
     }
 
     /// The axes of `tiles`.

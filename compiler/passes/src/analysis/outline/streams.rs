@@ -10,6 +10,8 @@ pub struct StreamSite {
     /// The loop's largest loads. A smaller one is mostly broadcast, and so is best loaded in the layout of its user.
     pub loads: Few<Inst>,
     pub bytes: u64,
+    /// All its loads that could run ahead.
+    pub movable: Few<Inst>,
 }
 
 /// The innermost loops with loads whose addresses follow from the loop's index, and from nothing that it carries or writes.
@@ -29,10 +31,11 @@ pub fn sites(kernel: &Kernel, order: &Order) -> Vec<StreamSite> {
         let loads = own.filter(|&inst| matches!(kernel.insts[inst].op, Op::Load(_)));
         let largest = loads.clone().map(|load| kernel.ty(tile(load)).elements()).max()?;
         let can_move = |&load: &Inst| stepping.contain(tile(load)) && !stuck.contain(tile(load));
+        let movable: Few<Inst> = loads.filter(can_move).collect();
         let loads: Few<Inst> =
-            loads.filter(|&load| kernel.ty(tile(load)).elements() == largest).filter(can_move).collect();
+            movable.iter().copied().filter(|&load| kernel.ty(tile(load)).elements() == largest).collect();
         let bytes = loads.iter().map(|&load| largest * u64::from(kernel.ty(tile(load)).elem.bytes())).sum();
-        (!loads.is_empty()).then_some(StreamSite { inst, loads, bytes })
+        (!movable.is_empty()).then_some(StreamSite { inst, loads, bytes, movable })
     };
     order.insts.iter().filter_map(site).collect()
 }

@@ -14,17 +14,22 @@
 //!
 //! Any other pipeline has one slot, and is filled where it is needed.
 
+use super::reads::{read_ahead, stagger};
 use crate::analysis::dependence::Dependents;
 use crate::canonicalize::dead_code::remove_dead_code;
 use crate::edit::{Renames, copy_region, rebuild, types};
 use crate::lower::lower_tiles::clamp_index;
 use crate::lower::specialize_warps::fills_pipeline;
 use crate::plan::{KernelPlan, Overlap};
-use tilewright_ir::{BinaryOp, Builder, CompareOp, Elem, Inst, Kernel, Op, Pipeline, Region, Type, Value};
+use tilewright_ir::{
+    BinaryOp, Builder, CompareOp, Elem, Few, Inst, Kernel, Op, Pipeline, Region, RegionData, Type, Value,
+};
 
 pub fn run_ahead(kernel: &mut Kernel, plan: &KernelPlan) {
     let loops = plan.loops.iter().filter_map(|it| match it.overlap {
-        Overlap::CopiesAhead(pipeline, steps) => Some((it.inst, pipeline, steps)),
+        Overlap::CopiesAhead(pipeline, _) | Overlap::ReadsAhead(pipeline) | Overlap::Staggered(pipeline) => {
+            Some((it.inst, pipeline, &it.overlap))
+        }
         _ => None,
     });
     let in_place =
@@ -32,7 +37,9 @@ pub fn run_ahead(kernel: &mut Kernel, plan: &KernelPlan) {
     for region in kernel.nested_regions(kernel.body).into_iter().rev() {
         fill_in_place(kernel, region, in_place);
         rebuild(kernel, region, |b, inst| match loops.clone().find(|&(other, ..)| other == inst) {
-            Some((_, pipeline, steps)) => pipeline_copies(b, inst, pipeline, steps),
+            Some((_, pipeline, &Overlap::CopiesAhead(_, steps))) => pipeline_copies(b, inst, pipeline, steps),
+            Some((_, pipeline, Overlap::ReadsAhead(_))) => read_ahead(b, inst, pipeline),
+            Some((_, pipeline, _)) => stagger(b, inst, pipeline),
             None => b.append(inst),
         });
     }
@@ -78,13 +85,13 @@ fn fill_in_place(kernel: &mut Kernel, region: Region, in_place: impl Fn(Pipeline
 
 /// The instructions that fill one slot, in the order in which they can be let wait.
 #[derive(Default)]
-struct Fill {
+pub struct Fill {
     /// Addresses, and loads into registers.
-    loads: Vec<Inst>,
+    pub loads: Vec<Inst>,
     /// The `Acquire`, and the copies that go straight to the slot.
-    copies: Vec<Inst>,
+    pub copies: Vec<Inst>,
     /// Conversions of what was loaded, its stores, and the `Commit`.
-    stores: Vec<Inst>,
+    pub stores: Vec<Inst>,
 }
 
 impl Fill {
@@ -136,36 +143,80 @@ fn step_of(b: &mut Builder, producer: Region, step: Value, count: Value, carried
     (Fill::of(b.kernel, copy.insts), copy.yields.iter().map(|&value| renames.get(value)).collect())
 }
 
+/// A loop whose first slots have been filled, and whose steps are yet to be rebuilt.
+pub struct Started {
+    inst: Inst,
+    count: Value,
+    init: Vec<Value>,
+    pub consumer: RegionData,
+    producer: Region,
+    /// What the producer carries, after its first steps.
+    produced: Few<Value>,
+    ahead: u32,
+}
+
+impl Started {
+    /// Appends the first `ahead` fills of a loop's pipeline.
+    pub fn new(b: &mut Builder, inst: Inst, pipeline: Pipeline, ahead: u32) -> Started {
+        let producer = producer_of(b.kernel, &[inst])[0];
+        let (Op::For { count, init, body }, Op::For { init: start, body: producer, .. }) =
+            (b.kernel.insts[inst].op.clone(), b.kernel.insts[producer].op.clone())
+        else {
+            unreachable!("only loops are pipelined")
+        };
+        let own = types(b.kernel, &start);
+        b.effect(Op::PipelineBarrier { pipeline, pending: None });
+        let first_steps = b.nest(&[&[Type::scalar(Elem::I32)], &own[..]].concat(), |b, params| {
+            let (fill, yields) = step_of(b, producer, params[0], count, &params[1..]);
+            fill.all().for_each(|inst| b.append(inst));
+            yields
+        });
+        let trips = b.constant(ahead.cast_signed());
+        let produced = b.inst(Op::For { count: trips, init: start, body: first_steps }, &own);
+        Started { inst, count, init, consumer: b.kernel.regions[body].clone(), producer, produced, ahead }
+    }
+
+    /// Appends the loop, which also carries `extra`. `step` gets the fill that is due, what the consumer's parameters have become, and the
+    /// extra ones. It returns what the consumer yields, and then the next extra values.
+    pub fn finish(
+        &self,
+        b: &mut Builder,
+        extra: &[Value],
+        step: impl FnOnce(&mut Builder, Fill, Renames, &[Value]) -> Vec<Value>,
+    ) {
+        let init = [&self.init, extra, &self.produced].concat();
+        let carried = types(b.kernel, &init);
+        let body = b.nest(&[&[Type::scalar(Elem::I32)], &carried[..]].concat(), |b, params| {
+            let (consumed, others) = params.split_at(self.consumer.params.len());
+            let ((extra, produced), mut renames) = (others.split_at(extra.len()), Renames::default());
+            let due = b.binary_const(BinaryOp::Add, params[0], self.ahead.cast_signed());
+            let (fill, yields) = step_of(b, self.producer, due, self.count, produced);
+            renames.add_all(&self.consumer.params, consumed);
+            [step(b, fill, renames, extra), yields].concat()
+        });
+        let pipelined = b.kernel.new_inst(Op::For { count: self.count, init, body }, &carried, b.line);
+        let (results, new) = (b.kernel.insts[self.inst].results.clone(), b.kernel.insts[pipelined].results.clone());
+        b.kernel.set_results(pipelined, [&results, &new[results.len()..]].concat());
+        b.append(pipelined);
+    }
+}
+
+/// Waits for the copies past the end of a loop, and frees their slots.
+pub fn drain(b: &mut Builder, pipeline: Pipeline, slots: u32) {
+    b.effect(Op::PipelineBarrier { pipeline, pending: Some(0) });
+    for _ in 0..slots {
+        b.value(Op::Wait(pipeline), Type::scalar(Elem::I32));
+        b.effect(Op::Release(pipeline));
+    }
+}
+
 fn pipeline_copies(b: &mut Builder, inst: Inst, pipeline: Pipeline, ahead: u32) {
-    let producer = producer_of(b.kernel, &[inst])[0];
-    let (Op::For { count, init, body }, Op::For { init: start, body: producer, .. }) =
-        (b.kernel.insts[inst].op.clone(), b.kernel.insts[producer].op.clone())
-    else {
-        unreachable!("only loops are pipelined")
-    };
-    let (slots, int) = (b.kernel.pipelines[pipeline].slots, Type::scalar(Elem::I32));
-    let own = types(b.kernel, &start);
-
-    b.effect(Op::PipelineBarrier { pipeline, pending: None });
-    let first_steps = b.nest(&[std::slice::from_ref(&int), &own].concat(), |b, params| {
-        let (fill, yields) = step_of(b, producer, params[0], count, &params[1..]);
-        fill.all().for_each(|inst| b.append(inst));
-        yields
-    });
-    let trips = b.constant(ahead.cast_signed());
-    let start = b.inst(Op::For { count: trips, init: start, body: first_steps }, &own);
-
-    let (consumer, carried) = (b.kernel.regions[body].clone(), [types(b.kernel, &init), own].concat());
-    let body = b.nest(&[std::slice::from_ref(&int), &carried].concat(), |b, params| {
-        let (consumed, produced) = params.split_at(consumer.params.len());
-        let step = b.binary_const(BinaryOp::Add, params[0], ahead.cast_signed());
+    let (started, slots) = (Started::new(b, inst, pipeline, ahead), b.kernel.pipelines[pipeline].slots);
+    started.finish(b, &[], |b, Fill { loads, mut copies, stores }, renames, _| {
         b.effect(Op::PipelineBarrier { pipeline, pending: Some(ahead - 1) });
-        let (Fill { loads, mut copies, stores }, yields) = step_of(b, producer, step, count, produced);
         let late = if slots == 1 { std::mem::take(&mut copies) } else { Vec::new() };
         loads.into_iter().chain(copies).for_each(|inst| b.append(inst));
-        let mut renames = Renames::default();
-        renames.add_all(&consumer.params, consumed);
-        for &inst in &consumer.insts {
+        for &inst in &started.consumer.insts {
             if !fills_pipeline(&b.kernel.insts[inst].op) {
                 renames.apply_within(b.kernel, inst);
                 b.append(inst);
@@ -175,16 +226,7 @@ fn pipeline_copies(b: &mut Builder, inst: Inst, pipeline: Pipeline, ahead: u32) 
             b.effect(Op::PipelineBarrier { pipeline, pending: None });
         }
         late.into_iter().chain(stores).for_each(|inst| b.append(inst));
-        consumer.yields.iter().map(|&value| renames.get(value)).chain(yields).collect()
+        started.consumer.yields.iter().map(|&value| renames.get(value)).collect()
     });
-    let pipelined = b.kernel.new_inst(Op::For { count, init: [&init[..], &start].concat(), body }, &carried, b.line);
-    let (results, new) = (b.kernel.insts[inst].results.clone(), b.kernel.insts[pipelined].results.clone());
-    b.kernel.set_results(pipelined, [&results, &new[results.len()..]].concat());
-    b.append(pipelined);
-
-    b.effect(Op::PipelineBarrier { pipeline, pending: Some(0) });
-    for _ in 0..ahead {
-        b.value(Op::Wait(pipeline), int.clone());
-        b.effect(Op::Release(pipeline));
-    }
+    drain(b, pipeline, ahead);
 }

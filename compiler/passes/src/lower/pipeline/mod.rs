@@ -3,7 +3,8 @@
 //! | Stage | What runs there | Pass |
 //! |---|---|---|
 //! | Ahead of the loop's index | Copies, where there is no producer to run ahead with them | `ahead` |
-//! | One step ahead | Loads into registers, in a kernel that stages nothing | `loads` |
+//! | One step ahead | Loads into registers: streamed weights, or those of a kernel that stages nothing | `loads` |
+//! | Half a step ahead | The reads of the operands of warp-level instructions | `reads` |
 //! | At the index | All else | |
 //! | One step behind | A slot's release, or the dots that take another dot's result | `behind` |
 //!
@@ -16,5 +17,6 @@ pub mod behind;
 pub mod edges;
 pub mod loads;
 pub mod order;
+mod reads;
 pub mod turns;
 pub mod waits;

@@ -26,7 +26,8 @@ pub fn order_steps(kernel: &mut Kernel, cx: Context) {
         for inst in std::mem::take(&mut kernel.regions[region].insts) {
             fill_long_strip(kernel, &mut insts, inst);
         }
-        kernel.regions[region].insts = if cx.schedule.lag == 1 { start_early(kernel, insts) } else { insts };
+        kernel.regions[region].insts =
+            if cx.schedule.lag == 1 && cx.gpu.specializes_warps { start_early(kernel, insts) } else { insts };
     }
 }
 

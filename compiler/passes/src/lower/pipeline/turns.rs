@@ -12,7 +12,11 @@ use tilewright_ir::{Inst, Kernel, Op, Partition};
 
 pub fn take_turns(kernel: &mut Kernel, cx: Context, partition: &Partition) {
     let body_of = |op: &Op| if let Op::For { body, .. } = op { Some(*body) } else { None };
-    let bodies: Vec<_> = kernel.ops(partition.body).filter(|_| cx.schedule.pingpong == 1).filter_map(body_of).collect();
+    let bodies: Vec<_> = kernel
+        .ops(partition.body)
+        .filter(|_| cx.schedule.pingpong == 1 && cx.gpu.specializes_warps)
+        .filter_map(body_of)
+        .collect();
     for body in bodies {
         let insts = kernel.regions[body].insts.clone();
         let starts = |inst: &Inst| matches!(kernel.insts[*inst].op, Op::Mma { .. });
