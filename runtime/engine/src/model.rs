@@ -9,6 +9,7 @@ use crate::{Config, Drafting, Error, Format, Hub, KvFormat, ModelFiles, Tokenize
 use std::path::Path;
 use tilewright_ir::Elem;
 use tilewright_ops::{Op, Source};
+use tilewright_passes::Target;
 
 /// Where a checkpoint may keep its draft.
 const DRAFT_FOLDERS: [&str; 3] = ["dspark", "dflash", "draft"];
@@ -209,7 +210,7 @@ impl Model {
             return Err(Error::Input(format!("--kernel names the op `{name}` twice")));
         }
         self.kernels.push((name, Source::read(path)?));
-        self.graph(0, false)?;
+        self.portable_graph(0, false)?;
         Ok(self)
     }
 
@@ -233,9 +234,9 @@ impl Model {
         self.facts.notes.iter().copied().chain(others.into_iter().filter_map(|(holds, note)| holds.then_some(note)))
     }
 
-    /// The distinct ops that one rank runs at each of these token counts.
-    pub fn ops(&self, tokens: &[u32]) -> Result<Vec<Op>, Error> {
-        runner::tuned_ops(&self.graph(0, false)?, self.draft.is_some(), tokens)
+    /// The distinct ops that one rank runs on a target at each of these token counts.
+    pub fn ops(&self, target: &Target, tokens: &[u32]) -> Result<Vec<Op>, Error> {
+        runner::tuned_ops(&self.graph(target, 0, false)?, self.draft.is_some(), tokens)
     }
 
     fn design(&self, batch_invariant: bool) -> Design<'_> {
@@ -249,8 +250,15 @@ impl Model {
         }
     }
 
+    /// One rank's graph for a target.
+    pub(crate) fn graph(&self, target: &Target, rank: usize, batch_invariant: bool) -> Result<Graph, Error> {
+        let mut graph = self.portable_graph(rank, batch_invariant)?;
+        graph.suit(target);
+        Ok(graph)
+    }
+
     /// One rank's graph, checked against its ops.
-    pub(crate) fn graph(&self, rank: usize, batch_invariant: bool) -> Result<Graph, Error> {
+    fn portable_graph(&self, rank: usize, batch_invariant: bool) -> Result<Graph, Error> {
         let mut graph = self.design(batch_invariant).graph(rank)?;
         graph.check()?;
         for (name, source) in &self.kernels {

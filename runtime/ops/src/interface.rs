@@ -23,6 +23,7 @@ const SELDOM_SET: &[&str] = &[
     "ACTIVATIONS",
     "BATCH_INVARIANT",
     "CAUSAL",
+    "FNUZ",
     "HEAD_MAJOR",
     "JOINED",
     "NORMALIZE",

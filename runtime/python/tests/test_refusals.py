@@ -45,7 +45,7 @@ def test_gemm(name, make, error, words):
     [
         ("topk_weights", lambda tensor: tensor.int()),
         ("topk_ids", lambda tensor: tensor.float()),
-        ("w13", lambda tensor: tensor.view(torch.float8_e4m3fnuz)),
+        ("w2", lambda tensor: tensor.view(torch.float8_e4m3fnuz)),
         ("w13_scale", lambda tensor: None),
         ("w2_scale", lambda tensor: tensor.flatten()[:4]),
     ],

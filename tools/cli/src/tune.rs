@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 use tilewright_engine::{Hub, Model, ModelFiles};
 use tilewright_ops::{Op, read_safetensors};
+use tilewright_passes::Target;
 use tilewright_tuner::{Import, Task, cases};
 
 /// The token counts that SGLang and vLLM tune.
@@ -68,7 +69,7 @@ fn token_count(text: &str) -> Result<u32, &'static str> {
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let (start, folder) = (Instant::now(), global.own_tables()?);
     let (jit, workers) = args.measuring.open(global, start)?;
-    let ops = ops(args, &folder)?;
+    let ops = ops(args, &jit.hardware().target, &folder)?;
     if args.routing.is_some() && ops.iter().all(|op| op.definition().name() != "moe") {
         return Err(Error::Input("--routing is for `moe`, and none of the ops is one".into()));
     }
@@ -79,7 +80,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     args.tuning.run(&jit, &workers, tasks, folder, start)
 }
 
-fn ops(args: &Args, tables: &Path) -> Result<Vec<Op>, Error> {
+fn ops(args: &Args, target: &Target, tables: &Path) -> Result<Vec<Op>, Error> {
     let name = args.op.as_deref().unwrap_or_default();
     let tokens = if args.tokens.is_empty() { &USUAL_TOKENS[..] } else { &args.tokens };
     if let Some(model) = &args.model {
@@ -87,7 +88,7 @@ fn ops(args: &Args, tables: &Path) -> Result<Vec<Op>, Error> {
         let model = args.draft.drafting()?.iter().try_fold(model, Model::with_draft)?;
         let model = args.format.as_deref().into_iter().try_fold(model, Model::with_format)?;
         let model = if args.tp == 1 { model } else { model.split(args.tp as usize)? };
-        let ops = args.ops.apply(model)?.ops(tokens)?;
+        let ops = args.ops.apply(model)?.ops(target, tokens)?;
         replacements::say_uses(&Vec::from_iter(&ops));
         Ok(ops)
     } else if args.draft.draft.is_some() {

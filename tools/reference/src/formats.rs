@@ -184,7 +184,12 @@ pub(super) enum ScaleRule {
 impl ScaleRule {
     /// `None` if the op takes its activations as they are given.
     pub fn of(problem: &Problem) -> Option<ScaleRule> {
-        let rules = [("native", ScaleRule::Floor), ("native_even", ScaleRule::Even), ("native_ceil", ScaleRule::Ceil)];
+        let rules = [
+            ("native", ScaleRule::Floor),
+            ("native_even", ScaleRule::Even),
+            ("native_ceil", ScaleRule::Ceil),
+            ("mxfp8", ScaleRule::Ceil),
+        ];
         rules.into_iter().find(|(name, _)| problem.is("activations", name)).map(|(_, rule)| rule)
     }
 

@@ -127,7 +127,7 @@ fn input(op: &Op, spec: &TensorSpec, random: &mut Random) -> HostTensor {
         ("gemm" | "moe", _) if spec.elem == Elem::U8 && op.setting("group_size").is_some() => {
             drawn(spec, random, |it| it.random_range(0..256) as f32)
         }
-        ("gemm" | "moe", _) if spec.elem == Elem::E4m3 => normal(E4M3_DEVIATION, random),
+        ("gemm" | "moe", _) if matches!(spec.elem, Elem::E4m3 | Elem::E4m3Fnuz) => normal(E4M3_DEVIATION, random),
         ("gemm" | "moe", _) if spec.elem == Elem::U8 => drawn(spec, random, |it| nibble(it) + 16.0 * nibble(it)),
         ("gemm" | "head_gemm" | "router", "w") | ("moe", "w13" | "w2") => normal((width as f32).sqrt().recip(), random),
         ("moe", "expert_map") => {

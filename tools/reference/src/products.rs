@@ -40,7 +40,7 @@ impl Operand {
         } else if let Some(rule) = RowRule::of(problem) {
             return Some(Operand::with_row_scale(rule, rule.quantize(row)));
         }
-        let grid = if problem.is("format", "mxfp4") { E2M1 } else { E4M3 };
+        let grid = if problem.is("format", "mxfp4") && !problem.is("activations", "mxfp8") { E2M1 } else { E4M3 };
         ScaleRule::of(problem).map(|rule| Operand::Quantized(quantize_mx(row, grid, rule)))
     }
 

@@ -75,3 +75,18 @@ pub fn mxfp4(rows: &[Vec<f32>]) -> Encoded {
     }
     [codes, scales, zeros]
 }
+
+/// Makes each `e4m3` the `e4m3fnuz` of half its value. Only -0 and NaN get other bytes.
+pub fn halve_codes(codes: &mut [u8]) {
+    for code in codes {
+        *code = match *code {
+            0x80 => 0,
+            0x7f | 0xff => 0x80,
+            other => other,
+        };
+    }
+}
+
+pub fn double_scales(scales: &mut [u8]) {
+    scales.as_chunks_mut().0.iter_mut().for_each(|scale| *scale = (2.0 * f32::from_le_bytes(*scale)).to_le_bytes());
+}

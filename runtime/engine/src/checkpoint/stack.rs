@@ -5,7 +5,7 @@
 
 use super::encode::{self, Encoded};
 use super::matrix::{Codes, Matrix};
-use super::upload::{Upload, copy};
+use super::upload::{Change, Upload, copy};
 use crate::format::FP8_BLOCK;
 use crate::{Error, Format};
 use rayon::prelude::{IntoParallelRefIterator, ParallelIterator};
@@ -78,18 +78,26 @@ impl Stack {
         let Some(codes) = direct.collect::<Option<_>>().filter(|_| self.own_format().stored() == format) else {
             return self.convert(device, specs);
         };
-        let floats = |numbers: Vec<f32>| Upload::whole(device, &encode::plain(&numbers, Elem::F32));
+        let floats = |numbers: Vec<f32>| {
+            let mut bytes = encode::plain(&numbers, Elem::F32);
+            change(specs, 1).iter().for_each(|change| change(&mut bytes));
+            Upload::whole(device, &bytes)
+        };
         let scales = |step: usize| {
             self.parts()
                 .flat_map(move |part| (0..part.rows).step_by(step).flat_map(|row| part.row_scales(row)))
                 .collect()
         };
-        let mut buffers = vec![copy(device, codes)?];
+        let mut buffers = vec![copy(device, codes, change(specs, 0))?];
         match format {
             Format::Plain => {}
             Format::Fp8Block => buffers.push(floats(scales(FP8_BLOCK))?),
             Format::Fp8Channel | Format::Int8 => buffers.push(floats(scales(1))?),
-            _ => buffers.push(copy(device, self.parts().flat_map(|part| &part.scales).map(|it| (it, 0)).collect())?),
+            _ => buffers.push(copy(
+                device,
+                self.parts().flat_map(|part| &part.scales).map(|it| (it, 0)).collect(),
+                None,
+            )?),
         }
         if format == Format::Nvfp4 {
             let each = self.experts.iter().flat_map(|parts| parts.iter().cycle().take(self.factors));
@@ -111,8 +119,11 @@ impl Stack {
                 }),
             }
         };
-        let mut uploads: Vec<_> =
-            specs.iter().map(|spec| Upload::new(device, spec.bytes())).collect::<Result<_, _>>()?;
+        let mut uploads: Vec<_> = specs
+            .iter()
+            .enumerate()
+            .map(|(i, spec)| Upload::new(device, spec.bytes(), change(specs, i)))
+            .collect::<Result<_, _>>()?;
         for parts in &self.experts {
             let rows: Vec<_> = parts.iter().flat_map(|part| (0..part.rows).map(move |row| (part, row))).collect();
             let bands: Vec<_> = rows.chunks(FP8_BLOCK).collect();
@@ -127,6 +138,11 @@ impl Stack {
         self.parts().for_each(Matrix::release);
         uploads.into_iter().map(Upload::finish).collect()
     }
+}
+
+/// What turns the codes (0) or the scales (1) of `e4m3` weights into those of `e4m3fnuz`, if the op takes that.
+fn change(specs: &[&TensorSpec], tensor: usize) -> Option<Change> {
+    (specs[0].elem == Elem::E4m3Fnuz).then(|| [encode::halve_codes, encode::double_scales][tensor])
 }
 
 /// Rows of int4 in the ops' layout, with scales of the type `elem`. Returns `None` for any other format.

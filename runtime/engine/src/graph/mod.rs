@@ -24,6 +24,8 @@ pub(crate) use projections::{Output, Role};
 pub(crate) use shard::Shard;
 use std::collections::BTreeSet;
 pub(crate) use template::{Extent, Template, row_bytes, tensor};
+use tilewright_ir::Elem;
+use tilewright_passes::{Target, multiplied_as};
 
 /// What the labels of a draft network's calls start with.
 pub(crate) const DRAFT: &str = "draft.";
@@ -75,6 +77,17 @@ pub(crate) struct Facts {
 }
 
 impl Graph {
+    /// Where the matrix instructions take `e4m3fnuz`, the library's ops get FP8 weights in that, so that they are converted once as
+    /// they load. A user's file keeps the tensors that it has on any other target.
+    pub fn suit(&mut self, target: &Target) {
+        let has_fnuz = target.gpu().is_some_and(|gpu| multiplied_as(gpu, Elem::E4m3) == Elem::E4m3Fnuz);
+        for Template { settings, .. } in self.templates.iter_mut().filter(|it| has_fnuz && it.replacement.is_none()) {
+            if [Format::Fp8Block, Format::Fp8Channel].iter().any(|it| settings.get("format") == Some(&it.to_string())) {
+                *settings = std::mem::take(settings).with("fnuz", 1);
+            }
+        }
+    }
+
     pub fn all_calls(&self) -> impl Iterator<Item = &Call> {
         self.calls.iter().chain(&self.draft_calls).chain(&self.mask_calls)
     }

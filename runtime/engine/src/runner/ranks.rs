@@ -84,8 +84,10 @@ pub(crate) fn start(
 
     let mut members = Vec::new();
     for (rank, jit) in ranks.clone().zip([jit].into_iter().chain(&others).cycle()) {
-        let (graph, room) =
-            (model.graph(rank, options.batch_invariant)?, Room::of(jit.device().unwrap_or(first), sharers)?);
+        let (graph, room) = (
+            model.graph(&jit.hardware().target, rank, options.batch_invariant)?,
+            Room::of(jit.device().unwrap_or(first), sharers)?,
+        );
         // Refuse a model that cannot fit now, before spending time on compiling.
         start.plan(room, &graph, 0, &[])?;
         members.push((jit, room, graph));

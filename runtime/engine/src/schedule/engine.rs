@@ -48,7 +48,7 @@ impl Engine {
     /// Compiles every kernel that an engine with these options will run. `jit` needs no device.
     pub fn compile(jit: &Jit, model: &Model, options: &Options) -> Result<Vec<Ready>, Error> {
         options.check(model)?;
-        let graph = model.graph(0, options.batch_invariant)?;
+        let graph = model.graph(&jit.hardware().target, 0, options.batch_invariant)?;
         Ok(Kernels::compile(jit, &graph, options, model)?.all().cloned().collect())
     }
 

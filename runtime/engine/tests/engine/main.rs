@@ -35,7 +35,7 @@ fn model_ops(
     let model =
         draft.into_iter().try_fold(Model::dummy(&ModelFiles::locate(path, Hub::from_env())?)?, Model::with_draft)?;
     let model = format.into_iter().try_fold(model, Model::with_format)?;
-    if tp == 1 { model } else { model.split(tp as usize)? }.ops(tokens)
+    if tp == 1 { model } else { model.split(tp as usize)? }.ops(&tilewright_passes::Target::sm_90a(), tokens)
 }
 
 /// The result must be bad input, and its message must hold each of `parts`.

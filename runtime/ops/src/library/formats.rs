@@ -5,7 +5,7 @@ use crate::recipe::{Arrangement, Request};
 use crate::values::Values;
 use crate::{Error, Result, TensorSpec};
 use tilewright_dsl::{ConstParam, Constant, ElemRef, Signature, Size, TensorParam};
-use tilewright_ir::Elem::{self, Bf16, E4m3, F16, F32, I8, U8};
+use tilewright_ir::Elem::{self, Bf16, E4m3, E4m3Fnuz, F16, F32, I8, U8};
 use tilewright_jit::Hardware;
 use tilewright_passes::{Gpu, Numbers};
 
@@ -15,6 +15,8 @@ pub const FORMAT: &str = "FORMAT";
 /// The constant that gives the weights in a group of `int4`.
 const GROUP: &str = "GROUP_SIZE";
 const USUAL_GROUP: u32 = 128;
+/// The constant that is 1 if the codes of an FP8 format are `e4m3fnuz`.
+const FNUZ: &str = "FNUZ";
 /// Sums of more products of `i8`s could overflow.
 const LONGEST_INT8_ROW: u64 = (1 << 17) - 1;
 
@@ -51,24 +53,32 @@ pub const QUANTIZED: [Format; 7] = [
     Format { name: "fp8_channel", code: E4m3, pack: 1, scaling: Scaling::Rows },
 ];
 
+/// The FP8 formats with gfx942's codes.
+const WITH_FNUZ: [Format; 2] = [
+    Format { name: "fp8_block", code: E4m3Fnuz, pack: 1, scaling: Scaling::Blocks },
+    Format { name: "fp8_channel", code: E4m3Fnuz, pack: 1, scaling: Scaling::Rows },
+];
+
 impl Format {
-    fn named(name: &str) -> Option<&'static Format> {
-        QUANTIZED.iter().find(|format| format.name.eq_ignore_ascii_case(name))
+    fn named(name: &str, is_fnuz: bool) -> Option<&'static Format> {
+        WITH_FNUZ.iter().filter(|_| is_fnuz).chain(&QUANTIZED).find(|format| format.name.eq_ignore_ascii_case(name))
     }
 
     pub fn of(values: &Values) -> Option<&'static Format> {
-        Format::named(&values.0.bindings.constants.get(FORMAT)?.to_string())
+        Format::named(&values.0.bindings.constants.get(FORMAT)?.to_string(), values.get(FNUZ) == Some(1))
     }
 
     /// The format that is set, or else the one inferred from the tensor `weights` and its scales.
     pub fn requested(request: &Request, weights: &str) -> Result<Option<&'static Format>> {
         if let Some(name) = request.settings.get("format") {
-            return Ok(Format::named(name));
+            let has_fnuz_codes = || request.tensor(weights).is_some_and(|it| it.elem == E4m3Fnuz);
+            return Ok(Format::named(name, request.settings.get("fnuz").map_or_else(has_fnuz_codes, |it| it == "1")));
         }
-        let Some(given) = request.tensor(weights).filter(|it| [U8, I8, E4m3].contains(&it.elem)) else {
+        let Some(given) = request.tensor(weights).filter(|it| [U8, I8, E4m3, E4m3Fnuz].contains(&it.elem)) else {
             return Ok(None);
         };
-        let (name, fitting) = (format!("{weights}_scale"), || QUANTIZED.iter().filter(|it| it.code == given.elem));
+        let (name, fitting) =
+            (format!("{weights}_scale"), || QUANTIZED.iter().chain(&WITH_FNUZ).filter(|it| it.code == given.elem));
         let scales = request.tensor(&name);
         // With one row, a scale for each row is also one for each block, if the row is one block long.
         let rows = |tensor: &TensorSpec| tensor.shape.iter().nth_back(1).copied();
@@ -103,6 +113,11 @@ impl Format {
         (self.scale() == Some(F32)).then_some(self.code)
     }
 
+    /// Whether the matrix instructions take its codes as FP8.
+    pub fn is_fp8(&self) -> bool {
+        matches!(self.input(), Some(E4m3 | E4m3Fnuz))
+    }
+
     /// Whether each row of weights, and of activations, has one scale.
     pub fn scales_rows(&self) -> bool {
         self.scaling == Scaling::Rows
@@ -134,9 +149,12 @@ impl Format {
     }
 }
 
-/// The group of `int4`, from the shapes of the tensor `weights` and its scales.
-pub fn deduce_group(request: &Request, weights: &str) -> Option<(&'static str, usize)> {
-    Format::requested(request, weights).ok()?.filter(|format| format.scaling == Scaling::Groups)?;
+/// The constant that the tensor `weights` and its scales imply: the group of `int4`, or that FP8 codes are `e4m3fnuz`.
+pub fn deduce(request: &Request, weights: &str) -> Option<(&'static str, usize)> {
+    let format = Format::requested(request, weights).ok()??;
+    if format.scaling != Scaling::Groups {
+        return (format.code == E4m3Fnuz).then_some((FNUZ, 1));
+    }
     let columns = |name: &str| request.tensor(name)?.shape.last().copied().filter(|&columns| columns > 0);
     Some((GROUP, (2 * columns(weights)?).div_ceil(columns(&format!("{weights}_scale"))?)))
 }
@@ -190,6 +208,8 @@ pub fn declare(signature: &mut Signature, format: Option<&Format>) {
         default: Some(format.name.into()),
         choices: vec![format.name.into()],
     }));
+    let fnuz = ConstParam { name: FNUZ.into(), default: Some(0u32.into()), choices: Vec::new() };
+    signature.consts.extend(format.filter(|it| it.is_fp8()).map(|_| fnuz));
     let group = format.filter(|format| format.scaling == Scaling::Groups);
     signature.consts.extend(group.map(|_| ConstParam {
         name: GROUP.into(),
@@ -198,7 +218,7 @@ pub fn declare(signature: &mut Signature, format: Option<&Format>) {
     }));
 }
 
-/// The setting `activations`, if it asks for activations to be quantised to the weights' format.
+/// The setting `activations`, if it asks for activations to be quantised to an MX format.
 fn native(values: &Values) -> Option<&Constant> {
     values.0.bindings.constants.get("ACTIVATIONS").filter(|&setting| *setting != Constant::from("given"))
 }
@@ -215,7 +235,9 @@ pub fn complete(values: &mut Values, input: &str, depths: &[(&str, &str)]) -> Re
         return Err(Error::Input(format!("`activations={setting}` needs the format mxfp4 or mxfp8")));
     }
     let Some(format @ Format { name, .. }) = format else { return Ok(()) };
-    if format.scaling == Scaling::Groups {
+    if let Some(other) = values.get(FNUZ).filter(|fnuz| ![0, 1].contains(fnuz)) {
+        return Err(Error::Input(format!("`fnuz` is {other}, but should be 0 or 1")));
+    } else if format.scaling == Scaling::Groups {
         values.set_default(GROUP, USUAL_GROUP.into())?;
     }
     let depths = || depths.iter().map(|(tensor, depth)| (tensor, values.size(depth)));
@@ -241,6 +263,12 @@ pub fn complete(values: &mut Values, input: &str, depths: &[(&str, &str)]) -> Re
     }
 }
 
+/// The codes of the activations, if they are quantised to an MX format that a GPU multiplies as it is.
+fn mx_input(values: &Values, format: &Format, gpu: &Gpu) -> Option<Elem> {
+    let code = if *native(values)? == Constant::from("mxfp8") { E4m3 } else { format.code };
+    gpu.instruction(Numbers::Mx([code, format.code].map(|it| if it == U8 { 4 } else { 8 }))).map(|_| code)
+}
+
 /// What the kernels call a tensor, the tensor of its scales, and their view of that where each row has one scale.
 pub type Names = [&'static str; 3];
 
@@ -256,11 +284,10 @@ pub fn arrange(
     let (has_coded_inputs, scales_rows) =
         (format.and_then(Format::input).is_some(), format.is_some_and(Format::scales_rows));
     let packed = hardware.target.gpu().filter(|_| format.is_some_and(|it| it.code == U8));
-    let for_mxfp4 = packed.filter(|_| format.is_some_and(|it| it.scale() == Some(U8)));
     // Interleaving permutes runs of 32, and a row of NVFP4 may end inside one.
     let has_whole_runs = ["K", "H", "I"].iter().all(|depth| values.size(depth).is_multiple_of(32));
     let is_interleaved = has_whole_runs && packed.is_some_and(Gpu::deals_pairs);
-    let has_fp4_inputs = is_native(values) && for_mxfp4.is_some_and(|gpu| gpu.instruction(Numbers::Mxfp4).is_some());
+    let mx_input = format.zip(hardware.target.gpu()).and_then(|(format, gpu)| mx_input(values, format, gpu));
     let quantizes =
         is_native(values) || is_interleaved || (has_coded_inputs && !values.0.bindings.present.contains(input_scale));
     if quantizes {
@@ -275,11 +302,9 @@ pub fn arrange(
     bindings.constants.insert("INTERLEAVED".into(), is_interleaved.into());
     let scale = format.scale().or(bindings.types.get("T").copied()).unwrap_or(Bf16);
     bindings.types.extend([("Code".into(), format.code), ("Scale".into(), scale)]);
-    if has_fp4_inputs {
-        bindings.constants.insert("INPUT_PACK".into(), format.pack.into());
-    }
-    if has_coded_inputs || has_fp4_inputs {
-        bindings.types.extend([("Input".into(), format.code), ("InputScale".into(), scale)]);
+    if let Some(code) = mx_input.or(format.input()) {
+        bindings.constants.insert("INPUT_PACK".into(), if code == U8 { 2u32 } else { 1 }.into());
+        bindings.types.extend([("Input".into(), code), ("InputScale".into(), scale)]);
     }
     if scales_rows {
         arrangement.views.push((input_row_scale, if quantizes { "row_scales" } else { input_scale }));
@@ -294,7 +319,7 @@ pub fn arrange(
     if format.has_second_scale() {
         bindings.present.extend(weights.iter().map(|[name, ..]| format!("{name}_scale_2")));
     }
-    if has_coded_inputs || has_fp4_inputs {
+    if has_coded_inputs || mx_input.is_some() {
         bindings.present.extend([input_scale, "scales", "hidden_scale"].map(str::to_owned));
     }
 }

@@ -11,7 +11,7 @@ pub const GEMM: Recipe = Recipe {
     file: "gemm",
     kernels: &["quantize", "quantize_rows", "gemm"],
     interface,
-    deduce: |request| formats::deduce_group(request, "w").into_iter().collect(),
+    deduce: |request| formats::deduce(request, "w").into_iter().collect(),
     complete: |values| formats::complete(values, "a", &[("w", "K")]),
     arrange: |values, hardware| {
         let mut arrangement = Arrangement::new(values.hints());

@@ -27,11 +27,18 @@ pub fn is_asked(values: &Values) -> bool {
 /// order for any tile size, and `swap` guarantees that they are used. FP8 sums are scaled once per K slice, and BK
 /// decides whether an instruction can take MXFP4 directly.
 pub fn products(values: &Values, gpu: Option<&Gpu>) -> Pins {
+    // A streamed weight is dealt to the lanes in longer runs.
+    let mut pins = tiles(values, gpu);
+    pins.extend(gpu.filter(|gpu| !gpu.deals_pairs()).map(|_| ("stream", 0)));
+    pins
+}
+
+fn tiles(values: &Values, gpu: Option<&Gpu>) -> Pins {
     if ["K", "H", "I"].iter().any(|depth| values.get(depth) == Some(0)) {
         Vec::new()
     } else if gpu.is_none() {
         vec![("BM", 4), ("BK", 512)]
-    } else if Format::of(values).and_then(Format::input) == Some(Elem::E4m3) || is_native(values) {
+    } else if Format::of(values).is_some_and(Format::is_fp8) || is_native(values) {
         // Widened to bf16, two 128×128 blocks of weights would fill a small shared memory.
         let is_tight =
             gpu.is_some_and(|gpu| multiplied_as(gpu, Elem::E4m3) == Elem::Bf16 && gpu.shared_bytes <= 64 << 10);

@@ -58,7 +58,7 @@ pub const MOE: Recipe = Recipe {
         let w13 = request.tensor("w13").filter(|w13| w13.elem == U8);
         w13.and_then(|w13| Some(("I", w13.shape.get(1)? / halves(request.settings.get("activation")) as usize)))
             .into_iter()
-            .chain(formats::deduce_group(request, "w13"))
+            .chain(formats::deduce(request, "w13"))
             .collect()
     },
     admit: |values, inputs| match inputs.contains_key("expert_map") {

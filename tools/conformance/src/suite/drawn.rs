@@ -67,6 +67,16 @@ const INSISTED: [&[(&str, u32)]; 21] = [
 /// The same for a quantised one.
 const INSISTED_QUANTIZED: [&[(&str, u32)]; 4] = [&[("swap", 0)], &[("swap", 1)], &[("cluster", 2)], &[("split", 2)]];
 
+/// The same for a target without warp specialisation, with rows that are aligned.
+const INSISTED_PIPELINED: [&[(&str, u32)]; 6] = [
+    &[("lag", 1), ("stages", 3)],
+    &[("lag", 1), ("stages", 3), ("split", 2)],
+    &[("lag", 1), ("pingpong", 1), ("warps", 8), ("stages", 4)],
+    &[("stream", 1)],
+    &[("stream", 1), ("split", 3)],
+    &[("split", 32)],
+];
+
 /// Draws an op's sizes.
 type Shape = fn(&mut Random) -> Case;
 
@@ -92,16 +102,27 @@ pub(super) fn add(suite: &mut Suite) {
     if let Some(gpu) = suite.gpu.clone() {
         insist(suite, &gpu, "gemm", gemm, &INSISTED);
         insist(suite, &gpu, "quantized-gemm", quantized_gemm, &INSISTED_QUANTIZED);
+        if !gpu.specializes_warps {
+            insist(suite, &gpu, "aligned-gemm", aligned_gemm, &INSISTED_PIPELINED);
+            insist(suite, &gpu, "aligned-moe", aligned_moe, &INSISTED_PIPELINED);
+            let formats: [(&str, Shape); 2] = [("streamed-gemm", streamed_gemm), ("streamed-moe", streamed_moe)];
+            for (kind, shape) in formats.into_iter().filter(|_| has(&gpu, ("stream", 1))) {
+                (0..6).for_each(|i| {
+                    suite.add(format!("drawn/{kind}/{i}"), move |rig| draw(rig, shape, &[("stream", 1)]))
+                });
+            }
+        }
     }
 }
 
 /// Whether a GPU supports this value of a schedule field for some kernel.
 fn has(gpu: &Gpu, (name, value): (&str, u32)) -> bool {
     match name {
-        "lag" => gpu.mma.iter().any(|mma| mma.is_async()),
-        "queue" | "pingpong" => gpu.specializes_warps,
-        "cluster" | "cluster_axis" | "split" => gpu.max_cluster > 1,
-        "prefetch" | "stream" => gpu.tma_box > 0,
+        "queue" => gpu.specializes_warps,
+        "pingpong" => gpu.specializes_warps || gpu.staggers_warps,
+        "cluster" | "cluster_axis" => gpu.max_cluster > 1,
+        "prefetch" => gpu.tma_box > 0,
+        "stream" => gpu.tma_box > 0 || !gpu.deals_pairs(),
         "mma_sync" => !gpu.warp_mma.is_empty(),
         "early" => gpu.overlaps_launches,
         "chiplet_run" => gpu.chiplets > 1,
@@ -208,6 +229,29 @@ fn gemm(random: &mut Random) -> Case {
     Case::new("gemm", &format!("m={m} n={n} k={k} bias={bias} {out} {}", format(random)))
 }
 
+fn aligned_gemm(random: &mut Random) -> Case {
+    let (m, n, k) = (up_to(&[20, 300], random), size(400, random), size(600, random).next_multiple_of(8));
+    Case::new("gemm", &format!("m={m} n={n} k={k} bias=true {}", format(random)))
+}
+
+fn aligned_moe(random: &mut Random) -> Case {
+    let [hidden, inner] = [400, 200].map(|most| size(most, random).next_multiple_of(8));
+    let sizes =
+        format!("tokens={} experts=4 top_k=2 hidden={hidden} intermediate={inner}", random.random_range(9..=60));
+    Case::new("moe", &format!("{sizes} {}", format(random)))
+}
+
+fn streamed_gemm(random: &mut Random) -> Case {
+    let (m, n, k) = (up_to(&[4, 40], random), size(300, random), size(900, random).next_multiple_of(128));
+    Case::new("gemm", &format!("m={m} n={n} k={k} {}", quantized(random).0))
+}
+
+fn streamed_moe(random: &mut Random) -> Case {
+    let [hidden, inner] = [500, 300].map(|most| size(most, random).next_multiple_of(128));
+    let sizes = format!("tokens={} experts=4 top_k=2 hidden={hidden} intermediate={inner}", up_to(&[2, 20], random));
+    Case::new("moe", &format!("{sizes} {}", quantized(random).0)).edit(whole_numbers)
+}
+
 fn moe(random: &mut Random) -> Case {
     let (tokens, experts) = (up_to(&[8, 150], random), random.random_range(1..=9));
     let (top_k, hidden, inner) = (random.random_range(1..=experts.min(3)), size(200, random), size(150, random));
@@ -225,6 +269,8 @@ fn quantized(random: &mut Random) -> (&'static str, usize) {
         ("format=mxfp4", 32),
         ("format=mxfp4", 128),
         ("format=mxfp4 activations=native", 32),
+        ("format=mxfp4 activations=mxfp8", 128),
+        ("format=fp8_block fnuz=1", 128),
         ("format=mxfp8", 32),
         ("format=nvfp4", 16),
         ("format=int4 group_size=32", 32),

@@ -51,6 +51,19 @@ pub(super) fn add(suite: &mut Suite) {
             }
         }
     }
+    for format in ["mxfp4 activations=native", "mxfp8 activations=native", "mxfp4 activations=mxfp8"] {
+        // K is whole block-scaled instructions.
+        let (label, settings) = (format!("{}/deep", format.replace(" activations=", "/")), format!("format={format}"));
+        suite.case(&label, hostile(gemm("m=35 n=72 k=384 out=f32").with(&settings)));
+        suite.case(&label, moe(9, "experts=4 top_k=2 hidden=256 intermediate=128").with(&settings));
+    }
+    suite.case("mxfp4/mxfp8", peaks(hostile(gemm("m=19 n=72 k=160 out=f32 format=mxfp4 activations=mxfp8"))));
+    for format in ["fp8_block", "fp8_channel"] {
+        let (label, settings) = (format!("{format}/fnuz"), format!("format={format} fnuz=1"));
+        suite.case(&label, moe(37, RAGGED).with(BIASES).with(&settings).edit(whole_numbers));
+        suite.case(&label, hostile(gemm("m=67 n=200 k=288 bias=true").with(&settings)));
+        suite.case(&format!("{label}/given-codes"), gemm("m=3 n=264 k=512 a_scale=true").with(&settings));
+    }
     suite.add("moe/mxfp4/nan-token", |rig| {
         moe(37, RAGGED).with(BIASES).with("activation=swiglu_oai format=mxfp4").check_isolation(rig, "x", 5)
     });

@@ -160,9 +160,9 @@ pub(super) fn add(suite: &mut Suite) {
             fields.push(("warps", if has_dot { 8 } else { warps }));
             fields.extend((!has_dot).then_some(("stages", 2)));
             fields.extend((has_dot && !gpu.warp_mma.is_empty()).then_some(("mma_sync", 1)));
-            fields.extend(
-                [("cluster", 2), ("split", 2), ("lag", 1)].into_iter().filter(|_| has_dot && gpu.max_cluster > 1),
-            );
+            fields.extend((has_dot && gpu.max_cluster > 1).then_some(("cluster", 2)));
+            fields.extend([("split", 2), ("lag", 1)].into_iter().filter(|_| has_dot));
+            fields.extend((has_dot && !gpu.deals_pairs()).then_some(("stream", 1)));
         }
         suite.add(format!("language/{}", program.name), move |rig| {
             let mut each: Vec<_> = fields.iter().map(|&field| vec![field]).collect();

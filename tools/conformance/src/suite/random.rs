@@ -45,7 +45,7 @@ fn check(rig: &Rig, gpu: Option<&Gpu>) -> Tried<String> {
 fn fields(gpu: &Gpu, random: &mut Random) -> Vec<(&'static str, u32)> {
     let names: &[&str] = match gpu.specializes_warps {
         true => &["warps", "warps", "stages", "lag", "lag", "swap", "cluster", "split", "queue", "mma_sync"],
-        false => &["warps", "warps", "stages", "swap", "across"],
+        false => &["warps", "warps", "stages", "swap", "across", "split", "lag", "stream"],
     };
     let field = |random: &mut Random| {
         let name = *names.choose(random)?;

@@ -1,5 +1,6 @@
 //! Runs the suite on each device that needs no GPU, shows that it can fail, and inspects each GPU's generated code.
 
+mod amd_loops;
 mod assembly;
 mod recurrent;
 mod sensitivity;

@@ -82,21 +82,22 @@ const WIDE: [(&str, &str); 4] = [
     ("mla_prefill", "tokens=4096 heads=128"),
 ];
 
-/// The instructions that a matrix kernel must have, given its type of inputs.
+/// The instructions that a matrix kernel must have, given its type of inputs. A bar separates alternatives.
 fn expected(target: &str, input: &str) -> Vec<&'static str> {
     let (matrix, copy) = match (target, input) {
         ("sm_80", "i8") => ("mma.sync.aligned.m16n8k32.row.col.s32", "ldmatrix"),
         ("gfx90a", "i8") => ("v_mfma_i32_16x16x16i8", "buffer_load_dwordx4"),
         ("gfx942", "i8") => ("v_mfma_i32_16x16x32_i8", "buffer_load_dwordx4"),
-        ("gfx950", "i8") => ("v_mfma_i32_16x16x64_i8", "offen lds"),
+        ("gfx950", "i8") => ("v_mfma_i32_16x16x64_i8", "offen lds|offen nt"),
         ("gfx1250", "i8") => ("v_wmma_i32_16x16x64_iu8", "ds_load_b128"),
         (_, "i8") => ("v_wmma_i32_16x16x16_iu8", "ds_load_b128"),
         ("sm_80", _) => ("mma.sync.aligned.m16n8k16", "ldmatrix"),
         ("gfx942", "e4m3") => ("v_mfma_f32_16x16x32_fp8_fp8", "buffer_load_dwordx4"),
-        ("gfx90a" | "gfx942", _) => ("v_mfma_f32_16x16x16", "buffer_load_dwordx4"),
-        ("gfx950", "e4m3") => ("v_mfma_f32_16x16x128_f8f6f4", "offen lds"),
-        ("gfx950", "u8") => ("v_mfma_scale_f32_16x16x128_f8f6f4", "offen lds"),
-        ("gfx950", _) => ("v_mfma_f32_16x16x32", "ds_read_b128"),
+        ("gfx90a" | "gfx942", _) => ("v_mfma_f32_16x16x16|v_mfma_f32_32x32x8", "buffer_load_dwordx4"),
+        ("gfx950", "e4m3") => ("v_mfma_f32_16x16x128_f8f6f4", "offen lds|offen nt"),
+        ("gfx950", "u8") => ("v_mfma_scale_f32_16x16x128_f8f6f4", "offen lds|offen nt"),
+        ("gfx950", _) => ("v_mfma_f32_16x16x32|v_mfma_f32_32x32x16", "ds_read_b128"),
+        ("gfx1250", "u8") => ("v_wmma_scale_f32_16x16x128_f8f6f4", "ds_load_b128"),
         ("gfx1201", "e4m3") => ("v_wmma_f32_16x16x16_fp8_fp8", "buffer_load_b128"),
         ("gfx1100" | "gfx1150" | "gfx1151" | "gfx1201", _) => ("v_wmma_f32_16x16x16", "ds_load_b128"),
         (_, "e4m3") => ("v_wmma_f32_16x16x32_bf16", "ds_load_b128"),
@@ -154,7 +155,10 @@ fn audit(jit: &Jit, kernel: &KernelSpec, report: &Report) -> Result<(), String> 
     if kernel.name == "sparse_by_block" && ["gfx90a", "gfx942"].contains(&target.name) {
         wanted[1] = "global_load_dwordx4";
     }
-    wanted.iter().find(|&name| !text.contains(name)).map_or(Ok(()), |name| Err(format!("it has no {name}")))
+    wanted
+        .iter()
+        .find(|names| !names.split('|').any(|name| text.contains(name)))
+        .map_or(Ok(()), |name| Err(format!("it has no {name}")))
 }
 
 /// Gives the names of each op's kernels.
