@@ -87,8 +87,8 @@ fn a_partition_has_its_own_name_and_its_share_of_the_l2() {
 
 #[test]
 fn a_bundle_for_the_whole_card_runs_on_a_partition() {
-    let (mock, model) = (Mock::new(), "--model m --dummy-weights --max-batch 1 --chunk 2");
-    mock.0.ok(&format!("bundle {model} --target gfx942 -o m.bundle"));
+    let (mock, model) = (Mock::new(), "--model m --dummy-weights --chunk 2");
+    mock.0.ok(&format!("bundle {model} --max-batch 1 --target gfx942 -o m.bundle"));
     let generate = format!("generate {model} --prompt-ids 1,2 --max-tokens 2 --bundle m.bundle");
     mock.json(&generate, &[("CUS", "38")]);
     assert_eq!(mock.run(&generate, &[("ARCH", "gfx950")]).status, Some(2));

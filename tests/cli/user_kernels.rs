@@ -18,6 +18,7 @@ fn instructions(target: &str, expectation: &str) -> &'static [&'static str] {
             "global_load_b128",
             "buffer_store_b128",
             "async_to_lds_b128",
+            "tensor_load_to_lds",
         ],
         ("matrix", "cpu") => &["vfmadd"],
         ("wide", "cpu") => &["%ymm", "%zmm"],

@@ -1,103 +1,104 @@
-"""Compares our AMD code for a bf16 GEMM with Triton's for the same tile. It needs `triton`, and no GPU."""
+"""Counts the hot loops of our AMD code beside Triton's and AITER's. It needs `triton` and LLVM's tools, and no GPU."""
 
 import argparse
-import re
 import subprocess
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
 
 import triton
-import triton.language as tl
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from amd.kernels import attention_variants, product_variants
+from amd.loops import Loop
 
-DEPTH = 64
-STAGES = 2
-# The side of a tile, and its warps.
-TILES = [(128, 4), (256, 8)]
+SQUARE = "gemm m=4096 n=4096 k=4096"
+LAYER = "moe experts=256 hidden=7168 intermediate=256 top_k=8"
+PREFILL = "attention_prefill tokens=4096 kv_heads=8 group=4 head_dim=128 page=16"
+W4A4 = "format=mxfp4 activations=native"
 
-
-class Count(NamedTuple):
-    per_matrix: float
-    registers: int
-    lds: int
-
-    def __str__(self) -> str:
-        return f"{self.per_matrix:.2f} | {self.registers} | {self.lds}"
+# Each unit of work, with how many of them a loop has.
+UNITS: dict[str, Callable[[Loop], float]] = {
+    "matrix instruction": lambda loop: loop.matrix,
+    "32x32 scores": lambda loop: loop.products / (32 * 32 * 2 * 128),
+    "weight of a lane": lambda loop: 16 * loop.matrix,
+}
 
 
-def gemm(
-    a: tl.tensor,
-    w: tl.tensor,
-    out: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    side: tl.constexpr,
-    depth: tl.constexpr,
-) -> None:
-    across = tl.cdiv(n, side)
-    rows = tl.program_id(0) // across * side + tl.arange(0, side)
-    columns = tl.program_id(0) % across * side + tl.arange(0, side)
-    left = a + (rows % m)[:, None] * k + tl.arange(0, depth)[None, :]
-    right = w + (columns % n)[None, :] * k + tl.arange(0, depth)[:, None]
-    acc = tl.zeros((side, side), tl.float32)
-    for _ in range(tl.cdiv(k, depth)):
-        acc = tl.dot(tl.load(left), tl.load(right), acc)
-        left += depth
-        right += depth
-    inside = (rows[:, None] < m) & (columns[None, :] < n)
-    tl.store(out + rows[:, None] * n + columns[None, :], acc.to(tl.bfloat16), mask=inside)
+@dataclass(frozen=True)
+class Case:
+    arch: str
+    name: str
+    op: str
+    triton: Callable[[str], Iterable[str]] | None = None
+    # A code object under `hsa/<arch>` in AITER's source.
+    aiter: str | None = None
+    unit: str = "matrix instruction"
 
 
-def count(assembly: str, dynamic_lds: int = 0) -> Count:
-    """Of the shortest loop that has matrix instructions."""
-    labels: dict[str, int] = {}
-    code: list[str] = []
-    loops: list[list[str]] = []
-    for line in assembly.splitlines():
-        if label := re.match(r"(\.LBB\w+):", line):
-            labels[label[1]] = len(code)
-        elif instruction := re.match(r"\s+([a-z]+_\w+)\s*(\S*)", line):
-            code.append(instruction[1])
-            if "branch" in instruction[1] and instruction[2] in labels:
-                loops.append(code[labels[instruction[2]] :])
-    loop = min((loop for loop in loops if any("mfma" in name for name in loop)), key=len)
-    figures = {key: int(value) for key, value in re.findall(r"\.(\w+): +(\d+)\n", assembly)}
-    per_matrix = len(loop) / sum("mfma" in name for name in loop)
-    return Count(per_matrix, figures["vgpr_count"], figures["group_segment_fixed_size"] + dynamic_lds)
+def products(form: str, gathers: bool) -> Callable[[str], Iterable[str]]:
+    return lambda arch: product_variants(arch, form, gathers)
 
 
-def theirs(arch: str, side: int, warps: int) -> Count:
-    """With our shape of instruction, so that the counts compare, and the better of its ways to read operands."""
-    signature = dict.fromkeys(["a", "w", "out"], "*bf16") | dict.fromkeys("mnk", "i32")
-    signature |= dict.fromkeys(["side", "depth"], "constexpr")
-    # What Triton's launcher infers of aligned tensors under 2 GiB.
-    facts = {(i,): [["tt.divisibility", 16]] + [["tt.pointer_range", 32]] * (i < 3) for i in (0, 1, 2, 4, 5)}
-    source = ASTSource(triton.jit(gemm), signature, {"side": side, "depth": DEPTH}, facts)
-    options = {"num_warps": warps, "num_stages": STAGES, "matrix_instr_nonkdim": 16}
-    packs = [1, 2] if arch == "gfx942" else [1]
-    kernels = [triton.compile(source, GPUTarget("hip", arch, 64), options | {"kpack": pack}) for pack in packs]
-    return min(count(kernel.asm["amdgcn"], kernel.metadata.shared) for kernel in kernels)
+CASES = [
+    Case("gfx950", "bf16 GEMM", SQUARE, products("bf16", False), "bf16gemm/bf16gemm_bf16_tn_256x256.co"),
+    Case("gfx942", "bf16 GEMM", SQUARE, products("bf16", False)),
+    Case(
+        "gfx942",
+        "FP8 MoE",
+        f"{LAYER} tokens=4096 format=fp8_block fnuz=1",
+        products("fp8_block", True),
+        "fmoe/silu/fmoe_bf16_blockscaleFp8_g1u1_vs_silu_1tg_32x256.co",
+    ),
+    Case("gfx950", "W4A4 MoE", f"{LAYER} tokens=4096 {W4A4}", products("mxfp4", True)),
+    Case(
+        "gfx950",
+        "W4A4 GEMM",
+        f"{SQUARE} {W4A4}",
+        products("mxfp4", False),
+        "f4gemm/f4gemm_bf16_per1x32Fp4_BpreShuffle_256x256.co",
+    ),
+    Case("gfx950", "Attention", PREFILL, attention_variants, "fmha_v3_fwd/fwd_hd128_bf16.co", "32x32 scores"),
+    Case("gfx942", "Attention", PREFILL, attention_variants, unit="32x32 scores"),
+    Case("gfx1250", "MXFP4 MoE", f"{LAYER} tokens=4096 format=mxfp4"),
+    Case("gfx1151", "MXFP4 MoE, one token", f"{LAYER} tokens=1 format=mxfp4", unit="weight of a lane"),
+]
 
 
-def ours(tilewright: str, arch: str, side: int, warps: int) -> Count:
-    schedule = f"BM={side},BN={side},BK={DEPTH},warps={warps},across=2,stages={STAGES}"
-    command = [tilewright, "compile", "gemm", "--target", arch, "--schedule", schedule, "--emit", "asm"]
-    done = subprocess.run([*command, "--set", "m=4096", "n=4096", "k=4096"], check=True, capture_output=True, text=True)
-    return count(done.stdout)
+def output(*command: str | Path) -> str:
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def ours(tilewright: str, case: Case) -> Loop:
+    """Of the op's first kernel that multiplies, with the cost model's schedule."""
+    op, *settings = case.op.split()
+    kernels = output(tilewright, "compile", op, "--target", case.arch, "--emit", "asm", "--set", *settings)
+    return Loop.of(case.arch, next(it for it in kernels.split(".amdgcn_target") if "v_mfma" in it or "v_wmma" in it))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tilewright", default="target/release/tilewright")
-    tilewright = parser.parse_args().tilewright
-    print(
-        f"Instructions for each matrix instruction, registers and LDS bytes: ours, then Triton {triton.__version__}'s"
-    )
-    for arch in ("gfx942", "gfx950"):
-        for side, warps in TILES:
-            both = f"{ours(tilewright, arch, side, warps)} | {theirs(arch, side, warps)}"
-            print(f"| {arch} | {side}x{side}x{DEPTH}, {warps} warps | {both} |")
+    parser.add_argument("--aiter", type=Path, help="a checkout of ROCm/aiter; without one, its column is empty")
+    parser.add_argument("--llvm", type=Path, default="/usr/lib/llvm-22/bin", help="where llvm-mca and llvm-objdump are")
+    args = parser.parse_args()
+
+    def cell(case: Case, loop: Loop | None) -> str:
+        if loop is None:
+            return ""
+        units, busy = UNITS[case.unit](loop), loop.busy(str(args.llvm / "llvm-mca"))
+        return f"{len(loop.code) / units:.1f}, {loop.vector / units:.1f}" + (f", {busy:.0%}" if busy else "")
+
+    print(f"| Target | Loop | For each | Ours | Triton {triton.__version__} | AITER |\n|---|---|---|---|---|---|")
+    for case in CASES:
+        variants = [Loop.of(case.arch, text) for text in (case.triton(case.arch) if case.triton else [])]
+        best = min(variants, key=lambda loop: len(loop.code) / loop.products, default=None)
+        aiter = None
+        if args.aiter and case.aiter:
+            flags = ["-d", "--symbolize-operands", f"--mcpu={case.arch}"]
+            aiter = Loop.of(
+                case.arch, output(args.llvm / "llvm-objdump", *flags, args.aiter / "hsa" / case.arch / case.aiter)
+            )
+        cells = " | ".join(cell(case, loop) for loop in (ours(args.tilewright, case), best, aiter))
+        print(f"| {case.arch} | {case.name} | {case.unit} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

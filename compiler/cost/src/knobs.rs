@@ -130,10 +130,11 @@ pub fn following(planned @ Planned { chip, profile, plan, .. }: Planned) -> [(&'
         step_bytes > 0.0 && weights().all(|load| load.row_bytes >= 256.0 && profile.uses(load) < READ_ONCE);
     let waves = profile.tiles() / f64::from(chip.processors);
     let is_uneven = profile.most_steps.is_some() && plan.producer_warps > 0 && waves > 2.0;
+    let wants_queue = is_uneven || (waves > 3.0 && weights().any(|load| profile.uses(load) > READ_ONCE));
     [
         ("prefetch", if is_foreseen { ((PREFETCH_BYTES / step_bytes).ceil() as u32).min(6) } else { 0 }),
         ("stream", is_read_once.into()),
-        ("queue", (is_uneven || (waves > 3.0 && weights().any(|load| profile.uses(load) > READ_ONCE))).into()),
+        ("queue", (wants_queue && !plan.has_workspace).into()),
         ("pingpong", plan.can_take_turns().into()),
     ]
 }
@@ -149,6 +150,15 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// Further values of such a tile size, with which the tiles may fill their last wave better.
+    pub fn finer_sizes(self, name: &str) -> &'static [u32] {
+        match (self, name) {
+            (Kind::Dots(Family::Specialized), "BM") => &[112, 160, 176, 208, 224],
+            (Kind::Dots(Family::Specialized), "BN") => &[80, 144, 176, 224],
+            _ => &[],
+        }
+    }
+
     /// The values of a tile size that the kernel declares none for.
     pub fn tile_sizes(self, name: &str) -> &'static [u32] {
         match (self, name) {

@@ -26,6 +26,8 @@ pub struct Space<'a> {
     specialize: Box<Specialize<'a>>,
     /// Each parameter with its values, the most natural first.
     params: Vec<(String, Vec<u32>)>,
+    /// How many of a parameter's last values are finer sizes, which a scan leaves out unless it has room for everything.
+    finer: BTreeMap<String, usize>,
     /// The guesses for each choice of parameters that has been looked at, the best first.
     seen: BTreeMap<Params, Vec<Guess>>,
 }
@@ -37,14 +39,20 @@ impl<'a> Space<'a> {
         Subject { params, hints, specialize }: Subject<'a>,
         fixed: &'a [(String, u32)],
     ) -> Space<'a> {
-        let mut space = Space { guesser: Guesser::new(chip, hints, fixed), specialize, params, seen: BTreeMap::new() };
+        let guesser = Guesser::new(chip, hints, fixed);
+        let mut space = Space { guesser, specialize, params, finer: BTreeMap::new(), seen: BTreeMap::new() };
         let mut first = space.natural();
         first.iter_mut().for_each(|(name, value)| *value = pinned(fixed, name, &[*value])[0]);
         let probe =
             [first, space.natural()].into_iter().find_map(|params| Some(((space.specialize)(&params)?, params)));
         let kind = space.kind(probe);
         for (name, values) in &mut space.params {
-            *values = pinned(fixed, name, if values.is_empty() { kind.tile_sizes(name) } else { values });
+            let is_open = values.is_empty() && pinned(fixed, name, &[]).is_empty();
+            *values = pinned(fixed, name, values);
+            if is_open {
+                *values = [kind.tile_sizes(name), kind.finer_sizes(name)].concat();
+                space.finer.insert(name.clone(), kind.finer_sizes(name).len());
+            }
         }
         space
     }
@@ -111,6 +119,11 @@ impl<'a> Space<'a> {
     /// The others keep their first value.
     pub fn scan(&mut self, limit: usize) {
         let mut params = self.params.clone();
+        if params.iter().fold(1usize, |all, (_, values)| all.saturating_mul(values.len())) > limit {
+            params
+                .iter_mut()
+                .for_each(|(name, values)| values.truncate(values.len() - self.finer.get(name).unwrap_or(&0)));
+        }
         params.sort_by_key(|(_, values)| std::cmp::Reverse(values.len()));
         let mut choices = vec![self.natural()];
         for (name, values) in &params {

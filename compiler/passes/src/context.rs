@@ -24,7 +24,11 @@ impl<'a> Context<'a> {
             ("stages", schedule.stages, 1..=Context::MAX_STAGES),
             ("lag", schedule.lag, 0..=1),
             ("cluster", schedule.cluster, 1..=gpu.max_cluster),
-            ("split", schedule.split, 1..=if gpu.max_cluster > 1 { gpu.max_cluster } else { Context::MAX_SPLIT }),
+            (
+                "split",
+                schedule.split,
+                1..=if parts_are_a_cluster(gpu, schedule) { gpu.max_cluster } else { Context::MAX_SPLIT },
+            ),
             ("prefetch", schedule.prefetch, 0..=Context::MAX_STAGES),
             ("stream", schedule.stream, 0..=1),
             ("queue", schedule.queue, 0..=gpu.specializes_warps.into()),
@@ -50,9 +54,9 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// Whether the parts of a split loop meet in global memory, for lack of clusters.
+    /// Whether the parts of a split loop meet in global memory.
     pub fn splits_through_workspace(&self) -> bool {
-        self.schedule.split > 1 && self.gpu.max_cluster == 1
+        self.schedule.split > 1 && !parts_are_a_cluster(self.gpu, self.schedule)
     }
 
     /// Each thread's even share of the registers, in a block of `warps`.
@@ -86,4 +90,9 @@ pub fn check_cpu_knobs(schedule: &Schedule) -> Result<(), Refusal> {
         }
         None => Ok(()),
     }
+}
+
+/// A cluster either shares loads or adds up the parts of a split loop.
+fn parts_are_a_cluster(gpu: &Gpu, schedule: &Schedule) -> bool {
+    gpu.max_cluster > 1 && schedule.cluster == 1
 }

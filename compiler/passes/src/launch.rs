@@ -75,13 +75,17 @@ pub enum Param {
     /// Four bytes: the number of blocks that are started.
     Blocks,
     Map(TensorMap),
-    /// A pointer to four bytes that are zero before and after the launch. One stream's launches can share them.
+    /// A pointer to [`Param::COUNTER_BYTES`] that are zero before and after the launch, with the counter of a queue of tiles or those of
+    /// a workspace's slots. One stream's launches can share them.
     Queue,
     Workspace(Workspace),
 }
 
-/// A pointer to the memory in which split-K's parts meet. It starts with a counter for each slot, which is zero before and after the
-/// launch. One stream's launches can share it.
+impl Param {
+    pub const COUNTER_BYTES: usize = 4096;
+}
+
+/// A pointer to the memory in which split-K's parts meet. It may hold anything before the launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Workspace {
     pub parts: u32,
@@ -89,15 +93,12 @@ pub struct Workspace {
 }
 
 impl Workspace {
-    /// The room for the counters. The slots follow.
-    pub const COUNTER_BYTES: u32 = 4096;
-
     /// What a launch with these arguments uses.
     pub fn bytes(&self, grid: &Grid, args: &[Scalar]) -> u64 {
-        let tiles =
-            grid.busy.as_ref().map_or(u32::MAX, |blocks| blocks.evaluate(args).max(0).cast_unsigned() / self.parts);
-        let parts = tiles.min(workspace_slots(self.parts)) * self.parts;
-        u64::from(Workspace::COUNTER_BYTES) + u64::from(parts) * u64::from(self.part_bytes)
+        let clusters =
+            grid.busy.as_ref().map_or(u32::MAX, |busy| busy.evaluate(args).max(0).cast_unsigned() / self.parts);
+        let parts = clusters.saturating_mul(grid.cluster).min(workspace_slots(self.parts)) * self.parts;
+        u64::from(parts) * u64::from(self.part_bytes)
     }
 }
 

@@ -28,6 +28,7 @@ pub struct Sequence {
 /// What a sequence shares with its [moved](Sequence::moved) copies.
 struct Bound {
     is_worth_a_graph: bool,
+    workspace_bytes: usize,
     calls: Relocatable,
     launches: Vec<Launch>,
     device: Device,
@@ -49,7 +50,8 @@ impl Device {
         // CUDA lets a graph be destroyed while it runs, and HIP does not say that it does.
         let is_worth_a_graph = self.info().kind == Kind::Cuda && gpu_calls(&launches).count() > 1;
         let (calls, addresses) = (Relocatable::new(&launches, regions), regions.iter().map(Buffer::address).collect());
-        let bound = Arc::new(Bound { is_worth_a_graph, calls, launches, device: self.clone() });
+        let workspace_bytes = gpu_calls(&launches).filter_map(|call| Some(call.workspace?.1)).max().unwrap_or(0);
+        let bound = Arc::new(Bound { is_worth_a_graph, workspace_bytes, calls, launches, device: self.clone() });
         Ok(Sequence { graph: OnceLock::new(), runs: 0.into(), addresses, bound })
     }
 }
@@ -66,14 +68,29 @@ impl Sequence {
         })
     }
 
+    /// The bytes of the workspace that [`Sequence::run_on`] needs from its caller. That is only under capture, where the other library
+    /// alone knows how long the graph lives.
+    ///
+    /// # Safety
+    /// The stream is 0 or a live one of this GPU.
+    pub unsafe fn workspace_to_lend(&self, stream: usize) -> Result<usize> {
+        let Bound { workspace_bytes, device, .. } = &*self.bound;
+        let (Backend::Gpu(context), 1..) = (device.backend(), workspace_bytes) else { return Ok(0) };
+        // SAFETY: the caller vouches for the stream.
+        let capture =
+            device.as_guest(|| unsafe { context.capture_of(Handle(ptr::with_exposed_provenance_mut(stream))) })??;
+        Ok(capture.map_or(0, |_| *workspace_bytes))
+    }
+
     /// As [`Device::run`], on a `CUstream` or a `hipStream_t`, which may be under capture. The CPU ignores it.
     ///
     /// # Safety
-    /// The stream is 0 or a live one of this GPU. The launches' programs, the device and the tensors' memory outlive
-    /// the run, and every replay of a graph that captures it: nothing here waits for that stream.
-    pub unsafe fn run_on(&self, stream: usize) -> Result<()> {
-        let Bound { is_worth_a_graph, calls, launches, device } = &*self.bound;
+    /// The stream is 0 or a live one of this GPU. The launches' programs, the device, the tensors' memory and the workspace
+    /// outlive the run, and every replay of a graph that captures it: nothing here waits for that stream.
+    pub unsafe fn run_on(&self, stream: usize, workspace: Option<usize>) -> Result<()> {
+        let Bound { is_worth_a_graph, calls, launches, device, .. } = &*self.bound;
         let Backend::Gpu(context) = device.backend() else { return device.run(launches) };
+        let workspace = workspace.map(|address| address as u64);
         let (stream, driver) = (Handle(ptr::with_exposed_provenance_mut(stream)), &*context.driver);
         // SAFETY: the caller vouches for the stream and the launches.
         device.as_guest(|| unsafe {
@@ -86,7 +103,7 @@ impl Sequence {
                 return calls.at(driver, &self.addresses, |calls| {
                     let mut calls = calls.iter();
                     launches.iter().try_for_each(|launch| {
-                        context.start_on(stream, calls.by_ref().take(launch.0.gpu.len()))?;
+                        context.start_on(stream, workspace, calls.by_ref().take(launch.0.gpu.len()))?;
                         context.api.synchronize(stream).and_then(|()| launch.drain_log())
                     })
                 });
@@ -103,7 +120,7 @@ impl Sequence {
                     return graph.start();
                 }
             }
-            calls.at(driver, &self.addresses, |calls| context.start_on(stream, calls.iter()))
+            calls.at(driver, &self.addresses, |calls| context.start_on(stream, workspace, calls.iter()))
         })?
     }
 }

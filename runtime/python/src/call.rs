@@ -183,9 +183,14 @@ impl Call {
             self.first.get_or_init(|| bound.clone());
             Ok(bound)
         })?;
+        // SAFETY: the stream is PyTorch's current one.
+        let lent = Some(unsafe { launches.workspace_to_lend(stream) }.map_err(exception)?).filter(|&bytes| bytes > 0);
+        let blank = lent.map(|bytes| torch.blank(Elem::U8, &[bytes], &torch::device(&all[0].tensor)?)).transpose()?;
+        let workspace = blank.map(|blank| torch.allocate(py, &blank, self.place, false)).transpose()?;
+        let address = workspace.as_ref().map(torch::address).transpose()?;
         // SAFETY: kernels and devices are never freed. The tensors are held until the launches have been started, and
         // PyTorch reuses their memory only for later work on the stream, or keeps it for a captured graph.
-        py.detach(|| unsafe { launches.run_on(stream) }).map_err(exception)?;
+        py.detach(|| unsafe { launches.run_on(stream, address) }).map_err(exception)?;
         PyTuple::new(py, self.outputs.iter().map(|&slot| &all[slot].tensor))
     }
 }

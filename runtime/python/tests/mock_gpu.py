@@ -9,7 +9,7 @@ import torch
 
 import tilewright
 
-driver, stream = ctypes.CDLL("libcuda.so.1"), 0
+driver, stream, allocated = ctypes.CDLL("libcuda.so.1"), 0, []
 
 
 def variable(name):
@@ -23,7 +23,9 @@ class OnGpu(torch.Tensor):
 
 def empty(shape, dtype=torch.bfloat16, device=OnGpu.device, real=torch.empty):
     assert device == OnGpu.device
-    return real(shape, dtype=dtype).as_subclass(OnGpu)
+    tensor = real(shape, dtype=dtype).as_subclass(OnGpu)
+    allocated.append(tensor.data_ptr())
+    return tensor
 
 
 torch.empty, torch._C._cuda_getCurrentRawStream = empty, lambda index: {1: stream}[index]
@@ -76,3 +78,17 @@ square = empty((4096, 4096))
 tilewright.gemm(a, square, out=other)
 with pytest.raises(ValueError, match="overlap"):
     tilewright.gemm(a, square, out=a)
+
+# A captured graph gets its workspace from PyTorch, which frees it with the graph. Outside a capture it is the stream's.
+schedule = {"BM": 128, "BN": 128, "BK": 64, "warps": 8, "cluster": 2, "split": 2}
+flags = ["--set", "m=4096", "n=4096", "k=4096", "--schedule", ",".join(f"{k}={v}" for k, v in schedule.items())]
+tilewright._native.main([], ["compile", "gemm", "--target=sm_90a", *flags, "-o", "."])
+params = json.loads(Path("gemm.plan.json").read_text())["launches"][0]["gpu"]["params"]
+variable("parameter_count").value = len(params)
+for capture in (3, 0):
+    variable("capture").value = capture
+    allocated.clear()
+    tilewright.gemm(a, square, out=other, schedule=schedule)
+    assert "workspace" in params[-1]
+    workspace = (ctypes.c_uint64 * len(params)).in_dll(driver, "parameters")[-1]
+    assert workspace and (workspace in allocated) == bool(capture)

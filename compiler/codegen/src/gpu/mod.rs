@@ -134,7 +134,7 @@ pub struct Block<'a, I> {
 /// The parameters for a kernel's tensors and scalars, and for any workspace.
 pub fn own_params(scheduled @ Scheduled { kernel, .. }: &Scheduled) -> impl Iterator<Item = Param> + use<> {
     let params = kernel.tensors.keys().map(Param::Pointer).chain(kernel.args.keys().map(Param::Arg));
-    let params = params.chain(workspace(scheduled).map(Param::Workspace));
+    let params = params.chain(workspace(scheduled).into_iter().flat_map(|it| [Param::Queue, Param::Workspace(it)]));
     params.collect::<Vec<_>>().into_iter()
 }
 

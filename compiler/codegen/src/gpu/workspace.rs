@@ -39,14 +39,14 @@ impl<I: Isa> PartitionEmitter<'_, I> {
         let place = |part: Value, unit: u32| {
             let number = b.zext(b.add(b.mul_const(slot, parts.into()), part), Type::I64);
             let own = b.offset(b.offset(start, b.mul_const(number, part_bytes.into())), b.mul_const(thread, 16));
-            b.offset_const(own, (Workspace::COUNTER_BYTES + unit * step).into())
+            b.offset_const(own, (unit * step).into())
         };
         for (unit, four) in (0..).zip(registers.chunks(4)) {
             let words: Registers = four.iter().cycle().take(4).map(|&sum| b.to_bits(sum)).collect();
             b.store(b.pack(&words), place(part, unit), 16);
         }
         self.fence(RELEASE);
-        let is_last = self.count_in(b.offset(start, b.mul_const(slot, 4)), thread, parts);
+        let is_last = self.count_in(b.offset(self.param(&Param::Queue), b.mul_const(slot, 4)), thread, parts);
 
         let read = |part: Value| -> Registers {
             let words =

@@ -195,7 +195,12 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     } else {
         one_group
     };
-    let summing = if split > 1.0 { CLUSTER_SUM + f64::from(plan.sent_bytes) / SUM_RATE } else { 0.0 };
+    // Through the workspace every block writes its part, and the last reads them all.
+    let part = f64::from(plan.sent_bytes) / (split - 1.0).max(1.0);
+    let (summing, last_sum) = match plan.has_workspace {
+        true => (2.0 * LATENCY + part / STORE_RATE, LATENCY + split * part / STORE_RATE),
+        false => (if split > 1.0 { CLUSTER_SUM + f64::from(plan.sent_bytes) / SUM_RATE } else { 0.0 }, 0.0),
+    };
     let epilogue = work_time(profile.straight_work, schedule.warps) + storing(planned) + summing;
 
     // Slots that the dots hold are not in flight, and the rest take a whole latency to fill.
@@ -222,7 +227,7 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
 
     let sharers = |access: &Access| split / (1.0 - multicast_share(planned, access) * (1.0 - 1.0 / cluster));
     let from_l2: f64 = profile.accesses.iter().map(|access| access.moved() / sharers(access)).sum();
-    let processors = usable(chip.processors, schedule.cluster * schedule.split);
+    let processors = usable(chip.processors, schedule.cluster * if plan.has_workspace { 1 } else { schedule.split });
     let along = profile.axes.get(schedule.cluster_axis as usize).copied()?;
     let tiles = profile.tiles() / along * (along / cluster).ceil() * cluster * split;
     let from_memory = memory_bytes(profile, processors * resident / split, schedule.band, chip.l2_bytes) / tiles;
@@ -247,7 +252,13 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     // Nothing hides the first step's loads, or the last tile's stores.
     let ends =
         LATENCY + planned.streamed().map(|(load, _)| load.bytes).sum::<f64>() / HOPPER.processor + epilogue / 2.0;
-    Some(LAUNCH + ends + waves + if cluster * split > 1.0 { CLUSTER_START } else { 0.0 })
+    Some(
+        LAUNCH
+            + ends
+            + waves
+            + last_sum * (tiles / width / split).ceil()
+            + if cluster * split > 1.0 { CLUSTER_START } else { 0.0 },
+    )
 }
 
 /// The processors that clusters of this size can fill. A cluster lies within one group of 16 or 18.

@@ -5,7 +5,7 @@
 //! Where the axis does not divide among them, a spare block repeats the last tile, to do its share of the copies,
 //! and stores nothing.
 //!
-//! Where split-K goes through the workspace, blocks take the parts of tiles in turn, and each tile has a slot. If the tiles are more
+//! Where split-K goes through the workspace, clusters take the parts of tiles in turn, and each tile has a slot. If the tiles are more
 //! than the slots, each of that many blocks has a slot, and takes all parts of its tiles. The sums are the same either way.
 
 use crate::Count;
@@ -50,7 +50,7 @@ pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Option<Count> {
     }
     let (block, blocks) = (b.value(Op::BlockId, int.clone()), b.value(Op::BlockCount, int.clone()));
     let (first, stride) = [block, blocks].map(|value| b.binary_const(UDiv, value, cluster * blocks_per_tile)).into();
-    let dealer = parts.map(|parts| Dealer::new(&mut b, parts, total, [first, stride]));
+    let dealer = parts.map(|parts| Dealer::new(&mut b, parts, cluster, total, [first, stride]));
     let count = dealer.as_ref().map_or_else(|| turns(&mut b, total, first, stride), |dealer| dealer.steps);
 
     let steps = b.nest(&[int], |b, params| {
@@ -58,6 +58,8 @@ pub fn lower_tiles(kernel: &mut Kernel, cx: Context) -> Option<Count> {
         let number = if let Some(dealer) = &dealer {
             let [number, part, slot] = dealer.deal(b, params[0]);
             renames.add(b.kernel.regions[body].params[counts.len()], part);
+            let (first_slot, rank) = (b.binary_const(Mul, slot, cluster), rank_in_cluster(b, cluster));
+            let slot = b.binary(Add, first_slot, rank);
             let has_sums = give_slot(b.kernel, body, slot);
             store_only_if(b.kernel, body, has_sums);
             number
@@ -105,7 +107,7 @@ fn turns(b: &mut Builder, total: Value, first: Value, stride: Value) -> Value {
     b.binary(UDiv, left, stride)
 }
 
-/// Deals the parts of tiles to blocks.
+/// Deals the parts of tiles to blocks. A cluster counts as one block here, with one tile and one slot.
 struct Dealer {
     parts: i32,
     /// Whether each tile has a slot.
@@ -117,8 +119,8 @@ struct Dealer {
 }
 
 impl Dealer {
-    fn new(b: &mut Builder, parts: u32, total: Value, [block, blocks]: [Value; 2]) -> Dealer {
-        let (slots, parts) = (b.constant(workspace_slots(parts).cast_signed()), parts.cast_signed());
+    fn new(b: &mut Builder, parts: u32, cluster: i32, total: Value, [block, blocks]: [Value; 2]) -> Dealer {
+        let (slots, parts) = (b.constant(workspace_slots(parts).cast_signed() / cluster), parts.cast_signed());
         let (is_spread, with_slots) = (b.compare(CompareOp::Le, total, slots), b.binary(Min, blocks, slots));
         let (workers, all_parts) = (b.select(is_spread, blocks, with_slots), b.binary_const(Mul, total, parts));
         let (spread, own) = (turns(b, all_parts, block, blocks), b.binary(Min, block, with_slots));

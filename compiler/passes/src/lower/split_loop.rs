@@ -4,8 +4,8 @@
 //! acc = for i < n { acc + .. }   =>   part = for i < own { i += first; acc + .. };  acc = cluster_sum(part)
 //! ```
 //!
-//! Each block takes one run of the steps. Only one has the sums, and it alone stores. In a cluster that is the first. Without
-//! clusters the parts are one more axis of `tiles`, and the sums go to whichever block ends last, so that none waits for another.
+//! Each block takes one run of the steps. Only one has the sums, and it alone stores. Where the parts are a cluster, that is the first.
+//! Otherwise the parts are one more axis of `tiles`, and the sums go to whichever block ends last, so that none waits for another.
 
 use crate::edit::{Renames, define, rebuild, rebuild_all, tiles, types};
 use crate::lower::lower_tiles::{clamp_index, rank_in_cluster};

@@ -265,12 +265,12 @@ impl<'k> Planner<'k> {
     /// Gives the loop that split-K divides.
     fn check_clusters(
         &self,
-        &Schedule { cluster, cluster_axis, split, .. }: &Schedule,
+        &Schedule { cluster, cluster_axis, split, queue, .. }: &Schedule,
     ) -> Result<Option<Inst>, Refusal> {
         let axes = self.outline.axes();
-        if cluster > 1 && split > 1 {
-            let reason = "`split` and `cluster` both make clusters, so one of them must be 1";
-            return Err(Refusal::of_fields(&["split", "cluster"], reason));
+        if cluster > 1 && split > 1 && queue == 1 {
+            let reason = "`queue` must be 0 where both `split` and `cluster` are above 1";
+            return Err(Refusal::of_fields(&["split", "cluster", "queue"], reason));
         } else if cluster_axis as usize >= axes {
             let reason = format!("`cluster_axis` is {cluster_axis}, but `tiles` has {axes} axes");
             return Err(Refusal::of_fields(&["cluster_axis"], reason));

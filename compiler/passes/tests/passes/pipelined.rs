@@ -130,6 +130,16 @@ fn overlapped_reads_streamed_weights_and_split_loops_change_no_sum() {
 }
 
 #[test]
+fn clusters_that_share_loads_split_their_loop_through_the_workspace() {
+    let run = |fields| outputs(&scheduled_for(&target("sm_90a"), GEMM, fields).unwrap().kernel, 170).unwrap();
+    // The three rows of tiles leave a spare block. With BN=8 there are 96 tiles, and the workspace has 64 slots.
+    for fields in ["BM=64,BN=64,BK=64,stages=3,cluster=2,split=3", "BM=64,BN=8,BK=64,cluster=2,cluster_axis=1,split=32"]
+    {
+        assert!(run(fields) == run(TILE), "{fields}");
+    }
+}
+
+#[test]
 fn staggered_warps_need_both_barriers_of_a_step() {
     let fields = "BM=128,BN=64,BK=32,warps=8,stages=3,lag=1,pingpong=1";
     let mut kernel = scheduled_for(&target("gfx950"), GEMM, fields).unwrap().kernel;

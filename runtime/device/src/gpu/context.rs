@@ -5,7 +5,7 @@ use crate::error::Result;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use tilewright_passes::Workspace;
+use tilewright_passes::Param;
 
 /// `CU_STREAM_NON_BLOCKING`: the stream does not synchronise with the default stream.
 const NON_BLOCKING: u32 = 1;
@@ -14,8 +14,22 @@ pub struct Context {
     pub driver: Arc<dyn Driver>,
     pub api: &'static Api,
     stream: Mutex<Handle>,
-    /// The addresses of the tile counters and workspaces, keyed by stream, capture id and size.
-    scratch: Mutex<HashMap<(usize, Option<u64>, usize), u64>>,
+    scratch: Mutex<HashMap<(usize, Scratch), u64>>,
+}
+
+/// Memory that a stream's kernels share, and that those which may run concurrently must not.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Scratch {
+    /// Each kernel leaves them at zero. A capture has its own, since a graph can be replayed on any stream.
+    Counters { capture: Option<u64> },
+    /// Its size is a power of two, so that a stream has few.
+    Workspace { bytes: usize },
+}
+
+impl Scratch {
+    pub fn workspace(bytes: usize) -> Scratch {
+        Scratch::Workspace { bytes: bytes.next_power_of_two() }
+    }
 }
 
 /// A stream, with proof that the GPU is current on this thread. If it is the context's own stream, this holds its lock.
@@ -46,23 +60,25 @@ impl Context {
         Ok(Arc::new(Context { driver, api, stream: Mutex::new(stream), scratch: Mutex::default() }))
     }
 
-    /// Memory of at least `bytes` for a kernel's tile counter or its workspace. It starts with counters, which each kernel leaves at
-    /// zero. Kernels that may run concurrently must not share it. So each stream has its own, and so does each stream within each
-    /// capture, since a graph can be replayed on any stream.
+    /// The address of a stream's `scratch`, which lasts as long as the context.
     ///
     /// # Safety
     /// The GPU is current, and the stream is null or a live one of it.
-    pub(super) unsafe fn scratch_of(&self, stream: Handle, capture: Option<u64>, bytes: usize) -> Result<u64> {
-        let (mut known, bytes) =
-            (self.scratch.lock().unwrap_or_else(PoisonError::into_inner), bytes.next_power_of_two());
-        match known.entry((stream.0.addr(), capture, bytes)) {
+    pub(super) unsafe fn scratch_of(&self, stream: Handle, scratch: Scratch) -> Result<u64> {
+        match self.scratch.lock().unwrap_or_else(PoisonError::into_inner).entry((stream.0.addr(), scratch)) {
             Entry::Occupied(known) => Ok(*known.get()),
             Entry::Vacant(place) => {
-                let (mut address, counters) = (0, bytes.min(Workspace::COUNTER_BYTES as usize));
+                let mut address = 0;
                 // SAFETY: the GPU is current, and the fill is of the new memory, ahead of its first use.
                 unsafe {
-                    self.api.alloc(&mut address, bytes).and_then(|()| self.api.fill(address, 0, counters, stream))
-                }?;
+                    match scratch {
+                        Scratch::Workspace { bytes } => self.api.alloc(&mut address, bytes)?,
+                        Scratch::Counters { .. } => {
+                            self.api.alloc(&mut address, Param::COUNTER_BYTES)?;
+                            self.api.fill(address, 0, Param::COUNTER_BYTES, stream)?;
+                        }
+                    }
+                }
                 Ok(*place.insert(address))
             }
         }

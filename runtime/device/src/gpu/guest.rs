@@ -1,5 +1,6 @@
 //! Sharing a GPU with another library in the process, which has streams of its own and may be capturing them.
 
+use super::context::Scratch;
 use super::graph::instantiate;
 use super::{Call, Context, Driver, Handle, Parameter, Stream};
 use crate::error::Result;
@@ -21,15 +22,20 @@ pub fn as_guest<T>(driver: &dyn Driver, work: impl FnOnce() -> T) -> Result<T> {
 }
 
 impl Context {
-    /// Starts calls on another library's stream. To be called [`as_guest`].
+    /// Starts calls on another library's stream, with the `workspace` at that address or else the stream's. To be called [`as_guest`].
     ///
     /// # Safety
     /// The stream is null or a live one of this GPU, and all that the calls refer to outlives their runs.
-    pub unsafe fn start_on<'a>(&self, handle: Handle, calls: impl Iterator<Item = &'a Call>) -> Result<()> {
+    pub unsafe fn start_on<'a>(
+        &self,
+        handle: Handle,
+        workspace: Option<u64>,
+        calls: impl Iterator<Item = &'a Call>,
+    ) -> Result<()> {
         let stream = Stream { handle, api: self.api, _held: None };
         for call in calls {
             // SAFETY: the caller vouches for the stream.
-            self.driver.start(&stream, unsafe { self.moved_to(handle, call) }?.as_ref().unwrap_or(call))?;
+            self.driver.start(&stream, unsafe { self.moved_to(handle, workspace, call) }?.as_ref().unwrap_or(call))?;
         }
         Ok(())
     }
@@ -48,18 +54,23 @@ impl Context {
         Ok((status != NOT_CAPTURED).then_some(capture))
     }
 
-    /// For a call with a tile counter or a workspace, a copy that has those of another stream.
-    unsafe fn moved_to(&self, stream: Handle, call: &Call) -> Result<Option<Call>> {
-        let Some((place, bytes)) = call.scratch else { return Ok(None) };
+    /// For a call with counters, a copy that has those of another stream, and another workspace.
+    unsafe fn moved_to(&self, stream: Handle, workspace: Option<u64>, call: &Call) -> Result<Option<Call>> {
+        let Some(counters) = call.counters else { return Ok(None) };
+        let mut moved = call.duplicate();
+        let mut point = |place: usize, address: u64| moved.parameters[place] = Parameter::new(&address.to_le_bytes());
         // SAFETY: the caller vouches for the stream.
-        let (address, mut moved) =
-            (unsafe { self.scratch_of(stream, self.capture_of(stream)?, bytes) }?, call.duplicate());
-        moved.parameters[place] = Parameter::new(&address.to_le_bytes());
+        unsafe {
+            point(counters, self.scratch_of(stream, Scratch::Counters { capture: self.capture_of(stream)? })?);
+            if let Some((place, bytes)) = call.workspace {
+                point(place, workspace.map_or_else(|| self.scratch_of(stream, Scratch::workspace(bytes)), Ok)?);
+            }
+        }
         Ok(Some(moved))
     }
 }
 
-/// A graph for one of another library's streams. It uses that stream's tile counter and workspace.
+/// A graph for one of another library's streams. It uses that stream's counters and workspace.
 pub struct GuestGraph {
     context: Arc<Context>,
     executable: Handle,
@@ -77,8 +88,9 @@ impl GuestGraph {
         calls: impl Iterator<Item = &'a Call>,
     ) -> Result<GuestGraph> {
         // SAFETY: the caller vouches for the stream.
-        let calls =
-            calls.map(|call| Ok((unsafe { context.moved_to(stream, call) }?, call))).collect::<Result<Vec<_>>>()?;
+        let calls = calls
+            .map(|call| Ok((unsafe { context.moved_to(stream, None, call) }?, call)))
+            .collect::<Result<Vec<_>>>()?;
         let start = |own: &Stream| {
             calls.iter().try_for_each(|(moved, call)| context.driver.start(own, moved.as_ref().unwrap_or(call)))
         };

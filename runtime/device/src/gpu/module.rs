@@ -1,5 +1,6 @@
 //! Loads a binary, and turns its plan and arguments into calls that are ready to start.
 
+use super::context::Scratch;
 use super::{Allocation, Context, Handle};
 use crate::Error;
 use crate::arguments::Arguments;
@@ -34,9 +35,10 @@ pub struct Call {
     pub shape: Shape,
     pub dependent: bool,
     pub parameters: Vec<Parameter>,
-    /// The index of the parameter that points to a tile counter or a workspace, and the bytes of that. It is the one of the
+    /// The index of the parameter that points to the counters, and that of the workspace with its bytes. They point to those of the
     /// context's own stream.
-    pub scratch: Option<(usize, usize)>,
+    pub counters: Option<usize>,
+    pub workspace: Option<(usize, usize)>,
     /// Each parameter that has the address of a tensor that is not empty, with that tensor, and whether it is a tensor map.
     pub tensors: Vec<(usize, usize, bool)>,
 }
@@ -139,11 +141,10 @@ impl Module {
                     shape: Shape { blocks, threads: launch.threads, shared_bytes: launch.shared_bytes },
                     dependent: launch.dependent,
                     parameters: parameters.collect::<Result<_>>()?,
-                    scratch: launch
-                        .params
-                        .iter()
-                        .enumerate()
-                        .find_map(|(place, it)| Some((place, scratch_bytes(launch, it, arguments)?))),
+                    counters: launch.params.iter().position(|param| *param == Param::Queue),
+                    workspace: (0..)
+                        .zip(&launch.params)
+                        .find_map(|(place, it)| Some((place, workspace_bytes(launch, it, arguments)?))),
                 });
             }
         }
@@ -167,10 +168,11 @@ impl Module {
             }
             Param::Blocks => Ok(Parameter::new(&blocks.to_le_bytes())),
             Param::Queue | Param::Workspace(_) => {
-                let (stream, bytes) =
-                    (self.context.stream()?, scratch_bytes(launch, param, arguments).unwrap_or_default());
+                let scratch = workspace_bytes(launch, param, arguments)
+                    .map_or(Scratch::Counters { capture: None }, Scratch::workspace);
+                let stream = self.context.stream()?;
                 // SAFETY: holding the stream has made the GPU current.
-                Ok(Parameter::new(&unsafe { self.context.scratch_of(stream.raw(), None, bytes) }?.to_le_bytes()))
+                Ok(Parameter::new(&unsafe { self.context.scratch_of(stream.raw(), scratch) }?.to_le_bytes()))
             }
             Param::Map(map) => {
                 let tensor = tensor(map.tensor);
@@ -203,12 +205,9 @@ impl Module {
     }
 }
 
-fn scratch_bytes(launch: &GpuLaunch, param: &Param, arguments: &Arguments) -> Option<usize> {
-    match param {
-        Param::Queue => Some(4),
-        Param::Workspace(workspace) => Some(workspace.bytes(&launch.grid, &arguments.scalars) as usize),
-        _ => None,
-    }
+fn workspace_bytes(launch: &GpuLaunch, param: &Param, arguments: &Arguments) -> Option<usize> {
+    let Param::Workspace(workspace) = param else { return None };
+    Some(workspace.bytes(&launch.grid, &arguments.scalars) as usize)
 }
 
 impl Drop for Module {

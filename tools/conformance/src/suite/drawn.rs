@@ -41,7 +41,7 @@ const KEEP: f64 = 0.7;
 
 /// Field values that a GPU's GEMM must accept for some shape, if the target supports them, so that refusals cannot
 /// leave one untested.
-const INSISTED: [&[(&str, u32)]; 21] = [
+const INSISTED: [&[(&str, u32)]; 22] = [
     &[("warps", 8)],
     &[("warps", 12)],
     &[("stages", 1)],
@@ -59,6 +59,7 @@ const INSISTED: [&[(&str, u32)]; 21] = [
     &[("queue", 1)],
     &[("queue", 1), ("cluster", 2)],
     &[("queue", 1), ("split", 3)],
+    &[("cluster", 2), ("split", 3)],
     &[("split", 2)],
     &[("split", 5)],
     &[("prefetch", 3), ("stream", 1)],

@@ -159,9 +159,9 @@ pub fn check_last_arrival(outline: &Outline, summing: Inst) -> Result<(), Refusa
     if order.loops_around(kernel, summing).next().is_none() && outline.accesses.iter().all(is_in_place) {
         return Ok(());
     }
-    let reason = "on a target without clusters, `split` needs its loop to be in no other, and every access to a tensor that the \
+    let reason = "where its parts are not a cluster, `split` needs its loop to be in no other, and every access to a tensor that the \
                   kernel writes to follow it in the same block";
-    Err(Refusal::of_fields(&["split"], reason))
+    Err(Refusal::of_fields(&["split", "cluster"], reason))
 }
 
 fn only_adds(kernel: &Kernel, uses: &Uses, inst: Inst) -> bool {
