@@ -10,6 +10,8 @@ CONDA_LLVM=22.1.0
 # As old as that of PyTorch's own wheels.
 CONDA_GLIBC=2.28
 MATURIN=1.17.0
+# runtime/python/tests/test_plugins.py runs the plug-ins in each of these.
+ENGINES="vllm==0.20.2 vllm==0.36.0 sglang==1.0.1"
 
 say() {
     printf 'setup: %s\n' "$@" >&2
@@ -123,12 +125,33 @@ for_test() {
     pip_install uv==0.13.15
     .venv/bin/uv pip install --quiet --no-cache --python .venv/bin/python -r tools/requirements.txt ||
         pip_install --no-compile -r tools/requirements.txt
-    # The tests only read its source.
-    pip_install --no-compile --no-deps sglang==1.0.1
     ptxas=$(find "$PWD/.venv/lib" -type f -name ptxas -path '*/site-packages/nvidia/*' | head -n 1)
     [ -n "$ptxas" ] || fail "nvidia-cuda-nvcc brought no ptxas"
     ln -sf "$ptxas" .venv/bin/ptxas
     cp tools/requirements.txt .venv/requirements.txt
+}
+
+# Installs packages with no dependencies, in a folder of .venv/engines.
+engine_install() {
+    folder=.venv/engines/$1
+    shift
+    .venv/bin/uv pip install --quiet --no-cache --no-deps --python .venv/bin/python --target "$folder" "$@" ||
+        pip_install --no-compile --no-deps --upgrade --target "$folder" "$@"
+}
+
+# The engines need other versions of PyTorch and of each other's packages, so they stay out of the venv's own path.
+for_engine_tests() {
+    wanted=$(echo "$ENGINES" && cat tools/engines.txt)
+    [ "$wanted" != "$(cat .venv/engines/installed 2>/dev/null)" ] || return 0
+    say "installing vLLM and SGLang in .venv/engines"
+    rm -rf .venv/engines
+    engine_install common -r tools/engines.txt
+    for engine in $ENGINES; do
+        engine_install "${engine%==*}-${engine#*==}" "$engine"
+    done
+    # The tests run on the CPU, and these are most of a gigabyte of GPU kernels.
+    find .venv/engines/vllm-* -name '*.so' -delete
+    echo "$wanted" >.venv/engines/installed
 }
 
 # A real editor for the language server's test. Without it, that test says that it skipped.
@@ -154,7 +177,7 @@ dist)
 test)
     # Making the venv may need apt, so it comes first. Filling it does not, and goes on while LLVM is installed.
     make_venv
-    { for_dist; for_test; for_hip_test; } &
+    { for_dist; for_test; for_engine_tests; for_hip_test; } &
     trap wait EXIT
     for_build
     for_editor_test
