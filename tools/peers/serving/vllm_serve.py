@@ -21,35 +21,13 @@ from typing import Any
 
 import torch
 import vllm
+from random_weights import spread_weights
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 PROMPT, OUTPUT, LONG_PROMPT, STREAMS, RUNS = 1024, 256, 8192, 64, 3
 
-
-def spread_weights(_loader: object, model: torch.nn.Module, _config: object) -> None:
-    """Draws random weights under which tokens spread over the experts.
-
-    vLLM's own dummy weights give every tensor one seed and let a router's bias outweigh its input.
-    Here the token's embedding dominates the residual stream, so routing is random by token.
-    """
-    torch.manual_seed(0)
-    for name, weight in model.named_parameters():
-        if weight.dtype == torch.uint8:  # These are MXFP4's exponents, or its pairs of values.
-            weight.fill_(116) if "scale" in name else weight.random_(0, 256)
-        elif "norm" in name:
-            weight.fill_(1)
-        elif "bias" in name or "sinks" in name:
-            weight.zero_()
-        elif "embed" in name:
-            weight.normal_(0, 1)
-        elif any(part in name for part in ("o_proj", "down_proj", "w2_")):
-            weight.normal_(0, 2e-4)
-        else:
-            weight.normal_(0, 0.02)
-
-
 # This is done at import, so that the engine's process has it too.
-DummyModelLoader.load_weights = torch.no_grad()(spread_weights)
+DummyModelLoader.load_weights = lambda _loader, model, _config: spread_weights(model)
 
 
 class RoutingProbe:
