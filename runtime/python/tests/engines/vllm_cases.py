@@ -29,13 +29,17 @@ if not rig.IS_OLD:
     OAI = {"activation": "swigluoai_uninterleave", "swiglu_alpha": 1.702, "swiglu_beta": 1.0, "swiglu_limit": 7.0}
     OAI_MODULE = mock.Mock(alpha=1.702, beta=1.0, swiglu_limit=7.0)
     ACTIVATIONS += [(OAI, lambda both: activation.SiluAndMulWithClamp.forward_native(OAI_MODULE, both))]
+    TANH_MODULE = mock.Mock(approximate="tanh")
+    ACTIVATIONS += [({"activation": "gelu_tanh"}, lambda both: activation.GeluAndMul.forward_native(TANH_MODULE, both))]
     LEFT += [(OAI | {"swiglu_alpha": 1.5}, "alpha=1.5"), ({"activation_situ_beta": 4.0}, "activation_situ_beta=4.0")]
 
 
 @pytest.mark.parametrize("options, function", ACTIVATIONS)
-def test_activations_match_vllms_own(options, function):
+def test_activations_match_vllms_own(options, function, log):
     made = checkpoint(is_gated="no_mul" not in options["activation"])
     assert_runs(loaded(made, **options), made, activation=function)
+    # The two forms of GELU are closer than the test's limit.
+    assert ("gelu_tanh" in log[0]) == (options["activation"] == "gelu_tanh")
 
 
 @pytest.mark.parametrize("options, reason", LEFT)

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 import vllm.platforms
+import vllm.plugins
 from checkpoints import EXPERTS, HIDDEN, TOP_K
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
@@ -41,9 +42,11 @@ for question in (
 ):
     setattr(torch.ops._C, f"cutlass_{question}", lambda capability: False)
 sys.modules["vllm.vllm_flash_attn"] = mock.MagicMock()
+# In a server, too, the plug-in is the first to import the MoE layer.
+vllm.plugins.load_general_plugins()
 
 from vllm import config as configs  # noqa: E402
-from vllm import distributed, forward_context, plugins  # noqa: E402
+from vllm import distributed, forward_context  # noqa: E402
 from vllm.model_executor.layers import activation, fused_moe, quantization  # noqa: E402
 from vllm.model_executor.model_loader.utils import process_weights_after_loading  # noqa: E402
 
@@ -68,7 +71,6 @@ def gpt_oss_activation(both):
 
 
 def start():
-    plugins.load_general_plugins()
     with configs.set_current_vllm_config(configs.VllmConfig()):
         distributed.init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
         distributed.initialize_model_parallel()

@@ -69,7 +69,7 @@ class Experts:
                 raise Unsupported(f"`fused_experts` refuses it: {error}") from error
         COMPILED.add(key)
 
-    def summary(self, layer: torch.nn.Module) -> str:
+    def summary(self, layer: torch.nn.Module, expert_map: torch.Tensor | None) -> str:
         """The layer's settings, as `tilewright tune moe --set` takes them."""
         it, (experts, rows, _) = self.description, getattr(layer, self.names["w13"]).shape
         settings = {"experts": experts, "hidden": it.hidden, "intermediate": rows // (1 + (it.activation != "relu2"))}
@@ -78,6 +78,8 @@ class Experts:
             settings["dtype"] = "f16"
         if it.storage.group_size:
             settings["group_size"] = it.storage.group_size
+        if expert_map is not None:
+            settings |= {"expert_map": True, "global_experts": len(expert_map)}
         settings |= {argument: True for argument in self.names if argument.endswith(("_bias", "_zero"))}
         return " ".join(f"{name}={value}".lower() for name, value in settings.items())
 

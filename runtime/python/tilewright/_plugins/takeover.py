@@ -46,7 +46,8 @@ class Engine:
             say(self.package, f"Tilewright leaves a MoE layer to {self.name}, with any like it, because {reason}.")
         else:
             method.__class__ = overridden(method.__class__, self.overrides)
-            say(self.package, f"Tilewright runs the MoE layers with {layer.tilewright.summary(layer)}", logging.INFO)
+            summary = layer.tilewright.summary(layer, self.expert_map(layer))
+            say(self.package, f"Tilewright runs the MoE layers with {summary}", logging.INFO)
             return
         method.process_weights_after_loading(layer)
 
