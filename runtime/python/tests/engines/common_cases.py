@@ -26,10 +26,11 @@ def test_each_kind_of_checkpoint_gives_the_reference(kind, log):
     assert_runs(built, made)
 
 
-@pytest.mark.parametrize("format", ["bf16", "mxfp4"])
-def test_gpt_oss_runs_at_the_sizes_of_its_checkpoint(format, log):
+@pytest.mark.parametrize("format, backend", [("bf16", "auto"), ("mxfp4", "auto"), ("mxfp4", "marlin")])
+def test_gpt_oss_runs_at_the_sizes_of_its_checkpoint(format, backend, log):
+    """The engines pad the intermediate size of MXFP4 weights, and for Marlin the hidden size too."""
     made = GptOss(format)
-    built = loaded(made, **rig.GPT_OSS)
+    built = loaded(made, settings={rig.BACKEND: backend}, **rig.GPT_OSS)
     assert "hidden=160 intermediate=160" in log[0], log
     assert_runs(built, made, activation=rig.gpt_oss_activation)
     # The rows must not be reordered twice.

@@ -18,6 +18,7 @@ NAME = "sglang"
 MODELS = ["srt/models"]
 # These read the weights' shapes or their scales' flags, or read the weights only under a runner that is refused.
 HARMLESS_MODELS = {"bailing_moe_linear", "deepseek_common", "deepseek_v2", "dots3_common", "nemotron_h"}
+BACKEND = "moe_runner_backend"
 MOST_TOKENS = "chunked_prefill_size"
 KINDS = [
     *("bf16", "f16", "fp8", "mxfp8", "w8a8_fp8", "w8a8_int8", "gptq", "awq", "modelopt_nvfp4"),
@@ -78,7 +79,7 @@ class Built:
     def __init__(self, checkpoint, settings=None, ranks=None, **options):
         self.settings = {MOST_TOKENS: 1, "device": "cpu"} | (settings or {})
         if checkpoint.format == "nvfp4":
-            self.settings.setdefault("moe_runner_backend", "marlin")
+            self.settings.setdefault(BACKEND, "marlin")
         self.ranks = {"moe_ep_size": 1, "moe_ep_rank": 0, "moe_tp_size": 1, "moe_tp_rank": 0} | (ranks or {})
         with self.server():
             self.layer = FusedMoE(

@@ -54,6 +54,7 @@ NAME, IS_OLD = "vllm", vllm.__version__.startswith("0.20")
 MODELS = ["model_executor/models", "models"]
 # This one reads the weights only on Intel's GPUs.
 HARMLESS_MODELS = set() if IS_OLD else {"qwen3_5"}
+BACKEND = "kernel_config.moe_backend"
 MOST_TOKENS = "scheduler_config.max_num_batched_tokens"
 packers = importlib.import_module("vllm.model_executor.layers.quantization.utils.quant_utils")
 KINDS = [
