@@ -26,8 +26,8 @@ pub struct Space<'a> {
     specialize: Box<Specialize<'a>>,
     /// Each parameter with its values, the most natural first.
     params: Vec<(String, Vec<u32>)>,
-    /// How many of a parameter's last values are finer sizes, which a scan leaves out unless it has room for everything.
-    finer: BTreeMap<String, usize>,
+    /// The values that [`Space::refine`] adds to each parameter.
+    finer: Vec<&'static [u32]>,
     /// The guesses for each choice of parameters that has been looked at, the best first.
     seen: BTreeMap<Params, Vec<Guess>>,
 }
@@ -40,7 +40,7 @@ impl<'a> Space<'a> {
         fixed: &'a [(String, u32)],
     ) -> Space<'a> {
         let guesser = Guesser::new(chip, hints, fixed);
-        let mut space = Space { guesser, specialize, params, finer: BTreeMap::new(), seen: BTreeMap::new() };
+        let mut space = Space { guesser, specialize, params, finer: Vec::new(), seen: BTreeMap::new() };
         let mut first = space.natural();
         first.iter_mut().for_each(|(name, value)| *value = pinned(fixed, name, &[*value])[0]);
         let probe =
@@ -48,11 +48,8 @@ impl<'a> Space<'a> {
         let kind = space.kind(probe);
         for (name, values) in &mut space.params {
             let is_open = values.is_empty() && pinned(fixed, name, &[]).is_empty();
-            *values = pinned(fixed, name, values);
-            if is_open {
-                *values = [kind.tile_sizes(name), kind.finer_sizes(name)].concat();
-                space.finer.insert(name.clone(), kind.finer_sizes(name).len());
-            }
+            space.finer.push(if is_open { kind.finer_sizes(name) } else { &[] });
+            *values = pinned(fixed, name, if values.is_empty() { kind.tile_sizes(name) } else { values });
         }
         space
     }
@@ -88,6 +85,13 @@ impl<'a> Space<'a> {
         self.params.iter().map(first).collect()
     }
 
+    /// Adds tile sizes between the usual ones. They are for a search that measures, since the model misjudges some of them.
+    pub fn refine(&mut self) {
+        for ((_, values), finer) in self.params.iter_mut().zip(std::mem::take(&mut self.finer)) {
+            values.extend(finer);
+        }
+    }
+
     /// Looks at those choices of parameters that are new, on all cores.
     fn visit(&mut self, choices: &[Params]) {
         let new = choices.par_iter().filter(|params| !self.seen.contains_key(*params));
@@ -119,11 +123,6 @@ impl<'a> Space<'a> {
     /// The others keep their first value.
     pub fn scan(&mut self, limit: usize) {
         let mut params = self.params.clone();
-        if params.iter().fold(1usize, |all, (_, values)| all.saturating_mul(values.len())) > limit {
-            params
-                .iter_mut()
-                .for_each(|(name, values)| values.truncate(values.len() - self.finer.get(name).unwrap_or(&0)));
-        }
         params.sort_by_key(|(_, values)| std::cmp::Reverse(values.len()));
         let mut choices = vec![self.natural()];
         for (name, values) in &params {

@@ -146,6 +146,8 @@ pub fn candidates(hardware: &Hardware, kernel: &KernelSpec, fixed: &Fixed) -> Ve
     let fixed = &[&kernel.pinned, fixed].concat();
     let mut space = space(hardware, kernel, fixed);
     space.scan(FULL_SCAN);
+    space.refine();
+    space.scan(FULL_SCAN);
     if space.ranked().first().is_none_or(|(_, best)| best.pressure > 1.0) {
         space.widen();
     }

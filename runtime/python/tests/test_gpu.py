@@ -1,5 +1,6 @@
 """Streams, graphs, several devices and the host's time, on a real GPU."""
 
+import functools
 import time
 
 import pytest
@@ -37,18 +38,20 @@ def test_calls_of_one_shape_each_use_their_own_tensors(tokens):
         assert_close(out, layer.reference(**inputs))
 
 
-def test_streams_and_graphs_that_run_together_share_no_state():
-    """On an H100 this shape uses the dynamic tile scheduler, which has a counter."""
-    w, inputs = randn(4096, 28672).T.contiguous(), [randn(4096, 4096) for _ in range(4)]
-    expected = [tilewright.gemm(a, w) for a in inputs]
+@pytest.mark.parametrize("m, n, k, splits", [(4096, 28672, 4096, False), (256, 512, 16384, True)])
+def test_streams_and_graphs_that_run_together_share_no_state(m, n, k, splits):
+    """On an H100 the first shape uses the dynamic tile scheduler, which has a counter. The other uses the workspace."""
+    has_clusters = torch.version.cuda and torch.cuda.get_device_capability() == (9, 0)
+    schedule = {"split": 4} | ({"cluster": 2} if has_clusters else {})
+    gemm = functools.partial(tilewright.gemm, schedule=schedule) if splits else tilewright.gemm
+    w, inputs = randn(k, n).T.contiguous(), [randn(m, k) for _ in range(4)]
+    expected = [gemm(a, w) for a in inputs]
     assert_close(expected[0][:64], inputs[0][:64].double() @ w.double().T)
     outs, graphs = [torch.empty_like(out) for out in expected], [torch.cuda.CUDAGraph() for _ in range(2)]
     for graph, a, out in zip(graphs, inputs, outs, strict=False):
         with torch.cuda.graph(graph):
-            tilewright.gemm(a, w, out=out)
-    calls = [graph.replay for graph in graphs] + [
-        lambda i=i: tilewright.gemm(inputs[i], w, out=outs[i]) for i in (2, 3)
-    ]
+            gemm(a, w, out=out)
+    calls = [graph.replay for graph in graphs] + [lambda i=i: gemm(inputs[i], w, out=outs[i]) for i in (2, 3)]
     streams = [torch.cuda.Stream() for _ in calls]
     for _ in range(5):
         for out in outs:

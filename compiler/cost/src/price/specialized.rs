@@ -165,6 +165,8 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     let (schedule, dots, group_warps) = (&plan.schedule, Dots::of(planned)?, planned.tiled().next()?.2.mma.warps);
     let [resident, cluster, split] = [schedule.resident, schedule.cluster, schedule.split].map(f64::from);
     let gains = cluster == 1.0 || profile.loads().any(|load| multicast_share(planned, load) > SELDOM_SHARED);
+    // The workspace buys larger tiles and multicast, which relieve the L2. Where an operand is read once, memory is the limit.
+    let gains = gains && !(plan.has_workspace && planned.streamed().any(|(load, _)| profile.uses(load) < 2.0));
     // Beyond this, threads start with too few registers.
     if (schedule.warps + group_warps) * schedule.resident >= gpu.max_warps || !gains || split > profile.steps.max(1.0) {
         return None;

@@ -39,7 +39,7 @@ pub fn ampere(Card { capability, shared_bytes, processor_shared_bytes }: Card) -
     Gpu {
         vendor: Vendor::Nvidia,
         processor: format!("sm_{capability}"),
-        compute_capability: capability,
+        compute_capability: 80,
         lanes: 32,
         max_warps: 32,
         shared_bytes,
@@ -69,6 +69,7 @@ pub fn ampere(Card { capability, shared_bytes, processor_shared_bytes }: Card) -
 pub fn hopper() -> Gpu {
     Gpu {
         processor: "sm_90a".into(),
+        compute_capability: 90,
         max_cluster: 8,
         specializes_warps: true,
         overlaps_launches: true,

@@ -45,7 +45,7 @@ pub struct Gpu {
     pub vendor: Vendor,
     /// What the assembler makes code for: `sm_89`, say, where the target is `sm_80`.
     pub processor: String,
-    /// NVIDIA's number for the instruction set, as 86 or 90. It is 0 for other vendors.
+    /// That of the instructions which its PTX may use. A later card that runs `sm_80`'s code still has 80, and AMD has 0.
     pub compute_capability: u32,
     /// Threads in a warp.
     pub lanes: u32,

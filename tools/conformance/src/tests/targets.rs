@@ -12,7 +12,7 @@ use tilewright_codegen::{BinaryKind, Stage};
 use tilewright_device::Device;
 use tilewright_jit::{Choice, Jit, KernelSpec, Report};
 use tilewright_ops::{Elem, FusedNorm, Method, Reduction};
-use tilewright_passes::{Gpu, Target, Vendor};
+use tilewright_passes::{Card, Gpu, Target, Vendor};
 
 const LAYER: &str = "experts=32 top_k=4 hidden=2048 intermediate=768";
 const MIMO: &str = "experts=384 top_k=8 hidden=6144 intermediate=512 format=fp8_block";
@@ -96,7 +96,7 @@ fn expected(target: &str, input: &str) -> Vec<&'static str> {
         ("gfx90a" | "gfx942", _) => ("v_mfma_f32_16x16x16|v_mfma_f32_32x32x8", "buffer_load_dwordx4"),
         ("gfx950", "e4m3") => ("v_mfma_f32_16x16x128_f8f6f4", "offen lds|offen nt"),
         ("gfx950", "u8") => ("v_mfma_scale_f32_16x16x128_f8f6f4", "offen lds|offen nt"),
-        ("gfx950", _) => ("v_mfma_f32_16x16x32|v_mfma_f32_32x32x16", "ds_read_b128"),
+        ("gfx950", _) => ("v_mfma_f32_16x16x32|v_mfma_f32_32x32x16", "ds_read_b128|offen nt"),
         ("gfx1250", "u8") => ("v_wmma_scale_f32_16x16x128_f8f6f4", "ds_load_b128"),
         ("gfx1201", "e4m3") => ("v_wmma_f32_16x16x16_fp8_fp8", "buffer_load_b128"),
         ("gfx1100" | "gfx1150" | "gfx1151" | "gfx1201", _) => ("v_wmma_f32_16x16x16", "ds_load_b128"),
@@ -147,8 +147,8 @@ fn audit(jit: &Jit, kernel: &KernelSpec, report: &Report) -> Result<(), String> 
     }
     let has_dot = report.schedule.params.contains_key("BN");
     let mut wanted = if has_dot { expected(target.name, input) } else { vec![] };
-    // With f32 weights, the router computes both operands in registers.
-    if kernel.bindings.types.get("W") == Some(&tilewright_ir::Elem::F32) {
+    // Unless its weights are bf16, the router computes both operands in registers.
+    if kernel.name == "router_tiles" && kernel.bindings.types.get("W") != Some(&Elem::Bf16) {
         wanted.truncate(1);
     }
     // All of its operands are gathered along a `dyn` axis, which takes full pointers.
@@ -256,6 +256,18 @@ fn the_other_rdna3_chips_take_the_gemms() {
     for name in ["gfx1100", "gfx1150"] {
         audit_ops(&assembling(Target::gpu_named(name).unwrap()), &gemms);
     }
+}
+
+/// A later NVIDIA card runs `sm_80`'s PTX, which cannot name that card's own instructions.
+#[test]
+fn a_blackwell_card_takes_the_gemms() {
+    let gemms = OPS.iter().filter(|(name, _)| *name == "gemm");
+    let jit = assembling(Target::sm_80(Card { capability: 120, ..Card::A100 }));
+    in_parallel(&Vec::from_iter(gemms), |(name, settings)| {
+        op(name, &settings.join(" "))
+            .compile(&jit, &Choice::Model)
+            .unwrap_or_else(|error| panic!("{settings:?}: {error}"));
+    });
 }
 
 /// These programs have fixed tile sizes, and these two targets have the tightest register budgets.
