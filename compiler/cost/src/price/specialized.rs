@@ -165,8 +165,13 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     let (schedule, dots, group_warps) = (&plan.schedule, Dots::of(planned)?, planned.tiled().next()?.2.mma.warps);
     let [resident, cluster, split] = [schedule.resident, schedule.cluster, schedule.split].map(f64::from);
     let gains = cluster == 1.0 || profile.loads().any(|load| multicast_share(planned, load) > SELDOM_SHARED);
-    // The workspace buys larger tiles and multicast, which relieve the L2. Where an operand is read once, memory is the limit.
-    let gains = gains && !(plan.has_workspace && planned.streamed().any(|(load, _)| profile.uses(load) < 2.0));
+    // The workspace buys larger tiles and multicast, which relieve the L2. That is no help where memory is the limit.
+    let least_memory = || profile.loads().map(|load| profile.distinct(load)).sum::<f64>() / HOPPER.memory;
+    let is_bound_by_memory = || {
+        dots.matrix * profile.tiles() / f64::from(chip.processors) < least_memory()
+            || planned.streamed().any(|(load, _)| profile.uses(load) < 2.0)
+    };
+    let gains = gains && !(plan.has_workspace && is_bound_by_memory());
     // Beyond this, threads start with too few registers.
     if (schedule.warps + group_warps) * schedule.resident >= gpu.max_warps || !gains || split > profile.steps.max(1.0) {
         return None;
