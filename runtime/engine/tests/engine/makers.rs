@@ -4,14 +4,17 @@ use crate::families::recorded;
 use crate::formats::{
     FP8, FP8_ACTIVATIONS, FP8_ROWS, Layout, MODELOPT, QUARK, SAME_WEIGHTS, difference, pair, rewritten,
 };
-use crate::running::{JIT, alone};
+use crate::running::{JIT, alone, relative_error, run, tokens};
 use crate::tiny::{Saved, Tiny};
 use crate::{assert_refused, model_ops};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
-use tilewright_engine::{Config, Engine, Format, Model};
+use tilewright_device::Device;
+use tilewright_engine::{Config, Engine, Format, Model, Request};
 use tilewright_ir::Elem::{Bf16, F16, F32};
+use tilewright_jit::{Jit, Options};
 use tilewright_ops::{HostTensor, Op};
+use tilewright_passes::Target;
 
 const FP8_TENSOR: Layout = Layout { block: [1 << 20; 2], ..FP8_ROWS };
 const FP8_BLOCKS: Layout = Layout { scales: (Bf16, "_scale"), ..FP8 };
@@ -384,5 +387,21 @@ fn a_setting_that_would_change_the_numbers_is_refused_by_name() {
         *path.split('.').fold(&mut whole["quantization_config"], |outer, key| &mut outer[key]) = value;
         let field = path.split('.').next().unwrap();
         assert_refused(Config::load(&Saved::with_config(&whole).files), &["config.json", field, named]);
+    }
+}
+
+/// Halving the codes and doubling the scales is exact, so only the order of the sums differs from the CPU's.
+#[test]
+fn gfx942_loads_fp8_as_fnuz_and_gives_the_same_logits() {
+    let (target, per_token) = (Target::gpu_named("gfx942").unwrap(), modelopt("FP8_PER_CHANNEL_PER_TOKEN"));
+    let gpu = Jit::new(&Device::simulator(target.clone(), 4, 0), Options { isolated: true, ..Options::default() });
+    let [[_, blocks], [_, rows]] = [FP8, FP8_ROWS].map(|layout| pair("qwen3_moe", &[("_proj", layout)]));
+    for model in [blocks, with_config(rows, per_token)] {
+        let (model, request) = (model.save().open(), [Request { logits: true, ..Request::greedy(tokens(4, 1), 1) }]);
+        assert!(products(model.ops(&target, &[1]).unwrap().into_iter()).iter().any(|key| key.contains("fnuz=1")));
+        let [ours, truth] = [&gpu, &*JIT]
+            .map(|jit| run(&mut Engine::new(jit, &model, &alone(4)).unwrap(), &request).unwrap().remove(0));
+        let error = relative_error(&ours.logits[0], &truth.logits[0]);
+        assert!(error < FP8_ACTIVATIONS / 5.0, "{error}");
     }
 }
