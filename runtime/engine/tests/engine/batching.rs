@@ -156,7 +156,7 @@ fn a_grammar_holds_under_overlap_and_preemption_and_leaves_other_requests_alone(
     let held = |i: usize| {
         let grammar = grammars.compile(format!("start: /([0-9][A-Z]){{{}}}/", 3 + 2 * i)).unwrap();
         let plain = Request { logits: false, max_tokens: 50, ..request(tokens(20 + i, i), i) };
-        Request { grammar: (i % 3 > 0).then_some(grammar), ignore_eos: i.is_multiple_of(3), ..plain }
+        Request { grammar: (!i.is_multiple_of(3)).then_some(grammar), ignore_eos: i.is_multiple_of(3), ..plain }
     };
     let requests: Vec<_> = (0..8).map(held).collect();
     let outputs = |overlaps_steps, kv_tokens, requests: &[Request]| {
