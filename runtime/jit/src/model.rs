@@ -114,7 +114,7 @@ pub fn rank(
     let sound = candidates(hardware, kernel, &params)
         .into_iter()
         .next()
-        .map_or(Ok(plain), |it| with_fixed(it.schedule, fixed))?;
+        .map_or(Ok(plain), |it| with_fixed(Schedule { queue: 0, ..it.schedule }, fixed))?;
     let schedule = fit(hardware, kernel, &sound, fixed).map_err(|error| judge.first_refusal.unwrap_or(error))?;
     Ok(vec![Estimate { seconds: estimate(hardware, kernel, &schedule).unwrap_or(1.0), schedule, pressure: 1.0 }])
 }

@@ -19,10 +19,10 @@ const WRAPPING_INCREMENT: &str = "15";
 /// The registers that the loads of several parts may take, so that they are in flight together.
 const MOST_IN_FLIGHT: u32 = 128;
 
-pub fn workspace(Scheduled { kernel, gpu, warps, .. }: &Scheduled) -> Option<Workspace> {
+pub fn workspace(Scheduled { kernel, gpu, partitions, .. }: &Scheduled) -> Option<Workspace> {
     kernel.ops(kernel.body).find_map(|op| match *op {
         Op::WorkspaceSum { parts, .. } => {
-            Some(Workspace { parts, part_bytes: sent_bytes(kernel, warps * gpu.lanes, op)? })
+            Some(Workspace { parts, part_bytes: sent_bytes(kernel, partitions[0].warps * gpu.lanes, op)? })
         }
         _ => None,
     })

@@ -225,10 +225,11 @@ fn coordinates(b: &mut Builder, number: Value, sizes: &[Value], band: u32) -> Ve
 fn store_only_if(kernel: &mut Kernel, region: Region, condition: Value) {
     let stores = kernel.ops(region).filter(|op| op.writes_tensor());
     let written: Vec<_> = stores.filter_map(Op::view).map(|view| view.tensor).collect();
-    rebuild_all(kernel, region, |b, inst| match &mut b.kernel.insts[inst].op {
+    rebuild_all(kernel, region, |b, inst| match &b.kernel.insts[inst].op {
         Op::Store(..) | Op::TmaStore { .. } => b.when(condition, |b| b.append(inst)),
         Op::Load(view) if written.contains(&view.tensor) => {
-            view.only_if = Some(condition);
+            let both = view.only_if.map_or(condition, |earlier| b.binary(And, earlier, condition));
+            b.kernel.insts[inst].op.view_mut().expect("it is a load").only_if = Some(both);
             b.append(inst);
         }
         _ => b.append(inst),

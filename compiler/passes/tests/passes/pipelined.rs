@@ -131,7 +131,8 @@ fn overlapped_reads_streamed_weights_and_split_loops_change_no_sum() {
 
 #[test]
 fn clusters_that_share_loads_split_their_loop_through_the_workspace() {
-    let run = |fields| outputs(&scheduled_for(&target("sm_90a"), GEMM, fields).unwrap().kernel, 170).unwrap();
+    let adding = GEMM.replace("bf16(acc)", "bf16(acc + out[m, n])");
+    let run = |fields| outputs(&scheduled_for(&target("sm_90a"), &adding, fields).unwrap().kernel, 170).unwrap();
     // The three rows of tiles leave a spare block. With BN=8 there are 96 tiles, and the workspace has 64 slots.
     for fields in ["BM=64,BN=64,BK=64,stages=3,cluster=2,split=3", "BM=64,BN=8,BK=64,cluster=2,cluster_axis=1,split=32"]
     {

@@ -41,6 +41,7 @@ pub const MARKOV: Recipe = Recipe {
     name: "markov",
     kernels: &["markov"],
     sparse: &["logits", "w1"],
+    pins: super::invariance::products,
     arrange: |values, _| gathering(values, "previous", "TOKENS"),
     cost: |values| (2.0 * values.product(&["TOKENS", "VOCAB", "RANK"]), 4.0 * values.product(&["TOKENS", "VOCAB"])),
     ..HEAD

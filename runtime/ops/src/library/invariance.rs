@@ -27,10 +27,12 @@ pub fn is_asked(values: &Values) -> bool {
 /// order for any tile size, and `swap` guarantees that they are used. FP8 sums are scaled once per K slice, and BK
 /// decides whether an instruction can take MXFP4 directly.
 pub fn products(values: &Values, gpu: Option<&Gpu>) -> Pins {
-    // A streamed weight is dealt to the lanes in longer runs.
-    let mut pins = tiles(values, gpu);
-    pins.extend(gpu.filter(|gpu| !gpu.deals_pairs()).map(|_| ("stream", 0)));
-    pins
+    [tiles(values, gpu), unstreamed(gpu)].concat()
+}
+
+/// A weight that goes straight to registers is dealt to the lanes in longer runs.
+pub fn unstreamed(gpu: Option<&Gpu>) -> Pins {
+    gpu.filter(|gpu| !gpu.deals_pairs()).map(|_| ("stream", 0)).into_iter().collect()
 }
 
 fn tiles(values: &Values, gpu: Option<&Gpu>) -> Pins {

@@ -32,6 +32,6 @@ pub const ROUTER: Recipe = Recipe {
 /// The tile shape decides how a row's sum of squares is split over threads, so batch invariance pins all of it.
 fn pins(_: &Values, gpu: Option<&Gpu>) -> Pins {
     let Some(gpu) = gpu else { return vec![("EXPERTS", 2)] };
-    let split = gpu.max_cluster.min(4);
-    vec![("BM", 64), ("BN", 32), ("BK", 32), ("warps", 4), ("across", 1), ("swap", 0), ("split", split)]
+    let tile = [("BM", 64), ("BN", 32), ("BK", 32), ("warps", 4), ("across", 1), ("swap", 0)];
+    [&tile[..], &[("split", gpu.max_cluster.min(4)), ("cluster", 1)], &invariance::unstreamed(Some(gpu))].concat()
 }
