@@ -22,7 +22,7 @@ static int unsafe_call(void) { return capture && mode != RELAXED ? FORBIDDEN : 0
 #define UNUSED(name) int name() { return 999; }
 DONE(cuInit) DONE(cuFuncSetAttribute) DONE(cuModuleGetFunction) DONE(cuStreamDestroy_v2) DONE(cuModuleUnload)
 DONE(cuDevicePrimaryCtxRelease_v2)
-UNUSED(cuMemcpyDtoDAsync_v2)
+UNUSED(cuMemcpyDtoDAsync_v2) UNUSED(cuMemHostAlloc) UNUSED(cuMemFreeHost) UNUSED(cuEventSynchronize)
 UNUSED(cuMemcpyHtoDAsync_v2) UNUSED(cuMemcpyDtoHAsync_v2) UNUSED(cuEventCreate) UNUSED(cuEventRecord) UNUSED(cuMemGetInfo_v2)
 UNUSED(cuEventElapsedTime) UNUSED(cuEventDestroy_v2) UNUSED(cuStreamBeginCapture_v2) UNUSED(cuStreamEndCapture)
 UNUSED(cuGraphInstantiateWithFlags) UNUSED(cuGraphDestroy) UNUSED(cuGraphLaunch) UNUSED(cuGraphExecDestroy)
