@@ -14,6 +14,8 @@ const DEEPEST: u32 = 16;
 const LARGE_STORES: f64 = 32768.0;
 /// What a block prefetches: its share of what memory delivers between two kernels.
 const PREFETCH_BYTES: f64 = 49152.0;
+/// With no more tiles than this for each processor, a launch is bound by latency.
+const FEW_WAVES: f64 = 2.0;
 /// What is read fewer times than this is taken to be read once.
 const READ_ONCE: f64 = 1.1;
 /// What is read more often than this needs the cache.
@@ -121,7 +123,7 @@ fn workspace_splits(profile: &Profile, processors: f64) -> Vec<u32> {
 }
 
 /// The knobs that change nothing else in a plan, and follow from it: the hints for the cache, the queue of tiles, and ping-pong.
-pub fn following(planned @ Planned { chip, profile, plan, .. }: Planned) -> [(&'static str, u32); 4] {
+pub fn following(planned @ Planned { chip, gpu, profile, plan }: Planned) -> [(&'static str, u32); 4] {
     let weights = || profile.loads().filter(|load| load.is_weight && is_streamed_by_tma(planned, load));
     let step_bytes = weights().map(|load| load.bytes).sum::<f64>();
     let is_foreseen = step_bytes > 0.0 && weights().all(|load| load.is_foreseen);
@@ -131,8 +133,15 @@ pub fn following(planned @ Planned { chip, profile, plan, .. }: Planned) -> [(&'
     let waves = profile.tiles() / f64::from(chip.processors);
     let is_uneven = profile.most_steps.is_some() && plan.producer_warps > 0 && waves > 2.0;
     let wants_queue = is_uneven || (waves > 3.0 && weights().any(|load| profile.uses(load) > READ_ONCE));
+    let is_paged = plan.accesses.iter().any(|access| access.mode.run > 1);
+    let prefetch = match step_bytes > 0.0 {
+        _ if !gpu.overlaps_launches => 0,
+        true if is_foreseen => ((PREFETCH_BYTES / step_bytes).ceil() as u32).min(6),
+        false if waves <= FEW_WAVES && (is_paged || plan.pipelines.is_empty()) => 1 + u32::from(is_paged),
+        _ => 0,
+    };
     [
-        ("prefetch", if is_foreseen { ((PREFETCH_BYTES / step_bytes).ceil() as u32).min(6) } else { 0 }),
+        ("prefetch", prefetch),
         ("stream", is_read_once.into()),
         ("queue", (wants_queue && !plan.has_workspace).into()),
         ("pingpong", plan.can_take_turns().into()),

@@ -339,8 +339,23 @@ pub enum Op {
         body: Region,
     },
     /// Programmatic dependent launch: waits until the previous kernel has finished (`griddepcontrol.wait`). Every
-    /// partition must run this before it ends. Until then its loads may return stale data, and it must not write.
+    /// partition must run this before it ends. Until then it must not write, and only settled tensors are sure not to be stale.
     AwaitPrevious,
+    /// Whether the tensors are *settled*: the launcher has shown that no kernel which may still be running writes them.
+    AreSettled(Vec<Tensor>),
+    /// Waits for the previous kernel unless the tensor is settled.
+    AwaitWriters(Tensor),
+    /// Producer, before its first `Acquire`: returns the slot of the next turn that it has not reserved yet, so that
+    /// some of that turn's copies can start early.
+    Reserve(Pipeline),
+    /// Producer: whether to stop reserving, because it has every slot or the previous kernel has finished. Once true, it stays so.
+    /// Until then it pauses for as long as memory takes to deliver `bytes` to each block.
+    StopsReserving {
+        pipeline: Pipeline,
+        bytes: u32,
+    },
+    /// Producer, once after each `Acquire`: whether that turn was reserved.
+    WasReserved(Pipeline),
     /// Programmatic dependent launch: lets the next kernel start once every block has run this or has exited
     /// (`griddepcontrol.launch_dependents`).
     LaunchDependents,
@@ -574,7 +589,8 @@ impl Op {
             || matches!(self, Op::Peek(_) | Op::LoadBand { .. } | Op::LaunchDependents | Op::TakeTurn | Op::PassTurn)
             || matches!(self, Op::ScaledMma { .. } | Op::ClusterSum(_) | Op::AwaitPrevious | Op::Prefetch { .. })
             || matches!(self, Op::LoadOperand { .. } | Op::BlockScaledMma { .. } | Op::WorkspaceSum { .. })
-            || matches!(self, Op::Stagger | Op::Unstagger | Op::Interleave)
+            || matches!(self, Op::Stagger | Op::Unstagger | Op::Interleave | Op::AwaitWriters(_))
+            || matches!(self, Op::Reserve(_) | Op::StopsReserving { .. } | Op::WasReserved(_))
     }
 }
 

@@ -30,7 +30,8 @@ macro_rules! listings {
                 Op::Const(_) | Op::Arg(_) | Op::Iota | Op::BlockId | Op::BlockCount | Op::Partitions(_) | Op::Barrier => {}
                 Op::Acquire(_) | Op::Commit(_) | Op::Wait(_) | Op::Release(_) | Op::PipelineBarrier { .. } => {}
                 Op::AwaitPrevious | Op::LaunchDependents | Op::Peek(_) | Op::TakeTurn | Op::PassTurn => {}
-                Op::Stagger | Op::Unstagger | Op::Interleave => {}
+                Op::Stagger | Op::Unstagger | Op::Interleave | Op::AreSettled(_) | Op::AwaitWriters(_) => {}
+                Op::Reserve(_) | Op::StopsReserving { .. } | Op::WasReserved(_) => {}
                 Op::Unary(_, value) | Op::Cast(value) | Op::Bitcast(value) | Op::Reshape(value) => found.push(value),
                 Op::Broadcast { value, .. } | Op::Transpose { value, .. } | Op::Convert(value) => found.push(value),
                 Op::Reduce { value, .. } | Op::Scan { value, .. } | Op::Halve(value) => found.push(value),

@@ -168,6 +168,14 @@ impl<'k> Printer<'k> {
             Op::Partitions(_) => plain("partitions"),
             Op::Convert(_) => plain("convert"),
             Op::AwaitPrevious => plain("await_previous"),
+            Op::AreSettled(tensors) => {
+                let names: Vec<_> = tensors.iter().map(|&tensor| self.kernel.tensors[tensor].name.as_str()).collect();
+                format!("are_settled {}", names.join(", "))
+            }
+            Op::AwaitWriters(tensor) => format!("await_writers {}", self.kernel.tensors[*tensor].name),
+            Op::Reserve(pipeline) => format!("reserve {pipeline}"),
+            Op::StopsReserving { pipeline, bytes } => format!("stops_reserving {pipeline} bytes {bytes}"),
+            Op::WasReserved(pipeline) => format!("was_reserved {pipeline}"),
             Op::LaunchDependents => plain("launch_dependents"),
             Op::TakeTurn => plain("take_turn"),
             Op::PassTurn => plain("pass_turn"),

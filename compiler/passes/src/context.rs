@@ -29,7 +29,7 @@ impl<'a> Context<'a> {
                 schedule.split,
                 1..=if parts_are_a_cluster(gpu, schedule) { gpu.max_cluster } else { Context::MAX_SPLIT },
             ),
-            ("prefetch", schedule.prefetch, 0..=Context::MAX_STAGES),
+            ("prefetch", schedule.prefetch, 0..=if gpu.overlaps_launches { Context::MAX_STAGES } else { 0 }),
             ("stream", schedule.stream, 0..=1),
             ("queue", schedule.queue, 0..=gpu.specializes_warps.into()),
             ("pingpong", schedule.pingpong, 0..=(gpu.specializes_warps || gpu.staggers_warps).into()),

@@ -19,7 +19,7 @@ use crate::lower::defer_sums::defer_sums;
 use crate::lower::expand_dots::expand_dots;
 use crate::lower::lower_tiles::lower_tiles;
 use crate::lower::order_accesses::order_accesses;
-use crate::lower::overlap_launch::overlap_launch;
+use crate::lower::overlap::overlap_launch;
 use crate::lower::pipeline::{
     ahead::run_ahead, behind::run_behind, edges::split_edges, loads::load_ahead, order::order_steps, turns::take_turns,
     waits::place_waits,
@@ -56,7 +56,7 @@ pub struct Scheduled {
     pub warps: u32,
     /// The blocks that must fit on a multiprocessor together, which bounds their registers.
     pub least_resident: u32,
-    /// Whether the next kernel may start as soon as this one has.
+    /// Whether the next kernel may start as soon as this one has, where the launcher knows no better.
     pub launches_dependents_at_once: bool,
     pub shared: SharedMemory,
     pub grid: Grid,
@@ -213,7 +213,6 @@ fn lower(mut kernel: Kernel, gpu: &Gpu, plan: &KernelPlan, trace: Trace) -> Resu
     if splits_edges {
         pass(k, trace, "split_edges", |k| split_edges(k, cx, &partitions[0]));
     }
-    pass(k, trace, "overlap_launch", |k| overlap_launch(k, cx, &partitions));
     pass(k, trace, "assign_layouts", |k| partitions.iter().for_each(|partition| assign_layouts(k, cx, partition)));
     partitions.iter().try_for_each(|partition| check_tiles(k, cx, partition))?;
     pass(k, trace, "defer_sums", |k| defer_sums(k, &partitions[0]));
@@ -221,6 +220,7 @@ fn lower(mut kernel: Kernel, gpu: &Gpu, plan: &KernelPlan, trace: Trace) -> Resu
     let narrow = pass(k, trace, "confirm_realignment", |k| {
         partitions.iter().flat_map(|partition| confirm_realignment(k, cx, partition)).collect()
     });
+    pass(k, trace, "overlap_launch", |k| overlap_launch(k, cx, plan, &partitions));
     let shared = pass(k, trace, "allocate_shared", |k| allocate_shared(k, cx, plan, &partitions));
 
     // A producer carries on into the next tile, so its block stays. Other blocks are cheap, and balance the load.

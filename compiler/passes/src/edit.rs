@@ -71,7 +71,7 @@ pub fn types(kernel: &Kernel, values: &[Value]) -> Vec<Type> {
 pub fn copy_region(kernel: &mut Kernel, region: Region, renames: &mut Renames) -> Region {
     let source = kernel.regions[region].clone();
     let copy = kernel.new_region(&types(kernel, &source.params));
-    renames.add_all(&source.params, &kernel.regions[copy].params);
+    stand_in(kernel, &source.params, &kernel.regions[copy].params.clone(), renames);
     for inst in source.insts {
         let mut data = kernel.insts[inst].clone();
         renames.apply(data.op.operands_mut());
@@ -79,11 +79,18 @@ pub fn copy_region(kernel: &mut Kernel, region: Region, renames: &mut Renames) -
             *inner = copy_region(kernel, *inner, renames);
         }
         let new = kernel.new_inst(data.op, &types(kernel, &data.results), data.line);
-        renames.add_all(&data.results, &kernel.insts[new].results);
+        stand_in(kernel, &data.results, &kernel.insts[new].results.clone(), renames);
         kernel.regions[copy].insts.push(new);
     }
     kernel.regions[copy].yields = source.yields.iter().map(|&value| renames.get(value)).collect();
     copy
+}
+
+fn stand_in(kernel: &mut Kernel, old: &[Value], new: &[Value], renames: &mut Renames) {
+    renames.add_all(old, new);
+    for (&old, &new) in old.iter().zip(new) {
+        kernel.layout(old).cloned().into_iter().for_each(|layout| kernel.set_layout(new, layout));
+    }
 }
 
 /// The uses of each value: an instruction, or `None` for a yield.

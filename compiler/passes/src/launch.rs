@@ -2,6 +2,7 @@
 
 use crate::{Quirk, Remark};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 use tilewright_ir::message::Message;
 use tilewright_ir::{
     Arg, ArgData, BinaryOp, Elem, Kernel, MAX_DIM, Op, Scalar, Tensor, TensorData, Value, workspace_slots,
@@ -79,6 +80,39 @@ pub enum Param {
     /// a workspace's slots. One stream's launches can share them.
     Queue,
     Workspace(Workspace),
+    Overlap(Overlap),
+}
+
+/// Four bytes that say how far a launch may overlap its neighbours. Each of `watched` has a bit, which is set unless the tensor is
+/// [settled](Op::AreSettled). The top bit lets the next kernel start as soon as this one has.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Overlap {
+    pub watched: Vec<Tensor>,
+    /// What the schedule says of the top bit.
+    pub is_early: bool,
+}
+
+impl Overlap {
+    pub const EARLY: u32 = 1 << 31;
+
+    pub fn of(kernel: &Kernel, is_early: bool) -> Overlap {
+        let asked = kernel.ops(kernel.body).flat_map(|op| match op {
+            Op::AreSettled(tensors) => &tensors[..],
+            Op::AwaitWriters(tensor) => std::slice::from_ref(tensor),
+            _ => &[],
+        });
+        Overlap { watched: Vec::from_iter(BTreeSet::from_iter(asked.copied())), is_early }
+    }
+
+    /// The bit of the watched tensor at that place. Those past the 31st share one.
+    pub fn bit(place: usize) -> u32 {
+        1 << place.min(30)
+    }
+
+    /// The value that is right whatever runs before the launch.
+    pub fn unknown(&self) -> u32 {
+        if self.is_early { u32::MAX } else { !Overlap::EARLY }
+    }
 }
 
 impl Param {

@@ -24,7 +24,7 @@ pub use context::Context;
 pub use driver::{
     Prepared, Scheduled, legalize, most_stages, prepare, prepare_traced, schedule, schedule_traced, simplified,
 };
-pub use launch::{Count, GpuLaunch, Grid, Launch, LaunchPlan, Param, TensorMap, Workspace};
+pub use launch::{Count, GpuLaunch, Grid, Launch, LaunchPlan, Overlap, Param, TensorMap, Workspace};
 pub use plan::explain::{Explanation, Remark};
 pub use plan::{KernelPlan, Planner};
 pub use quirks::Quirk;

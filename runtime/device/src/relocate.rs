@@ -1,7 +1,7 @@
 //! Points bound GPU launches at other memory, which costs the host far less than binding them again.
 
 use crate::error::Result;
-use crate::gpu::{Call, Driver, Parameter};
+use crate::gpu::{Call, Driver, Parameter, overlap};
 use crate::{ALIGNMENT, Buffer, Launch};
 use std::sync::{Mutex, PoisonError};
 
@@ -48,6 +48,8 @@ impl Relocatable {
             }
             calls.push(call.duplicate());
         }
+        // No move makes a region that is written overlap another, so what is settled stays so.
+        overlap(&mut calls, true);
         Relocatable { current: Mutex::new((calls, buffers.iter().map(Buffer::address).collect())), regions }
     }
 

@@ -142,7 +142,7 @@ pub fn own_params(scheduled @ Scheduled { kernel, .. }: &Scheduled) -> impl Iter
 pub fn param_type(b: &Builder, kernel: &Kernel, param: &Param) -> (Type, &'static str) {
     match param {
         Param::Arg(arg) => (Elementwise::new(b, Hardware::GPU).ty(kernel.args[*arg].elem), ""),
-        Param::Blocks => (Type::I32, ""),
+        Param::Blocks | Param::Overlap(_) => (Type::I32, ""),
         Param::Pointer(tensor) if !kernel.tensors[*tensor].is_aligned() => (Type::pointer(GLOBAL), ""),
         _ => (Type::pointer(GLOBAL), "llvm.align = 16 : i64"),
     }

@@ -23,6 +23,8 @@ pub struct State {
     pub sums_done: Value,
     /// Whether the previous kernel may still be running, under programmatic dependent launch.
     pub early: Cell<bool>,
+    /// A cell with the number of slots that are reserved and not yet acquired.
+    pub reserved: Value,
     /// The shared stores of `Engine::Threads` copies that are deferred until the commit: guard, values and address.
     pub held_back: RefCell<Vec<(Guard, Registers, Value)>>,
     pub strips: RefCell<Strips>,
@@ -41,6 +43,7 @@ impl Isa for Nvidia {
             seen_full: block.scheduled.kernel.pipelines.keys().map(|_| block.counter()).collect(),
             sums_done: block.counter(),
             early: block.gpu.overlaps_launches.into(),
+            reserved: block.counter(),
             held_back: RefCell::default(),
             strips: RefCell::default(),
             zeros: zeros_of_single_steps(&block.scheduled.kernel),
@@ -64,11 +67,7 @@ impl Isa for Nvidia {
             Op::Store(view, value) => e.store(view, *value),
             Op::Barrier => Nvidia::barrier(e),
             Op::Copy { from, to, engine } => e.copy(&inst.op, from, *to, *engine),
-            Op::AwaitPrevious => {
-                e.state.early.set(false);
-                ptx.run("griddepcontrol.wait;", &[]);
-            }
-            Op::LaunchDependents => ptx.run("griddepcontrol.launch_dependents;", &[]),
+            op if let Some(registers) = e.overlap_instruction(op) => return Some(registers),
             _ if e.gpu.specializes_warps => return e.between_partitions(inst),
             Op::Commit(_) => ptx.run("cp.async.commit_group;", &[]),
             Op::PipelineBarrier { pending, .. } => {

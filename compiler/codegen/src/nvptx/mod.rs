@@ -7,6 +7,7 @@ mod isa;
 mod mma;
 mod mma_sync;
 mod narrow;
+mod overlap;
 mod pipelines;
 mod ptx;
 mod queue;
@@ -27,7 +28,7 @@ use crate::mlir::{Builder, Predicate, Type};
 use isa::Nvidia;
 use ptx::Ptx;
 use tilewright_ir::Partition;
-use tilewright_passes::{Gpu, GpuLaunch, Param, Scheduled};
+use tilewright_passes::{Gpu, GpuLaunch, Overlap, Param, Scheduled};
 
 /// A tensor map is passed by value, and used where it lies in constant memory.
 const TENSOR_MAP: &str = "llvm.byval = !llvm.array<128 x i8>, llvm.align = 64 : i64, nvvm.grid_constant";
@@ -48,6 +49,9 @@ pub fn emit(b: &Builder, scheduled: &Scheduled) -> GpuLaunch {
     }
     params.extend(own_params(scheduled));
     params.extend(scheduled.shared.mailbox.map(|_| Param::Queue));
+    params.extend(
+        gpu.overlaps_launches.then(|| Param::Overlap(Overlap::of(kernel, scheduled.launches_dependents_at_once))),
+    );
     let signature = params.iter().map(|param| match param {
         Param::Map(_) => (Type::PTR, TENSOR_MAP),
         param => param_type(b, kernel, param),
@@ -65,9 +69,6 @@ pub fn emit(b: &Builder, scheduled: &Scheduled) -> GpuLaunch {
     kernel.file.iter().for_each(|path| b.record_lines(path, &entry));
     b.function(&entry, &signature.collect::<Vec<_>>(), &attributes, |values| {
         let (ptx, lanes) = (Ptx(b), b.i32(gpu.lanes.cast_signed()));
-        if scheduled.launches_dependents_at_once {
-            ptx.run("griddepcontrol.launch_dependents;", &[]);
-        }
         if !edges.is_empty() {
             b.device_global(tma_edge::ZEROS, tma_edge::ZERO_BYTES, GLOBAL, true);
         }
@@ -78,6 +79,9 @@ pub fn emit(b: &Builder, scheduled: &Scheduled) -> GpuLaunch {
         let isa = Nvidia { rank: b.rem(ptx.special("ctaid.x"), b.i32(grid.cluster.cast_signed())) };
         let params = params.iter().cloned().zip(values.iter().copied()).collect();
         let block = Block::new(b, isa, scheduled, params, [shared, warp, lane]);
+        if gpu.overlaps_launches {
+            block.launch_dependents_if_early();
+        }
         block.set_up_barriers(thread);
         block.run_partitions();
         None

@@ -88,6 +88,7 @@ impl Block<'_, Nvidia> {
         b.when(b.compare(Predicate::Eq, thread, self.int(0)), || {
             self.set_up_inbox();
             self.set_up_mailbox();
+            self.set_go_ahead(0);
             for (pipeline, data) in &kernel.pipelines {
                 let Filling { tma_bytes, by_warps, by_async, by_threads, .. } = self.filling(pipeline);
                 let each_thread = u32::from(by_async) + u32::from(by_threads);

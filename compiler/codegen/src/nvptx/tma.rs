@@ -39,7 +39,7 @@ pub fn sides(kernel: &Kernel, view: &View, [rows, columns]: [u32; 2]) -> Vec<u32
 pub fn tensor_map(kernel: &Kernel, gpu: &Gpu, op: &Op) -> Option<TensorMap> {
     let (view, buffer, multicast, ragged) = match op {
         Op::Copy { from, to, engine: Engine::Tma { multicast } } => (from, to.buffer, *multicast, from.ragged_axis()),
-        Op::Prefetch { from, buffer, multicast } => (from, *buffer, *multicast, None),
+        Op::Prefetch { from, buffer, multicast } if from.mode.run == 1 => (from, *buffer, *multicast, None),
         Op::TmaStore { to, staging, .. } => (to, *staging, false, None),
         _ => return None,
     };
@@ -114,6 +114,9 @@ impl PartitionEmitter<'_, Nvidia> {
     }
 
     pub fn prefetch(&self, op: &Op, from: &View, buffer: Buffer, multicast: bool) {
+        if from.mode.run > 1 {
+            return self.prefetch_runs(from, buffer);
+        }
         let rank = from.index.len();
         let (hint, tail, policy) = self.cache_hint(from, 1 + rank);
         let text =

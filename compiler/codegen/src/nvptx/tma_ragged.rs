@@ -9,7 +9,7 @@ use super::Nvidia;
 use super::tma::{TmaBox, box_height};
 use crate::gpu::{PartitionEmitter, unit};
 use crate::mlir::{Predicate, Type, Value};
-use tilewright_ir::{self as ir, Digit, Index, Layout, Op, Slot, View};
+use tilewright_ir::{self as ir, Buffer, Digit, Index, Layout, Op, Slot, View};
 use tilewright_passes::TensorMap;
 use tilewright_passes::geometry::run_layout;
 
@@ -89,6 +89,17 @@ impl PartitionEmitter<'_, Nvidia> {
             self.copy_rows_by_threads(from, to, &layout, held.fold(self.int(0), |sum, rows| b.add(sum, rows)))
         };
         b.if_else(b.compare(Predicate::Eq, ptx.ballot(is_regular), b.i32(-1)), &[], by_boxes, by_threads);
+    }
+
+    /// Each lane prefetches the cache lines of the rows whose positions it holds.
+    pub fn prefetch_runs(&self, from: &View, buffer: Buffer) {
+        let (buffer, line) = (&self.kernel.buffers[buffer], 128 / self.kernel.tensors[from.tensor].elem.bytes());
+        let layout = run_layout(buffer, from.mode.run, self.gpu, self.partition.warps);
+        for piece in self.guarded_pieces(from, &layout, 1, None) {
+            if (piece.first as u32 % buffer.columns).is_multiple_of(line) {
+                self.ptx().run_if(piece.in_bounds, "prefetch.global.L2 [$0];", &[piece.pointer]);
+            }
+        }
     }
 
     /// Where the rows in bounds end. A ragged map checks no other axis but the last, so that is done here.

@@ -14,6 +14,7 @@ use super::thread::{Data, Promise, Thread};
 use crate::fault::{Checked, require};
 use crate::print::Printer;
 use crate::{Buffer, Engine, Fault, Inst, Kernel, MmaPlan, Op, Operand, Pipeline, Slot, Strip, Type, Value, View};
+use rand::RngExt;
 use rand::seq::IndexedRandom;
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
@@ -77,6 +78,7 @@ struct Actor<'k> {
     /// How many of `incomplete` have been computed.
     computed: usize,
     completed: u64,
+    stops_reserving: bool,
     /// The buffers outside pipelines that its next `Barrier` orders.
     touched: Vec<Buffer>,
 }
@@ -121,6 +123,7 @@ impl<'k> Cluster<'k> {
             incomplete: VecDeque::new(),
             computed: 0,
             completed: 0,
+            stops_reserving: false,
             touched: Vec::new(),
         };
         let actors = (0..kernel.cluster)
@@ -147,7 +150,7 @@ impl<'k> Cluster<'k> {
             match event {
                 Event::Step(id) => {
                     let Some(inst) = self.actors[id].next else { continue };
-                    self.execute(id, inst, memory).map_err(|reason| Fault::at(self.kernel, inst, &reason))?;
+                    self.execute(id, inst, memory, random).map_err(|reason| Fault::at(self.kernel, inst, &reason))?;
                     let together = matches!(self.kernel.insts[inst].op, Op::ClusterSum(_));
                     for (other, actor) in self.actors.iter_mut().enumerate() {
                         if other == id || (together && actor.next == Some(inst)) {
@@ -207,7 +210,7 @@ impl<'k> Cluster<'k> {
         Ok(())
     }
 
-    fn execute(&mut self, id: usize, inst: Inst, memory: &Memory) -> Checked {
+    fn execute(&mut self, id: usize, inst: Inst, memory: &Memory, random: &mut Random) -> Checked {
         let kernel = self.kernel;
         let results = &kernel.insts[inst].results;
         let actor = &mut self.actors[id];
@@ -215,6 +218,16 @@ impl<'k> Cluster<'k> {
         match kernel.insts[inst].op {
             Op::BlockCount => actor.thread.set(results[0], self.block_count.into()),
             Op::Acquire(pipeline) => actor.thread.set(results[0], shared.acquire(pipeline)?.into()),
+            Op::Reserve(pipeline) => actor.thread.set(results[0], shared.reserve(pipeline)?.into()),
+            Op::StopsReserving { pipeline, .. } => {
+                // The previous kernel finishes at a random time.
+                actor.stops_reserving |= shared.is_all_reserved(pipeline) || random.random_ratio(1, 4);
+                actor.thread.set(results[0], u32::from(actor.stops_reserving).into());
+            }
+            Op::WasReserved(pipeline) => {
+                let cursors = &shared.pipelines[pipeline];
+                actor.thread.set(results[0], u32::from(cursors.acquired <= cursors.reserved).into());
+            }
             Op::Copy { ref from, to, engine } => self.copy(id, inst, from, to, engine, memory)?,
             Op::Commit(pipeline) => shared.commit(pipeline)?,
             Op::Wait(pipeline) => actor.thread.set(results[0], shared.wait(pipeline)?.into()),

@@ -70,6 +70,8 @@ pub(super) struct Memory<'a> {
     kernel: &'a Kernel,
     tensors: Vec<Storage<'a>>,
     pub args: &'a [Scalar],
+    /// The tensors that no earlier kernel is taken to be writing still.
+    pub settled: Vec<Tensor>,
     visit: Option<Visit<'a>>,
     /// For each block, the barriers that it had passed at its last access to a shared tensor, and at its last wait.
     latest: HashMap<u32, [Option<u32>; 2]>,
@@ -112,7 +114,7 @@ impl<'a> Memory<'a> {
             let recent = vec![0; if kernel.is_scheduled() { touched.len() } else { 0 }];
             tensors.push(Storage { bytes, elem: tensor.elem, axes, touched, recent });
         }
-        Ok(Memory { kernel, tensors, args, visit, latest: HashMap::new() })
+        Ok(Memory { kernel, tensors, args, settled: Vec::new(), visit, latest: HashMap::new() })
     }
 
     pub fn axes(&self, tensor: Tensor) -> &[Axis] {

@@ -27,7 +27,7 @@ use thread::Thread;
 /// The settings of one interpreter run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Trial {
-    /// Decides the order of tiles, clusters, partitions and asynchronous completions.
+    /// Decides the order of tiles, clusters, partitions and asynchronous completions, and which tensors are settled.
     pub seed: u64,
     /// The blocks that run a scheduled kernel, a multiple of its cluster size.
     pub blocks: u32,
@@ -57,6 +57,8 @@ pub fn interpret(kernel: &Kernel, tensors: &mut [Bytes], args: &[Scalar], trial:
             &format!("{} blocks are no grid of clusters of {}", trial.blocks, kernel.cluster),
         ));
     }
+    let is_quiet: bool = random.random();
+    memory.settled = kernel.tensors.keys().filter(|_| is_quiet || random.random()).collect();
     // Clusters cannot wait for each other, so one can run after another.
     let mut workspace = Workspace::default();
     for number in order(kernel, trial.blocks / kernel.cluster, &mut random) {

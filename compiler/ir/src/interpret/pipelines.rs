@@ -10,6 +10,7 @@ use std::ops::Range;
 /// reached that step.
 #[derive(Clone, Default)]
 pub(super) struct Cursors {
+    pub reserved: u64,
     pub acquired: u64,
     pub committed: u64,
     pub waited: u64,
@@ -126,6 +127,18 @@ impl<'k> Shared<'k> {
         Ok((turn % self.slots(pipeline)) as u32)
     }
 
+    /// Gives the slot's number.
+    pub fn reserve(&mut self, pipeline: Pipeline) -> Checked<u32> {
+        let Cursors { reserved, acquired, .. } = self.pipelines[pipeline];
+        require!(acquired == 0 && !self.is_all_reserved(pipeline), "the slot may be in use");
+        self.pipelines[pipeline].reserved += 1;
+        Ok(reserved as u32)
+    }
+
+    pub fn is_all_reserved(&self, pipeline: Pipeline) -> bool {
+        self.pipelines[pipeline].reserved == self.slots(pipeline)
+    }
+
     pub fn commit(&mut self, pipeline: Pipeline) -> Checked {
         let cursors = &mut self.pipelines[pipeline];
         require!(cursors.committed < cursors.acquired, "no slot is held to commit");
@@ -157,7 +170,8 @@ impl<'k> Shared<'k> {
 
     /// The turn in which the producer holds `slot`.
     pub fn filling(&self, pipeline: Pipeline, slot: i32) -> Checked<u64> {
-        self.turn_of(pipeline, slot, self.pipelines[pipeline].committed..self.pipelines[pipeline].acquired)
+        let Cursors { reserved, acquired, committed, .. } = self.pipelines[pipeline];
+        self.turn_of(pipeline, slot, committed..if acquired == 0 { reserved } else { acquired })
     }
 
     /// The turn in which the consumer holds `slot`.
@@ -173,7 +187,8 @@ impl<'k> Shared<'k> {
     /// A block must not exit with a pipeline in use: copies or barrier arrivals could target freed shared memory.
     pub fn check_drained(&self) -> Checked {
         for (pipeline, cursors) in self.pipelines.iter() {
-            let Cursors { acquired, committed, waited, released, .. } = *cursors;
+            let Cursors { reserved, acquired, committed, waited, released, .. } = *cursors;
+            require!(reserved <= acquired, "a slot of {pipeline} is reserved and never acquired");
             require!(acquired == committed && waited == released, "a slot of {pipeline} is still held at the end");
             require!(committed == waited, "a slot of {pipeline} is filled but unread at the end");
         }

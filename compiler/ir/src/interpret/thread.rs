@@ -75,6 +75,8 @@ pub(super) struct Thread<'k> {
     /// Whether it has an `AwaitPrevious` and has not yet come to one, and whether it has a `Prefetch`.
     is_early: bool,
     prefetches: bool,
+    /// Whether an `AwaitWriters` has waited.
+    has_waited: bool,
 }
 
 impl<'k> Thread<'k> {
@@ -84,7 +86,8 @@ impl<'k> Thread<'k> {
         let is_early = kernel.ops(region).any(|op| matches!(op, Op::AwaitPrevious));
         let prefetches = kernel.ops(region).any(|op| matches!(op, Op::Prefetch { .. }));
         let (frames, breaks) = Default::default();
-        let mut thread = Thread { kernel, values, frames, breaks, who, promised: false, is_early, prefetches };
+        let mut thread =
+            Thread { kernel, values, frames, breaks, who, promised: false, is_early, prefetches, has_waited: false };
         thread.start(region, unit);
         thread
     }
@@ -220,11 +223,12 @@ impl<'k> Thread<'k> {
         if self.promised {
             self.check_promises(op)?;
         }
-        let is_guess = self.prefetches && matches!(op, Op::Load(_));
-        if self.is_early
-            && !is_guess
-            && (op.view().is_some() || matches!(op, Op::Claim { .. } | Op::WorkspaceSum { .. }))
-        {
+        let needs_wait = |op: &Op| match op {
+            Op::Load(_) if self.prefetches => false,
+            Op::Load(view) | Op::Copy { from: view, .. } => !memory.settled.contains(&view.tensor),
+            _ => op.view().is_some() || matches!(op, Op::Claim { .. } | Op::WorkspaceSum { .. }),
+        };
+        if self.is_early && !self.has_waited && needs_wait(op) {
             return Err("it touches memory that the kernel before may still be using".into());
         }
         let bits = |value| self.get(value).bits();
@@ -254,6 +258,11 @@ impl<'k> Thread<'k> {
                 self.is_early = false;
                 return Ok(true);
             }
+            Op::AwaitWriters(tensor) => {
+                self.has_waited |= !memory.settled.contains(&tensor);
+                return Ok(true);
+            }
+            Op::AreSettled(ref tensors) => u32::from(tensors.iter().all(|it| memory.settled.contains(it))).into(),
             Op::CheckCount(condition) if self.int(condition) == 0 => {
                 return Err("a loop has more iterations than its limit".into());
             }

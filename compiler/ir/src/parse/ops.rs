@@ -3,7 +3,7 @@
 use super::Parser;
 use crate::fault::Checked;
 use crate::{AccessMode, BinaryOp, CompareOp, Engine, Index, MmaPlan, Op, Operand, ReduceOp, Slot, Strip, UnaryOp};
-use crate::{AtomicOp, Value, View};
+use crate::{AtomicOp, Tensor, Value, View};
 use std::fmt::Debug;
 
 /// The operation with this printed name.
@@ -48,6 +48,11 @@ impl Parser<'_> {
                 Op::LoadOperand { from, transposed, side, part, plan: self.plan()? }
             }
             "acquire" => Op::Acquire(self.pipeline()?),
+            "are_settled" => Op::AreSettled(self.list(Self::tensor_named)?),
+            "await_writers" => Op::AwaitWriters(self.tensor_named()?),
+            "reserve" => Op::Reserve(self.pipeline()?),
+            "stops_reserving" => Op::StopsReserving { pipeline: self.pipeline()?, bytes: self.words.field("bytes")? },
+            "was_reserved" => Op::WasReserved(self.pipeline()?),
             "commit" => Op::Commit(self.pipeline()?),
             "wait" => Op::Wait(self.pipeline()?),
             "peek" => Op::Peek(self.pipeline()?),
@@ -132,10 +137,14 @@ impl Parser<'_> {
         Ok(Op::Copy { from: self.view()?, to: self.words.expect("to").and_then(|()| self.slot())?, engine })
     }
 
-    fn view(&mut self) -> Checked<View> {
+    fn tensor_named(&mut self) -> Checked<Tensor> {
         let name = self.words.take()?;
         let tensor = self.kernel.tensors.iter().find(|(_, tensor)| tensor.name == name).map(|(tensor, _)| tensor);
-        let tensor = tensor.ok_or_else(|| format!("there is no tensor {name:?}"))?;
+        tensor.ok_or_else(|| format!("there is no tensor {name:?}"))
+    }
+
+    fn view(&mut self) -> Checked<View> {
+        let tensor = self.tensor_named()?;
         let index = self.enclosed(["[", "]"], Self::index)?;
         let only_if = self.words.accept("if").then(|| self.value()).transpose()?;
         let width = self.words.optional("by")?.unwrap_or(1);

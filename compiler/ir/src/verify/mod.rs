@@ -150,6 +150,13 @@ impl<'k> Walk<'k> {
             Op::AwaitPrevious | Op::LaunchDependents | Op::Prefetch { .. } | Op::Claim { .. } => {
                 require!(in_partition, "the tile level knows nothing of launches")
             }
+            Op::AreSettled(_)
+            | Op::AwaitWriters(_)
+            | Op::Reserve(_)
+            | Op::StopsReserving { .. }
+            | Op::WasReserved(_) => {
+                require!(in_partition, "the tile level knows nothing of launches")
+            }
             Op::Acquire(_) | Op::Copy { .. } | Op::Commit(_) | Op::Wait(_) | Op::Release(_) | Op::SharedLoad(_) => {
                 require!(in_partition, "pipelines belong to the scheduled level");
             }

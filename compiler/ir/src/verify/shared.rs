@@ -73,7 +73,9 @@ pub(super) fn ownership(kernel: &Kernel) -> Result<(), Fault> {
                 None => format!("use {buffer}"),
             };
             let jobs = match kernel.insts[inst].op {
-                Op::Acquire(pipeline) | Op::Commit(pipeline) => vec![format!("fill {pipeline}")],
+                Op::Acquire(pipeline) | Op::Reserve(pipeline) | Op::Commit(pipeline) => {
+                    vec![format!("fill {pipeline}")]
+                }
                 Op::Wait(pipeline) | Op::Peek(pipeline) | Op::Release(pipeline) => vec![format!("drain {pipeline}")],
                 Op::PipelineBarrier { pipeline, .. } => vec![format!("fill {pipeline}"), format!("drain {pipeline}")],
                 Op::Copy { to, .. } | Op::SharedStore { to, .. } => vec![of_buffer(to.buffer, "fill")],

@@ -119,7 +119,14 @@ fn results(kernel: &Kernel, op: &Op, declared: Option<&Type>) -> Checked<Vec<Typ
             Ok([types_of(kernel, values), vec![Type::scalar(Elem::Bool)]].concat())
         }
         Op::Prefetch { ref from, .. } => view(kernel, from).map(|_| vec![]),
-        Op::Acquire(pipeline) | Op::Wait(pipeline) => shared::pipeline(kernel, pipeline).map(|()| vec![INT]),
+        Op::AwaitWriters(_) => Ok(vec![]),
+        Op::AreSettled(_) => Ok(vec![Type::scalar(Elem::Bool)]),
+        Op::StopsReserving { pipeline, .. } | Op::WasReserved(pipeline) => {
+            shared::pipeline(kernel, pipeline).map(|()| vec![Type::scalar(Elem::Bool)])
+        }
+        Op::Acquire(pipeline) | Op::Reserve(pipeline) | Op::Wait(pipeline) => {
+            shared::pipeline(kernel, pipeline).map(|()| vec![INT])
+        }
         Op::Commit(pipeline) | Op::Release(pipeline) | Op::Peek(pipeline) | Op::PipelineBarrier { pipeline, .. } => {
             shared::pipeline(kernel, pipeline).map(|()| vec![])
         }

@@ -25,6 +25,8 @@ pub struct SharedMemory {
     pub inbox: Option<u32>,
     /// Where a cluster learns its next tile: full barriers, empty ones, and the numbers.
     pub mailbox: Option<u32>,
+    /// A word that the computing warps set once the previous kernel has finished, for a producer that preloads.
+    pub go_ahead: Option<u32>,
     pub bytes: u32,
 }
 
@@ -91,7 +93,8 @@ fn lay_out(kernel: &mut Kernel, cx: Context, plan: &KernelPlan, partitions: &[Pa
     let inbox =
         kernel.ops(kernel.body).find_map(inbox_bytes).filter(|_| !plan.has_workspace).map(|bytes| take(bytes, 16));
     let mailbox = (cx.schedule.queue == 1).then(|| take(3 * MAILBOX_SLOTS * BARRIER_BYTES, BARRIER_BYTES));
-    SharedMemory { barriers, scratch, remark, inbox, mailbox, bytes: end }
+    let go_ahead = kernel.ops(kernel.body).any(|op| matches!(op, Op::Reserve(_))).then(|| take(4, 4));
+    SharedMemory { barriers, scratch, remark, inbox, mailbox, go_ahead, bytes: end }
 }
 
 /// A block's part of split-K's sums, 16 bytes from a thread at a time.

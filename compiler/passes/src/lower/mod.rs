@@ -6,7 +6,7 @@ pub mod defer_sums;
 pub mod expand_dots;
 pub mod lower_tiles;
 pub mod order_accesses;
-pub mod overlap_launch;
+pub mod overlap;
 pub mod pipeline;
 pub mod realign;
 pub mod share_lookups;

@@ -310,16 +310,15 @@ fn check_knobs(plan: &KernelPlan, outline: &Outline, Context { schedule, gpu }: 
              rows are a multiple of {rows}"
         );
         return Err(Refusal::of_fields(&["cluster", "cluster_axis", "swap", "warps"], reason));
-    } else if schedule.stream == 1 && !gpu.deals_pairs() && schedule.prefetch == 0 {
+    } else if schedule.stream == 1 && !gpu.deals_pairs() {
         if plan.accesses.iter().any(|access| matches!(access.route, Route::Streamed)) {
             return Ok(());
         }
         let reason = "`stream` needs a weight that is loaded in aligned rows along K, each of which only one warp multiplies. \
                       A weight is a tensor with no dynamic dimension";
         return Err(Refusal::of_fields(&["stream", "warps", "swap", "across"], reason));
-    } else if schedule.prefetch + schedule.stream > 0 && !plan.accesses.iter().zip(&outline.accesses).any(copies_weight)
-    {
-        let reason = "`prefetch` and `stream` need a TMA copy from a tensor with no dynamic dimension";
+    } else if schedule.stream == 1 && !plan.accesses.iter().zip(&outline.accesses).any(copies_weight) {
+        let reason = "`stream` needs a TMA copy from a tensor with no dynamic dimension";
         return Err(Refusal::of_fields(Refusal::CACHE_HINTS, reason));
     } else {
         return Ok(());

@@ -98,12 +98,12 @@ fn set_depths(plan: &mut KernelPlan, cx: Context) {
     }
 }
 
-/// The bytes that the kernel needs whatever its layouts: buffers, barriers, and the sums that split-K sends.
+/// The bytes that the kernel needs whatever its layouts: buffers, barriers and the flag beside them, and the sums that split-K sends.
 pub fn certain_bytes(plan: &KernelPlan) -> u32 {
     let end = |data: &BufferData| u64::from(data.offset) + u64::from(data.stride) * u64::from(data.slots);
     let slots: u32 =
         plan.pipelines.values().filter(|pipeline| !pipeline.local).map(|pipeline| 2 * pipeline.slots).sum();
-    let barriers = (slots + plan.schedule.queue * 3 * MAILBOX_SLOTS) * BARRIER_BYTES;
+    let barriers = (slots + slots.min(1) + plan.schedule.queue * 3 * MAILBOX_SLOTS) * BARRIER_BYTES;
     let inbox = if plan.has_workspace { 0 } else { plan.sent_bytes };
     u32::try_from(plan.buffers.values().map(end).max().unwrap_or(0) + u64::from(barriers) + u64::from(inbox))
         .unwrap_or(u32::MAX)

@@ -95,7 +95,7 @@ impl Rank {
     pub fn run(&self, tasks: &[Task]) -> Result<()> {
         self.check_own(tasks)?;
         if let Backend::Gpu(context) = self.device.backend() {
-            return self.start(context, &context.stream()?, tasks);
+            return self.start(context, &context.stream()?, tasks, false);
         }
         let mut launches = Vec::new();
         for task in tasks {
@@ -116,7 +116,9 @@ impl Rank {
     pub fn record(&self, tasks: Vec<Task>) -> Result<Recording> {
         self.check_own(&tasks)?;
         let graph = match self.device.backend() {
-            Backend::Gpu(context) => Some(gpu::Graph::record(context, |stream| self.start(context, stream, &tasks))?),
+            Backend::Gpu(context) => {
+                Some(gpu::Graph::record(context, |stream| self.start(context, stream, &tasks, true))?)
+            }
             _ => None,
         };
         Ok(Recording { graph, tasks, _communicator: self.communicator.clone() })
@@ -159,23 +161,21 @@ impl Rank {
         if tasks.iter().all(is_good) { Ok(()) } else { Err(Error::Input(why.into())) }
     }
 
-    fn start(&self, context: &Context, stream: &Stream, tasks: &[Task]) -> Result<()> {
+    fn start(&self, context: &Context, stream: &Stream, tasks: &[Task], is_graph: bool) -> Result<()> {
         // The previous call's tasks may have ended with an all-reduce.
         let mut follows_sum = self.communicator.is_some();
-        for task in tasks {
-            match task {
-                Task::Launch(launch) => {
-                    for call in &launch.0.gpu {
-                        // Use programmatic dependent launch only after our own kernels, which are written for it.
-                        let patient = std::mem::take(&mut follows_sum).then(|| call.independent());
-                        context.driver.start(stream, patient.as_ref().unwrap_or(call))?;
-                    }
-                }
-                Task::Sum(from, to) => {
-                    self.communicator.as_ref().ok_or_else(no_group)?.sum(stream, from, to)?;
-                    follows_sum = true;
-                }
+        for run in tasks.chunk_by(|a, b| matches!((a, b), (Task::Launch(_), Task::Launch(_)))) {
+            if let [Task::Sum(from, to)] = run {
+                self.communicator.as_ref().ok_or_else(no_group)?.sum(stream, from, to)?;
+                follows_sum = true;
+                continue;
             }
+            let launches = run.iter().filter_map(|it| if let Task::Launch(launch) = it { Some(launch) } else { None });
+            let mut calls: Vec<_> = launches.flat_map(|launch| &launch.0.gpu).map(gpu::Call::duplicate).collect();
+            // Use programmatic dependent launch only after our own kernels, which are written for it.
+            calls.iter_mut().take(1).for_each(|call| call.dependent &= !std::mem::take(&mut follows_sum));
+            gpu::overlap(&mut calls, !is_graph);
+            calls.iter().try_for_each(|call| context.driver.start(stream, call))?;
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Graph capture and replay, and timing with events.
 
-use super::{Call, Context, Handle, Stream};
+use super::{Call, Context, Handle, Stream, overlap};
 use crate::error::Result;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,8 +17,10 @@ pub struct Graph {
 impl Graph {
     /// Capture turns a programmatic dependent launch into a programmatic edge, so kernels overlap in a graph as they do
     /// in a stream.
-    pub fn capture<'a>(context: &Arc<Context>, mut calls: impl Iterator<Item = &'a Call>) -> Result<Graph> {
-        Graph::record(context, |stream| calls.try_for_each(|call| context.driver.start(stream, call)))
+    pub fn capture<'a>(context: &Arc<Context>, calls: impl Iterator<Item = &'a Call>) -> Result<Graph> {
+        let mut calls: Vec<_> = calls.map(Call::duplicate).collect();
+        overlap(&mut calls, false);
+        Graph::record(context, |stream| calls.iter().try_for_each(|call| context.driver.start(stream, call)))
     }
 
     /// Captures whatever `start` submits to the stream.

@@ -9,6 +9,7 @@ mod graph;
 mod guest;
 mod memory;
 mod module;
+mod overlap;
 mod pinned;
 mod spread;
 
@@ -18,6 +19,7 @@ pub use graph::{Graph, time};
 pub use guest::{GuestGraph, as_guest};
 pub use memory::Allocation;
 pub use module::{Call, Module, Parameter, Shape};
+pub use overlap::overlap;
 pub use pinned::Pinned;
 pub use spread::Spread;
 

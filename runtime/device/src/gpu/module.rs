@@ -1,10 +1,11 @@
 //! Loads a binary, and turns its plan and arguments into calls that are ready to start.
 
 use super::context::Scratch;
+use super::overlap::Footprint;
 use super::{Allocation, Context, Handle};
-use crate::Error;
 use crate::arguments::Arguments;
 use crate::error::Result;
+use crate::{Error, Tensor};
 use std::collections::hash_map::{Entry, HashMap};
 use std::ffi::CString;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -41,17 +42,15 @@ pub struct Call {
     pub workspace: Option<(usize, usize)>,
     /// Each parameter that has the address of a tensor that is not empty, with that tensor, and whether it is a tensor map.
     pub tensors: Vec<(usize, usize, bool)>,
+    /// For a kernel that can overlap its neighbours.
+    pub footprint: Option<Arc<Footprint>>,
 }
 
 impl Call {
     /// A copy that is valid as long as `self` is.
     pub fn duplicate(&self) -> Call {
-        Call { name: self.name.clone(), parameters: self.parameters.clone(), tensors: self.tensors.clone(), ..*self }
-    }
-
-    /// The same without programmatic dependent launch, so that it starts only after all earlier work has finished.
-    pub fn independent(&self) -> Call {
-        Call { dependent: false, ..self.duplicate() }
+        let (name, parameters, tensors) = (self.name.clone(), self.parameters.clone(), self.tensors.clone());
+        Call { name, parameters, tensors, footprint: self.footprint.clone(), ..*self }
     }
 }
 
@@ -136,6 +135,7 @@ impl Module {
                 });
                 calls.push(Call {
                     tensors: tensors.collect(),
+                    footprint: footprint(plan, launch, arguments).map(Arc::new),
                     name: format!("the launch of `{}`", launch.entry),
                     function: *function,
                     shape: Shape { blocks, threads: launch.threads, shared_bytes: launch.shared_bytes },
@@ -166,6 +166,7 @@ impl Module {
                 let scalar = arguments.scalars[arg.as_u32() as usize];
                 Ok(Parameter::new(&scalar.bits.to_le_bytes()[..scalar.elem.bytes() as usize]))
             }
+            Param::Overlap(overlap) => Ok(Parameter::new(&overlap.unknown().to_le_bytes())),
             Param::Blocks => Ok(Parameter::new(&blocks.to_le_bytes())),
             Param::Queue | Param::Workspace(_) => {
                 let scratch = workspace_bytes(launch, param, arguments)
@@ -203,6 +204,21 @@ impl Module {
             }
         }
     }
+}
+
+fn footprint(plan: &LaunchPlan, launch: &GpuLaunch, arguments: &Arguments) -> Option<Footprint> {
+    let range = |tensor: &Tensor| tensor.buffer().address()..tensor.buffer().address() + tensor.buffer().len();
+    launch.params.iter().enumerate().find_map(|(parameter, param)| {
+        let Param::Overlap(overlap) = param else { return None };
+        let written = plan.tensors.iter().zip(&arguments.tensors).filter(|(data, _)| data.mutable);
+        Some(Footprint {
+            parameter,
+            watched: overlap.watched.iter().map(|it| range(&arguments.tensors[it.as_u32() as usize])).collect(),
+            written: written.map(|(_, tensor)| range(tensor)).collect(),
+            has_peers: arguments.has_peers(),
+            is_big: launch.shared_bytes > 40000,
+        })
+    })
 }
 
 fn workspace_bytes(launch: &GpuLaunch, param: &Param, arguments: &Arguments) -> Option<usize> {

@@ -1,0 +1,67 @@
+//! Decides how far the launches of a known sequence may overlap.
+//!
+//! A kernel lets the next one start either at once, or after its own wait for the previous one. So the kernels that may be running when a
+//! launch starts are those since the last that waited first. A tensor that none of them writes is *settled*, and is read before the wait.
+
+use super::{Call, Parameter};
+use std::ops::Range;
+use tilewright_passes::Overlap;
+
+/// The addresses that matter to a call's neighbours.
+pub struct Footprint {
+    /// The place of the parameter that says how far it may overlap them.
+    pub parameter: usize,
+    /// Those of the tensors that it would read early, and of all that it may write.
+    pub watched: Vec<Range<usize>>,
+    pub written: Vec<Range<usize>>,
+    /// Whether other ranks write some of them.
+    pub has_peers: bool,
+    pub is_big: bool,
+}
+
+/// The kernels that may be running. `None` stands for unknown ones, which may write anything.
+type Running<'a> = [Option<&'a Footprint>];
+
+fn is_written(range: &Range<usize>, running: &Running) -> bool {
+    let meets = |other: &Range<usize>| other.start.max(range.start) < other.end.min(range.end);
+    running.iter().any(|kernel| kernel.is_none_or(|kernel| kernel.has_peers || kernel.written.iter().any(meets)))
+}
+
+/// Each call's parameter. `follows_others` says that kernels from before the sequence may still be running at its start.
+fn words(calls: &[(Option<&Footprint>, bool)], follows_others: bool) -> Vec<u32> {
+    let mut running = if follows_others { vec![None] } else { Vec::new() };
+    let policy: u32 = std::env::var("TW_EARLY").map_or(2, |it| it.parse().unwrap());
+    let word = |(place, &(footprint, is_dependent)): (usize, &(Option<&'_ Footprint>, bool))| {
+        if !is_dependent {
+            running.clear();
+        }
+        let watched = footprint.iter().flat_map(|it| &it.watched).enumerate();
+        let stale =
+            watched.filter(|(_, range)| is_written(range, &running)).fold(0, |all, it| all | Overlap::bit(it.0));
+        // Waiting first delays the next kernel's start, but may settle what that reads.
+        let next = calls.get(place + 1).and_then(|next| next.0);
+        let settles = |range| is_written(range, &running) && !is_written(range, &[calls[place].0]);
+        let is_early = next.is_some_and(|next| !next.has_peers && !next.watched.iter().any(settles));
+        let is_early = is_early && footprint.is_some_and(|it| !it.has_peers);
+        let is_early = is_early
+            && (policy == 2
+                || policy == 1 && !footprint.unwrap().is_big
+                || policy == 3 && (!footprint.unwrap().is_big || stale == 0));
+        if !is_early {
+            running.clear();
+        }
+        running.push(calls[place].0);
+        let stale = if policy == 9 { !Overlap::EARLY } else { stale };
+        stale | if is_early { Overlap::EARLY } else { 0 }
+    };
+    calls.iter().enumerate().map(word).collect()
+}
+
+/// Tells each of the calls, which will start in this order on one stream, what it may assume.
+pub fn overlap(calls: &mut [Call], follows_others: bool) {
+    let words =
+        words(&Vec::from_iter(calls.iter().map(|call| (call.footprint.as_deref(), call.dependent))), follows_others);
+    for (call, word) in calls.iter_mut().zip(words) {
+        call.footprint.iter().for_each(|it| call.parameters[it.parameter] = Parameter::new(&word.to_le_bytes()));
+    }
+}
