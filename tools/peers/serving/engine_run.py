@@ -24,7 +24,7 @@ class Vllm:
 
         if is_dummy:
             # The worker imports this module, which replaces the dummy weights.
-            more = more | {"load_format": "dummy", "worker_extension_cls": "vllm_serve.RoutingProbe"}
+            more = more | {"load_format": "dummy", "worker_extension_cls": "vllm_serve.Worker"}
         self.sampling = vllm.SamplingParams
         self.engine = vllm.LLM(
             str(model), skip_tokenizer_init=True, enable_prefix_caching=False, max_model_len=length, **more
