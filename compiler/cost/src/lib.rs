@@ -16,7 +16,7 @@ mod space;
 pub use floor::floor;
 pub use guesses::{Guess, estimate};
 pub use hints::{Hints, PaddedGroups};
-pub use price::spill_slowdown;
+pub use price::{fusion_gain, spill_slowdown};
 pub use profile::Profile;
 pub use rates::Rates;
 pub use space::{Space, Subject};

@@ -2,13 +2,14 @@
 
 use crate::guesses::{Guess, Guesser, pinned};
 use crate::knobs::{Family, Kind};
-use crate::{Chip, Hints, Params};
+use crate::{Chip, Hints, Params, Profile};
 use rayon::prelude::*;
 use std::collections::BTreeMap;
 use tilewright_ir::{Kernel, Op};
 
 /// The size that is tried first, to see what kind of kernel this is.
 const PROBE: u32 = 64;
+const FEW_WAVES: f64 = 3.0;
 
 /// A kernel whose tuning parameters are still open.
 pub struct Subject<'a> {
@@ -85,11 +86,19 @@ impl<'a> Space<'a> {
         self.params.iter().map(first).collect()
     }
 
-    /// Adds tile sizes between the usual ones. They are for a search that measures, since the model misjudges some of them.
+    /// Adds tile sizes between the usual ones. They are too many for a quick scan.
     pub fn refine(&mut self) {
         for ((_, values), finer) in self.params.iter_mut().zip(std::mem::take(&mut self.finer)) {
             values.extend(finer);
         }
+    }
+
+    /// Whether the best choice so far has so few waves of tiles that the fill of the last one matters.
+    pub fn has_few_waves(&self) -> bool {
+        let tiles =
+            |params: Params| Some(Profile::of(&(self.specialize)(&params)?, self.guesser.hints, &params).tiles());
+        let most = FEW_WAVES * f64::from(self.guesser.chip.processors);
+        self.choices().into_iter().next().and_then(tiles).is_some_and(|tiles| tiles <= most)
     }
 
     /// Looks at those choices of parameters that are new, on all cores.

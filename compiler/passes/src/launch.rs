@@ -148,6 +148,8 @@ pub struct TensorMap {
     /// place along that axis which is below the box's height, `BIAS` plus any row of the flattened tensor, and `BIAS`.
     /// The place counts from that row.
     pub ragged: Option<usize>,
+    /// The axis along which a box is only as long as the last piece of the tensor, if that is cut into pieces of the box's usual length.
+    pub tail: Option<usize>,
 }
 
 impl TensorMap {

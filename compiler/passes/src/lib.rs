@@ -7,6 +7,7 @@ mod canonicalize;
 mod context;
 mod driver;
 mod edit;
+mod fusion;
 mod launch;
 mod lower;
 pub mod plan;
@@ -24,6 +25,7 @@ pub use context::Context;
 pub use driver::{
     Prepared, Scheduled, legalize, most_stages, prepare, prepare_traced, schedule, schedule_traced, simplified,
 };
+pub use fusion::fuse_kernels;
 pub use launch::{Count, GpuLaunch, Grid, Launch, LaunchPlan, Overlap, Param, TensorMap, Workspace};
 pub use plan::explain::{Explanation, Remark};
 pub use plan::{KernelPlan, Planner};

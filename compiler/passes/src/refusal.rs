@@ -15,7 +15,7 @@ pub struct Refusal {
 
 impl Refusal {
     /// The fields that are blamed where a kernel has no weight to give the cache a hint about.
-    pub const CACHE_HINTS: &[&str] = &["prefetch", "stream"];
+    pub const CACHE_HINTS: &[&str] = &["stream"];
 
     pub fn new(reason: impl Into<String>) -> Refusal {
         Refusal { reason: reason.into(), line: None, fields: &[] }

@@ -123,6 +123,22 @@ impl Launch {
         &self.plan().kernel
     }
 
+    /// Its tensors, with their axes in the kernel's order.
+    pub fn tensors(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+        self.plan().tensors.iter().map(|data| data.name.as_str()).zip(&self.0.arguments.tensors)
+    }
+
+    pub fn scalars(&self) -> impl Iterator<Item = (&str, Scalar)> {
+        self.plan().args.iter().map(|data| data.name.as_str()).zip(self.0.arguments.scalars.iter().copied())
+    }
+
+    /// Whether their order matters, because one may write what the other touches.
+    pub fn conflicts_with(&self, other: &Launch) -> bool {
+        let [own, others] = [self, other].map(|it| it.plan().tensors.iter().zip(&it.0.arguments.tensors));
+        own.into_iter()
+            .any(|(a, x)| others.clone().any(|(b, y)| (a.mutable || b.mutable) && x.buffer().overlaps(y.buffer())))
+    }
+
     pub(crate) fn plan(&self) -> &LaunchPlan {
         self.0.program.plan()
     }

@@ -42,7 +42,7 @@ pub struct Options {
 
 impl Options {
     pub fn for_target(target: &Target) -> Options {
-        let (max_batch, chunk) = if target.gpu().is_some() { (128, 4096) } else { (16, 512) };
+        let (max_batch, chunk) = if target.gpu().is_some() { (128, 8192) } else { (16, 512) };
         Options {
             max_batch,
             chunk,

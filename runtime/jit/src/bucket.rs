@@ -10,6 +10,19 @@ pub fn bucket(tokens: u32) -> u32 {
     if power >= 32 && tokens <= between { between } else { power }
 }
 
+/// The count that the cost model schedules a matrix kernel for. Past 128 tokens a bucket has four such parts, because the best tile depends on
+/// how the rows fill the last wave.
+pub fn bucket_part(tokens: u32) -> u32 {
+    let top = bucket(tokens);
+    if top <= 128 { top } else { tokens.min(top).next_multiple_of(top.next_power_of_two() / 16) }
+}
+
+/// The parts of the bucket that holds a count.
+pub fn bucket_parts(tokens: u32) -> Vec<u32> {
+    let next = |&part: &u32| (part < bucket(tokens)).then(|| bucket_part(part + 1));
+    std::iter::successors(Some(bucket_part(*bucket_range(tokens).start())), next).collect()
+}
+
 /// How far apart the buckets of two counts are, as a ratio, if a schedule for one may serve the other.
 pub fn bucket_distance(a: u32, b: u32) -> Option<f64> {
     let (a, b) = (bucket(a), bucket(b));
@@ -31,6 +44,15 @@ pub fn served_range(tokens: u32) -> RangeInclusive<u32> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_parts_of_a_bucket_serve_all_its_counts() {
+        assert_eq!([bucket_parts(100), bucket_parts(1028)], [vec![128], vec![1152, 1280, 1408, 1536]]);
+        assert!(
+            (1..5000)
+                .all(|tokens| bucket_part(tokens) >= tokens && bucket_parts(tokens).contains(&bucket_part(tokens)))
+        );
+    }
 
     #[test]
     fn the_ranges_hold_exactly_the_counts_that_they_describe() {

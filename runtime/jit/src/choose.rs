@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use std::collections::{BTreeMap, BTreeSet};
 use tilewright_passes::{Quirk, Schedule};
 
-const KIND: &str = "choices";
+pub(crate) const KIND: &str = "choices";
 /// How many times as long a kernel takes whose matrix instructions the assembler has serialised.
 const SERIALIZED: f64 = 2.0;
 /// However much a kernel spills, those that need this share of the registers less are still tried.

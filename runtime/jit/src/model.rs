@@ -79,6 +79,9 @@ pub fn rank(
     let wanted = if group(&plain.params).is_empty() { SHORTLIST } else { SHARED_SHORTLIST };
 
     space.scan(QUICK_SCAN);
+    if space.has_few_waves() {
+        space.refine();
+    }
     let mut started = BTreeMap::new();
     for params in space.choices().into_iter().chain([plain.params.clone()]) {
         let count = started.entry(group(&params)).or_insert(0);
@@ -163,8 +166,8 @@ pub fn candidates(hardware: &Hardware, kernel: &KernelSpec, fixed: &Fixed) -> Ve
         .collect()
 }
 
-/// Puts a schedule to the passes. Unless they are fixed, `stages` is first cut down to what fits, and hints for the cache are
-/// dropped where there is no TMA copy to take them.
+/// Puts a schedule to the passes. Unless they are fixed, `stages` is first cut down to what fits, and `stream` is
+/// dropped where there is no TMA copy to take it.
 pub fn fit(hardware: &Hardware, kernel: &KernelSpec, schedule: &Schedule, fixed: &Fixed) -> Result<Schedule, Error> {
     kernel.check_pins(schedule)?;
     let refused = |refusal: Refusal| kernel.refused(schedule, &refusal);
@@ -177,7 +180,7 @@ pub fn fit(hardware: &Hardware, kernel: &KernelSpec, schedule: &Schedule, fixed:
     };
     let mut outcome = stages(&prepared);
     if outcome.as_ref().is_err_and(|it| it.fields == Refusal::CACHE_HINTS && it.fields.iter().all(is_free)) {
-        (prepared.schedule.prefetch, prepared.schedule.stream) = (0, 0);
+        prepared.schedule.stream = 0;
         outcome = stages(&prepared);
     }
     Ok(Schedule { stages: outcome.map_err(refused)?, ..prepared.schedule })

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use tilewright_dsl::Bindings;
 use tilewright_ir::{Kernel, Line, Op};
-use tilewright_passes::{Refusal, Remark, Schedule};
+use tilewright_passes::{Refusal, Remark, Schedule, fuse_kernels, simplified};
 
 /// One kernel, with everything that is compiled into it except its schedule.
 #[derive(Clone, Debug)]
@@ -18,6 +18,17 @@ pub struct KernelSpec {
     pub hints: Hints,
     /// Field values that every schedule must have, because the op guarantees bitwise results that depend on them.
     pub pinned: Vec<(String, u32)>,
+    /// The later kernels that are fused into it.
+    pub followers: Vec<Follower>,
+}
+
+/// A kernel that runs as the end of each tile of another.
+#[derive(Clone, Debug)]
+pub struct Follower {
+    pub kernel: KernelSpec,
+    pub params: BTreeMap<String, u32>,
+    /// Each of its tensors that the kernels before it have too, and their name for it.
+    pub same: Vec<(String, String)>,
 }
 
 /// An op and its static shape, as a table names them.
@@ -52,6 +63,11 @@ impl KernelSpec {
         for arg in kernel.args.values_mut() {
             arg.multiple = self.bindings.multiples.get(&arg.name).copied().unwrap_or(1);
         }
+        for (place, Follower { kernel: next, params, same }) in (1..).zip(&self.followers) {
+            let next = simplified(next.specialize(params)?);
+            let fused = fuse_kernels(&simplified(kernel), &next, same, &Follower::prefix(place));
+            kernel = fused.map_err(|refusal| Error::Refused(refusal.reason))?;
+        }
         Ok(kernel)
     }
 
@@ -76,10 +92,14 @@ impl KernelSpec {
 
     /// A schedule that has exactly this kernel's parameters, spelled as the source spells them.
     pub(crate) fn canonical(&self, schedule: &Schedule) -> Result<Schedule> {
-        let params = self.params().into_iter().map(|(name, _)| (name, 0)).collect();
+        // A parameter that is left out has its first candidate, if it declares any.
+        let params =
+            self.params().into_iter().map(|(name, values)| (name, values.first().copied().unwrap_or(0))).collect();
         let mut canonical = Schedule { params, ..schedule.clone() };
         let refused = |refusal| self.refused(schedule, &refusal);
-        if let Some(missing) = canonical.params.keys().find(|name| schedule.get(name).is_none()) {
+        if let Some(missing) =
+            canonical.params.iter().find(|&(name, &value)| value == 0 && schedule.get(name).is_none()).map(|it| it.0)
+        {
             return Err(refused(Refusal::new(format!("it has no value for `{missing}`"))));
         }
         schedule.params.iter().try_for_each(|(name, &value)| canonical.set(name, value)).map_err(refused)?;
@@ -99,7 +119,16 @@ impl KernelSpec {
 
     /// Everything that determines its IR, apart from the tuning parameters and the compiler.
     pub fn identity(&self) -> String {
-        format!("{} {} {:?}", self.source.hash(), self.name, self.bindings)
+        let followers =
+            self.followers.iter().map(|it| format!(" then {} {:?} {:?}", it.kernel.identity(), it.params, it.same));
+        format!("{} {} {:?}{}", self.source.hash(), self.name, self.bindings, followers.collect::<String>())
+    }
+}
+
+impl Follower {
+    /// What a fused kernel puts before the names of the tensors and arguments of its kernel at that place.
+    pub fn prefix(place: usize) -> String {
+        if place == 0 { String::new() } else { format!("{place}.") }
     }
 }
 

@@ -8,6 +8,7 @@
 //! stable, and `examples/launch.rs` goes from source to result.
 
 mod all_reduce;
+mod fusion;
 mod host;
 mod interface;
 mod interpreted;
@@ -23,6 +24,7 @@ mod tests;
 mod values;
 
 pub use all_reduce::{AllReduce, FusedNorm, Method, Reduction, Team};
+pub use fusion::{Fusion, Step, fuse};
 pub use host::{HostTensor, HostTensors, TensorSpec, read_safetensors, write_safetensors};
 pub use op::Op;
 pub use placing::Storage;

@@ -7,7 +7,8 @@ use crate::library::{RECIPES, invariance};
 use crate::ready::Kernels;
 use crate::recipe::{Arrangement, Recipe, Request};
 use crate::values::Values;
-use crate::{Error, HostTensors, Ready, Result, Settings, Storage, TensorSpec};
+use crate::{Error, HostTensors, Ready, Result, Settings, Storage, TensorSpec, fuse};
+use rayon::prelude::{IntoParallelIterator, ParallelIterator};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
@@ -15,7 +16,7 @@ use std::sync::Arc;
 use tilewright_device::Tensor;
 use tilewright_dsl::{Bindings, Signature};
 use tilewright_ir::Elem;
-use tilewright_jit::{Choice, Jit, KernelSpec, OpKey, Source, Work, bucket};
+use tilewright_jit::{Choice, Freedom, Jit, KernelSpec, OpKey, Source, Work, bucket, bucket_part, bucket_parts};
 use tilewright_passes::Schedule;
 
 #[derive(Clone)]
@@ -282,12 +283,39 @@ impl Op {
     }
 
     pub fn compile(&self, jit: &Jit, choice: &Choice) -> Result<Ready> {
-        let (work, arranged, arrangement, signatures) = self.arrange(jit);
+        self.compile_for(jit, choice, bucket_part(self.tokens()))
+    }
+
+    /// The same, and whatever else its bucket's other token counts need, so that none of those waits for the compiler.
+    pub fn compile_bucket(&self, jit: &Jit, choice: &Choice) -> Result<Ready> {
+        let mut others = bucket_parts(self.tokens());
+        others.retain(|&part| self.has_parts(jit) && part != bucket_part(self.tokens()));
+        // A failure shows when such a count is met.
+        let warm = || others.into_par_iter().for_each(|part| drop(self.compile_for(jit, choice, part)));
+        rayon::join(|| self.compile(jit, choice), warm).0
+    }
+
+    /// Whether the cost model tells the parts of a bucket apart.
+    fn has_parts(&self, jit: &Jit) -> bool {
+        let has_open_tiles = self.0.interface.signature.tuning.iter().any(|param| param.candidates.is_empty());
+        (self.recipe().tiles_tokens || self.source().is_some())
+            && has_open_tiles
+            && jit.hardware().target.gpu().is_some()
+    }
+
+    fn compile_for(&self, jit: &Jit, choice: &Choice, part: u32) -> Result<Ready> {
+        let (work, arranged, arrangement, signatures) = self.arrange_for(jit, part);
         let chosen = jit.choose(&work, choice)?;
         let param = |name: &String| chosen.iter().find_map(|kernel| kernel.report.schedule.params.get(name).copied());
         let shared = work.shared.iter().filter_map(param).collect();
         let signatures = signatures.into_iter().cloned().collect();
-        self.ready(Arc::new(Kernels { key: work.key, chosen, signatures, views: arrangement.views, arranged, shared }))
+        let (key, views, fusions) = (work.key.clone(), arrangement.views, Vec::new());
+        let ready = self.ready(Arc::new(Kernels { key, chosen, signatures, views, arranged, shared, fusions }))?;
+        let Some(steps) = ready.steps(&work, str::to_owned).filter(|it| it.len() > 1 && self.source().is_some()) else {
+            return Ok(ready);
+        };
+        let fusions = fuse(jit, &Vec::from_iter(steps.into_iter().map(Some)), Freedom::TileSizes)?;
+        self.ready(Arc::new(Kernels { fusions, ..Kernels::clone(ready.shared()) }))
     }
 
     /// Runs this op on the kernels of `other`, the same op at other run-time sizes, so that nothing is compiled or
@@ -314,9 +342,16 @@ impl Op {
 
     /// The work, the values and arrangement that it was decided from, and its kernels' signatures.
     pub(crate) fn arrange(&self, jit: &Jit) -> (Work, Values, Arrangement, Vec<&Signature>) {
-        let Interface { recipe, source, kernels, signature, .. } = &*self.0.interface;
+        self.arrange_for(jit, bucket_part(self.tokens()))
+    }
+
+    fn arrange_for(&self, jit: &Jit, part: u32) -> (Work, Values, Arrangement, Vec<&Signature>) {
+        let Interface { recipe, source, kernels, signature, tokens, .. } = &*self.0.interface;
         let mut values = self.0.values.bucketed();
-        let arrangement = (recipe.arrange)(&mut values, jit.hardware());
+        let mut arrangement = (recipe.arrange)(&mut values, jit.hardware());
+        if let Some(name) = tokens.as_ref().filter(|_| self.has_parts(jit) && self.replaced().is_none()) {
+            arrangement.hints = arrangement.hints.with_arg(name, part.into());
+        }
         let signatures: Vec<_> = kernels.iter().filter(|it| !arrangement.skipped.contains(&it.name.as_str())).collect();
         let mut pins = (recipe.pins)(&values, jit.hardware().target.gpu());
         pins.extend(jit.hardware().target.gpu().map(|_| ("mma_sync", 0)));
@@ -343,6 +378,7 @@ impl Op {
                 bindings: Bindings { multiples: self.multiples(jit, kernel, &placements), placements, ..own },
                 hints: arrangement.hints.clone().with_early_indices(place > 0),
                 pinned: pinned(kernel),
+                followers: Vec::new(),
             }
         });
         // A `tune` declaration looks like one constant of the file, so all its kernels must get the same value.

@@ -2,7 +2,7 @@
 
 use crate::recipe::whole;
 use crate::values::Values;
-use crate::{Error, HostTensor, HostTensors, Op, Result, TensorSpec};
+use crate::{Error, Fusion, HostTensor, HostTensors, Op, Result, TensorSpec};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use tilewright_device::{Buffer, Device, Launch, Tensor};
@@ -14,7 +14,7 @@ use tilewright_jit::{Chosen, Jit, OpKey, Report, Stage};
 const SCRATCH_ALIGNMENT: usize = 256;
 
 /// What compiling an op decides.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Kernels {
     pub key: OpKey,
     pub chosen: Vec<Chosen>,
@@ -25,6 +25,7 @@ pub(crate) struct Kernels {
     pub arranged: Values,
     /// The values of the tuning parameters that the kernels share.
     pub shared: Vec<u32>,
+    pub fusions: Vec<Fusion>,
 }
 
 #[derive(Clone, Debug)]
@@ -73,6 +74,15 @@ impl Ready {
         &self.kernels.chosen
     }
 
+    /// The kernels of a user's file that run as one launch.
+    pub fn fusions(&self) -> &[Fusion] {
+        &self.kernels.fusions
+    }
+
+    pub(crate) fn views(&self) -> &[Vec<(TensorSpec, String)>] {
+        &self.views
+    }
+
     pub(crate) fn shared(&self) -> &Arc<Kernels> {
         &self.kernels
     }
@@ -95,6 +105,12 @@ impl Ready {
         {
             paragraphs.push(format!("the plan of `{}`, with {}:\n{}", report.name, report.schedule, plan.trim_end()));
             paragraphs.extend(report.remarks.iter().map(|remark| format!("remark: {}", spec.remarked(remark))));
+        }
+        for Fusion { members, work, chosen } in self.fusions() {
+            let names: Vec<_> = members.iter().map(|&member| format!("`{}`", specs[member].name)).collect();
+            let (schedule, names) = (&chosen.report.schedule, names.join(" and "));
+            let plan = jit.emit(&work.kernels[0], schedule, Stage::Explanation)?;
+            paragraphs.push(format!("{names} run as one launch, with {schedule}:\n{}", plan.trim_end()));
         }
         Ok(paragraphs)
     }
@@ -144,7 +160,9 @@ impl Ready {
             });
             Ok(kernel.built.program()?.bind(&named, &scalars.collect::<Result<Vec<_>>>()?)?)
         });
-        launches.collect()
+        let mut launches = launches.map(|launch| launch.map(Some)).collect::<Result<Vec<_>>>()?;
+        self.fusions().iter().try_for_each(|fusion| fusion.apply(&mut launches))?;
+        Ok(launches.into_iter().flatten().collect())
     }
 
     /// Every tensor that a kernel needs, checked against the op's own sizes.

@@ -30,6 +30,8 @@ pub struct Recipe {
     pub sparse: &'static [&'static str],
     /// Whether its kernels are launched again for each `ROUND` tokens, with the first of them as `first_token`.
     pub runs_in_rounds: bool,
+    /// Whether its tiles cut its tokens as they come, as a file's are taken to, so that their exact number decides how the last wave is filled.
+    pub tiles_tokens: bool,
     /// Turns the union of the kernels' signatures into what the op itself takes.
     pub interface: fn(&mut Signature, &Request) -> Result<()>,
     /// Infers dimensions from the tensors where they are not the length of any axis.
@@ -97,6 +99,7 @@ impl Recipe {
         updated: &[],
         sparse: &[],
         runs_in_rounds: false,
+        tiles_tokens: false,
         interface: |_, _| Ok(()),
         deduce: |_| Vec::new(),
         complete: |_| Ok(()),

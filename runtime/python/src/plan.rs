@@ -48,7 +48,7 @@ impl Plan {
                 op.name()
             )));
         }
-        let ready = placed(&copied)?.compile(jit, choice)?;
+        let ready = placed(&copied)?.compile_bucket(jit, choice)?;
 
         let is_missing = |output: &&TensorSpec| given.iter().all(|(spec, _)| spec.name != output.name);
         let missing: Vec<_> = op.outputs().iter().filter(is_missing).cloned().collect();

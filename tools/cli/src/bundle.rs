@@ -37,13 +37,14 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     }
     let options = args.batch.options(&target, &args.model);
     let jit = Jit::for_target(target, args.toolchain.as_deref(), args.device_name.as_deref(), global.options()?);
-    let ops = Engine::compile(&jit, &args.model.open(&args.model.files()?)?, &options)?;
+    let (ops, fusions) = Engine::compile_fused(&jit, &args.model.open(&args.model.files()?)?, &options)?;
     replacements::check_on_cpu(&ops, global)?;
     say_notes(&jit);
     args.model.say_untuned(&ops);
 
     let mut bundle = Bundle::new(&jit);
     ops.iter().try_for_each(|ready| bundle.add(&ready.op().work(&jit), ready.kernels()))?;
+    fusions.iter().try_for_each(|it| bundle.add(&it.work, std::slice::from_ref(&it.chosen)))?;
     if !bundle.is_assembled() {
         say("note: no assembler was found, so the bundle holds PTX, which the driver will assemble as it loads");
     }

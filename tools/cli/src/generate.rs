@@ -48,7 +48,7 @@ pub struct Args {
     /// Makes sampling repeatable [default: a new one each run]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// The most tokens in one step; a longer prompt is read in chunks [default: 4096 on a GPU, 512 on the CPU]
+    /// The most tokens in one step; a longer prompt is read in chunks [default: 8192 on a GPU, 512 on the CPU]
     #[arg(long, value_name = "N")]
     chunk: Option<usize>,
     /// Save the logits of each generated token, and those of a draft network

@@ -223,7 +223,7 @@ pub struct BatchFlags {
     /// The most sequences that run at once [default: 128 on a GPU, 16 on the CPU]
     #[arg(long, value_name = "N")]
     max_batch: Option<usize>,
-    /// The most tokens in one step; longer prompts are read in chunks [default: 4096 on a GPU, 512 on the CPU]
+    /// The most tokens in one step; longer prompts are read in chunks [default: 8192 on a GPU, 512 on the CPU]
     #[arg(long, value_name = "N")]
     chunk: Option<usize>,
 }

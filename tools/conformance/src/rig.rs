@@ -104,10 +104,10 @@ impl<'a> Rig<'a> {
         Ok(Placed { device: device.clone(), inputs, tensors, launches })
     }
 
-    /// One run, with all of [`Placed::inspect`]'s checks.
+    /// One run, with all of [`Placed::inspect`]'s checks. It is a graph, in which kernels load early what they can.
     pub fn run(&self, op: &Op, ready: &Ready, inputs: &HostTensors) -> Tried<HostTensors> {
         let placed = self.place(op, ready, inputs)?;
-        let outputs = placed.run()?;
+        let outputs = placed.replay()?;
         placed.inspect().map(|()| outputs)
     }
 }
@@ -172,14 +172,24 @@ impl Placed<'_> {
     /// Gives the outputs.
     pub fn run(&self) -> Tried<HostTensors> {
         self.device.run(&self.launches)?;
+        self.outputs()
+    }
+
+    fn replay(&self) -> Tried<HostTensors> {
+        let graph = self.device.graph(self.launches.clone())?;
+        graph.run()?;
+        self.outputs()
+    }
+
+    fn outputs(&self) -> Tried<HostTensors> {
         let outputs = self.tensors.iter().filter(|it| it.role == Use::Output);
         outputs.map(|it| Ok((it.name.clone(), HostTensor::download(&it.tensor)?))).collect()
     }
 
-    /// Runs again from the same start, except that each byte of the scratch memory is `dirt`.
+    /// Runs again as a graph, from the same start, except that each byte of the scratch memory is `dirt`.
     pub fn rerun(&self, dirt: u8) -> Tried<HostTensors> {
         self.tensors.iter().filter(|it| it.role != Use::Input).try_for_each(|it| it.reset(self.inputs, dirt))?;
-        self.run()
+        self.replay()
     }
 
     /// Fails if a guard band or an input has changed.

@@ -25,6 +25,8 @@ pub struct State {
     pub early: Cell<bool>,
     /// A cell with the number of slots that are reserved and not yet acquired.
     pub reserved: Value,
+    /// For each buffer, cells with the rows that its last copy loaded, and with how many copies in a row loaded as many.
+    pub edges: Vec<[Value; 2]>,
     /// The shared stores of `Engine::Threads` copies that are deferred until the commit: guard, values and address.
     pub held_back: RefCell<Vec<(Guard, Registers, Value)>>,
     pub strips: RefCell<Strips>,
@@ -44,6 +46,7 @@ impl Isa for Nvidia {
             sums_done: block.counter(),
             early: block.gpu.overlaps_launches.into(),
             reserved: block.counter(),
+            edges: block.scheduled.kernel.buffers.keys().map(|_| [block.counter(), block.counter()]).collect(),
             held_back: RefCell::default(),
             strips: RefCell::default(),
             zeros: zeros_of_single_steps(&block.scheduled.kernel),

@@ -150,16 +150,17 @@ impl PartitionEmitter<'_, Nvidia> {
     pub fn dequantize(&self, parts: [ir::Value; 2], codes: &[Value], scales: &[Value]) -> Registers {
         let b = self.b;
         let [is_tiny, in_powers] = parts.map(|value| self.kernel.ty(value).elem == Elem::U8);
-        let (pairs, is_whole) =
-            (self.pairs(parts[0], codes), codes.len() == self.layout(parts[0]).registers() as usize);
+        let is_whole = codes.len() == self.layout(parts[0]).registers() as usize;
         let times = |numbers: Registers, factors: Registers| -> Registers {
             let each = numbers.len() / factors.len();
             numbers.iter().enumerate().map(|(i, &pair)| self.product(pair, factors[i / each])).collect()
         };
-        let numbers = || pairs.iter().map(|&(_, pair)| pair).collect();
-        let in_two_steps = || {
+        let pairs = self.pairs(parts[0], codes);
+        let numbers = |codes: &[Value]| self.pairs(parts[0], codes).into_iter().map(|(_, pair)| pair).collect();
+        let in_two_steps = |codes: &[Value]| {
+            let numbers = numbers(codes);
             let numbers =
-                if is_tiny { times(numbers(), vec![b.int(Type::I32, twice((127 + 126) << 7))]) } else { numbers() };
+                if is_tiny { times(numbers, vec![b.int(Type::I32, twice((127 + 126) << 7))]) } else { numbers };
             let widen = |&scale: &Value| if in_powers { self.widen_e8m0(scale) } else { self.widen_e4m3_scale(scale) };
             times(numbers, scales.iter().map(widen).collect())
         };
@@ -177,14 +178,19 @@ impl PartitionEmitter<'_, Nvidia> {
             let any = scales.chunks(4).flat_map(word).fold(self.int(0), |any, word| b.or(any, word));
             let small = b.compare(Predicate::Eq, b.and_const(any, twice(0x8080)), self.int(0));
             let all_small = b.intrinsic("llvm.nvvm.vote.all.sync", &[b.i32(-1), small], &[Type::I1])[0];
-            b.if_else(
-                all_small,
-                &vec![Type::I32; pairs.len()],
-                || times(numbers(), scales.iter().map(folded).collect()),
-                in_two_steps,
-            )
+            // Decoding is mostly integer work, and the products are not, so the two should be interleaved. If both arms decoded the
+            // same words, the assembler would do that before the branch. So the second gets its words through a shuffle.
+            let apart = || match codes.len() % 4 {
+                0 => {
+                    let words = b.words(codes, Type::I32).into_iter().map(|word| self.ptx().butterfly(word, 0));
+                    words.flat_map(|word| b.elements(word, Type::I8)).collect()
+                }
+                _ => codes.to_vec(),
+            };
+            let at_once = || times(numbers(codes), scales.iter().map(folded).collect());
+            b.if_else(all_small, &vec![Type::I32; pairs.len()], at_once, || in_two_steps(&apart()))
         } else {
-            in_two_steps()
+            in_two_steps(codes)
         };
         let mut registers = vec![b.zero(Type::BF16); 2 * pairs.len()];
         for (&([low, high], _), product) in pairs.iter().zip(products) {

@@ -96,8 +96,7 @@ impl PartitionEmitter<'_, Nvidia> {
         let (b, ptx, flag) = (self.b, self.ptx(), self.go_ahead().expect("a kernel that reserves has the flag"));
         let slots = self.int(self.kernel.pipelines[pipeline].slots);
         let is_full = b.compare(Predicate::Le, slots, self.count_reserved(|count| count));
-        let rate = std::env::var("TW_RATE").map_or(BYTES_A_CLOCK, |it| it.parse().unwrap());
-        let clocks = b.div(b.mul_const(ptx.special("nctaid.x"), bytes.into()), self.int(rate));
+        let clocks = b.div(b.mul_const(ptx.special("nctaid.x"), bytes.into()), self.int(BYTES_A_CLOCK));
         let text = "{ .reg .pred waits; .reg .u32 start, now; mov.u32 start, %clock; \
                     again: ld.volatile.shared.u32 $0, [$1]; mov.u32 now, %clock; sub.u32 now, now, start; \
                     setp.lt.u32 waits, now, $2; setp.eq.and.u32 waits, $0, 0, waits; @waits bra again; }";

@@ -47,7 +47,7 @@ pub fn tensor_map(kernel: &Kernel, gpu: &Gpu, op: &Op) -> Option<TensorMap> {
     let mut sides = sides(kernel, view, [height, data.panel_columns()]).into_iter();
     let side = |index: &Index| if let Index::At(_) = index { Some(1) } else { sides.next() };
     let box_shape = view.index.iter().map(side).collect::<Option<_>>()?;
-    Some(TensorMap { tensor: view.tensor, box_shape, swizzle: data.swizzle, ragged })
+    Some(TensorMap { tensor: view.tensor, box_shape, swizzle: data.swizzle, ragged, tail: None })
 }
 
 impl PartitionEmitter<'_, Nvidia> {

@@ -1,12 +1,13 @@
 //! TMA loads of a tile that hangs over the last row of its tensor.
 //!
 //! TMA fills a row that is out of bounds about five times as slowly as it copies one, so such a tile would hold up its whole
-//! wave. Its real rows are therefore loaded in short boxes, and the rest are copied from a buffer of zeros.
+//! wave. Its real rows are therefore loaded in a box that the host has cut to fit, and the rest are copied from a buffer of zeros. After one lap
+//! of the pipeline every slot has those zeros, and they are only counted.
 
 use super::Nvidia;
 use super::tma::{TmaBox, share, tensor_map};
 use crate::gpu::{GLOBAL, PartitionEmitter};
-use crate::mlir::Predicate;
+use crate::mlir::{Predicate, Type, Value};
 use tilewright_ir::{Dim, Engine, Index, Kernel, Op, Slot, View};
 use tilewright_passes::{Gpu, Param, TensorMap};
 
@@ -15,10 +16,8 @@ pub const ZERO_BYTES: u32 = 32 << 10;
 
 /// With fewer rows in a block's share of a tile, too few can be out of bounds to matter.
 const FEWEST_ROWS: u32 = 32;
-/// Each box costs the producer time, so a share is cut into at most this many.
-const MOST_BOXES: u32 = 8;
 
-/// For a load that may hang over: the tensor's axis of rows, and the map of its short boxes.
+/// For a load that may hang over: the tensor's axis of rows, and the map of its last box.
 pub fn edge_map(kernel: &Kernel, gpu: &Gpu, op: &Op) -> Option<(usize, TensorMap)> {
     let Op::Copy { from, to, engine: Engine::Tma { multicast } } = op else { return None };
     let (data, rows) = (&kernel.buffers[to.buffer], share(kernel, to.buffer, *multicast));
@@ -29,51 +28,89 @@ pub fn edge_map(kernel: &Kernel, gpu: &Gpu, op: &Op) -> Option<(usize, TensorMap
     if is_even || !is_plain || rows < FEWEST_ROWS || rows * data.swizzle > ZERO_BYTES {
         return None;
     }
-    let mut map = tensor_map(kernel, gpu, op)?;
-    map.box_shape[axis] = rows.div_ceil(MOST_BOXES).next_multiple_of(8);
-    Some((axis, map))
+    tensor_map(kernel, gpu, op)
+        .filter(|map| map.box_shape[axis] == rows)
+        .map(|map| (axis, TensorMap { tail: Some(axis), ..map }))
 }
 
 impl PartitionEmitter<'_, Nvidia> {
-    /// Runs `whole` unless the tile hangs far over. Only one thread may run this.
+    /// Runs `whole` unless this block's rows are the tensor's last box, or lie past it. Only one thread may run this.
     pub fn load_or_edge(&self, op: &Op, from: &View, to: Slot, multicast: bool, whole: impl FnOnce()) {
         let Some((axis, map)) = edge_map(self.kernel, self.gpu, op) else { return whole() };
-        let (b, data, height) = (self.b, &self.kernel.buffers[to.buffer], map.box_shape[axis]);
+        let (b, data) = (self.b, &self.kernel.buffers[to.buffer]);
         let (rows, first_row) = (share(self.kernel, to.buffer, multicast), self.first_row(to.buffer, multicast));
         let start = self.corner(from, [first_row, self.int(0)])[from.index.len() - 1 - axis];
-        let inside = b.sub(self.size(self.kernel.tensors[from.tensor].dims[axis]), start);
-        let hangs = b.compare(Predicate::Le, inside, self.int(rows - 2 * height));
+        let size = self.size(self.kernel.tensors[from.tensor].dims[axis]);
+        let loaded = b.max(b.sub(size, start), self.int(0));
+        let is_last_box = b.compare(Predicate::Eq, loaded, b.rem(size, self.int(rows)));
+        let hangs = b.or(is_last_box, b.compare(Predicate::Eq, loaded, self.int(0)));
         let hangs = b.and(hangs, b.compare(Predicate::Le, self.int(0), start));
         let columns = || (0..data.columns).step_by(data.panel_columns() as usize);
         let offset =
             |row, column| b.add_const(b.mul_const(row, data.swizzle.into()), data.plain_offset(0, column).into());
+        let has_zeros = self.has_zeros(op, to, b.select(hangs, loaded, self.int(rows)));
         let edge = || {
-            let boxes = b.div(b.add_const(b.max(inside, self.int(0)), i64::from(height) - 1), self.int(height));
-            let loaded = b.mul_const(boxes, height.into());
-            b.for_loop(self.int(0), loaded, self.int(height), &[], |row, _| {
-                let row = b.add(first_row, row);
+            b.when(b.compare(Predicate::Ne, loaded, self.int(0)), || {
                 let boxes = columns().map(|column| TmaBox {
-                    offset: offset(row, column),
-                    corner: self.corner(from, [row, self.int(column)]),
+                    offset: offset(first_row, column),
+                    corner: self.corner(from, [first_row, self.int(column)]),
                 });
                 self.start_boxes(self.param(&Param::Map(map.clone())), from, to, multicast, boxes.collect());
-                Vec::new()
             });
-            let bytes = b.mul_const(b.sub(self.int(rows), loaded), data.swizzle.into());
-            let (suffix, mask) = self.multicasting(multicast);
-            let text = format!(
-                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes{suffix} [$0], [$1], $2, [$3]{mask};"
-            );
-            let slot = self.slot_offset(to.buffer, to.slot.map(|slot| self.scalar(slot)));
-            for column in columns() {
-                let place = self.shared_at(b.add(slot, offset(b.add(first_row, loaded), column)));
-                self.ptx().run(&text, &[place, b.address_of(ZEROS, GLOBAL), bytes, self.full_barrier_of(to)]);
-            }
-            Vec::new()
+            let (bytes, full) =
+                (b.mul_const(b.sub(self.int(rows), loaded), data.swizzle.into()), self.full_barrier_of(to));
+            let count = || {
+                let bytes = b.mul_const(bytes, columns().count() as i64);
+                for rank in if multicast {
+                    (0..self.kernel.cluster).map(|it| self.int(it)).collect()
+                } else {
+                    vec![self.isa.rank]
+                } {
+                    let text = "mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [$0], $1;";
+                    self.ptx().run(text, &[self.ptx().in_block(full, rank), bytes]);
+                }
+                Vec::new()
+            };
+            let copy = || {
+                let (suffix, mask) = self.multicasting(multicast);
+                let name = format!("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes{suffix}");
+                let slot = self.slot_offset(to.buffer, to.slot.map(|slot| self.scalar(slot)));
+                for column in columns() {
+                    let place = self.shared_at(b.add(slot, offset(b.add(first_row, loaded), column)));
+                    self.ptx().run(
+                        &format!("{name} [$0], [$1], $2, [$3]{mask};"),
+                        &[place, b.address_of(ZEROS, GLOBAL), bytes, full],
+                    );
+                }
+                Vec::new()
+            };
+            b.if_else(has_zeros, &[], count, copy)
         };
         b.if_else(hangs, &[], edge, || {
             whole();
             Vec::new()
         });
+    }
+
+    /// Whether each of the last lap's copies into the buffer had as many `loaded` rows as this one. Call it at every copy.
+    fn has_zeros(&self, op: &Op, to: Slot, loaded: Value) -> Value {
+        let way = |op: &Op| match *op {
+            Op::Copy { to: other, engine, .. } if other.buffer == to.buffer => {
+                Some((engine, edge_map(self.kernel, self.gpu, op)))
+            }
+            _ => None,
+        };
+        if self.kernel.ops(self.partition.body).filter_map(way).any(|other| Some(other) != way(op)) {
+            return self.b.bool(false);
+        }
+        let (b, [last, repeats]) = (self.b, self.state.edges[to.buffer.as_u32() as usize]);
+        let (is_same, slots) = (
+            b.compare(Predicate::Eq, b.load(Type::I32, last, 4), loaded),
+            self.int(self.kernel.buffers[to.buffer].slots),
+        );
+        let earlier = b.select(is_same, b.load(Type::I32, repeats, 4), self.int(0));
+        b.store(loaded, last, 4);
+        b.store(b.min(b.add_const(earlier, 1), slots), repeats, 4);
+        b.compare(Predicate::Eq, earlier, slots)
     }
 }

@@ -18,10 +18,18 @@ const DOUBLING_SPILL: f64 = 150.0;
 const ROUND_BYTES: f64 = 8192.0;
 /// The nanoseconds that it takes to fetch the code for one of a thread's operations, the first time that it runs.
 const FETCH: f64 = 0.6;
+/// The nanoseconds from the end of one kernel to the first load of the next, if that has been launched already.
+const OVERLAPPED_LAUNCH: f64 = 450.0;
 
 /// How many times as long a kernel takes if each thread spills so many bytes. It only ranks such a kernel against others.
 pub fn spill_slowdown(bytes: u32) -> f64 {
     LEAST_SLOWDOWN + f64::from(bytes) / DOUBLING_SPILL
+}
+
+/// The seconds that one launch saves over two, given the estimates of all three.
+pub fn fusion_gain(gpu: &Gpu, apart: [f64; 2], fused: f64) -> f64 {
+    let hidden = if gpu.overlaps_launches { plain::LAUNCH - OVERLAPPED_LAUNCH } else { 0.0 };
+    apart[0] + apart[1] - hidden * 1e-9 - fused
 }
 
 /// One kernel with one plan, on a GPU.

@@ -38,10 +38,21 @@ const WAITED_BYTES: f64 = 16384.0;
 /// The share by which latency grows when memory is busy all the time.
 const QUEUEING: f64 = 0.4;
 /// The start of a cluster, whose blocks wait for each other, and what it takes them to add up a tile.
-const CLUSTER_START: f64 = 350.0;
-const CLUSTER_SUM: f64 = 300.0;
+const CLUSTER_START: f64 = 520.0;
+const CLUSTER_SUM: f64 = 480.0;
 /// Bytes of the other blocks' sums that the first takes in and adds in a nanosecond.
-const SUM_RATE: f64 = 30.0;
+const SUM_RATE: f64 = 19.0;
+/// The same for the parts that pass through the workspace, and the time of a fence and a count.
+const PART_RATE: f64 = 40.0;
+const COUNTING: f64 = 1050.0;
+/// The share of its time that the L2 needs for a box which other tiles of the wave load too, since near requests are merged.
+const MERGED: f64 = 0.55;
+/// What is spared still takes power, which costs this share of its time.
+const MERGED_COST: f64 = 0.15;
+/// The share of a slot's transfer that adds to its latency.
+const FILLING: f64 = 0.85;
+/// What each slot adds to the start of a kernel.
+const FIRST_FILL: f64 = 160.0;
 /// Blocks on one processor cannot take turns, so their chains of dots overlap less well: they take this many times as long.
 const UNORDERED: f64 = 1.15;
 /// The tiles that a block is idle for at the end, where uneven ones come from a queue.
@@ -205,7 +216,7 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     // Through the workspace every block writes its part, and the last reads them all.
     let part = f64::from(plan.sent_bytes) / (split - 1.0).max(1.0);
     let (summing, last_sum) = match plan.has_workspace {
-        true => (2.0 * LATENCY + part / STORE_RATE, LATENCY + split * part / STORE_RATE),
+        true => (2.0 * COUNTING + part / PART_RATE, COUNTING + split * part / PART_RATE),
         false => (if split > 1.0 { CLUSTER_SUM + f64::from(plan.sent_bytes) / SUM_RATE } else { 0.0 }, 0.0),
     };
     let epilogue = work_time(profile.straight_work, schedule.warps) + storing(planned) + summing;
@@ -221,6 +232,11 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     let by_threads: f64 =
         planned.streamed().filter(|(_, staged)| staged.engine == Engine::Threads).map(|(load, _)| load.bytes).sum();
     let producing = ((by_threads / WAITED_BYTES).ceil() * CACHE_LATENCY).max(PRODUCER_STEP + boxes * BOX);
+    let slot_of = |pipeline| {
+        let own = planned.streamed().filter(|(_, staged)| plan.buffers[staged.buffer].pipeline == Some(pipeline));
+        own.map(|(load, _)| load.bytes).sum::<f64>()
+    };
+    let filling = FILLING * plan.pipelines.keys().map(slot_of).fold(0.0, f64::max) / HOPPER.processor;
     let waiting = |latency: f64| share * profile.steps * (latency / ahead).max(producing);
     let rate = |load: &Access| {
         if load.is_gather && !is_streamed_by_tma(planned, load) { GATHER_RATE } else { HOPPER.processor }
@@ -234,6 +250,9 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
 
     let sharers = |access: &Access| split / (1.0 - multicast_share(planned, access) * (1.0 - 1.0 / cluster));
     let from_l2: f64 = profile.accesses.iter().map(|access| access.moved() / sharers(access)).sum();
+    let is_merged = |it: &&Access| it.looked_up == 0 && !it.is_gather && profile.uses(it) >= 1.5;
+    let spared =
+        (1.0 - MERGED) * profile.accesses.iter().filter(is_merged).map(|it| it.moved() / sharers(it)).sum::<f64>();
     let processors = usable(chip.processors, schedule.cluster * if plan.has_workspace { 1 } else { schedule.split });
     let along = profile.axes.get(schedule.cluster_axis as usize).copied()?;
     let tiles = profile.tiles() / along * (along / cluster).ceil() * cluster * split;
@@ -246,9 +265,10 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
         let together = (wave / processors).ceil();
         let arithmetic = overlapped(&[together * matrix, together * (work + epilogue)]).max(alone);
         let arithmetic = if together > 1.0 && planned.is_chained() { arithmetic * UNORDERED } else { arithmetic };
-        let shared = [wave * from_l2 / HOPPER.l2, wave * from_memory / HOPPER.memory];
+        let shared = [wave * (from_l2 - spared) / HOPPER.l2, wave * from_memory / HOPPER.memory];
         let latency = LATENCY * (1.0 + QUEUEING * (shared[1] / arithmetic).min(1.0));
-        overlapped(&[arithmetic, together * loading, waiting(latency), shared[0], shared[1]])
+        overlapped(&[arithmetic, together * loading, waiting(latency + together * filling), shared[0], shared[1]])
+            + MERGED_COST * wave * spared / HOPPER.l2
     };
     let width = processors * resident;
     let (first, unevenness) = (wave(tiles.min(width)), profile.unevenness());
@@ -257,15 +277,15 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
         false => in_waves(tiles, width, wave) + first * (unevenness - 1.0),
     };
     // Nothing hides the first step's loads, or the last tile's stores.
+    let slot = planned.streamed().map(|(load, _)| load.bytes).sum::<f64>();
+    let ends = LATENCY + slot / HOPPER.processor + epilogue / 2.0;
+    // The producer fills its first slots one after another. With weights that are read once, it starts on them before the previous kernel ends.
+    let has_head_start = planned.streamed().any(|(load, _)| load.is_weight && profile.uses(load) < 2.0);
     let ends =
-        LATENCY + planned.streamed().map(|(load, _)| load.bytes).sum::<f64>() / HOPPER.processor + epilogue / 2.0;
-    Some(
-        LAUNCH
-            + ends
-            + waves
-            + last_sum * (tiles / width / split).ceil()
-            + if cluster * split > 1.0 { CLUSTER_START } else { 0.0 },
-    )
+        ends + if has_head_start { 0.0 } else { FIRST_FILL * (share * profile.steps).min(schedule.stages.into()) };
+    // A block that adds up one tile is late for the next, and so tends to add that up too.
+    let last_sums = last_sum * (tiles / width).ceil();
+    Some(LAUNCH + ends + waves + last_sums + if cluster * split > 1.0 { CLUSTER_START } else { 0.0 })
 }
 
 /// The processors that clusters of this size can fill. A cluster lies within one group of 16 or 18.

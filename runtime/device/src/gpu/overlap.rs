@@ -16,7 +16,6 @@ pub struct Footprint {
     pub written: Vec<Range<usize>>,
     /// Whether other ranks write some of them.
     pub has_peers: bool,
-    pub is_big: bool,
 }
 
 /// The kernels that may be running. `None` stands for unknown ones, which may write anything.
@@ -30,7 +29,6 @@ fn is_written(range: &Range<usize>, running: &Running) -> bool {
 /// Each call's parameter. `follows_others` says that kernels from before the sequence may still be running at its start.
 fn words(calls: &[(Option<&Footprint>, bool)], follows_others: bool) -> Vec<u32> {
     let mut running = if follows_others { vec![None] } else { Vec::new() };
-    let policy: u32 = std::env::var("TW_EARLY").map_or(2, |it| it.parse().unwrap());
     let word = |(place, &(footprint, is_dependent)): (usize, &(Option<&'_ Footprint>, bool))| {
         if !is_dependent {
             running.clear();
@@ -43,15 +41,10 @@ fn words(calls: &[(Option<&Footprint>, bool)], follows_others: bool) -> Vec<u32>
         let settles = |range| is_written(range, &running) && !is_written(range, &[calls[place].0]);
         let is_early = next.is_some_and(|next| !next.has_peers && !next.watched.iter().any(settles));
         let is_early = is_early && footprint.is_some_and(|it| !it.has_peers);
-        let is_early = is_early
-            && (policy == 2
-                || policy == 1 && !footprint.unwrap().is_big
-                || policy == 3 && (!footprint.unwrap().is_big || stale == 0));
         if !is_early {
             running.clear();
         }
         running.push(calls[place].0);
-        let stale = if policy == 9 { !Overlap::EARLY } else { stale };
         stale | if is_early { Overlap::EARLY } else { 0 }
     };
     calls.iter().enumerate().map(word).collect()

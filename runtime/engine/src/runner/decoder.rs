@@ -24,6 +24,9 @@ const LAUNCHES_AT_ONCE: usize = 32;
 /// A decode step that changes more of the page tables than this waits for those copies.
 const PATCH_BYTES: usize = 1 << 16;
 
+/// The upper half of the scratch memory starts on a cache line.
+const HALF_ALIGNMENT: usize = 256;
+
 /// A call, with its op at a step's sizes and its tensors.
 type Bound<'a> = (&'a Call, &'a Op, &'a [(&'a str, Tensor)]);
 
@@ -109,20 +112,36 @@ impl Decoder {
     /// Loads every kernel on the device, and records a graph for every size of decode step, draft pass and piece.
     pub fn prepare(&mut self) -> Result<(), Error> {
         // Load in parallel, because a driver that is given PTX assembles it at this point.
-        let kernels: Vec<_> = self.kernels.all().flat_map(|ready| ready.kernels()).collect();
+        let fused = self.kernels.fusions().map(|fusion| &fusion.chosen);
+        let kernels: Vec<_> = self.kernels.all().flat_map(|ready| ready.kernels()).chain(fused).collect();
         kernels.par_iter().try_for_each(|kernel| kernel.built.program().map(drop))?;
         let limits = self.limits;
         let steps = (1..=limits.rows).map(|rows| limits.decoding(rows));
         for sizes in steps.chain((1..=limits.blocks()).map(|blocks| limits.drafting(blocks))) {
             if !self.recordings.contains_key(&[sizes.tokens, sizes.blocks]) {
-                let tasks = self.bind(&sizes, |_, _| Ok(true), |_, _| Ok(()))?;
-                self.recordings.insert([sizes.tokens, sizes.blocks], self.rank.record(tasks)?);
+                self.recordings.insert([sizes.tokens, sizes.blocks], self.rank.record(self.bind_fused(&sizes)?)?);
             }
         }
         for tokens in (1..=limits.pieced).filter(|&tokens| limits.piece_size(tokens) == Some(tokens)) {
             self.pieces.insert(tokens, self.record_pieces(&Sizes { tokens, ..limits.decoding(1) })?);
         }
         Ok(())
+    }
+
+    /// A whole step, with its kernels fused if it has a rewrite.
+    fn bind_fused(&self, sizes: &Sizes) -> Result<Vec<Task>, Error> {
+        let Some(rewrite) = self.kernels.rewrites.get(&sizes.tokens).filter(|_| sizes.blocks == 0) else {
+            return self.bind(sizes, |_, _| Ok(true), |_, _| Ok(()));
+        };
+        let mut calls = Vec::new();
+        let mut take = |next: usize, tasks: &mut Vec<Task>| calls.push((next.saturating_sub(1), std::mem::take(tasks)));
+        let wants = |index: usize, tasks: &mut Vec<Task>| {
+            take(index, tasks);
+            Ok(true)
+        };
+        let mut last = self.bind(sizes, wants, |_, _| Ok(()))?;
+        take(self.graph.calls.len(), &mut last);
+        rewrite.apply(calls)
     }
 
     fn is_in_piece(&self, call: &Call) -> bool {
@@ -339,6 +358,8 @@ impl Decoder {
         let (mut ops, mut tasks) = (vec![None; self.graph.templates.len()], Vec::new());
         // Whether the last all-reduce has done this call's work too.
         let mut is_fused = false;
+        // Ops take turns with the halves of the scratch memory, so that one's last kernel can be fused with the next one's first.
+        let mut takes_upper = false;
         for (index, call) in calls.iter().enumerate() {
             if !wants(index, &mut tasks)? {
                 assert!(!is_fused, "an all-reduce and its norm are bound together");
@@ -355,7 +376,10 @@ impl Decoder {
             }
             let named: Vec<_> = views.iter().map(|(name, view)| (*name, view)).collect();
             if !std::mem::take(&mut is_fused) {
-                tasks.extend(ready.bind(&named, &self.scratch)?.into_iter().map(Task::Launch));
+                let (bytes, half) = (ready.scratch_bytes(), self.scratch.len() / 2 / HALF_ALIGNMENT * HALF_ALIGNMENT);
+                takes_upper ^= bytes > 0;
+                let scratch = self.scratch.slice(if takes_upper && bytes <= half { half } else { 0 }, bytes)?;
+                tasks.extend(ready.bind(&named, &scratch)?.into_iter().map(Task::Launch));
             }
             // The meter then reads the all-reduced result, which includes every rank's part.
             if let Some((place, (_, out))) = call.sum.as_ref().zip(views.iter_mut().find(|(name, _)| *name == "out")) {

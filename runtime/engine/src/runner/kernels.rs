@@ -1,6 +1,7 @@
 //! A graph's kernels, compiled for each bucket of token counts. A step uses the smallest bucket that holds it, so
 //! nothing is compiled after start-up.
 
+use super::fusions::{self, MOST_FUSED_ROWS, Rewrite};
 use crate::batch::Sizes;
 use crate::graph::{Extent, Graph, Template};
 use crate::options::MOST_DRAFTED_ROWS;
@@ -9,13 +10,17 @@ use rayon::prelude::{ParallelBridge, ParallelIterator};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
 use tilewright_jit::{Choice, Jit, bucket};
-use tilewright_ops::{Op, Ready};
+use tilewright_ops::{Fusion, Op, Ready};
 
 /// `tune --model` tunes a token count up to this as a decode batch too, and a larger one only as a prefill.
 const MOST_TUNED_SEQUENCES: usize = 256;
 
-/// For each of the graph's templates, its buckets in order of size, each with its compiled op.
-pub(crate) struct Kernels(Vec<Vec<(usize, Ready)>>);
+pub(crate) struct Kernels {
+    /// For each of the graph's templates, its buckets in order of size, each with its compiled op.
+    buckets: Vec<Vec<(usize, Ready)>>,
+    /// For a decode step of each small number of rows.
+    pub rewrites: BTreeMap<usize, Rewrite>,
+}
 
 /// The buckets that ops of an extent need, given the most decode rows and draft blocks. `buckets` must be ascending.
 fn buckets_for(extent: Extent, buckets: &[usize], [rows, blocks]: [usize; 2]) -> Vec<usize> {
@@ -44,13 +49,25 @@ impl Kernels {
         let compiled: BTreeMap<_, _> = jobs.into_iter().par_bridge().map(compile).collect::<Result<_, Error>>()?;
         let mut kernels = vec![Vec::new(); graph.templates.len()];
         compiled.into_iter().for_each(|((index, count), ready)| kernels[index].push((count, ready)));
-        Ok(Kernels(kernels))
+        let kernels = Kernels { buckets: kernels, rewrites: BTreeMap::new() };
+        Ok(Kernels { rewrites: fusions::plan(jit, graph, &kernels, limits.rows)?, ..kernels })
+    }
+
+    /// What is compiled of a template for a decode step of so many rows, if it runs in that.
+    pub fn for_decoding(&self, graph: &Graph, index: usize, rows: usize) -> Option<&Ready> {
+        let runs = !matches!(graph.templates[index].extent, Extent::Prefill | Extent::Blocks);
+        self.buckets[index].iter().find(|(bucket, _)| runs && *bucket >= rows).map(|(_, ready)| ready)
+    }
+
+    /// The fused kernels, of the graph and of users' files.
+    pub fn fusions(&self) -> impl Iterator<Item = &Fusion> {
+        self.rewrites.values().flat_map(|it| &it.fusions).chain(self.all().flat_map(Ready::fusions))
     }
 
     /// A template's op at one step's sizes, or `None` if it has no rows in that step.
     pub fn at(&self, graph: &Graph, index: usize, sizes: &Sizes) -> Result<Option<Ready>, Error> {
         let count = graph.templates[index].extent.count(sizes);
-        match self.0[index].iter().find(|(bucket, _)| *bucket >= count) {
+        match self.buckets[index].iter().find(|(bucket, _)| *bucket >= count) {
             _ if count == 0 => Ok(None),
             Some((_, compiled)) => graph.templates[index].at(sizes)?.reuse(compiled).map(Some),
             None => Err(Error::Failed(format!("no kernel was compiled for a step of {count} tokens"))),
@@ -58,16 +75,18 @@ impl Kernels {
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Ready> {
-        self.0.iter().flatten().map(|(_, ready)| ready)
+        self.buckets.iter().flatten().map(|(_, ready)| ready)
     }
 
     /// The most scratch memory that any op needs. An op's scratch peaks at its bucket's largest size.
     pub fn scratch_bytes(&self, graph: &Graph, limits: Limits) -> Result<usize, Error> {
         let mut most = 0;
-        for (template, buckets) in graph.templates.iter().zip(&self.0) {
+        for (template, buckets) in graph.templates.iter().zip(&self.buckets) {
             for (count, compiled) in buckets {
                 let sizes = template.extent.at_most(*count, limits);
-                most = most.max(template.at(&sizes)?.reuse(compiled)?.scratch_bytes());
+                // Neighbours that may be fused take turns with two halves.
+                let halves = if *count < 2 * MOST_FUSED_ROWS { 2 } else { 1 };
+                most = most.max(halves * template.at(&sizes)?.reuse(compiled)?.scratch_bytes());
             }
         }
         Ok(most)

@@ -1,6 +1,7 @@
 //! Runs a graph on devices: its kernels, its memory and its ranks.
 
 mod decoder;
+mod fusions;
 mod indices;
 mod kernels;
 mod memory;

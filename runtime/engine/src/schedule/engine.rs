@@ -19,7 +19,7 @@ use rayon::prelude::{IntoParallelIterator, ParallelIterator};
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 use tilewright_jit::Jit;
-use tilewright_ops::Ready;
+use tilewright_ops::{Fusion, Ready};
 
 pub struct Engine {
     pub(super) decoder: Decoder,
@@ -47,9 +47,15 @@ pub struct Ticket(u64);
 impl Engine {
     /// Compiles every kernel that an engine with these options will run. `jit` needs no device.
     pub fn compile(jit: &Jit, model: &Model, options: &Options) -> Result<Vec<Ready>, Error> {
+        Ok(Engine::compile_fused(jit, model, options)?.0)
+    }
+
+    /// The same, and the kernels that are fused from those.
+    pub fn compile_fused(jit: &Jit, model: &Model, options: &Options) -> Result<(Vec<Ready>, Vec<Fusion>), Error> {
         options.check(model)?;
         let graph = model.graph(&jit.hardware().target, 0, options.batch_invariant)?;
-        Ok(Kernels::compile(jit, &graph, options, model)?.all().cloned().collect())
+        let kernels = Kernels::compile(jit, &graph, options, model)?;
+        Ok((kernels.all().cloned().collect(), kernels.fusions().cloned().collect()))
     }
 
     /// Plans the memory, compiles while it loads the weights, and records the graphs. Nothing is compiled or allocated later. A

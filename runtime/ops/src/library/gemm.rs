@@ -10,6 +10,7 @@ pub const GEMM: Recipe = Recipe {
     name: "gemm",
     file: "gemm",
     kernels: &["quantize", "quantize_rows", "gemm"],
+    tiles_tokens: true,
     interface,
     deduce: |request| formats::deduce(request, "w").into_iter().collect(),
     complete: |values| formats::complete(values, "a", &[("w", "K")]),

@@ -132,6 +132,11 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("dot_until", "m=200"),
     program!("elementary", "seed=98765432101"),
     program!("signals", ""),
+    program!("dot_skewed", ""),
+    program!("dot_hanging", "m=141"),
+    program!("fused_rows", "m=10"),
+    program!("dot_fused", "m=70"),
+    program!("dot_new_weights", "m=5"),
 ];
 
 /// Those that also run on tensors with strides drawn at random.
@@ -186,7 +191,7 @@ impl Program {
     }
 }
 
-/// Compares a file's one kernel with the interpreter: with the default schedule, and with each list of `fields` that it
+/// Compares a file's kernels with the interpreter: with the default schedule, and with each list of `fields` that it
 /// does not refuse. The interpreter's tensors are dense, whatever `strides` the device's have.
 pub(super) fn agrees(
     rig: &Rig,
@@ -211,10 +216,13 @@ pub(super) fn agrees(
     let tensor = |spec: &TensorSpec| (spec.name.clone(), start(spec, &mut random));
     let inputs: HostTensors = op.inputs().iter().chain(op.outputs()).map(tensor).collect();
     // A program's result may depend on its tile sizes.
-    let (params, mut references) = (|ready: &Ready| ready.reports().remove(0).schedule.params, BTreeMap::new());
+    let params = |ready: &Ready| Vec::from_iter(ready.reports().into_iter().map(|it| it.schedule.params));
+    let mut references = BTreeMap::new();
     for params in compiled.iter().map(params).collect::<BTreeSet<_>>() {
-        let kernel = op.work(rig.jit).kernels[0].specialize(&params)?;
-        references.insert(params, interpreted(&kernel, op, &inputs)?);
+        let specs = op.work(rig.jit).kernels;
+        let kernels = specs.iter().zip(&params).map(|(spec, params)| spec.specialize(params));
+        let outputs = interpreted(&kernels.collect::<Result<Vec<_>, _>>()?, op, &inputs)?;
+        references.insert(params, outputs);
     }
     let mut worst = 0.0;
     for ready in &compiled {
@@ -244,9 +252,11 @@ fn start(spec: &TensorSpec, random: &mut Random) -> HostTensor {
 }
 
 /// The mutable tensors after the interpreter has run.
-fn interpreted(kernel: &Kernel, op: &Op, inputs: &HostTensors) -> Tried<HostTensors> {
+fn interpreted(kernels: &[Kernel], op: &Op, inputs: &HostTensors) -> Tried<HostTensors> {
     let mut outputs = op.outputs().iter().map(|spec| (spec.name.clone(), inputs[&spec.name].clone())).collect();
-    op.interpret(kernel, inputs, &mut outputs, &Trial::default())??;
+    for kernel in kernels {
+        op.interpret(kernel, inputs, &mut outputs, &Trial::default())??;
+    }
     Ok(outputs)
 }
 

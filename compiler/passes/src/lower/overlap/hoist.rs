@@ -11,8 +11,9 @@ use tilewright_ir::{Def, Inst, Kernel, Layout, Op, Region, Tensor};
 /// When an instruction can run: whether only after the wait, and after how many loads in a row.
 type Rank = (bool, u32);
 
-/// Moves up as many of the region's own loads as fit in `registers`. Returns how many instructions then come before the wait.
-pub fn hoist_loads(kernel: &mut Kernel, region: Region, registers: u32) -> usize {
+/// Moves up as many of the region's own loads as fit in `registers`. If the region `has_wait`, this returns how many instructions then
+/// come before that.
+pub fn hoist_loads(kernel: &mut Kernel, region: Region, registers: u32, has_wait: bool) -> usize {
     let (insts, ranks) = (kernel.regions[region].insts.clone(), ranks(kernel, region));
     let is_load = |inst: &Inst| matches!(kernel.insts[*inst].op, Op::Load(_)) && ranks.contains_key(inst);
     let mut loads: Vec<_> = insts.iter().copied().filter(is_load).collect();
@@ -26,7 +27,7 @@ pub fn hoist_loads(kernel: &mut Kernel, region: Region, registers: u32) -> usize
         let Some(rest) = left.checked_sub(needed.iter().map(held).sum()) else { continue };
         for &inst in insts.iter().filter(|inst| needed.contains(inst)) {
             let (tensor, line) = (kernel.insts[inst].op.view().map(|view| view.tensor), kernel.insts[inst].line);
-            if let Some(tensor) = tensor.filter(|&tensor| !ranks[&load].0 && awaited.insert(tensor)) {
+            if let Some(tensor) = tensor.filter(|&tensor| has_wait && !ranks[&load].0 && awaited.insert(tensor)) {
                 order.push(kernel.new_inst(Op::AwaitWriters(tensor), &[], line));
             }
             order.push(inst);

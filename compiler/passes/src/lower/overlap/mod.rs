@@ -44,7 +44,7 @@ fn first_to_wait(kernel: &Kernel, region: Region, start: usize) -> usize {
 /// too, since the next kernel takes this one's end for the end of all before it. `hoisted` is the registers for loads that move up.
 fn wait_late(kernel: &mut Kernel, partition: Region, hoisted: Option<u32>) {
     let place_in = |kernel: &mut Kernel, region| {
-        let early = hoisted.map_or(0, |registers| hoist::hoist_loads(kernel, region, registers));
+        let early = hoisted.map_or(0, |registers| hoist::hoist_loads(kernel, region, registers, true));
         first_to_wait(kernel, region, early)
     };
     let place = first_to_wait(kernel, partition, 0);
@@ -57,6 +57,13 @@ fn wait_late(kernel: &mut Kernel, partition: Region, hoisted: Option<u32>) {
         _ => {
             let place = place_in(kernel, partition);
             insert(kernel, partition, place, wait);
+            let tile = |&inst: &Inst| match kernel.insts[inst].op {
+                Op::For { body, .. } | Op::Claim { body, .. } => Some(body),
+                _ => None,
+            };
+            if let Some((body, registers)) = kernel.regions[partition].insts.iter().rev().find_map(tile).zip(hoisted) {
+                hoist::hoist_loads(kernel, body, registers, false);
+            }
         }
     }
 }
