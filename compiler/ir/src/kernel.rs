@@ -199,6 +199,16 @@ impl Kernel {
         self.ops(self.body).any(|op| matches!(op, Op::Atomic(_, _, AtomicOp::Signal | AtomicOp::Wait(_))))
     }
 
+    /// The tensors of which it asks whether they are [settled](Op::AreSettled), in order.
+    pub fn watched(&self) -> Vec<Tensor> {
+        let asks = |op: &Op, tensor: &Tensor| match op {
+            Op::AreSettled(tensors) => tensors.contains(tensor),
+            Op::AwaitWriters(own) => own == tensor,
+            _ => false,
+        };
+        self.tensors.keys().filter(|tensor| self.ops(self.body).any(|op| asks(op, tensor))).collect()
+    }
+
     /// The tensors that may change during a launch, with repeats: those that it writes, and those that its peers could.
     pub fn changing_tensors(&self) -> Vec<Tensor> {
         if self.has_peers() {

@@ -2,7 +2,6 @@
 
 use crate::{Quirk, Remark};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeSet;
 use tilewright_ir::message::Message;
 use tilewright_ir::{
     Arg, ArgData, BinaryOp, Elem, Kernel, MAX_DIM, Op, Scalar, Tensor, TensorData, Value, workspace_slots,
@@ -96,12 +95,7 @@ impl Overlap {
     pub const EARLY: u32 = 1 << 31;
 
     pub fn of(kernel: &Kernel, is_early: bool) -> Overlap {
-        let asked = kernel.ops(kernel.body).flat_map(|op| match op {
-            Op::AreSettled(tensors) => &tensors[..],
-            Op::AwaitWriters(tensor) => std::slice::from_ref(tensor),
-            _ => &[],
-        });
-        Overlap { watched: Vec::from_iter(BTreeSet::from_iter(asked.copied())), is_early }
+        Overlap { watched: kernel.watched(), is_early }
     }
 
     /// The bit of the watched tensor at that place. Those past the 31st share one.
@@ -154,6 +148,13 @@ pub struct TensorMap {
 
 impl TensorMap {
     pub const BIAS: u32 = 1 << 30;
+
+    /// With the box that it has for a tensor of this shape.
+    pub fn cut_to(&self, shape: &[usize]) -> TensorMap {
+        let mut box_shape = self.box_shape.clone();
+        self.tail.into_iter().for_each(|axis| box_shape[axis] = (shape[axis].max(1) as u32 - 1) % box_shape[axis] + 1);
+        TensorMap { box_shape, tail: None, ..*self }
+    }
 }
 
 /// Any number of clusters gives the right result, because each takes tiles until there are none left.

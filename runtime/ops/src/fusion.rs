@@ -62,15 +62,23 @@ pub fn fuse(jit: &Jit, steps: &[Option<Step>], freedom: Freedom) -> Result<Vec<F
         let mut passed: Vec<&Step> = Vec::new();
         for (place, next) in steps.iter().enumerate().skip(first + 1).filter(|(place, _)| !is_taken[*place]) {
             let Some(next) = next.as_ref().filter(|_| passed.len() <= MOST_PASSED) else { break };
-            let may_join =
-                conflict(&tensors, &next.tensors) && passed.iter().all(|it| !conflict(&it.tensors, &next.tensors));
+            // What two members only read keeps both its names, and a write could be checked against only one.
+            let has_one_name = |own: &Use| tensors.iter().filter(|it| it.memory == own.memory).count() <= 1;
+            let may_join = conflict(&tensors, &next.tensors)
+                && next.tensors.iter().filter(|it| it.is_written).all(has_one_name)
+                && passed.iter().all(|it| !conflict(&it.tensors, &next.tensors));
             let same = shared_tensors(&tensors, &next.tensors);
             let Some(joined) = may_join.then(|| jit.join(&kernel, &next.kernel, &same, freedom)).flatten() else {
                 passed.push(next);
                 continue;
             };
             let prefix = Follower::prefix(members.len());
-            tensors.extend(next.tensors.iter().map(|it| Use { name: format!("{prefix}{}", it.name), ..it.clone() }));
+            for own in &next.tensors {
+                match tensors.iter_mut().find(|it| it.memory == own.memory && (it.is_written || own.is_written)) {
+                    Some(known) => known.is_written = true,
+                    None => tensors.push(Use { name: format!("{prefix}{}", own.name), ..own.clone() }),
+                }
+            }
             kernel = joined;
             members.push(place);
         }

@@ -74,7 +74,10 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
 
     let mut files = Vec::new();
     for (kernel, chosen) in op.work(&jit).kernels.iter().zip(ready.kernels()) {
-        files.extend(emit(&jit, kernel, chosen, args.emit)?);
+        files.extend(emit(&jit, kernel, chosen, &chosen.report.name, args.emit)?);
+    }
+    for fusion in ready.fusions() {
+        files.extend(emit(&jit, &fusion.work.kernels[0], &fusion.chosen, fusion.name(), args.emit)?);
     }
     let mut json = json!({ "op": op.name(), "target": jit.hardware().target.name, "kernels": ready.reports() });
     let text = match &args.output {
@@ -92,8 +95,8 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     Ok(Outcome::new(json, text))
 }
 
-fn emit(jit: &Jit, kernel: &KernelSpec, chosen: &Chosen, emit: Emit) -> Result<Vec<File>, Error> {
-    let file = |extension: &str, bytes: Vec<u8>| File { name: format!("{}.{extension}", chosen.report.name), bytes };
+fn emit(jit: &Jit, kernel: &KernelSpec, chosen: &Chosen, name: &str, emit: Emit) -> Result<Vec<File>, Error> {
+    let file = |extension: &str, bytes: Vec<u8>| File { name: format!("{name}.{extension}"), bytes };
     let (stage, extension) = match emit {
         Emit::Tile => (Stage::Tile, "tile.ir"),
         Emit::Scheduled => (Stage::Scheduled, "scheduled.ir"),

@@ -32,6 +32,8 @@ const GATHER_RATE: f64 = 60.0;
 const STORE_RATE: f64 = 60.0;
 /// A thread's store takes as long for a part of a sector as for the whole of it.
 const SECTOR: f64 = 32.0;
+/// TMA stores a transposed accumulator in rows of one sector, which are taken to need this many times as long.
+const NARROW_PIECES: f64 = 1.2;
 /// The time of a thread's load from the L2 while memory is busy, and the bytes that a producer's threads wait for at once.
 const CACHE_LATENCY: f64 = 900.0;
 const WAITED_BYTES: f64 = 16384.0;
@@ -160,10 +162,11 @@ fn storing(Planned { profile, plan, .. }: Planned) -> f64 {
     let held: u32 = profile.stores().filter_map(staging).map(|buffer| buffer.slots * buffer.stride).sum();
     let room = f64::from(held + plan.shared.limit.saturating_sub(plan.shared.needed));
     let is_swapped = plan.schedule.swap == 1;
+    let narrowness = if is_swapped { NARROW_PIECES } else { 1.0 };
     let bytes = |store: &Access| match (staging(store), plan.accesses[store.number].mode.width) {
         // If a whole tile's pieces can wait for the cache, the next tile starts meanwhile.
-        (Some(_), _) if room >= profile.stores().map(Access::moved).sum() => store.moved() / 2.0,
-        (Some(_), _) => store.moved(),
+        (Some(_), _) if room >= profile.stores().map(Access::moved).sum() => narrowness * store.moved() / 2.0,
+        (Some(_), _) => narrowness * store.moved(),
         // Eight lanes of a warp lie along a row of a transposed accumulator, and four along any other, with two elements each.
         (None, width) => {
             store.moved() * (SECTOR / store.element_bytes / if is_swapped || width > 1 { 8.0 } else { 4.0 }).max(1.0)

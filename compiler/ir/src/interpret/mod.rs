@@ -58,7 +58,7 @@ pub fn interpret(kernel: &Kernel, tensors: &mut [Bytes], args: &[Scalar], trial:
         ));
     }
     let is_quiet: bool = random.random();
-    memory.settled = kernel.tensors.keys().filter(|_| is_quiet || random.random()).collect();
+    memory.settled = kernel.watched().into_iter().filter(|_| is_quiet || random.random()).collect();
     // Clusters cannot wait for each other, so one can run after another.
     let mut workspace = Workspace::default();
     for number in order(kernel, trial.blocks / kernel.cluster, &mut random) {

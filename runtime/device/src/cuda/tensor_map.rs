@@ -71,8 +71,6 @@ pub fn encode(map: &TensorMap, elem: Elem, axes: &[(usize, usize)], address: u64
     if !(1..=MAX_RANK).contains(&rank) || map.box_shape.len() != shape.len() {
         return Err(refuse(format!("both must have the same 1 to {MAX_RANK} axes")));
     }
-    let mut box_shape = map.box_shape.clone();
-    map.tail.into_iter().for_each(|axis| box_shape[axis] = (shape[axis] as u32 - 1) % box_shape[axis] + 1);
     let swizzle = match map.swizzle {
         0 | 16 => Swizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
         32 => Swizzle::CU_TENSOR_MAP_SWIZZLE_32B,
@@ -91,7 +89,7 @@ pub fn encode(map: &TensorMap, elem: Elem, axes: &[(usize, usize)], address: u64
         Elem::F32 => DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
     };
     let geometry = match map.ragged {
-        None => Geometry::new(elem, axes, &box_shape),
+        None => Geometry::new(elem, axes, &map.box_shape),
         Some(axis) => Geometry::ragged(elem, shape, &map.box_shape, axis)
             .ok_or_else(|| refuse(format!("it must have fewer than {} rows", TensorMap::BIAS)))?,
     };

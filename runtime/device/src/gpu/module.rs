@@ -178,7 +178,7 @@ impl Module {
             Param::Map(map) => {
                 let tensor = tensor(map.tensor);
                 let mut axes: Vec<_> = tensor.shape().iter().copied().zip(tensor.strides()).collect();
-                let mut address = tensor.buffer().address() as u64;
+                let (mut address, map) = (tensor.buffer().address() as u64, &map.cut_to(tensor.shape()));
                 if tensor.buffer().is_empty() {
                     (axes, address) = (vec![(1, 1); axes.len()], self.stand_in(map.tensor)?);
                 }

@@ -58,3 +58,40 @@ pub fn overlap(calls: &mut [Call], follows_others: bool) {
         call.footprint.iter().for_each(|it| call.parameters[it.parameter] = Parameter::new(&word.to_le_bytes()));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each number stands for a tensor.
+    fn kernel(watched: &[usize], written: &[usize]) -> Footprint {
+        let ranges = |tensors: &[usize]| tensors.iter().map(|tensor| 64 * tensor..64 * tensor + 64).collect();
+        Footprint { parameter: 0, watched: ranges(watched), written: ranges(written), has_peers: false }
+    }
+
+    fn chain(kernels: &[Footprint], follows_others: bool) -> Vec<u32> {
+        words(&Vec::from_iter(kernels.iter().map(|it| (Some(it), true))), follows_others)
+    }
+
+    #[test]
+    fn a_tensor_is_settled_unless_a_kernel_that_may_be_running_writes_it() {
+        let kernels = [kernel(&[0], &[1]), kernel(&[0, 1], &[2]), kernel(&[0, 2], &[3])];
+        assert_eq!(chain(&kernels, false), [Overlap::EARLY, Overlap::EARLY | 0b10, 0b10]);
+        assert_eq!(chain(&kernels, true), [0b1, Overlap::EARLY | 0b10, 0b10]);
+    }
+
+    #[test]
+    fn a_kernel_waits_first_where_that_settles_what_the_next_reads() {
+        let kernels = [kernel(&[], &[1]), kernel(&[], &[2]), kernel(&[1], &[3])];
+        assert_eq!(chain(&kernels, false), [Overlap::EARLY, 0, 0]);
+    }
+
+    #[test]
+    fn nothing_is_settled_after_an_unknown_kernel_or_one_with_peers() {
+        let (reader, shared) = (kernel(&[0], &[1]), Footprint { has_peers: true, ..kernel(&[], &[]) });
+        for before in [None, Some(&shared)] {
+            assert_eq!(words(&[(before, true), (Some(&reader), true)], false), [0, 0b1]);
+            assert_eq!(words(&[(before, true), (Some(&reader), false)], false), [0, 0]);
+        }
+    }
+}

@@ -9,6 +9,7 @@ mod download;
 mod drafts;
 mod families;
 mod formats;
+mod fusion;
 mod integers;
 mod loading;
 mod makers;

@@ -28,6 +28,7 @@ kernel plain(c: [M, K] f32, d: mut [M, K] f32) {
 fn work(tokens: u32) -> Work {
     let (source, tokens) = (Source::parse("three.tile", SOURCE).unwrap(), bucket(tokens));
     let kernels = ["first", "second", "plain"].map(|name| KernelSpec {
+        followers: Vec::new(),
         source: source.clone(),
         name: name.into(),
         bindings: Bindings::default().with("K", 64),

@@ -16,7 +16,14 @@ fn eight_cores() -> Hardware {
 
 fn gemm(m: u32, n: u32, k: u32) -> KernelSpec {
     let (bindings, hints) = (Bindings::default().with("N", n).with("K", k), Hints::default().with_arg("M", m.into()));
-    KernelSpec { source: Source::library("gemm"), name: "gemm".into(), bindings, hints, pinned: Vec::new() }
+    KernelSpec {
+        source: Source::library("gemm"),
+        name: "gemm".into(),
+        bindings,
+        hints,
+        pinned: Vec::new(),
+        followers: Vec::new(),
+    }
 }
 
 /// 8 of 128 experts, each 768 by 2048.
@@ -25,6 +32,7 @@ fn moe_up(tokens: u32) -> KernelSpec {
     let hints = Hints::default().with_arg("TOKENS", tokens.into()).with_distinct("block_expert", groups.occupied());
     let bindings = Bindings::default().with("E", 128).with("I", 768).with("H", 2048);
     KernelSpec {
+        followers: Vec::new(),
         source: Source::library("moe"),
         name: "moe_up".into(),
         bindings,

@@ -4,6 +4,7 @@ mod attention;
 mod describe;
 mod files;
 mod formats;
+mod fusion;
 mod invariance;
 mod layers;
 mod peers;

@@ -134,6 +134,7 @@ pub(crate) const PROGRAMS: &[Program] = &[
     program!("signals", ""),
     program!("dot_skewed", ""),
     program!("dot_hanging", "m=141"),
+    program!("dot_no_adapters", "m=128 adapters=0"),
     program!("fused_rows", "m=10"),
     program!("dot_fused", "m=70"),
     program!("dot_new_weights", "m=5"),
