@@ -172,7 +172,7 @@ fn lower(kernel: Kernel, target: &Target, schedule: &Schedule) -> Result<Lowered
             }
             let llvm = match gpu.vendor {
                 Vendor::Nvidia => {
-                    Llvm::new("nvptx64-nvidia-cuda", target.arch, nvptx::ptx_version(gpu).1, "default<O2>")?
+                    Llvm::new("nvptx64-nvidia-cuda", &nvptx::ptx_target(gpu), nvptx::ptx_version(gpu).1, "default<O2>")?
                 }
                 Vendor::Amd => Llvm::new("amdgcn-amd-amdhsa", target.arch, amdgpu::FEATURES, "default<O2>")?,
             };

@@ -93,15 +93,19 @@ pub struct Guesser<'a> {
 
 impl<'a> Guesser<'a> {
     pub fn new(chip: Chip<'a>, hints: &'a Hints, fixed: &'a [(String, u32)]) -> Guesser<'a> {
-        let is_specialized = |gpu: &Gpu| gpu.specializes_warps && pinned(fixed, "mma_sync", &[0]) == [0];
-        let family = |gpu| if is_specialized(gpu) { Family::Specialized } else { Family::Pipelined };
+        let family = |gpu: &Gpu| match gpu.specializes_warps && pinned(fixed, "mma_sync", &[0]) == [0] {
+            true if gpu.has_async_mma() => Family::Specialized,
+            true => Family::Fed,
+            false => Family::Pipelined,
+        };
         Guesser { chip, hints, fixed, families: chip.target.gpu().map(family).into_iter().collect(), is_lenient: true }
     }
 
-    /// Adds the warp-level instructions of a target that also has larger ones, and makes it lenient. Says whether
+    /// Adds the software pipeline of a target that also has a producer, and makes it lenient. Says whether
     /// either is new.
     pub fn widen(&mut self) -> bool {
-        let is_new = self.families[..] == [Family::Specialized] && pinned(self.fixed, "mma_sync", &[1]) == [1];
+        let is_new = matches!(self.families[..], [Family::Specialized | Family::Fed])
+            && pinned(self.fixed, "mma_sync", &[1]) == [1];
         self.families.extend(is_new.then_some(Family::Pipelined));
         !std::mem::replace(&mut self.is_lenient, true) || is_new
     }

@@ -30,6 +30,8 @@ const LONGEST_RUN: f64 = 32.0;
 pub enum Family {
     /// Asynchronous matrix instructions, fed by a producer.
     Specialized,
+    /// Synchronous ones, fed by a producer.
+    Fed,
     /// Synchronous ones, in a software pipeline.
     Pipelined,
     /// None.
@@ -56,6 +58,7 @@ impl Family {
                     ("stages", [DEEPEST].into_iter().chain(is_roomy.then_some(roomy)).collect()),
                     ("lag", vec![1, 0]),
                     ("swap", vec![0, 1]),
+                    ("across", if gpu.tensor_columns > 0 { vec![1, 2] } else { vec![1] }),
                     ("resident", vec![1, 2]),
                     band,
                     ("cluster", if grid.is_some() { vec![1, 2] } else { vec![1] }),
@@ -69,6 +72,15 @@ impl Family {
                     ("split", if few_tiles { vec![1, 2, 3, 4, 8] } else { vec![1] }),
                 ]
             }
+            Family::Fed => vec![
+                ("warps", vec![4, 8]),
+                ("across", vec![1, 2, 4, 8]),
+                ("stages", vec![DEEPEST]),
+                ("swap", vec![0, 1]),
+                ("resident", vec![1, 2]),
+                ("split", workspace_splits(profile, processors)),
+                band,
+            ],
             Family::Pipelined => {
                 let run = (profile.tiles() / f64::from(gpu.chiplets)).clamp(1.0, LONGEST_RUN) as u32;
                 let is_read_about_once =
@@ -133,7 +145,7 @@ pub fn following(planned @ Planned { chip, gpu, profile, plan }: Planned) -> [(&
     let waves = profile.tiles() / f64::from(chip.processors);
     let is_uneven = profile.most_steps.is_some() && plan.producer_warps > 0 && waves > 2.0;
     let wants_queue = is_uneven || (waves > 3.0 && weights().any(|load| profile.uses(load) > READ_ONCE));
-    let is_paged = plan.accesses.iter().any(|access| access.mode.run > 1);
+    let is_paged = plan.accesses.iter().any(|access| access.mode.run > 1 && !access.mode.is_scattered);
     let prefetch = match step_bytes > 0.0 {
         _ if !gpu.overlaps_launches => 0,
         true if is_foreseen => ((PREFETCH_BYTES / step_bytes).ceil() as u32).min(6),
@@ -172,9 +184,9 @@ impl Kind {
     pub fn tile_sizes(self, name: &str) -> &'static [u32] {
         match (self, name) {
             (Kind::Dots(Family::Plain), _) => &[16, 8, 32, 64],
-            (Kind::Dots(Family::Pipelined) | Kind::HeavyDots, "BM" | "BN") => &[64, 128, 16, 32, 256],
+            (Kind::Dots(Family::Pipelined | Family::Fed) | Kind::HeavyDots, "BM" | "BN") => &[64, 128, 16, 32, 256],
             (Kind::HeavyDots, _) => &[32, 16, 64, 128],
-            (Kind::Dots(Family::Pipelined), _) => &[64, 32, 128, 256, 512],
+            (Kind::Dots(Family::Pipelined | Family::Fed), _) => &[64, 32, 128, 256, 512],
             (Kind::Dots(Family::Specialized), "BM") => &[64, 128, 16, 8, 32, 48, 80, 96, 144, 192, 256],
             (Kind::Dots(Family::Specialized), "BN") => &[64, 128, 256, 16, 32, 48, 96, 112, 160, 192],
             (Kind::Dots(Family::Specialized), _) => &[128, 64, 256],

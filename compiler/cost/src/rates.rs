@@ -37,6 +37,10 @@ impl Rates {
     pub fn of(target: &Target) -> Rates {
         let (device, processors, l2_mebibytes, [clock, memory, l2, processor, shared]) = match target.name {
             "sm_80" => ("NVIDIA A100-SXM4-80GB", 108, 40, [1.41, 1800.0, 4000.0, 60.0, 128.0]),
+            "sm_89" => ("NVIDIA GeForce RTX 4090", 128, 72, [2.5, 950.0, 5000.0, 80.0, 128.0]),
+            "sm_100a" => ("NVIDIA B200", 148, 126, [1.7, 7000.0, 12000.0, 130.0, 128.0]),
+            "sm_120a" => ("NVIDIA GeForce RTX 5090", 170, 96, [2.4, 1700.0, 7000.0, 90.0, 128.0]),
+            "sm_121a" => ("NVIDIA GB10", 48, 24, [2.4, 250.0, 2000.0, 90.0, 128.0]),
             "gfx90a" => ("AMD Instinct MI210", 104, 8, [1.7, 1400.0, 5000.0, 90.0, 128.0]),
             "gfx942" => ("AMD Instinct MI300X", 304, 32, [1.7, 4300.0, 17000.0, 100.0, 128.0]),
             "gfx950" => ("AMD Instinct MI355X", 256, 32, [2.0, 6500.0, 20000.0, 120.0, 256.0]),

@@ -21,6 +21,7 @@ mod scalar;
 mod shape;
 mod shared;
 mod tensor;
+mod tmem;
 mod types;
 mod verify;
 
@@ -41,6 +42,7 @@ pub use scalar::Scalar;
 pub use shape::Shape;
 pub use shared::{Buffer, BufferData, Pipeline, PipelineData};
 pub use tensor::{Dim, Strides, TensorData};
+pub use tmem::{Columns, Role, TmemOp, TmemOperand};
 pub use types::{Elem, Type};
 pub use verify::{verify, verify_between_passes};
 

@@ -20,6 +20,9 @@ pub struct MmaPlan {
     pub columns: u32,
     /// The neighbours along K that a lane holds of each operand, where that is not the instruction's usual number.
     pub run: Option<u32>,
+    /// Whether the two blocks of a cluster run one instruction together, as a CTA pair. Each has its own rows and sums, and holds one half
+    /// of the operand along the columns, in the order of their ranks.
+    pub is_paired: bool,
 }
 
 /// The part of an accumulator that is covered when each warpgroup issues one instruction. Rows and columns are the

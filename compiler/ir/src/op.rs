@@ -1,6 +1,6 @@
 //! The instructions, and what each means.
 
-use crate::{Arg, Buffer, Elem, MmaPlan, Pipeline, Region, Scalar, Strip, Tensor, Value};
+use crate::{Arg, Buffer, Elem, MmaPlan, Pipeline, Region, Scalar, Strip, Tensor, TmemOp, TmemOperand, Value};
 use serde::{Deserialize, Serialize};
 
 /// `Neg` and `Abs` take integers or `f32`, the others `f32`. `Exp2`, `Log2`, `Sqrt` and `Rsqrt` may be off by a few
@@ -173,11 +173,13 @@ pub struct AccessMode {
     pub evicts_first: bool,
     /// A TMA copy of gathered rows takes this many with each box, as it expects them to be consecutive.
     pub run: u32,
+    /// Whether those rows may lie anywhere instead, as with TMA's `gather4`.
+    pub is_scattered: bool,
 }
 
 impl Default for AccessMode {
     fn default() -> AccessMode {
-        AccessMode { width: 1, is_realigned: false, evicts_first: false, run: 1 }
+        AccessMode { width: 1, is_realigned: false, evicts_first: false, run: 1, is_scattered: false }
     }
 }
 
@@ -415,9 +417,12 @@ pub enum Op {
     },
     /// Starts `acc[M, N] + a[M, K] @ b[N, K]ᵀ`. Until it completes it may read its operands at any time, and its
     /// result may only be the `acc` of another `Mma`, a yield, or an operand of `MmaWait`.
+    ///
+    /// With `scales`, the operands are codes, as for `BlockScaledMma`. Only a product on its way to a `Tmem` has those, or is paired.
     Mma {
         a: Operand,
         b: Operand,
+        scales: Option<[Value; 2]>,
         acc: Value,
         plan: MmaPlan,
     },
@@ -459,7 +464,7 @@ pub enum Op {
         plan: MmaPlan,
     },
     /// `acc + dequantize(a) @ dequantize(b)ᵀ` by synchronous instructions that apply the scales themselves. Each operand has an
-    /// E8M0 scale for every 32 numbers along K. The result is ready at once.
+    /// E8M0 scale for every 32 numbers along K, or an `e4m3` one for every 16, whose sign is ignored. The result is ready at once.
     BlockScaledMma {
         codes: [Value; 2],
         scales: [Value; 2],
@@ -475,6 +480,7 @@ pub enum Op {
         acc: Value,
         plan: MmaPlan,
     },
+    Tmem(TmemOp),
     /// Sums `f32` or `i32` tiles across the blocks of the cluster, in rank order, for split-K. Only the first block gets the
     /// sums; the results are undefined in the others.
     ClusterSum(Vec<Value>),
@@ -550,6 +556,11 @@ impl Op {
         let slot = |operand: &Operand| if let Operand::Shared { slot, .. } = operand { Some(*slot) } else { None };
         match self {
             Op::SharedLoad(slot) | Op::LoadBand { from: slot, .. } | Op::LoadOperand { from: slot, .. } => vec![*slot],
+            Op::Tmem(TmemOp::Mma { operands, .. }) => {
+                let slot =
+                    |it: &TmemOperand| if let TmemOperand::Shared { slot, .. } = it { Some(*slot) } else { None };
+                operands.iter().filter_map(slot).collect()
+            }
             _ => self.matrix_operands().iter().flatten().filter_map(slot).collect(),
         }
     }
@@ -590,7 +601,7 @@ impl Op {
             || matches!(self, Op::ScaledMma { .. } | Op::ClusterSum(_) | Op::AwaitPrevious | Op::Prefetch { .. })
             || matches!(self, Op::LoadOperand { .. } | Op::BlockScaledMma { .. } | Op::WorkspaceSum { .. })
             || matches!(self, Op::Stagger | Op::Unstagger | Op::Interleave | Op::AwaitWriters(_))
-            || matches!(self, Op::Reserve(_) | Op::StopsReserving { .. } | Op::WasReserved(_))
+            || matches!(self, Op::Reserve(_) | Op::StopsReserving { .. } | Op::WasReserved(_) | Op::Tmem(_))
     }
 }
 

@@ -1,6 +1,6 @@
 //! An instruction's operands. The passes query them more often than anything else, so this avoids allocating.
 
-use crate::{AtomicOp, Few, Index, Op, Operand, Slot, Value, View};
+use crate::{AtomicOp, Few, Index, Op, Operand, Slot, TmemOp, TmemOperand, Value, View};
 
 /// Defines the operand lists of a view and of an instruction, for shared or for mutable references.
 macro_rules! listings {
@@ -54,7 +54,18 @@ macro_rules! listings {
                     found = $of_view(from);
                     found.extend(to.slot.$iter());
                 }
-                Op::Mma { a, b, acc, .. } => found.extend([held(a), held(b), Some(acc)].into_iter().flatten()),
+                Op::Mma { a, b, scales, acc, .. } => {
+                    found.extend([held(a), held(b)].into_iter().flatten().chain(scales.$iter().flatten()).chain([acc]))
+                }
+                Op::Tmem(TmemOp::Allocate(_) | TmemOp::Free | TmemOp::Load { .. }) => {}
+                Op::Tmem(TmemOp::Store { value, .. }) => found.push(value),
+                Op::Tmem(TmemOp::Mma { operands, .. }) => {
+                    for operand in operands {
+                        if let TmemOperand::Shared { slot, .. } = operand {
+                            found.extend(slot.slot.$iter());
+                        }
+                    }
+                }
                 Op::ScaledMma { a, b, scale, acc, .. } => {
                     found.extend([held(a), held(b), Some(scale), Some(acc)].into_iter().flatten())
                 }

@@ -7,7 +7,7 @@
 use crate::{
     AccessMode, AtomicOp, Dim, Elem, Engine, Index, Inst, Kernel, MmaPlan, Op, Operand, Partition, Region, Scalar, Slot,
 };
-use crate::{Strip, Value, View};
+use crate::{Columns, Strip, TmemOp, TmemOperand, Value, View};
 use cranelift_entity::SecondaryMap;
 use std::fmt;
 
@@ -79,11 +79,15 @@ impl<'k> Printer<'k> {
         });
         let tensor = self.kernel.tensors.get(view.tensor).map_or("undefined", |tensor| &tensor.name);
         let condition = view.only_if.map(|condition| format!(" if {}", self.name(condition)));
-        let AccessMode { width, is_realigned, evicts_first, run } = view.mode;
+        let AccessMode { width, is_realigned, evicts_first, run, is_scattered } = view.mode;
         let width = if width == 1 { String::new() } else { format!(" by {width}") };
-        let flags =
-            [flag(view.is_paired, " paired"), flag(is_realigned, " realigned"), flag(evicts_first, " evict_first")]
-                .concat();
+        let flags = [
+            flag(view.is_paired, " paired"),
+            flag(is_realigned, " realigned"),
+            flag(evicts_first, " evict_first"),
+            flag(is_scattered, " scattered"),
+        ]
+        .concat();
         let run = if run == 1 { String::new() } else { format!(" run {run}") };
         format!("{tensor}[{}]{}{width}{run}{flags}", list(index), condition.unwrap_or_default())
     }
@@ -212,13 +216,35 @@ impl<'k> Printer<'k> {
             Op::PipelineBarrier { pipeline, pending: None } => format!("barrier {pipeline}"),
             Op::PipelineBarrier { pipeline, pending: Some(pending) } => format!("barrier {pipeline} pending {pending}"),
             Op::SharedStore { value, to } => format!("store.shared {} to {}", self.name(*value), self.slot(*to)),
-            Op::Mma { a, b, acc, plan } => {
+            Op::Mma { a, b, scales, acc, plan } => {
                 let (a, b, how) = (self.operand(*a), self.operand(*b), instruction(plan));
-                format!("mma {a}, {b}, {} {how}", self.name(*acc))
+                let scales = scales.map(|it| format!(" scales {}", self.names(&it))).unwrap_or_default();
+                format!("mma {a}, {b}, {}{scales} {how}", self.name(*acc))
             }
+            Op::Tmem(op) => self.tmem(op),
             Op::MmaWait { pending, .. } => format!("{} pending {pending}", plain("mma_wait")),
             Op::TmaStore { to, value, staging, plan } => {
                 format!("store.tma {}, {} through {staging} {}", self.view(to), self.name(*value), instruction(plan))
+            }
+        }
+    }
+
+    fn tmem(&self, op: &TmemOp) -> String {
+        let run = |Columns { first, count }| format!("columns {:?}", [first, count]);
+        match *op {
+            TmemOp::Allocate(count) => format!("tmem.allocate columns {count}"),
+            TmemOp::Free => "tmem.free".into(),
+            TmemOp::Store { value, to, role, ref plan } => {
+                format!("tmem.store {} to {} as {} {}", self.name(value), run(to), lower(&role), instruction(plan))
+            }
+            TmemOp::Load { from, ref plan } => format!("tmem.load {} {}", run(from), instruction(plan)),
+            TmemOp::Mma { operands, scales, sums, adds, ref plan } => {
+                let operands = list(operands.into_iter().map(|operand| match operand {
+                    TmemOperand::Shared { slot, transposed } => self.operand(Operand::Shared { slot, transposed }),
+                    TmemOperand::Held(columns) => run(columns),
+                }));
+                let scales = scales.map(|[a, b]| format!(" scales {}, {}", run(a), run(b))).unwrap_or_default();
+                format!("tmem.mma {operands}{scales} to {}{} {}", run(sums), flag(adds, " adding"), instruction(plan))
             }
         }
     }
@@ -318,9 +344,16 @@ impl fmt::Display for Kernel {
 
 /// As in `(#0 m64 n256 of [128, 256, 64] on [2, 1])`: the instruction's index in the target's table, its M and N, the
 /// dot's M, N and K, and the grid of warps or warpgroups.
-fn instruction(&MmaPlan { instruction, swap, shape: [m, n], depth, groups, rows, columns, run }: &MmaPlan) -> String {
+fn instruction(
+    &MmaPlan { instruction, swap, shape: [m, n], depth, groups, rows, columns, run, is_paired }: &MmaPlan,
+) -> String {
     let run = run.map(|run| format!(" run {run}")).unwrap_or_default();
-    format!("(#{instruction} m{rows} n{columns} of {:?} on {groups:?}{}{run})", [m, n, depth], flag(swap, " swapped"))
+    format!(
+        "(#{instruction} m{rows} n{columns} of {:?} on {groups:?}{}{run}{})",
+        [m, n, depth],
+        flag(swap, " swapped"),
+        flag(is_paired, " paired")
+    )
 }
 
 fn part(Strip { band, column, set }: &Strip, plan: &MmaPlan) -> String {

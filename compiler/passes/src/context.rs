@@ -22,7 +22,7 @@ impl<'a> Context<'a> {
         let limits = [
             ("warps", schedule.warps, 1..=gpu.max_warps),
             ("stages", schedule.stages, 1..=Context::MAX_STAGES),
-            ("lag", schedule.lag, 0..=1),
+            ("lag", schedule.lag, 0..=(gpu.has_async_mma() || !gpu.specializes_warps).into()),
             ("cluster", schedule.cluster, 1..=gpu.max_cluster),
             (
                 "split",
@@ -32,7 +32,7 @@ impl<'a> Context<'a> {
             ("prefetch", schedule.prefetch, 0..=if gpu.overlaps_launches { Context::MAX_STAGES } else { 0 }),
             ("stream", schedule.stream, 0..=1),
             ("queue", schedule.queue, 0..=gpu.specializes_warps.into()),
-            ("pingpong", schedule.pingpong, 0..=(gpu.specializes_warps || gpu.staggers_warps).into()),
+            ("pingpong", schedule.pingpong, 0..=gpu.takes_turns().into()),
             ("band", schedule.band, 1..=1024),
             ("swap", schedule.swap, 0..=1),
             ("resident", schedule.resident, 1..=4),

@@ -29,6 +29,7 @@ use crate::lower::share_lookups::share_lookups;
 use crate::lower::specialize_warps::specialize_warps;
 use crate::lower::split_loop::split_loop;
 use crate::lower::stage_loads::stage_loads;
+use crate::lower::tensor_memory::use_tensor_memory;
 use crate::plan::shared_memory;
 use crate::{Explanation, Gpu, Grid, KernelPlan, Planner, Quirk, Refusal, Schedule, Target};
 use tilewright_ir::{Facts, Kernel, MAX_DIM, Partition, Type, View};
@@ -221,6 +222,7 @@ fn lower(mut kernel: Kernel, gpu: &Gpu, plan: &KernelPlan, trace: Trace) -> Resu
         partitions.iter().flat_map(|partition| confirm_realignment(k, cx, partition)).collect()
     });
     pass(k, trace, "overlap_launch", |k| overlap_launch(k, cx, plan, &partitions));
+    pass(k, trace, "use_tensor_memory", |k| use_tensor_memory(k, cx, plan, &partitions[0]))?;
     let shared = pass(k, trace, "allocate_shared", |k| allocate_shared(k, cx, plan, &partitions));
 
     // A producer carries on into the next tile, so its block stays. Other blocks are cheap, and balance the load.

@@ -32,7 +32,7 @@ pub use plan::{KernelPlan, Planner};
 pub use quirks::Quirk;
 pub use refusal::Refusal;
 pub use schedule::Schedule;
-pub use target::{Card, Cpu, Fragments, Gpu, Machine, Mma, Numbers, Target, Vendor};
+pub use target::{Card, Cpu, Fragments, Gpu, Machine, Mma, NativePath, Numbers, Target, Vendor};
 
 /// Where things lie in registers and in shared memory. These are facts about a scheduled kernel, and decide nothing.
 pub mod geometry {
@@ -41,5 +41,6 @@ pub mod geometry {
     pub use crate::lower::realign::realigned_unit;
     pub use crate::plan::buffers::{copy_layout, run_layout};
     pub use crate::plan::shared_memory::{BARRIER_BYTES, MAILBOX_SLOTS};
+    pub use crate::plan::tensor_memory::{PRODUCTS_IN_FLIGHT, scale_columns};
     pub use crate::plan::tiling::Tiling;
 }

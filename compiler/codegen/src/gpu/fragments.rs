@@ -147,7 +147,7 @@ impl<I: Isa> PartitionEmitter<'_, I> {
     /// A `Dequantize`. If only warp-level matrix instructions use the result, they decode it on demand and this returns
     /// poison.
     pub(super) fn decoded(&self, result: ir::Value) -> Registers {
-        if self.needed_whole.contains(&result) || self.gpu.mma[0].is_async() {
+        if self.needed_whole.contains(&result) || self.gpu.has_async_mma() {
             self.decode_share(result, 0..1, 1)
         } else {
             vec![self.b.poison(self.math.ty(self.kernel.ty(result).elem)); self.layout(result).registers() as usize]

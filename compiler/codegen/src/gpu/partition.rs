@@ -172,7 +172,7 @@ impl<'a, I: Isa> PartitionEmitter<'a, I> {
                 self.load_operand((from, transposed), side, part, plan)
             }
             &Op::BlockScaledMma { codes, scales, acc, plan } => self.block_scaled_mma(codes, scales, acc, plan),
-            Op::Mma { a, b, acc, plan } => self.warp_mma([a, b], None, *acc, *plan),
+            Op::Mma { a, b, acc, plan, .. } => self.warp_mma([a, b], None, *acc, *plan),
             Op::ScaledMma { a, b, scale, acc, plan } => self.warp_mma([a, b], Some(*scale), *acc, *plan),
             Op::MmaWait { values, .. } => self.all_registers(values),
             Op::For { count, init, body } => {

@@ -30,6 +30,10 @@ pub struct State {
     /// The shared stores of `Engine::Threads` copies that are deferred until the commit: guard, values and address.
     pub held_back: RefCell<Vec<(Guard, Registers, Value)>>,
     pub strips: RefCell<Strips>,
+    /// Cells with the numbers of the products in tensor memory that have been started, and waited for.
+    pub products: [Value; 2],
+    /// A cell with the address of the block's first column of tensor memory.
+    pub columns: Value,
     /// The accumulators that are known to hold zeros, beside constants.
     pub zeros: HashSet<ir::Value>,
 }
@@ -49,6 +53,8 @@ impl Isa for Nvidia {
             edges: block.scheduled.kernel.buffers.keys().map(|_| [block.counter(), block.counter()]).collect(),
             held_back: RefCell::default(),
             strips: RefCell::default(),
+            columns: block.counter(),
+            products: [block.counter(), block.counter()],
             zeros: zeros_of_single_steps(&block.scheduled.kernel),
         }
     }
@@ -68,7 +74,11 @@ impl Isa for Nvidia {
                 return e.narrow_in_pairs(*value, results[0]).or_else(|| e.widen_in_pairs(*value, results[0]));
             }
             Op::Store(view, value) => e.store(view, *value),
+            Op::Barrier if e.number == 0 && e.scheduled.shared.products.is_some() => e.fenced(|| Nvidia::barrier(e)),
             Op::Barrier => Nvidia::barrier(e),
+            Op::Tmem(op) => return Some(e.use_tensor_memory(op, results)),
+            Op::MmaWait { pending, .. } if e.scheduled.shared.products.is_some() => e.await_products(*pending),
+            Op::Mma { .. } | Op::MmaWait { .. } if !e.gpu.has_async_mma() => return None,
             Op::Copy { from, to, engine } => e.copy(&inst.op, from, *to, *engine),
             op if let Some(registers) = e.overlap_instruction(op) => return Some(registers),
             _ if e.gpu.specializes_warps => return e.between_partitions(inst),
@@ -169,13 +179,13 @@ impl Isa for Nvidia {
 }
 
 impl PartitionEmitter<'_, Nvidia> {
-    /// The instructions of a target with warp specialisation, TMA and `wgmma`.
+    /// The instructions of a target with warp specialisation and TMA.
     fn between_partitions(&self, inst: &InstData) -> Option<Registers> {
         let (op, ptx) = (&inst.op, self.ptx());
         match op {
             Op::Acquire(pipeline) => return Some(vec![self.acquire(*pipeline)]),
             Op::Wait(pipeline) => return Some(vec![self.wait(*pipeline)]),
-            Op::Mma { a, b, acc, plan } => return Some(self.mma([a, b], *acc, *plan)),
+            Op::Mma { a, b, acc, plan, .. } => return Some(self.mma([a, b], *acc, *plan)),
             Op::StripMma { a, b, strip, plan } => return Some(self.strip_mma([a, b], *strip, *plan)),
             Op::AddStrip { products, scale, acc, strip, plan } => {
                 return Some(self.add_strip([*products, *scale, *acc], *strip, *plan));

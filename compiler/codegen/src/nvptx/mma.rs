@@ -16,11 +16,15 @@ const SHARED_OFFSET: i64 = 0x3ffff;
 const WIDEST_HOISTED: u32 = 256;
 
 /// The fields of a matrix descriptor other than the address. The offsets, in 16-byte units, lead to the next panel
-/// (used only for an MN-major operand) and to the next eight rows.
-fn descriptor_fields(buffer: &BufferData, transposed: bool) -> i64 {
-    let next_panel = if transposed { buffer.panel_bytes() / 16 } else { 1 };
+/// (used only for an MN-major operand) and to the next eight rows. `tcgen05` takes version 1 of the descriptor.
+fn descriptor_fields(buffer: &BufferData, transposed: bool, version: u32) -> i64 {
+    let next_panel = if transposed { buffer.panel_bytes() / 16 } else { 1 - version };
     let swizzle = 8 - buffer.swizzle.ilog2();
-    (u64::from(next_panel) << 16 | u64::from(buffer.alignment() / 16) << 32 | u64::from(swizzle) << 62).cast_signed()
+    (u64::from(next_panel) << 16
+        | u64::from(buffer.alignment() / 16) << 32
+        | u64::from(version) << 46
+        | u64::from(swizzle) << 62)
+        .cast_signed()
 }
 
 /// The type of an instruction's sums, and PTX's names for that and for its operands'.
@@ -28,6 +32,15 @@ pub fn types_of(numbers: Numbers) -> (Type, [String; 2]) {
     match numbers {
         Numbers::Plain(Elem::I8) => (Type::I32, ["s32".into(), "s8".into()]),
         _ => (Type::F32, ["f32".into(), numbers.to_string()]),
+    }
+}
+
+/// PTX's names for a block-scaled instruction's kind and for its scales, and the bits that count in a word of those.
+pub fn scaled_kind(numbers: Numbers) -> (&'static str, &'static str, i64) {
+    match numbers {
+        Numbers::Nvfp4 => ("kind::mxf4nvf4.block_scale.scale_vec::4X", "ue4m3", 0x7f7f_7f7f),
+        Numbers::Mx([4, 4]) => ("kind::mxf4.block_scale.scale_vec::2X", "ue8m0", -1),
+        _ => ("kind::mxf8f6f4.block_scale.scale_vec::1X", "ue8m0", -1),
     }
 }
 
@@ -56,7 +69,7 @@ pub fn zeros_of_single_steps(kernel: &Kernel) -> HashSet<ir::Value> {
 
 impl PartitionEmitter<'_, Nvidia> {
     /// Returns a function from `(row, k)` to the matrix descriptor of a shared operand there. Rows count from `origin`.
-    fn descriptors(&self, slot: Slot, transposed: bool, origin: Value) -> impl Fn(u32, u32) -> Value {
+    pub fn descriptors(&self, slot: Slot, transposed: bool, origin: Value) -> impl Fn(u32, u32) -> Value {
         let (b, buffer) = (self.b, &self.kernel.buffers[slot.buffer]);
         // The origin is a whole number of panels, or of eight rows.
         let row_bytes = if transposed { buffer.panel_bytes() / buffer.panel_columns() } else { buffer.swizzle };
@@ -65,7 +78,7 @@ impl PartitionEmitter<'_, Nvidia> {
         let start = b.shr(b.add(start, b.mul_const(origin, row_bytes.into())), 4);
         // Those of a wider buffer would not fit in the uniform registers.
         let start = if buffer.columns > WIDEST_HOISTED { self.ptx().pin("", &[start])[0] } else { start };
-        let fields = descriptor_fields(buffer, transposed);
+        let fields = descriptor_fields(buffer, transposed, (self.gpu.tensor_columns > 0).into());
         move |row, depth| {
             let offset = if transposed { buffer.plain_offset(depth, row) } else { buffer.plain_offset(row, depth) };
             let low = b.add_const(start, i64::from(offset / 16) + (fields & 0xffff_ffff));

@@ -1,7 +1,7 @@
 //! `mma.sync`, and `ldmatrix` to feed it.
 
 use super::Nvidia;
-use super::mma::types_of;
+use super::mma::{scaled_kind, types_of};
 use super::ptx::{constraint, operand_list};
 use crate::gpu::{Fragment, PartitionEmitter, Registers, Source, WordPlace};
 use crate::mlir::{Type, Value};
@@ -35,10 +35,46 @@ impl PartitionEmitter<'_, Nvidia> {
     }
 
     pub fn mma_sync(&self, numbers: Numbers, [rows, columns]: [&Fragment; 2], sums: &[Value]) -> Registers {
+        if numbers.blocks().is_some() {
+            return self.block_scaled_sync(numbers, [rows, columns], sums);
+        }
         let lists = [(0, 4), (4, 4), (8, 2), (10, 4)].map(|(first, count)| operand_list(first, count)).join(", ");
         let ((sum, [sums_name, name]), depth) = (types_of(numbers), 256 / numbers.bits());
         let text = format!("mma.sync.aligned.m16n8k{depth}.row.col.{sums_name}.{name}.{name}.{sums_name} {lists};");
         let constraints = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f".replace('f', constraint(sum));
         self.b.asm(&text, &constraints, &[&rows.words, &columns.words, sums].concat(), &[sum; 4])
+    }
+
+    /// Each operand's scales are in the low bytes of a word. Those of the rows come from the first two lanes of each four.
+    fn block_scaled_sync(&self, numbers: Numbers, operands: [&Fragment; 2], sums: &[Value]) -> Registers {
+        // FP4 beside FP8 has half the words.
+        let is_narrow = [operands[0].words.len() < 4, operands[1].words.len() < 2];
+        let [a, b] = is_narrow.map(|is_narrow| if is_narrow || numbers.bits() == 4 { "e2m1" } else { "e4m3" });
+        let (kind, scale, mask) = scaled_kind(numbers);
+        let lists = [(0, 4), (4, 4), (8, 2), (10, 4)].map(|(first, count)| operand_list(first, count)).join(", ");
+        let text = format!(
+            "mma.sync.aligned.m16n8k{}.row.col.{kind}.f32.{a}.{b}.f32.{scale} {lists}, $14, {{0, 0}}, $15, {{0, 0}};",
+            256 / numbers.bits()
+        );
+        let [rows, columns] = [0, 1].map(|side| {
+            if is_narrow[side] { self.in_bytes(&operands[side].words) } else { operands[side].words.clone() }
+        });
+        let scales = operands.map(|it| self.b.and_const(it.scale.expect("codes have scales"), mask));
+        self.b.asm(
+            &text,
+            "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f,r,r",
+            &[&rows, &columns, sums, &scales].concat(),
+            &[Type::F32; 4],
+        )
+    }
+
+    /// Puts each E2M1 code in bits 2 to 5 of a byte. Gives the first four codes of each word, and then the last four of each.
+    fn in_bytes(&self, words: &[Value]) -> Registers {
+        let b = self.b;
+        let half = |selector: u32, word: Value| {
+            let apart = [b.mul_const(word, 4), b.shr(word, 2)].map(|it| b.and_const(it, 0x3c3c_3c3c));
+            b.pure_asm(&format!("prmt.b32 $0, $1, $2, {selector:#x};"), "=r,r,r", &apart, &[Type::I32])[0]
+        };
+        [0x5140, 0x7362].into_iter().flat_map(|selector| words.iter().map(move |&word| half(selector, word))).collect()
     }
 }

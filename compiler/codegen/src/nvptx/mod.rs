@@ -1,4 +1,4 @@
-//! The NVIDIA back end: warp specialisation, TMA and `wgmma` on Hopper; `cp.async` and `mma.sync` on the others.
+//! The NVIDIA back end: warp specialisation, TMA and `wgmma`, `tcgen05` or `mma.sync` from Hopper on; `cp.async` and `mma.sync` before.
 
 mod access;
 mod cluster_sum;
@@ -14,6 +14,8 @@ mod queue;
 mod slots;
 mod stale_reads;
 mod strips;
+mod tcgen05;
+mod tensor_memory;
 mod tma;
 mod tma_edge;
 mod tma_ragged;
@@ -35,8 +37,19 @@ const TENSOR_MAP: &str = "llvm.byval = !llvm.array<128 x i8>, llvm.align = 64 : 
 
 /// The oldest release of CUDA that assembles a GPU's code, and LLVM's name for that release's version of PTX.
 pub fn ptx_version(gpu: &Gpu) -> (Release, &'static str) {
-    let (minor, feature) = if gpu.compute_capability >= 90 { (3, "+ptx83") } else { (0, "+ptx80") };
+    let (minor, feature) = match gpu.compute_capability {
+        ..=80 => (0, "+ptx80"),
+        89 => (4, "+ptx84"),
+        90 if gpu.paths.is_empty() => (3, "+ptx83"),
+        ..=120 => (8, "+ptx87"),
+        _ => (9, "+ptx88"),
+    };
     (Release { major: 12, minor }, feature)
+}
+
+/// What the PTX is written for. Before Hopper, later cards can assemble it too.
+pub fn ptx_target(gpu: &Gpu) -> String {
+    if gpu.compute_capability < 90 { format!("sm_{}", gpu.compute_capability) } else { gpu.processor.clone() }
 }
 
 pub fn emit(b: &Builder, scheduled: &Scheduled) -> GpuLaunch {
@@ -79,10 +92,15 @@ pub fn emit(b: &Builder, scheduled: &Scheduled) -> GpuLaunch {
         let isa = Nvidia { rank: b.rem(ptx.special("ctaid.x"), b.i32(grid.cluster.cast_signed())) };
         let params = params.iter().cloned().zip(values.iter().copied()).collect();
         let block = Block::new(b, isa, scheduled, params, [shared, warp, lane]);
-        if gpu.overlaps_launches {
+        // The next kernel could take the columns of tensor memory, and then wait for this one. So it starts only once this has them.
+        let allocates = scheduled.shared.products.is_some();
+        if gpu.overlaps_launches && !allocates {
             block.launch_dependents_if_early();
         }
         block.set_up_barriers(thread);
+        if allocates {
+            block.launch_dependents_if_early();
+        }
         block.run_partitions();
         None
     });

@@ -51,7 +51,7 @@ impl PartitionEmitter<'_, Nvidia> {
     }
 
     fn converts_fp8(&self) -> bool {
-        self.gpu.compute_capability >= 90
+        self.gpu.compute_capability >= 89
     }
 
     pub(super) fn narrow_pair(&self, low: Value, high: Value, to: Elem) -> Value {

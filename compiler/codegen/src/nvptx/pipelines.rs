@@ -55,7 +55,8 @@ impl Block<'_, Nvidia> {
 
     fn is_read_by_threads(&self, among: impl Fn(Buffer) -> bool) -> bool {
         let kernel = &self.scheduled.kernel;
-        kernel.ops(kernel.body).any(|op| matches!(op, Op::SharedLoad(slot) if among(slot.buffer)))
+        !self.gpu.has_async_mma()
+            || kernel.ops(kernel.body).any(|op| matches!(op, Op::SharedLoad(slot) if among(slot.buffer)))
     }
 
     pub fn full_barrier(&self, pipeline: Pipeline, slot: Value) -> Value {
@@ -77,7 +78,7 @@ impl Block<'_, Nvidia> {
         let (b, kernel) = (self.b, &self.scheduled.kernel);
         let (consumer, producer) = match &self.scheduled.partitions[..] {
             [consumer, producer] => (consumer, producer),
-            [only] if kernel.cluster > 1 => (only, only),
+            [only] if kernel.cluster > 1 || self.scheduled.shared.products.is_some() => (only, only),
             _ => return,
         };
         b.when(b.compare(Predicate::Eq, thread, self.int(producer.first_warp * self.gpu.lanes)), || {
@@ -88,6 +89,7 @@ impl Block<'_, Nvidia> {
         b.when(b.compare(Predicate::Eq, thread, self.int(0)), || {
             self.set_up_inbox();
             self.set_up_mailbox();
+            self.set_up_product_barriers();
             self.set_go_ahead(0);
             for (pipeline, data) in &kernel.pipelines {
                 let Filling { tma_bytes, by_warps, by_async, by_threads, .. } = self.filling(pipeline);
@@ -102,6 +104,7 @@ impl Block<'_, Nvidia> {
             }
         });
         self.ptx().run("fence.mbarrier_init.release.cluster;", &[]);
+        self.allocate_columns();
         if kernel.cluster > 1 {
             // The fence has released the barriers' initialisation. An arrival with release semantics would flush to the
             // whole GPU.

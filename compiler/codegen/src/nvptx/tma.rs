@@ -3,8 +3,8 @@
 use super::Nvidia;
 use super::ptx::operand_list;
 use crate::gpu::PartitionEmitter;
-use crate::mlir::{Type, Value};
-use tilewright_ir::{Buffer, Engine, Index, Kernel, Op, Slot, View};
+use crate::mlir::{Predicate, Type, Value};
+use tilewright_ir::{self as ir, Buffer, Engine, Index, Kernel, Op, Slot, View};
 use tilewright_passes::{Gpu, Param, TensorMap};
 
 /// One TMA instruction's part of a slot.
@@ -38,13 +38,17 @@ pub fn sides(kernel: &Kernel, view: &View, [rows, columns]: [u32; 2]) -> Vec<u32
 /// The tensor map that an instruction needs, if it needs one.
 pub fn tensor_map(kernel: &Kernel, gpu: &Gpu, op: &Op) -> Option<TensorMap> {
     let (view, buffer, multicast, ragged) = match op {
-        Op::Copy { from, to, engine: Engine::Tma { multicast } } => (from, to.buffer, *multicast, from.ragged_axis()),
+        Op::Copy { from, to, engine: Engine::Tma { multicast } } => {
+            (from, to.buffer, *multicast, from.ragged_axis().filter(|_| !from.mode.is_scattered))
+        }
         Op::Prefetch { from, buffer, multicast } if from.mode.run == 1 => (from, *buffer, *multicast, None),
         Op::TmaStore { to, staging, .. } => (to, *staging, false, None),
         _ => return None,
     };
     let (data, height) = (&kernel.buffers[buffer], box_height(kernel, gpu, view, buffer, multicast));
-    let mut sides = sides(kernel, view, [height, data.panel_columns()]).into_iter();
+    // A gather of single rows has a box of one.
+    let mut sides =
+        sides(kernel, view, [if view.mode.is_scattered { 1 } else { height }, data.panel_columns()]).into_iter();
     let side = |index: &Index| if let Index::At(_) = index { Some(1) } else { sides.next() };
     let box_shape = view.index.iter().map(side).collect::<Option<_>>()?;
     Some(TensorMap { tensor: view.tensor, box_shape, swizzle: data.swizzle, ragged, tail: None })
@@ -130,6 +134,7 @@ impl PartitionEmitter<'_, Nvidia> {
 
     pub fn tma_load(&self, op: &Op, from: &View, to: Slot, multicast: bool) {
         match from.ragged_axis().map(|axis| (axis, from.index[axis])) {
+            Some((_, Index::Gather(positions))) if from.mode.is_scattered => self.tma_gather(op, from, to, positions),
             Some((axis, Index::Gather(positions))) => self.tma_load_runs(op, from, to, axis, positions),
             Some((axis, Index::Span { start, end: Some(end), .. })) => {
                 self.tma_load_span(op, from, to, axis, [start, end])
@@ -142,6 +147,35 @@ impl PartitionEmitter<'_, Nvidia> {
         }
     }
 
+    /// Each warp gathers the rows whose `positions` its lanes hold.
+    fn tma_gather(&self, op: &Op, from: &View, to: Slot, positions: ir::Value) {
+        let (b, ptx, buffer, run) = (self.b, self.ptx(), &self.kernel.buffers[to.buffer], from.mode.run);
+        let (layout, Index::Span { start, .. }) = (self.layout(positions), from.index[1]) else {
+            unreachable!("rows are gathered from a matrix")
+        };
+        for (own, offset) in self.registers(positions).into_iter().zip(layout.register_offsets(0)) {
+            for lane in (0..layout.digits(0)[0].size).step_by(run as usize) {
+                let row = b.add_const(self.warp_origin(&layout, 0), (offset + lane).into());
+                let rows: Vec<_> = (lane..lane + run).map(|lane| ptx.shuffle("idx", own, self.int(lane))).collect();
+                let panel = |column: u32| TmaBox {
+                    offset: b.add_const(b.mul_const(row, buffer.swizzle.into()), buffer.plain_offset(0, column).into()),
+                    corner: [&[b.add_const(self.scalar(start), column.into())], &rows[..]].concat(),
+                };
+                let boxes = || (0..buffer.columns).step_by(buffer.panel_columns() as usize).map(panel).collect();
+                let is_real =
+                    (layout.extent(0) > buffer.rows).then(|| b.compare(Predicate::Below, row, self.int(buffer.rows)));
+                b.guarded(is_real, || {
+                    b.when(ptx.elect(), || self.start_boxes(self.map_of(op), from, to, false, boxes()))
+                });
+            }
+        }
+    }
+
+    /// Where a bulk copy puts its bytes. On a card with no multicast, the assembler makes a slow call of a copy to the cluster.
+    pub fn destination(&self) -> &'static str {
+        if self.gpu.max_cluster > 1 { "shared::cluster" } else { "shared::cta" }
+    }
+
     /// The barrier that counts the bytes which land in a slot.
     pub fn full_barrier_of(&self, to: Slot) -> Value {
         let (slot, pipeline) = to.slot.zip(self.kernel.buffers[to.buffer].pipeline).expect("copies go to pipelines");
@@ -152,7 +186,9 @@ impl PartitionEmitter<'_, Nvidia> {
     pub fn start_boxes(&self, map: Value, from: &View, to: Slot, multicast: bool, boxes: Vec<TmaBox>) {
         let rank = boxes[0].corner.len();
         let (suffix, mask) = self.multicasting(multicast);
-        let name = format!("cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes{suffix}");
+        let ((axes, mode), space) =
+            (if from.mode.is_scattered { (2, ".tile::gather4") } else { (rank, "") }, self.destination());
+        let name = format!("cp.async.bulk.tensor.{axes}d.{space}.global{mode}.mbarrier::complete_tx::bytes{suffix}");
         let operands = format!("[$0], [$1, {}], [$2]{mask}", operand_list(3, rank));
         let (hint, tail, policy) = self.cache_hint(from, 3 + rank);
         let start = self.slot_offset(to.buffer, to.slot.map(|slot| self.scalar(slot)));

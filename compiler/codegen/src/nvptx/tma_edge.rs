@@ -61,11 +61,10 @@ impl PartitionEmitter<'_, Nvidia> {
                 (b.mul_const(b.sub(self.int(rows), loaded), data.swizzle.into()), self.full_barrier_of(to));
             let count = || {
                 let bytes = b.mul_const(bytes, columns().count() as i64);
-                for rank in if multicast {
-                    (0..self.kernel.cluster).map(|it| self.int(it)).collect()
-                } else {
-                    vec![self.isa.rank]
-                } {
+                if !multicast {
+                    self.ptx().run("mbarrier.complete_tx.relaxed.cta.shared::cta.b64 [$0], $1;", &[full, bytes]);
+                }
+                for rank in (0..self.kernel.cluster).filter(|_| multicast).map(|it| self.int(it)) {
                     let text = "mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [$0], $1;";
                     self.ptx().run(text, &[self.ptx().in_block(full, rank), bytes]);
                 }
@@ -73,7 +72,7 @@ impl PartitionEmitter<'_, Nvidia> {
             };
             let copy = || {
                 let (suffix, mask) = self.multicasting(multicast);
-                let name = format!("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes{suffix}");
+                let name = format!("cp.async.bulk.{}.global.mbarrier::complete_tx::bytes{suffix}", self.destination());
                 let slot = self.slot_offset(to.buffer, to.slot.map(|slot| self.scalar(slot)));
                 for column in columns() {
                     let place = self.shared_at(b.add(slot, offset(b.add(first_row, loaded), column)));

@@ -1,4 +1,4 @@
-//! The time of a GPU kernel whose warps copy for their own dots, in a software pipeline.
+//! The time of a GPU kernel with synchronous dots. Its warps copy for themselves in a software pipeline, or a producer does.
 //!
 //! A block's step takes its arithmetic, its barriers, and whatever of memory's latency its stages do not cover. Other
 //! blocks on the processor fill the gaps, up to the rates of its matrix units and its shared memory. Times are in
@@ -11,7 +11,7 @@ use crate::Rates;
 use crate::profile::{Access, DECODE_COST};
 use tilewright_ir::Engine;
 use tilewright_passes::plan::{Place, Route};
-use tilewright_passes::{COPY_BYTES, Gpu, Numbers};
+use tilewright_passes::{COPY_BYTES, Gpu};
 
 /// A processor has this many matrix units, and a warp stays with one.
 const UNITS: f64 = 4.0;
@@ -64,7 +64,7 @@ impl Dots {
             let step = f64::from(4 * fragments.words * fragments.sharers.size) / bytes;
             all.clocks +=
                 dot.runs * f64::from(shape[0] * shape[1]) * (depth / step).ceil() * step * bytes / 2.0 / products;
-            let is_block_scaled = matches!(mma.operand, Numbers::Mx(_));
+            let is_block_scaled = mma.operand.blocks().is_some();
             for side in [0, 1] {
                 let (elements, readers) =
                     (dot.runs * f64::from(shape[side]) * depth, f64::from(groups[1 - side]) * repeats);
@@ -155,7 +155,8 @@ impl Steps {
             false => multiplying + others * if warps > UNITS { 0.25 } else { 0.5 },
         };
         let has_one_slot = planned.streamed().all(|(_, staged)| plan.buffers[staged.buffer].slots == 1);
-        let barriers = dots.barriers + steps * if has_one_slot || schedule.pingpong == 1 { 2.0 } else { 1.0 };
+        let in_step = if has_one_slot || schedule.pingpong == 1 { 2.0 } else { f64::from(plan.producer_warps == 0) };
+        let barriers = dots.barriers + steps * in_step;
         let busy = busy + dots.waits + barriers * BARRIER + profile.reductions * SHUFFLES;
         // What passes through registers is only one step ahead.
         let by_threads = planned.streamed().any(|(_, staged)| staged.engine == Engine::Threads);
@@ -192,7 +193,11 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> f64 {
     let taken =
         (f64::from(plan.registers.needed) * LAVISHNESS).min(gpu.thread_registers.max(plan.registers.limit).into());
     let resident = (f64::from(gpu.processor_registers) / taken / threads).floor().max(schedule.resident.into());
-    let resident = resident.min(fitting).min(MOST_THREADS / threads).max(1.0);
+    // A block with a producer stays, and its next tile's first loads are on their way already.
+    let (resident, trips) = match plan.producer_warps {
+        0 => (resident.min(fitting).min(MOST_THREADS / threads).max(1.0), 2.0),
+        _ => (schedule.resident.into(), 0.5),
+    };
 
     let (steps, split, processors) =
         (Steps::of(planned, &rates), f64::from(schedule.split), f64::from(chip.processors));
@@ -204,7 +209,7 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> f64 {
     let from_memory = memory_bytes(profile, processors * resident, schedule.band, chip.l2_bytes) / blocks;
     let fetching = if is_cdna(gpu) { from_memory * LATENCY / MOST_IN_FLIGHT } else { 0.0 };
     let epilogue = work_time(gpu, &rates, profile.straight_work, schedule.warps) + profile.stored() / rates.processor;
-    let alone = 2.0 * LATENCY + steps.time.max(fetching) + summing + epilogue;
+    let alone = trips * LATENCY + steps.time.max(fetching) + summing + epilogue;
 
     let arithmetic = work_time(gpu, &rates, steps.work + profile.straight_work, gpu.max_warps);
     let own = overlapped(&[steps.matrix, steps.reading, arithmetic, fetching.max(moved / rates.processor)]);

@@ -6,18 +6,17 @@
 use super::Planned;
 use super::plain::{BARRIER, CLOCK, LATENCY, LAUNCH, SHUFFLES, work_time};
 use super::traffic::{in_waves, memory_bytes, overlapped};
-use crate::profile::Access;
-use crate::rates::HOPPER;
+use crate::Rates;
+use crate::profile::{Access, DECODE_COST, Dot};
 use tilewright_ir::Engine;
-use tilewright_passes::plan::{Place, Route};
+use tilewright_passes::geometry::Tiling;
+use tilewright_passes::plan::{DotPlan, Place, Route, Staged};
 
-/// Bytes of one operand that a processor's tensor cores multiply by a number of the other, and bytes that they read
-/// from shared memory, in a clock.
-const PRODUCT_BYTES_PER_CLOCK: f64 = 2.0 * HOPPER.products;
-const OPERAND_BYTES_PER_CLOCK: f64 = HOPPER.shared;
 /// What a loop step costs a group of warps in barriers, and what it costs to wait for a matrix instruction.
 const STEP: f64 = 50.0;
 const DRAIN: f64 = 110.0;
+/// What it costs to pass a tile through tensor memory, beside an operation on each element: a wait and two barriers.
+const ROUND_TRIP: f64 = 200.0;
 /// What the producer takes for a step, and for each box that it copies.
 const PRODUCER_STEP: f64 = 80.0;
 const BOX: f64 = 25.0;
@@ -71,7 +70,8 @@ pub fn is_streamed_by_tma(planned: Planned, load: &Access) -> bool {
 
 /// The share of a load's runs in which the blocks of a cluster want the same box.
 fn multicast_share(planned @ Planned { profile, plan, .. }: Planned, load: &Access) -> f64 {
-    if !planned.staged(load).is_some_and(|staged| load.in_loop && staged.engine == Engine::Tma { multicast: true }) {
+    let is_shared = |staged: Staged| staged.is_halved || staged.engine == Engine::Tma { multicast: true };
+    if !(load.in_loop && planned.staged(load).is_some_and(is_shared)) {
         0.0
     } else if load.depends_on(plan.schedule.cluster_axis) {
         // Tiles that look up one place are taken to come in runs.
@@ -97,11 +97,15 @@ struct Dots {
 }
 
 impl Dots {
-    fn of(planned: Planned) -> Option<Dots> {
+    fn of(planned: Planned, rates: &Rates) -> Option<Dots> {
         let (mut all, schedule) = (Dots { work: planned.plain_products(), ..Dots::default() }, &planned.plan.schedule);
         for (dot, plan, tiling) in planned.tiled() {
             let ([m, n], [down, across]) = (tiling.shape, tiling.groups);
             let rows_in_registers = plan.operands[tiling.operand_on(0)] == Place::Registers;
+            if tiling.mma.uses_tensor_memory {
+                all.add_in_tensor_memory(dot, plan, tiling, rates);
+                continue;
+            }
             // Groups side by side would gain nothing on so few columns, would each work out the same operand, or would fall
             // into step with their strips. Only sums too wide for one group are worth passing an operand between them.
             let is_exchanged = n > tiling.mma.max_columns && rows_in_registers && plan.takes_sums[tiling.operand_on(0)];
@@ -116,7 +120,7 @@ impl Dots {
             // Each instruction reads both its operands afresh, so narrow ones wait for shared memory.
             let sharers = if schedule.lag == 1 && plan.is_scaled { strips } else { 1.0 };
             let read = columns + if rows_in_registers { 0.0 } else { rows / sharers };
-            let each = overlapped(&[rows * columns / PRODUCT_BYTES_PER_CLOCK, read / OPERAND_BYTES_PER_CLOCK]) * bytes;
+            let each = overlapped(&[rows * columns / (2.0 * rates.products), read / rates.shared]) * bytes;
             let time = dot.runs * each * bands * f64::from(across) * strips / CLOCK;
             all.matrix += time;
             all.late += if plan.is_late { time } else { 0.0 };
@@ -143,13 +147,34 @@ impl Dots {
             }
             for place in plan.operands {
                 if let Place::Stored { buffer, before: None, .. } = place {
-                    let writing =
-                        f64::from(planned.plan.buffers[buffer].slot_bytes()) / OPERAND_BYTES_PER_CLOCK / CLOCK;
+                    let writing = f64::from(planned.plan.buffers[buffer].slot_bytes()) / rates.shared / CLOCK;
                     all.storing += dot.runs * (BARRIER + writing);
                 }
             }
         }
         Some(all)
+    }
+
+    /// An instruction of 64 rows takes as long as one of 128.
+    fn add_in_tensor_memory(&mut self, dot: &Dot, plan: &DotPlan, tiling: &Tiling, rates: &Rates) {
+        let ([m, n], columns) = (tiling.shape.map(f64::from), f64::from(tiling.columns));
+        let (rows, has_rows) = (f64::from(tiling.rows), plan.operands[tiling.operand_on(0)] == Place::Registers);
+        let read = columns / if tiling.is_paired { 2.0 } else { 1.0 } + if has_rows { 0.0 } else { rows };
+        let each = overlapped(&[128.0 * columns / (2.0 * rates.products), read / rates.shared]);
+        let time =
+            dot.runs * each * f64::from(dot.k * tiling.mma.operand.bits() / 8) * m / rows * n / columns / rates.clock;
+        self.matrix += time;
+        self.late += if plan.is_late { time } else { 0.0 };
+        let moves_sums = plan.is_scaled || plan.takes_sums.contains(&true) || plan.is_reduced.contains(&true);
+        let is_stored = plan.operands.iter().any(|place| matches!(place, Place::Stored { before: None, .. }));
+        let is_exchanged =
+            tiling.groups[1] > 1 && plan.is_reduced[tiling.operand_on(1)] || plan.is_reduced[tiling.operand_on(0)];
+        let trips = [moves_sums, has_rows || tiling.reads_codes(), is_stored, is_exchanged];
+        self.storing += dot.runs * ROUND_TRIP * trips.into_iter().map(f64::from).sum::<f64>();
+        self.work += dot.runs * m * n * f64::from(moves_sums);
+        if tiling.reads_codes() {
+            self.work -= dot.runs * (m + n) * f64::from(dot.k) * DECODE_COST;
+        }
     }
 }
 
@@ -176,11 +201,13 @@ fn storing(Planned { profile, plan, .. }: Planned) -> f64 {
 }
 
 pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f64> {
-    let (schedule, dots, group_warps) = (&plan.schedule, Dots::of(planned)?, planned.tiled().next()?.2.mma.warps);
+    let rates = Rates::of(chip.target);
+    let (schedule, dots, group_warps) =
+        (&plan.schedule, Dots::of(planned, &rates)?, planned.tiled().next()?.2.mma.warps);
     let [resident, cluster, split] = [schedule.resident, schedule.cluster, schedule.split].map(f64::from);
     let gains = cluster == 1.0 || profile.loads().any(|load| multicast_share(planned, load) > SELDOM_SHARED);
     // The workspace buys larger tiles and multicast, which relieve the L2. That is no help where memory is the limit.
-    let least_memory = || profile.loads().map(|load| profile.distinct(load)).sum::<f64>() / HOPPER.memory;
+    let least_memory = || profile.loads().map(|load| profile.distinct(load)).sum::<f64>() / rates.memory;
     let is_bound_by_memory = || {
         dots.matrix * profile.tiles() / f64::from(chip.processors) < least_memory()
             || planned.streamed().any(|(load, _)| profile.uses(load) < 2.0)
@@ -193,7 +220,8 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
 
     // One block's share of one tile. Its groups of warps take turns at the tensor cores, and do the rest meanwhile.
     let share = if split > 1.0 { (profile.steps / split).ceil() / profile.steps.max(1.0) } else { 1.0 };
-    let (groups, looped) = (f64::from(schedule.warps / group_warps), share * (profile.looped_work + dots.work));
+    let (groups, looped) =
+        (f64::from(schedule.warps / group_warps), share * (profile.looped_work + dots.work).max(0.0));
     let (matrix, work) = (share * dots.matrix, work_time(looped, gpu.max_warps));
     // With `lag`, only a dot whose result is needed at once waits, and for less.
     let drains = if schedule.lag == 0 || dots.late > 0.0 { dots.drains.max(profile.steps) } else { dots.drains * 0.6 };
@@ -239,10 +267,10 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
         let own = planned.streamed().filter(|(_, staged)| plan.buffers[staged.buffer].pipeline == Some(pipeline));
         own.map(|(load, _)| load.bytes).sum::<f64>()
     };
-    let filling = FILLING * plan.pipelines.keys().map(slot_of).fold(0.0, f64::max) / HOPPER.processor;
+    let filling = FILLING * plan.pipelines.keys().map(slot_of).fold(0.0, f64::max) / rates.processor;
     let waiting = |latency: f64| share * profile.steps * (latency / ahead).max(producing);
     let rate = |load: &Access| {
-        if load.is_gather && !is_streamed_by_tma(planned, load) { GATHER_RATE } else { HOPPER.processor }
+        if load.is_gather && !is_streamed_by_tma(planned, load) { GATHER_RATE } else { rates.processor }
     };
     // A row shorter than a cache line costs TMA as much as a whole one, and so does one out of bounds.
     let lines = |load: &Access| match is_streamed_by_tma(planned, load) {
@@ -268,10 +296,10 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
         let together = (wave / processors).ceil();
         let arithmetic = overlapped(&[together * matrix, together * (work + epilogue)]).max(alone);
         let arithmetic = if together > 1.0 && planned.is_chained() { arithmetic * UNORDERED } else { arithmetic };
-        let shared = [wave * (from_l2 - spared) / HOPPER.l2, wave * from_memory / HOPPER.memory];
+        let shared = [wave * (from_l2 - spared) / rates.l2, wave * from_memory / rates.memory];
         let latency = LATENCY * (1.0 + QUEUEING * (shared[1] / arithmetic).min(1.0));
         overlapped(&[arithmetic, together * loading, waiting(latency + together * filling), shared[0], shared[1]])
-            + MERGED_COST * wave * spared / HOPPER.l2
+            + MERGED_COST * wave * spared / rates.l2
     };
     let width = processors * resident;
     let (first, unevenness) = (wave(tiles.min(width)), profile.unevenness());
@@ -281,7 +309,7 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     };
     // Nothing hides the first step's loads, or the last tile's stores.
     let slot = planned.streamed().map(|(load, _)| load.bytes).sum::<f64>();
-    let ends = LATENCY + slot / HOPPER.processor + epilogue / 2.0;
+    let ends = LATENCY + slot / rates.processor + epilogue / 2.0;
     // The producer fills its first slots one after another. With weights that are read once, it starts on them before the previous kernel ends.
     let has_head_start = planned.streamed().any(|(load, _)| load.is_weight && profile.uses(load) < 2.0);
     let ends =

@@ -62,13 +62,21 @@ pub(super) fn compute<'v>(kernel: &Kernel, op: &Op, ty: &Type, bits: impl Fn(Val
             codes.zip(groups).map(|parts| Scalar::from(weight(parts)).cast(ty.elem).word()).collect()
         }
         Op::Dequantize { codes, scales, zeros: None } => {
-            let group = (ty.elements() / kernel.ty(scales).elements()) as usize;
-            let scales = each(scales).flat_map(|scale| std::iter::repeat_n(scale.decode_scale(), group));
-            let numbers = each(codes).flat_map(Scalar::decode).zip(scales);
-            numbers.map(|(number, scale)| Scalar::from(number * scale).cast(ty.elem).word()).collect()
+            let [codes, scales] = [codes, scales].map(|value| (bits(value), kernel.ty(value).elem));
+            decode(codes, scales, ty)
         }
         _ => return None,
     })
+}
+
+/// A `Dequantize` with no zero points, whose result is `ty`.
+pub(super) fn decode(codes: (&[u32], Elem), scales: (&[u32], Elem), ty: &Type) -> Vec<u32> {
+    let group = ty.elements() as usize / scales.0.len();
+    let [codes, scales] =
+        [codes, scales].map(|(bits, elem)| bits.iter().map(move |&it| Scalar { elem, bits: it.into() }));
+    let scales = scales.flat_map(|scale| std::iter::repeat_n(scale.decode_scale(), group));
+    let numbers = codes.flat_map(Scalar::decode).zip(scales);
+    numbers.map(|(number, scale)| Scalar::from(number * scale).cast(ty.elem).word()).collect()
 }
 
 #[inline]

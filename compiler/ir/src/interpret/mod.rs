@@ -9,6 +9,7 @@ mod dot;
 mod memory;
 mod peers;
 mod pipelines;
+mod product;
 mod sums;
 mod thread;
 mod wide;

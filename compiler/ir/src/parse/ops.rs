@@ -3,7 +3,7 @@
 use super::Parser;
 use crate::fault::Checked;
 use crate::{AccessMode, BinaryOp, CompareOp, Engine, Index, MmaPlan, Op, Operand, ReduceOp, Slot, Strip, UnaryOp};
-use crate::{AtomicOp, Tensor, Value, View};
+use crate::{AtomicOp, Columns, Role, Tensor, TmemOp, TmemOperand, Value, View};
 use std::fmt::Debug;
 
 /// The operation with this printed name.
@@ -60,10 +60,13 @@ impl Parser<'_> {
             "barrier" if self.words.peek() != "\n" => {
                 Op::PipelineBarrier { pipeline: self.pipeline()?, pending: self.words.optional("pending")? }
             }
+            _ if let Some(name) = name.strip_prefix("tmem.") => Op::Tmem(self.tmem(name)?),
             "mma" | "mma.scaled" | "mma.strip" => {
                 let (a, b) = (self.operand()?, self.words.expect(",").and_then(|()| self.operand())?);
                 match name {
-                    "mma" => Op::Mma { a, b, acc: self.after(",")?, plan: self.plan()? },
+                    "mma" => {
+                        Op::Mma { a, b, acc: self.after(",")?, scales: self.scales(Self::value)?, plan: self.plan()? }
+                    }
                     "mma.strip" => Op::StripMma { a, b, strip: self.strip()?, plan: self.plan()? },
                     _ => Op::ScaledMma { a, b, scale: self.after(",")?, acc: self.after(",")?, plan: self.plan()? },
                 }
@@ -133,6 +136,46 @@ impl Parser<'_> {
         })
     }
 
+    fn tmem(&mut self, name: &str) -> Checked<TmemOp> {
+        Ok(match name {
+            "allocate" => TmemOp::Allocate(self.words.field("columns")?),
+            "free" => TmemOp::Free,
+            "store" => {
+                let (value, to) = (self.value()?, self.words.expect("to").and_then(|()| self.columns())?);
+                self.words.expect("as")?;
+                let role = named(&[Role::Sums, Role::Rows, Role::Scales], self.words.take()?);
+                TmemOp::Store { value, to, role: role.ok_or("there is no such role")?, plan: self.plan()? }
+            }
+            "load" => TmemOp::Load { from: self.columns()?, plan: self.plan()? },
+            "mma" => {
+                let (operands, scales) = (self.two(Self::tmem_operand)?, self.scales(Self::columns)?);
+                let sums = self.words.expect("to").and_then(|()| self.columns())?;
+                TmemOp::Mma { operands, scales, sums, adds: self.words.accept("adding"), plan: self.plan()? }
+            }
+            _ => return Err(format!("tensor memory has no instruction {name:?}")),
+        })
+    }
+
+    fn columns(&mut self) -> Checked<Columns> {
+        let [first, count] = self.words.expect("columns").and_then(|()| self.words.array())?;
+        Ok(Columns { first, count })
+    }
+
+    fn tmem_operand(&mut self) -> Checked<TmemOperand> {
+        if self.words.peek() == "columns" {
+            return self.columns().map(TmemOperand::Held);
+        }
+        Ok(TmemOperand::Shared { slot: self.slot()?, transposed: self.words.accept(".T") })
+    }
+
+    fn two<T>(&mut self, read: fn(&mut Self) -> Checked<T>) -> Checked<[T; 2]> {
+        Ok([read(self)?, self.words.expect(",").and_then(|()| read(self))?])
+    }
+
+    fn scales<T>(&mut self, read: fn(&mut Self) -> Checked<T>) -> Checked<Option<[T; 2]>> {
+        self.words.accept("scales").then(|| self.two(read)).transpose()
+    }
+
     fn copy(&mut self, engine: Engine) -> Checked<Op> {
         Ok(Op::Copy { from: self.view()?, to: self.words.expect("to").and_then(|()| self.slot())?, engine })
     }
@@ -149,9 +192,15 @@ impl Parser<'_> {
         let only_if = self.words.accept("if").then(|| self.value()).transpose()?;
         let width = self.words.optional("by")?.unwrap_or(1);
         let run = self.words.optional("run")?.unwrap_or(1);
-        let [is_paired, is_realigned, evicts_first] =
-            ["paired", "realigned", "evict_first"].map(|flag| self.words.accept(flag));
-        Ok(View { tensor, index, is_paired, only_if, mode: AccessMode { width, is_realigned, evicts_first, run } })
+        let [is_paired, is_realigned, evicts_first, is_scattered] =
+            ["paired", "realigned", "evict_first", "scattered"].map(|flag| self.words.accept(flag));
+        Ok(View {
+            tensor,
+            index,
+            is_paired,
+            only_if,
+            mode: AccessMode { width, is_realigned, evicts_first, run, is_scattered },
+        })
     }
 
     fn index(&mut self) -> Checked<Index> {
@@ -194,7 +243,17 @@ impl Parser<'_> {
         let (instruction, rows, columns) = (words.field("#")?, words.numbered("m")?, words.numbered("n")?);
         let [m, n, depth] = words.expect("of").and_then(|()| words.array())?;
         let (groups, swap) = (words.expect("on").and_then(|()| words.array())?, words.accept("swapped"));
-        let run = words.optional("run")?;
-        words.expect(")").map(|()| MmaPlan { instruction, swap, shape: [m, n], depth, groups, rows, columns, run })
+        let (run, is_paired) = (words.optional("run")?, words.accept("paired"));
+        words.expect(")").map(|()| MmaPlan {
+            instruction,
+            swap,
+            shape: [m, n],
+            depth,
+            groups,
+            rows,
+            columns,
+            run,
+            is_paired,
+        })
     }
 }

@@ -166,7 +166,11 @@ impl<'k> Walk<'k> {
             ref op if op.view().is_some_and(|view| view.only_if.is_some()) => {
                 require!(in_partition, "only the scheduled level puts conditions on views")
             }
+            Op::Mma { scales, plan, .. } if scales.is_some() || plan.is_paired => {
+                return Err("this product needs tensor memory".into());
+            }
             Op::Mma { .. }
+            | Op::Tmem(_)
             | Op::MmaWait { .. }
             | Op::ScaledMma { .. }
             | Op::StripMma { .. }

@@ -5,7 +5,7 @@ use crate::fault::{Checked, require};
 use crate::{
     Buffer, BufferData, Elem, Engine, Fault, Index, Kernel, MAX_TILE_ELEMENTS, Op, Operand, Partition, Pipeline, Slot,
 };
-use crate::{Region, Type, Value, View};
+use crate::{Region, TmemOp, Type, Value, View};
 use std::collections::HashMap;
 
 /// More than any target's shared memory has room for.
@@ -80,6 +80,9 @@ pub(super) fn ownership(kernel: &Kernel) -> Result<(), Fault> {
                 Op::PipelineBarrier { pipeline, .. } => vec![format!("fill {pipeline}"), format!("drain {pipeline}")],
                 Op::Copy { to, .. } | Op::SharedStore { to, .. } => vec![of_buffer(to.buffer, "fill")],
                 Op::TmaStore { staging, .. } => vec![of_buffer(staging, "fill")],
+                Op::Tmem(TmemOp::Allocate(_) | TmemOp::Free | TmemOp::Store { .. } | TmemOp::Load { .. }) => {
+                    vec!["use tensor memory".into()]
+                }
                 ref op => op.slots_read().into_iter().map(|slot| of_buffer(slot.buffer, "drain")).collect(),
             };
             if let Some(job) = jobs.into_iter().find(|job| *owners.entry(job.clone()).or_insert(partition) != partition)

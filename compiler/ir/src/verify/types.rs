@@ -2,7 +2,7 @@
 
 use super::shared;
 use crate::fault::{Checked, require};
-use crate::{Elem, Index, InstData, Kernel, Op, Operand, Region, Shape, Type, UnaryOp, Value, View};
+use crate::{Elem, Index, InstData, Kernel, Op, Operand, Region, Shape, TmemOp, Type, UnaryOp, Value, View};
 
 const INT: Type = Type::scalar(Elem::I32);
 
@@ -133,6 +133,16 @@ fn results(kernel: &Kernel, op: &Op, declared: Option<&Type>) -> Checked<Vec<Typ
         Op::Copy { ref from, to, engine } => shared::copy(kernel, from, to, engine).map(|()| vec![]),
         Op::SharedStore { value, to } => shared::shared_store(kernel, value, to).map(|()| vec![]),
         Op::TmaStore { ref to, value, staging, .. } => shared::tma_store(kernel, to, value, staging).map(|()| vec![]),
+        Op::Tmem(TmemOp::Mma { plan, .. }) => {
+            require!(!plan.is_paired || kernel.cluster == 2, "a pair is a cluster of two");
+            let operand = |slot| shared::operand(kernel, Operand::Shared { slot, transposed: false }).map(drop);
+            op.slots_read().into_iter().try_for_each(operand).map(|()| vec![])
+        }
+        Op::Tmem(TmemOp::Allocate(count)) => {
+            require!(count >= 32 && count.is_power_of_two(), "columns come in powers of two from 32 on");
+            Ok(vec![])
+        }
+        Op::Tmem(TmemOp::Free | TmemOp::Store { .. }) => Ok(vec![]),
         Op::MmaWait { ref values, .. } | Op::ClusterSum(ref values) => Ok(types_of(kernel, values)),
         _ => Ok(vec![result(kernel, op, declared.ok_or("it should have a result")?)?]),
     }
@@ -205,7 +215,17 @@ fn result(kernel: &Kernel, op: &Op, declared: &Type) -> Checked<Type> {
             let [k, n] = matrix(&ty(b))?;
             product(kernel, &ty(a), &Type::tile(ty(b).elem, &[n, k]), acc)?
         }
-        Op::Mma { a, b, acc, .. } => product(kernel, &shared::operand(kernel, a)?, &shared::operand(kernel, b)?, acc)?,
+        Op::Mma { a, b, scales, acc, plan } => {
+            let [a, b] = [(a, 0), (b, 1)].map(|(operand, side)| {
+                let mut own = shared::operand(kernel, operand)?;
+                if plan.is_paired && (side == 1) != plan.swap {
+                    own.shape[0] *= 2;
+                }
+                scales.map_or(Ok(own.clone()), |scales| Type::dequantized(&own, &ty(scales[side])))
+            });
+            product(kernel, &a?, &b?, acc)?
+        }
+        Op::Tmem(TmemOp::Load { .. }) => declared.clone(),
         Op::ScaledMma { a, b, scale, acc, .. } => {
             product(kernel, &shared::operand(kernel, a)?, &shared::operand(kernel, b)?, acc)?;
             both(scale, acc)?

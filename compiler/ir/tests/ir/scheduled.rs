@@ -90,7 +90,13 @@ impl Product {
         let slot = if self.plant == Plant::StaleSlot { b.constant(0) } else { slot };
         let shared = |buffer, slot| Operand::Shared { slot: Slot { buffer, slot }, transposed: false };
         let sum = b.value(
-            Op::Mma { a: shared(self.stored, None), b: shared(self.staged, Some(slot)), acc, plan: Default::default() },
+            Op::Mma {
+                a: shared(self.stored, None),
+                b: shared(self.staged, Some(slot)),
+                scales: None,
+                acc,
+                plan: Default::default(),
+            },
             b.ty(acc),
         );
         self.only(Plant::EarlyRelease, b, Op::Release(self.pipeline));

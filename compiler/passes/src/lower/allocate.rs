@@ -4,9 +4,10 @@ use crate::context::Context;
 use crate::edit::{Uses, uses};
 use crate::plan::KernelPlan;
 use crate::plan::shared_memory::{BARRIER_BYTES, MAILBOX_SLOTS, place};
+use crate::plan::tensor_memory::PRODUCTS_IN_FLIGHT;
 use crate::{Refusal, Remark};
 use std::ops::Range;
-use tilewright_ir::{InstData, Kernel, Layout, Op, Owner, Partition, Value};
+use tilewright_ir::{InstData, Kernel, Layout, Op, Owner, Partition, TmemOp, Value};
 
 /// A tile passes through too small a scratch memory in rounds: at most about so many, of at least so many bytes.
 const MOST_ROUNDS: u32 = 16;
@@ -27,6 +28,8 @@ pub struct SharedMemory {
     pub mailbox: Option<u32>,
     /// A word that the computing warps set once the previous kernel has finished, for a producer that preloads.
     pub go_ahead: Option<u32>,
+    /// The barriers of the products in tensor memory: those of their ends, and those at which a pair meets. The address of the columns follows.
+    pub products: Option<u32>,
     pub bytes: u32,
 }
 
@@ -94,7 +97,14 @@ fn lay_out(kernel: &mut Kernel, cx: Context, plan: &KernelPlan, partitions: &[Pa
         kernel.ops(kernel.body).find_map(inbox_bytes).filter(|_| !plan.has_workspace).map(|bytes| take(bytes, 16));
     let mailbox = (cx.schedule.queue == 1).then(|| take(3 * MAILBOX_SLOTS * BARRIER_BYTES, BARRIER_BYTES));
     let go_ahead = kernel.ops(kernel.body).any(|op| matches!(op, Op::Reserve(_))).then(|| take(4, 4));
-    SharedMemory { barriers, scratch, remark, inbox, mailbox, go_ahead, bytes: end }
+    let columns = kernel
+        .ops(kernel.body)
+        .find_map(|op| if let Op::Tmem(TmemOp::Allocate(count)) = *op { Some(count) } else { None });
+    let products = columns.map(|_| take((2 * PRODUCTS_IN_FLIGHT + 1) * BARRIER_BYTES, BARRIER_BYTES));
+    // Blocks of two clusters could each hold the columns that the other's partner waits for. So no more may fit than can allocate.
+    let crowded = |columns| cx.gpu.processor_shared_bytes / (cx.gpu.tensor_columns / columns + 1);
+    let least = columns.filter(|_| kernel.cluster > 1).map_or(0, crowded);
+    SharedMemory { barriers, scratch, remark, inbox, mailbox, go_ahead, products, bytes: end.max(least) }
 }
 
 /// A block's part of split-K's sums, 16 bytes from a thread at a time.

@@ -268,7 +268,14 @@ impl Layouts<'_> {
                     Operand::Shared { slot, .. } => slot.slot.map(|_| scalar()),
                 };
                 let operands = [(a, false), (b, true)].into_iter().filter_map(for_operand);
-                operands.chain(std::iter::repeat(tiling.accumulator())).take(op.operands().len()).collect()
+                let scales = (0..2)
+                    .filter(|_| tiling.reads_codes())
+                    .map(|side| tiling.held_scales(tiling.operand_on(side), self.cx.gpu));
+                operands
+                    .chain(scales)
+                    .chain(std::iter::repeat(tiling.accumulator()))
+                    .take(op.operands().len())
+                    .collect()
             }
             Op::BlockScaledMma { plan, .. } => {
                 let tiling = Tiling::of(self.cx.gpu, *plan);

@@ -13,4 +13,5 @@ pub mod share_lookups;
 pub mod specialize_warps;
 pub mod split_loop;
 pub mod stage_loads;
+pub mod tensor_memory;
 mod transposes;

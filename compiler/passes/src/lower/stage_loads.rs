@@ -9,14 +9,15 @@
 //! The result holds both ends of each pipeline, and treats matrix instructions as if they completed at once. The pipeliner and
 //! `specialize_warps` give it meaning again.
 
-use crate::Numbers;
-use crate::analysis::outline::stored_matrix;
+use crate::analysis::outline::{signed_scales, stored_matrix};
 use crate::context::Context;
 use crate::edit::{define, rebuild};
 use crate::plan::tiling::Tiling;
 use crate::plan::{DotPlan, Group, KernelPlan, Place, Route, Staged};
 use rustc_hash::{FxHashMap, FxHashSet};
-use tilewright_ir::{Builder, Elem, Engine, Few, Inst, Kernel, Op, Operand, Pipeline, Slot, Type, Value, View};
+use tilewright_ir::{
+    BinaryOp, Builder, Elem, Engine, Few, Index, Inst, Kernel, Op, Operand, Pipeline, Slot, Type, Value, View,
+};
 
 pub fn stage_loads(kernel: &mut Kernel, cx: Context, plan: &KernelPlan) {
     (kernel.buffers, kernel.pipelines) = (plan.buffers.clone(), plan.pipelines.clone());
@@ -43,17 +44,13 @@ pub fn stage_loads(kernel: &mut Kernel, cx: Context, plan: &KernelPlan) {
     let mut hoisted = FxHashMap::<Inst, Few<_>>::default();
     for (dot, side) in plan.dots.iter().flat_map(|dot| [(dot, 0), (dot, 1)]) {
         if let Place::Stored { before: Some(inst), .. } = dot.operands[side] {
-            hoisted.entry(inst).or_default().push((
-                kernel.insts[dot.inst].op.operands()[side],
-                side,
-                dot.operands[side],
-            ));
+            hoisted.entry(inst).or_default().push((dot, side));
         }
     }
     for region in kernel.nested_regions(kernel.body) {
         stager.band = None;
         rebuild(kernel, region, |b, inst| {
-            hoisted.get(&inst).into_iter().flatten().for_each(|&(value, side, place)| store(b, value, side, place));
+            hoisted.get(&inst).into_iter().flatten().for_each(|&(dot, side)| store(b, dot, side));
             if let Some(&(load, group)) = loads.get(&inst) {
                 stager.load(b, load, group);
             } else if let Some(dot) = dots.get(&inst) {
@@ -64,10 +61,15 @@ pub fn stage_loads(kernel: &mut Kernel, cx: Context, plan: &KernelPlan) {
             releases.get(&inst).into_iter().flatten().for_each(|&pipeline| b.effect(Op::Release(pipeline)));
         });
     }
-    // The transposes of staged tiles are left with no operands and no users.
-    let is_stale = |op: &Op| matches!(op, Op::Transpose { value, .. } if in_buffers.contains(value));
+    // What decodes or transposes a staged tile is left with no operands and no users.
+    let is_decoded = |op: &Op| matches!(op, Op::Dequantize { codes, .. } if in_buffers.contains(codes));
+    let is_stale = |kernel: &Kernel, op: &Op| match *op {
+        Op::Transpose { value, .. } => in_buffers.contains(&value) || kernel.op_of(value).is_some_and(is_decoded),
+        _ => is_decoded(op),
+    };
     for region in kernel.nested_regions(kernel.body) {
-        kernel.regions[region].insts.retain(|&inst| !is_stale(&kernel.insts[inst].op));
+        let insts = kernel.regions[region].insts.iter().copied();
+        kernel.regions[region].insts = insts.filter(|&inst| !is_stale(kernel, &kernel.insts[inst].op)).collect();
     }
 }
 
@@ -92,7 +94,10 @@ impl Stager<'_> {
             self.slots.extend(group.loads.iter().map(|&load| (load, numbers)));
         }
         let (inst, staged) = (self.plan.accesses[load].inst, self.plan.staged(load));
-        let from = b.kernel.insts[inst].op.view().expect("a load has a view").clone();
+        let mut from = b.kernel.insts[inst].op.view().expect("a load has a view").clone();
+        if staged.is_halved {
+            take_own_half(b, &mut from);
+        }
         let to = Slot { buffer: staged.buffer, slot: Some(self.slots[&load][0]) };
         if !self.cx.gpu.specializes_warps && staged.engine == Engine::Threads {
             let value = through_registers(b, from, staged);
@@ -111,33 +116,40 @@ impl Stager<'_> {
 
     /// `inst` is the dot, or the instruction that scales and adds its result.
     fn dot(&mut self, b: &mut Builder, inst: Inst, dot: &DotPlan) {
-        let (Op::Dot { a: left, b: right, acc }, Ok(tiling)) = (b.kernel.insts[dot.inst].op.clone(), &dot.tiling)
-        else {
+        let (&Op::Dot { acc, .. }, Ok(tiling)) = (&b.kernel.insts[dot.inst].op, &dot.tiling) else {
             unreachable!("the other dots have been expanded")
         };
-        let operands = [(left, 0), (right, 1)].map(|(value, side)| self.operand(b, value, side, dot.operands[side]));
+        let [left, right] = [0, 1].map(|side| self.operand(b, dot, side));
         let (plan, shape) = (tiling.plan, b.ty(acc).shape);
-        if matches!(tiling.mma.operand, Numbers::Mx(_)) {
-            return block_scaled(b, inst, operands, acc, dot);
-        }
+        let coded = tiling.mma.operand.blocks().map(|_| [0, 1].map(|side| codes_and_scales(b.kernel, dot, side)));
+        let scales = coded.map(|both| both.map(|(_, scales)| scales));
+        let product = match coded.zip(scales) {
+            Some((both, scales)) if !tiling.mma.is_async() => {
+                Op::BlockScaledMma { codes: both.map(|it| it.0), scales, acc, plan }
+            }
+            _ => Op::Mma { a: left, b: right, scales, acc, plan },
+        };
         let scaling =
             dot.is_scaled.then(|| dot.scaling.map_or_else(|| [b.splat(1f32, &shape), acc], |it| [it.scale, it.acc]));
         b.kernel.insts[inst].op = match scaling {
-            Some(scaling) if tiling.mma.is_async() => return self.strips(b, inst, operands, scaling, tiling),
-            Some([scale, acc]) => Op::ScaledMma { a: operands[0], b: operands[1], scale, acc, plan },
-            None => Op::Mma { a: operands[0], b: operands[1], acc, plan },
+            None => product,
+            Some([scale, sums]) if coded.is_some() || tiling.mma.uses_tensor_memory => {
+                Op::Fma(b.value(product, b.ty(acc)), scale, sums)
+            }
+            Some(scaling) if tiling.mma.is_async() => return self.strips(b, inst, [left, right], scaling, tiling),
+            Some([scale, acc]) => Op::ScaledMma { a: left, b: right, scale, acc, plan },
         };
         b.append(inst);
     }
 
     /// The left (side 0) or right operand as the instruction takes it, which is `[rows, K]`.
-    fn operand(&self, b: &mut Builder, value: Value, side: usize, place: Place) -> Operand {
-        match place {
+    fn operand(&self, b: &mut Builder, dot: &DotPlan, side: usize) -> Operand {
+        match dot.operands[side] {
             Place::Staged { access, transposed } => Operand::Shared { slot: self.full_slot(access), transposed },
-            Place::Registers => Operand::Registers(turned(b, value, side == 1)),
+            Place::Registers => Operand::Registers(turned(b, b.kernel.insts[dot.inst].op.operands()[side], side == 1)),
             Place::Stored { buffer, transposed, before } => {
                 if before.is_none() {
-                    store(b, value, side, place);
+                    store(b, dot, side);
                 }
                 Operand::Shared { slot: Slot { buffer, slot: None }, transposed }
             }
@@ -177,21 +189,27 @@ impl Stager<'_> {
     }
 }
 
-/// A dot of two decoded tiles, by instructions that take their codes and scales.
-fn block_scaled(b: &mut Builder, inst: Inst, operands: [Operand; 2], acc: Value, dot: &DotPlan) {
-    let parts = operands.map(|operand| match operand {
-        Operand::Registers(tile) if let Some(&Op::Dequantize { codes, scales, .. }) = b.kernel.op_of(tile) => {
-            (codes, scales)
-        }
-        _ => unreachable!("both operands are decoded"),
-    });
-    let plan = dot.tiling.as_ref().expect("the dot has an instruction").plan;
-    let op = Op::BlockScaledMma { codes: parts.map(|it| it.0), scales: parts.map(|it| it.1), acc, plan };
-    b.kernel.insts[inst].op = match dot.scaling {
-        Some(scaling) => Op::Fma(b.value(op, b.ty(acc)), scaling.scale, scaling.acc),
-        None => op,
+/// What the left (side 0) or right operand of a block-scaled dot is decoded from. The instruction drops the scales' signs itself.
+fn codes_and_scales(kernel: &Kernel, dot: &DotPlan, side: usize) -> (Value, Value) {
+    let operand = kernel.insts[dot.inst].op.operands()[side];
+    let tile = if let Some(&Op::Transpose { value, .. }) = kernel.op_of(operand) { value } else { operand };
+    let Some(&Op::Dequantize { codes, scales, .. }) = kernel.op_of(tile) else {
+        unreachable!("both operands are decoded")
     };
-    b.append(inst);
+    (codes, signed_scales(kernel, scales).unwrap_or(scales))
+}
+
+/// Narrows the rows of a view to those that this block of a pair holds.
+fn take_own_half(b: &mut Builder, view: &mut View) {
+    let Some(Index::Span { start, len, .. }) = view.index.iter_mut().find(|index| !matches!(index, Index::At(_)))
+    else {
+        unreachable!("only a span of rows is halved")
+    };
+    *len /= 2;
+    let block = b.value(Op::BlockId, Type::scalar(Elem::I32));
+    let rank = b.binary_const(BinaryOp::URem, block, 2);
+    let offset = b.binary_const(BinaryOp::Mul, rank, len.cast_signed());
+    *start = b.binary(BinaryOp::Add, *start, offset);
 }
 
 /// The tile, transposed if `turns`.
@@ -204,9 +222,15 @@ fn turned(b: &mut Builder, value: Value, turns: bool) -> Value {
 }
 
 /// Writes the left (side 0) or right operand of a dot to its buffer.
-fn store(b: &mut Builder, value: Value, side: usize, place: Place) {
-    let Place::Stored { buffer, transposed, .. } = place else { unreachable!("only a stored operand has a buffer") };
-    let (value, to) = (turned(b, value, (side == 1) != transposed), Slot { buffer, slot: None });
+fn store(b: &mut Builder, dot: &DotPlan, side: usize) {
+    let Place::Stored { buffer, transposed, .. } = dot.operands[side] else {
+        unreachable!("only a stored operand has a buffer")
+    };
+    let value = match dot.tiling.as_ref().is_ok_and(Tiling::reads_codes) {
+        true => codes_and_scales(b.kernel, dot, side).0,
+        false => turned(b, b.kernel.insts[dot.inst].op.operands()[side], (side == 1) != transposed),
+    };
+    let to = Slot { buffer, slot: None };
     for op in [Op::Barrier, Op::SharedStore { value, to }, Op::Barrier] {
         b.effect(op);
     }

@@ -5,12 +5,13 @@
 //! its way. That is done once for the block, and not by each warp that reads it.
 
 use super::buffers::{buffer, buffer_for_threads, swizzle_for};
+use super::dots::{direct_readers, stored_row};
 use super::shared_memory::ALWAYS;
 use super::{AccessPlan, DotPlan, KernelPlan, Route, Staged};
-use crate::Gpu;
 use crate::analysis::alignment::COPY_BYTES;
 use crate::analysis::outline::{AccessSite, Outline, Reader, Stageable, TmaRows, is_tf32};
 use crate::context::Context;
+use crate::{Gpu, NativePath};
 use std::borrow::Cow;
 use tilewright_ir::{AccessMode, BufferData, Engine, Inst, Op};
 
@@ -23,6 +24,10 @@ const LEAST_TDM_ROW: u32 = 64;
 
 /// A box must cover whole periods of the swizzle.
 const LEAST_RUN: u32 = 8;
+/// The rows that one `gather4` takes from a matrix.
+const GATHERED_ROWS: u32 = 4;
+/// The rows of one `stmatrix`.
+const PIECE_ROWS: u32 = 16;
 
 /// Gives every access its mode, and stages the loads that gain by it, but for the `streamed` ones.
 pub fn route_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context, streamed: &[Inst]) {
@@ -48,11 +53,12 @@ pub fn route_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context, stream
             && !matches!(outline.kernel.insts[site.inst].op, Op::Atomic(..));
         let evicts_first =
             is_streamed || (cx.schedule.stream == 1 && site.is_weight && matches!(engine, Some(Engine::Tma { .. })));
-        let run = match (site.tma, engine) {
-            (Some(TmaRows::Runs(run)), Some(Engine::Tma { .. })) => run.min(cx.gpu.lanes),
-            _ => 1,
+        let (run, is_scattered) = match (site.tma, engine) {
+            (Some(TmaRows::Runs(..LEAST_RUN)), Some(Engine::Tma { .. })) => (GATHERED_ROWS, true),
+            (Some(TmaRows::Runs(run)), Some(Engine::Tma { .. })) => (run.min(cx.gpu.lanes), false),
+            _ => (1, false),
         };
-        let mode = AccessMode { width: site.width, is_realigned, evicts_first, run };
+        let mode = AccessMode { width: site.width, is_realigned, evicts_first, run, is_scattered };
         let route = staged.map_or(if is_streamed { Route::Streamed } else { Route::Direct }, Route::Staged);
         plan.accesses.push(AccessPlan { inst: site.inst, mode, route });
     }
@@ -62,8 +68,7 @@ fn stage(plan: &mut KernelPlan, outline: &Outline, gpu: &Gpu, site: &AccessSite,
     let (value, elem) = (outline.kernel.insts[site.inst].results[0], outline.kernel.ty(load.tile).elem);
     let is_folded = site.ty.shape.len() > 2;
     let for_instructions = |is_transposed: bool| {
-        let swizzle = load
-            .readers
+        let swizzle = direct_readers(load, &plan.dots)
             .iter()
             .map(|&reader| swizzle_for_reader(&plan.dots, outline, reader, is_transposed))
             .min()??;
@@ -85,7 +90,15 @@ fn stage(plan: &mut KernelPlan, outline: &Outline, gpu: &Gpu, site: &AccessSite,
     }
     // TDM cannot swizzle, so padding moves each row to other banks.
     let data = BufferData { pad: if engine == Engine::Tdm { COPY_BYTES } else { 0 }, ..data };
-    Some(Staged { buffer: plan.add_buffer(data, ALWAYS), engine, is_read_back, tile, is_converted, is_transposed })
+    Some(Staged {
+        buffer: plan.add_buffer(data, ALWAYS),
+        engine,
+        is_read_back,
+        tile,
+        is_converted,
+        is_transposed,
+        is_halved: false,
+    })
 }
 
 /// The widest swizzle with which a dot can read its operand from shared memory, if it can. `is_transposed` says that the buffer
@@ -102,7 +115,10 @@ fn swizzle_for_reader(
     match site.operands[side].1 != is_transposed {
         // Padding would lie outside the buffer.
         _ if tiling.shape[own_side] != site.shape[side] || tiling.depth != site.depth => None,
-        false => swizzle(site.depth),
+        false => {
+            let (elem, depth) = stored_row(tiling, site, side);
+            swizzle_for(elem, depth)
+        }
         true if !tiling.mma.flexible => None,
         true if !tiling.mma.is_async() => swizzle(site.shape[side]),
         true => swizzle([tiling.rows, tiling.columns][own_side]),
@@ -115,7 +131,9 @@ fn engine_for(site: &AccessSite, gpu: &Gpu, buffer: &BufferData) -> Engine {
     let in_order = || widest >= unit && buffer.panel_bytes() >= unit * gpu.lanes;
     let suits_tma = site.tma.is_some_and(|rows| match rows {
         TmaRows::Span | TmaRows::Ragged => true,
-        TmaRows::Runs(run) => run >= LEAST_RUN,
+        TmaRows::Runs(run) => {
+            run >= LEAST_RUN || (site.tensor_rank == 2 && gpu.paths.contains(&NativePath::GatheredRows))
+        }
         TmaRows::Folded(_) => buffer.rows <= gpu.tma_box,
     });
     if !gpu.async_bytes.contains(&widest.min(unit)) || (gpu.async_in_lane_order && !in_order()) {
@@ -139,8 +157,10 @@ pub fn route_stores(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
     for (number, site) in outline.accesses.iter().enumerate().filter(|_| cx.gpu.tma_box > 0 && has_room) {
         let Some((dot, starts)) = site.accumulator.as_ref().filter(|_| site.ty.elem.bytes() == 2) else { continue };
         let (Ok(tiling), elem) = (plan.dots[*dot].tiling.clone(), site.ty.elem) else { continue };
-        let Some(swizzle) = swizzle_for(elem, tiling.group_columns()) else { continue };
-        let (own, along) = (tiling.rows / tiling.mma.warps, swizzle / elem.bytes());
+        // Padding would be stored too.
+        let is_whole = (0..2).all(|side| tiling.shape[side] == outline.dots[*dot].shape[tiling.operand_on(side)]);
+        let Some(swizzle) = swizzle_for(elem, tiling.group_columns()).filter(|_| is_whole) else { continue };
+        let (own, along) = (PIECE_ROWS, swizzle / elem.bytes());
         let piece = if tiling.swap { [along, own] } else { [own, along] };
         // A TMA store cannot start at a negative index, so such a piece must lie wholly outside and be skipped. Only along the
         // first span can threads store a piece that is cut.

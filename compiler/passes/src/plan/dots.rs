@@ -4,7 +4,7 @@ use super::buffers::{buffer, swizzle_for};
 use super::tiling::Tiling;
 use super::{DotPlan, KernelPlan, Place};
 use crate::Refusal;
-use crate::analysis::outline::{DotSite, Outline, Reader};
+use crate::analysis::outline::{DotSite, Outline, Reader, Stageable};
 use crate::context::Context;
 use tilewright_ir::Elem;
 
@@ -53,19 +53,34 @@ pub fn select_instructions(outline: &Outline, cx: Context) -> Result<Vec<DotPlan
 /// to that. The dots must agree, so all take it, if each warp then has whole rows of its own.
 fn large_tilings(outline: &Outline, cx: Context) -> Option<Vec<Tiling>> {
     let large = |site: &DotSite| {
-        let mut forms = cx.gpu.mma.iter().zip(0..).filter(|(mma, _)| mma.operand == site.elem.into());
-        let (_, instruction) = forms.nth(1).filter(|_| site.narrower.is_none())?;
+        let second = cx.gpu.forms(site.elem.into()).nth(1);
+        let (instruction, _) = second.filter(|(_, mma)| site.narrower.is_none() && !mma.is_async())?;
         let tiling = cx.tiling_with(instruction, site.shape, site.depth, site.scaling.is_some()).ok()?;
         (!tiling.swap && tiling.shape == site.shape && tiling.groups[1] == 1).then_some(tiling)
     };
     outline.dots.iter().any(|site| site.takes_sums[0]).then(|| outline.dots.iter().map(large).collect())?
 }
 
+/// The dots whose instructions could read a load where it lands: as it is, or as the codes of their operand.
+pub fn direct_readers<'s>(load: &'s Stageable, dots: &[DotPlan]) -> &'s [Reader] {
+    let reads_codes = |reader: &Reader| dots[reader.dot].tiling.as_ref().is_ok_and(Tiling::reads_codes);
+    load.codes.as_ref().map(|codes| &codes.readers).filter(|all| all.iter().all(reads_codes)).unwrap_or(&load.readers)
+}
+
+/// The type and the number of the elements in a row of an operand, as an instruction reads it from shared memory.
+pub fn stored_row(tiling: &Tiling, site: &DotSite, side: usize) -> (Elem, u32) {
+    match tiling.mma.operand.blocks().filter(|_| tiling.reads_codes()).map(|(bits, _)| bits[side]) {
+        Some(4) => (Elem::U8, site.depth / 2),
+        Some(_) => (Elem::E4m3, site.depth),
+        None => (site.elem, site.depth),
+    }
+}
+
 /// Comes after the loads have their routes.
 pub fn place_operands(plan: &mut KernelPlan, outline: &Outline) {
     for (access, site) in outline.accesses.iter().enumerate() {
         let Some((staged, load)) = plan.accesses[access].staged().zip(site.stageable.as_ref()) else { continue };
-        for &Reader { dot, side } in load.readers.iter().filter(|_| !staged.is_read_back) {
+        for &Reader { dot, side } in direct_readers(load, &plan.dots).iter().filter(|_| !staged.is_read_back) {
             let transposed = outline.dots[dot].operands[side].1 != staged.is_transposed;
             plan.dots[dot].operands[side] = Place::Staged { access, transposed };
         }
@@ -84,9 +99,9 @@ pub fn place_operands(plan: &mut KernelPlan, outline: &Outline) {
                 let data = turned
                     .map(|swizzle| buffer(site.elem, site.depth, site.shape[side], swizzle))
                     .unwrap_or_else(|| {
-                        let swizzle =
-                            swizzle_for(site.elem, site.depth).expect("an instruction's depth is whole panels");
-                        buffer(site.elem, site.shape[side], site.depth, swizzle)
+                        let (elem, depth) = stored_row(&tiling, site, side);
+                        let swizzle = swizzle_for(elem, depth).expect("an instruction's depth is whole panels");
+                        buffer(elem, site.shape[side], depth, swizzle)
                     });
                 let before = site.invariant_in[side];
                 let buffer = plan.add_buffer(data, outline.order.span(before.unwrap_or(site.runs_at())));

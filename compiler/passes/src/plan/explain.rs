@@ -43,6 +43,9 @@ impl Planner<'_> {
             "{} warps that compute{producer}, about {} of {} registers a thread, {} bytes of shared memory",
             plan.schedule.warps, plan.registers.needed, plan.registers.limit, plan.shared.needed
         );
+        let columns =
+            plan.uses_tensor_memory().then(|| format!(", at least {} columns of tensor memory", plan.tensor.needed));
+        let budget = budget + &columns.unwrap_or_default();
         let all = Explanation { budget, widest_line: self.outline.peak.line, ..Explanation::default() };
         let mut writer = Writer { planner: self, kernel: self.outline.kernel, plan, all };
         plan.dots.iter().zip(&self.outline.dots).for_each(|(dot, site)| writer.dot(dot, site));
@@ -102,6 +105,8 @@ impl Writer<'_> {
             (tiling.swap, ", transposed"),
             (dot.is_scaled, ", scaled and added in registers"),
             (dot.is_late, ", one step late"),
+            (mma.uses_tensor_memory, ", in tensor memory"),
+            (tiling.is_paired, ", by a CTA pair"),
         ];
         let extras: String = extras.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text).collect();
         let shape = format!("m{}n{}", tiling.rows, tiling.columns);
@@ -111,6 +116,7 @@ impl Writer<'_> {
         );
         for (side, place) in ["left", "right"].into_iter().zip(dot.operands) {
             let place = match place {
+                Place::Registers if mma.uses_tensor_memory => "registers, through tensor memory",
                 Place::Registers => "registers",
                 Place::Staged { .. } => "a multistage buffer",
                 Place::Stored { before: Some(_), .. } => "shared memory, where it is stored before the loop",
@@ -135,6 +141,8 @@ impl Writer<'_> {
             (Route::Staged(staged), _) => {
                 let engine = match staged.engine {
                     Engine::Tma { multicast: true } => "a TMA multicast".to_owned(),
+                    Engine::Tma { .. } if staged.is_halved => "TMA, one half in each block,".to_owned(),
+                    Engine::Tma { .. } if access.mode.is_scattered => "TMA, four gathered rows at a time,".to_owned(),
                     Engine::Tma { .. } if access.mode.run > 1 => format!("TMA, in runs of {} rows,", access.mode.run),
                     Engine::Tma { .. } => "TMA".to_owned(),
                     Engine::Tdm => "TDM".to_owned(),

@@ -12,6 +12,7 @@ mod pipelines;
 mod registers;
 pub mod shared_memory;
 mod streaming;
+pub mod tensor_memory;
 pub mod tiling;
 
 use crate::analysis::outline::{AccessSite, Outline, Scaling, check_last_arrival};
@@ -53,9 +54,11 @@ pub struct KernelPlan {
     pub(crate) traded_registers: Option<[u32; 2]>,
     pub registers: Budget,
     pub shared: Budget,
+    /// Columns of tensor memory.
+    pub tensor: Budget,
 }
 
-/// Registers of a computing thread, or bytes of a block's shared memory.
+/// Registers of a computing thread, or a block's bytes of shared memory or columns of tensor memory.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Budget {
     /// An estimate.
@@ -68,7 +71,8 @@ pub struct DotPlan {
     pub inst: Inst,
     /// Its matrix instruction and warp grid, or why it gets plain multiply-adds.
     pub tiling: Result<Tiling, Misfit>,
-    /// Where the instruction finds the left and the right operand. The accumulator is in registers.
+    /// Where the instruction finds the left and the right operand. An instruction that uses tensor memory finds there what is
+    /// in registers.
     pub operands: [Place; 2],
     pub(crate) scaling: Option<Scaling>,
     /// Whether the products are summed from zero, and are then scaled and added by ordinary arithmetic.
@@ -130,6 +134,8 @@ pub struct Staged {
     /// Whether it is converted on its way, and whether it is transposed.
     pub is_converted: bool,
     pub is_transposed: bool,
+    /// Whether each block of a CTA pair loads and holds only its half of the rows.
+    pub is_halved: bool,
 }
 
 /// Staged loads of one region that fill one slot together.
@@ -250,6 +256,7 @@ impl<'k> Planner<'k> {
         let streamed = streaming::stream_weights(&mut plan, outline, cx);
         accesses::route_loads(&mut plan, outline, cx, &streamed);
         dots::place_operands(&mut plan, outline);
+        tensor_memory::pair_blocks(&mut plan, outline, cx);
         pipelines::group_loads(&mut plan, outline, cx);
         accesses::route_stores(&mut plan, outline, cx);
         shared_memory::fit_stages(&mut plan, outline, cx, trims_stages);
@@ -259,6 +266,7 @@ impl<'k> Planner<'k> {
         pipelines::overlap_steps(&mut plan, outline, cx)?;
         streaming::reload_ahead(&mut plan, outline);
         registers::budget(&mut plan, outline, cx)?;
+        tensor_memory::budget(&mut plan, outline, cx)?;
         Ok(plan)
     }
 
@@ -303,7 +311,7 @@ fn check_knobs(plan: &KernelPlan, outline: &Outline, Context { schedule, gpu }: 
         "`stages` must be 1: no staged load is in a loop, so there is no later step to load for".to_owned()
     } else if (schedule.resident > 1 || schedule.queue == 1) && plan.pipelines.is_empty() {
         "`resident` must be 1 and `queue` 0: without staged loads, as many blocks run at once as fit".to_owned()
-    } else if schedule.cluster > 1 && !plan.pipelines.values().any(|pipeline| pipeline.clustered) {
+    } else if schedule.cluster > 1 && !plan.is_paired() && !plan.pipelines.values().any(|pipeline| pipeline.clustered) {
         let (Schedule { cluster, cluster_axis, .. }, rows) = (schedule, 8 * schedule.cluster);
         let reason = format!(
             "`cluster` is {cluster}, but neighbours along axis {cluster_axis} of `tiles` have no TMA copy in common whose \

@@ -1,5 +1,6 @@
 //! Puts the staged loads into pipelines, and decides how the steps of each loop overlap.
 
+use super::dots::direct_readers;
 use super::fragments::overlap_reads;
 use super::shared_memory::limit;
 use super::{DotPlan, Group, KernelPlan, LoopPlan, Overlap, Place, Route, Staged};
@@ -21,7 +22,7 @@ pub fn group_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
     for site in outline
         .loops
         .iter()
-        .filter(|site| cx.schedule.lag == 1 && cx.gpu.specializes_warps && can_run_late(&plan.dots, site))
+        .filter(|site| cx.schedule.lag == 1 && cx.gpu.has_async_mma() && can_run_late(&plan.dots, site))
         .collect::<Few<_>>()
     {
         site.late_dots.iter().for_each(|&dot| plan.dots[dot].is_late = true);
@@ -33,7 +34,7 @@ pub fn group_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
     for Run { loads, is_deep, last_reader } in runs {
         let mut clustered = false;
         for &load in &loads {
-            let Route::Staged(Staged { buffer, engine: Engine::Tma { multicast }, .. }) =
+            let Route::Staged(Staged { buffer, engine: Engine::Tma { multicast }, is_halved: false, .. }) =
                 &mut plan.accesses[load].route
             else {
                 continue;
@@ -72,7 +73,7 @@ pub fn group_loads(plan: &mut KernelPlan, outline: &Outline, cx: Context) {
 /// Whether all of a loop's dots are asynchronous and need no barrier, and some can wait for the next step.
 fn can_run_late(dots: &[DotPlan], site: &LoopSite) -> bool {
     let suits = |dot: &DotPlan| {
-        dot.tiling.is_ok()
+        dot.tiling.as_ref().is_ok_and(|tiling| !tiling.reads_codes())
             && !dot.is_scaled
             && !dot.operands.iter().any(|place| matches!(place, Place::Stored { before: None, .. }))
     };
@@ -85,7 +86,7 @@ fn runs(plan: &KernelPlan, outline: &Outline, cx: Context) -> Vec<Run> {
     let (order, sites) = (&outline.order, &outline.accesses);
     let staged: Vec<usize> = (0..sites.len()).filter(|&load| plan.accesses[load].staged().is_some()).collect();
     let readers = |load: usize| {
-        let all = sites[load].stageable.iter().flat_map(|it| &it.readers);
+        let all = sites[load].stageable.iter().flat_map(|it| direct_readers(it, &plan.dots));
         all.filter(move |_| !plan.staged(load).is_read_back).map(|reader| reader.dot)
     };
     let last_reader = |load: usize| {
@@ -208,8 +209,10 @@ pub fn overlap_steps(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> R
         let late: Few<Inst> = dots().filter(|dot| dot.is_late).map(|dot| dot.inst).collect();
         let pipelines: Few<Pipeline> =
             plan.groups.iter().filter(|group| owner(group) == Some(site.inst)).map(|it| it.pipeline).collect();
+        // Block scales are stored to tensor memory, which must wait for the step before.
+        let has_scales = |dot: &DotPlan| dot.is_scaled || dot.tiling.as_ref().is_ok_and(|it| it.reads_codes());
         let reads_pipelines =
-            dots().all(|dot| !dot.is_scaled && dot.operands.iter().all(|it| matches!(it, Place::Staged { .. })));
+            dots().all(|dot| !has_scales(dot) && dot.operands.iter().all(|it| matches!(it, Place::Staged { .. })));
         let overlap = match pipelines[..] {
             _ if !late.is_empty() => Overlap::DotsBehind(late),
             [pipeline] if site.only_accumulates && reads_pipelines => Overlap::ReleaseBehind(pipeline),
@@ -239,8 +242,11 @@ fn check_turns(plan: &KernelPlan, cx: Context) -> Result<(), Refusal> {
 impl KernelPlan {
     /// Whether it could have `pingpong`.
     pub fn can_take_turns(&self) -> bool {
-        let has_own_rows =
-            self.dots.iter().flat_map(|dot| &dot.tiling).all(|tiling| tiling.groups[0] > 1 && tiling.groups[1] == 1);
+        let has_own_rows = self
+            .dots
+            .iter()
+            .flat_map(|dot| &dot.tiling)
+            .all(|tiling| tiling.groups[0] > 1 && tiling.groups[1] == 1 && !tiling.mma.uses_tensor_memory);
         has_own_rows && self.loops.iter().any(|it| matches!(it.overlap, Overlap::DotsBehind(_)))
     }
 

@@ -3,9 +3,9 @@
 use super::buffers::copy_layout;
 use super::tiling::Tiling;
 use super::{Budget, DotPlan, KernelPlan, Overlap, Place, Route};
+use crate::Refusal;
 use crate::analysis::outline::{DotSite, Outline};
 use crate::context::{Context, GROUP_WARPS};
-use crate::{Numbers, Refusal};
 use tilewright_ir::Engine;
 
 /// What any thread needs beside its tiles, for addresses, counters and temporaries.
@@ -37,7 +37,12 @@ const FIELDS: &[&str] = &["warps", "swap", "across", "resident", "lag"];
 pub fn budget(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> Result<(), Refusal> {
     let (warps, gpu) = (cx.schedule.warps, cx.gpu);
     if plan.pipelines.values().any(|pipeline| !pipeline.local) {
-        if warps + GROUP_WARPS > gpu.max_warps {
+        if !warps.is_multiple_of(GROUP_WARPS) {
+            let reason = format!(
+                "`warps` is {warps}, but beside the warps that copy it must be a multiple of {GROUP_WARPS}. Use `mma_sync=1`"
+            );
+            return Err(Refusal::of_fields(&["warps"], reason));
+        } else if warps + GROUP_WARPS > gpu.max_warps {
             let reason = format!(
                 "`warps` is {warps}, but beside the warps that copy, {} is the most",
                 gpu.max_warps - GROUP_WARPS
@@ -109,6 +114,12 @@ fn sums(tiling: &Tiling, cx: Context) -> u32 {
     tiling.registers([tiling.shape[0] / tiling.groups[0], tiling.group_columns()], cx.gpu)
 }
 
+/// The products that a thread holds while it scales them. Those in tensor memory are loaded all at once.
+fn products(tiling: &Tiling, cx: Context) -> u32 {
+    let strips = tiling.registers([tiling.rows, tiling.columns], cx.gpu) * (1 + cx.schedule.lag);
+    if tiling.mma.uses_tensor_memory { sums(tiling, cx) } else { strips }
+}
+
 /// A thread's part of all the accumulators that are in use while a dot runs.
 fn live_sums(plan: &KernelPlan, cx: Context, site: &DotSite) -> u32 {
     site.beside.iter().filter_map(|&dot| plan.dots[dot].tiling.as_ref().ok()).map(|tiling| sums(tiling, cx)).sum()
@@ -128,9 +139,7 @@ fn accumulators(plan: &KernelPlan, outline: &Outline, cx: Context, dots: &[usize
             * tiling.registers([tiling.shape[0] / tiling.groups[0], tiling.depth], cx.gpu)
             / 2;
         live = live.max(live_sums(plan, cx, site));
-        if dot.is_scaled {
-            strip = strip.max(tiling.registers([tiling.rows, tiling.columns], cx.gpu) * (1 + cx.schedule.lag));
-        }
+        strip = strip.max(u32::from(dot.is_scaled) * products(tiling, cx));
     }
     held + live + strip
 }
@@ -143,8 +152,7 @@ fn while_multiplying(plan: &KernelPlan, outline: &Outline, cx: Context, dots: &[
         // An operand takes over the registers of the sums that it is made of, unless the next step's are there by then.
         let is_own = |side: usize| !(site.takes_sums[side] && tiling.mma.is_async()) || dot.is_late;
         // Codes that an instruction takes are read piece by piece, and so is a streamed weight decoded.
-        let is_whole =
-            !matches!(tiling.mma.operand, Numbers::Mx(_)) && (cx.schedule.stream == 0 || tiling.mma.is_async());
+        let is_whole = tiling.mma.operand.blocks().is_none() && (cx.schedule.stream == 0 || tiling.mma.is_async());
         let computed = (0..2).filter(|&side| {
             is_whole
                 && site.is_first_reader[side]
@@ -156,13 +164,13 @@ fn while_multiplying(plan: &KernelPlan, outline: &Outline, cx: Context, dots: &[
         if tiling.mma.is_async() {
             // About half of a decoded operand is in registers at a time, beside the words that it comes from.
             operands += u32::from(is_decoded(all)) * site.shape[1] * site.depth * site.elem.bytes() / 8 / threads;
-            let strip = tiling.registers([tiling.rows, tiling.columns], cx.gpu) * (1 + cx.schedule.lag);
+            let strip = products(tiling, cx);
             let extra =
                 if is_decoded(all) { ASYNC_BASE } else { u32::from(site.reduces) * (REDUCING << cx.schedule.lag) };
             (passing, base) = (passing.max(u32::from(dot.is_scaled) * strip), base.max(ASYNC_BASE + extra));
         } else {
-            let products = u32::from(dot.is_scaled) * sums(tiling, cx) * 3 / 4;
-            (passing, base) = (passing.max(fragments(all, cx) + products), base.max(SYNC_BASE << is_busy));
+            let scaled = u32::from(dot.is_scaled) * sums(tiling, cx) * 3 / 4;
+            (passing, base) = (passing.max(fragments(all, cx) + scaled), base.max(SYNC_BASE << is_busy));
         }
         // The dots of one sum run back to back, so their operands are made together.
         chained = operands + if site.continues || dot.is_late { chained } else { 0 };

@@ -1,5 +1,6 @@
 //! Gives the pipelines their depths and the buffers their places. Buffers that are never in use together share their bytes.
 
+use super::tensor_memory::PRODUCTS_IN_FLIGHT;
 use super::{Budget, KernelPlan, Place};
 use crate::Refusal;
 use crate::analysis::outline::Outline;
@@ -103,7 +104,8 @@ pub fn certain_bytes(plan: &KernelPlan) -> u32 {
     let end = |data: &BufferData| u64::from(data.offset) + u64::from(data.stride) * u64::from(data.slots);
     let slots: u32 =
         plan.pipelines.values().filter(|pipeline| !pipeline.local).map(|pipeline| 2 * pipeline.slots).sum();
-    let barriers = (slots + slots.min(1) + plan.schedule.queue * 3 * MAILBOX_SLOTS) * BARRIER_BYTES;
+    let products = u32::from(plan.uses_tensor_memory()) * (2 * PRODUCTS_IN_FLIGHT + 1);
+    let barriers = (slots + slots.min(1) + products + plan.schedule.queue * 3 * MAILBOX_SLOTS) * BARRIER_BYTES;
     let inbox = if plan.has_workspace { 0 } else { plan.sent_bytes };
     u32::try_from(plan.buffers.values().map(end).max().unwrap_or(0) + u64::from(barriers) + u64::from(inbox))
         .unwrap_or(u32::MAX)
@@ -115,7 +117,7 @@ fn likely_scratch(plan: &KernelPlan, outline: &Outline) -> u32 {
     let converted = plan.dots.iter().zip(&outline.dots).filter_map(|(dot, site)| {
         let tiling =
             dot.tiling.as_ref().ok().filter(|tiling| tiling.groups[tiling.operand_on(1)] > 1 && site.reduces)?;
-        (dot.operands[0] == Place::Registers)
+        (dot.operands[0] == Place::Registers && tiling.groups_along_depth() == 1)
             .then(|| tiling.shape[tiling.operand_on(0)] * site.depth * site.elem.bytes())
     });
     let turned = plan.dots.iter().zip(&outline.dots).flat_map(|(dot, site)| {

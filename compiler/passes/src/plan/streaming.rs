@@ -4,7 +4,6 @@
 //! limit the bytes in flight. K may be permuted if A and B agree, so a lane loads 16 neighbouring bytes, and weights need no repacking.
 
 use super::{KernelPlan, LoopPlan, Overlap, Route};
-use crate::Numbers;
 use crate::analysis::alignment::COPY_BYTES;
 use crate::analysis::outline::{AccessSite, Codes, Outline, Reader, StreamSite};
 use crate::context::Context;
@@ -29,7 +28,7 @@ pub fn stream_weights(plan: &mut KernelPlan, outline: &Outline, cx: Context) -> 
         }
         for reader in readers {
             let tiling = plan.dots[reader.dot].tiling.iter_mut();
-            for tiling in tiling.filter(|it| !matches!(it.mma.operand, Numbers::Mx(_))) {
+            for tiling in tiling.filter(|it| it.mma.operand.blocks().is_none()) {
                 tiling.plan.run = tiling.plan.run.max(Some(run));
             }
         }

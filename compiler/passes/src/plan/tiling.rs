@@ -6,8 +6,8 @@ use crate::{Fragments, Gpu, Mma, Numbers};
 use std::ops::Deref;
 use tilewright_ir::{Digit, Elem, Layout, MmaPlan};
 
-/// The numbers that share a scale in the MX formats.
-const MX_BLOCK: u32 = 32;
+/// The block scales in a word of tensor memory.
+const SCALES_IN_WORD: u32 = 4;
 /// What a matrix instruction needs beside its accumulator.
 const INSTRUCTION_REGISTERS: u32 = 32;
 /// With a shorter K and at most so many products, plain multiply-adds are as fast as padded matrix instructions.
@@ -42,13 +42,19 @@ pub enum Misfit {
     Size { what: &'static str, step: u32, size: u32 },
     #[error("a warp cannot hold its part of an operand with a K of {0}")]
     Depth(u32),
+    #[error("the block-scaled instruction takes at most {0} columns")]
+    Wide(u32),
 }
 
 impl Context<'_> {
     /// The tiling of `[m, depth] @ [depth, n]`. A dot that `is_scaled` is taken in strips where instructions are asynchronous.
     pub fn tiling(&self, operand: Numbers, shape: [u32; 2], depth: u32, is_scaled: bool) -> Result<Tiling, Misfit> {
-        let found = self.gpu.mma.iter().position(|mma| mma.operand == operand);
-        self.tiling_with(found.ok_or(Misfit::Type(operand))? as u32, shape, depth, is_scaled)
+        // Of the forms in tensor memory, the largest that gives each group of warps rows of its own is best.
+        let forms =
+            self.gpu.forms(operand).enumerate().take_while(|(place, (_, mma))| *place == 0 || mma.uses_tensor_memory);
+        let tilings = forms.map(|(_, (instruction, _))| self.tiling_with(instruction, shape, depth, is_scaled));
+        let groups_across = |it: &Result<Tiling, Misfit>| it.as_ref().map_or(u32::MAX, |tiling| tiling.groups[1]);
+        tilings.min_by_key(groups_across).unwrap_or(Err(Misfit::Type(operand)))
     }
 
     /// The same with an instruction of the target's table.
@@ -70,8 +76,7 @@ impl Context<'_> {
         shape[0] = padded(shape[0], mma.rows);
         needs(names[0], shape[0], mma.rows)?;
         let is_worth_padding = depth >= LEAST_PADDED_DEPTH || u64::from(m) * u64::from(n * depth) > FEW_PRODUCTS;
-        let depth =
-            if is_worth_padding && !matches!(mma.operand, Numbers::Mx(_)) { padded(depth, mma.depth) } else { depth };
+        let depth = if is_worth_padding && mma.operand.blocks().is_none() { padded(depth, mma.depth) } else { depth };
         needs("a depth", depth, mma.depth)?;
         // Unless `across` says otherwise, splitting the rows is better: each row then has one owner.
         let (all, strips) = (warps / mma.warps, shape[0] / mma.rows);
@@ -83,6 +88,27 @@ impl Context<'_> {
         shape[0] = shape[0].next_multiple_of(mma.rows * down);
         shape[1] = padded(shape[1], mma.column_step * groups[1]);
         needs(names[1], shape[1], mma.column_step * groups[1])?;
+        let plan = |columns| MmaPlan {
+            instruction,
+            swap,
+            shape,
+            depth,
+            groups,
+            rows: mma.rows,
+            columns,
+            run: None,
+            is_paired: false,
+        };
+        if mma.uses_tensor_memory {
+            needs(names[1], shape[1], mma.wide_step)?;
+            let mut widths = (1..=mma.max_columns / mma.wide_step).rev().map(|steps| steps * mma.wide_step);
+            let columns = widths.find(|&width| shape[1].is_multiple_of(width)).unwrap_or(mma.wide_step);
+            if let Some((_, block)) = mma.operand.blocks() {
+                needs("a depth", depth, SCALES_IN_WORD * block)?;
+                (columns == shape[1]).then_some(()).ok_or(Misfit::Wide(mma.max_columns))?;
+            }
+            return Ok(Tiling { mma, plan: plan(columns) });
+        }
         // Each warp holds all of K, so a long one that could not be cut into parts is better off without padding.
         let held = u64::from((shape[0] / groups[0]).max(shape[1] / groups[1])) * u64::from(depth);
         if !mma.is_async() && depth > LONGEST_WHOLE_DEPTH && held > MOST_HELD * u64::from(self.gpu.lanes) {
@@ -103,10 +129,7 @@ impl Context<'_> {
             .filter(|&width| width <= 32 || width.is_multiple_of(mma.wide_step))
             .find(|&width| own.is_multiple_of(width))
             .unwrap_or(mma.column_step);
-        Ok(Tiling {
-            mma,
-            plan: MmaPlan { instruction, swap, shape, depth, groups, rows: mma.rows, columns, run: None },
-        })
+        Ok(Tiling { mma, plan: plan(columns) })
     }
 }
 
@@ -142,7 +165,7 @@ impl Tiling {
     /// `like_sums`, the depth is shared out as an accumulator's columns are, so that one can be the operand as it lies.
     pub fn operand(&self, side: usize, like_sums: bool) -> Layout {
         let Some(Fragments { rows, sharers, run_bits, .. }) = self.mma.fragments else {
-            return self.mma.layout([self.shape[0], self.depth], [self.groups[0], 1]);
+            return self.mma.layout([self.shape[0], self.depth], [self.groups[0], self.groups_along_depth()]);
         };
         // A lane holds whole words.
         let bits = self.mma.operand.bits();
@@ -154,20 +177,43 @@ impl Tiling {
         Layout::new(vec![rows, vec![Digit::register(run), sharers, Digit::register(each / run)]])
     }
 
+    /// The groups of warps that share out the K of an operand in registers. They can where it goes to tensor memory.
+    pub fn groups_along_depth(&self) -> u32 {
+        let is_shared = self.mma.uses_tensor_memory && self.depth.is_multiple_of(self.mma.depth * self.groups[1]);
+        if is_shared { self.groups[1] } else { 1 }
+    }
+
+    /// The layout of an operand's block scales on their way to tensor memory. Every warp holds them all, since each quarter of the lanes
+    /// needs its own copy.
+    pub fn held_scales(&self, side: usize, gpu: &Gpu) -> Layout {
+        let (_, block) = self.mma.operand.blocks().expect("only block-scaled instructions take scales");
+        let rows = vec![Digit::lane(gpu.lanes, 1), Digit::register(self.shape[side].div_ceil(gpu.lanes))];
+        Layout::new(vec![rows, vec![Digit::register(self.depth / block)]])
+    }
+
+    /// Whether the instruction reads codes from shared memory.
+    pub fn reads_codes(&self) -> bool {
+        self.mma.is_async() && self.mma.operand.blocks().is_some()
+    }
+
     /// The layouts of the codes and of the scales of an operand on that side of a block-scaled instruction. Its K cannot be
-    /// permuted: lanes take 16 bytes of codes in turn. Where they are as many as its scales they take one each, and else all.
+    /// permuted across blocks: lanes take runs of codes in turn. Where they are as many as its scales they take one each, and else all.
     pub fn codes_and_scales(&self, side: usize) -> [Layout; 2] {
-        let (Numbers::Mx(bits), Some(Fragments { rows, sharers, .. })) = (self.mma.operand, self.mma.fragments) else {
+        let (Some((bits, block)), Some(Fragments { rows, sharers, run_bits, scale_rows, .. })) =
+            (self.mma.operand.blocks(), self.mma.fragments)
+        else {
             unreachable!("only block-scaled instructions take codes")
         };
-        let (bytes, blocks) = (self.depth * bits[self.operand_on(side)] / 8, self.depth / MX_BLOCK);
-        let codes = vec![Digit::register(COPY_BYTES), sharers, Digit::register(bytes / COPY_BYTES / sharers.size)];
-        let scales = match sharers.size == self.mma.depth / MX_BLOCK {
+        let (bits, blocks) = (bits[self.operand_on(side)], self.depth / block);
+        let run = if scale_rows.is_some() { run_bits / 8 * bits / self.mma.operand.bits() } else { COPY_BYTES };
+        let codes = vec![Digit::register(run), sharers, Digit::register(self.depth * bits / 8 / run / sharers.size)];
+        let scales = match scale_rows.is_none() && sharers.size == self.mma.depth / block {
             true => vec![sharers, Digit::register(blocks / sharers.size)],
             false => vec![Digit::register(blocks)],
         };
-        let rows = self.mma.repeated(rows[side], side, self.shape[side], self.groups);
-        [codes, scales].map(|depth| Layout::new(vec![rows.clone(), depth]))
+        [(rows, codes), (scale_rows.unwrap_or(rows), scales)].map(|(rows, depth)| {
+            Layout::new(vec![self.mma.repeated(rows[side], side, self.shape[side], self.groups), depth])
+        })
     }
 
     /// Whether half of K is whole instructions, with the operands' elements in the same lanes as for all of it.

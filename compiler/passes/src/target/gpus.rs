@@ -1,13 +1,26 @@
 //! The figures of each GPU.
 
-use super::mma::{AMPERE, CDNA2, CDNA3, CDNA4, GFX1250, HOPPER, RDNA3, RDNA4};
+use super::NativePath::{CtaPairs, Fp8, Fp8ByFp4, GatheredRows, Mxfp4, Mxfp8, Nvfp4, TensorMemory, Tma};
+use super::mma::{ADA, AMPERE, BLOCK_SCALED_SYNC, CDNA2, CDNA3, CDNA4, GFX1250, HOPPER, RDNA3, RDNA4, TCGEN05};
 use super::{Card, Gpu, Vendor};
 use crate::Quirk;
 
 pub fn named(name: &str) -> Option<Gpu> {
     Some(match name {
         "sm_80" => ampere(Card::A100),
+        "sm_89" => ada(geforce(89)),
         "sm_90a" => hopper(),
+        "sm_100a" => Gpu {
+            processor: name.into(),
+            compute_capability: 100,
+            mma: TCGEN05,
+            products: 4096,
+            tensor_columns: 512,
+            paths: vec![TensorMemory, Fp8, Mxfp8, Mxfp4, Nvfp4, CtaPairs, GatheredRows],
+            ..hopper()
+        },
+        "sm_120a" => geforce_blackwell(120),
+        "sm_121a" => geforce_blackwell(121),
         // These two's copies straight to shared memory move four bytes a lane, a quarter of what a load does.
         "gfx90a" => Gpu { mma: CDNA2, products: 512, ..cdna(name, 64) },
         "gfx942" => Gpu { mma: CDNA3, ..of_chiplets(38, cdna(name, 64)) },
@@ -62,6 +75,8 @@ pub fn ampere(Card { capability, shared_bytes, processor_shared_bytes }: Card) -
         mma: AMPERE,
         products: 1024,
         warp_mma: &[],
+        tensor_columns: 0,
+        paths: Vec::new(),
         quirks: Vec::new(),
     }
 }
@@ -79,6 +94,34 @@ pub fn hopper() -> Gpu {
         warp_mma: AMPERE,
         ..ampere(Card { capability: 90, shared_bytes: 227 << 10, processor_shared_bytes: 228 << 10 })
     }
+}
+
+fn geforce(capability: u32) -> Card {
+    Card { capability, shared_bytes: 99 << 10, processor_shared_bytes: 100 << 10 }
+}
+
+pub fn ada(card: Card) -> Gpu {
+    Gpu { compute_capability: 89, mma: ADA, products: 256, paths: vec![Fp8], ..ampere(card) }
+}
+
+/// It has TMA and no multicast, and so no use for clusters.
+fn geforce_blackwell(capability: u32) -> Gpu {
+    Gpu {
+        processor: format!("sm_{capability}a"),
+        compute_capability: capability,
+        specializes_warps: true,
+        overlaps_launches: true,
+        tma_box: 256,
+        mma: BLOCK_SCALED_SYNC,
+        products: 256,
+        warp_mma: BLOCK_SCALED_SYNC,
+        paths: vec![Tma, Fp8, Mxfp8, Mxfp4, Fp8ByFp4, Nvfp4],
+        ..ampere(geforce(capability))
+    }
+}
+
+pub fn geforce_blackwell_on_hopper() -> Gpu {
+    Gpu { processor: "sm_90a".into(), compute_capability: 90, paths: vec![Tma, Fp8], ..geforce_blackwell(120) }
 }
 
 fn cdna(name: &str, shared: u32) -> Gpu {
@@ -119,6 +162,8 @@ fn amd(name: &str, shared: [u32; 2], registers: u32) -> Gpu {
         mma: &[],
         products: 1024,
         warp_mma: &[],
+        tensor_columns: 0,
+        paths: Vec::new(),
         quirks: Vec::new(),
     }
 }

@@ -4,6 +4,7 @@
 //! of any length. And a dot may be computed transposed, or with an operand's rows in
 //! another order, so AMD's accumulators are described with a lane's registers along a row, where stores want them.
 
+use super::NativePath;
 use serde::Serialize;
 use std::fmt;
 use tilewright_ir::Elem::{Bf16, E4m3, E4m3Fnuz, F16, F32, I8};
@@ -16,6 +17,8 @@ pub enum Numbers {
     /// Codes of so many bits in the left and the right operand, E2M1 or E4M3. They have an E8M0 scale for every 32, which the
     /// instruction applies itself.
     Mx([u32; 2]),
+    /// E2M1 codes, with an unsigned E4M3 scale for every 16, which the instruction applies too.
+    Nvfp4,
     /// `f32`s whose low 13 bits the instruction ignores.
     Tf32,
 }
@@ -32,8 +35,30 @@ impl Numbers {
                     right
                 }
             }
+            Numbers::Nvfp4 => 4,
             Numbers::Tf32 => 32,
         }
+    }
+
+    /// For codes with block scales: the bits of the left and the right operand's, and how many share a scale.
+    pub const fn blocks(self) -> Option<([u32; 2], u32)> {
+        match self {
+            Numbers::Mx(bits) => Some((bits, 32)),
+            Numbers::Nvfp4 => Some(([4, 4], 16)),
+            _ => None,
+        }
+    }
+
+    /// The native path of NVIDIA's instruction for them, if it is newer than Ampere.
+    const fn path(self) -> Option<NativePath> {
+        Some(match self {
+            Numbers::Plain(E4m3) => NativePath::Fp8,
+            Numbers::Mx([8, 8]) => NativePath::Mxfp8,
+            Numbers::Mx([4, 4]) => NativePath::Mxfp4,
+            Numbers::Mx(_) => NativePath::Fp8ByFp4,
+            Numbers::Nvfp4 => NativePath::Nvfp4,
+            _ => return None,
+        })
     }
 }
 
@@ -49,13 +74,14 @@ impl fmt::Display for Numbers {
             Numbers::Plain(elem) => f.write_str(elem.name()),
             Numbers::Mx([left, right]) if left == right => write!(f, "mxfp{left}"),
             Numbers::Mx([left, right]) => write!(f, "mxfp{left} by mxfp{right}"),
+            Numbers::Nvfp4 => f.write_str("nvfp4"),
             Numbers::Tf32 => f.write_str("tf32"),
         }
     }
 }
 
 /// A family of matrix instructions: `acc[rows, n] += a[rows, depth] @ b[n, depth]ᵀ` with `f32` sums, or `i32` for integers.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Mma {
     pub operand: Numbers,
     /// The warps that issue one instruction together.
@@ -73,6 +99,11 @@ pub struct Mma {
     /// Whether the instruction's own sums keep fewer bits than `f32`. Each dot is then summed from zero, and added to
     /// its accumulator by ordinary arithmetic.
     pub short_sums: bool,
+    /// Whether its sums, and any operand that is not in shared memory, are in tensor memory. One thread then issues the instructions
+    /// of all the warps, and `n` may span several groups of them.
+    pub uses_tensor_memory: bool,
+    /// The native path that it belongs to.
+    pub path: Option<NativePath>,
     /// The digits of the accumulator's rows, and of one step of its columns.
     #[serde(skip)]
     pub accumulator: [&'static [Digit]; 2],
@@ -92,6 +123,8 @@ pub struct Fragments {
     pub words: u32,
     /// The bits of neighbours that a lane gets from one read of shared memory.
     pub run_bits: u32,
+    /// The digits of the rows of block scales, where a lane gives all those of one row. Otherwise they are the operands'.
+    pub scale_rows: Option<[&'static [Digit]; 2]>,
 }
 
 impl Mma {
@@ -157,8 +190,70 @@ const fn mma_sync(operand: Elem) -> Mma {
         depth: 32 / operand.bytes(),
         flexible: operand.bytes() == 2,
         short_sums: false,
+        uses_tensor_memory: false,
+        path: None,
         accumulator: [NVIDIA_ROWS, NVIDIA_COLUMNS],
-        fragments: Some(Fragments { rows, sharers: Digit::lane(4, 1), words: 2, run_bits: 32 }),
+        fragments: Some(Fragments { rows, sharers: Digit::lane(4, 1), words: 2, run_bits: 32, scale_rows: None }),
+    }
+}
+
+/// Ada's FP8 instruction keeps as few bits as Hopper's.
+pub const ADA: &[Mma] =
+    &[AMPERE[0], AMPERE[1], AMPERE[2], AMPERE[3], Mma { short_sums: true, ..narrow_sync(Numbers::Plain(E4m3)) }];
+
+pub const BLOCK_SCALED_SYNC: &[Mma] = &[
+    AMPERE[0],
+    AMPERE[1],
+    AMPERE[2],
+    AMPERE[3],
+    narrow_sync(Numbers::Plain(E4m3)),
+    narrow_sync(Numbers::Mx([8, 8])),
+    narrow_sync(Numbers::Mx([4, 4])),
+    narrow_sync(Numbers::Mx([8, 4])),
+    narrow_sync(Numbers::Mx([4, 8])),
+    narrow_sync(Numbers::Nvfp4),
+];
+
+/// Beside FP8, a lane takes eight neighbours of a block, so that its FP4 codes are one word.
+const fn narrow_sync(operand: Numbers) -> Mma {
+    const SCALE_ROWS: [&[Digit]; 2] = [&[Digit::lane(8, 4), Digit::lane(2, 1)], &[Digit::lane(8, 4)]];
+    let (plain, run_bits) = (mma_sync(E4m3), if matches!(operand, Numbers::Mx([8, 4] | [4, 8])) { 64 } else { 32 });
+    let fragments =
+        Fragments { run_bits, scale_rows: Some(SCALE_ROWS), ..plain.fragments.expect("`mma.sync` has fragments") };
+    Mma { operand, depth: 256 / operand.bits(), path: operand.path(), fragments: Some(fragments), ..plain }
+}
+
+/// With 64 rows an instruction takes as long as with 128, and uses half of each warp's lanes of tensor memory.
+pub const TCGEN05: &[Mma] = &[
+    tcgen05(Numbers::Plain(Bf16), 128),
+    tcgen05(Numbers::Plain(Bf16), 64),
+    tcgen05(Numbers::Plain(F16), 128),
+    tcgen05(Numbers::Plain(F16), 64),
+    tcgen05(Numbers::Plain(E4m3), 128),
+    tcgen05(Numbers::Plain(E4m3), 64),
+    tcgen05(Numbers::Plain(I8), 128),
+    Mma { wide_step: 16, ..tcgen05(Numbers::Plain(I8), 64) },
+    tcgen05(Numbers::Tf32, 128),
+    tcgen05(Numbers::Tf32, 64),
+    tcgen05(Numbers::Mx([8, 8]), 128),
+    tcgen05(Numbers::Mx([4, 4]), 128),
+    tcgen05(Numbers::Nvfp4, 128),
+];
+
+/// Its sums are described as `tcgen05.ld` gives them in the shape `16x256b`, which is that of `mma.sync`'s.
+const fn tcgen05(operand: Numbers, rows: u32) -> Mma {
+    const ROWS: &[Digit] = &[Digit::lane(8, 4), Digit::register(4), Digit::warp(4, 1)];
+    let narrow = wgmma(Bf16);
+    Mma {
+        operand,
+        rows,
+        wide_step: rows / 8,
+        depth: 256 / operand.bits(),
+        flexible: operand.bits() == 16,
+        uses_tensor_memory: true,
+        path: operand.path(),
+        accumulator: if rows == 128 { [ROWS, NVIDIA_COLUMNS] } else { narrow.accumulator },
+        ..narrow
     }
 }
 
@@ -201,7 +296,11 @@ const fn large(mma: Mma) -> Mma {
 /// The 16×16 forms, which need half the registers of the 32×32 ones for a row of operands, and less power.
 const fn mfma(operand: Elem, words: u32) -> Mma {
     const COLUMNS: &[Digit] = &[Digit::register(4), Digit::lane(4, 16)];
-    square(operand, COLUMNS, Fragments { rows: [SIXTEEN_LANES; 2], sharers: Digit::lane(4, 16), words, run_bits: 128 })
+    square(
+        operand,
+        COLUMNS,
+        Fragments { rows: [SIXTEEN_LANES; 2], sharers: Digit::lane(4, 16), words, run_bits: 128, scale_rows: None },
+    )
 }
 
 pub const RDNA3: &[Mma] = &[repeating_wmma(Bf16), repeating_wmma(F16), repeating_wmma(I8)];
@@ -212,7 +311,11 @@ const fn repeating_wmma(operand: Elem) -> Mma {
     const COLUMNS: &[Digit] = &[Digit::register(4), Digit::lane(2, 16), Digit::register(2)];
     const ROWS: &[Digit] = &[Digit::lane(4, 2), Digit::lane(2, 1), Digit::lane(2, 8)];
     let rows = [SIXTEEN_LANES, ROWS];
-    square(operand, COLUMNS, Fragments { rows, sharers: Digit::lane(1, 16), words: 4 * operand.bytes(), run_bits: 128 })
+    square(
+        operand,
+        COLUMNS,
+        Fragments { rows, sharers: Digit::lane(1, 16), words: 4 * operand.bytes(), run_bits: 128, scale_rows: None },
+    )
 }
 
 pub const RDNA4: &[Mma] = &[wmma(Bf16, 4), wmma(F16, 4), wmma(E4m3, 2), wmma(I8, 2)];
@@ -229,7 +332,11 @@ pub const GFX1250: &[Mma] = &[
 
 const fn wmma(operand: Elem, words: u32) -> Mma {
     const COLUMNS: &[Digit] = &[Digit::register(8), Digit::lane(2, 16)];
-    square(operand, COLUMNS, Fragments { rows: [SIXTEEN_LANES; 2], sharers: Digit::lane(2, 16), words, run_bits: 128 })
+    square(
+        operand,
+        COLUMNS,
+        Fragments { rows: [SIXTEEN_LANES; 2], sharers: Digit::lane(2, 16), words, run_bits: 128, scale_rows: None },
+    )
 }
 
 const fn square(operand: Elem, columns: &'static [Digit], fragments: Fragments) -> Mma {

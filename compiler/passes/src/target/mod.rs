@@ -2,8 +2,10 @@
 
 mod gpus;
 mod mma;
+mod path;
 
 pub use mma::{Fragments, Mma, Numbers};
+pub use path::NativePath;
 
 use crate::{Quirk, Refusal, Schedule};
 use serde::Serialize;
@@ -87,8 +89,12 @@ pub struct Gpu {
     pub mma: &'static [Mma],
     /// The multiply-adds of 16-bit numbers that a multiprocessor's matrix units do in a clock.
     pub products: u32,
-    /// The warp-level instructions that `mma_sync=1` selects, where `mma` are those of a warpgroup.
+    /// The warp-level instructions that `mma_sync=1` selects, on a target with a producer.
     pub warp_mma: &'static [Mma],
+    /// The columns of a multiprocessor's tensor memory; 0 where it has none.
+    pub tensor_columns: u32,
+    /// The native paths that are switched on. The others depend on the first.
+    pub paths: Vec<NativePath>,
     /// The workarounds that are switched on.
     pub quirks: Vec<Quirk>,
 }
@@ -114,12 +120,34 @@ impl Gpu {
         if schedule.mma_sync == 0 || self.warp_mma.is_empty() {
             return Cow::Borrowed(self);
         }
-        Cow::Owned(Gpu { mma: self.warp_mma, specializes_warps: false, tma_box: 0, max_cluster: 1, ..self.clone() })
+        Cow::Owned(Gpu {
+            mma: self.warp_mma,
+            specializes_warps: false,
+            tma_box: 0,
+            max_cluster: 1,
+            tensor_columns: 0,
+            ..self.clone()
+        })
     }
 
     pub fn instruction(&self, numbers: impl Into<Numbers>) -> Option<&'static Mma> {
-        let numbers = numbers.into();
-        self.mma.iter().find(|mma| mma.operand == numbers)
+        self.forms(numbers.into()).next().map(|(_, mma)| mma)
+    }
+
+    /// The instructions for some numbers, each with its place in the table.
+    pub fn forms(&self, numbers: Numbers) -> impl Iterator<Item = (u32, &'static Mma)> {
+        let is_on = |mma: &Mma| mma.path.is_none_or(|path| self.paths.contains(&path));
+        (0..).zip(self.mma).filter(move |(_, mma)| mma.operand == numbers && is_on(mma))
+    }
+
+    /// Whether its matrix instructions run on while their warps go on.
+    pub fn has_async_mma(&self) -> bool {
+        self.mma.first().is_some_and(Mma::is_async)
+    }
+
+    /// Whether its warps can take turns at the matrix units, as in ping-pong.
+    pub fn takes_turns(&self) -> bool {
+        self.staggers_warps || (self.has_async_mma() && self.tensor_columns == 0)
     }
 
     /// Whether a 16-bit operand's depth is dealt to lanes two numbers at a time, and not in longer runs.
@@ -131,7 +159,8 @@ impl Gpu {
 impl Target {
     /// Every name that `--target` takes.
     pub const NAMES: &[&str] = &[
-        "cpu", "sm_80", "sm_90a", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1150", "gfx1151", "gfx1201", "gfx1250",
+        "cpu", "sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a", "sm_121a", "gfx90a", "gfx942", "gfx950", "gfx1100",
+        "gfx1150", "gfx1151", "gfx1201", "gfx1250",
     ];
 
     pub fn cpu(cpu: Cpu) -> Target {
@@ -147,7 +176,34 @@ impl Target {
     }
 
     fn of_gpu(name: &'static str, gpu: Gpu) -> Target {
-        Target { name, arch: name, machine: Machine::Gpu(gpu) }
+        // Ada differs from `sm_80` by one instruction, so the same schedules serve it.
+        Target { name, arch: if name == "sm_89" { "sm_80" } else { name }, machine: Machine::Gpu(gpu) }
+    }
+
+    /// The targets with native paths that a card runs. Hopper has all the instructions of some of those paths, and so can try them.
+    pub fn native(card: Card) -> Vec<Target> {
+        let named = |name| Target::gpu_named(name).into_iter().collect();
+        let ada = Target::of_gpu("sm_89", gpus::ada(card));
+        match card.capability {
+            89 => vec![ada],
+            90 => vec![ada, Target::of_gpu("sm_120a", gpus::geforce_blackwell_on_hopper())],
+            100 => named("sm_100a"),
+            120 => named("sm_120a"),
+            121 => named("sm_121a"),
+            _ => Vec::new(),
+        }
+    }
+
+    pub fn paths(&self) -> &[NativePath] {
+        self.gpu().map_or(&[], |gpu| &gpu.paths)
+    }
+
+    /// With only some of its native paths. The first must be among them.
+    pub fn with_paths(mut self, kept: &[NativePath]) -> Target {
+        if let Machine::Gpu(gpu) = &mut self.machine {
+            gpu.paths.retain(|path| kept.contains(path));
+        }
+        self
     }
 
     /// The GPU target of that name, in any letter case.

@@ -28,7 +28,7 @@ fn each_impossible_schedule_names_its_cause() {
         (&rescaled, "BM=64,BN=64,BK=64,stages=2,lag=1", "only add to their accumulators"),
         (&rescaled, "BM=64,BN=64,BK=64,split=2", "one loop that only adds dots"),
         (GEMM, "BM=64,BN=64,BK=64,split=2,cluster=2,queue=1", "`queue` must be 0"),
-        (&gathered, "BM=64,BN=64,BK=64,prefetch=2", "no dynamic dimension"),
+        (&gathered, "BM=64,BN=64,BK=64,stream=1", "no dynamic dimension"),
         (COPY, "BM=64", "too large for the target"),
         (&unrolled, "BM=1", "too long for the target"),
         (COPY, "BM=1,stages=2", "nothing to stage"),

@@ -1,15 +1,17 @@
 //! What the passes make of typical kernels.
 
 use crate::{ATTENTION, GEMM, outputs, parse_schedule, prepared, scheduled};
+use std::collections::BTreeMap;
 use tilewright_ir::{Engine, Op};
 use tilewright_passes::{Target, most_stages};
 
 fn engines(source: &str) -> Vec<Engine> {
     let kernel = scheduled(source, "BM=64,BN=64,BK=64").unwrap().kernel;
-    kernel
+    // A weight has a second copy, which runs before the previous kernel has ended.
+    let copies = kernel
         .ops(kernel.body)
-        .filter_map(|op| if let Op::Copy { engine, .. } = op { Some(*engine) } else { None })
-        .collect()
+        .filter_map(|op| if let Op::Copy { engine, to, .. } = op { Some((to.buffer, *engine)) } else { None });
+    BTreeMap::from_iter(copies).into_values().collect()
 }
 
 #[test]

@@ -6,10 +6,11 @@ use tilewright_device::Device;
 use tilewright_engine::{Engine, Request};
 use tilewright_ir::Elem;
 use tilewright_jit::{Jit, Options};
+use tilewright_passes::Target;
 
 #[test]
 fn a_fused_step_gives_the_logits_of_separate_kernels_and_the_meter_still_names_each_op() {
-    let device = Device::interpreter().with_target("sm_90a").unwrap();
+    let device = Device::simulator(Target::sm_90a(), 4, 0);
     let jit = Jit::new(&device, Options { isolated: true, ..Options::default() });
     let (saved, options) = (Tiny::new(Elem::F16, true).save(), alone(3));
     let (_, fusions) = Engine::compile_fused(&jit, &saved.open(), &options).unwrap();

@@ -77,7 +77,7 @@ fn racing_builders_leave_one_whole_entry() {
 #[test]
 fn a_batch_compiles_each_kernel_once() {
     let (folder, (kernel, narrow)) = (tempdir().unwrap(), plain());
-    let (jit, wrong) = (open(&Device::cpu(), folder.path()), schedule(&[]));
+    let (jit, wrong) = (open(&Device::cpu(), folder.path()), Schedule { warps: 8, ..narrow.clone() });
     let built = jit.build_all(&[(&kernel, &narrow), (&kernel, &wrong), (&kernel, &narrow)]);
     assert_eq!(built.into_iter().map(|it| Some(it.ok()?.cache)).collect::<Vec<_>>(), [Some(Miss), None, Some(Hit)]);
     assert_eq!(jit.counters().compiled, 1);

@@ -140,11 +140,11 @@ pub fn arrange(values: &mut Values, caches: &[Cache]) {
 /// channels as `cache.tile` describes, and pins the schedule that the order is for. It changes the order of summation, so
 /// batch invariance goes without.
 pub fn permute(values: &mut Values, hardware: &Hardware, caches: &[Cache], queries: u64) -> Pins {
-    let has_wgmma = hardware.target.gpu().is_some_and(|gpu| gpu.mma[0].is_async());
+    let is_async = hardware.target.gpu().is_some_and(|gpu| gpu.has_async_mma());
     let is_quantized = CacheFormat::of(values) != CacheFormat::Auto;
     // A step's decoded keys and values must fit in registers.
     let fits = caches.iter().all(|cache| [64, 128, 192, 256].contains(&values.size(cache.channels)));
-    if !(has_wgmma && is_quantized && fits && queries <= FEW_QUERIES) || invariance::is_asked(values) {
+    if !(is_async && is_quantized && fits && queries <= FEW_QUERIES) || invariance::is_asked(values) {
         return Vec::new();
     }
     values.0.bindings.constants.insert("KV_PERMUTED".into(), true.into());

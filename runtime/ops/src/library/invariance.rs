@@ -56,7 +56,7 @@ pub fn attention(values: &Values, gpu: Option<&Gpu>) -> Pins {
     let [rows, keys, warps] = match gpu {
         None => [4, 64, 4],
         Some(_) if values.size("D").max(values.size("DV")) <= WIDEST_FOR_ONE_GROUP => [64, 64, 4],
-        Some(gpu) if gpu.mma[0].is_async() => [64, 32, 8],
+        Some(gpu) if gpu.has_async_mma() => [64, 32, 8],
         Some(_) => [16, 16, 4],
     };
     vec![("BM", rows), ("BN", keys), ("warps", warps), ("across", 1), ("swap", 0)]

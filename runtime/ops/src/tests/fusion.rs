@@ -5,6 +5,7 @@ use crate::{HostTensor, HostTensors, Op};
 use tilewright_device::Device;
 use tilewright_ir::Elem;
 use tilewright_jit::{Choice, Source};
+use tilewright_passes::Target;
 
 const FIRST: &str = "
 dyn M
@@ -19,7 +20,7 @@ fn launches(rest: &str) -> usize {
     let op = Op::from_source(&source, &settings("m=10"), &[]).unwrap();
     let x = HostTensor::from_f32(Elem::F32, &[10, 32], &Vec::from_iter((0..320u16).map(f32::from)));
     let inputs = HostTensors::from([("x".into(), x)]);
-    let (cpu, gpu) = (Device::cpu(), Device::interpreter().with_target("sm_90a").unwrap());
+    let (cpu, gpu) = (Device::cpu(), Device::simulator(Target::sm_90a(), 4, 0));
     let [plain, ready] = [&cpu, &gpu].map(|device| op.compile(&jit(device), &Choice::Best).unwrap());
     assert_eq!(ready.run(&gpu, &inputs).unwrap(), plain.run(&cpu, &inputs).unwrap(), "{rest}");
     let tensors: Vec<_> = op.tensors().map(|it| (it.name.as_str(), gpu.zeros(it.elem, &it.shape).unwrap())).collect();

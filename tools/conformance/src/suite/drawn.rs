@@ -120,14 +120,15 @@ pub(super) fn add(suite: &mut Suite) {
 fn has(gpu: &Gpu, (name, value): (&str, u32)) -> bool {
     match name {
         "queue" => gpu.specializes_warps,
-        "pingpong" => gpu.specializes_warps || gpu.staggers_warps,
+        "pingpong" => gpu.takes_turns(),
+        "lag" => gpu.has_async_mma() || !gpu.specializes_warps,
         "cluster" | "cluster_axis" => gpu.max_cluster > 1,
         "prefetch" => gpu.tma_box > 0,
         "stream" => gpu.tma_box > 0 || !gpu.deals_pairs(),
         "mma_sync" => !gpu.warp_mma.is_empty(),
         "early" => gpu.overlaps_launches,
         "chiplet_run" => gpu.chiplets > 1,
-        "warps" => value.is_multiple_of(gpu.mma[0].warps),
+        "warps" => value.is_multiple_of(if gpu.specializes_warps { 4 } else { 1 }),
         _ => true,
     }
 }

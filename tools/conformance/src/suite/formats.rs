@@ -129,7 +129,7 @@ fn fp8(suite: &mut Suite) {
     });
     suite.add("moe/fp8_block/nan-token", |rig| moe(37, RAGGED).with(FP8).check_isolation(rig, "x", 5));
     suite.add("gemm/fp8_block/one-step-of-two-blocks", two_blocks);
-    if suite.gpu.as_ref().is_some_and(|gpu| gpu.specializes_warps) {
+    if suite.gpu.as_ref().is_some_and(|gpu| gpu.has_async_mma()) {
         // Both strips have one scale, and start from zero.
         let case = gemm("m=8 n=256 k=256 format=fp8_block a_scale=true");
         suite.case("fp8_block/twin-strips", case.schedule("BM=8,BN=128,BK=256,warps=4,swap=1,lag=0,split=1"));

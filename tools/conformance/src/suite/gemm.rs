@@ -76,7 +76,7 @@ fn races(suite: &mut Suite) {
         })
     };
     let cube = exact(if suite.slow { "m=256 n=128 k=256" } else { "m=256 n=256 k=256" }).runs(suite.repeats(200));
-    let Some(specializes_warps) = suite.gpu.as_ref().map(|gpu| gpu.specializes_warps) else {
+    let Some(is_async) = suite.gpu.as_ref().map(|gpu| gpu.has_async_mma()) else {
         return suite.case("races", cube);
     };
     for stages in 1..=4 {
@@ -85,7 +85,7 @@ fn races(suite: &mut Suite) {
     // Each CTA gets several tiles, and the number of stages does not divide their K steps.
     let long =
         exact(if suite.slow { "m=384 n=256 k=320" } else { "m=2048 n=2560 k=320" }).sample(64).runs(suite.repeats(20));
-    if !specializes_warps {
+    if !is_async {
         return suite.case("races/tiles", long.schedule("BM=64,BN=64,BK=64,stages=3"));
     }
     for (label, fields) in [("lag", "lag=1,cluster=1"), ("cluster", "lag=0,cluster=2"), ("both", "lag=1,cluster=2")] {

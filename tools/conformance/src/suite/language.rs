@@ -161,7 +161,7 @@ pub(super) fn add(suite: &mut Suite) {
     // Other fields give other layouts and pipelines. A program may refuse any of them.
     for (program, warps) in PROGRAMS.iter().zip([8, 1, 12, 2].into_iter().cycle()) {
         let (has_dot, mut fields) = (program.name.starts_with("dot"), Vec::new());
-        let takes_turns = has_dot && suite.gpu.as_ref().is_some_and(|gpu| gpu.specializes_warps);
+        let takes_turns = has_dot && suite.gpu.as_ref().is_some_and(|gpu| gpu.has_async_mma());
         if let Some(gpu) = &suite.gpu {
             fields.push(("warps", if has_dot { 8 } else { warps }));
             fields.extend((!has_dot).then_some(("stages", 2)));

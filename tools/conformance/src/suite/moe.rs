@@ -51,7 +51,7 @@ pub(super) fn add(suite: &mut Suite) {
     suite.add("moe/nan-token", |rig| moe(37, SMALL).check_isolation(rig, "x", 5));
     suite.case("repeatable", moe(37, SMALL).runs(suite.repeats(100)));
     suite.add("moe/dirty-scratch", dirty_scratch);
-    if suite.gpu.as_ref().is_some_and(|gpu| gpu.specializes_warps) {
+    if suite.gpu.as_ref().is_some_and(|gpu| gpu.max_cluster > 1) {
         // Some pairs of neighbouring CTAs have the same expert, and some have different ones.
         let schedule = "BM=16,BN=64,BK=64,warps=4,swap=1,split=1,cluster=2,cluster_axis=0";
         suite.case(

@@ -18,6 +18,7 @@ pub struct AccessSite {
     pub inst: Inst,
     pub region: Region,
     pub ty: Type,
+    pub tensor_rank: usize,
     /// See [`access_width`].
     pub width: u32,
     /// Why that is less than the full width, if its rows are long enough for more.
@@ -100,6 +101,7 @@ pub fn sites(kernel: &Kernel, order: &Order, uses: &Uses, dots: &[DotSite], conv
             inst,
             region: order.region(inst),
             ty: kernel.view_type(view),
+            tensor_rank: tensor.dims.len(),
             width,
             misalignment: misalignment(kernel, &facts, view, width),
             is_strided: matches!(view.index.last(), Some(Index::At(_)))

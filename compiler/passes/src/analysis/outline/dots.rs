@@ -14,7 +14,7 @@ pub struct DotSite {
     /// M and N, and K.
     pub shape: [u32; 2],
     pub depth: u32,
-    /// The narrower numbers that both operands are made of: TF32, or MX codes with their scales along K.
+    /// The narrower numbers that both operands are made of: TF32, or codes with their scales along K.
     pub narrower: Option<Numbers>,
     /// Each operand under its transpose, if it has one, and whether that tile is `[K, rows]`.
     pub operands: [(Value, bool); 2],
@@ -190,6 +190,23 @@ fn mx_bits(kernel: &Kernel, tile: Value) -> Option<u32> {
     is_mx.then_some(if kernel.ty(codes).elem == Elem::U8 { 4 } else { 8 })
 }
 
+/// What `e4m3` scales are the absolute values of, if they are.
+pub fn signed_scales(kernel: &Kernel, scales: Value) -> Option<Value> {
+    let uncast = |value| if let Op::Cast(source) = *kernel.op_of(value)? { Some(source) } else { None };
+    let &Op::Unary(UnaryOp::Abs, wide) = kernel.op_of(uncast(scales)?)? else { return None };
+    uncast(wide).filter(|&signed| {
+        [signed, scales].map(|it| kernel.ty(it).elem) == [Elem::E4m3; 2] && kernel.ty(wide).elem == Elem::F32
+    })
+}
+
+/// The instruction for NVFP4 has no sign in its scales, so the source must drop that too.
+fn is_nvfp4(kernel: &Kernel, tile: Value) -> bool {
+    matches!(kernel.op_of(tile), Some(&Op::Dequantize { codes, scales, zeros: None })
+        if kernel.ty(codes).elem == Elem::U8
+            && kernel.ty(tile).elements() == 16 * kernel.ty(scales).elements()
+            && signed_scales(kernel, scales).is_some())
+}
+
 pub fn is_tf32(kernel: &Kernel, tile: Value) -> bool {
     matches!(kernel.op_of(tile), Some(Op::Unary(UnaryOp::Tf32, _)))
 }
@@ -200,6 +217,8 @@ pub fn narrower_numbers(kernel: &Kernel, operands: [Value; 2]) -> Option<Numbers
         operands.map(|tile| if let Some(&Op::Transpose { value, .. }) = kernel.op_of(tile) { value } else { tile });
     if is_tf32(kernel, a) && is_tf32(kernel, b) {
         return Some(Numbers::Tf32);
+    } else if is_nvfp4(kernel, operands[0]) && is_nvfp4(kernel, b) && b != operands[1] {
+        return Some(Numbers::Nvfp4);
     }
     Some(Numbers::Mx([mx_bits(kernel, operands[0])?, mx_bits(kernel, b).filter(|_| b != operands[1])?]))
 }

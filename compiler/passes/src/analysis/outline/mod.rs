@@ -7,7 +7,7 @@ mod loops;
 mod streams;
 
 pub use accesses::{AccessSite, Codes, Misalignment, Reader, Stageable, TmaRows, stored_matrix};
-pub use dots::{DotSite, Scaling, is_tf32, narrower_numbers, scaling_of};
+pub use dots::{DotSite, Scaling, is_tf32, narrower_numbers, scaling_of, signed_scales};
 pub use loops::{LoopSite, check_last_arrival, followers};
 pub use streams::StreamSite;
 
@@ -95,6 +95,12 @@ impl<'k> Outline<'k> {
             self.accesses.iter().map(is_shared).collect()
         });
         all[access]
+    }
+
+    /// Whether they are sure to read the same place, with no look-up to tell.
+    pub fn is_always_shared(&self, access: usize, axis: u32) -> bool {
+        let (view, own) = (self.kernel.insts[self.accesses[access].inst].op.view(), ClusterAxis::of(self.kernel, axis));
+        self.is_shared(access, axis) && own.zip(view).is_some_and(|(axis, view)| axis.differing(view).next().is_none())
     }
 
     /// The loop that split-K divides.

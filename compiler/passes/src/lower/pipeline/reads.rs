@@ -94,7 +94,7 @@ impl<'a> Dots<'a> {
                     let plan = MmaPlan { depth: plan.depth / self.parts, ..plan };
                     sums.add(
                         data.results[0],
-                        b.value(Op::Mma { a: left, b: right, acc: sums.get(acc), plan }, b.ty(acc)),
+                        b.value(Op::Mma { a: left, b: right, scales: None, acc: sums.get(acc), plan }, b.ty(acc)),
                     );
                 }
                 (Op::MmaWait { values, .. }, _) => {

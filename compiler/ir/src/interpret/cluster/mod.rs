@@ -4,68 +4,22 @@
 //! A partition treats an `Mma` as incomplete until an `MmaWait` covers it, however early it really ran. So ordering
 //! bugs within one partition are found with every seed.
 
+mod tensor_memory;
+
 use super::Random;
-use super::compute::compute;
 use super::dot::{Rows, dot};
 use super::memory::{Memory, Who, Window};
 use super::pipelines::Shared;
+use super::product::{Product, Source, Sums, scaled};
 use super::sums::{Workspace, total};
-use super::thread::{Data, Promise, Thread};
+use super::thread::{Data, Thread};
 use crate::fault::{Checked, require};
 use crate::print::Printer;
-use crate::{Buffer, Engine, Fault, Inst, Kernel, MmaPlan, Op, Operand, Pipeline, Slot, Strip, Type, Value, View};
+use crate::{Buffer, Engine, Fault, Inst, Kernel, Op, Operand, Pipeline, Slot, TmemOp, Value, View};
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 use std::collections::{HashMap, VecDeque};
-use std::rc::Rc;
-
-/// Where an `Mma` will find an operand.
-enum Source {
-    Registers(Data, Type),
-    Shared { buffer: Buffer, turn: u64, transposed: bool },
-}
-
-/// What a matrix instruction adds its products to.
-enum Sums {
-    Whole(Data),
-    /// Zeros, in one strip.
-    Strip(Strip, MmaPlan),
-}
-
-/// An `Mma` that its partition has not yet seen complete.
-struct Product {
-    operands: [Source; 2],
-    sums: Sums,
-    result: Rc<Promise>,
-}
-
-impl Product {
-    fn compute(&self, kernel: &Kernel, shared: &mut Shared) -> Vec<u32> {
-        let [a, b] = self.operands.each_ref().map(|source| match *source {
-            Source::Registers(ref data, ref ty) => Rows::of_instruction(data.bits(), ty.elem, &ty.shape, false),
-            Source::Shared { buffer, turn, transposed } => {
-                let data = &kernel.buffers[buffer];
-                Rows::of_instruction(shared.contents(buffer, turn), data.elem, &[data.rows, data.columns], transposed)
-            }
-        });
-        match self.sums {
-            Sums::Whole(ref acc) => dot(&a, &b, acc.bits()),
-            Sums::Strip(strip, plan) => {
-                let [down, across] = if plan.swap { [b, a] } else { [a, b] };
-                let band = if down.len() == plan.band_rows() as usize { 0 } else { strip.band };
-                let (down, across) = (down.select(plan.rows_of(band)), across.select(plan.columns_of(strip)));
-                dot(&down, &across, &vec![0; down.len() * across.len()])
-            }
-        }
-    }
-
-    fn reads(&self) -> impl Iterator<Item = (Buffer, u64)> {
-        self.operands.iter().filter_map(|source| match *source {
-            Source::Registers(..) => None,
-            Source::Shared { buffer, turn, .. } => Some((buffer, turn)),
-        })
-    }
-}
+use tensor_memory::TensorMemory;
 
 /// One partition of one block.
 struct Actor<'k> {
@@ -81,6 +35,7 @@ struct Actor<'k> {
     stops_reserving: bool,
     /// The buffers outside pipelines that its next `Barrier` orders.
     touched: Vec<Buffer>,
+    tensor_memory: TensorMemory,
 }
 
 /// An asynchronous copy in flight into one block's slot, starting at element `first` of the slot.
@@ -125,6 +80,7 @@ impl<'k> Cluster<'k> {
             completed: 0,
             stops_reserving: false,
             touched: Vec::new(),
+            tensor_memory: TensorMemory::default(),
         };
         let actors = (0..kernel.cluster)
             .flat_map(|rank| partitions.iter().map(move |&partition| actor(rank, partition)))
@@ -151,7 +107,7 @@ impl<'k> Cluster<'k> {
                 Event::Step(id) => {
                     let Some(inst) = self.actors[id].next else { continue };
                     self.execute(id, inst, memory, random).map_err(|reason| Fault::at(self.kernel, inst, &reason))?;
-                    let together = matches!(self.kernel.insts[inst].op, Op::ClusterSum(_));
+                    let together = is_collective(&self.kernel.insts[inst].op);
                     for (other, actor) in self.actors.iter_mut().enumerate() {
                         if other == id || (together && actor.next == Some(inst)) {
                             actor.next = actor.thread.run(memory)?;
@@ -188,7 +144,7 @@ impl<'k> Cluster<'k> {
             }
             Op::Wait(pipeline) => own.next_is_full(pipeline),
             Op::MmaWait { pending, .. } => actor.incomplete.len() - actor.computed <= pending as usize,
-            Op::ClusterSum(_) => {
+            ref op if is_collective(op) => {
                 self.actors.iter().filter(|other| other.next == Some(inst)).count() == self.blocks.len()
             }
             _ => true,
@@ -207,7 +163,7 @@ impl<'k> Cluster<'k> {
             self.actors.iter().all(|actor| actor.incomplete.is_empty()),
             "a partition ends with an incomplete mma"
         );
-        Ok(())
+        self.actors.iter().try_for_each(|actor| actor.tensor_memory.check_freed())
     }
 
     fn execute(&mut self, id: usize, inst: Inst, memory: &Memory, random: &mut Random) -> Checked {
@@ -243,6 +199,7 @@ impl<'k> Cluster<'k> {
             Op::Barrier => {
                 require!(!shared.is_staggered(), "staggered warps do not meet at a barrier");
                 actor.thread.pass_barrier();
+                actor.tensor_memory.pass_barrier();
                 actor.touched.drain(..).for_each(|buffer| shared.unordered[buffer] = Default::default());
             }
             Op::SharedStore { value, to }
@@ -285,10 +242,8 @@ impl<'k> Cluster<'k> {
             Op::BlockScaledMma { codes, scales, acc, .. } => {
                 let bits = |value| actor.thread.get(value).bits();
                 let [a, b] = [0, 1].map(|side| -> Checked<Rows> {
-                    let (codes, scales) = (codes[side], scales[side]);
-                    let ty = Type::dequantized(kernel.ty(codes), kernel.ty(scales))?;
-                    let numbers = compute(kernel, &Op::Dequantize { codes, scales, zeros: None }, &ty, bits);
-                    Ok(Rows::new(&numbers.ok_or("the codes cannot be decoded")?, ty.elem, &ty.shape, false))
+                    let [codes, scales] = [codes, scales].map(|both| (bits(both[side]), kernel.ty(both[side])));
+                    scaled(codes, scales).map(|(numbers, ty)| Rows::new(&numbers, ty.elem, &ty.shape, false))
                 });
                 let sums = dot(&a?, &b?, bits(acc));
                 actor.thread.set(results[0], sums.into());
@@ -321,7 +276,7 @@ impl<'k> Cluster<'k> {
                 require!(actor.incomplete.is_empty(), "an mma is incomplete");
                 let operands = [actor.source(kernel, shared, a)?, actor.source(kernel, shared, b)?];
                 let zeros = vec![0; actor.thread.get(acc).bits().len()].into();
-                let product = Product { operands, sums: Sums::Whole(zeros), result: Rc::default() };
+                let product = Product::new(operands, Sums::Whole(zeros), 0);
                 let [scale, acc] =
                     [scale, acc].map(|value| actor.thread.get(value).bits().iter().map(|&x| f32::from_bits(x)));
                 let terms = product.compute(kernel, shared).into_iter().zip(scale).zip(acc);
@@ -335,6 +290,7 @@ impl<'k> Cluster<'k> {
             Op::ClusterSum(ref values) => {
                 values.iter().zip(results).for_each(|(&value, &sum)| self.sum(inst, value, sum))
             }
+            Op::Tmem(ref op) => self.use_tensor_memory(id, inst, op)?,
             _ => return Err("a partition cannot run this".into()),
         }
         Ok(())
@@ -395,19 +351,31 @@ impl<'k> Cluster<'k> {
     }
 }
 
+/// Whether all blocks of the cluster run it together.
+fn is_collective(op: &Op) -> bool {
+    matches!(op, Op::ClusterSum(_)) || matches!(op, Op::Tmem(TmemOp::Mma { plan, .. }) if plan.is_paired)
+}
+
 impl Actor<'_> {
     /// Starts a matrix instruction, and gives the promise of its result.
     fn start(&mut self, kernel: &Kernel, shared: &Shared, [a, b]: [Operand; 2], sums: Sums) -> Checked<Data> {
         let operands = [self.source(kernel, shared, a)?, self.source(kernel, shared, b)?];
-        let number = self.completed + self.incomplete.len() as u64;
-        let result = Rc::new(Promise { number, ..Promise::default() });
-        self.incomplete.push_back(Product { operands, sums, result: result.clone() });
-        Ok(Data::Promised(result))
+        Ok(self.push(Product::new(operands, sums, self.next_number())))
+    }
+
+    fn next_number(&self) -> u64 {
+        self.completed + self.incomplete.len() as u64
+    }
+
+    fn push(&mut self, product: Product) -> Data {
+        let result = Data::Promised(product.result.clone());
+        self.incomplete.push_back(product);
+        result
     }
 
     /// The buffers and turns that its incomplete `Mma`s read.
     fn reads(&self) -> impl Iterator<Item = (Buffer, u64)> {
-        self.incomplete.iter().flat_map(Product::reads)
+        self.incomplete.iter().flat_map(|product| product.reads.iter().copied())
     }
 
     fn source(&self, kernel: &Kernel, shared: &Shared, operand: Operand) -> Checked<Source> {
@@ -432,7 +400,10 @@ impl Actor<'_> {
     /// buffer that they read is not free until the next `Barrier`.
     fn complete(&mut self, kernel: &Kernel, shared: &mut Shared, pending: usize) {
         for product in self.incomplete.drain(..self.incomplete.len().saturating_sub(pending)) {
-            for (buffer, _) in product.reads().filter(|&(buffer, _)| kernel.buffers[buffer].pipeline.is_none()) {
+            self.tensor_memory.complete(&product.columns);
+            for (buffer, _) in
+                product.reads.into_iter().filter(|&(buffer, _)| kernel.buffers[buffer].pipeline.is_none())
+            {
                 shared.unordered[buffer].read = true;
                 self.touched.push(buffer);
             }
