@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use tilewright_codegen::Assembler;
-use tilewright_passes::Target;
+use tilewright_passes::{NativePath, Target};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -58,6 +58,7 @@ pub struct Device {
 
 struct Shared {
     backend: Backend,
+    ordinal: usize,
     targets: Vec<Target>,
     info: Info,
     assembler: Assembler,
@@ -66,9 +67,18 @@ struct Shared {
 
 impl Device {
     /// The first of `targets` becomes the current target.
-    pub(crate) fn new(backend: Backend, targets: Vec<Target>, info: Info, assembler: Assembler) -> Device {
+    pub(crate) fn new(
+        backend: Backend,
+        ordinal: usize,
+        targets: Vec<Target>,
+        info: Info,
+        assembler: Assembler,
+    ) -> Device {
         let target = Arc::new(targets[0].clone());
-        Device { shared: Arc::new(Shared { backend, targets, info, assembler, queue: Mutex::new(()) }), target }
+        Device {
+            shared: Arc::new(Shared { backend, ordinal, targets, info, assembler, queue: Mutex::new(()) }),
+            target,
+        }
     }
 
     /// What its kernels are compiled for.
@@ -76,7 +86,7 @@ impl Device {
         &self.target
     }
 
-    /// Every target that it runs, the fastest first.
+    /// Every target that it runs. The first is the fastest of those with no native paths, which need a self-test.
     pub fn targets(&self) -> &[Target] {
         &self.shared.targets
     }
@@ -90,6 +100,22 @@ impl Device {
             return Err(Error::Input(format!("the {kind} device ({device}) cannot run {name}; its target is {own}")));
         };
         Ok(Device { shared: self.shared.clone(), target: Arc::new(target.clone()) })
+    }
+
+    /// The same device with the target that is faster than its first, if it has one.
+    pub fn native(&self) -> Option<Device> {
+        let is_own = |target: &&Target| !target.paths().is_empty() && !target.is_stand_in();
+        self.with_target(self.targets().iter().find(is_own)?.name).ok()
+    }
+
+    /// The same device, with only some of its target's native paths. The first must be among them.
+    pub fn with_paths(&self, kept: &[NativePath]) -> Device {
+        Device { shared: self.shared.clone(), target: Arc::new(self.target().clone().with_paths(kept)) }
+    }
+
+    /// The driver's number for a GPU.
+    pub fn ordinal(&self) -> usize {
+        self.shared.ordinal
     }
 
     /// The same device, with one of its target's quirks switched off.

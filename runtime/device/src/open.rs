@@ -61,7 +61,17 @@ impl Device {
             Some(Vendor::Nvidia) => Kind::Cuda,
             Some(Vendor::Amd) => Kind::Hip,
         };
-        let open = |index| Device::gpu(kind, index)?.with_target(target.name);
+        let open = |index| {
+            let device = Device::gpu(kind, index)?.with_target(target.name)?;
+            let why = || {
+                Error::Input(format!(
+                    "{} only stands in for {}; give `--device {kind}` to use it",
+                    device.info().name,
+                    target.name
+                ))
+            };
+            if device.target().is_stand_in() { Err(why()) } else { Ok(device) }
+        };
         open(0).or_else(|error| (1..Device::count(kind)).find_map(|index| open(index).ok()).ok_or(error))
     }
 
@@ -94,7 +104,7 @@ fn open(kind: Kind, ordinal: i32) -> Result<Device> {
     let Opened { driver, targets, info, assembler } =
         if kind == Kind::Cuda { cuda::open(ordinal) } else { hip::open(ordinal) }?;
     let context = as_guest(&*driver, || Context::new(driver.clone()))??;
-    Ok(Device::new(Backend::Gpu(context), targets, info, assembler))
+    Ok(Device::new(Backend::Gpu(context), ordinal as usize, targets, info, assembler))
 }
 
 /// For each GPU, the reason it cannot be used, or `None` if it can.
@@ -117,7 +127,7 @@ fn ordinals(kind: Kind) -> Result<Vec<i32>> {
 }
 
 fn on_host(backend: Backend, target: Target, info: Info) -> Device {
-    Device::new(backend, vec![target], info, Assembler::None)
+    Device::new(backend, 0, vec![target], info, Assembler::None)
 }
 
 fn host_target() -> Target {

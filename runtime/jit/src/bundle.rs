@@ -183,6 +183,16 @@ fn split_line(bytes: &[u8]) -> (&[u8], &[u8]) {
 impl Jit {
     /// A context that takes every op from the bundle.
     pub fn with_bundle(self, bundle: Bundle) -> Result<Jit> {
+        // A card with native paths also runs the code of its first target.
+        let other = self
+            .device()
+            .filter(|it| it.target().name != bundle.index.target)
+            .and_then(|it| it.with_target(&bundle.index.target).ok());
+        if let Some(device) =
+            other.filter(|it| it.target().paths().is_empty() && !self.hardware.target.paths().is_empty())
+        {
+            return self.on(&device).with_bundle(bundle);
+        }
         let (ours, theirs) = (Bundle::new(&self).index, &bundle.index);
         if ours.features != theirs.features {
             let kind = if ours.target == theirs.target { "another kind of " } else { "" };

@@ -7,6 +7,7 @@ use crate::notes::Notes;
 use crate::store::{Key, Store};
 use crate::{Bundle, Error, Hardware, OpKey, Tables};
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -124,6 +125,20 @@ impl Jit {
     /// Takes the notes for the user, such as that a table was skipped. Each note is returned once.
     pub fn take_notes(&self) -> Vec<String> {
         self.notes.take()
+    }
+
+    /// What the cache holds of this device's self-test, for its target, its driver and this build.
+    pub fn verdict<T: DeserializeOwned>(&self) -> Option<T> {
+        Some(self.store.as_ref()?.read(crate::choose::KIND, self.verdict_key())?.0)
+    }
+
+    pub fn keep_verdict(&self, verdict: &impl Serialize) {
+        self.save(crate::choose::KIND, self.verdict_key(), verdict, &[]);
+    }
+
+    fn verdict_key(&self) -> Key {
+        let device = format!("self-test {:?}", self.device().map(|device| (device.info(), device.ordinal())));
+        Key::of(&[&self.toolchain, env!("TILEWRIGHT_JIT_SOURCES"), &device])
     }
 
     /// Saves an entry on disk. A failure only adds a note, since it costs only speed.

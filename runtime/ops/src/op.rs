@@ -354,7 +354,9 @@ impl Op {
         }
         let signatures: Vec<_> = kernels.iter().filter(|it| !arrangement.skipped.contains(&it.name.as_str())).collect();
         let mut pins = (recipe.pins)(&values, jit.hardware().target.gpu());
-        pins.extend(jit.hardware().target.gpu().map(|_| ("mma_sync", 0)));
+        if jit.hardware().target.gpu().is_some() && pins.iter().all(|(name, _)| *name != "mma_sync") {
+            pins.push(("mma_sync", 0));
+        }
         pins.retain(|_| invariance::is_asked(&values));
         pins.extend(&arrangement.pins);
         // As with `--schedule`, a tuning parameter applies to the kernels that have it, and any other field to the

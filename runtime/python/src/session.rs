@@ -10,10 +10,12 @@ use pyo3::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use rustc_hash::FxHashMap;
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::hash::Hash;
 use std::mem;
 use std::path::{self, PathBuf};
 use std::sync::{Arc, Mutex};
+use tilewright_cli::{Tested, tested};
 use tilewright_device::{Device, Kind, Sequence};
 use tilewright_jit::{Error, Jit, Options, Tables, lock};
 use tilewright_ops::Op;
@@ -56,6 +58,8 @@ impl Machinery {
 /// The state that depends on the tuning tables.
 pub struct Session {
     machine: &'static Machine,
+    /// The command line that starts the `tilewright` command.
+    program: Vec<OsString>,
     options: Options,
     jits: Mutex<HashMap<Machinery, &'static Jit>>,
     pub calls: Recent<Question, Call>,
@@ -70,7 +74,12 @@ impl State {
 }
 
 impl Session {
-    pub fn current(_: Python) -> PyResult<Arc<Session>> {
+    pub fn current(py: Python) -> PyResult<Arc<Session>> {
+        if let Some(session) = &lock(&STATE).session {
+            return Ok(session.clone());
+        }
+        // Python code may let another thread run, so the lock is not held meanwhile.
+        let program = py.import("tilewright._command")?.call_method1("program", ("main",))?.extract()?;
         let mut state = lock(&STATE);
         if let Some(session) = &state.session {
             return Ok(session.clone());
@@ -78,7 +87,7 @@ impl Session {
         let machine = state.machine.map_or_else(Machine::start, Ok).map_err(exception)?;
         let (options, jits, calls, launches) = (state.options(), Mutex::default(), Recent::new(), Recent::new());
         state.machine = Some(machine);
-        Ok(state.session.insert(Arc::new(Session { machine, options, jits, calls, launches })).clone())
+        Ok(state.session.insert(Arc::new(Session { machine, program, options, jits, calls, launches })).clone())
     }
 
     /// Does slow `work` on the compiler's threads, without the GIL.
@@ -104,8 +113,15 @@ impl Session {
             Machinery::Gpu(kind, index) => Device::gpu_numbered(kind, index),
             Machinery::Interpreter => Ok(Device::interpreter()),
         };
-        let device = devices.get(&machinery).cloned().map_or_else(open, Ok)?;
-        Ok(Jit::new(devices.entry(machinery).or_insert(device), self.options.clone()))
+        if let Some(device) = devices.get(&machinery) {
+            return Ok(Jit::new(device, self.options.clone()));
+        }
+        let opened = open()?;
+        let Tested { device, warnings, .. } =
+            tested(opened.native().unwrap_or(opened), &self.program, &self.options, drop);
+        let jit = Jit::new(devices.entry(machinery).or_insert(device), self.options.clone());
+        warnings.into_iter().for_each(|warning| jit.note(warning));
+        Ok(jit)
     }
 
     /// A new context that only compiles.

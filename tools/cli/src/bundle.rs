@@ -31,7 +31,8 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
-    let (target, path) = (target_named(&args.target)?, &args.output);
+    let (typical, path) = (target_named(&args.target)?, &args.output);
+    let target = if typical.paths().is_empty() { typical } else { global.target(&args.target)? };
     if path.is_dir() || path.parent().is_some_and(|folder| !folder.join(".").is_dir()) {
         return Err(Error::Input(format!("-o {} should be a file in a folder that exists", path.display())));
     }

@@ -7,8 +7,7 @@ use serde_json::json;
 use std::fs;
 use std::path::{Path, PathBuf};
 use tilewright_codegen::{BinaryKind, Stage};
-use tilewright_device::Device;
-use tilewright_jit::{Chosen, Jit, KernelSpec, target_named};
+use tilewright_jit::{Chosen, Jit, KernelSpec};
 use tilewright_ops::Op;
 use tilewright_passes::Vendor;
 
@@ -16,7 +15,7 @@ use tilewright_passes::Vendor;
 pub struct Args {
     /// A library op (gemm, moe, route, ...) or a .tile file
     op: String,
-    /// cpu, sm_80, sm_90a, gfx90a, gfx942, gfx950, gfx1100, gfx1150, gfx1151, gfx1201 or gfx1250 [default: that of the device]
+    /// cpu, sm_80, sm_89, sm_90a, sm_100a, sm_120a, sm_121a, gfx90a, gfx942, gfx950, gfx1100, gfx1150, gfx1151, gfx1201 or gfx1250 [default: that of the device]
     #[arg(long)]
     target: Option<String>,
     #[command(flatten)]
@@ -58,9 +57,7 @@ struct File {
 
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let target = match &args.target {
-        // `sm_80` differs from card to card, so prefer this machine's card to the generic target.
-        Some(name) => target_named(name)
-            .map(|typical| Device::for_target(&typical).map_or(typical, |device| device.target().clone()))?,
+        Some(name) => global.target(name)?,
         None => global.device(None)?.target().clone(),
     };
     let (target, choice) = (args.scheduling.quirks.target(target)?, args.scheduling.choice()?);

@@ -2,8 +2,9 @@
 
 use crate::flags::Global;
 use crate::outcome::{Error, Outcome, columns};
+use crate::self_test::{Tested, Verdict};
 use crate::tables;
-use serde_json::json;
+use serde_json::{Value, json};
 use tilewright_codegen::{Assembler, COMPILER, PTXAS_VARIABLE, llvm_version, oldest_assembler};
 use tilewright_device::{Device, HIP_VARIABLE, Info, Kind};
 use tilewright_jit::{Jit, Tables};
@@ -17,10 +18,11 @@ pub struct Args {
 
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let device = match &args.target {
-        Some(target) => global.device(Some(target))?,
+        Some(target) => global.untested_device(Some(target))?,
         // A device that fails to open is not an error here: this command explains the failure below.
-        None => global.device(None).unwrap_or_else(|_| Device::cpu()),
+        None => global.untested_device(None).unwrap_or_else(|_| Device::cpu()),
     };
+    let Tested { device, verdict, .. } = global.tested(device)?;
     let jit = Jit::new(&device, global.options()?);
     let (mut lines, mut advice) = (Vec::new(), Vec::new());
     let mut line = |label: &str, text: String| lines.push(vec![label.to_owned(), text]);
@@ -51,6 +53,25 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     }
     let (kind, target) = (device.info().kind.to_string(), device.target().name);
     line("in use", format!("{kind}, target {target}, toolchain {}", jit.hardware().toolchain));
+    let mut self_test = Value::Null;
+    match verdict {
+        Some((native, Ok(Verdict(paths)))) => {
+            for (path, failure) in &paths {
+                let outcome = failure.as_ref().map_or("passed".into(), |why| format!("FAILED, and is not used: {why}"));
+                line("self-test", format!("{native} {path}: {outcome}"));
+            }
+            if paths.iter().any(|(_, failure)| failure.is_some()) {
+                advice.push(format!("To see more of a failure: tilewright check --target {native} --only '^native/'. `cache clear` forgets the verdict."));
+            }
+            let paths = paths.iter().map(|(path, why)| json!({ "path": path, "passed": why.is_none(), "reason": why }));
+            self_test = json!({ "target": native, "paths": paths.collect::<Vec<_>>() });
+        }
+        Some((native, Err(why))) => {
+            line("self-test", format!("{native} could not be tested, and is not used: {why}"));
+            self_test = json!({ "target": native, "paths": [], "reason": why });
+        }
+        None => {}
+    }
 
     let ptxas = Assembler::find_ptxas(oldest_assembler([device.target()]))
         .map(|found| found.map(|assembler| assembler.to_string()));
@@ -83,7 +104,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let json = json!({
         "compiler": COMPILER, "llvm": llvm_version(), "devices": devices, "device": kind, "target": target,
         "toolchain": jit.hardware().toolchain, "ptxas": ptxas, "cache": cache, "tunes_into": tunes_into,
-        "tables": tables, "quirks": quirks, "advice": advice,
+        "tables": tables, "quirks": quirks, "self_test": self_test, "advice": advice,
     });
     let advice: String = advice.iter().map(|sentence| format!("\n{sentence}")).collect();
     Ok(Outcome::new(json, format!("{}{advice}\n", columns(&lines))))

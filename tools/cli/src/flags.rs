@@ -1,6 +1,7 @@
 //! The flags that several commands share, and what they open.
 
 use crate::outcome::{Error, say};
+use crate::self_test::{Tested, tested};
 use clap::ValueEnum;
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -64,8 +65,30 @@ impl Global {
         folder.ok_or_else(|| Error::Input("there is no folder for the user's tables; give --tables DIR".into()))
     }
 
-    /// The device that `--device` names, or else the best that runs `target`.
+    /// The device that `--device` names, or else the best that runs `target`, with the native paths that pass their self-test.
     pub fn device(&self, target: Option<&str>) -> Result<Device, Error> {
+        self.trusted(self.untested_device(target)?)
+    }
+
+    pub fn tested(&self, device: Device) -> Result<Tested, Error> {
+        Ok(tested(device, &self.program, &self.options()?, say))
+    }
+
+    fn trusted(&self, device: Device) -> Result<Device, Error> {
+        let Tested { device, warnings, .. } = self.tested(device)?;
+        warnings.into_iter().for_each(|warning| say(format!("warning: {warning}")));
+        Ok(device)
+    }
+
+    /// A target to compile for. Targets differ from card to card, so this machine's card is preferred to a typical one.
+    pub fn target(&self, name: &str) -> Result<Target, Error> {
+        let typical = target_named(name)?;
+        let own = Device::for_target(&typical).ok().map(|device| self.trusted(device)).transpose()?;
+        Ok(own.map(|device| device.target().clone()).filter(|own| own.name == typical.name).unwrap_or(typical))
+    }
+
+    /// As [`Global::device`], with all of its target's native paths.
+    pub fn untested_device(&self, target: Option<&str>) -> Result<Device, Error> {
         let target = target.map(target_named).transpose()?;
         let device = match (self.device, &target) {
             (Some(DeviceName::Interpreter), Some(target)) if target.gpu().is_some() => {
@@ -78,7 +101,8 @@ impl Global {
             (None, Some(target)) => Device::for_target(target)?,
             (None, None) => Device::best()?,
         };
-        Ok(target.iter().try_fold(device, |device, target| device.with_target(target.name))?)
+        Ok(target
+            .map_or_else(|| Ok(device.native().unwrap_or(device.clone())), |target| device.with_target(target.name))?)
     }
 
     /// As [`Global::device`], for a command that measures.

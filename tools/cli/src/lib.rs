@@ -20,11 +20,14 @@ mod outcome;
 mod qualify;
 mod replacements;
 mod run;
+mod self_test;
 mod serve;
 mod spellings;
 mod tables;
 mod tune;
 mod tuning;
+
+pub use self_test::{Tested, Verdict, tested};
 
 use clap::{CommandFactory, Parser, Subcommand};
 use flags::Global;
@@ -58,6 +61,8 @@ enum Command {
     Cache(cache::Command),
     #[command(hide = true)]
     Worker(measuring::WorkerArgs),
+    #[command(hide = true)]
+    SelfTest(self_test::Args),
     /// Continue a prompt with a model
     Generate(generate::Args),
     /// Serve a model over HTTP, with OpenAI's API
@@ -92,6 +97,7 @@ fn dispatch(Cli { command, global }: &Cli) -> Result<Outcome, Error> {
         Command::Tables(command) => tables::run(command, global),
         Command::Cache(command) => cache::run(command, global),
         Command::Worker(args) => measuring::work(args, global),
+        Command::SelfTest(args) => self_test::run(args, global),
         Command::Generate(args) => generate::run(args, global),
         Command::Serve(args) => serve::run(args, global),
         Command::Bundle(args) => bundle::run(args, global),

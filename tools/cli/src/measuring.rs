@@ -2,6 +2,7 @@
 
 use crate::flags::{DeviceName, Global, Quirks, quirks_off};
 use crate::outcome::{Error, Outcome};
+use crate::self_test::Paths;
 use std::ffi::OsString;
 use std::time::{Duration, Instant};
 use tilewright_device::{Device, Kind};
@@ -41,8 +42,9 @@ impl Measuring {
 pub fn workers(global: &Global, device: &Device) -> Workers {
     let (kind, target) = (device.info().kind, device.target().name);
     let quirks: String = quirks_off(device).iter().map(|name| format!(" --no-quirk {name}")).collect();
+    let paths: String = device.target().paths().iter().map(|path| format!(" --path {path}")).collect();
     let command = |gpu: usize| {
-        let words = format!("worker --device {kind} --target {target} --gpu {gpu}{quirks}");
+        let words = format!("worker --device {kind} --target {target} --gpu {gpu}{quirks}{paths}");
         global.program.iter().cloned().chain(words.split(' ').map(OsString::from)).collect()
     };
     let is_twin = |&gpu: &usize| Device::gpu(kind, gpu).is_ok_and(|other| other.info().name == device.info().name);
@@ -59,11 +61,13 @@ pub struct WorkerArgs {
     gpu: usize,
     #[command(flatten)]
     quirks: Quirks,
+    #[command(flatten)]
+    paths: Paths,
 }
 
-pub fn work(WorkerArgs { target, gpu, quirks }: &WorkerArgs, global: &Global) -> Result<Outcome, Error> {
+pub fn work(WorkerArgs { target, gpu, quirks, paths }: &WorkerArgs, global: &Global) -> Result<Outcome, Error> {
     let device = match global.device {
-        Some(DeviceName::Cuda) => Device::gpu(Kind::Cuda, *gpu)?.with_target(target)?,
+        Some(DeviceName::Cuda) => Device::gpu(Kind::Cuda, *gpu)?.with_target(target)?.with_paths(&paths.all),
         Some(DeviceName::Hip) => Device::gpu(Kind::Hip, *gpu)?.with_target(target)?,
         _ => Device::cpu(),
     };

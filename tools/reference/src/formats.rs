@@ -49,6 +49,7 @@ pub(super) struct Weights<'a> {
     scales: Option<Matrix<'a>>,
     zeros: Option<Matrix<'a>>,
     scales_rows: bool,
+    drops_signs: bool,
     /// The rows of one expert.
     pub height: usize,
 }
@@ -63,6 +64,7 @@ impl<'a> Weights<'a> {
             scales,
             zeros,
             scales_rows,
+            drops_signs: is_nvfp4_native(problem),
             height: *problem.shape(name).iter().nth_back(1).unwrap_or(&0),
         }
     }
@@ -83,13 +85,13 @@ impl<'a> Weights<'a> {
             }
             _ => self.codes.row(row),
         };
-        let scales = match scales.elem {
+        let scales: Vec<_> = match scales.elem {
             Elem::F32 => {
                 let block = row / self.height * self.height.div_ceil(BLOCK) + row % self.height / BLOCK;
                 return (numbers, scales.row(block));
             }
             Elem::U8 => scales.row_bytes(row).iter().map(|&byte| e8m0(byte)).collect(),
-            _ => scales.row(row),
+            _ => scales.row(row).into_iter().map(|it| if self.drops_signs { it.abs() } else { it }).collect(),
         };
         let group = (numbers.len() / scales.len().max(1)).max(1);
         for (numbers, scale) in numbers.chunks_mut(group).zip(scales) {
@@ -223,6 +225,37 @@ pub(super) fn quantize_mx(row: &[Expected], grid: Grid, rule: ScaleRule) -> Vec<
         group.iter().map(number).collect()
     };
     row.chunks(MX_GROUP).flat_map(quantize).collect()
+}
+
+pub(super) fn is_nvfp4_native(problem: &Problem) -> bool {
+    problem.is("format", "nvfp4") && problem.is("activations", "native")
+}
+
+/// The numbers of a row after it is rounded to NVFP4, with a second scale of its own.
+pub(super) fn quantize_nvfp4(row: &[Expected]) -> Vec<Expected> {
+    // Allows for four divisions, each up to 2 ulp off on a GPU, and the multiplications.
+    const SLACK: f64 = 20.0 * F32;
+    if row.iter().any(|it| !it.value.is_finite()) {
+        return vec![Expected::exactly(f64::NAN); row.len()];
+    }
+    let [least, most] = peak(row).map(|peak| peak.max(1e-30) / (E2M1.largest * E4M3.largest));
+    let seconds = [least * (1.0 - SLACK), most * (1.0 + SLACK)];
+    let scales: Vec<_> = (1..0x7f).map(|bits| f64::from(Scalar { elem: Elem::E4m3, bits }.to_f32())).collect();
+    let quantize = |block: &[Expected]| -> Vec<Expected> {
+        let scale = |peak: f64, second: f64| E4M3.round((peak / second / E2M1.largest).max(scales[0]));
+        let possible = scale(peak(block)[0], seconds[1])..=scale(peak(block)[1], seconds[0]);
+        let results = |value: f64| {
+            let own = scales.iter().filter(|scale| possible.contains(scale));
+            let codes = own.flat_map(move |scale| seconds.map(|second| scale * E2M1.round(value / second / scale)));
+            codes.flat_map(|number| seconds.map(|second| number * second))
+        };
+        let number = |it: &Expected| {
+            let low = results(it.value - it.bound).fold(f64::INFINITY, f64::min);
+            between(low, results(it.value + it.bound).fold(f64::NEG_INFINITY, f64::max))
+        };
+        block.iter().map(number).collect()
+    };
+    row.chunks(16).flat_map(quantize).collect()
 }
 
 #[cfg(test)]

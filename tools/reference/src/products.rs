@@ -3,6 +3,7 @@
 use super::bounds::{Expected, F32};
 use super::dots::{block_dot, dot, quantized_dot, rounded_dot};
 use super::formats::{BLOCK, E2M1, E4M3, RowRule, ScaleRule, Weights, between, quantize_blocks, quantize_mx};
+use super::formats::{is_nvfp4_native, quantize_nvfp4};
 use super::gates::gelu_argument;
 use super::{Part, Problem};
 use rayon::prelude::*;
@@ -39,6 +40,8 @@ impl Operand {
             return Some(Operand::Blocks(codes, scales));
         } else if let Some(rule) = RowRule::of(problem) {
             return Some(Operand::with_row_scale(rule, rule.quantize(row)));
+        } else if is_nvfp4_native(problem) {
+            return Some(Operand::Quantized(quantize_nvfp4(row)));
         }
         let grid = if problem.is("format", "mxfp4") && !problem.is("activations", "mxfp8") { E2M1 } else { E4M3 };
         ScaleRule::of(problem).map(|rule| Operand::Quantized(quantize_mx(row, grid, rule)))
@@ -56,11 +59,12 @@ impl Operand {
     }
 
     fn computed(problem: &Problem, row: &[Expected], elem: Elem) -> Operand {
-        if let Some(rule) = RowRule::of(problem) {
+        if RowRule::of(problem).is_some() || is_nvfp4_native(problem) {
             // Both ends are rounded, so that only a value near a step of `elem` is left open.
             let round = |value: f64| f64::from(Scalar::from(value as f32).cast(elem).to_f32());
             let ends = |it: &Expected| between(round(it.value - it.bound), round(it.value + it.bound));
-            return Operand::with_row_scale(rule, rule.quantize(&row.iter().map(ends).collect::<Vec<_>>()));
+            return Operand::quantized(problem, &Vec::from_iter(row.iter().map(ends)))
+                .expect("the format quantises rows");
         }
         let rounded = || Operand::Rounded(row.iter().map(|it| it.rounded(elem)).collect());
         Operand::quantized(problem, row).unwrap_or_else(rounded)

@@ -166,7 +166,7 @@ impl Reference {
 fn agreement(op: &Op) -> f64 {
     let requantizes = op.name() == "moe";
     match [op.setting("format"), op.setting("activations")].each_ref().map(Option::as_deref) {
-        [Some("mxfp4"), Some("native" | "native_even" | "native_ceil")] if requantizes => 0.5,
+        [Some("mxfp4" | "nvfp4"), Some("native" | "native_even" | "native_ceil")] if requantizes => 0.5,
         [Some("fp8_block" | "fp8_channel" | "int8"), _]
         | [_, Some("native" | "native_even" | "native_ceil" | "mxfp8")]
             if requantizes =>

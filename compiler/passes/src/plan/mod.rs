@@ -244,7 +244,7 @@ impl<'k> Planner<'k> {
     fn make(&self, start: KernelPlan, trims_stages: bool) -> Result<KernelPlan, Refusal> {
         let schedule = &start.schedule.clone();
         let (outline, cx) = (&self.outline, Context::new(self.gpu, schedule)?);
-        let split_loop = self.check_clusters(schedule)?;
+        let split_loop = self.check_clusters(cx)?;
         let dots = dots::select_instructions(outline, cx)?;
         let sums = split_loop.iter().flat_map(|&inst| &outline.kernel.insts[inst].results);
         let sent_bytes = sums
@@ -271,13 +271,10 @@ impl<'k> Planner<'k> {
     }
 
     /// Gives the loop that split-K divides.
-    fn check_clusters(
-        &self,
-        &Schedule { cluster, cluster_axis, split, queue, .. }: &Schedule,
-    ) -> Result<Option<Inst>, Refusal> {
-        let axes = self.outline.axes();
-        if cluster > 1 && split > 1 && queue == 1 {
-            let reason = "`queue` must be 0 where both `split` and `cluster` are above 1";
+    fn check_clusters(&self, cx: Context) -> Result<Option<Inst>, Refusal> {
+        let (&Schedule { cluster, cluster_axis, split, queue, .. }, axes) = (cx.schedule, self.outline.axes());
+        if split > 1 && queue == 1 && cx.splits_through_workspace() {
+            let reason = "`queue` must be 0 where the parts of a `split` meet in a workspace";
             return Err(Refusal::of_fields(&["split", "cluster", "queue"], reason));
         } else if cluster_axis as usize >= axes {
             let reason = format!("`cluster_axis` is {cluster_axis}, but `tiles` has {axes} axes");

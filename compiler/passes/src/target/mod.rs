@@ -194,6 +194,11 @@ impl Target {
         }
     }
 
+    /// Whether it is assembled for another card than its own, to try its plans.
+    pub fn is_stand_in(&self) -> bool {
+        self.gpu().is_some_and(|gpu| !gpu.paths.is_empty() && gpu.processor != self.name)
+    }
+
     pub fn paths(&self) -> &[NativePath] {
         self.gpu().map_or(&[], |gpu| &gpu.paths)
     }

@@ -68,6 +68,12 @@ impl Device {
     pub fn for_peer(&self) -> Result<Device> {
         let Backend::Gpu(context) = self.backend() else { return Ok(self.clone()) };
         let backend = Backend::Gpu(gpu::Context::new(context.driver.clone())?);
-        Ok(Device::new(backend, vec![self.target().clone()], self.info().clone(), self.assembler().clone()))
+        Ok(Device::new(
+            backend,
+            self.ordinal(),
+            vec![self.target().clone()],
+            self.info().clone(),
+            self.assembler().clone(),
+        ))
     }
 }

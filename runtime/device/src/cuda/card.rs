@@ -7,7 +7,7 @@ use crate::gpu::{Opened, text};
 use crate::{Error, Info, Kind};
 use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute};
 use std::sync::Arc;
-use tilewright_codegen::oldest_assembler;
+use tilewright_codegen::{Release, oldest_assembler};
 use tilewright_passes::{Card, Target};
 
 /// For each GPU, the reason it cannot be used, or `None` if it can. Fails if there is no GPU.
@@ -46,10 +46,12 @@ pub fn open(ordinal: i32) -> Result<Opened> {
         driver: Some(gpu.driver()),
         toolchain: format!("cuda-{release}"),
     };
-    Ok(Opened { driver: gpu, targets: targets(card), info, assembler })
+    let is_assembled = |target: &Target| Release::parse(&release) >= Some(oldest_assembler([target]));
+    let targets = targets(card).into_iter().chain(Target::native(card).into_iter().filter(is_assembled)).collect();
+    Ok(Opened { driver: gpu, targets, info, assembler })
 }
 
-/// The targets that a card runs, the fastest first. `sm_90a` is for Hopper alone; later cards lack `wgmma`.
+/// The targets with no native paths that a card runs, the fastest first. `sm_90a` is for Hopper alone; later cards lack `wgmma`.
 fn targets(card: Card) -> Vec<Target> {
     match card.capability {
         ..80 => Vec::new(),

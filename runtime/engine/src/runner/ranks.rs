@@ -132,7 +132,8 @@ fn other_gpus(jit: &Jit, first: &Device, ranks: usize) -> Result<Vec<Jit>, Error
     if found < ranks {
         return Err(Error::Input(format!("--tp needs {ranks} {kind} GPUs on this machine, and it has {found}")));
     }
-    (1..ranks).map(|index| Ok(jit.on(&Device::gpu(kind, index)?.with_target(first.target().name)?))).collect()
+    let open = |index| Device::gpu(kind, index)?.with_target(first.target().name);
+    (1..ranks).map(|index| Ok(jit.on(&open(index)?.with_paths(first.target().paths())))).collect()
 }
 
 impl Start<'_> {

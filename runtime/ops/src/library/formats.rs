@@ -218,7 +218,7 @@ pub fn declare(signature: &mut Signature, format: Option<&Format>) {
     }));
 }
 
-/// The setting `activations`, if it asks for activations to be quantised to an MX format.
+/// The setting `activations`, if it asks for activations to be quantised to an MX format or to NVFP4.
 fn native(values: &Values) -> Option<&Constant> {
     values.0.bindings.constants.get("ACTIVATIONS").filter(|&setting| *setting != Constant::from("given"))
 }
@@ -227,12 +227,20 @@ pub fn is_native(values: &Values) -> bool {
     native(values).is_some()
 }
 
+/// Whether the activations have a scale for each row, which takes a kernel that sees the whole row.
+pub fn scales_input_rows(values: &Values) -> bool {
+    Format::of(values).is_some_and(|format| format.scales_rows() || (format.has_second_scale() && is_native(values)))
+}
+
 /// Fills in the format's defaults, and checks its constraints. `input` names the activations, and `depths` pairs each weight tensor with its K
 /// dimension.
 pub fn complete(values: &mut Values, input: &str, depths: &[(&str, &str)]) -> Result<()> {
     let format = Format::of(values);
-    if let Some(setting) = native(values).filter(|_| format.is_none_or(|format| format.scale() != Some(U8))) {
-        return Err(Error::Input(format!("`activations={setting}` needs the format mxfp4 or mxfp8")));
+    let is_plain = native(values) == Some(&Constant::from("native"));
+    let suits = |format: &Format| format.scale() == Some(U8) || (is_plain && format.has_second_scale());
+    if let Some(setting) = native(values).filter(|_| !format.is_some_and(suits)) {
+        let formats = if is_plain { "mxfp4, mxfp8 or nvfp4" } else { "mxfp4 or mxfp8" };
+        return Err(Error::Input(format!("`activations={setting}` needs the format {formats}")));
     }
     let Some(format @ Format { name, .. }) = format else { return Ok(()) };
     if let Some(other) = values.get(FNUZ).filter(|fnuz| ![0, 1].contains(fnuz)) {
@@ -263,10 +271,11 @@ pub fn complete(values: &mut Values, input: &str, depths: &[(&str, &str)]) -> Re
     }
 }
 
-/// The codes of the activations, if they are quantised to an MX format that a GPU multiplies as it is.
-fn mx_input(values: &Values, format: &Format, gpu: &Gpu) -> Option<Elem> {
+/// The codes of the activations, if they are quantised to NVFP4, or to an MX format that a GPU multiplies as it is.
+fn mx_input(values: &Values, format: &Format, gpu: Option<&Gpu>) -> Option<Elem> {
     let code = if *native(values)? == Constant::from("mxfp8") { E4m3 } else { format.code };
-    gpu.instruction(Numbers::Mx([code, format.code].map(|it| if it == U8 { 4 } else { 8 }))).map(|_| code)
+    let numbers = Numbers::Mx([code, format.code].map(|it| if it == U8 { 4 } else { 8 }));
+    (format.has_second_scale() || gpu?.instruction(numbers).is_some()).then_some(code)
 }
 
 /// What the kernels call a tensor, the tensor of its scales, and their view of that where each row has one scale.
@@ -286,14 +295,15 @@ pub fn arrange(
     let packed = hardware.target.gpu().filter(|_| format.is_some_and(|it| it.code == U8));
     // Interleaving permutes runs of 32, and a row of NVFP4 may end inside one.
     let has_whole_runs = ["K", "H", "I"].iter().all(|depth| values.size(depth).is_multiple_of(32));
-    let is_interleaved = has_whole_runs && packed.is_some_and(Gpu::deals_pairs);
-    let mx_input = format.zip(hardware.target.gpu()).and_then(|(format, gpu)| mx_input(values, format, gpu));
+    let mx_input = format.and_then(|format| mx_input(values, format, hardware.target.gpu()));
+    let is_interleaved = has_whole_runs && mx_input.is_none() && packed.is_some_and(Gpu::deals_pairs);
+    let by_rows = scales_input_rows(values);
     let quantizes =
         is_native(values) || is_interleaved || (has_coded_inputs && !values.0.bindings.present.contains(input_scale));
     if quantizes {
         arrangement.views.extend([("given", input), (input, "codes"), (input_scale, "scales")]);
     }
-    let skips = [("quantize", !quantizes || scales_rows), ("quantize_rows", !quantizes || !scales_rows)];
+    let skips = [("quantize", !quantizes || by_rows), ("quantize_rows", !quantizes || !by_rows)];
     arrangement.skipped.extend(skips.iter().filter(|(_, skips)| *skips).map(|(kernel, _)| kernel));
     let Some(format) = format else { return };
     let ([rows, columns], bindings) = (format.block(values), &mut values.0.bindings);
@@ -306,12 +316,13 @@ pub fn arrange(
         bindings.constants.insert("INPUT_PACK".into(), if code == U8 { 2u32 } else { 1 }.into());
         bindings.types.extend([("Input".into(), code), ("InputScale".into(), scale)]);
     }
-    if scales_rows {
+    if by_rows {
         arrangement.views.push((input_row_scale, if quantizes { "row_scales" } else { input_scale }));
+        bindings.present.extend([input_row_scale, "activated", "hidden_row_scale"].map(str::to_owned));
+    }
+    if scales_rows {
         arrangement.views.extend(weights.iter().map(|&[_, scales, by_rows]| (by_rows, scales)));
-        let by_rows =
-            weights.iter().map(|[.., by_rows]| *by_rows).chain([input_row_scale, "activated", "hidden_row_scale"]);
-        bindings.present.extend(by_rows.map(str::to_owned));
+        bindings.present.extend(weights.iter().map(|[.., by_rows]| by_rows.to_string()));
         bindings.present.remove(input_scale);
         return;
     }

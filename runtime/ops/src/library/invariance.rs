@@ -53,13 +53,16 @@ fn tiles(values: &Values, gpu: Option<&Gpu>) -> Pins {
 /// The pins for both prefill and decode, so that the two agree. BN sets the steps of the online softmax, and the other
 /// fields how a row of scores is distributed over threads.
 pub fn attention(values: &Values, gpu: Option<&Gpu>) -> Pins {
+    let is_wide = values.size("D").max(values.size("DV")) > WIDEST_FOR_ONE_GROUP;
+    // A wide head's sums would leave no tensor memory for the scores.
+    let by_warps = (is_wide && gpu.is_some_and(|gpu| gpu.tensor_columns > 0)).then_some(("mma_sync", 1));
     let [rows, keys, warps] = match gpu {
         None => [4, 64, 4],
-        Some(_) if values.size("D").max(values.size("DV")) <= WIDEST_FOR_ONE_GROUP => [64, 64, 4],
-        Some(gpu) if gpu.has_async_mma() => [64, 32, 8],
+        Some(_) if !is_wide => [64, 64, 4],
+        Some(gpu) if gpu.has_async_mma() && by_warps.is_none() => [64, 32, 8],
         Some(_) => [16, 16, 4],
     };
-    vec![("BM", rows), ("BN", keys), ("warps", warps), ("across", 1), ("swap", 0)]
+    [("BM", rows), ("BN", keys), ("warps", warps), ("across", 1), ("swap", 0)].into_iter().chain(by_warps).collect()
 }
 
 /// The pins for a kernel that reduces along a row.

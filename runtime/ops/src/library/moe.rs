@@ -188,7 +188,7 @@ fn arrange(values: &mut Values, hardware: &Hardware) -> Arrangement {
     arrangement.views.extend([("ids", "topk_ids"), ("weights", "topk_weights")]);
     // The fused down-and-combine kernel changes the order of summation, and is parallel only over the columns.
     let is_wide = values.size("H") >= FUSED_COLUMNS * u64::from(hardware.processors);
-    let scales_rows = Format::of(values).is_some_and(Format::scales_rows);
+    let scales_rows = formats::scales_input_rows(values);
     let is_fused = is_few
         && !is_empty
         && is_wide

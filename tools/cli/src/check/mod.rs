@@ -71,7 +71,10 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     if let Some(Command::Matrix(args)) = &args.command {
         return matrix::run(args);
     }
-    let (device, jit) = args.quirks.open(global, global.device(args.target.as_deref())?)?;
+    // A target that is named is checked with all its native paths, so that a failing one can be looked into.
+    let device =
+        if args.target.is_some() { global.untested_device(args.target.as_deref()) } else { global.device(None) };
+    let (device, jit) = args.quirks.open(global, device?)?;
     let no_quirk: Vec<_> = quirks_off(&device).into_iter().map(String::from).collect();
     if args.record && args.baseline.is_none() && !no_quirk.is_empty() {
         return Err(Error::Input(

@@ -51,12 +51,16 @@ pub(super) fn add(suite: &mut Suite) {
             }
         }
     }
-    for format in ["mxfp4 activations=native", "mxfp8 activations=native", "mxfp4 activations=mxfp8"] {
+    for format in
+        ["mxfp4 activations=native", "mxfp8 activations=native", "mxfp4 activations=mxfp8", "nvfp4 activations=native"]
+    {
         // K is whole block-scaled instructions.
         let (label, settings) = (format!("{}/deep", format.replace(" activations=", "/")), format!("format={format}"));
         suite.case(&label, hostile(gemm("m=35 n=72 k=384 out=f32").with(&settings)));
         suite.case(&label, moe(9, "experts=4 top_k=2 hidden=256 intermediate=128").with(&settings));
     }
+    suite.case("nvfp4/native", hostile(gemm("m=19 n=72 k=176 out=f32 format=nvfp4 activations=native")));
+    suite.case("nvfp4/native", moe(1, "experts=4 top_k=2 hidden=96 intermediate=144 format=nvfp4 activations=native"));
     suite.case("mxfp4/mxfp8", peaks(hostile(gemm("m=19 n=72 k=160 out=f32 format=mxfp4 activations=mxfp8"))));
     for format in ["fp8_block", "fp8_channel"] {
         let (label, settings) = (format!("{format}/fnuz"), format!("format={format} fnuz=1"));

@@ -18,6 +18,7 @@ mod language;
 mod layers;
 mod mla;
 mod moe;
+mod native;
 mod random;
 mod recurrent;
 mod regression;
@@ -110,6 +111,7 @@ pub(crate) fn checks(device: &Device, &Options { small, programs, .. }: &Options
         invariance::add,
         drawn::add,
         regression::add,
+        native::add,
     ] {
         add(&mut suite);
     }
