@@ -8,7 +8,7 @@ use tilewright_ops::{Op, Settings};
 /// Parts of the instructions for matrix products, and of those that move 16 bytes or more of global memory.
 fn instructions(target: &str, expectation: &str) -> &'static [&'static str] {
     match (expectation, &target[..3]) {
-        ("matrix", "sm_") => &["wgmma.mma_async", "mma.sync"],
+        ("matrix", "sm_") => &["wgmma.mma_async", "mma.sync", "tcgen05.mma"],
         ("matrix", "gfx") => &["v_mfma", "v_wmma"],
         ("wide", "sm_") => &["global.v4.", "global.nc.v4.", "256B.v4.", "cp.async.cg", "cp.async.bulk.tensor"],
         ("wide", "gfx") => &[
@@ -66,4 +66,7 @@ macro_rules! for_targets {
     };
 }
 
-for_targets!(cpu, sm_80, sm_90a, gfx90a, gfx942, gfx950, gfx1100, gfx1150, gfx1151, gfx1201, gfx1250);
+for_targets!(
+    cpu, sm_80, sm_89, sm_90a, sm_100a, sm_120a, sm_121a, gfx90a, gfx942, gfx950, gfx1100, gfx1150, gfx1151, gfx1201,
+    gfx1250
+);

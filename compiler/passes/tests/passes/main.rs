@@ -7,6 +7,7 @@ mod pipelined;
 mod quirks;
 mod refusals;
 mod stages;
+mod tensor_memory;
 
 use tilewright_dsl::{Bindings, Module};
 use tilewright_ir::{Bytes, Dim, Kernel, Scalar, TensorData, Trial, interpret, verify};

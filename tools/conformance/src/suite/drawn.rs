@@ -134,7 +134,9 @@ fn has(gpu: &Gpu, (name, value): (&str, u32)) -> bool {
 }
 
 fn insist(suite: &mut Suite, gpu: &Gpu, kind: &str, shape: Shape, all: &[&'static [(&str, u32)]]) {
-    for &knobs in all.iter().filter(|knobs| knobs.iter().all(|&knob| has(gpu, knob))) {
+    // Without clusters the parts of a split meet in a workspace, which rules out a queue.
+    let clash = |knobs: &[(&str, u32)]| gpu.max_cluster == 1 && matches!(knobs, [("queue", _), ("split", _)]);
+    for &knobs in all.iter().filter(|knobs| !clash(knobs) && knobs.iter().all(|&knob| has(gpu, knob))) {
         let label = knobs.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(",");
         suite.add(format!("drawn/{kind}/{label}"), move |rig| draw(rig, shape, knobs));
     }

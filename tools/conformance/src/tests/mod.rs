@@ -2,6 +2,7 @@
 
 mod amd_loops;
 mod assembly;
+mod native;
 mod recurrent;
 mod sensitivity;
 mod targets;

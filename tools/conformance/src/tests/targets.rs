@@ -85,6 +85,8 @@ const WIDE: [(&str, &str); 4] = [
 /// The instructions that a matrix kernel must have, given its type of inputs. A bar separates alternatives.
 fn expected(target: &str, input: &str) -> Vec<&'static str> {
     let (matrix, copy) = match (target, input) {
+        ("sm_100a", _) => ("tcgen05.mma|mma.sync", "cp.async"),
+        ("sm_89" | "sm_120a" | "sm_121a", _) => ("mma.sync", "ldmatrix"),
         ("sm_80", "i8") => ("mma.sync.aligned.m16n8k32.row.col.s32", "ldmatrix"),
         ("gfx90a", "i8") => ("v_mfma_i32_16x16x16i8", "buffer_load_dwordx4"),
         ("gfx942", "i8") => ("v_mfma_i32_16x16x32_i8", "buffer_load_dwordx4"),
@@ -249,11 +251,16 @@ fn gfx90a_takes_the_whole_library() {
     the_library_compiles("gfx90a");
 }
 
-/// They have gfx1151's instructions, so the matrix products in every format stand for the library.
 #[test]
-fn the_other_rdna3_chips_take_the_gemms() {
+fn blackwell_takes_the_whole_library() {
+    ["sm_100a", "sm_120a"].into_iter().for_each(the_library_compiles);
+}
+
+/// Each has the plans of a target above, so the matrix products in every format stand for the library.
+#[test]
+fn the_other_chips_take_the_gemms() {
     let gemms: Vec<_> = OPS.iter().copied().filter(|(name, _)| *name == "gemm").collect();
-    for name in ["gfx1100", "gfx1150"] {
+    for name in ["sm_89", "sm_121a", "gfx1100", "gfx1150"] {
         audit_ops(&assembling(Target::gpu_named(name).unwrap()), &gemms);
     }
 }
