@@ -9,7 +9,9 @@ const CASE: &str = "causal-conv-decode/256";
 #[test]
 fn it_leaves_a_record_a_table_and_the_times() {
     let sandbox = Sandbox::new();
-    let summary = sandbox.json(&format!("qualify --device cpu -o out --only last-term --cases {CASE} --budget 30"));
+    let summary =
+        sandbox.json(&format!("qualify --device cpu -o out --only last-term --cases {CASE} --budget 30 --python none"));
+    assert!(summary["peers"]["aiter"]["skipped"].as_str().unwrap().starts_with("cannot start none"), "{summary}");
     assert_eq!(summary, serde_json::from_str::<Value>(&sandbox.read("out/summary.json")).unwrap());
     for (when, from) in [("before", "model"), ("after", "table")] {
         let case = &summary[when][CASE];
@@ -22,7 +24,7 @@ fn it_leaves_a_record_a_table_and_the_times() {
 #[test]
 fn a_card_that_computes_nothing_fails_every_step_and_still_leaves_its_record() {
     let mock = Mock::new();
-    let ran = mock.run(&format!("qualify -o out --only ^argmax --cases {CASE} --budget 5 --json"), &[]);
+    let ran = mock.run(&format!("qualify -o out --only ^argmax --cases {CASE} --budget 5 --python none --json"), &[]);
     let steps = ran.json()["steps"].as_array().unwrap().iter().map(|step| step["passed"] == true).collect::<Vec<_>>();
     assert_eq!((ran.status, steps), (Some(1), vec![false; 4]), "{}", ran.stderr);
     assert!(mock.0.read(&format!("out/{}", mock.0.list("out")[0])).contains(r#""verdict":"FAIL""#));

@@ -89,7 +89,7 @@ class Vllm:
 
 def tilewright(model: Path) -> Figures:
     """One process runs all the loads that differ only in their streams."""
-    figures = {}
+    figures: Figures = {}
     for prompt, output in dict.fromkeys((load.prompt, load.output) for load in LOADS.values()):
         loads = {name: load for name, load in LOADS.items() if (load.prompt, load.output) == (prompt, output)}
         command = [sys.executable, "-m", "tilewright", "bench-serve", f"--model={model}", "--dummy-weights", "--json"]

@@ -2,9 +2,12 @@
 //!
 //! Each step is a command in a process of its own, so one that faults the GPU does not cost the others their results.
 
+mod peers;
+
 use crate::flags::{Global, Quirks, pattern, quirks_off};
 use crate::measuring::seconds;
 use crate::outcome::{Error, Outcome, columns, say};
+use peers::PEERS;
 use regex::Regex;
 use serde_json::{Value, json};
 use std::ffi::OsString;
@@ -29,6 +32,9 @@ pub struct Args {
     /// Stop tuning after this long
     #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "1800", allow_negative_numbers = true)]
     budget: Duration,
+    /// The Python in which to time Triton and AITER, if it has them
+    #[arg(long, value_name = "PROGRAM", default_value = "python3")]
+    python: PathBuf,
     /// The target, for a device that runs more than one
     #[arg(long)]
     target: Option<String>,
@@ -74,6 +80,9 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
         step("bench after tuning", "bench", &[flag("only", cases), tables])?,
     ];
 
+    let timed = tilewright_tuner::cases(|name| args.cases.is_match(name), false)?;
+    let peers = peers::time(&args.python, info.kind, &timed)?;
+
     let rows = steps[2].json["rows"].as_array().map_or(&[][..], Vec::as_slice);
     let left = rows.iter().filter(|row| row["status"] == "skipped").count();
     if left > 0 {
@@ -86,11 +95,16 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     let verdicts: Vec<_> = steps.iter().map(|step| json!({ "name": step.name, "passed": step.passed })).collect();
     let json = json!({
         "device": info, "target": target, "no_quirk": no_quirk, "steps": verdicts, "before": before, "after": after,
+        "peers": peers,
     });
     write(&folder.join("summary.json"), &json)?;
     let verdict = |step: &Step| vec![step.name.to_owned(), if step.passed { "passed" } else { "FAILED" }.into()];
-    let verdicts = columns(&Vec::from_iter(steps.iter().map(verdict)));
-    let text = format!("{}\n{verdicts}\nThe results are in {}\n", times(before, after), folder.display());
+    let absent = |&(module, name): &(&str, &str)| {
+        let (how, why) = ["skipped", "stopped"].iter().find_map(|how| Some((how, peers[module][how].as_str()?)))?;
+        Some(vec![name.to_owned(), format!("{how}: {why}")])
+    };
+    let verdicts = columns(&Vec::from_iter(steps.iter().map(verdict).chain(PEERS.iter().filter_map(absent))));
+    let text = format!("{}\n{verdicts}\nThe results are in {}\n", times(before, after, &peers), folder.display());
     Ok(Outcome { json, text, passed: steps.iter().all(|step| step.passed) })
 }
 
@@ -123,10 +137,12 @@ fn write(path: &Path, json: &Value) -> Result<(), Error> {
     written.map_err(|error| Error::Failed(format!("cannot write {}: {error}", path.display())))
 }
 
-fn times(before: &Value, after: &Value) -> String {
+fn times(before: &Value, after: &Value, peers: &Value) -> String {
     let names = before.as_object().or(after.as_object()).into_iter().flat_map(|cases| cases.keys());
     let time = |case: &Value| case["us"].as_f64().map_or("FAILED".into(), |us| format!("{us:.1}"));
-    let lines = names.map(|name| vec![name.clone(), time(&before[name]), time(&after[name])]);
-    let head = ["case", "before, us", "after, us"].map(String::from).to_vec();
+    let theirs = |name: &str| PEERS.map(|(module, _)| peers[module]["cases"].get(name).map_or("-".into(), time));
+    let lines =
+        names.map(|name| [&[name.clone(), time(&before[name]), time(&after[name])], &theirs(name)[..]].concat());
+    let head = ["case", "before, us", "after, us", PEERS[0].1, PEERS[1].1].map(String::from).to_vec();
     columns(&Vec::from_iter([head].into_iter().chain(lines)))
 }
