@@ -91,7 +91,7 @@ impl Device {
         &self.shared.targets
     }
 
-    /// The same device, with another of its targets.
+    /// The same device, with another of its targets. That has all its native paths, tested or not.
     pub fn with_target(&self, name: &str) -> Result<Device> {
         let Some(target) = self.targets().iter().find(|target| target.name.eq_ignore_ascii_case(name)) else {
             let own: Vec<_> = self.targets().iter().map(|target| target.name).collect();
@@ -102,7 +102,7 @@ impl Device {
         Ok(Device { shared: self.shared.clone(), target: Arc::new(target.clone()) })
     }
 
-    /// The same device with the target that is faster than its first, if it has one.
+    /// The same device with the target that is faster than its first, if it has one. The caller runs the self-test.
     pub fn native(&self) -> Option<Device> {
         let is_own = |target: &&Target| !target.paths().is_empty() && !target.is_stand_in();
         self.with_target(self.targets().iter().find(is_own)?.name).ok()

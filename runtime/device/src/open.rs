@@ -54,7 +54,7 @@ impl Device {
         })
     }
 
-    /// The first device that runs a target of that name, set to that device's own variant of the target.
+    /// The first device that runs a target of that name, set to that device's own variant of the target. Its native paths are untested.
     pub fn for_target(target: &Target) -> Result<Device> {
         let kind = match target.gpu().map(|gpu| gpu.vendor) {
             None => return Ok(Device::cpu()),

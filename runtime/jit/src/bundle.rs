@@ -196,8 +196,11 @@ impl Jit {
         let (ours, theirs) = (Bundle::new(&self).index, &bundle.index);
         if ours.features != theirs.features {
             let kind = if ours.target == theirs.target { "another kind of " } else { "" };
+            let is_tested = !kind.is_empty() && !self.hardware.target.paths().is_empty();
+            let help =
+                if is_tested { ". If `doctor` shows a path that failed, make the bundle on this card" } else { "" };
             return Err(Error::Input(format!(
-                "the bundle is for {kind}{}, and this device is {}",
+                "the bundle is for {kind}{}, and this device is {}{help}",
                 theirs.target, ours.target
             )));
         }

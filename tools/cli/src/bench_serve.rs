@@ -14,6 +14,9 @@ use tilewright_server::{Load, Measured, Settings};
 pub struct Args {
     #[command(flatten)]
     model: ModelFlags,
+    /// The target, for a device that runs more than one
+    #[arg(long)]
+    target: Option<String>,
     /// The numbers of concurrent requests to measure
     #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "1,64", value_parser = clap::value_parser!(u16).range(1..=512))]
     streams: Vec<u16>,
@@ -52,7 +55,7 @@ fn measure_bandwidth(jit: &Jit) -> Result<f64, Error> {
 }
 
 pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
-    let (device, jit) = global.open_for_timing(None)?;
+    let (device, jit) = global.open_for_timing(args.target.as_deref())?;
     let files = args.model.files()?;
     if args.engine.nodes.follows() {
         return args.engine.follow(jit, &args.model, &files, || {});

@@ -18,6 +18,9 @@ use tilewright_ops::{HostTensor, HostTensors, write_safetensors};
 pub struct Args {
     #[command(flatten)]
     model: ModelFlags,
+    /// The target, for a device that runs more than one
+    #[arg(long)]
+    target: Option<String>,
     /// What the user says
     #[arg(long, value_name = "TEXT", required_unless_present = "prompt_ids", allow_hyphen_values = true)]
     prompt: Option<String>,
@@ -74,7 +77,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     {
         return Err(Error::Input(format!("--logits {} should be a file in a folder that exists", path.display())));
     }
-    let (device, jit) = global.open(None)?;
+    let (device, jit) = global.open(args.target.as_deref())?;
     let jit = args.bundle.apply(jit)?;
     let files = args.model.files()?;
     // First, so that an unsupported model is refused before anything large is downloaded.

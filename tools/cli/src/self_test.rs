@@ -53,6 +53,8 @@ impl Verdict {
             let failure = match last {
                 _ if !is_ready => return Err(text.lines().last().unwrap_or("it did not start").to_owned()),
                 Some(PASSED) => None,
+                // That is the fault of whatever else uses the card.
+                Some(why) if why.to_lowercase().replace('_', " ").contains("out of memory") => return Err(why.into()),
                 _ if !has_ended => Some(format!("it did not finish in {} s", DEADLINE.as_secs())),
                 why => Some(why.unwrap_or("it crashed").to_owned()),
             };
@@ -199,5 +201,6 @@ mod tests {
     #[test]
     fn a_child_that_cannot_use_the_card_gives_no_verdict() {
         assert_eq!(with_fault(Mxfp4, "out of memory\n", true), Err("out of memory".into()));
+        assert!(with_fault(Mxfp4, "ready\nnative/mxfp4/0: CUDA_ERROR_OUT_OF_MEMORY\n", true).is_err());
     }
 }

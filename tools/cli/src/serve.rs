@@ -16,6 +16,9 @@ use tilewright_server::{Parsers, Port, RequestLog, Settings, outlast_signal};
 pub struct Args {
     #[command(flatten)]
     model: ModelFlags,
+    /// The target, for a device that runs more than one
+    #[arg(long)]
+    target: Option<String>,
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -97,7 +100,7 @@ pub fn run(args: &Args, global: &Global) -> Result<Outcome, Error> {
     // Report a bad file before minutes of loading. It is read again below, because the hub sends it only with the
     // weights.
     Sampling::load(&files)?;
-    let (_, jit) = global.open(None)?;
+    let (_, jit) = global.open(args.target.as_deref())?;
     let engine = args.engine.start(jit, &args.model, &files)?;
     let sampling = load_sampling(&files)?;
     if sampling != Sampling::default() {
@@ -145,5 +148,5 @@ fn follow(args: &Args, global: &Global) -> Result<Outcome, Error> {
             say(format!("note: a signal will end this node at once: {error}"));
         }
     };
-    args.engine.follow(global.open(None)?.1, &args.model, &args.model.files()?, ready)
+    args.engine.follow(global.open(args.target.as_deref())?.1, &args.model, &args.model.files()?, ready)
 }

@@ -132,8 +132,18 @@ fn other_gpus(jit: &Jit, first: &Device, ranks: usize) -> Result<Vec<Jit>, Error
     if found < ranks {
         return Err(Error::Input(format!("--tp needs {ranks} {kind} GPUs on this machine, and it has {found}")));
     }
-    let open = |index| Device::gpu(kind, index)?.with_target(first.target().name);
-    (1..ranks).map(|index| Ok(jit.on(&open(index)?.with_paths(first.target().paths())))).collect()
+    let open = |index| {
+        let (device, paths) = (Device::gpu(kind, index)?.with_target(first.target().name)?, first.target().paths());
+        let (ours, theirs) = (&first.info().name, &device.info().name);
+        if !paths.is_empty() && ours != theirs {
+            let why = format!(
+                "the self-test of this {ours} does not hold for GPU {index}, a {theirs}; give `--target sm_80`"
+            );
+            return Err(Error::Input(why));
+        }
+        Ok(jit.on(&device.with_paths(paths)))
+    };
+    (1..ranks).map(open).collect()
 }
 
 impl Start<'_> {

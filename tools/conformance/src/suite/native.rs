@@ -3,8 +3,10 @@
 use super::Suite;
 use super::case::Case;
 use super::formats::whole_numbers;
-use crate::rig::Stop;
-use tilewright_jit::Choice;
+use super::language::agrees;
+use crate::rig::{Rig, Stop, Tried};
+use tilewright_jit::{Choice, Source};
+use tilewright_ops::{Op, Ready, Settings};
 use tilewright_passes::NativePath;
 
 /// More steps than stages, and edges along every axis.
@@ -83,22 +85,60 @@ fn forms(path: NativePath, has_tensor_memory: bool) -> (&'static str, Vec<Form>)
             let each = [
                 ("m=2100 n=2568 k=320", "", lagging),
                 (GEMM, "format=int8", lagging),
+                (GEMM, "format=fp8_channel", lagging),
+                (GEMM, "format=fp8_block", "BM=128,BN=128,BK=128,warps=8,swap=0,cluster=2,cluster_axis=0,split=1"),
                 (GEMM, "format=mxfp4", decoding),
             ];
             ("by a CTA pair", each.map(|(sizes, format, schedule)| ["gemm", sizes, format, schedule]).into())
         }
         NativePath::GatheredRows => {
-            let schedules =
+            let [plain, narrow] =
                 ["BM=64,BN=64,BK=128,swap=0,cluster=1,split=1", "BM=8,BN=64,BK=32,swap=1,cluster=1,split=1"];
-            ("four gathered rows", schedules.map(|schedule| ["moe", MOE, "", schedule]).into())
+            let each = [
+                ("", plain),
+                ("", narrow),
+                ("format=fp8_block", swapped),
+                ("format=mxfp4 activations=native", swapped),
+            ];
+            ("four gathered rows", each.map(|(format, schedule)| ["moe", MOE, format, schedule]).into())
         }
     }
+}
+
+const TF32: &str = "
+kernel k(a: [400, 200] f32, w: [328, 200] f32, out: mut [400, 328] f32) {
+    for (m, n) in tiles(400 by 128, 328 by 128) {
+        var acc: [128, 128] f32 = 0
+        for k in range(200 by 32) { acc += tf32(a[m, k]) @ tf32(w[n, k]).T }
+        out[m, n] = acc
+    }
+}";
+
+/// No op of the library takes this instruction, and users' kernels do.
+fn add_tf32(suite: &mut Suite, path: NativePath, words: &'static str) {
+    let cluster = if path == NativePath::CtaPairs { 2 } else { 1 };
+    let fields = vec![("cluster", cluster), ("cluster_axis", 0), ("swap", 0), ("split", 1), ("mma_sync", 0)];
+    suite.add(format!("native/{path}/tf32"), move |rig| {
+        let op = Op::from_source(&Source::parse("tf32.tile", TF32)?, &Settings::default(), &[])?;
+        let schedule: Vec<_> = fields.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        compile_taking(rig, &op, &schedule.join(","), words)?;
+        agrees(rig, (&op, None), std::slice::from_ref(&fields), 0.0)
+    });
+}
+
+fn compile_taking(rig: &Rig, op: &Op, schedule: &str, words: &str) -> Tried<Ready> {
+    let ready = op.compile(rig.jit, &Choice::parse(schedule)?)?;
+    let is_taken = ready.explain(rig.jit)?.iter().any(|plan| plan.contains(words));
+    if is_taken { Ok(ready) } else { Err(Stop::Failed(format!("no kernel takes the path with {schedule}"))) }
 }
 
 pub(super) fn add(suite: &mut Suite) {
     let Some(gpu) = suite.gpu.clone() else { return };
     for &path in &gpu.paths {
         let (words, forms) = forms(path, gpu.tensor_columns > 0);
+        if let NativePath::TensorMemory | NativePath::CtaPairs = path {
+            add_tf32(suite, path, words);
+        }
         for (number, [op, sizes, settings, schedule]) in forms.into_iter().enumerate() {
             // The large case gives each block several tiles, and the interpreter has few blocks.
             let is_large = sizes.starts_with("m=2100");
@@ -106,10 +146,7 @@ pub(super) fn add(suite: &mut Suite) {
             let case = if is_large { case.sample(64) } else { case }.edit(whole_numbers).runs(suite.repeats(10));
             suite.add(format!("native/{path}/{number}"), move |rig| {
                 let op = case.op()?;
-                let ready = op.compile(rig.jit, &Choice::parse(&format!("{schedule},mma_sync=0"))?)?;
-                if !ready.explain(rig.jit)?.iter().any(|plan| plan.contains(words)) {
-                    return Err(Stop::Failed(format!("no kernel takes the path with {schedule}")));
-                }
+                let ready = compile_taking(rig, &op, &format!("{schedule},mma_sync=0"), words)?;
                 case.check_compiled(rig, &op, &ready)
             });
         }

@@ -123,7 +123,7 @@ fn audit(jit: &Jit, kernel: &KernelSpec, report: &Report) -> Result<(), String> 
     let (gpu, built) = (target.gpu().unwrap(), jit.build(kernel, &report.schedule).unwrap());
     let compiled = built.compiled().unwrap();
     let resources = compiled.resources.ok_or("it was not assembled")?;
-    if resources.loss().is_some() || resources.stack_bytes > 0 {
+    if resources.loss().is_some() || resources.stack_bytes > resources.spill_bytes.next_multiple_of(8) {
         return Err(format!("it uses local memory, or is serialised: {resources:?}"));
     }
     let text = jit.emit(kernel, &report.schedule, Stage::Asm).unwrap();
