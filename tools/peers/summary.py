@@ -41,6 +41,7 @@ GROUPS = {
     "  at 8192 tokens": Group("moe/.*/8192$"),
     "  at 1 token": Group("moe/.*/1$"),
     "bf16 GEMM against cuBLAS": Group("gemm-bf16/"),
+    "random bf16 GEMM, no table": Group("gemm-random/"),
     "FP8 GEMM against DeepGEMM": Group("gemm-fp8/"),
     "int8 GEMM against _int_mm": Group("gemm-int8/"),
     "int4 GEMM against Marlin": Group("gemm-int4/"),
