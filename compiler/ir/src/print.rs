@@ -235,7 +235,7 @@ impl<'k> Printer<'k> {
             TmemOp::Allocate(count) => format!("tmem.allocate columns {count}"),
             TmemOp::Free => "tmem.free".into(),
             TmemOp::Store { value, to, role, ref plan } => {
-                format!("tmem.store {} to {} as {} {}", self.name(value), run(to), lower(&role), instruction(plan))
+                format!("tmem.store {} to {} as {} {}", self.name(value), run(to), lower(role), instruction(plan))
             }
             TmemOp::Load { from, ref plan } => format!("tmem.load {} {}", run(from), instruction(plan)),
             TmemOp::Mma { operands, scales, sums, adds, ref plan } => {

@@ -38,10 +38,10 @@ const TENSOR_MAP: &str = "llvm.byval = !llvm.array<128 x i8>, llvm.align = 64 : 
 /// The oldest release of CUDA that assembles a GPU's code, and LLVM's name for that release's version of PTX.
 pub fn ptx_version(gpu: &Gpu) -> (Release, &'static str) {
     let (minor, feature) = match gpu.compute_capability {
-        ..=80 => (0, "+ptx80"),
+        0..=80 => (0, "+ptx80"),
         89 => (4, "+ptx84"),
         90 if gpu.paths.is_empty() => (3, "+ptx83"),
-        ..=120 => (8, "+ptx87"),
+        90..=120 => (8, "+ptx87"),
         _ => (9, "+ptx88"),
     };
     (Release { major: 12, minor }, feature)

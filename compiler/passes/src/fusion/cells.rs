@@ -114,7 +114,7 @@ impl Pairing {
         let [all, own] = runs.each_ref().map(|axes| axes.iter().fold(1i64, |all, it| all.saturating_mul(it.1.into())));
         let are_runs = cells.iter().all(|([a, b], [cell, own])| first.owns_runs(*a, cell) && second.owns_runs(*b, own));
         (!cells.is_empty() && are_runs && all == own && follow(second.axes[0], first.axes[0]))
-            .then(|| Pairing { runs, ..pairing })
+            .then_some(Pairing { runs, ..pairing })
     }
 
     /// The second kernel's indices, given the first's.
