@@ -110,7 +110,7 @@ fn random_numbers() {
 #[test]
 fn a_files_names_do_not_reach_into_the_library_that_it_uses() {
     let kernel = "kernel k(x: [M, K] f16, out: mut [M, K] Input, s: mut [M] Scale, own: mut [1] Scale) {
-        for m in tiles(M) { quantize_row(x, out, s, m, K); own[0] = OWN }
+        for m in tiles(M) { quantize_row(x, out, s, s, m, K); own[0] = OWN }
     }";
     for (declared, own) in [
         ("fn round(x) { floor(x) }", "round(7.75)"),

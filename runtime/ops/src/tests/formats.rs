@@ -55,7 +55,7 @@ fn what_fits_no_format_is_named() {
     refused(with(&gemm("fp8_block"), &[spec("a", E4m3, &[2, 64])]), "tensor `a_scale` is missing");
     refused(with(&gemm("fp8_block"), &[spec("a_scale", F32, &[2, 1])]), "tensor `a` is [2, 64] bf16");
     refused(op("gemm", "m=1 n=1 k=48 format=mxfp4"), "tensor `w` has rows of 48 weights");
-    refused(op("gemm", "m=1 n=1 k=64 format=nvfp4 activations=native"), "needs the format mxfp4 or mxfp8");
+    refused(op("gemm", "m=1 n=1 k=64 format=nvfp4 activations=native_even"), "needs the format mxfp4 or mxfp8");
     refused(op("rms_norm", "tokens=1 hidden=8 format=mxfp4"), "one of bf16, f16");
     refused(op("moe", &format!("{MOE} shared_experts=5")), "from 0 to the 4 experts");
 

@@ -120,6 +120,8 @@ impl Step {
     fn run(name: &'static str, program: &[OsString], command: &str, flags: &[OsString]) -> Result<Step, Error> {
         say(format!("== {name}"));
         let mut process = Command::new(&program[0]);
+        // The checks of the all-reduce need a hardware queue for each of their ranks.
+        process.envs((command == "check").then_some(("GPU_MAX_HW_QUEUES", "8")));
         let output = process.args(&program[1..]).arg(command).args(flags).stderr(Stdio::inherit()).output();
         let output = output.map_err(|error| Error::Failed(format!("cannot start `{command}`: {error}")))?;
         let json: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();

@@ -5,7 +5,7 @@ use super::case::{reference, same_bits, settings, within};
 use crate::rig::{POISON, Rig, Stop, Tried};
 use rand::RngExt;
 use std::time::Duration;
-use tilewright_device::{Device, Graph, Launch, Tensor};
+use tilewright_device::{Device, Graph, Kind, Launch, Tensor};
 use tilewright_ir::Elem::{self, Bf16, F16, F32};
 use tilewright_ops::{AllReduce, FusedNorm, HostTensor, HostTensors, Method, Op, Reduction, Team, TensorSpec};
 use tilewright_reference::{Random, Rows, drawn, random_inputs};
@@ -13,6 +13,9 @@ use tilewright_reference::{Random, Rows, drawn, random_inputs};
 /// Ranks that take turns with the host's cores need much longer than a GPU's.
 const GPU_PATIENCE: Duration = Duration::from_secs(2);
 const HOST_PATIENCE: Duration = Duration::from_secs(120);
+
+/// HIP deals all streams to this many queues, 4 by default, and a kernel waits for those before it in its queue.
+const HIP_QUEUES: &str = "GPU_MAX_HW_QUEUES";
 
 const NORM: FusedNorm =
     FusedNorm { weight: Bf16, normalize: true, has_branch: false, has_residual_scale: false, scale: 1.0, eps: 1e-6 };
@@ -42,6 +45,10 @@ pub(super) fn add(suite: &mut Suite) {
 }
 
 fn build(rig: &Rig, reduction: Reduction, [ranks, lanes]: [usize; 2]) -> Tried<Vec<AllReduce>> {
+    let queues = std::env::var(HIP_QUEUES).ok().and_then(|count| count.parse().ok()).unwrap_or(4);
+    if rig.device().info().kind == Kind::Hip && ranks >= queues {
+        return Err(Stop::Skipped(format!("two ranks would share a hardware queue; set {HIP_QUEUES}=8")));
+    }
     let devices = (0..ranks).map(|_| rig.device().for_peer()).collect::<Result<Vec<_>, _>>()?;
     Ok(Team::new(&devices, lanes)?.build(rig.jit, reduction)?)
 }
