@@ -89,6 +89,6 @@ for capture in (3, 0):
     variable("capture").value = capture
     allocated.clear()
     tilewright.gemm(a, square, out=other, schedule=schedule)
-    assert "workspace" in params[-1]
-    workspace = (ctypes.c_uint64 * len(params)).in_dll(driver, "parameters")[-1]
+    (place,) = (place for place, param in enumerate(params) if "workspace" in param)
+    workspace = (ctypes.c_uint64 * len(params)).in_dll(driver, "parameters")[place]
     assert workspace and (workspace in allocated) == bool(capture)
