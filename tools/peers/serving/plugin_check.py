@@ -15,6 +15,8 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 # Rounding changes a few tokens' choice of experts in any 16-bit run, so the largest error says nothing.
 QUANTILES, MOST_ERROR_RATIO = (0.5, 0.8), 1.5
+# Rounding to bf16 gives about a fifth of this. It keeps two runs that are both wrong from passing.
+MOST_ERROR = 0.05
 
 
 def run(options: argparse.Namespace, model: Path, is_on: bool) -> Any:
@@ -47,7 +49,7 @@ def logits(options: argparse.Namespace) -> list[dict[str, Any]]:
         for quantile in QUANTILES:
             before, after = (float(errors[phase].quantile(quantile)) for errors in (theirs, ours))
             row = {"figure": f"{phase}_error_at_quantile_{quantile}", "without": before, "with": after}
-            rows.append(row | {"passed": after <= MOST_ERROR_RATIO * before})
+            rows.append(row | {"passed": after <= min(MOST_ERROR_RATIO * before, MOST_ERROR)})
     return rows
 
 
