@@ -5,6 +5,9 @@ use crate::gpu::{PartitionEmitter, Registers, twice};
 use crate::mlir::{Predicate, Type, Value};
 use tilewright_ir::{self as ir, Elem};
 
+/// The sign of a `bf16`, the two lowest bits of its exponent, and the highest of its fraction.
+const TINY_BITS: i64 = 0x81c0;
+
 impl PartitionEmitter<'_, Nvidia> {
     /// A `Cast` from `f32`, two elements at a time. If LLVM pairs them itself it also keeps scalar conversions, and
     /// ptxas serialises the `wgmma`s whose accumulators those read.
@@ -110,32 +113,40 @@ impl PartitionEmitter<'_, Nvidia> {
         self.b.pure_asm(&format!("mul.lo.u32 $0, $1, {factor};"), "=r,r", &[value], &[Type::I32])[0]
     }
 
-    /// Converts the E2M1 code at bit `at` of each half of a word to a `bf16` of 2^-126 times its value. That is the
-    /// result of aligning the code's exponent and fraction bits with a `bf16`'s, subnormals included.
-    fn tiny_pair(&self, word: Value, at: u32) -> Value {
-        let codes = self.b.and_const(word, twice(0xf << at));
-        self.b.and_const(self.times(codes, (1 << 12 | 1 << 6) >> at), twice(0x81c0))
+    /// Converts the two E2M1 codes of a byte to `bf16`s of 2^-126 times their values. That is the result of aligning a code's
+    /// exponent and fraction bits with a `bf16`'s, subnormals included.
+    fn tiny_pair(&self, byte: Value) -> Value {
+        let codes = self.b.and_const(self.times(self.b.zext(byte, Type::I32), 1 << 18 | 1 << 6), twice(0xf << 6));
+        self.b.and_const(self.times(codes, 1 << 6 | 1), twice(TINY_BITS))
     }
 
-    /// Decodes codes to `bf16x2` pairs, each with the indices of its two elements. A whole word of E2M1 codes takes 13
-    /// instructions, because numbers four apart already lie in its two halves. A lone byte must be spread first, and
-    /// takes four.
-    fn pairs(&self, codes: ir::Value, registers: &[Value]) -> Vec<([usize; 2], Value)> {
-        let (b, layout) = (self.b, self.layout(codes));
-        let neighbours = |(i, pair)| ([2 * i, 2 * i + 1], pair);
-        if self.kernel.ty(codes).elem == Elem::E4m3 {
-            return self.widen_e4m3_pairs(registers).into_iter().enumerate().map(neighbours).collect();
-        }
-        if !layout.run(layout.rank() - 1).is_multiple_of(4) {
-            let spread = |&byte| self.tiny_pair(self.times(b.zext(byte, Type::I32), 1 << 18 | 1 << 6), 6);
-            return registers.iter().map(spread).enumerate().map(neighbours).collect();
-        }
-        let four = |(number, word): (usize, Value)| {
-            let halves = [word, b.shr(word, 8)];
-            (0..4)
-                .map(move |i| ([8 * number + i, 8 * number + i + 4], self.tiny_pair(halves[i / 2], 4 * (i as u32 % 2))))
+    /// The same for a word of eight codes, as pairs of those that are four apart and so already lie in its two halves. One
+    /// selection moves the signs of two pairs away from their other bits.
+    fn tiny_pairs(&self, word: Value) -> [Value; 4] {
+        let b = self.b;
+        let select = |sizes, signs| {
+            let text = format!("lop3.b32 $0, $1, $2, {}, 0xe4;", twice(0x01ff));
+            b.pure_asm(&text, "=r,r,r", &[sizes, signs], &[Type::I32])[0]
         };
-        self.b.words(registers, Type::I32).into_iter().enumerate().flat_map(four).collect()
+        let (low, high) = (select(self.times(word, 1 << 2), self.times(word, 1 << 8)), select(b.shr(word, 6), word));
+        [self.times(low, 1 << 4), low, self.times(high, 1 << 4), high].map(|it| b.and_const(it, twice(TINY_BITS)))
+    }
+
+    /// Whether each thread has whole words of E2M1 codes.
+    fn has_code_words(&self, codes: ir::Value) -> bool {
+        let layout = self.layout(codes);
+        self.kernel.ty(codes).elem == Elem::U8 && layout.run(layout.rank() - 1).is_multiple_of(4)
+    }
+
+    /// Decodes codes to `bf16x2` pairs. A whole word of E2M1 codes takes 11 instructions, and a lone byte four.
+    fn pairs(&self, codes: ir::Value, registers: &[Value]) -> Registers {
+        if self.kernel.ty(codes).elem == Elem::E4m3 {
+            self.widen_e4m3_pairs(registers)
+        } else if self.has_code_words(codes) {
+            self.b.words(registers, Type::I32).into_iter().flat_map(|word| self.tiny_pairs(word)).collect()
+        } else {
+            registers.iter().map(|&byte| self.tiny_pair(byte)).collect()
+        }
     }
 
     /// Converts an E8M0 scale to a `bf16` in both halves. The `max` turns byte 0 into the subnormal 2^-127, and the
@@ -147,6 +158,25 @@ impl PartitionEmitter<'_, Nvidia> {
         self.packed("fma.rn", &[power, self.int(0), power])
     }
 
+    /// E8M0 scales of at most 1, times 2^126, each as a `bf16` in both halves. Four are converted as two pairs, since a product can
+    /// take either half of a word for both of its own.
+    fn folded_scales(&self, scales: &[Value]) -> Registers {
+        let b = self.b;
+        let folded = |bytes, factor| b.add_const(b.mul_const(bytes, factor), twice(126 << 7));
+        if scales.len() < 4 {
+            return scales.iter().map(|&byte| folded(b.zext(byte, Type::I32), twice(1 << 7))).collect();
+        }
+        let word = b.words(scales, Type::I32)[0];
+        let bytes =
+            |places: u32| b.pure_asm(&format!("prmt.b32 $0, $1, 0, {places};"), "=r,r", &[word], &[Type::I32])[0];
+        let pairs = [0x4140, 0x4342].map(|places| folded(bytes(places), 1 << 7));
+        let doubled = |i: usize| {
+            let text = format!("{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, $1; mov.b32 $0, {{h{0}, h{0}}}; }}", i % 2);
+            b.pure_asm(&text, "=r,r", &[pairs[i / 2]], &[Type::I32])[0]
+        };
+        (0..4).map(doubled).collect()
+    }
+
     pub fn dequantize(&self, parts: [ir::Value; 2], codes: &[Value], scales: &[Value]) -> Registers {
         let b = self.b;
         let [is_tiny, in_powers] = parts.map(|value| self.kernel.ty(value).elem == Elem::U8);
@@ -155,8 +185,7 @@ impl PartitionEmitter<'_, Nvidia> {
             let each = numbers.len() / factors.len();
             numbers.iter().enumerate().map(|(i, &pair)| self.product(pair, factors[i / each])).collect()
         };
-        let pairs = self.pairs(parts[0], codes);
-        let numbers = |codes: &[Value]| self.pairs(parts[0], codes).into_iter().map(|(_, pair)| pair).collect();
+        let numbers = |codes: &[Value]| self.pairs(parts[0], codes);
         let in_two_steps = |codes: &[Value]| {
             let numbers = numbers(codes);
             let numbers =
@@ -167,7 +196,6 @@ impl PartitionEmitter<'_, Nvidia> {
         let products = if is_tiny && in_powers && is_whole {
             // If every scale is at most 1, as nearly all are, the factor of 2^126 folds into the scales' exponents.
             // That is worth a branch for a whole tile.
-            let folded = |&scale| b.add_const(b.mul_const(b.zext(scale, Type::I32), twice(1 << 7)), twice(126 << 7));
             let word = |part: &[Value]| {
                 if part.len() == 4 {
                     self.b.words(part, Type::I32)
@@ -187,14 +215,17 @@ impl PartitionEmitter<'_, Nvidia> {
                 }
                 _ => codes.to_vec(),
             };
-            let at_once = || times(numbers(codes), scales.iter().map(folded).collect());
-            b.if_else(all_small, &vec![Type::I32; pairs.len()], at_once, || in_two_steps(&apart()))
+            let at_once =
+                || times(numbers(codes), scales.chunks(4).flat_map(|part| self.folded_scales(part)).collect());
+            b.if_else(all_small, &vec![Type::I32; codes.len()], at_once, || in_two_steps(&apart()))
         } else {
             in_two_steps(codes)
         };
-        let mut registers = vec![b.zero(Type::BF16); 2 * pairs.len()];
-        for (&([low, high], _), product) in pairs.iter().zip(products) {
-            [registers[low], registers[high]] = self.halves(product, Elem::Bf16);
+        let mut registers = vec![b.zero(Type::BF16); 2 * products.len()];
+        let apart = if self.has_code_words(parts[0]) { 4 } else { 1 };
+        for (pair, product) in products.into_iter().enumerate() {
+            let low = pair / apart * 2 * apart + pair % apart;
+            [registers[low], registers[low + apart]] = self.halves(product, Elem::Bf16);
         }
         registers
     }

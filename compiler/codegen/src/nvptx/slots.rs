@@ -45,13 +45,17 @@ impl PartitionEmitter<'_, Nvidia> {
             }
             return;
         }
-        let element = self.math.ty(buffer.elem);
+        // Nothing may touch what is loaded before it is stored, or the loads would not be in flight together. So bytes stay in pairs.
+        let (element, count) = match (buffer.elem.bytes(), width) {
+            (1, 2) => (Type::I16, 1),
+            _ => (self.math.ty(buffer.elem), width),
+        };
         for unit in pieces.chunks((unit(buffer) / width) as usize) {
             let guard = inside[unit[0].first];
             // The producer stalls on these loads, so prefetch the next iterations' part of each row into L2.
             let loaded = unit.iter().flat_map(|piece| {
                 let guard = self.b.both(guard, piece.in_bounds).unwrap_or_else(|| b.bool(true));
-                self.ptx().load_as("ld.global.L2::256B", guard, element, width, piece.pointer)
+                self.ptx().load_as("ld.global.L2::256B", guard, element, count, piece.pointer)
             });
             self.hold_back(guard, loaded.collect(), address(unit[0].first));
         }
