@@ -216,6 +216,7 @@ fn footprint(plan: &LaunchPlan, launch: &GpuLaunch, arguments: &Arguments) -> Op
             watched: overlap.watched.iter().map(|it| range(&arguments.tensors[it.as_u32() as usize])).collect(),
             written: written.map(|(_, tensor)| range(tensor)).collect(),
             has_peers: arguments.has_peers(),
+            is_early: overlap.is_early,
         })
     })
 }

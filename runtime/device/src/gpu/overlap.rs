@@ -16,6 +16,8 @@ pub struct Footprint {
     pub written: Vec<Range<usize>>,
     /// Whether other ranks write some of them.
     pub has_peers: bool,
+    /// Whether its schedule lets the next kernel start at once.
+    pub is_early: bool,
 }
 
 /// The kernels that may be running. `None` stands for unknown ones, which may write anything.
@@ -39,7 +41,9 @@ fn words(calls: &[(Option<&Footprint>, bool)], follows_others: bool) -> Vec<u32>
         // Waiting first delays the next kernel's start, but may settle what that reads.
         let next = calls.get(place + 1).and_then(|next| next.0);
         let settles = |range| is_written(range, &running) && !is_written(range, &[calls[place].0]);
-        let is_early = next.is_some_and(|next| !next.has_peers && !next.watched.iter().any(settles));
+        // After unknown kernels that is always so, and the schedule decides.
+        let is_told = running.iter().any(Option::is_none) && footprint.is_some_and(|it| it.is_early);
+        let is_early = next.is_some_and(|next| !next.has_peers && (is_told || !next.watched.iter().any(settles)));
         let is_early = is_early && footprint.is_some_and(|it| !it.has_peers);
         if !is_early {
             running.clear();
@@ -66,7 +70,13 @@ mod tests {
     /// Each number stands for a tensor.
     fn kernel(watched: &[usize], written: &[usize]) -> Footprint {
         let ranges = |tensors: &[usize]| tensors.iter().map(|tensor| 64 * tensor..64 * tensor + 64).collect();
-        Footprint { parameter: 0, watched: ranges(watched), written: ranges(written), has_peers: false }
+        Footprint {
+            parameter: 0,
+            watched: ranges(watched),
+            written: ranges(written),
+            has_peers: false,
+            is_early: false,
+        }
     }
 
     fn chain(kernels: &[Footprint], follows_others: bool) -> Vec<u32> {
@@ -84,6 +94,12 @@ mod tests {
     fn a_kernel_waits_first_where_that_settles_what_the_next_reads() {
         let kernels = [kernel(&[], &[1]), kernel(&[], &[2]), kernel(&[1], &[3])];
         assert_eq!(chain(&kernels, false), [Overlap::EARLY, 0, 0]);
+    }
+
+    #[test]
+    fn after_unknown_kernels_a_schedule_may_start_the_next_at_once_with_nothing_settled() {
+        let kernels = [Footprint { is_early: true, ..kernel(&[], &[1]) }, kernel(&[0], &[2])];
+        assert_eq!(chain(&kernels, true), [Overlap::EARLY, 0b1]);
     }
 
     #[test]
