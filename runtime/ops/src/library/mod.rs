@@ -148,7 +148,7 @@ const SAMPLE: Recipe = Recipe {
     interface: |signature, _| {
         let scratch = ["tops", "firsts", "bottoms", "bins", "counts", "sure", "listed"];
         signature.tensors.retain(|tensor| !scratch.contains(&tensor.name.as_str()));
-        signature.consts.retain(|it| !["PART", "BINS", "BITS"].contains(&it.name.as_str()));
+        signature.consts.retain(|it| !["PART", "BINS", "BITS", "HELD"].contains(&it.name.as_str()));
         Ok(())
     },
     ..Recipe::FILE
