@@ -21,7 +21,8 @@ fn instructions(target: &str, expectation: &str) -> &'static [&'static str] {
             "tensor_load_to_lds",
         ],
         ("matrix", "cpu") => &["vfmadd"],
-        ("wide", "cpu") => &["%ymm", "%zmm"],
+        // With AVX2 a vector has eight elements, which in 16 bits fill only an `xmm`.
+        ("wide", "cpu") => &["%ymm", "%zmm", "vmovups\t("],
         _ => panic!("there is no expectation `{expectation}`"),
     }
 }
