@@ -158,6 +158,14 @@ impl Buffer {
         Ok(())
     }
 
+    /// As [`Buffer::write`], but on a GPU it runs beside the queued work, and is over when it returns. None of that
+    /// work may use the buffer.
+    pub fn write_out_of_turn(&self, bytes: &[u8]) -> Result<()> {
+        let Memory::Gpu(allocation) = &*self.memory else { return self.write(bytes) };
+        self.slice(0, bytes.len())?.check_own()?;
+        allocation.write_out_of_turn(self.offset, bytes)
+    }
+
     /// Sets every byte. `0xFF` makes NaN in each float type and -1 in `i32`.
     pub fn fill(&self, byte: u8) -> Result<()> {
         self.check_own()?;

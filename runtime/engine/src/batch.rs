@@ -163,6 +163,8 @@ impl Limits {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Draw {
     pub temperature: f32,
+    /// Whether it is sampled again under a grammar's mask. The step's own sampling is then greedy, which costs the least.
+    pub is_masked: bool,
     pub top_k: u32,
     pub top_p: f32,
     pub uniform: f32,

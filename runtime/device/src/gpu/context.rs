@@ -1,4 +1,4 @@
-//! An open GPU, and its own stream.
+//! An open GPU, and its own streams.
 
 use super::{Api, Driver, Handle};
 use crate::error::Result;
@@ -14,6 +14,8 @@ pub struct Context {
     pub driver: Arc<dyn Driver>,
     pub api: &'static Api,
     stream: Mutex<Handle>,
+    /// Null until it is needed, since on AMD every stream takes one of a few hardware queues.
+    side_stream: Mutex<Handle>,
     scratch: Mutex<HashMap<(usize, Scratch), u64>>,
 }
 
@@ -57,7 +59,8 @@ impl Context {
         driver.make_current()?;
         // SAFETY: the GPU is current, and the pointer is to a live local.
         unsafe { api.create_stream(&mut stream, NON_BLOCKING) }?;
-        Ok(Arc::new(Context { driver, api, stream: Mutex::new(stream), scratch: Mutex::default() }))
+        let (stream, side_stream) = (Mutex::new(stream), Mutex::new(Handle::NULL));
+        Ok(Arc::new(Context { driver, api, stream, side_stream, scratch: Mutex::default() }))
     }
 
     /// The address of a stream's `scratch`, which lasts as long as the context.
@@ -90,6 +93,17 @@ impl Context {
         Ok(Stream { handle: *held, api: self.api, _held: Some(held) })
     }
 
+    /// For copies that do not wait for the other stream. Its user leaves it empty.
+    pub fn side_stream(&self) -> Result<Stream<'_>> {
+        self.driver.make_current()?;
+        let mut held = self.side_stream.lock().unwrap_or_else(PoisonError::into_inner);
+        if held.0.is_null() {
+            // SAFETY: the GPU is current, and the pointer is to a live handle.
+            unsafe { self.api.create_stream(&mut *held, NON_BLOCKING) }?;
+        }
+        Ok(Stream { handle: *held, api: self.api, _held: Some(held) })
+    }
+
     /// Frees something once the work that may be using it has finished. A GPU fault is left for the next fallible call
     /// to report.
     pub fn retire(&self, free: impl FnOnce(&Api) -> Result<()>) {
@@ -102,9 +116,13 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        let stream = *self.stream.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let streams =
+            [&mut self.stream, &mut self.side_stream].map(|it| *it.get_mut().unwrap_or_else(PoisonError::into_inner));
+        let mut streams = streams.into_iter().filter(|it| !it.0.is_null());
         let mut scratch = std::mem::take(self.scratch.get_mut().unwrap_or_else(PoisonError::into_inner)).into_values();
-        // SAFETY: all that was made in the context holds it, so nothing is left to use that memory or the stream.
-        self.retire(|api| unsafe { scratch.try_for_each(|address| api.free(address)).and(api.destroy_stream(stream)) });
+        // SAFETY: all that was made in the context holds it, so nothing is left to use that memory or the streams.
+        self.retire(|api| unsafe {
+            scratch.try_for_each(|address| api.free(address)).and(streams.try_for_each(|it| api.destroy_stream(it)))
+        });
     }
 }

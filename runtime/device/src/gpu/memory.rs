@@ -1,6 +1,6 @@
-//! GPU memory. Copies and fills go through the context's stream, in order with launches.
+//! GPU memory. Copies and fills go through the context's stream, in order with launches, but for a write out of turn.
 
-use super::Context;
+use super::{Context, Stream};
 use crate::error::Result;
 use std::sync::Arc;
 
@@ -47,7 +47,14 @@ impl Allocation {
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let stream = self.context.stream()?;
+        self.write_on(&self.context.stream()?, offset, bytes)
+    }
+
+    pub fn write_out_of_turn(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.write_on(&self.context.side_stream()?, offset, bytes)
+    }
+
+    fn write_on(&self, stream: &Stream, offset: usize, bytes: &[u8]) -> Result<()> {
         self.with_range(offset, bytes.len(), |to| {
             // SAFETY: both ranges are in bounds, and `bytes` is borrowed until the stream has drained.
             unsafe { self.context.api.write(to, bytes.as_ptr(), bytes.len(), stream.raw()) }

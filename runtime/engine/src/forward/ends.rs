@@ -75,7 +75,11 @@ pub fn drawing(vocabulary: usize, place: impl Fn(Place) -> Place) -> Node {
 }
 
 pub fn sample(builder: &mut Builder, config: &Config, verification: Option<Verification>) {
-    let node = drawing(config.vocabulary, |place| place).with("logits", LOGITS);
+    draw(builder, config, verification, drawing(config.vocabulary, |place| place));
+}
+
+fn draw(builder: &mut Builder, config: &Config, verification: Option<Verification>, node: Node) {
+    let node = node.with("logits", LOGITS);
     let Some(rule) = verification.and_then(Verification::rule) else {
         return builder.emit("sample", &kinds::SAMPLE, node.with("ids", SAMPLED));
     };
@@ -96,6 +100,10 @@ pub fn sample_masked(builder: &mut Builder, config: &Config, verification: Optio
     let step = std::mem::take(&mut builder.graph.calls);
     let node = Node::default().set("vocab", config.vocabulary).with("logits", LOGITS).with("allowed", ALLOWED);
     builder.emit("mask", &kinds::MASK_LOGITS, node);
-    sample(builder, config, verification);
+    let masked = |place| match place {
+        Place::Index(Field::Temperature) => Place::Index(Field::MaskedTemperature),
+        other => other,
+    };
+    draw(builder, config, verification, drawing(config.vocabulary, masked));
     builder.graph.mask_calls = std::mem::replace(&mut builder.graph.calls, step);
 }

@@ -59,6 +59,7 @@ pub(crate) enum Field {
     Anchors,
     /// The parts of a [`Draw`](crate::batch::Draw).
     Temperature,
+    MaskedTemperature,
     TopK,
     TopP,
     Uniform,

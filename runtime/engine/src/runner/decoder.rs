@@ -33,6 +33,8 @@ type Bound<'a> = (&'a Call, &'a Op, &'a [(&'a str, Tensor)]);
 pub(crate) struct Decoder {
     /// The steps that the device has recorded as its own graphs, keyed by row count and draft block count.
     recordings: HashMap<[usize; 2], Recording>,
+    /// The sampling under masks that may follow a decode step, by its row count.
+    masked: HashMap<usize, Recording>,
     /// For each padded number of tokens, the recorded pieces by the index of their first call.
     pieces: HashMap<usize, BTreeMap<usize, Recording>>,
     /// For the copies of the decode steps in flight, the oldest first, and for those to come.
@@ -86,8 +88,7 @@ impl Decoder {
         }
         let traffic = Traffic::new(&graph, &largest);
         let choices = graph.routings.len() * choices_stride(&graph, &limits.decoding(limits.rows));
-        let masks = limits.decoding(limits.sequences).answers * config.vocabulary.div_ceil(32);
-        let staged = 2 * (Indices::bytes(limits)[0] + PATCH_BYTES + (limits.rows + choices + masks) * WORD);
+        let staged = 2 * (Indices::bytes(limits)[0] + PATCH_BYTES + (limits.rows + choices) * WORD);
         Ok(Decoder {
             pieces: HashMap::new(),
             in_flight: VecDeque::new(),
@@ -99,6 +100,7 @@ impl Decoder {
             choices: device.alloc(graph.routings.len() * choices_stride(&graph, &limits.largest()) * WORD)?,
             scratch: device.alloc(kernels.scratch_bytes(&graph, limits)?)?,
             recordings: HashMap::new(),
+            masked: HashMap::new(),
             config: config.clone(),
             limits,
             kernels,
@@ -120,6 +122,12 @@ impl Decoder {
         for sizes in steps.chain((1..=limits.blocks()).map(|blocks| limits.drafting(blocks))) {
             if !self.recordings.contains_key(&[sizes.tokens, sizes.blocks]) {
                 self.recordings.insert([sizes.tokens, sizes.blocks], self.rank.record(self.bind_fused(&sizes)?)?);
+            }
+        }
+        let has_masks = !self.graph.mask_calls.is_empty();
+        for sizes in (1..=limits.rows).map(|rows| limits.decoding(rows)).filter(|_| has_masks) {
+            if !self.masked.contains_key(&sizes.tokens) {
+                self.masked.insert(sizes.tokens, self.rank.record(self.bind_masked(&sizes)?)?);
             }
         }
         for tokens in (1..=limits.pieced).filter(|&tokens| limits.piece_size(tokens) == Some(tokens)) {
@@ -185,7 +193,7 @@ impl Decoder {
     pub fn close_decoding(&mut self, rows: usize, masks: Option<Vec<u32>>, counts_experts: bool) -> Result<(), Error> {
         let (sizes, mut staging) = (self.limits.decoding(rows), self.in_flight.pop_back().ok_or_else(out_of_step)?);
         if let Some(masks) = masks {
-            self.sample_masked(&sizes, &masks, |to, bytes| staging.write(to, bytes))?;
+            self.sample_masked(&sizes, &masks)?;
         }
         staging.read(&self.memory[&SAMPLED].slice(0, rows * WORD)?)?;
         if counts_experts {
@@ -226,16 +234,17 @@ impl Decoder {
 
     /// Queues a second sampling behind the last step, which had these sizes. `masks` has a row of bits for each of its
     /// rows of logits, and the logits of the tokens whose bits are clear become minus infinity.
-    pub fn sample_masked(
-        &self,
-        sizes: &Sizes,
-        masks: &[u32],
-        write: impl FnOnce(&Buffer, &[u8]) -> Written,
-    ) -> Result<(), Error> {
-        // The copy may wait for the step, so all other work comes first.
-        let tasks = self.bind_calls(&self.graph.mask_calls, sizes, |_, _| Ok(true), |_, _| Ok(()))?;
-        write(&self.memory[&ALLOWED], bytemuck::cast_slice(masks))?;
-        Ok(self.rank.run(&tasks)?)
+    pub fn sample_masked(&self, sizes: &Sizes, masks: &[u32]) -> Result<(), Error> {
+        // The step does not touch the masks, and the host has had the ids that the last ones gave.
+        self.memory[&ALLOWED].write_out_of_turn(bytemuck::cast_slice(masks))?;
+        match self.masked.get(&sizes.tokens).filter(|_| *sizes == self.limits.decoding(sizes.tokens)) {
+            Some(recording) => Ok(self.rank.replay(recording)?),
+            None => Ok(self.rank.run(&self.bind_masked(sizes)?)?),
+        }
+    }
+
+    fn bind_masked(&self, sizes: &Sizes) -> Result<Vec<Task>, Error> {
+        self.bind_calls(&self.graph.mask_calls, sizes, |_, _| Ok(true), |_, _| Ok(()))
     }
 
     /// Carries out rank 0's orders, until it has no more.

@@ -28,6 +28,7 @@ fn fields(sizes: &Sizes) -> Vec<(Field, usize, u32)> {
         (Field::Picks, answers, NONE),
         (Field::Anchors, blocks, NONE),
         (Field::Temperature, draws, 0),
+        (Field::MaskedTemperature, draws, 0),
         (Field::TopK, draws, 0),
         (Field::TopP, draws, 0),
         (Field::Uniform, draws, 0),
@@ -73,7 +74,8 @@ fn append(words: &mut Vec<u32>, field: Field, (index, start): (usize, usize), se
 /// A draw's word in a field, if that is one of the sampling parameters.
 fn word_of(draw: &Draw, field: Field) -> Option<u32> {
     Some(match field {
-        Field::Temperature => draw.temperature.to_bits(),
+        Field::Temperature if draw.is_masked => 0,
+        Field::Temperature | Field::MaskedTemperature => draw.temperature.to_bits(),
         Field::TopK => draw.top_k,
         Field::TopP => draw.top_p.to_bits(),
         Field::Uniform => draw.uniform.to_bits(),

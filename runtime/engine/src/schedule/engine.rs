@@ -7,6 +7,7 @@
 //! that were accepted run again in the next step, as more decode rows.
 
 use super::job::{Answer, Job};
+use super::masks::Masks;
 use super::overlap::Flight;
 use crate::batch::{Phase, Sizes};
 use crate::cache::Cache;
@@ -293,11 +294,14 @@ impl Engine {
         let sequence = |&(index, count): &(usize, usize)| self.running[index].sequence(count, phase(count), scale);
         let batch: Vec<_> = shares.iter().map(sequence).collect();
         let answers: Vec<_> = batch.iter().map(|sequence| sequence.draws.len()).collect();
-        self.decoder.step(&batch, std::mem::take(&mut self.cache.copies))?;
         let sizes = Sizes::of(&batch, self.limits());
         let rows = shares.iter().zip(&answers).map(|(&(index, _), &rows)| (Some(&self.running[index]), rows));
-        if let Some(masks) = self.masks(rows, &sizes) {
-            self.decoder.sample_masked(&sizes, &masks, tilewright_device::Buffer::write)?;
+        let masks = Masks::of(rows, &sizes, &self.decoder.config);
+        let (masks, started) =
+            Masks::beside(masks, || self.decoder.step(&batch, std::mem::take(&mut self.cache.copies)));
+        started?;
+        if let Some(masks) = masks {
+            self.decoder.sample_masked(&sizes, &masks)?;
         }
         let (mut drawn, time) = (self.decoder.read(&SAMPLED, answers.iter().sum())?, start.elapsed());
         self.stats.record(&self.decoder, &batch, time)?;

@@ -175,7 +175,8 @@ impl Job {
     pub fn sequence(&self, count: usize, phase: Phase, scale: f64) -> Sequence<'_> {
         let Request { top_k, top_p, .. } = self.request;
         let (temperature, top_k) = ((self.temperature() / scale) as f32, top_k.min(i32::MAX as usize) as u32);
-        let own = Draw { temperature, top_k, top_p: top_p as f32, uniform: self.uniform, ..Draw::default() };
+        let (top_p, is_masked) = (top_p as f32, self.has_grammar());
+        let own = Draw { temperature, is_masked, top_k, top_p, uniform: self.uniform, ..Draw::default() };
         let mut draws = vec![own; (self.past + count).saturating_sub(self.unanswered)];
         let mut tokens = Cow::from(&self.tokens[self.past..][..count]);
         let proposed = &self.proposal.tokens[..self.proposal.depth];

@@ -5,6 +5,7 @@
 //! cached, and whoever gets those next comes later in the device's queue.
 
 use super::job::{Answer, Job};
+use super::masks::Masks;
 use super::{Engine, Ticket};
 use crate::Error;
 use crate::batch::Phase;
@@ -33,7 +34,8 @@ impl Engine {
         };
         // The host now has the tokens that this step was fed, which its masks depend on.
         let rows = tickets.iter().map(|&ticket| (self.running.iter().find(|job| job.ticket == ticket), 1));
-        let masks = self.masks(rows, &self.limits().decoding(tickets.len()));
+        let masks =
+            Masks::of(rows, &self.limits().decoding(tickets.len()), &self.decoder.config).and_then(Masks::compute);
         self.decoder.close_decoding(tickets.len(), masks, self.stats.samples())?;
         let is_whole = self.running.iter().map(|job| &job.ticket).eq(&tickets);
         if is_whole && self.can_overlap() && self.reserve_next() {
