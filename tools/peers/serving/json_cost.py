@@ -1,4 +1,8 @@
-"""Measures what a JSON schema costs a running server: the time between a stream's tokens, with and without one."""
+"""Measures what a JSON schema costs a running server: the time between a stream's tokens, with and without one.
+
+Both sides sample. Under greedy decoding, random weights make every free stream repeat the same tokens, so that side
+would read fewer experts. The output has each side's number of experts, to show whether their work was alike.
+"""
 
 import argparse
 import json
@@ -22,28 +26,35 @@ KINDS: dict[str, dict[str, Any]] = {
 }
 
 
-def between_tokens(url: str) -> tuple[float, float]:
-    """The server's sum and count."""
+# Each mean is one counter over another.
+MEANS = [
+    ("inter_token_seconds_sum", "inter_token_seconds_count"),
+    ("sampled_experts_total", "sampled_steps_total"),
+]
+
+
+def counters(url: str) -> dict[str, float]:
     with urllib.request.urlopen(f"{url}/metrics") as answer:
-        metrics = dict(line.rsplit(" ", 1) for line in answer.read().decode().splitlines() if line[:1].isalpha())
-    seconds, count = (float(metrics[f"tilewright_inter_token_seconds_{part}"]) for part in ("sum", "count"))
-    return seconds, count
+        lines = [line.rsplit(" ", 1) for line in answer.read().decode().splitlines() if line[:1].isalpha()]
+    return {name.removeprefix("tilewright_"): float(value) for name, value in lines}
 
 
-def seconds_per_token(url: str, streams: int, fields: dict[str, Any]) -> float:
+def measure(url: str, streams: int, fields: dict[str, Any]) -> list[float]:
+    """Gives the seconds between a stream's tokens, and the distinct experts of a layer in a step."""
+
     def ask(seed: int) -> None:
         words = " ".join(map(str, random.Random(seed).choices(range(10_000), k=8)))
-        body = {"messages": [{"role": "user", "content": words}], "max_tokens": TOKENS, "temperature": 0} | fields
+        body = {"messages": [{"role": "user", "content": words}], "max_tokens": TOKENS, "seed": seed} | fields
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
         with urllib.request.urlopen(request) as answer:
             assert json.load(answer)["usage"]["completion_tokens"] == TOKENS
 
-    before = between_tokens(url)
+    before = counters(url)
     with ThreadPoolExecutor(streams) as pool:
         list(pool.map(ask, range(streams)))
-    after = between_tokens(url)
-    return (after[0] - before[0]) / (after[1] - before[1])
+    after = counters(url)
+    return [(after[total] - before[total]) / (after[count] - before[count]) for total, count in MEANS]
 
 
 def main() -> None:
@@ -51,14 +62,16 @@ def main() -> None:
     parser.add_argument("url", help="such as http://127.0.0.1:8000")
     parser.add_argument("--streams", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--temperature", type=float, default=1.0)
     options = parser.parse_args()
+    sides = [fields | {"temperature": options.temperature} for fields in KINDS.values()]
     # The first round warms up.
-    rounds = [
-        {kind: seconds_per_token(options.url, options.streams, fields) for kind, fields in KINDS.items()}
-        for _ in range(1 + options.rounds)
-    ][1:]
-    free, schema = (statistics.median(it[kind] for it in rounds) for kind in KINDS)
-    print(f"{1e3 * free:.3f} ms a token, and {1e3 * schema:.3f} ms with a schema: {schema / free - 1:+.1%}")
+    rounds = [[measure(options.url, options.streams, side) for side in sides] for _ in range(1 + options.rounds)][1:]
+    free, schema = (
+        [statistics.median(figure) for figure in zip(*side, strict=True)] for side in zip(*rounds, strict=True)
+    )
+    print(f"{1e3 * free[0]:.3f} ms a token, and {1e3 * schema[0]:.3f} ms with a schema: {schema[0] / free[0] - 1:+.1%}")
+    print(f"{free[1]:.1f} experts a layer, and {schema[1]:.1f} with a schema")
 
 
 if __name__ == "__main__":
