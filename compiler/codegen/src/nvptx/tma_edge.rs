@@ -2,7 +2,7 @@
 //!
 //! TMA fills a row that is out of bounds about five times as slowly as it copies one, so such a tile would hold up its whole
 //! wave. Its real rows are therefore loaded in a box that the host has cut to fit, and the rest are copied from a buffer of zeros. After one lap
-//! of the pipeline every slot has those zeros, and they are only counted.
+//! of the pipeline every slot has those zeros, and they are only counted. In a multicast the CTAs share only the real rows.
 
 use super::Nvidia;
 use super::tma::{TmaBox, share, tensor_map};
@@ -25,7 +25,7 @@ pub fn edge_map(kernel: &Kernel, gpu: &Gpu, op: &Op) -> Option<(usize, TensorMap
     let is_even =
         matches!(kernel.tensors[from.tensor].dims[axis], Dim::Static(size) if size % (data.rows * kernel.cluster) == 0);
     let is_plain = from.ragged_axis().is_none() && kernel.view_type(from).shape.len() == 2;
-    if is_even || !is_plain || rows < FEWEST_ROWS || rows * data.swizzle > ZERO_BYTES {
+    if is_even || !is_plain || rows < FEWEST_ROWS || data.rows * data.swizzle > ZERO_BYTES {
         return None;
     }
     tensor_map(kernel, gpu, op)
@@ -34,23 +34,29 @@ pub fn edge_map(kernel: &Kernel, gpu: &Gpu, op: &Op) -> Option<(usize, TensorMap
 }
 
 impl PartitionEmitter<'_, Nvidia> {
-    /// Runs `whole` unless this block's rows are the tensor's last box, or lie past it. Only one thread may run this.
-    pub fn load_or_edge(&self, op: &Op, from: &View, to: Slot, multicast: bool, whole: impl FnOnce()) {
+    /// Runs `whole` if this block's rows lie before the tensor's last box. Only one thread may run this.
+    pub fn load_or_edge(&self, op: &Op, from: &View, to: Slot, multicast: bool, whole: impl Fn()) {
         let Some((axis, map)) = edge_map(self.kernel, self.gpu, op) else { return whole() };
         let (b, data) = (self.b, &self.kernel.buffers[to.buffer]);
         let (rows, first_row) = (share(self.kernel, to.buffer, multicast), self.first_row(to.buffer, multicast));
-        let start = self.corner(from, [first_row, self.int(0)])[from.index.len() - 1 - axis];
+        let start = self.corner(from, [self.int(0); 2])[from.index.len() - 1 - axis];
         let size = self.size(self.kernel.tensors[from.tensor].dims[axis]);
         let loaded = b.max(b.sub(size, start), self.int(0));
-        let is_last_box = b.compare(Predicate::Eq, loaded, b.rem(size, self.int(rows)));
-        let hangs = b.or(is_last_box, b.compare(Predicate::Eq, loaded, self.int(0)));
-        let hangs = b.and(hangs, b.compare(Predicate::Le, self.int(0), start));
+        let [in_last_box, in_map] = [loaded, size].map(|count| b.rem(count, self.int(rows)));
+        let fits = b.or(b.compare(Predicate::Eq, in_last_box, in_map), b.compare(Predicate::Eq, loaded, self.int(0)));
+        let hangs =
+            b.and(b.compare(Predicate::Lt, loaded, self.int(data.rows)), b.compare(Predicate::Le, self.int(0), start));
+        let hangs = b.and(hangs, fits);
         let columns = || (0..data.columns).step_by(data.panel_columns() as usize);
         let offset =
             |row, column| b.add_const(b.mul_const(row, data.swizzle.into()), data.plain_offset(0, column).into());
-        let has_zeros = self.has_zeros(op, to, b.select(hangs, loaded, self.int(rows)));
+        let has_zeros = self.has_zeros(op, to, b.select(hangs, loaded, self.int(data.rows)));
         let edge = || {
-            b.when(b.compare(Predicate::Ne, loaded, self.int(0)), || {
+            let own = b.sub(loaded, first_row);
+            if multicast {
+                b.when(b.compare(Predicate::Le, self.int(rows), own), &whole);
+            }
+            b.when(b.compare(Predicate::Below, b.add_const(own, -1), self.int(rows - 1)), || {
                 let boxes = columns().map(|column| TmaBox {
                     offset: offset(first_row, column),
                     corner: self.corner(from, [first_row, self.int(column)]),
@@ -58,28 +64,21 @@ impl PartitionEmitter<'_, Nvidia> {
                 self.start_boxes(self.param(&Param::Map(map.clone())), from, to, multicast, boxes.collect());
             });
             let (bytes, full) =
-                (b.mul_const(b.sub(self.int(rows), loaded), data.swizzle.into()), self.full_barrier_of(to));
+                (b.mul_const(b.sub(self.int(data.rows), loaded), data.swizzle.into()), self.full_barrier_of(to));
             let count = || {
                 let bytes = b.mul_const(bytes, columns().count() as i64);
-                if !multicast {
-                    self.ptx().run("mbarrier.complete_tx.relaxed.cta.shared::cta.b64 [$0], $1;", &[full, bytes]);
-                }
-                for rank in (0..self.kernel.cluster).filter(|_| multicast).map(|it| self.int(it)) {
-                    let text = "mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [$0], $1;";
-                    self.ptx().run(text, &[self.ptx().in_block(full, rank), bytes]);
-                }
+                self.ptx().run("mbarrier.complete_tx.relaxed.cta.shared::cta.b64 [$0], $1;", &[full, bytes]);
                 Vec::new()
             };
             let copy = || {
-                let (suffix, mask) = self.multicasting(multicast);
-                let name = format!("cp.async.bulk.{}.global.mbarrier::complete_tx::bytes{suffix}", self.destination());
+                let text = format!(
+                    "cp.async.bulk.{}.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];",
+                    self.destination()
+                );
                 let slot = self.slot_offset(to.buffer, to.slot.map(|slot| self.scalar(slot)));
                 for column in columns() {
-                    let place = self.shared_at(b.add(slot, offset(b.add(first_row, loaded), column)));
-                    self.ptx().run(
-                        &format!("{name} [$0], [$1], $2, [$3]{mask};"),
-                        &[place, b.address_of(ZEROS, GLOBAL), bytes, full],
-                    );
+                    let place = self.shared_at(b.add(slot, offset(loaded, column)));
+                    self.ptx().run(&text, &[place, b.address_of(ZEROS, GLOBAL), bytes, full]);
                 }
                 Vec::new()
             };
