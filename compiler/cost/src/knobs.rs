@@ -4,7 +4,7 @@ use crate::price::Planned;
 use crate::price::specialized::is_streamed_by_tma;
 use crate::profile::Access;
 use crate::{Chip, Profile};
-use tilewright_passes::{Context, Gpu};
+use tilewright_passes::{Context, Gpu, Schedule};
 
 pub type Knobs = Vec<(&'static str, Vec<u32>)>;
 
@@ -18,8 +18,15 @@ const PREFETCH_BYTES: f64 = 49152.0;
 const FEW_WAVES: f64 = 2.0;
 /// What is read fewer times than this is taken to be read once.
 const READ_ONCE: f64 = 1.1;
+/// The cache fetches this much of a row at a time.
+const FETCH_BYTES: f64 = 256.0;
 /// What is read more often than this needs the cache.
 const SELDOM_REREAD: f64 = 1.6;
+/// Weights that would fill more than this share of the cache displace the other operand, which could stay if it fills less than that.
+const DISPLACING: f64 = 0.6;
+const WORTH_KEEPING: f64 = 0.3;
+/// A band in which neighbouring tiles lie in one column.
+const HIGH_BAND: u32 = 16;
 /// The fewest steps that are worth a block of their own.
 const LEAST_STEPS: f64 = 2.0;
 /// No more of a chiplet's tiles run at once.
@@ -134,14 +141,15 @@ fn workspace_splits(profile: &Profile, processors: f64) -> Vec<u32> {
     splits
 }
 
-/// The knobs that change nothing else in a plan, and follow from it: the hints for the cache, the queue of tiles, and ping-pong.
-pub fn following(planned @ Planned { chip, gpu, profile, plan }: Planned) -> [(&'static str, u32); 4] {
+/// The knobs that change nothing else in a plan, and follow from it: the hints for the cache, the order of the tiles, and ping-pong.
+/// With 0 a knob stays as it is.
+pub fn following(planned @ Planned { chip, gpu, profile, plan }: Planned) -> [(&'static str, u32); 5] {
     let weights = || profile.loads().filter(|load| load.is_weight && is_streamed_by_tma(planned, load));
     let step_bytes = weights().map(|load| load.bytes).sum::<f64>();
     let is_foreseen = step_bytes > 0.0 && weights().all(|load| load.is_foreseen);
-    // The cache fetches 256 bytes at a time. Of a streamed weight, what a step does not use may be gone by the next.
+    // Of a streamed weight, what a step does not use may be gone by the next.
     let is_read_once =
-        step_bytes > 0.0 && weights().all(|load| load.row_bytes >= 256.0 && profile.uses(load) < READ_ONCE);
+        step_bytes > 0.0 && weights().all(|load| load.row_bytes >= FETCH_BYTES && profile.uses(load) < READ_ONCE);
     let waves = profile.tiles() / f64::from(chip.processors);
     let is_uneven = profile.most_steps.is_some() && plan.producer_warps > 0 && waves > 2.0;
     let wants_queue = is_uneven || (waves > 3.0 && weights().any(|load| profile.uses(load) > READ_ONCE));
@@ -154,10 +162,40 @@ pub fn following(planned @ Planned { chip, gpu, profile, plan }: Planned) -> [(&
     };
     [
         ("prefetch", prefetch),
-        ("stream", is_read_once.into()),
+        ("band", merging_band(planned).unwrap_or(0)),
+        ("stream", (is_read_once || weights_are_read_together(planned)).into()),
         ("queue", (wants_queue && !plan.has_workspace).into()),
         ("pingpong", plan.can_take_turns().into()),
     ]
+}
+
+/// The rows and columns of a matrix product that looks up no place, so that it is known which tiles share what.
+fn known_grid(planned @ Planned { profile, .. }: Planned) -> Option<[u32; 2]> {
+    profile.grid().filter(|_| !planned.is_chained() && profile.loads().all(|load| load.looked_up == 0))
+}
+
+/// The band that makes neighbours of the tiles which share the operand that is not multicast, so that their requests are merged.
+fn merging_band(planned @ Planned { chip, profile, plan, .. }: Planned) -> Option<u32> {
+    let Schedule { cluster, cluster_axis, split, .. } = plan.schedule;
+    let [rows, columns] = known_grid(planned).filter(|_| cluster > 1)?;
+    // Past one wave, a low band would read the weights from memory again.
+    let is_one_wave = profile.tiles() * f64::from(split) <= f64::from(chip.processors);
+    if cluster_axis == columns { Some(HIGH_BAND) } else { (cluster_axis == rows && is_one_wave).then_some(1) }
+}
+
+/// Whether all their tiles read the weights at the same time, and they would displace another operand that the cache could keep.
+fn weights_are_read_together(planned @ Planned { chip, profile, plan, .. }: Planned) -> bool {
+    let Some([rows, _]) = known_grid(planned) else { return false };
+    let share = |loads: &mut dyn Iterator<Item = &Access>| {
+        loads.map(|load| profile.distinct(load)).sum::<f64>() / chip.l2_bytes as f64
+    };
+    let weights = || profile.loads().filter(|load| load.is_weight && is_streamed_by_tma(planned, load));
+    // Decoding makes a step so long that the rest of a fetch is gone by the next.
+    let is_used_up = |load: &Access| load.feeds_dot || load.row_bytes >= FETCH_BYTES;
+    profile.axes[rows as usize] <= f64::from(plan.schedule.band)
+        && weights().all(|load| !load.depends_on(rows) && is_used_up(load))
+        && share(&mut weights()) > DISPLACING
+        && share(&mut profile.loads().filter(|load| !load.is_weight)) < WORTH_KEEPING
 }
 
 /// What a first plan has shown of a kernel.

@@ -5,7 +5,7 @@
 
 use super::Planned;
 use super::plain::{BARRIER, CLOCK, LATENCY, LAUNCH, SHUFFLES, work_time};
-use super::traffic::{in_waves, memory_bytes, overlapped};
+use super::traffic::{in_waves, memory_bytes, merged_share, overlapped};
 use crate::Rates;
 use crate::profile::{Access, DECODE_COST, Dot};
 use tilewright_ir::Engine;
@@ -31,6 +31,8 @@ const GATHER_RATE: f64 = 60.0;
 const STORE_RATE: f64 = 60.0;
 /// A thread's store takes as long for a part of a sector as for the whole of it.
 const SECTOR: f64 = 32.0;
+/// An asynchronous copy of a few bytes from each row, as of scales, keeps the dots from shared memory for this long a row.
+const NARROW_ROW: f64 = 0.25;
 /// TMA stores a transposed accumulator in rows of one sector, which are taken to need this many times as long.
 const NARROW_PIECES: f64 = 1.2;
 /// The time of a thread's load from the L2 while memory is busy, and the bytes that a producer's threads wait for at once.
@@ -45,11 +47,11 @@ const CLUSTER_SUM: f64 = 480.0;
 const SUM_RATE: f64 = 19.0;
 /// The same for the parts that pass through the workspace, and the time of a fence and a count.
 const PART_RATE: f64 = 40.0;
-const COUNTING: f64 = 1050.0;
-/// The share of its time that the L2 needs for a box which other tiles of the wave load too, since near requests are merged.
-const MERGED: f64 = 0.55;
-/// What is spared still takes power, which costs this share of its time.
-const MERGED_COST: f64 = 0.15;
+const COUNTING: f64 = 800.0;
+/// The L2's rate is for typical traffic. A request that is merged with no other takes this many times as long.
+const UNMERGED: f64 = 1.21;
+/// A request that is merged still takes power, which costs this share of its time.
+const MERGED_COST: f64 = 0.035;
 /// The share of a slot's transfer that adds to its latency.
 const FILLING: f64 = 0.85;
 /// What each slot adds to the start of a kernel.
@@ -222,12 +224,16 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     let share = if split > 1.0 { (profile.steps / split).ceil() / profile.steps.max(1.0) } else { 1.0 };
     let (groups, looped) =
         (f64::from(schedule.warps / group_warps), share * (profile.looped_work + dots.work).max(0.0));
-    let (matrix, work) = (share * dots.matrix, work_time(looped, gpu.max_warps));
+    let narrow = planned.streamed().filter(|(load, staged)| staged.engine == Engine::Async && load.row_bytes < SECTOR);
+    let scattering = NARROW_ROW * narrow.map(|(load, _)| load.runs * load.bytes / load.row_bytes).sum::<f64>();
+    let (matrix, work) = (share * (dots.matrix + scattering), work_time(looped, gpu.max_warps));
     // With `lag`, only a dot whose result is needed at once waits, and for less.
     let drains = if schedule.lag == 0 || dots.late > 0.0 { dots.drains.max(profile.steps) } else { dots.drains * 0.6 };
     let unstaged =
         profile.loads().filter(|load| load.feeds_dot && planned.staged(load).is_none()).map(|load| load.runs);
-    let stalls = share * (profile.steps * STEP + drains * DRAIN + unstaged.fold(0.0, f64::max) * LATENCY)
+    // A lone group passes its barriers while the last step's products still run.
+    let step = if groups == 1.0 && drains == 0.0 { STEP / 2.0 } else { STEP };
+    let stalls = share * (profile.steps * step + drains * DRAIN + unstaged.fold(0.0, f64::max) * LATENCY)
         + profile.reductions * SHUFFLES;
     let (own_work, issuing) = (work_time(looped, group_warps), share * dots.issued * ISSUE);
     // Late dots have their own pipeline. Threads that copy into two pipelines take longer than the overlap saves.
@@ -237,7 +243,9 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     let hidden = f64::from(by_tma) * if has_turns { dots.matrix } else { dots.late };
     let stalls =
         stalls + if dots.late > 0.0 { 2.0 * DRAIN + if by_tma { 0.0 } else { profile.steps * DRAIN } } else { 0.0 };
-    let one_group = (matrix.max(issuing) + own_work - own_work.min(share * hidden)) / groups + stalls;
+    // Groups that scale their products tend to fall into step, so a third hides no more than the second does.
+    let apart = if plan.dots.iter().any(|dot| dot.is_scaled) { groups.min(2.0) } else { groups };
+    let one_group = (matrix.max(issuing) + own_work - own_work.min(share * hidden)) / apart + stalls;
     // The barriers around a stored operand keep the groups in step, so that none multiplies while another works.
     let one_group = if dots.storing > 0.0 {
         matrix + own_work / groups.min(2.0) + stalls + share * dots.storing
@@ -280,10 +288,14 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     let loading = share * profile.loads().map(|load| lines(load) / rate(load)).sum::<f64>();
 
     let sharers = |access: &Access| split / (1.0 - multicast_share(planned, access) * (1.0 - 1.0 / cluster));
-    let from_l2: f64 = profile.accesses.iter().map(|access| access.moved() / sharers(access)).sum();
-    let is_merged = |it: &&Access| it.looked_up == 0 && !it.is_gather && profile.uses(it) >= 1.5;
-    let spared =
-        (1.0 - MERGED) * profile.accesses.iter().filter(is_merged).map(|it| it.moved() / sharers(it)).sum::<f64>();
+    let asked = profile.accesses.iter().map(|access| {
+        // How often requests for a looked-up place are merged is not known, and is taken to be typical.
+        let is_known = access.looked_up == 0 && !access.is_gather;
+        let can_merge = is_known && !access.is_store && multicast_share(planned, access) == 0.0;
+        let bytes = access.moved() / sharers(access) * if is_known { UNMERGED } else { 1.0 };
+        [bytes, if can_merge { bytes * merged_share(profile, schedule, access) } else { 0.0 }]
+    });
+    let [from_l2, spared] = asked.fold([0.0; 2], |all, own| [all[0] + own[0], all[1] + own[1]]);
     let processors = usable(chip.processors, schedule.cluster * if plan.has_workspace { 1 } else { schedule.split });
     let along = profile.axes.get(schedule.cluster_axis as usize).copied()?;
     let tiles = profile.tiles() / along * (along / cluster).ceil() * cluster * split;
