@@ -10,6 +10,8 @@ use tilewright_ir::{Kernel, Op};
 /// The size that is tried first, to see what kind of kernel this is.
 const PROBE: u32 = 64;
 const FEW_WAVES: f64 = 3.0;
+/// A scan of no more choices than this is not worth trimming.
+const FEW_CHOICES: usize = 32;
 
 /// A kernel whose tuning parameters are still open.
 pub struct Subject<'a> {
@@ -27,8 +29,10 @@ pub struct Space<'a> {
     specialize: Box<Specialize<'a>>,
     /// Each parameter with its values, the most natural first.
     params: Vec<(String, Vec<u32>)>,
-    /// The values that [`Space::refine`] adds to each parameter.
-    finer: Vec<&'static [u32]>,
+    /// The tile sizes that the source leaves open, with the values that [`Space::refine`] has yet to add.
+    open: BTreeMap<String, &'static [u32]>,
+    /// The tile sizes past which a scan need not look.
+    ample: Params,
     /// The guesses for each choice of parameters that has been looked at, the best first.
     seen: BTreeMap<Params, Vec<Guess>>,
 }
@@ -41,15 +45,17 @@ impl<'a> Space<'a> {
         fixed: &'a [(String, u32)],
     ) -> Space<'a> {
         let guesser = Guesser::new(chip, hints, fixed);
-        let mut space = Space { guesser, specialize, params, finer: Vec::new(), seen: BTreeMap::new() };
+        let mut space =
+            Space { guesser, specialize, params, open: BTreeMap::new(), ample: Params::new(), seen: BTreeMap::new() };
         let mut first = space.natural();
         first.iter_mut().for_each(|(name, value)| *value = pinned(fixed, name, &[*value])[0]);
         let probe =
             [first, space.natural()].into_iter().find_map(|params| Some(((space.specialize)(&params)?, params)));
         let kind = space.kind(probe);
         for (name, values) in &mut space.params {
-            let is_open = values.is_empty() && pinned(fixed, name, &[]).is_empty();
-            space.finer.push(if is_open { kind.finer_sizes(name) } else { &[] });
+            if values.is_empty() && pinned(fixed, name, &[]).is_empty() {
+                space.open.insert(name.clone(), kind.finer_sizes(name));
+            }
             *values = pinned(fixed, name, if values.is_empty() { kind.tile_sizes(name) } else { values });
         }
         space
@@ -88,17 +94,19 @@ impl<'a> Space<'a> {
 
     /// Adds tile sizes between the usual ones. They are too many for a quick scan.
     pub fn refine(&mut self) {
-        for ((_, values), finer) in self.params.iter_mut().zip(std::mem::take(&mut self.finer)) {
-            values.extend(finer);
+        for (name, values) in &mut self.params {
+            values.extend(self.open.get_mut(name).map(std::mem::take).unwrap_or_default());
         }
+    }
+
+    fn profile(&self, params: &Params) -> Option<Profile> {
+        Some(Profile::of(&(self.specialize)(params)?, self.guesser.hints, params))
     }
 
     /// Whether the best choice so far has so few waves of tiles that the fill of the last one matters.
     pub fn has_few_waves(&self) -> bool {
-        let tiles =
-            |params: Params| Some(Profile::of(&(self.specialize)(&params)?, self.guesser.hints, &params).tiles());
         let most = FEW_WAVES * f64::from(self.guesser.chip.processors);
-        self.choices().into_iter().next().and_then(tiles).is_some_and(|tiles| tiles <= most)
+        self.choices().into_iter().next().and_then(|params| self.profile(&params)).is_some_and(|it| it.tiles() <= most)
     }
 
     /// Looks at those choices of parameters that are new, on all cores.
@@ -141,7 +149,36 @@ impl<'a> Space<'a> {
                     choices.iter().flat_map(|choice| values.iter().map(|&value| with(choice, name, value))).collect();
             }
         }
+        let ample = self.ample.clone();
+        let trimmed = |choice: &Params| -> Params {
+            let trim = |(name, &value): (&String, &u32)| (name.clone(), value.min(*ample.get(name).unwrap_or(&value)));
+            choice.iter().map(trim).collect()
+        };
+        self.visit(&Vec::from_iter(choices.iter().filter(|&choice| trimmed(choice) == *choice).cloned()));
+        // A kernel may need more, as one does whose tiles must be whole groups of scales.
+        choices.retain(|choice| self.seen.get(&trimmed(choice)).is_none_or(Vec::is_empty));
         self.visit(&choices);
+    }
+
+    /// Makes scans pass over the tiles that only add padding. Those `held` are left alone, since another kernel may gain by them.
+    pub fn trim(&mut self, held: &[String]) {
+        let is_worthwhile =
+            self.params.iter().map(|(_, values)| values.len()).fold(1, usize::saturating_mul) > FEW_CHOICES;
+        let open = self
+            .params
+            .par_iter()
+            .filter(|(name, _)| is_worthwhile && self.open.contains_key(name) && !held.contains(name));
+        self.ample = open.filter_map(|(name, values)| Some((name.clone(), self.ample_size(name, values)?))).collect();
+    }
+
+    /// The least power of two from which a larger tile saves no tile and no step, and so only adds padding. It is not below the rows
+    /// of a matrix instruction.
+    fn ample_size(&self, name: &str, values: &[u32]) -> Option<u32> {
+        let counts = |value| self.profile(&with(&self.natural(), name, value)).map(|it| (it.tiles(), it.steps));
+        let largest = *values.iter().max()?;
+        let least = counts(largest)?;
+        let powers = (PROBE.ilog2()..largest.ilog2()).rev().map(|power| 1 << power).filter(|it| values.contains(it));
+        powers.take_while(|&value| counts(value) == Some(least)).last()
     }
 
     /// Improves on `start` one parameter at a time, leaving those in `held` alone.

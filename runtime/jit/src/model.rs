@@ -78,6 +78,7 @@ pub fn rank(
     let group = |params: &Params| shared.iter().filter_map(|name| params.get(name).copied()).collect::<Few<_>>();
     let wanted = if group(&plain.params).is_empty() { SHORTLIST } else { SHARED_SHORTLIST };
 
+    space.trim(shared);
     space.scan(QUICK_SCAN);
     if space.has_few_waves() {
         space.refine();

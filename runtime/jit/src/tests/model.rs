@@ -1,7 +1,7 @@
 use crate::model::{Estimate, rank};
 use crate::{Error, Hardware, Hints, KernelSpec, PaddedGroups, Source, bucket};
 use std::collections::BTreeSet;
-use tilewright_cost::{Params, Profile};
+use tilewright_cost::{Params, Profile, Space, Subject};
 use tilewright_dsl::Bindings;
 use tilewright_passes::Target;
 
@@ -14,7 +14,7 @@ fn eight_cores() -> Hardware {
     Hardware { target: Target::cpu(cpu), processors: 8, l2_bytes: 32 << 20, ..h100() }
 }
 
-fn gemm(m: u32, n: u32, k: u32) -> KernelSpec {
+pub(super) fn gemm(m: u32, n: u32, k: u32) -> KernelSpec {
     let (bindings, hints) = (Bindings::default().with("N", n).with("K", k), Hints::default().with_arg("M", m.into()));
     KernelSpec {
         source: Source::library("gemm"),
@@ -80,6 +80,44 @@ fn few_rows_get_short_tiles_and_a_time_near_that_of_reading_the_weights() {
     }
     let tile = |m| best(&eight_cores(), &gemm(m, 1024, 1024), &[]).unwrap().schedule.params;
     assert!(tile(1)["BM"] == 1 && tile(1)["BK"] == 1024 && tile(1024)["BM"] >= 64);
+}
+
+/// Neighbours' requests for the other operand are merged, if they follow each other along the axis that shares it.
+#[test]
+fn the_operand_that_fewer_tiles_share_is_the_one_that_is_multicast() {
+    let order = |kernel, [rows, columns]: [u32; 2]| {
+        let fixed = [("BM", rows), ("BN", columns), ("cluster", 2), ("split", 1)];
+        let schedule = best(&h100(), &kernel, &fixed).unwrap().schedule;
+        (schedule.cluster_axis, schedule.band)
+    };
+    assert_eq!(order(gemm(576, 2048, 4096), [144, 64]), (0, 1));
+    assert_eq!(order(gemm(1792, 1024, 5120), [112, 128]), (1, 16));
+}
+
+#[test]
+fn weights_are_evicted_first_if_they_are_large_and_read_by_all_their_tiles_at_once() {
+    let stream = |m, n, k| best(&h100(), &gemm(m, n, k), &[("BM", 128), ("BK", 64)]).unwrap().schedule.stream;
+    assert_eq!(stream(256, 8192, 4096), 1);
+    // Small weights, activations that the L2 cannot keep anyway, and weights that a later band reads again.
+    assert_eq!([stream(256, 2048, 2048), stream(512, 4096, 28672), stream(4096, 16384, 1024)], [0; 3]);
+}
+
+#[test]
+fn a_scan_passes_over_tiles_that_only_add_padding_unless_the_kernel_needs_them() {
+    let heights = |least: u32| {
+        let (hardware, kernel) = (h100(), gemm(16, 6144, 4096));
+        let specialize = Box::new(|params: &Params| {
+            let is_refused = params["BN"] == 256 && params["BM"] < least;
+            kernel.specialize(params).ok().filter(|_| !is_refused).map(tilewright_passes::simplified)
+        });
+        let subject = Subject { params: kernel.params(), hints: &kernel.hints, specialize };
+        let mut space = Space::new(hardware.chip(), subject, &[]);
+        space.trim(&[]);
+        space.scan(1024);
+        space.choices().iter().filter(|it| it["BN"] == 256).map(|it| it["BM"]).max()
+    };
+    assert_eq!(heights(0), Some(64));
+    assert!(heights(128) >= Some(128));
 }
 
 #[test]
