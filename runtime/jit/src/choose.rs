@@ -176,7 +176,7 @@ impl Jit {
         let (mut refusal, mut missed, mut lossy, mut widened) =
             (None, BTreeMap::new(), BTreeSet::new(), BTreeSet::new());
         // The model's own times for the schedules that are only suspected of spilling, and how many more of them will be tried.
-        let (mut suspects, mut retrials) = (BTreeMap::new(), RETRIALS);
+        let (mut suspects, mut retrials, mut appealed) = (BTreeMap::new(), RETRIALS, BTreeSet::new());
         while let Some(picks) = fastest(&lists, &work.shared) {
             let schedules: Vec<_> = lists.iter().zip(&picks).map(|(list, &pick)| list[pick].schedule.clone()).collect();
             let results = self.build_all(&work.kernels.iter().zip(&schedules).collect::<Vec<_>>());
@@ -196,6 +196,11 @@ impl Jit {
                         retrials -= 1;
                         continue;
                     }
+                    // One schedule's spill can be its own, so the best that was passed over for it gets a chance too.
+                    (Ok(_), None) if !appealed.contains(&index) && acquit(list, index, &mut suspects, picks[index]) => {
+                        appealed.insert(index);
+                        continue;
+                    }
                     (Ok(kernel), _) => {
                         built.push(kernel);
                         continue;
@@ -208,16 +213,15 @@ impl Jit {
                     (Err(error), _) => return Err(error),
                 };
                 // Those that need about as many registers would most likely fare the same, so lighter ones get their chance.
-                let is_untried = |it: &Estimate| !lossy.contains(&(index, it.schedule.clone()));
+                let is_open =
+                    |it: &Estimate| it.schedule == key.1 || !missed.contains_key(&(index, it.schedule.clone()));
                 if widened.insert(index) {
                     let lighter = model::lighter(self.hardware(), &work.kernels[index], &fields(index), pressure);
                     list.extend(lighter.into_iter().filter(|it| !list.contains(it)).collect::<Vec<_>>());
                 }
                 // A small spill says little about other numbers of warps, which have other layouts.
                 let is_alike = |it: &Estimate| it.schedule.warps == key.1.warps || excess >= MOST_EXCESS;
-                for it in
-                    list.iter_mut().filter(|it| it.pressure >= pressure - excess && is_alike(it) && is_untried(it))
-                {
+                for it in list.iter_mut().filter(|it| it.pressure >= pressure - excess && is_alike(it) && is_open(it)) {
                     suspects.entry((index, it.schedule.clone())).or_insert(it.seconds);
                     it.seconds *= slowdown;
                 }

@@ -185,19 +185,33 @@ fn a_table_of_another_toolchain_is_passed_over_and_reported_once() {
     assert_eq!((origins(&flagged(&jit, "").unwrap()), jit.take_notes()), (vec![FromTable; 3], Vec::new()));
 }
 
+/// Its assembler reports a spill for the first so many kernels.
+fn spilling_in(cache: &Path, times: u32) -> Jit {
+    let options = Options { cache: Some(cache.into()), isolated: true, ..Options::default() };
+    let (mut jit, calls) = (Jit::for_target(Target::sm_90a(), None, None, options), AtomicU32::new(0));
+    let link = move |_: &str, _: &str| {
+        let bytes = if calls.fetch_add(1, Ordering::Relaxed) < times { 64 } else { 0 };
+        Ok(Assembled { cubin: Vec::new(), log: format!("{bytes} bytes spill stores, used 255 registers") })
+    };
+    jit.assembler = Ok(Assembler::Driver { version: "test".into(), link: Arc::new(link) });
+    jit
+}
+
+#[test]
+fn one_spill_does_not_rule_out_every_schedule_that_needs_as_many_registers() {
+    let folder = tempdir().unwrap();
+    let jit = spilling_in(folder.path(), 1);
+    let mut single = work(65536);
+    (single.kernels, single.shared) = (vec![super::model::gemm(4096, 4096, 4096)], Vec::new());
+    let guesses = model::rank(jit.hardware(), &single.kernels[0], &[], &[]).unwrap();
+    assert!(guesses[1].pressure >= guesses[0].pressure, "{guesses:#?}");
+    assert_eq!(jit.choose(&single, &Choice::Best).unwrap()[0].report.schedule, guesses[1].schedule);
+}
+
 #[test]
 fn a_guess_that_spills_gives_way_to_the_next_unless_all_spill_or_it_was_stated() {
     let folder = tempdir().unwrap();
-    let spilling = |times: u32| {
-        let options = Options { cache: Some(folder.path().into()), isolated: true, ..Options::default() };
-        let (mut jit, calls) = (Jit::for_target(Target::sm_90a(), None, None, options), AtomicU32::new(0));
-        let link = move |_: &str, _: &str| {
-            let bytes = if calls.fetch_add(1, Ordering::Relaxed) < times { 64 } else { 0 };
-            Ok(Assembled { cubin: Vec::new(), log: format!("{bytes} bytes spill stores, used 255 registers") })
-        };
-        jit.assembler = Ok(Assembler::Driver { version: "test".into(), link: Arc::new(link) });
-        jit
-    };
+    let spilling = |times| spilling_in(folder.path(), times);
     let mut single = work(65536);
     single.kernels = vec![single.kernels.remove(1)];
     let jit = spilling(1);
