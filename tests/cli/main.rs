@@ -28,5 +28,4 @@ mod stress;
 mod tables;
 mod tune;
 mod tune_checks;
-mod user_kernels;
 mod workers;

@@ -26,6 +26,10 @@ mod tiny;
 use tilewright_engine::{Drafting, Error, Hub, Model, ModelFiles};
 use tilewright_ops::Op;
 
+/// It is faster than glibc's allocator at compiling kernels.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// The ops that `tune --model` finds from a config alone.
 fn model_ops(
     (path, draft): (&str, Option<&Drafting>),

@@ -172,9 +172,17 @@ fn sampling_keeps_the_models_distribution_and_blocks_accept_more() {
     };
     let accept_length = |verification| {
         let drafting = Drafting { depth: Some(3), verification: Some(verification), ..drafting(&draft) };
-        let mut engine = engine(&model.open().with_draft(&drafting).unwrap(), 1024);
+        let options = Options {
+            max_batch: 32,
+            chunk: 128,
+            kv_tokens: Some(1024),
+            context: Some(72),
+            batch_invariant: true,
+            ..alone(128)
+        };
+        let mut engine = Engine::new(&JIT, &model.open().with_draft(&drafting).unwrap(), &options).unwrap();
         let requests: Vec<_> = (0..TEXTS as u64).map(request).collect();
-        let outputs: Vec<_> = requests.chunks(4).flat_map(|few| run(&mut engine, few).unwrap()).collect();
+        let outputs: Vec<_> = requests.chunks(32).flat_map(|few| run(&mut engine, few).unwrap()).collect();
         assert!(outputs.iter().all(|out| chances.contains_key(&out.tokens)), "a token is outside the top-k");
         let honest = surprise(outputs.iter().map(|out| out.tokens.clone()), &chances);
 

@@ -2,10 +2,12 @@
 
 mod amd_loops;
 mod assembly;
+mod listing;
 mod native;
 mod recurrent;
 mod sensitivity;
 mod targets;
+mod user_kernels;
 
 use crate::{Options, Status, run};
 use tilewright_device::Device;

@@ -2,12 +2,11 @@
 //! and inspects the library's generated code.
 
 use super::assembly::{assemble_programs, assembling};
+use super::listing::{listing, llvm_tool};
 use super::{conforms_with, op};
 use crate::Options;
 use crate::runner::in_parallel;
 use std::collections::BTreeSet;
-use std::io::Write;
-use std::process::{Command, Stdio};
 use tilewright_codegen::{BinaryKind, Stage};
 use tilewright_device::Device;
 use tilewright_jit::{Choice, Jit, KernelSpec, Report};
@@ -110,12 +109,8 @@ fn expected(target: &str, input: &str) -> Vec<&'static str> {
 
 /// Assembles with `llvm-mc`, because LLVM can emit an instruction that its own assembler rejects for the chip.
 fn assemble(text: &str, gpu: &Gpu) -> Result<(), String> {
-    let mut command = Command::new(concat!(env!("LLVM_SYS_221_PREFIX"), "/bin/llvm-mc"));
-    command.args(["-triple=amdgcn-amd-amdhsa", "-filetype=null", &format!("-mcpu={}", gpu.processor)]);
-    let mut file = tempfile::NamedTempFile::new().unwrap();
-    file.write_all(text.as_bytes()).unwrap();
-    let output = command.arg(file.path()).stdin(Stdio::null()).output().unwrap();
-    if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
+    let flags = ["-triple=amdgcn-amd-amdhsa", "-filetype=null", &format!("-mcpu={}", gpu.processor)];
+    llvm_tool("llvm-mc", &flags, text.as_bytes()).map(drop)
 }
 
 fn audit(jit: &Jit, kernel: &KernelSpec, report: &Report) -> Result<(), String> {
@@ -126,11 +121,12 @@ fn audit(jit: &Jit, kernel: &KernelSpec, report: &Report) -> Result<(), String> 
     if resources.loss().is_some() || resources.stack_bytes > resources.spill_bytes.next_multiple_of(8) {
         return Err(format!("it uses local memory, or is serialised: {resources:?}"));
     }
-    let text = jit.emit(kernel, &report.schedule, Stage::Asm).unwrap();
+    let text = listing(jit, kernel, &report.schedule);
     if gpu.vendor == Vendor::Amd {
         assemble(&text, gpu)?;
+        let notes = llvm_tool("llvm-readobj", &["--notes"], &compiled.binary)?;
         let figure =
-            |key| text.split_once(key).and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<u32>().ok());
+            |key| notes.split_once(key).and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<u32>().ok());
         let is_linked = compiled.kind == BinaryKind::Hsaco && compiled.binary[16] == 3;
         if !is_linked || figure(".private_segment_fixed_size:") != Some(0) || figure(".vgpr_spill_count:") != Some(0) {
             return Err("it is not linked, or it spills".into());
@@ -218,7 +214,7 @@ fn the_all_reduce_assembles_for_every_gpu_with_flags_at_system_scope() {
             let (kernel, report) =
                 (&op.work(&jit).kernels[0], op.compile(&jit, &reduction.choice(&jit)).unwrap().reports().remove(0));
             audit(&jit, kernel, &report).unwrap_or_else(|why| panic!("{method:?} on {}: {why}", target.name));
-            let text = jit.emit(kernel, &report.schedule, Stage::Asm).unwrap();
+            let text = listing(&jit, kernel, &report.schedule);
             assert_eq!(wanted.iter().find(|&name| !text.contains(name)), None, "{}", target.name);
         }
     });

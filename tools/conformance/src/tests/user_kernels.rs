@@ -1,8 +1,10 @@
 //! The kernels in `tests/kernels` compile for every target with no table, and get the fast paths that their list expects.
 
+use super::isolated;
+use super::listing::listing;
 use std::path::Path;
-use tilewright_codegen::{Stage, target_named};
-use tilewright_jit::{Choice, Jit, Options};
+use tilewright_codegen::target_named;
+use tilewright_jit::{Choice, Jit};
 use tilewright_ops::{Op, Settings};
 
 /// Parts of the instructions for matrix products, and of those that move 16 bytes or more of global memory.
@@ -34,7 +36,7 @@ fn check(jit: &Jit, folder: &Path, line: &str) -> Result<(), String> {
     let op = Op::new(file.to_str().unwrap(), &Settings::parse(&words[1..]).unwrap()).unwrap();
     let reports = op.compile(jit, &Choice::Model).map_err(|error| error.to_string())?.reports();
     let kernels = op.work(jit).kernels.into_iter().zip(reports);
-    let text: String = kernels.map(|(kernel, it)| jit.emit(&kernel, &it.schedule, Stage::Asm).unwrap()).collect();
+    let text: String = kernels.map(|(kernel, it)| listing(jit, &kernel, &it.schedule)).collect();
     let is_met = |expectation: &&str| {
         instructions(jit.hardware().target.name, expectation).iter().any(|instruction| text.contains(instruction))
     };
@@ -42,10 +44,11 @@ fn check(jit: &Jit, folder: &Path, line: &str) -> Result<(), String> {
 }
 
 fn all_compile(target: &str) {
-    let jit =
-        Jit::for_target(target_named(target).unwrap(), None, None, Options { isolated: true, ..Options::default() });
+    let jit = Jit::for_target(target_named(target).unwrap(), None, None, isolated());
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/kernels");
-    let lines = include_str!("../kernels/sizes.txt").lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let lines = include_str!("../../../../tests/kernels/sizes.txt")
+        .lines()
+        .filter(|line| !line.is_empty() && !line.starts_with('#'));
     let faults: String =
         lines.filter_map(|line| Some(format!("{line}: {}\n", check(&jit, &folder, line).err()?))).collect();
     assert!(faults.is_empty(), "{faults}");
