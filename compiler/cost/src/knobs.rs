@@ -22,9 +22,12 @@ const READ_ONCE: f64 = 1.1;
 const FETCH_BYTES: f64 = 256.0;
 /// What is read more often than this needs the cache.
 const SELDOM_REREAD: f64 = 1.6;
-/// Weights that would fill more than this share of the cache displace the other operand, which could stay if it fills less than that.
+/// Weights that would fill more than this share of the cache displace the other operand.
 const DISPLACING: f64 = 0.6;
+/// The other operand can stay in the cache if it fills less than this share.
 const WORTH_KEEPING: f64 = 0.3;
+/// With more rows of tiles, a product is bound by arithmetic, and gains nothing by evicting its weights first.
+const FEW_ROWS: f64 = 8.0;
 /// A band in which neighbouring tiles lie in one column.
 const HIGH_BAND: u32 = 16;
 /// The fewest steps that are worth a block of their own.
@@ -174,13 +177,16 @@ fn known_grid(planned @ Planned { profile, .. }: Planned) -> Option<[u32; 2]> {
     profile.grid().filter(|_| !planned.is_chained() && profile.loads().all(|load| load.looked_up == 0))
 }
 
+fn is_one_wave(Planned { chip, profile, plan, .. }: Planned) -> bool {
+    profile.tiles() * f64::from(plan.schedule.split) <= f64::from(chip.processors)
+}
+
 /// The band that makes neighbours of the tiles which share the operand that is not multicast, so that their requests are merged.
-fn merging_band(planned @ Planned { chip, profile, plan, .. }: Planned) -> Option<u32> {
-    let Schedule { cluster, cluster_axis, split, .. } = plan.schedule;
+fn merging_band(planned: Planned) -> Option<u32> {
+    let Schedule { cluster, cluster_axis, .. } = planned.plan.schedule;
     let [rows, columns] = known_grid(planned).filter(|_| cluster > 1)?;
     // Past one wave, a low band would read the weights from memory again.
-    let is_one_wave = profile.tiles() * f64::from(split) <= f64::from(chip.processors);
-    if cluster_axis == columns { Some(HIGH_BAND) } else { (cluster_axis == rows && is_one_wave).then_some(1) }
+    if cluster_axis == columns { Some(HIGH_BAND) } else { (cluster_axis == rows && is_one_wave(planned)).then_some(1) }
 }
 
 /// Whether all their tiles read the weights at the same time, and they would displace another operand that the cache could keep.
@@ -192,8 +198,15 @@ fn weights_are_read_together(planned @ Planned { chip, profile, plan, .. }: Plan
     let weights = || profile.loads().filter(|load| load.is_weight && is_streamed_by_tma(planned, load));
     // Decoding makes a step so long that the rest of a fetch is gone by the next.
     let is_used_up = |load: &Access| load.feeds_dot || load.row_bytes >= FETCH_BYTES;
-    profile.axes[rows as usize] <= f64::from(plan.schedule.band)
-        && weights().all(|load| !load.depends_on(rows) && is_used_up(load))
+    let (Schedule { band, cluster, cluster_axis, .. }, height) = (&plan.schedule, profile.axes[rows as usize]);
+    let is_one_band = height <= f64::from(*band) * f64::from(if *cluster_axis == rows { *cluster } else { 1 });
+    // A later matrix of a batch would read shared weights again.
+    let is_one_pass = |load: &Access| {
+        is_one_band && (0..rows).all(|axis| load.depends_on(axis) || profile.axes[axis as usize] <= 1.0)
+    };
+    height <= FEW_ROWS
+        && weights()
+            .all(|load| !load.depends_on(rows) && is_used_up(load) && (is_one_wave(planned) || is_one_pass(load)))
         && share(&mut weights()) > DISPLACING
         && share(&mut profile.loads().filter(|load| !load.is_weight)) < WORTH_KEEPING
 }

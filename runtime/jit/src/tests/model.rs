@@ -103,6 +103,28 @@ fn weights_are_evicted_first_if_they_are_large_and_read_by_all_their_tiles_at_on
 }
 
 #[test]
+fn weights_that_a_batch_shares_are_not_evicted_first() {
+    let text = "dyn B\nkernel k(a: [B, M, K] bf16, w: [N, K] bf16, out: mut [B, M, N] bf16) {
+        for (b, m, n) in tiles(B, M by BM, N by BN) {
+            var acc: [BM, BN] f32 = 0
+            for k in range(K by BK) { acc += a[b, m, k] @ w[n, k].T }
+            out[b, m, n] = bf16(acc)
+        }
+    }";
+    let stream = |batch: f64| {
+        let kernel = KernelSpec {
+            source: Source::parse("k.tile", text).unwrap(),
+            name: "k".into(),
+            bindings: Bindings::default().with("M", 256).with("N", 32768).with("K", 1024),
+            hints: Hints::default().with_arg("B", batch),
+            ..gemm(1, 1, 1)
+        };
+        best(&h100(), &kernel, &[("BM", 128), ("BK", 64)]).unwrap().schedule.stream
+    };
+    assert_eq!([stream(1.0), stream(16.0)], [1, 0]);
+}
+
+#[test]
 fn a_scan_passes_over_tiles_that_only_add_padding_unless_the_kernel_needs_them() {
     let heights = |least: u32| {
         let (hardware, kernel) = (h100(), gemm(16, 6144, 4096));

@@ -121,12 +121,12 @@ fn audit(jit: &Jit, kernel: &KernelSpec, report: &Report) -> Result<(), String> 
     if resources.loss().is_some() || resources.stack_bytes > resources.spill_bytes.next_multiple_of(8) {
         return Err(format!("it uses local memory, or is serialised: {resources:?}"));
     }
-    let text = listing(jit, kernel, &report.schedule);
+    // Not the disassembly, in which an instruction that was encoded wrongly can read as another.
+    let text = jit.emit(kernel, &report.schedule, Stage::Asm).unwrap();
     if gpu.vendor == Vendor::Amd {
         assemble(&text, gpu)?;
-        let notes = llvm_tool("llvm-readobj", &["--notes"], &compiled.binary)?;
         let figure =
-            |key| notes.split_once(key).and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<u32>().ok());
+            |key| text.split_once(key).and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<u32>().ok());
         let is_linked = compiled.kind == BinaryKind::Hsaco && compiled.binary[16] == 3;
         if !is_linked || figure(".private_segment_fixed_size:") != Some(0) || figure(".vgpr_spill_count:") != Some(0) {
             return Err("it is not linked, or it spills".into());
