@@ -3,7 +3,7 @@
 use crate::price::Planned;
 use crate::price::specialized::is_streamed_by_tma;
 use crate::profile::Access;
-use crate::{Chip, Profile};
+use crate::{Chip, Profile, Rates};
 use tilewright_passes::{Context, Gpu, Schedule};
 
 pub type Knobs = Vec<(&'static str, Vec<u32>)>;
@@ -184,7 +184,8 @@ fn is_one_wave(Planned { chip, profile, plan, .. }: Planned) -> bool {
 /// The band that makes neighbours of the tiles which share the operand that is not multicast, so that their requests are merged.
 fn merging_band(planned: Planned) -> Option<u32> {
     let Schedule { cluster, cluster_axis, .. } = planned.plan.schedule;
-    let [rows, columns] = known_grid(planned).filter(|_| cluster > 1)?;
+    let [rows, columns] =
+        known_grid(planned).filter(|_| cluster > 1 && Rates::of(planned.chip.target).merges_neighbours)?;
     // Past one wave, a low band would read the weights from memory again.
     if cluster_axis == columns { Some(HIGH_BAND) } else { (cluster_axis == rows && is_one_wave(planned)).then_some(1) }
 }

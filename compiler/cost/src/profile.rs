@@ -289,7 +289,9 @@ impl Reader<'_> {
                 Op::For { count, body, .. } => {
                     let trips = self.count(*count).unwrap_or_else(|| self.loaded_trips(*body, known.looked_up));
                     let trips = if kernel.break_of(*body).is_some() { trips.min(STEPS_TO_BREAK) } else { trips };
-                    self.known.insert(kernel.regions[*body].params[0], Known { typical: middle(trips), ..known });
+                    // The step's number does not depend on what the loop's variables start from.
+                    let step = Known { typical: middle(trips), depth: known.depth, ..self.get(*count) };
+                    self.known.insert(kernel.regions[*body].params[0], step);
                     self.profile.steps += runs * trips;
                     if self.get(*count).direct | self.get(*count).looked_up != 0 {
                         self.profile.most_steps = Some(self.profile.steps);

@@ -19,6 +19,8 @@ pub struct Rates {
     /// In a clock of one processor: multiply-adds of 16-bit numbers by matrix instructions, and bytes of shared memory.
     pub products: f64,
     pub shared: f64,
+    /// Whether it is known which processors' requests are merged on their way to the L2.
+    pub merges_neighbours: bool,
 }
 
 pub const HOPPER: Rates = Rates {
@@ -31,6 +33,7 @@ pub const HOPPER: Rates = Rates {
     processor: 95.0,
     products: 2048.0,
     shared: 128.0,
+    merges_neighbours: true,
 };
 
 impl Rates {
@@ -52,6 +55,17 @@ impl Rates {
             _ => return HOPPER,
         };
         let products = target.gpu().map_or(HOPPER.products, |gpu| gpu.products.into());
-        Rates { device, processors, l2_mebibytes, clock, memory, l2, processor, products, shared }
+        Rates {
+            device,
+            processors,
+            l2_mebibytes,
+            clock,
+            memory,
+            l2,
+            processor,
+            products,
+            shared,
+            merges_neighbours: false,
+        }
     }
 }

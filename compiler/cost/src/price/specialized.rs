@@ -50,6 +50,8 @@ const PART_RATE: f64 = 40.0;
 const COUNTING: f64 = 800.0;
 /// The L2's rate is for typical traffic. A request that is merged with no other takes this many times as long.
 const UNMERGED: f64 = 1.21;
+/// The share of the requests for a shared box that is taken to be merged, where that has not been measured.
+const TYPICALLY_MERGED: f64 = 0.4;
 /// A request that is merged still takes power, which costs this share of its time.
 const MERGED_COST: f64 = 0.035;
 /// The share of a slot's transfer that adds to its latency.
@@ -291,6 +293,11 @@ pub fn time(planned @ Planned { chip, gpu, profile, plan }: Planned) -> Option<f
     let asked = profile.accesses.iter().map(|access| {
         // How often requests for a looked-up place are merged is not known, and is taken to be typical.
         let is_known = access.looked_up == 0 && !access.is_gather;
+        if !rates.merges_neighbours {
+            let is_shared = is_known && profile.uses(access) >= 1.5;
+            return [1.0, f64::from(is_shared) * TYPICALLY_MERGED]
+                .map(|share| share * access.moved() / sharers(access));
+        }
         let can_merge = is_known && !access.is_store && multicast_share(planned, access) == 0.0;
         let bytes = access.moved() / sharers(access) * if is_known { UNMERGED } else { 1.0 };
         [bytes, if can_merge { bytes * merged_share(profile, schedule, access) } else { 0.0 }]
